@@ -1,0 +1,1 @@
+"""Rorqual: an LLM inference service built around its KV cache."""

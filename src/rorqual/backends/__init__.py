@@ -1,0 +1,1 @@
+"""What runs a model: `ops` faces the models, `step` faces the engine."""

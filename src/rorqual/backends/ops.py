@@ -1,0 +1,110 @@
+"""The operations that models are written in, and the descriptions of their weights.
+
+A model holds no arrays. It describes where its weights lie, and each back end loads them in its
+own format. A back end's value `T` is a [tokens, width] matrix over all the tokens of a step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+Dtype = Literal["F32", "F16", "BF16"]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array in a checkpoint, read only when a back end needs it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Dtype
+    read: Callable[[], NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A linear map: the parts, each [outputs, inputs], stacked along their outputs.
+
+    For experts, every part has a leading axis of experts. A gated map holds all its gate
+    outputs, then as many up outputs.
+    """
+
+    parts: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...] = ()  # None, or one [outputs] for each part. Not for experts.
+
+    @property
+    def experts(self) -> int:
+        shape = self.parts[0].shape
+        return shape[0] if len(shape) == 3 else 1
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[-2] for part in self.parts)
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Channels i and i + head_dim / 2 of a head turn by position * frequencies[i] radians."""
+
+    frequencies: tuple[float, ...]  # float32 values, the same on every machine.
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One layer's causal attention. Each instance owns a slice of every KV page."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated MLPs, of which each token takes the router's `top_k`, mixed by their softmax."""
+
+    router: Matrix
+    gate_up: Matrix
+    down: Matrix
+    top_k: int
+
+
+class Ops(Protocol[T]):
+    """No operation lets one token's result depend on the rest of the step."""
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> T:
+        """The table's row for each token, times `scale`."""
+
+    def rms_norm(self, x: T, gain: Tensor, epsilon: float) -> T: ...
+
+    def linear(self, x: T, w: Matrix, *, scale: float = 1.0, residual: T | None = None) -> T:
+        """residual + scale * w(x)."""
+
+    def swiglu(self, x: T, gate_up: Matrix) -> T:
+        """silu(gate(x)) * up(x)."""
+
+    def attend(self, qkv: T, attention: Attention) -> T:
+        """Rotate queries and keys, cache keys and values, and attend over the cache."""
+
+    def mix_experts(self, x: T, experts: Experts, *, scale: float = 1.0, residual: T) -> T:
+        """residual + scale * the mix of each token's experts."""
+
+
+class Model(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_context(self) -> int: ...
+
+    def forward(self, ops: Ops[T]) -> T:
+        """The logits. A back end computes them only for the tokens that are read."""

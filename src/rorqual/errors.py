@@ -1,0 +1,34 @@
+"""Errors whose messages are written for users. Any other exception is a bug."""
+
+
+class RorqualError(Exception):
+    """The message is one line that names the cause."""
+
+
+class StartupError(RorqualError):
+    """The model cannot be served as asked: a bad option, checkpoint or machine."""
+
+
+class RequestError(RorqualError):
+    """The request is at fault, and sending it again will not help."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room in the context."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
+        self.tokens = tokens
+        self.limit = limit
+
+
+class OverloadedError(RorqualError):
+    """The service cannot take the request now; it may later."""
+
+
+class EngineError(RorqualError):
+    """The engine failed while it served the request."""

@@ -1,0 +1,40 @@
+"""What a service reports about a request.
+
+The order is `Accepted`, `Prefilled`, a `Token` for each new token, `Finished`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The request is valid and has a place in the queue. It comes at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A token, with the model's raw log-probabilities if the request asked for them."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first.
+    logits: bytes | None = field(default=None, repr=False)  # float32, for `keep_logits`.
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """The prompt has been computed or found."""
+
+    cached_tokens: int  # Prompt tokens that were not computed for this request.
+    scores: tuple[Token, ...] = ()  # For `score_prompt`: every prompt token but the first.
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The reply is complete. With "stop", its last `Token` was one of the stop tokens."""
+
+    reason: Literal["stop", "length"]
+
+
+Event = Accepted | Prefilled | Token | Finished

@@ -1,0 +1,73 @@
+"""What this process may use of the machine, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the CPU affinity, capped by the control group's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    # Two threads of one core share its arithmetic units, so they count once.
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    for group in _control_groups(root, "cpu"):
+        quota = _read(group / "cpu.max").split() or [
+            _read(group / "cpu.cfs_quota_us"),
+            _read(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and all(number.isdigit() for number in quota):
+            # Rounded down: a thread that is throttled in mid-step holds up the others.
+            cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return cores
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be taken without swapping or passing the control group's limit."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = _fields(root / "proc/meminfo").get("MemAvailable:", total // 1024) * 1024
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            usage = _fields(group / "memory.stat")  # Cached files give way, so they are not used.
+            available = min(available, int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+    return max(available, 0)
+
+
+def cache_folder() -> Path:
+    """Where Rorqual keeps what it can make again."""
+    if chosen := os.environ.get("RORQUAL_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rorqual"
+
+
+def format_size(size: int) -> str:
+    """Bytes in the notation that the options take."""
+    for unit, scale in (("T", 2**40), ("G", 2**30), ("M", 2**20), ("K", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f}".removesuffix(".0") + unit
+    return f"{size} bytes"
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and all above it, since a limit at any level applies."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # Version 2, or version 1.
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,39 @@
+"""How an engine is set up. The command line and `LLM` both end here."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from rorqual.errors import StartupError
+
+BackendName = Literal["cpu"]
+Isa = Literal["avx512-vnni", "avx512", "avx2", "portable"]
+WeightFormat = Literal["q8", "stored"]
+KvFormat = Literal["f16"]
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOptions:
+    """`None` lets the engine choose from the model and the machine."""
+
+    backend: BackendName = "cpu"
+    threads: int | None = None
+    isa: Isa | None = None
+    weights: WeightFormat = "q8"
+    kv: KvFormat = "f16"
+    memory: int | None = None  # Bytes of KV held in memory.
+    max_context: int | None = None
+    max_queue: int = 1024  # Requests that may wait beside the running ones.
+
+    def __post_init__(self) -> None:
+        choices = {"backend": BackendName, "weights": WeightFormat, "kv": KvFormat}
+        for name, kind in (choices | ({"isa": Isa} if self.isa is not None else {})).items():
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
+        for name, least in {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 0}.items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise StartupError(f"{name} must be a whole number from {least} up, not {value!r}")
+        if (self.threads or 1) > MAX_THREADS:
+            raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")

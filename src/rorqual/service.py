@@ -1,0 +1,46 @@
+"""The one interface between the front end and whatever computes tokens."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Protocol
+
+from rorqual.events import Event
+from rorqual.request import Request
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServiceInfo:
+    """What stays fixed while a service runs."""
+
+    numerics_id: str  # A digest of everything that can change a logit's bits.
+    vocab_size: int
+    max_context: int
+    summary: str  # How the model runs, in one line for the log.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServiceStats:
+    """A recent view of the load. The last three fields count from the start."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_bytes_active: int = 0  # Held by running requests.
+    kv_bytes_cached: int = 0  # Kept for later hits, and given up on demand.
+    kv_bytes_capacity: int = 0
+    steps: int = 0
+    computed_tokens: int = 0
+    preemptions: int = 0
+
+
+class Service(Protocol):
+    @property
+    def info(self) -> ServiceInfo: ...
+
+    def stats(self) -> ServiceStats: ...
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Serve a request; closing the generator cancels it.
+
+        `RequestError` and `OverloadedError` are raised in place of `Accepted`, so a caller that
+        waits for that event can still choose its HTTP status. `EngineError` may come at any time.
+        """
