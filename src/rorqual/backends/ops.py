@@ -6,6 +6,7 @@ own format. A back end's value `T` is a [tokens, width] matrix over all the toke
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: Dtype
+    file: Path  # The shard that holds it.
     read: Callable[[], NDArray[Any]]
 
 
