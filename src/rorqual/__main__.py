@@ -1,0 +1,3 @@
+from rorqual.cli import main
+
+main()

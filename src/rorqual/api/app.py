@@ -1,0 +1,84 @@
+"""The routes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from rorqual.api.calls import CallMiddleware, error_response
+from rorqual.api.chat import ChatCompletion
+from rorqual.api.completions import Completion
+from rorqual.api.delivery import Delivery
+from rorqual.api.exchange import Exchange
+from rorqual.api.failures import HttpError
+from rorqual.api.intake import take_in
+from rorqual.api.metrics import CONTENT_TYPE, Metrics
+from rorqual.api.openai import Json
+from rorqual.api.tokens import detokenize, tokenize
+from rorqual.prompt.pipeline import Pipeline
+
+
+def create_app(pipeline: Pipeline) -> Starlette:
+    metrics = Metrics(pipeline.service)
+    model = {
+        "id": pipeline.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "rorqual",
+        "max_model_len": pipeline.service.info.max_context,
+    }
+
+    def generating(path: str, wire_format: Callable[[Pipeline, str, bytes], Exchange]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            parse = partial(wire_format, pipeline, request.scope["call"].id)
+            return Delivery(await take_in(request, parse))
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def computing(path: str, compute: Callable[[Pipeline, bytes], Json]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            body = await take_in(request, lambda data: msgspec.json.encode(compute(pipeline, data)))
+            return Response(body, media_type="application/json")
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def fixed(path: str, content: Json) -> Route:
+        async def endpoint(request: Request) -> Response:
+            return JSONResponse(content)
+
+        return Route(path, endpoint)
+
+    async def scrape(request: Request) -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE)
+
+    return Starlette(
+        routes=[
+            generating("/v1/chat/completions", ChatCompletion),
+            generating("/v1/completions", Completion),
+            computing("/tokenize", tokenize),
+            computing("/detokenize", detokenize),
+            fixed("/v1/models", {"object": "list", "data": [model]}),
+            fixed("/v1/models/{name:path}", model),
+            fixed("/health", {"status": "ok"}),
+            Route("/metrics", scrape),
+        ],
+        middleware=[Middleware(CallMiddleware, metrics)],
+        exception_handlers={404: _no_route, 405: _no_route},
+    )
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    code = "not_found" if error.status_code == 404 else "method_not_allowed"
+    message = f"there is no route for {request.method} {request.scope['path']}"
+    failure = request.scope["call"].fail(HttpError(error.status_code, code, message))
+    response = error_response(failure)
+    response.headers.update(error.headers or {})
+    return response

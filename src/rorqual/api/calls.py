@@ -1,0 +1,94 @@
+"""Around every HTTP request: its id, its error response, its log line and its metrics."""
+
+import logging
+import secrets
+import time
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rorqual.api.failures import Failure
+from rorqual.api.metrics import Metrics
+from rorqual.api.openai import error_body
+from rorqual.errors import RorqualError
+from rorqual.prompt.generation import Generation
+
+log = logging.getLogger(__name__)
+
+_PROBES = ("/health", "/metrics")  # Polled for ever, so logged only when they fail.
+_CLIENT_LEFT = Failure(499, "client_disconnected", "the client disconnected")
+
+
+@dataclass(slots=True)
+class Call:
+    """What is known of a request. Routes find it in `scope["call"]`."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    arrived_at: float = field(default_factory=time.monotonic)
+    status: int | None = None  # As sent.
+    failure: Failure | None = None  # May come after a status of 200.
+    generation: Generation | None = None
+
+    def fail(self, error: Exception) -> Failure:
+        self.failure = _CLIENT_LEFT if isinstance(error, ClientDisconnect) else Failure.of(error)
+        if not isinstance(error, RorqualError | ClientDisconnect):
+            log.error("%s met a bug", self.id, exc_info=error)
+        return self.failure
+
+
+class CallMiddleware:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = scope["call"] = Call()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                call.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", call.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            failure = call.fail(error)
+            # Otherwise the connection is dropped, which is all that can still tell the client.
+            if call.status is None:
+                await error_response(failure)(scope, receive, send_with_id)
+        finally:
+            self._record(call, scope)
+
+    def _record(self, call: Call, scope: Scope) -> None:
+        status = call.failure.status if call.failure else call.status or 500
+        route = scope["route"].path if "route" in scope else "other"
+        self._metrics.count_request(route, status)
+        if status == 200 and route in _PROBES:
+            return
+        # The path is the caller's text, so it is quoted. Error messages may cite a prompt.
+        words = [call.id, scope["method"], quote(scope["path"][:200]), str(status)]
+        if call.failure:
+            words.append(call.failure.code)
+        if call.generation:
+            self._metrics.count_generation(call.generation, call.arrived_at)
+            words += _describe(call.generation, call.arrived_at)
+        words.append(f"time={time.monotonic() - call.arrived_at:.3f}s")
+        log.log(logging.ERROR if status == 500 else logging.INFO, "%s", " ".join(words))
+
+
+def error_response(failure: Failure) -> JSONResponse:
+    return JSONResponse(error_body(failure), failure.status, failure.headers)
+
+
+def _describe(generation: Generation, arrived_at: float) -> list[str]:
+    usage = generation.usage()
+    words = [
+        f"prompt={usage.prompt_tokens} cached={usage.cached_tokens} output={usage.output_tokens}"
+    ]
+    if firsts := [reply.first_token_at for reply in generation.replies if reply.output_tokens]:
+        words.append(f"first_token={min(firsts) - arrived_at:.3f}s")
+    return words

@@ -1,0 +1,54 @@
+"""What went wrong with a call, in terms that every wire format can put in its own shape."""
+
+from dataclasses import dataclass
+
+from rorqual.errors import ContextOverflowError, OverloadedError, RequestError, RorqualError
+
+RETRY_AFTER_SECONDS = 1
+_MAX_MESSAGE = 500  # Messages may quote the request, which may be huge.
+
+
+class HttpError(RequestError):
+    """A request refused before its content mattered."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class UnsupportedError(RequestError):
+    """A known feature that we cannot honour. To ignore it would give a wrong reply."""
+
+    def __init__(self, field: str, feature: str) -> None:
+        super().__init__(f"{field}: this server does not support {feature}", field)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    status: int
+    code: str
+    message: str
+    field: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        message = str(error)[:_MAX_MESSAGE].encode(errors="replace").decode()
+        match error:
+            case HttpError():
+                return cls(error.status, error.code, message)
+            case ContextOverflowError():
+                return cls(400, "context_length_exceeded", message, error.field)
+            case UnsupportedError():
+                return cls(400, "unsupported_parameter", message, error.field)
+            case RequestError():
+                return cls(400, "invalid_request", message, error.field)
+            case OverloadedError():
+                return cls(503, "server_is_overloaded", message)
+            case RorqualError():
+                return cls(500, "engine_error", message)
+        return cls(500, "internal_error", "the server failed; its log has the details")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"retry-after": str(RETRY_AFTER_SECONDS)} if self.status == 503 else {}

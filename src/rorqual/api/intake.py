@@ -1,0 +1,44 @@
+"""Taking in a request's body without letting its size hurt other requests."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from rorqual.api.failures import HttpError
+from rorqual.host import format_size
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 * 2**20
+STALL_SECONDS = 60.0
+_INLINE_BYTES = 2048  # Tokenising this much takes about a millisecond.
+
+
+async def take_in(request: Request, work: Callable[[bytes], T]) -> T:
+    """Read the body and do `work` on it: on another thread, unless it is small."""
+    body = await _read(request)
+    return work(body) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(work, body)
+
+
+async def _read(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        # A client that stops in mid-body would otherwise hold up a shutdown for ever.
+        async with asyncio.timeout(STALL_SECONDS) as deadline:
+            async for chunk in request.stream():
+                body += chunk
+                _check_size(len(body))
+                deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+    except TimeoutError:
+        message = f"no more of the request body came for {STALL_SECONDS:g} seconds"
+        raise HttpError(408, "request_timeout", message) from None
+    return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"the request body is larger than the limit of {format_size(MAX_BODY_BYTES)}"
+        raise HttpError(413, "request_too_large", message)

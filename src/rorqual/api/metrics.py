@@ -1,0 +1,80 @@
+"""Prometheus metrics. A call is counted when it ends, which keeps them off each token's path."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from rorqual.prompt.generation import Generation
+from rorqual.service import Service
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Load(service))
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "rorqual_requests", "HTTP requests.", ["route", "status"], registry=registry
+        )
+        tokens = Counter("rorqual_tokens", "Tokens served.", ["kind"], registry=registry)
+        self._hit, self._miss, self._output = map(tokens.labels, ("hit", "miss", "output"))
+        self._first_token = Histogram(
+            "rorqual_time_to_first_token_seconds",
+            "From a request's arrival to a reply's first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._per_token = Histogram(
+            "rorqual_time_per_output_token_seconds",
+            "A reply's mean time from one token to the next.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def count_generation(self, generation: Generation, arrived_at: float) -> None:
+        usage = generation.usage()
+        self._hit.inc(usage.cached_tokens)
+        self._miss.inc(usage.prompt_tokens - usage.cached_tokens)
+        self._output.inc(usage.output_tokens)
+        for reply in generation.replies:
+            if reply.output_tokens:
+                self._first_token.observe(reply.first_token_at - arrived_at)
+            if (gaps := reply.output_tokens - 1) > 0:
+                self._per_token.observe((reply.last_token_at - reply.first_token_at) / gaps)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _Load(Collector):
+    """The service's own figures, read when they are scraped."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._service.stats()
+        for name, meaning, value in (
+            ("requests_running", "Requests being computed.", stats.running),
+            ("requests_waiting", "Requests in the queue.", stats.waiting),
+            ("kv_active_bytes", "KV held by running requests.", stats.kv_bytes_active),
+            ("kv_cached_bytes", "KV kept for later hits.", stats.kv_bytes_cached),
+            ("kv_capacity_bytes", "KV that memory may hold.", stats.kv_bytes_capacity),
+        ):
+            yield GaugeMetricFamily(f"rorqual_{name}", meaning, value)
+        for name, meaning, value in (
+            ("steps", "Engine steps.", stats.steps),
+            ("computed_tokens", "Tokens that went through the model.", stats.computed_tokens),
+            ("preemptions", "Requests set aside for lack of memory.", stats.preemptions),
+        ):
+            yield CounterMetricFamily(f"rorqual_{name}", meaning, value)

@@ -1,0 +1,48 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.api.chat import History
+from rorqual.api.openai import Json, token_name
+from rorqual.api.parsing import parse
+from rorqual.errors import RequestError
+from rorqual.prompt.pipeline import Pipeline
+
+MAX_TOKENS = 2**20  # Beyond most contexts, since callers count tokens to learn how much to cut.
+
+
+class TokenizeBody(msgspec.Struct):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(msgspec.Struct):
+    tokens: Annotated[list[int], Meta(max_length=MAX_TOKENS)]
+
+
+def tokenize(pipeline: Pipeline, data: bytes) -> Json:
+    body, codec = parse(data, TokenizeBody), pipeline.codec
+    if body.prompt is None:
+        ids = codec.encode_chat(parse(data, History).conversation(), MAX_TOKENS)
+    else:
+        add_special = body.add_special_tokens is not False
+        ids = codec.encode_text(body.prompt, MAX_TOKENS, add_special=add_special)
+    pieces = codec.tokenizer.pieces
+    return {
+        "count": len(ids),
+        "max_model_len": pipeline.service.info.max_context,
+        "tokens": ids,
+        "token_strs": [token_name(pieces[id_]) for id_ in ids] if body.return_token_strs else None,
+    }
+
+
+def detokenize(pipeline: Pipeline, data: bytes) -> Json:
+    ids = parse(data, DetokenizeBody).tokens
+    vocab_size = pipeline.service.info.vocab_size
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise RequestError(f"tokens must be ids from 0 to {vocab_size - 1}", "tokens")
+    return {"prompt": pipeline.codec.tokenizer.decode(ids)}

@@ -1,0 +1,93 @@
+"""`rorqual chat`"""
+
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from rorqual.cli.options import ChatOptions, ConfigFile, ModelOptions
+from rorqual.errors import RorqualError, StartupError
+
+Messages = list[dict[str, str]]
+
+
+def chat(
+    model: str | None = None,
+    /,
+    *,
+    talk: ChatOptions = ChatOptions(),  # noqa: B008 (it is frozen)
+    options: ModelOptions = ModelOptions(),  # noqa: B008
+    config: ConfigFile = None,
+) -> None:
+    """Chat in the terminal, with a model or a running server. Each line of input is a turn.
+
+    Parameters
+    ----------
+    model
+        A name on the Hugging Face hub, or a folder.
+    """
+    settings: dict[str, Any] = {
+        "temperature": talk.temperature,
+        "max_tokens": talk.max_tokens,
+        "seed": talk.seed,
+    }
+    with ExitStack() as stack:
+        if talk.url and not model:
+            from rorqual.cli.remote import stream_chat
+
+            answer = partial(stream_chat, talk.url, **settings)
+        elif model and not talk.url:
+            from rorqual.llm import LLM
+
+            answer = partial(stack.enter_context(LLM(model, **asdict(options))).stream, **settings)
+        else:
+            raise StartupError("chat takes either a MODEL or the --url of a server")
+        _converse(answer, [{"role": "system", "content": talk.system}] if talk.system else [])
+
+
+def _converse(answer: Callable[[Messages], Generator[str, None, None]], opening: Messages) -> None:
+    interactive = sys.stdin.isatty()
+    history = opening
+    for line in _typed_lines() if interactive else _piped_lines():
+        if line.strip() == "/new":
+            history = opening
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                reply = _show(answer(asked), interactive)
+            except RorqualError as error:
+                if not interactive:
+                    raise
+                print(f"rorqual: {error}", file=sys.stderr)
+            else:
+                history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _show(pieces: Generator[str, None, None], interactive: bool) -> str:
+    reply = ""
+    # At a terminal, Ctrl-C ends the reply but not the chat.
+    with closing(pieces), suppress(*([KeyboardInterrupt] if interactive else [])):
+        for piece in pieces:
+            print(piece, end="", flush=True)
+            reply += piece
+    print("\n" if interactive else "", flush=True)
+    return reply
+
+
+def _piped_lines() -> Iterator[str]:
+    return (line.decode(errors="replace").rstrip("\r\n") for line in sys.stdin.buffer)
+
+
+def _typed_lines() -> Iterator[str]:
+    from rich.console import Console
+
+    with suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` editing and history)
+
+    Console().print("/new starts over, Ctrl-C stops a reply, Ctrl-D leaves.", style="dim")
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()

@@ -1,0 +1,77 @@
+"""The options of the commands. Their docstrings are the text of --help."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, WeightFormat
+from rorqual.sizes import parse_size
+
+_ENGINE = EngineOptions()
+
+ConfigFile = Annotated[Path | None, Parameter(help="A TOML file of options.")]
+
+
+@Parameter(name="*", group=Group("Model", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    backend: BackendName = _ENGINE.backend
+    """What computes the model."""
+    threads: int | None = None
+    """Compute threads. By default, the cores that this process may use."""
+    isa: Isa | None = None
+    """The kernels' instruction set. By default, the best that this CPU has."""
+    weights: WeightFormat = _ENGINE.weights
+    """Quantise the weights to 8 bits, or keep them as stored."""
+    kv: KvFormat = _ENGINE.kv
+    """The format of the KV cache."""
+    memory: str | None = None
+    """KV held in memory, such as 512M or 20G. By default, a share of what is free."""
+    max_context: int | None = None
+    """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+
+    def for_engine(self, max_queue: int) -> EngineOptions:
+        return EngineOptions(
+            backend=self.backend,
+            threads=self.threads,
+            isa=self.isa,
+            weights=self.weights,
+            kv=self.kv,
+            memory=None if self.memory is None else parse_size("memory", self.memory),
+            max_context=self.max_context,
+            max_queue=max_queue,
+        )
+
+
+@Parameter(name="*", group=Group("Server", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = 8000
+    """The port to listen on; 0 takes a free one."""
+    max_queue: int = _ENGINE.max_queue
+    """Requests that may wait beside the running ones."""
+    tls_cert: Path | None = None
+    """A PEM certificate chain, to serve HTTPS."""
+    tls_key: Path | None = None
+    """Its private key, unless the certificate's file holds that too."""
+
+
+@Parameter(name="*", group=Group("Chat", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    url: str | None = None
+    """A running server to talk to, in place of MODEL."""
+    system: str | None = None
+    """A system message."""
+    temperature: float | None = None
+    """0 takes the likeliest token. By default, the model's."""
+    max_tokens: int | None = None
+    """Most tokens in a reply."""
+    seed: int | None = None
+    """Makes the replies repeatable."""

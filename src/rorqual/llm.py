@@ -1,0 +1,224 @@
+"""The Python API: a model in this process, with no server."""
+
+import os
+import secrets
+import sys
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast, overload
+
+from rorqual.api.chat import History
+from rorqual.api.parsing import convert
+from rorqual.errors import EngineError, RequestError
+from rorqual.loading import open_pipeline
+from rorqual.loop_thread import LoopThread
+from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, WeightFormat
+from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.generation import Generation
+from rorqual.prompt.pipeline import Prompt
+from rorqual.prompt.reply import Delta, Reply
+from rorqual.prompt.settings import Settings
+from rorqual.sizes import parse_size
+
+T = TypeVar("T")
+Messages = Sequence[Mapping[str, Any]]
+
+
+class _Settings(TypedDict, total=False):
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    logprobs: int | None
+    cache_salt: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """A finished reply. `str()` gives its text."""
+
+    text: str
+    token_ids: list[int]  # All that were generated, a final stop token included.
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+    logprobs: list[float] | None  # One for each of `token_ids`, if asked for.
+    top_logprobs: list[dict[int, float]] | None  # By token id, likeliest first.
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class LLM:
+    """A model, by its hub name or folder. The options are those of `rorqual serve`.
+
+    Calls block, and may come from any thread; calls that overlap are batched.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: BackendName = "cpu",
+        threads: int | None = None,
+        isa: Isa | None = None,
+        weights: WeightFormat = "q8",
+        kv: KvFormat = "f16",
+        memory: int | str | None = None,
+        max_context: int | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = EngineOptions(
+            backend=backend,
+            threads=threads,
+            isa=isa,
+            weights=weights,
+            kv=kv,
+            memory=parse_size("memory", memory) if isinstance(memory, str) else memory,
+            max_context=max_context,
+            max_queue=sys.maxsize,  # A long list of prompts waits its turn.
+        )
+        template = None if chat_template is None else Path(chat_template)
+        with ExitStack() as stack:
+            self._pipeline = stack.enter_context(open_pipeline(os.fspath(model), options, template))
+            self._loop = stack.enter_context(closing(LoopThread()))
+            self._close = weakref.finalize(self, stack.pop_all().close)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # A str is also a sequence of str.
+        self, prompt: str | Sequence[int], **settings: Unpack[_Settings]
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[str | Sequence[int]], **settings: Unpack[_Settings]
+    ) -> list[Completion]: ...
+    def generate(self, prompt: Any, **settings: Unpack[_Settings]) -> Completion | list[Completion]:
+        """Continue a text or a list of token ids; or each of a list of such prompts."""
+        single = isinstance(prompt, str) or _starts_with(prompt, int)
+        prompts = [_raw(each) for each in ([prompt] if single else prompt)]
+        completions = self._complete(prompts, settings)
+        return completions[0] if single else completions
+
+    @overload
+    def chat(self, messages: str | Messages, **settings: Unpack[_Settings]) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], **settings: Unpack[_Settings]
+    ) -> list[Completion]: ...
+    def chat(self, messages: Any, **settings: Unpack[_Settings]) -> Completion | list[Completion]:
+        """Answer messages in OpenAI's shape, or one user's text; or each of a list of chats."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        single = not _starts_with(messages, list | tuple)
+        chats = [_conversation(each, settings) for each in ([messages] if single else messages)]
+        completions = self._complete(chats, settings)
+        return completions[0] if single else completions
+
+    def stream(
+        self, prompt: str | Sequence[int] | Messages, **settings: Unpack[_Settings]
+    ) -> Generator[str, None, None]:
+        """The text of one reply, as it comes. Closing or dropping the generator cancels it.
+
+        Messages are answered as by `chat`; text and token ids are continued as by `generate`.
+        """
+        is_chat = _starts_with(prompt, Mapping)
+        only = _conversation(prompt, settings) if is_chat else _raw(prompt)
+        return self._stream(self._prepare([only], settings))
+
+    def close(self) -> None:
+        """Cancel what is running and free the model."""
+        self._close()
+        vars(self).pop("_pipeline", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, prompts: Sequence[Prompt], settings: _Settings) -> Generation:
+        if unknown := settings.keys() - _Settings.__annotations__.keys():
+            raise TypeError(f"unknown setting {min(unknown)!r}")
+        if not self._close.alive:
+            raise EngineError("this LLM is closed")
+        given: dict[str, Any] = {k: v for k, v in settings.items() if k != "chat_template_kwargs"}
+        return self._pipeline.prepare(secrets.token_hex(12), prompts, Settings(**given))
+
+    def _complete(self, prompts: Sequence[Prompt], settings: _Settings) -> list[Completion]:
+        generation = self._prepare(prompts, settings)
+
+        async def run() -> list[Delta]:
+            async with generation:
+                return await generation.whole()
+
+        return list(map(_completion, generation.replies, _wait(self._loop.submit(run()))))
+
+    def _stream(self, generation: Generation) -> Generator[str, None, None]:
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+
+        async def run() -> None:
+            async with generation:
+                while deltas := await generation.read():
+                    pieces.put(deltas[0].text)
+
+        future = self._loop.submit(run())
+        future.add_done_callback(lambda _: pieces.put(None))
+        try:
+            yield from filter(None, iter(pieces.get, None))
+            _wait(future)
+        finally:
+            future.cancel()
+
+
+def _wait(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except CancelledError:
+        raise EngineError("this LLM is closed") from None
+    finally:
+        future.cancel()  # After Ctrl-C, the work must not go on.
+
+
+def _starts_with(items: object, kind: Any) -> bool:
+    return isinstance(items, Sequence) and len(items) > 0 and isinstance(items[0], kind)
+
+
+def _raw(prompt: object) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, Sequence):
+        raise RequestError("prompt must be text or a list of token ids", "prompt")
+    return list(prompt)
+
+
+def _conversation(messages: object, settings: _Settings) -> Conversation:
+    fields = {"messages": messages, "chat_template_kwargs": settings.get("chat_template_kwargs")}
+    return convert(fields, History).conversation()
+
+
+def _completion(reply: Reply, whole: Delta) -> Completion:
+    assert whole.finish
+    scored = reply.request.logprobs is not None
+    return Completion(
+        text=whole.text,
+        token_ids=[token.id for token in whole.tokens],
+        finish_reason=whole.finish,
+        prompt_tokens=len(reply.request.prompt),
+        cached_tokens=reply.cached_tokens or 0,
+        logprobs=[cast(float, token.logprob) for token in whole.tokens] if scored else None,
+        top_logprobs=[dict(token.top) for token in whole.tokens] if scored else None,
+    )

@@ -1,0 +1,48 @@
+"""All that a checkpoint says about text: its tokenizer, chat template and sampling defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rorqual.errors import RequestError
+from rorqual.prompt.control import ChatEncoder
+from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.files import read_text
+from rorqual.prompt.settings import Defaults
+from rorqual.prompt.template import ChatTemplate, find_template
+from rorqual.prompt.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Codec:
+    tokenizer: Tokenizer
+    chat: ChatEncoder | None
+    defaults: Defaults
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        config: Mapping[str, Any],
+        generation_config: Mapping[str, Any],
+        chat_template: Path | None = None,
+    ) -> "Codec":
+        tokenizer = Tokenizer.load(folder)
+        source = read_text(chat_template) if chat_template else find_template(folder)
+        chat = ChatEncoder(ChatTemplate(source, tokenizer.named), tokenizer) if source else None
+        return cls(tokenizer, chat, Defaults.read(generation_config, config, tokenizer))
+
+    def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
+        """A raw prompt has no template but its author, so it may spell control tokens."""
+        self.tokenizer.refuse_enormous(text, limit)
+        return self.tokenizer.encode(text, add_special=add_special)
+
+    def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
+        if self.chat is None:
+            raise RequestError(
+                "this model has no chat template: give it one with --chat-template, "
+                "or send a plain prompt",
+                "messages",
+            )
+        return self.chat.encode(conversation, limit)

@@ -1,0 +1,29 @@
+"""Reading the small files that lie beside a checkpoint's weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rorqual.errors import StartupError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"cannot read {path}: it is not UTF-8 text") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if the file is absent."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is damaged: {error}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} is damaged: it holds no JSON object")
+    return value

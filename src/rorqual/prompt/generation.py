@@ -1,0 +1,107 @@
+"""All the replies to one call, running together."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Self
+
+from rorqual.errors import EngineError
+from rorqual.events import Event
+from rorqual.prompt.reply import Delta, Reply
+from rorqual.service import Service
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+class Generation:
+    """Entering submits every request, or raises the service's refusal. Leaving cancels the rest.
+
+    Events are taken in as they come, whatever the reader's pace: a stop string ends its request
+    at once, and a slow reader gets fewer, longer deltas.
+    """
+
+    def __init__(self, service: Service, by_prompt: Sequence[Sequence[Reply]]) -> None:
+        self.by_prompt = by_prompt
+        self.replies = [reply for replies in by_prompt for reply in replies]
+        self._service = service
+        self._streams: list[AsyncGenerator[Event, None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._unread: dict[Reply, None] = {}  # An ordered set.
+        self._unfinished = len(self.replies)
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+        self._ended = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        try:
+            for reply in self.replies:
+                if self._streams:
+                    await asyncio.sleep(0)  # Checking many long prompts must not stall others.
+                events = self._service.generate(reply.request)
+                self._streams.append(events)
+                await anext(events)
+                self._tasks.append(asyncio.create_task(self._follow(reply, events)))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running)
+        for events in self._streams:  # A task that was cancelled before it ran has closed nothing.
+            await events.aclose()
+
+    async def read(self) -> list[Delta]:
+        """Wait for what is new. The list is empty once every reply has been read to its end."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                return []
+            self._changed.clear()
+            await self._changed.wait()
+        deltas = [reply.read() for reply in self._unread]
+        self._unread.clear()
+        return deltas
+
+    async def whole(self) -> list[Delta]:
+        """Wait for the end, and give every reply in one piece."""
+        if self._unfinished:
+            await self._ended.wait()
+        if self._error:
+            raise self._error
+        return [reply.read() for reply in self.replies]
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many replies share it, and only when it is computed."""
+        prompt = cached = 0
+        for replies in self.by_prompt:
+            if hits := [each.cached_tokens for each in replies if each.cached_tokens is not None]:
+                prompt += len(replies[0].request.prompt)
+                cached += min(hits)  # One reply computed it; the others then found it.
+        return Usage(prompt, cached, sum(reply.output_tokens for reply in self.replies))
+
+    async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if reply.add(event):
+                        self._unread[reply] = None
+                        self._changed.set()
+                        if reply.finished:
+                            break
+                else:
+                    raise EngineError("the engine ended the reply without finishing it")
+            self._unfinished -= 1
+        except Exception as error:
+            self._error = self._error or error
+        self._changed.set()
+        if self._error or not self._unfinished:
+            self._ended.set()

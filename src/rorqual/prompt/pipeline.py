@@ -1,0 +1,54 @@
+"""From prompts to replies. Every wire format and the Python API go through here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rorqual.errors import ContextOverflowError
+from rorqual.prompt.codec import Codec
+from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.detokenizer import Detokenizer
+from rorqual.prompt.generation import Generation
+from rorqual.prompt.reply import Reply
+from rorqual.prompt.settings import Settings
+from rorqual.prompt.stops import StopScanner
+from rorqual.service import Service
+
+Prompt = Conversation | str | Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    model_name: str
+    codec: Codec
+    service: Service
+
+    def prepare(self, call_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
+        """Tokenise and check, but start nothing. This may be slow, and may run on any thread."""
+        stops = settings.stop_strings()
+        by_prompt = []
+        for number, prompt in enumerate(prompts):
+            ids = self._encode(prompt)
+            requests = self.codec.defaults.requests(f"{call_id}.{number}", ids, settings)
+            new_text = isinstance(prompt, Conversation)
+            by_prompt.append(
+                [
+                    Reply(
+                        index,
+                        request,
+                        Detokenizer(self.codec.tokenizer, new_text=new_text),
+                        StopScanner(stops),
+                    )
+                    for index, request in enumerate(requests, number * settings.n)
+                ]
+            )
+        return Generation(self.service, by_prompt)
+
+    def _encode(self, prompt: Prompt) -> Sequence[int]:
+        limit = self.service.info.max_context
+        if isinstance(prompt, Conversation):
+            prompt = self.codec.encode_chat(prompt, limit)
+        elif isinstance(prompt, str):
+            prompt = self.codec.encode_text(prompt, limit)
+        if len(prompt) > limit:  # The service would say so too, but after all are tokenised.
+            raise ContextOverflowError(len(prompt), limit)
+        return prompt

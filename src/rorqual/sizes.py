@@ -1,0 +1,15 @@
+"""Sizes as options spell them."""
+
+import re
+
+from rorqual.errors import StartupError
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(option: str, text: str) -> int:
+    """Bytes, from text such as 512M or 1.5GiB. The units are powers of 1024."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise StartupError(f"{option} must be a size such as 512M or 20G, not {text!r}")
+    power = " KMGT".index((match[2] or " ").upper())
+    return int(float(match[1]) * 1024**power)
