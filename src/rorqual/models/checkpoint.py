@@ -30,11 +30,11 @@ class Checkpoint:
         folder = _local_folder(name_or_folder)
         from_hub = folder is None
         folder = folder or hub.fetch_description(name_or_folder)
-        generation = folder / "generation_config.json"
+        config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
         return cls(
             name=name_or_folder,
             folder=folder,
-            config=read_json(folder / "config.json"),
+            config=config,
             generation_config=read_json(generation) if generation.exists() else {},
             from_hub=from_hub,
         )
@@ -91,8 +91,11 @@ class Checkpoint:
 
     def _fetch(self, file: str) -> bool:
         """Whether the checkpoint has this file, which is then in the folder."""
-        if (self.folder / file).exists():
-            return True
+        try:
+            if (self.folder / file).exists():
+                return True
+        except OSError as error:
+            raise StartupError(f"{self.name}: cannot read {file:.100}: {error.strerror}") from None
         return self.from_hub and hub.fetch_file(self.name, self.folder, file)
 
 

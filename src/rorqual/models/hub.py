@@ -3,6 +3,8 @@
 The client is imported late: a model in a folder should not pay for it.
 """
 
+import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,10 +44,47 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
         if known := try_to_load_from_cache(repo, file, revision=folder.name):
             return isinstance(known, str)
         try:
+            if file.endswith(".safetensors"):
+                _download_resumably(repo, folder, file)
             hf_hub_download(repo, file, revision=folder.name)
         except errors.RemoteEntryNotFoundError:
             return False
         return True
+
+
+def _download_resumably(repo: str, folder: Path, file: str) -> None:
+    """Put a large file where the client will find it. The client itself drops what it had."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import WeakFileLock, build_hf_headers
+
+    url = hf_hub_url(repo, file, revision=folder.name)
+    remote = get_hf_file_metadata(url)
+    digest, size = remote.etag or "", remote.size or 0
+    if not re.fullmatch("[0-9a-f]{64}", digest) or size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+        return  # Without a SHA-256, the joined pieces could not be checked.
+    blob = folder.parents[1] / "blobs" / digest
+    partial = blob.with_suffix(".incomplete")
+    blob.parent.mkdir(exist_ok=True)
+    with WeakFileLock(blob.with_suffix(".lock")):
+        if blob.exists():
+            return
+        with partial.open("a+b") as stream:
+            if stream.tell() < size:
+                http_get(
+                    url,
+                    stream,
+                    resume_size=stream.tell(),
+                    expected_size=size,
+                    headers=build_hf_headers(),
+                    displayed_filename=file,
+                )
+            stream.seek(0)
+            intact = hashlib.file_digest(stream, "sha256").hexdigest() == digest
+        if not intact:
+            partial.unlink()
+            raise OSError(f"{file} arrived damaged; try again")
+        partial.rename(blob)
 
 
 @contextmanager
@@ -63,5 +102,11 @@ def _hub_errors(repo: str) -> Iterator[None]:
         raise StartupError(
             f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
         ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise StartupError(f"{repo} has no config.json, so it is not a model to serve") from None
     except Exception as error:  # The client has no common base for its errors.
-        raise StartupError(f"cannot download {repo}: {' '.join(str(error).split())}") from None
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        reason = " ".join(str(cause or error).split()) or type(cause or error).__name__
+        raise StartupError(
+            f"{repo} is not in the cache, and cannot be fetched from the hub: {reason:.300}"
+        ) from None

@@ -1,6 +1,7 @@
 """The frequencies of rotary position embeddings, with their scalings for long contexts.
 
-All arithmetic is decimal, since the last bits of libm's `pow` and `log` differ between machines.
+The last bits of libm's `pow` and `log` differ between machines, so those two are decimal. The rest
+is exactly rounded float32, in the order of transformers, which the models were trained with.
 """
 
 import decimal
@@ -11,14 +12,15 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from rorqual.backends.ops import Rope
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, msgspec.Meta(ge=1e-15, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+Floats = NDArray[np.float32]
 
-TAU = Decimal(math.tau)
 # The settings that each type cannot do without.
 REQUIRED: dict[str, tuple[str, ...]] = {
     "default": (),
@@ -39,8 +41,8 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     attention_factor: Positive | None = None
-    beta_fast: Weight | None = None
-    beta_slow: Weight | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
     mscale: Weight | None = None
     mscale_all_dim: Weight | None = None
     truncate: bool = True
@@ -69,61 +71,57 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
     with decimal.localcontext(decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN)):
         log_theta = Decimal(config.rope_theta or 10000).ln()
-        plain = [(-log_theta * channel / head_dim).exp() for channel in range(0, head_dim, 2)]
-        trained = Decimal(config.original_max_position_embeddings or max_context)
-        factor = Decimal(config.factor) if config.factor else max_context / trained
-        amplitude = Decimal(1)
-        # Each scaling slows some share of each frequency down by `factor`.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+        periods = np.array(
+            [float((log_theta * Decimal(x)).exp()) for x in exponents.tolist()], np.float32
+        )
+        trained = config.original_max_position_embeddings or max_context
+        factor = config.factor or max_context / trained
+        frequencies, amplitude = np.reciprocal(periods), 1.0
         match config.kind:
             case "linear":
-                shares = [Decimal(1)] * len(plain)
+                frequencies /= factor
             case "llama3":
-                shares = [_llama3_share(config, f * trained / TAU) for f in plain]
+                kept = _llama3_kept(config, frequencies, trained)
+                frequencies = (1 - kept) * frequencies / factor + kept * frequencies
             case "yarn":
-                shares = _yarn_shares(config, head_dim, log_theta, trained)
+                kept = _yarn_kept(config, head_dim, log_theta, trained)
+                frequencies = 1 / (factor * periods) * (1 - kept) + frequencies * kept
                 amplitude = _yarn_amplitude(config, factor)
-            case _:
-                shares = [Decimal(0)] * len(plain)
-        scaled = (f * (1 - share + share / factor) for f, share in zip(plain, shares, strict=True))
-        return Rope(tuple(map(_to_float32, scaled)), _to_float32(amplitude))
+    return Rope(tuple(frequencies.tolist()), float(np.float32(amplitude)))
 
 
-def _llama3_share(config: RopeConfig, turns: Decimal) -> Decimal:
-    """By the turns that a channel makes over the context that the model was trained on."""
-    low, high = Decimal(config.low_freq_factor or 0), Decimal(config.high_freq_factor or 0)
-    return 1 - _ramp(turns, low, high)
+def _llama3_kept(config: RopeConfig, frequencies: Floats, trained: int) -> Floats:
+    """The share of each frequency left unscaled, by its turns over the trained context."""
+    wavelengths = np.reciprocal(frequencies) * math.tau
+    turns = np.reciprocal(wavelengths) * trained
+    return _ramp(turns, config.low_freq_factor or 0, config.high_freq_factor or 0)
 
 
-def _yarn_shares(
-    config: RopeConfig, head_dim: int, log_theta: Decimal, trained: Decimal
-) -> list[Decimal]:
-    def pair_that_makes(turns: float) -> Decimal:
-        return head_dim * (trained / (Decimal(turns) * TAU)).ln() / (2 * log_theta)
+def _yarn_kept(config: RopeConfig, head_dim: int, log_theta: Decimal, trained: int) -> Floats:
+    """The share of each frequency left unscaled, by its index."""
+
+    def pair_that_makes(turns: float) -> float:
+        return float(head_dim * Decimal(trained / (turns * math.tau)).ln() / (2 * log_theta))
 
     low, high = pair_that_makes(config.beta_fast or 32), pair_that_makes(config.beta_slow or 1)
     if config.truncate:
-        low, high = Decimal(math.floor(low)), Decimal(math.ceil(high))
-    low, high = max(low, Decimal(0)), min(high, Decimal(head_dim - 1))
-    return [_ramp(Decimal(pair), low, high) for pair in range(head_dim // 2)]
+        low, high = math.floor(low), math.ceil(high)
+    pairs = np.arange(head_dim // 2, dtype=np.float32)
+    return 1 - _ramp(pairs, max(low, 0), min(high, head_dim - 1))
 
 
-def _yarn_amplitude(config: RopeConfig, factor: Decimal) -> Decimal:
-    def gain(weight: float) -> Decimal:
-        return 1 + Decimal(weight) * max(factor, Decimal(1)).ln() / 10
+def _yarn_amplitude(config: RopeConfig, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * float(Decimal(max(factor, 1)).ln())
 
     if config.attention_factor:
-        return Decimal(config.attention_factor)
+        return config.attention_factor
     if config.mscale and config.mscale_all_dim:
         return gain(config.mscale) / gain(config.mscale_all_dim)
     return gain(1)
 
 
-def _ramp(x: Decimal, low: Decimal, high: Decimal) -> Decimal:
+def _ramp(x: Floats, low: float, high: float) -> Floats:
     """0 up to `low`, 1 from `high`, and a straight line between."""
-    if low == high:
-        return Decimal(x > low)
-    return min(max((x - low) / (high - low), Decimal(0)), Decimal(1))
-
-
-def _to_float32(value: Decimal) -> float:
-    return float(np.float32(float(value)))
+    return np.clip((x - low) / (high - low or 0.001), 0, 1)

@@ -1,0 +1,186 @@
+"""Downloads, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.checkpoints import write_tiny
+
+REPO = "someone/tiny"
+COMMIT = "c0ffee00" * 5
+# The client reads its settings when it is imported, so each load is a process of its own.
+LOAD = """
+import sys
+from huggingface_hub import constants
+from rorqual.errors import StartupError
+from rorqual.models import Checkpoint, load_model
+constants.DOWNLOAD_CHUNK_SIZE = 1024
+try:
+    print(load_model(Checkpoint.open(sys.argv[1])).vocab_size)
+except StartupError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_head()
+
+    def do_GET(self):
+        hub = self.server
+        body = self.send_head()
+        if self.file == hub.stalls:
+            self.wfile.write(body[: len(body) // 2])
+            hub.closing.wait(60)
+        else:
+            self.wfile.write(bytes(len(body)) if self.file == hub.garbles else body)
+
+    def send_head(self):
+        hub = self.server
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        self.file = rest.partition("/")[2]
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        hub.requests.append((self.command, self.file, start))
+        hub.agents.add(self.headers["User-Agent"])
+        status, body, headers = 404, b"", {"X-Repo-Commit": COMMIT}
+        if repo != REPO:
+            headers["X-Error-Code"] = "GatedRepo" if "gated" in repo else "RepoNotFound"
+        elif self.file not in hub.files:
+            headers["X-Error-Code"] = "EntryNotFound"
+        else:
+            whole = hub.files[self.file]
+            status, body = 206 if start else 200, whole[start:]
+            headers["ETag"] = hashlib.sha256(whole).hexdigest()
+            if start:
+                headers["Content-Range"] = f"bytes {start}-{len(whole) - 1}/{len(whole)}"
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *args):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    stalls = garbles = None
+
+    def __init__(self, folder, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.files |= {"pytorch_model.bin": b"unused", "consolidated.safetensors": b"unused"}
+        self.shard = max(name for name in self.files if name.startswith("model-"))
+        self.home, self.requests, self.agents, self.closing = home, [], set(), threading.Event()
+
+    def start_load(self, name=REPO, **settings):
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "NO_PROXY": "127.0.0.1"}
+        env |= {"HF_HOME": str(self.home), "HF_TOKEN": "test", **settings}
+        command = [sys.executable, "-c", LOAD, name]
+        return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+
+    def load(self, name=REPO, **settings):
+        self.requests.clear()
+        (line,) = self.start_load(name, **settings).communicate()[0].splitlines()
+        return line
+
+    def fetched(self):
+        return {file for method, file, _ in self.requests if method == "GET"}
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("sharded"), sharded=True)
+
+
+@pytest.fixture
+def hub(sharded, tmp_path):
+    with Hub(sharded, tmp_path) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.closing.set()
+        hub.shutdown()
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub, sharded):
+    assert hub.load() == "320"
+    assert hub.fetched() == {path.name for path in sharded.iterdir()}
+    assert not any("torch" in agent for agent in hub.agents)  # What telemetry would tell.
+    assert hub.load() == "320"
+    assert hub.requests == []
+
+
+def test_a_single_file_of_weights_is_fetched_once(hub, tiny_dense):
+    hub.files = {path.name: path.read_bytes() for path in tiny_dense.iterdir()}
+    assert hub.load() == "320"
+    assert hub.load() == "320"
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("change", [{"model_type": "mamba"}, {"hidden_act": "gelu"}])
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, change):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
+    assert next(iter(change)) in hub.load()
+    assert not any("safetensors" in file for _, file, _ in hub.requests)
+
+
+def test_a_killed_download_carries_on_where_it_stopped(hub):
+    hub.stalls = hub.shard
+    digest = hashlib.sha256(hub.files[hub.shard]).hexdigest()
+    with hub.start_load() as process:
+        while not any(path.stat().st_size for path in hub.home.rglob(f"{digest}.incomplete")):
+            assert process.poll() is None
+            hub.closing.wait(0.05)
+        process.kill()
+    hub.stalls = None
+    assert hub.load() == "320"
+    ((file, start),) = [(file, start) for method, file, start in hub.requests if method == "GET"]
+    assert file == hub.shard
+    assert start > 0
+
+
+def test_a_garbled_download_is_not_kept(hub):
+    hub.garbles = hub.shard
+    assert f"{hub.shard} arrived damaged" in hub.load()
+    hub.garbles = None
+    assert hub.load() == "320"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("someone/else", "neither a folder nor a model on the hub"),
+        ("not a name", "neither a folder nor a model on the hub"),
+        ("someone/gated", "is gated"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_named(hub, name, message):
+    assert f"{name} " in (line := hub.load(name))
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [
+        ("config.json", "has no config.json"),
+        ("model-", "is missing"),
+        ("model", "converted to safetensors"),
+    ],
+)
+def test_a_file_that_the_repository_lacks_is_named(hub, missing, message):
+    hub.files = {name: data for name, data in hub.files.items() if not name.startswith(missing)}
+    assert message in hub.load()
+
+
+def test_offline_an_uncached_model_is_refused(hub):
+    line = hub.load(HF_HUB_OFFLINE="1")
+    assert "not in the cache" in line
+    assert "offline" in line.lower()
+    assert hub.requests == []
