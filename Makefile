@@ -1,0 +1,68 @@
+# Each target sets up what it needs in .venv, from the versions in constraints.txt.
+
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+# Options for the target's program, as in: make serve ARGS="--port 9000"
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+EXTRAS := test,lint,bench
+BUILD_TOOLS := scikit-build-core nanobind cmake ninja
+# Folders are listed too, so that a deleted file counts as a change.
+CORE := CMakeLists.txt $(shell find csrc)
+PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
+	--disable-pip-version-check --constraint constraints.txt
+
+.PHONY: serve test lint bench install pins
+
+serve: $(VENV)/.base
+	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	find csrc benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.hpp' \
+		| xargs $(BIN)/clang-format --dry-run -Werror
+
+bench: install
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+install: $(VENV)/.base $(VENV)/.extras
+
+# Pins whatever the project now needs. Delete a pin first to let that package move on.
+pins:
+	rm -rf build/pins && $(PYTHON) -m venv build/pins
+	build/pins/bin/pip install --quiet --constraint constraints.txt $(BUILD_TOOLS) '.[$(EXTRAS)]'
+	{ grep '^#' constraints.txt; build/pins/bin/pip freeze --exclude rorqual | sed 's/+.*//'; } \
+		> build/pins/constraints.txt
+	mv build/pins/constraints.txt constraints.txt && rm -rf build/pins
+
+$(VENV)/.tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Rorqual needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ..." >&2; exit 1; }
+	@echo '#include <span>' | $(CXX) -std=c++20 -x c++ -fsyntax-only - 2>/dev/null || { \
+		echo "Rorqual needs a C++20 compiler. Install g++ or clang++, or name one: make CXX=..." >&2; \
+		exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+		2>/dev/null || { echo "Rorqual needs Python's headers and venv module" \
+		"(on Debian: python3-dev and python3-venv)." >&2; exit 1; }
+	@echo "Setting up $(VENV)" >&2
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(PIP) $(BUILD_TOOLS)
+	@touch $@
+
+$(VENV)/.base: $(VENV)/.tools pyproject.toml $(CORE)
+	@echo "Installing Rorqual and building its C++ core" >&2
+	@$(PIP) --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.extras: $(VENV)/.tools pyproject.toml | $(VENV)/.base
+	@echo "Installing the tools for tests, checks and benchmarks" >&2
+	@$(PIP) --no-build-isolation --editable '.[$(EXTRAS)]'
+	@touch $@
