@@ -1,0 +1,1 @@
+"""Rorqual beside its peers and this machine's limits. Run `python -m benchmarks --help`."""

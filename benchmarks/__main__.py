@@ -1,0 +1,110 @@
+"""Measure Rorqual beside its peers and this machine's limits. Run it on an idle machine."""
+
+import argparse
+import json
+import platform
+import re
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import get_args
+
+from benchmarks.parts import Bench
+from benchmarks.peers import IkLlamaCpp, LlamaCpp
+from benchmarks.quality import CORPUS
+from benchmarks.report import Figure, Row, markdown
+from benchmarks.tools import BenchmarkError, progress, run
+from benchmarks.workloads import WORKLOADS
+from rorqual.errors import RorqualError
+from rorqual.host import usable_cores
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.options import Isa
+
+MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+PARTS = ["limits", "speed", "footprint", "quality"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise ValueError(text)
+        return int(text)
+
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--llama-cpp", type=Path, metavar="DIR", help="holds llama.cpp's source/ and build/bin/")
+    add("--ik-llama-cpp", type=Path, metavar="DIR", help="holds ik_llama.cpp's build/bin/")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add("--models", nargs="+", default=MODELS, metavar="MODEL", help="hub names or folders")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--pairs", type=count, default=7, help="timed runs of each engine (default: 7)")
+    add("--threads", type=count, default=usable_cores(), help="for every engine")
+    add("--isa", choices=get_args(Isa), help="Rorqual's kernels (default: the best)")
+    add("--corpus", type=Path, default=CORPUS, metavar="FILE", help="the text for quality")
+    add("--windows", type=count, default=8, help="of 512 tokens, for quality (default: 8)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures of every run here")
+    arguments = parser.parse_args()
+    if arguments.ik_llama_cpp and not arguments.llama_cpp:
+        parser.error("--ik-llama-cpp needs --llama-cpp, which converts the models")
+    if "quality" in arguments.parts and not arguments.corpus.is_file():
+        parser.error(f"there is no {arguments.corpus}: give WikiText-2's test text as --corpus")
+    return arguments
+
+
+def describe_machine(bench: Bench) -> Row:
+    cpuinfo = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = re.search(r"model name\s*: (.*)", cpuinfo)
+    features = sorted(set(re.findall(r"\b(avx2|avx512f|avx512_vnni|avx_vnni|asimddp)\b", cpuinfo)))
+    try:
+        commit = run("git", "-C", Path(__file__).parent, "describe", "--always", "--dirty").strip()
+    except BenchmarkError:
+        commit = version("rorqual")
+    return {
+        "CPU": f"{name[1] if name else platform.machine()} ({', '.join(features)})",
+        "Threads": str(bench.threads),
+        "Rorqual": f"{commit}, {bench.isa or 'best'} kernels",
+        **{peer.name: peer.version() for peer in bench.peers},
+        "transformers": version("transformers"),
+    }
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    folders = {LlamaCpp: arguments.llama_cpp, IkLlamaCpp: arguments.ik_llama_cpp}
+    bench = Bench(
+        peers=[peer(folder, arguments.threads) for peer, folder in folders.items() if folder],
+        workloads=arguments.workloads,
+        pairs=arguments.pairs,
+        threads=arguments.threads,
+        isa=arguments.isa,
+        corpus=arguments.corpus,
+        windows=arguments.windows,
+    )
+    checkpoints = [Checkpoint.open(name) for name in arguments.models]
+    tables: dict[str, list[Row]] = {}
+
+    def show(part: str, caption: str, rows: list[Row]) -> None:
+        print(markdown(part.capitalize(), caption, rows), flush=True)
+        tables[part] = rows
+        if arguments.json:
+            arguments.json.write_text(json.dumps(tables, indent=1, default=lambda x: x.value))
+
+    show("machine", "What was measured.", [describe_machine(bench)])
+    if "limits" in arguments.parts:
+        limits = {name: Figure(value / 1e9, ".1f") for name, value in vars(bench.limits).items()}
+        show("limits", "GB read a second, and G operations a second.", [limits])
+    # Quality comes last, because it leaves PyTorch's threads and memory in this process.
+    for part in (bench.speed, bench.footprint, bench.quality):
+        if part.__name__ in arguments.parts:
+            rows = []
+            for checkpoint in checkpoints:
+                progress(f"Measuring the {part.__name__} of {checkpoint.name}")
+                rows += [{"Model": Path(checkpoint.name).name} | row for row in part(checkpoint)]
+            show(part.__name__, part.__doc__, rows)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchmarkError, RorqualError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,122 @@
+"""llama.cpp and its fork, measured by their own tools."""
+
+import hashlib
+import re
+import struct
+import sys
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from benchmarks.quality import WINDOW, Sample
+from benchmarks.tools import BenchmarkError, progress, run, run_fully
+from benchmarks.workloads import Workload
+from rorqual.models.checkpoint import Checkpoint
+
+
+class LlamaCpp:
+    """`folder` holds the programs in build/bin, and the converter in source."""
+
+    name = "llama.cpp"
+    bench_options = ("-fa", "1")
+    common_options = ("-fa", "1")
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        self.folder = folder.absolute()
+        self.threads = threads
+        if not self._tool("bench").exists():
+            raise BenchmarkError(f"{self._tool('bench')} is missing: build {self.name} first")
+
+    def version(self) -> str:
+        # The copy inside llama-cpp-python knows no commit of its own.
+        if archive := next(self.folder.glob("llama_cpp_python-*.tar.gz"), None):
+            return "of " + archive.name.removesuffix(".tar.gz")
+        output = run_fully(self._tool("batched-bench"), "--version")
+        found = re.search(r"version: (.*)", output.stdout + output.stderr)
+        return found[1] if found else "of unknown version"
+
+    def convert(self, checkpoint: Checkpoint, cache: Path) -> Path:
+        """The model as a Q8_0 file, made once for each state of its files."""
+        files = sorted(checkpoint.folder.iterdir())
+        state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        digest = hashlib.sha256(state.encode()).hexdigest()[:12]
+        gguf = cache.absolute() / f"{Path(checkpoint.name).name}-{digest}-Q8_0.gguf"
+        if not gguf.exists():
+            progress(f"Converting {checkpoint.name} to {gguf}")
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
+                whole, packed = Path(scratch, "whole.gguf"), Path(scratch, "packed.gguf")
+                converter = self.folder / "source/convert_hf_to_gguf.py"
+                run(sys.executable, converter, checkpoint.folder, "--outfile", whole)
+                run(self._tool("quantize"), whole, packed, "Q8_0", self.threads)
+                packed.rename(gguf)
+        return gguf
+
+    def speed(self, gguf: Path, workload: Workload) -> float:
+        """Tokens a second in one run, which the tool warms up itself."""
+        if workload.streams > 1:
+            return self._batched_speed(gguf, workload)
+        test = self._decode(workload) if workload.generated else ("-p", workload.prompt, "-n", 0)
+        options = ("-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *self.bench_options)
+        output = run(self._tool("bench"), *options, *test)
+        (speed,) = re.findall(r'"avg_ts": *([^,\s]+)', output)
+        return float(speed)
+
+    def mean_kl(self, gguf: Path, sample: Sample) -> float:
+        """On the sample's own token ids, and from its reference."""
+        with tempfile.NamedTemporaryFile(dir=gguf.parent) as base:
+            _write_reference(base, sample)
+            output = run(
+                self._tool("perplexity"),
+                *("-m", gguf, "-t", self.threads, "-c", WINDOW, "-b", WINDOW, *self.common_options),
+                *("--override-kv", "tokenizer.ggml.add_bos_token=bool:false"),
+                *("--kl-divergence-base", base.name, "--kl-divergence"),
+            )
+        if not (found := re.search(r"Mean +KLD: +(\S+)", output)):
+            raise BenchmarkError(f"llama-perplexity gave no mean KL:\n{output[-2000:]}")
+        return float(found[1])
+
+    def _decode(self, workload: Workload) -> tuple[object, ...]:
+        return ("-p", 0, "-d", workload.prompt, "-n", workload.generated)
+
+    def _batched_speed(self, gguf: Path, workload: Workload) -> float:
+        # This tool warms up only prompts, so the batch runs twice and the faster run counts.
+        output = run_fully(
+            self._tool("batched-bench"),
+            *("-m", gguf, "-t", self.threads, "-tb", self.threads, *self.common_options),
+            *("-npp", workload.prompt, "-ntg", workload.generated),
+            *("-npl", f"{workload.streams},{workload.streams}", "-c", 256 * workload.streams),
+        )
+        lines = (output.stdout + output.stderr).splitlines()
+        header, _, *rows = (line.split("|") for line in lines if line.startswith("|"))
+        column = [cell.strip() for cell in header].index("S_TG t/s")
+        return max(float(row[column]) for row in rows)
+
+    def _tool(self, name: str) -> Path:
+        return self.folder / "build/bin" / f"llama-{name}"
+
+
+class IkLlamaCpp(LlamaCpp):
+    name = "ik_llama.cpp"
+    bench_options = ("-fa", "1", "-rtr", "1")
+    common_options = ("-fa", "1", "-rtr")
+
+    def _decode(self, workload: Workload) -> tuple[object, ...]:
+        return ("-p", 0, "-n", 0, "-gp", f"{workload.prompt},{workload.generated}")
+
+
+def _write_reference(file: BinaryIO, sample: Sample) -> None:
+    """In llama-perplexity's format: each row is a step, a floor, and 16-bit counts of steps."""
+    vocab_size = sample.reference[0].shape[1]
+    file.write(struct.pack("=8s3i", b"_logits_", WINDOW, vocab_size, len(sample.windows)))
+    file.write(np.array(sample.windows, np.int32).tobytes())
+    for window in sample.reference:
+        for row in window:
+            floor = row.max() - 16  # The tool skips whatever is less likely than exp(-16).
+            step = np.float32(16 / 65535)
+            counts = np.rint((row - floor) / step).clip(0, 65535).astype(np.uint16)
+            file.write(struct.pack("=2f", step, floor) + counts.tobytes())
+            file.write(bytes(2 * (vocab_size % 2)))
+    file.flush()

@@ -1,0 +1,131 @@
+"""Rorqual as shipped: `rorqual serve` in a process of its own, timed through HTTP."""
+
+import asyncio
+import http.client
+import json
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.tools import BenchmarkError
+from benchmarks.workloads import Workload
+
+HOST = "127.0.0.1"
+TOKEN_IDS = range(100, 30_000)  # Ordinary tokens in any real vocabulary.
+
+# When each part of a reply arrived, and how many tokens it held.
+Arrivals = list[tuple[float, int]]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[str]
+    port: int
+    summary: str = ""
+    seconds_to_ready: float = 0
+
+    def speed(self, workload: Workload) -> float:
+        """Tokens a second in one run, on random tokens as in the peers' tools."""
+
+        async def run() -> list[Arrivals]:
+            return await asyncio.gather(*(self._stream(workload) for _ in range(workload.streams)))
+
+        sent = time.perf_counter()
+        replies = asyncio.run(run())
+        if workload.generated:
+            return generation_speed(replies)
+        return workload.prompt / (replies[0][0][0] - sent)
+
+    def metric(self, name: str) -> float:
+        return float(re.search(rf"^{name} (\S+)", self.get("/metrics"), re.MULTILINE)[1])
+
+    def peak_resident_bytes(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+
+    def get(self, path: str) -> str:
+        with closing(http.client.HTTPConnection(HOST, self.port)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise BenchmarkError(f"{path} gave status {response.status}")
+            return response.read().decode()
+
+    async def _stream(self, workload: Workload) -> Arrivals:
+        """The client shares the server's cores, so it parses nothing until the reply has ended."""
+        tokens = workload.generated + 1  # The first comes with the prompt.
+        body = json.dumps(
+            {
+                "model": "any",
+                "prompt": random.choices(TOKEN_IDS, k=workload.prompt),
+                "cache_salt": os.urandom(8).hex(),
+                "max_tokens": tokens,
+                "ignore_eos": True,
+                "temperature": 0,
+                "logprobs": 0,  # Makes each event list its tokens, since it may hold several.
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+        )
+        reader, writer = await asyncio.open_connection(HOST, self.port)
+        with closing(writer):
+            writer.write(
+                f"POST /v1/completions HTTP/1.1\r\nHost: {HOST}:{self.port}\r\n"
+                "Connection: close\r\nContent-Type: application/json\r\n"
+                f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
+            lines = [(time.perf_counter(), line) async for line in reader]
+        events = [(at, json.loads(line[6:])) for at, line in lines if line.startswith(b"data: {")]
+        if not events or not (usage := events[-1][1].get("usage")):
+            raise BenchmarkError(f"the request failed: {[line for _, line in lines[-4:]]}")
+        counts = [(at, len(e["choices"][0]["logprobs"]["tokens"])) for at, e in events[:-1]]
+        if (
+            usage["prompt_tokens"] != workload.prompt
+            or usage["prompt_tokens_details"]["cached_tokens"] != 0
+            or not usage["completion_tokens"] == sum(count for _, count in counts) == tokens
+        ):
+            raise BenchmarkError(f"{workload} was not computed as asked: {usage}")
+        return [(at, count) for at, count in counts if count]
+
+
+def generation_speed(replies: Sequence[Arrivals]) -> float:
+    """Tokens a second, from when every stream has begun until the last has ended."""
+    start = max(reply[0][0] for reply in replies)
+    end = max(reply[-1][0] for reply in replies)
+    tokens = sum(count for reply in replies for at, count in reply if at > start)
+    return tokens / (end - start)
+
+
+@contextmanager
+def serve(model: str, options: Sequence[str], cache: Path) -> Iterator[Server]:
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "rorqual", "serve", model, "--host", HOST, "--port", str(port)]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RORQUAL_")}
+    env["RORQUAL_CACHE"] = str(cache)
+    started = time.perf_counter()
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            [*command, *options], env=env, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process,
+    ):
+        try:
+            server = Server(process, port, summary=process.stdout.readline().strip())
+            if not server.summary:
+                log.seek(0)
+                raise BenchmarkError(f"the server did not start:\n{log.read()}")
+            server.get("/health")
+            server.seconds_to_ready = time.perf_counter() - started
+            yield server
+        finally:
+            process.terminate()

@@ -1,0 +1,33 @@
+"""The real models against transformers in float32, on the start of the benchmark's sample."""
+
+import pytest
+
+from benchmarks.quality import CORPUS, Sample
+from rorqual.models import Checkpoint
+from rorqual.options import EngineOptions
+from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
+
+WINDOWS = 2
+# The mean KL of llama.cpp's Q8_0 (as in llama-cpp-python 0.3.38) on the same windows, from:
+#   python -m benchmarks --parts quality --windows 2 --llama-cpp DIR --models MODEL
+LLAMA_CPP_Q8_0 = {SMOLLM2_135M: 0.002996, GRANITE_MOE: 0.002897}
+
+pytestmark = pytest.mark.skipif(not CORPUS.exists(), reason=f"the text {CORPUS} is absent")
+
+
+@pytest.fixture(scope="module", params=LLAMA_CPP_Q8_0)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def sample(name):
+    return Sample(Checkpoint.open(name), CORPUS, WINDOWS)
+
+
+def test_stored_weights_agree_with_transformers(sample):
+    assert sample.mean_kl(EngineOptions(weights="stored")) < 0.001
+
+
+def test_q8_weights_lose_little_more_than_llama_cpp_does(sample, name):
+    assert sample.mean_kl(EngineOptions(weights="q8")) < 1.5 * LLAMA_CPP_Q8_0[name]
