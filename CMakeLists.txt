@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.20)
+project(rorqual LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(Threads REQUIRED)
+
+add_library(core STATIC
+  csrc/isa/detect.cpp
+  csrc/isa/portable.cpp
+  csrc/ops/attention.cpp
+  csrc/ops/experts.cpp
+  csrc/ops/product.cpp
+  csrc/ops/sample.cpp
+  csrc/ops/tokens.cpp
+  csrc/runtime/memory.cpp
+  csrc/runtime/pool.cpp
+  csrc/runtime/program.cpp
+  csrc/runtime/step.cpp)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+# The same bits everywhere: the compiler may neither fuse nor reorder arithmetic, whatever CXXFLAGS say.
+target_compile_options(core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno -Wall)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  function(add_isa name)
+    target_sources(core PRIVATE csrc/isa/${name}.cpp)
+    set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  endfunction()
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about the deliberately undefined values inside its own AVX-512 intrinsics.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -Wno-uninitialized
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_isa(avx2 ${avx2})
+  add_isa(avx512 ${avx512})
+  add_isa(avx512_vnni ${avx512} -mavx512vnni)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION rorqual/backends/cpu)

@@ -1,0 +1,135 @@
+// The Python boundary. It converts values; the classes behind it check them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa/detect.h"
+#include "ops/ops.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace rorqual;
+
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using MutableBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+Sampling to_sampling(nb::handle s) {
+  return {field<float>(s, "temperature"),
+          field<int64_t>(s, "top_k"),
+          field<float>(s, "top_p"),
+          field<float>(s, "min_p"),
+          field<float>(s, "repetition_penalty"),
+          field<float>(s, "presence_penalty"),
+          field<float>(s, "frequency_penalty"),
+          field<std::map<int, float>>(s, "logit_bias"),
+          nb::cast<uint64_t>(s.attr("seed") & nb::int_(UINT64_MAX)),
+          field<uint32_t>(s, "choice")};
+}
+
+std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
+  std::vector<Chunk> chunks;
+  for (nb::handle c : step.attr("chunks")) {
+    chunks.push_back({field<std::vector<int>>(c, "tokens"), field<int>(c, "start"),
+                      field<std::vector<int>>(c, "pages")});
+  }
+  std::vector<Read> reads;
+  for (nb::handle r : step.attr("reads")) {
+    reads.push_back({field<int>(r, "row"), field<std::optional<int>>(r, "token"),
+                     to_sampling(r.attr("sampling")), field<std::vector<int>>(r, "history"),
+                     field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
+                     field<bool>(r, "keep_logits")});
+  }
+  return runner.launch(std::move(chunks), std::move(reads),
+                       field<std::vector<std::pair<int, int>>>(step, "copies"));
+}
+
+nb::tuple wait_for(Step& step) {
+  double seconds;
+  {
+    nb::gil_scoped_release released;
+    seconds = step.wait();
+  }
+  nb::list results;
+  for (const Result& r : *step.results) {
+    nb::object logits = nb::none();
+    if (!r.logits.empty()) logits = nb::bytes(r.logits.data(), r.logits.size() * sizeof(float));
+    results.append(nb::make_tuple(r.token, r.logprob, nb::tuple(nb::cast(r.top)), logits));
+  }
+  return nb::make_tuple(results, seconds);
+}
+
+void quantize_panels(const std::string& isa, Format format, Bytes panels, int inputs,
+                     MutableBytes out) {
+  const Kernels& kernels = kernels_for(isa);
+  const size_t from = Matrix::panel_bytes(format, inputs);
+  const size_t to = Matrix::panel_bytes(Format::kQ8, inputs);
+  const size_t count = panels.size() / from;
+  require(format != Format::kQ8 && panels.size() == count * from && out.size() == count * to,
+          "the panels do not fit their shape");
+  require((uintptr_t(panels.data()) | uintptr_t(out.data())) % alignof(float) == 0,
+          "the panels are misaligned");
+  nb::gil_scoped_release released;
+  for (size_t p = 0; p < count; ++p) {
+    kernels.quantize_panel(format, panels.data() + p * from, padded(inputs),
+                           reinterpret_cast<WeightBlock*>(out.data() + p * to));
+  }
+}
+
+void init_matrix(Matrix* self, Bytes data, Format format, int experts, int outputs, int inputs,
+                 bool gated, std::vector<float> bias) {
+  const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
+  const std::shared_ptr<const std::byte> kept_alive(std::make_shared<Bytes>(data), bytes);
+  new (self) Matrix(kept_alive, data.size(), format, experts, outputs, inputs, gated, bias);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // A program may exit while its engine's thread is still running.
+  m.attr("PANEL") = kPanel;
+  m.attr("PAGE_TOKENS") = kPageTokens;
+
+  nb::enum_<Format>(m, "Format")
+      .value("F32", Format::kF32)
+      .value("F16", Format::kF16)
+      .value("BF16", Format::kBF16)
+      .value("Q8", Format::kQ8);
+
+  m.def("available_isas", available_isas);
+  m.def("panel_bytes", Matrix::panel_bytes);
+  m.def("quantize_panels", quantize_panels, "isa"_a, "format"_a, "panels"_a.noconvert(), "inputs"_a,
+        "out"_a.noconvert());
+
+  nb::class_<Rows>(m, "Rows").def(nb::init<int, int, bool, bool>());
+  nb::class_<Matrix>(m, "Matrix").def("__init__", init_matrix);
+
+  nb::class_<Program>(m, "Program")
+      .def("__init__", [](Program* self, int rows, int reads,
+                          int vocab_size) { new (self) Program({rows, reads, vocab_size}); })
+      .def_prop_ro("page_bytes", &Program::page_bytes)
+      .def("narrow_to_reads", [](Program& program) { program.reads_only = true; })
+      .def("embed", ops::embed)
+      .def("rms_norm", ops::rms_norm)
+      .def("linear", ops::linear, "out"_a, "x"_a, "w"_a, "scale"_a, "residual"_a.none())
+      .def("mix_experts", ops::mix_experts)
+      .def("rotary", ops::rotary)
+      .def("attend", ops::attend)
+      .def("sample", ops::sample);
+
+  nb::class_<Step>(m, "Step").def("wait", wait_for);
+  nb::class_<Runner>(m, "Runner")
+      .def(nb::init<const Program&, const std::string&, int, int>())
+      .def("launch", launch);
+}

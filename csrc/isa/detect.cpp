@@ -1,0 +1,47 @@
+#include "isa/detect.h"
+
+#include <stdexcept>
+#include <utility>
+
+#include "isa/isa.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace rorqual {
+namespace {
+
+std::vector<std::pair<std::string, const Kernels*>> detect() {
+  std::vector<std::pair<std::string, const Kernels*>> found;
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      if (__builtin_cpu_supports("avx512vnni")) found.emplace_back("avx512-vnni", &kAvx512Vnni);
+      found.emplace_back("avx512", &kAvx512);
+    }
+    found.emplace_back("avx2", &kAvx2);
+  }
+#endif
+  found.emplace_back("portable", &kPortable);
+  return found;
+}
+
+}  // namespace
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  for (const auto& [name, kernels] : detect()) names.push_back(name);
+  return names;
+}
+
+const Kernels& kernels_for(const std::string& isa) {
+  for (const auto& [name, kernels] : detect()) {
+    if (name == isa) return *kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run " + isa);
+}
+
+}  // namespace rorqual

@@ -1,0 +1,17 @@
+// Choosing kernels at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace rorqual {
+
+// The instruction sets that this CPU and its operating system support, best first.
+std::vector<std::string> available_isas();
+
+// Throws unless the instruction set is available.
+const Kernels& kernels_for(const std::string& isa);
+
+}  // namespace rorqual

@@ -1,0 +1,36 @@
+// All kernels, compiled for the vectors that the including file has defined.
+//
+// That file is built with its own -m flags. So kernels have internal linkage and use nothing from
+// the standard library: the linker could pick such a copy for a CPU that cannot run it.
+#pragma once
+
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/rows.h"
+#include "kernels/sampling.h"
+#include "kernels/weights.h"
+
+namespace rorqual {
+namespace {
+
+constexpr Kernels kTable = {
+    .multiply = multiply,
+    .quantize_panel = quantize_panel,
+    .read_output = read_output,
+    .quantize = quantize,
+    .narrow = narrow,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .add_scaled = add_scaled,
+    .attend = attend,
+    .merge = merge,
+    .argmax = argmax,
+    .exponentiate = exponentiate,
+    .log = scalar_log,
+    .sum_from = tally_from<false>,
+    .count_from = tally_from<true>,
+    .draw = draw,
+};
+
+}  // namespace
+}  // namespace rorqual

@@ -1,0 +1,127 @@
+// A mixture of experts: route, sort by expert, two grouped products, and mix.
+#include <algorithm>
+#include <limits>
+
+#include "ops/ops.h"
+#include "ops/product.h"
+
+namespace rorqual::ops {
+namespace {
+
+constexpr float kNever = -std::numeric_limits<float>::infinity();
+
+struct MixExperts : Op {
+  struct Choice {
+    int expert;
+    float weight;
+    int slot;  // Its row once the choices are sorted by expert.
+  };
+
+  MixExperts(Product gate_up, Product down) : gate_up(gate_up), down(down) {}
+
+  void schedule(const Pass& pass) override {
+    if (pass.rows == 0) return;
+    pass.for_rows([this, &pass](int row) { route(pass.kernels, row); });
+    pass.step.add(1, [this, &pass](int) { sort_choices(pass.rows * top_k); });
+    schedule_product(pass, gate_up, sources.data());
+    schedule_product(pass, down, nullptr);
+    pass.for_rows([this, &pass](int row) { mix(pass.kernels, row); });
+  }
+
+  void schedule_product(const Pass& pass, const Product& product, const int* rows) {
+    // The groups are not known yet, so there are tasks for as many as there can be.
+    const int count = pass.rows * top_k;
+    const int most = std::min(count, logits->width + count / Group::kMaxRows);
+    pass.step.add(most * product.columns(), [this, &pass, &product, rows](int task) {
+      const size_t group = task / product.columns();
+      if (group >= groups.size()) return;
+      product.run(pass.kernels, groups[group], task % product.columns(), rows);
+    });
+  }
+
+  // Takes the highest logits, the lowest index among equals.
+  void route(const Kernels& kernels, int row) {
+    float* rest = scratch(2 * logits->stride);
+    float* best = rest + logits->stride;
+    std::fill_n(rest, 2 * logits->stride, kNever);
+    std::copy_n(logits->floats(row), logits->width, rest);
+    Choice* mine = &choices[size_t(row) * top_k];
+    for (int k = 0; k < top_k; ++k) {
+      mine[k].expert = kernels.argmax(rest, logits->stride);
+      best[k] = std::exchange(rest[mine[k].expert], kNever);
+    }
+    const float total = kernels.exponentiate(best, padded(top_k), best[0], 1, best);
+    for (int k = 0; k < top_k; ++k) mine[k].weight = best[k] / total;
+  }
+
+  void sort_choices(int count) {
+    std::vector<int> next(logits->width);
+    for (int i = 0; i < count; ++i) ++next[choices[i].expert];
+    groups.clear();
+    for (int expert = 0, slot = 0; expert < logits->width; ++expert) {
+      int left = std::exchange(next[expert], slot);
+      for (int size; left > 0; left -= size, slot += size) {
+        size = divide_up(left, divide_up(left, Group::kMaxRows));
+        groups.push_back({expert, slot, size});
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      choices[i].slot = next[choices[i].expert]++;
+      sources[choices[i].slot] = i / top_k;
+    }
+  }
+
+  // Adds a token's experts in the router's order, whenever and wherever they were computed.
+  void mix(const Kernels& kernels, int row) const {
+    float* sum = scratch(out->stride);
+    for (int k = 0; k < top_k; ++k) {
+      const Choice& choice = choices[size_t(row) * top_k + k];
+      kernels.add_scaled(k ? sum : nullptr, outputs->floats(choice.slot), choice.weight,
+                         out->stride, sum);
+    }
+    kernels.add_scaled(residual ? residual->floats(row) : nullptr, sum, scale, out->stride, sum);
+    out->write(kernels, row, 0, sum, out->stride);
+  }
+
+  const Product gate_up, down;
+  RowsRef out, logits, outputs, residual;
+  int top_k;
+  float scale;
+  std::vector<Choice> choices;  // [row][top_k]
+  std::vector<int> sources;     // The token's row, by slot.
+  std::vector<Group> groups;
+};
+
+}  // namespace
+
+void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits, MatrixRef gate_up,
+                 MatrixRef down, int top_k, RowsRef hidden, RowsRef outputs, float scale,
+                 RowsRef residual) {
+  const int experts = router_logits->width;
+  require(router_logits->has_floats && gate_up->experts == experts && down->experts == experts &&
+              0 < top_k && top_k <= experts,
+          "mix_experts: the router does not fit the experts");
+  for (const RowsRef& rows : {outputs, residual}) {
+    require(!rows || (rows->has_floats && rows->width == out->width),
+            "mix_experts: the widths differ");
+  }
+  for (const RowsRef& rows : {out, x, router_logits, residual}) {
+    if (rows) program.check_capacity(*rows);
+  }
+  program.check_capacity(*hidden, top_k);
+  program.check_capacity(*outputs, top_k);
+
+  const auto op =
+      std::make_shared<MixExperts>(Product(hidden, x, gate_up), Product(outputs, hidden, down));
+  op->out = out;
+  op->logits = router_logits;
+  op->outputs = outputs;
+  op->residual = residual;
+  op->top_k = top_k;
+  op->scale = scale;
+  op->choices.resize(hidden->capacity);
+  op->sources.resize(hidden->capacity);
+  program.append(op);
+}
+
+}  // namespace rorqual::ops

@@ -1,0 +1,92 @@
+// Operations that treat each token by itself.
+#include <cmath>
+
+#include "ops/ops.h"
+
+namespace rorqual::ops {
+namespace {
+
+// Fills each row of `out` with compute(kernels, step, row, values).
+template <class Compute>
+class RowWise : public Op {
+ public:
+  RowWise(RowsRef out, Compute compute) : out_(out), compute_(std::move(compute)) {}
+
+  void schedule(const Pass& pass) override {
+    pass.for_rows([this, &pass](int row) {
+      float* values = scratch(out_->stride);
+      compute_(pass, row, values);
+      out_->write(pass.kernels, row, 0, values, out_->stride);
+    });
+  }
+
+ private:
+  const RowsRef out_;
+  const Compute compute_;
+};
+
+template <class Compute>
+void append_row_wise(Program& program, RowsRef out, Compute compute) {
+  program.check_capacity(*out);
+  program.append(std::make_shared<RowWise<Compute>>(out, std::move(compute)));
+}
+
+// The cosine and sine, from basic operations in double precision, which all machines round alike.
+std::pair<double, double> turn(double angle) {
+  constexpr double kQuarterHigh = 0x1.921fb5p0;  // Few bits, so that its multiples are exact.
+  constexpr double kQuarterLow = 0x1.110b4611a6263p-26;
+  const double quarters = std::floor(angle / (kQuarterHigh + kQuarterLow) + 0.5);
+  const double r = angle - quarters * kQuarterHigh - quarters * kQuarterLow;
+  double cosine = 1, sine = 1;
+  for (int n = 12; n > 0; n -= 2) {
+    cosine = 1 - cosine * (r * r / (n * (n - 1)));
+    sine = 1 - sine * (r * r / (n * (n + 1)));
+  }
+  sine *= r;
+  const int64_t quadrant = int64_t(quarters);
+  const double sign = quadrant & 2 ? -1 : 1;
+  if (quadrant & 1) return {-sign * sine, sign * cosine};
+  return {sign * cosine, sign * sine};
+}
+
+}  // namespace
+
+void embed(Program& program, RowsRef out, MatrixRef table, float scale) {
+  require(
+      !table->gated && table->outputs >= program.limits.vocab_size && table->inputs == out->width,
+      "embed: the table does not fit");
+  append_row_wise(program, out, [table, scale](const Pass& pass, int row, float* values) {
+    const int token = pass.step.tokens[row];
+    pass.kernels.read_output(table->format, table->panel(0, token / kPanel), padded(table->inputs),
+                             token % kPanel, scale, values);
+  });
+}
+
+void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon) {
+  require(x->has_floats && x->width == out->width && gain.size() == size_t(x->width),
+          "rms_norm: the shapes differ");
+  program.check_capacity(*x);
+  gain.resize(x->stride);
+  append_row_wise(program, out, [x, gain, epsilon](const Pass& pass, int row, float* values) {
+    pass.kernels.rms_norm(x->floats(row), gain.data(), x->stride, x->width, epsilon, values);
+  });
+}
+
+void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude) {
+  require(2 * frequencies.size() == size_t(out->width), "rotary: the shapes differ");
+  for (float frequency : frequencies) {
+    require(std::fabs(frequency) <= 1e6f, "rotary: a frequency is out of range");
+  }
+  append_row_wise(program, out, [frequencies, amplitude](const Pass& pass, int row, float* values) {
+    const int count = frequencies.size();
+    std::fill_n(values, padded(2 * count), 0.0f);
+    for (int i = 0; i < count; ++i) {
+      // The product is rounded to float32, as it was in training.
+      const auto [cosine, sine] = turn(float(pass.step.positions[row]) * frequencies[i]);
+      values[i] = float(cosine) * amplitude;
+      values[count + i] = float(sine) * amplitude;
+    }
+  });
+}
+
+}  // namespace rorqual::ops

@@ -1,0 +1,98 @@
+#include "runtime/step.h"
+
+#include <algorithm>
+
+namespace rorqual {
+namespace {
+
+bool all_within(const std::vector<int>& values, int low, int end) {
+  return std::all_of(values.begin(), values.end(), [&](int v) { return low <= v && v < end; });
+}
+
+void check_chunk(const Chunk& chunk, const Limits& limits, int pages, int carried) {
+  require(!chunk.tokens.empty(), "a chunk is empty");
+  require(all_within(chunk.tokens, -carried, limits.vocab_size), "a token id is out of range");
+  require(chunk.start >= 0 && chunk.start + chunk.tokens.size() <= kMaxWidth,
+          "a position is out of range");
+  require(chunk.start + chunk.tokens.size() <= chunk.pages.size() * kPageTokens,
+          "a chunk has too few pages");
+  require(all_within(chunk.pages, 0, pages), "a page is out of range");
+}
+
+void check_read(const Read& read, int vocab_size) {
+  const auto is_token = [&](int id) { return 0 <= id && id < vocab_size; };
+  require(is_token(read.token.value_or(0)) && all_within(read.history, 0, vocab_size),
+          "a token id is out of range");
+  for (const auto& [id, bias] : read.sampling.logit_bias) {
+    require(is_token(id), "a biased token id is out of range");
+  }
+  require(read.logprobs.value_or(0) >= 0 && read.prompt_length >= 0, "a count is negative");
+}
+
+}  // namespace
+
+Step::Step(std::vector<Chunk> chunks, std::vector<Read> wanted, const Limits& limits,
+           const Pages& pages, std::shared_ptr<const std::vector<Result>> previous, int threads)
+    : pages(pages),
+      reads(std::move(wanted)),
+      results(std::make_shared<std::vector<Result>>(reads.size())),
+      chunks_(std::move(chunks)) {
+  size_t count = 0;
+  for (const Chunk& chunk : chunks_) {
+    check_chunk(chunk, limits, pages.count, previous->size());
+    count += chunk.tokens.size();
+  }
+  require(0 < count && count <= size_t(limits.rows), "the step has no tokens, or too many");
+  require(reads.size() <= size_t(limits.reads), "the step has too many reads");
+  int last_row = -1;
+  for (const Read& read : reads) {
+    require(last_row < read.row && read.row < int(count), "read rows must rise within the step");
+    check_read(read, limits.vocab_size);
+    last_row = read.row;
+  }
+
+  lay_out_rows(count);
+  cut_pieces(threads);
+  add(1, [this, previous](int) {
+    for (int& token : tokens) {
+      if (token < 0) token = (*previous)[~token].token;
+    }
+  });
+}
+
+void Step::lay_out_rows(int count) {
+  tokens.resize(count);
+  positions.resize(count);
+  int given_row = 0;
+  size_t next_read = 0, next_unread = reads.size();
+  for (const Chunk& chunk : chunks_) {
+    for (size_t i = 0; i < chunk.tokens.size(); ++i, ++given_row) {
+      const bool is_read = next_read < reads.size() && reads[next_read].row == given_row;
+      const int row = is_read ? next_read++ : next_unread++;
+      tokens[row] = chunk.tokens[i];
+      positions[row] = chunk.start + i;
+      if (i % Tile::kTokens == 0) tiles.push_back({positions[row], 0, {}, chunk.pages.data()});
+      tiles.back().rows[tiles.back().count++] = row;
+    }
+  }
+}
+
+// A tile with a large share of the work, such as one long decode, is spread over the threads.
+void Step::cut_pieces(int threads) {
+  const auto work = [](const Tile& tile) { return int64_t(tile.count) * tile.spans(); };
+  int64_t total = 0;
+  for (const Tile& tile : tiles) total += work(tile);
+  for (int t = 0; t < int(tiles.size()); ++t) {
+    Tile& tile = tiles[t];
+    if (tile.spans() == 1 || work(tile) * 2 * threads <= total) {
+      pieces.push_back({t, 0, tile.spans()});
+      continue;
+    }
+    split_tiles.push_back(t);
+    tile.first_partial = partial_count;
+    partial_count += work(tile);
+    for (int span = 0; span < tile.spans(); ++span) pieces.push_back({t, span, span + 1});
+  }
+}
+
+}  // namespace rorqual

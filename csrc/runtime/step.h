@@ -1,0 +1,95 @@
+// One forward pass: what the engine asks for, and the checked form that operations read.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+
+namespace rorqual {
+
+// These mirror rorqual.backends.step and rorqual.request, which explain the fields.
+struct Sampling {
+  float temperature;
+  int64_t top_k;
+  float top_p, min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  std::map<int, float> logit_bias;
+  uint64_t seed;
+  uint32_t choice;
+};
+
+struct Chunk {
+  std::vector<int> tokens;
+  int start;
+  std::vector<int> pages;
+};
+
+struct Read {
+  int row;
+  std::optional<int> token;
+  Sampling sampling;
+  std::vector<int> history;
+  int prompt_length;
+  std::optional<int> logprobs;
+  bool keep_logits;
+};
+
+struct Result {
+  int token = 0;
+  std::optional<float> logprob;
+  std::vector<std::pair<int, float>> top;
+  std::vector<float> logits;
+};
+
+// Consecutive tokens of one sequence, which attend together.
+struct Tile {
+  static constexpr int kTokens = 16;
+  int start, count;
+  int rows[kTokens];
+  const int* pages;
+  int first_partial = -1;  // Where its spans' results are kept, if they are separate tasks.
+
+  int spans() const { return divide_up(start + count, kSpanTokens); }
+};
+
+struct Limits {
+  int rows, reads, vocab_size;
+};
+
+class Step : public Job {
+ public:
+  // Throws unless every index is in range. `previous` holds the tokens that ~index stands for.
+  Step(std::vector<Chunk> chunks, std::vector<Read> reads, const Limits& limits, const Pages& pages,
+       std::shared_ptr<const std::vector<Result>> previous, int threads);
+
+  const Pages& pages;
+  const std::vector<Read> reads;
+  const std::shared_ptr<std::vector<Result>> results;
+
+  // By row. Rows that are read come first and in order, so work for the logits takes a prefix.
+  std::vector<int> tokens, positions;
+
+  struct Piece {
+    int tile, first_span, end_span;
+  };
+  std::vector<Tile> tiles;
+  std::vector<Piece> pieces;     // The units of attention work, for each KV head.
+  std::vector<int> split_tiles;  // Those with several pieces.
+  int partial_count = 0;         // One for each token and span of those tiles.
+  std::unique_ptr<float[]> partials;
+
+  int rows() const { return tokens.size(); }
+
+ private:
+  void lay_out_rows(int count);
+  void cut_pieces(int threads);
+
+  const std::vector<Chunk> chunks_;
+};
+
+}  // namespace rorqual

@@ -1,0 +1,94 @@
+"""The CPU back end: a recorded model, replayed by the kernels in csrc/ on their own threads."""
+
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from rorqual import host
+from rorqual.backends.cpu import _native
+from rorqual.backends.cpu.recording import Recording
+from rorqual.backends.cpu.weights import load_weights
+from rorqual.backends.ops import Model
+from rorqual.backends.step import Limits, Outcome, Step
+from rorqual.errors import StartupError
+from rorqual.events import Token
+from rorqual.host import format_size
+from rorqual.options import EngineOptions
+
+# Raise it with any change to the bits of a logit, a KV page or a packed weight.
+KERNEL_VERSION = 1
+
+STEP_TOKENS = 512
+STEP_READS = 128
+_WORKING_MEMORY = 256 << 20  # Python, activations and logits.
+
+
+class CpuBackend:
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        isa = _choose_isa(options.isa)
+        threads = options.threads or host.usable_cores()
+        recording = Recording(model, quantize=options.weights == "q8")
+        weight_bytes = sum(packing.size for packing in recording.packings)
+        kv_bytes = _kv_bytes(weight_bytes, options.memory)
+        weights = load_weights(recording.packings, KERNEL_VERSION, isa, threads)
+        try:
+            program, digest = recording.build(weights, STEP_TOKENS, STEP_READS)
+            self.page_bytes = program.page_bytes
+            pages = min(kv_bytes // self.page_bytes, 1 << 24)
+            if pages == 0:
+                raise StartupError(
+                    f"too little memory: the KV cache has {format_size(kv_bytes)}, "
+                    f"but one page of it takes {format_size(self.page_bytes)}"
+                )
+            self._runner: _native.Runner | None = _native.Runner(program, isa, threads, pages)
+        except (ValueError, RuntimeError, MemoryError) as error:
+            raise StartupError(f"the CPU back end cannot run this model: {error}") from error
+
+        self.limits = Limits(
+            pages=pages,
+            page_tokens=_native.PAGE_TOKENS,
+            step_tokens=STEP_TOKENS,
+            step_reads=STEP_READS,
+        )
+        numerics = blake3(f"cpu {KERNEL_VERSION} {options.kv}".encode() + digest)
+        self.numerics_id = numerics.hexdigest(16)
+        self.summary = (
+            f"{options.weights} weights ({format_size(weight_bytes)}), "
+            f"{isa} kernels on {threads} thread{'s' * (threads > 1)}, "
+            f"{options.kv} KV cache (up to {format_size(pages * self.page_bytes)})"
+        )
+
+    def launch(self, step: Step) -> "_Launched":
+        assert self._runner, "the back end is closed"
+        return _Launched(self._runner.launch(step))
+
+    def close(self) -> None:
+        self._runner = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Launched:
+    step: _native.Step
+
+    def wait(self) -> Outcome:
+        results, seconds = self.step.wait()
+        return Outcome([Token(*result) for result in results], seconds)
+
+
+def _choose_isa(wanted: str | None) -> str:
+    available = _native.available_isas()
+    if wanted and wanted not in available:
+        raise StartupError(f"this CPU cannot run isa {wanted}; it has {', '.join(available)}")
+    return wanted or available[0]
+
+
+def _kv_bytes(weight_bytes: int, wanted: int | None) -> int:
+    available = host.available_memory()
+    spare = available - weight_bytes - _WORKING_MEMORY
+    if spare < (wanted or 0):
+        raise StartupError(
+            f"too little memory: {format_size(available)} is available, but the weights take "
+            f"{format_size(weight_bytes)}, the server {format_size(_WORKING_MEMORY)}"
+            + (f" and the KV cache {format_size(wanted)}" if wanted else "")
+        )
+    return wanted or spare // 2

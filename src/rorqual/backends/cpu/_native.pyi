@@ -1,0 +1,55 @@
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.backends import step
+
+PANEL: int
+PAGE_TOKENS: int
+
+class Format(enum.Enum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+    Q8 = 3
+
+def available_isas() -> list[str]: ...
+def panel_bytes(format: Format, inputs: int, /) -> int: ...
+def quantize_panels(
+    isa: str, format: Format, panels: NDArray[np.uint8], inputs: int, out: NDArray[np.uint8]
+) -> None: ...
+
+class Rows:
+    def __init__(self, capacity: int, width: int, floats: bool, blocks: bool, /) -> None: ...
+
+class Matrix:
+    def __init__(
+        self,
+        data: NDArray[np.uint8],
+        format: Format,
+        experts: int,
+        outputs: int,
+        inputs: int,
+        gated: bool,
+        bias: Sequence[float],
+        /,
+    ) -> None: ...
+
+class Program:
+    """It also has a method for each function of csrc/ops/ops.h, which a recording calls by name."""
+
+    def __init__(self, rows: int, reads: int, vocab_size: int, /) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+    def narrow_to_reads(self) -> None: ...
+
+_Result = tuple[int, float | None, tuple[tuple[int, float], ...], bytes | None]
+
+class Step:
+    def wait(self) -> tuple[list[_Result], float]: ...
+
+class Runner:
+    def __init__(self, program: Program, isa: str, threads: int, pages: int, /) -> None: ...
+    def launch(self, step: step.Step, /) -> Step: ...
