@@ -24,14 +24,14 @@ class EngineOptions:
     kv: KvFormat = "f16"
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
-    max_queue: int = 1024  # Requests that may wait beside the running ones.
+    max_queue: int = 1024  # Requests that may wait for their first token.
 
     def __post_init__(self) -> None:
         choices = {"backend": BackendName, "weights": WeightFormat, "kv": KvFormat}
         for name, kind in (choices | ({"isa": Isa} if self.isa is not None else {})).items():
             if (value := getattr(self, name)) not in get_args(kind):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
-        for name, least in {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 0}.items():
+        for name, least in {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 1}.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise StartupError(f"{name} must be a whole number from {least} up, not {value!r}")

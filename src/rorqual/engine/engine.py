@@ -1,0 +1,173 @@
+"""The local `Service`: the step loop on its own thread, and the way in and out of that thread."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Self
+
+from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.ops import Model
+from rorqual.backends.step import Backend
+from rorqual.engine.loop import StepLoop
+from rorqual.engine.sequence import Sequence
+from rorqual.errors import EngineError, OverloadedError, StartupError
+from rorqual.events import Accepted, Event, Finished, Prefilled
+from rorqual.host import format_size
+from rorqual.options import EngineOptions
+from rorqual.request import Request
+from rorqual.service import ServiceInfo, ServiceStats
+
+log = logging.getLogger(__name__)
+
+Message = Event | EngineError
+
+
+@dataclass(frozen=True, slots=True)
+class _Listener:
+    loop: asyncio.AbstractEventLoop
+    messages: asyncio.Queue[Message]
+
+
+class Engine:
+    """Safe to use from any thread and event loop."""
+
+    def __init__(self, backend: Backend, info: ServiceInfo, max_queue: int) -> None:
+        self.info = info
+        self._backend = backend
+        self._max_queue = max_queue
+        self._loop = StepLoop(backend)
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._lock = threading.Lock()  # Guards the next three.
+        self._listeners: dict[Sequence, _Listener] = {}
+        self._queued: Counter[str] = Counter()  # By id, so that a request's choices count once.
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="rorqual-engine", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def open(cls, model: Model, options: EngineOptions) -> Self:
+        if (options.max_context or 0) > model.max_context:
+            raise StartupError(
+                f"max_context is {options.max_context}, but the model has {model.max_context}"
+            )
+        backend = CpuBackend(model, options)
+        limits = backend.limits
+        room = limits.pages * limits.page_tokens
+        context = options.max_context or min(model.max_context, room)
+        if context > room:
+            raise StartupError(
+                f"too little memory: max_context is {context}, but a KV cache of "
+                f"{format_size(limits.pages * backend.page_bytes)} holds {room} tokens"
+            )
+        info = ServiceInfo(
+            numerics_id=backend.numerics_id,
+            vocab_size=model.vocab_size,
+            max_context=context,
+            summary=f"{backend.summary}, context of {context} tokens",
+        )
+        return cls(backend, info, options.max_queue)
+
+    def stats(self) -> ServiceStats:
+        return self._loop.stats()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        request.check(self.info.vocab_size, self.info.max_context)
+        sequence = Sequence(request, self.info.max_context)
+        messages = self._submit(sequence)
+        queued = True
+        try:
+            message: Message = Accepted()
+            while not isinstance(message, Finished):
+                yield message
+                if isinstance(message := await messages.get(), EngineError):
+                    raise message
+                if isinstance(message, Prefilled):
+                    queued = False
+                    self._leave_queue(request)
+            yield message
+        finally:
+            if queued:
+                self._leave_queue(request)
+            self._inbox.put(partial(self._cancel, sequence))
+
+    def close(self) -> None:
+        """Stop now. Running requests fail."""
+        with self._lock:
+            self._closed = True
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _submit(self, sequence: Sequence) -> asyncio.Queue[Message]:
+        listener = _Listener(asyncio.get_running_loop(), asyncio.Queue())
+        with self._lock:
+            if self._closed:
+                raise EngineError("the engine is closed")
+            if sequence.request.id not in self._queued and len(self._queued) >= self._max_queue:
+                raise OverloadedError(f"the queue is full: {self._max_queue} requests are waiting")
+            self._queued[sequence.request.id] += 1
+            self._listeners[sequence] = listener
+            self._inbox.put(partial(self._add, sequence))
+        return listener.messages
+
+    def _leave_queue(self, request: Request) -> None:
+        with self._lock:
+            self._queued[request.id] -= 1
+            if not self._queued[request.id]:
+                del self._queued[request.id]
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        while True:
+            try:
+                while not (self._loop.busy and self._inbox.empty()):
+                    if (command := self._inbox.get()) is None:
+                        self._backend.close()
+                        self._fail_all("the engine was closed")
+                        return
+                    command()
+                self._deliver(self._loop.step())
+            except Exception as error:
+                # Pages are published before they are computed, so none can be trusted now.
+                log.exception("a step failed; the engine starts afresh")
+                self._loop.reset()
+                self._fail_all(f"the engine failed: {error}")
+
+    def _add(self, sequence: Sequence) -> None:
+        if sequence in self._listeners:
+            self._loop.scheduler.add(sequence)
+
+    def _cancel(self, sequence: Sequence) -> None:
+        with self._lock:
+            listener = self._listeners.pop(sequence, None)
+        if listener:
+            self._loop.scheduler.cancel(sequence)
+
+    def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
+        _post([(self._listeners[sequence], event) for sequence, event in events])
+
+    def _fail_all(self, reason: str) -> None:
+        with self._lock:
+            listeners, self._listeners = self._listeners, {}
+        _post([(listener, EngineError(reason)) for listener in listeners.values()])
+
+
+def _post(mail: list[tuple[_Listener, Message]]) -> None:
+    """Wake each event loop once, however many streams it has."""
+    by_loop = defaultdict(list)
+    for listener, message in mail:
+        by_loop[listener.loop].append((listener.messages, message))
+    for loop, batch in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+            loop.call_soon_threadsafe(_put_all, batch)
+
+
+def _put_all(batch: list[tuple[asyncio.Queue[Message], Message]]) -> None:
+    for messages, message in batch:
+        messages.put_nowait(message)

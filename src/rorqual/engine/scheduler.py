@@ -1,0 +1,201 @@
+"""Decides what each step computes. It has no clock, thread or tensor.
+
+Steps run in launch order, so whatever is planned counts as done: its pages can be matched, freed
+and reused at once. Only a drawn token's value has to wait for `commit`.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from rorqual.backends.step import Limits, Step
+from rorqual.engine.cost import CostModel
+from rorqual.engine.pages import Match, PagePool, common_prefix
+from rorqual.engine.sequence import Sequence
+from rorqual.events import Event, Token
+
+STEP_SECONDS = 0.2  # The gap that a stream may see while others' prompts are computed.
+_WORTH_WAITING = 16  # Shared tokens. Fewer are quicker to compute again than to wait a step for.
+
+
+@dataclass(slots=True)
+class Plan:
+    step: Step = field(default_factory=Step)
+    readers: list[Sequence] = field(default_factory=list)  # One for each read.
+    rows: int = 0
+
+
+class Scheduler:
+    """Each plan must be committed before the next but one is made."""
+
+    def __init__(self, limits: Limits, cost: CostModel, step_seconds: float = STEP_SECONDS) -> None:
+        self.pool = PagePool(limits.pages, limits.page_tokens)
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # Those that hold pages, oldest first.
+        self.preemptions = 0
+        self._limits = limits
+        self._cost = cost
+        self._step_seconds = step_seconds
+        self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
+        # Time is counted in planned tokens. A prompt is due when it would be done if it were
+        # alone, so short ones overtake long ones, but not for ever.
+        self._clock = 0
+        self._due: dict[Sequence, int] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        """End a sequence now. What it has computed stays cached."""
+        if not sequence.finished:
+            sequence.finished = True
+            self._remove(sequence)
+
+    def plan(self) -> Plan | None:
+        plan = Plan()
+        if self._make_room():
+            self._admit(plan.step)
+        advanced = self._fill(plan)
+        # Last, so that no page that publishing frees is given out again within this step.
+        for sequence in advanced:
+            self._publish(sequence)
+        return plan if advanced else None
+
+    def commit(self, plan: Plan, tokens: list[Token]) -> list[tuple[Sequence, Event]]:
+        events: list[tuple[Sequence, Event]] = []
+        for sequence, read, token in zip(plan.readers, plan.step.reads, tokens, strict=True):
+            if sequence.finished:
+                continue
+            events += [(sequence, event) for event in sequence.receive(read, token)]
+            self._publish(sequence)
+            if sequence.finished:
+                self._remove(sequence)
+        return events
+
+    def _make_room(self) -> bool:
+        """Give each sequence pages for its tokens, at the cost of the youngest. True if all fit."""
+        before = self.preemptions
+        for sequence in self.running:  # Preemption shortens the list from its end.
+            while sequence.pages and sequence.remaining and self._missing(sequence, sequence.pages):
+                if self.pool.available():
+                    sequence.pages.append(self.pool.allocate())
+                else:
+                    self._preempt(self.running[-1])
+        return self.preemptions == before
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It starts again later like any request, and hits whatever of it is still cached."""
+        self._remove(sequence)
+        self.waiting.insert(0, sequence)
+        self.preemptions += 1
+
+    def _remove(self, sequence: Sequence) -> None:
+        (self.running if sequence.pages else self.waiting).remove(sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages = []
+        sequence.computed = sequence.published = 0
+        self._leaders.pop(sequence, None)
+        self._due.pop(sequence, None)
+
+    def _admit(self, step: Step) -> None:
+        for sequence in self.waiting.copy():
+            if len(self.running) == self._limits.step_reads:
+                return
+            if sequence.drawing or self._still_follows(sequence):
+                continue
+            hit = self.pool.match(sequence.request.scope, sequence.tokens, sequence.hit_limit)
+            if self._starts_following(sequence, hit.length):
+                continue
+            # With a page to spare for each running sequence, it is not preempted straight away.
+            needed = self._missing(sequence, hit.shared) + len(self.running)
+            if needed > self.pool.available(sparing=hit.shared):
+                return
+            self._start(sequence, hit, step)
+
+    def _start(self, sequence: Sequence, hit: Match, step: Step) -> None:
+        self.pool.hold(hit.shared)
+        fresh = [self.pool.allocate() for _ in range(self._missing(sequence, hit.shared))]
+        if hit.donor is not None:
+            # Even if it has just been evicted: copies come before all of a step's writes.
+            step.copies.append((hit.donor, fresh[0]))
+        sequence.pages = hit.shared + fresh
+        sequence.computed = sequence.published = hit.length
+        if sequence.cached is None:
+            sequence.cached = hit.length
+        self._due[sequence] = self._clock + sequence.remaining
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+
+    def _starts_following(self, sequence: Sequence, hit: int) -> bool:
+        """Wait for a running sequence that is about to compute the same tokens, if there is one."""
+        goal = min(hit + _WORTH_WAITING, sequence.hit_limit)
+        for other in self.running if hit < goal else ():
+            if (
+                other.computed < goal
+                and other.request.scope == sequence.request.scope
+                and other.tokens[hit:goal] == sequence.tokens[hit:goal]
+                and (shared := common_prefix(other.tokens, sequence.tokens)) >= goal
+            ):
+                self._leaders[sequence] = (other, min(shared, sequence.hit_limit))
+                return self._still_follows(sequence)
+        return False
+
+    def _still_follows(self, sequence: Sequence) -> bool:
+        if sequence in self._leaders:
+            leader, shared = self._leaders[sequence]
+            if leader.pages and leader.remaining and leader.computed < shared:
+                return True
+            del self._leaders[sequence]
+        return False
+
+    def _fill(self, plan: Plan) -> list[Sequence]:
+        """Every stream gets its token. Longer stretches then share what is left of the time."""
+        advanced = [sequence for sequence in self.running if sequence.remaining == 1]
+        longer = [sequence for sequence in self.running if sequence.remaining > 1]
+        for sequence in advanced:
+            self._advance(sequence, 1, plan)
+        if not longer:
+            return advanced
+
+        # Steps of a large model must outlast the reading of its weights, or prompts would crawl.
+        budget = max(self._step_seconds - self._cost.fixed, 2 * self._cost.fixed)
+        spent = sum(self._cost.chunk(1, sequence.computed, 1) for sequence in advanced)
+        seconds = max(budget - spent, budget / 2)
+        for sequence in sorted(longer, key=self._due.__getitem__):
+            count = self._most_that_fit(sequence, plan, seconds)
+            if count == 0:
+                break
+            seconds -= self._cost.chunk(count, sequence.computed, sequence.reads_in(count))
+            self._advance(sequence, count, plan)
+            advanced.append(sequence)
+            if seconds <= 0 or sequence.known > sequence.computed:
+                break
+        return advanced
+
+    def _most_that_fit(self, sequence: Sequence, plan: Plan, seconds: float) -> int:
+        def overflows(count: int) -> bool:
+            reads = sequence.reads_in(count)
+            # One token is always in time, so that the slowest machine still makes progress.
+            late = count > 1 and self._cost.chunk(count, sequence.computed, reads) > seconds
+            return late or len(plan.readers) + reads > self._limits.step_reads
+
+        most = min(sequence.remaining, self._limits.step_tokens - plan.rows)
+        return bisect_right(range(1, most + 1), False, key=overflows)
+
+    def _advance(self, sequence: Sequence, count: int, plan: Plan) -> None:
+        sequence.advance(count, plan.step, plan.rows)
+        plan.readers += [sequence] * (len(plan.step.reads) - len(plan.readers))
+        plan.rows += count
+        self._clock += count
+
+    def _publish(self, sequence: Sequence) -> None:
+        size, pages = self.pool.page_tokens, sequence.pages
+        end = min(sequence.computed, sequence.known)
+        while sequence.published < end:
+            index = sequence.published // size
+            sequence.published = min((index + 1) * size, end)
+            parent = pages[index - 1] if index else sequence.request.scope
+            tokens = tuple(sequence.tokens[index * size : sequence.published])
+            pages[index] = self.pool.publish(parent, pages[index], tokens)
+
+    def _missing(self, sequence: Sequence, pages: list[int]) -> int:
+        return -(-len(sequence.tokens) // self.pool.page_tokens) - len(pages)
