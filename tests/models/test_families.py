@@ -7,16 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
-from benchmarks.quality import prompt_logits, transformers_logits
+from benchmarks.quality import prompt_logits
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
 from rorqual.options import EngineOptions
 from tests.checkpoints import write_tiny
 
 PROMPT = random.Random(0).choices(range(300), k=150)
-# The KV cache is rounded to 11 bits (a relative 5e-4), and two layers add up a few such errors.
-TOLERANCE = 3e-3
+# Now and then float32 noise tips a key or value to its other 16-bit neighbour, up to 1e-3 away.
+TOLERANCE = 1e-3
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
@@ -48,13 +50,30 @@ CASES = {
 }
 
 
+class HalfCache(transformers.DynamicCache):
+    """Rounds as our cache does. Otherwise that rounding would be most of the difference."""
+
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
+
+
+@torch.inference_mode()
+def reference_logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        experts_implementation="eager",  # The default cannot take odd widths.
+    )
+    return model(torch.tensor([PROMPT]), cache=HalfCache()).logits[0, :-1].numpy()
+
+
 def error(folder, **mistakes):
     """The worst position's relative error, when only our side is given the mistakes."""
     checkpoint = Checkpoint.open(str(folder))
     model = load_model(replace(checkpoint, config=checkpoint.config | mistakes))
     with closing(Engine.open(model, EngineOptions(weights="stored", memory=2**24))) as engine:
         ours = prompt_logits(engine, PROMPT)
-    (theirs,) = transformers_logits(folder, [PROMPT])
+    theirs = reference_logits(folder)
     return (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
 
 
@@ -78,4 +97,4 @@ def test_logits_agree_with_transformers(case, tmp_path):
     ids=str,
 )
 def test_the_comparison_notices_a_slightly_wrong_model(model, mistake, request):
-    assert error(request.getfixturevalue(model), **mistake) > 5 * TOLERANCE
+    assert error(request.getfixturevalue(model), **mistake) > 15 * TOLERANCE
