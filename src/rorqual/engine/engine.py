@@ -82,15 +82,15 @@ class Engine:
         messages = self._submit(sequence)
         queued = True
         try:
-            message: Message = Accepted()
-            while not isinstance(message, Finished):
-                yield message
+            event: Event = Accepted()
+            while not isinstance(event, Finished):
+                yield event
                 if isinstance(message := await messages.get(), EngineError):
                     raise message
-                if isinstance(message, Prefilled):
+                if isinstance(event := message, Prefilled):
                     queued = False
                     self._leave_queue(request)
-            yield message
+            yield event
         finally:
             if queued:
                 self._leave_queue(request)

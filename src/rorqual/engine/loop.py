@@ -8,10 +8,13 @@ from rorqual.events import Event
 from rorqual.request import Sampling
 from rorqual.service import ServiceStats
 
+STEP_SECONDS = 0.2  # The gap that a stream may see while others' prompts are computed.
+
 
 class StepLoop:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, step_seconds: float = STEP_SECONDS) -> None:
         self._backend = backend
+        self._step_seconds = step_seconds
         probe = Step([Chunk([0], 0, [0])], [Read(0, Sampling())])
         self._cost = CostModel(max(backend.launch(probe).wait().seconds, 1e-6))
         self._steps = self._computed_tokens = 0
@@ -19,7 +22,7 @@ class StepLoop:
 
     def reset(self) -> None:
         """Forget every sequence and page."""
-        self.scheduler = Scheduler(self._backend.limits, self._cost)
+        self.scheduler = Scheduler(self._backend.limits, self._cost, self._step_seconds)
         self._in_flight: tuple[Plan, Launched] | None = None
 
     @property

@@ -13,7 +13,6 @@ from rorqual.engine.pages import Match, PagePool, common_prefix
 from rorqual.engine.sequence import Sequence
 from rorqual.events import Event, Token
 
-STEP_SECONDS = 0.2  # The gap that a stream may see while others' prompts are computed.
 _WORTH_WAITING = 16  # Shared tokens. Fewer are quicker to compute again than to wait a step for.
 
 
@@ -27,7 +26,7 @@ class Plan:
 class Scheduler:
     """Each plan must be committed before the next but one is made."""
 
-    def __init__(self, limits: Limits, cost: CostModel, step_seconds: float = STEP_SECONDS) -> None:
+    def __init__(self, limits: Limits, cost: CostModel, step_seconds: float) -> None:
         self.pool = PagePool(limits.pages, limits.page_tokens)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # Those that hold pages, oldest first.

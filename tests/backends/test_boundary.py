@@ -1,0 +1,108 @@
+"""The native core refuses whatever would take it out of bounds, and carries on."""
+
+import numpy as np
+import pytest
+
+from rorqual.backends.cpu import _native
+from rorqual.backends.cpu._native import Format, Matrix, Program, Rows
+from rorqual.backends.step import Chunk, Read, Step
+from rorqual.request import Sampling
+from tests.driving import open_backend
+
+ANY = Sampling()
+ONE = [Chunk([1], 0, [0])]
+
+
+@pytest.fixture(scope="module")
+def backend(tiny_moe):
+    with open_backend(tiny_moe, memory=250_000) as backend:
+        assert backend.limits.pages == 10
+        yield backend
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (Step(), "no tokens"),
+        (Step([Chunk([], 0, [0])]), "empty"),
+        (Step([Chunk([320], 0, [0])]), "token id"),
+        (Step([Chunk([~1], 0, [0])]), "token id"),
+        (Step([Chunk([1], -1, [0])]), "position"),
+        (Step([Chunk([1], 2**31 - 1, [0])]), "position"),
+        (Step([Chunk([1, 1], 31, [0])]), "too few pages"),
+        (Step([Chunk([1], 0, [10])]), "page"),
+        (Step([Chunk([1], 32, [-1, 0])]), "page"),
+        (Step([Chunk([1] * 513, 0, [0] * 17)]), "too many"),
+        (Step([Chunk([1] * 129, 0, [0] * 5)], [Read(i, ANY) for i in range(129)]), "many reads"),
+        (Step(ONE, [Read(1, ANY)]), "rows"),
+        (Step(ONE, [Read(-1, ANY)]), "rows"),
+        (Step([Chunk([1, 1], 0, [0])], [Read(0, ANY), Read(0, ANY)]), "rows"),
+        (Step(ONE, [Read(0, ANY, token=320)]), "token id"),
+        (Step(ONE, [Read(0, ANY, history=[-1])]), "token id"),
+        (Step(ONE, [Read(0, ANY, logprobs=-1)]), "negative"),
+        (Step(ONE, [Read(0, Sampling(logit_bias={320: 1}))]), "biased"),
+        (Step(ONE, copies=[(0, 10)]), "copied"),
+        (Step(ONE, copies=[(-1, 0)]), "copied"),
+    ],
+)
+def test_a_bad_step_is_refused(backend, step, message):
+    good = Step(ONE, [Read(0, ANY, keep_logits=True)])
+    before = backend.launch(good).wait().tokens
+    with pytest.raises(ValueError, match=message):
+        backend.launch(step)
+    assert backend.launch(good).wait().tokens == before
+
+
+def rows(width=32, capacity=8, floats=True):
+    return Rows(capacity, width, floats, False)
+
+
+def matrix(outputs=32, inputs=32, format=Format.F32, experts=1, bias=()):
+    size = experts * outputs // 32 * _native.panel_bytes(format, inputs)
+    return Matrix(np.zeros(size, np.uint8), format, experts, outputs, inputs, False, bias)
+
+
+def mix(program, experts=4, top_k=2, slots=16):
+    weights, room = matrix(experts=experts), [rows(capacity=slots) for _ in range(2)]
+    program.mix_experts(rows(), rows(), rows(4), weights, weights, top_k, *room, 1, rows())
+
+
+def test_well_shaped_operations_are_accepted():
+    program = Program(8, 2, 32)
+    mix(program)
+    program.attend(rows(), rows(96), rows(), 1, 1, 32, 1)
+    assert program.page_bytes == 8192
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda p: p.embed(rows(), matrix(), 1),
+        lambda p: p.embed(rows(64), matrix(64), 1),
+        lambda p: p.rms_norm(rows(), rows(), [1] * 31, 1),
+        lambda p: p.rms_norm(rows(), rows(floats=False), [1] * 32, 1),
+        lambda p: p.linear(rows(), rows(64), matrix(), 1, None),
+        lambda p: p.linear(rows(), rows(), matrix(64), 1, None),
+        lambda p: p.linear(rows(), rows(), matrix(format=Format.Q8), 1, None),
+        lambda p: p.linear(rows(), rows(), matrix(), 1, rows(16)),
+        lambda p: p.linear(rows(capacity=7), rows(), matrix(), 1, None),
+        lambda p: p.rotary(rows(), [1] * 17, 1),
+        lambda p: p.attend(rows(), rows(64), rows(), 1, 1, 32, 1),
+        lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1),
+        lambda p: p.sample(rows(64)),
+        lambda p: mix(p, experts=3),
+        lambda p: mix(p, top_k=5, slots=40),
+        lambda p: mix(p, slots=15),
+        lambda p: matrix(bias=[1]),
+        lambda p: rows(width=0),
+        lambda p: Matrix(np.zeros(4095, np.uint8), Format.F32, 1, 32, 32, False, []),
+        lambda p: _native.Runner(p, "sse", 1, 1),
+        lambda p: _native.Runner(p, "portable", 0, 1),
+        lambda p: _native.quantize_panels(
+            "portable", Format.F32, np.zeros(4096, np.uint8), 32, np.zeros(1087, np.uint8)
+        ),
+    ],
+)
+def test_a_wrong_shape_is_refused(record):
+    with pytest.raises(ValueError, match=r"fit|differ|range|few|cannot"):
+        record(Program(8, 2, 64))

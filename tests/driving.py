@@ -1,0 +1,105 @@
+"""Drives the step loop by hand, so that a test decides exactly how requests meet."""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from rorqual.backends.cpu import CpuBackend
+from rorqual.engine.loop import StepLoop
+from rorqual.engine.sequence import Sequence
+from rorqual.events import Finished, Prefilled, Token
+from rorqual.models import load_model
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.options import EngineOptions
+from rorqual.request import Request, Sampling
+
+
+def open_backend(model, **options):
+    return closing(CpuBackend(load_model(Checkpoint.open(str(model))), EngineOptions(**options)))
+
+
+def random_tokens(count, seed=0, vocab_size=300):
+    return random.Random(seed).choices(range(vocab_size), k=count)
+
+
+def request_for(prompt, max_tokens=8, sampling=None, **fields):
+    sampling = sampling or Sampling(seed=7)
+    fields = {"id": "test", "logprobs": 3, "keep_logits": True} | fields
+    return Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
+
+
+@dataclass
+class Reply:
+    sequence: Sequence
+    cached: int | None = None
+    scores: tuple[Token, ...] = ()
+    tokens: list[Token] = field(
+        default_factory=list
+    )  # Equal only if their logits are, bit for bit.
+    reason: str | None = None
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+
+class Limited:
+    """A back end that claims tighter limits, and keeps the steps that it is given."""
+
+    def __init__(self, backend, limits):
+        self.backend, self.page_bytes = backend, backend.page_bytes
+        self.limits = replace(backend.limits, **limits)
+        self.steps = []
+
+    def launch(self, step):
+        self.steps.append(step)
+        return self.backend.launch(step)
+
+
+class Driver:
+    """A fresh scheduler with an empty cache. Without a time budget, its plans repeat exactly."""
+
+    def __init__(self, backend, step_seconds=1e9, **limits):
+        limited = Limited(backend, limits)
+        self.loop = StepLoop(limited, step_seconds)
+        self.scheduler = self.loop.scheduler
+        self.steps = limited.steps
+        self.steps.clear()
+        self.context = limited.limits.pages * limited.limits.page_tokens
+        self.replies = {}
+
+    def add(self, request):
+        sequence = Sequence(request, self.context)
+        self.scheduler.add(sequence)
+        return self.replies.setdefault(sequence, Reply(sequence))
+
+    def step(self, count=1):
+        for _ in range(count):
+            for sequence, event in self.loop.step():
+                reply = self.replies[sequence]
+                assert reply.reason is None, "an event followed the last"
+                assert (reply.cached is None) == isinstance(event, Prefilled)
+                match event:
+                    case Prefilled():
+                        reply.cached, reply.scores = event.cached_tokens, event.scores
+                    case Token():
+                        reply.tokens.append(event)
+                    case Finished():
+                        reply.reason = event.reason
+
+    def run(self, *requests):
+        replies = [self.add(request) for request in requests]
+        for _ in range(100_000):
+            if not self.loop.busy:
+                return replies
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    @property
+    def computed(self):
+        return sum(len(chunk.tokens) for step in self.steps for chunk in step.chunks)
+
+
+def alone(backend, request, **limits):
+    """One cold request served alone: what every other way of serving it must equal."""
+    return Driver(backend, **limits).run(request)[0]
