@@ -108,7 +108,7 @@ class LLM:
     ) -> list[Completion]: ...
     def generate(self, prompt: Any, **settings: Unpack[_Settings]) -> Completion | list[Completion]:
         """Continue a text or a list of token ids; or each of a list of such prompts."""
-        single = isinstance(prompt, str) or _starts_with(prompt, int)
+        single = not isinstance(prompt, list | tuple) or _starts_with(prompt, int)
         prompts = [_raw(each) for each in ([prompt] if single else prompt)]
         completions = self._complete(prompts, settings)
         return completions[0] if single else completions

@@ -34,7 +34,7 @@ class Call(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Role
-    content: str | list[str | Part] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -143,9 +143,7 @@ def _message(message: ChatMessage, path: str) -> Message:
     )
 
 
-def _text(part: str | Part, path: str) -> str:
-    if isinstance(part, str):
-        return part
+def _text(part: Part, path: str) -> str:
     if part.type == "refusal":
         return part.refusal or ""
     if part.type not in ("text", "input_text", "output_text"):

@@ -12,6 +12,8 @@ from rorqual.host import format_size
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BRACKETS = 2**18
+MAX_COMMAS = 2**21
 STALL_SECONDS = 60.0
 _INLINE_BYTES = 2048  # Tokenising this much takes about a millisecond.
 
@@ -19,7 +21,10 @@ _INLINE_BYTES = 2048  # Tokenising this much takes about a millisecond.
 async def take_in(request: Request, work: Callable[[bytes], T]) -> T:
     """Read the body and do `work` on it: on another thread, unless it is small."""
     body = await _read(request)
-    return work(body) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(work, body)
+    if len(body) <= _INLINE_BYTES:
+        return work(body)
+    _check_values(body)
+    return await asyncio.to_thread(work, body)
 
 
 async def _read(request: Request) -> bytes:
@@ -36,6 +41,16 @@ async def _read(request: Request) -> bytes:
         message = f"no more of the request body came for {STALL_SECONDS:g} seconds"
         raise HttpError(408, "request_timeout", message) from None
     return bytes(body)
+
+
+def _check_values(body: bytes) -> None:
+    """Parsing holds the GIL, and millions of tiny values would hold it for seconds."""
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        message = (
+            "the request body holds too many values: "
+            f"the limits are {MAX_BRACKETS} opening brackets and {MAX_COMMAS} commas"
+        )
+        raise HttpError(413, "request_too_large", message)
 
 
 def _check_size(size: int) -> None:

@@ -9,10 +9,9 @@ from rorqual.errors import RequestError
 
 T = TypeVar("T")
 
-# Pairs and escaped backslashes are matched too, so that no part of them is taken for a half.
-_SURROGATE = re.compile(
-    rb"(\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)"
-    rb"|\\u[dD][89a-fA-F][0-9a-fA-F]{2}|\xed[\xa0-\xbf][\x80-\xbf]"
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(
+    rb"%b(?!%b)|%b(?<!%b%b)|\xed[\xa0-\xbf][\x80-\xbf]" % (_HIGH, _LOW, _LOW, _HIGH, _LOW)
 )
 _COMPLAINT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -20,14 +19,7 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 def parse(body: bytes, shape: type[T]) -> T:
     try:
-        try:
-            return msgspec.json.decode(body, type=shape)
-        except msgspec.ValidationError:
-            raise
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            # JavaScript clients cut strings in mid-character, and then replay them on every turn.
-            mended = _SURROGATE.sub(lambda match: match[1] or "\ufffd".encode(), body)
-            return msgspec.json.decode(mended, type=shape)
+        return _decode(body, shape)
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -42,6 +34,20 @@ def convert(value: object, shape: type[T]) -> T:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
+
+
+def _decode(body: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.ValidationError:
+        raise
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # JavaScript clients cut strings in mid-character, and then replay them on every turn.
+        # Escaped backslashes are respelled first, so that what follows one is not misread.
+        mended, halves = _HALF_PAIR.subn("\ufffd".encode(), body.replace(rb"\\", rb"\u005c"))
+        if not halves:
+            raise
+        return msgspec.json.decode(mended, type=shape)
 
 
 def _invalid(error: msgspec.ValidationError) -> RequestError:

@@ -13,6 +13,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from rorqual.api.listener import BACKLOG, Listener
+from rorqual.api.plain_http import PlainHttp
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
-                http="httptools",
+                http=PlainHttp,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -1,17 +1,12 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-from typing import Annotated
-
 import msgspec
-from msgspec import Meta
 
 from rorqual.api.chat import History
 from rorqual.api.openai import Json, token_name
 from rorqual.api.parsing import parse
 from rorqual.errors import RequestError
 from rorqual.prompt.pipeline import Pipeline
-
-MAX_TOKENS = 2**20  # Beyond most contexts, since callers count tokens to learn how much to cut.
 
 
 class TokenizeBody(msgspec.Struct):
@@ -21,16 +16,18 @@ class TokenizeBody(msgspec.Struct):
 
 
 class DetokenizeBody(msgspec.Struct):
-    tokens: Annotated[list[int], Meta(max_length=MAX_TOKENS)]
+    tokens: list[int]
 
 
 def tokenize(pipeline: Pipeline, data: bytes) -> Json:
     body, codec = parse(data, TokenizeBody), pipeline.codec
+    # Well beyond the context, since callers count tokens to learn how much to cut.
+    limit = max(2**18, 2 * pipeline.service.info.max_context)
     if body.prompt is None:
-        ids = codec.encode_chat(parse(data, History).conversation(), MAX_TOKENS)
+        ids = codec.encode_chat(parse(data, History).conversation(), limit)
     else:
         add_special = body.add_special_tokens is not False
-        ids = codec.encode_text(body.prompt, MAX_TOKENS, add_special=add_special)
+        ids = codec.encode_text(body.prompt, limit, add_special=add_special)
     pieces = codec.tokenizer.pieces
     return {
         "count": len(ids),

@@ -70,8 +70,8 @@ def _show(pieces: Generator[str, None, None], interactive: bool) -> str:
     # At a terminal, Ctrl-C ends the reply but not the chat.
     with closing(pieces), suppress(*([KeyboardInterrupt] if interactive else [])):
         for piece in pieces:
-            print(piece, end="", flush=True)
             reply += piece
+            print(piece, end="", flush=True)
     print("\n" if interactive else "", flush=True)
     return reply
 

@@ -37,6 +37,6 @@ def serve(
         def announce() -> None:
             gc.freeze()  # Full collections pause every stream; spare them what start-up made.
             summary = pipeline.service.info.summary
-            print(f"Serving {pipeline.model_name} at {listener.url} ({summary})", flush=True)
+            print(f"Serving {pipeline.model_name} at {listener.url} with {summary}", flush=True)
 
         Server(create_app(pipeline), listener, announce).run_until_stopped()
