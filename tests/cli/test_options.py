@@ -1,0 +1,129 @@
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rorqual.cli import app, main
+from rorqual.errors import StartupError
+from rorqual.options import EngineOptions
+from rorqual.sizes import parse_size
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def parse(line):
+    _, bound, _ = app.parse_args(line, exit_on_error=False)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def failure(capsys, line):
+    with pytest.raises(SystemExit) as ending:
+        main(line.split())
+    out, err = capsys.readouterr()
+    assert ending.value.code != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("rorqual: ")
+    return err
+
+
+def test_the_defaults_are_the_engines():
+    given = parse("serve m")
+    assert given["options"].for_engine(given["server"].max_queue) == EngineOptions()
+    assert (given["server"].host, given["server"].port) == ("127.0.0.1", 8000)
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
+    Path("r.toml").write_text(
+        'model = "m"\nport = 1\nthreads = 1\nmax-context = 1\nmax_queue = 1\nmemory = "1.5G"\n'
+        'isa = "avx2"\nsystem = "for chat only"'
+    )
+    for name, value in {"CONFIG": "r.toml", "PORT": "2", "MAX_CONTEXT": "2", "ISA": ""}.items():
+        monkeypatch.setenv(f"RORQUAL_{name}", value)
+    given = parse("serve --port 3 --weights stored")
+    assert (given["model"], given["server"].port) == ("m", 3)
+    assert given["options"].for_engine(given["server"].max_queue) == EngineOptions(
+        threads=1, max_context=2, max_queue=1, memory=3 * 2**29, isa="avx2", weights="stored"
+    )
+
+
+def test_a_url_on_the_command_line_hides_a_model_in_the_environment(monkeypatch):
+    monkeypatch.setenv("RORQUAL_MODEL", "m")
+    assert parse("chat")["model"] == "m"
+    assert parse("chat --url http://127.0.0.1:1")["model"] is None
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("serve", "MODEL"),
+        ("srve", "srve"),
+        ("serve ./m --prot 1", "--prot"),
+        ("serve ./m --port x", "--port"),
+        ("serve ./m --port 70000", "port must be between"),
+        ("serve ./m --port 0 --weights q3", "q3"),
+        ("serve ./m --port 0 --threads 0", "threads must be"),
+        ("serve ./m --port 0 --memory lots", "memory must be a size"),
+        ("serve ./m --port 0 --config none.toml", "cannot read none.toml"),
+        ("serve ./m --port 0 --tls-key k", "--tls-key needs --tls-cert"),
+        ("serve ./m --port 0 --tls-cert c", "cannot use c for TLS: No such file"),
+        ("serve ./m --port 0", "./m"),
+        ("chat", "either a MODEL or the --url"),
+        ("chat ./m --url http://127.0.0.1:1", "either a MODEL or the --url"),
+    ],
+)
+def test_a_bad_command_line_gives_one_line(capsys, line, complaint):
+    assert complaint in failure(capsys, line)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("prot = 1", "no option 'prot'"),
+        ("port = ", "not valid TOML"),
+        ("threads = [1]", "threads must be a string or a number"),
+        ('threads = "x"', "r.toml"),
+    ],
+)
+def test_a_bad_file_gives_one_line(capsys, content, complaint):
+    Path("r.toml").write_text(content)
+    assert complaint in failure(capsys, "serve ./m --port 0 --config r.toml")
+
+
+def test_a_bad_variable_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("RORQUAL_THREADS", "many")
+    assert "RORQUAL_THREADS" in failure(capsys, "serve ./m --port 0")
+
+
+def test_a_file_that_is_no_certificate(capsys):
+    Path("c").write_text("hello")
+    assert "expected a PEM certificate" in failure(capsys, "serve ./m --port 0 --tls-cert c")
+
+
+def test_a_taken_port_fails_before_the_model_is_looked_for(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = failure(capsys, f"serve ./m --port {port}")
+    assert f"port {port}: Address already in use" in line
+
+
+def test_sizes():
+    texts = ["4096", "2k", "512M", "1.5 GiB", "1TB"]
+    assert [parse_size("x", text) for text in texts] == [4096, 2048, 2**29, 3 * 2**29, 2**40]
+    for text in ("", "-1G", "G", "1e9", "1P", "9" * 400):
+        with pytest.raises(StartupError, match="x must be a size"):
+            parse_size("x", text)
+
+
+def test_the_version_is_printed_without_importing_the_engine():
+    command = [sys.executable, "-X", "importtime", "-m", "rorqual", "--version"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.count("\n") == 1
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "rorqual.cli" in imported
+    assert not imported & {"numpy", "tokenizers", "starlette", "rorqual.engine"}

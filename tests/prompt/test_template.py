@@ -1,0 +1,124 @@
+import functools
+import json
+
+import pytest
+
+from rorqual.errors import RequestError, StartupError
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.prompt.conversation import Conversation, Message, ToolCall
+from rorqual.prompt.template import ChatTemplate, find_template
+from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
+from tests.scripted import real_codec
+
+CHATS = [
+    [("user", "Hi")],
+    [("system", "Be brief."), ("user", "  2024?\n\n1"), ("assistant", "é😸"), ("user", "")],
+    [
+        ("user", "> if a < b || c[0] > d: print('<b>') <"),
+        ("tool", "|"),
+        ("user", "<|not_a_token|>"),
+    ],
+]
+
+
+@functools.cache
+def reference(model):
+    from transformers import PreTrainedTokenizerFast
+
+    # AutoTokenizer would replace the pre-tokenizer of tokenizer.json with its class's own.
+    return PreTrainedTokenizerFast.from_pretrained(Checkpoint.open(model).folder)
+
+
+def render(source, *messages, **variables):
+    conversation = Conversation(messages or [Message("user", "hi")], variables)
+    return ChatTemplate(source, {"bos_token": "<s>"}).render(conversation)
+
+
+@pytest.mark.parametrize("open_reply", [True, False])
+@pytest.mark.parametrize("chat", CHATS)
+@pytest.mark.parametrize("model", [SMOLLM2_135M, GRANITE_MOE])
+def test_real_templates_give_the_ids_of_transformers(model, chat, open_reply):
+    variables = {"controls": {"length": "<short> é"}, "documents": [{"text": "a doc"}]}
+    expected = reference(model).apply_chat_template(
+        [{"role": role, "content": content} for role, content in chat],
+        add_generation_prompt=open_reply,
+        return_dict=False,
+        **variables,
+    )
+    conversation = Conversation([Message(*turn) for turn in chat], variables, open_reply)
+    assert real_codec(model).encode_chat(conversation, 8192) == expected
+
+
+@pytest.mark.parametrize("model", [SMOLLM2_135M, GRANITE_MOE])
+def test_raw_prompts_give_the_ids_of_transformers(model):
+    text = "<|im_start|>a  123<|end_of_text|>\n\n1 é"
+    assert real_codec(model).encode_text(text, 8192) == reference(model).encode(text)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ data | tojson }} {{ data | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
+        "{% for i in range(9) %}\n  {% if i == 1 %}{% continue %}{% endif %}\n"
+        "  {% if i == 3 %}{% break %}{% endif %}\n{{ i }}\n{% endfor %}\n",
+        "{% set x = 1 %}{% generation %}\n{% set x = 2 %}a{{ x }}{% endgeneration %}\n{{ x }}",
+        "{{ strftime_now('%Y') }}{{ bos_token }}{{ eos_token }}{{ tools }}{{ undefined_thing }}",
+        "{% set ns = namespace(n=0) %}{% for m in messages %}{% set ns.n = ns.n + 1 %}"
+        "{{ m.name is defined }}{{ 'tool_calls' in m }}{% endfor %}{{ ns.n }}",
+    ],
+)
+def test_the_template_language_is_that_of_transformers(source):
+    data = {"z": "<é>", "a": [1, None]}
+    expected = reference(SMOLLM2_135M).apply_chat_template(
+        [{"role": "user", "content": "hi"}], chat_template=source, tokenize=False, data=data
+    )
+    template = ChatTemplate(source, real_codec().tokenizer.named)
+    assert template.render(Conversation([Message("user", "hi")], {"data": data})) == expected
+
+
+def test_past_tool_calls_reach_the_template_as_objects_unless_broken():
+    calls = [ToolCall("1", "f", '{"z": 1, "a": 2}'), ToolCall("2", "g", '{"z":')]
+    source = "{% for c in messages[0].tool_calls %}{{ c.function.arguments | tojson }};{% endfor %}"
+    rendered = render(source, Message("assistant", "", tool_calls=calls))
+    assert rendered == '{"z": 1, "a": 2};"{\\"z\\":";'
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_better():
+    message = Message("developer", "x")
+    assert render("{{ messages[0].role }}", message) == "system"
+    assert render("{{ messages[0].role == 'developer' }}", message) == "True"
+
+
+def test_variables_cannot_replace_messages_or_special_tokens():
+    source = "{{ bos_token }}{{ messages[0].content }}{{ mood }}"
+    assert render(source, bos_token="x", messages=[], mood="!") == "<s>hi!"
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 1 + messages }}", "unsupported operand"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "nested too deeply"),
+    ],
+)
+def test_a_failing_template_is_the_requests_error(source, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        render(source)
+
+
+def test_a_template_that_does_not_parse_stops_the_start():
+    with pytest.raises(StartupError, match="invalid at line 2"):
+        ChatTemplate("a\n{% for %}", {})
+
+
+def test_where_a_template_is_found(tmp_path):
+    assert find_template(tmp_path) is None
+    named = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
+    for stored, expected in (("S", "S"), (named, "D"), (named[:1], None)):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": stored}))
+        assert find_template(tmp_path) == expected
+    (tmp_path / "chat_template.jinja").write_text("F")
+    assert find_template(tmp_path) == "F"

@@ -1,0 +1,152 @@
+import asyncio
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+
+import rorqual
+from rorqual import LLM, ContextOverflowError, EngineError, RequestError, StartupError
+from tests.checkpoints import SMOLLM2_135M
+from tests.scripted import END, ScriptedService, eventually, logprob_of, real_codec
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def service(monkeypatch):
+    service = ScriptedService("Hello there")
+    monkeypatch.setattr("rorqual.llm.open_pipeline", lambda *_: nullcontext(service.pipeline()))
+    return service
+
+
+@pytest.fixture
+def llm(service):
+    with LLM("scripted") as scripted:
+        yield scripted
+
+
+def test_the_public_names():
+    assert all(getattr(rorqual, name).__name__ == name for name in rorqual.__all__)
+    assert not hasattr(rorqual, "Engine")
+    assert {name for name in vars(LLM) if name[0] != "_"} == {"generate", "chat", "stream", "close"}
+
+
+def test_a_completion(llm, service):
+    service.cached = lambda request: 1
+    ids = [*real_codec().tokenizer.encode("Hello there"), END]
+    completion = llm.generate([5, 6, 7], logprobs=1)
+    assert completion == rorqual.Completion(
+        text="Hello there",
+        token_ids=ids,
+        finish_reason="stop",
+        prompt_tokens=3,
+        cached_tokens=1,
+        logprobs=[logprob_of(id_) for id_ in ids],
+        top_logprobs=[{id_: logprob_of(id_)} for id_ in ids],
+    )
+    assert str(completion) == "Hello there"
+    assert llm.generate("Hi", stop=" the").text == "Hello"
+    assert llm.generate("Hi").logprobs is None
+
+
+def test_a_list_runs_together_and_keeps_its_order(llm, service):
+    together = threading.Event()
+
+    def script(request):
+        if service.open == 3:
+            together.set()
+        return [together, *request.prompt]
+
+    service.script = script
+    assert [each.text for each in llm.generate(["one", [81, 82], "two"])] == ["one", "ab", "two"]
+    assert llm.generate([]) == []
+
+
+def test_the_forms_of_a_chat(llm, service):
+    answers = [llm.chat("Hi"), llm.chat(HI), *llm.chat([HI, HI])]
+    assert [*map(str, answers), "".join(llm.stream(HI))] == ["Hello there"] * 5
+    assert len({tuple(request.prompt) for request in service.requests}) == 1
+
+
+def test_mistakes_are_named(llm):
+    with pytest.raises(TypeError, match="unknown setting 'max_new_tokens'"):
+        llm.generate("Hi", max_new_tokens=1)
+    with pytest.raises(RequestError, match="temperature"):
+        llm.stream("Hi", temperature="hot")
+    with pytest.raises(RequestError, match=r"messages\[0\]\.role is required"):
+        llm.chat([{"content": "Hi"}])
+    with pytest.raises(RequestError, match="prompt"):
+        llm.generate(HI)
+    with pytest.raises(RequestError, match="prompt"):
+        llm.generate(None)
+    with pytest.raises(ContextOverflowError):
+        llm.generate(["Hi", " a" * 3000])
+
+
+def test_closing_a_stream_cancels_it(llm, service):
+    service.script = ["Hello", threading.Event()]
+    stream = llm.stream("Hi")
+    assert next(stream) == "Hello"
+    stream.close()
+    eventually(lambda: service.cancelled)
+
+
+def test_a_stream_gives_its_text_and_then_its_error(llm, service):
+    service.script = ["Hello", EngineError("a kernel failed")]
+    stream = llm.stream("Hi")
+    assert next(stream) == "Hello"
+    with pytest.raises(EngineError, match="a kernel failed"):
+        next(stream)
+
+
+def test_it_works_inside_a_running_event_loop(llm):
+    async def notebook_cell():
+        return llm.chat(HI).text, "".join(llm.stream("Hi"))
+
+    assert asyncio.run(notebook_cell()) == ("Hello there", "Hello there")
+
+
+def test_close_ends_running_and_later_calls(llm, service):
+    service.script = [threading.Event()]
+    unstarted = llm.stream("Hi")
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(llm.generate, "Hi"), pool.submit(list, llm.stream("Hi"))]
+        eventually(lambda: service.open == 2)
+        llm.close()
+    assert service.open == 0
+    for call in [*(each.result for each in calls), unstarted.__next__, lambda: llm.chat(HI)]:
+        with pytest.raises(EngineError, match="closed"):
+            call()
+
+
+def test_a_forgotten_llm_leaves_no_thread(tiny_dense):
+    before = set(threading.enumerate())
+    forgotten = LLM(tiny_dense, memory="16M", threads=1)
+    assert set(threading.enumerate()) - before
+    del forgotten
+    gc.collect()
+    assert not set(threading.enumerate()) - before
+
+
+def test_bad_options(tiny_dense):
+    for options in ({"memory": "lots"}, {"weights": "q3"}, {"chat_template": tiny_dense / "none"}):
+        with pytest.raises(StartupError):
+            LLM(tiny_dense, **options)
+
+
+def test_more_prompts_than_a_servers_queue_holds(tiny_dense):
+    with LLM(tiny_dense, memory="16M") as llm:
+        completions = llm.generate([[3 + n % 300] for n in range(1500)], max_tokens=1, seed=0)
+    assert [each.token_ids for each in completions[:300]] * 5 == [c.token_ids for c in completions]
+
+
+def test_a_real_model_answers_alike_in_a_batch_in_threads_and_streamed():
+    prompts = ["Once upon a time", "def add(a, b):", "The sea"]
+    settings = {"seed": 3, "max_tokens": 12}
+    with LLM(SMOLLM2_135M, memory="128M") as llm, ThreadPoolExecutor(3) as pool:
+        assert "Paris" in llm.chat("The capital of France?", temperature=0, max_tokens=12).text
+        batch = [each.text for each in llm.generate(prompts, **settings)]
+        assert list(pool.map(lambda each: "".join(llm.stream(each, **settings)), prompts)) == batch
+    assert len(set(batch)) == 3
