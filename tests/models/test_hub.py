@@ -59,6 +59,8 @@ class Handler(BaseHTTPRequestHandler):
             headers["ETag"] = hashlib.sha256(whole).hexdigest()
             if start:
                 headers["Content-Range"] = f"bytes {start}-{len(whole) - 1}/{len(whole)}"
+        if status == 404 and hub.is_mirror:
+            headers = {}
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
@@ -70,7 +72,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    stalls = garbles = None
+    stalls = garbles = None  # The file that it does this to.
+    is_mirror = False  # These do not say why something was not found.
 
     def __init__(self, folder, home):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -109,7 +112,9 @@ def hub(sharded, tmp_path):
         hub.shutdown()
 
 
-def test_only_the_needed_files_are_fetched_and_only_once(hub, sharded):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_only_the_needed_files_are_fetched_and_only_once(hub, sharded, is_mirror):
+    hub.is_mirror = is_mirror
     assert hub.load() == "320"
     assert hub.fetched() == {path.name for path in sharded.iterdir()}
     assert not any("torch" in agent for agent in hub.agents)  # What telemetry would tell.

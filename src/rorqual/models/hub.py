@@ -39,7 +39,7 @@ def fetch_description(repo: str) -> Path:
 def fetch_file(repo: str, folder: Path, file: str) -> bool:
     """Add a file of the same commit to the folder. False if the repository has none."""
     with _hub_errors(repo):
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         if known := try_to_load_from_cache(repo, file, revision=folder.name):
             return isinstance(known, str)
@@ -47,8 +47,10 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
             if file.endswith(".safetensors"):
                 _download_resumably(repo, folder, file)
             hf_hub_download(repo, file, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            return False
+        except OSError as error:
+            if _status(error) == 404:
+                return False
+            raise
         return True
 
 
@@ -87,6 +89,12 @@ def _download_resumably(repo: str, folder: Path, file: str) -> None:
         partial.rename(blob)
 
 
+def _status(error: Exception) -> int | None:
+    """Mirrors send a bare status, without the header by which the client picks its error class."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
+
+
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
@@ -98,13 +106,13 @@ def _hub_errors(repo: str) -> Iterator[None]:
         raise StartupError(
             f"{repo} is gated: ask for access on its hub page, then set HF_TOKEN"
         ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartupError(
-            f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
-        ) from None
     except errors.RemoteEntryNotFoundError:
         raise StartupError(f"{repo} has no config.json, so it is not a model to serve") from None
     except Exception as error:  # The client has no common base for its errors.
+        if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
+            raise StartupError(
+                f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+            ) from None
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         reason = " ".join(str(cause or error).split()) or type(cause or error).__name__
         raise StartupError(
