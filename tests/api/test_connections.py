@@ -147,7 +147,8 @@ def refuses_connections(server):
     return False
 
 
-def test_a_stop_lets_running_requests_finish(server, service, client):
+def test_a_stop_lets_running_requests_finish(server, service, client, monkeypatch):
+    monkeypatch.setattr("rorqual.api.server._GOODBYE_POLLS", 0)  # That grace would hide a cut.
     go = threading.Event()
     service.script = ["Hello", go, " again"]
     stream = client.completions.create(model="any", prompt="Hi", stream=True)
