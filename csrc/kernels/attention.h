@@ -30,9 +30,7 @@ void attend_tile(const Span& span, const float* queries, const int* visible, flo
   const HeadLayout& head = span.layout;
   const int keys = visible[kRows - 1], pages = (keys + kPageTokens - 1) / kPageTokens;
   const int stride = head.padded_dim + kPartialTail;
-  const auto ahead = [](const Half* next) {
-    return Prefetcher{reinterpret_cast<uintptr_t>(next), kLine};
-  };
+  const auto ahead = [](const Half* next) { return Prefetcher(next, 0, kLine); };
   alignas(kLine) float scores[kRows][kSpanTokens];
   const float* rows[kRows];
 

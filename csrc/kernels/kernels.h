@@ -5,14 +5,16 @@
 
 namespace rorqual {
 
-// out[row][0, kPanel) = panel · rows[row].
+// out[i][row][0, kPanel) = panels[i] · rows[row].
 struct PanelProduct {
+  static constexpr int kMostPanels = 4;
   Format format;
-  const void* panel;
   int inputs;
   const void* const* rows;  // ActivationBlock for q8 weights, else float.
   int count;
-  float* out;
+  int panel_count;
+  const void* panels[kMostPanels];
+  float* out[kMostPanels];
 };
 
 // The part of a sequence's keys that starts at a multiple of kSpanTokens, for one KV head.

@@ -15,65 +15,47 @@ struct Prefetcher {
   uintptr_t address;
   uintptr_t stride;
 
+  Prefetcher(const void* base, size_t ahead, size_t stride)
+      : address(reinterpret_cast<uintptr_t>(base) + ahead), stride(stride) {}
+
   void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
     address += stride;
   }
 };
 
-// A single pass over a panel reads just ahead of itself. Several passes share the loading of the
-// next panel among them, so that memory and arithmetic overlap.
-inline Prefetcher prefetch_for(const void* panel, size_t bytes, int passes, int steps_per_pass) {
-  constexpr size_t kNear = 4096;
-  const size_t steps = size_t(passes) * steps_per_pass;
-  return {reinterpret_cast<uintptr_t>(panel) + (passes == 1 ? kNear : bytes),
-          (bytes + steps - 1) / steps};
-}
-
+// out[r] += w · block b of rows[r].
 template <int kRows>
-void q8_tile(const WeightBlock* panel, int blocks, const void* const* rows, float* out,
-             Prefetcher& shared_prefetcher) {
+[[gnu::always_inline]] inline void q8_block(const WeightBlock& w,
+                                            const ActivationBlock* const* rows, int b, float* out,
+                                            Prefetcher& prefetcher) {
   constexpr int kWide = kRows * kHalves <= kDotVectors ? kHalves : 1;
-  Prefetcher prefetcher = shared_prefetcher;
-  F32 sum[kRows][kHalves];
-  const ActivationBlock* x[kRows];
-  for (int r = 0; r < kRows; ++r) {
-    x[r] = static_cast<const ActivationBlock*>(rows[r]);
-    for (F32& half : sum[r]) half = splat(0.0f);
-  }
-  for (int b = 0; b < blocks; ++b) {
-    const WeightBlock& w = panel[b];
 #pragma GCC unroll 1
-    for (int half = 0; half < kHalves; half += kWide) {
-      I32 dot[kRows][kWide];
-      for (int r = 0; r < kRows; ++r) {
-        for (I32& d : dot[r]) d = splat(x[r][b].offset);
-      }
-#pragma GCC unroll 8
-      for (int quad = 0; quad < WeightBlock::kQuads; ++quad) {
-        I32 weights[kWide];
-        for (int h = 0; h < kWide; ++h) {
-          weights[h] = load_quads(w.values[half + h][quad]);
-          prefetcher.advance();
-        }
-        for (int r = 0; r < kRows; ++r) {
-          const I32 values = splat_quad(x[r][b].values + 4 * quad);
-          for (int h = 0; h < kWide; ++h) dot[r][h] = dot4(dot[r][h], weights[h], values);
-        }
-      }
+  for (int half = 0; half < kHalves; half += kWide) {
+    I32 dot[kRows][kWide];
+    for (int r = 0; r < kRows; ++r) {
+      for (I32& d : dot[r]) d = splat(rows[r][b].offset);
+    }
+#pragma GCC unroll 1
+    for (int quad = 0; quad < WeightBlock::kQuads; ++quad) {
+      I32 weights[kWide];
       for (int h = 0; h < kWide; ++h) {
-        const F32 scales = load(w.scales + (half + h) * kLanes);
-        for (int r = 0; r < kRows; ++r) {
-          F32& total = sum[r][half + h];
-          total = fma(to_float(dot[r][h]), scales * splat(x[r][b].scale), total);
-        }
+        weights[h] = load_quads(w.values[half + h][quad]);
+        prefetcher.advance();
+      }
+      for (int r = 0; r < kRows; ++r) {
+        const I32 values = splat_quad(rows[r][b].values + 4 * quad);
+        for (int h = 0; h < kWide; ++h) dot[r][h] = dot4(dot[r][h], weights[h], values);
+      }
+    }
+    for (int h = 0; h < kWide; ++h) {
+      const F32 scales = load(w.scales + (half + h) * kLanes);
+      for (int r = 0; r < kRows; ++r) {
+        float* sum = out + r * kPanel + (half + h) * kLanes;
+        store(sum, fma(to_float(dot[r][h]), scales * splat(rows[r][b].scale), load(sum)));
       }
     }
   }
-  for (int r = 0; r < kRows; ++r) {
-    for (int h = 0; h < kHalves; ++h) store(out + r * kPanel + h * kLanes, sum[r][h]);
-  }
-  shared_prefetcher = prefetcher;
 }
 
 // out[r] += panel · rows[r][skip, skip + depth). Serves weights, keys and values alike.
@@ -126,27 +108,85 @@ void for_tiles(int count, F&& f) {
   }
 }
 
-void multiply(const PanelProduct& p) {
-  if (p.format == Format::kQ8) {
-    const auto* panel = static_cast<const WeightBlock*>(p.panel);
-    const int blocks = p.inputs / kBlock;
-    Prefetcher prefetcher =
-        prefetch_for(panel, blocks * sizeof(WeightBlock), (p.count + kDotRows - 1) / kDotRows,
-                     blocks * kHalves * WeightBlock::kQuads);
-    return for_tiles<kDotRows>(p.count, [&]<int kRows>(int row) {
-      q8_tile<kRows>(panel, blocks, p.rows + row, p.out + row * kPanel, prefetcher);
+// These two give `multiply_panels` one view of all formats, in blocks of kBlock inputs.
+struct Q8Blocks {
+  using Input = ActivationBlock;
+  static constexpr int kMostRows = kDotRows;
+  static constexpr size_t kBytes = sizeof(WeightBlock);
+  static constexpr int kPrefetches = kHalves * WeightBlock::kQuads;
+
+  template <int kRows>
+  static void add(const void* panel, int begin, int end, const Input* const* rows, float* out,
+                  Prefetcher& shared_prefetcher) {
+    Prefetcher prefetcher = shared_prefetcher;  // Copies stay in registers.
+    const Input* x[kRows];
+    for (int r = 0; r < kRows; ++r) x[r] = rows[r];
+    for (int b = begin; b < end; ++b) {
+      q8_block<kRows>(static_cast<const WeightBlock*>(panel)[b], x, b, out, prefetcher);
+    }
+    shared_prefetcher = prefetcher;
+  }
+};
+
+template <class Element>
+struct FloatBlocks {
+  using Input = float;
+  static constexpr int kMostRows = kFloatRows;
+  static constexpr size_t kBytes = sizeof(Element) * kBlock * kPanel;
+  static constexpr int kPrefetches = kBlock;
+
+  template <int kRows>
+  static void add(const void* panel, int begin, int end, const Input* const* rows, float* out,
+                  Prefetcher& prefetcher) {
+    float_tile<kRows>(static_cast<const Element*>(panel) + begin * kBlock * kPanel,
+                      (end - begin) * kBlock, rows, begin * kBlock, out, kPanel, prefetcher);
+  }
+};
+
+template <class Blocks>
+void multiply_panels(const PanelProduct& p) {
+  constexpr size_t kNear = 384;
+  const int blocks = p.inputs / kBlock,
+            tiles = (p.count + Blocks::kMostRows - 1) / Blocks::kMostRows;
+  for (int i = 0; i < p.panel_count; ++i) fill_zero(p.out[i], p.count * kPanel);
+
+  // Calls f.operator()<kRows>(inputs, offset in the outputs) for each tile of rows.
+  const auto for_row_tiles = [&](auto f) {
+    for_tiles<Blocks::kMostRows>(p.count, [&]<int kRows>(int first) {
+      const typename Blocks::Input* rows[kRows];
+      for (int r = 0; r < kRows; ++r) {
+        rows[r] = static_cast<const typename Blocks::Input*>(p.rows[first + r]);
+      }
+      f.template operator()<kRows>(rows, first * kPanel);
+    });
+  };
+
+  if (tiles == 1) {
+    // Memory is the limit, and a core draws more from several streams than from one.
+    return for_row_tiles([&]<int kRows>(const auto* rows, int) {
+      for (int b = 0; b < blocks; ++b) {
+        for (int i = 0; i < p.panel_count; ++i) {
+          Prefetcher near(p.panels[i], b * Blocks::kBytes + kNear,
+                          Blocks::kBytes / Blocks::kPrefetches);
+          Blocks::template add<kRows>(p.panels[i], b, b + 1, rows, p.out[i], near);
+        }
+      }
     });
   }
-  fill_zero(p.out, p.count * kPanel);
-  with_elements(p.format, p.panel, [&](const auto* panel) {
-    Prefetcher prefetcher = prefetch_for(panel, sizeof(*panel) * kPanel * p.inputs,
-                                         (p.count + kFloatRows - 1) / kFloatRows, p.inputs);
-    for_tiles<kFloatRows>(p.count, [&]<int kRows>(int row) {
-      const float* rows[kRows];
-      for (int r = 0; r < kRows; ++r) rows[r] = static_cast<const float*>(p.rows[row + r]);
-      float_tile<kRows>(panel, p.inputs, rows, 0, p.out + row * kPanel, kPanel, prefetcher);
+  // The tiles share the loading of the next panel in memory, so that it overlaps their arithmetic.
+  const size_t steps = tiles * Blocks::kPrefetches;
+  for (int i = 0; i < p.panel_count; ++i) {
+    Prefetcher next(p.panels[i], blocks * Blocks::kBytes, (Blocks::kBytes + steps - 1) / steps);
+    for_row_tiles([&]<int kRows>(const auto* rows, int offset) {
+      Blocks::template add<kRows>(p.panels[i], 0, blocks, rows, p.out[i] + offset, next);
     });
-  });
+  }
+}
+
+void multiply(const PanelProduct& p) {
+  if (p.format == Format::kQ8) return multiply_panels<Q8Blocks>(p);
+  with_elements(p.format, nullptr,
+                [&]<class Element>(const Element*) { multiply_panels<FloatBlocks<Element>>(p); });
 }
 
 }  // namespace

@@ -32,10 +32,12 @@ struct MixExperts : Op {
     // The groups are not known yet, so there are tasks for as many as there can be.
     const int count = pass.rows * top_k;
     const int most = std::min(count, logits->width + count / Group::kMaxRows);
-    pass.step.add(most * product.columns(), [this, &pass, &product, rows](int task) {
-      const size_t group = task / product.columns();
+    const Product::Cut cut =
+        product.cut(most, count / std::min(count, logits->width), pass.threads);
+    pass.step.add(most * cut.tasks(), [this, &pass, &product, cut, rows](int task) {
+      const size_t group = task / cut.tasks();
       if (group >= groups.size()) return;
-      product.run(pass.kernels, groups[group], task % product.columns(), rows);
+      product.run(pass.kernels, groups[group], cut, task % cut.tasks(), rows);
     });
   }
 

@@ -1,5 +1,7 @@
 #include "ops/product.h"
 
+#include <algorithm>
+
 #include "ops/ops.h"
 
 namespace rorqual::ops {
@@ -11,7 +13,15 @@ Product::Product(RowsRef out, RowsRef x, MatrixRef w, float scale, RowsRef resid
           "the residual does not fit");
 }
 
-void Product::run(const Kernels& kernels, const Group& group, int column,
+Product::Cut Product::cut(int groups, int rows_per_group, int threads) const {
+  // Few rows wait for memory, and gain from several streams. Many rows gain from small tasks.
+  constexpr int kFewRows = 6;
+  const int most = rows_per_group <= kFewRows ? PanelProduct::kMostPanels / panels_per_column() : 1;
+  const int parts = std::min(divide_up(threads, groups), columns());
+  return {parts, divide_up(divide_up(columns(), parts), most)};
+}
+
+void Product::run(const Kernels& kernels, const Group& group, Cut cut, int task,
                   const int* sources) const {
   const void* rows[Group::kMaxRows];
   for (int r = 0; r < group.count; ++r) {
@@ -19,15 +29,30 @@ void Product::run(const Kernels& kernels, const Group& group, int column,
     rows[r] = w_->format == Format::kQ8 ? static_cast<void*>(x_->blocks(row)) : x_->floats(row);
   }
 
-  const int panels = w_->gated ? 2 : 1;
-  alignas(64) float sums[2][Group::kMaxRows * kPanel];
-  for (int p = 0; p < panels; ++p) {
-    const int panel = column * panels + p;
-    kernels.multiply({w_->format, w_->panel(group.expert, panel), padded(w_->inputs), rows,
-                      group.count, sums[p]});
-    for (int r = 0; r < group.count && !w_->bias.empty(); ++r) {
-      float* sum = sums[p] + r * kPanel;
-      kernels.add_scaled(sum, &w_->bias[panel * kPanel], 1, kPanel, sum);
+  const int64_t part = task / cut.tasks_per_part;
+  const int first = columns() * part / cut.parts + task % cut.tasks_per_part;
+  const int end = columns() * (part + 1) / cut.parts;
+  float* sums = scratch(PanelProduct::kMostPanels * group.count * kPanel);
+  PanelProduct product{w_->format, padded(w_->inputs), rows, group.count, 0, {}, {}};
+  for (int column = first; column < end; column += cut.tasks_per_part) {
+    for (int panel = column; panel < w_->panels(); panel += columns()) {
+      product.panels[product.panel_count] = w_->panel(group.expert, panel);
+      product.out[product.panel_count] = sums + product.panel_count * group.count * kPanel;
+      ++product.panel_count;
+    }
+  }
+  kernels.multiply(product);
+  for (int i = 0, column = first; column < end; ++i, column += cut.tasks_per_part) {
+    finish(kernels, group, column, product.out + i * panels_per_column());
+  }
+}
+
+void Product::finish(const Kernels& kernels, const Group& group, int column,
+                     float* const* sums) const {
+  for (int p = 0; p < panels_per_column() && !w_->bias.empty(); ++p) {
+    const float* bias = &w_->bias[(p * columns() + column) * kPanel];
+    for (float* sum = sums[p]; sum < sums[p] + group.count * kPanel; sum += kPanel) {
+      kernels.add_scaled(sum, bias, 1, kPanel, sum);
     }
   }
   if (w_->gated) kernels.swiglu(sums[0], sums[1], group.count * kPanel, sums[0]);
@@ -50,17 +75,17 @@ class Linear : public Op {
   explicit Linear(Product product) : product_(product) {}
 
   void schedule(const Pass& pass) override {
-    pass.step.add(groups(pass) * product_.columns(), [this, &pass](int task) {
-      const int group = task / product_.columns();
-      const int first = pass.rows * group / groups(pass);
-      const int end = pass.rows * (group + 1) / groups(pass);
-      product_.run(pass.kernels, {0, first, end - first}, task % product_.columns(), nullptr);
+    if (pass.rows == 0) return;
+    const int groups = divide_up(pass.rows, Group::kMaxRows);
+    const Product::Cut cut = product_.cut(groups, pass.rows / groups, pass.threads);
+    pass.step.add(groups * cut.tasks(), [this, &pass, groups, cut](int task) {
+      const int group = task / cut.tasks();
+      const int first = pass.rows * group / groups, end = pass.rows * (group + 1) / groups;
+      product_.run(pass.kernels, {0, first, end - first}, cut, task % cut.tasks(), nullptr);
     });
   }
 
  private:
-  static int groups(const Pass& pass) { return divide_up(pass.rows, Group::kMaxRows); }
-
   const Product product_;
 };
 

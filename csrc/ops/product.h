@@ -12,16 +12,27 @@ struct Group {
   int expert, first, count;
 };
 
-// out = residual + scale * w(x). A task is one group and kPanel output columns.
+// out = residual + scale * w(x), in columns that are kPanel outputs wide.
 class Product {
  public:
+  // How one group's columns are cut into tasks: into `parts` equal ranges, and each range into
+  // `tasks_per_part` combs. Consecutive tasks then carry on each other's streams through memory.
+  struct Cut {
+    int parts, tasks_per_part;
+    int tasks() const { return parts * tasks_per_part; }
+  };
+
   Product(RowsRef out, RowsRef x, MatrixRef w, float scale = 1, RowsRef residual = nullptr);
 
-  int columns() const { return out_->stride / kPanel; }
+  Cut cut(int groups, int rows_per_group, int threads) const;
   // Output row r reads input row sources[r], or r where there are no sources.
-  void run(const Kernels& kernels, const Group& group, int column, const int* sources) const;
+  void run(const Kernels& kernels, const Group& group, Cut cut, int task, const int* sources) const;
 
  private:
+  int columns() const { return out_->stride / kPanel; }
+  int panels_per_column() const { return w_->gated ? 2 : 1; }
+  void finish(const Kernels& kernels, const Group& group, int column, float* const* sums) const;
+
   const RowsRef out_, x_;
   const MatrixRef w_;
   const float scale_;

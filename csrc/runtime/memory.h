@@ -56,7 +56,7 @@ class Rows {
   Mapping floats_, blocks_;
 };
 
-// Panels in order of expert, then output. A gated matrix alternates gate and up panels.
+// Panels in order of expert, then output. A gated matrix has its gate panels, then its up panels.
 class Matrix {
  public:
   Matrix(std::shared_ptr<const std::byte> data, size_t bytes, Format format, int experts,

@@ -58,8 +58,8 @@ std::shared_ptr<Step> Runner::launch(std::vector<Chunk> chunks, std::vector<Read
   const auto step = std::make_shared<StepWithPasses>(
       std::move(chunks), std::move(reads), program_.limits, pages_, previous_, pool_.threads());
   step->partials.reset(new float[step->partial_count * program_.partial_floats]);
-  step->all_rows.emplace(Pass{kernels_, *step, step->rows()});
-  step->read_rows.emplace(Pass{kernels_, *step, int(step->reads.size())});
+  step->all_rows.emplace(Pass{kernels_, *step, step->rows(), pool_.threads()});
+  step->read_rows.emplace(Pass{kernels_, *step, int(step->reads.size()), pool_.threads()});
   schedule_copies(*step, std::move(copies));
   for (const auto& [op, reads_only] : program_.ops) {
     op->schedule(reads_only ? *step->read_rows : *step->all_rows);

@@ -17,6 +17,7 @@ struct Pass {
   const Kernels& kernels;
   Step& step;
   int rows;  // How many of the step's rows this operation computes.
+  int threads;
 
   // Adds a phase that calls f(row) for each of those rows.
   template <class F>

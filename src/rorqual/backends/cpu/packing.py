@@ -68,11 +68,9 @@ class Packing:
         return self._panels(np.concatenate(parts)[:, None]).reshape(-1)
 
     def _panels(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """[..., outputs, inputs] as [panels, PANEL, inputs], with gate and up alternating."""
-        inputs, halves = rows.shape[-1], 1 + self.gated
-        rows = _pad(rows.reshape(-1, halves, self.outputs, inputs), axis=2)
-        rows = rows.reshape(len(rows), halves, -1, PANEL, inputs).swapaxes(1, 2)
-        return rows.reshape(-1, PANEL, inputs)
+        """[..., outputs, inputs] as [panels, PANEL, inputs]. Gate and up are padded apart."""
+        inputs = rows.shape[-1]
+        return _pad(rows.reshape(-1, self.outputs, inputs), axis=1).reshape(-1, PANEL, inputs)
 
 
 def _padded(size: int) -> int:
