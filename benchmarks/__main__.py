@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import platform
 import re
 import sys
@@ -62,6 +63,7 @@ def describe_machine(bench: Bench) -> Row:
     return {
         "CPU": f"{name[1] if name else platform.machine()} ({', '.join(features)})",
         "Threads": str(bench.threads),
+        "Load before": f"{os.getloadavg()[0]:.1f}",  # A busy core ruins the peers' figures most.
         "Rorqual": f"{commit}, {bench.isa or 'best'} kernels",
         **{peer.name: peer.version() for peer in bench.peers},
         "transformers": version("transformers"),

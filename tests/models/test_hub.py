@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -182,6 +183,14 @@ def test_a_model_that_cannot_be_had_is_named(hub, name, message):
 def test_a_file_that_the_repository_lacks_is_named(hub, missing, message):
     hub.files = {name: data for name, data in hub.files.items() if not name.startswith(missing)}
     assert message in hub.load()
+
+
+def test_an_unreachable_hub_gives_one_line_and_no_warnings(hub, capfd):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        line = hub.load(HF_ENDPOINT=f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    assert "Connection refused" in line
+    assert capfd.readouterr().err == ""
 
 
 def test_offline_an_uncached_model_is_refused(hub):

@@ -4,6 +4,7 @@ The client is imported late: a model in a folder should not pay for it.
 """
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,11 +25,13 @@ DESCRIPTION = (
 def fetch_description(repo: str) -> Path:
     """The folder with the model's config and tokenizer. Once cached, this needs no network."""
     with _hub_errors(repo):
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        import huggingface_hub as client
 
-        config = try_to_load_from_cache(repo, "config.json")
+        config = client.try_to_load_from_cache(repo, "config.json")
         if not isinstance(config, str):
-            config = hf_hub_download(repo, "config.json")
+            # Without a network this fails at once, where a download would retry for 20 seconds.
+            client.get_hf_file_metadata(client.hf_hub_url(repo, "config.json"))
+            config = client.hf_hub_download(repo, "config.json")
     folder = Path(config).parent
     if not all((folder / file).exists() for file in DESCRIPTION[-2:]):
         for file in DESCRIPTION:
@@ -100,6 +103,9 @@ def _hub_errors(repo: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # It warns twice about every retry; we report the outcome.
     try:
         yield
     except errors.GatedRepoError:
@@ -118,3 +124,5 @@ def _hub_errors(repo: str) -> Iterator[None]:
         raise StartupError(
             f"{repo} is not in the cache, and cannot be fetched from the hub: {reason:.300}"
         ) from None
+    finally:
+        logger.setLevel(level)
