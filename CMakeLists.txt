@@ -41,6 +41,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_isa(avx512_vnni ${avx512} -mavx512vnni)
 endif()
 
+option(RORQUAL_CHECK "Build the check in csrc/tests instead of the Python module" OFF)
+if(RORQUAL_CHECK)
+  add_executable(check
+    csrc/tests/kernels.cpp
+    csrc/tests/main.cpp
+    csrc/tests/programs.cpp
+    csrc/tests/references.cpp)
+  target_link_libraries(check PRIVATE core)
+  return()
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)

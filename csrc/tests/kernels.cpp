@@ -1,0 +1,236 @@
+// Every kernel of every instruction set against the portable one. Arrays have their exact sizes,
+// so that AddressSanitizer sees any overrun.
+#include <algorithm>
+#include <cstring>
+
+#include "tests/check.h"
+
+namespace rorqual::check {
+
+Bytes pack(Format format, const Floats& weights) {
+  const int count = weights.size();
+  Bytes panel(Matrix::panel_bytes(format, count / kPanel));
+  void* out = panel.data();
+  if (format == Format::kF32) std::memcpy(out, weights.data(), panel.size());
+  if (format == Format::kF16) portable().narrow(weights.data(), count, static_cast<Half*>(out));
+  for (int i = 0; i < count && format == Format::kBF16; ++i) {
+    static_cast<BFloat*>(out)[i].bits = std::bit_cast<uint32_t>(weights[i]) >> 16;
+  }
+  if (format == Format::kQ8) {
+    portable().quantize_panel(Format::kF32, weights.data(), count / kPanel,
+                              static_cast<WeightBlock*>(out));
+  }
+  return panel;
+}
+
+std::vector<ActivationBlock> quantize(const Kernels& k, const Floats& x) {
+  std::vector<ActivationBlock> blocks(x.size() / kBlock);
+  k.quantize(x.data(), x.size(), blocks.data());
+  return blocks;
+}
+
+Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs, const Floats& x) {
+  const std::vector<ActivationBlock> blocks = quantize(k, x);
+  std::vector<const void*> rows;
+  for (size_t i = 0; i < x.size(); i += inputs) {
+    rows.push_back(format == Format::kQ8 ? static_cast<const void*>(&blocks[i / kBlock]) : &x[i]);
+  }
+  const size_t panel_bytes = Matrix::panel_bytes(format, inputs), sums = rows.size() * kPanel;
+  const int count = panels.size() / panel_bytes;
+  Floats out(count * sums, kNan);
+  PanelProduct product{format, inputs, rows.data(), int(rows.size()), count, {}, {}};
+  for (int i = 0; i < count; ++i) {
+    product.panels[i] = &panels[i * panel_bytes];
+    product.out[i] = &out[i * sums];
+  }
+  k.multiply(product);
+  return out;
+}
+
+Cache::Cache(Random& random, int dim)
+    : head{dim, padded(dim), dim * kPageTokens, (dim + padded(dim)) * kPageTokens} {
+  for (std::vector<Half>& page : pages) {
+    page.resize(head.size);
+    portable().narrow(random.uniform(head.size).data(), head.size, page.data());
+  }
+}
+
+Floats Cache::attend(const Kernels& k, const Floats& queries,
+                     const std::vector<int>& visible) const {
+  Span span{head, {}};
+  for (int p = 0; p <= kSpanPages; ++p) span.pages[p] = pages[p % kSpanPages].data();
+  Floats partials(visible.size() * stride(), kNan);
+  k.attend(span, queries.data(), visible.data(), visible.size(), partials.data());
+  return partials;
+}
+
+namespace {
+
+// Every tile size of every instruction set, and the ways of cutting more rows into tiles.
+std::vector<int> row_counts() {
+  std::vector<int> counts = {25, 33, 96};
+  for (int count = 1; count <= 20; ++count) counts.push_back(count);
+  return counts;
+}
+
+void products(const Kernels& k, Random& random, Trace& trace) {
+  for (Format format : kFormats) {
+    for (auto [inputs, panels] : {std::pair{32, 2}, {64, PanelProduct::kMostPanels}, {160, 1}}) {
+      const Bytes plain = pack(format, random.uniform(panels * inputs * kPanel));
+      const Bytes extreme = pack(format, random.extreme(panels * inputs * kPanel));
+      for (int count : row_counts()) {
+        trace.add(multiply(k, format, plain, inputs, random.uniform(count * inputs)));
+        if (count > 8) continue;  // Subnormal arithmetic is slow.
+        trace.add(multiply(k, format, plain, inputs, random.extreme(count * inputs)));
+        trace.add(multiply(k, format, extreme, inputs, random.uniform(count * inputs)));
+      }
+    }
+  }
+}
+
+// Weights of 0 and 255 against pairs that round up to 128, or that cancel at full range.
+void saturating_products(const Kernels& k, Random& random, Trace& trace) {
+  constexpr float kPairs[][2] = {{63.5, 63.5}, {-63.5, -63.5}, {127, -127}, {-127, 127}, {127, 0}};
+  Bytes panel = pack(Format::kQ8, random.uniform(kBlock * kPanel));
+  for (size_t i = 0; i < sizeof(WeightBlock::values); ++i) {
+    panel[i] = std::byte(i / 4 % kLanes >> i % 4 & 1 ? 255 : 0);  // Each lane has its own pattern.
+  }
+  for (int count : row_counts()) {
+    Floats x(count * kBlock);
+    for (size_t i = 0; i < x.size(); ++i) x[i] = kPairs[(i / kBlock + count) % 5][i % 2];
+    trace.add(multiply(k, Format::kQ8, panel, kBlock, x));
+  }
+}
+
+void weights(const Kernels& k, Random& random, Trace& trace) {
+  constexpr int kInputs = 3 * kBlock;
+  for (Format format : kFormats) {
+    for (float bound : {0.0f, 1e-40f, 1e-5f, 0.02f, 1.0f, 6e4f, 1e7f, 3e38f}) {
+      const Bytes panel = pack(format, random.uniform(kInputs * kPanel, bound));
+      Floats row(kInputs);
+      for (int output = 0; output < kPanel; ++output) {
+        k.read_output(format, panel.data(), kInputs, output, 1.7f, row.data());
+        trace.add(row);
+      }
+      if (format == Format::kQ8) continue;
+      Bytes blocks(Matrix::panel_bytes(Format::kQ8, kInputs));
+      k.quantize_panel(format, panel.data(), kInputs,
+                       reinterpret_cast<WeightBlock*>(blocks.data()));
+      trace.add(blocks);
+    }
+  }
+}
+
+// Widens every f16 value. Narrows each, the tie above it, and the floats on either side of that.
+void halves(const Kernels& k, Random&, Trace& trace) {
+  constexpr int kCount = 1 << 16, kInputs = kCount / kPanel;
+  std::vector<Half> all(kCount);
+  for (int i = 0; i < kCount; ++i) all[i % kInputs * kPanel + i / kInputs].bits = i;
+  Floats wide(kCount), x;
+  for (int output = 0; output < kPanel; ++output) {
+    k.read_output(Format::kF16, all.data(), kInputs, output, 1, &wide[output * kInputs]);
+  }
+  trace.add(wide);
+
+  for (int i = 0; i < kCount; ++i) {
+    const uint32_t tie = std::bit_cast<uint32_t>((wide[i] + wide[(i + 1) % kCount]) / 2);
+    x.push_back(wide[i]);
+    for (uint32_t near : {tie - 1, tie, tie + 1}) {
+      x.push_back((i & 0x7fff) < 0x7bff ? std::bit_cast<float>(near) : wide[i] * 1.001f);
+    }
+  }
+  std::vector<Half> narrow(x.size());
+  k.narrow(x.data(), x.size(), narrow.data());
+  trace.add(narrow);
+}
+
+void rows(const Kernels& k, Random& random, Trace& trace) {
+  for (int width = 1; width < 300; ++width) {
+    const int length = padded(width);
+    const Floats x = random.extreme(length), y = random.extreme(length);
+    Floats out(length);
+    std::vector<Half> narrow(length);
+    trace.add(quantize(k, x));
+    k.narrow(x.data(), length, narrow.data());
+    trace.add(narrow);
+    k.rms_norm(x.data(), y.data(), length, width, 1e-5f, out.data());
+    trace.add(out);
+    k.swiglu(x.data(), y.data(), length, out.data());
+    trace.add(out);
+    k.add_scaled(width % 2 ? y.data() : nullptr, x.data(), -0.3f, length, out.data());
+    trace.add(out);
+  }
+}
+
+void attention(const Kernels& k, Random& random, Trace& trace) {
+  for (int dim : {2, 34, 64}) {
+    const Cache cache(random, dim);
+    for (int count : row_counts()) {
+      std::vector<int> visible(count);
+      for (int& keys : visible) keys = std::clamp(random.below(300) - 20, 1, kSpanTokens);
+      std::sort(visible.begin(), visible.end());
+      const float sharpness = count % 3 ? 1 : 40;  // So that some weights underflow.
+      Floats partials = cache.attend(k, random.uniform(count * dim, sharpness), visible);
+      trace.add(partials);
+      for (int q = 1; q < count; ++q) {
+        k.merge(partials.data(), &partials[q * cache.stride()], cache.head.padded_dim);
+      }
+      trace.add(partials);
+    }
+  }
+}
+
+void sampling(const Kernels& k, Random& random, Trace& trace) {
+  for (int width = 1; width < 700; width += 3) {
+    const int length = padded(width);
+    Floats x = width % 2 ? random.uniform(width, 10) : random.extreme(width), weights(length);
+    x.resize(length, -kInfinity);
+    const int best = k.argmax(x.data(), length);
+    trace.add(best);
+    trace.add(k.exponentiate(x.data(), length, x[best], 0.7f, weights.data()));
+    trace.add(weights);
+    for (float floor : {0.0f, weights[random.below(width)], 1.0f}) {
+      trace.add(k.sum_from(weights.data(), length, floor));
+      trace.add(k.count_from(weights.data(), length, floor));
+      Floats scores = weights;
+      trace.add(k.draw(scores.data(), length, floor, random.bits() * 0x9e3779b97f4a7c15));
+      trace.add(scores);
+    }
+    for (float odd : {kNan, kInfinity}) {
+      x[random.below(length)] = odd;
+      trace.add(k.argmax(x.data(), length));
+    }
+  }
+  for (uint32_t bits = 0x00800000; bits < 0x7f800000; bits += random.below(1 << 19)) {
+    trace.add(k.log(std::bit_cast<float>(bits)));
+  }
+}
+
+void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, Trace&)) {
+  const auto run = [&](const Kernels& k) {
+    Random random;
+    Trace trace;
+    kernels(k, random, trace);
+    return trace;
+  };
+  const Trace expected = run(portable());
+  publish(expected);
+  for (const std::string& isa : available_isas()) {
+    if (isa != "portable") expect_same(run(kernels_for(isa)), expected, name + " on " + isa);
+  }
+}
+
+}  // namespace
+
+void compare_kernels() {
+  static_assert(sizeof(Kernels) == 16 * sizeof(void*), "a new kernel needs a case here");
+  compare("products", products);
+  compare("saturating products", saturating_products);
+  compare("weights", weights);
+  compare("halves", halves);
+  compare("rows", rows);
+  compare("attention", attention);
+  compare("sampling", sampling);
+}
+
+}  // namespace rorqual::check

@@ -1,0 +1,203 @@
+// A small model through the whole runtime. No width is a multiple of a vector.
+#include <algorithm>
+
+#include "ops/ops.h"
+#include "tests/check.h"
+
+namespace rorqual::check {
+namespace {
+
+constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 5, kTopK = 2, kMatrices = 11;
+constexpr int kLong = 2 * kSpanTokens + 14, kShort = 41, kGenerated = 6;
+constexpr Limits kLimits = {kLong + kShort, 32, kVocab};
+
+// Puts `value` into some weights of one matrix, or into some scales if it is q8.
+struct Damage {
+  int matrix = -1;
+  float value = 0;
+};
+
+void spoil(Bytes& data, Format format, float value, Random& random) {
+  const uint32_t bits = std::bit_cast<uint32_t>(value);
+  const Half half = {uint16_t((bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff))};
+  const auto any = [&]<class T>(T) -> T& {
+    return reinterpret_cast<T*>(data.data())[random.below(data.size() / sizeof(T))];
+  };
+  for (int i = 0; i < 20; ++i) {
+    if (format == Format::kF32) any(value) = value;
+    if (format == Format::kF16) any(half) = half;
+    if (format == Format::kBF16) any(BFloat{}).bits = bits >> 16;
+    if (format == Format::kQ8) any(WeightBlock{}).scales[i] = half;
+  }
+}
+
+// A dense layer, then one of experts, with weights in every format.
+Program build(Damage damage = {}) {
+  using enum Format;
+  Program program(kLimits);
+  Random random;
+  int matrices = 0;
+  const auto rows = [&](int width, int copies = 1) {
+    return std::make_shared<Rows>(kLimits.rows * copies, width, true, true);
+  };
+  const auto matrix = [&](Format format, int outputs, int inputs, bool gated, int experts = 1) {
+    const int panels = padded(outputs) / kPanel * (1 + gated), depth = padded(inputs);
+    Floats weights = random.uniform(experts * panels * depth * kPanel, 0.3f);
+    Floats bias = random.uniform(experts == 1 ? panels * kPanel : 0, 0.1f);
+    const auto is_padding = [&](int panel, int lane) {
+      return (panel * kPanel + lane) % padded(outputs) >= outputs;
+    };
+    for (int i = 0; i < int(weights.size()); ++i) {
+      if (i / kPanel % depth >= inputs || is_padding(i / kPanel / depth, i % kPanel)) {
+        weights[i] = 0;
+      }
+    }
+    for (int i = 0; i < int(bias.size()); ++i) bias[i] *= !is_padding(i / kPanel, i % kPanel);
+    const auto data = std::make_shared<Bytes>(pack(format, weights));
+    if (matrices++ == damage.matrix) spoil(*data, format, damage.value, random);
+    return std::make_shared<Matrix>(std::shared_ptr<const std::byte>(data, data->data()),
+                                    data->size(), format, experts, outputs, inputs, gated, bias);
+  };
+  const auto linear = [&](RowsRef x, Format format, int outputs, RowsRef residual = nullptr,
+                          bool gated = false) {
+    const RowsRef out = rows(outputs);
+    ops::linear(program, out, x, matrix(format, outputs, x->width, gated), 0.9f, residual);
+    return out;
+  };
+  const auto norm = [&](RowsRef x) {
+    const RowsRef out = rows(kWidth);
+    ops::rms_norm(program, out, x, random.uniform(kWidth, 2), 1e-5f);
+    return out;
+  };
+  const auto attend = [&](RowsRef x, Format format, int heads, int kv_heads, int dim) {
+    const RowsRef angles = rows(dim), mixed = rows(heads * dim);
+    const RowsRef qkv = linear(norm(x), format, (heads + 2 * kv_heads) * dim);
+    ops::rotary(program, angles, random.uniform(dim / 2), 1.1f);
+    ops::attend(program, mixed, qkv, angles, heads, kv_heads, dim, 0.3f);
+    return linear(mixed, format, kWidth, x);
+  };
+
+  RowsRef x = rows(kWidth);
+  ops::embed(program, x, matrix(kQ8, kVocab, kWidth, false), 3);
+  x = attend(x, kBF16, 4, 2, 10);
+  x = linear(linear(norm(x), kF16, kHidden, nullptr, true), kQ8, kWidth, x);
+  x = attend(x, kQ8, 1, 1, 34);
+
+  const RowsRef normed = norm(x), router = linear(normed, kF32, kExperts), out = rows(kWidth);
+  const MatrixRef gate_up = matrix(kQ8, kHidden, kWidth, true, kExperts);
+  const MatrixRef down = matrix(kBF16, kWidth, kHidden, false, kExperts);
+  ops::mix_experts(program, out, normed, router, gate_up, down, kTopK, rows(kHidden, kTopK),
+                   rows(kWidth, kTopK), 0.8f, x);
+  program.reads_only = true;
+  ops::sample(program, linear(norm(out), kF32, kVocab));
+  expect(matrices == kMatrices, "kMatrices counts the matrices");
+  return program;
+}
+
+Read read_at(int row, int position, uint64_t seed) {
+  const Sampling kinds[] = {{0, 0, 1, 0, 1, 0, 0, {}, 0, 0},
+                            {1.5f, 0, 1, 0, 1, 0, 0, {}, seed, 0},
+                            {2, 20, 0.9f, 0.01f, 1.3f, 0.2f, 0.1f, {{kVocab - 1, 2}}, seed, 1}};
+  return {row, std::nullopt, kinds[position % 3], {3, 5, 5, kVocab - 1}, 2, 4, true};
+}
+
+struct Schedule {
+  int threads, chunk;
+};
+
+// Two prompts, the shorter joining late so that they end together, and then their continuations.
+// All steps are launched before any is awaited.
+Trace generate(const Program& program, const std::string& isa, Schedule schedule,
+               int length = kLong, uint64_t seed = 7) {
+  constexpr int kPagesEach = divide_up(kLong + kGenerated, kPageTokens);
+  struct Sequence {
+    int joins;
+    std::vector<int> pages = {};
+    int last_read = 0;
+    std::vector<const Result*> results = {};
+  } sequences[] = {{0}, {length - length * kShort / kLong}};
+  for (int page = 2 * kPagesEach; page-- > 0;) sequences[page % 2].pages.push_back(page);
+
+  Runner runner(program, isa, schedule.threads, 2 * kPagesEach + 1);
+  std::vector<std::shared_ptr<Step>> steps;
+  for (int begin = 0, end; begin < length + kGenerated; begin = end) {
+    end = begin < length ? std::min(begin + schedule.chunk, length) : begin + 1;
+    std::vector<Chunk> chunks;
+    std::vector<Read> reads;
+    std::vector<Sequence*> readers;
+    std::vector<std::pair<int, int>> copies;
+    if (begin == length && schedule.threads > 1) {  // Moving a page must change nothing.
+      copies.emplace_back(std::exchange(sequences[0].pages[0], 2 * kPagesEach), 2 * kPagesEach);
+    }
+    int row = 0;
+    for (Sequence& s : sequences) {
+      if (end <= s.joins) continue;
+      chunks.push_back({{}, std::max(begin - s.joins, 0), s.pages});
+      for (int time = std::max(begin, s.joins); time < end; ++time, ++row) {
+        const int position = time - s.joins;
+        chunks.back().tokens.push_back(time < length ? time * (time + 7) % kVocab : ~s.last_read);
+        if (position % 32 != 0 && time < length - 1) continue;
+        s.last_read = reads.size();
+        reads.push_back(read_at(row, position, seed));
+        readers.push_back(&s);
+      }
+    }
+    steps.push_back(runner.launch(chunks, reads, copies));
+    const Result* result = steps.back()->results->data();
+    for (Sequence* reader : readers) reader->results.push_back(result++);
+  }
+  for (const auto& step : steps) step->wait();
+
+  Trace trace;
+  const auto add_token = [&](int token, float logprob) {
+    expect(0 <= token && token < kVocab, "a token is in the vocabulary");
+    trace.add(token);
+    trace.add(logprob);
+  };
+  for (const Sequence& s : sequences) {
+    for (const Result* result : s.results) {
+      add_token(result->token, result->logprob.value());
+      for (const auto& [token, logprob] : result->top) add_token(token, logprob);
+      trace.add(result->logits);
+    }
+  }
+  return trace;
+}
+
+}  // namespace
+
+void compare_programs() {
+  const Program program = build();
+  const Trace expected = generate(program, "portable", {1, kLong});
+  publish(expected);
+  expect(!std::count(expected.words.begin(), expected.words.end(), std::bit_cast<uint32_t>(kNan)),
+         "sound weights give no NaN");
+  for (const std::string& isa : available_isas()) {
+    if (isa == "portable") continue;
+    expect_same(generate(program, isa, {3, 100}), expected, "model on " + isa);
+  }
+}
+
+void compare_schedules() {
+  const Program program = build();
+  const std::string isa = available_isas().front();
+  const Trace expected = generate(program, isa, {1, kLong});
+  for (Schedule schedule : {Schedule{1, 1}, {3, 7}, {7, 37}, {7, 255}}) {
+    expect_same(generate(program, isa, schedule), expected,
+                std::to_string(schedule.threads) + " threads, in chunks of " +
+                    std::to_string(schedule.chunk));
+  }
+}
+
+// Results may be anything, but tokens stay in range and a sanitizer must find nothing.
+void survive_bad_weights() {
+  uint64_t seed = 0;  // Only some draws from NaN logits land in the padding.
+  for (int matrix = 0; matrix < kMatrices; ++matrix) {
+    for (float value : {kNan, kInfinity, -kInfinity}) {
+      const Program program = build({matrix, value});
+      for (const std::string& isa : available_isas()) generate(program, isa, {3, 14}, 14, ++seed);
+    }
+  }
+}
+
+}  // namespace rorqual::check

@@ -1,0 +1,65 @@
+"""Builds the C++ check in csrc/tests, and runs it optimised and under sanitizers."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TABLES = {"avx2": "kAvx2", "avx512": "kAvx512", "avx512_vnni": "kAvx512Vnni"}
+
+
+def run(*command: str | Path) -> str:
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build(folder: Path, *options: str) -> Path:
+    # Joining the sources saves much of the time. Those with their own -m flags stay apart.
+    unity = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
+    run("cmake", "-S", ROOT, "-B", folder, "-DRORQUAL_CHECK=ON", *unity, *options)
+    run("cmake", "--build", folder, "--parallel", str(os.cpu_count() or 1))
+    return folder / "check"
+
+
+def build_sanitized(folder: Path, sanitizers: str) -> Path:
+    flags = f"-Og -fsanitize={sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+    (folder / "empty.cpp").write_text("int main() {}\n")
+    try:
+        run(os.environ.get("CXX", "c++"), *flags.split(), folder / "empty.cpp", "-o", folder / "a")
+        run(folder / "a")
+    except AssertionError as error:
+        pytest.skip(f"-fsanitize={sanitizers} does not work here: {error}")
+    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
+
+
+@pytest.fixture(scope="module")
+def optimised(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("optimised"))
+
+
+def test_every_instruction_set_and_schedule_gives_the_same_bits(optimised):
+    run(optimised)
+
+
+def test_no_memory_errors_or_undefined_behaviour(optimised, tmp_path):
+    check = build_sanitized(tmp_path, "address,undefined,float-cast-overflow")
+    assert run(check) == run(optimised), "the digest depends on the optimiser"
+
+
+def test_no_data_races(tmp_path):
+    run(build_sanitized(tmp_path, "thread"), "schedules")
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 ELF")
+@pytest.mark.parametrize(("isa", "table"), TABLES.items())
+def test_vector_code_is_reached_only_through_its_table(optimised, isa, table):
+    """The linker could pick any other exported function for a CPU that cannot run it."""
+    [file] = optimised.parent.rglob(f"{isa}.cpp.o")
+    symbols = run("nm", "--demangle", "--extern-only", "--defined-only", file).splitlines()
+    assert [line.split(maxsplit=2)[2] for line in symbols] == [f"rorqual::{table}"]
