@@ -70,6 +70,11 @@ nb::tuple wait_for(Step& step) {
   return nb::make_tuple(results, seconds);
 }
 
+nb::ndarray<nb::numpy, uint8_t> view_pages(const Runner& runner) {
+  const Pages& pages = runner.pages();
+  return {pages[0], {size_t(pages.count), pages.bytes}};
+}
+
 void quantize_panels(const std::string& isa, Format format, Bytes panels, int inputs,
                      MutableBytes out) {
   const Kernels& kernels = kernels_for(isa);
@@ -119,6 +124,7 @@ NB_MODULE(_native, m) {
       .def("__init__", [](Program* self, int rows, int reads,
                           int vocab_size) { new (self) Program({rows, reads, vocab_size}); })
       .def_prop_ro("page_bytes", &Program::page_bytes)
+      .def_ro("layer_bytes", &Program::layer_bytes)
       .def("narrow_to_reads", [](Program& program) { program.reads_only = true; })
       .def("embed", ops::embed)
       .def("rms_norm", ops::rms_norm)
@@ -131,5 +137,6 @@ NB_MODULE(_native, m) {
   nb::class_<Step>(m, "Step").def("wait", wait_for);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const Program&, const std::string&, int, int>())
+      .def_prop_ro("pages", view_pages, nb::rv_policy::reference_internal)
       .def("launch", launch);
 }

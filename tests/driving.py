@@ -1,6 +1,7 @@
 """Drives the step loop by hand, so that a test decides exactly how requests meet."""
 
 import random
+import threading
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import EngineOptions
 from rorqual.request import Request, Sampling
+from rorqual.store.store import Store
 
 
 def open_backend(model, **options):
@@ -47,9 +49,12 @@ class Limited:
     """A back end that claims tighter limits, and keeps the steps that it is given."""
 
     def __init__(self, backend, limits):
-        self.backend, self.page_bytes = backend, backend.page_bytes
+        self.backend = backend
         self.limits = replace(backend.limits, **limits)
         self.steps = []
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
 
     def launch(self, step):
         self.steps.append(step)
@@ -59,9 +64,10 @@ class Limited:
 class Driver:
     """A fresh scheduler with an empty cache. Without a time budget, its plans repeat exactly."""
 
-    def __init__(self, backend, step_seconds=1e9, **limits):
+    def __init__(self, backend, step_seconds=1e9, store=None, **limits):
         limited = Limited(backend, limits)
-        self.loop = StepLoop(limited, step_seconds)
+        self.woken = threading.Event()
+        self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds)
         self.scheduler = self.loop.scheduler
         self.steps = limited.steps
         self.steps.clear()
@@ -88,11 +94,14 @@ class Driver:
                         reply.reason = event.reason
 
     def run(self, *requests):
+        """Until all is served and saved."""
         replies = [self.add(request) for request in requests]
         for _ in range(100_000):
-            if not self.loop.busy:
-                return replies
+            self.woken.clear()
             self.step()
+            if self.loop.rest is None and not self.loop.transfers.dock.loans:
+                return replies
+            self.woken.wait(0.05 if self.loop.rest is None else self.loop.rest)
         raise AssertionError("the scheduler makes no progress")
 
     @property

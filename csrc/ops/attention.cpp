@@ -164,8 +164,8 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
               .values = head_dim * kPageTokens,
               .size = (head_dim + padded(head_dim)) * kPageTokens};
   op->scale = scale;
-  op->page_offset = program.page_elements;
-  program.page_elements += size_t(kv_heads) * op->head.size;
+  op->page_offset = program.used_bytes() / sizeof(Half);
+  program.layer_bytes.push_back(sizeof(Half) * kv_heads * op->head.size);
   program.partial_floats = std::max(program.partial_floats, size_t(heads) * op->stride());
   program.append(op);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -43,9 +44,10 @@ struct Program {
   // Throws unless an operation recorded now can use `copies` rows of x for each token.
   void check_capacity(const Rows& x, int copies = 1) const;
   void append(std::shared_ptr<Op> op) { ops.push_back({std::move(op), reads_only}); }
+  size_t used_bytes() const { return std::reduce(layer_bytes.begin(), layer_bytes.end()); }
   // Pages lie an odd multiple of 8 KiB apart, or one layer's keys would all meet in a few cache
   // sets.
-  size_t page_bytes() const { return ((page_elements * sizeof(Half) + 8191) / 8192 | 1) * 8192; }
+  size_t page_bytes() const { return ((used_bytes() + 8191) / 8192 | 1) * 8192; }
 
   struct Entry {
     std::shared_ptr<Op> op;
@@ -54,8 +56,8 @@ struct Program {
   const Limits limits;
   std::vector<Entry> ops;
   bool reads_only = false;  // Whether operations from here on serve only the rows that are read.
-  size_t page_elements = 0;
-  size_t partial_floats = 0;  // The most that any attention keeps for one token and span.
+  std::vector<size_t> layer_bytes;  // The slices of a page, in order.
+  size_t partial_floats = 0;        // The most that any attention keeps for one token and span.
 };
 
 class Runner {
@@ -65,6 +67,8 @@ class Runner {
   // Queues a step behind those already launched. Before it, pages are copied (from, to) in order.
   std::shared_ptr<Step> launch(std::vector<Chunk> chunks, std::vector<Read> reads,
                                std::vector<std::pair<int, int>> copies);
+
+  const Pages& pages() const { return pages_; }
 
  private:
   const Program program_;

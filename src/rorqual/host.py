@@ -43,14 +43,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rorqual"
 
 
-def format_size(size: int) -> str:
-    """Bytes in the notation that the options take."""
-    for unit, scale in (("T", 2**40), ("G", 2**30), ("M", 2**20), ("K", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.1f}".removesuffix(".0") + unit
-    return f"{size} bytes"
-
-
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and all above it, since a limit at any level applies."""
     for line in _read(root / "proc/self/cgroup").splitlines():

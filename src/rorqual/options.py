@@ -1,6 +1,7 @@
 """How an engine is set up. The command line and `LLM` both end here."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args
 
 from rorqual.errors import StartupError
@@ -37,3 +38,15 @@ class EngineOptions:
                 raise StartupError(f"{name} must be a whole number from {least} up, not {value!r}")
         if (self.threads or 1) > MAX_THREADS:
             raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoreOptions:
+    """The limits hold for each tier by itself."""
+
+    # Folders or s3:// URLs, nearest first. `None` is the user's cache folder; empty is no store.
+    locations: tuple[str, ...] | None = None
+    sizes: tuple[int, ...] = ()  # Bytes: none for the default, one for all tiers, or one for each.
+    retention: float = 3 * 24 * 3600  # Idle seconds, for requests that name none.
+    daily_writes: int | None = None  # Bytes.
+    key_file: Path | None = None  # Encrypts the records.

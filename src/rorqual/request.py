@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rorqual.errors import ContextOverflowError, RequestError
 
 MAX_TOP_LOGPROBS = 20
+DEFAULT_TENANT = "default"  # Everyone, where there are no keys.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,11 +51,18 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+class Scope(NamedTuple):
+    """Only requests of one scope share cached tokens, in any tier."""
+
+    tenant: str = DEFAULT_TENANT  # From the authenticated key, never from the request's body.
+    salt: str = ""  # The caller's own division of its tenant.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One reply to generate. Sent again with `output` filled in, it carries on unchanged."""
 
-    id: str
+    id: str  # Shared by the requests of one call, which take one place in the queue.
     prompt: Sequence[int]
     output: Sequence[int] = ()
     sampling: Sampling = field(default_factory=Sampling)
@@ -62,7 +71,8 @@ class Request:
     logprobs: int | None = None  # Report log-probabilities, with this many alternatives.
     score_prompt: bool = False  # Report the prompt's tokens too; none of it is then a hit.
     keep_logits: bool = False  # Attach the raw logits to every reported token.
-    scope: str = ""  # Only requests of one scope share cached tokens.
+    scope: Scope = field(default_factory=Scope)
+    retention: float | None = None  # Idle seconds before the store drops it. None: its default.
 
     def check(self, vocab_size: int, max_context: int) -> None:
         """Raise `RequestError` unless a model of this size can serve the request."""

@@ -1,7 +1,7 @@
 """The one interface between the front end and whatever computes tokens."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rorqual.events import Event
@@ -19,8 +19,21 @@ class ServiceInfo:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TierStats:
+    """One place that cached tokens come from. All but `stored_bytes` count from the start."""
+
+    name: str  # "memory", "directory" or "s3", with a number where a kind repeats.
+    hit_tokens: int = 0
+    read_bytes: int = 0
+    read_seconds: float = 0
+    written_bytes: int = 0
+    stored_bytes: int = 0
+    faults: Mapping[str, int] = field(default_factory=dict)  # By kind, such as "damaged".
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ServiceStats:
-    """A recent view of the load. The last three fields count from the start."""
+    """A recent view of the load. `steps` and the fields after it count from the start."""
 
     running: int = 0
     waiting: int = 0
@@ -30,6 +43,7 @@ class ServiceStats:
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    tiers: tuple[TierStats, ...] = ()
 
 
 class Service(Protocol):

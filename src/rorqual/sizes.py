@@ -13,3 +13,11 @@ def parse_size(option: str, text: str) -> int:
         raise StartupError(f"{option} must be a size such as 512M or 20G, not {text!r}")
     power = " KMGT".index((match[2] or " ").upper())
     return int(float(match[1]) * 1024**power)
+
+
+def format_size(size: int) -> str:
+    """Bytes in the notation that the options take."""
+    for unit, scale in (("T", 2**40), ("G", 2**30), ("M", 2**20), ("K", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f}".removesuffix(".0") + unit
+    return f"{size} bytes"

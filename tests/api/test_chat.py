@@ -84,7 +84,7 @@ def test_every_setting_reaches_the_service(chat, service):
     )
     [request] = service.requests
     assert request.sampling == Sampling(**standard, **extra, seed=-5, logit_bias={17: -100})
-    assert (request.max_tokens, request.stop_tokens, request.scope) == (3, set(), "salt")
+    assert (request.max_tokens, request.stop_tokens, request.scope.salt) == (3, set(), "salt")
 
 
 def test_null_means_the_default_and_a_seed_is_drawn(http, service):
@@ -111,7 +111,7 @@ def test_n_replies_share_a_seed_and_count_the_prompt_once(chat, service):
     assert [each.message.content for each in answer.choices] == [" yes", " no yes", " no no yes"]
     assert [each.index for each in answer.choices] == [0, 1, 2]
     assert len({request.sampling.seed for request in service.requests}) == 1
-    assert len({request.id for request in service.requests}) == 3
+    assert len({request.id for request in service.requests}) == 1
     assert answer.usage.prompt_tokens == len(service.requests[0].prompt)
     assert answer.usage.prompt_tokens_details.cached_tokens == 4
     assert answer.usage.completion_tokens == 2 + 3 + 4

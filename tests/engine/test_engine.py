@@ -18,6 +18,7 @@ from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import EngineOptions
 from rorqual.request import Sampling
 from rorqual.service import ServiceInfo
+from rorqual.store.store import Store
 from tests.driving import request_for
 from tests.engine.fake_backend import FakeBackend, expected_ids
 
@@ -45,7 +46,7 @@ def backend():
 @pytest.fixture
 def engine(backend):
     info = ServiceInfo(numerics_id="fake", vocab_size=100, max_context=4000, summary="")
-    with closing(Engine(backend, info, max_queue=2)) as engine:
+    with closing(Engine(backend, Store(), info, max_queue=2)) as engine:
         yield engine
         backend.gate.set()
 

@@ -2,21 +2,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rorqual.engine.pages import PagePool, common_prefix
+from rorqual.request import Scope
 
 SIZE = 3
 sequences = st.lists(st.integers(0, 1), min_size=1, max_size=12)
 
 
 def cache(pool, tokens):
-    pages = []
-    for start in range(0, len(tokens), SIZE):
-        parent = pages[-1] if pages else ""
-        pages.append(pool.publish(parent, pool.allocate(), tuple(tokens[start : start + SIZE])))
+    pages = [pool.allocate() for _ in range(0, len(tokens), SIZE)]
+    pool.publish(Scope(), pages, tokens, 0, len(tokens))
     pool.release(pages)
 
 
 def hit(pool, tokens):
-    return pool.match("", tokens, len(tokens)).length
+    return pool.match(Scope(), tokens, len(tokens)).length
 
 
 @given(st.lists(sequences, max_size=12), sequences)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rorqual.request import Sampling
+from rorqual.request import Sampling, Scope
 from tests.driving import Driver, random_tokens, request_for
 from tests.engine.fake_backend import VOCAB_SIZE, FakeBackend, expected_ids, state_of
 
@@ -21,7 +21,7 @@ def random_request(rng, earlier, context):
         sampling=Sampling(seed=rng.randrange(2), presence_penalty=rng.choice([0, 1])),
         stop_tokens=frozenset(rng.choice([[], [], [1]])),
         score_prompt=rng.random() < 0.15,
-        scope=rng.choice(["", "", "", "other"]),
+        scope=rng.choice([Scope(), Scope(), Scope(), Scope("other")]),
     )
 
 
@@ -90,9 +90,10 @@ def test_a_follow_up_hits_the_prompt_and_the_reply_to_the_token():
 
 
 def test_scopes_share_nothing():
+    scopes = [Scope("a"), Scope("b"), Scope("a", "salt"), Scope("a")]
     driver, prompt = Driver(FakeBackend()), random_tokens(40)
-    replies = driver.run(*(request_for(prompt, scope=scope) for scope in "aba"))
-    assert [reply.cached for reply in replies] == [0, 0, 39]
+    replies = driver.run(*(request_for(prompt, scope=scope) for scope in scopes))
+    assert [reply.cached for reply in replies] == [0, 0, 0, 39]
 
 
 def test_prefixes_that_arrive_together_are_computed_once():

@@ -7,7 +7,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from rorqual.api.failures import HttpError
-from rorqual.host import format_size
+from rorqual.sizes import format_size
 
 T = TypeVar("T")
 

@@ -72,5 +72,14 @@ class Backend(Protocol):
     def launch(self, step: Step) -> Launched:
         """Queue the step and return at once."""
 
+    def export_pages(self, pages: list[int]) -> list[memoryview]:
+        """Copy full pages out, as one section for each layer with every page's bytes in turn.
+
+        Any thread may call this or `import_pages`, on pages that no unfinished step writes.
+        """
+
+    def import_pages(self, pages: list[int], sections: Sequence[memoryview]) -> None:
+        """The reverse. No unfinished step may read these pages either."""
+
     def close(self) -> None:
         """Finish what was launched, and give back threads and memory."""

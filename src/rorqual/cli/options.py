@@ -55,7 +55,7 @@ class ServerOptions:
     port: int = 8000
     """The port to listen on; 0 takes a free one."""
     max_queue: int = _ENGINE.max_queue
-    """Requests that may wait beside the running ones."""
+    """Requests that may wait for their first token."""
     tls_cert: Path | None = None
     """A PEM certificate chain, to serve HTTPS."""
     tls_key: Path | None = None

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Self
 
 from rorqual.backends.cpu import CpuBackend
@@ -18,10 +18,11 @@ from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
 from rorqual.errors import EngineError, OverloadedError, StartupError
 from rorqual.events import Accepted, Event, Finished, Prefilled
-from rorqual.host import format_size
 from rorqual.options import EngineOptions
 from rorqual.request import Request
 from rorqual.service import ServiceInfo, ServiceStats
+from rorqual.sizes import format_size
+from rorqual.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,11 @@ class _Listener:
 class Engine:
     """Safe to use from any thread and event loop."""
 
-    def __init__(self, backend: Backend, info: ServiceInfo, max_queue: int) -> None:
+    def __init__(self, backend: Backend, store: Store, info: ServiceInfo, max_queue: int) -> None:
         self.info = info
-        self._backend = backend
         self._max_queue = max_queue
-        self._loop = StepLoop(backend)
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._loop = StepLoop(backend, store, wake=partial(self._inbox.put, lambda: None))
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
         self._queued: Counter[str] = Counter()  # By id, so that a request's choices count once.
@@ -51,7 +51,9 @@ class Engine:
         self._thread.start()
 
     @classmethod
-    def open(cls, model: Model, options: EngineOptions) -> Self:
+    def open(cls, model: Model, options: EngineOptions, store: Store | None = None) -> Self:
+        """Once open, the engine owns the store."""
+        store = store or Store()
         if (options.max_context or 0) > model.max_context:
             raise StartupError(
                 f"max_context is {options.max_context}, but the model has {model.max_context}"
@@ -69,9 +71,9 @@ class Engine:
             numerics_id=backend.numerics_id,
             vocab_size=model.vocab_size,
             max_context=context,
-            summary=f"{backend.summary}, context of {context} tokens",
+            summary=f"{backend.summary}, context of {context} tokens, {store.summary}",
         )
-        return cls(backend, info, options.max_queue)
+        return cls(backend, store, info, options.max_queue)
 
     def stats(self) -> ServiceStats:
         return self._loop.stats()
@@ -97,7 +99,7 @@ class Engine:
             self._inbox.put(partial(self._cancel, sequence))
 
     def close(self) -> None:
-        """Stop now. Running requests fail."""
+        """Stop now, and flush the store. Running requests fail."""
         with self._lock:
             self._closed = True
         self._inbox.put(None)
@@ -112,6 +114,7 @@ class Engine:
                 raise OverloadedError(f"the queue is full: {self._max_queue} requests are waiting")
             self._queued[sequence.request.id] += 1
             self._listeners[sequence] = listener
+            self._loop.transfers.loader.expect(sequence)
             self._inbox.put(partial(self._add, sequence))
         return listener.messages
 
@@ -126,18 +129,26 @@ class Engine:
     def _run(self) -> None:
         while True:
             try:
-                while not (self._loop.busy and self._inbox.empty()):
-                    if (command := self._inbox.get()) is None:
-                        self._backend.close()
-                        self._fail_all("the engine was closed")
-                        return
-                    command()
+                if not self._take_commands():
+                    break
                 self._deliver(self._loop.step())
             except Exception as error:
                 # Pages are published before they are computed, so none can be trusted now.
                 log.exception("a step failed; the engine starts afresh")
                 self._loop.reset()
                 self._fail_all(f"the engine failed: {error}")
+        self._fail_all("the engine was closed")
+        self._loop.close()
+
+    def _take_commands(self) -> bool:
+        """False when it is time to close."""
+        rest = self._loop.rest
+        with contextlib.suppress(Empty):
+            while command := self._inbox.get(timeout=rest):
+                command()
+                rest = 0
+            return False
+        return True
 
     def _add(self, sequence: Sequence) -> None:
         if sequence in self._listeners:

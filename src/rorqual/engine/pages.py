@@ -9,8 +9,10 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rorqual.request import Scope
+
 Tokens = tuple[int, ...]
-Parent = int | str  # A page, or the scope at the root.
+Parent = int | Scope  # A page, or the scope at the root.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class PagePool:
         """How many pages can be allocated, if those in `sparing` are held first."""
         return self.capacity - self.held - sum(page in self._idle for page in sparing)
 
-    def match(self, scope: str, tokens: Sequence[int], limit: int) -> Match:
+    def match(self, scope: Scope, tokens: Sequence[int], limit: int) -> Match:
         """The longest cached prefix of `tokens[:limit]`."""
         shared: list[int] = []
         while True:
@@ -71,11 +73,29 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def publish(self, parent: Parent, page: int, tokens: Tokens) -> int:
-        """Make a held page findable with what it now holds. Returns the page to carry on with.
+    def publish(
+        self, scope: Scope, pages: list[int], tokens: Sequence[int], start: int, end: int
+    ) -> None:
+        """Make `tokens[start:end]` findable in the held `pages`, which start with the sequence.
 
-        A full page that is already cached has the same bits, so the holder moves over to that one.
+        A full page that is already cached has the same bits, so it replaces its twin in `pages`.
         """
+        size = self.page_tokens
+        for index in range(start // size, -(-end // size)):
+            held = tuple(tokens[index * size : min((index + 1) * size, end)])
+            pages[index] = self._link(pages[index - 1] if index else scope, pages[index], held)
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Let go of a sequence's pages. The last goes first, so that eviction takes only leaves."""
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                self._idle[page] = None
+                if page not in self._places or self._is_redundant(page):
+                    self._discard(page)
+
+    def _link(self, parent: Parent, page: int, tokens: Tokens) -> int:
         self._unlink(page)
         siblings = self._children.setdefault(parent, [])
         at = bisect_left(siblings, (tokens,))
@@ -92,16 +112,6 @@ class PagePool:
             if other in self._idle and shorter == tokens[: len(shorter)]:
                 self._discard(other)
         return page
-
-    def release(self, pages: Sequence[int]) -> None:
-        """Let go of a sequence's pages. The last goes first, so that eviction takes only leaves."""
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
-                self._idle[page] = None
-                if page not in self._places or self._is_redundant(page):
-                    self._discard(page)
 
     def _closest(self, parent: Parent, tokens: Tokens) -> tuple[int, int | None]:
         siblings = self._children.get(parent, [])

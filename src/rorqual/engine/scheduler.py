@@ -6,6 +6,7 @@ and reused at once. Only a drawn token's value has to wait for `commit`.
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from rorqual.backends.step import Limits, Step
 from rorqual.engine.cost import CostModel
@@ -23,15 +24,34 @@ class Plan:
     rows: int = 0
 
 
+class Tiers(Protocol):
+    """Whatever keeps pages beyond the pool. It may hold and allocate pages in these calls."""
+
+    def delays(self, sequence: Sequence, hit: Match) -> bool:
+        """The sequence fits and could start with this hit. True if a longer one may come."""
+
+    def advanced(self, sequence: Sequence) -> None:
+        """It has published more tokens."""
+
+    def leaves(self, sequence: Sequence) -> None:
+        """It is about to let go of its pages, for good if it is finished."""
+
+    def frees_pages_soon(self) -> bool:
+        """Pages are short. True if some that are held here will come back."""
+
+
 class Scheduler:
     """Each plan must be committed before the next but one is made."""
 
-    def __init__(self, limits: Limits, cost: CostModel, step_seconds: float) -> None:
-        self.pool = PagePool(limits.pages, limits.page_tokens)
+    def __init__(
+        self, limits: Limits, pool: PagePool, tiers: Tiers, cost: CostModel, step_seconds: float
+    ) -> None:
+        self.pool = pool
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # Those that hold pages, oldest first.
         self.preemptions = 0
         self._limits = limits
+        self._tiers = tiers
         self._cost = cost
         self._step_seconds = step_seconds
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
@@ -72,14 +92,17 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """Give each sequence pages for its tokens, at the cost of the youngest. True if all fit."""
-        before = self.preemptions
+        all_fit = True
         for sequence in self.running:  # Preemption shortens the list from its end.
             while sequence.pages and sequence.remaining and self._missing(sequence, sequence.pages):
                 if self.pool.available():
                     sequence.pages.append(self.pool.allocate())
-                else:
-                    self._preempt(self.running[-1])
-        return self.preemptions == before
+                    continue
+                all_fit = False
+                if self._tiers.frees_pages_soon():
+                    break  # It sits this step out.
+                self._preempt(self.running[-1])
+        return all_fit
 
     def _preempt(self, sequence: Sequence) -> None:
         """It starts again later like any request, and hits whatever of it is still cached."""
@@ -89,6 +112,7 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
+        self._tiers.leaves(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.computed = sequence.published = 0
@@ -107,8 +131,10 @@ class Scheduler:
             # With a page to spare for each running sequence, it is not preempted straight away.
             needed = self._missing(sequence, hit.shared) + len(self.running)
             if needed > self.pool.available(sparing=hit.shared):
+                self._tiers.frees_pages_soon()
                 return
-            self._start(sequence, hit, step)
+            if not self._tiers.delays(sequence, hit):
+                self._start(sequence, hit, step)
 
     def _start(self, sequence: Sequence, hit: Match, step: Step) -> None:
         self.pool.hold(hit.shared)
@@ -148,8 +174,9 @@ class Scheduler:
 
     def _fill(self, plan: Plan) -> list[Sequence]:
         """Every stream gets its token. Longer stretches then share what is left of the time."""
-        advanced = [sequence for sequence in self.running if sequence.remaining == 1]
-        longer = [sequence for sequence in self.running if sequence.remaining > 1]
+        ready = [each for each in self.running if not self._missing(each, each.pages)]
+        advanced = [sequence for sequence in ready if sequence.remaining == 1]
+        longer = [sequence for sequence in ready if sequence.remaining > 1]
         for sequence in advanced:
             self._advance(sequence, 1, plan)
         if not longer:
@@ -187,14 +214,12 @@ class Scheduler:
         self._clock += count
 
     def _publish(self, sequence: Sequence) -> None:
-        size, pages = self.pool.page_tokens, sequence.pages
-        end = min(sequence.computed, sequence.known)
-        while sequence.published < end:
-            index = sequence.published // size
-            sequence.published = min((index + 1) * size, end)
-            parent = pages[index - 1] if index else sequence.request.scope
-            tokens = tuple(sequence.tokens[index * size : sequence.published])
-            pages[index] = self.pool.publish(parent, pages[index], tokens)
+        start, end = sequence.published, min(sequence.computed, sequence.known)
+        if start < end:
+            scope = sequence.request.scope
+            self.pool.publish(scope, sequence.pages, sequence.tokens, start, end)
+            sequence.published = end
+            self._tiers.advanced(sequence)
 
     def _missing(self, sequence: Sequence, pages: list[int]) -> int:
         return -(-len(sequence.tokens) // self.pool.page_tokens) - len(pages)

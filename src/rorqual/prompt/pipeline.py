@@ -28,7 +28,7 @@ class Pipeline:
         by_prompt = []
         for number, prompt in enumerate(prompts):
             ids = self._encode(prompt)
-            requests = self.codec.defaults.requests(f"{call_id}.{number}", ids, settings)
+            requests = self.codec.defaults.requests(call_id, ids, settings)
             new_text = isinstance(prompt, Conversation)
             by_prompt.append(
                 [

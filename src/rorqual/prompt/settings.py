@@ -7,7 +7,7 @@ from typing import Any
 
 from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.tokenizer import Tokenizer
-from rorqual.request import Request, Sampling
+from rorqual.request import Request, Sampling, Scope
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -82,14 +82,14 @@ class Defaults:
         sampling = _override(self.sampling, given)
         return [
             Request(
-                id=f"{request_id}.{choice}",
+                id=request_id,
                 prompt=prompt,
                 sampling=replace(sampling, choice=choice),
                 max_tokens=settings.max_tokens,
                 stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
                 logprobs=settings.logprobs,
                 score_prompt=settings.score_prompt,
-                scope=settings.cache_salt or "",
+                scope=Scope(salt=settings.cache_salt or ""),
             )
             for choice in range(settings.n)
         ]

@@ -1,7 +1,10 @@
 """The CPU back end: a recorded model, replayed by the kernels in csrc/ on their own threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 from blake3 import blake3
 
 from rorqual import host
@@ -12,8 +15,8 @@ from rorqual.backends.ops import Model
 from rorqual.backends.step import Limits, Outcome, Step
 from rorqual.errors import StartupError
 from rorqual.events import Token
-from rorqual.host import format_size
 from rorqual.options import EngineOptions
+from rorqual.sizes import format_size
 
 # Raise it with any change to the bits of a logit, a KV page or a packed weight.
 KERNEL_VERSION = 1
@@ -44,6 +47,7 @@ class CpuBackend:
         except (ValueError, RuntimeError, MemoryError) as error:
             raise StartupError(f"the CPU back end cannot run this model: {error}") from error
 
+        self._layers = np.split(self._runner.pages, list(accumulate(program.layer_bytes)), 1)[:-1]
         self.limits = Limits(
             pages=pages,
             page_tokens=_native.PAGE_TOKENS,
@@ -62,8 +66,15 @@ class CpuBackend:
         assert self._runner, "the back end is closed"
         return _Launched(self._runner.launch(step))
 
+    def export_pages(self, pages: list[int]) -> list[memoryview]:
+        return [layer[pages].reshape(-1).data for layer in self._layers]
+
+    def import_pages(self, pages: list[int], sections: Sequence[memoryview]) -> None:
+        for layer, section in zip(self._layers, sections, strict=True):
+            layer[pages] = np.frombuffer(section, np.uint8).reshape(len(pages), layer.shape[1])
+
     def close(self) -> None:
-        self._runner = None
+        self._runner, self._layers = None, []
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,33 @@
+"""Moves pages between the pool and the store. The engine's thread decides, and never waits."""
+
+from rorqual.engine.cost import CostModel
+from rorqual.engine.pages import Match
+from rorqual.engine.sequence import Sequence
+from rorqual.engine.transfers.dock import Dock
+from rorqual.engine.transfers.loader import Loader
+from rorqual.engine.transfers.saver import Saver
+
+
+class Transfers:
+    """The scheduler's `Tiers`."""
+
+    def __init__(self, dock: Dock, cost: CostModel) -> None:
+        self.dock, self.loader, self._saver = dock, Loader(dock, cost), Saver(dock)
+
+    def delays(self, sequence: Sequence, hit: Match) -> bool:
+        return self.loader.delays(sequence, hit)
+
+    def advanced(self, sequence: Sequence) -> None:
+        self._saver.advanced(sequence)
+
+    def leaves(self, sequence: Sequence) -> None:
+        self.loader.leaves(sequence)
+        self._saver.leaves(sequence)
+
+    def frees_pages_soon(self) -> bool:
+        return self._saver.frees_pages_soon()
+
+    def poll(self) -> None:
+        """End the transfers that are done or overdue."""
+        self._saver.poll()
+        self.loader.poll()

@@ -1,0 +1,46 @@
+"""What loads and saves share."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from rorqual.backends.step import Backend
+from rorqual.engine.pages import PagePool
+from rorqual.engine.transfers.loan import Loan
+from rorqual.store.store import Geometry, Store
+
+
+class Dock:
+    """Where the pool meets the store. `wake` rouses the engine's thread, from any other."""
+
+    def __init__(
+        self, store: Store, backend: Backend, pool: PagePool, wake: Callable[[], None]
+    ) -> None:
+        self.store, self.pool, self.wake = store, pool, wake
+        self.geometry = Geometry(backend.numerics_id, pool.page_tokens, backend.page_bytes)
+        self.loans: set[Loan] = set()
+        self._backend = backend
+        self._new: list[Callable[[], None]] = []
+        self._behind_step: list[Callable[[], None]] = []
+
+    def lend(self, pages: list[int], start: Callable[[], None]) -> Loan:
+        """Lend pages that are held for the purpose. `start` is called once no step uses them."""
+        self.loans.add(loan := Loan(self._backend, pages))
+        self._new.append(start)
+        return loan
+
+    def take_back(self, loan: Loan) -> None:
+        loan.revoke()
+        self.loans.remove(loan)
+        self.pool.release(loan.pages)
+
+    def step_settled(self, another_is_running: bool) -> None:
+        ready, self._behind_step, self._new = self._behind_step, self._new, []
+        if not another_is_running:
+            ready, self._behind_step = ready + self._behind_step, []
+        for start in ready:
+            start()
+
+    def watch(self, futures: Iterable[Future[Any]]) -> None:
+        for future in futures:
+            future.add_done_callback(lambda _: self.wake())

@@ -1,0 +1,48 @@
+"""Pages that the store's threads copy to or from, while steps run."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rorqual.backends.step import Backend
+
+
+class Loan:
+    """The engine can take the pages back at any time, even from a tier that hangs.
+
+    So the store touches them only for the length of one copy, and never during I/O.
+    """
+
+    def __init__(self, backend: Backend, pages: list[int]) -> None:
+        self.pages = pages  # A sequence's, from its beginning.
+        self._backend = backend
+        self._changed = threading.Condition()
+        self._copying = 0
+        self._revoked = False
+
+    def read(self, first: int, end: int) -> list[memoryview] | None:
+        with self._access() as allowed:
+            return self._backend.export_pages(self.pages[first:end]) if allowed else None
+
+    def write(self, first: int, end: int, sections: Sequence[memoryview]) -> bool:
+        with self._access() as allowed:
+            if allowed:
+                self._backend.import_pages(self.pages[first:end], sections)
+            return allowed
+
+    def revoke(self) -> None:
+        with self._changed:
+            self._revoked = True
+            self._changed.wait_for(lambda: not self._copying)
+
+    @contextmanager
+    def _access(self) -> Iterator[bool]:
+        with self._changed:
+            allowed = not self._revoked
+            self._copying += allowed
+        try:
+            yield allowed
+        finally:
+            with self._changed:
+                self._copying -= allowed
+                self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""KV that outlives the process. docs/store.md describes the format and the rules."""

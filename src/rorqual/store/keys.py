@@ -1,0 +1,62 @@
+"""What records are called. Keys depend on content alone, so every process derives the same."""
+
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from blake3 import blake3
+
+from rorqual.request import Scope
+
+FORMAT_VERSION = 1
+KEY_BYTES = 16
+RECORDS = "records/"
+RECORD_NAME = re.compile(r"records/[0-9a-f]{32}/([0-9a-f]{2})/\1[0-9a-f]{30}")
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    """A key for each whole block of a sequence. Each stands for all the tokens up to its end."""
+
+    tenant: bytes
+    keys: Sequence[bytes]
+
+    @classmethod
+    def of(
+        cls, numerics_id: str, scope: Scope, tokens: Sequence[int], block: int, secret: bytes = b""
+    ) -> "Chain":
+        """With a secret, nobody can confirm a guess at a prompt from the names of its records."""
+        key = _digest(
+            b"rorqual kv",
+            struct.pack("<II", FORMAT_VERSION, block),
+            *map(_encode, (numerics_id, scope.tenant, scope.salt)),
+            secret,
+        )
+        data, size, keys = np.asarray(tokens, "<u4").tobytes(), 4 * block, []
+        for end in range(size, len(data) + 1, size):
+            key = blake3(key + data[end - size : end]).digest(KEY_BYTES)
+            keys.append(key)
+        return cls(tenant_id(scope.tenant), keys)
+
+
+def tenant_id(tenant: str) -> bytes:
+    return _digest(b"rorqual tenant", _encode(tenant))
+
+
+def tenant_prefix(tenant: bytes) -> str:
+    return f"{RECORDS}{tenant.hex()}/"
+
+
+def record_name(tenant: bytes, key: bytes) -> str:
+    """A record is named after its first block."""
+    return f"{tenant_prefix(tenant)}{key[:1].hex()}/{key.hex()}"
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _digest(*fields: bytes) -> bytes:
+    return blake3(b"".join(struct.pack("<I", len(f)) + f for f in fields)).digest(KEY_BYTES)

@@ -1,0 +1,215 @@
+"""The stack of tiers, nearest first. All its calls return at once and work on other threads."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Self
+
+from rorqual.errors import StartupError
+from rorqual.options import StoreOptions
+from rorqual.request import Scope
+from rorqual.service import TierStats
+from rorqual.store.catalog import Catalog
+from rorqual.store.faults import Faults
+from rorqual.store.keys import Chain
+from rorqual.store.record import MAX_BLOCKS
+from rorqual.store.shelf import Extent, Shelf, Source
+from rorqual.store.tiers import default_location, open_tier
+from rorqual.store.workers import Workers
+
+RECORD_BYTES = 16 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
+READERS = 4
+_BACKLOG_TOKENS = 1 << 24  # Of the chains that wait for one tier's writer.
+_FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothing.
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """What a model's KV looks like to the store."""
+
+    numerics_id: str
+    block_tokens: int
+    block_bytes: int
+
+    @property
+    def segment(self) -> int:
+        """The most blocks in a record."""
+        return max(1, min(RECORD_BYTES // self.block_bytes, MAX_BLOCKS))
+
+
+@dataclass(eq=False)
+class Lookup:
+    written_before: int
+    done: Future[None] = field(init=False)
+    extents: list[Extent] = field(default_factory=list)  # Grows as each tier answers.
+
+
+@dataclass(eq=False)
+class _Lane:
+    """One tier's threads and counters. A slow tier holds up no other."""
+
+    shelf: Shelf
+    readers: Workers = field(default_factory=lambda: Workers(READERS))
+    writer: Workers = field(default_factory=lambda: Workers(1))
+    backlog: int = 0
+    hit_tokens: int = 0
+
+
+class Store:
+    """With no tiers, it finds and keeps nothing."""
+
+    def __init__(
+        self,
+        shelves: Sequence[Shelf] = (),
+        retention: float = StoreOptions().retention,
+        naming_key: bytes = b"",
+    ) -> None:
+        self._lanes = {shelf: _Lane(shelf) for shelf in shelves}
+        self._retention = retention
+        self._naming_key = naming_key
+        self._finders = Workers(16)
+        self._lock = threading.Lock()
+
+    @classmethod
+    def open(cls, options: StoreOptions) -> Self:
+        locations = (default_location(),) if options.locations is None else options.locations
+        if locations and len(options.sizes) not in (0, 1, len(locations)):
+            raise StartupError(
+                f"give one store-size, or one for each store: not {len(options.sizes)} "
+                f"for {len(locations)}"
+            )
+        tiers = [open_tier(location) for location in locations]
+        if len({tier.location for tier in tiers}) < len(tiers):
+            raise StartupError("the same store is given twice")
+        cipher = None
+        if options.key_file:
+            from rorqual.store.cipher import Cipher  # Slow to import.
+
+            cipher = Cipher.from_file(options.key_file)
+        shelves = []
+        for index, tier in enumerate(tiers):
+            size = options.sizes[index % len(options.sizes)] if options.sizes else None
+            faults = Faults(tier.location)
+            catalog = Catalog(tier, faults, size=size, daily_writes=options.daily_writes)
+            probers = Workers(16) if tier.kind == "s3" else None
+            shelves.append(Shelf(tier, catalog, faults, cipher, probers))
+        return cls(shelves, options.retention, cipher.naming_key if cipher else b"")
+
+    def __len__(self) -> int:
+        return len(self._lanes)
+
+    @property
+    def summary(self) -> str:
+        places = " then ".join(shelf.tier.location for shelf in self._lanes)
+        return f"{'encrypted ' * bool(self._naming_key)}store in {places}" if self else "no store"
+
+    def look_up(
+        self, geometry: Geometry, scope: Scope, tokens: Sequence[int], patience: float
+    ) -> Lookup:
+        """Match on metadata alone. Tiers that take over `patience` seconds are not asked."""
+
+        def find() -> None:
+            chain = self._chain(geometry, scope, tokens)
+            for shelf in self._lanes:
+                covered = lookup.extents[-1].end if lookup.extents else 0
+                if covered < len(chain.keys) and 2 * shelf.pace.latency() <= patience:
+                    found = shelf.find(chain, geometry.segment, covered)
+                    lookup.extents = lookup.extents + [e for e in found if e.end > covered]
+
+        lookup = Lookup(self._written_bytes())
+        lookup.done = self._finders.submit(find)
+        return lookup
+
+    def wrote_since(self, lookup: Lookup) -> bool:
+        return self._written_bytes() > lookup.written_before
+
+    def seconds_to_load(self, extents: Sequence[Extent]) -> float:
+        readers = min(READERS, len(extents))
+        return sum(extent.shelf.pace.seconds_to_read(extent.size) for extent in extents) / readers
+
+    def load(
+        self, extent: Extent, first: int, sink: Callable[[list[memoryview]], bool]
+    ) -> Future[bool]:
+        """True once the extent's blocks from `first` on are read, checked and taken by `sink`."""
+
+        def read() -> bool:
+            sections = extent.shelf.read(extent, first)
+            return sections is not None and sink(sections)
+
+        return self._lanes[extent.shelf].readers.submit(read)
+
+    def count_hit(self, extent: Extent, tokens: int) -> None:
+        self._lanes[extent.shelf].hit_tokens += tokens
+
+    def save(
+        self,
+        geometry: Geometry,
+        scope: Scope,
+        tokens: Sequence[int],
+        source: Source,
+        retention: float | None,
+        reused: int | None,
+    ) -> list[Future[None]]:
+        """Give every tier what it lacks, so a hit in a far tier also fills the near ones."""
+        chain = cache(lambda: self._chain(geometry, scope, tokens))
+        keep_for = self._retention if retention is None else retention
+        weight = len(tokens) + 1024
+
+        def write(lane: _Lane) -> None:
+            try:
+                lane.shelf.save(chain(), geometry.segment, source, keep_for, reused)
+            finally:
+                with self._lock:
+                    lane.backlog -= weight
+
+        futures = []
+        for lane in self._lanes.values() if keep_for > 0 else ():
+            if lane.backlog > _BACKLOG_TOKENS:
+                lane.shelf.faults.report("behind", "too many writes are waiting; dropping new ones")
+                continue
+            with self._lock:
+                lane.backlog += weight
+            futures.append(lane.writer.submit(write, lane))
+        return futures
+
+    def stats(self) -> list[TierStats]:
+        seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.
+        stats = []
+        for shelf, lane in self._lanes.items():
+            seen[kind := shelf.tier.kind] += 1
+            stats.append(
+                TierStats(
+                    name=kind if seen[kind] == 1 else f"{kind}{seen[kind]}",
+                    hit_tokens=lane.hit_tokens,
+                    read_bytes=shelf.pace.read_bytes,
+                    read_seconds=shelf.pace.read_seconds,
+                    written_bytes=shelf.written_bytes,
+                    stored_bytes=shelf.catalog.stored_bytes,
+                    faults=shelf.faults.counts(),
+                )
+            )
+        return stats
+
+    def close(self) -> None:
+        """Finish the writes, for as long as they make progress."""
+        for shelf, lane in self._lanes.items():
+            last, before = lane.writer.submit(lambda: None), None
+            while not last.done() and before != (progress := (lane.backlog, shelf.written_bytes)):
+                before = progress
+                wait([last], _FLUSH_PATIENCE)
+            if not last.done():
+                shelf.faults.report("unavailable", "gave up waiting for the last writes")
+            lane.readers.shutdown()
+            lane.writer.shutdown()
+            shelf.close()
+        self._finders.shutdown()
+
+    def _written_bytes(self) -> int:
+        return sum(shelf.written_bytes for shelf in self._lanes)
+
+    def _chain(self, geometry: Geometry, scope: Scope, tokens: Sequence[int]) -> Chain:
+        numerics_id, block = geometry.numerics_id, geometry.block_tokens
+        return Chain.of(numerics_id, scope, tokens, block, self._naming_key)
