@@ -102,7 +102,7 @@ class Bench:
             gguf = self._gguf(checkpoint)
             results["llama.cpp Q8_0"] = self.peers[0].mean_kl(gguf, sample), gguf.stat().st_size
         for name, (kl, size) in results.items():
-            row: Row = {"Weights": name, "Mean KL": Figure(kl, ".6f")}
+            row: Row = {"Weights": name, "Mean KL": Figure(kl, ".4g")}
             row["MB"] = Figure(size / MB, ".1f")
             if peer := results.get("llama.cpp Q8_0"):
                 row["KL to Q8_0"] = Figure(kl / peer[0], ".2f")
