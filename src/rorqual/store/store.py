@@ -67,6 +67,7 @@ class Store:
         retention: float = StoreOptions().retention,
         naming_key: bytes = b"",
     ) -> None:
+        self.shelves = shelves
         self._lanes = {shelf: _Lane(shelf) for shelf in shelves}
         self._retention = retention
         self._naming_key = naming_key
