@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
+from rorqual.cli.cache import cache
 from rorqual.cli.chat import chat
 from rorqual.cli.config import fill_from_environment_and_file
 from rorqual.cli.serve import serve
@@ -32,6 +33,7 @@ app = App(
 )
 app.command(serve)
 app.command(chat)
+app.command(cache)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -78,6 +78,7 @@ class Catalog:
         self._sync_at = self._collect_at = self._rebuild_at = clock()
         self._scan_at = clock() + FIRST_SCAN_SECONDS
         self._scan: Iterator[None] | None = None
+        self._reconciled = False
 
         self._with_index(self._index.refresh)
         self._wake, self._closing = threading.Event(), threading.Event()
@@ -134,7 +135,8 @@ class Catalog:
                 ]
             )
 
-        self._with_index(renew)
+        if not self._with_index(renew):
+            self._scan_at = min(self._scan_at, now + RETRY_SECONDS)
         self._chain, self._reserved = frozenset(ids), 0
         self._hasten(now, now + retention)
 
@@ -148,13 +150,20 @@ class Catalog:
         while not self._step():
             pass
 
-    def reconcile(self) -> None:
-        """Learn now what the journals and the tier hold. It deletes nothing."""
-        for _ in range(2):  # Again if the index turns out to be damaged.
-            with self._reporting("scanning"):
-                self._settle_forgotten()
-                self._finish(self._reconcile())
-                return
+    def prune(self) -> bool:
+        """Scan and collect now. False if something that should go is still there."""
+        began = self._scan_at = self._sync_at = self._clock()
+        self.maintain()
+        expired = True
+        with suppress(DatabaseError):
+            expired = self._index.next_expiry(math.inf) <= began
+        return self._reconciled and not expired and self.stored_bytes <= self.size
+
+    def flush(self) -> None:
+        """Tell the other hosts now."""
+        with self._reporting("writing a journal"):
+            self._with_index(self._settle_forgotten)
+            self._journal.tell()
 
     def close(self) -> None:
         if not self._closing.is_set():
@@ -196,7 +205,8 @@ class Catalog:
         last = self._index.get(id_of(hit[-1].name)) if hit else None
         uses, gap = (last.uses, max(now - last.used, 0)) if last else (0, 0.0)
         share = sum(entry.size for entry in hit) / sum(entry.size for entry in chain)
-        if uses and share > 0.5:  # A short hit is a common opening, not a caller who came back.
+        # A short hit is a common opening, and one at once is a parallel call: nobody came back.
+        if uses and share > 0.5 and gap >= 1:
             self._gaps.append(gap)
         return Use(share, uses, gap, sum(self._gaps) / max(len(self._gaps), 1))
 
@@ -217,9 +227,7 @@ class Catalog:
                 delay = RETRY_SECONDS
             if not self._closing.is_set():
                 self._wake.wait(max(delay, _PAUSE_SECONDS))
-        with self._reporting("writing a journal"):
-            self._settle_forgotten()
-            self._journal.tell()
+        self.flush()
         self._index.close()
 
     def _step(self) -> float:
@@ -248,11 +256,11 @@ class Catalog:
         return 0
 
     def _sync(self, now: float) -> None:
-        with self._reporting("writing a journal"):
-            self._journal.tell()
+        self.flush()
         with self._reporting("reading the journals"):
             self._finish(self._journal.listen())
-            if self._index.state.scanned is not None:
+            # A fold tells everyone what this index believes, so that must have been checked.
+            if self._reconciled and self._index.state.scanned is not None:
                 with self._collecting:
                     self._finish(self._collector.fold_journals())
         self._collect_at = now
@@ -285,17 +293,15 @@ class Catalog:
             self._collecting.release()
 
     def _scan_and_sweep(self) -> Iterator[None]:
-        yield from self._reconcile()
-        self._collect_at = self._rebuild_at = now = self._clock()
-        self._scan_at = now + SCAN_SECONDS
-        yield from sweep(self._tier, self._faults, now)
-
-    def _reconcile(self) -> Iterator[None]:
         rebuilding, known = self._index.refresh().scanned is None, self._index.learned
         yield from self._journal.listen()
         yield from scan(self._tier, self._index, self._faults, self._clock())
         if rebuilding and self._index.learned > known:  # That a new store has none is no fault.
             self._faults.report("index", f"rebuilt, with {self.stored_records} records")
+        self._reconciled = True
+        self._collect_at = self._rebuild_at = now = self._clock()
+        self._scan_at = now + SCAN_SECONDS
+        yield from sweep(self._tier, self._faults, now)
 
     def _finish(self, steps: Iterator[None]) -> None:
         for _ in steps:
@@ -313,12 +319,13 @@ class Catalog:
             self._index.remove(deletions)
             self._sync_at = min(self._sync_at, self._clock() + BUSY_SYNC_SECONDS)
 
-    def _with_index(self, action: Callable[[], object]) -> None:
+    def _with_index(self, action: Callable[[], object]) -> bool:
         """After a fault there is a new index to try."""
         for _ in range(2):
             with suppress(DatabaseError):
                 action()
-                return
+                return True
+        return False
 
     def _count_faults(self) -> int:
         return sum(self._faults.counts().values())

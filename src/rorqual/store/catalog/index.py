@@ -20,7 +20,7 @@ _SCHEMA = (
     "CREATE INDEX by_expiry ON records (expires, depth DESC)",
     "CREATE INDEX untold ON records (id) WHERE untold > 0",
     "CREATE TABLE untold_deletions (id BLOB PRIMARY KEY, at REAL) WITHOUT ROWID",
-    "CREATE TABLE journals (name TEXT PRIMARY KEY) WITHOUT ROWID",
+    "CREATE TABLE journals (name TEXT PRIMARY KEY, folded INT DEFAULT 0) WITHOUT ROWID",
     "CREATE TABLE state (owner BLOB, records INT, bytes INT, scanned REAL, day INT, written INT)",
     "INSERT INTO state VALUES (randomblob(16), 0, 0, NULL, 0, 0)",
     """CREATE TRIGGER added AFTER INSERT ON records BEGIN
@@ -150,19 +150,25 @@ class Index:
             update = "UPDATE records SET untold = 0 WHERE id = ? AND untold = ?"
             db.executemany(update, [(row.id, changes) for row, changes in rows.items()])
             db.executemany("DELETE FROM untold_deletions WHERE id = ? AND at = ?", deletions)
-            db.execute("REPLACE INTO journals VALUES (?)", (journal,))
+            db.execute("REPLACE INTO journals (name) VALUES (?)", (journal,))
 
     def ingest(self, journal: str, rows: Sequence[Row], deletions: Sequence[Deletion]) -> None:
         with self._transaction() as db:
-            if not db.execute("INSERT OR IGNORE INTO journals VALUES (?)", (journal,)).rowcount:
+            insert = "INSERT OR IGNORE INTO journals (name) VALUES (?)"
+            if not db.execute(insert, (journal,)).rowcount:
                 return  # Read twice, it would bring back what later ones deleted.
             # One that was used after its deletion has been written again.
             db.executemany("DELETE FROM records WHERE id = ? AND used <= ?", deletions)
             self.learned += db.executemany(_MERGE, [(*row, 0) for row in rows]).rowcount
 
-    def journals(self) -> set[str]:
+    def journals(self) -> dict[str, bool]:
+        """Those that were read or written here, and whether each has been folded."""
         with self._transaction(write=False) as db:
-            return {name for (name,) in db.execute("SELECT name FROM journals")}
+            return dict(db.execute("SELECT name, folded FROM journals"))
+
+    def mark_folded(self, journal: str) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE journals SET folded = 1 WHERE name = ?", (journal,))
 
     def drop_journals(self, names: set[str]) -> None:
         with self._transaction() as db:

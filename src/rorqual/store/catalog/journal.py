@@ -49,7 +49,7 @@ class Journal:
                 break
 
     def listen(self) -> Iterator[None]:
-        known = self._index.journals()
+        known = set(self._index.journals())
         present = {each.name for each in self._tier.list(JOURNALS) if _NAME.fullmatch(each.name)}
         if folded := known - present:
             self._index.drop_journals(folded)
@@ -65,7 +65,8 @@ class Journal:
     def foldable(self) -> list[str]:
         """The settled journals, once they are many or old."""
         now = self._clock()
-        settled = sorted(n for n in self._index.journals() if _time_of(n) < now - SETTLE_SECONDS)
+        unfolded = (name for name, folded in self._index.journals().items() if not folded)
+        settled = sorted(name for name in unfolded if _time_of(name) < now - SETTLE_SECONDS)
         # A fold writes the whole index, so a large one is folded less often.
         many = len(settled) >= FOLD_AT + 2 * self._index.state.records // _ENTRIES
         return settled if many or (settled and _time_of(settled[0]) < now - _DAY) else []
@@ -85,6 +86,7 @@ class Journal:
                     self._tier.delete(name)
             except OSError as error:
                 self._faults.report("undeletable", f"{name} is skipped: {error}")
+            self._index.mark_folded(name)  # One that stays must not cause fold after fold.
             yield
 
     def _write(self, rows: Sequence[Row], deletions: Sequence[Deletion]) -> str:

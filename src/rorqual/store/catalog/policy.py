@@ -4,6 +4,7 @@ A policy gives a chain that was just used a head start, in seconds. The record w
 head start is earliest goes first.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,4 +26,5 @@ def least_recently_used(use: Use) -> float:
 
 
 def likeliest_reused(use: Use) -> float:
-    return use.usual_gap * use.hit_share
+    """Callers who have come back tend to come back again, at about their own pace."""
+    return math.sqrt(use.hit_share) * (use.usual_gap + min(use.gap, 2 * use.usual_gap))
