@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast, overloa
 from rorqual.api.chat import History
 from rorqual.api.parsing import convert
 from rorqual.errors import EngineError, RequestError
-from rorqual.loading import open_pipeline
+from rorqual.loading import Place, Size, open_pipeline, read_store_options
 from rorqual.loop_thread import LoopThread
 from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, WeightFormat
 from rorqual.prompt.conversation import Conversation
@@ -80,7 +80,12 @@ class LLM:
         kv: KvFormat = "f16",
         memory: int | str | None = None,
         max_context: int | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
+        chat_template: Place | None = None,
+        store: Place | Sequence[Place] | None = None,
+        store_size: Size | Sequence[Size] | None = None,
+        retention: str | None = None,
+        store_writes: Size | None = None,
+        store_key: Place | None = None,
     ) -> None:
         options = EngineOptions(
             backend=backend,
@@ -93,8 +98,11 @@ class LLM:
             max_queue=sys.maxsize,  # A long list of prompts waits its turn.
         )
         template = None if chat_template is None else Path(chat_template)
+        storing = read_store_options(store, store_size, retention, store_writes, store_key)
         with ExitStack() as stack:
-            self._pipeline = stack.enter_context(open_pipeline(os.fspath(model), options, template))
+            self._pipeline = stack.enter_context(
+                open_pipeline(os.fspath(model), options, template, storing)
+            )
             self._loop = stack.enter_context(closing(LoopThread()))
             self._close = weakref.finalize(self, stack.pop_all().close)
 

@@ -1,16 +1,22 @@
 """From a model's name to a running pipeline. The commands and `LLM` both start here."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from rorqual.engine import Engine
+from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import EngineOptions, StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.pipeline import Pipeline
+from rorqual.sizes import parse_duration, parse_size
 from rorqual.store.store import Store
+
+Place = str | os.PathLike[str]
+Size = int | str
 
 
 @contextmanager
@@ -34,3 +40,41 @@ def open_pipeline(
         raise
     with closing(engine):
         yield Pipeline(checkpoint.name, codec, engine)
+
+
+def read_store_options(
+    store: Place | Sequence[Place] | None = None,
+    store_size: Size | Sequence[Size] | None = None,
+    retention: str | None = None,
+    store_writes: Size | None = None,
+    store_key: Place | None = None,
+) -> StoreOptions:
+    """The store's options, from the way that users spell them."""
+    places = [store] if isinstance(store, str | os.PathLike) else store
+    if places is not None and not (
+        isinstance(places, Sequence) and all(isinstance(p, str | os.PathLike) for p in places)
+    ):
+        raise StartupError(f'store must be a folder, an s3:// URL, a list or "none", not {store!r}')
+    if places and "none" in places:
+        if len(places) > 1:
+            raise StartupError("store is none, so it cannot name other places too")
+        places = []
+    sizes = [store_size] if isinstance(store_size, int | float | str) else store_size or ()
+    return StoreOptions(
+        locations=None if places is None else tuple(map(os.fspath, places)),
+        sizes=tuple(_positive_size("store-size", size) for size in sizes),
+        retention=(
+            StoreOptions().retention
+            if retention is None
+            else parse_duration("retention", str(retention))
+        ),
+        daily_writes=None if store_writes is None else _positive_size("store-writes", store_writes),
+        key_file=None if store_key is None else Path(store_key),
+    )
+
+
+def _positive_size(option: str, given: Size | float) -> int:
+    # Many programs read 0 as "no limit". Here it would empty the store.
+    if not (size := parse_size(option, str(given))):
+        raise StartupError(f"{option} must be above 0; to go without a store, set store to none")
+    return size

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from rorqual.cli.options import ChatOptions, ConfigFile, ModelOptions
+from rorqual.cli.options import ChatOptions, ConfigFile, ModelOptions, StoreFlags
 from rorqual.errors import RorqualError, StartupError
 
 Messages = list[dict[str, str]]
@@ -19,6 +19,7 @@ def chat(
     *,
     talk: ChatOptions = ChatOptions(),  # noqa: B008 (it is frozen)
     options: ModelOptions = ModelOptions(),  # noqa: B008
+    storing: StoreFlags = StoreFlags(),  # noqa: B008
     config: ConfigFile = None,
 ) -> None:
     """Chat in the terminal, with a model or a running server. Each line of input is a turn.
@@ -41,7 +42,8 @@ def chat(
         elif model and not talk.url:
             from rorqual.llm import LLM
 
-            answer = partial(stack.enter_context(LLM(model, **asdict(options))).stream, **settings)
+            llm = stack.enter_context(LLM(model, **asdict(options), **asdict(storing)))
+            answer = partial(llm.stream, **settings)
         else:
             raise StartupError("chat takes either a MODEL or the --url of a server")
         _converse(answer, [{"role": "system", "content": talk.system}] if talk.system else [])

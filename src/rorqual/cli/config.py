@@ -7,14 +7,16 @@ from pathlib import Path
 
 from cyclopts import App, ArgumentCollection, Token
 
-from rorqual.cli.options import ChatOptions, ModelOptions, ServerOptions
+from rorqual.cli.options import ChatOptions, ModelOptions, Repeatable, ServerOptions, StoreFlags
 from rorqual.errors import StartupError
 
 # One file may serve every command, so a key is unknown only if no command has it.
-_KEYS = {"model"} | {
-    field.name for group in (ModelOptions, ServerOptions, ChatOptions) for field in fields(group)
-}
+_GROUPS = (ModelOptions, StoreFlags, ServerOptions, ChatOptions)
+_KEYS = {"model"} | {field.name for group in _GROUPS for field in fields(group)}
+_LISTS = {field.name for group in _GROUPS for field in fields(group) if field.type == Repeatable}
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.
+
+Settings = dict[str, tuple[str, list[str]]]  # By option: how it was spelled, and its values.
 
 
 def fill_from_environment_and_file(
@@ -22,31 +24,43 @@ def fill_from_environment_and_file(
 ) -> None:
     options = {each.name.lstrip("-").lower().replace("-", "_"): each for each in arguments}
 
-    def fill(values: dict[str, tuple[str, str]], source: str) -> None:
+    def fill(settings: Settings, source: str) -> None:
         given = {name for name, option in options.items() if option.tokens}
-        for name, (spelling, value) in values.items():
+        for name, (spelling, values) in settings.items():
             if name in options and given.isdisjoint((name, _RIVALS.get(name))):
-                options[name].append(Token(keyword=spelling, value=value, source=source))
+                for value in values:
+                    options[name].append(Token(keyword=spelling, value=value, source=source))
 
-    variables = {name: f"RORQUAL_{name.upper()}" for name in options}
-    fill({name: (v, os.environ[v]) for name, v in variables.items() if os.environ.get(v)}, "env")
+    fill(_from_environment(), "env")
     if "config" in options and options["config"].tokens:
         path = options["config"].tokens[0].value
-        fill(_read(Path(path)), path)
+        fill(_from_file(Path(path)), path)
 
 
-def _read(path: Path) -> dict[str, tuple[str, str]]:
+def _from_environment() -> Settings:
+    settings = {}
+    # Only shared options: a forgotten variable must not pick, say, the tenant to purge.
+    for name in _KEYS | {"config"}:
+        if text := os.environ.get(variable := f"RORQUAL_{name.upper()}"):
+            values = [part.strip() for part in text.split(",")] if name in _LISTS else [text]
+            settings[name] = (variable, values)
+    return settings
+
+
+def _from_file(path: Path) -> Settings:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
-    values = {}
+    settings = {}
     for key, value in table.items():
         if (name := key.replace("-", "_")) not in _KEYS:
             raise StartupError(f"{path}: there is no option {key!r}")
-        if type(value) not in (str, int, float):
-            raise StartupError(f"{path}: {key} must be a string or a number")
-        values[name] = (key, str(value))
-    return values
+        values = value if name in _LISTS and type(value) is list and value else [value]
+        if not all(type(each) in (str, int, float) for each in values):
+            several = ", or a list of one or more" * (name in _LISTS)
+            raise StartupError(f"{path}: {key} must be a string or a number{several}")
+        settings[name] = (key, [str(each) for each in values])
+    return settings

@@ -12,6 +12,7 @@ from rorqual.sizes import parse_size
 _ENGINE = EngineOptions()
 
 ConfigFile = Annotated[Path | None, Parameter(help="A TOML file of options.")]
+Repeatable = Annotated[list[str] | None, Parameter(consume_multiple=False)]
 
 
 @Parameter(name="*", group=Group("Model", sort_key=2))
@@ -45,6 +46,22 @@ class ModelOptions:
             max_context=self.max_context,
             max_queue=max_queue,
         )
+
+
+@Parameter(name="*", group=Group("Store", sort_key=3))
+@dataclass(frozen=True, kw_only=True)
+class StoreFlags:
+    store: Repeatable = None
+    """Where KV outlives the process: a folder, s3://BUCKET/PREFIX or none. Repeat it for several,
+    nearest first. By default, the user's cache folder."""
+    store_size: Repeatable = None
+    """Such as 20G: one for all stores, or one for each."""
+    retention: str = "3d"
+    """How long unused KV is kept, such as 90s, 30m, 12h or 3d."""
+    store_writes: str | None = None
+    """Most bytes written to each store in a day, such as 200G. By default, no limit."""
+    store_key: Path | None = None
+    """A file of 32 or more secret bytes, with which records are encrypted."""
 
 
 @Parameter(name="*", group=Group("Server", sort_key=1))

@@ -2,8 +2,9 @@
 
 import gc
 import logging
+from dataclasses import asdict
 
-from rorqual.cli.options import ConfigFile, ModelOptions, ServerOptions
+from rorqual.cli.options import ConfigFile, ModelOptions, ServerOptions, StoreFlags
 
 
 def serve(
@@ -12,6 +13,7 @@ def serve(
     *,
     server: ServerOptions = ServerOptions(),  # noqa: B008 (it is frozen)
     options: ModelOptions = ModelOptions(),  # noqa: B008
+    storing: StoreFlags = StoreFlags(),  # noqa: B008
     config: ConfigFile = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible API.
@@ -28,11 +30,16 @@ def serve(
 
     from rorqual.api.app import create_app
     from rorqual.api.server import Server
-    from rorqual.loading import open_pipeline
+    from rorqual.loading import open_pipeline, read_store_options
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rorqual").setLevel(logging.INFO)
-    with listener.socket, open_pipeline(model, engine_options, options.chat_template) as pipeline:
+    with (
+        listener.socket,
+        open_pipeline(
+            model, engine_options, options.chat_template, read_store_options(**asdict(storing))
+        ) as pipeline,
+    ):
 
         def announce() -> None:
             gc.freeze()  # Full collections pause every stream; spare them what start-up made.
