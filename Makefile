@@ -7,19 +7,20 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
-EXTRAS := test,lint,bench
+EXTRAS := s3,test,lint,bench
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 # Folders are listed too, so that a deleted file counts as a change.
 CORE := CMakeLists.txt $(shell find csrc)
 PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
 	--disable-pip-version-check --constraint constraints.txt
+SEAWEEDFS := seaweedfs=4.18
 
 .PHONY: serve test lint bench install pins
 
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
 
-test: install
+test: install $(VENV)/seaweedfs
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: install
@@ -66,3 +67,9 @@ $(VENV)/.extras: $(VENV)/.tools pyproject.toml | $(VENV)/.base
 	@echo "Installing the tools for tests, checks and benchmarks" >&2
 	@$(PIP) --no-build-isolation --editable '.[$(EXTRAS)]'
 	@touch $@
+
+# The S3 service for the store's tests. Without it they skip, except in CI.
+$(VENV)/seaweedfs: | $(VENV)/.tools
+	@micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels \
+		--channel conda-forge $(SEAWEEDFS) || { rm -rf $@; \
+		echo "Could not install SeaweedFS, which needs micromamba on the PATH." >&2; }

@@ -1,9 +1,11 @@
 import os
+import uuid
 
 import hypothesis
 import pytest
 
 from tests.checkpoints import write_tiny
+from tests.seaweedfs import environment, running_seaweedfs
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -19,10 +21,10 @@ hypothesis.settings.load_profile("repeatable")
 
 @pytest.fixture(scope="session", autouse=True)
 def rorqual_cache(tmp_path_factory):
-    """Keep the user's own cache and options out of the tests."""
+    """Keep the user's own cache, options and credentials out of the tests."""
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("RORQUAL_")]:
+        for name in [name for name in os.environ if name.startswith(("RORQUAL_", "AWS_"))]:
             patch.delenv(name)
         patch.setenv("RORQUAL_CACHE", str(folder))
         yield folder
@@ -36,3 +38,17 @@ def tiny_dense(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_moe(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("moe"), "granitemoe")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with running_seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URL of an empty prefix, with the environment set up to reach it."""
+    for name, value in environment(s3_endpoint).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://store/{uuid.uuid4().hex}"

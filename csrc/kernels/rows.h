@@ -16,9 +16,10 @@ void quantize(const float* x, int length, ActivationBlock* out) {
     const I32 low_steps = round_to_int(low * inverse), high_steps = round_to_int(high * inverse);
     store(out->values, low_steps);
     store(out->values + kLanes, high_steps);
-    out->scale = peak / 127.0f;
-    const float sum = reduce_sum(clamp(to_float(low_steps + high_steps), 256.0f));
-    out->offset = -128 * static_cast<int32_t>(sum);
+    // x - x is NaN unless x is finite. Such a block has no exact product, so it poisons its row.
+    const float sum = reduce_sum(to_float(low_steps + high_steps) + (low - low) + (high - high));
+    out->scale = sum == sum ? peak / 127.0f : sum;
+    out->offset = sum == sum ? -128 * static_cast<int32_t>(sum) : 0;
   }
 }
 

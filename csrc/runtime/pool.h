@@ -36,7 +36,7 @@ class Job {
 
   // The unclaimed part of one thread's share of a phase. The owner takes tasks from the front,
   // which keeps its reads sequential; others steal from the back.
-  struct Range {
+  struct alignas(8) Range {
     int32_t begin, end;
   };
 

@@ -1,6 +1,7 @@
 // Every kernel of every instruction set against the portable one. Arrays have their exact sizes,
 // so that AddressSanitizer sees any overrun.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "tests/check.h"
@@ -151,6 +152,9 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
     Floats out(length);
     std::vector<Half> narrow(length);
     trace.add(quantize(k, x));
+    Floats poisoned = x;
+    poisoned[width - 1] = width % 2 ? NAN : INFINITY;
+    trace.add(Floats{float(std::isnan(quantize(k, poisoned).back().scale))});
     k.narrow(x.data(), length, narrow.data());
     trace.add(narrow);
     k.rms_norm(x.data(), y.data(), length, width, 1e-5f, out.data());

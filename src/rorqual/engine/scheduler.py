@@ -120,6 +120,7 @@ class Scheduler:
         self._due.pop(sequence, None)
 
     def _admit(self, step: Step) -> None:
+        promised = 0  # Pages for those that the tiers delay, which keep their turn.
         for sequence in self.waiting.copy():
             if len(self.running) == self._limits.step_reads:
                 return
@@ -129,11 +130,13 @@ class Scheduler:
             if self._starts_following(sequence, hit.length):
                 continue
             # With a page to spare for each running sequence, it is not preempted straight away.
-            needed = self._missing(sequence, hit.shared) + len(self.running)
-            if needed > self.pool.available(sparing=hit.shared):
+            needed = self._missing(sequence, hit.shared)
+            if needed + promised + len(self.running) > self.pool.available(sparing=hit.shared):
                 self._tiers.frees_pages_soon()
                 return
-            if not self._tiers.delays(sequence, hit):
+            if self._tiers.delays(sequence, hit):
+                promised += needed
+            else:
                 self._start(sequence, hit, step)
 
     def _start(self, sequence: Sequence, hit: Match, step: Step) -> None:

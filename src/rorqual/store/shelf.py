@@ -105,6 +105,8 @@ class Shelf:
         extents: list[Extent] = []
         try:
             extents = self._find(chain, segment, 0)
+            if extents and extents[-1].end < len(chain.keys):
+                self._note(extents, retention, None)  # Or making room could take this very start.
             while (first := extents[-1].end if extents else 0) < len(chain.keys):
                 end = min((first // segment + 1) * segment, len(chain.keys))
                 # Beyond a gap that is now filled, the rest may still be there.
@@ -115,13 +117,15 @@ class Shelf:
         except OSError as error:
             self.faults.report_error("writing a record", error)
         if extents:
-            entries = [Entry(extent.name, extent.size, extent.first) for extent in extents]
-            self.catalog.note(entries, retention, reused)
+            self._note(extents, retention, reused)
 
     def close(self) -> None:
         if self._probers:
             self._probers.shutdown(wait=False)
         self.catalog.close()
+
+    def _note(self, extents: list[Extent], retention: float, reused: int | None) -> None:
+        self.catalog.note([Entry(e.name, e.size, e.first) for e in extents], retention, reused)
 
     def _find(self, chain: Chain, segment: int, start: int) -> list[Extent]:
         extents = self._walk(chain, segment, start)

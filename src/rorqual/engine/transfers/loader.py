@@ -31,11 +31,15 @@ class _Load:
         self._tokens = sequence.tokens[: extents[-1].end * dock.pool.page_tokens]
         self._reads: list[Future[bool]] = []
         self._deadline = float("inf")
-        self.gained = 0  # Tokens, once it has ended.
+        self.reached = hit.length  # Tokens in memory, once it has ended.
         self.failed = False
         dock.pool.hold(hit.shared)
         fresh = [dock.pool.allocate() for _ in range(len(hit.shared), extents[-1].end)]
         self._loan = dock.lend(hit.shared + fresh, self._start)
+
+    @property
+    def gained(self) -> int:
+        return self.reached - self._hit.length
 
     def brings(self, sequence: Sequence, block: int) -> bool:
         end = (block + 1) * self._dock.pool.page_tokens
@@ -45,14 +49,13 @@ class _Load:
         done = bool(self._reads) and all(read.done() for read in self._reads)
         if not done and time.monotonic() < self._deadline:
             return False
-        pool, reached = self._dock.pool, self._hit.length
+        pool = self._dock.pool
         landed = self._extents[: len(list(takewhile(_succeeded, self._reads)))]
         for extent in landed:
             end = extent.end * pool.page_tokens
-            pool.publish(self._scope, self._loan.pages, self._tokens, reached, end)
-            self._dock.store.count_hit(extent, end - reached)
-            reached = end
-        self.gained = reached - self._hit.length
+            pool.publish(self._scope, self._loan.pages, self._tokens, self.reached, end)
+            self._dock.store.count_hit(extent, end - self.reached)
+            self.reached = end
         self.failed = done and len(landed) < len(self._extents)
         if not done:
             self._extents[-1].shelf.faults.report("slow", "a load took longer than computing would")
@@ -111,7 +114,7 @@ class Loader:
         if any(load.brings(sequence, len(hit.shared)) for load in self._loads):
             return True
         search = self._searches.get(sequence)
-        if search is None or self._should_repeat(search):
+        if search is None or self._should_repeat(search, hit):
             search = self._search(sequence)
         if search.load:
             return False
@@ -126,9 +129,12 @@ class Loader:
             self._loads.append(search.load)
         return bool(extents)
 
-    def _should_repeat(self, search: _Search) -> bool:
-        if search.load:  # Another tier may have a sound copy of a damaged record.
-            return search.load.failed and search.tries <= len(self._dock.store)
+    def _should_repeat(self, search: _Search, hit: Match) -> bool:
+        if load := search.load:
+            # Another tier may have a sound copy of a damaged record, and running sequences may
+            # have taken what was loaded.
+            lost = load.failed or hit.length < load.reached
+            return lost and search.tries <= len(self._dock.store)
         return search.deadline is None and self._dock.store.wrote_since(search.lookup)
 
     def _search(self, sequence: Sequence) -> _Search:

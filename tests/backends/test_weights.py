@@ -1,0 +1,121 @@
+"""The packed-weight cache, and the numerics id."""
+
+import json
+import os
+import shutil
+
+import pytest
+from blake3 import blake3
+
+from rorqual import host
+from rorqual.backends.cpu import KERNEL_VERSION, _native
+from rorqual.backends.cpu.packing import Packing
+from rorqual.errors import StartupError
+from rorqual.request import Sampling
+from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M, write_tiny
+from tests.driving import alone, open_backend, request_for
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RORQUAL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "weights"
+
+
+def behaviour(folder, **options):
+    with open_backend(folder, **options) as backend:
+        return backend.numerics_id, alone(backend, request_for([3, 4, 5], 3)).tokens
+
+
+def test_a_second_start_packs_nothing(tiny_moe, cache, monkeypatch):
+    first = behaviour(tiny_moe)
+    monkeypatch.delattr(Packing, "pack")
+    assert behaviour(tiny_moe) == first
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:-9], lambda b: b[:999] + bytes([b[999] ^ 1]) + b[1000:]],
+    ids=["empty", "truncated", "one bit"],
+)
+def test_a_damaged_cache_is_made_again(tiny_dense, cache, damage):
+    first = behaviour(tiny_dense)
+    [file] = cache.iterdir()
+    sound = file.read_bytes()
+    file.unlink()
+    file.write_bytes(damage(sound))
+    assert behaviour(tiny_dense) == first
+    assert file.read_bytes() == sound
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tiny_dense, cache, caplog):
+    first = behaviour(tiny_dense)
+    shutil.rmtree(cache)
+    cache.write_text("in the way")
+    assert behaviour(tiny_dense) == first
+    assert "cannot cache the packed weights" in caplog.text
+
+
+def test_other_weights_under_the_same_name_and_date_are_noticed(tmp_path, cache):
+    folder = write_tiny(tmp_path / "model")
+    file = folder / "model.safetensors"
+    status, first = file.stat(), behaviour(folder)
+    write_tiny(folder, seed=1)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    second = behaviour(folder)
+    assert len(list(cache.iterdir())) == 1
+    shutil.rmtree(cache)
+    assert second == behaviour(folder)
+    assert second[0] != first[0]
+
+
+@pytest.mark.parametrize("isa", _native.available_isas()[1:])
+def test_every_instruction_set_packs_the_same_bytes(tiny_moe, cache, isa):
+    best = behaviour(tiny_moe)
+    shutil.rmtree(cache)
+    assert behaviour(tiny_moe, isa=isa) == best
+
+
+def test_the_numerics_id_follows_what_changes_bits(tiny_moe, tmp_path):
+    def variant(**changes):
+        folder = shutil.copytree(tiny_moe, tmp_path / f"copy{len(list(tmp_path.iterdir()))}")
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        return behaviour(folder)[0]
+
+    ids = [
+        behaviour(tiny_moe)[0],
+        behaviour(tiny_moe, weights="stored")[0],
+        variant(rms_norm_eps=0.01),
+        variant(num_experts_per_tok=2),
+        variant(logits_scaling=2.0),
+        variant(rope_parameters={"rope_type": "default", "rope_theta": 500.0}),
+    ]
+    assert len(set(ids)) == len(ids)
+    assert variant(initializer_range=0.5) == behaviour(tiny_moe, memory=10**6)[0] == ids[0]
+
+
+def test_too_little_memory_is_refused_before_packing(tiny_dense, cache, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 200 << 20)
+    with pytest.raises(StartupError, match="too little memory: 200M is available"):
+        behaviour(tiny_dense)
+    assert not cache.exists()
+
+
+# Machines share cached KV on the strength of the numerics id. If a change moves these digests on
+# purpose, raise KERNEL_VERSION and replace the table.
+PINNED = {
+    (1, SMOLLM2_135M, "q8"): "3faec58f06fef412",
+    (1, SMOLLM2_135M, "stored"): "6a228c6b9b40707c",
+    (1, GRANITE_MOE, "q8"): "235885f29b1604a1",
+}
+
+
+@pytest.mark.parametrize(("model", "weights"), [key[1:] for key in PINNED])
+def test_bits_are_those_pinned_for_the_kernel_version(model, weights):
+    request = request_for([i * i % 9973 for i in range(260)], 4, Sampling(seed=1, top_p=0.9))
+    with open_backend(model, weights=weights) as backend:
+        digest = blake3(backend.numerics_id.encode())
+        for token in alone(backend, request).tokens:
+            digest.update(token.logits + repr(token).encode())
+    assert digest.hexdigest(8) == PINNED[KERNEL_VERSION, model, weights]

@@ -1,0 +1,81 @@
+"""A real S3 service for the tests, on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+KEY, SECRET = "test-key", "test-secret"
+_INSTALLED = Path(sys.prefix) / "seaweedfs" / "bin"  # By `make test`.
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def environment(endpoint):
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": "us-east-1",
+    }
+
+
+@contextmanager
+def running_seaweedfs(folder):
+    """Gives the endpoint, which has a bucket named "store"."""
+    weed = shutil.which("weed", path=f"{_INSTALLED}{os.pathsep}{os.environ['PATH']}")
+    if not weed:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("SeaweedFS is absent: `make test` installs it where micromamba is on the PATH")
+    credentials = [{"accessKey": KEY, "secretKey": SECRET}]
+    identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{s}.port{g}" for s in ("master", "volume", "filer", "s3") for g in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = [
+        *(weed, "server", "-s3", "-dir=.", "-s3.config=s3.json", "-master.telemetry=false"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.peers=none"),
+        *(
+            "-filer.localSocket=filer.sock",
+            "-s3.localSocket=s3.sock",
+            "-volume.minFreeSpace=100MiB",
+        ),
+        *("-master.volumeSizeLimitMB=256", "-volume.max=64"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
+    ):
+        try:
+            _wait_for_bucket(process, ports, folder)
+            yield f"http://127.0.0.1:{ports['s3.port']}"
+        finally:
+            process.kill()
+
+
+def _wait_for_bucket(process, ports, folder):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    url = f"http://127.0.0.1:{ports['filer.port']}/buckets/store/ready"
+    deadline = time.monotonic() + 120
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            direct.open(urllib.request.Request(url, b"ready", method="PUT"), timeout=30).close()
+            return socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
+        except OSError:
+            time.sleep(0.2)
+    pytest.fail(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-2000:]}")

@@ -1,0 +1,86 @@
+import os
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rorqual.errors import StartupError
+from rorqual.store.tiers import open_tier
+from rorqual.store.tiers.memory import MemoryTier
+from tests.seaweedfs import environment, free_ports
+
+
+@pytest.fixture(params=["memory", "directory", "s3"])
+def tier(request, tmp_path):
+    if request.param == "memory":
+        return MemoryTier()
+    return open_tier(request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path))
+
+
+def test_objects_are_put_read_and_deleted(tier):
+    assert tier.get("a/b") is tier.get("a/b", 2) is None
+    assert tier.put("a/b", [b"one", memoryview(b"two")])
+    assert not tier.put("a/b", [b"other"])
+    assert [tier.get("a/b", limit) for limit in (None, 2, 99)] == [b"onetwo", b"on", b"onetwo"]
+    tier.delete("a/b")
+    tier.delete("a/b")
+    assert tier.get("a/b") is None
+
+
+def test_an_empty_object_is_not_a_missing_one(tier):
+    tier.put("empty", [])
+    assert tier.get("empty") == tier.get("empty", 9) == b""
+
+
+def test_listing(tier):
+    for name in ("a/1", "a/b/22", "ab/3"):
+        tier.put(name, [name.encode()])
+    listed = sorted(tier.list("a/"))
+    assert [found[:2] for found in listed] == [("a/1", 3), ("a/b/22", 6)]
+    assert listed[0].modified == pytest.approx(time.time(), abs=600)
+    assert not list(tier.list("none/"))
+
+
+def test_one_of_several_writers_wins(tier):
+    with ThreadPoolExecutor(8) as writers:
+        won = list(writers.map(lambda i: tier.put("a/b", [bytes([i]) * 100_000]), range(8)))
+    assert sum(won) == 1
+    assert tier.get("a/b") == bytes([won.index(True)]) * 100_000
+
+
+def test_files_are_private_whatever_the_umask(tmp_path):
+    before = os.umask(0)
+    try:
+        open_tier(str(tmp_path / "new" / "store")).put("a/b/c", [b"secret"])
+    finally:
+        os.umask(before)
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+    assert modes == {0o700, 0o600}
+
+
+def test_s3_failures_are_os_errors(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(PermissionError):
+        open_tier(bucket).put("a", [b"x"])
+    for name, value in environment(f"http://127.0.0.1:{free_ports(1)[0]}").items():
+        monkeypatch.setenv(name, value)
+    tier = open_tier(bucket)
+    for call in (lambda: tier.get("a", 9), lambda: tier.delete("a"), lambda: list(tier.list("a/"))):
+        with pytest.raises(OSError, match="S3"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("s3://kv/prefix", "needs credentials"),
+        ("s3://", "s3://BUCKET"),
+        ("s3://key:secret@kv", "given as s3://BUCKET or s3://BUCKET/PREFIX$"),
+        ("gs://kv", "must be a folder"),
+        ("", "must be a folder"),
+    ],
+)
+def test_a_bad_location_is_refused(location, message):
+    with pytest.raises(StartupError, match=message):
+        open_tier(location)
