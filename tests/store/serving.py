@@ -1,4 +1,4 @@
-"""A tiny model served over a store, one start at a time. Every reply is checked against a cold one."""
+"""A tiny model over a store, one start at a time. Each reply is checked against a cold one."""
 
 from contextlib import contextmanager
 from pathlib import Path

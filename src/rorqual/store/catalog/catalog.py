@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,7 +69,7 @@ class Catalog:
         self._forgotten: deque[Deletion] = deque()
 
         # The writer's.
-        self._chain: frozenset[bytes] = frozenset()  # The last that was noted.
+        self._chain: frozenset[bytes] = frozenset()  # The one that is being extended.
         self._reserved = self._faults_seen = 0
         self._gaps: deque[float] = deque(maxlen=_GAPS_REMEMBERED)
 
@@ -94,15 +93,17 @@ class Catalog:
     def stored_records(self) -> int:
         return self._index.state.records
 
-    @cached_property
+    @property
     def size(self) -> int:
         """The cap. The default asks the device, which the constructor must not wait for."""
-        return limits.default_size(self._tier) if self._size is None else self._size
+        if self._size is None:
+            self._size = limits.default_size(self._tier)
+        return self._size
 
     def reserve(self, size: int) -> bool:
         """Whether a record of this size may be written now. If so, it counts as written.
 
-        Making room spares the chain that was noted last, so note a chain before extending it.
+        Note a chain as running before extending it, and making room will spare it.
         """
         # The writing of a chain ends with a note or a fault.
         if self._faults_seen != self._count_faults():
@@ -126,8 +127,6 @@ class Catalog:
             rank, uses = now, int(reused is not None)
             if chain and reused is not None:
                 rank += self._policy(self._observe(chain, reused, now))
-            # One rank and expiry for the chain, and neither ever falls: so no record is below its
-            # descendants, whose every use was its use too.
             self._index.renew(
                 [
                     Row(record, entry.size, entry.depth, uses, now, now + retention, rank)
@@ -137,7 +136,7 @@ class Catalog:
 
         if not self._with_index(renew):
             self._scan_at = min(self._scan_at, now + RETRY_SECONDS)
-        self._chain, self._reserved = frozenset(ids), 0
+        self._chain, self._reserved = frozenset(ids if reused is None else ()), 0
         self._hasten(now, now + retention)
 
     def forget(self, name: str) -> None:
@@ -211,7 +210,7 @@ class Catalog:
         return Use(share, uses, gap, sum(self._gaps) / max(len(self._gaps), 1))
 
     def _hasten(self, now: float, expires: float) -> None:
-        collect_at = now if self.stored_bytes > self.size else expires
+        collect_at = now if self.stored_bytes > (self._size or 0) else expires
         if collect_at < self._collect_at or now + BUSY_SYNC_SECONDS < self._sync_at:
             self._collect_at = min(self._collect_at, collect_at)
             self._sync_at = min(self._sync_at, now + BUSY_SYNC_SECONDS)

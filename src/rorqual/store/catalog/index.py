@@ -90,16 +90,22 @@ class Index:
     def get(self, record: bytes) -> Row | None:
         return next(iter(self._rows("WHERE id = ?", record)), None)
 
-    def renew(self, rows: Sequence[Row]) -> None:
+    def renew(self, chain: Sequence[Row]) -> None:
         """Here `uses` is what to add, and a row that adds none leaves the last use as it was."""
         with self._transaction() as db:
+            # No rank or expiry ever falls, and none is left below a descendant's.
+            rows, expires, rank = [], 0.0, 0.0
+            for row in reversed(chain):
+                select = "SELECT expires, rank FROM records WHERE id = ?"
+                old = db.execute(select, (row.id,)).fetchone() or (0, 0)
+                expires, rank = max(expires, row.expires, old[0]), max(rank, row.rank, old[1])
+                rows.append((*row[:-2], expires, rank))
             db.executemany(
                 f"""INSERT INTO records ({_ROW}, untold) VALUES (?, ?, ?, ?, ?, ?, ?, 1)
                 ON CONFLICT (id) DO UPDATE SET
                     size = excluded.size, uses = uses + excluded.uses,
                     used = CASE WHEN excluded.uses THEN excluded.used ELSE used END,
-                    expires = max(expires, excluded.expires), rank = max(rank, excluded.rank),
-                    untold = untold + 1""",
+                    expires = excluded.expires, rank = excluded.rank, untold = untold + 1""",
                 rows,
             )
 
