@@ -22,7 +22,7 @@ from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import Isa
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-PARTS = ["limits", "speed", "footprint", "quality"]
+PARTS = ["limits", "speed", "footprint", "restart", "writing", "quality"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -96,7 +96,7 @@ def main() -> None:
         limits = {name: Figure(value / 1e9, ".1f") for name, value in vars(bench.limits).items()}
         show("limits", "GB read a second, and G operations a second.", [limits])
     # Quality comes last, because it leaves PyTorch's threads and memory in this process.
-    for part in (bench.speed, bench.footprint, bench.quality):
+    for part in (bench.speed, bench.footprint, bench.restart, bench.writing, bench.quality):
         if part.__name__ in arguments.parts:
             rows = []
             for checkpoint in checkpoints:

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from benchmarks.limits import Limits
 from benchmarks.peers import LlamaCpp
 from benchmarks.quality import Sample
 from benchmarks.report import Figure, Row, Runs
-from benchmarks.server import serve
+from benchmarks.restart import Restart
+from benchmarks.server import Server, serve
 from benchmarks.tools import progress
 from benchmarks.workloads import WORKLOADS, Workload
 from rorqual.host import cache_folder
@@ -45,7 +47,7 @@ class Bench:
         """Tokens a second with 8-bit weights: medians, ± half the range of the runs."""
         model = load_model(checkpoint)
         peers = {peer.name: partial(peer.speed, self._gguf(checkpoint)) for peer in self.peers}
-        with serve(checkpoint.name, self._options(), cache_folder()) as server:
+        with _scratch_folder() as store, self._serve(checkpoint, store) as server:
             progress(server.summary)
             engines = {"Rorqual": server.speed, **peers}
             for name in self.workloads:
@@ -90,6 +92,63 @@ class Bench:
             "Allowed": Figure(MEMORY_ALLOWANCE / MB, ".0f"),
         }
 
+    def restart(self, checkpoint: Checkpoint) -> Iterator[Row]:
+        """Seconds to the first token of a 32-token turn that follows 4,096 tokens of history."""
+        restart = Restart()
+        for _ in range(self.pairs):
+            with _scratch_folder() as folder:
+                restart.run_rorqual(partial(self._serve, checkpoint, folder), folder)
+                for peer in self.peers[:1]:
+                    restart.run_llama_cpp(peer.server_command(self._gguf(checkpoint)), folder)
+        seconds = restart.seconds
+        seconds["limit"] = [a + b for a, b in zip(seconds["read"], seconds["turn"], strict=True)]
+        steps = {
+            "restart": "Rorqual after a restart",
+            "read": "Reading the records alone",
+            "turn": "The turn alone, with its history in memory",
+            "limit": "The limit: those two together",
+            "cold": "Rorqual with an empty store",
+            "peer cold": "llama-server after a restart",
+            "peer restart": "llama-server, with its slot saved and restored by the client",
+        }
+        for step, title in steps.items():
+            if runs := seconds[step]:
+                ratios = [ours / run for ours, run in zip(seconds["restart"], runs, strict=True)]
+                yield {
+                    "Step": title,
+                    "Seconds": Runs(runs, ".3f"),
+                    "Restart ÷ it": Runs(ratios, ".3f"),
+                }
+
+    def writing(self, checkpoint: Checkpoint) -> Iterator[Row]:
+        """Tokens a second with the store and without, and the share of the CPU that it takes."""
+        workloads = {"prefill": Workload(1024), "decode": Workload(8, generated=512)}
+        with (
+            _scratch_folder() as folder,
+            self._serve(checkpoint, folder) as on,
+            self._serve(checkpoint, "none") as off,
+        ):
+            servers = {"Store": on, "No store": off}
+            for name, workload in workloads.items():
+                runs: dict[str, list[float]] = {label: [] for label in servers}
+                cpu = dict.fromkeys(servers, 0.0)
+                for server in servers.values():
+                    server.speed(WARM_UP)
+                for pair in range(self.pairs):
+                    for label in reversed(servers) if pair % 2 else servers:
+                        cpu[label] -= servers[label].front_cpu_seconds()
+                        runs[label].append(servers[label].speed(workload))
+                        time.sleep(0.5)  # The last write counts, and must not fall on the other.
+                        cpu[label] += servers[label].front_cpu_seconds()
+                ratios = [a / b for a, b in zip(*runs.values(), strict=True)]
+                busy = sum((workload.generated or workload.prompt) / run for run in runs["Store"])
+                share = (cpu["Store"] - cpu["No store"]) / (busy * self.threads)
+                yield (
+                    {"Workload": name}
+                    | {label: Runs(values, ".1f") for label, values in runs.items()}
+                    | {"Ratio": Runs(ratios, ".3f"), "CPU for writing": Figure(share, ".1%")}
+                )
+
     def quality(self, checkpoint: Checkpoint) -> Iterator[Row]:
         """Mean KL from transformers in float32, and the size of the weights."""
         sample = Sample(checkpoint, self.corpus, self.windows)
@@ -109,6 +168,9 @@ class Bench:
                 row["Size to Q8_0"] = Figure(size / peer[1], ".3f")
             yield row
 
+    def _serve(self, checkpoint: Checkpoint, store: Path | str) -> AbstractContextManager[Server]:
+        return serve(checkpoint.name, [*self._options(), "--store", str(store)], cache_folder())
+
     def _options(self) -> list[str]:
         isa = ["--isa", self.isa] if self.isa else []
         return ["--weights", "q8", "--threads", str(self.threads), *isa]
@@ -122,6 +184,14 @@ class Bench:
 def temporary_cache() -> Iterator[Path]:
     """An empty cache for engines in this process, so that it holds only what they pack."""
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, RORQUAL_CACHE=folder):
+        yield Path(folder)
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """On the disk that a store is on by default. The system's temporary folder may be in memory."""
+    (parent := cache_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         yield Path(folder)
 
 

@@ -64,6 +64,9 @@ class LlamaCpp:
         (speed,) = re.findall(r'"avg_ts": *([^,\s]+)', output)
         return float(speed)
 
+    def server_command(self, gguf: Path) -> list[object]:
+        return [self._tool("server"), "-m", gguf, "-t", self.threads, *self.common_options]
+
     def mean_kl(self, gguf: Path, sample: Sample) -> float:
         """On the sample's own token ids, and from its reference."""
         with tempfile.NamedTemporaryFile(dir=gguf.parent) as base:

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.tools import BenchmarkError
 from benchmarks.workloads import Workload
@@ -52,9 +53,21 @@ class Server:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
+    def front_cpu_seconds(self) -> float:
+        """The CPU time of every thread but the kernels'."""
+        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
+        others = [task for task in tasks if "kernels" not in (task / "comm").read_text()]
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in others) / 1e9
+
     def get(self, path: str) -> str:
+        return self._call("GET", path)
+
+    def post(self, path: str, body: dict[str, object]) -> Any:
+        return json.loads(self._call("POST", path, json.dumps(body)))
+
+    def _call(self, method: str, path: str, body: str | None = None) -> str:
         with closing(http.client.HTTPConnection(HOST, self.port)) as connection:
-            connection.request("GET", path)
+            connection.request(method, path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             if response.status != 200:
                 raise BenchmarkError(f"{path} gave status {response.status}")
@@ -105,10 +118,14 @@ def generation_speed(replies: Sequence[Arrivals]) -> float:
     return tokens / (end - start)
 
 
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def serve(model: str, options: Sequence[str], cache: Path) -> Iterator[Server]:
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "rorqual", "serve", model, "--host", HOST, "--port", str(port)]
     env = {name: value for name, value in os.environ.items() if not name.startswith("RORQUAL_")}
     env["RORQUAL_CACHE"] = str(cache)
