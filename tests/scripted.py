@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from rorqual.api.app import create_app
+from rorqual.api.gates import KeylessGate
 from rorqual.api.listener import Listener
 from rorqual.api.server import Server
 from rorqual.events import Accepted, Finished, Prefilled, Token
@@ -103,12 +104,12 @@ def _token(token_id, request):
 
 
 class RunningServer:
-    def __init__(self, service):
+    def __init__(self, service, gate):
         listener = Listener.open("127.0.0.1", 0)
         ready = threading.Event()
         self.url = listener.url
         self.address = listener.socket.getsockname()
-        self._server = Server(create_app(service.pipeline()), listener, ready.set)
+        self._server = Server(create_app(service.pipeline(), gate), listener, ready.set)
         self.thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self.thread.start()
         assert ready.wait(60)
@@ -119,8 +120,8 @@ class RunningServer:
 
 
 @contextmanager
-def serving(service):
-    server = RunningServer(service)
+def serving(service, gate=None):
+    server = RunningServer(service, gate or KeylessGate())
     try:
         yield server
     finally:

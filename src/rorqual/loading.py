@@ -39,7 +39,7 @@ def open_pipeline(
         store.close()
         raise
     with closing(engine):
-        yield Pipeline(checkpoint.name, codec, engine)
+        yield Pipeline(checkpoint.name, codec, engine, store_options.retention)
 
 
 def read_store_options(
@@ -61,7 +61,7 @@ def read_store_options(
         places = []
     sizes = [store_size] if isinstance(store_size, int | float | str) else store_size or ()
     return StoreOptions(
-        locations=None if places is None else tuple(map(os.fspath, places)),
+        locations=None if places is None else tuple(os.fspath(place) for place in places),
         sizes=tuple(_positive_size("store-size", size) for size in sizes),
         retention=(
             StoreOptions().retention

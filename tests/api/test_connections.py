@@ -20,7 +20,9 @@ TEXT = "/v1/completions"
 def send(server, headers="", **fields):
     body = json.dumps({"prompt": "Hi"} | fields).encode()
     connection = socket.create_connection(server.address, timeout=60)
-    head = f"POST {TEXT} HTTP/1.1\r\nhost: x\r\n{headers}content-length: {len(body)}\r\n\r\n"
+    head = (
+        f"POST {TEXT} HTTP/1.1\r\nhost: localhost\r\n{headers}content-length: {len(body)}\r\n\r\n"
+    )
     connection.sendall(head.encode() + body)
     return connection
 

@@ -170,7 +170,9 @@ def test_a_body_of_too_many_values(http):
 def test_a_body_that_stops_coming(server, monkeypatch):
     monkeypatch.setattr(intake, "STALL_SECONDS", 0.05)
     with socket.create_connection(server.address, timeout=60) as connection:
-        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{")
+        connection.sendall(
+            b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{"
+        )
         assert connection.recv(4096).startswith(b"HTTP/1.1 408")
 
 

@@ -18,6 +18,7 @@ from rorqual.api.completions import Completion
 from rorqual.api.delivery import Delivery
 from rorqual.api.exchange import Exchange
 from rorqual.api.failures import HttpError
+from rorqual.api.gates import Gate
 from rorqual.api.intake import take_in
 from rorqual.api.metrics import CONTENT_TYPE, Metrics
 from rorqual.api.openai import Json
@@ -25,7 +26,7 @@ from rorqual.api.tokens import detokenize, tokenize
 from rorqual.prompt.pipeline import Pipeline
 
 
-def create_app(pipeline: Pipeline) -> Starlette:
+def create_app(pipeline: Pipeline, gate: Gate) -> Starlette:
     metrics = Metrics(pipeline.service)
     model = {
         "id": pipeline.model_name,
@@ -35,16 +36,22 @@ def create_app(pipeline: Pipeline) -> Starlette:
         "max_model_len": pipeline.service.info.max_context,
     }
 
+    def callers_pipeline(request: Request) -> Pipeline:
+        """Wire formats are handed only this, so that none can drop or choose the tenant."""
+        key = request.scope["call"].key
+        return pipeline.for_tenant(key.tenant, key.retention_seconds()) if key else pipeline
+
     def generating(path: str, wire_format: Callable[[Pipeline, str, bytes], Exchange]) -> Route:
         async def endpoint(request: Request) -> Response:
-            parse = partial(wire_format, pipeline, request.scope["call"].id)
+            parse = partial(wire_format, callers_pipeline(request), request.scope["call"].id)
             return Delivery(await take_in(request, parse))
 
         return Route(path, endpoint, methods=["POST"])
 
     def computing(path: str, compute: Callable[[Pipeline, bytes], Json]) -> Route:
         async def endpoint(request: Request) -> Response:
-            body = await take_in(request, lambda data: msgspec.json.encode(compute(pipeline, data)))
+            own = callers_pipeline(request)
+            body = await take_in(request, lambda data: msgspec.json.encode(compute(own, data)))
             return Response(body, media_type="application/json")
 
         return Route(path, endpoint, methods=["POST"])
@@ -69,7 +76,7 @@ def create_app(pipeline: Pipeline) -> Starlette:
             fixed("/health", {"status": "ok"}),
             Route("/metrics", scrape),
         ],
-        middleware=[Middleware(CallMiddleware, metrics)],
+        middleware=[Middleware(CallMiddleware, gate, metrics)],
         exception_handlers={404: _no_route, 405: _no_route},
     )
 

@@ -1,4 +1,4 @@
-"""Around every HTTP request: its id, its error response, its log line and its metrics."""
+"""Around every HTTP request: its id, admission, error response, log line and metrics."""
 
 import logging
 import secrets
@@ -6,11 +6,14 @@ import time
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rorqual.access.key import Key
 from rorqual.api.failures import Failure
+from rorqual.api.gates import Gate
 from rorqual.api.metrics import Metrics
 from rorqual.api.openai import error_body
 from rorqual.errors import RorqualError
@@ -28,6 +31,7 @@ class Call:
 
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived_at: float = field(default_factory=time.monotonic)
+    key: Key | None = None  # As authenticated.
     status: int | None = None  # As sent.
     failure: Failure | None = None  # May come after a status of 200.
     generation: Generation | None = None
@@ -40,8 +44,9 @@ class Call:
 
 
 class CallMiddleware:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, metrics: Metrics) -> None:
         self._app = app
+        self._gate = gate
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,6 +59,7 @@ class CallMiddleware:
             await send(message)
 
         try:
+            call.key = self._gate.admit(scope["path"], Headers(scope=scope))
             await self._app(scope, receive, send_with_id)
         except Exception as error:
             failure = call.fail(error)
@@ -73,6 +79,8 @@ class CallMiddleware:
         words = [call.id, scope["method"], quote(scope["path"][:200]), str(status)]
         if call.failure:
             words.append(call.failure.code)
+        if call.key:
+            words.append(f"tenant={call.key.tenant}")
         if call.generation:
             self._metrics.count_generation(call.generation, call.arrived_at)
             words += _describe(call.generation, call.arrived_at)

@@ -51,4 +51,6 @@ class Failure:
 
     @property
     def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"www-authenticate": "Bearer"}
         return {"retry-after": str(RETRY_AFTER_SECONDS)} if self.status == 503 else {}

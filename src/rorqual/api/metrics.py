@@ -1,6 +1,6 @@
 """Prometheus metrics. A call is counted when it ends, which keeps them off each token's path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,7 +8,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from rorqual.prompt.generation import Generation
-from rorqual.service import Service
+from rorqual.service import Service, TierStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -78,3 +78,25 @@ class _Load(Collector):
             ("preemptions", "Requests set aside for lack of memory.", stats.preemptions),
         ):
             yield CounterMetricFamily(f"rorqual_{name}", meaning, value)
+        yield from _by_tier(stats.tiers)
+
+
+def _by_tier(tiers: Sequence[TierStats]) -> Iterator[Metric]:
+    for kind, field, meaning in (
+        (CounterMetricFamily, "hit_tokens", "Prompt tokens found in a tier."),
+        (CounterMetricFamily, "read_bytes", "Bytes loaded from a tier."),
+        (CounterMetricFamily, "read_seconds", "Time spent loading them, over all readers."),
+        (CounterMetricFamily, "written_bytes", "Bytes written to a tier."),
+        (GaugeMetricFamily, "stored_bytes", "Bytes that a tier holds."),
+    ):
+        family = kind(f"rorqual_store_{field}", meaning, labels=["tier"])
+        for tier in tiers:
+            family.add_metric([tier.name], getattr(tier, field))
+        yield family
+    faults = CounterMetricFamily(
+        "rorqual_store_faults", "A tier's faults.", labels=["tier", "kind"]
+    )
+    for tier in tiers:
+        for fault, count in tier.faults.items():
+            faults.add_metric([tier.name, fault], count)
+    yield faults

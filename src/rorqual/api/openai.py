@@ -1,5 +1,6 @@
 """What Chat Completions and Completions have in common."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ import msgspec
 from msgspec import Meta
 
 from rorqual.api.failures import Failure, UnsupportedError
-from rorqual.errors import RequestError
+from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.pipeline import Pipeline, Prompt
 from rorqual.prompt.reply import Delta
 from rorqual.prompt.settings import Settings
 from rorqual.request import MAX_TOP_LOGPROBS
+from rorqual.sizes import parse_duration
 
 MAX_REPLIES = 256  # To one call: n times the number of prompts.
 MAX_LOGIT_BIASES = 4096
@@ -31,6 +33,10 @@ class StreamOptions(msgspec.Struct):
 
 class ResponseFormat(msgspec.Struct):
     type: str | None = None
+
+
+class PromptCacheOptions(msgspec.Struct):
+    ttl: str | None = None
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -52,6 +58,8 @@ class Body(msgspec.Struct, kw_only=True):
     logit_bias: Annotated[dict[int, float], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
     seed: int | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: Json | None = None
 
@@ -80,6 +88,14 @@ class Body(msgspec.Struct, kw_only=True):
             logprobs=logprobs,
             score_prompt=score_prompt,
             cache_salt=self.cache_salt,
+            retention=self._retention(),
+        )
+
+    def _retention(self) -> float:
+        ttl = self.prompt_cache_options.ttl if self.prompt_cache_options else None
+        return min(
+            _seconds("prompt_cache_retention", self.prompt_cache_retention),
+            _seconds("prompt_cache_options.ttl", ttl),
         )
 
 
@@ -168,6 +184,16 @@ def token_name(piece: bytes) -> str:
         return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _seconds(field: str, retention: str | None) -> float:
+    if retention in ("in_memory", "in-memory"):  # OpenAI's SDKs have spelled it both ways.
+        return 0
+    try:
+        return math.inf if retention is None else parse_duration(field, retention)
+    except StartupError:
+        message = f"{field} must be in_memory or a time such as 30m or 24h, not {retention!r:.40}"
+        raise RequestError(message, field) from None
 
 
 def _event(data: Json) -> bytes:

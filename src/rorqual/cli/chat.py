@@ -38,7 +38,8 @@ def chat(
         if talk.url and not model:
             from rorqual.cli.remote import stream_chat
 
-            answer = partial(stream_chat, talk.url, **settings)
+            secret = talk.api_key[0] if talk.api_key else None
+            answer = partial(stream_chat, talk.url, secret, **settings)
         elif model and not talk.url:
             from rorqual.llm import LLM
 

@@ -7,13 +7,20 @@ from pathlib import Path
 
 from cyclopts import App, ArgumentCollection, Token
 
-from rorqual.cli.options import ChatOptions, ModelOptions, Repeatable, ServerOptions, StoreFlags
+from rorqual.cli.options import (
+    AccessOptions,
+    ChatOptions,
+    ModelOptions,
+    Repeatable,
+    ServerOptions,
+    StoreFlags,
+)
 from rorqual.errors import StartupError
 
 # One file may serve every command, so a key is unknown only if no command has it.
-_GROUPS = (ModelOptions, StoreFlags, ServerOptions, ChatOptions)
-_KEYS = {"model"} | {field.name for group in _GROUPS for field in fields(group)}
-_LISTS = {field.name for group in _GROUPS for field in fields(group) if field.type == Repeatable}
+_GROUPS = (ModelOptions, StoreFlags, ServerOptions, AccessOptions, ChatOptions)
+_TYPES = {"model": str} | {field.name: field.type for group in _GROUPS for field in fields(group)}
+_LISTS = {name for name, kind in _TYPES.items() if kind == Repeatable}
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.
 
 Settings = dict[str, tuple[str, list[str]]]  # By option: how it was spelled, and its values.
@@ -23,6 +30,8 @@ def fill_from_environment_and_file(
     app: App, commands: tuple[str, ...], arguments: ArgumentCollection
 ) -> None:
     options = {each.name.lstrip("-").lower().replace("-", "_"): each for each in arguments}
+    if commands == ("keys", "add"):  # The server's retention would be frozen into the key.
+        del options["retention"]
 
     def fill(settings: Settings, source: str) -> None:
         given = {name for name, option in options.items() if option.tokens}
@@ -40,7 +49,7 @@ def fill_from_environment_and_file(
 def _from_environment() -> Settings:
     settings = {}
     # Only shared options: a forgotten variable must not pick, say, the tenant to purge.
-    for name in _KEYS | {"config"}:
+    for name in (*_TYPES, "config"):
         if text := os.environ.get(variable := f"RORQUAL_{name.upper()}"):
             values = [part.strip() for part in text.split(",")] if name in _LISTS else [text]
             settings[name] = (variable, values)
@@ -56,10 +65,13 @@ def _from_file(path: Path) -> Settings:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
     settings = {}
     for key, value in table.items():
-        if (name := key.replace("-", "_")) not in _KEYS:
+        if (name := key.replace("-", "_")) not in _TYPES:
             raise StartupError(f"{path}: there is no option {key!r}")
         values = value if name in _LISTS and type(value) is list and value else [value]
-        if not all(type(each) in (str, int, float) for each in values):
+        if _TYPES[name] is bool:
+            if type(value) is not bool:
+                raise StartupError(f"{path}: {key} must be true or false")
+        elif not all(type(each) in (str, int, float) for each in values):
             several = ", or a list of one or more" * (name in _LISTS)
             raise StartupError(f"{path}: {key} must be a string or a number{several}")
         settings[name] = (key, [str(each) for each in values])

@@ -79,11 +79,30 @@ class ServerOptions:
     """Its private key, unless the certificate's file holds that too."""
 
 
+@Parameter(name="*", group=Group("Access", sort_key=4))
+@dataclass(frozen=True, kw_only=True)
+class AccessOptions:
+    api_key: Repeatable = None
+    """A key that clients must send. Repeat it for several; each is a tenant with its own cache."""
+    keys: Path | None = None
+    """A file of keys, which `rorqual keys` writes."""
+    allow_anonymous: bool = False
+    """Without keys, listen beyond loopback all the same: whoever can reach the port may use it."""
+    allow_host: Repeatable = None
+    """Without keys, a further name to accept in Host and Origin headers, such as a proxy's."""
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.keys)
+
+
 @Parameter(name="*", group=Group("Chat", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
     url: str | None = None
     """A running server to talk to, in place of MODEL."""
+    api_key: Repeatable = None
+    """The key to send to that server. Of several, the first."""
     system: str | None = None
     """A system message."""
     temperature: float | None = None

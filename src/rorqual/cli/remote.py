@@ -7,18 +7,22 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from rorqual.access.key import checked
 from rorqual.errors import RorqualError
 
 
 def stream_chat(
-    url: str, messages: Sequence[Mapping[str, str]], **settings: Any
+    url: str, secret: str | None, messages: Sequence[Mapping[str, str]], **settings: Any
 ) -> Generator[str, None, None]:
     if not url.startswith(("http://", "https://")):
         raise RorqualError(f"--url must begin with http:// or https://, unlike {url!r}")
     endpoint = url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     body = json.dumps({"messages": messages, "stream": True, **settings}).encode()
     try:
-        with urlopen(Request(endpoint, body, {"content-type": "application/json"})) as response:
+        request = Request(endpoint, body, {"content-type": "application/json"})
+        if secret is not None:  # A redirection might lead to another host.
+            request.add_unredirected_header("authorization", f"Bearer {checked(secret)}")
+        with urlopen(request) as response:
             for line in response:
                 if not line.startswith(b"data:"):
                     continue

@@ -1,9 +1,11 @@
 """From prompts to replies. Every wire format and the Python API go through here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from rorqual.errors import ContextOverflowError
+from rorqual.options import StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.conversation import Conversation
 from rorqual.prompt.detokenizer import Detokenizer
@@ -11,6 +13,7 @@ from rorqual.prompt.generation import Generation
 from rorqual.prompt.reply import Reply
 from rorqual.prompt.settings import Settings
 from rorqual.prompt.stops import StopScanner
+from rorqual.request import DEFAULT_TENANT, Scope
 from rorqual.service import Service
 
 Prompt = Conversation | str | Sequence[int]
@@ -21,14 +24,22 @@ class Pipeline:
     model_name: str
     codec: Codec
     service: Service
+    retention: float = StoreOptions().retention  # A request may ask for less, never for more.
+    tenant: str = DEFAULT_TENANT
+
+    def for_tenant(self, tenant: str, retention: float | None = None) -> Self:
+        retention = self.retention if retention is None else retention
+        return replace(self, tenant=tenant, retention=retention)
 
     def prepare(self, call_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
         """Tokenise and check, but start nothing. This may be slow, and may run on any thread."""
         stops = settings.stop_strings()
+        scope = Scope(self.tenant, settings.cache_salt or "")
+        retention = min(self.retention, settings.retention)
         by_prompt = []
         for number, prompt in enumerate(prompts):
             ids = self._encode(prompt)
-            requests = self.codec.defaults.requests(call_id, ids, settings)
+            requests = self.codec.defaults.requests(call_id, ids, settings, scope, retention)
             new_text = isinstance(prompt, Conversation)
             by_prompt.append(
                 [

@@ -1,5 +1,6 @@
 """What a caller asks of its replies, and what the checkpoint says where the caller is silent."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,6 +37,7 @@ class Settings:
     logprobs: int | None = None
     score_prompt: bool = False
     cache_salt: str | None = None
+    retention: float = math.inf  # At most.
 
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
@@ -74,7 +76,14 @@ class Defaults:
             raise StartupError(f"eos_token_id must be a token id or a list of them, not {eos!r}")
         return cls(sampling, frozenset(ids))
 
-    def requests(self, request_id: str, prompt: Sequence[int], settings: Settings) -> list[Request]:
+    def requests(
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        settings: Settings,
+        scope: Scope,
+        retention: float,
+    ) -> list[Request]:
         """One request for each of the prompt's `n` replies."""
         given = {name: getattr(settings, name) for name in _FROM_CALLER}
         if settings.seed is None:
@@ -89,7 +98,8 @@ class Defaults:
                 stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
                 logprobs=settings.logprobs,
                 score_prompt=settings.score_prompt,
-                scope=Scope(salt=settings.cache_salt or ""),
+                scope=scope,
+                retention=retention,
             )
             for choice in range(settings.n)
         ]
