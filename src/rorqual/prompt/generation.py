@@ -8,6 +8,7 @@ from typing import Self
 
 from rorqual.errors import EngineError
 from rorqual.events import Event
+from rorqual.prompt.misses.miss import Miss
 from rorqual.prompt.reply import Delta, Reply
 from rorqual.service import Service
 
@@ -17,6 +18,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # Among the output tokens.
 
 
 class Generation:
@@ -86,7 +88,16 @@ class Generation:
             if hits := [each.cached_tokens for each in replies if each.cached_tokens is not None]:
                 prompt += len(replies[0].request.prompt)
                 cached += min(hits)  # One reply computed it; the others then found it.
-        return Usage(prompt, cached, sum(reply.output_tokens for reply in self.replies))
+        output = sum(reply.output_tokens for reply in self.replies)
+        return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
+
+    def miss(self) -> Miss | None:
+        """Why a chat's prompt lost tokens that were computed before, if it did.
+
+        A difference from an earlier request is known from the start. That the cache has let go of
+        tokens is known only once the prompt is computed.
+        """
+        return None
 
     async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
         try:

@@ -54,6 +54,10 @@ class Pipeline:
             )
         return Generation(self.service, by_prompt)
 
+    def tokenize(self, conversation: Conversation, cache_salt: str | None = None) -> Sequence[int]:
+        """The ids that `prepare` would give, even well beyond the context. It leaves no trace."""
+        return self.codec.encode_chat(conversation, max(2**18, 2 * self.service.info.max_context))
+
     def _encode(self, prompt: Prompt) -> Sequence[int]:
         limit = self.service.info.max_context
         if isinstance(prompt, Conversation):

@@ -1,0 +1,43 @@
+"""What a reply is made of, whichever way the model spells it.
+
+Reasoning comes first. Text and calls follow in the order written. A call is one `CallStart`, any
+number of `CallArguments` and one `CallEnd`, with nothing else between them. A call that is cut off
+has no `CallEnd`, and is the last thing in its reply. No part holds an empty text.
+"""
+
+from dataclasses import dataclass
+
+from rorqual.prompt.conversation import ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int  # From 0 in each reply.
+    call: ToolCall  # With empty arguments. Its id is unique, and sorts after the reply's earlier.
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """Joined, these are the `arguments` of the finished call."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnd:
+    index: int
+    call: ToolCall  # The arguments are a valid JSON object, or a custom tool's text.
+
+
+Part = Reasoning | Text | CallStart | CallArguments | CallEnd
