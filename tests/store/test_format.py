@@ -34,6 +34,10 @@ CHAINS = [
     (Scope("équipe", "salt"), TRUNK[: 2 * BLOCK], None),
     (Scope("sealed"), TRUNK[: 5 * BLOCK], KEY_FILE),
 ]
+NOTES = [
+    (Scope("équipe", "salt"), b"name", b"value", None),
+    (Scope("sealed"), b"\xff", b"", KEY_FILE),
+]
 
 
 def content(tokens, first, end):
@@ -50,6 +54,10 @@ def write_sample(folder):
     for scope, tokens, key_file in CHAINS:
         store = open_store(folder, key_file)
         store.save(GEOMETRY, scope, tokens, lambda a, b, t=tokens: content(t, a, b), CENTURY, 0)
+        store.close()
+    for scope, name, value, key_file in NOTES:
+        store = open_store(folder, key_file)
+        store.notes.put(scope, name, value, CENTURY)
         store.close()
 
 
@@ -73,17 +81,24 @@ def test_every_chain_reads_whole(folder):
         store.close()
 
 
+def test_every_note_is_found(folder):
+    for scope, name, value, key_file in NOTES:
+        store = open_store(folder, key_file)
+        assert store.notes.get(scope, name, CENTURY) == value
+        store.close()
+
+
 def test_every_record_verifies_without_a_key_and_is_indexed(folder):
     tier = open_tier(str(folder))
     listed = list(tier.list("records/"))
     headers = [record.verify(tier.get(found.name), found.name)[0] for found in listed]
-    assert sorted(len(header.keys) for header in headers) == [1, 1, 1, 2, 2, 3, 3, 4]
-    assert sum(header.salt is not None for header in headers) == 2
+    assert sorted(len(header.keys) for header in headers) == [1, 1, 1, 1, 1, 2, 2, 3, 3, 4]
+    assert sum(header.salt is not None for header in headers) == 3
 
     faults = Faults("test")
     catalog = Catalog(tier, faults, size=None, daily_writes=None, background=False)
     assert catalog.prune()
-    assert (catalog.stored_records, catalog.stored_bytes) == (8, sum(f.size for f in listed))
+    assert (catalog.stored_records, catalog.stored_bytes) == (10, sum(f.size for f in listed))
     assert faults.counts().keys() <= {"index"}
     catalog.close()
 
@@ -106,3 +121,8 @@ def test_the_documented_layout_is_enough_to_read_a_record(folder):
     sections = content(TRUNK, 0, 2)
     table = b"".join(struct.pack("<Q", len(s)) + blake3(s).digest(16) for s in sections)
     assert data[104:] == table + blake3(data[:152]).digest(16) + b"".join(sections)
+
+    key = digest(b"rorqual note", struct.pack("<I", 1), "équipe".encode(), b"salt", b"", b"name")
+    data = (folder / record_name(tenant, key)).read_bytes()
+    assert struct.unpack_from("<8sHBBIII", data) == (b"RORQUAL\0", 1, 2, 0, 0, 1, 1)
+    assert data[72:88] + data[128:] == key + b"value"

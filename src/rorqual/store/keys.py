@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from blake3 import blake3
@@ -16,12 +17,18 @@ RECORDS = "records/"
 RECORD_NAME = re.compile(r"records/[0-9a-f]{32}/([0-9a-f]{2})/\1[0-9a-f]{30}")
 
 
+class Kind(IntEnum):
+    KV = 1
+    NOTE = 2
+
+
 @dataclass(frozen=True, slots=True)
 class Chain:
     """A key for each whole block of a sequence. Each stands for all the tokens up to its end."""
 
     tenant: bytes
     keys: Sequence[bytes]
+    kind: Kind = Kind.KV
 
     @classmethod
     def of(
@@ -39,6 +46,15 @@ class Chain:
             key = blake3(key + data[end - size : end]).digest(KEY_BYTES)
             keys.append(key)
         return cls(tenant_id(scope.tenant), keys)
+
+    @classmethod
+    def of_note(cls, scope: Scope, name: bytes, secret: bytes = b"") -> "Chain":
+        """A note is a chain of one. It outlasts a change of model or kernels."""
+        version = struct.pack("<I", FORMAT_VERSION)
+        key = _digest(
+            b"rorqual note", version, _encode(scope.tenant), _encode(scope.salt), secret, name
+        )
+        return cls(tenant_id(scope.tenant), [key], Kind.NOTE)
 
 
 def tenant_id(tenant: str) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MEMORY_SECONDS = 60  # A tier that is passed over is not measured, so verdicts must lapse.
+_PROMPT_SECONDS = 0.002
 
 
 class Pace:
@@ -33,6 +34,10 @@ class Pace:
         now = time.monotonic()
         recent = self._latency if now - self._measured_at[False] < _MEMORY_SECONDS else 0.0
         return max(recent, now - min(self._open.copy().values(), default=now))
+
+    def answers_at_once(self) -> bool:
+        """Whether it did so within the last second."""
+        return time.monotonic() - self._measured_at[False] < 1 and self.latency() < _PROMPT_SECONDS
 
     def seconds_to_read(self, size: int) -> float:
         recent = time.monotonic() - self._measured_at[True] < _MEMORY_SECONDS

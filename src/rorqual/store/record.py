@@ -1,4 +1,4 @@
-"""The bytes of a record: consecutive blocks of one chain, laid out by layer."""
+"""The bytes of a record: consecutive blocks of one chain, laid out by layer, or one note."""
 
 import os
 import struct
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
-from rorqual.store.keys import FORMAT_VERSION, KEY_BYTES, record_name
+from rorqual.store.keys import FORMAT_VERSION, KEY_BYTES, Kind, record_name
 
 if TYPE_CHECKING:
     from rorqual.store.cipher import Cipher
@@ -23,7 +23,6 @@ _START = struct.Struct("<8sH")  # The same in every version.
 _FIXED = struct.Struct("<8sHBBIIIQQ16s16s")
 _SECTION = struct.Struct("<Q16s")
 _CHECKSUM_BYTES = 16
-_KV = 1  # The kind of record.
 
 
 class RecordError(Exception):
@@ -44,6 +43,7 @@ class NewerRecordError(RecordError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Header:
+    kind: Kind = Kind.KV
     tenant: bytes
     depth: int  # Blocks in the chain before this record.
     keys: tuple[bytes, ...]
@@ -78,10 +78,11 @@ class Header:
         end = _header_length(blocks, count) - _CHECKSUM_BYTES
         if not blocks or _checksum(data[:end]) != data[end : end + _CHECKSUM_BYTES]:
             raise RecordError("its header fails the checksum")
-        if kind != _KV:
+        if kind not in tuple(Kind):
             raise NewerRecordError(f"its kind, {kind}, is newer than this program")
         table = _FIXED.size + blocks * KEY_BYTES
         header = cls(
+            kind=Kind(kind),
             tenant=tenant,
             depth=depth,
             keys=tuple(
@@ -99,7 +100,7 @@ class Header:
     def identity(self, sections: int) -> bytes:
         """All of the header that comes before the table of sections."""
         fixed = _FIXED.pack(
-            *(MAGIC, FORMAT_VERSION, _KV, self.salt is not None),
+            *(MAGIC, FORMAT_VERSION, self.kind, self.salt is not None),
             *(self.depth, len(self.keys), sections, self.written_at, self.retention),
             *(self.tenant, self.salt or b""),
         )

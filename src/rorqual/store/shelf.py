@@ -119,6 +119,29 @@ class Shelf:
         if extents:
             self._note(extents, retention, reused)
 
+    def read_note(self, chain: Chain) -> bytes | None:
+        name = record_name(chain.tenant, chain.keys[0])
+        try:
+            with self.pace.timing():
+                data = self.tier.get(name)
+            if data is not None:
+                return b"".join(record.decode(data, name, self._cipher)[1])
+        except OSError as error:
+            self.faults.report_error(f"reading {name}", error)
+        except RecordError as error:
+            self._reject(name, error)
+        return None
+
+    def save_note(self, chain: Chain, value: bytes, retention: float) -> None:
+        """Write the note if the tier lacks it, and renew it."""
+        try:
+            extent = self._extent_at(chain, 0, 1)
+            if extent := extent or self._write(chain, 0, 1, lambda *_: [value], retention):
+                self._forget(extent.name)  # Whether it is there must be asked afresh each time.
+                self.catalog.favour(Entry(extent.name, extent.size, 0), retention)
+        except OSError as error:
+            self.faults.report_error("writing a note", error)
+
     def close(self) -> None:
         if self._probers:
             self._probers.shutdown(wait=False)
@@ -190,6 +213,7 @@ class Shelf:
             self.faults.report("behind", "blocks were needed for other requests before their write")
             return None
         header = Header(
+            kind=chain.kind,
             tenant=chain.tenant,
             depth=first,
             keys=tuple(chain.keys[first:end]),

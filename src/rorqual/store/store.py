@@ -1,29 +1,28 @@
 """The stack of tiers, nearest first. All its calls return at once and work on other threads."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
 
 from rorqual.errors import StartupError
+from rorqual.notes import Notes
 from rorqual.options import StoreOptions
 from rorqual.request import Scope
 from rorqual.service import TierStats
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.keys import Chain
+from rorqual.store.lane import READERS, Lane
+from rorqual.store.notes import StoredNotes
 from rorqual.store.record import MAX_BLOCKS
 from rorqual.store.shelf import Extent, Shelf, Source
 from rorqual.store.tiers import default_location, open_tier
 from rorqual.store.workers import Workers
 
 RECORD_BYTES = 16 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
-READERS = 4
-_BACKLOG_TOKENS = 1 << 24  # Of the chains that wait for one tier's writer.
-_FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothing.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,19 +46,8 @@ class Lookup:
     extents: list[Extent] = field(default_factory=list)  # Grows as each tier answers.
 
 
-@dataclass(eq=False)
-class _Lane:
-    """One tier's threads and counters. A slow tier holds up no other."""
-
-    shelf: Shelf
-    readers: Workers = field(default_factory=lambda: Workers(READERS))
-    writer: Workers = field(default_factory=lambda: Workers(1))
-    backlog: int = 0
-    hit_tokens: int = 0
-
-
 class Store:
-    """With no tiers, it finds and keeps nothing."""
+    """With no tiers, it finds and keeps no KV, and notes only in memory."""
 
     def __init__(
         self,
@@ -68,11 +56,11 @@ class Store:
         naming_key: bytes = b"",
     ) -> None:
         self.shelves = shelves
-        self._lanes = {shelf: _Lane(shelf) for shelf in shelves}
+        self._lanes = {shelf: Lane(shelf) for shelf in shelves}
         self._retention = retention
         self._naming_key = naming_key
         self._finders = Workers(16)
-        self._lock = threading.Lock()
+        self.notes: Notes = StoredNotes(list(self._lanes.values()), naming_key)
 
     @classmethod
     def open(cls, options: StoreOptions) -> Self:
@@ -157,24 +145,12 @@ class Store:
         """Give every tier what it lacks, so a hit in a far tier also fills the near ones."""
         chain = cache(lambda: self._chain(geometry, scope, tokens))
         keep_for = self._retention if retention is None else retention
-        weight = len(tokens) + 1024
 
-        def write(lane: _Lane) -> None:
-            try:
-                lane.shelf.save(chain(), geometry.segment, source, keep_for, reused)
-            finally:
-                with self._lock:
-                    lane.backlog -= weight
+        def write(shelf: Shelf) -> None:
+            shelf.save(chain(), geometry.segment, source, keep_for, reused)
 
-        futures = []
-        for lane in self._lanes.values() if keep_for > 0 else ():
-            if lane.backlog > _BACKLOG_TOKENS:
-                lane.shelf.faults.report("behind", "too many writes are waiting; dropping new ones")
-                continue
-            with self._lock:
-                lane.backlog += weight
-            futures.append(lane.writer.submit(write, lane))
-        return futures
+        lanes = self._lanes.values() if keep_for > 0 else ()
+        return [future for lane in lanes if (future := lane.write(write, 4 * len(tokens)))]
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.
@@ -196,16 +172,8 @@ class Store:
 
     def close(self) -> None:
         """Finish the writes, for as long as they make progress."""
-        for shelf, lane in self._lanes.items():
-            last, before = lane.writer.submit(lambda: None), None
-            while not last.done() and before != (progress := (lane.backlog, shelf.written_bytes)):
-                before = progress
-                wait([last], _FLUSH_PATIENCE)
-            if not last.done():
-                shelf.faults.report("unavailable", "gave up waiting for the last writes")
-            lane.readers.shutdown()
-            lane.writer.shutdown()
-            shelf.close()
+        for lane in self._lanes.values():
+            lane.close()
         self._finders.shutdown()
 
     def _written_bytes(self) -> int:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,24 +121,14 @@ class Catalog:
 
         `reused` is how many blocks the request hit, or None while it is still running.
         """
-        now, ids = self._clock(), [id_of(entry.name) for entry in chain]
+        if chain and reused is not None:
+            self._renew(chain, retention, partial(self._observe, chain, reused))
+        else:
+            self._renew(chain, retention, None)
 
-        def renew() -> None:
-            self._settle_forgotten()
-            rank, uses = now, int(reused is not None)
-            if chain and reused is not None:
-                rank += self._policy(self._observe(chain, reused, now))
-            self._index.renew(
-                [
-                    Row(record, entry.size, entry.depth, uses, now, now + retention, rank)
-                    for record, entry in zip(ids, chain, strict=True)
-                ]
-            )
-
-        if not self._with_index(renew):
-            self._scan_at = min(self._scan_at, now + RETRY_SECONDS)
-        self._chain, self._reserved = frozenset(ids if reused is None else ()), 0
-        self._hasten(now, now + retention)
+    def favour(self, entry: Entry, retention: float) -> None:
+        """Add or renew a small record that chains depend on, ranked as high as any of them."""
+        self._renew([entry], retention, lambda _: Use(1, 1, math.inf, self._usual_gap()))
 
     def forget(self, name: str) -> None:
         """The record has been deleted. It waits for nothing, since a request may be calling."""
@@ -171,6 +162,27 @@ class Catalog:
             if self._thread.ident is None:
                 self._thread.start()  # Only to flush, so that a tier that hangs is left behind.
             self._thread.join(_WAIT_SECONDS)
+
+    def _renew(
+        self, chain: Sequence[Entry], retention: float, use: Callable[[float], Use] | None
+    ) -> None:
+        """`use` describes the finished request, if there is one, at a given time."""
+        now, ids = self._clock(), [id_of(entry.name) for entry in chain]
+
+        def renew() -> None:
+            self._settle_forgotten()
+            rank, uses = (now + self._policy(use(now)), 1) if use else (now, 0)
+            self._index.renew(
+                [
+                    Row(record, entry.size, entry.depth, uses, now, now + retention, rank)
+                    for record, entry in zip(ids, chain, strict=True)
+                ]
+            )
+
+        if not self._with_index(renew):
+            self._scan_at = min(self._scan_at, now + RETRY_SECONDS)
+        self._chain, self._reserved = frozenset(() if use else ids), 0
+        self._hasten(now, now + retention)
 
     def _may_write(self, size: int) -> bool:
         def over_cap() -> bool:
@@ -207,7 +219,10 @@ class Catalog:
         # A short hit is a common opening, and one at once is a parallel call: nobody came back.
         if uses and share > 0.5 and gap >= 1:
             self._gaps.append(gap)
-        return Use(share, uses, gap, sum(self._gaps) / max(len(self._gaps), 1))
+        return Use(share, uses, gap, self._usual_gap())
+
+    def _usual_gap(self) -> float:
+        return sum(self._gaps) / max(len(self._gaps), 1)
 
     def _hasten(self, now: float, expires: float) -> None:
         collect_at = now if self.stored_bytes > (self._size or 0) else expires

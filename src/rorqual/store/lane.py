@@ -1,0 +1,52 @@
+"""One tier's threads and counters. A slow tier holds up no other."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from rorqual.store.shelf import Shelf
+from rorqual.store.workers import Workers
+
+READERS = 4
+_BACKLOG_BYTES = 64 << 20  # That the writes which wait may hold on to.
+_TASK_BYTES = 4096
+_FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothing.
+
+
+class Lane:
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self.readers = Workers(READERS)
+        self.hit_tokens = 0
+        self._writer = Workers(1)
+        self._lock = threading.Lock()
+        self._backlog = 0
+
+    def write(self, task: Callable[[Shelf], None], size: int) -> Future[None] | None:
+        """Queue a task that holds on to `size` bytes, unless too many are waiting."""
+
+        def run() -> None:
+            try:
+                task(self.shelf)
+            finally:
+                with self._lock:
+                    self._backlog -= size + _TASK_BYTES
+
+        if self._backlog > _BACKLOG_BYTES:
+            self.shelf.faults.report("behind", "too many writes are waiting; dropping new ones")
+            return None
+        with self._lock:
+            self._backlog += size + _TASK_BYTES
+        return self._writer.submit(run)
+
+    def close(self) -> None:
+        """Finish the writes, for as long as they make progress."""
+        last, before = self._writer.submit(lambda: None), None
+        while not last.done() and before != (progress := (self._backlog, self.shelf.written_bytes)):
+            before = progress
+            wait([last], _FLUSH_PATIENCE)
+        if not last.done():
+            self.shelf.faults.report("unavailable", "gave up waiting for the last writes")
+        self.readers.shutdown()
+        self._writer.shutdown()
+        self.shelf.close()
