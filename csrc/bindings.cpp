@@ -49,13 +49,20 @@ std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
     reads.push_back({field<int>(r, "row"), field<std::optional<int>>(r, "token"),
                      to_sampling(r.attr("sampling")), field<std::vector<int>>(r, "history"),
                      field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
-                     field<bool>(r, "keep_logits")});
+                     field<bool>(r, "keep_logits"), field<bool>(r, "masked")});
   }
   return runner.launch(std::move(chunks), std::move(reads),
                        field<std::vector<std::pair<int, int>>>(step, "copies"));
 }
 
+void allow(Step& step, const std::vector<nb::bytes>& given) {
+  std::vector<Mask> masks;
+  for (const nb::bytes& mask : given) masks.emplace_back(mask.c_str(), mask.c_str() + mask.size());
+  step.allow(std::move(masks));
+}
+
 nb::tuple wait_for(Step& step) {
+  step.allow({});  // None can come now.
   double seconds;
   {
     nb::gil_scoped_release released;
@@ -134,7 +141,7 @@ NB_MODULE(_native, m) {
       .def("attend", ops::attend)
       .def("sample", ops::sample);
 
-  nb::class_<Step>(m, "Step").def("wait", wait_for);
+  nb::class_<Step>(m, "Step").def("allow", allow).def("wait", wait_for);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const Program&, const std::string&, int, int>())
       .def_prop_ro("pages", view_pages, nb::rv_policy::reference_internal)

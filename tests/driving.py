@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from rorqual.backends.cpu import CpuBackend
 from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
+from rorqual.errors import EngineError
 from rorqual.events import Finished, Prefilled, Token
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
@@ -64,7 +65,8 @@ class Limited:
 class Driver:
     """A fresh scheduler with an empty cache. Without a time budget, its plans repeat exactly."""
 
-    def __init__(self, backend, step_seconds=1e9, store=None, **limits):
+    def __init__(self, backend, step_seconds=1e9, store=None, grammars=None, **limits):
+        self.grammars = grammars
         limited = Limited(backend, limits)
         self.woken = threading.Event()
         self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds)
@@ -75,7 +77,8 @@ class Driver:
         self.replies = {}
 
     def add(self, request):
-        sequence = Sequence(request, self.context)
+        constraint = self.grammars.start(request) if request.grammar else None
+        sequence = Sequence(request, self.context, constraint)
         self.scheduler.add(sequence)
         return self.replies.setdefault(sequence, Reply(sequence))
 
@@ -92,6 +95,8 @@ class Driver:
                         reply.tokens.append(event)
                     case Finished():
                         reply.reason = event.reason
+                    case EngineError():
+                        reply.reason = str(event)
 
     def run(self, *requests):
         """Until all is served and saved."""

@@ -54,15 +54,25 @@ void penalise(const Read& read, int last_token, float* logits, float* seen) {
   }
 }
 
+void forbid(const Mask& mask, float* logits) {
+  for (const uint8_t bits : mask) {
+    for (int i = 0; i < 8 && bits != 0xff; ++i) {
+      if (!(bits >> i & 1)) logits[i] = -std::numeric_limits<float>::infinity();
+    }
+    logits += 8;
+  }
+}
+
 // `room` has space for two rows.
-int choose(const Kernels& k, const Read& read, int last_token, int position, const float* logits,
-           int length, float* room) {
+int choose(const Kernels& k, const Read& read, const Mask& mask, int last_token, int position,
+           const float* logits, int length, float* room) {
   const Sampling& s = read.sampling;
   const bool penalises = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
-  if (penalises || !s.logit_bias.empty()) {
+  if (penalises || !s.logit_bias.empty() || !mask.empty()) {
     std::fill_n(std::copy_n(logits, length, room), length, 0.0f);
     if (penalises) penalise(read, last_token, room, room + length);
     for (const auto& [id, bias] : s.logit_bias) room[id] += bias;
+    forbid(mask, room);
     logits = room;
   }
   const int best = k.argmax(logits, length);
@@ -114,9 +124,11 @@ class Sample : public Op {
     float* room = scratch(2 * size_t(length));
     std::fill(logits + vocab_size, logits + length, -std::numeric_limits<float>::infinity());
 
+    const Mask none;
+    const Mask& mask = read.masked ? step.mask(row, vocab_size) : none;
     result.token = read.token ? *read.token
-                              : choose(k, read, step.tokens[row], step.positions[row] + 1, logits,
-                                       length, room);
+                              : choose(k, read, mask, step.tokens[row], step.positions[row] + 1,
+                                       logits, length, room);
     result.token = std::min(result.token, vocab_size - 1);  // NaN logits may pick the padding.
     if (read.keep_logits) result.logits.assign(logits, logits + vocab_size);
     if (read.logprobs) {

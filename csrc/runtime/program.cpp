@@ -64,6 +64,8 @@ std::shared_ptr<Step> Runner::launch(std::vector<Chunk> chunks, std::vector<Read
   for (const auto& [op, reads_only] : program_.ops) {
     op->schedule(reads_only ? *step->read_rows : *step->all_rows);
   }
+  end_wait_for_masks();
+  last_ = step;
   pool_.submit(step);
   previous_ = step->results;
   return step;

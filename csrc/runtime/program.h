@@ -63,6 +63,7 @@ struct Program {
 class Runner {
  public:
   Runner(const Program& program, const std::string& isa, int threads, int pages);
+  ~Runner() { end_wait_for_masks(); }
 
   // Queues a step behind those already launched. Before it, pages are copied (from, to) in order.
   std::shared_ptr<Step> launch(std::vector<Chunk> chunks, std::vector<Read> reads,
@@ -71,6 +72,12 @@ class Runner {
   const Pages& pages() const { return pages_; }
 
  private:
+  // A step whose masks never came must fail, not hold up the pool for ever.
+  void end_wait_for_masks() {
+    if (const auto step = last_.lock()) step->allow({});
+  }
+
+  std::weak_ptr<Step> last_;
   const Program program_;
   const Kernels& kernels_;
   const Pages pages_;

@@ -60,6 +60,18 @@ Step::Step(std::vector<Chunk> chunks, std::vector<Read> wanted, const Limits& li
   });
 }
 
+void Step::allow(std::vector<Mask> masks) {
+  std::call_once(allowed_, [&] { promised_masks_.set_value(std::move(masks)); });
+}
+
+const Mask& Step::mask(int read, int vocab_size) const {
+  const std::vector<Mask>& masks = masks_.get();
+  require(masks.size() == reads.size(), "the step lacks a mask for each read");
+  require(masks[read].empty() || masks[read].size() == size_t(divide_up(vocab_size, 8)),
+          "a mask does not fit the vocabulary");
+  return masks[read];
+}
+
 void Step::lay_out_rows(int count) {
   tokens.resize(count);
   positions.resize(count);

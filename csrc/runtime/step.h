@@ -1,6 +1,7 @@
 // One forward pass: what the engine asks for, and the checked form that operations read.
 #pragma once
 
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -37,7 +38,10 @@ struct Read {
   int prompt_length;
   std::optional<int> logprobs;
   bool keep_logits;
+  bool masked = false;
 };
+
+using Mask = std::vector<uint8_t>;
 
 struct Result {
   int token = 0;
@@ -85,11 +89,19 @@ class Step : public Job {
 
   int rows() const { return tokens.size(); }
 
+  // Masks arrive while the step runs, one for each read. Only the first call counts.
+  void allow(std::vector<Mask> masks);
+  // Waits for them, and throws unless this one is empty or fits the vocabulary.
+  const Mask& mask(int read, int vocab_size) const;
+
  private:
   void lay_out_rows(int count);
   void cut_pieces(int threads);
 
   const std::vector<Chunk> chunks_;
+  std::once_flag allowed_;
+  std::promise<std::vector<Mask>> promised_masks_;
+  const std::shared_future<std::vector<Mask>> masks_ = promised_masks_.get_future();
 };
 
 }  // namespace rorqual

@@ -32,7 +32,10 @@ class Prefilled:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """The reply is complete. With "stop", its last `Token` was one of the stop tokens."""
+    """The reply is complete.
+
+    With "stop", its last `Token` was a stop token, or there are none and its grammar has ended.
+    """
 
     reason: Literal["stop", "length"]
 

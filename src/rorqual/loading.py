@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from rorqual.engine import Engine
+from rorqual.engine.grammar import Vocabulary
 from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
@@ -32,9 +33,11 @@ def open_pipeline(
     codec = Codec.load(
         checkpoint.folder, checkpoint.config, checkpoint.generation_config, chat_template
     )
+    end_token = min(codec.defaults.stop_tokens, default=None)
+    vocabulary = Vocabulary(codec.tokenizer.backend.to_str, end_token)
     store = Store.open(store_options)
     try:
-        engine = Engine.open(network, options, store)
+        engine = Engine.open(network, options, store, vocabulary)
     except BaseException:
         store.close()
         raise

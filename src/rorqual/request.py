@@ -15,8 +15,9 @@ DEFAULT_TENANT = "default"  # Everyone, where there are no keys.
 class Sampling:
     """How the next token is chosen.
 
-    The steps apply in this order: repetition, presence and frequency penalties, bias,
-    temperature, top-k, top-p, min-p. The noise is a hash of (seed, choice, position, token id).
+    The steps apply in this order: repetition, presence and frequency penalties, bias, the
+    grammar, temperature, top-k, top-p, min-p. The noise is a hash of (seed, choice, position,
+    token id).
     """
 
     temperature: float = 1.0  # 0 takes the likeliest token.

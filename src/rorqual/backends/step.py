@@ -44,6 +44,7 @@ class Read:
     prompt_length: int = 0
     logprobs: int | None = None
     keep_logits: bool = False
+    masked: bool = False  # The choice waits for `Launched.allow`.
 
 
 @dataclass(slots=True)
@@ -60,6 +61,12 @@ class Outcome:
 
 
 class Launched(Protocol):
+    def allow(self, masks: list[bytes]) -> None:
+        """Give each read the tokens that it may choose, as bits from the lowest, or b"" for all.
+
+        A step with masked reads fails unless this comes before `wait` and the next launch.
+        """
+
     def wait(self) -> Outcome: ...
 
 

@@ -14,8 +14,9 @@ from typing import Self
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.ops import Model
 from rorqual.backends.step import Backend
+from rorqual.engine.grammar import Grammars, Vocabulary
 from rorqual.engine.loop import StepLoop
-from rorqual.engine.sequence import Sequence
+from rorqual.engine.sequence import Message, Sequence
 from rorqual.errors import EngineError, OverloadedError, StartupError
 from rorqual.events import Accepted, Event, Finished, Prefilled
 from rorqual.options import EngineOptions
@@ -25,8 +26,6 @@ from rorqual.sizes import format_size
 from rorqual.store.store import Store
 
 log = logging.getLogger(__name__)
-
-Message = Event | EngineError
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +37,16 @@ class _Listener:
 class Engine:
     """Safe to use from any thread and event loop."""
 
-    def __init__(self, backend: Backend, store: Store, info: ServiceInfo, max_queue: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        store: Store,
+        info: ServiceInfo,
+        max_queue: int,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
         self.info = info
+        self._grammars = Grammars(vocabulary, info.vocab_size)
         self._max_queue = max_queue
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._loop = StepLoop(backend, store, wake=partial(self._inbox.put, lambda: None))
@@ -51,7 +58,13 @@ class Engine:
         self._thread.start()
 
     @classmethod
-    def open(cls, model: Model, options: EngineOptions, store: Store | None = None) -> Self:
+    def open(
+        cls,
+        model: Model,
+        options: EngineOptions,
+        store: Store | None = None,
+        vocabulary: Vocabulary | None = None,
+    ) -> Self:
         """Once open, the engine owns the store."""
         store = store or Store()
         if (options.max_context or 0) > model.max_context:
@@ -73,14 +86,14 @@ class Engine:
             max_context=context,
             summary=f"{backend.summary}, context of {context} tokens, {store.summary}",
         )
-        return cls(backend, store, info, options.max_queue)
+        return cls(backend, store, info, options.max_queue, vocabulary)
 
     def stats(self) -> ServiceStats:
         return self._loop.stats()
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         request.check(self.info.vocab_size, self.info.max_context)
-        sequence = Sequence(request, self.info.max_context)
+        sequence = Sequence(request, self.info.max_context, await self._grammars.constrain(request))
         messages = self._submit(sequence)
         queued = True
         try:
@@ -160,7 +173,7 @@ class Engine:
         if listener:
             self._loop.scheduler.cancel(sequence)
 
-    def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
+    def _deliver(self, events: list[tuple[Sequence, Message]]) -> None:
         _post([(self._listeners[sequence], event) for sequence, event in events])
 
     def _fail_all(self, reason: str) -> None:

@@ -6,10 +6,9 @@ from rorqual.backends.step import Backend, Chunk, Launched, Read, Step
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import PagePool
 from rorqual.engine.scheduler import Plan, Scheduler
-from rorqual.engine.sequence import Sequence
+from rorqual.engine.sequence import Message, Sequence
 from rorqual.engine.transfers import Transfers
 from rorqual.engine.transfers.dock import Dock
-from rorqual.events import Event
 from rorqual.request import Sampling
 from rorqual.service import ServiceStats, TierStats
 from rorqual.store.store import Store
@@ -43,7 +42,7 @@ class StepLoop:
             return 0
         return _DEADLINE_SECONDS if self.scheduler.running or self.scheduler.waiting else None
 
-    def step(self) -> list[tuple[Sequence, Event]]:
+    def step(self) -> list[tuple[Sequence, Message]]:
         """Launch the next step, then settle the previous one while it runs."""
         self.transfers.poll()
         plan = self.scheduler.plan()
@@ -51,6 +50,8 @@ class StepLoop:
         self._in_flight = (plan, self._backend.launch(plan.step)) if plan else None
         self._moving = bool(plan or previous)
         events = self._settle(*previous) if previous else []
+        if self._in_flight:
+            _send_masks(*self._in_flight)
         self.transfers.dock.step_settled(another_is_running=bool(plan))
         return events
 
@@ -99,9 +100,16 @@ class StepLoop:
         for loan in self.transfers.dock.loans:
             loan.revoke()
 
-    def _settle(self, plan: Plan, launched: Launched) -> list[tuple[Sequence, Event]]:
+    def _settle(self, plan: Plan, launched: Launched) -> list[tuple[Sequence, Message]]:
         outcome = launched.wait()
         self._cost.observe(plan.step, outcome.seconds)
         self._steps += 1
         self._computed_tokens += plan.rows
         return self.scheduler.commit(plan, outcome.tokens)
+
+
+def _send_masks(plan: Plan, launched: Launched) -> None:
+    """They follow from the tokens just settled, and are made while the forward pass runs."""
+    if any(read.masked for read in plan.step.reads):
+        reads = zip(plan.readers, plan.step.reads, strict=True)
+        launched.allow([sequence.mask() if read.masked else b"" for sequence, read in reads])

@@ -11,8 +11,8 @@ from typing import Protocol
 from rorqual.backends.step import Limits, Step
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import Match, PagePool, common_prefix
-from rorqual.engine.sequence import Sequence
-from rorqual.events import Event, Token
+from rorqual.engine.sequence import Message, Sequence
+from rorqual.events import Token
 
 _WORTH_WAITING = 16  # Shared tokens. Fewer are quicker to compute again than to wait a step for.
 
@@ -79,8 +79,8 @@ class Scheduler:
             self._publish(sequence)
         return plan if advanced else None
 
-    def commit(self, plan: Plan, tokens: list[Token]) -> list[tuple[Sequence, Event]]:
-        events: list[tuple[Sequence, Event]] = []
+    def commit(self, plan: Plan, tokens: list[Token]) -> list[tuple[Sequence, Message]]:
+        events: list[tuple[Sequence, Message]] = []
         for sequence, read, token in zip(plan.readers, plan.step.reads, tokens, strict=True):
             if sequence.finished:
                 continue

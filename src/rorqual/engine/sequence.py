@@ -1,8 +1,12 @@
 """One request's progress through the engine."""
 
 from rorqual.backends.step import Chunk, Read, Step
+from rorqual.engine.grammar import Constraint
+from rorqual.errors import EngineError
 from rorqual.events import Event, Finished, Prefilled, Token
 from rorqual.request import Request
+
+Message = Event | EngineError  # An error ends its sequence.
 
 
 class Sequence:
@@ -11,7 +15,9 @@ class Sequence:
     `tokens[known:]` are being drawn by launched steps, and stand as placeholders (see `Chunk`).
     """
 
-    def __init__(self, request: Request, max_context: int) -> None:
+    def __init__(
+        self, request: Request, max_context: int, constraint: Constraint | None = None
+    ) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.output]
         self.known = len(self.tokens)
@@ -27,6 +33,8 @@ class Sequence:
         self._draws_left = max(1, self._end - self.known)
         self._next_score = 0 if request.score_prompt else self._prompt - 1
         self._scores: list[Token] | None = []  # None once they are reported.
+        self._constraint = constraint
+        self._grammar_end: Finished | EngineError | None = None  # Takes the next draw's place.
 
     @property
     def remaining(self) -> int:
@@ -57,19 +65,34 @@ class Sequence:
             self.tokens.append(~len(step.reads))
             self._draws_left -= 1
             step.reads.append(read := self._read(first_row + count - 1, None))
+            read.masked = self._constraint is not None
             if self.request.sampling.penalises:
                 read.history, read.prompt_length = self.tokens[: end - 1], self._prompt
         self.computed = end
 
-    def receive(self, read: Read, token: Token) -> list[Event]:
+    def mask(self) -> bytes:
+        """For its newest draw, once it has received all the earlier ones."""
+        if self._constraint and not self.finished and self.known < self._end:
+            try:
+                if mask := self._constraint.mask():
+                    return mask
+                self._grammar_end = Finished("stop")
+            except EngineError as error:
+                self._grammar_end = error
+        return b""
+
+    def receive(self, read: Read, token: Token) -> list[Message]:
         """Take the result of its oldest outstanding read."""
-        events: list[Event] = []
+        events: list[Message] = []
         if self._scores is not None:
             if read.token is not None:
                 self._scores.append(token)
                 return events
             events.append(Prefilled(min(self.cached or 0, self._prompt), tuple(self._scores)))
             self._scores = None
+        if self._grammar_end:
+            self.finished = True
+            return [*events, self._grammar_end]
         if self.known < self._end:
             self.tokens[self.known] = token.id
             self.known += 1
@@ -77,6 +100,8 @@ class Sequence:
         if self._stopped() or self.known >= self._end:
             self.finished = True
             events.append(Finished("stop" if self._stopped() else "length"))
+        elif self._constraint:
+            self._constraint.take(token.id)
         return events
 
     @property

@@ -81,6 +81,9 @@ class CpuBackend:
 class _Launched:
     step: _native.Step
 
+    def allow(self, masks: list[bytes]) -> None:
+        self.step.allow(masks)
+
     def wait(self) -> Outcome:
         results, seconds = self.step.wait()
         return Outcome([Token(*result) for result in results], seconds)

@@ -50,6 +50,7 @@ class Program:
 _Result = tuple[int, float | None, tuple[tuple[int, float], ...], bytes | None]
 
 class Step:
+    def allow(self, masks: list[bytes], /) -> None: ...
     def wait(self) -> tuple[list[_Result], float]: ...
 
 class Runner:
