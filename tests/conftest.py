@@ -27,6 +27,7 @@ def rorqual_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("RORQUAL_", "AWS_"))]:
             patch.delenv(name)
         patch.setenv("RORQUAL_CACHE", str(folder))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield folder
 
 

@@ -1,10 +1,11 @@
-"""A service that says what it is told to, and a real HTTP server in front of it."""
+"""Services that say what they are told to, and a real HTTP server in front of them."""
 
 import asyncio
 import functools
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,11 +13,15 @@ from rorqual.api.app import create_app
 from rorqual.api.gates import KeylessGate
 from rorqual.api.listener import Listener
 from rorqual.api.server import Server
+from rorqual.backends.step import Limits, Outcome
+from rorqual.engine import Engine
+from rorqual.engine.grammar import Vocabulary
 from rorqual.events import Accepted, Finished, Prefilled, Token
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.pipeline import Pipeline
 from rorqual.service import ServiceInfo, ServiceStats
+from rorqual.store.store import Store
 from tests.checkpoints import SMOLLM2_135M
 
 END = 2  # SmolLM2's <|im_end|>.
@@ -33,6 +38,20 @@ def logprob_of(token_id, rank=0):
     return float(np.float32(-(token_id + 1) / 70001 - rank))
 
 
+def tokens_of(script, request, codec):
+    """The steps of `script`, or of `script(request)`, with text as tokens; then the end token."""
+    for step in script(request) if callable(script) else script:
+        yield from (
+            codec.tokenizer.encode(step, add_special=False) if isinstance(step, str) else [step]
+        )
+    yield min(codec.defaults.stop_tokens)
+
+
+def _info(codec, max_context):
+    size = codec.tokenizer.backend.get_vocab_size()
+    return ServiceInfo(numerics_id="scripted", vocab_size=size, max_context=max_context, summary="")
+
+
 class ScriptedService:
     """Plays `script`, or `script(request)`, and then the end token.
 
@@ -40,10 +59,10 @@ class ScriptedService:
     for.
     """
 
-    info = ServiceInfo(numerics_id="scripted", vocab_size=49152, max_context=2048, summary="")
-
-    def __init__(self, *script):
+    def __init__(self, *script, codec=None, max_context=2048):
         self.script = script
+        self.codec = codec or real_codec()
+        self.info = _info(self.codec, max_context)
         self.cached = lambda request: 0
         self.refuse = lambda request: None
         self.requests = []
@@ -51,7 +70,7 @@ class ScriptedService:
         self.cancelled = []
 
     def pipeline(self):
-        return Pipeline("scripted/model", real_codec(), self)
+        return Pipeline("scripted/model", self.codec, self)
 
     def stats(self):
         return ServiceStats(running=self.open, kv_bytes_capacity=4096, steps=7)
@@ -68,7 +87,7 @@ class ScriptedService:
             yield Prefilled(self.cached(request), tuple(_token(id_, request) for id_ in scored))
             left = self.info.max_context if request.max_tokens is None else request.max_tokens
             reason = "length"
-            for step in self._steps(request):
+            for step in tokens_of(self.script, request, self.codec):
                 if not left:
                     break
                 await asyncio.sleep(0)
@@ -90,11 +109,6 @@ class ScriptedService:
             self.open -= 1
         yield Finished(reason)
 
-    def _steps(self, request):
-        for step in self.script(request) if callable(self.script) else self.script:
-            yield from real_codec().tokenizer.encode(step) if isinstance(step, str) else [step]
-        yield END
-
 
 def _token(token_id, request):
     if request.logprobs is None:
@@ -103,13 +117,83 @@ def _token(token_id, request):
     return Token(token_id, logprob_of(token_id), top)
 
 
+class ScriptedEngine:
+    """The real engine, with its cache and grammars, over a back end that plays `script`.
+
+    Tokens of the script that a grammar forbids are left out. `before_step` may hold up a step.
+    """
+
+    def __init__(self, *script, codec=None, max_context=8192, step_tokens=2048):
+        self.script = script
+        self.codec = codec or real_codec()
+        self.info = _info(self.codec, max_context)
+        self.requests = []
+        self.open = 0
+        self.before_step = lambda: None
+        self._end = min(self.codec.defaults.stop_tokens)
+        self._plays = {}
+        limits = Limits(pages=max_context, page_tokens=16, step_tokens=step_tokens, step_reads=64)
+        backend = _ScriptedBackend(limits, self._choose, lambda: self.before_step())
+        vocabulary = Vocabulary(self.codec.tokenizer.backend.to_str, self._end)
+        self._engine = Engine(backend, Store(), self.info, 1024, vocabulary)
+        self.stats, self.close = self._engine.stats, self._engine.close
+
+    def pipeline(self):
+        return Pipeline("scripted/model", self.codec, self)
+
+    async def generate(self, request):
+        # A back end knows a request only by its sampling, so the seed is made to tell them apart.
+        sampling = replace(request.sampling, seed=len(self.requests) + 1)
+        self._plays[sampling.seed] = tokens_of(self.script, request, self.codec)
+        self.requests.append(request)
+        self.open += 1
+        try:
+            async with aclosing(
+                self._engine.generate(replace(request, sampling=sampling))
+            ) as events:
+                async for event in events:
+                    yield event
+        finally:
+            self.open -= 1
+
+    def _choose(self, read, mask):
+        play = self._plays.get(read.sampling.seed, ())
+        return Token(next((t for t in play if not mask or mask[t // 8] >> t % 8 & 1), self._end))
+
+
+class _ScriptedBackend:
+    page_bytes = 1
+    numerics_id = summary = "scripted"
+
+    def __init__(self, limits, choose, before_step):
+        self.limits, self.choose, self.before_step = limits, choose, before_step
+
+    def launch(self, step):
+        return _ScriptedStep(self, step.reads)
+
+    def close(self):
+        pass
+
+
+class _ScriptedStep:
+    def __init__(self, backend, reads):
+        self._backend, self._reads, self._masks = backend, reads, [b""] * len(reads)
+
+    def allow(self, masks):
+        self._masks = masks
+
+    def wait(self):
+        self._backend.before_step()
+        return Outcome(list(map(self._backend.choose, self._reads, self._masks)), 1e-5)
+
+
 class RunningServer:
-    def __init__(self, service, gate):
+    def __init__(self, service, gate, accounts):
         listener = Listener.open("127.0.0.1", 0)
         ready = threading.Event()
         self.url = listener.url
         self.address = listener.socket.getsockname()
-        self._server = Server(create_app(service.pipeline(), gate), listener, ready.set)
+        self._server = Server(create_app(service.pipeline(), gate, accounts), listener, ready.set)
         self.thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self.thread.start()
         assert ready.wait(60)
@@ -120,8 +204,8 @@ class RunningServer:
 
 
 @contextmanager
-def serving(service, gate=None):
-    server = RunningServer(service, gate or KeylessGate())
+def serving(service, gate=None, accounts=None):
+    server = RunningServer(service, gate or KeylessGate(), accounts)
     try:
         yield server
     finally:

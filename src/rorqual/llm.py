@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast, overload
 
-from rorqual.api.chat import History
+from rorqual.api.chat_completions import History
 from rorqual.api.parsing import convert
 from rorqual.errors import EngineError, RequestError
 from rorqual.loading import Place, Size, open_pipeline, read_store_options

@@ -53,7 +53,7 @@ def test_answers_pass_the_sdks_strict_validation(http):
     assert (done, rest) == ("data: [DONE]", "")
     chunks = [ChatCompletionChunk.model_validate(json.loads(e[6:]), strict=True) for e in events]
     assert len({chunk.id for chunk in chunks}) == 1
-    assert not any(chunk.usage for chunk in chunks)
+    assert [chunk for chunk in chunks if chunk.usage] == chunks[-1:]
     roles, reasons = zip(
         *((chunk.choices[0].delta.role, chunk.choices[0].finish_reason) for chunk in chunks),
         strict=True,

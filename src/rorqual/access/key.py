@@ -21,6 +21,7 @@ class Key:
     tenant: str  # Keys of one tenant share a cache.
     sha256: str  # A quick hash will do: only random 256-bit secrets are written down.
     retention: str | None = None  # Such as 12h. None: the server's.
+    concurrency: int | None = None  # Most requests at once. None: the server's.
     created: str | None = None
     revoked: str | None = None
 
@@ -33,14 +34,23 @@ class Key:
                 )
         if not re.fullmatch(r"[0-9a-f]{64}", self.sha256):
             raise StartupError(f"the sha256 of {self.name} must be 64 lower-case hex digits")
+        if self.concurrency is not None and self.concurrency < 1:
+            raise StartupError(f"a key's concurrency must be 1 or more, not {self.concurrency}")
         self.retention_seconds()
 
     @classmethod
-    def generate(cls, name: str, tenant: str, retention: str | None = None) -> tuple[Self, str]:
+    def generate(
+        cls, name: str, tenant: str, retention: str | None = None, concurrency: int | None = None
+    ) -> tuple[Self, str]:
         """A new key, and its secret."""
         secret = f"rq_{secrets.token_hex(32)}"
         key = cls(
-            name=name, tenant=tenant, sha256=digest(secret), retention=retention, created=now()
+            name=name,
+            tenant=tenant,
+            sha256=digest(secret),
+            retention=retention,
+            concurrency=concurrency,
+            created=now(),
         )
         return key, secret
 

@@ -1,10 +1,9 @@
 """The routes."""
 
-import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -12,29 +11,28 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from rorqual.api.accounts import Accounts
 from rorqual.api.calls import CallMiddleware, error_response
-from rorqual.api.chat import ChatCompletion
+from rorqual.api.chat_completions import ChatCompletion
 from rorqual.api.completions import Completion
 from rorqual.api.delivery import Delivery
 from rorqual.api.exchange import Exchange
 from rorqual.api.failures import HttpError
+from rorqual.api.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.api.gates import Gate
 from rorqual.api.intake import take_in
+from rorqual.api.messages import MessagesExchange, count_tokens
 from rorqual.api.metrics import CONTENT_TYPE, Metrics
-from rorqual.api.openai import Json
+from rorqual.api.responses import ResponsesExchange, input_tokens
 from rorqual.api.tokens import detokenize, tokenize
+from rorqual.api.wire.encoding import Json, encode
 from rorqual.prompt.pipeline import Pipeline
 
 
-def create_app(pipeline: Pipeline, gate: Gate) -> Starlette:
+def create_app(pipeline: Pipeline, gate: Gate, accounts: Accounts | None = None) -> Starlette:
     metrics = Metrics(pipeline.service)
-    model = {
-        "id": pipeline.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "rorqual",
-        "max_model_len": pipeline.service.info.max_context,
-    }
+    model = _describe_model(pipeline)
+    page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
 
     def callers_pipeline(request: Request) -> Pipeline:
         """Wire formats are handed only this, so that none can drop or choose the tenant."""
@@ -51,7 +49,7 @@ def create_app(pipeline: Pipeline, gate: Gate) -> Starlette:
     def computing(path: str, compute: Callable[[Pipeline, bytes], Json]) -> Route:
         async def endpoint(request: Request) -> Response:
             own = callers_pipeline(request)
-            body = await take_in(request, lambda data: msgspec.json.encode(compute(own, data)))
+            body = await take_in(request, lambda data: encode(compute(own, data)))
             return Response(body, media_type="application/json")
 
         return Route(path, endpoint, methods=["POST"])
@@ -67,18 +65,39 @@ def create_app(pipeline: Pipeline, gate: Gate) -> Starlette:
 
     return Starlette(
         routes=[
-            generating("/v1/chat/completions", ChatCompletion),
+            generating(CHAT, ChatCompletion),
+            generating(RESPONSES, ResponsesExchange),
+            generating(MESSAGES, MessagesExchange),
             generating("/v1/completions", Completion),
+            computing(f"{RESPONSES}/input_tokens", input_tokens),
+            computing(f"{MESSAGES}/count_tokens", count_tokens),
             computing("/tokenize", tokenize),
             computing("/detokenize", detokenize),
-            fixed("/v1/models", {"object": "list", "data": [model]}),
+            fixed("/v1/models", {"object": "list", "data": [model], **page}),
             fixed("/v1/models/{name:path}", model),
             fixed("/health", {"status": "ok"}),
             Route("/metrics", scrape),
         ],
-        middleware=[Middleware(CallMiddleware, gate, metrics)],
+        middleware=[Middleware(CallMiddleware, gate, accounts or Accounts(), metrics)],
         exception_handlers={404: _no_route, 405: _no_route},
     )
+
+
+def _describe_model(pipeline: Pipeline) -> Json:
+    """With OpenAI's fields and then Anthropic's, since they share the route."""
+    now = datetime.now(UTC)
+    return {
+        "id": pipeline.model_name,
+        "object": "model",
+        "created": int(now.timestamp()),
+        "owned_by": "rorqual",
+        "max_model_len": pipeline.service.info.max_context,
+        "type": "model",
+        "display_name": pipeline.model_name,
+        "created_at": now.isoformat(timespec="seconds"),
+        "lifecycle": "active",
+        "max_input_tokens": pipeline.service.info.max_context,
+    }
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -86,6 +105,6 @@ async def _no_route(request: Request, error: Exception) -> Response:
     code = "not_found" if error.status_code == 404 else "method_not_allowed"
     message = f"there is no route for {request.method} {request.scope['path']}"
     failure = request.scope["call"].fail(HttpError(error.status_code, code, message))
-    response = error_response(failure)
+    response = error_response(failure, request.scope)
     response.headers.update(error.headers or {})
     return response

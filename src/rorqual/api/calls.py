@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -12,16 +13,19 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rorqual.access.key import Key
+from rorqual.api.accounts import Accounts
 from rorqual.api.failures import Failure
+from rorqual.api.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.api.gates import Gate
 from rorqual.api.metrics import Metrics
-from rorqual.api.openai import error_body
+from rorqual.api.wire.errors import anthropic_error, openai_error
 from rorqual.errors import RorqualError
 from rorqual.prompt.generation import Generation
 
 log = logging.getLogger(__name__)
 
 _PROBES = ("/health", "/metrics")  # Polled for ever, so logged only when they fail.
+_OPENAI_ONLY = (CHAT, RESPONSES, "/v1/completions")
 _CLIENT_LEFT = Failure(499, "client_disconnected", "the client disconnected")
 
 
@@ -44,9 +48,10 @@ class Call:
 
 
 class CallMiddleware:
-    def __init__(self, app: ASGIApp, gate: Gate, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, accounts: Accounts, metrics: Metrics) -> None:
         self._app = app
         self._gate = gate
+        self._accounts = accounts
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,17 +60,19 @@ class CallMiddleware:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 call.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", call.id.encode())]
+                ids = [(name, call.id.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]  # OpenAI's, and Anthropic's.
             await send(message)
 
         try:
             call.key = self._gate.admit(scope["path"], Headers(scope=scope))
-            await self._app(scope, receive, send_with_id)
+            with self._accounts.running(call.key) if scope["method"] == "POST" else nullcontext():
+                await self._app(scope, receive, send_with_id)
         except Exception as error:
             failure = call.fail(error)
             # Otherwise the connection is dropped, which is all that can still tell the client.
             if call.status is None:
-                await error_response(failure)(scope, receive, send_with_id)
+                await error_response(failure, scope)(scope, receive, send_with_id)
         finally:
             self._record(call, scope)
 
@@ -82,14 +89,21 @@ class CallMiddleware:
         if call.key:
             words.append(f"tenant={call.key.tenant}")
         if call.generation:
+            self._accounts.charge(call.key, call.generation.usage())
             self._metrics.count_generation(call.generation, call.arrived_at)
             words += _describe(call.generation, call.arrived_at)
         words.append(f"time={time.monotonic() - call.arrived_at:.3f}s")
         log.log(logging.ERROR if status == 500 else logging.INFO, "%s", " ".join(words))
 
 
-def error_response(failure: Failure) -> JSONResponse:
-    return JSONResponse(error_body(failure), failure.status, failure.headers)
+def error_response(failure: Failure, scope: Scope) -> JSONResponse:
+    """In the shape that the path calls for or, where the APIs share a path, the caller."""
+    path = scope["path"]
+    is_anthropic = path.startswith(MESSAGES) or (
+        "anthropic-version" in Headers(scope=scope) and not path.startswith(_OPENAI_ONLY)
+    )
+    shape = anthropic_error if is_anthropic else openai_error
+    return JSONResponse(shape(failure), failure.status, failure.headers)
 
 
 def _describe(generation: Generation, arrived_at: float) -> list[str]:
@@ -97,6 +111,8 @@ def _describe(generation: Generation, arrived_at: float) -> list[str]:
     words = [
         f"prompt={usage.prompt_tokens} cached={usage.cached_tokens} output={usage.output_tokens}"
     ]
+    if miss := generation.miss():
+        words.append(f"miss={miss.cause} lost={miss.lost_tokens}")
     if firsts := [reply.first_token_at for reply in generation.replies if reply.output_tokens]:
         words.append(f"first_token={min(firsts) - arrived_at:.3f}s")
     return words

@@ -1,11 +1,14 @@
 """The Completions format."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from rorqual.api.failures import UnsupportedError
-from rorqual.api.openai import Alternatives, Body, Json, OpenAiExchange, finite, token_name
 from rorqual.api.parsing import parse
+from rorqual.api.wire.choices import Alternatives, ChoicesBody, ChoicesExchange, finite, token_name
+from rorqual.api.wire.constraints import Constrained, OutputFormat
+from rorqual.api.wire.encoding import Json
 from rorqual.errors import RequestError
 from rorqual.events import Token
 from rorqual.prompt.detokenizer import Detokenizer
@@ -16,12 +19,13 @@ from rorqual.prompt.tokenizer import Tokenizer
 DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(ChoicesBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     echo: bool | None = None
     logprobs: Alternatives | None = None
     suffix: str | None = None
     best_of: int | None = None
+    response_format: OutputFormat | None = None
 
     def prompts(self) -> Sequence[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -34,7 +38,7 @@ class CompletionBody(Body, kw_only=True):
         return cast(list[str | list[int]], self.prompt)
 
 
-class Completion(OpenAiExchange):
+class Completion(ChoicesExchange):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -44,10 +48,13 @@ class Completion(OpenAiExchange):
             raise UnsupportedError("suffix", "filling in the middle")
         if (body.best_of or 1) > (body.n or 1):
             raise UnsupportedError("best_of", "more candidates than n")
+        if format_ := parse(data, Constrained).format(body.response_format, "response_format"):
+            raise UnsupportedError(format_.path, "constraints on a raw prompt's reply")
         self._prompts = body.prompts()
         self._echo = bool(body.echo)
-        self._settings = body.settings(
-            max_tokens=DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+        self._settings = replace(
+            body.settings(DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens),
+            n=body.n or 1,
             logprobs=body.logprobs,
             score_prompt=self._echo and body.logprobs is not None,
         )

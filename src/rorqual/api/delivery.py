@@ -1,6 +1,7 @@
 """Sending an answer as it is generated, for as long as the client stays."""
 
 import asyncio
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from rorqual.api.calls import Call
 from rorqual.api.exchange import Exchange
 
 HEARTBEAT_SECONDS = 10.0
+MISS_HEADER = b"x-rorqual-cache-miss"
 _INLINE_TOKENS = 256  # With their log-probabilities, these take a few milliseconds to write out.
 
 _JSON = [(b"content-type", b"application/json")]
@@ -25,6 +27,7 @@ class Delivery(Response):
         self._exchange = exchange
         self._started = False
         self._quiet = True  # Nothing was written since the last beat.
+        self._writing = asyncio.Lock()  # Events are numbered, so none may overtake another.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call: Call = scope["call"]
@@ -56,6 +59,8 @@ class Delivery(Response):
     async def _stream(self, call: Call) -> bytes:
         exchange = self._exchange
         await self._start(_EVENT_STREAM)
+        if opening := exchange.opening():
+            await self._write(opening)
         try:
             while deltas := await exchange.generation.read():
                 await self._write(exchange.events(deltas))
@@ -73,14 +78,17 @@ class Delivery(Response):
         """Keep the idle timers of clients and proxies from firing."""
         if not self._started:
             await self._start(_JSON)
-        if self._quiet:  # JSON may begin with blank lines.
-            await self._write(self._exchange.heartbeat if self._exchange.streamed else b"\n")
+        if self._quiet and not self._writing.locked():  # JSON may begin with blank lines.
+            await self._write(self._exchange.heartbeat() if self._exchange.streamed else b"\n")
         self._quiet = True
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         self._started = True
+        if miss := self._exchange.generation.miss():
+            headers = [*headers, (MISS_HEADER, quote(str(miss), safe=" =;[]").encode())]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._quiet = False
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        async with self._writing:
+            await self._send({"type": "http.response.body", "body": data, "more_body": more})

@@ -1,25 +1,35 @@
 """What the transport needs of a wire format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from rorqual.api.failures import Failure
 from rorqual.prompt.generation import Generation
 from rorqual.prompt.reply import Delta
 
 
-class Exchange(Protocol):
+class Exchange(ABC):
     """One parsed call, and the bytes of its answer. It touches no socket."""
 
     generation: Generation
     streamed: bool
-    heartbeat: bytes  # Sent while a stream has nothing else to say.
 
+    @abstractmethod
     def whole(self, replies: Sequence[Delta]) -> bytes:
         """The JSON body of an answer that is not streamed."""
 
+    def opening(self) -> bytes:
+        """The events that go out with a stream's headers."""
+        return b""
+
+    @abstractmethod
     def events(self, deltas: Sequence[Delta]) -> bytes:
         """The server-sent events for what is new."""
 
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """Sent while a stream has nothing else to say."""
+
+    @abstractmethod
     def closing(self, failure: Failure | None) -> bytes:
         """The events that end a stream."""

@@ -24,6 +24,14 @@ class UnsupportedError(RequestError):
         super().__init__(f"{field}: this server does not support {feature}", field)
 
 
+class MissingError(RequestError):
+    """A stored thing that the request names is not there. Another tenant's is not there either."""
+
+    def __init__(self, field: str, code: str) -> None:
+        super().__init__(f"{field}: not found; it was not stored, or it has expired", field)
+        self.code = code
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     status: int
@@ -41,6 +49,8 @@ class Failure:
                 return cls(400, "context_length_exceeded", message, error.field)
             case UnsupportedError():
                 return cls(400, "unsupported_parameter", message, error.field)
+            case MissingError():
+                return cls(400, error.code, message, error.field)
             case RequestError():
                 return cls(400, "invalid_request", message, error.field)
             case OverloadedError():
@@ -53,4 +63,4 @@ class Failure:
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
-        return {"retry-after": str(RETRY_AFTER_SECONDS)} if self.status == 503 else {}
+        return {"retry-after": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from starlette.requests import Request
 
 from rorqual.api.failures import HttpError
+from rorqual.errors import RequestError
 from rorqual.sizes import format_size
 
 T = TypeVar("T")
@@ -15,16 +17,21 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_BRACKETS = 2**18
 MAX_COMMAS = 2**21
 STALL_SECONDS = 60.0
-_INLINE_BYTES = 2048  # Tokenising this much takes about a millisecond.
+_SMALL_BYTES = 2**14  # Tokenising this much takes a few milliseconds.
+
+# Even a small request may wait for the store, but it need not wait behind large ones.
+_SMALL_BODIES = ThreadPoolExecutor(16, "rorqual-intake")
 
 
 async def take_in(request: Request, work: Callable[[bytes], T]) -> T:
-    """Read the body and do `work` on it: on another thread, unless it is small."""
+    """Read the body and do `work` on it, on another thread."""
     body = await _read(request)
-    if len(body) <= _INLINE_BYTES:
-        return work(body)
     _check_values(body)
-    return await asyncio.to_thread(work, body)
+    threads = _SMALL_BODIES if len(body) <= _SMALL_BYTES else None
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, work, body)
+    except RecursionError:
+        raise RequestError("the request body is nested too deeply") from None
 
 
 async def _read(request: Request) -> bytes:

@@ -25,6 +25,15 @@ class Metrics:
         )
         tokens = Counter("rorqual_tokens", "Tokens served.", ["kind"], registry=registry)
         self._hit, self._miss, self._output = map(tokens.labels, ("hit", "miss", "output"))
+        self._misses = Counter(
+            "rorqual_cache_misses",
+            "Requests that lost tokens which were computed before.",
+            ["cause"],
+            registry=registry,
+        )
+        self._lost = Counter(
+            "rorqual_cache_lost_tokens", "The tokens that they lost.", ["cause"], registry=registry
+        )
         self._first_token = Histogram(
             "rorqual_time_to_first_token_seconds",
             "From a request's arrival to a reply's first token.",
@@ -46,6 +55,9 @@ class Metrics:
         self._hit.inc(usage.cached_tokens)
         self._miss.inc(usage.prompt_tokens - usage.cached_tokens)
         self._output.inc(usage.output_tokens)
+        if miss := generation.miss():
+            self._misses.labels(miss.cause).inc()
+            self._lost.labels(miss.cause).inc(miss.lost_tokens)
         for reply in generation.replies:
             if reply.output_tokens:
                 self._first_token.observe(reply.first_token_at - arrived_at)

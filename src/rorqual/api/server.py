@@ -13,7 +13,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from rorqual.api.listener import BACKLOG, Listener
-from rorqual.api.plain_http import PlainHttp
+from rorqual.api.stalls import StallGuardedHttp
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
-                http=PlainHttp,
+                http=StallGuardedHttp,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -2,9 +2,10 @@
 
 import msgspec
 
-from rorqual.api.chat import History
-from rorqual.api.openai import Json, token_name
+from rorqual.api.chat_completions import History
 from rorqual.api.parsing import parse
+from rorqual.api.wire.choices import token_name
+from rorqual.api.wire.encoding import Json
 from rorqual.errors import RequestError
 from rorqual.prompt.pipeline import Pipeline
 
@@ -13,6 +14,7 @@ class TokenizeBody(msgspec.Struct):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+    cache_salt: str | None = None
 
 
 class DetokenizeBody(msgspec.Struct):
@@ -21,11 +23,11 @@ class DetokenizeBody(msgspec.Struct):
 
 def tokenize(pipeline: Pipeline, data: bytes) -> Json:
     body, codec = parse(data, TokenizeBody), pipeline.codec
-    # Well beyond the context, since callers count tokens to learn how much to cut.
-    limit = max(2**18, 2 * pipeline.service.info.max_context)
     if body.prompt is None:
-        ids = codec.encode_chat(parse(data, History).conversation(), limit)
+        ids = pipeline.tokenize(parse(data, History).conversation(), body.cache_salt)
     else:
+        # Well beyond the context, since callers count tokens to learn how much to cut.
+        limit = max(2**18, 2 * pipeline.service.info.max_context)
         add_special = body.add_special_tokens is not False
         ids = codec.encode_text(body.prompt, limit, add_special=add_special)
     pieces = codec.tokenizer.pieces

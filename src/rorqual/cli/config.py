@@ -14,11 +14,12 @@ from rorqual.cli.options import (
     Repeatable,
     ServerOptions,
     StoreFlags,
+    UsageOptions,
 )
 from rorqual.errors import StartupError
 
 # One file may serve every command, so a key is unknown only if no command has it.
-_GROUPS = (ModelOptions, StoreFlags, ServerOptions, AccessOptions, ChatOptions)
+_GROUPS = (ModelOptions, StoreFlags, ServerOptions, AccessOptions, UsageOptions, ChatOptions)
 _TYPES = {"model": str} | {field.name: field.type for group in _GROUPS for field in fields(group)}
 _LISTS = {name for name, kind in _TYPES.items() if kind == Repeatable}
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.

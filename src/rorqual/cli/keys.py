@@ -1,15 +1,18 @@
 """`rorqual keys`"""
 
 import json
+import math
 import sys
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, astuple, dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from cyclopts import App, Parameter
 
 from rorqual.access.key import Key, digest, now
-from rorqual.cli.options import ConfigFile, Repeatable
+from rorqual.cli.options import ConfigFile, Repeatable, UsageOptions
 from rorqual.errors import StartupError
 from rorqual.request import DEFAULT_TENANT
 
@@ -46,6 +49,7 @@ def add(
     *,
     tenant: str | None = None,
     retention: str | None = None,
+    concurrency: int | None = None,
     options: KeysOptions = _DEFAULTS,
 ) -> None:
     """Make a key and show it, this once.
@@ -58,8 +62,10 @@ def add(
         Keys of one tenant share a cache. By default, a new tenant with the key's name.
     retention
         How long this key's unused KV is kept, such as 12h; 0 stores none. By default, the server's.
+    concurrency
+        Requests that it may run at once. By default, the server's --max-concurrent.
     """
-    key, secret = Key.generate(name, name if tenant is None else tenant, retention)
+    key, secret = Key.generate(name, name if tenant is None else tenant, retention, concurrency)
     with options.file().edit(create=True) as filed:
         if namesake := next((each for each in filed if each.name == name), None):
             raise StartupError(
@@ -94,11 +100,8 @@ def list_(*, api_key: Repeatable = None, options: KeysOptions = _DEFAULTS) -> No
     if options.json:
         print(json.dumps({"keys": list(map(_public, found))}, indent=1))
         return
-    rows = [["NAME", "TENANT", "RETENTION", "CREATED", "REVOKED"]]
-    rows += [[value or "-" for value in _public(key).values()] for key in found]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    rows = [["NAME", "TENANT", "RETENTION", "CONCURRENCY", "CREATED", "REVOKED"]]
+    _print_table(rows + [[str(value or "-") for value in _public(key).values()] for key in found])
 
 
 @keys.command(sort_key=3)
@@ -110,17 +113,115 @@ def revoke(name: str, /, *, options: KeysOptions = _DEFAULTS) -> None:
     name
         The key's name, or the key itself.
     """
-    file, sha256 = options.file(), digest(name)
-    with file.edit() as filed:
-        key = next((each for each in filed if each.name == name or each.sha256 == sha256), None)
-        if not key:  # What was typed may be a secret, so it is not repeated.
-            raise StartupError(f"{file.path} has no such key; `rorqual keys list` shows the names")
-        filed[filed.index(key)] = revoked = replace(key, revoked=key.revoked or now())
+    key = _change(options.file(), name, lambda key: replace(key, revoked=key.revoked or now()))
     if options.json:
-        print(json.dumps(_public(revoked), indent=1))
+        print(json.dumps(_public(key), indent=1))
     else:
         print(f"Revoked {key.name} of tenant {key.tenant}.")
 
 
-def _public(key: Key) -> dict[str, str | None]:
+@keys.command(sort_key=4)
+def limit(
+    name: str, concurrency: int | Literal["none"], /, *, options: KeysOptions = _DEFAULTS
+) -> None:
+    """Change how many requests a key may run at once.
+
+    Parameters
+    ----------
+    name
+        The key's name, or the key itself.
+    concurrency
+        A number, or none for the server's --max-concurrent.
+    """
+    most = concurrency if isinstance(concurrency, int) else None
+    key = _change(options.file(), name, lambda key: replace(key, concurrency=most))
+    if options.json:
+        print(json.dumps(_public(key), indent=1))
+    else:
+        print(f"The limit of {key.name} is now", most or "the server's", end=".\n")
+
+
+@keys.command(sort_key=5)
+def usage(
+    *,
+    since: str | None = None,
+    until: str | None = None,
+    files: UsageOptions = UsageOptions(),  # noqa: B008 (it is frozen)
+    options: KeysOptions = _DEFAULTS,
+) -> None:
+    """Show the tokens that each key has used, and their cost.
+
+    Parameters
+    ----------
+    since
+        The start: a date or a time, such as 2027-01-01 or 2027-01-01T08:00+01:00. UTC by default.
+    until
+        The end, which is left out.
+    """
+    from rorqual.access.metering.ledger import Ledger
+    from rorqual.access.metering.prices import PriceSheet
+    from rorqual.access.metering.statement import Line, Statement
+
+    prices = PriceSheet.read(files.prices) if files.prices else None
+    start = _moment("since", since) if since else 0
+    end = _moment("until", until) if until else math.inf
+    if start >= end:
+        raise StartupError("until must be later than since")
+    statement = Statement.of(Ledger(files.usage).read(start, end), prices)
+    currency = prices.currency if prices else None
+
+    def record(line: Line) -> dict[str, object]:
+        return {
+            "requests": line.tally.requests,
+            "hit_tokens": line.tally.hit,
+            "miss_tokens": line.tally.miss,
+            "output_tokens": line.tally.output,
+            "cost": float(line.cost) if prices else None,
+        }
+
+    def row(key: str, tenant: str, line: Line) -> list[str]:
+        cost = [f"{line.cost:.6f}"] if prices else []
+        return [key, tenant, *map(str, astuple(line.tally)), *cost]
+
+    if options.json:
+        found = [{"name": k, "tenant": t} | record(v) for (k, t), v in statement.lines.items()]
+        report = {"keys": found, "total": record(statement.total), "currency": currency}
+        print(json.dumps(report, indent=1))
+        return
+    heading = ["NAME", "TENANT", "REQUESTS", "HIT", "MISS", "OUTPUT"]
+    heading += [f"COST {currency or ''}"] if prices else []
+    rows = [row(*names, line) for names, line in statement.lines.items()]
+    _print_table([heading, *rows, row("(total)", "", statement.total)])
+
+
+def _change(file: "KeyFile", name: str, change: Callable[[Key], Key]) -> Key:
+    sha256 = digest(name)
+    with file.edit() as filed:
+        key = next((each for each in filed if each.name == name or each.sha256 == sha256), None)
+        if not key:  # What was typed may be a secret, so it is not repeated.
+            raise StartupError(f"{file.path} has no such key; `rorqual keys list` shows the names")
+        filed[filed.index(key)] = changed = change(key)
+    return changed
+
+
+def _moment(option: str, text: str) -> float:
+    from rorqual.access.metering.ledger import PERIOD_SECONDS
+
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise StartupError(f"{option} must be like 2027-01-31 or 2027-01-31T08:00") from None
+    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if seconds % PERIOD_SECONDS:
+        raise StartupError(f"{option} must be on a quarter hour, since usage is summed by those")
+    return seconds
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _public(key: Key) -> dict[str, object]:
     return {field: value for field, value in asdict(key).items() if field != "sha256"}

@@ -90,10 +90,24 @@ class AccessOptions:
     """Without keys, listen beyond loopback all the same: whoever can reach the port may use it."""
     allow_host: Repeatable = None
     """Without keys, a further name to accept in Host and Origin headers, such as a proxy's."""
+    max_concurrent: int | None = None
+    """Requests that a key may run at once, unless it has a limit of its own. By default, any."""
+    usage: Path | None = None
+    """The file that counts each key's tokens, or none. With keys, by default in the user's state
+    folder."""
 
     @property
     def has_keys(self) -> bool:
         return bool(self.api_key or self.keys)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class UsageOptions:
+    usage: Path | None = None
+    """The usage file, as given to `rorqual serve`. By default, in the user's state folder."""
+    prices: Path | None = None
+    """A price sheet, to show what the tokens cost."""
 
 
 @Parameter(name="*", group=Group("Chat", sort_key=1))

@@ -2,12 +2,16 @@
 
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rorqual.cli.options import AccessOptions, ConfigFile, ModelOptions, ServerOptions, StoreFlags
+from rorqual.errors import StartupError
 
 if TYPE_CHECKING:
+    from rorqual.api.accounts import Accounts
     from rorqual.api.gates import Gate
 
 
@@ -21,7 +25,7 @@ def serve(
     access: AccessOptions = AccessOptions(),  # noqa: B008
     config: ConfigFile = None,
 ) -> None:
-    """Serve a model over an OpenAI-compatible API.
+    """Serve a model over OpenAI's and Anthropic's APIs.
 
     Parameters
     ----------
@@ -48,6 +52,7 @@ def serve(
     logging.getLogger("rorqual").setLevel(logging.INFO)
     with (
         listener.socket,
+        _accounts(access) as accounts,
         open_pipeline(
             model, engine_options, options.chat_template, read_store_options(**asdict(storing))
         ) as pipeline,
@@ -59,7 +64,22 @@ def serve(
             summary = pipeline.service.info.summary
             print(f"Serving {pipeline.model_name} at {listener.url} with {summary}", flush=True)
 
-        Server(create_app(pipeline, gate), listener, announce).run_until_stopped()
+        Server(create_app(pipeline, gate, accounts), listener, announce).run_until_stopped()
+
+
+@contextmanager
+def _accounts(access: AccessOptions) -> Iterator["Accounts"]:
+    from rorqual.access.metering.ledger import Ledger
+    from rorqual.access.metering.meter import Meter
+    from rorqual.api.accounts import Accounts
+
+    if access.max_concurrent is not None and access.max_concurrent < 1:
+        raise StartupError(f"max-concurrent must be 1 or more, not {access.max_concurrent}")
+    if str(access.usage) == "none" or not (access.usage or access.has_keys):
+        yield Accounts(None, access.max_concurrent)
+        return
+    with closing(Meter(Ledger(access.usage))) as meter:
+        yield Accounts(meter, access.max_concurrent)
 
 
 def _gate(access: AccessOptions, host: str) -> "Gate":

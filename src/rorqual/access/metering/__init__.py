@@ -1,0 +1,1 @@
+"""What each key has used, and what that costs. docs/metering.md gives the rules."""

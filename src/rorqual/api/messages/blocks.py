@@ -1,0 +1,154 @@
+"""Tools and content blocks, as a Messages request writes them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from rorqual.api.wire.content import as_text, joined, required, stand_in
+from rorqual.api.wire.encoding import Json
+from rorqual.errors import RequestError
+from rorqual.prompt.conversation import Message, Role, Tool, ToolCall
+
+# What only Anthropic's own servers can read, or have done. The text around it still makes sense.
+_FOREIGN = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "container_upload")
+_ROLES = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
+
+
+class CacheControl(msgspec.Struct):
+    ttl: str | None = None
+
+
+class ToolSpec(msgspec.Struct):
+    name: str | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    cache_control: CacheControl | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.input_schema is None and self.type not in (None, "custom")
+
+    def read(self, path: str) -> Tool:
+        return Tool(
+            required(self.name, f"{path}.name"),
+            self.description or "",
+            self.input_schema,
+            strict=bool(self.strict),
+            deferred=bool(self.defer_loading),
+            path=path,
+        )
+
+
+class ToolChange(msgspec.Struct):
+    name: str | None = None
+    definition: ToolSpec | None = None
+
+
+class Source(msgspec.Struct):
+    type: str | None = None
+    data: str | None = None
+    content: "str | list[Block] | None" = None
+
+
+class Block(msgspec.Struct):
+    """The fields of every type of block, so that an unknown type is no parsing error."""
+
+    type: str = "text"
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: "str | list[Block] | Json | None" = None
+    is_error: bool | None = None
+    tool_name: str | None = None
+    tool: ToolChange | None = None
+    source: str | Source | None = None
+    title: str | None = None
+    cache_control: CacheControl | None = None
+
+
+Content = str | list[Block] | Json | None
+
+
+class TurnReader:
+    """Turns as messages. It knows the request's tools, which a block may load by name."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
+
+    def read(self, role: Role, content: Content, path: str) -> Iterator[Message]:
+        """A user's turn gives its tool results first, each as a message."""
+        if not isinstance(content, list):
+            yield Message(role, as_text(content), path=path)
+            return
+        at = path if path == "system" else f"{path}.content"
+        texts: list[str] = []
+        thoughts: list[str] = []
+        calls: list[ToolCall] = []
+        loads: list[Tool] = []
+        answers = False
+        for index, block in enumerate(content):
+            here = f"{at}[{index}]"
+            if _ROLES.get(block.type, role) != role:
+                message = f"{here}: a {block.type} block needs the role {_ROLES[block.type]}"
+                raise RequestError(message, here)
+            if block.type == "tool_result":
+                answers = True
+                yield self._result(block, here)
+            elif block.type == "tool_use":
+                name = required(block.name, f"{here}.name")
+                calls.append(ToolCall(block.id or "", name, as_text(block.input)))
+            elif block.type == "thinking":
+                thoughts.append(block.thinking or "")
+            elif block.type in ("tool_reference", "tool_addition"):
+                loads += self._loaded(block, here)
+            elif block.type not in _FOREIGN and not block.type.endswith("_tool_result"):
+                texts.append(_text(block, role, here))
+        if texts or loads or not answers:
+            reasoning = joined(filter(None, thoughts)) or None
+            yield Message(role, joined(texts), None, reasoning, calls, None, loads, path)
+
+    def _result(self, block: Block, path: str) -> Message:
+        [result] = self.read("tool", block.content, path)
+        content = f"Error: {result.content}" if block.is_error else result.content
+        return replace(result, content=content, tool_call_id=block.tool_use_id)
+
+    def _loaded(self, block: Block, path: str) -> Iterator[Tool]:
+        change = block.tool or ToolChange(block.tool_name)
+        if change.definition and not change.definition.is_hosted:
+            yield change.definition.read(f"{path}.tool.definition")
+        elif (tool := self._tools.get(change.name or "")) and tool.deferred:
+            yield tool
+
+
+def _text(block: Block, role: Role, path: str) -> str:
+    match block:
+        case Block(type="text"):
+            return required(block.text, f"{path}.text")
+        case Block(type="tool_removal", tool=ToolChange(name=str(name))):
+            return f"The tool {name} is no longer available."
+        case Block(type="document", source=Source(type="text", data=str(text))):
+            return _titled(block, text)
+        case Block(type="document", source=Source(type="content", content=content)):
+            return _titled(block, _inner_text(content, role, f"{path}.source.content"))
+        case Block(type="search_result"):
+            return _titled(block, _inner_text(block.content, role, f"{path}.content"))
+    return stand_in(block.type, role, path)
+
+
+def _inner_text(content: Content, role: Role, path: str) -> str:
+    if isinstance(content, list):
+        return joined(_text(block, role, f"{path}[{n}]") for n, block in enumerate(content))
+    return as_text(content)
+
+
+def _titled(block: Block, text: str) -> str:
+    origin = block.source if isinstance(block.source, str) else None
+    return joined(filter(None, (block.title, origin, text)))

@@ -1,0 +1,122 @@
+"""What Chat Completions and Completions have in common: an envelope around a list of choices."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.api.exchange import Exchange
+from rorqual.api.failures import Failure
+from rorqual.api.wire.encoding import Json, data_event, encode
+from rorqual.api.wire.errors import openai_error
+from rorqual.api.wire.sampling import Count, SamplingBody
+from rorqual.errors import RequestError
+from rorqual.prompt.pipeline import Pipeline, Prompt
+from rorqual.prompt.reply import Delta
+from rorqual.prompt.settings import Settings
+from rorqual.request import MAX_TOP_LOGPROBS
+
+MAX_REPLIES = 256  # To one call: n times the number of prompts.
+
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(SamplingBody, kw_only=True):
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_REPLIES)] | None = None
+    max_tokens: Count | None = None
+
+
+class ChoicesExchange(Exchange):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        call_id: str,
+        body: ChoicesBody,
+        prompts: Sequence[Prompt],
+        settings: Settings,
+    ) -> None:
+        if (replies := len(prompts) * settings.n) > MAX_REPLIES:
+            raise RequestError(
+                f"n times the number of prompts must be at most {MAX_REPLIES}, not {replies}",
+                "prompt",
+            )
+        self.generation = pipeline.prepare(call_id, prompts, settings)
+        self.streamed = bool(body.stream)
+        self.tokenizer = pipeline.codec.tokenizer
+        self._usage_asked = body.stream_options.include_usage if body.stream_options else None
+        self._unfinished = replies
+        self._envelope: Json = {
+            "id": f"{self.id_prefix}-{call_id}",
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": pipeline.model_name,
+            "system_fingerprint": pipeline.service.info.numerics_id,
+        }
+        if self._usage_asked:
+            self._envelope["usage"] = None
+
+    @abstractmethod
+    def choice(self, delta: Delta) -> Json: ...
+
+    def whole(self, replies: Sequence[Delta]) -> bytes:
+        choices = [self.choice(reply) for reply in replies]
+        return encode(self._envelope | {"choices": choices, "usage": self._usage()})
+
+    def events(self, deltas: Sequence[Delta]) -> bytes:
+        return b"".join([data_event(self._chunk(delta)) for delta in deltas])
+
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def closing(self, failure: Failure | None) -> bytes:
+        last = b""
+        if failure:
+            last = data_event(openai_error(failure))
+        elif self._usage_asked:
+            last = data_event(self._envelope | {"choices": [], "usage": self._usage()})
+        return last + b"data: [DONE]\n\n"
+
+    def _chunk(self, delta: Delta) -> Json:
+        chunk = self._envelope | {"choices": [self.choice(delta)]}
+        self._unfinished -= delta.finish is not None
+        # A client that did not ask for usage may not survive a chunk without choices.
+        if not self._unfinished and self._usage_asked is None:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "prompt_cache_hit_tokens": usage.cached_tokens,
+            "prompt_cache_miss_tokens": usage.prompt_tokens - usage.cached_tokens,
+        }
+
+
+def finite(logprob: float | None) -> float:
+    """JSON has no infinity; OpenAI writes -9999 for a token that cannot occur."""
+    return logprob if logprob is not None and logprob > -9999.0 else -9999.0
+
+
+def token_name(piece: bytes) -> str:
+    """Part of a character is written as OpenAI writes it, which keeps such tokens distinct."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
