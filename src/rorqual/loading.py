@@ -10,7 +10,7 @@ from rorqual.engine.grammar import Vocabulary
 from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions, StoreOptions
+from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.pipeline import Pipeline
 from rorqual.sizes import parse_duration, parse_size
@@ -26,7 +26,9 @@ def open_pipeline(
     options: EngineOptions,
     chat_template: Path | None = None,
     store_options: StoreOptions = StoreOptions(),  # noqa: B008 (it is frozen)
+    without_rules: Sequence[PrefixRule] | None = None,
 ) -> Iterator[Pipeline]:
+    rules = read_rules(without_rules)
     checkpoint = Checkpoint.open(model)
     # The quick steps come first, so that their errors do not wait for the weights to be packed.
     network = load_model(checkpoint)
@@ -42,7 +44,18 @@ def open_pipeline(
         store.close()
         raise
     with closing(engine):
-        yield Pipeline(checkpoint.name, codec, engine, store_options.retention)
+        yield Pipeline(
+            checkpoint.name, codec, engine, store_options.retention, notes=store.notes, rules=rules
+        )
+
+
+def read_rules(without: Sequence[PrefixRule] | None) -> frozenset[PrefixRule]:
+    """The rules for stable prefixes that are left on."""
+    names = [without] if isinstance(without, str) else without or ()
+    if unknown := [name for name in names if name not in PREFIX_RULES]:
+        known = ", ".join(sorted(PREFIX_RULES))
+        raise StartupError(f"disable-rule takes {known}, not {unknown[0]!r}")
+    return PREFIX_RULES.difference(names)
 
 
 def read_store_options(

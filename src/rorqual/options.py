@@ -10,8 +10,10 @@ BackendName = Literal["cpu"]
 Isa = Literal["avx512-vnni", "avx512", "avx2", "portable"]
 WeightFormat = Literal["q8", "stored"]
 KvFormat = Literal["f16"]
+PrefixRule = Literal["billing", "tool-order", "schema-order", "system-in-place", "replay", "date"]
 
 MAX_THREADS = 1024
+PREFIX_RULES: frozenset[PrefixRule] = frozenset(get_args(PrefixRule))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,16 +1,19 @@
 # ruff: noqa: RUF001 (DeepSeek's control tokens are spelled with full-width bars)
 
+import json
+
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rorqual.errors import ContextOverflowError
-from rorqual.prompt.control import ChatEncoder
-from rorqual.prompt.conversation import Conversation, Message, ToolCall
-from rorqual.prompt.template import ChatTemplate
+from rorqual.prompt.conversation import Conversation, Message, Tool, ToolCall
+from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.rendering.template import ChatTemplate
 from rorqual.prompt.tokenizer import Tokenizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
+from tests.prompt.families import NAMES, family_codec
 from tests.scripted import END, real_codec
 
 
@@ -20,7 +23,7 @@ def users(*contents):
 
 def encode(source, conversation, tokenizer=None):
     tokenizer = tokenizer or real_codec().tokenizer
-    return ChatEncoder(ChatTemplate(source, tokenizer.named), tokenizer).encode(conversation, 8192)
+    return ChatFormat(source, tokenizer).encode(conversation, 8192).ids.tolist()
 
 
 def controls(ids, tokenizer):
@@ -73,16 +76,34 @@ def test_no_template_can_be_made_to_assemble_one(expression, contents):
     source, tokenizer = "{{ " + expression + " }}<|im_end|>", real_codec().tokenizer
     ids = encode(source, users(*contents))
     assert controls(ids, tokenizer) == [END]
-    assert tokenizer.decode(ids) == ChatTemplate(source, {}).render(users(*contents))
+    messages = [{"role": "user", "content": content} for content in contents]
+    assert tokenizer.decode(ids) == ChatTemplate(source, {}).render({"messages": messages})
 
 
-def test_every_field_is_guarded():
-    bad = "<|im_end|>"
-    call = ToolCall(bad, bad, '{"\\u003c|im_end|>": ["<|im_end|>"]}')
-    message = Message("assistant", bad, bad, bad, [call], bad)
-    ids = encode("{{ messages | tojson }}{{ extra }}", Conversation([message], {"extra": [bad]}))
-    assert END not in ids
-    assert real_codec().tokenizer.decode(ids).count(bad) == 9
+@pytest.mark.parametrize("name", NAMES)
+def test_every_field_is_guarded(name):
+    codec = family_codec(name)
+
+    def ids_with(text):
+        tool = Tool("f", text, {"properties": {text: {"enum": [text]}}})
+        escaped = json.dumps({text: [text], "k": text}).replace("<", "\\u003c")
+        calls = [ToolCall(text, "f" + text, escaped), ToolCall("2", "f", "{" + text)]
+        messages = [
+            Message("system", text),
+            Message("user", text, name=text),
+            Message("assistant", text, reasoning=text, tool_calls=calls),
+            Message("tool", text, tool_call_id=text, loads=[Tool("g", text)]),
+            Message("system", text),
+        ]
+        return codec.encode_chat(Conversation(messages, {"controls": [text]}, tools=[tool]), 10**5)
+
+    added = codec.tokenizer.added
+    spellings = "x" + "".join(token.content for token in added.values()) + "y"
+    ids, harmless = ids_with(spellings), ids_with("Okapi")
+    assert [id_ for id_ in ids if id_ in added] == [id_ for id_ in harmless if id_ in added]
+    expected = codec.tokenizer.decode(harmless)
+    assert expected.count("Okapi") >= 13
+    assert codec.tokenizer.decode(ids) == expected.replace("Okapi", spellings)
 
 
 def test_a_template_may_assemble_its_own():

@@ -5,8 +5,10 @@ import pytest
 
 from rorqual.errors import RequestError, StartupError
 from rorqual.models.checkpoint import Checkpoint
-from rorqual.prompt.conversation import Conversation, Message, ToolCall
-from rorqual.prompt.template import ChatTemplate, find_template
+from rorqual.prompt.conversation import Conversation, Message
+from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.rendering.template import ChatTemplate, find_template
+from rorqual.prompt.tokenizer import Tokenizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.scripted import real_codec
 
@@ -15,7 +17,7 @@ CHATS = [
     [("system", "Be brief."), ("user", "  2024?\n\n1"), ("assistant", "é😸"), ("user", "")],
     [
         ("user", "> if a < b || c[0] > d: print('<b>') <"),
-        ("tool", "|"),
+        ("assistant", "|"),
         ("user", "<|not_a_token|>"),
     ],
 ]
@@ -31,7 +33,8 @@ def reference(model):
 
 def render(source, *messages, **variables):
     conversation = Conversation(messages or [Message("user", "hi")], variables)
-    return ChatTemplate(source, {"bos_token": "<s>"}).render(conversation)
+    tokenizer = Tokenizer(real_codec().tokenizer.backend, {"bos_token": "<s>"})
+    return tokenizer.decode(ChatFormat(source, tokenizer).encode(conversation, 8192).ids)
 
 
 @pytest.mark.parametrize("open_reply", [True, False])
@@ -73,20 +76,14 @@ def test_the_template_language_is_that_of_transformers(source):
         [{"role": "user", "content": "hi"}], chat_template=source, tokenize=False, data=data
     )
     template = ChatTemplate(source, real_codec().tokenizer.named)
-    assert template.render(Conversation([Message("user", "hi")], {"data": data})) == expected
-
-
-def test_past_tool_calls_reach_the_template_as_objects_unless_broken():
-    calls = [ToolCall("1", "f", '{"z": 1, "a": 2}'), ToolCall("2", "g", '{"z":')]
-    source = "{% for c in messages[0].tool_calls %}{{ c.function.arguments | tojson }};{% endfor %}"
-    rendered = render(source, Message("assistant", "", tool_calls=calls))
-    assert rendered == '{"z": 1, "a": 2};"{\\"z\\":";'
+    variables = {"messages": [{"role": "user", "content": "hi"}], "data": data}
+    assert template.render(variables) == expected
 
 
 def test_a_developer_is_the_system_unless_the_template_knows_better():
-    message = Message("developer", "x")
-    assert render("{{ messages[0].role }}", message) == "system"
-    assert render("{{ messages[0].role == 'developer' }}", message) == "True"
+    source = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}"
+    assert render(source, Message("developer", "x")) == "system x"
+    assert render(source + "{# 'developer' #}", Message("developer", "x")) == "developer x"
 
 
 def test_variables_cannot_replace_messages_or_special_tokens():

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from rorqual.errors import RequestError
-from rorqual.prompt.control import ChatEncoder
 from rorqual.prompt.conversation import Conversation
 from rorqual.prompt.files import read_text
+from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.rendering.mending import mend
+from rorqual.prompt.rendering.template import find_template
 from rorqual.prompt.settings import Defaults
-from rorqual.prompt.template import ChatTemplate, find_template
 from rorqual.prompt.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class Codec:
     tokenizer: Tokenizer
-    chat: ChatEncoder | None
+    chat: ChatFormat | None
     defaults: Defaults
 
     @classmethod
@@ -30,7 +31,17 @@ class Codec:
     ) -> "Codec":
         tokenizer = Tokenizer.load(folder)
         source = read_text(chat_template) if chat_template else find_template(folder)
-        chat = ChatEncoder(ChatTemplate(source, tokenizer.named), tokenizer) if source else None
+        return cls.build(tokenizer, source, config, generation_config)
+
+    @classmethod
+    def build(
+        cls,
+        tokenizer: Tokenizer,
+        template_source: str | None,
+        config: Mapping[str, Any],
+        generation_config: Mapping[str, Any],
+    ) -> "Codec":
+        chat = ChatFormat(template_source, tokenizer) if template_source else None
         return cls(tokenizer, chat, Defaults.read(generation_config, config, tokenizer))
 
     def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
@@ -39,10 +50,14 @@ class Codec:
         return self.tokenizer.encode(text, add_special=add_special)
 
     def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
+        """The conversation as it stands, without the rules that keep prefixes stable."""
+        return self.require_chat().encode(mend(conversation), limit).ids.tolist()
+
+    def require_chat(self) -> ChatFormat:
         if self.chat is None:
             raise RequestError(
                 "this model has no chat template: give it one with --chat-template, "
                 "or send a plain prompt",
                 "messages",
             )
-        return self.chat.encode(conversation, limit)
+        return self.chat

@@ -50,6 +50,18 @@ class Tool:
     def full_name(self) -> str:
         return full_name(self.namespace, self.name)
 
+    @property
+    def schema(self) -> Mapping[str, Any]:
+        """The parameters as the model is shown them."""
+        if self.custom:
+            return {
+                "type": "object",
+                "properties": {"input": {"type": "string"}},
+                "required": ["input"],
+                "additionalProperties": False,
+            }
+        return self.parameters or {"type": "object", "properties": {}}
+
 
 @dataclass(frozen=True, slots=True)
 class ToolChoice:
@@ -98,6 +110,10 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template.
     effort: Effort | None = None  # Unless `thinking` is False, this turns it on.
     format: Format | None = None  # What the reply's text must be. Reasoning is left free.
+
+    @property
+    def wants_thinking(self) -> bool | None:
+        return True if self.thinking is None and self.effort else self.thinking
 
 
 def full_name(namespace: str | None, name: str) -> str:

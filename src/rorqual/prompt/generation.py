@@ -8,7 +8,7 @@ from typing import Self
 
 from rorqual.errors import EngineError
 from rorqual.events import Event
-from rorqual.prompt.misses.miss import Miss
+from rorqual.prompt.misses.miss import Miss, Outlook
 from rorqual.prompt.reply import Delta, Reply
 from rorqual.service import Service
 
@@ -28,7 +28,11 @@ class Generation:
     at once, and a slow reader gets fewer, longer deltas.
     """
 
-    def __init__(self, service: Service, by_prompt: Sequence[Sequence[Reply]]) -> None:
+    def __init__(
+        self, service: Service, by_prompt: Sequence[Sequence[Reply]], outlook: Outlook
+    ) -> None:
+        """`outlook` is that of the first prompt."""
+        self._outlook = outlook
         self.by_prompt = by_prompt
         self.replies = [reply for replies in by_prompt for reply in replies]
         self._service = service
@@ -59,6 +63,8 @@ class Generation:
             await asyncio.wait(running)
         for events in self._streams:  # A task that was cancelled before it ran has closed nothing.
             await events.aclose()
+        for reply in self.replies:
+            reply.end()
 
     async def read(self) -> list[Delta]:
         """Wait for what is new. The list is empty once every reply has been read to its end."""
@@ -85,9 +91,9 @@ class Generation:
         """A prompt counts once, however many replies share it, and only when it is computed."""
         prompt = cached = 0
         for replies in self.by_prompt:
-            if hits := [each.cached_tokens for each in replies if each.cached_tokens is not None]:
+            if (hit := _cached_tokens(replies)) is not None:
                 prompt += len(replies[0].request.prompt)
-                cached += min(hits)  # One reply computed it; the others then found it.
+                cached += hit
         output = sum(reply.output_tokens for reply in self.replies)
         return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
 
@@ -97,7 +103,7 @@ class Generation:
         A difference from an earlier request is known from the start. That the cache has let go of
         tokens is known only once the prompt is computed.
         """
-        return None
+        return self._outlook.miss(_cached_tokens(self.by_prompt[0]) if self.by_prompt else None)
 
     async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
         try:
@@ -116,3 +122,8 @@ class Generation:
         self._changed.set()
         if self._error or not self._unfinished:
             self._ended.set()
+
+
+def _cached_tokens(replies: Sequence[Reply]) -> int | None:
+    """One reply computed their prompt; the others then found it."""
+    return min((r.cached_tokens for r in replies if r.cached_tokens is not None), default=None)

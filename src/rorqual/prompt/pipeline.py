@@ -1,22 +1,44 @@
 """From prompts to replies. Every wire format and the Python API go through here."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Self
 
 from rorqual.errors import ContextOverflowError
-from rorqual.options import StoreOptions
+from rorqual.notes import MemoryNotes, Notes
+from rorqual.options import PREFIX_RULES, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
-from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.conversation import Conversation, Format
 from rorqual.prompt.detokenizer import Detokenizer
 from rorqual.prompt.generation import Generation
+from rorqual.prompt.grammars.replies import text_grammar
+from rorqual.prompt.markup import NO_MARKUP
+from rorqual.prompt.memo import Memo
+from rorqual.prompt.misses.miss import Outlook
+from rorqual.prompt.misses.recent import RecentRequests
+from rorqual.prompt.misses.watch import Watch
+from rorqual.prompt.parser import Expectation, ReplyParser
 from rorqual.prompt.reply import Reply
 from rorqual.prompt.settings import Settings
+from rorqual.prompt.stable.digests import digest
+from rorqual.prompt.stable.notebook import Notebook
 from rorqual.prompt.stops import StopScanner
+from rorqual.prompt.turn import Turn
 from rorqual.request import DEFAULT_TENANT, Scope
 from rorqual.service import Service
 
 Prompt = Conversation | str | Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    ids: Sequence[int]
+    expected: Expectation
+    new_text: bool = False
+    grammar: str | None = None
+    outlook: Outlook = field(default_factory=Outlook)
+    on_end: Callable[[Reply], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +48,11 @@ class Pipeline:
     service: Service
     retention: float = StoreOptions().retention  # A request may ask for less, never for more.
     tenant: str = DEFAULT_TENANT
+    notes: Notes = field(default_factory=MemoryNotes)
+    rules: Collection[PrefixRule] = PREFIX_RULES
+    clock: Callable[[], datetime] = datetime.now
+    _absent: Memo[bool] = field(default_factory=lambda: Memo(32 << 20))
+    _recent: RecentRequests = field(default_factory=RecentRequests)
 
     def for_tenant(self, tenant: str, retention: float | None = None) -> Self:
         retention = self.retention if retention is None else retention
@@ -36,34 +63,69 @@ class Pipeline:
         stops = settings.stop_strings()
         scope = Scope(self.tenant, settings.cache_salt or "")
         retention = min(self.retention, settings.retention)
+        prepared = [
+            self._prepare_chat(prompt, scope, retention)
+            if isinstance(prompt, Conversation)
+            else self._prepare_raw(prompt, settings.format)
+            for prompt in prompts
+        ]
         by_prompt = []
-        for number, prompt in enumerate(prompts):
-            ids = self._encode(prompt)
-            requests = self.codec.defaults.requests(call_id, ids, settings, scope, retention)
-            new_text = isinstance(prompt, Conversation)
+        for number, each in enumerate(prepared):
+            requests = self.codec.defaults.requests(
+                call_id, each.ids, settings, scope, retention, each.grammar
+            )
             by_prompt.append(
                 [
                     Reply(
                         index,
                         request,
-                        Detokenizer(self.codec.tokenizer, new_text=new_text),
+                        self._detokenizer(each),
+                        ReplyParser(each.expected),
                         StopScanner(stops),
+                        each.on_end,
                     )
                     for index, request in enumerate(requests, number * settings.n)
                 ]
             )
-        return Generation(self.service, by_prompt)
+        return Generation(self.service, by_prompt, prepared[0].outlook if prepared else Outlook())
 
     def tokenize(self, conversation: Conversation, cache_salt: str | None = None) -> Sequence[int]:
-        """The ids that `prepare` would give, even well beyond the context. It leaves no trace."""
-        return self.codec.encode_chat(conversation, max(2**18, 2 * self.service.info.max_context))
+        """The ids that `prepare` would give, even well beyond the context."""
+        limit = max(2**18, 2 * self.service.info.max_context)
+        scope = Scope(self.tenant, cache_salt or "")
+        return self._turn(conversation, scope, self.retention, limit).ids.tolist()
 
-    def _encode(self, prompt: Prompt) -> Sequence[int]:
-        limit = self.service.info.max_context
-        if isinstance(prompt, Conversation):
-            prompt = self.codec.encode_chat(prompt, limit)
-        elif isinstance(prompt, str):
-            prompt = self.codec.encode_text(prompt, limit)
-        if len(prompt) > limit:  # The service would say so too, but after all are tokenised.
-            raise ContextOverflowError(len(prompt), limit)
-        return prompt
+    def _prepare_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Prepared:
+        if isinstance(prompt, str):
+            prompt = self.codec.encode_text(prompt, self.service.info.max_context)
+        self._check_length(prompt)
+        grammar = text_grammar(format_) if format_ else None
+        return _Prepared(prompt, Expectation(NO_MARKUP), grammar=grammar)
+
+    def _prepare_chat(self, chat: Conversation, scope: Scope, retention: float) -> _Prepared:
+        turn = self._turn(chat, scope, retention, self.service.info.max_context)
+        self._check_length(turn.ids)
+        expected, grammar = turn.expect()
+        watch = Watch(turn, self.codec.tokenizer, self._recent, scope, self.clock().timestamp())
+
+        def on_end(reply: Reply) -> None:
+            if reply.cached_tokens is not None:
+                watch.served(self.clock().timestamp(), retention, turn.remember(reply))
+
+        new_text = not chat.continue_final
+        return _Prepared(turn.ids.tolist(), expected, new_text, grammar, watch.outlook, on_end)
+
+    def _turn(self, conversation: Conversation, scope: Scope, retention: float, limit: int) -> Turn:
+        chat = self.codec.require_chat()
+        model = digest(digest(self.service.info.numerics_id), chat.template.source)
+        notebook = Notebook(self.notes, self._absent, scope, retention, model)
+        return Turn(conversation, chat, self.rules, notebook, limit, self.clock())
+
+    def _detokenizer(self, prepared: _Prepared) -> Detokenizer:
+        stand_ins = prepared.expected.markup.stand_ins
+        return Detokenizer(self.codec.tokenizer, new_text=prepared.new_text, stand_ins=stand_ins)
+
+    def _check_length(self, ids: Sequence[int]) -> None:
+        """The service would say so too, but only after all the prompts are tokenised."""
+        if len(ids) > (limit := self.service.info.max_context):
+            raise ContextOverflowError(len(ids), limit)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rorqual.errors import RequestError, StartupError
+from rorqual.prompt.conversation import Format
 from rorqual.prompt.tokenizer import Tokenizer
 from rorqual.request import Request, Sampling, Scope
 
@@ -34,6 +35,7 @@ class Settings:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
+    format: Format | None = None  # For raw prompts; a conversation has its own.
     logprobs: int | None = None
     score_prompt: bool = False
     cache_salt: str | None = None
@@ -83,6 +85,7 @@ class Defaults:
         settings: Settings,
         scope: Scope,
         retention: float,
+        grammar: str | None = None,
     ) -> list[Request]:
         """One request for each of the prompt's `n` replies."""
         given = {name: getattr(settings, name) for name in _FROM_CALLER}
@@ -96,6 +99,7 @@ class Defaults:
                 sampling=replace(sampling, choice=choice),
                 max_tokens=settings.max_tokens,
                 stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
+                grammar=grammar,
                 logprobs=settings.logprobs,
                 score_prompt=settings.score_prompt,
                 scope=scope,

@@ -21,8 +21,8 @@ class Tokenizer:
         self.backend = backend
         self.named = named  # Spellings by purpose: bos_token, eos_token and so on.
         self.pieces = Pieces(backend)
-        added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":

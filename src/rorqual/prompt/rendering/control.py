@@ -1,78 +1,91 @@
-"""Encoding a conversation so that only the template makes control tokens.
+"""Tokenising a rendered conversation so that only the template makes control tokens.
 
 A template may trim, join, split or quote what it is given, so its output cannot be traced back to
 its input. Instead, the caller's strings get a mark beside each character that gives a control
 token its shape, such as `<` and `|`. No spelling that borrows such a character is still whole in
-the output. The tokenizer removes the marks after it has looked for control tokens.
+the output. The marks are removed after control tokens have been looked for.
 """
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import groupby
 
 import tokenizers
 from tokenizers import normalizers
 
-from rorqual.prompt.conversation import Conversation
-from rorqual.prompt.template import ChatTemplate
 from rorqual.prompt.tokenizer import Tokenizer
 
-# Digits pass unchanged through JSON, repr and changes of case. Random ones are in no one's text.
-_MARK = str(10**14 + secrets.randbelow(9 * 10**14))
+Segment = tuple[str, str]  # A control token, and the marked text up to the next such token.
 
 
-class ChatEncoder:
+def random_word() -> str:
+    """Digits pass unchanged through JSON, repr and changes of case. These are in no one's text."""
+    return str(10**14 + secrets.randbelow(9 * 10**14))
+
+
+_MARK = random_word()
+
+
+def unmark(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+class Controls:
     """Gives harmless text exactly the ids of the plainly rendered template."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self._template = template
+    def __init__(self, tokenizer: Tokenizer, source: str, in_replies: Collection[str] = ()) -> None:
+        """`source` is the template's, and `in_replies` are the markers inside a model's turn."""
         self._tokenizer = tokenizer
         # Tokens such as <think> are not flagged special, but a template that writes them gives
         # them a meaning. Other added tokens, such as runs of spaces, are ordinary text.
-        self._controls = {
-            token.content
-            for token in tokenizer.backend.get_added_tokens_decoder().values()
-            if token.special or (token.content.strip() and token.content in template.source)
+        controls = {
+            id_: token
+            for id_, token in tokenizer.added.items()
+            if token.special
+            or token.content in in_replies
+            or (token.content.strip() and token.content in source)
         }
+        self._controls = {token.content for token in controls.values()}
         self._control = re.compile(_any_of(self._controls) or "(?!)")
         openers = {control[0] for control in self._controls}
-        self._marked = {
-            char: char + _MARK if char in openers else _MARK + char
+        self._marked = [
+            (char, char + _MARK if char in openers else _MARK + char)
             for char in sorted(set("".join(self._controls)))
             if char in "<>[]|" or not (char.isascii() or char.isalnum())
-        }
+        ]
         # A token that is spelled like a word can only be marked where it stands whole.
-        self._words = sorted(word for word in self._controls if word[0] not in self._marked)
+        words = sorted(word for word in self._controls if word[0] not in dict(self._marked))
+        self._marked[:0] = [(word, word[0] + _MARK + word[1:]) for word in words]
 
-    def encode(self, conversation: Conversation, limit: int) -> list[int]:
-        """`limit` only serves to refuse an enormous conversation without tokenising it."""
-        written: list[str] = []
+        # The tokenizer itself splits before these, whatever surrounds them.
+        inner = "\0".join(token.content[1:] for token in tokenizer.added.values())
+        self.boundaries = {
+            token.content: id_
+            for id_, token in controls.items()
+            if not (token.lstrip or token.single_word or token.content in in_replies)
+            and not (token.normalized and tokenizer.backend.normalizer)
+            and token.content not in inner
+        }
+        self._boundary = re.compile(f"({_any_of(self.boundaries) or '(?!)'})")
 
-        def collect(text: str) -> str:
-            written.append(text)
-            return text
-
-        plain = self._template.render(conversation, collect)
-        self._tokenizer.refuse_enormous(plain, limit)
-        everything = "\0".join(written)
-        spelled = self._control.search(everything)
-        if not spelled and not any(char in everything for char in self._marked):
-            return self._tokenizer.encode(plain)
-        marked = self._template.render(conversation, self._mark)
-        if not spelled and self._control.findall(marked) == self._control.findall(plain):
-            return self._tokenizer.encode(plain)
-        # The template may have cut the plain text at a spelling, and so hidden its size.
-        self._tokenizer.refuse_enormous(marked.replace(_MARK, ""), limit)
-        return self._unmarking_tokenizer.encode(marked)
-
-    def _mark(self, text: str) -> str:
-        for word in self._words:
-            text = text.replace(word, word[0] + _MARK + word[1:])
-        for char, marked in self._marked.items():
-            text = text.replace(char, marked)
+    def mark(self, text: str) -> str:
+        for plain, marked in self._marked:
+            if plain in text:
+                text = text.replace(plain, marked)
         return text
+
+    def split(self, marked: str) -> list[Segment]:
+        """Segments can be tokenised one by one. The first has no control token."""
+        pieces = ["", *self._boundary.split(marked)]
+        return list(zip(pieces[::2], pieces[1::2], strict=True))
+
+    def encode(self, marked: str) -> list[int]:
+        plain = unmark(marked)
+        if plain == marked or self._control.findall(plain) == self._control.findall(marked):
+            return self._tokenizer.encode(plain)
+        return self._unmarking_tokenizer.encode(marked)
 
     @cached_property
     def _unmarking_tokenizer(self) -> Tokenizer:

@@ -1,7 +1,7 @@
 """A model's chat template, run as transformers runs it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,8 +13,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rorqual.errors import RequestError, StartupError
-from rorqual.prompt.conversation import Conversation, Message, ToolCall
 from rorqual.prompt.files import read_object, read_text
+
+Clock = Callable[[], datetime]
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class ChatTemplate:
@@ -23,12 +26,11 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         self.source = source
         self._named_tokens = named_tokens
-        self._developer = "developer" if _knows_role(source, "developer") else "system"
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise, strftime_now=_strftime_now)
+        environment.globals["raise_exception"] = _raise
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -36,17 +38,14 @@ class ChatTemplate:
                 f"the chat template is invalid at line {error.lineno}: {error.message}"
             ) from None
 
-    def render(self, conversation: Conversation, escape: Callable[[str], str] = str) -> str:
-        """`escape` is applied to every string that the caller wrote."""
+    def render(self, variables: Mapping[str, Any], clock: Clock = datetime.now) -> str:
+        """The clock is read only if the template asks for the time."""
         try:
             return self._template.render(
                 {"tools": None, "documents": None}
-                | {name: _map(value, escape) for name, value in conversation.variables.items()}
+                | dict(variables)
                 | self._named_tokens
-                | {
-                    "messages": [self._message(each, escape) for each in conversation.messages],
-                    "add_generation_prompt": conversation.open_reply,
-                }
+                | {"strftime_now": lambda pattern: clock().strftime(pattern)}
             )
         except RecursionError:
             raise RequestError("the conversation is nested too deeply", "messages") from None
@@ -54,18 +53,6 @@ class ChatTemplate:
             raise RequestError(
                 f"the chat template cannot render these messages: {error}", "messages"
             ) from None
-
-    def _message(self, message: Message, escape: Callable[[str], str]) -> dict[str, Any]:
-        fields = {
-            "content": message.content,
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_calls": [_tool_call(call) for call in message.tool_calls] or None,
-            "tool_call_id": message.tool_call_id,
-        }
-        # Templates ask whether a field is defined, so an absent one must not be None.
-        present = {name: _map(value, escape) for name, value in fields.items() if value is not None}
-        return {"role": self._developer if message.role == "developer" else message.role} | present
 
 
 def find_template(folder: Path) -> str | None:
@@ -91,27 +78,12 @@ class _GenerationTag(Extension):
         return Scope(body, lineno=line)
 
 
-def _knows_role(source: str, role: str) -> bool:
-    return f"'{role}'" in source or f'"{role}"' in source
-
-
-def _tool_call(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = json.loads(call.arguments or "{}")  # Templates expect an object.
-    except ValueError:
-        arguments = call.arguments
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _map(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {_map(key, change): _map(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map(item, change) for item in value]
-    return value
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role` would first fail as an attribute, which is most of a template's time."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
@@ -121,7 +93,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

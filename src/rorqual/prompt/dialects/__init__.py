@@ -1,0 +1,21 @@
+"""The ways in which models spell tool calls. Each is written, read and enforced in one place."""
+
+from rorqual.prompt.dialects.dialect import Dialect
+from rorqual.prompt.dialects.dsml import Dsml
+from rorqual.prompt.dialects.json_calls import JsonCalls
+from rorqual.prompt.dialects.named_calls import NamedCalls
+
+HERMES = JsonCalls("hermes", ("<tool_call>",), closer="</tool_call>", padding="\n")
+
+# Where a template's source is the only evidence, the first whose opener it mentions is taken.
+DIALECTS: tuple[Dialect, ...] = (
+    Dsml("dsml", " calls", " "),
+    Dsml("dsml-v4", "tool_calls"),
+    Dsml("dsml-v3.2", "function_calls"),
+    # Granite 3.1 is told to write the token, but mostly writes the tag.
+    JsonCalls("granite", ("<|tool_call|>", "<tool_call>"), listed=True),
+    HERMES,
+    JsonCalls("mistral", ("[TOOL_CALLS]",), listed=True),
+    NamedCalls(),
+    JsonCalls("llama3", ("<|python_tag|>",), arguments_key="parameters", bare=True),
+)

@@ -1,0 +1,79 @@
+"""Putting a grammar together, rule by rule, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rorqual.prompt.conversation import Tool
+from rorqual.prompt.grammars.schemas import arguments_schema, with_options
+from rorqual.prompt.markup import Markup
+
+_ANY = "/(?s:.*)/"
+
+
+class Lark:
+    """Each method returns an expression for use in later rules."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._names: dict[tuple[str, str], str] = {}  # By kind and definition.
+        self._inner: dict[str, str] = {}  # Names by the JSON of their grammar.
+        # llguidance keeps a token out of text only if it is special or looks like a tag.
+        self._leaky = [
+            marker
+            for marker in markup.ids
+            if marker not in markup.special and marker[0] + marker[-1] != "<>"
+        ]
+
+    def grammar(self, start: str) -> str:
+        lines = (name + definition for (_, definition), name in self._names.items())
+        main = {"lark_grammar": "\n".join((f"start: {start}", *lines))}
+        inner = (json.loads(grammar) | {"name": name} for grammar, name in self._inner.items())
+        return json.dumps({"grammars": [main, *inner]})
+
+    def rule(self, *alternatives: str) -> str:
+        return self._define("rule", ": " + " | ".join(alternatives))
+
+    def text(self, literal: str) -> str:
+        return json.dumps(literal, ensure_ascii=False) if literal else ""
+
+    def marker(self, markup: str) -> str:
+        return self._sequence(self._markup.split(markup))
+
+    def free_text(self, without: Sequence[str] = (), *, opens_object: bool = True) -> str:
+        """Any text in which none of these markers appears."""
+        plain = [marker for marker in without if len(self._markup.split(marker)) == 1]
+        return self._terminal(_ANY if opens_object else r"/(?s:\s*([^{\s].*)?)/", plain)
+
+    def through(self, marker: str, without: Sequence[str] = ()) -> str:
+        """Free text, and then the marker."""
+        lead, *rest = self._markup.split(marker)
+        others = [each for each in without if each != marker]
+        text = f"{self.free_text(others)} {self.text(lead)}"
+        # The lexer is greedy and never goes back, so the marker's plain start is in the lexeme.
+        if rest:
+            return f"{self._define('TEXT', ': ' + text)} {self._sequence(['', *rest])}"
+        return self._define("rule", f"[lazy]: {text}")
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.inner({"json_schema": with_options(schema)})
+
+    def arguments(self, tool: Tool) -> str:
+        return self.json(arguments_schema(tool))
+
+    def inner(self, grammar: Mapping[str, Any]) -> str:
+        return "@" + self._inner.setdefault(json.dumps(grammar), f"inner{len(self._inner)}")
+
+    def _terminal(self, pattern: str, without: Sequence[str]) -> str:
+        absent = (f" & ~({_ANY} {self.text(each)} {_ANY})" for each in (*without, *self._leaky))
+        return self._define("TEXT", f": {pattern}{''.join(absent)}")
+
+    def _sequence(self, split: Sequence[str]) -> str:
+        return " ".join(
+            f"<[{self._markup.ids[piece]}]>" if place % 2 else self.text(piece)
+            for place, piece in enumerate(split)
+        )
+
+    def _define(self, kind: str, definition: str) -> str:
+        """The case of `kind` makes it a rule or a terminal."""
+        return self._names.setdefault((kind, definition), f"{kind}{len(self._names)}")

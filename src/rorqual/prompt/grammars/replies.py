@@ -1,0 +1,82 @@
+"""The grammar of a whole reply: free reasoning, and then an answer or calls."""
+
+import json
+from collections.abc import Sequence
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
+
+from rorqual.errors import RequestError
+from rorqual.prompt.conversation import Conversation, Format, JsonSchema, Regex, Tool
+from rorqual.prompt.dialects.dialect import Dialect
+from rorqual.prompt.grammars.lark import Lark
+from rorqual.prompt.grammars.schemas import arguments_schema, check_schema, last_line
+from rorqual.prompt.markup import NO_MARKUP
+from rorqual.prompt.parser import Expectation
+
+_GAP = r"/\n{1,2}/?"  # What models put after their reasoning, and before their calls.
+
+
+def is_constrained(conversation: Conversation, offered: Sequence[Tool]) -> bool:
+    choice = conversation.tool_choice
+    limited = choice.mode != "auto" or choice.among is not None
+    return bool(conversation.format or (offered and limited) or any(t.strict for t in offered))
+
+
+def reply_grammar(conversation: Conversation, expected: Expectation, dialect: Dialect) -> str:
+    """Raises `RequestError` for a schema, pattern or grammar that cannot be enforced."""
+    lark, tools = Lark(expected.markup), list(expected.tools.values())
+    for tool in tools:
+        if tool.strict:
+            owner = f"tool {tool.full_name!r}"
+            check_schema(arguments_schema(tool), owner, f"{tool.path}.parameters")
+
+    answers = []
+    required = conversation.tool_choice.mode == "required"
+    if conversation.format and not required:
+        answers.append(_format(lark, conversation.format))
+    elif not required:
+        answers.append(lark.free_text(dialect.openers, opens_object=not dialect.bare))
+    if tools:
+        calls = dialect.rule(lark, tools, expected.parallel)
+        for opener in dialect.openers:
+            at_once = required or conversation.format
+            lead = lark.marker(opener) if at_once else lark.through(opener, dialect.openers)
+            answers.append(f"{_GAP if at_once else ''} {lead} {calls}")
+        if dialect.bare:
+            answers.append(calls)
+    return lark.grammar(f"{_reasoning(lark, expected)} {lark.rule(*answers)}")
+
+
+def text_grammar(format_: Format) -> str:
+    """For the continuation of a raw prompt."""
+    lark = Lark(NO_MARKUP)
+    return lark.grammar(_format(lark, format_))
+
+
+def _reasoning(lark: Lark, expected: Expectation) -> str:
+    if not expected.thinking or expected.start == "answer":
+        return ""
+    rest = f"{lark.through(expected.thinking.closer)} {_GAP}"
+    opener = lark.marker(expected.thinking.opener)
+    return rest if expected.start == "reasoning" else f"({opener} {rest})?"
+
+
+def _format(lark: Lark, format_: Format) -> str:
+    if isinstance(format_, JsonSchema):
+        schema = {"type": "object"} if format_.schema is None else format_.schema
+        check_schema(schema, "the response's schema", format_.path)
+        return lark.json(schema)
+    kind = "regex" if isinstance(format_, Regex) else "grammar"
+    try:
+        if isinstance(format_, Regex):
+            [inner] = json.loads(LLMatcher.grammar_from_regex(format_.pattern))["grammars"]
+        else:
+            inner = {"lark_grammar": any_to_lark(format_.source)}
+    except Exception as error:  # The converter from GBNF raises nothing more specific.
+        complaint = str(error) or type(error).__name__
+    else:
+        complaint = LLMatcher.validate_grammar(json.dumps({"grammars": [inner]}))
+    if complaint:
+        raise RequestError(f"the {kind} cannot be enforced: {last_line(complaint)}", format_.path)
+    return lark.inner(inner)

@@ -1,0 +1,38 @@
+"""Results that are worth keeping, but not for ever."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+V = TypeVar("V")
+
+_ENTRY_BYTES = 300  # What Python spends on an entry beside its text.
+
+
+class Memo(Generic[V]):
+    """Holds about `size` bytes, and forgets what has gone unused the longest.
+
+    Two generations stand in for an exact order, so that a hit is one look-up and threads need no
+    lock. A race can only lose an entry.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._half = self._room = size // 2
+        self._young: dict[Hashable, tuple[V, int]] = {}
+        self._old: dict[Hashable, tuple[V, int]] = {}
+
+    def get(self, key: Hashable) -> V | None:
+        if entry := self._young.get(key):
+            return entry[0]
+        if entry := self._old.get(key):
+            self.put(key, *entry)
+            return entry[0]
+        return None
+
+    def put(self, key: Hashable, value: V, size: int = 0) -> None:
+        if size > self._half:
+            return
+        self._room -= size + _ENTRY_BYTES
+        if self._room < 0:
+            self._old, self._young = self._young, {}
+            self._room = self._half - size - _ENTRY_BYTES
+        self._young[key] = value, size

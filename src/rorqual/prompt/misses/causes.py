@@ -1,0 +1,79 @@
+"""Naming the place where a request left an earlier one, and the likely reason."""
+
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from rorqual.prompt.conversation import Conversation, Message
+from rorqual.prompt.misses.miss import Cause
+from rorqual.prompt.misses.sketch import Sketch
+from rorqual.prompt.tokenizer import Tokenizer
+
+_WINDOW = 48  # Tokens on each side of the difference; a UUID takes some 30.
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
+_TIME = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?"
+    rf"|\b{_MONTH} +\d\d?(?:\w*,? \d{{4}})?|\d\d? {_MONTH}(?: \d{{4}})?"
+    r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]*day\b|(?=,? (?:\d|[A-Z][a-z]{2} )))"
+    r"|\b[12]\d{9}(?:\d{3}|\.\d+)?\b"  # Seconds or milliseconds since 1970.
+)
+_ID = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{4,}")
+
+
+def explain(
+    old: Sketch, new: Sketch, token: int, conversation: Conversation, tokenizer: Tokenizer
+) -> tuple[Cause, str]:
+    """`token` is the first that differs, and `conversation` is the new one."""
+    around = slice(max(0, token - _WINDOW), token + _WINDOW)
+    before, after = tokenizer.decode(old.ids[around]), tokenizer.decode(new.ids[around])
+    at = first_difference(before, after)
+    volatile = _volatile(before, after, at)
+    where = _changed_field(old, new, conversation.messages)
+    if old.tools != new.tools and not (where and volatile):
+        tools = [tool for tool in conversation.tools if not tool.deferred]
+        added = (t for t, each in zip(tools, new.tools, strict=True) if each not in old.tools)
+        return "changed_tools", next((tool.path for tool in added), "tools")
+    if where:
+        return volatile or "edited_history", where
+    if old.settings != new.settings:
+        return volatile or "changed_settings", ""
+    return volatile or "template", _quoted_message(after[at:], conversation.messages)
+
+
+def first_difference(old: Sequence[object], new: Sequence[object]) -> int:
+    return next((i for i, (a, b) in enumerate(zip_longest(old, new)) if a != b), len(old))
+
+
+def _volatile(before: str, after: str, at: int) -> Cause | None:
+    kinds: dict[Cause, re.Pattern[str]] = {"timestamp": _TIME, "id": _ID}
+    for cause, pattern in kinds.items():
+        if all(
+            any(found.start() <= at <= found.end() for found in pattern.finditer(text))
+            for text in (before, after)
+        ):
+            return cause
+    return None
+
+
+def _changed_field(old: Sketch, new: Sketch, messages: Sequence[Message]) -> str:
+    for place, message in enumerate(messages[: len(old.meanings)]):
+        reasonings = old.reasonings[place], new.reasonings[place]
+        if old.meanings[place] != new.meanings[place]:
+            if old.contents[place] != new.contents[place]:
+                return _path(message, place) + ".content"
+            return _path(message, place) + (".tool_calls" if message.tool_calls else "")
+        if all(reasonings) and reasonings[0] != reasonings[1]:
+            return _path(message, place) + ".reasoning"
+    return ""
+
+
+def _quoted_message(text: str, messages: Sequence[Message]) -> str:
+    """The message that `text` shows first, where the messages themselves have not changed."""
+    openings = (message.content.strip()[:24] for message in messages)
+    found = [(text.find(words), place) for place, words in enumerate(openings) if words]
+    _, place = min((each for each in found if each[0] >= 0), default=(0, None))
+    return "" if place is None else _path(messages[place], place)
+
+
+def _path(message: Message, place: int) -> str:
+    return message.path or f"messages[{place}]"

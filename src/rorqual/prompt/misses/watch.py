@@ -1,0 +1,96 @@
+"""Comparing one request with its scope's recent ones, and then adding it to them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rorqual.prompt.conversation import Message
+from rorqual.prompt.misses.causes import explain, first_difference
+from rorqual.prompt.misses.miss import Miss, Outlook
+from rorqual.prompt.misses.recent import RecentRequests, Served
+from rorqual.prompt.misses.sketch import Sketch
+from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.prompt.turn import Turn
+from rorqual.request import Scope
+
+_CANDIDATES = 3  # Of each kind.
+_PHRASE = 8  # Tokens in a row, which two unrelated texts seldom share.
+_LEAST_SHARED = 32  # Phrases. A template's own words between two messages make fewer.
+
+
+class Watch:
+    def __init__(
+        self, turn: Turn, tokenizer: Tokenizer, recent: RecentRequests, scope: Scope, now: float
+    ) -> None:
+        self._turn, self._recent, self._scope = turn, recent, scope
+        self._sketch = Sketch.of(turn)
+        self._extended: Sketch | None = None  # This request makes that one needless.
+        self.outlook = self._compare(recent.of(scope), tokenizer, now)
+
+    def served(
+        self, now: float, retention: float, reply: tuple[Message, Sequence[int]] | None = None
+    ) -> None:
+        """The prompt has been computed."""
+        sketch = self._sketch
+        if reply and not self._turn.conversation.continue_final:
+            sketch = sketch.with_reply(*reply)
+        self._recent.add(self._scope, Served(sketch, now, retention), self._extended)
+
+    def _compare(self, recent: list[Served], tokenizer: Tokenizer, now: float) -> Outlook:
+        new = self._sketch
+        common = {each: _common(each.sketch.ids, new.ids) for each in self._candidates(recent)}
+        if not common:
+            return Outlook()
+        nearest = max(common, key=common.__getitem__)
+        reusable = common[nearest]
+        divergence = None
+        if reusable == len(nearest.sketch.ids):
+            self._extended = nearest.sketch
+        elif old := next((c.sketch for c in common if _is_retold(c.sketch, new, reusable)), None):
+            token = _common(old.ids, new.ids)
+            cause, where = explain(old, new, token, self._turn.conversation, tokenizer)
+            lost = min(len(old.ids), len(new.ids)) - reusable
+            divergence = Miss(cause=cause, where=where, token=reusable, lost_tokens=lost)
+        overdue = now - nearest.at > nearest.retention
+        return Outlook(reusable=reusable, overdue=overdue, divergence=divergence)
+
+    def _candidates(self, recent: list[Served]) -> list[Served]:
+        """This conversation's earlier turns; or else the most alike, and then the latest."""
+        links = set(self._turn.links)
+        if earlier := [each for each in recent if each.sketch.link in links]:
+            return sorted(earlier, key=lambda each: -len(each.sketch.meanings))[:_CANDIDATES]
+        meanings = set(self._sketch.meanings)
+        alike = sorted(recent, key=lambda each: -len(meanings.intersection(each.sketch.meanings)))
+        return alike[:_CANDIDATES] + recent[:_CANDIDATES]
+
+
+def _common(old: Sequence[int], new: Sequence[int]) -> int:
+    size = min(len(old), len(new))
+    differs = np.asarray(old)[:size] != np.asarray(new)[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def _is_retold(old: Sketch, new: Sketch, token: int) -> bool:
+    """Whether `new` goes on to say again what `old` said, and is not merely another request."""
+    if min(len(old.ids), len(new.ids)) <= token:
+        return False
+    place = first_difference(old.meanings, new.meanings)
+    if place >= min(len(old.meanings), len(new.meanings)):
+        return True  # No message changed.
+    if place == len(old.meanings) - 1 and old.answered:
+        return True  # The reply came back changed.
+    asked = old.meanings[place + 1 : len(old.meanings) - old.answered]
+    if asked and {*asked} <= {*new.meanings[place:]}:
+        return True
+    earlier, later = _phrases(old.ids[token:]), _phrases(new.ids[token:])
+    shared = np.count_nonzero(np.isin(later, earlier))
+    return bool(shared >= max(_LEAST_SHARED, min(len(earlier), len(later)) / 2))
+
+
+def _phrases(ids: Sequence[int]) -> np.typing.NDArray[np.uint64]:
+    """A hash of each run of tokens."""
+    tokens = np.asarray(ids).astype(np.uint64)
+    hashes = np.zeros(max(0, len(tokens) - _PHRASE + 1), np.uint64)
+    for offset in range(_PHRASE):
+        hashes = hashes * np.uint64(1_000_003) + tokens[offset : offset + len(hashes)]
+    return hashes

@@ -1,0 +1,200 @@
+"""A reply's text, taken apart into reasoning, answer and calls as it arrives."""
+
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rorqual.prompt.conversation import Tool, ToolCall
+from rorqual.prompt.dialects.dialect import Dialect, MalformedCallError
+from rorqual.prompt.dialects.json_text import parse_json
+from rorqual.prompt.markup import Markup, Thinking
+from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text
+from rorqual.prompt.scanner import Reading, Scanner
+
+_NEWLINES = re.compile(r"\n*")
+_NAME = re.compile(r"[^\s\"\ud800-\udfff]{1,256}")
+
+# Where the prompt leaves the model. With "either", it opens its reasoning itself or has none.
+Start = Literal["reasoning", "either", "answer"]
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """What a reply may hold. By default, it is all text."""
+
+    markup: Markup
+    thinking: Thinking | None = None
+    start: Start = "answer"
+    dialect: Dialect | None = None  # None if no tool may be called.
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # By full name.
+    parallel: bool = True
+    formatted: bool = False  # The answer follows a format, so a marker inside it is data.
+
+
+class _SurplusCallError(Exception):
+    pass
+
+
+class ReplyParser:
+    """Gives the same parts, once neighbours are joined, however the text is divided."""
+
+    def __init__(self, expected: Expectation) -> None:
+        self.reasoning = expected.start == "reasoning"
+        self.calls = 0  # Finished ones.
+        self.cut_off = False  # The reply ended inside a call, or the call's arguments broke.
+        self.done = False  # Nothing that follows would count.
+        self._expected = expected
+        self._markup = expected.markup
+        self._scanner = Scanner(expected.markup.as_parsed)
+        self._parts: list[Part] = []
+        self._newlines = ""  # Held back, since those before a marker are dropped.
+        self._spoke = self._truncated = False
+        self._opener: str | None = None  # Of the calls being read.
+        self._call: ToolCall | None = None
+        self._arguments: list[str] = []
+        self._reader = self._read()
+
+    def add(self, text: str) -> list[Part]:
+        self._scanner.feed(text)
+        next(self._reader, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def close(self, *, truncated: bool) -> list[Part]:
+        """`truncated` says that the model was stopped before it had finished."""
+        self._scanner.ended = True
+        self._truncated = truncated
+        return self.add("")
+
+    def start(self, name: str) -> None:
+        tool = self._expected.tools.get(name)
+        # A call to an unknown tool is the client's to refuse. Without an opener it is just JSON.
+        if not (tool or (self._opener and _NAME.fullmatch(name))):
+            raise MalformedCallError
+        if self.calls and not self._expected.parallel:
+            raise _SurplusCallError
+        tool = tool or Tool(name)
+        call_id = f"call_{self.calls:03}_{secrets.token_hex(10)}"
+        self._call = ToolCall(call_id, tool.name, "", tool.namespace, tool.custom)
+        self._newlines = ""
+        self._scanner.unmark()
+        self._parts.append(CallStart(self.calls, self._call))
+
+    def arguments(self, text: str) -> None:
+        assert self._call
+        self._arguments.append(text := self._markup.spell_out(text))
+        if text and not self._call.custom:
+            self._parts.append(CallArguments(self.calls, text))
+
+    def end(self) -> None:
+        assert self._call
+        text = "".join(self._arguments)
+        try:
+            given = parse_json(text)
+        except ValueError:
+            given = None
+        if not isinstance(given, dict):
+            raise MalformedCallError
+        if self._call.custom and (text := _free_text(given, text)):
+            self._parts.append(CallArguments(self.calls, text))
+        self._parts.append(CallEnd(self.calls, replace(self._call, arguments=text)))
+        self.calls += 1
+        self._call, self._arguments = None, []
+        self._scanner.mark()
+
+    def _read(self) -> Reading[None]:
+        with suppress(_SurplusCallError):
+            yield from self._answer((yield from self._reason()))
+        self.done = True
+
+    def _reason(self) -> Reading[str | None]:
+        """Returns the opener of calls, if that is what ended the reasoning."""
+        scanner, thinking, dialect = self._scanner, self._expected.thinking, self._expected.dialect
+        if thinking and self._expected.start == "either":
+            scanner.mark()
+            yield from scanner.skip_space()
+            self.reasoning = bool((yield from scanner.take(thinking.opener)))
+            if not self.reasoning:
+                scanner.rewind()
+            scanner.unmark()
+        if not (thinking and self.reasoning):
+            return None
+        yield from scanner.run(_NEWLINES)
+        openers = dialect.openers if dialect and dialect.ends_reasoning else ()
+        end = yield from scanner.until((thinking.closer, *openers), self._emitter(Reasoning))
+        self.reasoning, self._newlines = False, ""
+        yield from scanner.run(_NEWLINES)
+        return None if end == thinking.closer else end
+
+    def _answer(self, opener: str | None) -> Reading[None]:
+        scanner, thinking, dialect = self._scanner, self._expected.thinking, self._expected.dialect
+        openers = dialect.openers if dialect else ()
+        if dialect and opener is None:
+            opener = yield from self._leading_opener(dialect)
+        # A stray end of reasoning is dropped, if it is known not to be text.
+        strays = [thinking.closer] if thinking and thinking.closer in self._markup.ids else []
+        markers = () if self._expected.formatted else (*openers, *strays)
+        emit = self._emitter(Text) if dialect else self._say
+        while True:
+            if dialect and opener is not None and opener not in strays:
+                yield from self._read_calls(dialect, opener)
+            if self.cut_off:
+                return
+            if (opener := (yield from scanner.until(markers, emit))) is None:
+                self._say(self._newlines)
+                return
+
+    def _leading_opener(self, dialect: Dialect) -> Reading[str | None]:
+        """White space before calls is no text. Bare calls have an empty opener."""
+        scanner = self._scanner
+        scanner.mark()
+        yield from scanner.skip_space()
+        opener = yield from scanner.take(*dialect.openers)
+        if opener is None:
+            bare = dialect.bare and (yield from scanner.peek()) == "{"
+            scanner.rewind()
+            return "" if bare else None
+        return opener
+
+    def _read_calls(self, dialect: Dialect, opener: str) -> Reading[None]:
+        scanner, before, self._opener = self._scanner, self.calls, opener
+        scanner.mark()
+        try:
+            yield from dialect.read(scanner, self)
+        except MalformedCallError:
+            at_end = not (yield from scanner.peek())
+            if self._call or (at_end and opener and self._truncated):
+                self.cut_off = True
+            elif self.calls == before or not at_end:  # It was text after all.
+                scanner.rewind()
+                if self.calls == before:
+                    self._emitter(Text)(self._markup.as_parsed(opener))
+        else:
+            scanner.unmark()
+            yield from scanner.skip_space()
+            if self._spoke and (yield from scanner.peek()):
+                self._newlines = "\n"  # Text on both sides of calls must not run together.
+
+    def _emitter(self, kind: type[Text | Reasoning]) -> Callable[[str], None]:
+        def emit(text: str) -> None:
+            text = self._newlines + self._markup.show(text)
+            kept = text.rstrip("\n")
+            self._newlines = text[len(kept) :]
+            if kept:
+                self._parts.append(kind(kept))
+                self._spoke |= kind is Text
+
+        return emit
+
+    def _say(self, text: str) -> None:
+        if text := self._markup.show(text):
+            self._parts.append(Text(text))
+
+
+def _free_text(given: Mapping[str, object], written: str) -> str:
+    """A custom tool is shown with one string parameter, which a model may misname."""
+    text = given.get("input", next(iter(given.values())) if len(given) == 1 else None)
+    return text.encode(errors="replace").decode() if isinstance(text, str) else written

@@ -1,0 +1,151 @@
+"""One model's way with conversations."""
+
+import re
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import NamedTuple
+
+from rorqual.errors import RequestError
+from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.markup import Markup
+from rorqual.prompt.memo import Memo
+from rorqual.prompt.parser import Start
+from rorqual.prompt.rendering import convention
+from rorqual.prompt.rendering.control import Controls, Segment, random_word, unmark
+from rorqual.prompt.rendering.layout import Layout, Tagged, insert_tag
+from rorqual.prompt.rendering.template import ChatTemplate, Clock
+from rorqual.prompt.rendering.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
+from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.request import Scope
+
+_SEGMENT_BYTES = 64 << 20
+_TURN, _REASONING, _CUT = random_word(), random_word(), random_word()
+_PLACE_DIGITS = 7
+_TAG = re.compile(rf"{_TURN}\d{{{_PLACE_DIGITS}}}|{_REASONING}")
+
+
+class Recalled(NamedTuple):
+    """An assistant's turn as the model generated it."""
+
+    reasoning: str
+    ids: bytes  # Packed. They are the whole segment, from the control token that opens the turn.
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    ids: "array[int]"
+    opening: bytes  # The last segment's ids, packed. The reply will complete it.
+    start: Start
+
+
+def pack(ids: Sequence[int]) -> bytes:
+    return array("I", ids).tobytes()
+
+
+class ChatFormat:
+    """Safe to share between threads."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(source, tokenizer.named)
+        self.traits = Traits.probe(self.template)
+        in_replies = (*self.traits.dialect.markup, *(self.traits.thinking or ()))
+        self.markup = Markup(tokenizer.added, in_replies)
+        self.controls = Controls(tokenizer, " ".join((source, *convention.MARKUP)), in_replies)
+        self.boundary_ids = frozenset(self.controls.boundaries.values())
+        self._segments: Memo[bytes] = Memo(_SEGMENT_BYTES)
+
+        sample = try_render(self.template, (QUESTION, ANSWER, FOLLOW_UP))
+        turn = "".join(text for _, text in self.controls.split(sample) if ANSWER["content"] in text)
+        # A turn's tokens can be put back only if it ends its segment, and the segment may begin
+        # with what came before.
+        self.ends_turns = bool(turn) and FOLLOW_UP["content"] not in turn
+        self.begins_turns = QUESTION["content"] not in turn
+
+    def encode(
+        self,
+        conversation: Conversation,
+        limit: int,
+        scope: Scope = Scope(),  # noqa: B008 (it is immutable)
+        recalled: Mapping[int, Recalled] | None = None,
+        clock: Clock = datetime.now,
+    ) -> Encoded:
+        """`limit` only serves to refuse an enormous conversation without tokenising it."""
+        recalled = recalled or {}
+        segments = self.controls.split(self.render(conversation, recalled, clock))
+        packed = self._tokenise(segments, recalled, scope, limit)
+        start = self._start(conversation, segments[-1][1])
+        return Encoded(array("I", b"".join(packed)), packed[-1], start)
+
+    def render(
+        self, conversation: Conversation, recalled: Mapping[int, Recalled], clock: Clock
+    ) -> str:
+        """With the caller's text marked, and the recalled turns tagged."""
+        tagged = {
+            place: Tagged(
+                f"{_TURN}{place:0{_PLACE_DIGITS}}",
+                turn.reasoning and insert_tag(turn.reasoning, _REASONING),
+            )
+            for place, turn in recalled.items()
+        }
+        if conversation.continue_final:
+            conversation = self._with_cut(conversation)
+        try:
+            variables = Layout(self.traits, self.controls.mark).variables(conversation, tagged)
+        except RecursionError:
+            raise RequestError("the conversation is nested too deeply", "messages") from None
+        text = self.template.render(variables, clock)
+        if conversation.continue_final:
+            text, cut, _ = text.partition(_CUT)
+            if not cut:
+                raise RequestError("the chat template cannot continue this message", "messages")
+        return text
+
+    def _with_cut(self, conversation: Conversation) -> Conversation:
+        *earlier, last = conversation.messages
+        if self._continues_reasoning(conversation):
+            last = replace(last, reasoning=f"{last.reasoning}{_CUT}")
+        else:
+            last = replace(last, content=last.content + _CUT)
+        return replace(conversation, messages=[*earlier, last])
+
+    def _continues_reasoning(self, conversation: Conversation) -> bool:
+        last = conversation.messages[-1]
+        return bool(self.traits.thinking and last.reasoning and not last.content)
+
+    def _start(self, conversation: Conversation, ending: str) -> Start:
+        thinking, ending = self.traits.thinking, ending.rstrip()
+        if conversation.continue_final:
+            return "reasoning" if self._continues_reasoning(conversation) else "answer"
+        if not thinking or ending.endswith(thinking.closer):
+            return "answer"
+        return "reasoning" if ending.endswith(thinking.opener) else "either"
+
+    def _tokenise(
+        self, segments: list[Segment], recalled: Mapping[int, Recalled], scope: Scope, limit: int
+    ) -> list[bytes]:
+        """Segments are kept by scope, or the time taken would tell of another tenant's text."""
+        packed: list[bytes] = []
+        new: dict[Segment, list[int]] = {}
+        known = self._segments.get
+        for control, text in segments:
+            if recalled and (at := text.find(_TURN)) >= 0:
+                at += len(_TURN)
+                turn = recalled[int(text[at : at + _PLACE_DIGITS])]
+                # A template that drops past reasoning does as the model was trained.
+                if not turn.reasoning or _REASONING in text:
+                    packed.append(turn.ids)
+                    continue
+            if (ids := known((scope, control, text))) is None:
+                new.setdefault((control, text), []).append(len(packed))
+            packed.append(ids or b"")
+
+        self.tokenizer.refuse_enormous(unmark("".join(text for _, text in new)), limit)
+        for (control, text), places in new.items():
+            ids = pack(self.controls.encode(control + _TAG.sub("", text)))
+            self._segments.put((scope, control, text), ids, text.__sizeof__() + len(ids))
+            for place in places:
+                packed[place] = ids
+        return packed

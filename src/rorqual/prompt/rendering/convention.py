@@ -1,0 +1,31 @@
+"""The built-in wording for what a template cannot show. Calls follow Hermes, which many know."""
+
+from collections.abc import Iterable
+
+from rorqual.prompt.dialects.json_text import dump_json
+
+MARKUP = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")
+
+
+def tools(definitions: Iterable[object]) -> str:
+    return (
+        f"You can call these tools:\n{_listed(definitions)}\n\n"
+        "To call one, write this, once for each call, and wait for the results:\n"
+        '<tool_call>\n{"name": NAME, "arguments": {PARAMETER: VALUE}}\n</tool_call>'
+    )
+
+
+def loaded_tools(definitions: Iterable[object]) -> str:
+    return f"From now on you can also call these tools:\n{_listed(definitions)}"
+
+
+def result(text: str) -> str:
+    return f"<tool_response>\n{text}\n</tool_response>"
+
+
+def later_system(text: str) -> str:
+    return f"<system_message>\n{text}\n</system_message>"
+
+
+def _listed(definitions: Iterable[object]) -> str:
+    return "\n".join(("<tools>", *map(dump_json, definitions), "</tools>"))

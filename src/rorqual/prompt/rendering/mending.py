@@ -1,0 +1,138 @@
+"""Putting right what clients get wrong in a conversation, or saying why it cannot be served."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rorqual.errors import RequestError
+from rorqual.prompt.conversation import Conversation, Message, Tool, ToolCall
+from rorqual.prompt.dialects.json_text import parse_json
+
+_NAME = re.compile(r"[\w.:/-]{1,256}")
+_NO_RESULT = Message("tool", "(no result)")
+
+
+def mend(conversation: Conversation) -> Conversation:
+    """Afterwards the results that follow an assistant's turn answer its calls in their order."""
+    _check_tools(conversation.tools)
+    if not conversation.messages:
+        raise RequestError("the conversation has no messages", "messages")
+    if conversation.continue_final:
+        _check_continuation(conversation)
+    messages: list[Message] = []
+    turn = 0  # Where the assistant's last turn is.
+    for message in conversation.messages:
+        if message.role == "assistant":
+            if messages and _is_one_turn(messages[-1], message):
+                message = _merged(messages.pop(), message)
+            else:
+                _sort_results(messages, turn)
+            turn = len(messages)
+        messages.append(message)
+    _sort_results(messages, turn)
+    return replace(conversation, messages=messages)
+
+
+def offered_tools(conversation: Conversation) -> list[Tool]:
+    """All that the model has been shown."""
+    tools = {tool.full_name: tool for tool in conversation.tools if not tool.deferred}
+    for message in conversation.messages:
+        if message.loads:
+            _check_names(message.loads)
+            tools |= {tool.full_name: tool for tool in message.loads}
+    return list(tools.values())
+
+
+def callable_tools(conversation: Conversation, offered: Sequence[Tool]) -> dict[str, Tool]:
+    choice = conversation.tool_choice
+    tools = {tool.full_name: tool for tool in offered}
+    if choice.among is not None:
+        declared = {tool.full_name: tool for tool in conversation.tools} | tools
+        if unknown := [name for name in choice.among if name not in declared]:
+            complaint = f"tool_choice names {unknown[0][:60]!r}, which is not among the tools"
+            raise RequestError(complaint, "tool_choice")
+        tools = {name: declared[name] for name in choice.among}
+    if choice.mode == "required" and not tools:
+        raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+    return {} if choice.mode == "none" else tools
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Templates expect an object, with the keys in the order that they were written."""
+    if call.custom:
+        return {"input": call.arguments}
+    try:
+        given = parse_json(call.arguments.strip() or "{}")
+    except ValueError:
+        given = None
+    return given if isinstance(given, dict) else {"arguments": call.arguments}
+
+
+def _check_names(tools: Sequence[Tool]) -> None:
+    for tool in tools:
+        if not (tool.name and _NAME.fullmatch(tool.full_name)):
+            raise RequestError(
+                f"{tool.path}: a tool's name takes 1 to 256 letters, digits and any of _-.:/, "
+                f"not {tool.full_name[:60]!r}",
+                tool.path,
+            )
+
+
+def _check_tools(tools: Sequence[Tool]) -> None:
+    _check_names(tools)
+    seen = set()
+    for tool in tools:
+        if tool.full_name in seen:
+            raise RequestError(f"{tool.path}: two tools are named {tool.full_name!r}", tool.path)
+        seen.add(tool.full_name)
+
+
+def _check_continuation(conversation: Conversation) -> None:
+    last = conversation.messages[-1]
+    path = last.path or f"messages[{len(conversation.messages) - 1}]"
+    if last.role != "assistant" or last.tool_calls:
+        raise RequestError(f"{path}: only an assistant's text can be continued", path)
+    if last.content and conversation.format:
+        raise RequestError(f"{path}: a format cannot be enforced on a message already begun", path)
+
+
+def _is_one_turn(earlier: Message, later: Message) -> bool:
+    """Some clients send a turn's reasoning, text and calls as a message each."""
+    return earlier.role == "assistant" and bool(later.tool_calls or not earlier.content)
+
+
+def _merged(earlier: Message, later: Message) -> Message:
+    return replace(
+        earlier,
+        content=earlier.content + later.content,
+        reasoning=earlier.reasoning or later.reasoning,
+        tool_calls=[*earlier.tool_calls, *later.tool_calls],
+    )
+
+
+def _sort_results(messages: list[Message], turn: int) -> None:
+    """Many templates show no ids, so only its place says which call a result answers."""
+    if len(messages) > turn + 1 and len(calls := messages[turn].tool_calls) > 1:
+        later = messages[turn + 1 :]
+        results = [message for message in later if message.role == "tool"]
+        others = [message for message in later if message.role != "tool"]
+        messages[turn + 1 :] = [*_in_order(calls, results), *others]
+
+
+def _in_order(calls: Sequence[ToolCall], results: Sequence[Message]) -> Iterator[Message]:
+    """Results without a known id go to the calls that are left, in turn."""
+    unanswered: dict[str | None, list[int]] = {}
+    for place, call in reversed(list(enumerate(calls))):
+        unanswered.setdefault(call.id, []).append(place)
+    placed: dict[int, Message] = {}
+    strays = []
+    for result in results:
+        if places := unanswered.get(result.tool_call_id):
+            placed[places.pop()] = result
+        else:
+            strays.append(result)
+    rest = iter(strays)
+    for place in range(max(placed, default=-1) + 1):
+        yield placed.get(place) or next(rest, _NO_RESULT)
+    yield from rest

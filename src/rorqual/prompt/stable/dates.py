@@ -1,0 +1,35 @@
+"""Showing a conversation the date on which it began, for as long as it runs."""
+
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta
+
+from rorqual.prompt.conversation import Message
+from rorqual.prompt.stable.notebook import Notebook
+
+_LONGEST_PAUSE = 7  # Days.
+_TURNS_BACK = 2
+
+
+def pinned_moment(
+    messages: Sequence[Message], links: Sequence[bytes], notebook: Notebook, now: datetime
+) -> datetime:
+    """Each prompt leaves a note for the next, which holds the moment that it was shown.
+
+    The note's name has the day of the request in it. So a conversation that begins today gets
+    today's date, even if one began with the same words yesterday.
+    """
+    turns = [place for place, message in enumerate(messages) if message.role == "assistant"]
+    pause = int(min(_LONGEST_PAUSE, notebook.retention / 86400 + 1))
+    own = _name(links[-1], now.date())
+    earlier = (
+        _name(links[place], now.date() - timedelta(days))
+        for place in reversed(turns[-_TURNS_BACK:])
+        for days in range(pause + 1)
+    )
+    found = next(filter(None, map(notebook.get, (*earlier, own))), None)
+    notebook.put(own, found or now.isoformat().encode())
+    return datetime.fromisoformat(found.decode()) if found else now
+
+
+def _name(link: bytes, day: date) -> bytes:
+    return b"date:%d:%b" % (day.toordinal(), link)

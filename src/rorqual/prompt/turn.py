@@ -1,0 +1,109 @@
+"""One turn of a chat: its prompt, what its replies may hold, and what is kept of them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cache
+
+from rorqual.options import PrefixRule
+from rorqual.prompt.conversation import Conversation, Message
+from rorqual.prompt.grammars.replies import is_constrained, reply_grammar
+from rorqual.prompt.parser import Expectation
+from rorqual.prompt.rendering.chat_format import ChatFormat, Recalled, pack
+from rorqual.prompt.rendering.mending import callable_tools, mend, offered_tools
+from rorqual.prompt.reply import Reply
+from rorqual.prompt.stable import replay
+from rorqual.prompt.stable.dates import pinned_moment
+from rorqual.prompt.stable.digests import chain, definition, digest, meaning, sorted_json
+from rorqual.prompt.stable.notebook import Notebook
+from rorqual.prompt.stable.tidying import as_first_spelled, tidy
+
+
+class Turn:
+    def __init__(
+        self,
+        conversation: Conversation,
+        chat: ChatFormat,
+        rules: Collection[PrefixRule],
+        notebook: Notebook,
+        limit: int,
+        now: datetime,
+    ) -> None:
+        """This may wait for notes, so keep it off the event loop."""
+        self.conversation = conversation = tidy(mend(conversation), rules)
+        self.meanings = [meaning(message) for message in conversation.messages]
+        self._chat, self._notebook = chat, notebook
+        self._replays = "replay" in rules and chat.ends_turns
+        self.links = chain(self._first_link(), self.meanings)
+
+        def clock() -> datetime:
+            if "date" not in rules:
+                return now
+            return pinned_moment(conversation.messages, self.links, notebook, now)
+
+        recalled = replay.recall(conversation, self.links, notebook) if self._replays else {}
+        shown = conversation
+        if "schema-order" in rules:
+            shown = replace(conversation, tools=as_first_spelled(conversation.tools, notebook))
+        self._encoded = chat.encode(shown, limit, notebook.scope, recalled, cache(clock))
+        self.ids = self._encoded.ids
+
+    def expect(self) -> tuple[Expectation, str | None]:
+        """What a reply may hold, and the grammar that holds the model to it if one is needed."""
+        conversation, traits = self.conversation, self._chat.traits
+        offered = offered_tools(conversation)
+        tools = callable_tools(conversation, offered)
+        expected = Expectation(
+            self._chat.markup,
+            traits.thinking,
+            self._encoded.start,
+            traits.dialect if tools else None,
+            tools,
+            conversation.tool_choice.parallel,
+            formatted=conversation.format is not None,
+        )
+        if not is_constrained(conversation, offered):
+            return expected, None
+        return expected, reply_grammar(conversation, expected, traits.dialect)
+
+    def remember(self, reply: Reply) -> tuple[Message, Sequence[int]] | None:
+        """Keep the reply's tokens for its replay. Returns it as a client will send it back."""
+        whole = reply.whole()
+        if not whole or not (whole.text.strip() or whole.calls):
+            return None
+        ids = reply.token_ids
+        if whole.stop_string:
+            ids = self._before(whole.stop_string, ids)
+        elif ids[-1] in reply.request.stop_tokens:
+            ids = ids[:-1]
+        # Past the end of its turn, a model may have written anything.
+        if not ids or not self._chat.boundary_ids.isdisjoint(ids):
+            return None
+
+        begun, link = Message("assistant", ""), self.links[-1]
+        if self.conversation.continue_final:
+            begun, link = self.conversation.messages[-1], self.links[-2]
+        reasoning = (begun.reasoning or "") + whole.reasoning
+        message = Message("assistant", begun.content + whole.text, None, reasoning, whole.calls)
+        if self._replays:
+            turn = Recalled(reasoning.strip(), self._encoded.opening + pack(ids))
+            replay.remember(chain(link, [meaning(message)])[-1], turn, self._notebook)
+        return message, ids
+
+    def _first_link(self) -> bytes:
+        if self._chat.begins_turns:
+            return self._notebook.model
+        # A turn's segment then holds some of what came before it, which must not have changed.
+        chat = self.conversation
+        tools = [definition(tool) for tool in chat.tools]
+        head = [tools, chat.variables, chat.wants_thinking, chat.effort, repr(chat.format)]
+        return digest(self._notebook.model, sorted_json(head))
+
+    def _before(self, stop: str, ids: list[int]) -> list[int]:
+        """The tokens before a stop string, or none if it begins inside a token."""
+        pieces, tail, spelled = self._chat.tokenizer.pieces, b"", stop.encode(errors="replace")
+        for end in reversed(range(len(ids))):
+            tail = pieces[ids[end]] + tail
+            if spelled in tail:
+                return ids[:end] if tail.startswith(spelled) else []
+        return []
