@@ -52,12 +52,13 @@ class _Weka(msgspec.Struct):
 
 def read_trace(path: Path) -> Iterator[TracedRequest]:
     """The requests in file order. The file may be compressed with xz or gzip."""
-    number = 0
+    number = filled = 0
     try:
         with _open(path) as lines:
             for number, line in enumerate(lines, 1):
                 if line := line.strip(" \t\r\n\ufeff"):
-                    yield from _requests(line, number)
+                    filled += 1
+                    yield from _requests(line, filled)
     except msgspec.MsgspecError as error:
         raise TraceError(f"{path}, line {number}: {error}") from None
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:

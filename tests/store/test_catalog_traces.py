@@ -45,11 +45,12 @@ def test_with_room_for_all_the_store_reaches_the_agentic_ceiling(tmp_path):
         TEXT.encode(),
         TEXT.upper().encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig") + b" \r\n",
+        TEXT.replace("\n", "\n \n").encode(),
         TEXT.encode("utf-16"),
         lzma.compress(TEXT.encode()),
         gzip.compress(TEXT.encode()),
     ],
-    ids=["plain", "capitals", "windows", "utf-16", "xz", "gzip"],
+    ids=["plain", "capitals", "windows", "blank lines", "utf-16", "xz", "gzip"],
 )
 def test_both_formats_are_read_however_they_were_saved(tmp_path, content):
     (path := tmp_path / "trace").write_bytes(content)
