@@ -31,14 +31,15 @@ from tests.store.serving import SEGMENT, Host
 model, location, seeds, writes = sys.argv[1:]
 left, real_put = int(writes), tiers.DirectoryTier.put
 
-def half_of(parts):
-    yield from parts[:-1]
+def die(descriptor):
     os.kill(os.getpid(), signal.SIGKILL)
 
 def put(self, name, parts):
     global left
     left -= name.startswith("records/")
-    return real_put(self, name, parts if left else half_of(parts))
+    if not left:
+        parts, os.fsync = parts[:-1], die
+    return real_put(self, name, parts)
 
 tiers.DirectoryTier.put = put
 with open_backend(model, threads=1) as one, open_backend(model, threads=1) as other:

@@ -1,12 +1,16 @@
+import errno
+import fcntl
 import os
+import random
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from rorqual.errors import StartupError
-from rorqual.store.tiers import open_tier
+from rorqual.store.tiers import direct, open_tier
 from rorqual.store.tiers.memory import MemoryTier
 from tests.seaweedfs import environment, free_ports
 
@@ -84,3 +88,34 @@ def test_s3_failures_are_os_errors(bucket, monkeypatch):
 def test_a_bad_location_is_refused(location, message):
     with pytest.raises(StartupError, match=message):
         open_tier(location)
+
+
+def large(seed, size=direct.LARGE + 12345):
+    return random.Random(seed).randbytes(size)
+
+
+@pytest.mark.parametrize("size", [direct.LARGE, direct.LARGE + 12345, (17 << 20) + 1])
+def test_a_large_object_keeps_its_exact_size(tmp_path, size):
+    tier, content = open_tier(str(tmp_path)), large(0, size)
+    assert tier.put("name", [content[:77], memoryview(content)[77:]])
+    assert (tmp_path / "name").read_bytes() == content == bytes(tier.get("name"))
+
+
+def test_a_buffer_is_reused_but_never_while_a_view_of_it_lives(tmp_path):
+    tier = open_tier(str(tmp_path))
+    tier.put("one", [large(1)]), tier.put("other", [large(2)])
+    held = np.frombuffer(tier.get("one")[5:], np.uint8)
+    places = {np.asarray(tier.get("other")).ctypes.data for _ in range(10)}
+    assert (held.tobytes(), len(places)) == (large(1)[5:], 1)
+
+
+def test_a_file_system_without_direct_io_takes_large_objects(tmp_path, monkeypatch):
+    def refuse(descriptor, command, flags=0, real=fcntl.fcntl):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "not supported")
+        return real(descriptor, command, flags)
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    tier = open_tier(str(tmp_path))
+    assert tier.put("name", [large(1)])
+    assert bytes(tier.get("name")) == large(1)

@@ -88,5 +88,8 @@ class Backend(Protocol):
     def import_pages(self, pages: list[int], sections: Sequence[memoryview]) -> None:
         """The reverse. No unfinished step may read these pages either."""
 
+    def prepare_pages(self, count: int) -> None:
+        """Make the first pages, which hold nothing yet, quick to write."""
+
     def close(self) -> None:
         """Finish what was launched, and give back threads and memory."""

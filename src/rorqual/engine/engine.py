@@ -27,6 +27,9 @@ from rorqual.store.store import Store
 
 log = logging.getLogger(__name__)
 
+# Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
+_PREPARED = 192 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class _Listener:
@@ -86,6 +89,7 @@ class Engine:
             max_context=context,
             summary=f"{backend.summary}, context of {context} tokens, {store.summary}",
         )
+        backend.prepare_pages(-(-min(store.prepare_to_load(), _PREPARED) // backend.page_bytes))
         return cls(backend, store, info, options.max_queue, vocabulary)
 
     def stats(self) -> ServiceStats:

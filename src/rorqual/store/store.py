@@ -19,7 +19,7 @@ from rorqual.store.lane import READERS, Lane
 from rorqual.store.notes import StoredNotes
 from rorqual.store.record import MAX_BLOCKS
 from rorqual.store.shelf import Extent, Shelf, Source
-from rorqual.store.tiers import default_location, open_tier
+from rorqual.store.tiers import default_location, direct, open_tier
 from rorqual.store.workers import Workers
 
 RECORD_BYTES = 16 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
@@ -94,6 +94,13 @@ class Store:
     def summary(self) -> str:
         places = " then ".join(shelf.tier.location for shelf in self._lanes)
         return f"{'encrypted ' * bool(self._naming_key)}store in {places}" if self else "no store"
+
+    def prepare_to_load(self) -> int:
+        """Get ready for a quick first load. Gives the most bytes that it could bring."""
+        stored = {shelf: shelf.catalog.stored_bytes for shelf in self._lanes}
+        if any(shelf.tier.kind == "directory" and stored[shelf] > RECORD_BYTES for shelf in stored):
+            direct.prepare_buffers()
+        return max(stored.values(), default=0)
 
     def look_up(
         self, geometry: Geometry, scope: Scope, tokens: Sequence[int], patience: float

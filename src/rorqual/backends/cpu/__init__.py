@@ -73,6 +73,10 @@ class CpuBackend:
         for layer, section in zip(self._layers, sections, strict=True):
             layer[pages] = np.frombuffer(section, np.uint8).reshape(len(pages), layer.shape[1])
 
+    def prepare_pages(self, count: int) -> None:
+        for layer in self._layers:
+            layer[:count, ::4096] = 0
+
     def close(self) -> None:
         self._runner, self._layers = None, []
 

@@ -8,8 +8,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
+from rorqual.store.tiers import direct
 from rorqual.store.tiers.tier import Bytes, Listed
 
 PARTIAL = "partial/"  # Objects being written. Those of killed writers are for the collector.
@@ -29,9 +28,9 @@ class DirectoryTier:
         except FileNotFoundError:
             return None
         try:
-            if limit is not None:
-                return os.pread(descriptor, limit, 0)
-            return _read_whole(descriptor)
+            if limit is None and (limit := os.fstat(descriptor).st_size) >= direct.LARGE:
+                return direct.read(descriptor, limit)
+            return os.pread(descriptor, limit, 0)
         finally:
             os.close(descriptor)
 
@@ -42,7 +41,10 @@ class DirectoryTier:
             with os.fdopen(
                 os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
             ) as file:
-                file.writelines(parts)
+                if sum(map(len, parts)) >= direct.LARGE:
+                    direct.write(file.fileno(), parts)
+                else:
+                    file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             _make_private_folder(path.parent)
@@ -69,14 +71,6 @@ class DirectoryTier:
     def space(self) -> tuple[int, int]:
         usage = shutil.disk_usage(next(p for p in (self._root, *self._root.parents) if p.exists()))
         return usage.free, usage.total
-
-
-def _read_whole(descriptor: int) -> memoryview:
-    # NumPy neither clears the memory nor faults it in small pages, as `bytes` would.
-    data, done = np.empty(os.fstat(descriptor).st_size, np.uint8).data, 0
-    while done < len(data) and (count := os.preadv(descriptor, [data[done:]], done)):
-        done += count
-    return data[:done]
 
 
 def _publish(partial: Path, path: Path) -> bool:
