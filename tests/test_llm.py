@@ -30,7 +30,13 @@ def llm(service):
 def test_the_public_names():
     assert all(getattr(rorqual, name).__name__ == name for name in rorqual.__all__)
     assert not hasattr(rorqual, "Engine")
-    assert {name for name in vars(LLM) if name[0] != "_"} == {"generate", "chat", "stream", "close"}
+    assert {name for name in vars(LLM) if name[0] != "_"} == {
+        "generate",
+        "chat",
+        "stream",
+        "stream_parts",
+        "close",
+    }
 
 
 def test_a_completion(llm, service):

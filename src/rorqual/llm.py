@@ -7,21 +7,23 @@ import weakref
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from rorqual.api.chat_completions import History
 from rorqual.api.parsing import convert
 from rorqual.errors import EngineError, RequestError
 from rorqual.loading import Place, Size, open_pipeline, read_store_options
 from rorqual.loop_thread import LoopThread
-from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, WeightFormat
-from rorqual.prompt.conversation import Conversation
+from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, PrefixRule, WeightFormat
+from rorqual.prompt.conversation import Conversation, Format, ToolCall
 from rorqual.prompt.generation import Generation
+from rorqual.prompt.misses.miss import Miss
+from rorqual.prompt.parts import Part, Text
 from rorqual.prompt.pipeline import Prompt
-from rorqual.prompt.reply import Delta, Reply
+from rorqual.prompt.reply import Delta, Finish, Reply
 from rorqual.prompt.settings import Settings
 from rorqual.sizes import parse_size
 
@@ -44,7 +46,19 @@ class _Settings(TypedDict, total=False):
     seed: int | None
     logprobs: int | None
     cache_salt: str | None
+    response_format: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
+
+
+# These belong to the conversation, and are read as the Chat Completions API reads them.
+_OF_CHAT = _Settings.__annotations__.keys() & set(History.__struct_fields__)
+_OF_ANY_PROMPT = {"response_format", "structured_outputs", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,11 +67,23 @@ class Completion:
 
     text: str
     token_ids: list[int]  # All that were generated, a final stop token included.
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Finish
     prompt_tokens: int
     cached_tokens: int
     logprobs: list[float] | None  # One for each of `token_ids`, if asked for.
     top_logprobs: list[dict[int, float]] | None  # By token id, likeliest first.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # Only those that are whole.
+    miss: Miss | None = None  # Why the prompt lost tokens that an earlier one had computed.
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in OpenAI's shape, to append to the messages of the next turn."""
+        extras = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [_as_sent(call) for call in self.tool_calls],
+        }
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
     def __str__(self) -> str:
         return self.text
@@ -81,6 +107,7 @@ class LLM:
         memory: int | str | None = None,
         max_context: int | None = None,
         chat_template: Place | None = None,
+        disable_rule: PrefixRule | Sequence[PrefixRule] | None = None,
         store: Place | Sequence[Place] | None = None,
         store_size: Size | Sequence[Size] | None = None,
         retention: str | None = None,
@@ -101,7 +128,7 @@ class LLM:
         storing = read_store_options(store, store_size, retention, store_writes, store_key)
         with ExitStack() as stack:
             self._pipeline = stack.enter_context(
-                open_pipeline(os.fspath(model), options, template, storing)
+                open_pipeline(os.fspath(model), options, template, storing, disable_rule)
             )
             self._loop = stack.enter_context(closing(LoopThread()))
             self._close = weakref.finalize(self, stack.pop_all().close)
@@ -143,6 +170,12 @@ class LLM:
 
         Messages are answered as by `chat`; text and token ids are continued as by `generate`.
         """
+        return _text_of(self.stream_parts(prompt, **settings))
+
+    def stream_parts(
+        self, prompt: str | Sequence[int] | Messages, **settings: Unpack[_Settings]
+    ) -> Generator[Part, None, None]:
+        """As `stream`, with reasoning and tool calls too."""
         is_chat = _starts_with(prompt, Mapping)
         only = _conversation(prompt, settings) if is_chat else _raw(prompt)
         return self._stream(self._prepare([only], settings))
@@ -163,7 +196,9 @@ class LLM:
             raise TypeError(f"unknown setting {min(unknown)!r}")
         if not self._close.alive:
             raise EngineError("this LLM is closed")
-        given: dict[str, Any] = {k: v for k, v in settings.items() if k != "chat_template_kwargs"}
+        given: dict[str, Any] = {k: v for k, v in settings.items() if k not in _OF_CHAT}
+        if not all(isinstance(prompt, Conversation) for prompt in prompts):
+            given["format"] = _raw_format(settings)
         return self._pipeline.prepare(secrets.token_hex(12), prompts, Settings(**given))
 
     def _complete(self, prompts: Sequence[Prompt], settings: _Settings) -> list[Completion]:
@@ -173,20 +208,23 @@ class LLM:
             async with generation:
                 return await generation.whole()
 
-        return list(map(_completion, generation.replies, _wait(self._loop.submit(run()))))
+        wholes = _wait(self._loop.submit(run()))
+        misses = map(generation.miss, range(len(prompts)))
+        return list(map(_completion, generation.replies, wholes, misses))
 
-    def _stream(self, generation: Generation) -> Generator[str, None, None]:
-        pieces: SimpleQueue[str | None] = SimpleQueue()
+    def _stream(self, generation: Generation) -> Generator[Part, None, None]:
+        parts: SimpleQueue[Part | None] = SimpleQueue()
 
         async def run() -> None:
             async with generation:
                 while deltas := await generation.read():
-                    pieces.put(deltas[0].text)
+                    for part in deltas[0].parts:
+                        parts.put(part)
 
         future = self._loop.submit(run())
-        future.add_done_callback(lambda _: pieces.put(None))
+        future.add_done_callback(lambda _: parts.put(None))
         try:
-            yield from filter(None, iter(pieces.get, None))
+            yield from iter(parts.get, None)
             _wait(future)
         finally:
             future.cancel()
@@ -199,6 +237,11 @@ def _wait(future: Future[T]) -> T:
         raise EngineError("this LLM is closed") from None
     finally:
         future.cancel()  # After Ctrl-C, the work must not go on.
+
+
+def _text_of(parts: Generator[Part, None, None]) -> Generator[str, None, None]:
+    with closing(parts):
+        yield from (part.text for part in parts if isinstance(part, Text))
 
 
 def _starts_with(items: object, kind: Any) -> bool:
@@ -214,11 +257,23 @@ def _raw(prompt: object) -> str | list[int]:
 
 
 def _conversation(messages: object, settings: _Settings) -> Conversation:
-    fields = {"messages": messages, "chat_template_kwargs": settings.get("chat_template_kwargs")}
-    return convert(fields, History).conversation()
+    fields = {name: value for name, value in settings.items() if name in _OF_CHAT}
+    return convert(fields | {"messages": messages}, History).conversation()
 
 
-def _completion(reply: Reply, whole: Delta) -> Completion:
+def _raw_format(settings: _Settings) -> Format | None:
+    for name in sorted(_OF_CHAT - _OF_ANY_PROMPT):
+        if settings.get(name):
+            raise RequestError(f"{name} needs messages, not a raw prompt", name)
+    return _conversation([{"role": "user", "content": ""}], settings).format
+
+
+def _as_sent(call: ToolCall) -> dict[str, Any]:
+    kind, key = ("custom", "input") if call.custom else ("function", "arguments")
+    return {"id": call.id, "type": kind, kind: {"name": call.full_name, key: call.arguments}}
+
+
+def _completion(reply: Reply, whole: Delta, miss: Miss | None) -> Completion:
     assert whole.finish
     scored = reply.request.logprobs is not None
     return Completion(
@@ -229,4 +284,7 @@ def _completion(reply: Reply, whole: Delta) -> Completion:
         cached_tokens=reply.cached_tokens or 0,
         logprobs=[cast(float, token.logprob) for token in whole.tokens] if scored else None,
         top_logprobs=[dict(token.top) for token in whole.tokens] if scored else None,
+        reasoning=whole.reasoning,
+        tool_calls=whole.calls,
+        miss=miss,
     )

@@ -26,15 +26,13 @@ def open_pipeline(
     options: EngineOptions,
     chat_template: Path | None = None,
     store_options: StoreOptions = StoreOptions(),  # noqa: B008 (it is frozen)
-    without_rules: Sequence[PrefixRule] | None = None,
+    without_rules: Sequence[str] | None = None,
 ) -> Iterator[Pipeline]:
     rules = read_rules(without_rules)
     checkpoint = Checkpoint.open(model)
     # The quick steps come first, so that their errors do not wait for the weights to be packed.
     network = load_model(checkpoint)
-    codec = Codec.load(
-        checkpoint.folder, checkpoint.config, checkpoint.generation_config, chat_template
-    )
+    codec = _load_codec(checkpoint, chat_template)
     end_token = min(codec.defaults.stop_tokens, default=None)
     vocabulary = Vocabulary(codec.tokenizer.backend.to_str, end_token)
     store = Store.open(store_options)
@@ -49,7 +47,18 @@ def open_pipeline(
         )
 
 
-def read_rules(without: Sequence[PrefixRule] | None) -> frozenset[PrefixRule]:
+def open_codec(model: str, chat_template: Path | None = None) -> Codec:
+    """A model's text side alone."""
+    return _load_codec(Checkpoint.open(model), chat_template)
+
+
+def _load_codec(checkpoint: Checkpoint, chat_template: Path | None) -> Codec:
+    return Codec.load(
+        checkpoint.folder, checkpoint.config, checkpoint.generation_config, chat_template
+    )
+
+
+def read_rules(without: Sequence[str] | None) -> frozenset[PrefixRule]:
     """The rules for stable prefixes that are left on."""
     names = [without] if isinstance(without, str) else without or ()
     if unknown := [name for name in names if name not in PREFIX_RULES]:

@@ -9,6 +9,7 @@ from cyclopts import App, CycloptsError, Parameter
 from rorqual.cli.cache import cache
 from rorqual.cli.chat import chat
 from rorqual.cli.config import fill_from_environment_and_file
+from rorqual.cli.explain import explain
 from rorqual.cli.keys import keys
 from rorqual.cli.serve import serve
 from rorqual.errors import RorqualError
@@ -36,6 +37,7 @@ app.command(serve)
 app.command(chat)
 app.command(cache)
 app.command(keys)
+app.command(explain)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

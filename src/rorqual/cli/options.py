@@ -34,6 +34,9 @@ class ModelOptions:
     """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
+    disable_rule: Repeatable = None
+    """Switch off a rule that keeps prefixes stable: billing, tool-order, schema-order,
+    system-in-place, replay or date. Repeat it for several."""
 
     def for_engine(self, max_queue: int) -> EngineOptions:
         return EngineOptions(

@@ -54,7 +54,11 @@ def serve(
         listener.socket,
         _accounts(access) as accounts,
         open_pipeline(
-            model, engine_options, options.chat_template, read_store_options(**asdict(storing))
+            model,
+            engine_options,
+            options.chat_template,
+            read_store_options(**asdict(storing)),
+            options.disable_rule,
         ) as pipeline,
     ):
 

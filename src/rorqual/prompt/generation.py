@@ -29,10 +29,9 @@ class Generation:
     """
 
     def __init__(
-        self, service: Service, by_prompt: Sequence[Sequence[Reply]], outlook: Outlook
+        self, service: Service, by_prompt: Sequence[Sequence[Reply]], outlooks: Sequence[Outlook]
     ) -> None:
-        """`outlook` is that of the first prompt."""
-        self._outlook = outlook
+        self._outlooks = outlooks
         self.by_prompt = by_prompt
         self.replies = [reply for replies in by_prompt for reply in replies]
         self._service = service
@@ -97,13 +96,13 @@ class Generation:
         output = sum(reply.output_tokens for reply in self.replies)
         return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
 
-    def miss(self) -> Miss | None:
+    def miss(self, prompt: int = 0) -> Miss | None:
         """Why a chat's prompt lost tokens that were computed before, if it did.
 
         A difference from an earlier request is known from the start. That the cache has let go of
         tokens is known only once the prompt is computed.
         """
-        return self._outlook.miss(_cached_tokens(self.by_prompt[0]) if self.by_prompt else None)
+        return self._outlooks[prompt].miss(_cached_tokens(self.by_prompt[prompt]))
 
     async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
         try:

@@ -87,7 +87,7 @@ class Pipeline:
                     for index, request in enumerate(requests, number * settings.n)
                 ]
             )
-        return Generation(self.service, by_prompt, prepared[0].outlook if prepared else Outlook())
+        return Generation(self.service, by_prompt, [each.outlook for each in prepared])
 
     def tokenize(self, conversation: Conversation, cache_salt: str | None = None) -> Sequence[int]:
         """The ids that `prepare` would give, even well beyond the context."""

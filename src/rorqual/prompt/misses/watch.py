@@ -14,6 +14,7 @@ from rorqual.prompt.turn import Turn
 from rorqual.request import Scope
 
 _CANDIDATES = 3  # Of each kind.
+_OPENING = 8  # Tokens with which a template opens a reply, and may not write once it is past.
 _PHRASE = 8  # Tokens in a row, which two unrelated texts seldom share.
 _LEAST_SHARED = 32  # Phrases. A template's own words between two messages make fewer.
 
@@ -50,7 +51,10 @@ class Watch:
             token = _common(old.ids, new.ids)
             cause, where = explain(old, new, token, self._turn.conversation, tokenizer)
             lost = min(len(old.ids), len(new.ids)) - reusable
-            divergence = Miss(cause=cause, where=where, token=reusable, lost_tokens=lost)
+            if cause == "template" and lost <= _OPENING:
+                self._extended = old
+            else:
+                divergence = Miss(cause=cause, where=where, token=reusable, lost_tokens=lost)
         overdue = now - nearest.at > nearest.retention
         return Outlook(reusable=reusable, overdue=overdue, divergence=divergence)
 

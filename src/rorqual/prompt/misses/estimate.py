@@ -1,0 +1,41 @@
+"""A stand-in for when no model is named. Its tokens are words, which is near enough to compare."""
+
+import re
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.tokenizer import Tokenizer
+
+_BOUNDARY = "<|turn|>"
+_WORD = re.compile(r"<\|turn\|>| ?[^\W\d_]{1,10}|\d{1,3}|\s+|[^\w\s<]{1,3}|.", re.DOTALL)
+_TEMPLATE = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n"
+    "{{ message.reasoning_content }}{{ message.content }}{% endfor %}<|turn|>assistant{{ '\\n' }}"
+)
+
+
+class _Words(Tokenizer):
+    """Numbers each word when it first meets it."""
+
+    def __init__(self) -> None:
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        backend = tokenizers.Tokenizer(models.BPE({c: id_ for id_, c in enumerate(alphabet)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens([_BOUNDARY])
+        super().__init__(backend, {})
+        self._ids = {_BOUNDARY: len(alphabet)}
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        return [self._ids.get(word) or self._number(word) for word in _WORD.findall(text)]
+
+    def _number(self, word: str) -> int:
+        id_ = self._ids[word] = self._ids[_BOUNDARY] + len(self._ids)
+        self.pieces[id_] = word.encode(errors="replace")
+        return id_
+
+
+def estimating_format() -> ChatFormat:
+    return ChatFormat(_TEMPLATE, _Words())
