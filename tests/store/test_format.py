@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from blake3 import blake3
+from xxhash import xxh3_128_digest
 
 from rorqual.options import StoreOptions
 from rorqual.request import Scope
@@ -119,8 +120,8 @@ def test_the_documented_layout_is_enough_to_read_a_record(folder):
     assert struct.unpack_from("<8sHBBIII", data) == (b"RORQUAL\0", 1, 1, 0, 0, 2, 2)
     assert data[32:104] == struct.pack("<Q", CENTURY) + tenant + bytes(16) + first + second
     sections = content(TRUNK, 0, 2)
-    table = b"".join(struct.pack("<Q", len(s)) + blake3(s).digest(16) for s in sections)
-    assert data[104:] == table + blake3(data[:152]).digest(16) + b"".join(sections)
+    table = b"".join(struct.pack("<Q", len(s)) + xxh3_128_digest(s) for s in sections)
+    assert data[104:] == table + xxh3_128_digest(data[:152]) + b"".join(sections)
 
     key = digest(b"rorqual note", struct.pack("<I", 1), "équipe".encode(), b"salt", b"", b"name")
     data = (folder / record_name(tenant, key)).read_bytes()

@@ -94,7 +94,7 @@ def large(seed, size=direct.LARGE + 12345):
     return random.Random(seed).randbytes(size)
 
 
-@pytest.mark.parametrize("size", [direct.LARGE, direct.LARGE + 12345, (17 << 20) + 1])
+@pytest.mark.parametrize("size", [direct.LARGE, direct.LARGE + 12345, (9 << 20) + 1])
 def test_a_large_object_keeps_its_exact_size(tmp_path, size):
     tier, content = open_tier(str(tmp_path)), large(0, size)
     assert tier.put("name", [content[:77], memoryview(content)[77:]])

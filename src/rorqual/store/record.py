@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from blake3 import blake3
+from xxhash import xxh3_128_digest
 
 from rorqual.store.keys import FORMAT_VERSION, KEY_BYTES, Kind, record_name
 
@@ -151,4 +151,5 @@ def _header_length(blocks: int, sections: int) -> int:
 
 
 def _checksum(data: Bytes) -> bytes:
-    return blake3(data).digest(_CHECKSUM_BYTES)
+    """It finds damage, not forgery, so it may be quick: BLAKE3 took longer than the disk."""
+    return xxh3_128_digest(data)

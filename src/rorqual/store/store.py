@@ -22,7 +22,7 @@ from rorqual.store.shelf import Extent, Shelf, Source
 from rorqual.store.tiers import default_location, direct, open_tier
 from rorqual.store.workers import Workers
 
-RECORD_BYTES = 16 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
+RECORD_BYTES = 8 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ import numpy as np
 from rorqual.store.tiers.tier import Bytes
 
 LARGE = 1 << 20
-_BUFFER_BYTES = 17 << 20  # A whole record, with its header.
+_BUFFER_BYTES = 9 << 20  # A whole record, with its header.
 _BUFFERS = 4
 _ALIGNMENT = 4096
 _DIRECT = getattr(os, "O_DIRECT", 0)
