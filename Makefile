@@ -14,13 +14,14 @@ CORE := CMakeLists.txt $(shell find csrc)
 PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
 	--disable-pip-version-check --constraint constraints.txt
 SEAWEEDFS := seaweedfs=4.18
+CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
 .PHONY: serve test lint bench install pins
 
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
 
-test: install $(VENV)/seaweedfs
+test: install $(VENV)/seaweedfs $(VENV)/clients
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: install
@@ -73,3 +74,9 @@ $(VENV)/seaweedfs: | $(VENV)/.tools
 	@micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels \
 		--channel conda-forge $(SEAWEEDFS) || { rm -rf $@; \
 		echo "Could not install SeaweedFS, which needs micromamba on the PATH." >&2; }
+
+# The real agents for tests/clients. Without them those tests skip, except in CI.
+$(VENV)/clients: | $(VENV)/.tools
+	@mkdir -p $@ && npm install --prefix $@ --silent --no-save --no-package-lock --no-audit \
+		--no-fund --no-update-notifier --ignore-scripts $(CLIENTS) || { rm -rf $@; \
+		echo "Could not install Codex and Claude Code, which need npm on the PATH." >&2; }

@@ -47,12 +47,26 @@ def tokens_of(script, request, codec):
     yield min(codec.defaults.stop_tokens)
 
 
-def _info(codec, max_context):
-    size = codec.tokenizer.backend.get_vocab_size()
-    return ServiceInfo(numerics_id="scripted", vocab_size=size, max_context=max_context, summary="")
+class _Scripted:
+    def __init__(self, script, codec, max_context):
+        self.script = script
+        self.codec = codec or real_codec()
+        size = self.codec.tokenizer.backend.get_vocab_size()
+        self.info = ServiceInfo(
+            numerics_id="scripted", vocab_size=size, max_context=max_context, summary=""
+        )
+        self.requests = []
+        self.open = 0
+
+    def pipeline(self):
+        return Pipeline("scripted/model", self.codec, self)
+
+    def prompt_text(self):
+        """Of the last request."""
+        return self.codec.tokenizer.decode(self.requests[-1].prompt)
 
 
-class ScriptedService:
+class ScriptedService(_Scripted):
     """Plays `script`, or `script(request)`, and then the end token.
 
     A step is a token id, text to tokenise, an exception to raise or a `threading.Event` to wait
@@ -60,17 +74,10 @@ class ScriptedService:
     """
 
     def __init__(self, *script, codec=None, max_context=2048):
-        self.script = script
-        self.codec = codec or real_codec()
-        self.info = _info(self.codec, max_context)
+        super().__init__(script, codec, max_context)
         self.cached = lambda request: 0
         self.refuse = lambda request: None
-        self.requests = []
-        self.open = 0
         self.cancelled = []
-
-    def pipeline(self):
-        return Pipeline("scripted/model", self.codec, self)
 
     def stats(self):
         return ServiceStats(running=self.open, kv_bytes_capacity=4096, steps=7)
@@ -117,18 +124,14 @@ def _token(token_id, request):
     return Token(token_id, logprob_of(token_id), top)
 
 
-class ScriptedEngine:
+class ScriptedEngine(_Scripted):
     """The real engine, with its cache and grammars, over a back end that plays `script`.
 
     Tokens of the script that a grammar forbids are left out. `before_step` may hold up a step.
     """
 
     def __init__(self, *script, codec=None, max_context=8192, step_tokens=2048):
-        self.script = script
-        self.codec = codec or real_codec()
-        self.info = _info(self.codec, max_context)
-        self.requests = []
-        self.open = 0
+        super().__init__(script, codec, max_context)
         self.before_step = lambda: None
         self._end = min(self.codec.defaults.stop_tokens)
         self._plays = {}
@@ -137,9 +140,6 @@ class ScriptedEngine:
         vocabulary = Vocabulary(self.codec.tokenizer.backend.to_str, self._end)
         self._engine = Engine(backend, Store(), self.info, 1024, vocabulary)
         self.stats, self.close = self._engine.stats, self._engine.close
-
-    def pipeline(self):
-        return Pipeline("scripted/model", self.codec, self)
 
     async def generate(self, request):
         # A back end knows a request only by its sampling, so the seed is made to tell them apart.

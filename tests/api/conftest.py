@@ -1,7 +1,7 @@
 import httpx
-import openai
 import pytest
 
+from tests.api.sdks import APIS, Chat, Messages, Responses, openai_client
 from tests.scripted import ScriptedService, serving
 
 
@@ -18,9 +18,7 @@ def server(service):
 
 @pytest.fixture
 def client(server):
-    direct = openai.DefaultHttpxClient(trust_env=False, verify=False)  # Plain HTTP: no CAs to load.
-    url = f"{server.url}/v1"
-    with openai.OpenAI(base_url=url, api_key="test", max_retries=0, http_client=direct) as sdk:
+    with openai_client(server.url) as sdk:
         yield sdk
 
 
@@ -29,3 +27,33 @@ def http(server):
     """For what the SDK will not send, or does not show."""
     with httpx.Client(base_url=server.url, trust_env=False, verify=False, timeout=60) as raw:
         yield raw
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def streamed(request):
+    return request.param == "streamed"
+
+
+@pytest.fixture(params=APIS)
+def api(request, server, streamed):
+    """Each API, whole and streamed."""
+    with request.param(server.url, streamed) as each:
+        yield each
+
+
+@pytest.fixture
+def chat_api(server, streamed):
+    with Chat(server.url, streamed) as api:
+        yield api
+
+
+@pytest.fixture
+def responses(server, streamed):
+    with Responses(server.url, streamed) as api:
+        yield api
+
+
+@pytest.fixture
+def messages(server, streamed):
+    with Messages(server.url, streamed) as api:
+        yield api

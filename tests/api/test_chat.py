@@ -169,7 +169,9 @@ def test_a_history_with_parts_developers_and_past_tool_calls(chat, service):
         {"role": "tool", "tool_call_id": "c", "content": "42"},
     ]
     chat(history)
-    turns = ["system\nBe brief.", "user\none\ntwo<|im_end|>", "assistant\n", "tool\n42"]
+    called = '<tool_call>\n{"name": "f", "arguments": {"arguments": "{"}}\n</tool_call>'
+    turns = ["system\nBe brief.", "user\none\ntwo<|im_end|>", f"assistant\n{called}"]
+    turns += ["user\n<tool_response>\n42\n</tool_response>"]
     expected = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns)
     assert prompt_text(service) == expected + "<|im_start|>assistant\n"
     assert service.requests[0].prompt.count(END) == 4
@@ -187,3 +189,41 @@ def test_tools_that_may_not_be_called_are_no_obstacle(client):
             model="any", messages=HI, response_format={"type": "text"}, **fields
         )
         assert answer.choices[0].finish_reason == "stop"
+
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {"input": "a\\"b"}}\n</tool_call>'
+
+
+def test_the_older_way_to_offer_functions(chat, service):
+    service.script = [CALL]
+    [choice] = chat(functions=[{"name": "f"}]).choices
+    call = choice.message.function_call
+    assert (call.name, json.loads(call.arguments)) == ("f", {"input": 'a"b'})
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    answer = {"role": "function", "name": "f", "content": "42"}
+    chat([*HI, choice.message.to_dict(), answer], functions=[{"name": "f"}])
+    assert f"{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\n42" in prompt_text(service)
+
+
+def test_a_custom_tool_gets_raw_text_and_shows_its_grammar(client, service):
+    service.script = [CALL]
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a.b"}}
+    tools = [{"type": "custom", "custom": {"name": "f", "format": grammar}}]
+    [choice] = client.chat.completions.create(model="any", messages=HI, tools=tools).choices
+    [call] = choice.message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "f", 'a"b')
+    assert choice.message.content is None
+    assert "regex grammar:\\na.b" in prompt_text(service)
+
+
+def test_each_of_several_replies_has_its_own_calls(chat, service):
+    service.script = lambda request: [CALL.replace("input", f"key{request.sampling.choice}")]
+    answer = chat(n=2, tools=[{"type": "function", "function": {"name": "f"}}])
+    first, second = (choice.message.tool_calls[0] for choice in answer.choices)
+    assert [list(json.loads(c.function.arguments)) for c in (first, second)] == [["key0"], ["key1"]]
+    assert first.id != second.id
+
+
+def test_deepseeks_way_to_continue_a_message(chat, service):
+    chat([*HI, {"role": "assistant", "content": "Well,", "prefix": True}])
+    assert prompt_text(service).endswith("assistant\nWell,")

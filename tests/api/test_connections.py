@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from rorqual.api import delivery
+from rorqual.api import delivery, stalls
 from rorqual.errors import EngineError
 from tests.scripted import eventually
 
@@ -114,6 +114,15 @@ def test_a_client_that_does_not_read_holds_up_nothing(server, service, http):
     chunks = [json.loads(line[6:]) for line in received.splitlines() if line[:7] == b"data: {"]
     assert sum(chunk["choices"][0]["text"].count(" word") for chunk in chunks) == 12 * 2000
     assert max(len(chunk["choices"][0]["text"]) for chunk in chunks) > 20 * len(" word")
+
+
+def test_a_client_that_never_reads_is_dropped(server, service, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "rorqual")
+    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.05)
+    service.script = [" word" * 2000, threading.Event()]
+    with send(server, n=12, logprobs=20, max_tokens=2001, stream=True):
+        eventually(lambda: "499 client_disconnected" in caplog.text)
+    assert (service.open, len(service.cancelled)) == (0, 12)
 
 
 def test_concurrent_streams_keep_their_own_text(client, service):

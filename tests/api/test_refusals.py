@@ -100,10 +100,11 @@ def test_a_malformed_body(http, route):
         assert complaint in error_of(http.post(route, content=body))["message"]
 
 
-def test_depth_that_only_the_template_meets(http):
-    call = {"function": {"name": "f", "arguments": "[" * 100_000}}
+def test_arguments_too_deep_to_parse_are_served_as_text(http, service):
+    call = {"function": {"name": "f", "arguments": "[" * 2000}}
     body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
-    assert "nested too deeply" in error_of(http.post(CHAT, json=body))["message"]
+    assert http.post(CHAT, json=body).status_code == 200
+    assert "[" * 2000 in service.prompt_text()
 
 
 def test_invalid_utf8(http):

@@ -48,13 +48,12 @@ class Completion(ChoicesExchange):
             raise UnsupportedError("suffix", "filling in the middle")
         if (body.best_of or 1) > (body.n or 1):
             raise UnsupportedError("best_of", "more candidates than n")
-        if format_ := parse(data, Constrained).format(body.response_format, "response_format"):
-            raise UnsupportedError(format_.path, "constraints on a raw prompt's reply")
         self._prompts = body.prompts()
         self._echo = bool(body.echo)
         self._settings = replace(
             body.settings(DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens),
             n=body.n or 1,
+            format=parse(data, Constrained).format(body.response_format, "response_format"),
             logprobs=body.logprobs,
             score_prompt=self._echo and body.logprobs is not None,
         )

@@ -1,0 +1,108 @@
+"""The real Claude Code and Codex, against the real engine and a scripted model."""
+
+import itertools
+import json
+from contextlib import closing
+
+import pytest
+
+from rorqual.access.keyring import Keyring
+from rorqual.api.gates import KeyGate
+from tests.api.dsml import calls, thought
+from tests.clients.agents import KEY, claude, codex
+from tests.prompt.families import family_codec
+from tests.scripted import ScriptedEngine, serving
+
+SECRET = "The whale's name is Migaloo."
+DONE = "I have read the note."
+
+
+@pytest.fixture
+def family():
+    return "dsml"
+
+
+@pytest.fixture
+def service(family):
+    with closing(ScriptedEngine(codec=family_codec(family), max_context=2**16)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def url(service):
+    with serving(service, KeyGate(Keyring([KEY]))) as server:
+        yield server.url
+
+
+@pytest.fixture
+def note(tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "note.txt").write_text(SECRET)
+    return tmp_path / "work" / "note.txt"
+
+
+def play(service, family, *invocations):
+    """The model makes one call in each turn, and then says that it is done."""
+    if family == "granite":
+        listed = (json.dumps([{"name": name, "arguments": given}]) for name, given in invocations)
+        turns = [*(["<|tool_call|>", each] for each in listed), [DONE]]
+    else:
+        turns = [[thought("I will look."), "One moment.", calls(each)] for each in invocations]
+        turns += [[thought("That is all."), DONE]]
+    service.script = lambda request: turns[service.requests.index(request)]
+    return turns
+
+
+def check(run, service, turns):
+    """Each prompt is the one before, then the very reply to that, then something new."""
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert DONE in run.stdout
+    assert len(service.requests) == len(turns)
+    for (before, after), turn in zip(itertools.pairwise(service.requests), turns, strict=False):
+        reply = [token for piece in turn for token in service.codec.tokenizer.encode(piece)]
+        assert after.prompt[: len(before.prompt) + len(reply)] == [*before.prompt, *reply]
+    assert service.stats().computed_tokens < len(service.requests[-1].prompt) + 50
+
+
+@pytest.mark.parametrize("family", ["granite", "dsml"])
+def test_claude_code_reads_a_file(service, family, url, tmp_path, note):
+    turns = play(service, family, ("Read", {"file_path": str(note)}))
+    check(claude(url, tmp_path, "Read the note."), service, turns)
+    assert SECRET in service.prompt_text()
+    assert "x-anthropic-billing-header" not in service.prompt_text()
+
+
+def test_claude_code_loads_a_deferred_tool(service, family, url, tmp_path):
+    turns = play(service, family, ("ToolSearch", {"query": "select:CronList"}), ("CronList", {}))
+    check(claude(url, tmp_path, "What is scheduled?"), service, turns)
+    first, *_, last = (service.codec.tokenizer.decode(each.prompt) for each in service.requests)
+    assert ('"name": "CronList"' in first, '"name": "CronList"' in last) == (False, True)
+
+
+@pytest.mark.parametrize("family", ["granite", "dsml"])
+def test_codex_runs_a_command(service, family, url, tmp_path, note):
+    turns = play(service, family, ("exec_command", {"cmd": "cat note.txt"}))
+    check(codex(url, tmp_path, "Read the note."), service, turns)
+    assert SECRET in service.prompt_text()
+
+
+def test_codex_patches_a_file_and_loads_a_namespace(service, family, url, tmp_path):
+    patch = '*** Begin Patch\n*** Add File: new.py\n+  print("hi")\n*** End Patch\n'
+    search = ("tool_search", {"query": "get goal"})
+    turns = play(
+        service, family, ("apply_patch", {"input": patch}), search, ("goals::get_goal", {})
+    )
+    # It offers these kinds of tool only to models whose names it knows.
+    check(codex(url, tmp_path, "Write a script.", model="gpt-5.5"), service, turns)
+    assert (tmp_path / "work" / "new.py").read_text() == '  print("hi")\n'
+    assert '"name": "goals::get_goal"' in service.prompt_text()
+    assert '"goal":null' in service.prompt_text()
+
+
+@pytest.mark.parametrize(
+    ("agent", "words"), [(claude, "Prompt is too long"), (codex, "ran out of room")]
+)
+def test_they_recognise_an_overflow(agent, words, tmp_path):
+    with closing(ScriptedEngine(max_context=1024)) as small, serving(small) as server:
+        run = agent(server.url, tmp_path, "Hello.")
+    assert words in run.stdout + run.stderr
