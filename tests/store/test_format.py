@@ -23,8 +23,8 @@ from rorqual.store.tiers import open_tier
 RELEASED = Path(__file__).parent / "released"
 KEY_FILE = RELEASED / "key.txt"
 BLOCK, LAYERS = 32, (24, 40)
-# Each block claims 4 MiB, so that four of them make a record.
-GEOMETRY = Geometry("fixed-test-numerics", BLOCK, 4 << 20)
+# Each block claims 2 MiB, so that four of them make a record.
+GEOMETRY = Geometry("fixed-test-numerics", BLOCK, 2 << 20)
 CENTURY = 100 * 365 * 24 * 3600
 
 TRUNK = list(range(7 * BLOCK))
