@@ -61,9 +61,14 @@ class Scanner:
                 if self._text.startswith(spelling, self._at):
                     self._at += len(spelling)
                     return marker
-            if self.ended or not self._may_begin(self._at, spelled):
+            if self.ended or not self._may_begin(spelled):
                 return None
             yield
+
+    def skip(self, marker: str) -> Reading[None]:
+        """Consume a marker if it comes next, or as much of it as there is at the end."""
+        if not (yield from self.take(marker)) and self._may_begin([self._spell(marker)]):
+            self._at = len(self._text)
 
     def run(self, pattern: re.Pattern[str], emit: Emit = len) -> Reading[None]:
         """Consume what a pattern of the form `[...]*` matches."""
@@ -89,20 +94,22 @@ class Scanner:
         unfinished = re.compile(rf"(?:{'|'.join(map(re.escape, beginnings))}|)\Z")
         longest = max(map(len, spelled), default=0)
         while not (found := pattern.search(self._text, self._at)):
-            if self.ended:
-                self._pass_on(len(self._text), emit)
-                return None
             tail = unfinished.search(self._text, max(self._at, len(self._text) - longest))
             assert tail
+            if self.ended:
+                # The tail was text after all, unless it holds a control token's stand-in.
+                self._pass_on(tail.end() if tail[0].isascii() else tail.start(), emit)
+                self._at = tail.end()
+                return None
             self._pass_on(tail.start(), emit)
             yield
         self._pass_on(found.start(), emit)
         self._at = found.end()
         return spelled[found[0]]
 
-    def _may_begin(self, at: int, spellings: Sequence[str]) -> bool:
-        left = len(self._text) - at
-        return any(left < len(each) and each.startswith(self._text[at:]) for each in spellings)
+    def _may_begin(self, spellings: Sequence[str]) -> bool:
+        left = len(self._text) - self._at
+        return any(left < len(s) and s.startswith(self._text[self._at :]) for s in spellings)
 
     def _pass_on(self, end: int, emit: Emit) -> None:
         text, self._at = self._text[self._at : end], end

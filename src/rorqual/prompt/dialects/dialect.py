@@ -57,5 +57,7 @@ def expect(scanner: Scanner, *choices: str) -> Reading[str]:
     """Consume one of the choices, after any white space."""
     yield from scanner.skip_space()
     if (found := (yield from scanner.take(*choices))) is None:
+        for choice in choices:  # A reply that is cut short must leave no piece of a tag behind.
+            yield from scanner.skip(choice)
         raise MalformedCallError
     return found

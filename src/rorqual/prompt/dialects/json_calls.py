@@ -51,7 +51,7 @@ class JsonCalls:
             yield from scanner.take("]")
         if self.closer:
             yield from scanner.skip_space()
-            yield from scanner.take(self.closer)
+            yield from scanner.skip(self.closer)
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def one(tool: Tool) -> str:

@@ -45,11 +45,13 @@ class Lark:
         plain = [marker for marker in without if len(self._markup.split(marker)) == 1]
         return self._terminal(_ANY if opens_object else r"/(?s:\s*([^{\s].*)?)/", plain)
 
-    def through(self, marker: str, without: Sequence[str] = ()) -> str:
+    def through(
+        self, marker: str, without: Sequence[str] = (), *, opens_object: bool = True
+    ) -> str:
         """Free text, and then the marker."""
         lead, *rest = self._markup.split(marker)
         others = [each for each in without if each != marker]
-        text = f"{self.free_text(others)} {self.text(lead)}"
+        text = f"{self.free_text(others, opens_object=opens_object)} {self.text(lead)}"
         # The lexer is greedy and never goes back, so the marker's plain start is in the lexeme.
         if rest:
             return f"{self._define('TEXT', ': ' + text)} {self._sequence(['', *rest])}"

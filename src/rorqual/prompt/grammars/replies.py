@@ -33,16 +33,19 @@ def reply_grammar(conversation: Conversation, expected: Expectation, dialect: Di
 
     answers = []
     required = conversation.tool_choice.mode == "required"
+    opens_object = not dialect.bare  # Such text would be read as a call.
     if conversation.format and not required:
         answers.append(_format(lark, conversation.format))
     elif not required:
-        answers.append(lark.free_text(dialect.openers, opens_object=not dialect.bare))
+        answers.append(lark.free_text(dialect.openers, opens_object=opens_object))
     if tools:
         calls = dialect.rule(lark, tools, expected.parallel)
         for opener in dialect.openers:
-            at_once = required or conversation.format
-            lead = lark.marker(opener) if at_once else lark.through(opener, dialect.openers)
-            answers.append(f"{_GAP if at_once else ''} {lead} {calls}")
+            if required or conversation.format:
+                lead = f"{_GAP} {lark.marker(opener)}"
+            else:
+                lead = lark.through(opener, dialect.openers, opens_object=opens_object)
+            answers.append(f"{lead} {calls}")
         if dialect.bare:
             answers.append(calls)
     return lark.grammar(f"{_reasoning(lark, expected)} {lark.rule(*answers)}")

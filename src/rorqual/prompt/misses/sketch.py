@@ -30,7 +30,7 @@ class Sketch:
             array("q", map(hash, turn.meanings)),
             array("q", [hash(message.content.strip()) for message in chat.messages]),
             array("q", [_reasoning(message) for message in chat.messages]),
-            [hash(sorted_json(definition(tool))) for tool in chat.tools if not tool.deferred],
+            [hash(repr(definition(tool))) for tool in chat.tools if not tool.deferred],
             hash(sorted_json(settings)),
         )
 

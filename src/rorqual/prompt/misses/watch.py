@@ -47,7 +47,7 @@ class Watch:
         divergence = None
         if reusable == len(nearest.sketch.ids):
             self._extended = nearest.sketch
-        elif old := next((c.sketch for c in common if _is_retold(c.sketch, new, reusable)), None):
+        elif old := _retold([each.sketch for each in common], new, reusable):
             token = _common(old.ids, new.ids)
             cause, where = explain(old, new, token, self._turn.conversation, tokenizer)
             lost = min(len(old.ids), len(new.ids)) - reusable
@@ -74,11 +74,18 @@ def _common(old: Sequence[int], new: Sequence[int]) -> int:
     return int(differs.argmax()) if differs.any() else size
 
 
-def _is_retold(old: Sketch, new: Sketch, token: int) -> bool:
+def _retold(candidates: list[Sketch], new: Sketch, token: int) -> Sketch | None:
+    """Only those that `new` follows for the most messages can be its own conversation."""
+    places = {old: first_difference(old.meanings, new.meanings) for old in candidates}
+    place = max(places.values())
+    own = (old for old in candidates if places[old] == place)
+    return next((old for old in own if _is_retold(old, new, place, token)), None)
+
+
+def _is_retold(old: Sketch, new: Sketch, place: int, token: int) -> bool:
     """Whether `new` goes on to say again what `old` said, and is not merely another request."""
     if min(len(old.ids), len(new.ids)) <= token:
         return False
-    place = first_difference(old.meanings, new.meanings)
     if place >= min(len(old.meanings), len(new.meanings)):
         return True  # No message changed.
     if place == len(old.meanings) - 1 and old.answered:

@@ -10,7 +10,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.files import read_object, read_text
@@ -18,6 +20,7 @@ from rorqual.prompt.files import read_object, read_text
 Clock = Callable[[], datetime]
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_FACTS = frozenset(("first", "last", "index", "index0"))
 
 
 class ChatTemplate:
@@ -80,9 +83,13 @@ class _GenerationTag(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` would first fail as an attribute, which is most of a template's time."""
+        """Plain data skips the checks, which would take most of a template's time."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_FACTS:
+            return getattr(obj, attribute)
+        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

@@ -1,0 +1,141 @@
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+import pytest
+
+from rorqual.options import PREFIX_RULES
+from rorqual.prompt.conversation import Message, ToolCall
+from rorqual.prompt.misses.recent import RecentRequests
+from tests.prompt.talk import EDIT, READ, Talk, assistant, shared, system, user
+
+POLICY = " ".join(f"Rule {number} is about {word}." for number, word in enumerate("abcdefghij" * 2))
+HISTORY = [user("Where is my bag?"), assistant("In Oslo."), user("Send it home.")]
+NOON = datetime(2031, 3, 9, 12)
+
+
+def check(miss, before, after, cause, where):
+    token = shared(before.computed, after.prompt)
+    assert (miss.cause, miss.where, miss.token) == (cause, where, token)
+    assert miss.lost_tokens == min(len(before.computed), len(after.prompt)) - token
+
+
+@pytest.mark.parametrize(
+    ("cause", "old", "new"),
+    [
+        ("timestamp", "2031-03-09T12:00:01Z", "2031-03-09T12:00:47Z"),
+        ("timestamp", "March 9, 2031", "March 10, 2031"),
+        ("timestamp", "Sunday", "Monday"),
+        ("timestamp", "1930824001", "1930824047"),
+        ("id", "3f2b8c1e-77aa-4c1d-9e0f-5b6a7c8d9e0f", "a81d0c55-0b1c-4f6e-8a2b-1c2d3e4f5a6b"),
+        ("id", "req_8Hq2LmZ", "req_Xk29Pw4"),
+        ("edited_history", "polite", "terse"),
+    ],
+)
+@pytest.mark.parametrize("history", [HISTORY, None])
+def test_a_change_in_the_system_prompt(cause, old, new, history):
+    """It is found within a conversation, and between two that have nothing else in common."""
+    talk = Talk()
+    before = talk.ask([system(f"Note: {old}. {POLICY}"), *(history or [user("Hello")])])
+    talk.ask([user("An unrelated request.")])
+    later = [*history, before.message, user("Now.")] if history else [user("What time is it?")]
+    after = talk.ask([system(f"Note: {new}. {POLICY}"), *later])
+    check(after.miss, before, after, cause, "messages[0].content")
+    assert new not in str(after.miss)
+
+
+def test_edits_are_placed_by_message_and_field():
+    call = ToolCall("1", "read", '{"path": "one"}')
+    turn = Message("assistant", "Look.", reasoning="Hm.", tool_calls=[call], path="input[7]")
+    for change, where in [
+        ({"content": "See."}, "input[7].content"),
+        ({"reasoning": "Well."}, "input[7].reasoning"),
+        ({"tool_calls": [replace(call, arguments='{"path": "two"}')]}, "input[7].tool_calls"),
+    ]:
+        talk = Talk("qwen")
+        before, after = (
+            talk.ask([user("Go."), each, Message("tool", "ok")])
+            for each in (turn, replace(turn, **change))
+        )
+        check(after.miss, before, after, "edited_history", where)
+
+
+def test_a_trimmed_history_and_an_edited_reply():
+    talk = Talk()
+    before = talk.ask([*HISTORY, assistant(POLICY), user("Thanks.")])
+    after = talk.ask([*HISTORY[2:], assistant(POLICY), user("Thanks."), before.message, user("?")])
+    check(after.miss, before, after, "edited_history", "messages[0].content")
+    before = talk.ask([user("Count.")], "One two three four.")
+    after = talk.ask([user("Count."), assistant("One, two three four."), user("Go on.")])
+    check(after.miss, before, after, "edited_history", "messages[1].content")
+
+
+def test_changed_tools_and_settings():
+    talk = Talk("granite")
+    before = talk.ask(HISTORY, tools=[READ])
+    after = talk.ask(HISTORY, tools=[READ, replace(EDIT, path="tools[1]")])
+    check(after.miss, before, after, "changed_tools", "tools[1]")
+    talk = Talk("granite")
+    before, after = (talk.ask(HISTORY, variables={"documents": [{"text": t}]}) for t in "ab")
+    check(after.miss, before, after, "changed_settings", "")
+
+
+def test_what_the_template_changes():
+    talk = Talk("qwen")
+    before = talk.ask([user("Hi")], f"<think>{POLICY}</think>", "A long answer, at last. " * 4)
+    after = talk.ask([user("Hi"), before.message, user("More")])
+    check(after.miss, before, after, "template", "messages[1]")
+
+    now = [NOON]
+    talk = Talk("granite", rules=PREFIX_RULES - {"date"}, clock=lambda: now[0])
+    before = talk.ask(HISTORY)
+    now[0] += timedelta(days=1)
+    assert talk.ask([*HISTORY, before.message, user("More")]).miss.cause == "timestamp"
+
+
+@pytest.mark.parametrize(("idle", "cause"), [(59, "evicted"), (61, "expired")])
+def test_what_the_cache_let_go(idle, cause):
+    now = [NOON]
+    talk = Talk(retention=60, clock=lambda: now[0])
+    before = talk.ask([system(POLICY), *HISTORY])
+    now[0] += timedelta(seconds=idle)
+    talk.cache[:] = [before.prompt[:10]]
+    miss = talk.ask([system(POLICY), *HISTORY, before.message, user("More")]).miss
+    assert str(miss) == f"cause={cause}; token=10; lost={len(before.computed) - 10}"
+
+
+def test_ordinary_traffic_is_no_miss():
+    talk = Talk()
+    chats = [[system(POLICY), user(text)] for text in ("Hi", "Hi", "Where is my bag?", "Cancel it")]
+    for turn in range(3):
+        for number, chat in enumerate(chats):
+            said = talk.ask(chat, f"Answer {number} to turn {turn}.")
+            assert said.miss is None
+            assert talk.ask(chat, "Tried again.").miss is None
+            assert talk.ask([*chat[:-1], user("Or rather, something else.")]).miss is None
+            chat += [said.message, user("Yes.")]
+
+
+def test_one_scope_learns_nothing_of_another():
+    talk = Talk()
+    talk.ask([system(f"At 12:00:01. {POLICY}"), *HISTORY])
+    changed = [system(f"At 12:00:02. {POLICY}"), *HISTORY]
+    assert talk.ask(changed, settings={"cache_salt": "other"}).miss is None
+    talk.pipeline = talk.pipeline.for_tenant("other")
+    assert talk.ask(changed).miss is None
+
+
+def test_recent_requests_are_bounded():
+    recent = RecentRequests(size=20_000, per_scope=4)
+    talk, chat = Talk(_recent=recent), [user("Hi")]
+    for _ in range(5):
+        chat += [talk.ask(chat).message, user("More")]
+    scope = talk.service.requests[0].scope
+    assert len(recent.of(scope)) == 1
+    for number in range(9):
+        talk.ask([user(f"Question {number}")])
+    assert len(recent.of(scope)) == 4
+    for number in range(40):
+        talk.ask(chat, settings={"cache_salt": str(number)})
+    held = [each for n in range(40) for each in recent.of(scope._replace(salt=str(n)))]
+    assert not recent.of(scope)
+    assert 15_000 < sum(each.sketch.size for each in held) <= 20_000
