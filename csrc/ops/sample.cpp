@@ -55,9 +55,12 @@ void penalise(const Read& read, int last_token, float* logits, float* seen) {
 }
 
 void forbid(const Mask& mask, float* logits) {
+  constexpr float kNever = -std::numeric_limits<float>::infinity();
   for (const uint8_t bits : mask) {
-    for (int i = 0; i < 8 && bits != 0xff; ++i) {
-      if (!(bits >> i & 1)) logits[i] = -std::numeric_limits<float>::infinity();
+    if (bits == 0) {  // Most bytes are this or 0xff.
+      std::fill_n(logits, 8, kNever);
+    } else if (bits != 0xff) {
+      for (int i = 0; i < 8; ++i) logits[i] = bits >> i & 1 ? logits[i] : kNever;
     }
     logits += 8;
   }

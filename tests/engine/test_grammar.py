@@ -252,3 +252,8 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
     assert len(texts) > 190
     for text in texts:
         jsonschema.validate(json.loads(text), SCHEMA)
+
+
+def test_tokens_that_the_model_lacks_are_never_allowed(tokenizer):
+    constraint = Grammars(Vocabulary(tokenizer.to_str, END), 13).start(following("start: <[*]>"))
+    assert constraint.mask() == b"\xff\x1f"

@@ -23,33 +23,47 @@ class Vocabulary:
     end_token: int | None = None  # None leaves llguidance to find it by its name.
 
 
+class _Bits:
+    def __init__(self, data: bytes, count: int) -> None:
+        length = -(-count // 8)
+        self._data = bytearray(data[:length].ljust(length, b"\0"))
+        self._data[-1] &= 0xFF >> -count % 8
+
+    def __getitem__(self, index: int) -> bool:
+        return bool(self._data[index // 8] >> index % 8 & 1)
+
+    def __setitem__(self, index: int, value: bool) -> None:
+        self._data[index // 8] ^= (self[index] != value) << index % 8
+
+    def __bytes__(self) -> bytes:
+        """Empty if no bit is set."""
+        return b"" if self._data == bytes(len(self._data)) else bytes(self._data)
+
+
 class Constraint:
-    """One reply's place in its grammar. Sets of tokens are integers, with a bit for each."""
+    """One reply's place in its grammar. `size` is the model's vocabulary, not the tokenizer's."""
 
     def __init__(self, matcher: LLMatcher, end: int, stops: frozenset[int], size: int) -> None:
         self._matcher, self._size = matcher, size
+        self._ends = [end] if end < size else []
         self._stops = [token for token in stops if 0 <= token < size]
-        self._known = (1 << size) - 1
-        self._end = 1 << end
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)  # The next mask reports a failure.
 
     def mask(self) -> bytes:
         """Empty if the grammar is complete and there is no stop token to say so."""
-        allowed = int.from_bytes(self._matcher.compute_bitmask(), "little") & self._known
+        allowed = _Bits(self._matcher.compute_bitmask(), self._size)
         if self._matcher.is_error():
             raise EngineError(f"the grammar failed: {_reason(self._matcher)}")
-        if complete := self._matcher.is_accepting():
-            allowed &= ~self._end  # Only the request says which tokens stop it.
+        complete = self._matcher.is_accepting()
+        for token in self._ends if complete else ():
+            allowed[token] = False  # Only the request says which tokens stop it.
         for token in self._stops:
-            if complete:
-                allowed |= 1 << token
-            elif allowed >> token & 1 and not self._completes(token):
-                allowed ^= 1 << token
-        if not allowed and not complete:
+            allowed[token] = complete or (allowed[token] and self._completes(token))
+        if not (mask := bytes(allowed)) and not complete:
             raise EngineError("the grammar failed: it can only go on with a stop token")
-        return allowed.to_bytes(-(-self._size // 8), "little") if allowed else b""
+        return mask
 
     def _completes(self, token: int) -> bool:
         trial = self._matcher.deep_copy()

@@ -1,0 +1,97 @@
+"""What a grammar costs in decode speed. Run it on an idle machine."""
+
+import argparse
+import asyncio
+import threading
+import time
+from dataclasses import replace
+from statistics import median
+
+from llguidance import LLMatcher
+
+from benchmarks.report import Figure, Row, Runs, markdown
+from benchmarks.tools import BenchmarkError, progress
+from rorqual.events import Token
+from rorqual.loading import open_pipeline
+from rorqual.options import EngineOptions, StoreOptions
+from rorqual.request import Request, Sampling, Scope
+from rorqual.service import Service
+
+TOKENS = 64
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["author", "editor", "reader"]},
+        "about": {"type": "string"},
+    },
+    "required": ["name", "age", "role", "about"],
+    "additionalProperties": False,
+}
+SCHEMA = {"type": "array", "items": PERSON, "minItems": 10}  # No reply ends within TOKENS.
+
+
+async def speed(service: Service, requests: list[Request]) -> float:
+    async def follow(request: Request) -> list[float]:
+        events = service.generate(request)
+        arrivals = [time.perf_counter() async for e in events if isinstance(e, Token)]
+        if len(arrivals) != TOKENS:
+            raise BenchmarkError(f"a reply had {len(arrivals)} tokens, not {TOKENS}")
+        return arrivals
+
+    # Only while all streams run: those with a grammar start a few steps apart.
+    replies = await asyncio.gather(*map(follow, requests))
+    start, end = max(reply[0] for reply in replies), min(reply[-1] for reply in replies)
+    steps = [at for at in replies[0] if start <= at <= end]
+    return len(replies) * (len(steps) - 1) / (steps[-1] - steps[0])
+
+
+def engine_cpu_seconds() -> float:
+    """Of the thread that makes the masks. Unlike speed, it is steady on a shared machine."""
+    [thread] = (each for each in threading.enumerate() if each.name == "rorqual-engine")
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+
+
+def compare(service: Service, prompt: list[int], streams: int, pairs: int) -> Row:
+    grammars = {"Free": None, "Schema": LLMatcher.grammar_from_json_schema(SCHEMA)}
+    runs: dict[str, list[float]] = {name: [] for name in grammars}
+    cpu: dict[str, list[float]] = {name: [] for name in grammars}  # Seconds for each token.
+    for pair in range(pairs + 1):
+        for name in reversed(grammars) if pair % 2 else grammars:
+            scope = Scope(salt=f"{streams} {pair} {name}")  # So no KV or grammar is found cached.
+            request = Request(
+                id="", prompt=prompt, max_tokens=TOKENS, grammar=grammars[name], scope=scope
+            )
+            samplings = (Sampling(seed=pair, choice=choice) for choice in range(streams))
+            requests = [replace(request, sampling=sampling) for sampling in samplings]
+            before = engine_cpu_seconds()
+            runs[name].append(asyncio.run(speed(service, requests)))
+            cpu[name].append((engine_cpu_seconds() - before) / (streams * TOKENS))
+        progress(", ".join(f"{name} {speeds[-1]:.1f}" for name, speeds in runs.items()))
+    runs = {name: speeds[1:] for name, speeds in runs.items()}  # The first pair warms up.
+    ratios = [held / free for free, held in zip(*runs.values(), strict=True)]
+    speeds = {name: Runs(values, ".1f") for name, values in runs.items()}
+    masking = median(cpu["Schema"]) - median(cpu["Free"])
+    return {"Streams": str(streams), **speeds, "Ratio": Runs(ratios, ".3f")} | {
+        "µs of CPU for a mask": Figure(masking * 1e6, ".0f"),
+        "Share of the time": Figure(masking * median(runs["Schema"]), ".1%"),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.grammar", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--pairs", type=int, default=15)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    arguments = parser.parse_args()
+    no_store = StoreOptions(locations=())
+    with open_pipeline(arguments.model, EngineOptions(), store_options=no_store) as pipeline:
+        prompt = pipeline.codec.tokenizer.encode("Ten people, as JSON:")
+        rows = [compare(pipeline.service, prompt, n, arguments.pairs) for n in arguments.streams]
+    caption = "Tokens a second at temperature 1: medians, ± half the range of the runs."
+    print(markdown("Grammar", caption, rows))
+
+
+if __name__ == "__main__":
+    main()
