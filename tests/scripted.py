@@ -69,8 +69,8 @@ class _Scripted:
 class ScriptedService(_Scripted):
     """Plays `script`, or `script(request)`, and then the end token.
 
-    A step is a token id, text to tokenise, an exception to raise or a `threading.Event` to wait
-    for.
+    A step is a token id, text to tokenise, an exception to raise, or a coroutine or
+    `threading.Event` to wait for.
     """
 
     def __init__(self, *script, codec=None, max_context=2048):
@@ -100,6 +100,9 @@ class ScriptedService(_Scripted):
                 await asyncio.sleep(0)
                 if isinstance(step, Exception):
                     raise step
+                if asyncio.iscoroutine(step):
+                    await step
+                    continue
                 if isinstance(step, threading.Event):
                     while not step.is_set():
                         await asyncio.sleep(0.002)

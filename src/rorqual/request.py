@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from rorqual.errors import ContextOverflowError, RequestError
 
@@ -105,6 +108,9 @@ def _check_integer(name: str, value: object) -> None:
 
 
 def _check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+    with suppress(msgspec.ValidationError):  # Several times quicker than the loop that says why.
+        msgspec.convert(ids, list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]])
+        return
     for token in ids:
         if not isinstance(token, int) or not 0 <= token < vocab_size:
             raise RequestError(

@@ -1,5 +1,7 @@
+import asyncio
 import json
 import logging
+import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,8 @@ import pytest
 
 from rorqual.api import delivery, stalls
 from rorqual.errors import EngineError
-from tests.scripted import eventually
+from tests.api.crowd import check_crowd, crowd_script, hear_crowd
+from tests.scripted import eventually, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of Completions.
 
@@ -135,6 +138,16 @@ def test_concurrent_streams_keep_their_own_text(client, service):
     texts = [f"stream {number} says é😸 {number * 7919}" for number in range(48)]
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(repeat, texts)) == texts
+
+
+def test_a_thousand_streams_at_once_lose_no_event(service):
+    service.script = crowd_script(service, streams=1000, words=8)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))  # As most systems start a process.
+    with serving(service) as server:
+        bodies = asyncio.run(hear_crowd(server.address, 1000))
+    events, tokens = check_crowd(bodies, words=8)
+    assert (len(bodies), min(events, tokens) > 8000) == (1000, True)
 
 
 @pytest.mark.parametrize("protocol", ["h2c", "websocket"])

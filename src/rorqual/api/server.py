@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 import uvloop
@@ -46,6 +47,7 @@ class Server(uvicorn.Server):
         self.loop = uvloop.new_event_loop()
 
     def run_until_stopped(self) -> None:
+        _allow_many_connections()
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(self.serve([self._listener.socket]))
 
@@ -87,3 +89,10 @@ class Server(uvicorn.Server):
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _allow_many_connections() -> None:
+    """Each takes a file descriptor, and most systems start a process with only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,7 +1,6 @@
 """Tools and content blocks, as a Messages request writes them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -55,7 +54,7 @@ class Source(msgspec.Struct):
     content: "str | list[Block] | None" = None
 
 
-class Block(msgspec.Struct):
+class Block(msgspec.Struct, gc=False):
     """The fields of every type of block, so that an unknown type is no parsing error."""
 
     type: str = "text"
@@ -116,9 +115,14 @@ class TurnReader:
             yield Message(role, joined(texts), None, reasoning, calls, None, loads, path)
 
     def _result(self, block: Block, path: str) -> Message:
-        [result] = self.read("tool", block.content, path)
-        content = f"Error: {result.content}" if block.is_error else result.content
-        return replace(result, content=content, tool_call_id=block.tool_use_id)
+        loads: Sequence[Tool] = ()
+        if isinstance(block.content, list):
+            [inner] = self.read("tool", block.content, path)
+            text, loads = inner.content, inner.loads
+        else:
+            text = as_text(block.content)
+        text = f"Error: {text}" if block.is_error else text
+        return Message("tool", text, tool_call_id=block.tool_use_id, loads=loads, path=path)
 
     def _loaded(self, block: Block, path: str) -> Iterator[Tool]:
         change = block.tool or ToolChange(block.tool_name)

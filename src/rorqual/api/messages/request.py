@@ -1,7 +1,6 @@
 """A Messages request as a conversation."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -79,7 +78,9 @@ class MessagesHistory(Constrained, kw_only=True):
 
     def retention(self) -> float:
         """The longest that a mark names. Marks place nothing, since every prefix is kept."""
-        ttls = {mark.ttl for mark in self._marks() if mark and mark.ttl}
+        contents = [self.system, self.tools, *(turn.content for turn in self.messages)]
+        marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
+        ttls = {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}
         return max((retention_seconds("cache_control.ttl", ttl) for ttl in ttls), default=math.inf)
 
     def _tools(self) -> list[Tool]:
@@ -89,13 +90,6 @@ class MessagesHistory(Constrained, kw_only=True):
         if any((spec.type or "").startswith("tool_search_tool") for spec in specs):
             return [replace(tool, deferred=False) for tool in tools]
         return tools
-
-    def _marks(self) -> Iterator[CacheControl | None]:
-        yield self.cache_control
-        yield from (tool.cache_control for tool in self.tools or ())
-        for content in (self.system, *(turn.content for turn in self.messages)):
-            if isinstance(content, list):
-                yield from (block.cache_control for block in content)
 
 
 class MessagesBody(SamplingBody, kw_only=True):

@@ -1,0 +1,179 @@
+"""Time the front end alone: a server in its own process, over a service that answers at once."""
+
+import argparse
+import asyncio
+import gc
+import http.client
+import json
+import multiprocessing
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median, quantiles
+
+from benchmarks.report import Figure, Row, markdown
+from benchmarks.tools import BenchmarkError, progress
+from rorqual.access.keyring import Keyring
+from rorqual.access.metering.ledger import Ledger
+from rorqual.access.metering.meter import Meter
+from rorqual.api.accounts import Accounts
+from rorqual.api.app import create_app
+from rorqual.api.gates import KeyGate
+from rorqual.api.listener import Listener
+from rorqual.api.server import Server
+from rorqual.options import StoreOptions
+from rorqual.store.store import Store
+from tests.api.crowd import check_crowd, crowd_script, hear_crowd
+from tests.api.sdks import APIS, Api, Responses, assistant, result, system, tool, user
+from tests.checkpoints import GRANITE_MOE
+from tests.scripted import ScriptedService, real_codec
+
+TOKENS = 100_000
+FOLLOW_UPS = 40
+STREAMS, WORDS = 1000, 20
+TOOLS = [
+    tool(f"tool_{n}", f"Does job {n}, and says how it went. " * 8, path={"type": "string"})
+    for n in range(30)
+]
+VOCABULARY = Path(argparse.__file__).read_text().split()  # Code and prose that every Python has.
+
+Address = tuple[str, int]
+
+
+def arguments_at(turn: int) -> str:
+    return json.dumps({"path": f"src/file_{turn}.py"})
+
+
+def serve(ready: Connection, folder: Path, crowded: bool) -> None:
+    """With a key, a usage file and a store for the notes, as a real server has."""
+    service = ScriptedService(codec=real_codec(GRANITE_MOE), max_context=2**17)
+
+    def call_a_tool(request):
+        service.requests.clear()
+        call = f'{{"name": "tool_1", "arguments": {arguments_at(request.sampling.seed)}}}'
+        return [f"<|tool_call|>[{call}]"]
+
+    service.script = crowd_script(service, STREAMS, WORDS) if crowded else call_a_tool
+    store = Store.open(StoreOptions(locations=(str(folder / "store"),)))
+    accounts = Accounts(Meter(Ledger(folder / "usage.db")))
+    pipeline = replace(service.pipeline(), notes=store.notes)
+    app = create_app(pipeline, KeyGate(Keyring(["test"])), accounts)
+    listener = Listener.open("127.0.0.1", 0)
+    gc.freeze()  # As `rorqual serve` does.
+    Server(app, listener, lambda: ready.send(listener.socket.getsockname())).run_until_stopped()
+
+
+@contextmanager
+def server(*, crowded: bool) -> Iterator[Address]:
+    ours, theirs = multiprocessing.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        process = multiprocessing.Process(target=serve, args=(theirs, Path(folder), crowded))
+        process.start()
+        theirs.close()
+        try:
+            yield ours.recv()
+        finally:
+            process.kill()
+            process.join()
+
+
+def converse(address: Address, api: Api, words: int, chained: bool) -> Row:
+    """An agent's conversation grows by real turns. Those after it has TOKENS are timed."""
+    draw = random.Random(0)
+    history = [system("You are an agent. " * 200), user("Tidy the project.")]
+    fields: dict[str, object] = {}
+    times: list[float] = []
+    turn = 0
+    with closing(http.client.HTTPConnection(*address)) as connection:
+        while len(times) < FOLLOW_UPS:
+            turn += 1
+            body = json.dumps(
+                api.json(*history, tools=TOOLS, extra=fields | {"seed": turn})
+            ).encode()
+            start = time.perf_counter()
+            connection.request("POST", api.path, body, {"x-api-key": "test"})
+            data = connection.getresponse().read()
+            seconds = time.perf_counter() - start
+            answer = json.loads(data)
+            if "usage" not in answer:
+                raise BenchmarkError(f"{api.path} answered {answer}")
+            tokens = answer["usage"].get("prompt_tokens") or answer["usage"]["input_tokens"]
+            if tokens >= TOKENS:
+                times.append(seconds * 1000)
+            call_id = call_id_in(answer)
+            answered = result(call_id, " ".join(draw.choices(VOCABULARY, k=words)))
+            history += [assistant("", (call_id, "tool_1", arguments_at(turn))), answered]
+            if chained:
+                history, fields = [answered], {"previous_response_id": answer["id"]}
+    return {
+        "API": type(api).__name__ + " by `previous_response_id`" * chained,
+        "Messages": Figure(2 * turn, ","),
+        "Tokens": Figure(tokens, ","),
+        "Median ms": Figure(median(times), ".1f"),
+        "90th percentile": Figure(quantiles(times, n=10)[-1], ".1f"),
+        "Slowest": Figure(max(times), ".1f"),
+    }
+
+
+def call_id_in(answer: dict) -> str:
+    match answer:
+        case (
+            {"choices": [{"message": {"tool_calls": [{"id": id_}]}}]}
+            | {"output": [{"call_id": id_}]}
+            | {"content": [{"id": id_}]}
+        ):
+            return id_
+    raise BenchmarkError(f"there is no call in {answer}")
+
+
+def follow_ups(sizes: list[int]) -> str:
+    rows = []
+    for words in sizes:
+        for kind, chained in [*((kind, False) for kind in APIS), (Responses, True)]:
+            progress(f"{kind.__name__}, with results of {words} words")
+            with server(crowded=False) as address, kind("http://{}:{}".format(*address)) as api:
+                rows.append(converse(address, api, words, chained))
+    caption = f"From sending a request to its answer's last byte, over {FOLLOW_UPS} turns."
+    return markdown("A follow-up turn", caption, rows)
+
+
+def crowd() -> str:
+    with server(crowded=True) as address:
+        start = time.perf_counter()
+        bodies = asyncio.run(hear_crowd(address, STREAMS))
+        seconds = time.perf_counter() - start
+    events, tokens = check_crowd(bodies, WORDS)
+    row: Row = {
+        "Streams": Figure(STREAMS, ","),
+        "Tokens": Figure(tokens, ","),
+        "Events": Figure(events, ","),
+        "Seconds": Figure(seconds, ".1f"),
+        "Tokens/s": Figure(tokens / seconds, ",.0f"),
+    }
+    return markdown("Streams at once", "Every stream's text and events were whole.", [row])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--words",
+        type=int,
+        nargs="*",
+        default=[150, 40],
+        help="in a tool's result (default: 150 40)",
+    )
+    if sizes := parser.parse_args().words:
+        print(follow_ups(sizes))
+    print(crowd())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BenchmarkError as error:
+        raise SystemExit(str(error)) from None
