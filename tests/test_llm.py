@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -8,10 +9,14 @@ import pytest
 
 import rorqual
 from rorqual import LLM, ContextOverflowError, EngineError, RequestError, StartupError
-from tests.checkpoints import SMOLLM2_135M
+from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Text
+from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.scripted import END, ScriptedService, eventually, logprob_of, real_codec
 
 HI = [{"role": "user", "content": "Hi"}]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": CITY}
+TOOLS = [{"type": "function", "function": WEATHER}]
 
 
 @pytest.fixture
@@ -137,7 +142,12 @@ def test_a_forgotten_llm_leaves_no_thread(tiny_dense):
 
 
 def test_bad_options(tiny_dense):
-    for options in ({"memory": "lots"}, {"weights": "q3"}, {"chat_template": tiny_dense / "none"}):
+    for options in (
+        {"memory": "lots"},
+        {"weights": "q3"},
+        {"disable_rule": "dates"},
+        {"chat_template": tiny_dense / "none"},
+    ):
         with pytest.raises(StartupError):
             LLM(tiny_dense, **options)
 
@@ -156,3 +166,65 @@ def test_a_real_model_answers_alike_in_a_batch_in_threads_and_streamed():
         batch = [each.text for each in llm.generate(prompts, **settings)]
         assert list(pool.map(lambda each: "".join(llm.stream(each, **settings)), prompts)) == batch
     assert len(set(batch)) == 3
+
+
+def test_tool_calls_whole_and_streamed(llm, service):
+    service.script = ['Wait.\n<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}']
+    completion = llm.chat(HI, tools=TOOLS)
+    [call] = completion.tool_calls
+    function = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+    assert completion.finish_reason == "tool_calls"
+    assert completion.message == {
+        "role": "assistant",
+        "content": "Wait.",
+        "tool_calls": [{"id": call.id, "type": "function", "function": function}],
+    }
+    assert "".join(llm.stream(HI, tools=TOOLS)) == "Wait."
+    kinds = dict.fromkeys(map(type, llm.stream_parts(HI, tools=TOOLS)))
+    assert [*kinds] == [Text, CallStart, CallArguments, CallEnd]
+    with pytest.raises(RequestError, match="tools needs messages"):
+        llm.generate("Hi", tools=TOOLS)
+
+
+def test_each_chat_of_a_list_has_its_own_miss(llm):
+    def chat(time):
+        return [{"role": "system", "content": f"It is {time}."}, *HI]
+
+    llm.chat(chat("12:01"))
+    same, changed = llm.chat([[{"role": "user", "content": "Other"}], chat("12:02")])
+    assert (same.miss, changed.miss.cause) == (None, "timestamp")
+
+
+def test_a_rule_can_be_switched_off(tiny_dense, tmp_path):
+    (template := tmp_path / "template").write_text("{{ messages[0].content }}{{ eos_token }}")
+    billed = [{"role": "system", "content": "x-anthropic-billing-header: a=1;\nb"}, *HI]
+    sizes = []
+    for rules in (None, "billing", ["date", "billing"]):
+        with LLM(tiny_dense, memory="16M", chat_template=template, disable_rule=rules) as llm:
+            sizes.append(llm.chat(billed, max_tokens=1).prompt_tokens)
+    assert sizes[0] < sizes[1] == sizes[2]
+
+
+def test_a_real_model_keeps_to_formats():
+    schema = {"properties": {"n": {"type": "integer", "maximum": 9, "minimum": 1}}}
+    schema |= {"type": "object", "required": ["n"], "additionalProperties": False}
+    as_json = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    with LLM(SMOLLM2_135M, memory="128M") as llm:
+        assert json.loads(llm.chat(HI, response_format=as_json, seed=1).text)["n"] in range(1, 10)
+        raw = llm.generate("Is ice cold?", structured_outputs={"regex": " (Yes|No)"}, seed=1)
+        assert raw.text in (" Yes", " No")
+
+
+def test_granite_calls_a_tool_and_uses_the_result_even_after_a_restart(tmp_path):
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    settings = {"tools": TOOLS, "temperature": 0, "max_tokens": 40}
+    with LLM(GRANITE_MOE, memory="128M", store=tmp_path) as llm:
+        first = llm.chat(messages, **settings)
+    [call] = first.tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
+    messages += [first.message, {"role": "tool", "content": '{"celsius": 17}'}]
+    with LLM(GRANITE_MOE, memory="128M", store=tmp_path) as llm:
+        second = llm.chat(messages, **settings)
+    assert "17" in second.text
+    computed = first.prompt_tokens + len(first.token_ids) - 1
+    assert second.cached_tokens >= computed // 32 * 32 > first.prompt_tokens  # Whole pages.

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from datetime import datetime, timedelta
+from random import Random
 
 import pytest
 import tokenizers
@@ -15,6 +16,8 @@ from rorqual.prompt.codec import Codec
 from rorqual.prompt.conversation import Conversation, Tool
 from rorqual.prompt.memo import Memo
 from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.rendering.layout import Layout
+from rorqual.prompt.stable.histories import Histories
 from rorqual.prompt.tokenizer import Tokenizer
 from tests.prompt.families import NAMES, family_codec
 from tests.prompt.talk import EDIT, READ, TEXT, Talk, assistant, results, system, user
@@ -196,7 +199,7 @@ def test_a_history_from_elsewhere_is_looked_for_once():
     talk.ids(messages + messages[:2])
     assert talk.pipeline.notes.reads == 21
     said = talk.ask(messages[:1], *ODD)
-    assert extends(talk.ids(messages), said)
+    assert extends(talk.ids(messages[:3]), said)
 
 
 def test_a_running_conversation_keeps_its_date_and_a_new_one_gets_todays():
@@ -276,3 +279,37 @@ def test_a_memo_is_bounded_and_keeps_what_is_used():
     assert not memo.get("huge")
     assert sum(memo.get(number) is not None for number in range(100)) <= 20
     assert memo.get(0) is None
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_resuming_from_the_last_turn_changes_no_token(family, monkeypatch):
+    """Through random turns, retries, edits and changes of tools, against starting afresh."""
+    talk, random = Talk(family, clock=lambda: EVE), Random(5)
+    afresh = replace(talk.pipeline, _histories=Histories(size=0))
+    laid_out = []
+    add = Layout._add_assistant
+    monkeypatch.setattr(Layout, "_add_assistant", lambda *a: laid_out.append(1) or add(*a))
+    messages, tools, spared = [system("Be brief."), user("Hi")], [EDIT], 0
+    for step in range(40):
+        conversation = Conversation(messages, tools=tools)
+        laid_out.clear()
+        expected = afresh.tokenize(conversation)
+        spared += len(laid_out)
+        laid_out.clear()
+        thought = {"qwen": "<think>Hm.</think>", "dsml": "Hm.</think>"}.get(family, "")
+        script = random.choice([ODD, [compact_call(family)]])
+        said = talk.ask(messages, thought, *script, tools=tools)
+        spared -= len(laid_out)
+        assert said.prompt == expected
+        turns = [place for place, each in enumerate(messages) if each.role != "system"]
+        match random.choice(["on"] * 7 + ["retry", "edit", "tools"]):
+            case "on":
+                reply = random.choice([said.message, replace(said.message, reasoning=None)])
+                notice = random.choice([[], [system(f"{step} left")]])
+                messages = [*messages, reply, *(results(said) or [user(f"<{step}>")]), *notice]
+            case "edit":
+                messages, place = [*messages], random.choice(turns)
+                messages[place] = replace(messages[place], content=f"Edit {step}")
+            case "tools":
+                tools = random.choice([[EDIT], [EDIT, READ]])
+    assert spared > 200

@@ -2,6 +2,8 @@ import functools
 import json
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from rorqual.errors import RequestError, StartupError
 from rorqual.models.checkpoint import Checkpoint
@@ -12,6 +14,7 @@ from rorqual.prompt.tokenizer import Tokenizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.scripted import real_codec
 
+INDENTING = ChatTemplate("{{ value | tojson(indent=4) }}", {})
 CHATS = [
     [("user", "Hi")],
     [("system", "Be brief."), ("user", "  2024?\n\n1"), ("assistant", "é😸"), ("user", "")],
@@ -98,6 +101,10 @@ def test_variables_cannot_replace_messages_or_special_tokens():
         ("{{ 1 + messages }}", "unsupported operand"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages[0].clear() }}", "unsafe"),
+        ("{{ messages[0].__class__.__mro__ }}", "unsafe"),
+        ("{{ namespace().__class__.__mro__ }}", "unsafe|no attribute"),
+        ("{% for m in messages %}{{ loop._iterator.x }}{% endfor %}", "unsafe"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "nested too deeply"),
     ],
 )
@@ -119,3 +126,16 @@ def test_where_a_template_is_found(tmp_path):
         assert find_template(tmp_path) == expected
     (tmp_path / "chat_template.jinja").write_text("F")
     assert find_template(tmp_path) == "F"
+
+
+@given(
+    value=st.recursive(
+        st.text(st.characters()) | st.integers() | st.floats() | st.booleans() | st.none(),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+        max_leaves=8,
+    )
+)
+@example(value=["\ud800", float("nan"), {}, [[]], 10**30, 1e-7])
+def test_indented_json_is_pythons_to_the_byte(value):
+    rendered = INDENTING.render({"value": value})
+    assert rendered == json.dumps(value, indent=4, ensure_ascii=False)

@@ -31,7 +31,9 @@ class Memo(Generic[V]):
     def put(self, key: Hashable, value: V, size: int = 0) -> None:
         if size > self._half:
             return
-        self._room -= size + _ENTRY_BYTES
+        self._old.pop(key, None)
+        replaced = self._young.get(key)
+        self._room -= size - replaced[1] if replaced else size + _ENTRY_BYTES
         if self._room < 0:
             self._old, self._young = self._young, {}
             self._room = self._half - size - _ENTRY_BYTES

@@ -22,6 +22,7 @@ from rorqual.prompt.parser import Expectation, ReplyParser
 from rorqual.prompt.reply import Reply
 from rorqual.prompt.settings import Settings
 from rorqual.prompt.stable.digests import digest
+from rorqual.prompt.stable.histories import Histories
 from rorqual.prompt.stable.notebook import Notebook
 from rorqual.prompt.stops import StopScanner
 from rorqual.prompt.turn import Turn
@@ -52,6 +53,7 @@ class Pipeline:
     rules: Collection[PrefixRule] = PREFIX_RULES
     clock: Callable[[], datetime] = datetime.now
     _absent: Memo[bool] = field(default_factory=lambda: Memo(32 << 20))
+    _histories: Histories = field(default_factory=Histories)
     _recent: RecentRequests = field(default_factory=RecentRequests)
 
     def for_tenant(self, tenant: str, retention: float | None = None) -> Self:
@@ -117,9 +119,9 @@ class Pipeline:
 
     def _turn(self, conversation: Conversation, scope: Scope, retention: float, limit: int) -> Turn:
         chat = self.codec.require_chat()
-        model = digest(digest(self.service.info.numerics_id), chat.template.source)
+        model = digest(digest(b"", self.service.info.numerics_id), chat.template.source)
         notebook = Notebook(self.notes, self._absent, scope, retention, model)
-        return Turn(conversation, chat, self.rules, notebook, limit, self.clock())
+        return Turn(conversation, chat, self.rules, notebook, self._histories, limit, self.clock())
 
     def _detokenizer(self, prepared: _Prepared) -> Detokenizer:
         stand_ins = prepared.expected.markup.stand_ins

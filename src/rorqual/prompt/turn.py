@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 
 from rorqual.options import PrefixRule
 from rorqual.prompt.conversation import Conversation, Message
@@ -11,10 +11,12 @@ from rorqual.prompt.grammars.replies import is_constrained, reply_grammar
 from rorqual.prompt.parser import Expectation
 from rorqual.prompt.rendering.chat_format import ChatFormat, Recalled, pack
 from rorqual.prompt.rendering.mending import callable_tools, mend, offered_tools
+from rorqual.prompt.rendering.template import Clock
 from rorqual.prompt.reply import Reply
 from rorqual.prompt.stable import replay
 from rorqual.prompt.stable.dates import pinned_moment
-from rorqual.prompt.stable.digests import chain, definition, digest, meaning, sorted_json
+from rorqual.prompt.stable.digests import Digests, definition, digest, sorted_json
+from rorqual.prompt.stable.histories import Histories, History
 from rorqual.prompt.stable.notebook import Notebook
 from rorqual.prompt.stable.tidying import as_first_spelled, tidy
 
@@ -26,27 +28,41 @@ class Turn:
         chat: ChatFormat,
         rules: Collection[PrefixRule],
         notebook: Notebook,
+        histories: Histories,
         limit: int,
         now: datetime,
     ) -> None:
         """This may wait for notes, so keep it off the event loop."""
         self.conversation = conversation = tidy(mend(conversation), rules)
-        self.meanings = [meaning(message) for message in conversation.messages]
         self._chat, self._notebook = chat, notebook
         self._replays = "replay" in rules and chat.ends_turns
-        self.links = chain(self._first_link(), self.meanings)
+        messages, first_link = conversation.messages, self._first_link()
+        earlier, first = histories.find(messages, first_link, notebook, now.timestamp())
+        known = earlier.digests if earlier else Digests.begin(first_link)
+        self.digests = known.then(first, messages[first:])
 
-        def clock() -> datetime:
-            if "date" not in rules:
-                return now
-            return pinned_moment(conversation.messages, self.links, notebook, now)
-
-        recalled = replay.recall(conversation, self.links, notebook) if self._replays else {}
-        shown = conversation
-        if "schema-order" in rules:
-            shown = replace(conversation, tools=as_first_spelled(conversation.tools, notebook))
-        self._encoded = chat.encode(shown, limit, notebook.scope, recalled, cache(clock))
+        recalled = {p: t for p, t in earlier.recalled.items() if p < first} if earlier else {}
+        if self._replays:
+            recalled |= replay.recall(conversation, self.digests.links, first, notebook)
+        if "schema-order" in rules:  # Only for the prompt: a grammar follows the request's order.
+            conversation = replace(
+                conversation, tools=as_first_spelled(conversation.tools, notebook)
+            )
+        self.shown_tools = [tool for tool in conversation.tools if not tool.deferred]
+        clock: Clock = cache(partial(pinned_moment, messages, self.digests.links, notebook, now))
+        self._encoded = chat.encode(
+            conversation,
+            limit,
+            notebook.scope,
+            recalled,
+            clock if "date" in rules else lambda: now,
+            (earlier.encoded, first) if earlier else None,
+        )
         self.ids = self._encoded.ids
+        if not conversation.continue_final:  # Its last message is laid out as no later one is.
+            checked_at = earlier.checked_at if earlier else now.timestamp()
+            history = History(messages, self.digests, recalled, self._encoded, checked_at)
+            histories.keep(history, notebook)
 
     def expect(self) -> tuple[Expectation, str | None]:
         """What a reply may hold, and the grammar that holds the model to it if one is needed."""
@@ -66,8 +82,8 @@ class Turn:
             return expected, None
         return expected, reply_grammar(conversation, expected, traits.dialect)
 
-    def remember(self, reply: Reply) -> tuple[Message, Sequence[int]] | None:
-        """Keep the reply's tokens for its replay. Returns it as a client will send it back."""
+    def remember(self, reply: Reply) -> tuple[Digests, Sequence[int]] | None:
+        """Keep the reply's tokens for its replay. Returns them, and the conversation with it."""
         whole = reply.whole()
         if not whole or not (whole.text.strip() or whole.calls):
             return None
@@ -80,15 +96,15 @@ class Turn:
         if not ids or not self._chat.boundary_ids.isdisjoint(ids):
             return None
 
-        begun, link = Message("assistant", ""), self.links[-1]
-        if self.conversation.continue_final:
-            begun, link = self.conversation.messages[-1], self.links[-2]
+        messages, continued = self.conversation.messages, self.conversation.continue_final
+        begun = messages[-1] if continued else Message("assistant", "")
         reasoning = (begun.reasoning or "") + whole.reasoning
         message = Message("assistant", begun.content + whole.text, None, reasoning, whole.calls)
+        digests = self.digests.then(len(messages) - continued, [message])
         if self._replays:
             turn = Recalled(reasoning.strip(), self._encoded.opening + pack(ids))
-            replay.remember(chain(link, [meaning(message)])[-1], turn, self._notebook)
-        return message, ids
+            replay.remember(digests.links[-1], turn, self._notebook)
+        return digests, ids
 
     def _first_link(self) -> bytes:
         if self._chat.begins_turns:

@@ -12,6 +12,7 @@ from rorqual.prompt.misses.miss import Miss
 from rorqual.prompt.misses.recent import RecentRequests
 from rorqual.prompt.misses.watch import Watch
 from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.stable.histories import Histories
 from rorqual.prompt.stable.notebook import Notebook
 from rorqual.prompt.turn import Turn
 from rorqual.request import Scope
@@ -30,11 +31,12 @@ class Audit:
     def __init__(self, chat: ChatFormat, rules: Collection[PrefixRule], retention: float) -> None:
         self._chat, self._rules, self._retention = chat, rules, retention
         self._notes, self._absent = MemoryNotes(), Memo[bool](32 << 20)
+        self._histories = Histories()
         self._recent = RecentRequests(size=1 << 30, per_scope=4096)
 
     def add(self, conversation: Conversation, scope: Scope, at: datetime) -> Finding:
         notebook = Notebook(self._notes, self._absent, scope, self._retention, b"")
-        turn = Turn(conversation, self._chat, self._rules, notebook, _LIMIT, at)
+        turn = Turn(conversation, self._chat, self._rules, notebook, self._histories, _LIMIT, at)
         watch = Watch(turn, self._chat.tokenizer, self._recent, scope, at.timestamp())
         watch.served(at.timestamp(), self._retention)
         reused = 0 if watch.outlook.overdue else watch.outlook.reusable

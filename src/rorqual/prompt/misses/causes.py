@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from rorqual.prompt.conversation import Conversation, Message
 from rorqual.prompt.misses.miss import Cause
 from rorqual.prompt.misses.sketch import Sketch
+from rorqual.prompt.stable.digests import first_difference
 from rorqual.prompt.tokenizer import Tokenizer
 
 _WINDOW = 48  # Tokens on each side of the difference; a UUID takes some 30.
@@ -40,10 +40,6 @@ def explain(
     return volatile or "template", _quoted_message(after[at:], conversation.messages)
 
 
-def first_difference(old: Sequence[object], new: Sequence[object]) -> int:
-    return next((i for i, (a, b) in enumerate(zip_longest(old, new)) if a != b), len(old))
-
-
 def _volatile(before: str, after: str, at: int) -> Cause | None:
     kinds: dict[Cause, re.Pattern[str]] = {"timestamp": _TIME, "id": _ID}
     for cause, pattern in kinds.items():
@@ -56,10 +52,10 @@ def _volatile(before: str, after: str, at: int) -> Cause | None:
 
 
 def _changed_field(old: Sketch, new: Sketch, messages: Sequence[Message]) -> str:
-    for place, message in enumerate(messages[: len(old.meanings)]):
-        reasonings = old.reasonings[place], new.reasonings[place]
-        if old.meanings[place] != new.meanings[place]:
-            if old.contents[place] != new.contents[place]:
+    for place, message in enumerate(messages[: len(old.messages)]):
+        reasonings = old.messages.reasonings[place], new.messages.reasonings[place]
+        if old.messages.meanings[place] != new.messages.meanings[place]:
+            if old.messages.contents[place] != new.messages.contents[place]:
                 return _path(message, place) + ".content"
             return _path(message, place) + (".tool_calls" if message.tool_calls else "")
         if all(reasonings) and reasonings[0] != reasonings[1]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rorqual.prompt.conversation import Message
-from rorqual.prompt.misses.causes import explain, first_difference
+from rorqual.prompt.misses.causes import explain
 from rorqual.prompt.misses.miss import Miss, Outlook
 from rorqual.prompt.misses.recent import RecentRequests, Served
 from rorqual.prompt.misses.sketch import Sketch
+from rorqual.prompt.stable.digests import Digests, first_difference
 from rorqual.prompt.tokenizer import Tokenizer
 from rorqual.prompt.turn import Turn
 from rorqual.request import Scope
@@ -23,18 +23,16 @@ class Watch:
     def __init__(
         self, turn: Turn, tokenizer: Tokenizer, recent: RecentRequests, scope: Scope, now: float
     ) -> None:
-        self._turn, self._recent, self._scope = turn, recent, scope
+        self._conversation, self._recent, self._scope = turn.conversation, recent, scope
         self._sketch = Sketch.of(turn)
         self._extended: Sketch | None = None  # This request makes that one needless.
         self.outlook = self._compare(recent.of(scope), tokenizer, now)
 
     def served(
-        self, now: float, retention: float, reply: tuple[Message, Sequence[int]] | None = None
+        self, now: float, retention: float, reply: tuple[Digests, Sequence[int]] | None = None
     ) -> None:
         """The prompt has been computed."""
-        sketch = self._sketch
-        if reply and not self._turn.conversation.continue_final:
-            sketch = sketch.with_reply(*reply)
+        sketch = self._sketch.with_reply(*reply) if reply else self._sketch
         self._recent.add(self._scope, Served(sketch, now, retention), self._extended)
 
     def _compare(self, recent: list[Served], tokenizer: Tokenizer, now: float) -> Outlook:
@@ -49,7 +47,7 @@ class Watch:
             self._extended = nearest.sketch
         elif old := _retold([each.sketch for each in common], new, reusable):
             token = _common(old.ids, new.ids)
-            cause, where = explain(old, new, token, self._turn.conversation, tokenizer)
+            cause, where = explain(old, new, token, self._conversation, tokenizer)
             lost = min(len(old.ids), len(new.ids)) - reusable
             if cause == "template" and lost <= _OPENING:
                 self._extended = old
@@ -60,11 +58,13 @@ class Watch:
 
     def _candidates(self, recent: list[Served]) -> list[Served]:
         """This conversation's earlier turns; or else the most alike, and then the latest."""
-        links = set(self._turn.links)
-        if earlier := [each for each in recent if each.sketch.link in links]:
-            return sorted(earlier, key=lambda each: -len(each.sketch.meanings))[:_CANDIDATES]
-        meanings = set(self._sketch.meanings)
-        alike = sorted(recent, key=lambda each: -len(meanings.intersection(each.sketch.meanings)))
+        links = set(self._sketch.messages.links)
+        if earlier := [each for each in recent if each.sketch.messages.links[-1] in links]:
+            return sorted(earlier, key=lambda each: -len(each.sketch.messages))[:_CANDIDATES]
+        meanings = set(self._sketch.messages.meanings)
+        alike = sorted(
+            recent, key=lambda each: -len(meanings.intersection(each.sketch.messages.meanings))
+        )
         return alike[:_CANDIDATES] + recent[:_CANDIDATES]
 
 
@@ -76,7 +76,9 @@ def _common(old: Sequence[int], new: Sequence[int]) -> int:
 
 def _retold(candidates: list[Sketch], new: Sketch, token: int) -> Sketch | None:
     """Only those that `new` follows for the most messages can be its own conversation."""
-    places = {old: first_difference(old.meanings, new.meanings) for old in candidates}
+    places = {
+        old: first_difference(old.messages.meanings, new.messages.meanings) for old in candidates
+    }
     place = max(places.values())
     own = (old for old in candidates if places[old] == place)
     return next((old for old in own if _is_retold(old, new, place, token)), None)
@@ -86,12 +88,12 @@ def _is_retold(old: Sketch, new: Sketch, place: int, token: int) -> bool:
     """Whether `new` goes on to say again what `old` said, and is not merely another request."""
     if min(len(old.ids), len(new.ids)) <= token:
         return False
-    if place >= min(len(old.meanings), len(new.meanings)):
+    if place >= min(len(old.messages), len(new.messages)):
         return True  # No message changed.
-    if place == len(old.meanings) - 1 and old.answered:
+    if place == len(old.messages) - 1 and old.answered:
         return True  # The reply came back changed.
-    asked = old.meanings[place + 1 : len(old.meanings) - old.answered]
-    if asked and {*asked} <= {*new.meanings[place:]}:
+    asked = old.messages.meanings[place + 1 : len(old.messages) - old.answered]
+    if asked and {*asked} <= {*new.messages.meanings[place:]}:
         return True
     earlier, later = _phrases(old.ids[token:]), _phrases(new.ids[token:])
     shared = np.count_nonzero(np.isin(later, earlier))

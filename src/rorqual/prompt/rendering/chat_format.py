@@ -13,8 +13,8 @@ from rorqual.prompt.markup import Markup
 from rorqual.prompt.memo import Memo
 from rorqual.prompt.parser import Start
 from rorqual.prompt.rendering import convention
-from rorqual.prompt.rendering.control import Controls, Segment, random_word, unmark
-from rorqual.prompt.rendering.layout import Layout, Tagged, insert_tag
+from rorqual.prompt.rendering.control import MARK, Controls, Segment, random_word, unmark
+from rorqual.prompt.rendering.layout import Layout, Tagged, Turns, insert_tag
 from rorqual.prompt.rendering.template import ChatTemplate, Clock
 from rorqual.prompt.rendering.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
 from rorqual.prompt.tokenizer import Tokenizer
@@ -36,8 +36,16 @@ class Recalled(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Encoded:
     ids: "array[int]"
-    opening: bytes  # The last segment's ids, packed. The reply will complete it.
+    last: Segment  # The reply will complete it.
+    opening: bytes  # Its ids, packed.
     start: Start
+    turns: Turns
+    settled: str  # The rendered text before the last segment.
+
+    def is_settled_in(self, text: str) -> bool:
+        """Whether `text` begins with the same segments, up to the last."""
+        control, size = self.last[0], len(self.settled)
+        return bool(control) and text.startswith(self.settled) and text.startswith(control, size)
 
 
 def pack(ids: Sequence[int]) -> bytes:
@@ -71,37 +79,60 @@ class ChatFormat:
         scope: Scope = Scope(),  # noqa: B008 (it is immutable)
         recalled: Mapping[int, Recalled] | None = None,
         clock: Clock = datetime.now,
+        resume: tuple[Encoded, int] | None = None,
     ) -> Encoded:
-        """`limit` only serves to refuse an enormous conversation without tokenising it."""
-        recalled = recalled or {}
-        segments = self.controls.split(self.render(conversation, recalled, clock))
-        packed = self._tokenise(segments, recalled, scope, limit)
-        start = self._start(conversation, segments[-1][1])
-        return Encoded(array("I", b"".join(packed)), packed[-1], start)
+        """`limit` only serves to refuse an enormous conversation without tokenising it.
 
-    def render(
-        self, conversation: Conversation, recalled: Mapping[int, Recalled], clock: Clock
-    ) -> str:
+        `resume` is an earlier result and a place. Before that, it had the same messages, and the
+        same of them were recalled.
+        """
+        recalled = recalled or {}
+        earlier, first = resume or (None, 0)
+        text, turns = self._render(conversation, recalled, clock, earlier, first)
+        ids, done = array("I"), 0
+        if earlier and earlier.is_settled_in(text):
+            ids = earlier.ids[: len(earlier.ids) - len(earlier.opening) // ids.itemsize]
+            done = len(earlier.settled)
+        segments = self.controls.split(text[done:])
+        packed = self._tokenise(segments, recalled, scope, limit)
+        ids.frombytes(b"".join(packed))
+        last = segments[-1]
+        settled = text[: len(text) - len(last[0]) - len(last[1])]
+        return Encoded(ids, last, packed[-1], self._start(conversation, last[1]), turns, settled)
+
+    def _render(
+        self,
+        conversation: Conversation,
+        recalled: Mapping[int, Recalled],
+        clock: Clock,
+        earlier: Encoded | None,
+        first: int,
+    ) -> tuple[str, Turns]:
         """With the caller's text marked, and the recalled turns tagged."""
-        tagged = {
-            place: Tagged(
-                f"{_TURN}{place:0{_PLACE_DIGITS}}",
-                turn.reasoning and insert_tag(turn.reasoning, _REASONING),
-            )
-            for place, turn in recalled.items()
-        }
+
+        def tagged(place: int) -> Tagged | None:
+            if not (turn := recalled.get(place)):
+                return None
+            reasoning = turn.reasoning and insert_tag(turn.reasoning, _REASONING)
+            return Tagged(f"{_TURN}{place:0{_PLACE_DIGITS}}", reasoning)
+
         if conversation.continue_final:
             conversation = self._with_cut(conversation)
+        layout = Layout(self.traits, self.controls.mark)
         try:
-            variables = Layout(self.traits, self.controls.mark).variables(conversation, tagged)
+            variables = layout.opening(conversation)
+            turns = layout.turns(
+                conversation.messages, tagged, earlier.turns if earlier else None, first
+            )
         except RecursionError:
             raise RequestError("the conversation is nested too deeply", "messages") from None
+        variables["messages"] += turns.messages
         text = self.template.render(variables, clock)
         if conversation.continue_final:
             text, cut, _ = text.partition(_CUT)
             if not cut:
                 raise RequestError("the chat template cannot continue this message", "messages")
-        return text
+        return text, turns
 
     def _with_cut(self, conversation: Conversation) -> Conversation:
         *earlier, last = conversation.messages
@@ -144,7 +175,7 @@ class ChatFormat:
 
         self.tokenizer.refuse_enormous(unmark("".join(text for _, text in new)), limit)
         for (control, text), places in new.items():
-            ids = pack(self.controls.encode(control + _TAG.sub("", text)))
+            ids = pack(self.controls.encode(control + _TAG.sub(MARK, text)))
             self._segments.put((scope, control, text), ids, text.__sizeof__() + len(ids))
             for place in places:
                 packed[place] = ids

@@ -25,11 +25,11 @@ def random_word() -> str:
     return str(10**14 + secrets.randbelow(9 * 10**14))
 
 
-_MARK = random_word()
+MARK = random_word()
 
 
 def unmark(text: str) -> str:
-    return text.replace(_MARK, "")
+    return text.replace(MARK, "")
 
 
 class Controls:
@@ -51,13 +51,13 @@ class Controls:
         self._control = re.compile(_any_of(self._controls) or "(?!)")
         openers = {control[0] for control in self._controls}
         self._marked = [
-            (char, char + _MARK if char in openers else _MARK + char)
+            (char, char + MARK if char in openers else MARK + char)
             for char in sorted(set("".join(self._controls)))
             if char in "<>[]|" or not (char.isascii() or char.isalnum())
         ]
         # A token that is spelled like a word can only be marked where it stands whole.
         words = sorted(word for word in self._controls if word[0] not in dict(self._marked))
-        self._marked[:0] = [(word, word[0] + _MARK + word[1:]) for word in words]
+        self._marked[:0] = [(word, word[0] + MARK + word[1:]) for word in words]
 
         # The tokenizer itself splits before these, whatever surrounds them.
         inner = "\0".join(token.content[1:] for token in tokenizer.added.values())
@@ -91,7 +91,7 @@ class Controls:
     def _unmarking_tokenizer(self) -> Tokenizer:
         original = self._tokenizer.backend
         twin = tokenizers.Tokenizer(original.model)  # The vocabulary is shared, not copied.
-        steps = [normalizers.Replace(_MARK, ""), original.normalizer]
+        steps = [normalizers.Replace(MARK, ""), original.normalizer]
         twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         twin.pre_tokenizer = original.pre_tokenizer
         twin.add_tokens(

@@ -1,6 +1,7 @@
 """A conversation as the variables of one template, with all of the caller's text marked."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from rorqual.prompt.conversation import Conversation, JsonSchema, Message, Tool
@@ -22,6 +23,14 @@ def insert_tag(text: str, tag: str) -> str:
     return text[:at] + tag + text[at:]
 
 
+class Turns(NamedTuple):
+    """A template's messages from the assistant's first on, which later ones leave as they are."""
+
+    messages: list[Json]
+    # By the place of an assistant's message, or of the end: the messages and calls before it.
+    counts: dict[int, tuple[int, int]]
+
+
 class Layout:
     """For one use."""
 
@@ -33,22 +42,17 @@ class Layout:
         self._unanswered: list[Json] = []  # What the next results say of their calls, last first.
         self._joinable = False  # The last message was made a user's, and may take in more.
 
-    def variables(self, conversation: Conversation, tagged: Mapping[int, Tagged]) -> Json:
-        """`tagged` is by the message's place."""
+    def opening(self, conversation: Conversation) -> Json:
+        """All the variables, with the messages before the assistant's first."""
         tools = [self._definition(tool) for tool in conversation.tools if not tool.deferred]
-        messages = conversation.messages
-        head = next((i for i, m in enumerate(messages) if not is_system(m)), len(messages))
-        opening = [(self._role(message), self._text(message)) for message in messages[:head]]
+        system = list(takewhile(is_system, conversation.messages))
+        texts = [(self._role(message), self._text(message)) for message in system]
         if tools and not self._traits.tools:
-            role, text = opening.pop() if opening else ("system", "")
-            opening.append((role, _paragraphs(text, convention.tools(tools))))
-        self._add_opening(opening)
-        for place in range(head, len(messages)):
-            message = messages[place]
-            if message.role == "assistant":
-                self._add_assistant(message, tagged.get(place))
-            else:
-                self._add_other(message)
+            role, text = texts.pop() if texts else ("system", "")
+            texts.append((role, _paragraphs(text, convention.tools(tools))))
+        self._add_system(texts)
+        for message in takewhile(_is_not_assistant, conversation.messages[len(system) :]):
+            self._add_other(message)
         settings: Json = self._marked(_settings(conversation) | dict(conversation.variables))
         return (
             settings
@@ -57,7 +61,31 @@ class Layout:
             | {"add_generation_prompt": conversation.open_reply and not conversation.continue_final}
         )
 
-    def _add_opening(self, opening: list[tuple[str, str]]) -> None:
+    def turns(
+        self,
+        messages: Sequence[Message],
+        tagged: Callable[[int], Tagged | None],
+        earlier: Turns | None = None,
+        first: int = 0,
+    ) -> Turns:
+        """`earlier` was made of the same messages before `first`, which is an assistant's."""
+        self._messages, counts = [], {}
+        if earlier and first in earlier.counts:
+            kept, self._calls = earlier.counts[first]
+            self._messages = earlier.messages[:kept]
+            counts = {place: count for place, count in earlier.counts.items() if place < first}
+        else:
+            first = len(list(takewhile(_is_not_assistant, messages)))
+        for place, message in enumerate(messages[first:], first):
+            if message.role == "assistant":
+                counts[place] = len(self._messages), self._calls
+                self._add_assistant(message, tagged(place))
+            else:
+                self._add_other(message)
+        counts[len(messages)] = len(self._messages), self._calls
+        return Turns(self._messages, counts)
+
+    def _add_system(self, opening: list[tuple[str, str]]) -> None:
         if not opening:
             return
         whole = "\n".join(text for _, text in opening)
@@ -163,6 +191,10 @@ class Layout:
 
 def is_system(message: Message) -> bool:
     return message.role in ("system", "developer")
+
+
+def _is_not_assistant(message: Message) -> bool:
+    return message.role != "assistant"
 
 
 def _settings(conversation: Conversation) -> Json:

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
@@ -95,6 +97,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if type(indent) is int and indent > 0 and not options:
+        # Python's own indenting is slow. This refuses NaN and half a surrogate pair.
+        with suppress(ValueError, msgspec.DecodeError):
+            return msgspec.json.format(json.dumps(value, ensure_ascii=ensure_ascii), indent=indent)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 

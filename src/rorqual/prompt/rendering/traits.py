@@ -60,16 +60,15 @@ class Traits:
 
     @classmethod
     def probe(cls, template: ChatTemplate) -> "Traits":
-        def show(*messages: Json, **variables: Any) -> str:
-            shown = try_render(template, messages, **variables)
-            return shown or try_render(template, messages, tools=[_TOOL])  # Some need tools.
+        def show(*messages: Json, tools: bool = False) -> str:
+            return try_render(template, messages, tools=tools)
 
         def show_calls(count: int) -> str:
             turn = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
-            return show(QUESTION, turn, *[_RESULT] * count, tools=[_TOOL])
+            return show(QUESTION, turn, *[_RESULT] * count, tools=True)
 
         dialect = None
-        if "Hoopoe" in show(QUESTION, tools=[_TOOL]):
+        if "Hoopoe" in show(QUESTION, tools=True):
             dialect = _find_dialect(show_calls(1), template.source)
         calls = [show_calls(count).count("Jackal") for count in (1, 2)] if dialect else [0, 0]
         notice = show(SYSTEM, QUESTION, ANSWER, FOLLOW_UP, _NOTICE)
@@ -88,11 +87,13 @@ class Traits:
         )
 
 
-def try_render(template: ChatTemplate, messages: Sequence[Json], **variables: Any) -> str:
+def try_render(template: ChatTemplate, messages: Sequence[Json], *, tools: bool = False) -> str:
+    """Nothing, if the template refuses."""
+    variables = {"messages": messages, "add_generation_prompt": True}
     try:
-        return template.render({"messages": messages, "add_generation_prompt": True} | variables)
-    except RequestError:
-        return ""
+        return template.render(variables | {"tools": [_TOOL] if tools else None})
+    except RequestError:  # Some templates are only for use with tools.
+        return "" if tools else try_render(template, messages, tools=True)
 
 
 def _find_dialect(rendered: str, source: str) -> Dialect | None:

@@ -1,17 +1,55 @@
 """Names for what a conversation means, whatever way it was spelled."""
 
 import json
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 
 from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Message, Tool, ToolCall
 
 
-def digest(*parts: bytes | str) -> bytes:
-    """Only the last part may be of any length; the others are digests or fixed words."""
-    encoded = (p.encode(errors="surrogatepass") if isinstance(p, str) else p for p in parts)
-    return sha256(b"".join(encoded)).digest()
+@dataclass(frozen=True, slots=True)
+class Digests:
+    """Of a list of messages. The arrays hold one hash for each, good only within this process."""
+
+    links: list[bytes]  # A first link, and then a name for the conversation as far as each.
+    meanings: "array[int]"
+    contents: "array[int]"
+    reasonings: "array[int]"  # 0 where there is none.
+
+    @classmethod
+    def begin(cls, first_link: bytes) -> "Digests":
+        return cls([first_link], array("q"), array("q"), array("q"))
+
+    def __len__(self) -> int:
+        return len(self.meanings)
+
+    def then(self, place: int, messages: Sequence[Message]) -> "Digests":
+        """With these in place of the messages from `place` on."""
+        new = Digests(
+            self.links[: place + 1],
+            self.meanings[:place],
+            self.contents[:place],
+            self.reasonings[:place],
+        )
+        for message in messages:
+            meaning = _meaning(message)
+            new.links.append(digest(new.links[-1], meaning))
+            new.meanings.append(hash(meaning))
+            new.contents.append(hash(message.content.strip()))
+            new.reasonings.append(hash(message.reasoning.strip()) if message.reasoning else 0)
+        return new
+
+
+def first_difference(old: Sequence[object], new: Sequence[object]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(old), len(new)))
+
+
+def digest(link: bytes, text: str) -> bytes:
+    return sha256(link + text.encode(errors="surrogatepass")).digest()
 
 
 def sorted_json(value: object) -> str:
@@ -27,7 +65,7 @@ def definition(tool: Tool) -> tuple[object, ...]:
     return tool.full_name, tool.description, tool.schema
 
 
-def meaning(message: Message) -> str:
+def _meaning(message: Message) -> str:
     """Without reasoning and ids, which clients drop, and the white space that they trim."""
     if message.role == "assistant":
         calls = "".join([_call_meaning(call) for call in message.tool_calls])
@@ -37,14 +75,6 @@ def meaning(message: Message) -> str:
     name = message.name if message.role != "tool" else None
     extras = sorted_json([name, *map(definition, message.loads)]) if name or message.loads else ""
     return f"{message.role} {len(extras)} {extras}{message.content}"
-
-
-def chain(start: bytes, meanings: Iterable[str]) -> Sequence[bytes]:
-    """`start`, and then a name for the conversation as far as each message."""
-    links = [start]
-    for each in meanings:
-        links.append(sha256(links[-1] + each.encode(errors="surrogatepass")).digest())
-    return links
 
 
 def _call_meaning(call: ToolCall) -> str:

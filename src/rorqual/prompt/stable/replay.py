@@ -22,11 +22,11 @@ def remember(link: bytes, turn: Recalled, notebook: Notebook) -> None:
 
 
 def recall(
-    conversation: Conversation, links: Sequence[bytes], notebook: Notebook
+    conversation: Conversation, links: Sequence[bytes], first: int, notebook: Notebook
 ) -> dict[int, Recalled]:
-    """By the message's place. The newest are sought first, since they are likeliest to exist."""
+    """By place, from `first` on. The newest are sought first, being the likeliest to exist."""
     messages, recalled = conversation.messages, {}
-    for place in reversed(range(len(messages) - conversation.continue_final)):
+    for place in reversed(range(first, len(messages) - conversation.continue_final)):
         if messages[place].role == "assistant":
             reasoning = (messages[place].reasoning or "").strip()
             if note := notebook.get_if_likely(_name(links[place + 1], reasoning)):

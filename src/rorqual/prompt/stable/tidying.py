@@ -38,7 +38,7 @@ def as_first_spelled(tools: Sequence[Tool], notebook: Notebook) -> Sequence[Tool
     if not shown:
         return tools
     schemas = [tool.schema for tool in shown]
-    name = b"schemas:" + digest(sorted_json(schemas))
+    name = b"schemas:" + digest(b"", sorted_json(schemas))
     spelled = json.dumps(schemas).encode()
     if (first := notebook.get(name)) is None:
         notebook.put(name, spelled)
