@@ -97,6 +97,9 @@ class Store:
 
     def prepare_to_load(self) -> int:
         """Get ready for a quick first load. Gives the most bytes that it could bring."""
+        self._finders.start(min(len(self), 1))
+        for lane in self._lanes.values():
+            lane.readers.start(READERS)
         stored = {shelf: shelf.catalog.stored_bytes for shelf in self._lanes}
         if any(shelf.tier.kind == "directory" and stored[shelf] > RECORD_BYTES for shelf in stored):
             direct.prepare_buffers()

@@ -26,16 +26,27 @@ class Workers(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         self._tasks.put((future, lambda: fn(*args, **kwargs)))
-        with self._lock:
-            if not self._idle.acquire(blocking=False) and self._started < self._count:
-                self._started += 1
-                threading.Thread(target=self._work, name="rorqual-store", daemon=True).start()
+        if not self._idle.acquire(blocking=False):
+            self._add_thread()
         return future
+
+    def start(self, count: int) -> None:
+        """Start threads ahead of their tasks."""
+        for _ in range(count):
+            if self._add_thread():
+                self._idle.release()
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
         """The threads end after the tasks submitted so far. It never waits."""
         for _ in range(self._count):
             self._tasks.put(None)
+
+    def _add_thread(self) -> bool:
+        with self._lock:
+            if room := self._started < self._count:
+                self._started += 1
+                threading.Thread(target=self._work, name="rorqual-store", daemon=True).start()
+        return room
 
     def _work(self) -> None:
         while task := self._tasks.get():
