@@ -160,16 +160,14 @@ def crowd() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--words",
-        type=int,
-        nargs="*",
-        default=[150, 40],
-        help="in a tool's result (default: 150 40)",
-    )
-    if sizes := parser.parse_args().words:
-        print(follow_ups(sizes))
-    print(crowd())
+    add = parser.add_argument
+    add("--words", type=int, nargs="+", default=[150, 40], help="in each result (default: 150 40)")
+    add("--only", choices=["turns", "streams"], help="one of the two measurements")
+    arguments = parser.parse_args()
+    if arguments.only != "streams":
+        print(follow_ups(arguments.words))
+    if arguments.only != "turns":
+        print(crowd())
 
 
 if __name__ == "__main__":

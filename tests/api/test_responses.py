@@ -1,10 +1,13 @@
 import itertools
+from dataclasses import replace
 
 import openai
 import pytest
 
 from rorqual.access.keyring import Keyring
 from rorqual.api.gates import KeyGate
+from rorqual.api.responses import archive
+from rorqual.notes import MemoryNotes
 from rorqual.request import Scope
 from tests.api.dsml import calls, thought
 from tests.api.sdks import Responses, events_of, result, tool, user
@@ -76,6 +79,28 @@ def test_stored_items_can_be_named_by_their_ids(responses, service):
         responses.ask(user("hi"), first)
 
 
+def test_a_history_that_is_sent_whole_every_time_is_stored_once(service):
+    pipeline = replace(service.pipeline(), notes=MemoryNotes(size=500_000))
+    service.pipeline = lambda: pipeline
+    history, answers = [], []
+    with serving(service) as server, Responses(server.url) as api:
+        for number in range(30):  # These inputs come to 1.4 MB, of which 90 KB are distinct.
+            history += [user(f"{number} {n}") | {"id": "x" * 1000} for n in range(3)]
+            answers += [api.send({"model": "any", "input": history})]
+        for turn in (29, 6):
+            api.ask(user("more"), extra=after(answers[turn]))
+            chained = service.requests[-1].prompt
+            api.ask(*history[: 3 * turn + 3], answers[turn], user("more"))
+            assert service.requests[-1].prompt == chained
+
+
+def test_a_request_cannot_name_stored_items_without_bound(responses, monkeypatch):
+    monkeypatch.setattr(archive, "MAX_READ_BYTES", 2**14)
+    reference = {"id": responses.ask(user("hi")).raw.output[1].id}
+    with pytest.raises(openai.BadRequestError, match="come to over 16K"):
+        responses.send({"model": "any", "input": [reference] * 100})
+
+
 def test_a_call_that_was_cut_off_is_not_stored(responses, service):
     service.script = [thought("Hm."), "On it.", calls(("read", {"path": "deep/" * 99}))]
     cut = responses.ask(user("hi"), tools=[READ], max_tokens=100)
@@ -99,7 +124,7 @@ def test_a_response_is_found_only_by_its_tenant_and_only_if_stored(service, stre
 
 def test_the_first_layout_of_a_stored_response_is_still_read(service):
     pipeline = service.pipeline()
-    note = b'{"previous":null,"input":[{"role":"user","content":"Whale?"}],"output":[]}'
+    note = b'{"previous":null,"runs":[],"input":[{"role":"user","content":"Whale?"}],"output":[]}'
     pipeline.notes.put(Scope(), b"response/1:abc", note, 60)
     service.pipeline = lambda: pipeline
     with serving(service) as server, Responses(server.url) as api:

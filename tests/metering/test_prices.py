@@ -70,6 +70,7 @@ def test_peak_hours_over_midnight_follow_their_zone_through_the_year(read):
 def test_a_sheet_as_people_type_and_save_it(read):
     typed = SHEET.replace('"01:00-04:00"', '"1:00 \N{EN DASH} 4:00"').replace('"mon"', '"Monday"')
     typed = typed.replace("2026-10-01", '"2026-10-01"').replace("\n", "\r\n")
+    typed = typed.replace("= 0.15", '=\N{NO-BREAK SPACE}"0.15"')
     assert read(typed, "utf-8-sig") == read(typed, "utf-16") == read(SHEET)
 
 

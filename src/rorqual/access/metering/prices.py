@@ -4,9 +4,10 @@ import codecs
 import re
 import tomllib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -78,12 +79,13 @@ class PriceSheet:
 
 
 def _text(data: bytes) -> str:
-    """As editors on Windows save it, too."""
+    """Also as other systems save it, or as it is pasted from a page."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError("it must be saved as UTF-8") from None
+    return "\n".join(text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
 
 
 def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) -> None:
@@ -93,11 +95,15 @@ def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) 
 
 
 def _rates(table: Mapping[str, Any], prefix: str) -> Rates:
-    for kind in _KINDS:
-        price = table.get(kind)
-        if type(price) not in (int, Decimal) or not 0 <= float(table[kind]) < 1e15:
-            raise ValueError(f"{prefix}{kind} must be the price of a million tokens, such as 0.30")
-    return Rates(*(Decimal(table[kind]) for kind in _KINDS))
+    return Rates(*(_price(table.get(kind), prefix + kind) for kind in _KINDS))
+
+
+def _price(given: object, name: str) -> Decimal:
+    with suppress(InvalidOperation):
+        if 0 <= (price := Decimal(str(given))) < 10**15:
+            return price
+    found = "it is missing" if given is None else f"not {str(given)!r}"
+    raise ValueError(f"{name} must be the price of a million tokens, such as 0.30; {found}")
 
 
 def _peak(table: object) -> Peak:

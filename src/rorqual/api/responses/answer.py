@@ -9,7 +9,7 @@ import msgspec
 from rorqual.api.exchange import Exchange
 from rorqual.api.failures import Failure
 from rorqual.api.parsing import parse
-from rorqual.api.responses.archive import Archive
+from rorqual.api.responses.archive import Archive, PackedInput
 from rorqual.api.responses.output import Output
 from rorqual.api.responses.request import ResponsesBody, ResponsesHistory
 from rorqual.api.wire.encoding import Json, encode, named_event
@@ -28,8 +28,8 @@ class ResponsesExchange(Exchange):
         self.generation = pipeline.prepare(call_id, [conversation], settings)
         self.streamed = bool(body.stream)
         self._call_id = call_id
-        self._previous = history.previous_response_id
-        self._input_to_store = None if body.store is False else encode(items)
+        previous = history.previous_response_id
+        self._input_to_store = None if body.store is False else PackedInput.of(previous, items)
         self._prewarm = body.prewarm
         self._output = Output(call_id, any(tool.is_tool_search for tool in history.tools or ()))
         self._numbers = itertools.count()
@@ -78,9 +78,8 @@ class ResponsesExchange(Exchange):
 
     def _finish(self) -> Json:
         """It is stored before the client hears of its end, so the next turn cannot miss it."""
-        if self._input_to_store is not None:
-            output = self._output.history()
-            self._archive.save(self._call_id, self._previous, self._input_to_store, output)
+        if self._input_to_store:
+            self._archive.save(self._call_id, self._input_to_store, self._output.history())
         usage, whole = self.generation.usage(), self._status == "completed"
         return self._response | {
             "status": self._status,

@@ -1,68 +1,110 @@
 """Stored responses, for `previous_response_id` and item references.
 
-Each is a note of its own items and the id of the response before it, so a conversation takes room
-in proportion to its length. Reading it renews all of it.
+Each is a note of its own items and the id of the response before it. Clients that send their whole
+history every time have it stored too, so long inputs are kept in runs named by their content.
+Either way, a conversation takes room in proportion to its length. Reading it renews all of it.
 """
 
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import msgspec
+from blake3 import blake3
 
 from rorqual.api.failures import MissingError
 from rorqual.api.responses.items import Item
-from rorqual.api.wire.content import MAX_MESSAGES
 from rorqual.api.wire.encoding import Json, encode
 from rorqual.errors import RequestError
 from rorqual.notes import Notes
 from rorqual.request import Scope
+from rorqual.sizes import format_size
 
-_NOTE = b"response/1:"  # Another layout takes another number.
+MAX_READ_BYTES = 64 * 2**20  # By one request, whose few bytes could otherwise name any amount.
+
+_RESPONSE, _RUN = "response/1:", "response-items/1:"  # Another layout takes another number.
+_RUN_ITEMS = 16
 _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{1,64})")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_[0-9]+")
 
 
 class _Stored(msgspec.Struct):
     previous: str | None
-    input: list[Item]
+    runs: list[str]  # The digests of the input's first items.
+    input: list[Item]  # The rest of it.
     output: list[Item]
 
 
-_decode = msgspec.json.Decoder(_Stored).decode
+@dataclass(frozen=True, slots=True)
+class PackedInput:
+    """Made beforehand, since `save` runs on the event loop."""
+
+    previous: str | None
+    runs: Sequence[tuple[str, bytes]]
+    rest: bytes
+
+    @classmethod
+    def of(cls, previous: str | None, items: Sequence[Item]) -> "PackedInput":
+        whole = len(items) - len(items) % _RUN_ITEMS
+        runs = [encode(items[at : at + _RUN_ITEMS]) for at in range(0, whole, _RUN_ITEMS)]
+        return cls(previous, [(blake3(r).hexdigest(), r) for r in runs], encode(items[whole:]))
+
+
+_decode_response = msgspec.json.Decoder(_Stored).decode
+_decode_run = msgspec.json.Decoder(list[Item]).decode
 
 
 class Archive:
-    """One tenant's. Reading may wait for the store; writing does not."""
+    """One tenant's, for one request. Reading may wait for the store; writing does not."""
 
     def __init__(self, notes: Notes, tenant: str, retention: float) -> None:
         self._notes, self._scope, self._retention = notes, Scope(tenant), retention
+        self._bytes_read = 0
 
-    def save(self, call_id: str, previous: str | None, input_: bytes, output: list[Json]) -> None:
-        """`input_` is a list of items, encoded beforehand since this runs on the event loop."""
-        value = encode({"previous": previous, "input": msgspec.Raw(input_), "output": output})
-        self._notes.put(self._scope, _NOTE + call_id.encode(), value, self._retention)
+    def save(self, call_id: str, input_: PackedInput, output: list[Json]) -> None:
+        for digest, run in input_.runs:
+            self._put(_RUN + digest, run)
+        stored = {
+            "previous": input_.previous,
+            "runs": [digest for digest, _ in input_.runs],
+            "input": msgspec.Raw(input_.rest),
+            "output": output,
+        }
+        self._put(_RESPONSE + call_id, encode(stored))
 
     def history(self, response_id: str | None) -> list[Item]:
         """Every item up to the end of that response."""
-        field = "previous_response_id"
-        chain: list[_Stored] = []
+        missing = MissingError("previous_response_id", "previous_response_not_found")
+        newest_first: list[list[Item]] = []
         while response_id:
-            if not (stored := self._find(_RESPONSE_ID, response_id)):
-                raise MissingError(field, "previous_response_not_found")
-            if len(chain) == MAX_MESSAGES:
-                raise RequestError(f"{field} leads through over {MAX_MESSAGES} responses", field)
-            chain.append(stored)
+            stored = self._find(_RESPONSE_ID, response_id, missing)
+            newest_first += [stored.output, stored.input, *self._runs(stored, missing)]
             response_id = stored.previous
-        return [item for stored in reversed(chain) for item in (*stored.input, *stored.output)]
+        return [item for items in reversed(newest_first) for item in items]
 
     def item(self, item_id: str, path: str) -> Item:
-        stored = self._find(_ITEM_ID, item_id)
-        for item in stored.output if stored else ():
+        missing = MissingError(path, "item_not_found")
+        for item in self._find(_ITEM_ID, item_id, missing).output:
             if item.id == item_id:
                 return item
-        raise MissingError(path, "item_not_found")
+        raise missing
 
-    def _find(self, form: re.Pattern[str], id_: str) -> _Stored | None:
+    def _runs(self, stored: _Stored, missing: MissingError) -> Iterator[list[Item]]:
+        return (_decode_run(self._get(_RUN + digest, missing)) for digest in reversed(stored.runs))
+
+    def _find(self, form: re.Pattern[str], id_: str, missing: MissingError) -> _Stored:
         if not (match := form.fullmatch(id_)):
-            return None
-        note = self._notes.get(self._scope, _NOTE + match[1].encode(), self._retention)
-        return _decode(note) if note else None
+            raise missing
+        return _decode_response(self._get(_RESPONSE + match[1], missing))
+
+    def _get(self, name: str, missing: MissingError) -> bytes:
+        if not (note := self._notes.get(self._scope, name.encode(), self._retention)):
+            raise missing
+        self._bytes_read += len(note)
+        if self._bytes_read > MAX_READ_BYTES:
+            limit, field = format_size(MAX_READ_BYTES), missing.field
+            raise RequestError(f"{field}: the stored responses named come to over {limit}", field)
+        return note
+
+    def _put(self, name: str, note: bytes) -> None:
+        self._notes.put(self._scope, name.encode(), note, self._retention)

@@ -96,7 +96,7 @@ def _tools(
             yield from _tools(spec.tools or (), f"{at}.tools", group, defers)
         elif spec.is_tool_search:
             yield Tool(TOOL_SEARCH, spec.description or "", spec.parameters, path=at)
-        elif spec.type in _CALLABLE:
+        elif spec.type in _CALLABLE or spec.function:
             tool = spec.function or spec.custom or spec
             at += ".function" if spec.function else ".custom" if spec.custom else ""
             yield Tool(
