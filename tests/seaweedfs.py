@@ -63,9 +63,18 @@ def running_seaweedfs(folder):
     ):
         try:
             _wait_for_bucket(process, ports, folder)
-            yield f"http://127.0.0.1:{ports['s3.port']}"
+            _write_once(endpoint := f"http://127.0.0.1:{ports['s3.port']}")
+            yield endpoint
         finally:
             process.kill()
+
+
+def _write_once(endpoint):
+    """A new service may hold its first S3 write for 15 seconds, which looks like a hung tier."""
+    from obstore.store import S3Store
+
+    options = {"allow_http": True, "timeout": "120s"}
+    S3Store("store", config=environment(endpoint), client_options=options).put("warm", b"warm")
 
 
 def _wait_for_bucket(process, ports, folder):
