@@ -137,6 +137,16 @@ def test_tool_choice(api, service, options, text, names):
     assert (answer.text, [call.name for call in answer.calls]) == (text, names)
 
 
+@pytest.mark.parametrize("family", ["smollm2"])
+def test_a_named_choice_overrules_the_model_and_none_allows_no_call(api, service):
+    service.script = ['<tool_call>\n{"name": "', "read", "write", '", "arguments": {"text": "b"}}']
+    service.script += ["\n</tool_call>"]
+    options = {"tools": [READ, WRITE], "max_tokens": 100}
+    assert api.ask(user("hi"), choice="write", **options).called == [("write", {"text": "b"})]
+    service.script.remove("read")
+    assert api.ask(user("hi"), choice="none", **options).calls == []
+
+
 def test_a_choice_of_an_undeclared_tool_is_refused(api):
     with pytest.raises(api.sdk.BadRequestError, match=r"tool_choice.*erase"):
         api.ask(user("hi"), tools=[READ], choice="erase")

@@ -100,6 +100,18 @@ def test_codex_patches_a_file_and_loads_a_namespace(service, family, url, tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("agent", "name", "field"), [(claude, "Bash", "command"), (codex, "exec_command", "cmd")]
+)
+def test_neither_runs_a_call_that_was_cut_off(service, url, tmp_path, note, agent, name, field):
+    whole = calls((name, {field: "cat note.txt"}))
+    unclosed = "\n".join(whole.splitlines()[:-2])
+    service.script = lambda request: [thought("Hm."), DONE if service.requests[1:] else unclosed]
+    run = agent(url, tmp_path, "Read the note.")
+    assert "Output token limit hit" in service.prompt_text() or "max_output_tokens" in run.stderr
+    assert SECRET not in service.prompt_text() + run.stderr
+
+
+@pytest.mark.parametrize(
     ("agent", "words"), [(claude, "Prompt is too long"), (codex, "ran out of room")]
 )
 def test_they_recognise_an_overflow(agent, words, tmp_path):

@@ -109,6 +109,7 @@ def test_c11_a_strict_schema_that_cannot_be_enforced_is_named(api):
     message = refusal.value.response.json()["error"]["message"]
     for word in ("tagger", "labels", "uniqueItems"):
         assert word in message
+    assert "tools[1]" in refusal.value.response.text
 
 
 def test_c12_control_tokens_in_text_stay_text(api, service):

@@ -44,7 +44,7 @@ class Output:
     def close(self, status: str) -> Iterator[Json]:
         if draft := self._open:
             self._open, draft.status = None, status
-            # Codex runs every call that is reported as done, whatever its status.
+            # Clients such as Codex take the calls that they run from this event.
             if status == "completed" or not isinstance(draft, _Call):
                 yield from draft.end()
                 yield draft.item_event("done")

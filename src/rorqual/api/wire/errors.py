@@ -29,4 +29,7 @@ def openai_error(failure: Failure) -> Json:
 
 def anthropic_error(failure: Failure) -> Json:
     kind = _ANTHROPIC_TYPES.get(failure.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": failure.message}}
+    message = failure.message
+    if failure.field and failure.field not in message:  # This shape has no other place for it.
+        message = f"{failure.field[:200]}: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
