@@ -3,15 +3,14 @@
 import mmap
 import os
 import random
-import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from benchmarks.server import HOST, TOKEN_IDS, Server, free_port
+from benchmarks.server import TOKEN_IDS, Server, llama_server
 from benchmarks.tools import BenchmarkError, progress
 
 HISTORY, TURN = 4096, 32
@@ -41,15 +40,16 @@ class Restart:
     def run_llama_cpp(self, command: list[object], folder: Path) -> None:
         """It forgets everything unless the client saves its slot and restores it, as here."""
         slot = {"filename": "slot"}
+        command = [*command, "--parallel", 1, "--ctx-size", 2 * HISTORY, "--slot-save-path", folder]
 
         def restore_and_answer() -> None:
             server.post("/slots/0?action=restore", slot)
             self._theirs(server, cached=HISTORY)
 
-        with _llama_server(command, folder) as server:
+        with llama_server(command) as server:
             self._time("peer cold", lambda: self._theirs(server, cached=0))
             server.post("/slots/0?action=save", slot)
-        with _llama_server(command, folder) as server:
+        with llama_server(command) as server:
             _leave_page_cache([folder / "slot"])
             self._time("peer restart", restore_and_answer)
 
@@ -101,23 +101,3 @@ def _read_time(files: list[Path], flags: int) -> float:
         began = time.perf_counter()
         list(readers.map(read, [files[i :: len(buffers)] for i in range(len(buffers))], buffers))
         return time.perf_counter() - began
-
-
-@contextmanager
-def _llama_server(command: list[object], folder: Path) -> Iterator[Server]:
-    port = free_port()
-    options = ["--host", HOST, "--port", port, "--offline", "--no-webui", "--parallel", 1]
-    options += ["--ctx-size", 2 * HISTORY, "--slot-save-path", folder]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([str(word) for word in command + options], **quiet) as process:
-        try:
-            server, ready = Server(process, port), False
-            while not ready:
-                if process.poll() is not None:
-                    raise BenchmarkError("llama-server did not start")
-                time.sleep(0.1)
-                with suppress(OSError, BenchmarkError):
-                    ready = bool(server.get("/health"))
-            yield server
-        finally:
-            process.terminate()

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -143,6 +143,25 @@ def serve(model: str, options: Sequence[str], cache: Path) -> Iterator[Server]:
                 raise BenchmarkError(f"the server did not start:\n{log.read()}")
             server.get("/health")
             server.seconds_to_ready = time.perf_counter() - started
+            yield server
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def llama_server(command: list[object]) -> Iterator[Server]:
+    port = free_port()
+    options = ["--host", HOST, "--port", port, "--offline", "--no-webui"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([str(word) for word in command + options], **quiet) as process:
+        try:
+            server, ready = Server(process, port), False
+            while not ready:
+                if process.poll() is not None:
+                    raise BenchmarkError("llama-server did not start")
+                time.sleep(0.1)
+                with suppress(OSError, BenchmarkError):
+                    ready = bool(server.get("/health"))
             yield server
         finally:
             process.terminate()

@@ -1,6 +1,7 @@
 import io
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
@@ -10,7 +11,10 @@ import threading
 import pytest
 
 from rorqual.cli import main
+from rorqual.cli.chat import _show
+from rorqual.cli.remote import stream_chat
 from rorqual.errors import EngineError
+from tests.prompt.families import family_codec
 from tests.scripted import ScriptedService, eventually, real_codec, serving
 
 
@@ -90,3 +94,11 @@ def test_a_local_model(chat, capsys, tiny_dense):
     shown = capsys.readouterr().out
     assert len(shown) > 4
     assert shown == shown[: len(shown) // 2] * 2
+
+
+def test_reasoning_is_shown_only_at_a_terminal(chat, capsys):
+    with serving(ScriptedService("Hm.</think>Yes.", codec=family_codec("dsml"))) as server:
+        chat("one", "--url", server.url)
+        assert capsys.readouterr().out == "Yes.\n"
+        _show(stream_chat(server.url, None, [{"role": "user", "content": "one"}]), True)
+    assert re.fullmatch(r"(\x1b\[2m[Hm.]+\x1b\[0m)+\n\nYes\.\n\n", capsys.readouterr().out)

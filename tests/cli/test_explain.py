@@ -59,7 +59,7 @@ def test_with_a_model_the_counts_are_exact(explain):
     first, second, third = ids("12:00", 1), ids("12:00", 3), ids("12:07", 5)
     token = shared(second, third)
     lost = len(second) - token
-    miss = {"cause": "timestamp", "where": "instructions.content", "token": token}
+    miss = {"cause": "timestamp", "where": "instructions", "token": token}
     assert explain(lines(LOG), "--model", SMOLLM2_135M, "--json") == {
         "estimated": False,
         "requests": 3,

@@ -49,7 +49,7 @@ class Talk:
 
     def __init__(self, family="smollm2", codec=None, **fields):
         self.codec = codec or family_codec(family)
-        self.service = ScriptedService(codec=self.codec, max_context=8192)
+        self.service = ScriptedService(codec=self.codec, max_context=32768)
         self.service.cached = self._longest_prefix
         self.pipeline = replace(self.service.pipeline(), **fields)
         self.cache = []

@@ -1,6 +1,7 @@
 # ruff: noqa: RUF001 (DeepSeek's control tokens are spelled with full-width bars)
 
 import json
+import tracemalloc
 
 import pytest
 import tokenizers
@@ -137,3 +138,15 @@ def test_size_cannot_hide_behind_a_cut(thinker):
     source = "{{ messages[0].content.split('</think>')[-1] }}"
     with pytest.raises(ContextOverflowError):
         encode(source, users("word " * 1_000_000 + "</think>"), thinker)
+
+
+def test_an_enormous_text_is_refused_before_marks_make_it_longer():
+    conversation = users("<|" * 2_000_000)
+    codec = real_codec()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ContextOverflowError):
+            codec.encode_chat(conversation, 8192)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()

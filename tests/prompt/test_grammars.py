@@ -184,3 +184,18 @@ def test_a_bad_pattern_or_grammar_is_refused_in_one_line(format_):
     with pytest.raises(RequestError, match=r"\Athe \w+ cannot be enforced: .+\Z") as error:
         grammar("smollm2", format=format_)
     assert error.value.field == format_.path
+
+
+def test_strict_arguments_must_be_an_object():
+    with pytest.raises(RequestError, match="'book': the keyword 'type'"):
+        grammar("qwen", tools=[replace(BOOK, parameters={"type": "array"})])
+
+
+@pytest.mark.parametrize("family", ["granite", "dsml"])
+def test_many_strict_tools(family):
+    tools = [
+        replace(BOOK, name=f"book{n}", parameters=BOOKING | {"title": str(n)}) for n in range(128)
+    ]
+    allows = judge(family, tools=tools)
+    assert allows("Sure.\n" + written(family, ("book127", GOOD[1]), ("book1", GOOD[1])))
+    assert not allows("Sure.\n" + written(family, ("book127", BAD[1])))

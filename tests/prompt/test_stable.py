@@ -211,6 +211,8 @@ def test_a_running_conversation_keeps_its_date_and_a_new_one_gets_todays():
     for day in (0, 0.01, 1.5, 4, 6):
         assert "March 09, 2031" in on(day).text(messages)
         messages = [*messages, assistant("Hello"), user("More")]
+    edited = [*messages[:2], user("Edited"), *messages[3:7]]
+    assert "March 09, 2031" in on(2).text(edited)
     assert "March 10, 2031" in on(0.01).text(messages[:1])
     assert "March 10, 2031" in on(0.01).text(messages[:3])
     assert "March 29, 2031" in on(20).text(messages)

@@ -9,8 +9,10 @@ from typing import Any
 
 from rorqual.cli.options import ChatOptions, ConfigFile, ModelOptions, StoreFlags
 from rorqual.errors import RorqualError, StartupError
+from rorqual.prompt.parts import Part, Reasoning, Text
 
 Messages = list[dict[str, str]]
+Parts = Generator[Part, None, None]
 
 
 def chat(
@@ -44,13 +46,13 @@ def chat(
             from rorqual.llm import LLM
 
             llm = stack.enter_context(LLM(model, **asdict(options), **asdict(storing)))
-            answer = partial(llm.stream, **settings)
+            answer = partial(llm.stream_parts, **settings)
         else:
             raise StartupError("chat takes either a MODEL or the --url of a server")
         _converse(answer, [{"role": "system", "content": talk.system}] if talk.system else [])
 
 
-def _converse(answer: Callable[[Messages], Generator[str, None, None]], opening: Messages) -> None:
+def _converse(answer: Callable[[Messages], Parts], opening: Messages) -> None:
     interactive = sys.stdin.isatty()
     history = opening
     for line in _typed_lines() if interactive else _piped_lines():
@@ -68,13 +70,18 @@ def _converse(answer: Callable[[Messages], Generator[str, None, None]], opening:
                 history = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _show(pieces: Generator[str, None, None], interactive: bool) -> str:
-    reply = ""
+def _show(parts: Parts, interactive: bool) -> str:
+    """Reasoning is shown only at a terminal, and faintly."""
+    reply = gap = ""
     # At a terminal, Ctrl-C ends the reply but not the chat.
-    with closing(pieces), suppress(*([KeyboardInterrupt] if interactive else [])):
-        for piece in pieces:
-            reply += piece
-            print(piece, end="", flush=True)
+    with closing(parts), suppress(*([KeyboardInterrupt] if interactive else [])):
+        for part in parts:
+            if isinstance(part, Text):
+                print(gap + part.text, end="", flush=True)
+                reply, gap = reply + part.text, ""
+            elif isinstance(part, Reasoning) and interactive:
+                print(f"\x1b[2m{part.text}\x1b[0m", end="", flush=True)
+                gap = "\n\n"
     print("\n" if interactive else "", flush=True)
     return reply
 

@@ -9,11 +9,12 @@ from urllib.request import Request, urlopen
 
 from rorqual.access.key import checked
 from rorqual.errors import RorqualError
+from rorqual.prompt.parts import Part, Reasoning, Text
 
 
 def stream_chat(
     url: str, secret: str | None, messages: Sequence[Mapping[str, str]], **settings: Any
-) -> Generator[str, None, None]:
+) -> Generator[Part, None, None]:
     if not url.startswith(("http://", "https://")):
         raise RorqualError(f"--url must begin with http:// or https://, unlike {url!r}")
     endpoint = url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
@@ -31,8 +32,10 @@ def stream_chat(
                 match json.loads(data):
                     case {"error": {"message": message}}:
                         raise RorqualError(message)
-                    case {"choices": [{"delta": {"content": str(text)}}]}:
-                        yield text
+                    case {"choices": [{"delta": dict(delta)}]}:
+                        for kind, field in ((Reasoning, "reasoning_content"), (Text, "content")):
+                            if isinstance(text := delta.get(field), str) and text:
+                                yield kind(text)
     except HTTPError as error:
         raise RorqualError(f"{url} answered {error.code}: {_reason(error)}") from None
     except (OSError, HTTPException, ValueError) as error:

@@ -72,7 +72,8 @@ class ToolChoice:
     parallel: bool = True  # A reply may hold several calls.
 
 
-@dataclass(frozen=True, slots=True)
+# Treat these two as frozen. A request may make thousands, and freezing makes that far slower.
+@dataclass(slots=True)
 class ToolCall:
     id: str  # May be empty.
     name: str
@@ -85,7 +86,7 @@ class ToolCall:
         return full_name(self.namespace, self.name)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Message:
     """An assistant's whole turn is one message, and so is each tool's result."""
 

@@ -44,14 +44,12 @@ class Turn:
         recalled = {p: t for p, t in earlier.recalled.items() if p < first} if earlier else {}
         if self._replays:
             recalled |= replay.recall(conversation, self.digests.links, first, notebook)
-        if "schema-order" in rules:  # Only for the prompt: a grammar follows the request's order.
-            conversation = replace(
-                conversation, tools=as_first_spelled(conversation.tools, notebook)
-            )
         self.shown_tools = [tool for tool in conversation.tools if not tool.deferred]
+        if "schema-order" in rules:  # Only for the prompt: a grammar follows the request's order.
+            self.shown_tools = as_first_spelled(self.shown_tools, notebook)
         clock: Clock = cache(partial(pinned_moment, messages, self.digests.links, notebook, now))
         self._encoded = chat.encode(
-            conversation,
+            replace(conversation, tools=self.shown_tools),
             limit,
             notebook.scope,
             recalled,

@@ -10,7 +10,7 @@ from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation, Format, JsonSchema, Regex, Tool
 from rorqual.prompt.dialects.dialect import Dialect
 from rorqual.prompt.grammars.lark import Lark
-from rorqual.prompt.grammars.schemas import arguments_schema, check_schema, last_line
+from rorqual.prompt.grammars.schemas import check_schema, check_tool, last_line
 from rorqual.prompt.markup import NO_MARKUP
 from rorqual.prompt.parser import Expectation
 
@@ -28,8 +28,7 @@ def reply_grammar(conversation: Conversation, expected: Expectation, dialect: Di
     lark, tools = Lark(expected.markup), list(expected.tools.values())
     for tool in tools:
         if tool.strict:
-            owner = f"tool {tool.full_name!r}"
-            check_schema(arguments_schema(tool), owner, f"{tool.path}.parameters")
+            check_tool(tool)
 
     answers = []
     required = conversation.tool_choice.mode == "required"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
@@ -14,6 +15,7 @@ Schema = Mapping[str, Any]
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
 _FLAT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_ANNOTATIONS}
+_MOST_TRIED = 1000  # Parts of one schema, in the search for a fault.
 # Room to indent, but not to run on for ever.
 _OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
@@ -30,9 +32,15 @@ def with_options(schema: Schema) -> Schema:
 
 def arguments_schema(tool: Tool) -> Schema:
     """Only a strict tool is held to its schema, so the others cost nothing."""
-    if tool.custom or tool.strict:
-        return {"type": "object", **tool.schema}
-    return {"type": "object"}
+    if not (tool.custom or tool.strict):
+        return {"type": "object"}
+    if tool.schema.get("type", "object") != "object":
+        raise _tool_refusal(tool, "type", "a tool's arguments are an object")
+    return {"type": "object", **tool.schema}
+
+
+def check_tool(tool: Tool) -> None:
+    check_schema(arguments_schema(tool), *_owner(tool))
 
 
 def is_any_string(schema: Schema) -> bool:
@@ -45,9 +53,9 @@ def parameters_of(tool: Tool) -> list[Parameter]:
     if not (tool.custom or tool.strict):
         return [Parameter(None, {})]
     schema = tool.schema
-    if beyond := sorted(schema.keys() - _FLAT) or ["$ref"] * ('"$ref": "#"' in json.dumps(schema)):
-        reason = "this model writes each parameter by itself"
-        raise _refusal(f"tool {tool.full_name!r}", tool.path + ".parameters", [], beyond[0], reason)
+    keywords = {"$ref"} if '"$ref": "#"' in json.dumps(schema) else schema.keys()
+    if beyond := keywords - _FLAT:
+        raise _tool_refusal(tool, min(beyond), "this model writes each parameter by itself")
     required = schema.get("required", ())
     properties = {**dict.fromkeys(required, True), **schema.get("properties", {})}
     return [
@@ -67,7 +75,7 @@ def check_schema(schema: Schema, owner: str, path: str) -> None:
         more, node, reason = found
         steps += more
     # The culprit is a keyword without which the rest would do, or else one that fails alone.
-    keywords = sorted(node, key=lambda keyword: keyword == "type")
+    keywords = sorted(islice(node, _MOST_TRIED), key=lambda keyword: keyword == "type")
     cures = (k for k in keywords if not _complaint(_alone(_without(node, k), schema)))
     loners = (k for k in keywords if _complaint(_alone({k: node[k]}, schema)))
     raise _refusal(owner, path, steps, next(cures, None) or next(loners, keywords[0]), reason)
@@ -87,7 +95,7 @@ def _complaint(schema: Schema) -> str:
 
 
 def _faulty_children(node: Schema, root: Schema) -> Iterator[tuple[list[str], Schema, str]]:
-    for steps, child in _children(node):
+    for steps, child in islice(_children(node), _MOST_TRIED):
         if isinstance(child, Mapping) and (reason := _complaint(_alone(child, root))):
             yield steps, child, reason
 
@@ -104,13 +112,23 @@ def _children(node: Schema) -> Iterator[tuple[list[str], object]]:
 
 def _alone(child: object, root: Schema) -> Schema:
     """A part of a schema, with the definitions that it may refer to."""
-    if not isinstance(child, Mapping) or not child:
+    if not isinstance(child, Mapping):
         return {}
+    if "$ref" not in json.dumps(child):
+        return child
     return {**{keyword: root[keyword] for keyword in _DEFINITIONS if keyword in root}, **child}
 
 
 def _without(schema: Schema, keyword: str) -> Schema:
     return {key: value for key, value in schema.items() if key != keyword}
+
+
+def _owner(tool: Tool) -> tuple[str, str]:
+    return f"tool {tool.full_name!r}", f"{tool.path}.parameters"
+
+
+def _tool_refusal(tool: Tool, keyword: str, reason: str) -> RequestError:
+    return _refusal(*_owner(tool), [], keyword, reason)
 
 
 def _refusal(owner: str, path: str, steps: list[str], keyword: str, reason: str) -> RequestError:

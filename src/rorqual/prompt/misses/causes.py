@@ -56,10 +56,10 @@ def _changed_field(old: Sketch, new: Sketch, messages: Sequence[Message]) -> str
         reasonings = old.messages.reasonings[place], new.messages.reasonings[place]
         if old.messages.meanings[place] != new.messages.meanings[place]:
             if old.messages.contents[place] != new.messages.contents[place]:
-                return _path(message, place) + ".content"
-            return _path(message, place) + (".tool_calls" if message.tool_calls else "")
+                return _path(message, place, "content")
+            return _path(message, place, "tool_calls" if message.tool_calls else "")
         if all(reasonings) and reasonings[0] != reasonings[1]:
-            return _path(message, place) + ".reasoning"
+            return _path(message, place, "reasoning")
     return ""
 
 
@@ -71,5 +71,6 @@ def _quoted_message(text: str, messages: Sequence[Message]) -> str:
     return "" if place is None else _path(messages[place], place)
 
 
-def _path(message: Message, place: int) -> str:
-    return message.path or f"messages[{place}]"
+def _path(message: Message, place: int, field: str = "") -> str:
+    path = message.path or f"messages[{place}]"
+    return f"{path}.{field}" if field and path.endswith("]") else path  # `system` has no fields.

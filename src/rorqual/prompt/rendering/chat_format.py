@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -88,7 +88,8 @@ class ChatFormat:
         """
         recalled = recalled or {}
         earlier, first = resume or (None, 0)
-        text, turns = self._render(conversation, recalled, clock, earlier, first)
+        layout = Layout(self.traits, self._bounded_mark(limit))
+        text, turns = self._render(layout, conversation, recalled, clock, earlier, first)
         ids, done = array("I"), 0
         if earlier and earlier.is_settled_in(text):
             ids = earlier.ids[: len(earlier.ids) - len(earlier.opening) // ids.itemsize]
@@ -100,8 +101,24 @@ class ChatFormat:
         settled = text[: len(text) - len(last[0]) - len(last[1])]
         return Encoded(ids, last, packed[-1], self._start(conversation, last[1]), turns, settled)
 
+    def _bounded_mark(self, limit: int) -> Callable[[str], str]:
+        """Marks can make a text many times longer, so an enormous one is refused before them."""
+        texts: list[str] = []
+        room = max(2**20, 32 * limit)
+
+        def mark(text: str) -> str:
+            nonlocal room
+            texts.append(text)
+            if (room := room - len(text)) < 0:
+                self.tokenizer.refuse_enormous("".join(texts), limit)
+                room = sum(map(len, texts))
+            return self.controls.mark(text)
+
+        return mark
+
     def _render(
         self,
+        layout: Layout,
         conversation: Conversation,
         recalled: Mapping[int, Recalled],
         clock: Clock,
@@ -118,7 +135,6 @@ class ChatFormat:
 
         if conversation.continue_final:
             conversation = self._with_cut(conversation)
-        layout = Layout(self.traits, self.controls.mark)
         try:
             variables = layout.opening(conversation)
             turns = layout.turns(
@@ -176,7 +192,8 @@ class ChatFormat:
         self.tokenizer.refuse_enormous(unmark("".join(text for _, text in new)), limit)
         for (control, text), places in new.items():
             ids = pack(self.controls.encode(control + _TAG.sub(MARK, text)))
-            self._segments.put((scope, control, text), ids, text.__sizeof__() + len(ids))
+            size = text.__sizeof__() + len(ids) + len(scope.salt)
+            self._segments.put((scope, control, text), ids, size)
             for place in places:
                 packed[place] = ids
         return packed

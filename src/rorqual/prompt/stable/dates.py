@@ -23,7 +23,8 @@ def pinned_moment(
     own = _name(links[-1], now.date())
     earlier = (
         _name(links[place], now.date() - timedelta(days))
-        for place in reversed(turns[-_TURNS_BACK:])
+        # The opening serves where the history between has been edited.
+        for place in dict.fromkeys((*reversed(turns[-_TURNS_BACK:]), *turns[:1]))
         for days in range(pause + 1)
     )
     found = next(filter(None, map(notebook.get, (*earlier, own))), None)

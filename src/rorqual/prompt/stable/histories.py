@@ -26,7 +26,7 @@ class History:
 class Histories:
     """Losing one costs only time: its tokens follow from its messages and their notes."""
 
-    def __init__(self, size: int = 256 << 20) -> None:
+    def __init__(self, size: int = 128 << 20) -> None:
         self._held: Memo[History] = Memo(size)
 
     def find(
@@ -47,6 +47,7 @@ class Histories:
             # A template may have left out most of the text, or written much of its own.
             texts = sum([len(m.content) + len(m.reasoning or "") for m in messages])
             size = texts + 2 * encoded.settled.__sizeof__() + 12 * len(encoded.ids)
+            size += len(notebook.scope.salt)
             key = _key(messages, history.digests.links[0], notebook)
             self._held.put(key, history, size + _MESSAGE_BYTES * len(messages))
 

@@ -29,22 +29,21 @@ def tidy(conversation: Conversation, rules: Collection[PrefixRule]) -> Conversat
     return replace(conversation, messages=messages, tools=tools)
 
 
-def as_first_spelled(tools: Sequence[Tool], notebook: Notebook) -> Sequence[Tool]:
+def as_first_spelled(tools: list[Tool], notebook: Notebook) -> list[Tool]:
     """The same schemas, with their keys in the order that this scope first sent them.
 
     Sorting would be as stable, but a model reads meaning into the order that an author chose.
     """
-    shown = [tool for tool in tools if not tool.deferred]
-    if not shown:
+    if not tools:
         return tools
-    schemas = [tool.schema for tool in shown]
+    schemas = [tool.schema for tool in tools]
     name = b"schemas:" + digest(b"", sorted_json(schemas))
     spelled = json.dumps(schemas).encode()
     if (first := notebook.get(name)) is None:
         notebook.put(name, spelled)
     if first in (None, spelled):
         return tools
-    return [replace(t, parameters=each) for t, each in zip(shown, json.loads(first), strict=True)]
+    return [replace(t, parameters=each) for t, each in zip(tools, json.loads(first), strict=True)]
 
 
 def _without_billing(messages: Sequence[Message]) -> Iterator[Message]:
