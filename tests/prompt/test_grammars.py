@@ -109,6 +109,11 @@ def test_granites_other_opener_is_no_way_around_the_schema():
     assert (allows(good), allows(bad)) == (True, False)
 
 
+def test_a_forbidden_call_cannot_even_be_begun():
+    allows = judge("granite", tool_choice=ToolChoice("none"))
+    assert [*map(allows, ["<tool_call)", ' [{"name"', "If a <b"])] == [False, False, True]
+
+
 def test_tools_that_are_not_strict_cost_nothing():
     odd = Tool("odd", "", {"properties": {"a": {"uniqueItems": True, "pattern": "(?=x)"}}})
     assert grammar("qwen", tools=[READ, odd]) is None

@@ -40,18 +40,17 @@ class Lark:
     def marker(self, markup: str) -> str:
         return self._sequence(self._markup.split(markup))
 
-    def free_text(self, without: Sequence[str] = (), *, opens_object: bool = True) -> str:
-        """Any text in which none of these markers appears."""
+    def free_text(self, without: Sequence[str] = (), not_first: str = "") -> str:
+        """Any text without these markers, that begins with none of the signs in `not_first`."""
         plain = [marker for marker in without if len(self._markup.split(marker)) == 1]
-        return self._terminal(_ANY if opens_object else r"/(?s:\s*([^{\s].*)?)/", plain)
+        signs = "".join(f"\\x{ord(sign):02x}" for sign in not_first)
+        return self._terminal(rf"/(?s:\s*([^{signs}\s].*)?)/" if signs else _ANY, plain)
 
-    def through(
-        self, marker: str, without: Sequence[str] = (), *, opens_object: bool = True
-    ) -> str:
+    def through(self, marker: str, without: Sequence[str] = (), not_first: str = "") -> str:
         """Free text, and then the marker."""
         lead, *rest = self._markup.split(marker)
         others = [each for each in without if each != marker]
-        text = f"{self.free_text(others, opens_object=opens_object)} {self.text(lead)}"
+        text = f"{self.free_text(others, not_first)} {self.text(lead)}"
         # The lexer is greedy and never goes back, so the marker's plain start is in the lexeme.
         if rest:
             return f"{self._define('TEXT', ': ' + text)} {self._sequence(['', *rest])}"

@@ -32,18 +32,20 @@ def reply_grammar(conversation: Conversation, expected: Expectation, dialect: Di
 
     answers = []
     required = conversation.tool_choice.mode == "required"
-    opens_object = not dialect.bare  # Such text would be read as a call.
+    not_first = "{" if dialect.bare else ""  # Such text would be read as a call.
+    if not tools:  # A model that is stopped only at an opener's end has already begun its call.
+        not_first = "<[{"
     if conversation.format and not required:
         answers.append(_format(lark, conversation.format))
     elif not required:
-        answers.append(lark.free_text(dialect.openers, opens_object=opens_object))
+        answers.append(lark.free_text(dialect.openers, not_first))
     if tools:
         calls = dialect.rule(lark, tools, expected.parallel)
         for opener in dialect.openers:
             if required or conversation.format:
                 lead = f"{_GAP} {lark.marker(opener)}"
             else:
-                lead = lark.through(opener, dialect.openers, opens_object=opens_object)
+                lead = lark.through(opener, dialect.openers, not_first)
             answers.append(f"{lead} {calls}")
         if dialect.bare:
             answers.append(calls)
