@@ -77,8 +77,9 @@ def _show(parts: Parts, interactive: bool) -> str:
     with closing(parts), suppress(*([KeyboardInterrupt] if interactive else [])):
         for part in parts:
             if isinstance(part, Text):
+                reply += part.text
                 print(gap + part.text, end="", flush=True)
-                reply, gap = reply + part.text, ""
+                gap = ""
             elif isinstance(part, Reasoning) and interactive:
                 print(f"\x1b[2m{part.text}\x1b[0m", end="", flush=True)
                 gap = "\n\n"
