@@ -27,11 +27,13 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # The same bits everywhere: the compiler may neither fuse nor reorder arithmetic, whatever CXXFLAGS say.
 target_compile_options(core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno -Wall)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  function(add_isa name)
-    target_sources(core PRIVATE csrc/isa/${name}.cpp)
-    set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
-  endfunction()
+function(add_isa name)
+  target_sources(core PRIVATE csrc/isa/${name}.cpp)
+  set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon -march=armv8.2-a+dotprod)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about the deliberately undefined values inside its own AVX-512 intrinsics.
   set(avx512 ${avx2} -mavx512f -mavx512bw -Wno-uninitialized

@@ -77,33 +77,57 @@ nb::tuple wait_for(Step& step) {
   return nb::make_tuple(results, seconds);
 }
 
+std::vector<double> profile(Step& step) {
+  step.allow({});
+  nb::gil_scoped_release released;
+  step.wait();
+  std::vector<double> seconds;
+  for (size_t op = 0; op + 1 < step.op_phases.size(); ++op) {
+    seconds.push_back(step.seconds_in(step.op_phases[op], step.op_phases[op + 1]));
+  }
+  return seconds;
+}
+
 nb::ndarray<nb::numpy, uint8_t> view_pages(const Runner& runner) {
   const Pages& pages = runner.pages();
   return {pages[0], {size_t(pages.count), pages.bytes}};
 }
 
-void quantize_panels(const std::string& isa, Format format, Bytes panels, int inputs,
+void quantize_panels(const std::string& isa, Format format, Bytes panels, int inputs, Format wanted,
                      MutableBytes out) {
   const Kernels& kernels = kernels_for(isa);
   const size_t from = Matrix::panel_bytes(format, inputs);
   const size_t to = Matrix::panel_bytes(Format::kQ8, inputs);
   const size_t count = panels.size() / from;
-  require(format != Format::kQ8 && panels.size() == count * from && out.size() == count * to,
+  require(wanted == Format::kQ8 || wanted == Format::kQ6 || wanted == Format::kQ4Table,
+          "there is no quantiser for this format");
+  require(!is_integer(format) && panels.size() == count * from && out.size() == count * to,
           "the panels do not fit their shape");
   require((uintptr_t(panels.data()) | uintptr_t(out.data())) % alignof(float) == 0,
           "the panels are misaligned");
   nb::gil_scoped_release released;
   for (size_t p = 0; p < count; ++p) {
-    kernels.quantize_panel(format, panels.data() + p * from, padded(inputs),
-                           reinterpret_cast<WeightBlock*>(out.data() + p * to));
+    kernels.quantize_panel(format, panels.data() + p * from, padded(inputs), wanted,
+                           reinterpret_cast<ScaledBlock<8>*>(out.data() + p * to));
   }
 }
 
-void init_matrix(Matrix* self, Bytes data, Format format, int experts, int outputs, int inputs,
-                 bool gated, std::vector<float> bias) {
+void scan(const std::string& isa, Bytes data, int streams, size_t ahead) {
+  require(streams > 0, "the stream count is out of range");
+  nb::gil_scoped_release released;
+  kernels_for(isa).scan(data.data(), data.size(), streams, ahead);
+}
+
+int64_t spin(const std::string& isa, bool integers, int rounds) {
+  nb::gil_scoped_release released;
+  return kernels_for(isa).spin(integers, rounds);
+}
+
+void init_matrix(Matrix* self, Bytes data, std::vector<Format> formats, int experts, int outputs,
+                 int inputs, bool gated, std::vector<float> bias) {
   const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
   const std::shared_ptr<const std::byte> kept_alive(std::make_shared<Bytes>(data), bytes);
-  new (self) Matrix(kept_alive, data.size(), format, experts, outputs, inputs, gated, bias);
+  new (self) Matrix(kept_alive, data.size(), formats, experts, outputs, inputs, gated, bias);
 }
 
 }  // namespace
@@ -117,12 +141,23 @@ NB_MODULE(_native, m) {
       .value("F32", Format::kF32)
       .value("F16", Format::kF16)
       .value("BF16", Format::kBF16)
-      .value("Q8", Format::kQ8);
+      .value("Q8", Format::kQ8)
+      .value("Q6", Format::kQ6)
+      .value("Q5", Format::kQ5)
+      .value("Q4", Format::kQ4)
+      .value("Q4_TABLE", Format::kQ4Table)
+      .value("Q4_K", Format::kQ4K)
+      .value("Q5_K", Format::kQ5K)
+      .value("Q6_K", Format::kQ6K);
+  nb::enum_<KvFormat>(m, "KvFormat").value("F16", KvFormat::kF16).value("Q8", KvFormat::kQ8);
 
   m.def("available_isas", available_isas);
   m.def("panel_bytes", Matrix::panel_bytes);
   m.def("quantize_panels", quantize_panels, "isa"_a, "format"_a, "panels"_a.noconvert(), "inputs"_a,
-        "out"_a.noconvert());
+        "wanted"_a, "out"_a.noconvert());
+
+  m.def("scan", scan);
+  m.def("spin", spin);
 
   nb::class_<Rows>(m, "Rows").def(nb::init<int, int, bool, bool>());
   nb::class_<Matrix>(m, "Matrix").def("__init__", init_matrix);
@@ -141,9 +176,10 @@ NB_MODULE(_native, m) {
       .def("attend", ops::attend)
       .def("sample", ops::sample);
 
-  nb::class_<Step>(m, "Step").def("allow", allow).def("wait", wait_for);
+  nb::class_<Step>(m, "Step").def("allow", allow).def("wait", wait_for).def("profile", profile);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const Program&, const std::string&, int, int>())
       .def_prop_ro("pages", view_pages, nb::rv_policy::reference_internal)
+      .def_rw("interleaves", &Runner::interleaves)
       .def("launch", launch);
 }

@@ -7,7 +7,7 @@ namespace rorqual {
 namespace {
 
 // Of 16 registers, sums take 8 or 12; the rest hold weights, a broadcast value and products.
-constexpr int kDotVectors = 4, kDotRows = 4;
+constexpr int kDotVectors = 4, kDotRows = 4, kMostDotRows = 4;
 constexpr int kFloatVectors = 6, kFloatRows = 6;
 
 struct F32 {
@@ -73,6 +73,9 @@ inline void store_quads(void* p, I32 x) {
 }
 inline I32 splat(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
 inline I32 load(const int32_t* p) { return load_quads(p); }
+inline I32 load(const int8_t* p) {
+  return {_mm256_cvtepi8_epi32(_mm_loadu_si64(p)), _mm256_cvtepi8_epi32(_mm_loadu_si64(p + 8))};
+}
 inline void store(int8_t* p, I32 x) {
   const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(x.low, x.high), 0xd8);
   _mm_storeu_si128(
@@ -102,6 +105,12 @@ inline I32 splat_quad(const int8_t* p) {
   __builtin_memcpy(&quad, p, sizeof quad);
   return splat(quad);
 }
+inline I32 look_up(const int8_t* table, I32 bytes) {
+  const __m256i both = _mm256_broadcastsi128_si256(load_eight(table));
+  return {_mm256_shuffle_epi8(both, bytes.low), _mm256_shuffle_epi8(both, bytes.high)};
+}
+inline I32 dot_start(int32_t offset) { return splat(offset); }
+inline I32 dot_weights(I32 bytes) { return bytes; }
 inline __m256i dot4(__m256i sum, __m256i weights, __m256i values) {
   sum = _mm256_add_epi32(
       sum, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, values), _mm256_set1_epi16(1)));

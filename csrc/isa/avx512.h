@@ -8,8 +8,9 @@
 namespace rorqual {
 namespace {
 
-// Of 32 registers, a q8 tile takes 12 for integer sums and 12 for float sums.
-constexpr int kDotVectors = 12, kDotRows = 6;
+// Of 32 registers, six rows take 12 for integer sums and 12 for float sums. Eight rows spill a few,
+// but spare eight streams a second pass over the weights.
+constexpr int kDotVectors = 16, kDotRows = 6, kMostDotRows = 8;
 constexpr int kFloatVectors = 16, kFloatRows = 8;
 
 struct F32 {
@@ -19,6 +20,7 @@ struct I32 {
   __m512i v;
 };
 
+inline __m128i load_bytes(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline __m256i load_words(const void* p) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(p));
 }
@@ -56,6 +58,7 @@ inline F32 swap(F32 x) {
 
 inline I32 splat(int32_t x) { return {_mm512_set1_epi32(x)}; }
 inline I32 load(const int32_t* p) { return {_mm512_loadu_si512(p)}; }
+inline I32 load(const int8_t* p) { return {_mm512_cvtepi8_epi32(load_bytes(p))}; }
 inline void store(int8_t* p, I32 x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(x.v));
 }
@@ -84,6 +87,11 @@ inline I32 splat_quad(const int8_t* p) {
   __builtin_memcpy(&quad, p, sizeof quad);
   return splat(quad);
 }
+inline I32 look_up(const int8_t* table, I32 bytes) {
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bytes(table)), bytes.v)};
+}
+inline I32 dot_start(int32_t offset) { return splat(offset); }
+inline I32 dot_weights(I32 bytes) { return bytes; }
 
 }  // namespace
 }  // namespace rorqual

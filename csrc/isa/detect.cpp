@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace rorqual {
@@ -24,6 +26,10 @@ std::vector<std::pair<std::string, const Kernels*>> detect() {
     }
     found.emplace_back("avx2", &kAvx2);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neon", &kNeon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.emplace_back("neon", &kNeon);  // Every Arm Mac has the dot products.
 #endif
   found.emplace_back("portable", &kPortable);
   return found;

@@ -5,6 +5,6 @@
 
 namespace rorqual {
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni;
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
 
 }  // namespace rorqual

@@ -10,9 +10,10 @@
 namespace rorqual {
 namespace {
 
-// Tile sizes: how many vectors of sums fit in registers, and the most rows to take at once.
-constexpr int kDotVectors = 2, kDotRows = 2;
-constexpr int kFloatVectors = 2, kFloatRows = 2;
+// Tile sizes: how many vectors of sums fit in registers, the best number of rows to take at once,
+// and the most.
+constexpr int kDotVectors = 2, kDotRows = 1, kMostDotRows = 1;
+constexpr int kFloatVectors = 2, kFloatRows = 1;
 
 struct F32 {
   float lane[kLanes];
@@ -21,8 +22,9 @@ struct I32 {
   uint32_t lane[kLanes];  // Unsigned, so that it wraps.
 };
 
+// Not inlined, or the unrolled kernels would take minutes to compile.
 template <class Vector, class F>
-Vector each(F f) {
+[[gnu::noinline]] Vector each(F f) {
   Vector v;
   for (int i = 0; i < kLanes; ++i) v.lane[i] = f(i);
   return v;
@@ -70,6 +72,7 @@ F32 swap(F32 x) {
 
 I32 splat(int32_t x) { return EACH(I32, x); }
 I32 load(const int32_t* p) { return EACH(I32, p[i]); }
+I32 load(const int8_t* p) { return EACH(I32, p[i]); }
 void store(int8_t* p, I32 x) {
   for (int i = 0; i < kLanes; ++i) p[i] = std::clamp(int32_t(x.lane[i]), -128, 127);
 }
@@ -106,12 +109,25 @@ I32 splat_quad(const int8_t* p) {
   std::memcpy(&quad, p, sizeof quad);
   return splat(quad);
 }
-// Adds the products of each lane's unsigned weights and signed values.
+// Replaces each byte, which is below 16, with that entry of the table.
+I32 look_up(const int8_t* table, I32 bytes) {
+  int8_t each[sizeof bytes];
+  store_quads(each, bytes);
+  for (int8_t& byte : each) byte = table[byte];
+  return load_quads(each);
+}
+// Together these three give the sum of (weight - 128) * value over a lane's quads. Here the weights
+// stay unsigned and the values' offset centres them; an instruction set may centre them itself.
+I32 dot_start(int32_t offset) { return splat(offset); }
+I32 dot_weights(I32 bytes) { return bytes; }
 I32 dot4(I32 sum, I32 weights, I32 values) {
-  for (int shift = 0; shift < 32; shift += 8) {
-    sum = sum + EACH(I32, uint8_t(weights.lane[i] >> shift) * int8_t(values.lane[i] >> shift));
-  }
-  return sum;
+  return each<I32>([&](int i) {
+    uint32_t total = sum.lane[i];
+    for (int shift = 0; shift < 32; shift += 8) {
+      total += uint8_t(weights.lane[i] >> shift) * int8_t(values.lane[i] >> shift);
+    }
+    return total;
+  });
 }
 
 }  // namespace

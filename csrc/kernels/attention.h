@@ -2,10 +2,77 @@
 // order, so prefill and decode agree whichever thread takes which span.
 #pragma once
 
-#include "kernels/matmul.h"
+#include "kernels/tiles.h"
 
 namespace rorqual {
 namespace {
+
+// Each kind of slab has two writers of a token's kBlock channels, and two readers of (k, lane).
+
+inline void write_value(HalfSlab& slab, int slot, const float* x) {
+  // It saturates, since one infinite value would turn masked attention weights into NaN.
+  for (int i = 0; i < kBlock; i += kLanes) store(slab.values[slot] + i, saturate(load(x + i)));
+}
+
+inline void write_key(HalfSlab& slab, int slot, const float* x) {
+  Half key[kBlock];
+  for (int i = 0; i < kBlock; i += kLanes) store(key + i, saturate(load(x + i)));
+  for (int i = 0; i < kBlock; ++i) slab.values[i][slot] = key[i];
+}
+
+inline auto read_keys(const HalfSlab& slab) {
+  return [&slab](int channel, int slot) { return load(slab.values[channel] + slot); };
+}
+
+inline auto read_values(const HalfSlab& slab, float*) { return read_keys(slab); }
+
+inline Half narrow_to_bytes(const float* x, int8_t* out) {
+  const F32 low = saturate(load(x)), high = saturate(load(x + kLanes));
+  Half scale[kLanes];
+  store(scale, splat(reduce_max(max(abs(low), abs(high))) / 127));
+  const F32 inverse = reciprocal_or_zero(load(scale));
+  store(out, round_to_int(low * inverse));
+  store(out + kLanes, round_to_int(high * inverse));
+  return scale[0];
+}
+
+inline void write_value(ByteSlab& slab, int slot, const float* x) {
+  slab.scales[slot] = narrow_to_bytes(x, slab.values[slot]);
+}
+
+inline void write_key(ByteSlab& slab, int slot, const float* x) {
+  int8_t key[kBlock];
+  slab.scales[slot] = narrow_to_bytes(x, key);
+  for (int i = 0; i < kBlock; ++i) slab.values[i][slot] = key[i];
+}
+
+inline auto read_keys(const ByteSlab& slab) {
+  return [&slab](int channel, int slot) {
+    return to_float(load(slab.values[channel] + slot)) * load(slab.scales + slot);
+  };
+}
+
+inline auto read_values(const ByteSlab& slab, float* scales) {
+  for (int i = 0; i < kPageTokens; i += kLanes) store(scales + i, load(slab.scales + i));
+  return [&slab, scales](int slot, int channel) {
+    return to_float(load(slab.values[slot] + channel)) * splat(scales[slot]);
+  };
+}
+
+template <class F>
+void with_slabs(KvFormat format, F&& f) {
+  if (format == KvFormat::kQ8) return f.template operator()<ByteSlab>();
+  f.template operator()<HalfSlab>();
+}
+
+void cache(HeadLayout head, void* page, int slot, const float* key, const float* value) {
+  with_slabs(head.format, [&]<class Slab>() {
+    for (int slabs = head.padded_dim / kBlock, s = 0; s < slabs; ++s) {
+      write_key(static_cast<Slab*>(page)[s], slot, key + s * kBlock);
+      write_value(static_cast<Slab*>(page)[slabs + s], slot, value + s * kBlock);
+    }
+  });
+}
 
 // Turns `visible` scores into weights and the rest of `length` into zeros.
 inline void softmax_span(float* scores, int visible, int length, float* tail) {
@@ -14,64 +81,76 @@ inline void softmax_span(float* scores, int visible, int length, float* tail) {
     store(scores + i, if_less(index, splat(float(visible)), load(scores + i), splat(-kInfinity)));
   }
   F32 peaks = splat(-kInfinity), sum = splat(0.0f);
-  for (int i = 0; i < length; i += kLanes) peaks = max(load(scores + i), peaks);
+  for (int i = 0; i < length; i += kPageTokens) {
+    peaks = max(max(load(scores + i), load(scores + i + kLanes)), peaks);
+  }
   const float peak = reduce_max(peaks);
-  for (int i = 0; i < length; i += kLanes) {
-    const F32 weight = exp(load(scores + i) - splat(peak));
-    store(scores + i, weight);
-    sum = sum + weight;
+  for (int i = 0; i < length; i += kPageTokens) {
+    const F32 low = two_to(load(scores + i) - splat(peak));
+    const F32 high = two_to(load(scores + i + kLanes) - splat(peak));
+    store(scores + i, low);
+    store(scores + i + kLanes, high);
+    sum = sum + (low + high);
   }
   tail[0] = peak;
   tail[1] = reduce_sum(sum);
 }
 
-template <int kRows>
+// While it reads keys it prefetches their values, and while it reads values, the next keys.
+template <class Slab, int kRows>
 void attend_tile(const Span& span, const float* queries, const int* visible, float* partials) {
-  const HeadLayout& head = span.layout;
+  constexpr int kWide = kFloatWide<kRows>, kPasses = kHalves / kWide;
+  constexpr size_t kPace = sizeof(Slab) / kBlock / kPasses;
+  const int dim = span.layout.padded_dim, slabs = dim / kBlock, stride = dim + kPartialTail;
   const int keys = visible[kRows - 1], pages = (keys + kPageTokens - 1) / kPageTokens;
-  const int stride = head.padded_dim + kPartialTail;
-  const auto ahead = [](const Half* next) { return Prefetcher(next, 0, kLine); };
-  alignas(kLine) float scores[kRows][kSpanTokens];
+  const auto slabs_of = [&](int p) { return static_cast<const Slab*>(span.pages[p]); };
+  alignas(kLine) float scores[kRows][kSpanTokens], scales[kPageTokens];
   const float* rows[kRows];
 
-  for (int r = 0; r < kRows; ++r) {
-    rows[r] = queries + r * head.dim;
-    fill_zero(scores[r], pages * kPageTokens);
-  }
+  for (int r = 0; r < kRows; ++r) rows[r] = queries + r * dim;
   for (int p = 0; p < pages; ++p) {
-    Prefetcher next = ahead(p + 1 < pages ? span.pages[p + 1] : span.pages[0] + head.values);
-    float_tile<kRows>(span.pages[p], head.dim, rows, 0, scores[0] + p * kPageTokens, kSpanTokens,
-                      next);
+    Prefetcher values(slabs_of(p) + slabs, 0, kPace);
+    for (int slot = 0; slot < kPageTokens; slot += kWide * kLanes) {
+      Sums<kRows, kWide> sums(nullptr, 0);
+      for (int s = 0; s < slabs; ++s) {
+        add_floats(read_keys(slabs_of(p)[s]), slot, kBlock, rows, s * kBlock, sums, values);
+      }
+      sums.write(scores[0] + p * kPageTokens + slot, kSpanTokens);
+    }
   }
 
   for (int r = 0; r < kRows; ++r) {
     rows[r] = scores[r];
-    softmax_span(scores[r], visible[r], pages * kPageTokens,
-                 partials + r * stride + head.padded_dim);
-    fill_zero(partials + r * stride, head.padded_dim);
+    softmax_span(scores[r], visible[r], pages * kPageTokens, partials + r * stride + dim);
   }
-  for (int p = 0; p < pages; ++p) {
-    Prefetcher next = ahead(span.pages[p + 1] + (p + 1 < pages ? head.values : 0));
-    const int depth = lesser(kPageTokens, keys - p * kPageTokens);  // Later slots hold stale data.
-    for (int channel = 0; channel < head.padded_dim; channel += kPanel) {
-      float_tile<kRows>(span.pages[p] + head.values + channel * kPageTokens, depth, rows,
-                        p * kPageTokens, partials + channel, stride, next);
+
+  for (int channel = 0; channel < dim; channel += kWide * kLanes) {
+    Sums<kRows, kWide> sums(nullptr, 0);
+    for (int p = 0; p < pages; ++p) {
+      Prefetcher next(span.next[p], channel * sizeof(Slab) / kBlock, kPace);
+      const int depth = lesser(kPageTokens, keys - p * kPageTokens);  // Later slots are stale.
+      add_floats(read_values(slabs_of(p)[slabs + channel / kBlock], scales), channel % kBlock,
+                 depth, rows, p * kPageTokens, sums, next);
     }
+    sums.write(partials + channel, stride);
   }
 }
 
 void attend(const Span& span, const float* queries, const int* visible, int count,
             float* partials) {
-  for_tiles<kFloatRows>(count, [&]<int kRows>(int row) {
-    attend_tile<kRows>(span, queries + row * span.layout.dim, visible + row,
-                       partials + row * (span.layout.padded_dim + kPartialTail));
+  const int dim = span.layout.padded_dim;
+  with_slabs(span.layout.format, [&]<class Slab>() {
+    for_tiles<kFloatRows>(count, kFloatRows, [&]<int kRows>(int row) {
+      attend_tile<Slab, kRows>(span, queries + row * dim, visible + row,
+                               partials + row * (dim + kPartialTail));
+    });
   });
 }
 
 void merge(float* total, const float* partial, int padded_dim) {
   const float old_peak = total[padded_dim], new_peak = partial[padded_dim];
   const float peak = new_peak > old_peak ? new_peak : old_peak;
-  const F32 keep = exp(splat(old_peak - peak)), take = exp(splat(new_peak - peak));
+  const F32 keep = two_to(splat(old_peak - peak)), take = two_to(splat(new_peak - peak));
   for (int i = 0; i < padded_dim; i += kLanes) {
     store(total + i, fma(load(total + i), keep, load(partial + i) * take));
   }

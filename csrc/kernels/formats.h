@@ -8,10 +8,13 @@ namespace rorqual {
 
 constexpr int kLanes = 16;       // Of a vector, whatever the registers: it fixes the order of sums.
 constexpr int kBlock = 32;       // Inputs that share one scale. Widths are padded to it with zeros.
+constexpr int kGroup = 256;      // Inputs whose blocks' scales share a scale, in the K formats.
 constexpr int kPanel = 32;       // Outputs whose weights are interleaved, one to a lane.
 constexpr int kPageTokens = 32;  // So that a page's keys form one panel.
 constexpr int kSpanPages = 8;    // Keys share a softmax in spans at fixed positions.
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
+constexpr int kHalves = kPanel / kLanes;
+constexpr int kQuads = kBlock / 4;  // A quad is four consecutive inputs, a byte each, in one lane.
 
 struct Half {
   uint16_t bits;
@@ -20,14 +23,56 @@ struct BFloat {
   uint16_t bits;
 };
 
-// A float panel is Element[inputs][kPanel]. A q8 panel is one WeightBlock for every kBlock inputs.
-enum class Format { kF32, kF16, kBF16, kQ8 };
+// A float panel is Element[inputs][kPanel]. The others are arrays of the structures below.
+enum class Format {
+  kF32,
+  kF16,
+  kBF16,
+  kQ8,       // ScaledBlock<8>. It holds GGUF's Q8_0 exactly, and so on.
+  kQ6,       // ScaledBlock<6>
+  kQ5,       // ScaledBlock<5>, Q5_0
+  kQ4,       // ScaledBlock<4>, Q4_0
+  kQ4Table,  // ScaledBlock<4>, IQ4_NL: weight = scale * kLevels[code].
+  kQ4K,      // ShiftedGroup<4>
+  kQ5K,      // ShiftedGroup<5>
+  kQ6K,      // SplitGroup
+};
 
-// Each lane holds four consecutive inputs of one output, as weight / scale + 128.
-struct WeightBlock {
-  static constexpr int kQuads = kBlock / 4;
-  uint8_t values[kPanel / kLanes][kQuads][kLanes][4];
+// A block's unsigned codes. With 8 bits, vector q is quad q. With fewer, vector j holds the top
+// four bits of quad 2j in its high nibbles and of quad 2j + 1 in its low ones; the bits that are
+// left fill the further vectors' bytes from the bottom up, quad by quad.
+template <int kBits>
+struct Codes {
+  uint8_t vectors[kHalves][kBits][kLanes * 4];
+};
+
+// weight = scale * (code - 2^(kBits - 1))
+template <int kBits>
+struct ScaledBlock {
+  Codes<kBits> codes;
   Half scales[kPanel];
+};
+
+constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                1,    13,   25,  38,  53,  69,  89,  113};
+
+// weight = scale * the block's scale * code - min * the block's min
+template <int kBits>
+struct ShiftedGroup {
+  Half scales[kPanel], mins[kPanel];
+  struct {
+    Codes<kBits> codes;
+    int8_t scales[kPanel], mins[kPanel];
+  } blocks[kGroup / kBlock];
+};
+
+// weight = scale * the scale of that half of the block * (code - 32)
+struct SplitGroup {
+  Half scales[kPanel];
+  struct {
+    Codes<6> codes;
+    int8_t scales[2][kPanel];
+  } blocks[kGroup / kBlock];
 };
 
 // The scale is chosen so that values 2i and 2i + 1 add up to at most 128 in magnitude. Against
@@ -36,16 +81,27 @@ struct WeightBlock {
 struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
-  int32_t offset;  // -128 * the sum of the values, which cancels the weights' + 128.
+  int32_t offset;           // -128 * the sum of the values, which centres unsigned weights.
+  int32_t part_offsets[2];  // The same for each half of the values.
 };
 
-// One KV head of one layer in a page: keys as a float panel over their channels, then values as
-// panels over the page's tokens.
+// Keys and values lie in slabs of kBlock channels by kPageTokens tokens. A slab of keys is a panel
+// over its channels, and a slab of values is a panel over its tokens.
+enum class KvFormat { kF16, kQ8 };
+
+struct HalfSlab {
+  Half values[kBlock][kPanel];
+};
+
+struct ByteSlab {
+  int8_t values[kBlock][kPanel];
+  Half scales[kPageTokens];  // No scale spans tokens, so none changes as a page fills.
+};
+
+// One KV head of one layer in a page is its slabs of keys, then as many slabs of values.
 struct HeadLayout {
-  int dim;
+  KvFormat format;
   int padded_dim;
-  int values;  // Where they start, in elements.
-  int size;
 };
 
 // Attention of one query over some keys is float[padded_dim + kPartialTail]: the weighted sum of

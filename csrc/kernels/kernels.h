@@ -10,34 +10,53 @@ struct PanelProduct {
   static constexpr int kMostPanels = 4;
   Format format;
   int inputs;
-  const void* const* rows;  // ActivationBlock for q8 weights, else float.
+  const void* const* rows;  // ActivationBlock for integer weights, else float.
   int count;
   int panel_count;
   const void* panels[kMostPanels];
   float* out[kMostPanels];
+  bool interleaved = false;  // Read the panels side by side, if the rows are few.
+};
+
+// Where a panel's sums go: base + scale * sums, as floats, as blocks or as both.
+struct Column {
+  const float* sums;  // [rows][kPanel]
+  int rows;
+  float scale;
+  const float* base;  // These three may be null.
+  float* floats;
+  ActivationBlock* blocks;
+  size_t float_pitch, block_pitch;
 };
 
 // The part of a sequence's keys that starts at a multiple of kSpanTokens, for one KV head.
 struct Span {
   HeadLayout layout;
-  const Half* pages[kSpanPages + 1];  // One more, to prefetch. None is null.
+  const void* pages[kSpanPages];
+  const void* next[kSpanPages];  // To prefetch.
 };
 
 // All lengths are multiples of kBlock.
 struct Kernels {
   void (*multiply)(const PanelProduct& product);
-  void (*quantize_panel)(Format format, const void* panel, int inputs, WeightBlock* out);
+  // From a float format to kQ8, kQ6 or kQ4Table, whose codes still take a byte each.
+  void (*quantize_panel)(Format from, const void* panel, int inputs, Format to,
+                         ScaledBlock<8>* out);
   void (*read_output)(Format format, const void* panel, int inputs, int output, float scale,
                       float* out);
 
   void (*quantize)(const float* x, int length, ActivationBlock* out);
-  void (*narrow)(const float* x, int length, Half* out);
+  void (*write_column)(const Column& column);
   void (*rms_norm)(const float* x, const float* gain, int length, int width, float epsilon,
                    float* out);
   void (*swiglu)(const float* gate, const float* up, int length, float* out);
   // out = base + scale * x, where a null base is zero.
   void (*add_scaled)(const float* base, const float* x, float scale, int length, float* out);
 
+  // `angles` holds dim / 2 cosines, then as many sines. Any even dim will do.
+  void (*rotate)(const float* x, const float* angles, int dim, float factor, float* out);
+  void (*cache)(HeadLayout head, void* page, int slot, const float* key, const float* value);
+  // Scores are powers of two, not of e.
   // Query q sees the span's first visible[q] keys: at least one, and no fewer than query q - 1.
   void (*attend)(const Span& span, const float* queries, const int* visible, int count,
                  float* partials);
@@ -51,6 +70,11 @@ struct Kernels {
   float (*count_from)(const float* weights, int length, float floor);
   // Picks an index with weight >= floor, in proportion to it. Overwrites the weights.
   int (*draw)(float* weights, int length, float floor, uint64_t key);
+
+  // Reads memory in several streams, prefetching so far ahead, if at all.
+  void (*scan)(const void* data, size_t bytes, int streams, size_t ahead);
+  // Multiplies and adds, and returns how many operations it did.
+  int64_t (*spin)(bool integers, int rounds);
 };
 
 }  // namespace rorqual

@@ -7,6 +7,7 @@
 namespace rorqual {
 namespace {
 
+constexpr int kLine = 64;  // Of the cache.
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLn2High = 0.693359375f;  // Few bits, so that its multiples are exact.
 constexpr float kLn2Low = -2.12194440e-4f;
@@ -20,6 +21,13 @@ void with_constant(int n, F&& f) {
     if (n < kMost) return with_constant<kMost - 1>(n, f);
   }
   f.template operator()<kMost>();
+}
+
+// Calls f.operator()<i>() for each i below kCount.
+template <int kCount, class F>
+[[gnu::always_inline]] inline void unrolled(F&& f) {
+  if constexpr (kCount > 1) unrolled<kCount - 1>(f);
+  f.template operator()<kCount - 1>();
 }
 
 // The size of the next tile when `count` rows are cut evenly into tiles of at most `most`.
@@ -36,6 +44,12 @@ inline I32 lane_indices() {
 inline F32 abs(F32 x) { return from_bits(bits(x) & splat(0x7fffffff)); }
 
 inline F32 clamp(F32 x, float bound) { return min(max(x, splat(-bound)), splat(bound)); }
+
+inline F32 saturate(F32 x) { return clamp(x, 65504.0f); }  // To the range of Half.
+
+inline F32 reciprocal_or_zero(F32 x) {
+  return if_less(splat(1e-30f), abs(x), splat(1.0f) / x, splat(0.0f));
+}
 
 template <class Combine>
 inline float reduce(F32 x, Combine combine) {
@@ -70,6 +84,15 @@ inline F32 exp(F32 x) {
   const F32 series =
       polynomial(r, 1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f);
   return if_less(x, splat(-87.0f), splat(0.0f), from_bits(bits(series) + shift_left<23>(power)));
+}
+
+// For x <= 0, to within two units in the last place: half the work of `exp`, for attention.
+// Zero below -100, so that products with it are seldom subnormal.
+inline F32 two_to(F32 x) {
+  const I32 power = round_to_int(x);
+  const F32 series = polynomial(x - to_float(power), 0.00132647273f, 0.00967151299f, 0.0555073358f,
+                                0.240222424f, 0.693147004f, 1.0f);
+  return if_less(splat(-100.0f), x, from_bits(bits(series) + shift_left<23>(power)), splat(0.0f));
 }
 
 // log((1 + s) / (1 - s)), for |s| < 0.172.

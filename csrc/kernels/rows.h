@@ -6,26 +6,55 @@
 namespace rorqual {
 namespace {
 
-void quantize(const float* x, int length, ActivationBlock* out) {
+[[gnu::always_inline]] inline void quantize_block(F32 low, F32 high, ActivationBlock& out) {
   // See ActivationBlock: neighbours count together. Rounding adds at most 1 to their sum.
   const auto reach = [](F32 v) { return max(abs(v), abs(v + swap<1>(v))); };
-  for (int i = 0; i < length; i += kBlock, ++out) {
-    const F32 low = load(x + i), high = load(x + i + kLanes);
-    const float peak = reduce_max(max(reach(low), reach(high)));
-    const F32 inverse = splat(peak > 1e-30f ? 127.0f / peak : 0.0f);
-    const I32 low_steps = round_to_int(low * inverse), high_steps = round_to_int(high * inverse);
-    store(out->values, low_steps);
-    store(out->values + kLanes, high_steps);
-    // x - x is NaN unless x is finite. Such a block has no exact product, so it poisons its row.
-    const float sum = reduce_sum(to_float(low_steps + high_steps) + (low - low) + (high - high));
-    out->scale = sum == sum ? peak / 127.0f : sum;
-    out->offset = sum == sum ? -128 * static_cast<int32_t>(sum) : 0;
+  const float peak = reduce_max(max(reach(low), reach(high)));
+  const F32 inverse = splat(peak > 1e-30f ? 127.0f / peak : 0.0f);
+  const I32 low_steps = round_to_int(low * inverse), high_steps = round_to_int(high * inverse);
+  store(out.values, low_steps);
+  store(out.values + kLanes, high_steps);
+  // Each half's sum is within 1,024, so one exact float carries both.
+  // x - x is NaN unless x is finite. Such a block has no exact product, so it poisons its row.
+  const F32 both = to_float(low_steps + shift_left<12>(high_steps));
+  const float sum = reduce_sum(both + ((low - low) + (high - high)));
+  const int32_t sums = sum == sum ? static_cast<int32_t>(sum) : 0;
+  const int32_t high_sum = (sums + 2048) >> 12, low_sum = sums - high_sum * 4096;
+  out.scale = sum == sum ? peak * (1.0f / 127) : sum;
+  out.offset = -128 * (low_sum + high_sum);
+  out.part_offsets[0] = -128 * low_sum;
+  out.part_offsets[1] = -128 * high_sum;
+}
+
+void quantize(const float* x, int length, ActivationBlock* out) {
+  for (int i = 0; i < length; i += kBlock)
+    quantize_block(load(x + i), load(x + i + kLanes), *out++);
+}
+
+// One tight loop, so that the misses of many rows overlap.
+void write_column(const Column& given) {
+  const Column c = given;
+  for (int r = 0; r < c.rows; ++r) {
+    F32 x[kHalves];
+    for (int h = 0; h < kHalves; ++h) {
+      const size_t at = r * c.float_pitch + h * kLanes;
+      const F32 base = c.base ? load(c.base + at) : splat(0.0f);
+      x[h] = fma(load(c.sums + r * kPanel + h * kLanes), splat(c.scale), base);
+      if (c.floats) store(c.floats + at, x[h]);
+    }
+    if (c.blocks) quantize_block(x[0], x[1], c.blocks[r * c.block_pitch]);
   }
 }
 
-// Saturates, since one infinite value would turn masked attention weights into NaN.
-void narrow(const float* x, int length, Half* out) {
-  for (int i = 0; i < length; i += kLanes) store(out + i, clamp(load(x + i), 65504.0f));
+// The compiler may vectorise this as it likes: no result depends on another.
+void rotate(const float* __restrict x, const float* __restrict angles, int dim, float factor,
+            float* __restrict out) {
+  const int half = dim / 2;
+  const float *cosine = angles, *sine = angles + half;
+  for (int i = 0; i < half; ++i) {
+    out[i] = (x[i] * cosine[i] - x[half + i] * sine[i]) * factor;
+    out[half + i] = (x[half + i] * cosine[i] + x[i] * sine[i]) * factor;
+  }
 }
 
 void rms_norm(const float* x, const float* gain, int length, int width, float epsilon, float* out) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/limits.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
@@ -18,10 +19,12 @@ constexpr Kernels kTable = {
     .quantize_panel = quantize_panel,
     .read_output = read_output,
     .quantize = quantize,
-    .narrow = narrow,
+    .write_column = write_column,
     .rms_norm = rms_norm,
     .swiglu = swiglu,
     .add_scaled = add_scaled,
+    .rotate = rotate,
+    .cache = cache,
     .attend = attend,
     .merge = merge,
     .argmax = argmax,
@@ -30,6 +33,8 @@ constexpr Kernels kTable = {
     .sum_from = tally_from<false>,
     .count_from = tally_from<true>,
     .draw = draw,
+    .scan = scan,
+    .spin = spin,
 };
 
 }  // namespace

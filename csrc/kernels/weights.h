@@ -1,81 +1,134 @@
-// Making q8 panels, and reading single rows back out of any panel.
+// Quantising float panels, and reading single rows back out of any panel.
 #pragma once
 
-#include "kernels/matmul.h"
+#include "kernels/codecs.h"
 
 namespace rorqual {
 namespace {
 
-inline F32 weight_steps(F32 w, F32 inverse) {
-  return to_float(round_to_int(clamp(w * inverse, 127.0f)));
-}
+// A grid is the values that a format's codes stand for, before their scale.
+struct EvenGrid {
+  float reach;
+  float first_try() const { return reach - 0.75f; }
+  float spacing() const { return reach / 256 + 0.0625f; }
+  static constexpr float kLeaning = 0;
 
-inline F32 reciprocal_or_zero(F32 x) {
-  return if_less(splat(0.0f), x, splat(1.0f) / x, splat(0.0f));
-}
-
-// Rounding errors vary by chance from one scale to the next, so the best of a few nearby scales
-// is clearly better than the tightest. That pays for the activations' narrower range.
-inline F32 best_scales(const F32 (&w)[kBlock]) {
-  constexpr int kCandidates = 12;
-  F32 peak = splat(0.0f), best = peak, least_error = splat(kInfinity);
-  for (const F32& value : w) peak = max(abs(value), peak);
-  for (int candidate = 0; candidate < kCandidates; ++candidate) {
-    Half rounded[kLanes];
-    store(rounded, min(peak / splat(127.25f - 0.5f * candidate), splat(65504.0f)));
-    const F32 scale = load(rounded), inverse = reciprocal_or_zero(scale);
-    F32 error = splat(0.0f);
-    for (const F32& value : w) {
-      const F32 miss = weight_steps(value, inverse) * scale - value;
-      error = fma(miss, miss, error);
-    }
-    best = if_less(error, least_error, scale, best);
-    least_error = min(error, least_error);
+  F32 nearest(F32 x) const {
+    return to_float(round_to_int(min(max(x, splat(-reach)), splat(reach - 1))));
   }
-  return best;
+  F32 code(F32 x) const { return nearest(x) + splat(reach); }
+};
+
+// Its levels are closer together near zero, where most weights are.
+struct TableGrid {
+  float first_try() const { return 133; }
+  float spacing() const { return 2; }
+  // How much more a large weight's error counts. With so few bits, that lowers the model's error.
+  static constexpr float kLeaning = 1;
+
+  F32 nearest(F32 x) const {
+    return choose(x, [](int i) { return kLevels[i]; });
+  }
+  F32 code(F32 x) const {
+    return choose(x, [](int i) { return i; });
+  }
+  template <class F>
+  static F32 choose(F32 x, F result) {
+    F32 chosen = splat(float(result(0)));
+#pragma GCC unroll 16
+    for (int i = 1; i < 16; ++i) {
+      const float boundary = (kLevels[i - 1] + kLevels[i]) / 2.0f;
+      chosen = if_less(splat(boundary), x, splat(float(result(i))), chosen);
+    }
+    return chosen;
+  }
+};
+
+// Tries scales that put the largest weight near the lowest level, fits each to the levels that it
+// picks by least squares, and keeps the one that explains most.
+template <class Grid>
+F32 best_scales(const F32 (&w)[kBlock], Grid grid) {
+  constexpr int kCandidates = 12;
+  const F32 zero = splat(0.0f);
+  F32 peak = zero, squares = zero, best = zero, most = zero, x[kBlock], importance[kBlock];
+  for (const F32& value : w) peak = if_less(abs(peak), abs(value), value, peak);
+  const F32 unit = reciprocal_or_zero(peak);  // Relative to the peak, nothing overflows.
+  for (int k = 0; k < kBlock; ++k) {
+    x[k] = w[k] * unit;
+    squares = fma(x[k], x[k], squares);
+  }
+  for (int k = 0; k < kBlock; ++k) {
+    importance[k] = fma(x[k] * x[k], splat(Grid::kLeaning * kBlock), squares);
+  }
+  for (int candidate = 0; candidate < kCandidates; ++candidate) {
+    const F32 inverse = splat(grid.spacing() * candidate - grid.first_try());
+    F32 cross = zero, norm = zero;
+    for (int k = 0; k < kBlock; ++k) {
+      const F32 level = grid.nearest(x[k] * inverse), weighted = level * importance[k];
+      cross = fma(weighted, x[k], cross);
+      norm = fma(weighted, level, norm);
+    }
+    const F32 scale = cross * reciprocal_or_zero(norm), explained = scale * cross;
+    best = if_less(most, explained, scale, best);
+    most = max(explained, most);
+  }
+  return best * peak;
 }
 
-void quantize_panel(Format format, const void* source, int inputs, WeightBlock* out) {
-  with_elements(format, source, [&](const auto* panel) {
-    for (int b = 0; b < inputs / kBlock; ++b) {
-      for (int half = 0; half < kHalves; ++half) {
-        F32 w[kBlock];
-        for (int k = 0; k < kBlock; ++k) {
-          w[k] = load(panel + (b * kBlock + k) * kPanel + half * kLanes);
+template <class Element, class Grid>
+void quantize_blocks(const Element* panel, int inputs, Grid grid, ScaledBlock<8>* out) {
+  for (int b = 0; b < inputs / kBlock; ++b) {
+    for (int half = 0; half < kHalves; ++half) {
+      F32 w[kBlock];
+      for (int k = 0; k < kBlock; ++k)
+        w[k] = load(panel + (b * kBlock + k) * kPanel + half * kLanes);
+      Half* scales = out[b].scales + half * kLanes;
+      store(scales, saturate(best_scales(w, grid)));
+      const F32 inverse = reciprocal_or_zero(load(scales));
+      for (int quad = 0; quad < kQuads; ++quad) {
+        I32 codes = splat(0);
+        for (int k = 4 * quad + 3; k >= 4 * quad; --k) {
+          codes = shift_left<8>(codes) + round_to_int(grid.code(w[k] * inverse));
         }
-        const F32 scale = best_scales(w), inverse = reciprocal_or_zero(scale);
-        store(out[b].scales + half * kLanes, scale);
-        for (int quad = 0; quad < WeightBlock::kQuads; ++quad) {
-          I32 bytes = splat(0);
-          for (int k = 4 * quad + 3; k >= 4 * quad; --k) {
-            bytes = shift_left<8>(bytes) + round_to_int(weight_steps(w[k], inverse)) + splat(128);
-          }
-          store_quads(out[b].values[half][quad], bytes);
-        }
+        store_quads(out[b].codes.vectors[half][quad], codes);
       }
     }
-  });
+  }
 }
 
-void read_output(Format format, const void* source, int inputs, int output, float scale,
+void quantize_panel(Format from, const void* panel, int inputs, Format to, ScaledBlock<8>* out) {
+  with_format(
+      from, []<class>() {},
+      [&]<class Element>() {
+        const auto* elements = static_cast<const Element*>(panel);
+        if (to == Format::kQ4Table) return quantize_blocks(elements, inputs, TableGrid{}, out);
+        quantize_blocks(elements, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f}, out);
+      });
+}
+
+void read_output(Format format, const void* panel, int inputs, int output, float scale,
                  float* out) {
   const int half = output / kLanes, lane = output % kLanes;
-  float lanes[kLanes];
-  if (format != Format::kQ8) {
-    return with_elements(format, source, [&](const auto* panel) {
-      for (int k = 0; k < inputs; ++k) {
-        store(lanes, load(panel + k * kPanel + half * kLanes));
-        out[k] = lanes[lane] * scale;
+  const auto integers = [&]<class Codec>() {
+    typename Unpacked<Codec::kParts, Codec::kHasMin>::Block block;
+    for (int k = 0; k < inputs; ++k) {
+      if (k % kBlock == 0) block.fill(Codec(panel, k / kBlock));
+      const int byte = block.codes.vectors[half][k % kBlock / 4][4 * lane + k % 4];
+      const float step = block.floats[k % kBlock * Codec::kParts / kBlock][output];
+      if constexpr (Codec::kHasMin) {
+        out[k] = (step * byte - block.floats[Codec::kParts][output]) * scale;
+      } else {
+        out[k] = step * (byte - 128) * scale;
       }
-    });
-  }
-  for (int b = 0; b < inputs / kBlock; ++b) {
-    const WeightBlock& w = static_cast<const WeightBlock*>(source)[b];
-    store(lanes, load(w.scales + half * kLanes));
-    for (int k = 0; k < kBlock; ++k) {
-      out[b * kBlock + k] = (w.values[half][k / 4][lane][k % 4] - 128) * lanes[lane] * scale;
     }
-  }
+  };
+  with_format(format, integers, [&]<class Element>() {
+    float lanes[kLanes];
+    for (int k = 0; k < inputs; ++k) {
+      store(lanes, load(static_cast<const Element*>(panel) + k * kPanel + half * kLanes));
+      out[k] = lanes[lane] * scale;
+    }
+  });
 }
 
 }  // namespace

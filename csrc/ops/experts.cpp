@@ -21,8 +21,10 @@ struct MixExperts : Op {
 
   void schedule(const Pass& pass) override {
     if (pass.rows == 0) return;
+    pass.step.add(1, [this](int) { std::fill(loads.begin(), loads.end(), 0); });
     pass.for_rows([this, &pass](int row) { route(pass.kernels, row); });
-    pass.step.add(1, [this, &pass](int) { sort_choices(pass.rows * top_k); });
+    pass.step.add(1, [this](int) { lay_out_groups(); });
+    pass.for_rows([this](int row) { place(row); });
     schedule_product(pass, gate_up, sources.data());
     schedule_product(pass, down, nullptr);
     pass.for_rows([this, &pass](int row) { mix(pass.kernels, row); });
@@ -32,8 +34,7 @@ struct MixExperts : Op {
     // The groups are not known yet, so there are tasks for as many as there can be.
     const int count = pass.rows * top_k;
     const int most = std::min(count, logits->width + count / Group::kMaxRows);
-    const Product::Cut cut =
-        product.cut(most, count / std::min(count, logits->width), pass.threads);
+    const Product::Cut cut = product.cut(most, count / std::min(count, logits->width), pass);
     pass.step.add(most * cut.tasks(), [this, &pass, &product, cut, rows](int task) {
       const size_t group = task / cut.tasks();
       if (group >= groups.size()) return;
@@ -51,25 +52,28 @@ struct MixExperts : Op {
     for (int k = 0; k < top_k; ++k) {
       mine[k].expert = kernels.argmax(rest, logits->stride);
       best[k] = std::exchange(rest[mine[k].expert], kNever);
+      mine[k].slot = loads[mine[k].expert]++;  // Any order will do: rows do not affect each other.
     }
     const float total = kernels.exponentiate(best, padded(top_k), best[0], 1, best);
     for (int k = 0; k < top_k; ++k) mine[k].weight = best[k] / total;
   }
 
-  void sort_choices(int count) {
-    std::vector<int> next(logits->width);
-    for (int i = 0; i < count; ++i) ++next[choices[i].expert];
+  // The one serial part. It visits experts and groups, never tokens.
+  void lay_out_groups() {
     groups.clear();
     for (int expert = 0, slot = 0; expert < logits->width; ++expert) {
-      int left = std::exchange(next[expert], slot);
-      for (int size; left > 0; left -= size, slot += size) {
+      starts[expert] = slot;
+      for (int size, left = loads[expert]; left > 0; left -= size, slot += size) {
         size = divide_up(left, divide_up(left, Group::kMaxRows));
         groups.push_back({expert, slot, size});
       }
     }
-    for (int i = 0; i < count; ++i) {
-      choices[i].slot = next[choices[i].expert]++;
-      sources[choices[i].slot] = i / top_k;
+  }
+
+  void place(int row) {
+    for (Choice& choice : std::span(&choices[size_t(row) * top_k], top_k)) {
+      choice.slot += starts[choice.expert];
+      sources[choice.slot] = row;
     }
   }
 
@@ -91,6 +95,8 @@ struct MixExperts : Op {
   float scale;
   std::vector<Choice> choices;  // [row][top_k]
   std::vector<int> sources;     // The token's row, by slot.
+  std::vector<std::atomic<int>> loads;
+  std::vector<int> starts;  // Each expert's first slot.
   std::vector<Group> groups;
 };
 
@@ -123,6 +129,8 @@ void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits
   op->scale = scale;
   op->choices.resize(hidden->capacity);
   op->sources.resize(hidden->capacity);
+  op->loads = std::vector<std::atomic<int>>(experts);
+  op->starts.resize(experts);
   program.append(op);
 }
 

@@ -23,7 +23,7 @@ void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float
 
 // Takes a slice of every KV page for itself.
 void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
-            int head_dim, float scale);
+            int head_dim, float scale, KvFormat format);
 
 // Turns logits into the step's results.
 void sample(Program& program, RowsRef logits);

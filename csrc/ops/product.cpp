@@ -13,59 +13,65 @@ Product::Product(RowsRef out, RowsRef x, MatrixRef w, float scale, RowsRef resid
           "the residual does not fit");
 }
 
-Product::Cut Product::cut(int groups, int rows_per_group, int threads) const {
-  // Few rows wait for memory, and gain from several streams. Many rows gain from small tasks.
+Product::Cut Product::cut(int groups, int rows_per_group, const Pass& pass) const {
   constexpr int kFewRows = 6;
-  const int most = rows_per_group <= kFewRows ? PanelProduct::kMostPanels / panels_per_column() : 1;
-  const int parts = std::min(divide_up(threads, groups), columns());
-  return {parts, divide_up(divide_up(columns(), parts), most)};
+  const bool interleaved = pass.interleaves && rows_per_group <= kFewRows;
+  const int most = interleaved ? PanelProduct::kMostPanels / panels_per_column() : 1;
+  const int parts = std::min(divide_up(pass.threads, groups), columns());
+  return {parts, divide_up(divide_up(columns(), parts), most), interleaved};
 }
 
 void Product::run(const Kernels& kernels, const Group& group, Cut cut, int task,
                   const int* sources) const {
   const void* rows[Group::kMaxRows];
-  for (int r = 0; r < group.count; ++r) {
-    const int row = sources ? sources[group.first + r] : group.first + r;
-    rows[r] = w_->format == Format::kQ8 ? static_cast<void*>(x_->blocks(row)) : x_->floats(row);
-  }
+  PanelProduct product{{}, padded(w_->inputs), rows, group.count, 0, {}, {}, cut.interleaved};
+  const auto multiply = [&] {
+    if (product.panel_count == 0) return;
+    for (int r = 0; r < group.count; ++r) {
+      const int row = sources ? sources[group.first + r] : group.first + r;
+      rows[r] = is_integer(product.format) ? static_cast<void*>(x_->blocks(row)) : x_->floats(row);
+    }
+    kernels.multiply(product);
+    product.panel_count = 0;
+  };
 
   const int64_t part = task / cut.tasks_per_part;
   const int first = columns() * part / cut.parts + task % cut.tasks_per_part;
-  const int end = columns() * (part + 1) / cut.parts;
-  float* sums = scratch(PanelProduct::kMostPanels * group.count * kPanel);
-  PanelProduct product{w_->format, padded(w_->inputs), rows, group.count, 0, {}, {}};
-  for (int column = first; column < end; column += cut.tasks_per_part) {
-    for (int panel = column; panel < w_->panels(); panel += columns()) {
+  const int end = columns() * (part + 1) / cut.parts, floats = group.count * kPanel;
+  float* sums = scratch(PanelProduct::kMostPanels * floats);
+  for (int i = 0, column = first; column < end; column += cut.tasks_per_part) {
+    for (int panel = column; panel < w_->panels(); panel += columns(), ++i) {
+      if (w_->formats[panel] != product.format) multiply();
+      product.format = w_->formats[panel];
       product.panels[product.panel_count] = w_->panel(group.expert, panel);
-      product.out[product.panel_count] = sums + product.panel_count * group.count * kPanel;
-      ++product.panel_count;
+      product.out[product.panel_count++] = sums + i * floats;
     }
   }
-  kernels.multiply(product);
+  multiply();
   for (int i = 0, column = first; column < end; ++i, column += cut.tasks_per_part) {
-    finish(kernels, group, column, product.out + i * panels_per_column());
+    finish(kernels, group, column, sums + i * panels_per_column() * floats);
   }
 }
 
-void Product::finish(const Kernels& kernels, const Group& group, int column,
-                     float* const* sums) const {
+void Product::finish(const Kernels& kernels, const Group& group, int column, float* sums) const {
+  const int floats = group.count * kPanel;
   for (int p = 0; p < panels_per_column() && !w_->bias.empty(); ++p) {
     const float* bias = &w_->bias[(p * columns() + column) * kPanel];
-    for (float* sum = sums[p]; sum < sums[p] + group.count * kPanel; sum += kPanel) {
+    for (float* sum = sums + p * floats; sum < sums + (p + 1) * floats; sum += kPanel) {
       kernels.add_scaled(sum, bias, 1, kPanel, sum);
     }
   }
-  if (w_->gated) kernels.swiglu(sums[0], sums[1], group.count * kPanel, sums[0]);
+  if (w_->gated) kernels.swiglu(sums, sums + floats, floats, sums);
 
-  for (int r = 0; r < group.count; ++r) {
-    const int row = group.first + r;
-    float* sum = sums[0] + r * kPanel;
-    if (residual_ || scale_ != 1) {
-      const float* base = residual_ ? residual_->floats(row) + column * kPanel : nullptr;
-      kernels.add_scaled(base, sum, scale_, kPanel, sum);
-    }
-    out_->write(kernels, row, column * kPanel, sum, kPanel);
-  }
+  const int row = group.first, at = column * kPanel;
+  kernels.write_column({.sums = sums,
+                        .rows = group.count,
+                        .scale = scale_,
+                        .base = residual_ ? residual_->floats(row) + at : nullptr,
+                        .floats = out_->has_floats ? out_->floats(row) + at : nullptr,
+                        .blocks = out_->has_blocks ? out_->blocks(row) + column : nullptr,
+                        .float_pitch = out_->float_pitch,
+                        .block_pitch = out_->block_pitch});
 }
 
 namespace {
@@ -77,7 +83,7 @@ class Linear : public Op {
   void schedule(const Pass& pass) override {
     if (pass.rows == 0) return;
     const int groups = divide_up(pass.rows, Group::kMaxRows);
-    const Product::Cut cut = product_.cut(groups, pass.rows / groups, pass.threads);
+    const Product::Cut cut = product_.cut(groups, pass.rows / groups, pass);
     pass.step.add(groups * cut.tasks(), [this, &pass, groups, cut](int task) {
       const int group = task / cut.tasks();
       const int first = pass.rows * group / groups, end = pass.rows * (group + 1) / groups;

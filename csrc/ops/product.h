@@ -8,7 +8,7 @@ namespace rorqual::ops {
 // Rows that meet one expert's weights together. A dense matrix is expert 0.
 struct Group {
   // Enough to hide the loading of weights, while the rows' activations stay in the L2 cache.
-  static constexpr int kMaxRows = 96;
+  static constexpr int kMaxRows = 132;
   int expert, first, count;
 };
 
@@ -19,19 +19,20 @@ class Product {
   // `tasks_per_part` combs. Consecutive tasks then carry on each other's streams through memory.
   struct Cut {
     int parts, tasks_per_part;
+    bool interleaved;  // Otherwise a comb has one tooth.
     int tasks() const { return parts * tasks_per_part; }
   };
 
   Product(RowsRef out, RowsRef x, MatrixRef w, float scale = 1, RowsRef residual = nullptr);
 
-  Cut cut(int groups, int rows_per_group, int threads) const;
+  Cut cut(int groups, int rows_per_group, const Pass& pass) const;
   // Output row r reads input row sources[r], or r where there are no sources.
   void run(const Kernels& kernels, const Group& group, Cut cut, int task, const int* sources) const;
 
  private:
   int columns() const { return out_->stride / kPanel; }
   int panels_per_column() const { return w_->gated ? 2 : 1; }
-  void finish(const Kernels& kernels, const Group& group, int column, float* const* sums) const;
+  void finish(const Kernels& kernels, const Group& group, int column, float* sums) const;
 
   const RowsRef out_, x_;
   const MatrixRef w_;

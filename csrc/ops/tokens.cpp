@@ -57,8 +57,8 @@ void embed(Program& program, RowsRef out, MatrixRef table, float scale) {
       "embed: the table does not fit");
   append_row_wise(program, out, [table, scale](const Pass& pass, int row, float* values) {
     const int token = pass.step.tokens[row];
-    pass.kernels.read_output(table->format, table->panel(0, token / kPanel), padded(table->inputs),
-                             token % kPanel, scale, values);
+    pass.kernels.read_output(table->formats[token / kPanel], table->panel(0, token / kPanel),
+                             padded(table->inputs), token % kPanel, scale, values);
   });
 }
 

@@ -14,6 +14,11 @@ int checked(int size) {
   return size;
 }
 
+// Rows that lay a multiple of 512 bytes apart would have each column in a few cache sets.
+size_t pitch(size_t count, size_t bytes) {
+  return count + (count * bytes % 512 ? 0 : divide_up(64, bytes));
+}
+
 size_t pool_bytes(int count, size_t bytes) {
   require(bytes % 64 == 0 && bytes < size_t(1) << 36, "the page size is out of range");
   return checked(count) * bytes;
@@ -41,8 +46,10 @@ Rows::Rows(int capacity, int width, bool floats, bool blocks)
       stride(padded(width)),
       has_floats(floats),
       has_blocks(blocks),
-      floats_(floats ? sizeof(float) * capacity * stride : 0),
-      blocks_(blocks ? sizeof(ActivationBlock) * capacity * (stride / kBlock) : 0) {}
+      float_pitch(pitch(stride, sizeof(float))),
+      block_pitch(pitch(stride / kBlock, sizeof(ActivationBlock))),
+      floats_(floats ? sizeof(float) * capacity * float_pitch : 0),
+      blocks_(blocks ? sizeof(ActivationBlock) * capacity * block_pitch : 0) {}
 
 void Rows::write(const Kernels& kernels, int row, int column, const float* values,
                  int length) const {
@@ -50,16 +57,19 @@ void Rows::write(const Kernels& kernels, int row, int column, const float* value
   if (has_blocks) kernels.quantize(values, length, blocks(row) + column / kBlock);
 }
 
-Matrix::Matrix(std::shared_ptr<const std::byte> data, size_t bytes, Format format, int experts,
-               int outputs, int inputs, bool gated, std::vector<float> bias)
-    : format(format),
+Matrix::Matrix(std::shared_ptr<const std::byte> data, size_t bytes, std::vector<Format> formats,
+               int experts, int outputs, int inputs, bool gated, std::vector<float> bias)
+    : formats(std::move(formats)),
       experts(checked(experts)),
       outputs(checked(outputs)),
       inputs(checked(inputs)),
       gated(gated),
       bias(std::move(bias)),
       data_(data) {
-  const size_t expert_bytes = panels() * panel_bytes(format, inputs);
+  require(this->formats.size() == size_t(panels()), "the formats do not fit the matrix");
+  for (Format format : this->formats)
+    offsets_.push_back(offsets_.back() + panel_bytes(format, inputs));
+  const size_t expert_bytes = offsets_.back();
   require(bytes % expert_bytes == 0 && bytes / expert_bytes == size_t(experts),
           "the matrix's data does not fit its shape");
   require(reinterpret_cast<uintptr_t>(data.get()) % alignof(float) == 0,
@@ -70,8 +80,29 @@ Matrix::Matrix(std::shared_ptr<const std::byte> data, size_t bytes, Format forma
 
 size_t Matrix::panel_bytes(Format format, int inputs) {
   const size_t depth = padded(checked(inputs));
-  if (format == Format::kQ8) return depth / kBlock * sizeof(WeightBlock);
-  return depth * kPanel * (format == Format::kF32 ? sizeof(float) : sizeof(Half));
+  const auto array_of = [depth](size_t bytes, size_t inputs_each) {
+    require(depth % inputs_each == 0, "the inputs do not fill the format's groups");
+    return depth / inputs_each * bytes;
+  };
+  switch (format) {
+    case Format::kF32: return array_of(kPanel * sizeof(float), 1);
+    case Format::kF16:
+    case Format::kBF16: return array_of(kPanel * sizeof(Half), 1);
+    case Format::kQ8: return array_of(sizeof(ScaledBlock<8>), kBlock);
+    case Format::kQ6: return array_of(sizeof(ScaledBlock<6>), kBlock);
+    case Format::kQ5: return array_of(sizeof(ScaledBlock<5>), kBlock);
+    case Format::kQ4:
+    case Format::kQ4Table: return array_of(sizeof(ScaledBlock<4>), kBlock);
+    case Format::kQ4K: return array_of(sizeof(ShiftedGroup<4>), kGroup);
+    case Format::kQ5K: return array_of(sizeof(ShiftedGroup<5>), kGroup);
+    case Format::kQ6K: return array_of(sizeof(SplitGroup), kGroup);
+  }
+  throw std::invalid_argument("there is no such format");
+}
+
+bool Matrix::accepts(const Rows& x) const {
+  const auto has_input = [&](Format f) { return is_integer(f) ? x.has_blocks : x.has_floats; };
+  return x.width == inputs && std::all_of(formats.begin(), formats.end(), has_input);
 }
 
 Pages::Pages(int count, size_t bytes)

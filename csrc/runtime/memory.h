@@ -37,17 +37,18 @@ class Mapping {
   size_t bytes_;
 };
 
-// One row per token, held as floats, as q8 blocks or as both, as its readers need.
+// One row per token, held as floats, as 8-bit blocks or as both, as its readers need.
 class Rows {
  public:
   Rows(int capacity, int width, bool floats, bool blocks);
 
   const int capacity, width, stride;
   const bool has_floats, has_blocks;
+  const size_t float_pitch, block_pitch;  // From one row to the next.
 
-  float* floats(int row) const { return floats_.as<float>() + size_t(row) * stride; }
+  float* floats(int row) const { return floats_.as<float>() + row * float_pitch; }
   ActivationBlock* blocks(int row) const {
-    return blocks_.as<ActivationBlock>() + size_t(row) * (stride / kBlock);
+    return blocks_.as<ActivationBlock>() + row * block_pitch;
   }
   // Stores columns [column, column + length) in every form that is held.
   void write(const Kernels& kernels, int row, int column, const float* values, int length) const;
@@ -56,30 +57,37 @@ class Rows {
   Mapping floats_, blocks_;
 };
 
+constexpr bool is_integer(Format format) { return format >= Format::kQ8; }
+
 // Panels in order of expert, then output. A gated matrix has its gate panels, then its up panels.
 class Matrix {
  public:
-  Matrix(std::shared_ptr<const std::byte> data, size_t bytes, Format format, int experts,
-         int outputs, int inputs, bool gated, std::vector<float> bias);
+  // `formats` has one for each of an expert's panels.
+  Matrix(std::shared_ptr<const std::byte> data, size_t bytes, std::vector<Format> formats,
+         int experts, int outputs, int inputs, bool gated, std::vector<float> bias);
 
   static size_t panel_bytes(Format format, int inputs);
 
-  const Format format;
+  const std::vector<Format> formats;
   const int experts, outputs, inputs;  // Outputs are counted after gating.
   const bool gated;
   const std::vector<float> bias;  // Empty, or in the order of the panels.
 
   int panels() const { return padded(outputs) / kPanel * (gated ? 2 : 1); }
   const void* panel(int expert, int index) const {
-    return data_.get() + (size_t(expert) * panels() + index) * panel_bytes(format, inputs);
+    return data_.get() + expert * offsets_.back() + offsets_[index];
   }
-  bool accepts(const Rows& x) const {
-    return x.width == inputs && (format == Format::kQ8 ? x.has_blocks : x.has_floats);
-  }
+  bool accepts(const Rows& x) const;
 
  private:
   const std::shared_ptr<const std::byte> data_;
+  std::vector<size_t> offsets_{0};
 };
+
+constexpr size_t head_bytes(HeadLayout head) {
+  const size_t slab = head.format == KvFormat::kQ8 ? sizeof(ByteSlab) : sizeof(HalfSlab);
+  return 2 * head.padded_dim / kBlock * slab;
+}
 
 // The KV cache. A page holds all layers of kPageTokens tokens.
 class Pages {
@@ -89,7 +97,7 @@ class Pages {
   const int count;
   const size_t bytes;
 
-  Half* operator[](int page) const { return memory_.as<Half>() + page * (bytes / sizeof(Half)); }
+  std::byte* operator[](int page) const { return memory_.as<std::byte>() + page * bytes; }
 
  private:
   Mapping memory_;

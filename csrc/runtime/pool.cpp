@@ -30,10 +30,15 @@ double Job::wait() {
   return seconds_;
 }
 
+double Job::seconds_in(size_t first, size_t end) const {
+  return std::chrono::duration<double>(marks_[end].load() - marks_[first].load()).count();
+}
+
 void Job::prepare(int threads) {
   const size_t count = phases_.size();
   shares_ = std::vector<std::atomic<Range>>(threads * count);
   unfinished_ = std::vector<std::atomic<int>>(count);
+  marks_ = std::vector<std::atomic<Clock::time_point>>(count + 1);
   for (size_t p = 0; p < count; ++p) {
     const int64_t tasks = phases_[p].tasks;
     unfinished_[p].store(tasks, std::memory_order_relaxed);
@@ -45,13 +50,15 @@ void Job::prepare(int threads) {
 }
 
 void Job::work(int thread, int threads) {
-  std::call_once(began_, [&] { start_ = Clock::now(); });
+  std::call_once(began_, [&] { mark(0); });
   const size_t count = phases_.size();
   for (size_t p = 0; p < count; ++p) {
     for (int other = 0; other < threads && unfinished_[p] > 0; ++other) {
       const int owner = (thread + other) % threads;
       const int ran = run_share(phases_[p], shares_[owner * count + p], owner == thread);
-      if (ran > 0 && (unfinished_[p] -= ran) == 0 && sleepers_ > 0) {
+      if (ran == 0) continue;
+      mark(p + 1);  // The last to do so is about the last to finish.
+      if ((unfinished_[p] -= ran) == 0 && sleepers_ > 0) {
         {
           std::lock_guard lock(mutex_);
         }  // A sleeper is now past its check, or yet to make it.
@@ -94,7 +101,7 @@ void Job::await(const std::atomic<int>& unfinished) {
 void Job::finish() {
   {
     std::lock_guard lock(mutex_);
-    seconds_ = std::chrono::duration<double>(Clock::now() - start_).count();
+    seconds_ = std::chrono::duration<double>(Clock::now() - marks_[0].load()).count();
     done_ = true;
   }
   job_ended_.notify_all();

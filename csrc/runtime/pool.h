@@ -30,6 +30,10 @@ class Job {
   // Blocks until the job is done, and returns the seconds it ran. Rethrows what a task threw.
   double wait();
 
+  size_t phases() const { return phases_.size(); }
+  // Once it is done: the seconds that phases [first, end) took.
+  double seconds_in(size_t first, size_t end) const;
+
  private:
   friend class Pool;
   using Clock = std::chrono::steady_clock;
@@ -44,6 +48,7 @@ class Job {
   void work(int thread, int threads);
   int run_share(const Phase& phase, std::atomic<Range>& share, bool own);
   void await(const std::atomic<int>& unfinished);
+  void mark(size_t phase) { marks_[phase].store(Clock::now(), std::memory_order_relaxed); }
   void finish();
 
   std::vector<Phase> phases_;
@@ -52,7 +57,7 @@ class Job {
   std::atomic<int> sleepers_ = 0;
   std::atomic<bool> failed_ = false;
   std::once_flag began_;
-  Clock::time_point start_;
+  std::vector<std::atomic<Clock::time_point>> marks_;  // When each phase began, and the last ended.
 
   std::mutex mutex_;
   std::condition_variable phase_ended_, job_ended_;

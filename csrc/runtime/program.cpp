@@ -21,9 +21,9 @@ void schedule_copies(Step& step, std::vector<std::pair<int, int>> copies) {
   }
   if (copies.empty()) return;
   step.add((step.pages.bytes + kSlice - 1) / kSlice, [&pages = step.pages, copies](int task) {
-    const size_t begin = task * kSlice, skip = begin / sizeof(Half);
+    const size_t begin = task * kSlice;
     for (const auto& [from, to] : copies) {
-      std::memmove(pages[to] + skip, pages[from] + skip, std::min(kSlice, pages.bytes - begin));
+      std::memmove(pages[to] + begin, pages[from] + begin, std::min(kSlice, pages.bytes - begin));
     }
   });
 }
@@ -58,12 +58,15 @@ std::shared_ptr<Step> Runner::launch(std::vector<Chunk> chunks, std::vector<Read
   const auto step = std::make_shared<StepWithPasses>(
       std::move(chunks), std::move(reads), program_.limits, pages_, previous_, pool_.threads());
   step->partials.reset(new float[step->partial_count * program_.partial_floats]);
-  step->all_rows.emplace(Pass{kernels_, *step, step->rows(), pool_.threads()});
-  step->read_rows.emplace(Pass{kernels_, *step, int(step->reads.size()), pool_.threads()});
+  step->all_rows.emplace(Pass{kernels_, *step, step->rows(), pool_.threads(), interleaves});
+  step->read_rows.emplace(
+      Pass{kernels_, *step, int(step->reads.size()), pool_.threads(), interleaves});
   schedule_copies(*step, std::move(copies));
   for (const auto& [op, reads_only] : program_.ops) {
+    step->op_phases.push_back(step->phases());
     op->schedule(reads_only ? *step->read_rows : *step->all_rows);
   }
+  step->op_phases.push_back(step->phases());
   end_wait_for_masks();
   last_ = step;
   pool_.submit(step);

@@ -19,6 +19,7 @@ struct Pass {
   Step& step;
   int rows;  // How many of the step's rows this operation computes.
   int threads;
+  bool interleaves;
 
   // Adds a phase that calls f(row) for each of those rows.
   template <class F>
@@ -70,6 +71,10 @@ class Runner {
                                std::vector<std::pair<int, int>> copies);
 
   const Pages& pages() const { return pages_; }
+
+  // Whether few rows read several panels side by side. It changes no bit, only the speed: Zen 3
+  // draws a third more from four streams than from one, and Zen 5 a third less.
+  bool interleaves = false;
 
  private:
   // A step whose masks never came must fail, not hold up the pool for ever.

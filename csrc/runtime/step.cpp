@@ -29,6 +29,19 @@ void check_read(const Read& read, int vocab_size) {
   require(read.logprobs.value_or(0) >= 0 && read.prompt_length >= 0, "a count is negative");
 }
 
+// The pages of the spans that all of a tile's tokens see whole.
+std::span<const int> whole_spans(const Tile& tile) {
+  return {tile.pages, size_t(tile.start / kSpanTokens * kSpanPages)};
+}
+
+// Whether `tile` can join a piece of this many tokens, led by `lead`, in one span.
+bool can_join(const Tile& lead, int tokens, const Tile& tile, int span) {
+  const size_t end = (span + 1) * kSpanPages;
+  return tokens + tile.count <= Tile::kTokens &&
+         end <= std::min(whole_spans(lead).size(), whole_spans(tile).size()) &&
+         std::equal(lead.pages + end - kSpanPages, lead.pages + end, tile.pages + end - kSpanPages);
+}
+
 }  // namespace
 
 Step::Step(std::vector<Chunk> chunks, std::vector<Read> wanted, const Limits& limits,
@@ -89,21 +102,47 @@ void Step::lay_out_rows(int count) {
   }
 }
 
-// A tile with a large share of the work, such as one long decode, is spread over the threads.
+// A tile is split if it can share pieces, or if it has much of the work, as one long decode has.
 void Step::cut_pieces(int threads) {
   const auto work = [](const Tile& tile) { return int64_t(tile.count) * tile.spans(); };
   int64_t total = 0;
-  for (const Tile& tile : tiles) total += work(tile);
-  for (int t = 0; t < int(tiles.size()); ++t) {
-    Tile& tile = tiles[t];
-    if (tile.spans() == 1 || work(tile) * 2 * threads <= total) {
-      pieces.push_back({t, 0, tile.spans()});
-      continue;
+  std::vector<Tile*> sorted;  // So that tiles with the same first pages are neighbours.
+  for (Tile& tile : tiles) {
+    total += work(tile);
+    sorted.push_back(&tile);
+  }
+  std::stable_sort(sorted.begin(), sorted.end(), [](const Tile* a, const Tile* b) {
+    return std::ranges::lexicographical_compare(whole_spans(*a), whole_spans(*b));
+  });
+
+  int longest = 0;
+  for (size_t i = 0; i < sorted.size(); ++i) {
+    Tile& tile = *sorted[i];
+    const auto shares_with = [&](size_t j) {
+      return j < sorted.size() && can_join(*sorted[j], sorted[j]->count, tile, 0);
+    };
+    const bool is_large = tile.spans() > 1 && work(tile) * 2 * threads > total;
+    if (is_large || shares_with(i - 1) || shares_with(i + 1)) {
+      split_tiles.push_back(&tile);
+      tile.first_partial = partial_count;
+      partial_count += work(tile);
+      longest = std::max(longest, tile.spans());
+    } else {
+      pieces.push_back({0, tile.spans()});
+      pieces.back().add(tile);
     }
-    split_tiles.push_back(t);
-    tile.first_partial = partial_count;
-    partial_count += work(tile);
-    for (int span = 0; span < tile.spans(); ++span) pieces.push_back({t, span, span + 1});
+  }
+
+  for (int span = 0; span < longest; ++span) {
+    const size_t first = pieces.size();
+    for (const Tile* tile : split_tiles) {
+      if (span >= tile->spans()) continue;
+      if (pieces.size() == first ||
+          !can_join(*pieces.back().tiles[0], pieces.back().tokens, *tile, span)) {
+        pieces.push_back({span, span + 1});
+      }
+      pieces.back().add(*tile);
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -56,9 +57,24 @@ struct Tile {
   int start, count;
   int rows[kTokens];
   const int* pages;
-  int first_partial = -1;  // Where its spans' results are kept, if they are separate tasks.
+  int64_t first_partial = -1;  // Where its spans' results are kept, if they are separate tasks.
 
   int spans() const { return divide_up(start + count, kSpanTokens); }
+  bool is_split() const { return first_partial >= 0; }
+};
+
+// A unit of attention work for each KV head: all of one tile, or one span of split tiles. Tiles
+// join a piece where they have the same pages, so a prefix that streams share is read once.
+struct Piece {
+  int first_span, end_span;
+  int tokens = 0, count = 0;  // At most Tile::kTokens.
+  const Tile* tiles[Tile::kTokens] = {};
+
+  std::span<const Tile* const> members() const { return {tiles, size_t(count)}; }
+  void add(const Tile& tile) {
+    tiles[count++] = &tile;
+    tokens += tile.count;
+  }
 };
 
 struct Limits {
@@ -78,14 +94,13 @@ class Step : public Job {
   // By row. Rows that are read come first and in order, so work for the logits takes a prefix.
   std::vector<int> tokens, positions;
 
-  struct Piece {
-    int tile, first_span, end_span;
-  };
   std::vector<Tile> tiles;
-  std::vector<Piece> pieces;     // The units of attention work, for each KV head.
-  std::vector<int> split_tiles;  // Those with several pieces.
-  int partial_count = 0;         // One for each token and span of those tiles.
+  std::vector<Piece> pieces;
+  std::vector<const Tile*> split_tiles;  // Those with several pieces.
+  size_t partial_count = 0;              // One for each token and span of those tiles.
   std::unique_ptr<float[]> partials;
+
+  std::vector<size_t> op_phases;  // Where each operation's phases begin, and the last's end.
 
   int rows() const { return tokens.size(); }
 

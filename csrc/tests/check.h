@@ -17,6 +17,9 @@ using Bytes = std::vector<std::byte>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr Format kFormats[] = {Format::kF32, Format::kF16, Format::kBF16, Format::kQ8};
+constexpr Format kShortFormats[] = {Format::kQ6,  Format::kQ5,  Format::kQ4, Format::kQ4Table,
+                                    Format::kQ4K, Format::kQ5K, Format::kQ6K};
+constexpr KvFormat kKvFormats[] = {KvFormat::kF16, KvFormat::kQ8};
 
 // The standard distributions and libm differ between machines, so this uses neither. Compilers
 // evaluate arguments and operands in different orders: draw at most once in an expression.
@@ -63,6 +66,7 @@ struct Trace {
     add(block.values);
     add(block.scale);
     add(block.offset);
+    add(block.part_offsets);
   }
   template <class Values>
     requires requires(Values& values) { std::begin(values); }
@@ -85,19 +89,25 @@ inline const Kernels& portable() {
 
 // Float panels, [inputs][kPanel] each, in another format.
 Bytes pack(Format format, const Floats& weights);
+// Any codes, with finite scales.
+Bytes random_panels(Format format, int inputs, int count, Random& random);
+// Rounds as the cache does.
+std::vector<Half> narrow(const Kernels& k, const Floats& x);
 std::vector<ActivationBlock> quantize(const Kernels& k, const Floats& x);
 // x is [rows][inputs], and the result [panels][rows][kPanel].
-Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs, const Floats& x);
+Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs, const Floats& x,
+                bool interleaved = false);
 
 // One span of random keys and values for one head.
 struct Cache {
-  Cache(Random& random, int dim);
+  Cache(const Kernels& k, Random& random, HeadLayout head);
 
   int stride() const { return head.padded_dim + kPartialTail; }
   Floats attend(const Kernels& k, const Floats& queries, const std::vector<int>& visible) const;
 
   HeadLayout head;
-  std::vector<Half> pages[kSpanPages];
+  Floats keys, values;  // [token][channel], before rounding.
+  Bytes pages[kSpanPages];
 };
 
 void compare_kernels();

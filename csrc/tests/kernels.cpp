@@ -13,15 +13,37 @@ Bytes pack(Format format, const Floats& weights) {
   Bytes panel(Matrix::panel_bytes(format, count / kPanel));
   void* out = panel.data();
   if (format == Format::kF32) std::memcpy(out, weights.data(), panel.size());
-  if (format == Format::kF16) portable().narrow(weights.data(), count, static_cast<Half*>(out));
+  if (format == Format::kF16) std::memcpy(out, narrow(portable(), weights).data(), panel.size());
   for (int i = 0; i < count && format == Format::kBF16; ++i) {
     static_cast<BFloat*>(out)[i].bits = std::bit_cast<uint32_t>(weights[i]) >> 16;
   }
   if (format == Format::kQ8) {
-    portable().quantize_panel(Format::kF32, weights.data(), count / kPanel,
-                              static_cast<WeightBlock*>(out));
+    portable().quantize_panel(Format::kF32, weights.data(), count / kPanel, format,
+                              static_cast<ScaledBlock<8>*>(out));
   }
   return panel;
+}
+
+Bytes random_panels(Format format, int inputs, int count, Random& random) {
+  Bytes panels(count * Matrix::panel_bytes(format, inputs));
+  for (std::byte& byte : panels) byte = std::byte(random.below(256));
+  const bool grouped = format >= Format::kQ4K;
+  const size_t unit = Matrix::panel_bytes(format, grouped ? kGroup : kBlock);
+  const size_t scales = sizeof(Half) * kPanel * (grouped && format != Format::kQ6K ? 2 : 1);
+  for (size_t at = grouped ? 0 : unit - scales; at < panels.size(); at += unit) {
+    for (size_t i = 1; i < scales; i += 2) panels[at + i] &= std::byte(0xaf);
+  }
+  return panels;
+}
+
+std::vector<Half> narrow(const Kernels& k, const Floats& x) {
+  std::vector<Half> halves;
+  for (size_t i = 0; i < x.size(); i += kBlock) {
+    HalfSlab page[2];
+    k.cache({KvFormat::kF16, kBlock}, page, 0, &x[i], &x[i]);
+    halves.insert(halves.end(), page[1].values[0], page[1].values[0] + kBlock);
+  }
+  return halves;
 }
 
 std::vector<ActivationBlock> quantize(const Kernels& k, const Floats& x) {
@@ -30,16 +52,17 @@ std::vector<ActivationBlock> quantize(const Kernels& k, const Floats& x) {
   return blocks;
 }
 
-Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs, const Floats& x) {
+Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs, const Floats& x,
+                bool interleaved) {
   const std::vector<ActivationBlock> blocks = quantize(k, x);
   std::vector<const void*> rows;
   for (size_t i = 0; i < x.size(); i += inputs) {
-    rows.push_back(format == Format::kQ8 ? static_cast<const void*>(&blocks[i / kBlock]) : &x[i]);
+    rows.push_back(is_integer(format) ? static_cast<const void*>(&blocks[i / kBlock]) : &x[i]);
   }
   const size_t panel_bytes = Matrix::panel_bytes(format, inputs), sums = rows.size() * kPanel;
   const int count = panels.size() / panel_bytes;
   Floats out(count * sums, kNan);
-  PanelProduct product{format, inputs, rows.data(), int(rows.size()), count, {}, {}};
+  PanelProduct product{format, inputs, rows.data(), int(rows.size()), count, {}, {}, interleaved};
   for (int i = 0; i < count; ++i) {
     product.panels[i] = &panels[i * panel_bytes];
     product.out[i] = &out[i * sums];
@@ -48,18 +71,21 @@ Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs
   return out;
 }
 
-Cache::Cache(Random& random, int dim)
-    : head{dim, padded(dim), dim * kPageTokens, (dim + padded(dim)) * kPageTokens} {
-  for (std::vector<Half>& page : pages) {
-    page.resize(head.size);
-    portable().narrow(random.uniform(head.size).data(), head.size, page.data());
+Cache::Cache(const Kernels& k, Random& random, HeadLayout head)
+    : head(head),
+      keys(random.uniform(kSpanTokens * head.padded_dim)),
+      values(random.uniform(keys.size())) {
+  for (Bytes& page : pages) page.resize(head_bytes(head));
+  for (int t = 0; t < kSpanTokens; ++t) {
+    k.cache(head, pages[t / kPageTokens].data(), t % kPageTokens, &keys[t * head.padded_dim],
+            &values[t * head.padded_dim]);
   }
 }
 
 Floats Cache::attend(const Kernels& k, const Floats& queries,
                      const std::vector<int>& visible) const {
-  Span span{head, {}};
-  for (int p = 0; p <= kSpanPages; ++p) span.pages[p] = pages[p % kSpanPages].data();
+  Span span{head, {}, {}};
+  for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = pages[p].data();
   Floats partials(visible.size() * stride(), kNan);
   k.attend(span, queries.data(), visible.data(), visible.size(), partials.data());
   return partials;
@@ -69,7 +95,7 @@ namespace {
 
 // Every tile size of every instruction set, and the ways of cutting more rows into tiles.
 std::vector<int> row_counts() {
-  std::vector<int> counts = {25, 33, 96};
+  std::vector<int> counts = {25, 33, 132};
   for (int count = 1; count <= 20; ++count) counts.push_back(count);
   return counts;
 }
@@ -80,7 +106,7 @@ void products(const Kernels& k, Random& random, Trace& trace) {
       const Bytes plain = pack(format, random.uniform(panels * inputs * kPanel));
       const Bytes extreme = pack(format, random.extreme(panels * inputs * kPanel));
       for (int count : row_counts()) {
-        trace.add(multiply(k, format, plain, inputs, random.uniform(count * inputs)));
+        trace.add(multiply(k, format, plain, inputs, random.uniform(count * inputs), count % 2));
         if (count > 8) continue;  // Subnormal arithmetic is slow.
         trace.add(multiply(k, format, plain, inputs, random.extreme(count * inputs)));
         trace.add(multiply(k, format, extreme, inputs, random.uniform(count * inputs)));
@@ -89,11 +115,32 @@ void products(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
+// Several stretches, read directly and unpacked. A row must not depend on its company either.
+void short_products(const Kernels& k, Random& random, Trace& trace) {
+  constexpr int kInputs = 3 * kGroup;
+  for (Format format : kShortFormats) {
+    const Bytes panels = random_panels(format, kInputs, 2, random);
+    const Floats x = random.uniform(19 * kInputs), all = multiply(k, format, panels, kInputs, x);
+    trace.add(all);
+    for (int count = 1; count <= 9; ++count) {
+      const Floats few(x.begin(), x.begin() + count * kInputs);
+      const Floats some = multiply(k, format, panels, kInputs, few, count % 2);
+      expect(std::equal(&some[0], &some[count * kPanel], all.begin()), "rows keep to themselves");
+      trace.add(some);
+    }
+    Floats row(kInputs);
+    for (int output : {0, 13, 31}) {
+      k.read_output(format, panels.data(), kInputs, output, 1.7f, row.data());
+      trace.add(row);
+    }
+  }
+}
+
 // Weights of 0 and 255 against pairs that round up to 128, or that cancel at full range.
 void saturating_products(const Kernels& k, Random& random, Trace& trace) {
   constexpr float kPairs[][2] = {{63.5, 63.5}, {-63.5, -63.5}, {127, -127}, {-127, 127}, {127, 0}};
   Bytes panel = pack(Format::kQ8, random.uniform(kBlock * kPanel));
-  for (size_t i = 0; i < sizeof(WeightBlock::values); ++i) {
+  for (size_t i = 0; i < sizeof(Codes<8>); ++i) {
     panel[i] = std::byte(i / 4 % kLanes >> i % 4 & 1 ? 255 : 0);  // Each lane has its own pattern.
   }
   for (int count : row_counts()) {
@@ -115,9 +162,11 @@ void weights(const Kernels& k, Random& random, Trace& trace) {
       }
       if (format == Format::kQ8) continue;
       Bytes blocks(Matrix::panel_bytes(Format::kQ8, kInputs));
-      k.quantize_panel(format, panel.data(), kInputs,
-                       reinterpret_cast<WeightBlock*>(blocks.data()));
-      trace.add(blocks);
+      for (Format wanted : {Format::kQ8, Format::kQ6, Format::kQ4Table}) {
+        k.quantize_panel(format, panel.data(), kInputs, wanted,
+                         reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
+        trace.add(blocks);
+      }
     }
   }
 }
@@ -140,9 +189,7 @@ void halves(const Kernels& k, Random&, Trace& trace) {
       x.push_back((i & 0x7fff) < 0x7bff ? std::bit_cast<float>(near) : wide[i] * 1.001f);
     }
   }
-  std::vector<Half> narrow(x.size());
-  k.narrow(x.data(), x.size(), narrow.data());
-  trace.add(narrow);
+  trace.add(narrow(k, x));
 }
 
 void rows(const Kernels& k, Random& random, Trace& trace) {
@@ -150,13 +197,22 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
     const int length = padded(width);
     const Floats x = random.extreme(length), y = random.extreme(length);
     Floats out(length);
-    std::vector<Half> narrow(length);
     trace.add(quantize(k, x));
     Floats poisoned = x;
     poisoned[width - 1] = width % 2 ? NAN : INFINITY;
     trace.add(Floats{float(std::isnan(quantize(k, poisoned).back().scale))});
-    k.narrow(x.data(), length, narrow.data());
-    trace.add(narrow);
+    for (KvFormat format : kKvFormats) {
+      Bytes page(head_bytes({format, length}));
+      k.cache({format, length}, page.data(), width % kPageTokens, x.data(), y.data());
+      if (width % 8 == 0) trace.add(page);
+    }
+    k.rotate(x.data(), y.data(), width / 2 * 2, 0.3f, out.data());
+    trace.add(out);
+    std::vector<ActivationBlock> blocks(length / kBlock);
+    k.write_column({x.data(), length / kPanel, 0.7f, width % 2 ? y.data() : nullptr, out.data(),
+                    blocks.data(), kPanel, 1});
+    trace.add(out);
+    trace.add(blocks);
     k.rms_norm(x.data(), y.data(), length, width, 1e-5f, out.data());
     trace.add(out);
     k.swiglu(x.data(), y.data(), length, out.data());
@@ -167,8 +223,10 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
 }
 
 void attention(const Kernels& k, Random& random, Trace& trace) {
-  for (int dim : {2, 34, 64}) {
-    const Cache cache(random, dim);
+  for (HeadLayout head :
+       {HeadLayout{KvFormat::kF16, 32}, {KvFormat::kF16, 96}, {KvFormat::kQ8, 64}}) {
+    const Cache cache(k, random, head);
+    const int dim = head.padded_dim;
     for (int count : row_counts()) {
       std::vector<int> visible(count);
       for (int& keys : visible) keys = std::clamp(random.below(300) - 20, 1, kSpanTokens);
@@ -227,8 +285,10 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 }  // namespace
 
 void compare_kernels() {
-  static_assert(sizeof(Kernels) == 16 * sizeof(void*), "a new kernel needs a case here");
+  // All but `scan` and `spin`, which compute nothing.
+  static_assert(sizeof(Kernels) == 20 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
+  compare("short products", short_products);
   compare("saturating products", saturating_products);
   compare("weights", weights);
   compare("halves", halves);

@@ -27,7 +27,7 @@ void spoil(Bytes& data, Format format, float value, Random& random) {
     if (format == Format::kF32) any(value) = value;
     if (format == Format::kF16) any(half) = half;
     if (format == Format::kBF16) any(BFloat{}).bits = bits >> 16;
-    if (format == Format::kQ8) any(WeightBlock{}).scales[i] = half;
+    if (format == Format::kQ8) any(ScaledBlock<8>{}).scales[i] = half;
   }
 }
 
@@ -56,7 +56,8 @@ Program build(Damage damage = {}) {
     const auto data = std::make_shared<Bytes>(pack(format, weights));
     if (matrices++ == damage.matrix) spoil(*data, format, damage.value, random);
     return std::make_shared<Matrix>(std::shared_ptr<const std::byte>(data, data->data()),
-                                    data->size(), format, experts, outputs, inputs, gated, bias);
+                                    data->size(), std::vector(panels, format), experts, outputs,
+                                    inputs, gated, bias);
   };
   const auto linear = [&](RowsRef x, Format format, int outputs, RowsRef residual = nullptr,
                           bool gated = false) {
@@ -69,19 +70,19 @@ Program build(Damage damage = {}) {
     ops::rms_norm(program, out, x, random.uniform(kWidth, 2), 1e-5f);
     return out;
   };
-  const auto attend = [&](RowsRef x, Format format, int heads, int kv_heads, int dim) {
+  const auto attend = [&](RowsRef x, Format format, int heads, int kv_heads, int dim, KvFormat kv) {
     const RowsRef angles = rows(dim), mixed = rows(heads * dim);
     const RowsRef qkv = linear(norm(x), format, (heads + 2 * kv_heads) * dim);
     ops::rotary(program, angles, random.uniform(dim / 2), 1.1f);
-    ops::attend(program, mixed, qkv, angles, heads, kv_heads, dim, 0.3f);
+    ops::attend(program, mixed, qkv, angles, heads, kv_heads, dim, 0.3f, kv);
     return linear(mixed, format, kWidth, x);
   };
 
   RowsRef x = rows(kWidth);
   ops::embed(program, x, matrix(kQ8, kVocab, kWidth, false), 3);
-  x = attend(x, kBF16, 4, 2, 10);
+  x = attend(x, kBF16, 4, 2, 10, KvFormat::kF16);
   x = linear(linear(norm(x), kF16, kHidden, nullptr, true), kQ8, kWidth, x);
-  x = attend(x, kQ8, 1, 1, 34);
+  x = attend(x, kQ8, 1, 1, 34, KvFormat::kQ8);
 
   const RowsRef normed = norm(x), router = linear(normed, kF32, kExperts), out = rows(kWidth);
   const MatrixRef gate_up = matrix(kQ8, kHidden, kWidth, true, kExperts);
@@ -119,6 +120,7 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
   for (int page = 2 * kPagesEach; page-- > 0;) sequences[page % 2].pages.push_back(page);
 
   Runner runner(program, isa, schedule.threads, 2 * kPagesEach + 1);
+  runner.interleaves = schedule.threads == 3;
   std::vector<std::shared_ptr<Step>> steps;
   for (int begin = 0, end; begin < length + kGenerated; begin = end) {
     end = begin < length ? std::min(begin + schedule.chunk, length) : begin + 1;
@@ -182,7 +184,7 @@ void compare_schedules() {
   const Program program = build();
   const std::string isa = available_isas().front();
   const Trace expected = generate(program, isa, {1, kLong});
-  for (Schedule schedule : {Schedule{1, 1}, {3, 7}, {7, 37}, {7, 255}}) {
+  for (Schedule schedule : {Schedule{1, 1}, {3, 7}, {7, 37}, {7, 255}, {64, 300}}) {
     expect_same(generate(program, isa, schedule), expected,
                 std::to_string(schedule.threads) + " threads, in chunks of " +
                     std::to_string(schedule.chunk));

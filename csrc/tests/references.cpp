@@ -44,76 +44,104 @@ void check_activations(const Kernels& k, Random& random) {
   const Floats x = random.extreme(2000 * kBlock);
   const float* next = x.data();
   for (const ActivationBlock& block : quantize(k, x)) {
-    int sum = 0;
+    int sums[2] = {};
     double peak = 0, error = 0;
     for (int i = 0; i < kBlock; ++i, ++next) {
       const int pair = block.values[i] + block.values[i ^ 1];
       expect_near(pair, 0, 128, "a pair of activations fits the byte multiply");
-      sum += block.values[i];
+      sums[i / kLanes] += block.values[i];
       peak = std::max(peak, std::abs(double(*next)));
       error = std::max(error, std::abs(block.values[i] * double(block.scale) - *next));
     }
-    expect_near(block.offset, -128 * sum, 0, "the activations' offset");
+    expect_near(block.offset, -128 * (sums[0] + sums[1]), 0, "the activations' offset");
+    for (int i : {0, 1}) expect_near(block.part_offsets[i], -128 * sums[i], 0, "a part's offset");
     if (peak > 1e38) continue;  // A pair's sum may overflow.
     expect_near(block.scale, 0, peak / 63.49 + 1e-30, "the activations' scale");
     expect_near(error, 0, 0.5001 * block.scale + 1e-30, "the activations' error");
   }
 }
 
-void check_products(const Kernels& k, Random& random) {
-  constexpr int kInputs = 5 * kBlock, kRows = 7;
-  constexpr double kWeightErrors[] = {0, 0x1p-12, 0x1p-8, 0.5 / 121};  // In the order of kFormats.
-  const Floats w = random.uniform(kInputs * kPanel), x = random.uniform(kRows * kInputs);
+void check_product(const Kernels& k, Format format, const Bytes& panel, int inputs,
+                   Random& random) {
+  const Floats x = random.uniform(7 * inputs), out = multiply(k, format, panel, inputs, x);
   const std::vector<ActivationBlock> blocks = quantize(k, x);
+  const auto input = [&](int i) -> double {
+    const ActivationBlock& block = blocks[i / kBlock];
+    return is_integer(format) ? block.values[i % kBlock] * double(block.scale) : x[i];
+  };
+  for (int output = 0; output < kPanel; ++output) {
+    Floats stored(inputs);
+    k.read_output(format, panel.data(), inputs, output, 1, stored.data());
+    for (size_t row = 0; row < x.size() / inputs; ++row) {
+      double sum = 0, magnitude = 0;
+      for (int i = 0; i < inputs; ++i) {
+        sum += stored[i] * input(row * inputs + i);
+        magnitude += std::abs(stored[i] * input(row * inputs + i));
+      }
+      expect_near(out[row * kPanel + output], sum, 4 * kUlp * magnitude, "a product");
+    }
+  }
+}
+
+void check_products(const Kernels& k, Random& random) {
+  constexpr int kInputs = 5 * kBlock;
+  constexpr double kWeightErrors[] = {0, 0x1p-12, 0x1p-8, 0.5 / 121};  // In the order of kFormats.
+  const Floats w = random.uniform(kInputs * kPanel);
   for (Format format : kFormats) {
     const Bytes panel = pack(format, w);
-    const Floats out = multiply(k, format, panel, kInputs, x);
-    const auto input = [&](int i) -> double {
-      const ActivationBlock& block = blocks[i / kBlock];
-      return format == Format::kQ8 ? block.values[i % kBlock] * double(block.scale) : x[i];
-    };
+    check_product(k, format, panel, kInputs, random);
     for (int output = 0; output < kPanel; ++output) {
       Floats stored(kInputs);
       k.read_output(format, panel.data(), kInputs, output, 1, stored.data());
       for (int i = 0; i < kInputs; ++i) {
         expect_near(stored[i], w[i * kPanel + output], kWeightErrors[int(format)], "a weight");
       }
-      for (int row = 0; row < kRows; ++row) {
-        double sum = 0, magnitude = 0;
-        for (int i = 0; i < kInputs; ++i) {
-          sum += stored[i] * input(row * kInputs + i);
-          magnitude += std::abs(stored[i] * input(row * kInputs + i));
-        }
-        expect_near(out[row * kPanel + output], sum, 4 * kUlp * magnitude, "a product");
-      }
     }
+  }
+  for (Format format : kShortFormats) {
+    check_product(k, format, random_panels(format, 3 * kGroup, 1, random), 3 * kGroup, random);
   }
 }
 
+// What the cache holds for a token's channel, which must be near what was given.
+double cached(const Cache& cache, bool is_key, int token, int channel) {
+  const int dim = cache.head.padded_dim, slot = token % kPageTokens, at = channel % kBlock;
+  const int index = (is_key ? channel : dim + channel) / kBlock;
+  const int row = is_key ? at : slot, lane = is_key ? slot : at;
+  const std::byte* page = cache.pages[token / kPageTokens].data();
+  double value, tolerance = 0x1p-12;
+  if (cache.head.format == KvFormat::kF16) {
+    value = widen(reinterpret_cast<const HalfSlab*>(page)[index].values[row][lane]);
+  } else {
+    const ByteSlab& slab = reinterpret_cast<const ByteSlab*>(page)[index];
+    value = slab.values[row][lane] * widen(slab.scales[slot]);
+    tolerance = 0.501 / 127;
+  }
+  expect_near(value, (is_key ? cache.keys : cache.values)[token * dim + channel], tolerance, "KV");
+  return value;
+}
+
 // One whole span, merged with part of another.
-void check_attention(const Kernels& k, Random& random) {
-  constexpr int kDim = 34;
-  const Cache spans[] = {{random, kDim}, {random, kDim}};
-  const HeadLayout& head = spans[0].head;
+void check_attention(const Kernels& k, Random& random, KvFormat format) {
+  constexpr int kDim = 64;
+  const Cache spans[] = {{k, random, {format, kDim}}, {k, random, {format, kDim}}};
   for (int visible : {1, 17, 32, 33, 255, 256}) {
     const Floats query = random.uniform(kDim, 2);
     Floats total = spans[0].attend(k, query, {kSpanTokens});
-    k.merge(total.data(), spans[1].attend(k, query, {visible}).data(), head.padded_dim);
+    k.merge(total.data(), spans[1].attend(k, query, {visible}).data(), kDim);
 
     double mixed[kDim] = {}, sum = 0;
     for (int t = 0; t < kSpanTokens + visible; ++t) {
-      const Half* page = spans[t / kSpanTokens].pages[t % kSpanTokens / kPageTokens].data();
-      const int slot = t % kPageTokens;
+      const Cache& span = spans[t / kSpanTokens];
       double score = 0;
-      for (int i = 0; i < kDim; ++i) score += query[i] * widen(page[i * kPageTokens + slot]);
-      sum += std::exp(score);
+      for (int i = 0; i < kDim; ++i) score += query[i] * cached(span, true, t % kSpanTokens, i);
+      sum += std::exp2(score);
       for (int i = 0; i < kDim; ++i) {
-        const int at = head.values + (i / kPanel * kPageTokens + slot) * kPanel + i % kPanel;
-        mixed[i] += std::exp(score) * widen(page[at]);
+        mixed[i] += std::exp2(score) * cached(span, false, t % kSpanTokens, i);
       }
     }
     for (int i = 0; i < kDim; ++i) {
-      expect_near(total[i] / total[head.padded_dim + 1], mixed[i] / sum, 32 * kUlp, "attention");
+      expect_near(total[i] / total[kDim + 1], mixed[i] / sum, 32 * kUlp, "attention");
     }
   }
 }
@@ -125,7 +153,7 @@ void compare_with_doubles() {
   check_elementary(portable(), random);
   check_activations(portable(), random);
   check_products(portable(), random);
-  check_attention(portable(), random);
+  for (KvFormat format : kKvFormats) check_attention(portable(), random, format);
 }
 
 }  // namespace rorqual::check

@@ -102,7 +102,7 @@ class LLM:
         backend: BackendName = "cpu",
         threads: int | None = None,
         isa: Isa | None = None,
-        weights: WeightFormat = "q8",
+        weights: WeightFormat | None = None,
         kv: KvFormat = "f16",
         memory: int | str | None = None,
         max_context: int | None = None,

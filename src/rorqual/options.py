@@ -7,9 +7,9 @@ from typing import Literal, get_args
 from rorqual.errors import StartupError
 
 BackendName = Literal["cpu"]
-Isa = Literal["avx512-vnni", "avx512", "avx2", "portable"]
-WeightFormat = Literal["q8", "stored"]
-KvFormat = Literal["f16"]
+Isa = Literal["avx512-vnni", "avx512", "avx2", "neon", "portable"]
+WeightFormat = Literal["q8", "q4", "stored"]
+KvFormat = Literal["f16", "q8"]
 PrefixRule = Literal["billing", "tool-order", "schema-order", "system-in-place", "replay", "date"]
 
 MAX_THREADS = 1024
@@ -23,16 +23,17 @@ class EngineOptions:
     backend: BackendName = "cpu"
     threads: int | None = None
     isa: Isa | None = None
-    weights: WeightFormat = "q8"
+    weights: WeightFormat | None = None
     kv: KvFormat = "f16"
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
     max_queue: int = 1024  # Requests that may wait for their first token.
 
     def __post_init__(self) -> None:
-        choices = {"backend": BackendName, "weights": WeightFormat, "kv": KvFormat}
-        for name, kind in (choices | ({"isa": Isa} if self.isa is not None else {})).items():
-            if (value := getattr(self, name)) not in get_args(kind):
+        choices = {"backend": BackendName, "kv": KvFormat, "weights": WeightFormat, "isa": Isa}
+        for name, kind in choices.items():
+            value = getattr(self, name)
+            if value not in get_args(kind) and not (value is None and name in ("weights", "isa")):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
         for name, least in {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 1}.items():
             value = getattr(self, name)

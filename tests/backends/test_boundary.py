@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rorqual.backends.cpu import _native
-from rorqual.backends.cpu._native import Format, Matrix, Program, Rows
+from rorqual.backends.cpu._native import Format, KvFormat, Matrix, Program, Rows
 from rorqual.backends.step import Chunk, Read, Step
 from rorqual.request import Sampling
 from tests.driving import open_backend
@@ -59,7 +59,9 @@ def rows(width=32, capacity=8, floats=True):
 
 def matrix(outputs=32, inputs=32, format=Format.F32, experts=1, bias=()):
     size = experts * outputs // 32 * _native.panel_bytes(format, inputs)
-    return Matrix(np.zeros(size, np.uint8), format, experts, outputs, inputs, False, bias)
+    return Matrix(
+        np.zeros(size, np.uint8), [format] * (outputs // 32), experts, outputs, inputs, False, bias
+    )
 
 
 def mix(program, experts=4, top_k=2, slots=16):
@@ -70,7 +72,7 @@ def mix(program, experts=4, top_k=2, slots=16):
 def test_well_shaped_operations_are_accepted():
     program = Program(8, 2, 32)
     mix(program)
-    program.attend(rows(), rows(96), rows(), 1, 1, 32, 1)
+    program.attend(rows(), rows(96), rows(), 1, 1, 32, 1, KvFormat.F16)
     assert program.page_bytes == 8192
 
 
@@ -87,22 +89,30 @@ def test_well_shaped_operations_are_accepted():
         lambda p: p.linear(rows(), rows(), matrix(), 1, rows(16)),
         lambda p: p.linear(rows(capacity=7), rows(), matrix(), 1, None),
         lambda p: p.rotary(rows(), [1] * 17, 1),
-        lambda p: p.attend(rows(), rows(64), rows(), 1, 1, 32, 1),
-        lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1),
+        lambda p: p.attend(rows(), rows(64), rows(), 1, 1, 32, 1, KvFormat.F16),
+        lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1, KvFormat.F16),
         lambda p: p.sample(rows(64)),
         lambda p: mix(p, experts=3),
         lambda p: mix(p, top_k=5, slots=40),
         lambda p: mix(p, slots=15),
         lambda p: matrix(bias=[1]),
         lambda p: rows(width=0),
-        lambda p: Matrix(np.zeros(4095, np.uint8), Format.F32, 1, 32, 32, False, []),
+        lambda p: Matrix(np.zeros(4095, np.uint8), [Format.F32], 1, 32, 32, False, []),
+        lambda p: Matrix(np.zeros(4096, np.uint8), [Format.F32], 1, 64, 32, False, []),
+        lambda p: matrix(format=Format.Q4_K),
+        lambda p: _native.scan("portable", np.zeros(64, np.uint8), 0, 0),
         lambda p: _native.Runner(p, "sse", 1, 1),
         lambda p: _native.Runner(p, "portable", 0, 1),
         lambda p: _native.quantize_panels(
-            "portable", Format.F32, np.zeros(4096, np.uint8), 32, np.zeros(1087, np.uint8)
+            "portable",
+            Format.F32,
+            np.zeros(4096, np.uint8),
+            32,
+            Format.Q8,
+            np.zeros(1087, np.uint8),
         ),
     ],
 )
 def test_a_wrong_shape_is_refused(record):
-    with pytest.raises(ValueError, match=r"fit|differ|range|few|cannot"):
+    with pytest.raises(ValueError, match=r"fit|fill|differ|range|few|cannot"):
         record(Program(8, 2, 64))

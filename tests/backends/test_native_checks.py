@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,21 @@ def test_every_instruction_set_and_schedule_gives_the_same_bits(optimised):
 def test_no_memory_errors_or_undefined_behaviour(optimised, tmp_path):
     check = build_sanitized(tmp_path, "address,undefined,float-cast-overflow")
     assert run(check) == run(optimised), "the digest depends on the optimiser"
+
+
+def test_arm_gives_the_same_bits(optimised, tmp_path):
+    compiler, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    if not (compiler and emulator):
+        assert not os.environ.get("CI") or platform.machine() != "x86_64", "CI must have these"
+        pytest.skip("it needs Debian's g++-aarch64-linux-gnu and qemu-user")
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+    linking = [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+    check = build(tmp_path, *target, *linking)
+    sets, *results = run(emulator, "-cpu", "max", check).splitlines()
+    assert sets == "instruction sets: neon portable"
+    assert results == run(optimised).splitlines()[1:]
+    older = run(emulator, "-cpu", "cortex-a72", check, "references")
+    assert older.startswith("instruction sets: portable\n")
 
 
 def test_no_data_races(tmp_path):

@@ -69,11 +69,12 @@ def test_other_weights_under_the_same_name_and_date_are_noticed(tmp_path, cache)
     assert second[0] != first[0]
 
 
+@pytest.mark.parametrize("weights", ["q8", "q4"])
 @pytest.mark.parametrize("isa", _native.available_isas()[1:])
-def test_every_instruction_set_packs_the_same_bytes(tiny_moe, cache, isa):
-    best = behaviour(tiny_moe)
+def test_every_instruction_set_packs_the_same_bytes(tiny_moe, cache, isa, weights):
+    best = behaviour(tiny_moe, weights=weights)
     shutil.rmtree(cache)
-    assert behaviour(tiny_moe, isa=isa) == best
+    assert behaviour(tiny_moe, isa=isa, weights=weights) == best
 
 
 def test_the_numerics_id_follows_what_changes_bits(tiny_moe, tmp_path):
@@ -86,6 +87,8 @@ def test_the_numerics_id_follows_what_changes_bits(tiny_moe, tmp_path):
     ids = [
         behaviour(tiny_moe)[0],
         behaviour(tiny_moe, weights="stored")[0],
+        behaviour(tiny_moe, weights="q4")[0],
+        behaviour(tiny_moe, kv="q8")[0],
         variant(rms_norm_eps=0.01),
         variant(num_experts_per_tok=2),
         variant(logits_scaling=2.0),
@@ -93,6 +96,19 @@ def test_the_numerics_id_follows_what_changes_bits(tiny_moe, tmp_path):
     ]
     assert len(set(ids)) == len(ids)
     assert variant(initializer_range=0.5) == behaviour(tiny_moe, memory=10**6)[0] == ids[0]
+
+
+def test_8_bit_kv_takes_about_half_the_store(tiny_dense):
+    with open_backend(tiny_dense) as wide, open_backend(tiny_dense, kv="q8") as narrow:
+        sizes = [sum(map(len, backend.export_pages([0]))) for backend in (wide, narrow)]
+    assert sizes[1] / sizes[0] == 17 / 32
+
+
+def test_a_cpu_without_vector_kernels_says_so(tiny_dense, monkeypatch, caplog):
+    monkeypatch.setattr(_native, "available_isas", lambda: ["portable"])
+    with open_backend(tiny_dense) as backend:
+        assert "portable kernels" in backend.summary
+    assert "neither AVX2 nor" in caplog.text
 
 
 def test_too_little_memory_is_refused_before_packing(tiny_dense, cache, monkeypatch):
@@ -105,16 +121,18 @@ def test_too_little_memory_is_refused_before_packing(tiny_dense, cache, monkeypa
 # Machines share cached KV on the strength of the numerics id. If a change moves these digests on
 # purpose, raise KERNEL_VERSION and replace the table.
 PINNED = {
-    (1, SMOLLM2_135M, "q8"): "3faec58f06fef412",
-    (1, SMOLLM2_135M, "stored"): "6a228c6b9b40707c",
-    (1, GRANITE_MOE, "q8"): "235885f29b1604a1",
+    (1, SMOLLM2_135M, "q8"): "6b116acd86f0a49d",
+    (1, SMOLLM2_135M, "stored"): "1567c62a3dccf058",
+    (1, SMOLLM2_135M, "q4+q8"): "dfc62dd070dc9400",
+    (1, GRANITE_MOE, "q8"): "21d3e002c077a03e",
 }
 
 
 @pytest.mark.parametrize(("model", "weights"), [key[1:] for key in PINNED])
 def test_bits_are_those_pinned_for_the_kernel_version(model, weights):
     request = request_for([i * i % 9973 for i in range(260)], 4, Sampling(seed=1, top_p=0.9))
-    with open_backend(model, weights=weights) as backend:
+    formats = dict(zip(("weights", "kv"), weights.split("+"), strict=False))
+    with open_backend(model, **formats) as backend:
         digest = blake3(backend.numerics_id.encode())
         for token in alone(backend, request).tokens:
             digest.update(token.logits + repr(token).encode())

@@ -15,13 +15,13 @@ PENALISED = Sampling(
 
 
 class Case:
-    def __init__(self, model, weights, length, backend):
-        self.model, self.weights, self.backend = model, weights, backend
+    def __init__(self, model, formats, length, backend):
+        self.model, self.formats, self.backend = model, formats, backend
         self.request = request_for(random_tokens(length), 12, PENALISED)
         self.cold = alone(backend, self.request)
 
     def reopened(self, **options):
-        return open_backend(self.model, weights=self.weights, **options)
+        return open_backend(self.model, **self.formats, **options)
 
 
 # Replies start just before a boundary of attention's 256-key spans, or of a page, and cross it.
@@ -30,8 +30,10 @@ class Case:
     params=[
         ("tiny_dense", "q8", 763),
         ("tiny_dense", "stored", 763),
+        ("tiny_dense", "q4+q8", 763),
         ("tiny_moe", "q8", 763),
         ("tiny_moe", "stored", 763),
+        ("tiny_moe", "q4+q8", 763),
         (SMOLLM2_135M, "q8", 251),
         (GRANITE_MOE, "q8", 59),
     ],
@@ -40,8 +42,9 @@ class Case:
 def case(request):
     name, weights, length = request.param
     model = name if "/" in name else request.getfixturevalue(name)
-    with open_backend(model, weights=weights, threads=2) as backend:
-        yield Case(model, weights, length, backend)
+    formats = dict(zip(("weights", "kv"), weights.split("+"), strict=False))
+    with open_backend(model, threads=2, **formats) as backend:
+        yield Case(model, formats, length, backend)
 
 
 def test_the_cold_reply_has_substance(case):
@@ -69,7 +72,7 @@ def test_any_chunking(case, chunk):
     assert reply.tokens == case.cold.tokens
 
 
-@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize("threads", [1, 3, 7, 64])
 def test_any_thread_count(case, threads):
     with case.reopened(threads=threads) as backend:
         assert backend.numerics_id == case.backend.numerics_id
@@ -85,6 +88,22 @@ def test_cached(case):
     assert (partly.cached, wholly.cached, resumed.cached) == (45, len(prompt) - 1, len(prompt))
     assert partly.tokens == wholly.tokens == case.cold.tokens
     assert resumed.tokens == case.cold.tokens[8:]
+
+
+def test_beside_streams_that_share_its_prefix(case):
+    """Attention reads shared pages once for all. The streams part at different places."""
+    driver, prompt = Driver(case.backend), case.request.prompt
+    driver.run(request_for(prompt, 1))
+    cuts = [len(prompt) - 1] * 17 + [len(prompt) * 7 // 10, len(prompt) * 4 // 10]
+    others = [request_for([*prompt[:cut], i, i, i], 14) for i, cut in enumerate(cuts)]
+    first, reply, *_, last = driver.run(others[0], case.request, *others[1:])
+    assert (
+        max(sum(c.pages[0] == s.chunks[0].pages[0] for c in s.chunks) for s in driver.steps) >= 18
+    )
+    assert reply.tokens == case.cold.tokens
+    if not isinstance(case.model, str):
+        assert first.tokens == alone(case.backend, others[0]).tokens
+        assert last.tokens == alone(case.backend, others[-1]).tokens
 
 
 def test_preempted(case):

@@ -8,9 +8,10 @@ from rorqual.options import EngineOptions
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 
 WINDOWS = 2
-# The mean KL of llama.cpp's Q8_0 (as in llama-cpp-python 0.3.38) on the same windows, from:
+# The mean KL of llama.cpp's files (as in llama-cpp-python 0.3.38) on the same windows, from:
 #   python -m benchmarks --parts quality --windows 2 --llama-cpp DIR --models MODEL
-LLAMA_CPP_Q8_0 = {SMOLLM2_135M: 0.002996, GRANITE_MOE: 0.002897}
+LLAMA_CPP_Q8_0 = {SMOLLM2_135M: 0.002919, GRANITE_MOE: 0.002758}
+LLAMA_CPP_Q4_0 = {SMOLLM2_135M: 0.1825, GRANITE_MOE: 0.1193}
 
 pytestmark = pytest.mark.skipif(not CORPUS.exists(), reason=f"the text {CORPUS} is absent")
 
@@ -31,3 +32,11 @@ def test_stored_weights_agree_with_transformers(sample):
 
 def test_q8_weights_lose_little_more_than_llama_cpp_does(sample, name):
     assert sample.mean_kl(EngineOptions(weights="q8")) < 1.5 * LLAMA_CPP_Q8_0[name]
+
+
+def test_8_bit_kv_stays_within_the_same_bound(sample, name):
+    assert sample.mean_kl(EngineOptions(weights="q8", kv="q8")) < 1.5 * LLAMA_CPP_Q8_0[name]
+
+
+def test_q4_weights_lose_less_than_llama_cpp_does(sample, name):
+    assert sample.mean_kl(EngineOptions(weights="q4")) < LLAMA_CPP_Q4_0[name]

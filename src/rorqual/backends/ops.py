@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from numpy.typing import NDArray
 
 T = TypeVar("T")
-Dtype = Literal["F32", "F16", "BF16"]
+Dtype = Literal["F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,8 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: Dtype
     file: Path  # The shard that holds it.
-    read: Callable[[], NDArray[Any]]
+    read: Callable[[], NDArray[Any]]  # For a quantised type, the last axis is of blocks.
+    final: bool = False  # Its precision was chosen for serving, so by default it is kept.
 
 
 @dataclass(frozen=True, eq=False)

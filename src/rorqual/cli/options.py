@@ -24,10 +24,11 @@ class ModelOptions:
     """Compute threads. By default, the cores that this process may use."""
     isa: Isa | None = None
     """The kernels' instruction set. By default, the best that this CPU has."""
-    weights: WeightFormat = _ENGINE.weights
-    """Quantise the weights to 8 bits, or keep them as stored."""
+    weights: WeightFormat | None = None
+    """Quantise the weights to 8 or 4 bits, or keep them as stored. By default q8, but a GGUF file
+    stays as stored."""
     kv: KvFormat = _ENGINE.kv
-    """The format of the KV cache."""
+    """The format of the KV cache: 16-bit floats, or 8 bits at about half the size."""
     memory: str | None = None
     """KV held in memory, such as 512M or 20G. By default, a share of what is free."""
     max_context: int | None = None

@@ -14,12 +14,30 @@ class Format(enum.Enum):
     F16 = 1
     BF16 = 2
     Q8 = 3
+    Q6 = 4
+    Q5 = 5
+    Q4 = 6
+    Q4_TABLE = 7
+    Q4_K = 8
+    Q5_K = 9
+    Q6_K = 10
+
+class KvFormat(enum.Enum):
+    F16 = 0
+    Q8 = 1
 
 def available_isas() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
 def quantize_panels(
-    isa: str, format: Format, panels: NDArray[np.uint8], inputs: int, out: NDArray[np.uint8]
+    isa: str,
+    format: Format,
+    panels: NDArray[np.uint8],
+    inputs: int,
+    wanted: Format,
+    out: NDArray[np.uint8],
 ) -> None: ...
+def scan(isa: str, data: NDArray[np.uint8], streams: int, ahead: int, /) -> None: ...
+def spin(isa: str, integers: bool, rounds: int, /) -> int: ...
 
 class Rows:
     def __init__(self, capacity: int, width: int, floats: bool, blocks: bool, /) -> None: ...
@@ -28,7 +46,7 @@ class Matrix:
     def __init__(
         self,
         data: NDArray[np.uint8],
-        format: Format,
+        formats: Sequence[Format],
         experts: int,
         outputs: int,
         inputs: int,
@@ -52,8 +70,10 @@ _Result = tuple[int, float | None, tuple[tuple[int, float], ...], bytes | None]
 class Step:
     def allow(self, masks: list[bytes], /) -> None: ...
     def wait(self) -> tuple[list[_Result], float]: ...
+    def profile(self) -> list[float]: ...
 
 class Runner:
+    interleaves: bool
     def __init__(self, program: Program, isa: str, threads: int, pages: int, /) -> None: ...
     @property
     def pages(self) -> NDArray[np.uint8]: ...

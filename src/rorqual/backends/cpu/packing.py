@@ -1,76 +1,131 @@
-"""Rearranging a checkpoint's matrices into the panels of csrc/kernels/formats.h."""
+"""The form that each of a checkpoint's matrices takes in memory."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.cpu import _native
+from rorqual.backends.blocks import BLOCK_TYPES
+from rorqual.backends.cpu import _native, panels
 from rorqual.backends.cpu._native import PANEL, Format
-from rorqual.backends.ops import Matrix
+from rorqual.backends.ops import Matrix, Tensor
+from rorqual.errors import StartupError
 
-_SLAB_ELEMENTS = 1 << 20  # Transposed at once: small enough to stay in the cache.
+_SLAB_ELEMENTS = 1 << 20  # Rearranged at once: small enough to stay in the cache.
+_STORED_AS = {"Q8_0": "Q8", "Q5_0": "Q5", "Q4_0": "Q4", "IQ4_NL": "Q4_TABLE"}
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Parts of a matrix that are stored alike, and whose panels follow each other."""
+
+    parts: tuple[Tensor, ...]
+    stored: Format
+    format: Format
+    sections: int  # Padded to whole panels one by one: gate and up, if it holds both.
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[-2] for part in self.parts) // self.sections
+
+    @property
+    def panel_count(self) -> int:
+        """Of each expert."""
+        return self.sections * _padded(self.outputs) // PANEL
+
+    def pack(self, isa: str) -> panels.Bytes:
+        parts, inputs = [part.read() for part in self.parts], self.parts[0].shape[-1]
+        if self.stored is Format.F32:
+            parts = [part.astype(np.float32, copy=False) for part in parts]
+        elif self.stored in (Format.F16, Format.BF16):
+            parts = [part.view(np.uint16) for part in parts]
+        stacked = np.concatenate(parts, axis=-2) if len(parts) > 1 else parts[0]
+        rows = _in_panels(stacked, self.outputs)
+        packed = np.empty((len(rows), _native.panel_bytes(self.format, inputs)), np.uint8)
+        count = max(1, _SLAB_ELEMENTS // (PANEL * inputs))
+        for first in range(0, len(rows), count):
+            slab = rows[first : first + count]
+            packed[first : first + count] = self._convert(slab, isa).reshape(len(slab), -1)
+        return packed.reshape(-1, self.panel_count * packed.shape[1])
+
+    def _convert(self, rows: NDArray[Any], isa: str) -> panels.Bytes:
+        if blocks := BLOCK_TYPES.get(self.parts[0].dtype):
+            return panels.from_numbers(blocks.split(rows), self.format)
+        if self.format is self.stored:
+            return panels.from_floats(_pad(rows, axis=2))
+        return panels.quantized(_pad(rows, axis=2), self.stored, self.format, isa)
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A matrix, and the form that it takes in memory."""
-
     matrix: Matrix
-    quantized: bool
+    target: Format | None  # What float weights are quantised to. The others stay as they are.
     gated: bool = False
-
-    @property
-    def stored_format(self) -> Format:
-        dtypes = {part.dtype for part in self.matrix.parts}
-        return Format[dtypes.pop()] if len(dtypes) == 1 else Format.F32
-
-    @property
-    def format(self) -> Format:
-        return Format.Q8 if self.quantized else self.stored_format
 
     @property
     def outputs(self) -> int:
         return self.matrix.outputs // (1 + self.gated)
 
     @property
+    def formats(self) -> list[Format]:
+        """Of each of an expert's panels."""
+        return [run.format for run in self._runs for _ in range(run.panel_count)]
+
+    @property
     def size(self) -> int:
-        panels = self.matrix.experts * (1 + self.gated) * _padded(self.outputs) // PANEL
-        return panels * _native.panel_bytes(self.format, self.matrix.inputs)
+        inputs = self.matrix.inputs
+        sizes = (run.panel_count * _native.panel_bytes(run.format, inputs) for run in self._runs)
+        return self.matrix.experts * sum(sizes)
+
+    @property
+    def layout(self) -> str:
+        runs = [(run.format.name, run.panel_count) for run in self._runs]
+        return f"{runs} {self.matrix.experts} {self.outputs} {self.matrix.inputs} {self.gated}"
+
+    @cached_property
+    def reads_blocks(self) -> frozenset[bool]:
+        """For each kind of input that it takes: whether that is 8-bit blocks, or floats."""
+        return frozenset(run.format in panels.CODE_BITS for run in self._runs)
 
     def describe(self) -> str:
-        parts = [(part.name, part.shape) for part in self.matrix.parts]
-        return f"{parts} {self.format.name} {self.gated}"
+        return f"{[(part.name, part.shape) for part in self.matrix.parts]} {self.layout}"
 
-    def pack(self, isa: str) -> NDArray[np.uint8]:
-        inputs = self.matrix.inputs
-        element = np.float32 if self.stored_format is Format.F32 else np.uint16
-        parts = [part.read() for part in self.matrix.parts]
-        parts = [p.astype(element) if element is np.float32 else p.view(element) for p in parts]
-        panels = self._panels(np.concatenate(parts, axis=-2) if len(parts) > 1 else parts[0])
-        packed = np.empty((len(panels), self.size // len(panels)), np.uint8)
-        count = max(1, _SLAB_ELEMENTS // panels[0].size)
-        for first in range(0, len(panels), count):
-            slab = _pad(panels[first : first + count], axis=2).transpose(0, 2, 1)
-            stored = np.ascontiguousarray(slab).reshape(-1).view(np.uint8)
-            out = packed[first : first + count].reshape(-1)
-            if self.quantized:
-                _native.quantize_panels(isa, self.stored_format, stored, inputs, out)
-            else:
-                out[:] = stored
-        return packed.reshape(-1)
+    def pack(self, isa: str) -> panels.Bytes:
+        runs = [run.pack(isa) for run in self._runs]
+        return (np.concatenate(runs, axis=1) if len(runs) > 1 else runs[0]).reshape(-1)
 
     def bias(self) -> NDArray[np.float32]:
         if not self.matrix.biases:
             return np.empty(0, np.float32)
         parts = [part.read().astype(np.float32) for part in self.matrix.biases]
-        return self._panels(np.concatenate(parts)[:, None]).reshape(-1)
+        return _in_panels(np.concatenate(parts)[:, None], self.outputs).reshape(-1)
 
-    def _panels(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """[..., outputs, inputs] as [panels, PANEL, inputs]. Gate and up are padded apart."""
-        inputs = rows.shape[-1]
-        return _pad(rows.reshape(-1, self.outputs, inputs), axis=1).reshape(-1, PANEL, inputs)
+    @cached_property
+    def _runs(self) -> list[_Run]:
+        by_type = groupby(self.matrix.parts, lambda part: part.dtype in BLOCK_TYPES and part.dtype)
+        groups = [tuple(parts) for _, parts in by_type]
+        runs = []
+        for parts in groups:
+            names = {_STORED_AS.get(part.dtype, part.dtype) for part in parts}
+            stored = Format[names.pop()] if len(names) == 1 else Format.F32
+            format = stored if stored in panels.CODE_BITS else self.target or stored
+            runs.append(_Run(parts, stored, format, 1 + (self.gated and len(groups) == 1)))
+        for run in runs[:-1]:
+            if run.outputs % PANEL and not self.gated:
+                raise StartupError(
+                    f"tensor {run.parts[-1].name} has {run.outputs} rows, not a multiple of "
+                    f"{PANEL}, so it must have the type of the tensors that it is stacked with"
+                )
+        return runs
+
+
+def _in_panels(rows: NDArray[Any], outputs: int) -> NDArray[Any]:
+    """[..., n * outputs, width] as [panels, PANEL, width]."""
+    width = rows.shape[-1]
+    return _pad(rows.reshape(-1, outputs, width), axis=1).reshape(-1, PANEL, width)
 
 
 def _padded(size: int) -> int:
@@ -78,6 +133,6 @@ def _padded(size: int) -> int:
 
 
 def _pad(array: NDArray[Any], axis: int) -> NDArray[Any]:
-    missing = _padded(array.shape[axis]) - array.shape[axis]
-    widths = [(0, missing * (i == axis)) for i in range(array.ndim)]
-    return np.pad(array, widths) if missing else array
+    shape = list(array.shape)
+    shape[axis] = -shape[axis] % PANEL
+    return np.concatenate([array, np.zeros(shape, array.dtype)], axis) if shape[axis] else array

@@ -7,9 +7,19 @@ import numpy as np
 from blake3 import blake3
 
 from rorqual.backends.cpu import _native
+from rorqual.backends.cpu._native import Format, KvFormat
 from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.panels import BLOCK
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.ops import Attention, Experts, Matrix, Model, Rope, Tensor
+from rorqual.options import WeightFormat
+
+# For most matrices, and for the vocabulary's, whose errors go straight into the logits.
+_TARGETS = {
+    "stored": (None, None),
+    "q8": (Format.Q8, Format.Q8),
+    "q4": (Format.Q4_TABLE, Format.Q6),
+}
 
 
 @dataclass(eq=False)
@@ -29,26 +39,26 @@ class Value:
         return self
 
     def as_input_of(self, packing: Packing) -> "Value":
-        self.floats |= not packing.quantized
-        self.blocks |= packing.quantized
+        self.floats |= False in packing.reads_blocks
+        self.blocks |= True in packing.reads_blocks
         return self
 
 
-Argument = Value | Packing | Tensor | tuple[float, ...] | float | None
+Argument = Value | Packing | Tensor | tuple[float, ...] | float | KvFormat | None
 
 
 class Recording:
     """Implements `Ops` by noting calls to the functions of csrc/ops/ops.h."""
 
-    def __init__(self, model: Model, *, quantize: bool) -> None:
-        self._quantize = quantize
+    def __init__(self, model: Model, weights: WeightFormat, kv: KvFormat) -> None:
+        self._targets, self._kv = _TARGETS[weights], kv
         self._vocab_size = model.vocab_size
         self._angles: dict[Rope, Value] = {}
         self._calls: list[tuple[str, tuple[Argument, ...]]] = []
         self._note("sample", model.forward(self).as_floats())
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Value:
-        return self._note("embed", Value(table.inputs), Packing(table, self._quantize), scale)
+        return self._note("embed", Value(table.inputs), self._packing(table), scale)
 
     def rms_norm(self, x: Value, gain: Tensor, epsilon: float) -> Value:
         return self._note("rms_norm", Value(x.width), x.as_floats(), gain, epsilon)
@@ -56,28 +66,29 @@ class Recording:
     def linear(
         self, x: Value, w: Matrix, *, scale: float = 1.0, residual: Value | None = None
     ) -> Value:
-        return self._product(x, Packing(w, self._quantize), scale, residual)
+        return self._product(x, self._packing(w), scale, residual)
 
     def swiglu(self, x: Value, gate_up: Matrix) -> Value:
-        return self._product(x, Packing(gate_up, self._quantize, gated=True))
+        return self._product(x, self._packing(gate_up, gated=True))
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         rope, shape = attention.rope, (attention.heads, attention.kv_heads, attention.head_dim)
         if rope not in self._angles:
             angles = Value(attention.head_dim, floats=True)
             self._angles[rope] = self._note("rotary", angles, rope.frequencies, rope.amplitude)
-        out = Value(attention.heads * attention.head_dim, floats=True)
+        out = Value(attention.heads * attention.head_dim)
+        out.floats = attention.head_dim % BLOCK != 0  # Such heads are gathered before quantising.
         return self._note(
-            "attend", out, qkv.as_floats(), self._angles[rope], *shape, attention.scale
+            "attend", out, qkv.as_floats(), self._angles[rope], *shape, attention.scale, self._kv
         )
 
     def mix_experts(
         self, x: Value, experts: Experts, *, scale: float = 1.0, residual: Value
     ) -> Value:
         # The router is tiny and its errors change the choice of experts, so it stays as stored.
-        logits = self._product(x, Packing(experts.router, quantized=False)).as_floats()
-        gate_up = Packing(experts.gate_up, self._quantize, gated=True)
-        down = Packing(experts.down, self._quantize)
+        logits = self._product(x, Packing(experts.router, None)).as_floats()
+        gate_up = self._packing(experts.gate_up, gated=True)
+        down = self._packing(experts.down)
         hidden = Value(gate_up.outputs, experts.top_k).as_input_of(down)
         outputs = Value(down.outputs, experts.top_k, floats=True)
         routed = (logits, gate_up, down, experts.top_k, hidden, outputs)
@@ -89,6 +100,17 @@ class Recording:
         """Every matrix once, in order of first use."""
         found = (a for _, arguments in self._calls for a in arguments if isinstance(a, Packing))
         return list(dict.fromkeys(found))
+
+    @property
+    def operations(self) -> list[str]:
+        """What each of the program's operations is, in words for a profile."""
+
+        def label(name: str, arguments: tuple[Argument, ...]) -> str:
+            if name == "linear" and isinstance(w := arguments[2], Packing):
+                return f"{'gated ' * w.gated}linear {w.matrix.inputs} to {w.outputs}"
+            return name.replace("_", " ")
+
+        return [label(*call) for call in self._calls]
 
     def build(self, weights: Weights, rows: int, reads: int) -> tuple[_native.Program, bytes]:
         """The native program, and a digest of all that it computes with."""
@@ -108,9 +130,9 @@ class Recording:
                 case Packing(matrix):
                     bias = argument.bias()
                     shape = (matrix.experts, argument.outputs, matrix.inputs, argument.gated)
-                    digest.update(f"{argument.format.name}{shape}".encode() + bias.tobytes())
+                    digest.update(argument.layout.encode() + bias.tobytes())
                     data = weights.arrays[argument]
-                    return _native.Matrix(data, argument.format, *shape, bias.tolist())
+                    return _native.Matrix(data, argument.formats, *shape, bias.tolist())
                 case Tensor():
                     values = argument.read().astype(np.float32)
                     digest.update(values.tobytes())
@@ -141,6 +163,9 @@ class Recording:
                 if last_use[value] == index:
                     spare[shapes[value]].append(buffers[value])
         return buffers
+
+    def _packing(self, matrix: Matrix, *, gated: bool = False) -> Packing:
+        return Packing(matrix, self._targets[matrix.outputs == self._vocab_size], gated)
 
     def _product(
         self, x: Value, w: Packing, scale: float = 1.0, residual: Value | None = None

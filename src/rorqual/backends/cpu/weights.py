@@ -37,8 +37,8 @@ class Weights:
 
 def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: int) -> Weights:
     sources = sorted({part.file.absolute() for p in packings for part in p.matrix.parts})
-    formats = sorted({packing.format.name for packing in packings})
-    name = blake3(os.fsencode(sources[0].parent) + str(formats).encode()).hexdigest(16)
+    targets = sorted({str(packing.target) for packing in packings})
+    name = blake3(os.fsencode(sources[0]) + str(targets).encode()).hexdigest(16)
     recipe = (version, [_identity(path) for path in sources], [p.describe() for p in packings])
     stamp = blake3(repr(recipe).encode()).digest()
     offsets = [0, *accumulate(packing.size for packing in packings)]
@@ -55,7 +55,7 @@ def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: i
     except OSError as error:
         log.warning("cannot cache the packed weights, so every start packs them: %s", error)
         memory = mmap.mmap(-1, offsets[-1] + 2 * _DIGEST, mmap.MAP_PRIVATE)
-        _prefer_huge_pages(memory)
+        prefer_huge_pages(memory)
         for piece in pieces():
             memory.write(piece)
     arrays = np.split(np.frombuffer(memory, np.uint8, offsets[-1]), offsets[1:-1])
@@ -105,11 +105,11 @@ def _write(path: Path, pieces: Iterator[memoryview]) -> mmap.mmap:
 def _map(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    _prefer_huge_pages(memory)
+    prefer_huge_pages(memory)
     return memory
 
 
-def _prefer_huge_pages(memory: mmap.mmap) -> None:
+def prefer_huge_pages(memory: mmap.mmap) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,0 +1,170 @@
+// One view of every integer format, so that all share an inner loop. A codec shows one block of a
+// panel as unsigned bytes and float scales:
+//
+//   weight = scale * (byte - 128), or with kHasMin, scale * byte - min.
+//
+// Short codes move to the top of their byte and the scale shrinks to match, which is exact.
+// A block has kParts scales for each output, each for an equal share of its quads.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace rorqual {
+namespace {
+
+// Bits [kFrom, kFrom + kWidth) of every byte, moved to start at kTo.
+template <int kFrom, int kTo, int kWidth>
+[[gnu::always_inline]] inline I32 move_bits(I32 x) {
+  if constexpr (kFrom < kTo) x = shift_left<kTo - kFrom>(x);
+  if constexpr (kFrom > kTo) x = shift_right<kFrom - kTo>(x);
+  return x & splat(int32_t((((1u << kWidth) - 1) << kTo) * 0x01010101u));
+}
+
+template <int kQuad, int kBits>
+[[gnu::always_inline]] inline I32 top_aligned(const Codes<kBits>& codes, int half) {
+  const auto& vectors = codes.vectors[half];
+  if constexpr (kBits == 8) {
+    return load_quads(vectors[kQuad]);
+  } else {
+    I32 bytes = move_bits<kQuad % 2 ? 0 : 4, 4, 4>(load_quads(vectors[kQuad / 2]));
+    if constexpr (constexpr int kRest = kBits - 4, kAt = kQuad * kRest; kRest > 0) {
+      bytes = bytes ^ move_bits<kAt % 8, 4 - kRest, kRest>(load_quads(vectors[4 + kAt / 8]));
+    }
+    return bytes;
+  }
+}
+
+template <int kBits>
+inline F32 shrunk(const Half* scales) {
+  return kBits == 8 ? load(scales) : load(scales) * splat(1.0f / (256 >> kBits));
+}
+
+template <int kCodeBits>
+struct Scaled {
+  static constexpr int kBits = kCodeBits, kParts = 1;
+  static constexpr bool kHasMin = false;
+  static constexpr size_t kBytes = sizeof(ScaledBlock<kBits>);  // For a block, on average.
+
+  Scaled(const void* panel, int b) : block(static_cast<const ScaledBlock<kBits>*>(panel)[b]) {}
+  template <int kQuad>
+  [[gnu::always_inline]] I32 bytes(int half) const {
+    return top_aligned<kQuad>(block.codes, half);
+  }
+  F32 scale(int half, int) const { return shrunk<kBits>(block.scales + half * kLanes); }
+
+  const ScaledBlock<kBits>& block;
+};
+
+struct Tabled : Scaled<4> {
+  struct Table {
+    int8_t bytes[16];
+  };
+  static constexpr Table kTable = [] {
+    Table table;
+    for (int i = 0; i < 16; ++i) table.bytes[i] = kLevels[i] + 128;
+    return table;
+  }();
+
+  using Scaled::Scaled;
+  template <int kQuad>
+  [[gnu::always_inline]] I32 bytes(int half) const {
+    const I32 codes = load_quads(block.codes.vectors[half][kQuad / 2]);
+    return look_up(kTable.bytes, move_bits<kQuad % 2 ? 0 : 4, 0, 4>(codes));
+  }
+  F32 scale(int half, int) const { return load(block.scales + half * kLanes); }
+};
+
+template <class Group, int kCodeBits>
+struct Grouped {
+  static constexpr int kBits = kCodeBits;
+  static constexpr unsigned kBlocks = kGroup / kBlock;
+  static constexpr size_t kBytes = sizeof(Group) / kBlocks;
+
+  Grouped(const void* panel, unsigned b)
+      : group(static_cast<const Group*>(panel)[b / kBlocks]), block(group.blocks[b % kBlocks]) {}
+  template <int kQuad>
+  [[gnu::always_inline]] I32 bytes(int half) const {
+    return top_aligned<kQuad>(block.codes, half);
+  }
+  F32 scale_by(const int8_t* steps, int half) const {
+    return shrunk<kBits>(group.scales + half * kLanes) * to_float(load(steps + half * kLanes));
+  }
+
+  const Group& group;
+  decltype(group.blocks[0]) block;
+};
+
+template <int kBits>
+struct Shifted : Grouped<ShiftedGroup<kBits>, kBits> {
+  static constexpr int kParts = 1;
+  static constexpr bool kHasMin = true;
+
+  using Shifted::Grouped::Grouped;
+  F32 scale(int half, int) const { return this->scale_by(this->block.scales, half); }
+  F32 min(int half) const {
+    return load(this->group.mins + half * kLanes) *
+           to_float(load(this->block.mins + half * kLanes));
+  }
+};
+
+struct Split : Grouped<SplitGroup, 6> {
+  static constexpr int kParts = 2;
+  static constexpr bool kHasMin = false;
+
+  using Grouped::Grouped;
+  F32 scale(int half, int part) const { return scale_by(block.scales[part], half); }
+};
+
+// What another codec shows, written out, so that many rows pay for its unpacking once.
+template <int kScaleParts, bool kWithMin>
+struct Unpacked {
+  static constexpr int kBits = 8, kParts = kScaleParts;
+  static constexpr bool kHasMin = kWithMin;
+
+  struct alignas(kLine) Block {
+    template <class Codec>
+    void fill(const Codec& from) {
+      for (int half = 0; half < kHalves; ++half) {
+        unrolled<kQuads>([&]<int kQuad>() {
+          store_quads(codes.vectors[half][kQuad], from.template bytes<kQuad>(half));
+        });
+        for (int p = 0; p < kParts; ++p) store(floats[p] + half * kLanes, from.scale(half, p));
+        if constexpr (kHasMin) store(floats[kParts] + half * kLanes, from.min(half));
+      }
+    }
+
+    Codes<8> codes;
+    float floats[kParts + kHasMin][kPanel];
+  };
+
+  Unpacked(const void* blocks, int b) : block(static_cast<const Block*>(blocks)[b]) {}
+  template <int kQuad>
+  [[gnu::always_inline]] I32 bytes(int half) const {
+    return top_aligned<kQuad>(block.codes, half);
+  }
+  F32 scale(int half, int part) const { return load(block.floats[part] + half * kLanes); }
+  F32 min(int half) const { return load(block.floats[kParts] + half * kLanes); }
+
+  const Block& block;
+};
+
+// Calls integers.operator()<Codec>() or floats.operator()<Element>(), as the format requires.
+template <class Integers, class Floats>
+void with_format(Format format, Integers&& integers, Floats&& floats) {
+  switch (format) {
+    case Format::kF32: return floats.template operator()<float>();
+    case Format::kF16: return floats.template operator()<Half>();
+    case Format::kBF16: return floats.template operator()<BFloat>();
+    case Format::kQ8: return integers.template operator()<Scaled<8>>();
+    case Format::kQ6: return integers.template operator()<Scaled<6>>();
+    case Format::kQ5: return integers.template operator()<Scaled<5>>();
+    case Format::kQ4: return integers.template operator()<Scaled<4>>();
+    case Format::kQ4Table: return integers.template operator()<Tabled>();
+    case Format::kQ4K: return integers.template operator()<Shifted<4>>();
+    case Format::kQ5K: return integers.template operator()<Shifted<5>>();
+    case Format::kQ6K: return integers.template operator()<Split>();
+  }
+}
+
+}  // namespace
+}  // namespace rorqual
