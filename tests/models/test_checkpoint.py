@@ -9,7 +9,7 @@ import torch
 
 from rorqual.errors import StartupError
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.checkpoint import INDEX, WEIGHTS
+from rorqual.models.shards import INDEX, WEIGHTS
 from tests.checkpoints import write_tiny
 
 NORM = "model.norm.weight"

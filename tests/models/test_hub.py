@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.checkpoints import write_tiny
+from tests.ggufs import describe, write
 
 REPO = "someone/tiny"
 COMMIT = "c0ffee00" * 5
@@ -198,3 +199,14 @@ def test_offline_an_uncached_model_is_refused(hub):
     assert "not in the cache" in line
     assert "offline" in line.lower()
     assert hub.requests == []
+
+
+def test_a_gguf_file_is_fetched_once_and_alone(hub, tiny_dense, tmp_path):
+    write(tmp_path / "m.gguf", *describe(tiny_dense), split_max_tensors=12)
+    parts = {f"q/{path.name}": path.read_bytes() for path in sorted(tmp_path.glob("*.gguf"))}
+    hub.files = parts | {"other.gguf": b"unused"}
+    name = f"{REPO}:{min(parts)}"
+    assert (hub.load(name), hub.fetched()) == ("320", parts.keys())
+    assert (hub.load(name), hub.requests) == ("320", [])
+    assert hub.load(f"{REPO}:none.gguf") == f"the hub has no file none.gguf in {REPO}"
+    assert f"name one as {REPO}:FILE" in hub.load()

@@ -29,7 +29,7 @@ def chat(
     Parameters
     ----------
     model
-        A name on the Hugging Face hub, or a folder.
+        A name on the Hugging Face hub, a folder or a GGUF file.
     """
     settings: dict[str, Any] = {
         "temperature": talk.temperature,

@@ -30,7 +30,7 @@ def serve(
     Parameters
     ----------
     model
-        A name on the Hugging Face hub, or a folder.
+        A name on the Hugging Face hub, a folder or a GGUF file.
     """
     from rorqual.api.listener import Listener
 

@@ -60,7 +60,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             return msgspec.convert(checkpoint.config, cls)
         except (msgspec.ValidationError, ValueError) as error:
             fault = " ".join(str(error).replace("`$.", "`").split())
-            raise StartupError(f"{checkpoint.name}: config.json: {fault:.300}") from None
+            raise StartupError(
+                f"{checkpoint.name}: {checkpoint.config_name}: {fault:.300}"
+            ) from None
 
     def __post_init__(self) -> None:
         if self.architectures and not any(a.endswith("ForCausalLM") for a in self.architectures):
@@ -73,6 +75,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
         if self.head_size % 2 or self.head_size > 4096:
             raise ValueError(f"head_dim must be even and at most 4096, not {self.head_size}")
+        if len(self.rope.divisors) not in (0, self.head_size // 2):
+            raise ValueError("divisors must hold one number for each pair of a head's channels")
         if self.rope_theta <= 1:
             raise ValueError(f"rope_theta must be above 1, not {self.rope_theta}")
 

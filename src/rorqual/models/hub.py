@@ -39,6 +39,26 @@ def fetch_description(repo: str) -> Path:
     return folder
 
 
+def fetch_named_file(repo: str, file: str) -> Path:
+    """One file of a repository that may hold nothing else. Once cached, this needs no network."""
+    with _hub_errors(repo):
+        import huggingface_hub as client
+
+        if isinstance(known := client.try_to_load_from_cache(repo, file), str):
+            return Path(known)
+        try:
+            commit = client.get_hf_file_metadata(client.hf_hub_url(repo, file)).commit_hash
+        except OSError as error:
+            if _status(error) != 404:
+                raise
+        else:
+            name = client.file_download.repo_folder_name(repo_id=repo, repo_type="model")
+            folder = Path(client.constants.HF_HUB_CACHE, name, "snapshots", commit or "main")
+            _download_resumably(repo, folder, file)
+            return Path(client.hf_hub_download(repo, file))
+    raise StartupError(f"the hub has no file {file} in {repo}")
+
+
 def fetch_file(repo: str, folder: Path, file: str) -> bool:
     """Add a file of the same commit to the folder. False if the repository has none."""
     with _hub_errors(repo):
@@ -70,7 +90,7 @@ def _download_resumably(repo: str, folder: Path, file: str) -> None:
         return  # Without a SHA-256, the joined pieces could not be checked.
     blob = folder.parents[1] / "blobs" / digest
     partial = blob.with_suffix(".incomplete")
-    blob.parent.mkdir(exist_ok=True)
+    blob.parent.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(blob.with_suffix(".lock")):
         if blob.exists():
             return
@@ -113,7 +133,9 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"{repo} is gated: ask for access on its hub page, then set HF_TOKEN"
         ) from None
     except errors.RemoteEntryNotFoundError:
-        raise StartupError(f"{repo} has no config.json, so it is not a model to serve") from None
+        raise StartupError(
+            f"{repo} has no config.json; if it holds GGUF files, name one as {repo}:FILE"
+        ) from None
     except Exception as error:  # The client has no common base for its errors.
         if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
             raise StartupError(

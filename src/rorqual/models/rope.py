@@ -46,6 +46,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     mscale: Weight | None = None
     mscale_all_dim: Weight | None = None
     truncate: bool = True
+    divisors: tuple[Positive, ...] = ()  # One for each frequency: how GGUF holds llama3 scaling.
     finetuned: bool | None = None  # Written by some YaRN checkpoints, and only descriptive.
 
     def __post_init__(self) -> None:
@@ -88,6 +89,8 @@ def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
                 kept = _yarn_kept(config, head_dim, log_theta, trained)
                 frequencies = 1 / (factor * periods) * (1 - kept) + frequencies * kept
                 amplitude = _yarn_amplitude(config, factor)
+    if config.divisors:
+        frequencies = frequencies / np.array(config.divisors, np.float32)
     return Rope(tuple(frequencies.tolist()), float(np.float32(amplitude)))
 
 

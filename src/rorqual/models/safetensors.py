@@ -1,25 +1,17 @@
 """Reads safetensors files. Unlike the format's own library, it keeps nothing mapped."""
 
 import math
-import mmap
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-import ml_dtypes
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from rorqual.backends.ops import Dtype, Tensor
 from rorqual.errors import StartupError
+from rorqual.models.arrays import FLOAT_TYPES, read_array
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
 MAX_HEADER = 100_000_000  # The format's own limit.
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -62,15 +54,17 @@ class Shard:
     def tensor(self, name: str) -> Tensor:
         if (entry := self._entries.get(name)) is None:
             raise StartupError(f"{self._path} lacks tensor {name}, which the index places there")
-        if entry.dtype not in DTYPES:
+        if entry.dtype not in FLOAT_TYPES:
             raise StartupError(
                 f"{self._path}: tensor {name} is {entry.dtype!r:.20}, but only "
-                f"{', '.join(DTYPES)} are supported; use an unquantised checkpoint"
+                f"{', '.join(FLOAT_TYPES)} are supported; use an unquantised checkpoint"
             )
         begin, end = entry.data_offsets
-        if end - begin != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+        if end - begin != math.prod(entry.shape) * FLOAT_TYPES[entry.dtype].itemsize:
             raise StartupError(f"{self._path} is damaged: {name} has the wrong size for its shape")
-        read = partial(self._read, entry)
+        read = partial(
+            read_array, self._path, self._start + begin, FLOAT_TYPES[entry.dtype], entry.shape
+        )
         return Tensor(name, entry.shape, cast(Dtype, entry.dtype), self._path, read)
 
     def _check_layout(self, size: int) -> None:
@@ -83,16 +77,3 @@ class Shard:
         if (expected := self._start + filled) != size:
             fault = "truncated" if size < expected else "damaged"
             raise StartupError(f"{self._path} is {fault}: it has {size} bytes, not {expected}")
-
-    def _read(self, entry: Entry) -> NDArray[Any]:
-        begin, end = entry.data_offsets
-        try:
-            # Anonymous pages go back to the system with the array; malloc would keep some.
-            buffer = mmap.mmap(-1, end - begin, flags=mmap.MAP_PRIVATE)
-            with self._path.open("rb") as file:
-                file.seek(self._start + begin)
-                if file.readinto(buffer) != len(buffer):
-                    raise StartupError(f"{self._path} was truncated while it was being read")
-        except OSError as error:
-            raise StartupError(f"cannot read {self._path}: {error.strerror}") from None
-        return np.frombuffer(buffer, DTYPES[entry.dtype]).reshape(entry.shape)

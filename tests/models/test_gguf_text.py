@@ -1,0 +1,74 @@
+"""The tokenizers inside GGUF files, against those that they were made from."""
+
+import io
+import random
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tokenizers
+
+from rorqual.models import Checkpoint
+from rorqual.models.gguf.text import Vocabulary
+from rorqual.prompt.tokenizer import Tokenizer
+from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
+from tests.ggufs import describe, tokenizer_settings, write
+
+LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
+PARTS = [*"aZ09 \n\t'.,-é漢😸²", "  ", "'ll", "2026", " the", "License", "\r\n"]
+TEXTS = [LICENCE, *("".join(random.Random(i).choices(PARTS, k=30)) for i in range(200))]
+
+
+def converted(settings, folder):
+    for name, content in Vocabulary(**settings).files(None).items():
+        (folder / name).write_text(content)
+    return Tokenizer.load(folder)
+
+
+@pytest.mark.parametrize(("model", "pre"), [(SMOLLM2_135M, "smollm"), (GRANITE_MOE, "gpt-2")])
+def test_byte_level(model, pre, tmp_path):
+    folder = Checkpoint.open(model).folder
+    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ours = converted(tokenizer_settings(folder, pre), tmp_path)
+    for text in [*TEXTS, "a<|im_end|>b<|end_of_text|> c"]:
+        assert ours.encode(text, add_special=True) == (ids := original.encode(text).ids)
+        assert ours.decode(ids) == original.decode(ids, skip_special_tokens=False)
+
+
+def test_sentencepiece(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(LICENCE.splitlines()),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=900,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    ids = range(original.vocab_size())
+    settings = {
+        "model": "llama",
+        "tokens": [original.id_to_piece(i) for i in ids],
+        "scores": [original.get_score(i) for i in ids],
+        "token_type": [2, 3, 3, *(6 if original.is_byte(i) else 1 for i in ids[3:])],
+        "unknown_token_id": 0,
+        "bos_token_id": 1,
+    }
+    ours = converted(settings, tmp_path)
+    for text in TEXTS:
+        assert ours.encode(text, add_special=True) == original.encode(text, add_bos=True)
+        assert ours.decode(original.encode(text)) == text
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_dense, tmp_path, monkeypatch):
+    monkeypatch.setenv("RORQUAL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    name = str(write(tmp_path / "m.gguf", *describe(tiny_dense)))
+    file = Checkpoint.open(name).folder / "tokenizer.json"
+    sound = file.read_text()
+    file.write_text(sound.replace("w300", "w301"))
+    assert (Checkpoint.open(name).folder, file.read_text()) == (file.parent, sound)
+    monkeypatch.setenv("RORQUAL_CACHE", name)
+    assert (Checkpoint.open(name).folder / "tokenizer.json").read_text() == sound
