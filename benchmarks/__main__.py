@@ -10,19 +10,38 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
-from benchmarks.parts import Bench
-from benchmarks.peers import IkLlamaCpp, LlamaCpp
+from benchmarks.bench import GGUF_KINDS, Bench
+from benchmarks.parts.footprint import footprint
+from benchmarks.parts.load import interference, scaling
+from benchmarks.parts.quality import gguf, quality
+from benchmarks.parts.speed import speed
+from benchmarks.parts.store import restart, writing
+from benchmarks.peers import IkLlamaCpp, LlamaCpp, OpenVino
 from benchmarks.quality import CORPUS
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.tools import BenchmarkError, progress, run
-from benchmarks.workloads import WORKLOADS
+from rorqual.bench.limits import Limits
+from rorqual.bench.workloads import WORKLOADS
 from rorqual.errors import RorqualError
 from rorqual.host import usable_cores
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import Isa
 
-MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-PARTS = ["limits", "speed", "footprint", "restart", "writing", "quality"]
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# With the models that each measures unless others are named. Quality comes last, because it leaves
+# PyTorch's threads and memory in this process.
+PARTS = {
+    speed: [SMALL, LARGE, MOE],
+    interference: [SMALL],
+    scaling: [SMALL, MOE],
+    footprint: [SMALL, MOE],
+    restart: [SMALL],
+    writing: [SMALL],
+    gguf: [SMALL, MOE],
+    quality: [SMALL, LARGE, MOE],
+}
+NAMES = ["limits", *(part.__name__ for part in PARTS)]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,9 +54,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--llama-cpp", type=Path, metavar="DIR", help="holds llama.cpp's source/ and build/bin/")
     add("--ik-llama-cpp", type=Path, metavar="DIR", help="holds ik_llama.cpp's build/bin/")
-    add("--parts", nargs="+", choices=PARTS, default=PARTS)
-    add("--models", nargs="+", default=MODELS, metavar="MODEL", help="hub names or folders")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--openvino", type=Path, metavar="PYTHON", help="of an environment with openvino-genai")
+    add("--parts", nargs="+", choices=NAMES, default=NAMES)
+    add("--models", nargs="+", metavar="MODEL", help="hub names or folders")
+    add("--workloads", nargs="+", choices=WORKLOADS)
+    add("--weights", nargs="+", choices=GGUF_KINDS, default=list(GGUF_KINDS))
     add("--pairs", type=count, default=7, help="timed runs of each engine (default: 7)")
     add("--threads", type=count, default=usable_cores(), help="for every engine")
     add("--isa", choices=get_args(Isa), help="Rorqual's kernels (default: the best)")
@@ -45,9 +66,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--windows", type=count, default=8, help="of 512 tokens, for quality (default: 8)")
     add("--json", type=Path, metavar="FILE", help="also write the figures of every run here")
     arguments = parser.parse_args()
-    if arguments.ik_llama_cpp and not arguments.llama_cpp:
-        parser.error("--ik-llama-cpp needs --llama-cpp, which converts the models")
-    if "quality" in arguments.parts and not arguments.corpus.is_file():
+    if (arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp:
+        parser.error("the other peers need --llama-cpp, which converts the models")
+    if {"quality", "gguf"} & {*arguments.parts} and not arguments.corpus.is_file():
         parser.error(f"there is no {arguments.corpus}: give WikiText-2's test text as --corpus")
     return arguments
 
@@ -65,7 +86,7 @@ def describe_machine(bench: Bench) -> Row:
         "Threads": str(bench.threads),
         "Load before": f"{os.getloadavg()[0]:.1f}",  # A busy core ruins the peers' figures most.
         "Rorqual": f"{commit}, {bench.isa or 'best'} kernels",
-        **{peer.name: peer.version() for peer in bench.peers},
+        **{peer.name: peer.version() for peer in (*bench.peers, bench.openvino) if peer},
         "transformers": version("transformers"),
     }
 
@@ -75,6 +96,8 @@ def main() -> None:
     folders = {LlamaCpp: arguments.llama_cpp, IkLlamaCpp: arguments.ik_llama_cpp}
     bench = Bench(
         peers=[peer(folder, arguments.threads) for peer, folder in folders.items() if folder],
+        openvino=arguments.openvino and OpenVino(arguments.openvino, arguments.threads),
+        weights=arguments.weights,
         workloads=arguments.workloads,
         pairs=arguments.pairs,
         threads=arguments.threads,
@@ -82,7 +105,6 @@ def main() -> None:
         corpus=arguments.corpus,
         windows=arguments.windows,
     )
-    checkpoints = [Checkpoint.open(name) for name in arguments.models]
     tables: dict[str, list[Row]] = {}
 
     def show(part: str, caption: str, rows: list[Row]) -> None:
@@ -93,16 +115,21 @@ def main() -> None:
 
     show("machine", "What was measured.", [describe_machine(bench)])
     if "limits" in arguments.parts:
-        limits = {name: Figure(value / 1e9, ".1f") for name, value in vars(bench.limits).items()}
+        limits = {
+            name: Figure(value / 1e9, ".1f")
+            for name, value in vars(Limits.measure(bench.threads)).items()
+        }
         show("limits", "GB read a second, and G operations a second.", [limits])
-    # Quality comes last, because it leaves PyTorch's threads and memory in this process.
-    for part in (bench.speed, bench.footprint, bench.restart, bench.writing, bench.quality):
+    for part, models in PARTS.items():
         if part.__name__ in arguments.parts:
             rows = []
-            for checkpoint in checkpoints:
+            for checkpoint in map(Checkpoint.open, arguments.models or models):
                 progress(f"Measuring the {part.__name__} of {checkpoint.name}")
-                rows += [{"Model": Path(checkpoint.name).name} | row for row in part(checkpoint)]
-            show(part.__name__, part.__doc__, rows)
+                rows += [
+                    {"Model": Path(checkpoint.name).name} | row for row in part(bench, checkpoint)
+                ]
+            if rows:
+                show(part.__name__, part.__doc__, rows)
 
 
 if __name__ == "__main__":

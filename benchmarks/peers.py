@@ -1,10 +1,13 @@
-"""llama.cpp and its fork, measured by their own tools."""
+"""llama.cpp, its fork and OpenVINO GenAI, measured by their own tools."""
 
 import hashlib
 import re
 import struct
+import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +15,7 @@ import numpy as np
 
 from benchmarks.quality import WINDOW, Sample
 from benchmarks.tools import BenchmarkError, progress, run, run_fully
-from benchmarks.workloads import Workload
+from rorqual.bench.workloads import Workload
 from rorqual.models.checkpoint import Checkpoint
 
 
@@ -37,12 +40,12 @@ class LlamaCpp:
         found = re.search(r"version: (.*)", output.stdout + output.stderr)
         return found[1] if found else "of unknown version"
 
-    def convert(self, checkpoint: Checkpoint, cache: Path) -> Path:
-        """The model as a Q8_0 file, made once for each state of its files."""
+    def convert(self, checkpoint: Checkpoint, kind: str, cache: Path) -> Path:
+        """The model as a GGUF file, such as Q8_0, made once for each state of its files."""
         files = sorted(checkpoint.folder.iterdir())
         state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
         digest = hashlib.sha256(state.encode()).hexdigest()[:12]
-        gguf = cache.absolute() / f"{Path(checkpoint.name).name}-{digest}-Q8_0.gguf"
+        gguf = cache.absolute() / f"{Path(checkpoint.name).name}-{digest}-{kind}.gguf"
         if not gguf.exists():
             progress(f"Converting {checkpoint.name} to {gguf}")
             cache.mkdir(parents=True, exist_ok=True)
@@ -50,7 +53,7 @@ class LlamaCpp:
                 whole, packed = Path(scratch, "whole.gguf"), Path(scratch, "packed.gguf")
                 converter = self.folder / "source/convert_hf_to_gguf.py"
                 run(sys.executable, converter, checkpoint.folder, "--outfile", whole)
-                run(self._tool("quantize"), whole, packed, "Q8_0", self.threads)
+                run(self._tool("quantize"), whole, packed, kind, self.threads)
                 packed.rename(gguf)
         return gguf
 
@@ -81,6 +84,16 @@ class LlamaCpp:
             raise BenchmarkError(f"llama-perplexity gave no mean KL:\n{output[-2000:]}")
         return float(found[1])
 
+    def perplexity(self, gguf: Path, corpus: Path, windows: int) -> float:
+        """With its own tokenizer."""
+        output = run_fully(
+            self._tool("perplexity"),
+            *("-m", gguf, "-t", self.threads, "-c", WINDOW, "-b", WINDOW, *self.common_options),
+            *("--override-kv", "tokenizer.ggml.add_bos_token=bool:false"),
+            *("-f", corpus.absolute(), "--chunks", windows),
+        )
+        return float(re.search(r"Final estimate: PPL = (\S+)", output.stdout + output.stderr)[1])
+
     def _decode(self, workload: Workload) -> tuple[object, ...]:
         return ("-p", 0, "-d", workload.prompt, "-n", workload.generated)
 
@@ -108,6 +121,40 @@ class IkLlamaCpp(LlamaCpp):
 
     def _decode(self, workload: Workload) -> tuple[object, ...]:
         return ("-p", 0, "-n", 0, "-gp", f"{workload.prompt},{workload.generated}")
+
+
+class OpenVino:
+    """`python` belongs to an environment with openvino-genai, and without its telemetry package."""
+
+    name = "OpenVINO"
+
+    def __init__(self, python: Path, threads: int) -> None:
+        self.python, self.threads = python.absolute(), threads
+
+    def version(self) -> str:
+        return run(self.python, "-c", "import openvino_genai as o; print(o.__version__)").strip()
+
+    @contextmanager
+    def running(self, gguf: Path) -> Iterator[Callable[[Workload], float]]:
+        """Each of its two attention back ends is the faster on some rows, so both run."""
+
+        def ask(process: subprocess.Popen[str], w: Workload) -> float:
+            print(w.prompt, w.generated, w.streams, file=process.stdin, flush=True)
+            for line in process.stdout:
+                if line.startswith("speed "):
+                    return float(line.split()[1])
+            raise BenchmarkError(f"OpenVINO failed on {gguf}")
+
+        command = [self.python, Path(__file__).with_name("openvino_driver.py"), gguf]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with ExitStack() as stack:
+            processes = [
+                stack.enter_context(subprocess.Popen([*command, str(self.threads), kind], **pipes))
+                for kind in ("PA", "SDPA")
+            ]
+            for process in processes:
+                ask(process, Workload(512, 8))  # It compiles kernels at their first use.
+            yield lambda workload: max(ask(process, workload) for process in processes)
 
 
 def _write_reference(file: BinaryIO, sample: Sample) -> None:

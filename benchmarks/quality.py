@@ -10,6 +10,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from benchmarks.tools import BenchmarkError
+from rorqual.backends.ops import Model
 from rorqual.engine import Engine
 from rorqual.events import Prefilled
 from rorqual.models import load_model
@@ -30,13 +31,8 @@ class Sample:
     """The first windows of a text, and the log-probabilities that transformers gives them."""
 
     def __init__(self, checkpoint: Checkpoint, corpus: Path, windows: int) -> None:
-        tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
-        text = corpus.read_text(encoding="utf-8")[: 16 * WINDOW * windows]
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
-        if len(ids) <= windows * WINDOW:
-            raise BenchmarkError(f"{corpus} is too short for {windows} windows of {WINDOW} tokens")
         self.model = load_model(checkpoint)  # This also fetches the weights.
-        self.windows = [ids[i * WINDOW : (i + 1) * WINDOW] for i in range(windows)]
+        self.windows = read_windows(checkpoint, corpus, windows)
         logits = transformers_logits(checkpoint.folder, self.windows)
         self.reference = [log_softmax(window[SCORED]) for window in logits]
 
@@ -48,6 +44,24 @@ class Sample:
                 for window, reference in zip(self.windows, self.reference, strict=True)
             ]
         return float(np.mean(divergences))
+
+
+def read_windows(checkpoint: Checkpoint, corpus: Path, count: int) -> list[list[int]]:
+    tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    text = corpus.read_text(encoding="utf-8")[: 16 * WINDOW * count]
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    if len(ids) <= count * WINDOW:
+        raise BenchmarkError(f"{corpus} is too short for {count} windows of {WINDOW} tokens")
+    return [ids[i * WINDOW : (i + 1) * WINDOW] for i in range(count)]
+
+
+def perplexity(model: Model, options: EngineOptions, windows: Sequence[Sequence[int]]) -> float:
+    logprobs = []
+    with closing(Engine.open(model, options)) as engine:
+        for window in windows:
+            scored = log_softmax(prompt_logits(engine, window)[SCORED])
+            logprobs.append(scored[np.arange(len(scored)), window[1:][SCORED]])
+    return float(np.exp(-np.mean(logprobs)))
 
 
 def transformers_logits(folder: Path, prompts: Sequence[Sequence[int]]) -> list[Floats]:

@@ -18,13 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tools import BenchmarkError
-from benchmarks.workloads import Workload
+from rorqual.bench.workloads import Arrivals, Workload, generation_speed
 
 HOST = "127.0.0.1"
 TOKEN_IDS = range(100, 30_000)  # Ordinary tokens in any real vocabulary.
-
-# When each part of a reply arrived, and how many tokens it held.
-Arrivals = list[tuple[float, int]]
 
 
 @dataclass
@@ -36,15 +33,21 @@ class Server:
 
     def speed(self, workload: Workload) -> float:
         """Tokens a second in one run, on random tokens as in the peers' tools."""
-
-        async def run() -> list[Arrivals]:
-            return await asyncio.gather(*(self._stream(workload) for _ in range(workload.streams)))
-
-        sent = time.perf_counter()
-        replies = asyncio.run(run())
+        sent, replies = self.run(workload)
         if workload.generated:
             return generation_speed(replies)
         return workload.prompt / (replies[0][0][0] - sent)
+
+    def run(self, workload: Workload) -> tuple[float, list[Arrivals]]:
+        """When the requests were sent, and their replies."""
+
+        async def run() -> list[Arrivals]:
+            return await asyncio.gather(*(self.stream(workload) for _ in range(workload.streams)))
+
+        return time.perf_counter(), asyncio.run(run())
+
+    def kv_bytes(self) -> float:
+        return sum(self.metric(f"rorqual_kv_{kind}_bytes") for kind in ("active", "cached"))
 
     def metric(self, name: str) -> float:
         return float(re.search(rf"^{name} (\S+)", self.get("/metrics"), re.MULTILINE)[1])
@@ -73,7 +76,7 @@ class Server:
                 raise BenchmarkError(f"{path} gave status {response.status}")
             return response.read().decode()
 
-    async def _stream(self, workload: Workload) -> Arrivals:
+    async def stream(self, workload: Workload) -> Arrivals:
         """The client shares the server's cores, so it parses nothing until the reply has ended."""
         tokens = workload.generated + 1  # The first comes with the prompt.
         body = json.dumps(
@@ -108,14 +111,6 @@ class Server:
         ):
             raise BenchmarkError(f"{workload} was not computed as asked: {usage}")
         return [(at, count) for at, count in counts if count]
-
-
-def generation_speed(replies: Sequence[Arrivals]) -> float:
-    """Tokens a second, from when every stream has begun until the last has ended."""
-    start = max(reply[0][0] for reply in replies)
-    end = max(reply[-1][0] for reply in replies)
-    tokens = sum(count for reply in replies for at, count in reply if at > start)
-    return tokens / (end - start)
 
 
 def free_port() -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
+from rorqual.cli.bench import bench
 from rorqual.cli.cache import cache
 from rorqual.cli.chat import chat
 from rorqual.cli.config import fill_from_environment_and_file
@@ -35,6 +36,7 @@ app = App(
 )
 app.command(serve)
 app.command(chat)
+app.command(bench)
 app.command(cache)
 app.command(keys)
 app.command(explain)

@@ -1,5 +1,6 @@
 """What is timed, for every engine alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -19,3 +20,14 @@ WORKLOADS = {
     "decode-4k": Workload(4096, generated=64),
     "8-streams": Workload(16, generated=64, streams=8),
 }
+
+# When each part of a reply arrived, and how many tokens it held.
+Arrivals = list[tuple[float, int]]
+
+
+def generation_speed(replies: Sequence[Arrivals]) -> float:
+    """Tokens a second, from when every stream has begun until the last has ended."""
+    start = max(reply[0][0] for reply in replies)
+    end = max(reply[-1][0] for reply in replies)
+    tokens = sum(count for reply in replies for at, count in reply if at > start)
+    return tokens / (end - start)

@@ -1,0 +1,122 @@
+"""The speed that this machine's memory and arithmetic would allow."""
+
+import mmap
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from rorqual import host
+from rorqual.backends.cpu import _native, record
+from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.weights import prefer_huge_pages
+from rorqual.backends.ops import Attention, Experts, Matrix, Model, Tensor
+from rorqual.bench.workloads import Workload
+from rorqual.options import EngineOptions
+
+_SCANNED_BYTES = 1 << 30  # Far beyond any cache, as a model's weights are.
+# Streams, and bytes of prefetching. Which is quickest differs from one CPU to the next.
+_WAYS_OF_READING = [(1, 0), (1, 4096), (1, 16384), (2, 0), (2, 2048), (4, 0), (4, 384), (7, 0)]
+_ROUNDS = 5_000_000
+_KV_BYTES = {"f16": 2, "q8": 34 / 32}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the machine does at its best, with the best instructions that we have kernels for."""
+
+    bandwidth: float  # Bytes a second.
+    float32: float  # Operations a second; a multiply-add is two.
+    int8: float
+
+    @classmethod
+    def measure(cls, threads: int) -> Self:
+        isa = _native.available_isas()[0]
+        rounds = _ROUNDS // (100 if isa == "portable" else 1)
+        size = min(_SCANNED_BYTES, host.available_memory() // 4)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        prefer_huge_pages(memory)
+        shares = np.array_split(np.frombuffer(memory, np.uint8), threads)
+
+        def scan(streams: int, ahead: int, thread: int) -> int:
+            _native.scan(isa, shares[thread], streams, ahead)
+            return len(shares[thread])
+
+        with ThreadPoolExecutor(threads) as pool:
+
+            def rate(work: Callable[[int], int]) -> float:
+                began = time.perf_counter()
+                return sum(pool.map(work, range(threads))) / (time.perf_counter() - began)
+
+            list(pool.map(lambda share: share.fill(1), shares))
+            return cls(
+                bandwidth=max(rate(partial(scan, *way)) for way in _WAYS_OF_READING * 2),
+                float32=max(rate(lambda _: _native.spin(isa, False, rounds)) for _ in range(5)),
+                int8=max(rate(lambda _: _native.spin(isa, True, rounds)) for _ in range(5)),
+            )
+
+    def speed(self, model: Model, options: EngineOptions, workload: Workload) -> float:
+        """Tokens a second: a step takes as long as the slower of its reading and its arithmetic."""
+        packings = {packing.matrix: packing for packing in record(model, options)[0].packings}
+        cost = partial(StepCost, packings, model.vocab_size, _KV_BYTES[options.kv])
+        if workload.generated:
+            context = workload.prompt + workload.generated / 2
+            step = cost(workload.streams, workload.streams, context)
+        else:
+            step = cost(workload.prompt, 1, workload.prompt / 2)
+        model.forward(step)
+        arithmetic = step.int8 / self.int8 + step.float32 / self.float32
+        return step.tokens / max(step.bytes / self.bandwidth, arithmetic)
+
+
+@dataclass
+class StepCost:
+    """Operations that only count what a step must read and compute."""
+
+    packings: dict[Matrix, Packing]
+    vocab_size: int
+    kv_bytes: float  # For each number.
+    tokens: int
+    sequences: int
+    context: float  # The keys that a token sees, on average.
+    bytes: float = 0
+    int8: float = 0
+    float32: float = 0
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> None:
+        """Too small to count."""
+
+    def rms_norm(self, x: None, gain: Tensor, epsilon: float) -> None:
+        """Too small to count."""
+
+    def linear(self, x: None, w: Matrix, *, scale: float = 1.0, residual: None = None) -> None:
+        is_head = w.outputs == self.vocab_size
+        self._multiply(w, rows=self.sequences if is_head else self.tokens)
+
+    def swiglu(self, x: None, gate_up: Matrix) -> None:
+        self._multiply(gate_up, self.tokens)
+
+    def attend(self, qkv: None, attention: Attention) -> None:
+        channels = self.context * attention.head_dim
+        self.float32 += 4 * self.tokens * attention.heads * channels
+        self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
+
+    def mix_experts(self, x: None, experts: Experts, *, scale: float = 1.0, residual: None) -> None:
+        touched = (
+            1 - (1 - experts.top_k / experts.down.experts) ** self.tokens
+        )  # If routing is even.
+        self._multiply(experts.router, self.tokens)
+        for w in (experts.gate_up, experts.down):
+            self._multiply(w, self.tokens * experts.top_k, touched)
+
+    def _multiply(self, w: Matrix, rows: int, share_read: float = 1) -> None:
+        packing, operations = self.packings[w], 2 * rows * w.outputs * w.inputs
+        self.bytes += share_read * packing.size
+        if True in packing.reads_blocks:
+            self.int8 += operations
+        else:
+            self.float32 += operations

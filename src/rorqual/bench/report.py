@@ -1,0 +1,77 @@
+"""One run of `rorqual bench`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import median
+
+from rorqual import host
+from rorqual.backends.cpu import CpuBackend
+from rorqual.bench import timing
+from rorqual.bench.limits import Limits
+from rorqual.bench.workloads import WORKLOADS, Workload
+from rorqual.engine import Engine
+from rorqual.errors import StartupError
+from rorqual.models import load_model
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_second: float  # The median.
+    runs: list[float]
+    limit: float
+    share_of_limit: float
+    seconds_per_token: dict[str, float] | None = None  # By operation.
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    summary: str
+    numerics_id: str
+    limits: Limits
+    workloads: dict[str, Result]
+    skipped: list[str]  # Too long for the context.
+
+
+def measure(
+    name: str,
+    options: EngineOptions,
+    workloads: Sequence[str] | None,
+    runs: int,
+    with_profile: bool,
+    announce: Callable[[str], object],
+) -> Report:
+    if runs < 1:
+        raise StartupError(f"runs must be at least 1, not {runs}")
+    if unknown := [each for each in workloads or () if each not in WORKLOADS]:
+        raise StartupError(
+            f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}"
+        )
+    model = load_model(Checkpoint.open(name))
+    limits = Limits.measure(options.threads or host.usable_cores())
+    results, skipped = {}, []
+    with closing(Engine.open(model, options)) as engine:
+        timing.speed(engine, Workload(min(256, engine.info.max_context)))
+        for label in dict.fromkeys(workloads or WORKLOADS):
+            workload = WORKLOADS[label]
+            # With a page to spare for each stream.
+            if (
+                workload.streams * (workload.prompt + workload.generated + 32)
+                > engine.info.max_context
+            ):
+                skipped.append(label)
+                continue
+            announce(f"Timing {label}")
+            speeds = [timing.speed(engine, workload) for _ in range(runs)]
+            limit = limits.speed(model, options, workload)
+            results[label] = Result(median(speeds), speeds, limit, median(speeds) / limit)
+    if with_profile:
+        with closing(CpuBackend(model, options)) as backend:
+            for label, result in results.items():
+                announce(f"Profiling {label}")
+                seconds = timing.profile(backend, model.vocab_size, WORKLOADS[label])
+                results[label] = replace(result, seconds_per_token=seconds)
+    return Report(name, engine.info.summary, engine.info.numerics_id, limits, results, skipped)
