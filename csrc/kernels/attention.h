@@ -96,24 +96,28 @@ inline void softmax_span(float* scores, int visible, int length, float* tail) {
   tail[1] = reduce_sum(sum);
 }
 
-// While it reads keys it prefetches their values, and while it reads values, the next keys.
+// As it reads the span, it prefetches as much of the next one, in the order of memory.
 template <class Slab, int kRows>
 void attend_tile(const Span& span, const float* queries, const int* visible, float* partials) {
   constexpr int kWide = kFloatWide<kRows>, kPasses = kHalves / kWide;
-  constexpr size_t kPace = sizeof(Slab) / kBlock / kPasses;
+  constexpr size_t kPart = sizeof(Slab) / kPasses;
   const int dim = span.layout.padded_dim, slabs = dim / kBlock, stride = dim + kPartialTail;
   const int keys = visible[kRows - 1], pages = (keys + kPageTokens - 1) / kPageTokens;
   const auto slabs_of = [&](int p) { return static_cast<const Slab*>(span.pages[p]); };
+  auto next_part = [&span, slabs, page = 0, part = 0]() mutable {
+    if (part == 2 * slabs * kPasses) ++page, part = 0;
+    return Prefetcher(span.next[page], part++ * kPart, kPart / kBlock);
+  };
   alignas(kLine) float scores[kRows][kSpanTokens], scales[kPageTokens];
   const float* rows[kRows];
 
   for (int r = 0; r < kRows; ++r) rows[r] = queries + r * dim;
   for (int p = 0; p < pages; ++p) {
-    Prefetcher values(slabs_of(p) + slabs, 0, kPace);
     for (int slot = 0; slot < kPageTokens; slot += kWide * kLanes) {
       Sums<kRows, kWide> sums(nullptr, 0);
       for (int s = 0; s < slabs; ++s) {
-        add_floats(read_keys(slabs_of(p)[s]), slot, kBlock, rows, s * kBlock, sums, values);
+        Prefetcher next = next_part();
+        add_floats(read_keys(slabs_of(p)[s]), slot, kBlock, rows, s * kBlock, sums, next);
       }
       sums.write(scores[0] + p * kPageTokens + slot, kSpanTokens);
     }
@@ -127,7 +131,7 @@ void attend_tile(const Span& span, const float* queries, const int* visible, flo
   for (int channel = 0; channel < dim; channel += kWide * kLanes) {
     Sums<kRows, kWide> sums(nullptr, 0);
     for (int p = 0; p < pages; ++p) {
-      Prefetcher next(span.next[p], channel * sizeof(Slab) / kBlock, kPace);
+      Prefetcher next = next_part();
       const int depth = lesser(kPageTokens, keys - p * kPageTokens);  // Later slots are stale.
       add_floats(read_values(slabs_of(p)[slabs + channel / kBlock], scales), channel % kBlock,
                  depth, rows, p * kPageTokens, sums, next);

@@ -31,6 +31,7 @@ void scan(const void* data, size_t bytes, int streams, size_t ahead) {
 template <int kRows, int kWide, class Vector, class Add>
 int64_t spin_tile(int rounds, Vector zero, Add add) {
   Vector sums[kRows][kWide], weights[kWide], values[kRows];
+#pragma GCC unroll 32
   for (int i = 0; i < kRows * kWide; ++i) sums[i / kWide][i % kWide] = zero;
   for (Vector& each : weights) each = zero;
   for (Vector& each : values) each = zero;
