@@ -55,7 +55,7 @@ def read_trace(path: Path) -> Iterator[TracedRequest]:
     number = filled = 0
     try:
         with _open(path) as lines:
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(lines, 1):  # noqa: B007 (errors cite it)
                 if line := line.strip(" \t\r\n\ufeff"):
                     filled += 1
                     yield from _requests(line, filled)

@@ -28,9 +28,11 @@ class DirectoryTier:
         except FileNotFoundError:
             return None
         try:
-            if limit is None and (limit := os.fstat(descriptor).st_size) >= direct.LARGE:
-                return direct.read(descriptor, limit)
-            return os.pread(descriptor, limit, 0)
+            if limit is not None:
+                return os.pread(descriptor, limit, 0)
+            if (size := os.fstat(descriptor).st_size) < direct.LARGE:
+                return os.pread(descriptor, size, 0)
+            return direct.read(descriptor, size)
         finally:
             os.close(descriptor)
 
