@@ -30,6 +30,7 @@ def build(folder: Path, *options: str) -> Path:
 
 def build_sanitized(folder: Path, sanitizers: str) -> Path:
     flags = f"-Og -fsanitize={sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+    flags += " -Dalways_inline=nothrow"  # Instrumenting every inlined copy would take minutes.
     (folder / "empty.cpp").write_text("int main() {}\n")
     try:
         run(os.environ.get("CXX", "c++"), *flags.split(), folder / "empty.cpp", "-o", folder / "a")
