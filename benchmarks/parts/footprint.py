@@ -31,6 +31,9 @@ def footprint(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
                 server.speed(WORKLOADS[name])
             kv = server.kv_bytes()
             resident = server.peak_resident_bytes()
+        # With records in its store, a server readies some memory for the first hit.
+        with serve(checkpoint.name, bench.options(), Path(scratch)) as server:
+            idle = server.peak_resident_bytes()
         weights = packed_bytes(Path(scratch))
     yield {
         "First start": Figure(starts[0], ".2f"),
@@ -39,5 +42,6 @@ def footprint(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
         "Packed weights": Figure(weights / MB, ".0f"),
         "KV in use": Figure(kv / MB, ".0f"),
         "The rest": Figure((resident - weights - kv) / MB, ".0f"),
+        "The rest, idle after a restart": Figure((idle - weights) / MB, ".0f"),
         "Allowed": Figure(MEMORY_ALLOWANCE / MB, ".0f"),
     }

@@ -28,7 +28,8 @@ from rorqual.store.store import Store
 log = logging.getLogger(__name__)
 
 # Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
-_PREPARED = 192 << 20
+# It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
+_PREPARED = 112 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class Engine:
         vocabulary: Vocabulary | None = None,
     ) -> None:
         self.info = info
+        self.limits = backend.limits
         self._grammars = Grammars(vocabulary, info.vocab_size)
         self._max_queue = max_queue
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
