@@ -1,5 +1,6 @@
 """What this process may use of the machine, inside a container too."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ def usable_cores(root: Path = Path("/")) -> int:
             # Rounded down: a thread that is throttled in mid-step holds up the others.
             cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return cores
+
+
+def return_free_memory() -> None:
+    """Where the allocator is glibc's, have it give back what is no longer in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available_memory(root: Path = Path("/")) -> int:

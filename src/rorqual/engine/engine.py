@@ -19,6 +19,7 @@ from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Message, Sequence
 from rorqual.errors import EngineError, OverloadedError, StartupError
 from rorqual.events import Accepted, Event, Finished, Prefilled
+from rorqual.host import return_free_memory
 from rorqual.options import EngineOptions
 from rorqual.request import Request
 from rorqual.service import ServiceInfo, ServiceStats
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 # Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
 # It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
-_PREPARED = 112 << 20
+_PREPARED = 136 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,7 @@ class Engine:
             max_context=context,
             summary=f"{backend.summary}, context of {context} tokens, {store.summary}",
         )
+        return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
         backend.prepare_pages(-(-min(store.prepare_to_load(), _PREPARED) // backend.page_bytes))
         return cls(backend, store, info, options.max_queue, vocabulary)
 
