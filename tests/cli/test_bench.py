@@ -44,3 +44,19 @@ def test_limits_count_what_a_step_must_do(tiny_dense):
 
 def test_generation_is_timed_from_the_last_first_token():
     assert generation_speed([[(1, 1), (2, 1), (3, 2)], [(2, 1), (4, 3)]]) == 2.5
+
+
+@pytest.mark.parametrize(
+    ("option", "timed"),
+    [
+        ("--max-context=1", []),
+        ("--max-context=136", ["8-streams"]),  # Each stream has a context of its own.
+        ("--max-context=513", ["prefill", "decode", "8-streams"]),
+        ("--memory=32K", []),  # One page.
+        ("--memory=192K", ["decode"]),
+    ],
+)
+def test_only_workloads_that_fit_are_timed(tiny_dense, capsys, monkeypatch, option, timed):
+    monkeypatch.setattr(Limits, "measure", lambda threads: Limits(1, 1, 1))
+    main(["bench", str(tiny_dense), "--runs=1", "--profile", "--json", option])
+    assert list(json.loads(capsys.readouterr().out)["workloads"]) == timed

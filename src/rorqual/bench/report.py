@@ -33,7 +33,7 @@ class Report:
     numerics_id: str
     limits: Limits
     workloads: dict[str, Result]
-    skipped: list[str]  # Too long for the context.
+    skipped: list[str]  # Too large for the context or the KV cache.
 
 
 def measure(
@@ -54,14 +54,11 @@ def measure(
     limits = Limits.measure(options.threads or host.usable_cores())
     results, skipped = {}, []
     with closing(Engine.open(model, options)) as engine:
-        timing.speed(engine, Workload(min(256, engine.info.max_context)))
+        if _fits(warm_up := Workload(min(256, engine.info.max_context // 2)), engine):
+            timing.speed(engine, warm_up)
         for label in dict.fromkeys(workloads or WORKLOADS):
             workload = WORKLOADS[label]
-            # With a page to spare for each stream.
-            if (
-                workload.streams * (workload.prompt + workload.generated + 32)
-                > engine.info.max_context
-            ):
+            if not _fits(workload, engine):
                 skipped.append(label)
                 continue
             announce(f"Timing {label}")
@@ -75,3 +72,10 @@ def measure(
                 seconds = timing.profile(backend, model.vocab_size, WORKLOADS[label])
                 results[label] = replace(result, seconds_per_token=seconds)
     return Report(name, engine.info.summary, engine.info.numerics_id, limits, results, skipped)
+
+
+def _fits(workload: Workload, engine: Engine) -> bool:
+    """The context must hold the last token too, and the cache a spare page for each stream."""
+    tokens, limits = workload.prompt + workload.generated, engine.limits
+    pages = workload.streams * (tokens + limits.page_tokens) / limits.page_tokens
+    return 0 < tokens < engine.info.max_context and pages <= limits.pages

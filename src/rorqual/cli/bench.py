@@ -57,7 +57,7 @@ def _lines(report: "Report") -> Iterator[str]:
     for name, each in report.workloads.items():
         yield f"{name:12}{each.tokens_per_second:10.1f}{each.limit:10.1f}{each.share_of_limit:7.0%}"
     for name in report.skipped:
-        yield f"{name:12}  skipped: the context is too short"
+        yield f"{name:12}  skipped: the context or the KV cache is too small"
     for name, each in report.workloads.items():
         if seconds := each.seconds_per_token:
             yield f"\n{name.upper():32}{'µs/TOKEN':>10}{'SHARE':>7}"
