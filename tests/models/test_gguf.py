@@ -189,6 +189,9 @@ def test_rope_scaling(tmp_path):
         ({"tokenizer.ggml.token_type": [1]}, {}, "differ in length"),
         ({"tokenizer.ggml.merges": ["a b"]}, {}, "merges ('a', 'b')"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(32, "f4")}, "attn_q_norm.weight' has no place"),
+        ({}, {"blk.0.attn_norm.bias": np.ones(128, "f4")}, "attn_norm.bias' has no place"),
+        ({}, {"blk.00.attn_norm.weight": np.ones(128, "f4")}, "'blk.00.attn_norm.weight' has no"),
+        ({}, {"blk.0.ffn_gate_inp.weight": np.ones((4, 128), "f4")}, "inp.weight' has no place"),
         ({}, {"blk.1.ffn_up.weight": None}, "lack tensor model.layers.1.mlp.up_proj"),
         (
             {},
@@ -203,6 +206,28 @@ def test_an_inconsistent_or_unsupported_file_is_refused(parts, tmp_path, setting
         for old, new in zip(parts, (settings, tensors), strict=True)
     ]
     assert words in refusal(write(tmp_path / "m.gguf", *changed))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "weights"),
+    [
+        ("blk.0.attn_k.weight", "F32", "stored"),
+        ("blk.0.ffn_up.weight", "BF16", "q8"),
+        ("output.weight", "Q8_0", "stored"),
+        ("output_norm.weight", "F32", "stored"),
+    ],
+)
+@pytest.mark.parametrize("top", [0x7F, 0xFF])  # Of either sign.
+def test_a_weight_that_is_not_finite_is_refused(parts, tmp_path, name, kind, weights, top):
+    settings, tensors = parts
+    data = gguf.quantize(tensors[name], Type[kind]).copy()
+    data.view(np.uint8).flat[:4] = [
+        0xFF,
+        top,
+    ] * 2  # NaN in any float type, be it a weight or a scale.
+    file = write(tmp_path / "m.gguf", settings, tensors | {name: (kind, data)})
+    with pytest.raises(StartupError, match=f"m.gguf is damaged: tensor {name} holds NaN"):
+        logits(file, weights=weights)
 
 
 def test_a_file_cut_anywhere_is_refused(parts, tmp_path):

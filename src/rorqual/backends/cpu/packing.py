@@ -37,7 +37,7 @@ class _Run:
         return self.sections * _padded(self.outputs) // PANEL
 
     def pack(self, isa: str) -> panels.Bytes:
-        parts, inputs = [part.read() for part in self.parts], self.parts[0].shape[-1]
+        parts, inputs = [read_finite(part) for part in self.parts], self.parts[0].shape[-1]
         if self.stored is Format.F32:
             parts = [part.astype(np.float32, copy=False) for part in parts]
         elif self.stored in (Format.F16, Format.BF16):
@@ -100,7 +100,7 @@ class Packing:
     def bias(self) -> NDArray[np.float32]:
         if not self.matrix.biases:
             return np.empty(0, np.float32)
-        parts = [part.read().astype(np.float32) for part in self.matrix.biases]
+        parts = [read_finite(part).astype(np.float32) for part in self.matrix.biases]
         return _in_panels(np.concatenate(parts)[:, None], self.outputs).reshape(-1)
 
     @cached_property
@@ -120,6 +120,21 @@ class Packing:
                     f"{PANEL}, so it must have the type of the tensors that it is stacked with"
                 )
         return runs
+
+
+def read_finite(tensor: Tensor) -> NDArray[Any]:
+    """The kernels would round or clamp a NaN away, and serve a damaged model without a sign."""
+    array = tensor.read()
+    fields = [array[name] for name in array.dtype.names] if array.dtype.names else [array]
+    if not all(_is_finite(each) for each in fields if each.dtype != np.uint8):
+        raise StartupError(f"{tensor.file} is damaged: tensor {tensor.name} holds NaN or infinity")
+    return array
+
+
+def _is_finite(floats: NDArray[Any]) -> bool:
+    """Each sign's extreme has the highest bits, which are far quicker to find for 16-bit floats."""
+    extremes = (floats.view(f"{kind}{floats.itemsize}").max(keepdims=True) for kind in "iu")
+    return all(np.isfinite(each.view(floats.dtype)).all() for each in extremes)
 
 
 def _in_panels(rows: NDArray[Any], outputs: int) -> NDArray[Any]:

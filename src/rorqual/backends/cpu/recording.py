@@ -8,7 +8,7 @@ from blake3 import blake3
 
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import Format, KvFormat
-from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.packing import Packing, read_finite
 from rorqual.backends.cpu.panels import BLOCK
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.ops import Attention, Experts, Matrix, Model, Rope, Tensor
@@ -134,7 +134,7 @@ class Recording:
                     data = weights.arrays[argument]
                     return _native.Matrix(data, argument.formats, *shape, bias.tolist())
                 case Tensor():
-                    values = argument.read().astype(np.float32)
+                    values = read_finite(argument).astype(np.float32)
                     digest.update(values.tobytes())
                     return values.tolist()
             digest.update(f"{argument!r},".encode())

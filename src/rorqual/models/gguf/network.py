@@ -50,12 +50,14 @@ _IN_LAYERS = {
     "attn_v": "self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "block_sparse_moe.router.layer",
-    "ffn_gate_up_exps": "block_sparse_moe.input_linear",
-    "ffn_down_exps": "block_sparse_moe.output_linear",
+}
+_FEED_FORWARD = {  # By model_type.
+    "llama": {"ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"},
+    "granitemoe": {
+        "ffn_gate_inp": "block_sparse_moe.router.layer",
+        "ffn_gate_up_exps": "block_sparse_moe.input_linear",
+        "ffn_down_exps": "block_sparse_moe.output_linear",
+    },
 }
 _ROPE_DIVISORS = "rope_freqs.weight"
 
@@ -96,16 +98,20 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> d
 def rename_tensors(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """Raises `ValueError` for any that would go unused: the model would be another one."""
     renamed, layers = {}, config["num_hidden_layers"]
+    parts = _IN_LAYERS | _FEED_FORWARD[config["model_type"]]
     for name, tensor in _with_experts_joined(tensors).items():
         match name.split("."):
             case [end, "weight"] if end in _ENDS:
                 renamed[f"{_ENDS[end]}.weight"] = tensor
             case ["blk", layer, part, "weight" | "bias" as role] if (
-                part in _IN_LAYERS and re.fullmatch("[0-9]{1,9}", layer) and int(layer) < layers
+                part in parts
+                and (role == "weight" or parts[part].endswith("_proj"))
+                and re.fullmatch("0|[1-9][0-9]{0,8}", layer)
+                and int(layer) < layers
             ):
                 if part in ("attn_q", "attn_k"):
                     tensor = _with_halves_apart(tensor, _head_dim(config))
-                renamed[f"model.layers.{layer}.{_IN_LAYERS[part]}.{role}"] = tensor
+                renamed[f"model.layers.{layer}.{parts[part]}.{role}"] = tensor
             case _ if name != _ROPE_DIVISORS:
                 raise ValueError(f"tensor {name!r:.80} has no place in this model")
     return renamed
