@@ -122,6 +122,19 @@ def test_a_response_is_found_only_by_its_tenant_and_only_if_stored(service, stre
             assert refusal.value.code == "previous_response_not_found"
 
 
+def test_a_response_is_found_only_under_its_salt(responses):
+    salted = {"cache_salt": "ada"}
+    kept = responses.ask(user("hi"), extra=salted)
+    assert responses.ask(user("more"), extra=after(kept) | salted).text == "ok"
+    for other in ({}, {"cache_salt": "bo"}):
+        with pytest.raises(openai.BadRequestError, match="previous_response_id: not found"):
+            responses.ask(user("more"), extra=after(kept) | other)
+        with pytest.raises(openai.BadRequestError, match=r"input\[0\]\.id: not found"):
+            responses.send(
+                {"model": "any", "input": [{"id": kept.raw.output[1].id}], "extra_body": other}
+            )
+
+
 def test_the_first_layout_of_a_stored_response_is_still_read(service):
     pipeline = service.pipeline()
     note = b'{"previous":null,"runs":[],"input":[{"role":"user","content":"Whale?"}],"output":[]}'
@@ -155,6 +168,18 @@ def test_an_incomplete_last_message_is_continued(responses, service):
     cut = responses.ask(user("hi"), thinking=False, max_tokens=3)
     responses.ask(user("hi"), cut, thinking=False)
     assert service.prompt_text().endswith("It is a")
+
+
+@pytest.mark.parametrize("status", [None, "incomplete"])
+def test_a_continued_message_stays_in_one_piece(responses, service, status):
+    service.script = ["ale."]
+    begun = {"role": "assistant", "content": "It is a wh", "status": status}
+    extra = {"continue_final_message": True, "thinking": {"type": "disabled"}}
+    ended = responses.send({"model": "any", "input": [user("hi"), begun], "extra_body": extra})
+    responses.ask(user("more"), thinking=False, extra=after(ended))
+    assert "It is a whale." in service.prompt_text()
+    computed, prompt = (request.prompt for request in service.requests)
+    assert prompt[: len(computed)] == computed
 
 
 def test_the_traces_of_hosted_tools_are_passed_over(responses, service):

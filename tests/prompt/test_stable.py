@@ -17,6 +17,7 @@ from rorqual.prompt.conversation import Conversation, Tool
 from rorqual.prompt.memo import Memo
 from rorqual.prompt.rendering.chat_format import ChatFormat
 from rorqual.prompt.rendering.layout import Layout
+from rorqual.prompt.settings import Settings
 from rorqual.prompt.stable.histories import Histories
 from rorqual.prompt.tokenizer import Tokenizer
 from tests.prompt.families import NAMES, family_codec
@@ -102,7 +103,8 @@ def test_only_the_same_reply_in_the_same_place_and_scope_is_recalled():
     assert extends(talk.ids([user("Hi"), assistant("Hello\n\nb\n"), user("More")]), said)
     for other in ([user("Hi"), assistant("Hello\n\nc")], [user("Ho"), said.message]):
         assert talk.ids(other) == fresh.ids(other)
-    assert talk.pipeline.tokenize(Conversation(replayed), "salt") == fresh.ids(replayed)
+    salted = Settings(cache_salt="salt")
+    assert talk.pipeline.tokenize(Conversation(replayed), salted) == fresh.ids(replayed)
     assert talk.pipeline.for_tenant("b").tokenize(Conversation(replayed)) == fresh.ids(replayed)
     assert without("replay", notes=talk.pipeline.notes).ids(replayed) == fresh.ids(replayed)
     granite = Talk("granite", notes=talk.pipeline.notes, clock=lambda: EVE)
@@ -228,7 +230,7 @@ def test_only_what_is_new_is_tokenised_and_only_within_a_scope(monkeypatch):
     monkeypatch.setattr(talk.codec.tokenizer, "encode", lambda t: seen.append(t) or encode(t))
     talk.ids([*messages, user("Quite new.")])
     assert seen == ["<|im_start|>user\nQuite new."]
-    talk.pipeline.tokenize(Conversation(messages), "a salt of this test's own")
+    talk.pipeline.tokenize(Conversation(messages), Settings(cache_salt="a salt of this test's own"))
     assert len(seen) > len(messages)
 
 

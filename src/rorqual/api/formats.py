@@ -10,7 +10,7 @@ from rorqual.api.responses.archive import Archive
 from rorqual.api.wire.encoding import Json
 from rorqual.notes import MemoryNotes
 from rorqual.prompt.conversation import Conversation
-from rorqual.request import DEFAULT_TENANT
+from rorqual.request import Scope
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 
@@ -35,7 +35,7 @@ def read_conversation(body: bytes, path: str | None = None) -> Conversation:
     route = next((r for r in (CHAT, MESSAGES, RESPONSES) if r[3:] in (path or "")), None)
     route = route or _guess_route(body)
     if route == RESPONSES:
-        history, nothing = parse(body, ResponsesHistory), Archive(MemoryNotes(), DEFAULT_TENANT, 0)
+        history, nothing = parse(body, ResponsesHistory), Archive(MemoryNotes(), Scope(), 0)
         return history.conversation(nothing, history.items(nothing))
     if route == MESSAGES:
         return parse(body, MessagesHistory).conversation()

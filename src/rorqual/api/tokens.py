@@ -6,6 +6,7 @@ from rorqual.api.chat_completions import History
 from rorqual.api.parsing import parse
 from rorqual.api.wire.choices import token_name
 from rorqual.api.wire.encoding import Json
+from rorqual.api.wire.sampling import SamplingBody
 from rorqual.errors import RequestError
 from rorqual.prompt.pipeline import Pipeline
 
@@ -14,7 +15,6 @@ class TokenizeBody(msgspec.Struct):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
-    cache_salt: str | None = None
 
 
 class DetokenizeBody(msgspec.Struct):
@@ -24,7 +24,8 @@ class DetokenizeBody(msgspec.Struct):
 def tokenize(pipeline: Pipeline, data: bytes) -> Json:
     body, codec = parse(data, TokenizeBody), pipeline.codec
     if body.prompt is None:
-        ids = pipeline.tokenize(parse(data, History).conversation(), body.cache_salt)
+        settings = parse(data, SamplingBody).settings(None)
+        ids = pipeline.tokenize(parse(data, History).conversation(), settings)
     else:
         # Well beyond the context, since callers count tokens to learn how much to cut.
         limit = max(2**18, 2 * pipeline.service.info.max_context)

@@ -63,8 +63,7 @@ class Pipeline:
     def prepare(self, call_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
         """Tokenise and check, but start nothing. This may be slow, and may run on any thread."""
         stops = settings.stop_strings()
-        scope = Scope(self.tenant, settings.cache_salt or "")
-        retention = min(self.retention, settings.retention)
+        scope, retention = self.custody(settings)
         prepared = [
             self._prepare_chat(prompt, scope, retention)
             if isinstance(prompt, Conversation)
@@ -91,11 +90,18 @@ class Pipeline:
             )
         return Generation(self.service, by_prompt, [each.outlook for each in prepared])
 
-    def tokenize(self, conversation: Conversation, cache_salt: str | None = None) -> Sequence[int]:
+    def tokenize(
+        self, conversation: Conversation, settings: Settings | None = None
+    ) -> Sequence[int]:
         """The ids that `prepare` would give, even well beyond the context."""
         limit = max(2**18, 2 * self.service.info.max_context)
-        scope = Scope(self.tenant, cache_salt or "")
-        return self._turn(conversation, scope, self.retention, limit).ids.tolist()
+        scope, retention = self.custody(settings or Settings())
+        return self._turn(conversation, scope, retention, limit).ids.tolist()
+
+    def custody(self, settings: Settings) -> tuple[Scope, float]:
+        """For whom, and for how long, anything of a request may be kept."""
+        scope = Scope(self.tenant, settings.cache_salt or "")
+        return scope, min(self.retention, settings.retention)
 
     def _prepare_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Prepared:
         if isinstance(prompt, str):

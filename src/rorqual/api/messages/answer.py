@@ -82,9 +82,9 @@ class MessagesExchange(Exchange):
 
 
 def count_tokens(pipeline: Pipeline, data: bytes) -> Json:
-    conversation = parse(data, MessagesHistory).conversation()
-    salt = parse(data, MessagesBody).cache_salt
-    return {"input_tokens": len(pipeline.tokenize(conversation, salt))}
+    history = parse(data, MessagesHistory)
+    settings = parse(data, MessagesBody).read(history.retention())
+    return {"input_tokens": len(pipeline.tokenize(history.conversation(), settings))}
 
 
 class _Blocks:

@@ -29,6 +29,8 @@ class ResponsesExchange(Exchange):
         self.streamed = bool(body.stream)
         self._call_id = call_id
         previous = history.previous_response_id
+        if conversation.continue_final and items:  # So that a later turn joins the reply to it.
+            items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
         self._input_to_store = None if body.store is False else PackedInput.of(previous, items)
         self._prewarm = body.prewarm
         self._output = Output(call_id, any(tool.is_tool_search for tool in history.tools or ()))
@@ -105,14 +107,12 @@ class ResponsesExchange(Exchange):
 def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
     history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read()
     archive = _archive(pipeline, settings)
-    ids = pipeline.tokenize(
-        history.conversation(archive, history.items(archive)), settings.cache_salt
-    )
+    ids = pipeline.tokenize(history.conversation(archive, history.items(archive)), settings)
     return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
 
 def _archive(pipeline: Pipeline, settings: Settings) -> Archive:
-    return Archive(pipeline.notes, pipeline.tenant, min(pipeline.retention, settings.retention))
+    return Archive(pipeline.notes, *pipeline.custody(settings))
 
 
 def _lifecycle(kind: str, response: Json) -> Json:

@@ -55,10 +55,10 @@ _decode_run = msgspec.json.Decoder(list[Item]).decode
 
 
 class Archive:
-    """One tenant's, for one request. Reading may wait for the store; writing does not."""
+    """One scope's, for one request. Reading may wait for the store; writing does not."""
 
-    def __init__(self, notes: Notes, tenant: str, retention: float) -> None:
-        self._notes, self._scope, self._retention = notes, Scope(tenant), retention
+    def __init__(self, notes: Notes, scope: Scope, retention: float) -> None:
+        self._notes, self._scope, self._retention = notes, scope, retention
         self._bytes_read = 0
 
     def save(self, call_id: str, input_: PackedInput, output: list[Json]) -> None:

@@ -36,6 +36,10 @@ class Item(msgspec.Struct, omit_defaults=True):
         bare = self.type is None and self.role is None and self.content is None
         return self.type == "item_reference" or (bare and self.id is not None)
 
+    @property
+    def is_unfinished_text(self) -> bool:
+        return self.role == "assistant" and self.status in ("in_progress", "incomplete")
+
     def read(self, path: str) -> Message | None:
         match self.type:
             case None | "message":
@@ -77,11 +81,16 @@ class Item(msgspec.Struct, omit_defaults=True):
 def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
     """Each item comes with its path. Neighbouring items of the assistant's are one turn."""
     turn: list[Message] = []
+    unfinished = False
     for path, item in items:
         if not (message := item.read(path)):
             continue
         if message.role == "assistant":
-            turn.append(message)
+            if turn and unfinished and item.role:  # It carries on, perhaps in mid-word.
+                turn[-1] = replace(turn[-1], content=turn[-1].content + message.content)
+            else:
+                turn.append(message)
+            unfinished = item.is_unfinished_text
             continue
         if turn:
             yield _merged(turn)

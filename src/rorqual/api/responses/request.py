@@ -87,7 +87,7 @@ class ResponsesHistory(Constrained, kw_only=True):
     def _continues(self, items: Sequence[Item]) -> bool:
         if self.continue_final_message is not None or not items:
             return bool(self.continue_final_message)
-        return items[-1].role == "assistant" and items[-1].status in ("in_progress", "incomplete")
+        return items[-1].is_unfinished_text
 
 
 class ResponsesBody(SamplingBody, kw_only=True):
