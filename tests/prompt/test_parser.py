@@ -248,3 +248,18 @@ def test_custom_tools_and_namespaces():
     patch, query = whole.calls
     assert (patch.custom, patch.arguments, whole.parts[1].text) == (True, '-a\n+"b"', '-a\n+"b"')
     assert (query.namespace, query.name) == ("db", "query")
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [
+        (r'{"path": "C:\users\u"}', r"C:\users\u"),
+        (r'{"path": "\ufeed\ufee\u00e9"}', "\ufeed\\ufee\xe9"),
+        (r'"{\"path\": \"a\ud83d\"}"', "a\ufffd"),  # As a string, with half a pair.
+    ],
+)
+def test_broken_unicode_escapes_are_mended(written, path):
+    text = hermes(call("read", written))
+    parts, cut_off = whole = parse("smollm2", [text])
+    assert (json.loads(dict(parts)[CallArguments]), cut_off) == ({"path": path}, False)
+    assert parse("smollm2", text) == whole

@@ -15,6 +15,7 @@ from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reason
 from rorqual.prompt.scanner import Reading, Scanner
 
 _NEWLINES = re.compile(r"\n*")
+_HALF_PAIR = re.compile(r"[\ud800-\udfff]")
 _NAME = re.compile(r"[^\s\"\ud800-\udfff]{1,256}")
 
 # Where the prompt leaves the model. With "either", it opens its reasoning itself or has none.
@@ -85,7 +86,9 @@ class ReplyParser:
 
     def arguments(self, text: str) -> None:
         assert self._call
-        self._arguments.append(text := self._markup.spell_out(text))
+        # Arguments that came as a string were unescaped, and may hold what UTF-8 cannot.
+        text = _HALF_PAIR.sub("\ufffd", self._markup.spell_out(text))
+        self._arguments.append(text)
         if text and not self._call.custom:
             self._parts.append(CallArguments(self.calls, text))
 

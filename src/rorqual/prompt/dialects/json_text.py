@@ -2,6 +2,7 @@
 
 import json
 import re
+from string import hexdigits
 from typing import Any, NoReturn
 
 from rorqual.prompt.dialects.dialect import MalformedCallError
@@ -66,10 +67,22 @@ def _stream_string(scanner: Scanner, emit: Emit) -> Reading[None]:
             case '"':
                 emit('"')
                 return
-            case "\\" if (yield from scanner.peek()) in '"\\/bfnrtu':
+            case "\\" if (yield from scanner.peek()) == "u":
+                emit((yield from _unicode_escape(scanner)))
+            case "\\" if (yield from scanner.peek()) in '"\\/bfnrt':
                 emit("\\" + (yield from scanner.next()))
             case unescaped:
                 emit(dump_json(unescaped)[1:-1])
+
+
+def _unicode_escape(scanner: Scanner) -> Reading[str]:
+    """Without four hex digits, as in a Windows path, the backslash stands for itself."""
+    text = yield from scanner.next()
+    while len(text) < 5:
+        if not (char := (yield from scanner.peek())) or char not in hexdigits:
+            return "\\\\" + text
+        text += yield from scanner.next()
+    return "\\" + text
 
 
 def _refuse(constant: str) -> NoReturn:
