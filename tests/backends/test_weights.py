@@ -48,6 +48,19 @@ def test_a_damaged_cache_is_made_again(tiny_dense, cache, damage):
     assert file.read_bytes() == sound
 
 
+def test_packing_drops_what_no_start_has_used_for_a_month(tiny_dense, cache):
+    for weights in ("q8", "q4"):
+        behaviour(tiny_dense, weights=weights)
+    (cache / "notes.txt").touch()
+    old = set(cache.iterdir())
+    for file in old:
+        os.utime(file, (0, 0))
+    behaviour(tiny_dense, weights="q4")
+    kept = {file for file in old if file.stat().st_mtime} | {cache / "notes.txt"}
+    behaviour(tiny_dense, weights="stored")
+    assert old & set(cache.iterdir()) == kept != old
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(tiny_dense, cache, caplog):
     first = behaviour(tiny_dense)
     shutil.rmtree(cache)

@@ -10,6 +10,7 @@ import logging
 import mmap
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from rorqual.host import cache_folder
 log = logging.getLogger(__name__)
 
 _DIGEST = 32
+_UNUSED_SECONDS = 30 * 24 * 3600
 _PACKERS = 4  # Each holds a whole matrix a few times over.
 
 
@@ -69,14 +71,25 @@ def _identity(path: Path) -> tuple[str, int, int, int]:
 
 def _map_cached(path: Path, stamp: bytes, pieces: Iterator[memoryview], threads: int) -> mmap.mmap:
     if memory := _map_if_sound(path, stamp, threads):
+        with contextlib.suppress(OSError):
+            os.utime(path)
         return memory
     path.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Workers that start together pack once.
+        _drop_unused(path.parent)
         return _map_if_sound(path, stamp, threads) or _write(path, pieces)
     finally:
         os.close(folder)
+
+
+def _drop_unused(folder: Path) -> None:
+    """A server that has one of these mapped keeps its bytes."""
+    for path in folder.glob("[0-9a-f]" * 32):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                path.unlink()
 
 
 def _map_if_sound(path: Path, stamp: bytes, threads: int) -> mmap.mmap | None:
