@@ -9,7 +9,7 @@ from rorqual.backends.cpu import CpuBackend
 from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
 from rorqual.errors import EngineError
-from rorqual.events import Finished, Prefilled, Token
+from rorqual.events import Finished, Prefilled, Prefilling, Token
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import EngineOptions
@@ -87,7 +87,7 @@ class Driver:
             for sequence, event in self.loop.step():
                 reply = self.replies[sequence]
                 assert reply.reason is None, "an event followed the last"
-                assert (reply.cached is None) == isinstance(event, Prefilled)
+                assert (reply.cached is None) == isinstance(event, Prefilling | Prefilled)
                 match event:
                     case Prefilled():
                         reply.cached, reply.scores = event.cached_tokens, event.scores

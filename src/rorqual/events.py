@@ -1,6 +1,7 @@
 """What a service reports about a request.
 
-The order is `Accepted`, `Prefilled`, a `Token` for each new token, `Finished`.
+The order is `Accepted`, any number of `Prefilling`, `Prefilled`, a `Token` for each new token, and
+`Finished`.
 """
 
 from dataclasses import dataclass, field
@@ -23,6 +24,14 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Prefilling:
+    """A step has taken on more of the prompt. It will be cached even if the request ends now."""
+
+    cached_tokens: int
+    done_tokens: int  # Of the prompt, the cached ones too.
+
+
+@dataclass(frozen=True, slots=True)
 class Prefilled:
     """The prompt has been computed or found."""
 
@@ -40,4 +49,4 @@ class Finished:
     reason: Literal["stop", "length"]
 
 
-Event = Accepted | Prefilled | Token | Finished
+Event = Accepted | Prefilling | Prefilled | Token | Finished

@@ -12,7 +12,7 @@ from rorqual.errors import (
     RequestError,
     StartupError,
 )
-from rorqual.events import Accepted, Finished, Prefilled, Token
+from rorqual.events import Accepted, Finished, Prefilled, Prefilling, Token
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import EngineOptions
@@ -61,7 +61,9 @@ def serve(engine, request):
 
 def test_events_come_in_order(engine):
     request = request_for([1, 2, 3], 4)
-    accepted, prefilled, *tokens, finished = serve(engine, request)
+    accepted, *_, prefilling, prefilled = (events := serve(engine, request))[:-5]
+    *tokens, finished = events[-5:]
+    assert prefilling == Prefilling(0, 3)
     assert (accepted, prefilled, finished) == (Accepted(), Prefilled(0), Finished("length"))
     assert [token.id for token in tokens] == expected_ids(request, 4000)
 
@@ -73,7 +75,7 @@ def test_closing_the_stream_frees_its_pages_and_keeps_its_tokens(engine):
                 pass
 
     asyncio.run(hang_up())
-    assert serve(engine, request_for([5] * 50, 1))[1] == Prefilled(49)
+    assert serve(engine, request_for([5] * 50, 1))[1:3] == [Prefilling(49, 50), Prefilled(49)]
     stats = engine.stats()
     assert (stats.running, stats.kv_bytes_active) == (0, 0)
     assert stats.computed_tokens < 3900
@@ -101,7 +103,8 @@ def test_a_failed_step_leaves_no_uncomputed_page_in_the_cache(engine):
     with pytest.raises(EngineError, match="unlucky"):
         serve(engine, request_for([1] * 20 + [13]))
     events = serve(engine, request_for([1] * 20))
-    assert (events[1], events[-1]) == (Prefilled(0), Finished("length"))
+    assert Prefilled(0) in events
+    assert events[-1] == Finished("length")
 
 
 def test_closing_the_engine_fails_running_and_later_requests(engine):

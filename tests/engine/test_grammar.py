@@ -197,7 +197,7 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_request(engine, serve, 
         return await asyncio.gather(*runs, return_exceptions=True)
 
     events, error = asyncio.run(both())
-    assert events[2:-1] == serve(good).tokens
+    assert [event for event in events if isinstance(event, Token)] == serve(good).tokens
     assert isinstance(error, EngineError)
     assert message in str(error)
 
@@ -242,7 +242,7 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
         async def sample(requests):
             replies = await asyncio.gather(*(collect(service, each) for each in requests))
             assert all(events[-1] == Finished("stop") for events in replies)
-            return [[token.id for token in events[2:-1]] for events in replies]
+            return [[token.id for token in events if isinstance(token, Token)] for events in replies]
 
         replies = asyncio.run(sample(requests))
         # Unlike the tiny one, this vocabulary has many ways to spell a text.

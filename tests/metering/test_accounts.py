@@ -12,7 +12,7 @@ from rorqual.api.accounts import Accounts
 from rorqual.api.gates import KeyGate
 from rorqual.cli import main
 from tests.api.sdks import APIS, user
-from tests.scripted import ScriptedService, eventually, serving
+from tests.scripted import ScriptedEngine, ScriptedService, eventually, serving
 
 
 @pytest.fixture
@@ -83,6 +83,24 @@ def test_a_cancelled_request_is_charged_what_was_done(server, service, secrets, 
     with open_stream(server, secrets["ada"]):
         pass
     assert eventually(lambda: used(ledger)) == {("ada", "ada"): Tally(1, 2, 1, 1)}
+
+
+def test_a_request_that_leaves_in_mid_prefill_pays_for_the_steps_taken(ledger):
+    service, go_on = ScriptedEngine("Hello", step_tokens=64), threading.Event()
+    service.before_step = lambda: service.stats().computed_tokens < 128 or go_on.wait(60)
+    body = {"prompt": list(range(100, 1100)), "max_tokens": 1}
+    with (
+        closing(service),
+        closing(Meter(ledger, lambda: 0)) as meter,
+        serving(service, None, Accounts(meter)) as server,
+        httpx.Client(base_url=server.url, trust_env=False) as http,
+    ):
+        with http.stream("POST", "/v1/completions", json=body | {"stream": True}):
+            eventually(lambda: service.stats().computed_tokens == 128)
+        [charged] = eventually(lambda: used(ledger)).values()
+        go_on.set()
+    # The third step was launched and reported; the fourth is launched, but not yet reported.
+    assert charged == Tally(1, 0, 192, 0)
 
 
 @pytest.mark.parametrize("kind", APIS)

@@ -54,6 +54,8 @@ class StepLoop:
         events = self._settle(*previous) if previous else []
         if self._in_flight:
             _send_masks(*self._in_flight)
+            advanced = self._in_flight[0].advanced
+            events += [(each, progress) for each in advanced if (progress := each.progress())]
         self.transfers.dock.step_settled(another_is_running=bool(plan))
         return events
 

@@ -22,6 +22,7 @@ class Plan:
     step: Step = field(default_factory=Step)
     readers: list[Sequence] = field(default_factory=list)  # One for each read.
     rows: int = 0
+    advanced: list[Sequence] = field(default_factory=list)
 
 
 class Tiers(Protocol):
@@ -73,11 +74,11 @@ class Scheduler:
         plan = Plan()
         if self._make_room():
             self._admit(plan.step)
-        advanced = self._fill(plan)
+        plan.advanced = self._fill(plan)
         # Last, so that no page that publishing frees is given out again within this step.
-        for sequence in advanced:
+        for sequence in plan.advanced:
             self._publish(sequence)
-        return plan if advanced else None
+        return plan if plan.advanced else None
 
     def commit(self, plan: Plan, tokens: list[Token]) -> list[tuple[Sequence, Message]]:
         events: list[tuple[Sequence, Message]] = []

@@ -3,7 +3,7 @@
 from rorqual.backends.step import Chunk, Read, Step
 from rorqual.engine.grammar import Constraint
 from rorqual.errors import EngineError
-from rorqual.events import Event, Finished, Prefilled, Token
+from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.request import Request
 
 Message = Event | EngineError  # An error ends its sequence.
@@ -69,6 +69,12 @@ class Sequence:
             if self.request.sampling.penalises:
                 read.history, read.prompt_length = self.tokens[: end - 1], self._prompt
         self.computed = end
+
+    def progress(self) -> Prefilling | None:
+        """How far launched steps have taken the prompt, until it is reported as prefilled."""
+        if self._scores is None or self.finished:
+            return None
+        return Prefilling(min(self.cached or 0, self._prompt), min(self.computed, self._prompt))
 
     def mask(self) -> bytes:
         """For its newest draw, once it has received all the earlier ones."""

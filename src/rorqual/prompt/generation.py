@@ -87,12 +87,15 @@ class Generation:
         return [reply.read() for reply in self.replies]
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many replies share it, and only when it is computed."""
+        """A prompt counts once, however many replies share it, and as far as it is computed."""
         prompt = cached = 0
         for replies in self.by_prompt:
             if (hit := _cached_tokens(replies)) is not None:
                 prompt += len(replies[0].request.prompt)
                 cached += hit
+            elif begun := [reply.progress for reply in replies if reply.progress.done_tokens]:
+                prompt += max(each.done_tokens for each in begun)
+                cached += min(each.cached_tokens for each in begun)
         output = sum(reply.output_tokens for reply in self.replies)
         return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
 

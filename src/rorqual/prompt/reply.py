@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
-from rorqual.events import Event, Finished, Prefilled, Token
+from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.prompt.conversation import ToolCall
 from rorqual.prompt.detokenizer import Detokenizer
 from rorqual.prompt.parser import ReplyParser
@@ -59,6 +59,7 @@ class Reply:
         self.request = request
         self.finished = False
         self.cached_tokens: int | None = None  # Known once the prompt is computed.
+        self.progress = Prefilling(0, 0)
         self.token_ids: list[int] = []
         self.reasoning_tokens = 0  # Among the output tokens.
         self.first_token_at = self.last_token_at = 0.0  # By time.monotonic().
@@ -79,6 +80,8 @@ class Reply:
         """Take in an event, and say whether it gave a reader something new."""
         if isinstance(event, Token):
             self._add_token(event)
+        elif isinstance(event, Prefilling):
+            self.progress = event
         elif isinstance(event, Prefilled):
             self.cached_tokens = event.cached_tokens
             self._unread.prompt_scores = event.scores
