@@ -5,6 +5,7 @@ import pytest
 
 from rorqual.options import PREFIX_RULES
 from rorqual.prompt.conversation import Message, ToolCall
+from rorqual.prompt.misses.miss import Miss, Outlook
 from rorqual.prompt.misses.recent import RecentRequests
 from tests.prompt.talk import EDIT, READ, Talk, assistant, shared, system, user
 
@@ -139,3 +140,86 @@ def test_recent_requests_are_bounded():
     held = [each for n in range(40) for each in recent.of(scope._replace(salt=str(n)))]
     assert not recent.of(scope)
     assert 15_000 < sum(each.sketch.size for each in held) <= 20_000
+
+
+def crowd(talk):
+    """More requests than are taken as candidates for being the latest."""
+    for number in range(5):
+        talk.ask([user(f"Unrelated {number}.")])
+
+
+def test_a_conversation_is_found_behind_later_ones_by_its_messages():
+    talk = Talk()
+    before = talk.ask([system("At 12:00:01."), *HISTORY])
+    crowd(talk)
+    after = talk.ask([system("At 12:00:02."), *HISTORY, before.message, user("More")])
+    check(after.miss, before, after, "timestamp", "messages[0].content")
+
+
+def test_an_edit_is_found_though_another_conversation_began_alike():
+    talk = Talk()
+    opening = [user("Hi"), assistant("Fine.")]
+    before = talk.ask([*opening, *HISTORY, assistant("Sent."), user("Thanks.")])
+    for number in range(5):
+        talk.ask([*opening, HISTORY[0]], f"In hall {number}.")
+    talk.ask(opening[:1])
+    after = talk.ask([*opening, *HISTORY, assistant("Lost."), user("Thanks.")])
+    check(after.miss, before, after, "edited_history", "messages[5].content")
+
+
+def test_the_latest_request_is_compared_though_others_share_more_messages():
+    talk = Talk()
+    for number in range(5):
+        talk.ask([system(f"Be agent {number}."), user("Hi")])
+    before = talk.ask([system(f"At 12:00:01. {POLICY}"), user("Hello")])
+    after = talk.ask([system(f"At 12:00:02. {POLICY}"), user("Hi")])
+    check(after.miss, before, after, "timestamp", "messages[0].content")
+
+
+def test_the_longest_earlier_turn_says_what_was_lost():
+    talk, chat = Talk(), [system(POLICY), user("Hi")]
+    for _ in range(5):
+        chat += [assistant("Fine."), user("More")]
+    before = talk.ask(chat)
+    for end in range(len(chat) - 2, 0, -2):
+        talk.ask(chat[:end])
+    talk.cache.clear()
+    miss = talk.ask([*chat, before.message, user("More")]).miss
+    assert (miss.cause, miss.lost_tokens) == ("evicted", len(before.computed))
+
+
+def test_only_the_conversation_that_is_followed_furthest_can_be_retold():
+    """Another may hold the same later words, but this one was never a turn of it."""
+    talk = Talk()
+    talk.ask([user("A"), assistant("One."), user("Yes.")])
+    talk.ask([user("B"), assistant("Two."), user("No.")])
+    assert talk.ask([user("B"), assistant("Two."), user("Yes."), assistant("One.")]).miss is None
+    talk.ask([user("C"), assistant("Three."), user("No.")])
+    assert talk.ask([user("C"), assistant("Three."), user("Yes."), assistant("One.")]).miss is None
+
+
+def test_sharing_a_small_part_of_a_text_is_no_miss():
+    talk = Talk()
+    texts = (" ".join(f"{word} {number}" for number in range(300)) for word in ("cod", "eel"))
+    assert [talk.ask([user(f"{text} {POLICY}")]).miss for text in texts] == [None, None]
+
+
+def test_a_short_question_in_other_words_is_no_miss():
+    talk, question = Talk(), "tell me when the next flight from Oslo to Rome leaves, and its gate."
+    assert [talk.ask([user(f"{start} {question}")]).miss for start in ("Now", "So")] == [None, None]
+
+
+def test_the_opening_of_a_reply_to_a_warmed_prompt_is_no_loss():
+    talk = Talk()
+    talk.ask([system(POLICY)], settings={"max_tokens": 0})
+    assert talk.ask([system(POLICY), user("Hi")]).miss is None
+
+
+def test_what_the_cache_had_after_all_is_not_lost():
+    miss = Miss(cause="id", where="", token=10, lost_tokens=90)
+    outlook = Outlook(reusable=10, divergence=miss)
+    assert outlook.miss(None) == outlook.miss(0) == miss
+    assert outlook.miss(40) == replace(miss, token=40, lost_tokens=60)
+    assert outlook.miss(99) is None
+    assert Outlook(reusable=100).miss(36) is None
+    assert Outlook(reusable=100).miss(35).lost_tokens == 65

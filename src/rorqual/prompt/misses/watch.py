@@ -40,12 +40,12 @@ class Watch:
         common = {each: _common(each.sketch.ids, new.ids) for each in self._candidates(recent)}
         if not common:
             return Outlook()
-        nearest = max(common, key=common.__getitem__)
+        nearest, *_ = ranked = sorted(common, key=lambda each: -common[each])
         reusable = common[nearest]
         divergence = None
         if reusable == len(nearest.sketch.ids):
             self._extended = nearest.sketch
-        elif old := _retold([each.sketch for each in common], new, reusable):
+        elif old := _retold([each.sketch for each in ranked], new, reusable):
             token = _common(old.ids, new.ids)
             cause, where = explain(old, new, token, self._conversation, tokenizer)
             lost = min(len(old.ids), len(new.ids)) - reusable
@@ -57,10 +57,16 @@ class Watch:
         return Outlook(reusable=reusable, overdue=overdue, divergence=divergence)
 
     def _candidates(self, recent: list[Served]) -> list[Served]:
-        """This conversation's earlier turns; or else the most alike, and then the latest."""
-        links = set(self._sketch.messages.links)
+        """Earlier turns and those that agree for longer; or else the most alike and the latest."""
+        chain = self._sketch.messages.links
+        links = set(chain)
         if earlier := [each for each in recent if each.sketch.messages.links[-1] in links]:
-            return sorted(earlier, key=lambda each: -len(each.sketch.messages))[:_CANDIDATES]
+            earlier.sort(key=lambda each: -len(each.sketch.messages))
+            # The longest may be another conversation that began alike, and that this one outgrew.
+            past = len(earlier[0].sketch.messages.links)
+            further = [e for e in recent if links & {*e.sketch.messages.links[past : past + 1]}]
+            further.sort(key=lambda each: -first_difference(each.sketch.messages.links, chain))
+            return earlier[:_CANDIDATES] + further[:_CANDIDATES]
         meanings = set(self._sketch.messages.meanings)
         alike = sorted(
             recent, key=lambda each: -len(meanings.intersection(each.sketch.messages.meanings))
