@@ -177,6 +177,11 @@ def test_a_history_with_parts_developers_and_past_tool_calls(chat, service):
     assert service.requests[0].prompt.count(END) == 4
 
 
+def test_a_result_may_be_a_json_object(client, service):
+    client.chat.completions.create(model="any", messages=[{"role": "tool", "content": {"a": 1}}])
+    assert '{"a":1}' in service.prompt_text()
+
+
 def test_the_sdks_own_message_can_be_sent_back(chat, service):
     chat([*HI, chat().choices[0].message.model_dump(), *HI])
     assert "assistant\nHello there, world!<|im_end|>" in prompt_text(service)

@@ -42,6 +42,7 @@ def user(content):
         (CHAT, {"messages": [{"role": "x" * 9999, "content": ""}]}, "messages[0].role"),
         (CHAT, user(None), "messages[0].content"),
         (CHAT, user(5), "messages[0].content"),
+        (CHAT, user({"text": "x"}), "messages[0].content"),
         (CHAT, user([{"type": "text"}]), "messages[0].content[0].text"),
         (CHAT, user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0]"),
         (CHAT, {"temperature": "hot"}, "temperature"),

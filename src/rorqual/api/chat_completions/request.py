@@ -46,7 +46,7 @@ class Call(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
+    content: str | list[Part] | Json | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -57,6 +57,8 @@ class ChatMessage(msgspec.Struct):
 
     def read(self, path: str) -> Message:
         role: Role = "tool" if self.role == "function" else self.role
+        if isinstance(self.content, dict) and role != "tool":  # A result may be any JSON.
+            raise RequestError(f"{path}.content must be text or a list of parts", f"{path}.content")
         calls = self.tool_calls or (
             [Call(function=self.function_call)] if self.function_call else ()
         )
