@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from rorqual.errors import ContextOverflowError
 from rorqual.prompt.conversation import Conversation, Message, Tool, ToolCall
 from rorqual.prompt.rendering.chat_format import ChatFormat
+from rorqual.prompt.rendering.control import Controls
 from rorqual.prompt.rendering.template import ChatTemplate
 from rorqual.prompt.tokenizer import Tokenizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
@@ -150,3 +151,15 @@ def test_an_enormous_text_is_refused_before_marks_make_it_longer():
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_normalizer_cannot_make_a_control_token_of_text():
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.normalizer = tokenizers.normalizers.NFKC()
+    backend.add_tokens([tokenizers.AddedToken("<think>", normalized=True)])
+    controls, wide = Controls(Tokenizer(backend, {}), "<think>"), "\uff1cthink\uff1e"
+    assert backend.encode(wide).ids == [256]
+    ids = controls.encode("<think>" + controls.mark(wide))
+    assert (ids[0], ids.count(256), len(ids)) == (256, 1, 8)

@@ -49,6 +49,8 @@ class Controls:
         }
         self._controls = {token.content for token in controls.values()}
         self._control = re.compile(_any_of(self._controls) or "(?!)")
+        found_late = any(token.normalized for token in controls.values())
+        self._normalizer = tokenizer.backend.normalizer if found_late else None
         openers = {control[0] for control in self._controls}
         self._marked = [
             (char, char + MARK if char in openers else MARK + char)
@@ -83,7 +85,9 @@ class Controls:
 
     def encode(self, marked: str) -> list[int]:
         plain = unmark(marked)
-        if plain == marked or self._control.findall(plain) == self._control.findall(marked):
+        # NFKC, for one, makes `<` of its full-width form.
+        seen = self._normalizer.normalize_str(plain) if self._normalizer else plain
+        if seen == marked or self._control.findall(seen) == self._control.findall(marked):
             return self._tokenizer.encode(plain)
         return self._unmarking_tokenizer.encode(marked)
 
