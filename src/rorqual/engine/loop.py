@@ -13,7 +13,7 @@ from rorqual.request import Sampling
 from rorqual.service import ServiceStats, TierStats
 from rorqual.store.store import Store
 
-STEP_SECONDS = 0.2  # The gap that a stream may see while others' prompts are computed.
+STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are computed.
 _DEADLINE_SECONDS = 0.05  # How closely the deadlines of transfers are kept.
 
 
