@@ -7,7 +7,8 @@ from concurrent.futures import Future, wait
 from rorqual.store.shelf import Shelf
 from rorqual.store.workers import Workers
 
-READERS = 4
+# Three records at once keep a disk busy, and each needs a buffer. A network needs more.
+_READERS = {"directory": 3}
 _BACKLOG_BYTES = 64 << 20  # That the writes which wait may hold on to.
 _TASK_BYTES = 4096
 _FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothing.
@@ -16,7 +17,8 @@ _FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothin
 class Lane:
     def __init__(self, shelf: Shelf) -> None:
         self.shelf = shelf
-        self.readers = Workers(READERS)
+        self.reader_count = _READERS.get(shelf.tier.kind, 4)
+        self.readers = Workers(self.reader_count)
         self.hit_tokens = 0
         self._writer = Workers(1)
         self._lock = threading.Lock()

@@ -15,7 +15,7 @@ from rorqual.service import TierStats
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.keys import Chain
-from rorqual.store.lane import READERS, Lane
+from rorqual.store.lane import Lane
 from rorqual.store.notes import StoredNotes
 from rorqual.store.record import MAX_BLOCKS
 from rorqual.store.shelf import Extent, Shelf, Source
@@ -99,7 +99,7 @@ class Store:
         """Get ready for a quick first load. Gives the most bytes that it could bring."""
         self._finders.start(min(len(self), 1))
         for lane in self._lanes.values():
-            lane.readers.start(READERS)
+            lane.readers.start(lane.reader_count)
         stored = {shelf: shelf.catalog.stored_bytes for shelf in self._lanes}
         if any(shelf.tier.kind == "directory" and stored[shelf] > RECORD_BYTES for shelf in stored):
             direct.prepare_buffers()
@@ -126,7 +126,7 @@ class Store:
         return self._written_bytes() > lookup.written_before
 
     def seconds_to_load(self, extents: Sequence[Extent]) -> float:
-        readers = min(READERS, len(extents))
+        readers = min(self._lanes[extents[0].shelf].reader_count, len(extents))
         return sum(extent.shelf.pace.seconds_to_read(extent.size) for extent in extents) / readers
 
     def load(

@@ -19,6 +19,7 @@ from rorqual.store.tiers.tier import Bytes
 LARGE = 1 << 20
 _BUFFER_BYTES = 9 << 20  # A whole record, with its header.
 _BUFFERS = 4
+_PREPARED = 3
 _ALIGNMENT = 4096
 _DIRECT = getattr(os, "O_DIRECT", 0)
 
@@ -43,8 +44,8 @@ def write(descriptor: int, parts: Sequence[Bytes]) -> None:
 
 
 def prepare_buffers() -> None:
-    for buffer in [_borrow(_BUFFER_BYTES) for _ in range(_BUFFERS)]:
-        np.asarray(buffer)[:: mmap.PAGESIZE] = 0
+    for buffer in [_borrow(_BUFFER_BYTES) for _ in range(_PREPARED)]:
+        np.asarray(buffer)[: 8 << 20 : mmap.PAGESIZE] = 0
 
 
 def _transfer(descriptor: int, size: int, move: Callable[[int], int]) -> int:
