@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from contextlib import aclosing, closing
 
 import pytest
@@ -33,6 +34,7 @@ class Gated(FakeBackend):
 
     def launch(self, step):
         self.gate.wait()
+        time.sleep(0.005)  # Or a long reply could be over before its test can interrupt it.
         if any(13 in chunk.tokens for chunk in step.chunks):
             raise ValueError("unlucky")
         return super().launch(step)

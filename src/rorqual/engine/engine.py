@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 # Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
 # It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
-_PREPARED = 160 << 20
+_PREPARED = 154 << 20
 
 
 @dataclass(frozen=True, slots=True)
