@@ -76,7 +76,7 @@ class Server:
                 raise BenchmarkError(f"{path} gave status {response.status}")
             return response.read().decode()
 
-    async def stream(self, workload: Workload) -> Arrivals:
+    async def stream(self, workload: Workload, **fields: object) -> Arrivals:
         """The client shares the server's cores, so it parses nothing until the reply has ended."""
         tokens = workload.generated + 1  # The first comes with the prompt.
         body = json.dumps(
@@ -90,6 +90,7 @@ class Server:
                 "logprobs": 0,  # Makes each event list its tokens, since it may hold several.
                 "stream": True,
                 "stream_options": {"include_usage": True},
+                **fields,
             }
         )
         reader, writer = await asyncio.open_connection(HOST, self.port)

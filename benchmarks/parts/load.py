@@ -34,7 +34,10 @@ def interference(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
     """A running stream's gaps while 4,096 tokens are prefilled, and what it costs the prefill."""
 
     async def together(server: Server) -> float:
-        stream = asyncio.create_task(server.stream(Workload(8, generated=400)))
+        # Half a character is held back for the next token, and would look like a double gap.
+        word = server.post("/tokenize", {"prompt": " the"})["tokens"][-1]
+        running = server.stream(Workload(8, generated=400), logit_bias={word: 100})
+        stream = asyncio.create_task(running)
         await asyncio.sleep(0.2)
         sent = time.perf_counter()
         [(answered, _)] = await server.stream(PROMPT)

@@ -242,7 +242,9 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
         async def sample(requests):
             replies = await asyncio.gather(*(collect(service, each) for each in requests))
             assert all(events[-1] == Finished("stop") for events in replies)
-            return [[token.id for token in events if isinstance(token, Token)] for events in replies]
+            return [
+                [token.id for token in events if isinstance(token, Token)] for events in replies
+            ]
 
         replies = asyncio.run(sample(requests))
         # Unlike the tiny one, this vocabulary has many ways to spell a text.
