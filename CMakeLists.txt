@@ -14,6 +14,7 @@ add_library(core STATIC
   csrc/isa/detect.cpp
   csrc/isa/portable.cpp
   csrc/ops/attention.cpp
+  csrc/ops/draft.cpp
   csrc/ops/experts.cpp
   csrc/ops/product.cpp
   csrc/ops/sample.cpp
@@ -21,7 +22,8 @@ add_library(core STATIC
   csrc/runtime/memory.cpp
   csrc/runtime/pool.cpp
   csrc/runtime/program.cpp
-  csrc/runtime/step.cpp)
+  csrc/runtime/step.cpp
+  csrc/runtime/tiling.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 # The same bits everywhere: the compiler may neither fuse nor reorder arithmetic, whatever CXXFLAGS say.

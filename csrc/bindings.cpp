@@ -38,12 +38,25 @@ Sampling to_sampling(nb::handle s) {
           field<uint32_t>(s, "choice")};
 }
 
-std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
-  std::vector<Chunk> chunks;
-  for (nb::handle c : step.attr("chunks")) {
-    chunks.push_back({field<std::vector<int>>(c, "tokens"), field<int>(c, "start"),
-                      field<std::vector<int>>(c, "pages")});
+Chunk to_chunk(nb::handle c) {
+  using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  std::map<int, std::vector<float>> given;
+  for (const auto& [index, row] : field<std::map<int, Row>>(c, "given")) {
+    given[index].assign(row.data(), row.data() + row.size());
   }
+  return {field<std::vector<int>>(c, "tokens"),
+          field<int>(c, "start"),
+          field<std::vector<int>>(c, "pages"),
+          field<std::vector<int>>(c, "window_pages"),
+          std::move(given),
+          field<int>(c, "horizon"),
+          field<int>(c, "kept"),
+          field<bool>(c, "mutual")};
+}
+
+std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, size_t end_op) {
+  std::vector<Chunk> chunks;
+  for (nb::handle c : step.attr("chunks")) chunks.push_back(to_chunk(c));
   std::vector<Read> reads;
   for (nb::handle r : step.attr("reads")) {
     reads.push_back({field<int>(r, "row"), field<std::optional<int>>(r, "token"),
@@ -51,8 +64,9 @@ std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
                      field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
                      field<bool>(r, "keep_logits"), field<bool>(r, "masked")});
   }
-  return runner.launch(std::move(chunks), std::move(reads),
-                       field<std::vector<std::pair<int, int>>>(step, "copies"));
+  return runner.launch({std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
+                        field<Copies>(step, "window_copies")},
+                       first_op, end_op);
 }
 
 void allow(Step& step, const std::vector<nb::bytes>& given) {
@@ -88,8 +102,15 @@ std::vector<double> profile(Step& step) {
   return seconds;
 }
 
-nb::ndarray<nb::numpy, uint8_t> view_pages(const Runner& runner) {
-  const Pages& pages = runner.pages();
+nb::list emitted(const Step& step) {
+  nb::list all;
+  for (const auto& floats : step.emitted) {
+    all.append(nb::bytearray(floats.data(), floats.size() * sizeof(float)));
+  }
+  return all;
+}
+
+nb::ndarray<nb::numpy, uint8_t> view_pages(const Pages& pages) {
   return {pages[0], {size_t(pages.count), pages.bytes}};
 }
 
@@ -153,6 +174,7 @@ NB_MODULE(_native, m) {
 
   m.def("available_isas", available_isas);
   m.def("panel_bytes", Matrix::panel_bytes);
+  m.def("slice_bytes", ops::slice_bytes);
   m.def("quantize_panels", quantize_panels, "isa"_a, "format"_a, "panels"_a.noconvert(), "inputs"_a,
         "wanted"_a, "out"_a.noconvert());
 
@@ -162,24 +184,37 @@ NB_MODULE(_native, m) {
   nb::class_<Rows>(m, "Rows").def(nb::init<int, int, bool, bool>());
   nb::class_<Matrix>(m, "Matrix").def("__init__", init_matrix);
 
+  nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>());
+  nb::class_<Pages>(m, "Pages")
+      .def(nb::init<int, size_t>())
+      .def_prop_ro("bytes", view_pages, nb::rv_policy::reference_internal);
+
   nb::class_<Program>(m, "Program")
       .def("__init__", [](Program* self, int rows, int reads,
                           int vocab_size) { new (self) Program({rows, reads, vocab_size}); })
-      .def_prop_ro("page_bytes", &Program::page_bytes)
-      .def_ro("layer_bytes", &Program::layer_bytes)
-      .def("narrow_to_reads", [](Program& program) { program.reads_only = true; })
+      .def_rw("reads_only", &Program::reads_only)
       .def("embed", ops::embed)
       .def("rms_norm", ops::rms_norm)
       .def("linear", ops::linear, "out"_a, "x"_a, "w"_a, "scale"_a, "residual"_a.none())
       .def("mix_experts", ops::mix_experts)
       .def("rotary", ops::rotary)
-      .def("attend", ops::attend)
-      .def("sample", ops::sample);
+      .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
+           "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a)
+      .def("given", ops::given, "out"_a, "otherwise"_a.none())
+      .def("emit", ops::emit)
+      .def("sample", ops::sample)
+      .def("draft", ops::draft);
 
-  nb::class_<Step>(m, "Step").def("allow", allow).def("wait", wait_for).def("profile", profile);
+  nb::class_<Step>(m, "Step")
+      .def("allow", allow)
+      .def("wait", wait_for)
+      .def("emitted", emitted)
+      .def("profile", profile);
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def_rw("interleaves", &Machine::interleaves);
   nb::class_<Runner>(m, "Runner")
-      .def(nb::init<const Program&, const std::string&, int, int>())
-      .def_prop_ro("pages", view_pages, nb::rv_policy::reference_internal)
-      .def_rw("interleaves", &Runner::interleaves)
-      .def("launch", launch);
+      .def(nb::init<const Program&, std::shared_ptr<Machine>, std::shared_ptr<Pages>,
+                    std::shared_ptr<Pages>>())
+      .def("launch", launch, "step"_a, "first_op"_a = 0, "end_op"_a = SIZE_MAX);
 }

@@ -74,11 +74,15 @@ void cache(HeadLayout head, void* page, int slot, const float* key, const float*
   });
 }
 
-// Turns `visible` scores into weights and the rest of `length` into zeros.
-inline void softmax_span(float* scores, int visible, int length, float* tail) {
-  for (int i = visible / kLanes * kLanes; i < length; i += kLanes) {
-    const F32 index = to_float(lane_indices() + splat(i));
-    store(scores + i, if_less(index, splat(float(visible)), load(scores + i), splat(-kInfinity)));
+// Turns the scores in sight into weights and the rest of `length` into zeros.
+inline void softmax_span(float* scores, Sight sight, int length, float* tail) {
+  const auto index = [](int i) { return to_float(lane_indices() + splat(i)); };
+  const F32 hidden = splat(-kInfinity);
+  for (int i = 0; i < sight.begin; i += kLanes) {
+    store(scores + i, if_less(index(i), splat(float(sight.begin)), hidden, load(scores + i)));
+  }
+  for (int i = sight.end / kLanes * kLanes; i < length; i += kLanes) {
+    store(scores + i, if_less(index(i), splat(float(sight.end)), load(scores + i), hidden));
   }
   F32 peaks = splat(-kInfinity), sum = splat(0.0f);
   for (int i = 0; i < length; i += kPageTokens) {
@@ -98,12 +102,14 @@ inline void softmax_span(float* scores, int visible, int length, float* tail) {
 
 // As it reads the span, it prefetches as much of the next one, in the order of memory.
 template <class Slab, int kRows>
-void attend_tile(const Span& span, const float* queries, const int* visible, float* partials) {
+void attend_tile(const Span& span, const float* queries, const Sight* sights, float* partials) {
   constexpr int kWide = kFloatWide<kRows>, kPasses = kHalves / kWide;
   constexpr size_t kPart = sizeof(Slab) / kPasses;
   const int dim = span.layout.padded_dim, slabs = dim / kBlock, stride = dim + kPartialTail;
-  const int keys = visible[kRows - 1], pages = (keys + kPageTokens - 1) / kPageTokens;
-  const auto slabs_of = [&](int p) { return static_cast<const Slab*>(span.pages[p]); };
+  // Keys out of sight weigh exactly zero, so skipping whole pages of them changes no bit.
+  const int first_page = sights[0].begin / kPageTokens, skipped = first_page * kPageTokens;
+  const int keys = sights[kRows - 1].end - skipped, pages = (keys + kPageTokens - 1) / kPageTokens;
+  const auto slabs_of = [&](int p) { return static_cast<const Slab*>(span.pages[first_page + p]); };
   auto next_part = [&span, slabs, page = 0, part = 0]() mutable {
     if (part == 2 * slabs * kPasses) ++page, part = 0;
     return Prefetcher(span.next[page], part++ * kPart, kPart / kBlock);
@@ -125,7 +131,8 @@ void attend_tile(const Span& span, const float* queries, const int* visible, flo
 
   for (int r = 0; r < kRows; ++r) {
     rows[r] = scores[r];
-    softmax_span(scores[r], visible[r], pages * kPageTokens, partials + r * stride + dim);
+    const Sight sight{sights[r].begin - skipped, sights[r].end - skipped};
+    softmax_span(scores[r], sight, pages * kPageTokens, partials + r * stride + dim);
   }
 
   for (int channel = 0; channel < dim; channel += kWide * kLanes) {
@@ -140,12 +147,12 @@ void attend_tile(const Span& span, const float* queries, const int* visible, flo
   }
 }
 
-void attend(const Span& span, const float* queries, const int* visible, int count,
+void attend(const Span& span, const float* queries, const Sight* sights, int count,
             float* partials) {
   const int dim = span.layout.padded_dim;
   with_slabs(span.layout.format, [&]<class Slab>() {
     for_tiles<kFloatRows>(count, kFloatRows, [&]<int kRows>(int row) {
-      attend_tile<Slab, kRows>(span, queries + row * dim, visible + row,
+      attend_tile<Slab, kRows>(span, queries + row * dim, sights + row,
                                partials + row * (dim + kPartialTail));
     });
   });

@@ -36,6 +36,11 @@ struct Span {
   const void* next[kSpanPages];  // To prefetch.
 };
 
+// The keys of a span that one query sees: at least one.
+struct Sight {
+  int begin, end;
+};
+
 // All lengths are multiples of kBlock.
 struct Kernels {
   void (*multiply)(const PanelProduct& product);
@@ -57,8 +62,8 @@ struct Kernels {
   void (*rotate)(const float* x, const float* angles, int dim, float factor, float* out);
   void (*cache)(HeadLayout head, void* page, int slot, const float* key, const float* value);
   // Scores are powers of two, not of e.
-  // Query q sees the span's first visible[q] keys: at least one, and no fewer than query q - 1.
-  void (*attend)(const Span& span, const float* queries, const int* visible, int count,
+  // Neither edge of a query's sight lies before that of the previous query.
+  void (*attend)(const Span& span, const float* queries, const Sight* sights, int count,
                  float* partials);
   void (*merge)(float* total, const float* partial, int padded_dim);
 

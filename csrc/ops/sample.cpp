@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "ops/ops.h"
+#include "ops/sample.h"
 
 namespace rorqual::ops {
 namespace {
@@ -66,7 +67,22 @@ void forbid(const Mask& mask, float* logits) {
   }
 }
 
-// `room` has space for two rows.
+// The highest logits in falling order, the lowest id among equals.
+std::vector<std::pair<int, float>> highest(const float* logits, int vocab_size, size_t count) {
+  std::vector<std::pair<int, float>> top;
+  for (int id = 0; id < vocab_size && count > 0; ++id) {
+    if (top.size() == count) {
+      if (!(logits[id] > top.back().second)) continue;
+      top.pop_back();
+    }
+    const auto lower = [&](const auto& entry) { return logits[id] > entry.second; };
+    top.emplace(std::find_if(top.begin(), top.end(), lower), id, logits[id]);
+  }
+  return top;
+}
+
+}  // namespace
+
 int choose(const Kernels& k, const Read& read, const Mask& mask, int last_token, int position,
            const float* logits, int length, float* room) {
   const Sampling& s = read.sampling;
@@ -96,19 +112,7 @@ int choose(const Kernels& k, const Read& read, const Mask& mask, int last_token,
   return k.draw(weights, length, std::max(floor, s.min_p), noise_key(s, position));
 }
 
-// The highest logits in falling order, the lowest id among equals.
-std::vector<std::pair<int, float>> highest(const float* logits, int vocab_size, size_t count) {
-  std::vector<std::pair<int, float>> top;
-  for (int id = 0; id < vocab_size && count > 0; ++id) {
-    if (top.size() == count) {
-      if (!(logits[id] > top.back().second)) continue;
-      top.pop_back();
-    }
-    const auto lower = [&](const auto& entry) { return logits[id] > entry.second; };
-    top.emplace(std::find_if(top.begin(), top.end(), lower), id, logits[id]);
-  }
-  return top;
-}
+namespace {
 
 class Sample : public Op {
  public:

@@ -1,4 +1,5 @@
 // Operations that treat each token by itself.
+#include <algorithm>
 #include <cmath>
 
 #include "ops/ops.h"
@@ -31,6 +32,43 @@ void append_row_wise(Program& program, RowsRef out, Compute compute) {
   program.append(std::make_shared<RowWise<Compute>>(out, std::move(compute)));
 }
 
+class Given : public Op {
+ public:
+  Given(RowsRef out, RowsRef otherwise) : out_(out), otherwise_(otherwise) {}
+
+  void schedule(const Pass& pass) override {
+    for (const std::vector<float>* floats : pass.step.given) {
+      require(floats ? floats->size() == size_t(out_->width) : bool(otherwise_),
+              "a given row is missing or does not fit");
+    }
+    pass.for_rows([this, &pass](int row) {
+      const std::vector<float>* floats = pass.step.given[row];
+      float* values = scratch(out_->stride);
+      const float* source = floats ? floats->data() : otherwise_->floats(row);
+      std::fill(std::copy_n(source, out_->width, values), values + out_->stride, 0.0f);
+      out_->write(pass.kernels, row, 0, values, out_->stride);
+    });
+  }
+
+ private:
+  const RowsRef out_, otherwise_;
+};
+
+class Emit : public Op {
+ public:
+  explicit Emit(RowsRef x) : x_(x) {}
+
+  void schedule(const Pass& pass) override {
+    float* floats = pass.step.emitted.emplace_back(size_t(pass.rows) * x_->width).data();
+    pass.for_rows([this, floats](int row) {
+      std::copy_n(x_->floats(row), x_->width, floats + size_t(row) * x_->width);
+    });
+  }
+
+ private:
+  const RowsRef x_;
+};
+
 // The cosine and sine, from basic operations in double precision, which all machines round alike.
 std::pair<double, double> turn(double angle) {
   constexpr double kQuarterHigh = 0x1.921fb5p0;  // Few bits, so that its multiples are exact.
@@ -60,6 +98,21 @@ void embed(Program& program, RowsRef out, MatrixRef table, float scale) {
     pass.kernels.read_output(table->formats[token / kPanel], table->panel(0, token / kPanel),
                              padded(table->inputs), token % kPanel, scale, values);
   });
+}
+
+void given(Program& program, RowsRef out, RowsRef otherwise) {
+  require(!otherwise || (otherwise->has_floats && otherwise->width == out->width),
+          "given: the shapes differ");
+  for (const RowsRef& rows : {out, otherwise}) {
+    if (rows) program.check_capacity(*rows);
+  }
+  program.append(std::make_shared<Given>(out, otherwise));
+}
+
+void emit(Program& program, RowsRef x) {
+  require(x->has_floats, "emit: the buffer holds no floats");
+  program.check_capacity(*x);
+  program.append(std::make_shared<Emit>(x));
 }
 
 void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon) {

@@ -9,18 +9,19 @@ namespace {
 
 struct StepWithPasses : Step {
   using Step::Step;
+  std::map<int, Tiling> tilings;
   std::optional<Pass> all_rows, read_rows;
 };
 
 // One copy's source may be a later one's target, so tasks divide the bytes and not the copies.
-void schedule_copies(Step& step, std::vector<std::pair<int, int>> copies) {
+void schedule_copies(Step& step, const Pages& pages, const Copies& copies) {
   static constexpr size_t kSlice = 1 << 16;
   for (const auto& [from, to] : copies) {
-    require(std::min(from, to) >= 0 && std::max(from, to) < step.pages.count,
+    require(std::min(from, to) >= 0 && std::max(from, to) < pages.count,
             "a copied page is out of range");
   }
   if (copies.empty()) return;
-  step.add((step.pages.bytes + kSlice - 1) / kSlice, [&pages = step.pages, copies](int task) {
+  step.add((pages.bytes + kSlice - 1) / kSlice, [&pages, copies](int task) {
     const size_t begin = task * kSlice;
     for (const auto& [from, to] : copies) {
       std::memmove(pages[to] + begin, pages[from] + begin, std::min(kSlice, pages.bytes - begin));
@@ -46,30 +47,61 @@ void Program::check_capacity(const Rows& x, int copies) const {
           "a buffer has too few rows");
 }
 
-Runner::Runner(const Program& program, const std::string& isa, int threads, int pages)
-    : program_(program),
-      kernels_(kernels_for(isa)),
-      pages_(pages, program.page_bytes()),
-      previous_(std::make_shared<std::vector<Result>>()),
-      pool_(checked_threads(threads)) {}
+void Program::claim(Slice slice, size_t bytes) {
+  require(0 <= slice.window && slice.offset % 64 == 0 && slice.offset < size_t(1) << 36,
+          "a slice is out of range");
+  size_t& least = slice.window ? window_page_bytes : page_bytes;
+  least = std::max(least, slice.offset + bytes);
+  windows.insert(slice.window);
+}
 
-std::shared_ptr<Step> Runner::launch(std::vector<Chunk> chunks, std::vector<Read> reads,
-                                     std::vector<std::pair<int, int>> copies) {
+Machine::Machine(const std::string& isa, int threads)
+    : kernels(kernels_for(isa)), pool(checked_threads(threads)) {}
+
+Runner::Runner(const Program& program, std::shared_ptr<Machine> machine,
+               std::shared_ptr<Pages> pages, std::shared_ptr<Pages> window_pages)
+    : program_(program),
+      machine_(machine),
+      pages_(pages),
+      window_pages_(window_pages),
+      previous_(std::make_shared<std::vector<Result>>()) {
+  require(pages->bytes >= program.page_bytes && window_pages->bytes >= program.window_page_bytes,
+          "the pages do not fit the program");
+}
+
+Runner::~Runner() {
+  end_wait_for_masks();
+  try {
+    if (const auto step = last_.lock()) step->wait();
+  } catch (...) {  // Its failure is for whoever launched it.
+  }
+}
+
+std::shared_ptr<Step> Runner::launch(Order order, size_t first_op, size_t end_op) {
   const auto step = std::make_shared<StepWithPasses>(
-      std::move(chunks), std::move(reads), program_.limits, pages_, previous_, pool_.threads());
-  step->partials.reset(new float[step->partial_count * program_.partial_floats]);
-  step->all_rows.emplace(Pass{kernels_, *step, step->rows(), pool_.threads(), interleaves});
-  step->read_rows.emplace(
-      Pass{kernels_, *step, int(step->reads.size()), pool_.threads(), interleaves});
-  schedule_copies(*step, std::move(copies));
-  for (const auto& [op, reads_only] : program_.ops) {
+      std::move(order.chunks), std::move(order.reads), program_.limits, previous_);
+  const int threads = machine_->pool.threads();
+  for (const int window : program_.windows) {
+    const Pages& pages = window ? *window_pages_ : *pages_;
+    step->tilings.try_emplace(window, pages, step->tiles(window, pages), threads,
+                              program_.partial_floats);
+  }
+  const auto pass = [&](int rows) {
+    return Pass{machine_->kernels, *step, rows, threads, machine_->interleaves, step->tilings};
+  };
+  step->all_rows.emplace(pass(step->rows()));
+  step->read_rows.emplace(pass(step->reads.size()));
+  schedule_copies(*step, *pages_, order.copies);
+  schedule_copies(*step, *window_pages_, order.window_copies);
+  for (size_t i = first_op; i < std::min(end_op, program_.ops.size()); ++i) {
+    const auto& [op, reads_only] = program_.ops[i];
     step->op_phases.push_back(step->phases());
     op->schedule(reads_only ? *step->read_rows : *step->all_rows);
   }
   step->op_phases.push_back(step->phases());
   end_wait_for_masks();
   last_ = step;
-  pool_.submit(step);
+  machine_->pool.submit(step);
   previous_ = step->results;
   return step;
 }

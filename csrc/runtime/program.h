@@ -2,7 +2,7 @@
 #pragma once
 
 #include <memory>
-#include <numeric>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,6 +20,7 @@ struct Pass {
   int rows;  // How many of the step's rows this operation computes.
   int threads;
   bool interleaves;
+  const std::map<int, Tiling>& tilings;  // By window.
 
   // Adds a phase that calls f(row) for each of those rows.
   template <class F>
@@ -38,6 +39,13 @@ class Op {
   virtual void schedule(const Pass& pass) = 0;
 };
 
+// Where a layer keeps its keys and values: in every page, or in every window page if it has a
+// window.
+struct Slice {
+  int window = 0;
+  size_t offset = 0;
+};
+
 // ops/ops.h has the functions that append to it.
 struct Program {
   explicit Program(const Limits& limits);
@@ -45,10 +53,8 @@ struct Program {
   // Throws unless an operation recorded now can use `copies` rows of x for each token.
   void check_capacity(const Rows& x, int copies = 1) const;
   void append(std::shared_ptr<Op> op) { ops.push_back({std::move(op), reads_only}); }
-  size_t used_bytes() const { return std::reduce(layer_bytes.begin(), layer_bytes.end()); }
-  // Pages lie an odd multiple of 8 KiB apart, or one layer's keys would all meet in a few cache
-  // sets.
-  size_t page_bytes() const { return ((used_bytes() + 8191) / 8192 | 1) * 8192; }
+  // Notes that an operation uses so many bytes of the slice.
+  void claim(Slice slice, size_t bytes);
 
   struct Entry {
     std::shared_ptr<Op> op;
@@ -56,25 +62,40 @@ struct Program {
   };
   const Limits limits;
   std::vector<Entry> ops;
-  bool reads_only = false;  // Whether operations from here on serve only the rows that are read.
-  std::vector<size_t> layer_bytes;  // The slices of a page, in order.
-  size_t partial_floats = 0;        // The most that any attention keeps for one token and span.
+  bool reads_only = false;  // Whether operations recorded now serve only the rows that are read.
+  std::set<int> windows;
+  size_t page_bytes = 0, window_page_bytes = 0;  // The least that will do.
+  size_t partial_floats = 0;  // The most that any attention keeps for one token and span.
+};
+
+// Threads and their kernels. Runners that share them take turns, in the order of their launches.
+struct Machine {
+  Machine(const std::string& isa, int threads);
+
+  const Kernels& kernels;
+  Pool pool;
+  // Whether few rows read several panels side by side. It changes no bit, only the speed: Zen 3
+  // draws a third more from four streams than from one, and Zen 5 a third less.
+  bool interleaves = false;
+};
+
+using Copies = std::vector<std::pair<int, int>>;  // Of pages, (from, to), in order.
+
+// This mirrors rorqual.backends.step.Step.
+struct Order {
+  std::vector<Chunk> chunks;
+  std::vector<Read> reads;
+  Copies copies = {}, window_copies = {};
 };
 
 class Runner {
  public:
-  Runner(const Program& program, const std::string& isa, int threads, int pages);
-  ~Runner() { end_wait_for_masks(); }
+  Runner(const Program& program, std::shared_ptr<Machine> machine, std::shared_ptr<Pages> pages,
+         std::shared_ptr<Pages> window_pages);
+  ~Runner();  // Waits for its steps.
 
-  // Queues a step behind those already launched. Before it, pages are copied (from, to) in order.
-  std::shared_ptr<Step> launch(std::vector<Chunk> chunks, std::vector<Read> reads,
-                               std::vector<std::pair<int, int>> copies);
-
-  const Pages& pages() const { return pages_; }
-
-  // Whether few rows read several panels side by side. It changes no bit, only the speed: Zen 3
-  // draws a third more from four streams than from one, and Zen 5 a third less.
-  bool interleaves = false;
+  // Queues a step behind those already launched. It may run only a range of the operations.
+  std::shared_ptr<Step> launch(Order order, size_t first_op = 0, size_t end_op = SIZE_MAX);
 
  private:
   // A step whose masks never came must fail, not hold up the pool for ever.
@@ -84,10 +105,9 @@ class Runner {
 
   std::weak_ptr<Step> last_;
   const Program program_;
-  const Kernels& kernels_;
-  const Pages pages_;
+  const std::shared_ptr<Machine> machine_;
+  const std::shared_ptr<Pages> pages_, window_pages_;
   std::shared_ptr<const std::vector<Result>> previous_;
-  Pool pool_;  // Last, so that it stops before the rest goes.
 };
 
 }  // namespace rorqual

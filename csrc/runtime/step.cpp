@@ -5,18 +5,16 @@
 namespace rorqual {
 namespace {
 
-bool all_within(const std::vector<int>& values, int low, int end) {
+bool all_within(std::span<const int> values, int low, int end) {
   return std::all_of(values.begin(), values.end(), [&](int v) { return low <= v && v < end; });
 }
 
-void check_chunk(const Chunk& chunk, const Limits& limits, int pages, int carried) {
+void check_chunk(const Chunk& chunk, const Limits& limits, int carried) {
   require(!chunk.tokens.empty(), "a chunk is empty");
   require(all_within(chunk.tokens, -carried, limits.vocab_size), "a token id is out of range");
   require(chunk.start >= 0 && chunk.start + chunk.tokens.size() <= kMaxWidth,
           "a position is out of range");
-  require(chunk.start + chunk.tokens.size() <= chunk.pages.size() * kPageTokens,
-          "a chunk has too few pages");
-  require(all_within(chunk.pages, 0, pages), "a page is out of range");
+  require(0 <= chunk.horizon && chunk.horizon <= chunk.start, "a horizon is out of range");
 }
 
 void check_read(const Read& read, int vocab_size) {
@@ -29,30 +27,21 @@ void check_read(const Read& read, int vocab_size) {
   require(read.logprobs.value_or(0) >= 0 && read.prompt_length >= 0, "a count is negative");
 }
 
-// The pages of the spans that all of a tile's tokens see whole.
-std::span<const int> whole_spans(const Tile& tile) {
-  return {tile.pages, size_t(tile.start / kSpanTokens * kSpanPages)};
-}
-
-// Whether `tile` can join a piece of this many tokens, led by `lead`, in one span.
-bool can_join(const Tile& lead, int tokens, const Tile& tile, int span) {
-  const size_t end = (span + 1) * kSpanPages;
-  return tokens + tile.count <= Tile::kTokens &&
-         end <= std::min(whole_spans(lead).size(), whole_spans(tile).size()) &&
-         std::equal(lead.pages + end - kSpanPages, lead.pages + end, tile.pages + end - kSpanPages);
+int first_key(const Chunk& chunk, int position, int window) {
+  if (chunk.mutual) return std::max(chunk.horizon, window ? chunk.start - window : 0);
+  return window ? std::max(chunk.horizon, position + 1 - window) : 0;
 }
 
 }  // namespace
 
-Step::Step(std::vector<Chunk> chunks, std::vector<Read> wanted, const Limits& limits,
-           const Pages& pages, std::shared_ptr<const std::vector<Result>> previous, int threads)
-    : pages(pages),
+Step::Step(std::vector<Chunk> asked, std::vector<Read> wanted, const Limits& limits,
+           std::shared_ptr<const std::vector<Result>> previous)
+    : chunks(std::move(asked)),
       reads(std::move(wanted)),
-      results(std::make_shared<std::vector<Result>>(reads.size())),
-      chunks_(std::move(chunks)) {
+      results(std::make_shared<std::vector<Result>>(reads.size())) {
   size_t count = 0;
-  for (const Chunk& chunk : chunks_) {
-    check_chunk(chunk, limits, pages.count, previous->size());
+  for (const Chunk& chunk : chunks) {
+    check_chunk(chunk, limits, previous->size());
     count += chunk.tokens.size();
   }
   require(0 < count && count <= size_t(limits.rows), "the step has no tokens, or too many");
@@ -65,7 +54,6 @@ Step::Step(std::vector<Chunk> chunks, std::vector<Read> wanted, const Limits& li
   }
 
   lay_out_rows(count);
-  cut_pieces(threads);
   add(1, [this, previous](int) {
     for (int& token : tokens) {
       if (token < 0) token = (*previous)[~token].token;
@@ -88,62 +76,42 @@ const Mask& Step::mask(int read, int vocab_size) const {
 void Step::lay_out_rows(int count) {
   tokens.resize(count);
   positions.resize(count);
-  int given_row = 0;
+  given.resize(count);
   size_t next_read = 0, next_unread = reads.size();
-  for (const Chunk& chunk : chunks_) {
-    for (size_t i = 0; i < chunk.tokens.size(); ++i, ++given_row) {
-      const bool is_read = next_read < reads.size() && reads[next_read].row == given_row;
-      const int row = is_read ? next_read++ : next_unread++;
+  for (const Chunk& chunk : chunks) {
+    for (size_t i = 0; i < chunk.tokens.size(); ++i) {
+      const bool is_read = next_read < reads.size() && reads[next_read].row == int(rows_.size());
+      const int row = rows_.emplace_back(is_read ? next_read++ : next_unread++);
       tokens[row] = chunk.tokens[i];
       positions[row] = chunk.start + i;
-      if (i % Tile::kTokens == 0) tiles.push_back({positions[row], 0, {}, chunk.pages.data()});
-      tiles.back().rows[tiles.back().count++] = row;
+      if (const auto floats = chunk.given.find(i); floats != chunk.given.end()) {
+        given[row] = &floats->second;
+      }
     }
   }
 }
 
-// A tile is split if it can share pieces, or if it has much of the work, as one long decode has.
-void Step::cut_pieces(int threads) {
-  const auto work = [](const Tile& tile) { return int64_t(tile.count) * tile.spans(); };
-  int64_t total = 0;
-  std::vector<Tile*> sorted;  // So that tiles with the same first pages are neighbours.
-  for (Tile& tile : tiles) {
-    total += work(tile);
-    sorted.push_back(&tile);
-  }
-  std::stable_sort(sorted.begin(), sorted.end(), [](const Tile* a, const Tile* b) {
-    return std::ranges::lexicographical_compare(whole_spans(*a), whole_spans(*b));
-  });
-
-  int longest = 0;
-  for (size_t i = 0; i < sorted.size(); ++i) {
-    Tile& tile = *sorted[i];
-    const auto shares_with = [&](size_t j) {
-      return j < sorted.size() && can_join(*sorted[j], sorted[j]->count, tile, 0);
-    };
-    const bool is_large = tile.spans() > 1 && work(tile) * 2 * threads > total;
-    if (is_large || shares_with(i - 1) || shares_with(i + 1)) {
-      split_tiles.push_back(&tile);
-      tile.first_partial = partial_count;
-      partial_count += work(tile);
-      longest = std::max(longest, tile.spans());
-    } else {
-      pieces.push_back({0, tile.spans()});
-      pieces.back().add(tile);
+std::vector<Tile> Step::tiles(int window, const Pages& pages) const {
+  std::vector<Tile> tiles;
+  auto row = rows_.begin();
+  for (const Chunk& chunk : chunks) {
+    const std::span<const int> table = window ? chunk.window_pages : chunk.pages;
+    const int end = chunk.start + chunk.tokens.size(), end_page = divide_up(end, kPageTokens);
+    const int first_page = first_key(chunk, chunk.start, window) / kPageTokens;
+    require(size_t(end_page) <= table.size(), "a chunk has too few pages");
+    require(all_within(table.first(end_page).subspan(first_page), 0, pages.count),
+            "a page is out of range");
+    for (int position = chunk.start; position < end; ++position) {
+      const int t = (position - chunk.start) % Tile::kTokens;
+      if (t == 0) tiles.push_back({position, 0, window ? 0 : chunk.kept, table.data()});
+      Tile& tile = tiles.back();
+      tile.count = t + 1;
+      tile.rows[t] = *row++;
+      tile.begins[t] = first_key(chunk, position, window);
+      tile.ends[t] = chunk.mutual ? end : position + 1;
     }
   }
-
-  for (int span = 0; span < longest; ++span) {
-    const size_t first = pieces.size();
-    for (const Tile* tile : split_tiles) {
-      if (span >= tile->spans()) continue;
-      if (pieces.size() == first ||
-          !can_join(*pieces.back().tiles[0], pieces.back().tokens, *tile, span)) {
-        pieces.push_back({span, span + 1});
-      }
-      pieces.back().add(*tile);
-    }
-  }
+  return tiles;
 }
 
 }  // namespace rorqual

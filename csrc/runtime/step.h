@@ -1,16 +1,17 @@
 // One forward pass: what the engine asks for, and the checked form that operations read.
 #pragma once
 
+#include <deque>
 #include <future>
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <utility>
 #include <vector>
 
 #include "runtime/memory.h"
 #include "runtime/pool.h"
+#include "runtime/tiling.h"
 
 namespace rorqual {
 
@@ -28,7 +29,10 @@ struct Sampling {
 struct Chunk {
   std::vector<int> tokens;
   int start;
-  std::vector<int> pages;
+  std::vector<int> pages, window_pages = {};
+  std::map<int, std::vector<float>> given = {};
+  int horizon = 0, kept = 0;
+  bool mutual = false;
 };
 
 struct Read {
@@ -51,32 +55,6 @@ struct Result {
   std::vector<float> logits;
 };
 
-// Consecutive tokens of one sequence, which attend together.
-struct Tile {
-  static constexpr int kTokens = 16;
-  int start, count;
-  int rows[kTokens];
-  const int* pages;
-  int64_t first_partial = -1;  // Where its spans' results are kept, if they are separate tasks.
-
-  int spans() const { return divide_up(start + count, kSpanTokens); }
-  bool is_split() const { return first_partial >= 0; }
-};
-
-// A unit of attention work for each KV head: all of one tile, or one span of split tiles. Tiles
-// join a piece where they have the same pages, so a prefix that streams share is read once.
-struct Piece {
-  int first_span, end_span;
-  int tokens = 0, count = 0;  // At most Tile::kTokens.
-  const Tile* tiles[Tile::kTokens] = {};
-
-  std::span<const Tile* const> members() const { return {tiles, size_t(count)}; }
-  void add(const Tile& tile) {
-    tiles[count++] = &tile;
-    tokens += tile.count;
-  }
-};
-
 struct Limits {
   int rows, reads, vocab_size;
 };
@@ -84,25 +62,24 @@ struct Limits {
 class Step : public Job {
  public:
   // Throws unless every index is in range. `previous` holds the tokens that ~index stands for.
-  Step(std::vector<Chunk> chunks, std::vector<Read> reads, const Limits& limits, const Pages& pages,
-       std::shared_ptr<const std::vector<Result>> previous, int threads);
+  Step(std::vector<Chunk> chunks, std::vector<Read> reads, const Limits& limits,
+       std::shared_ptr<const std::vector<Result>> previous);
 
-  const Pages& pages;
+  const std::vector<Chunk> chunks;
   const std::vector<Read> reads;
   const std::shared_ptr<std::vector<Result>> results;
+  std::deque<std::vector<float>> emitted;  // One for each operation that hands out floats.
 
   // By row. Rows that are read come first and in order, so work for the logits takes a prefix.
   std::vector<int> tokens, positions;
-
-  std::vector<Tile> tiles;
-  std::vector<Piece> pieces;
-  std::vector<const Tile*> split_tiles;  // Those with several pieces.
-  size_t partial_count = 0;              // One for each token and span of those tiles.
-  std::unique_ptr<float[]> partials;
+  std::vector<const std::vector<float>*> given;  // Null for most.
 
   std::vector<size_t> op_phases;  // Where each operation's phases begin, and the last's end.
 
   int rows() const { return tokens.size(); }
+
+  // For layers with this window, or with none (0). Throws unless the pages they touch are in range.
+  std::vector<Tile> tiles(int window, const Pages& pages) const;
 
   // Masks arrive while the step runs, one for each read. Only the first call counts.
   void allow(std::vector<Mask> masks);
@@ -111,9 +88,8 @@ class Step : public Job {
 
  private:
   void lay_out_rows(int count);
-  void cut_pieces(int threads);
 
-  const std::vector<Chunk> chunks_;
+  std::vector<int> rows_;  // Of the chunks' tokens, in order.
   std::once_flag allowed_;
   std::promise<std::vector<Mask>> promised_masks_;
   const std::shared_future<std::vector<Mask>> masks_ = promised_masks_.get_future();

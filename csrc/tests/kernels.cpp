@@ -87,7 +87,9 @@ Floats Cache::attend(const Kernels& k, const Floats& queries,
   Span span{head, {}, {}};
   for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = pages[p].data();
   Floats partials(visible.size() * stride(), kNan);
-  k.attend(span, queries.data(), visible.data(), visible.size(), partials.data());
+  std::vector<Sight> sights;
+  for (int end : visible) sights.push_back({0, end});
+  k.attend(span, queries.data(), sights.data(), sights.size(), partials.data());
   return partials;
 }
 

@@ -7,8 +7,8 @@
 namespace rorqual::check {
 namespace {
 
-constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 5, kTopK = 2, kMatrices = 11;
-constexpr int kLong = 2 * kSpanTokens + 14, kShort = 41, kGenerated = 6;
+constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 5, kTopK = 2, kMatrices = 13;
+constexpr int kLong = 2 * kSpanTokens + 14, kShort = 41, kGenerated = 6, kWindow = 70;
 constexpr Limits kLimits = {kLong + kShort, 32, kVocab};
 
 // Puts `value` into some weights of one matrix, or into some scales if it is q8.
@@ -31,7 +31,7 @@ void spoil(Bytes& data, Format format, float value, Random& random) {
   }
 }
 
-// A dense layer, then one of experts, with weights in every format.
+// A dense layer, then one with a window and experts, with weights in every format.
 Program build(Damage damage = {}) {
   using enum Format;
   Program program(kLimits);
@@ -70,11 +70,13 @@ Program build(Damage damage = {}) {
     ops::rms_norm(program, out, x, random.uniform(kWidth, 2), 1e-5f);
     return out;
   };
-  const auto attend = [&](RowsRef x, Format format, int heads, int kv_heads, int dim, KvFormat kv) {
+  const auto attend = [&](RowsRef x, Format format, int heads, int kv_heads, int dim, KvFormat kv,
+                          int window = 0) {
     const RowsRef angles = rows(dim), mixed = rows(heads * dim);
     const RowsRef qkv = linear(norm(x), format, (heads + 2 * kv_heads) * dim);
     ops::rotary(program, angles, random.uniform(dim / 2), 1.1f);
-    ops::attend(program, mixed, qkv, angles, heads, kv_heads, dim, 0.3f, kv);
+    ops::attend(program, mixed, qkv, angles, heads, kv_heads, dim, 0.3f, kv,
+                {window, program.page_bytes});
     return linear(mixed, format, kWidth, x);
   };
 
@@ -83,6 +85,7 @@ Program build(Damage damage = {}) {
   x = attend(x, kBF16, 4, 2, 10, KvFormat::kF16);
   x = linear(linear(norm(x), kF16, kHidden, nullptr, true), kQ8, kWidth, x);
   x = attend(x, kQ8, 1, 1, 34, KvFormat::kQ8);
+  x = attend(x, kQ8, 2, 1, 32, KvFormat::kF16, kWindow);
 
   const RowsRef normed = norm(x), router = linear(normed, kF32, kExperts), out = rows(kWidth);
   const MatrixRef gate_up = matrix(kQ8, kHidden, kWidth, true, kExperts);
@@ -119,22 +122,24 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
   } sequences[] = {{0}, {length - length * kShort / kLong}};
   for (int page = 2 * kPagesEach; page-- > 0;) sequences[page % 2].pages.push_back(page);
 
-  Runner runner(program, isa, schedule.threads, 2 * kPagesEach + 1);
-  runner.interleaves = schedule.threads == 3;
+  const auto machine = std::make_shared<Machine>(isa, schedule.threads);
+  machine->interleaves = schedule.threads == 3;
+  const auto pool = [](size_t bytes) { return std::make_shared<Pages>(2 * kPagesEach + 1, bytes); };
+  Runner runner(program, machine, pool(program.page_bytes), pool(program.window_page_bytes));
   std::vector<std::shared_ptr<Step>> steps;
   for (int begin = 0, end; begin < length + kGenerated; begin = end) {
     end = begin < length ? std::min(begin + schedule.chunk, length) : begin + 1;
     std::vector<Chunk> chunks;
     std::vector<Read> reads;
     std::vector<Sequence*> readers;
-    std::vector<std::pair<int, int>> copies;
+    Copies copies;
     if (begin == length && schedule.threads > 1) {  // Moving a page must change nothing.
       copies.emplace_back(std::exchange(sequences[0].pages[0], 2 * kPagesEach), 2 * kPagesEach);
     }
     int row = 0;
     for (Sequence& s : sequences) {
       if (end <= s.joins) continue;
-      chunks.push_back({{}, std::max(begin - s.joins, 0), s.pages});
+      chunks.push_back({{}, std::max(begin - s.joins, 0), s.pages, s.pages});
       for (int time = std::max(begin, s.joins); time < end; ++time, ++row) {
         const int position = time - s.joins;
         chunks.back().tokens.push_back(time < length ? time * (time + 7) % kVocab : ~s.last_read);
@@ -144,7 +149,7 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
         readers.push_back(&s);
       }
     }
-    steps.push_back(runner.launch(chunks, reads, copies));
+    steps.push_back(runner.launch({chunks, reads, copies, copies}));
     const Result* result = steps.back()->results->data();
     for (Sequence* reader : readers) reader->results.push_back(result++);
   }

@@ -10,6 +10,7 @@ from rorqual.request import Sampling
 from tests.driving import open_backend
 
 ANY = Sampling()
+FIRST = _native.Slice(0, 0)
 ONE = [Chunk([1], 0, [0])]
 
 
@@ -29,6 +30,8 @@ def backend(tiny_moe):
         (Step([Chunk([~1], 0, [0])]), "token id"),
         (Step([Chunk([1], -1, [0])]), "position"),
         (Step([Chunk([1], 2**31 - 1, [0])]), "position"),
+        (Step([Chunk([1], 0, [0], horizon=1)]), "horizon"),
+        (Step(ONE, window_copies=[(0, 1)]), "copied"),
         (Step([Chunk([1, 1], 31, [0])]), "too few pages"),
         (Step([Chunk([1], 0, [10])]), "page"),
         (Step([Chunk([1], 32, [-1, 0])]), "page"),
@@ -72,8 +75,11 @@ def mix(program, experts=4, top_k=2, slots=16):
 def test_well_shaped_operations_are_accepted():
     program = Program(8, 2, 32)
     mix(program)
-    program.attend(rows(), rows(96), rows(), 1, 1, 32, 1, KvFormat.F16)
-    assert program.page_bytes == 8192
+    program.attend(rows(), rows(96), rows(), 1, 1, 32, 1, KvFormat.F16, _native.Slice(0, 64))
+    machine, enough = _native.Machine("portable", 1), _native.Pages(1, 4160)
+    _native.Runner(program, machine, enough, enough)
+    with pytest.raises(ValueError, match="pages do not fit"):
+        _native.Runner(program, machine, _native.Pages(1, 4096), enough)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +95,12 @@ def test_well_shaped_operations_are_accepted():
         lambda p: p.linear(rows(), rows(), matrix(), 1, rows(16)),
         lambda p: p.linear(rows(capacity=7), rows(), matrix(), 1, None),
         lambda p: p.rotary(rows(), [1] * 17, 1),
-        lambda p: p.attend(rows(), rows(64), rows(), 1, 1, 32, 1, KvFormat.F16),
-        lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1, KvFormat.F16),
+        lambda p: p.attend(rows(), rows(64), rows(), 1, 1, 32, 1, KvFormat.F16, FIRST),
+        lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1, KvFormat.F16, FIRST),
+        lambda p: p.attend(None, rows(96), None, 1, 1, 32, 1, KvFormat.F16, FIRST),
+        lambda p: p.attend(None, rows(64), None, 0, 1, 32, 1, KvFormat.F16, _native.Slice(-1, 0)),
+        lambda p: p.given(rows(), rows(64)),
+        lambda p: p.draft(rows(64), rows(), 2, matrix(64), matrix(64), [0] * 64, rows(), rows(64)),
         lambda p: p.sample(rows(64)),
         lambda p: mix(p, experts=3),
         lambda p: mix(p, top_k=5, slots=40),
@@ -101,8 +111,8 @@ def test_well_shaped_operations_are_accepted():
         lambda p: Matrix(np.zeros(4096, np.uint8), [Format.F32], 1, 64, 32, False, []),
         lambda p: matrix(format=Format.Q4_K),
         lambda p: _native.scan("portable", np.zeros(64, np.uint8), 0, 0),
-        lambda p: _native.Runner(p, "sse", 1, 1),
-        lambda p: _native.Runner(p, "portable", 0, 1),
+        lambda p: _native.Machine("sse", 1),
+        lambda p: _native.Machine("portable", 0),
         lambda p: _native.quantize_panels(
             "portable",
             Format.F32,

@@ -68,12 +68,13 @@ def test_each_type_decodes_exactly_as_the_package_does(tmp_path, kind, isa):
         _native.Program(inputs, inputs, inputs),
         _native.Rows(inputs, inputs, True, False),
     )
-    program.narrow_to_reads()
+    program.reads_only = True
     program.embed(rows, _native.Matrix(packed, packing.formats, 1, *shape, False, []), 1)
     program.sample(rows)
     reads = [Read(row, Sampling(), keep_logits=True) for row in range(inputs)]
-    step = Step([Chunk(list(range(inputs)), 0, [0] * 16)], reads)
-    results, _ = _native.Runner(program, isa, 1, 1).launch(step).wait()
+    step = Step([Chunk(list(range(inputs)), 0, [])], reads)
+    pages = _native.Pages(1, 64)
+    results, _ = _native.Runner(program, _native.Machine(isa, 1), pages, pages).launch(step).wait()
     expected = gguf.dequantize(data, Type[kind]).astype(np.float32)
     assert b"".join(result[3] for result in results) == expected[:inputs].tobytes()
 

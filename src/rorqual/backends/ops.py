@@ -4,10 +4,10 @@ A model holds no arrays. It describes where its weights lie, and each back end l
 own format. A back end's value `T` is a [tokens, width] matrix over all the tokens of a step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -62,13 +62,14 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One layer's causal attention. Each instance owns a slice of every KV page."""
+    """One layer's attention. Each instance owns a slice of every page, or of every window page."""
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    rope: Rope
+    rope: Rope | None
+    window: int | None = None  # The keys that a token sees, its own among them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,9 @@ class Ops(Protocol[T]):
     def embed(self, table: Matrix, scale: float = 1.0) -> T:
         """The table's row for each token, times `scale`."""
 
+    def given(self, width: int, otherwise: T | None = None) -> T:
+        """The row that the step gives for a token, such as an image's, or else `otherwise`'s."""
+
     def rms_norm(self, x: T, gain: Tensor, epsilon: float) -> T: ...
 
     def linear(self, x: T, w: Matrix, *, scale: float = 1.0, residual: T | None = None) -> T:
@@ -98,8 +102,20 @@ class Ops(Protocol[T]):
     def attend(self, qkv: T, attention: Attention) -> T:
         """Rotate queries and keys, cache keys and values, and attend over the cache."""
 
+    def cache(self, kv: T, attention: Attention) -> None:
+        """As `attend`, for tokens that have no queries."""
+
     def mix_experts(self, x: T, experts: Experts, *, scale: float = 1.0, residual: T) -> T:
         """residual + scale * the mix of each token's experts."""
+
+
+@dataclass(frozen=True)
+class Outputs(Generic[T]):
+    """A back end computes a value only for the tokens that need it."""
+
+    logits: T
+    final: T  # What the head reads.
+    layers: Sequence[T]  # What each layer hands on.
 
 
 class Model(Protocol):
@@ -109,5 +125,39 @@ class Model(Protocol):
     @property
     def max_context(self) -> int: ...
 
-    def forward(self, ops: Ops[T]) -> T:
-        """The logits. A back end computes them only for the tokens that are read."""
+    def forward(self, ops: Ops[T]) -> Outputs[T]: ...
+
+
+class Network(Protocol):
+    """What a stage runs: it takes one whole sequence at a time, and keeps nothing."""
+
+    def forward(self, ops: Ops[T]) -> Sequence[T]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class MarkovHead:
+    """With e = table[the token before], a draft is drawn from its logits + head(e).
+
+    The log-odds that it is accepted, if those before it are, are confidence · (final, e, 1).
+    """
+
+    table: Matrix
+    head: Matrix
+    confidence: Tensor
+    temperatures: tuple[float, ...]  # They divide the log-odds, one for each token of the block.
+
+
+class Drafter(Protocol):
+    """Proposes a block of tokens from the target's last token and its states for those before."""
+
+    @property
+    def mask_token(self) -> int: ...
+
+    @property
+    def markov(self) -> MarkovHead: ...
+
+    def remember(self, ops: Ops[T], layers: Sequence[T]) -> None:
+        """Cache its context. This runs as part of each of the target's steps."""
+
+    def forward(self, ops: Ops[T]) -> Outputs[T]:
+        """Over the last token and then masks, which see the context and each other."""

@@ -4,12 +4,28 @@ That order is a promise. A step may read what an unfinished earlier step writes,
 a page that an unfinished earlier step reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.backends.ops import Network
 from rorqual.events import Token
+from rorqual.options import WeightFormat
 from rorqual.request import Sampling
+
+Floats = NDArray[np.float32]
+# What is kept of a page's tokens. Layers with a window have pages of their own, which a sequence
+# needs only for its last tokens. A drafter's context shares the others, and may be missing.
+Part = Literal["kv", "window", "draft"]
+
+
+@dataclass(frozen=True, slots=True)
+class PartInfo:
+    id: str  # A digest of all that changes its bits.
+    page_bytes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +34,18 @@ class Limits:
     page_tokens: int
     step_tokens: int
     step_reads: int
+    window_pages: int = 0
+    window_back: int = 0  # How many earlier tokens the widest window sees.
+    window_reach: int = 0  # The same through all the layers that have a window.
+    draft_block: int = 0  # The tokens that the drafter proposes at once.
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that fits."""
+        room, window_room = self.pages * self.page_tokens, self.window_pages * self.page_tokens
+        # One page more for a window that starts within a page, and one to copy a hit's last from.
+        slides = not self.window_back or self.window_back + 3 * self.page_tokens <= window_room
+        return room if slides else min(room, window_room - self.page_tokens)
 
 
 @dataclass(slots=True)
@@ -31,6 +59,11 @@ class Chunk:
     tokens: list[int]
     start: int  # The position of the first token.
     pages: list[int]  # The sequence's, from its beginning.
+    window_pages: Sequence[int] = ()  # Likewise, with any number for those out of sight.
+    given: Mapping[int, Floats] = field(default_factory=dict)  # For `Ops.given`, by index.
+    horizon: int = 0  # Windows, and mutual tokens, see nothing before this position.
+    kept: int = 0  # Tokens before this position write window pages only.
+    mutual: bool = False  # Its tokens all see each other.
 
 
 @dataclass(slots=True)
@@ -52,6 +85,23 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Pages (from, to); done first.
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Anchor:
+    """A sequence's last token, which is not yet computed. The pages have room for a block."""
+
+    token: int
+    position: int
+    pages: list[int]
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    tokens: list[int]
+    confidences: list[float]  # That each is accepted, if those before it are.
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +120,19 @@ class Launched(Protocol):
     def wait(self) -> Outcome: ...
 
 
+class Stage(Protocol):
+    numerics_id: str
+
+    def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
+        """The network's values, each [tokens, width]. `given` has a row for every token.
+
+        Any thread may call. The work takes turns with the steps, in short slices.
+        """
+
+
 class Backend(Protocol):
     limits: Limits
+    parts: Mapping[Part, PartInfo]
     page_bytes: int
     numerics_id: str
     summary: str
@@ -79,14 +140,32 @@ class Backend(Protocol):
     def launch(self, step: Step) -> Launched:
         """Queue the step and return at once."""
 
-    def export_pages(self, pages: list[int]) -> list[memoryview]:
+    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+        """Run the drafter behind the launched steps, and wait for it."""
+
+    def stage(
+        self,
+        network: Network,
+        rows: int,
+        *,
+        causal: bool = False,
+        weights: WeightFormat | None = None,
+    ) -> Stage:
+        """Load a network for up to `rows` tokens. By default, its weights follow the options."""
+
+    def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         """Copy full pages out, as one section for each layer with every page's bytes in turn.
 
         Any thread may call this or `import_pages`, on pages that no unfinished step writes.
         """
 
-    def import_pages(self, pages: list[int], sections: Sequence[memoryview]) -> None:
+    def import_pages(
+        self, pages: list[int], sections: Sequence[memoryview], part: Part = "kv"
+    ) -> None:
         """The reverse. No unfinished step may read these pages either."""
+
+    def lack_drafts(self, pages: list[int]) -> None:
+        """Mark imported pages whose drafter's context was not to be had."""
 
     def prepare_pages(self, count: int) -> None:
         """Make the first pages, which hold nothing yet, quick to write."""

@@ -90,6 +90,12 @@ class StepCost:
     def embed(self, table: Matrix, scale: float = 1.0) -> None:
         """Too small to count."""
 
+    def given(self, width: int, otherwise: None = None) -> None:
+        """Too small to count."""
+
+    def cache(self, kv: None, attention: Attention) -> None:
+        """Too small to count."""
+
     def rms_norm(self, x: None, gain: Tensor, epsilon: float) -> None:
         """Too small to count."""
 
@@ -101,7 +107,7 @@ class StepCost:
         self._multiply(gate_up, self.tokens)
 
     def attend(self, qkv: None, attention: Attention) -> None:
-        channels = self.context * attention.head_dim
+        channels = min(self.context, attention.window or self.context) * attention.head_dim
         self.float32 += 4 * self.tokens * attention.heads * channels
         self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
 

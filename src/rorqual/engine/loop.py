@@ -30,7 +30,7 @@ class StepLoop:
         """`wake` is called, from any thread, when there is reason to `step` again."""
         self._backend, self._store, self._wake = backend, store, wake
         self._step_seconds = step_seconds
-        probe = Step([Chunk([0], 0, [0])], [Read(0, Sampling())])
+        probe = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling())])
         # One step may be unlucky, and a slow guess would cut short turns into many steps.
         quickest = min(backend.launch(probe).wait().seconds for _ in range(4))
         self._cost = CostModel(max(quickest, 1e-6))

@@ -1,8 +1,9 @@
 """The parts that decoder families share, under the names that transformers gives their weights."""
 
 import math
+from collections.abc import Sequence
 
-from rorqual.backends.ops import Attention, Ops, T
+from rorqual.backends.ops import Attention, Ops, Outputs, T
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
 from rorqual.models.rope import build_rope
@@ -30,8 +31,9 @@ class Vocabulary:
     def embed(self, ops: Ops[T], scale: float = 1.0) -> T:
         return ops.embed(self.table, scale)
 
-    def logits(self, ops: Ops[T], x: T, scale: float = 1.0) -> T:
-        return ops.linear(self.norm(ops, x), self.head, scale=scale)
+    def outputs(self, ops: Ops[T], layers: Sequence[T], scale: float = 1.0) -> Outputs[T]:
+        final = self.norm(ops, layers[-1])
+        return Outputs(ops.linear(final, self.head, scale=scale), final, layers)
 
 
 class SelfAttention:

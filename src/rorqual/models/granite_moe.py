@@ -1,6 +1,6 @@
 """Granite 3 MoE: Llama's attention, routed experts, and a multiplier on each path."""
 
-from rorqual.backends.ops import Experts, Matrix, Ops, T
+from rorqual.backends.ops import Experts, Matrix, Ops, Outputs, T
 from rorqual.models.blocks import Norm, SelfAttention, Vocabulary
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
@@ -56,8 +56,7 @@ class GraniteMoe:
             Layer(checkpoint, config, f"model.layers.{i}") for i in range(config.num_hidden_layers)
         ]
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops[T]) -> Outputs[T]:
         x = self.vocabulary.embed(ops, self.config.embedding_multiplier)
-        for layer in self.layers:
-            x = layer(ops, x)
-        return self.vocabulary.logits(ops, x, 1 / self.config.logits_scaling)
+        layers = [x := layer(ops, x) for layer in self.layers]
+        return self.vocabulary.outputs(ops, layers, 1 / self.config.logits_scaling)

@@ -1,6 +1,6 @@
 """Llama 1 to 3, and the models that share their layout, such as SmolLM2."""
 
-from rorqual.backends.ops import Ops, T
+from rorqual.backends.ops import Ops, Outputs, T
 from rorqual.models.blocks import Norm, SelfAttention, Vocabulary
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
@@ -34,8 +34,7 @@ class Llama:
             Layer(checkpoint, config, f"model.layers.{i}") for i in range(config.num_hidden_layers)
         ]
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops[T]) -> Outputs[T]:
         x = self.vocabulary.embed(ops)
-        for layer in self.layers:
-            x = layer(ops, x)
-        return self.vocabulary.logits(ops, x)
+        layers = [x := layer(ops, x) for layer in self.layers]
+        return self.vocabulary.outputs(ops, layers)

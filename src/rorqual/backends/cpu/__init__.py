@@ -2,23 +2,26 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 
-import numpy as np
 from blake3 import blake3
 
 from rorqual import host
 from rorqual.backends.blocks import BLOCK_TYPES
-from rorqual.backends.cpu import _native
+from rorqual.backends.cpu import _native, program
+from rorqual.backends.cpu.cache import Cache
+from rorqual.backends.cpu.drafting import Drafting
+from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.recording import Recording
-from rorqual.backends.cpu.weights import load_weights
-from rorqual.backends.ops import Model
-from rorqual.backends.step import Chunk, Limits, Outcome, Read, Step
+from rorqual.backends.cpu.stage import CpuStage
+from rorqual.backends.cpu.weights import Weights, load_weights
+from rorqual.backends.ops import Drafter, Model, Network
+from rorqual.backends.step import Anchor, Block, Chunk, Limits, Outcome, Part, PartInfo, Read, Step
 from rorqual.errors import StartupError
 from rorqual.events import Token
-from rorqual.options import EngineOptions
+from rorqual.options import EngineOptions, WeightFormat
 from rorqual.request import Sampling
 from rorqual.sizes import format_size
 
@@ -34,46 +37,61 @@ _WORKING_MEMORY = 256 << 20  # Python, activations and logits.
 
 
 class CpuBackend:
-    def __init__(self, model: Model, options: EngineOptions) -> None:
-        isa = _choose_isa(options.isa)
-        threads = options.threads or host.usable_cores()
+    def __init__(
+        self, model: Model, options: EngineOptions, drafter: Drafter | None = None
+    ) -> None:
+        self._options = options
+        self._isa = _choose_isa(options.isa)
+        self._threads = threads = options.threads or host.usable_cores()
         recording, weight_format = record(model, options)
-        self._operations = recording.operations
-        weight_bytes = sum(packing.size for packing in recording.packings)
+        drafting = Drafting(drafter, recording) if drafter else None
+        packings = recording.packings + (drafting.packings if drafting else [])
+        weight_bytes = sum(packing.size for packing in packings)
         kv_bytes = _kv_bytes(weight_bytes, options.memory)
-        weights = load_weights(recording.packings, KERNEL_VERSION, isa, threads)
-        try:
-            program, digest = recording.build(weights, STEP_TOKENS, STEP_READS)
-            self.page_bytes = program.page_bytes
-            pages = min(kv_bytes // self.page_bytes, 1 << 24)
-            if pages == 0:
-                raise StartupError(
-                    f"too little memory: the KV cache has {format_size(kv_bytes)}, "
-                    f"but one page of it takes {format_size(self.page_bytes)}"
-                )
-            self._runner: _native.Runner | None = _native.Runner(program, isa, threads, pages)
-        except (ValueError, RuntimeError, MemoryError) as error:
-            raise StartupError(f"the CPU back end cannot run this model: {error}") from error
+        weights = self._load(recording.packings)
+        numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
+        self.numerics_id = _name(numerics + program.digest(recording.calls, weights.digest))
+        ids = {"kv": self.numerics_id, "window": f"{self.numerics_id} window"}
 
-        _choose_reading(self._runner)
-        self._layers = np.split(self._runner.pages, list(accumulate(program.layer_bytes)), 1)[:-1]
+        calls, arrays = recording.calls, weights.arrays
+        with _refusing_bad_shapes():
+            context = drafting.context.attentions if drafting else []
+            cache = Cache(recording.attentions, context, recording.kv, kv_bytes)
+            machine = _native.Machine(self._isa, threads)
+            if drafting:
+                own = self._load(drafting.packings)
+                calls, arrays = calls + drafting.context.calls, arrays | own.arrays
+                ids["draft"] = f"{self.numerics_id} draft {_name(drafting.digest(own))}"
+                drafting.start(own, cache, machine)
+            shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
+            built = program.build(calls, arrays, cache.slices, *shape)
+            runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
+        self._open: _Open | None = _Open(machine, cache, runner, drafting)
+        self._operations = [call.label for call in calls]
+        _choose_reading(machine, runner)
+
+        self.page_bytes = cache.page_bytes
+        self.parts: Mapping[Part, PartInfo] = {
+            part: PartInfo(ids[part], size) for part, size in cache.part_bytes.items()
+        }
         self.limits = Limits(
-            pages=pages,
+            pages=cache.count,
             page_tokens=_native.PAGE_TOKENS,
             step_tokens=STEP_TOKENS,
             step_reads=STEP_READS,
+            window_pages=cache.window_count,
+            window_back=max(cache.backs, default=0),
+            window_reach=sum(cache.backs),
+            draft_block=drafting.block if drafting else 0,
         )
-        numerics = blake3(f"cpu {KERNEL_VERSION} {options.kv}".encode() + digest)
-        self.numerics_id = numerics.hexdigest(16)
         self.summary = (
             f"{weight_format} weights ({format_size(weight_bytes)}), "
-            f"{isa} kernels on {threads} thread{'s' * (threads > 1)}, "
-            f"{options.kv} KV cache (up to {format_size(pages * self.page_bytes)})"
+            f"{self._isa} kernels on {threads} thread{'s' * (threads > 1)}, "
+            f"{options.kv} KV cache (up to {format_size(cache.size)})"
         )
 
     def launch(self, step: Step) -> "_Launched":
-        assert self._runner, "the back end is closed"
-        return _Launched(self._runner.launch(step))
+        return _Launched(self._opened.runner.launch(step))
 
     def profile(self, step: Step) -> dict[str, float]:
         """Run a step, and give the seconds of each kind of operation."""
@@ -82,19 +100,60 @@ class CpuBackend:
             seconds[name] += spent
         return seconds
 
-    def export_pages(self, pages: list[int]) -> list[memoryview]:
-        return [layer[pages].reshape(-1).data for layer in self._layers]
+    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+        assert self._opened.drafting, "there is no drafter"
+        return self._opened.drafting.run(anchors)
 
-    def import_pages(self, pages: list[int], sections: Sequence[memoryview]) -> None:
-        for layer, section in zip(self._layers, sections, strict=True):
-            layer[pages] = np.frombuffer(section, np.uint8).reshape(len(pages), layer.shape[1])
+    def stage(
+        self,
+        network: Network,
+        rows: int,
+        *,
+        causal: bool = False,
+        weights: WeightFormat | None = None,
+    ) -> CpuStage:
+        def fill(recording: Recording) -> None:
+            recording.emit(network.forward(recording))
+
+        recording, _ = _record(fill, weights or self._options.weights, _native.KvFormat.F16, 0)
+        packed = self._load(recording.packings)
+        with _refusing_bad_shapes():
+            return CpuStage(recording, packed, self._opened.machine, rows, causal, KERNEL_VERSION)
+
+    def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
+        return self._opened.cache.read(pages, part)
+
+    def import_pages(
+        self, pages: list[int], sections: Sequence[memoryview], part: Part = "kv"
+    ) -> None:
+        self._opened.cache.write(pages, sections, part)
+
+    def lack_drafts(self, pages: list[int]) -> None:
+        self._opened.cache.clear_drafts(pages)
 
     def prepare_pages(self, count: int) -> None:
-        for layer in self._layers:
-            layer[:count, ::4096] = 0
+        self._opened.cache.touch(count)
 
     def close(self) -> None:
-        self._runner, self._layers = None, []
+        self._open = None
+
+    @property
+    def _opened(self) -> "_Open":
+        assert self._open, "the back end is closed"
+        return self._open
+
+    def _load(self, packings: Sequence[Packing]) -> Weights:
+        return load_weights(packings, KERNEL_VERSION, self._isa, self._threads)
+
+
+@dataclass(frozen=True, slots=True)
+class _Open:
+    """The threads and memory, which go together."""
+
+    machine: _native.Machine
+    cache: Cache
+    runner: _native.Runner
+    drafting: Drafting | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +168,20 @@ class _Launched:
         return Outcome([Token(*result) for result in results], seconds)
 
 
+def _name(content: bytes) -> str:
+    return blake3(content).hexdigest(16)
+
+
+@contextmanager
+def _refusing_bad_shapes() -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except (ValueError, RuntimeError, MemoryError) as error:
+        raise StartupError(f"the CPU back end cannot run this model: {error}") from error
+
+
 def _choose_isa(wanted: str | None) -> str:
     available = _native.available_isas()
     if wanted and wanted not in available:
@@ -120,24 +193,38 @@ def _choose_isa(wanted: str | None) -> str:
     return wanted or available[0]
 
 
-def _choose_reading(runner: _native.Runner) -> None:
+def _choose_reading(machine: _native.Machine, runner: _native.Runner) -> None:
     """Time one token with each way of reading the weights, and keep the quicker."""
-    step = Step([Chunk([0], 0, [0])], [Read(0, Sampling(temperature=0))])
+    step = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling(temperature=0))])
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for trial in range(12):
-        runner.interleaves = trial % 2 == 1
-        seconds[runner.interleaves].append(runner.launch(step).wait()[1])
+        machine.interleaves = trial % 2 == 1
+        seconds[machine.interleaves].append(runner.launch(step).wait()[1])
         if trial >= 2 and sum(map(sum, seconds.values())) > _TRIAL_SECONDS:
             break
-    runner.interleaves = min(seconds[True]) < min(seconds[False])
+    machine.interleaves = min(seconds[True]) < min(seconds[False])
 
 
 def record(model: Model, options: EngineOptions) -> tuple[Recording, str]:
     """The recording, and the name of its weights' format."""
-    kv = _native.KvFormat[options.kv.upper()]
-    stored = Recording(model, "stored", kv)
+
+    def fill(recording: Recording) -> None:
+        outputs = model.forward(recording)
+        recording.layers = outputs.layers
+        recording.sample(outputs.logits)
+
+    return _record(fill, options.weights, _native.KvFormat[options.kv.upper()], model.vocab_size)
+
+
+def _record(
+    fill: Callable[[Recording], None],
+    weights: WeightFormat | None,
+    kv: _native.KvFormat,
+    vocab_size: int,
+) -> tuple[Recording, str]:
+    fill(stored := Recording("stored", kv, vocab_size))
     tensors = [part for packing in stored.packings for part in packing.matrix.parts]
-    wanted = options.weights or ("stored" if any(each.final for each in tensors) else "q8")
+    wanted = weights or ("stored" if any(each.final for each in tensors) else "q8")
     types = [name for name, _ in Counter(each.dtype for each in tensors).most_common()]
     if wanted == "stored":
         return stored, f"stored {'/'.join(types)}"
@@ -146,7 +233,8 @@ def record(model: Model, options: EngineOptions) -> tuple[Recording, str]:
             f"weights is {wanted}, but this checkpoint is already quantised ({quantised[0]}); "
             "leave the option out, or use an unquantised checkpoint"
         )
-    return Recording(model, wanted, kv), wanted
+    fill(recording := Recording(wanted, kv, vocab_size))
+    return recording, wanted
 
 
 def _kv_bytes(weight_bytes: int, wanted: int | None) -> int:

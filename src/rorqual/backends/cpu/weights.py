@@ -38,9 +38,12 @@ class Weights:
 
 
 def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: int) -> Weights:
+    if not packings:
+        return Weights({}, b"")
     sources = sorted({part.file.absolute() for p in packings for part in p.matrix.parts})
     targets = sorted({str(packing.target) for packing in packings})
-    name = blake3(os.fsencode(sources[0]) + str(targets).encode()).hexdigest(16)
+    tensors = [part.name for packing in packings for part in packing.matrix.parts]
+    name = blake3(os.fsencode(sources[0]) + str((targets, tensors)).encode()).hexdigest(16)
     recipe = (version, [_identity(path) for path in sources], [p.describe() for p in packings])
     stamp = blake3(repr(recipe).encode()).digest()
     offsets = [0, *accumulate(packing.size for packing in packings)]

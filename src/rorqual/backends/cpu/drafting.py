@@ -1,0 +1,59 @@
+"""A drafter on the CPU: calls that join the target's steps, and a program of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rorqual.backends.cpu import _native, program
+from rorqual.backends.cpu.cache import Cache
+from rorqual.backends.cpu.recording import Recording
+from rorqual.backends.cpu.weights import Weights
+from rorqual.backends.ops import Drafter
+from rorqual.backends.step import Anchor, Block, Chunk, Read, Step
+
+_ROWS = 128  # Of one pass.
+
+
+class Drafting:
+    def __init__(self, drafter: Drafter, target: Recording) -> None:
+        self.block = len(drafter.markov.temperatures)
+        self._drafter = drafter
+        self.context = Recording("q8", target.kv, target.vocab_size)
+        drafter.remember(self.context, target.layers)
+        self._blocks = Recording("q8", target.kv, target.vocab_size)
+        outputs = drafter.forward(self._blocks)
+        self._blocks.draft(outputs.logits, outputs.final, drafter.markov)
+        self.packings = self.context.packings + self._blocks.packings
+
+    def digest(self, weights: Weights) -> bytes:
+        return program.digest(self.context.calls + self._blocks.calls, weights.digest)
+
+    def start(self, weights: Weights, cache: Cache, machine: _native.Machine) -> None:
+        shape = (_ROWS, _ROWS, self._blocks.vocab_size)
+        built = program.build(self._blocks.calls, weights.arrays, cache.slices, *shape)
+        self._cache = cache
+        self._runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
+
+    def run(self, anchors: Sequence[Anchor]) -> list[Block]:
+        most = _ROWS // self.block
+        steps = [self._launch(anchors[i : i + most]) for i in range(0, len(anchors), most)]
+        return [block for step in steps for block in self._read(step)]
+
+    def _launch(self, anchors: Sequence[Anchor]) -> _native.Step:
+        """A block's keys go where the context of its positions will, which overwrites them."""
+        step, masks = Step(), [self._drafter.mask_token] * (self.block - 1)
+        for anchor in anchors:
+            position, pages = anchor.position, anchor.pages
+            horizon = self._cache.drafts_from(pages[: position // _native.PAGE_TOKENS])
+            tokens = [anchor.token, *masks]
+            step.chunks.append(Chunk(tokens, position, pages, horizon=horizon, mutual=True))
+            step.reads += [Read(len(step.reads) + k, anchor.sampling) for k in range(self.block)]
+        return self._runner.launch(step)
+
+    def _read(self, step: _native.Step) -> list[Block]:
+        tokens = np.reshape([result[0] for result in step.wait()[0]], (-1, self.block))
+        odds = np.frombuffer(step.emitted()[0], np.float32).reshape(tokens.shape)
+        confidences = np.nan_to_num(
+            0.5 + 0.5 * np.tanh(odds / self._drafter.markov.temperatures / 2)
+        )
+        return list(map(Block, tokens.tolist(), confidences.tolist()))

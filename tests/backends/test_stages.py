@@ -1,0 +1,71 @@
+"""Networks that run beside the steps, and the kinds of attention that they make easy to see."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from rorqual.backends.ops import Attention
+from rorqual.backends.step import Chunk, Read, Step
+from rorqual.models import load_model
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.request import Sampling
+from tests.driving import open_backend, random_tokens
+
+HEADS, DIM = 3, 40
+
+
+@dataclass
+class Network:
+    forward: object
+
+
+@pytest.fixture(scope="module")
+def backend(tiny_dense):
+    with open_backend(tiny_dense, threads=3) as backend:
+        yield backend
+
+
+def attention_stage(backend, window, causal):
+    attention = Attention(HEADS, 1, DIM, scale=0.4, rope=None, window=window)
+    network = Network(lambda ops: [ops.attend(ops.given((HEADS + 2) * DIM), attention)])
+    return backend.stage(network, 800, causal=causal)
+
+
+def plain_attention(qkv, visible):
+    queries, keys, values = np.split(qkv.astype(np.float64), [HEADS * DIM, (HEADS + 1) * DIM], 1)
+    scores = 0.4 * np.einsum("thd,sd->hts", queries.reshape(-1, HEADS, DIM), keys)
+    weights = np.exp(scores) * visible
+    mixed = weights / weights.sum(-1, keepdims=True) @ values
+    return mixed.transpose(1, 0, 2).reshape(len(qkv), -1)
+
+
+@pytest.mark.parametrize("length", [1, 17, 777])
+@pytest.mark.parametrize("window", [None, 1, 5, 32, 250, 257, 600, "mutual"])
+def test_attention_sees_exactly_its_keys(backend, window, length):
+    # Halves, so that the cache rounds nothing.
+    qkv = np.random.default_rng(0).normal(size=(length, (HEADS + 2) * DIM)).astype(np.float16)
+    back = np.subtract.outer(np.arange(length), np.arange(length))
+    if window == "mutual":
+        stage, visible = attention_stage(backend, None, causal=False), True
+    else:
+        stage = attention_stage(backend, window, causal=True)
+        visible = (back >= 0) & (back < (window or length))
+    [ours] = stage.run([0] * length, qkv)
+    np.testing.assert_allclose(ours, plain_attention(qkv, visible), atol=2e-5)
+
+
+def test_a_stage_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense):
+    model, tokens = load_model(Checkpoint.open(str(tiny_dense))), random_tokens(70)
+    whole = backend.stage(Network(lambda ops: [model.forward(ops).logits]), 70, causal=True)
+    read = Read(69, Sampling(), keep_logits=True)
+    [token] = backend.launch(Step([Chunk(tokens, 0, [0, 1, 2])], [read])).wait().tokens
+    for _ in range(2):  # The first run is cut after every operation, and the second is not.
+        assert whole.run(tokens)[0][-1].tobytes() == token.logits
+
+
+def test_a_stage_refuses_rows_that_do_not_fit(backend):
+    stage = attention_stage(backend, None, causal=False)
+    for given in (None, np.zeros((2, 7)), np.zeros((1, (HEADS + 2) * DIM))):
+        with pytest.raises(ValueError, match="missing or does not fit"):
+            stage.run([0, 0], given)
