@@ -26,6 +26,13 @@ class ContextOverflowError(RequestError):
         self.limit = limit
 
 
+class UnsupportedError(RequestError):
+    """A known feature that we cannot honour. To ignore it would give a wrong reply."""
+
+    def __init__(self, field: str, feature: str) -> None:
+        super().__init__(f"{field}: this server does not support {feature}", field)
+
+
 class OverloadedError(RorqualError):
     """The service cannot take the request now; it may later."""
 

@@ -1,6 +1,7 @@
 """What the engine is asked to do, in token ids."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -63,11 +64,24 @@ class Scope(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Image:
+    """A file that is known to decode. It stays a file until an encoder needs its pixels."""
+
+    file: bytes = field(repr=False)
+    coarse: bool = False  # It is shown in as few tokens as the model allows.
+    digest: bytes  # Of those two.
+    width: int  # When it is upright.
+    height: int
+    positions: Sequence[int] = field(default=(), repr=False)  # Of its rows in the prompt, rising.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One reply to generate. Sent again with `output` filled in, it carries on unchanged."""
 
     id: str  # Shared by the requests of one call, which take one place in the queue.
     prompt: Sequence[int]
+    images: Sequence[Image] = ()  # In the prompt's order.
     output: Sequence[int] = ()
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # Counts `output` too, and shrinks to fit the context.
@@ -94,6 +108,9 @@ class Request:
         _check_ids("prompt", self.prompt, vocab_size)
         _check_ids("output", self.output, vocab_size)
         _check_ids("logit_bias", list(self.sampling.logit_bias), vocab_size)
+        edges = [-1, *(at for image in self.images for at in image.positions), len(self.prompt)]
+        if not all(map(operator.lt, edges, edges[1:])):
+            raise RequestError("the positions of images must rise, within the prompt", "images")
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from rorqual.api.failures import UnsupportedError
 from rorqual.api.parsing import parse
 from rorqual.api.wire.choices import Alternatives, ChoicesBody, ChoicesExchange, finite, token_name
 from rorqual.api.wire.constraints import Constrained, OutputFormat
 from rorqual.api.wire.encoding import Json
-from rorqual.errors import RequestError
+from rorqual.errors import RequestError, UnsupportedError
 from rorqual.events import Token
 from rorqual.prompt.detokenizer import Detokenizer
 from rorqual.prompt.pipeline import Pipeline

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from rorqual.errors import ContextOverflowError, OverloadedError, RequestError, RorqualError
+from rorqual.errors import (
+    ContextOverflowError,
+    OverloadedError,
+    RequestError,
+    RorqualError,
+    UnsupportedError,
+)
 
 RETRY_AFTER_SECONDS = 1
 _MAX_MESSAGE = 500  # Messages may quote the request, which may be huge.
@@ -15,13 +21,6 @@ class HttpError(RequestError):
         super().__init__(message)
         self.status = status
         self.code = code
-
-
-class UnsupportedError(RequestError):
-    """A known feature that we cannot honour. To ignore it would give a wrong reply."""
-
-    def __init__(self, field: str, feature: str) -> None:
-        super().__init__(f"{field}: this server does not support {feature}", field)
 
 
 class MissingError(RequestError):

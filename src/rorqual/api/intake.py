@@ -1,6 +1,7 @@
 """Taking in a request's body without letting its size hurt other requests."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -21,17 +22,25 @@ _SMALL_BYTES = 2**14  # Tokenising this much takes a few milliseconds.
 
 # Even a small request may wait for the store, but it need not wait behind large ones.
 _SMALL_BODIES = ThreadPoolExecutor(16, "rorqual-intake")
+# One that may wait for a download holds up only its like.
+_WITH_URLS = ThreadPoolExecutor(16, "rorqual-downloads")
+_URL = re.compile(rb'url" ?: ?"http')
 
 
 async def take_in(request: Request, work: Callable[[bytes], T]) -> T:
     """Read the body and do `work` on it, on another thread."""
     body = await _read(request)
     _check_values(body)
-    threads = _SMALL_BODIES if len(body) <= _SMALL_BYTES else None
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, work, body)
+        return await asyncio.get_running_loop().run_in_executor(_threads(body), work, body)
     except RecursionError:
         raise RequestError("the request body is nested too deeply") from None
+
+
+def _threads(body: bytes) -> ThreadPoolExecutor | None:
+    if _URL.search(body):
+        return _WITH_URLS
+    return _SMALL_BODIES if len(body) <= _SMALL_BYTES else None
 
 
 async def _read(request: Request) -> bytes:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rorqual.errors import RequestError
+from rorqual.images.layout import ImageLayout
 from rorqual.prompt.conversation import Conversation
 from rorqual.prompt.files import read_text
 from rorqual.prompt.rendering.chat_format import ChatFormat
@@ -28,10 +29,11 @@ class Codec:
         config: Mapping[str, Any],
         generation_config: Mapping[str, Any],
         chat_template: Path | None = None,
+        images: ImageLayout | None = None,
     ) -> "Codec":
         tokenizer = Tokenizer.load(folder)
         source = read_text(chat_template) if chat_template else find_template(folder)
-        return cls.build(tokenizer, source, config, generation_config)
+        return cls.build(tokenizer, source, config, generation_config, images)
 
     @classmethod
     def build(
@@ -40,8 +42,9 @@ class Codec:
         template_source: str | None,
         config: Mapping[str, Any],
         generation_config: Mapping[str, Any],
+        images: ImageLayout | None = None,
     ) -> "Codec":
-        chat = ChatFormat(template_source, tokenizer) if template_source else None
+        chat = ChatFormat(template_source, tokenizer, images) if template_source else None
         return cls(tokenizer, chat, Defaults.read(generation_config, config, tokenizer))
 
     def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
@@ -50,7 +53,7 @@ class Codec:
         return self.tokenizer.encode(text, add_special=add_special)
 
     def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
-        """The conversation as it stands, without the rules that keep prefixes stable."""
+        """A conversation of text as it stands, without the rules that keep prefixes stable."""
         return self.require_chat().encode(mend(conversation), limit).ids.tolist()
 
     def require_chat(self) -> ChatFormat:

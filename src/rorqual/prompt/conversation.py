@@ -4,9 +4,16 @@ A translator copies what the client sent. Mending it (missing ids, broken argume
 order) and keeping its prefix stable happen later, once for all formats.
 """
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from rorqual.request import Image
+
+# Marks an image's place in a message's text. It is drawn anew by each process, so no one's text
+# holds it. Once the image has been read, its digest follows in hex.
+IMAGE = f"image{secrets.token_hex(12)}"
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["low", "medium", "high", "max"]
@@ -72,6 +79,15 @@ class ToolChoice:
     parallel: bool = True  # A reply may hold several calls.
 
 
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image as the client sent it."""
+
+    url: str  # To fetch, or a data URL. Empty if the client gave neither.
+    coarse: bool = False
+    path: str = field(default="", compare=False)
+
+
 # Treat these two as frozen. A request may make thousands, and freezing makes that far slower.
 @dataclass(slots=True)
 class ToolCall:
@@ -98,6 +114,9 @@ class Message:
     tool_call_id: str | None = None  # The call that a tool's message answers.
     loads: Sequence[Tool] = ()  # Tools that are shown here, and can be called from here on.
     path: str = field(default="", compare=False)  # In the request. By default, "messages[i]".
+    attachments: Sequence[
+        Attachment
+    ] = ()  # One for each IMAGE in the content, until they are read.
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +130,7 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template.
     effort: Effort | None = None  # Unless `thinking` is False, this turns it on.
     format: Format | None = None  # What the reply's text must be. Reasoning is left free.
+    images: Mapping[str, Image] = field(default_factory=dict)  # Those read, by digest in hex.
 
     @property
     def wants_thinking(self) -> bool | None:

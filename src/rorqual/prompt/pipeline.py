@@ -11,6 +11,7 @@ from rorqual.options import PREFIX_RULES, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.conversation import Conversation, Format
 from rorqual.prompt.detokenizer import Detokenizer
+from rorqual.prompt.gallery import Gallery
 from rorqual.prompt.generation import Generation
 from rorqual.prompt.grammars.replies import text_grammar
 from rorqual.prompt.markup import NO_MARKUP
@@ -26,7 +27,7 @@ from rorqual.prompt.stable.histories import Histories
 from rorqual.prompt.stable.notebook import Notebook
 from rorqual.prompt.stops import StopScanner
 from rorqual.prompt.turn import Turn
-from rorqual.request import DEFAULT_TENANT, Scope
+from rorqual.request import DEFAULT_TENANT, Image, Scope
 from rorqual.service import Service
 
 Prompt = Conversation | str | Sequence[int]
@@ -40,6 +41,7 @@ class _Prepared:
     grammar: str | None = None
     outlook: Outlook = field(default_factory=Outlook)
     on_end: Callable[[Reply], None] | None = None
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,7 @@ class Pipeline:
     notes: Notes = field(default_factory=MemoryNotes)
     rules: Collection[PrefixRule] = PREFIX_RULES
     clock: Callable[[], datetime] = datetime.now
+    gallery: Gallery = field(default_factory=Gallery)
     _absent: Memo[bool] = field(default_factory=lambda: Memo(32 << 20))
     _histories: Histories = field(default_factory=Histories)
     _recent: RecentRequests = field(default_factory=RecentRequests)
@@ -73,7 +76,7 @@ class Pipeline:
         by_prompt = []
         for number, each in enumerate(prepared):
             requests = self.codec.defaults.requests(
-                call_id, each.ids, settings, scope, retention, each.grammar
+                call_id, each.ids, settings, scope, retention, each.grammar, each.images
             )
             by_prompt.append(
                 [
@@ -121,12 +124,15 @@ class Pipeline:
                 watch.served(self.clock().timestamp(), retention, turn.remember(reply))
 
         new_text = not chat.continue_final
-        return _Prepared(turn.ids.tolist(), expected, new_text, grammar, watch.outlook, on_end)
+        return _Prepared(
+            turn.ids.tolist(), expected, new_text, grammar, watch.outlook, on_end, turn.images
+        )
 
     def _turn(self, conversation: Conversation, scope: Scope, retention: float, limit: int) -> Turn:
         chat = self.codec.require_chat()
         model = digest(digest(b"", self.service.info.numerics_id), chat.template.source)
         notebook = Notebook(self.notes, self._absent, scope, retention, model)
+        conversation = self.gallery.show(conversation, chat.image_layout, notebook, limit)
         return Turn(conversation, chat, self.rules, notebook, self._histories, limit, self.clock())
 
     def _detokenizer(self, prepared: _Prepared) -> Detokenizer:

@@ -9,7 +9,7 @@ from typing import Any
 from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.conversation import Format
 from rorqual.prompt.tokenizer import Tokenizer
-from rorqual.request import Request, Sampling, Scope
+from rorqual.request import Image, Request, Sampling, Scope
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -86,6 +86,7 @@ class Defaults:
         scope: Scope,
         retention: float,
         grammar: str | None = None,
+        images: Sequence[Image] = (),
     ) -> list[Request]:
         """One request for each of the prompt's `n` replies."""
         given = {name: getattr(settings, name) for name in _FROM_CALLER}
@@ -96,6 +97,7 @@ class Defaults:
             Request(
                 id=request_id,
                 prompt=prompt,
+                images=images,
                 sampling=replace(sampling, choice=choice),
                 max_tokens=settings.max_tokens,
                 stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,

@@ -57,6 +57,7 @@ class Turn:
             (earlier.encoded, first) if earlier else None,
         )
         self.ids = self._encoded.ids
+        self.images = chat.place_images(conversation, self._encoded)
         if not conversation.continue_final:  # Its last message is laid out as no later one is.
             checked_at = earlier.checked_at if earlier else now.timestamp()
             history = History(messages, self.digests, recalled, self._encoded, checked_at)

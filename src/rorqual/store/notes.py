@@ -13,16 +13,18 @@ from rorqual.store.lane import Lane
 PATIENCE = 1.0  # Seconds, for a tier's answer.
 _RENEW_SECONDS = 60  # A conversation reads all its notes on every turn; renew them less often.
 _RENEWALS_REMEMBERED = 1 << 16
+_LARGE_BYTES = 1 << 17
 
 
 class StoredNotes:
     def __init__(self, lanes: Sequence[Lane], naming_key: bytes) -> None:
         self._lanes, self._naming_key = lanes, naming_key
-        self._memory = MemoryNotes()
+        # Apart, or a few images would push out the notes of thousands of replies.
+        self._small, self._large = MemoryNotes(), MemoryNotes()
         self._renewed: dict[int, float] = {}
 
     def get(self, scope: Scope, name: bytes, retention: float) -> bytes | None:
-        value = self._memory.get(scope, name, retention)
+        value = self._large.get(scope, name, retention) or self._small.get(scope, name, retention)
         if value is None and self._lanes:
             chain = Chain.of_note(scope, name, self._naming_key)
             found = (_read(lane, chain) for lane in self._lanes)
@@ -33,7 +35,8 @@ class StoredNotes:
 
     def put(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
         """Every tier that lacks the note gets it, and the others renew it."""
-        self._memory.put(scope, name, value, retention)
+        memory = self._small if len(value) < _LARGE_BYTES else self._large
+        memory.put(scope, name, value, retention)
         if self._lanes and retention > 0 and self._is_due(scope, name, retention):
             chain = Chain.of_note(scope, name, self._naming_key)
             for lane in self._lanes:

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from rorqual.api.failures import UnsupportedError
 from rorqual.api.wire.choices import Alternatives, ChoicesBody
 from rorqual.api.wire.constraints import Constrained, OutputFormat
 from rorqual.api.wire.content import (
@@ -14,14 +13,14 @@ from rorqual.api.wire.content import (
     Part,
     Thinking,
     as_text,
+    read_content,
     read_thinking,
     required,
-    text_of,
 )
 from rorqual.api.wire.encoding import Json
 from rorqual.api.wire.sampling import Count
 from rorqual.api.wire.tools import GivenChoice, ToolSpec, read_choice, read_tools
-from rorqual.errors import RequestError
+from rorqual.errors import RequestError, UnsupportedError
 from rorqual.prompt.conversation import Conversation, Message, Role, ToolCall
 from rorqual.prompt.settings import Settings
 
@@ -62,15 +61,17 @@ class ChatMessage(msgspec.Struct):
         calls = self.tool_calls or (
             [Call(function=self.function_call)] if self.function_call else ()
         )
+        text, attachments = read_content(self.content, role, f"{path}.content")
         return Message(
             role,
-            text_of(self.content, role, f"{path}.content"),
+            text,
             # A result's name only repeats its call's, and the other formats have none.
             name=None if role == "tool" else self.name,
             reasoning=self.reasoning_content or self.reasoning or None,
             tool_calls=[call.read(f"{path}.tool_calls[{n}]") for n, call in enumerate(calls)],
             tool_call_id=self.tool_call_id,
             path=path,
+            attachments=attachments,
         )
 
 

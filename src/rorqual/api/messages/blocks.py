@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
-from rorqual.api.wire.content import as_text, joined, required, stand_in
+from rorqual.api.wire.content import Content, Piece, as_text, attachment, joined, required, stand_in
 from rorqual.api.wire.encoding import Json
 from rorqual.errors import RequestError
+from rorqual.images.data_urls import data_url
 from rorqual.prompt.conversation import Message, Role, Tool, ToolCall
 
 # What only Anthropic's own servers can read, or have done. The text around it still makes sense.
@@ -51,6 +52,7 @@ class ToolChange(msgspec.Struct):
 class Source(msgspec.Struct):
     type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: "str | list[Block] | None" = None
 
 
@@ -73,7 +75,7 @@ class Block(msgspec.Struct, gc=False):
     cache_control: CacheControl | None = None
 
 
-Content = str | list[Block] | Json | None
+Given = str | list[Block] | Json | None
 
 
 class TurnReader:
@@ -82,13 +84,13 @@ class TurnReader:
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
 
-    def read(self, role: Role, content: Content, path: str) -> Iterator[Message]:
+    def read(self, role: Role, content: Given, path: str) -> Iterator[Message]:
         """A user's turn gives its tool results first, each as a message."""
         if not isinstance(content, list):
             yield Message(role, as_text(content), path=path)
             return
         at = path if path == "system" else f"{path}.content"
-        texts: list[str] = []
+        pieces: list[Piece] = []
         thoughts: list[str] = []
         calls: list[ToolCall] = []
         loads: list[Tool] = []
@@ -109,20 +111,18 @@ class TurnReader:
             elif block.type in ("tool_reference", "tool_addition"):
                 loads += self._loaded(block, here)
             elif block.type not in _FOREIGN and not block.type.endswith("_tool_result"):
-                texts.append(_text(block, role, here))
-        if texts or loads or not answers:
+                pieces += _pieces(block, role, here)
+        if pieces or loads or not answers:
             reasoning = joined(filter(None, thoughts)) or None
-            yield Message(role, joined(texts), None, reasoning, calls, None, loads, path)
+            text, attachments = Content.of(pieces)
+            yield Message(role, text, None, reasoning, calls, None, loads, path, attachments)
 
     def _result(self, block: Block, path: str) -> Message:
-        loads: Sequence[Tool] = ()
-        if isinstance(block.content, list):
-            [inner] = self.read("tool", block.content, path)
-            text, loads = inner.content, inner.loads
-        else:
-            text = as_text(block.content)
-        text = f"Error: {text}" if block.is_error else text
-        return Message("tool", text, tool_call_id=block.tool_use_id, loads=loads, path=path)
+        [inner] = self.read("tool", block.content, path)
+        text = f"Error: {inner.content}" if block.is_error else inner.content
+        return Message(
+            "tool", text, None, None, (), block.tool_use_id, inner.loads, path, inner.attachments
+        )
 
     def _loaded(self, block: Block, path: str) -> Iterator[Tool]:
         change = block.tool or ToolChange(block.tool_name)
@@ -132,27 +132,31 @@ class TurnReader:
             yield tool
 
 
-def _text(block: Block, role: Role, path: str) -> str:
+def _pieces(block: Block, role: Role, path: str) -> list[Piece]:
     match block:
         case Block(type="text"):
-            return required(block.text, f"{path}.text")
+            return [required(block.text, f"{path}.text")]
+        case Block(type="image", source=Source(type="base64", data=str(data))):
+            return [attachment(data_url(data), role, path)]
+        case Block(type="image", source=source):
+            return [attachment(source.url if isinstance(source, Source) else None, role, path)]
         case Block(type="tool_removal", tool=ToolChange(name=str(name))):
-            return f"The tool {name} is no longer available."
+            return [f"The tool {name} is no longer available."]
         case Block(type="document", source=Source(type="text", data=str(text))):
-            return _titled(block, text)
+            return _titled(block, [text])
         case Block(type="document", source=Source(type="content", content=content)):
-            return _titled(block, _inner_text(content, role, f"{path}.source.content"))
+            return _titled(block, _inner_pieces(content, role, f"{path}.source.content"))
         case Block(type="search_result"):
-            return _titled(block, _inner_text(block.content, role, f"{path}.content"))
-    return stand_in(block.type, role, path)
+            return _titled(block, _inner_pieces(block.content, role, f"{path}.content"))
+    return [stand_in(block.type, role, path)]
 
 
-def _inner_text(content: Content, role: Role, path: str) -> str:
+def _inner_pieces(content: Given, role: Role, path: str) -> list[Piece]:
     if isinstance(content, list):
-        return joined(_text(block, role, f"{path}[{n}]") for n, block in enumerate(content))
-    return as_text(content)
+        return [p for n, block in enumerate(content) for p in _pieces(block, role, f"{path}[{n}]")]
+    return [as_text(content)]
 
 
-def _titled(block: Block, text: str) -> str:
+def _titled(block: Block, body: list[Piece]) -> list[Piece]:
     origin = block.source if isinstance(block.source, str) else None
-    return joined(filter(None, (block.title, origin, text)))
+    return [*filter(None, (block.title, origin)), *(body if body != [""] else ())] or [""]

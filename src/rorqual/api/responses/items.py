@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from rorqual.api.failures import UnsupportedError
-from rorqual.api.wire.content import Part, as_text, joined, required, text_of
+from rorqual.api.wire.content import Part, as_text, joined, read_content, required
 from rorqual.api.wire.encoding import Json
 from rorqual.api.wire.tools import TOOL_SEARCH, ToolSpec, read_tools
+from rorqual.errors import UnsupportedError
 from rorqual.prompt.conversation import Message, ToolCall
 
 
@@ -44,16 +44,19 @@ class Item(msgspec.Struct, omit_defaults=True):
         match self.type:
             case None | "message":
                 role = required(self.role, f"{path}.role")
-                return Message(role, text_of(self.content, role, f"{path}.content"), path=path)
+                text, attachments = read_content(self.content, role, f"{path}.content")
+                return Message(role, text, path=path, attachments=attachments)
             case "reasoning":
                 field = "content" if self.content else "summary"
-                text = text_of(self.content or self.summary, "assistant", f"{path}.{field}")
+                text, _ = read_content(self.content or self.summary, "assistant", f"{path}.{field}")
                 return Message("assistant", "", reasoning=text, path=path) if text else None
             case "function_call" | "custom_tool_call" | "tool_search_call":
                 return Message("assistant", "", tool_calls=[self._call(path)], path=path)
             case "function_call_output" | "custom_tool_call_output":
-                text = text_of(self.output, "tool", f"{path}.output")
-                return Message("tool", text, tool_call_id=self.call_id, path=path)
+                text, attachments = read_content(self.output, "tool", f"{path}.output")
+                return Message(
+                    "tool", text, tool_call_id=self.call_id, path=path, attachments=attachments
+                )
             case "tool_search_output":
                 found = read_tools(self.tools, f"{path}.tools")
                 return Message("tool", "", tool_call_id=self.call_id, loads=found, path=path)

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from rorqual.api.failures import UnsupportedError
 from rorqual.api.responses.archive import Archive
 from rorqual.api.responses.items import Item, read_items
 from rorqual.api.wire.constraints import Constrained, OutputFormat
@@ -14,7 +13,7 @@ from rorqual.api.wire.content import MAX_MESSAGES, Thinking, read_thinking, requ
 from rorqual.api.wire.encoding import Json
 from rorqual.api.wire.sampling import Count, SamplingBody
 from rorqual.api.wire.tools import GivenChoice, ToolSpec, read_choice, read_tools
-from rorqual.errors import RequestError
+from rorqual.errors import RequestError, UnsupportedError
 from rorqual.prompt.conversation import Conversation, Message
 from rorqual.prompt.settings import Settings
 

@@ -7,10 +7,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from rorqual.api.failures import UnsupportedError
 from rorqual.api.wire.content import required
 from rorqual.api.wire.encoding import Json
-from rorqual.errors import RequestError
+from rorqual.errors import RequestError, UnsupportedError
 from rorqual.prompt.conversation import Format, Grammar, JsonSchema, Regex
 
 Choices = Annotated[list[str], Meta(min_length=1)]

@@ -1,14 +1,13 @@
 """Reading the parts of a conversation alike, so that every format gives the same tokens."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from rorqual.api.failures import UnsupportedError
 from rorqual.api.wire.encoding import Json, encode
-from rorqual.errors import RequestError
-from rorqual.prompt.conversation import Effort, Role
+from rorqual.errors import RequestError, UnsupportedError
+from rorqual.prompt.conversation import IMAGE, Attachment, Effort, Role
 
 T = TypeVar("T")
 
@@ -24,12 +23,32 @@ _EFFORTS: dict[str, Effort] = {
 }
 
 
+class ImageUrl(msgspec.Struct, omit_defaults=True):
+    url: str | None = None
+    detail: str | None = None
+
+
 class Part(msgspec.Struct, omit_defaults=True):
     """A piece of content in either of OpenAI's formats."""
 
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
+    detail: str | None = None
+
+
+Piece = str | Attachment
+
+
+class Content(NamedTuple):
+    text: str
+    attachments: Sequence[Attachment] = ()
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "Content":
+        text = joined(piece if isinstance(piece, str) else IMAGE for piece in pieces)
+        return cls(text, [piece for piece in pieces if isinstance(piece, Attachment)] or ())
 
 
 class Thinking(msgspec.Struct):
@@ -46,12 +65,12 @@ def joined(texts: Iterable[str]) -> str:
     return "\n".join(texts)
 
 
-def text_of(content: str | list[Part] | Json | None, role: Role, path: str) -> str:
+def read_content(content: str | list[Part] | Json | None, role: Role, path: str) -> Content:
     if isinstance(content, list):
-        return joined(_text(part, role, f"{path}[{index}]") for index, part in enumerate(content))
+        return Content.of([_piece(part, role, f"{path}[{n}]") for n, part in enumerate(content)])
     if content is None and role in ("assistant", "tool"):
-        return ""
-    return as_text(required(content, path))
+        return Content("")
+    return Content(as_text(required(content, path)))
 
 
 def as_text(value: Any) -> str:
@@ -61,15 +80,21 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else encode(value).decode()
 
 
-def stand_in(kind: str, role: Role, path: str) -> str:
-    """For content that is not text.
+def attachment(url: str | None, role: Role, path: str, detail: str | None = None) -> Attachment:
+    if role == "assistant":
+        raise UnsupportedError(path, "images in an assistant's message")
+    return Attachment(url or "", detail == "low", path)
 
-    A user can take back a picture. What a tool returned is sent again on every turn, so to refuse
+
+def stand_in(kind: str, role: Role, path: str) -> str:
+    """For content that no model here can read.
+
+    A user can take back a file. What a tool returned is sent again on every turn, so to refuse
     it would end the conversation.
     """
     if role != "tool":
         raise UnsupportedError(path, f"content of type {kind[:40]!r}")
-    return "[Unsupported Image]" if "image" in kind else "[Unsupported Content]"
+    return "[Unsupported Content]"
 
 
 def read_thinking(switch: Thinking | None, effort: str | None) -> tuple[bool | None, Effort | None]:
@@ -80,9 +105,12 @@ def read_thinking(switch: Thinking | None, effort: str | None) -> tuple[bool | N
     return (None if effort is None else effort != "none"), level
 
 
-def _text(part: Part, role: Role, path: str) -> str:
+def _piece(part: Part, role: Role, path: str) -> Piece:
     if part.type == "refusal":
         return part.refusal or ""
     if part.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
         return required(part.text, f"{path}.text")
+    if "image" in part.type:
+        given = part.image_url if isinstance(part.image_url, ImageUrl) else ImageUrl(part.image_url)
+        return attachment(given.url, role, path, given.detail or part.detail)
     return stand_in(part.type, role, path)

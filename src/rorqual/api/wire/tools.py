@@ -8,9 +8,9 @@ from typing import Literal
 
 import msgspec
 
-from rorqual.api.failures import UnsupportedError
 from rorqual.api.wire.content import required
 from rorqual.api.wire.encoding import Json
+from rorqual.errors import UnsupportedError
 from rorqual.prompt.conversation import Tool, ToolChoice, full_name
 
 TOOL_SEARCH = "tool_search"  # A type of tool, which the model sees as a function of that name.

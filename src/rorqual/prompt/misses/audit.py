@@ -7,6 +7,7 @@ from datetime import datetime
 from rorqual.notes import MemoryNotes
 from rorqual.options import PrefixRule
 from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.gallery import Gallery
 from rorqual.prompt.memo import Memo
 from rorqual.prompt.misses.miss import Miss
 from rorqual.prompt.misses.recent import RecentRequests
@@ -31,11 +32,12 @@ class Audit:
     def __init__(self, chat: ChatFormat, rules: Collection[PrefixRule], retention: float) -> None:
         self._chat, self._rules, self._retention = chat, rules, retention
         self._notes, self._absent = MemoryNotes(), Memo[bool](32 << 20)
-        self._histories = Histories()
+        self._histories, self._gallery = Histories(), Gallery()
         self._recent = RecentRequests(size=1 << 30, per_scope=4096)
 
     def add(self, conversation: Conversation, scope: Scope, at: datetime) -> Finding:
         notebook = Notebook(self._notes, self._absent, scope, self._retention, b"")
+        conversation = self._gallery.show(conversation, self._chat.image_layout, notebook, _LIMIT)
         turn = Turn(conversation, self._chat, self._rules, notebook, self._histories, _LIMIT, at)
         watch = Watch(turn, self._chat.tokenizer, self._recent, scope, at.timestamp())
         watch.served(at.timestamp(), self._retention)

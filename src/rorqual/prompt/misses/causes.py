@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rorqual.prompt.conversation import Conversation, Message
 from rorqual.prompt.misses.miss import Cause
-from rorqual.prompt.misses.sketch import Sketch
+from rorqual.prompt.misses.sketch import FIRST_IMAGE_ID, Sketch
 from rorqual.prompt.stable.digests import first_difference
 from rorqual.prompt.tokenizer import Tokenizer
 
@@ -25,9 +25,10 @@ def explain(
 ) -> tuple[Cause, str]:
     """`token` is the first that differs, and `conversation` is the new one."""
     around = slice(max(0, token - _WINDOW), token + _WINDOW)
-    before, after = tokenizer.decode(old.ids[around]), tokenizer.decode(new.ids[around])
+    before, after = _text(old.ids[around], tokenizer), _text(new.ids[around], tokenizer)
     at = first_difference(before, after)
-    volatile = _volatile(before, after, at)
+    in_image = max(old.ids[token], new.ids[token]) >= FIRST_IMAGE_ID
+    volatile = None if in_image else _volatile(before, after, at)
     where = _changed_field(old, new, conversation.messages)
     if old.tools != new.tools and not (where and volatile):
         tools = [tool for tool in conversation.tools if not tool.deferred]
@@ -38,6 +39,10 @@ def explain(
     if old.settings != new.settings:
         return volatile or "changed_settings", ""
     return volatile or "template", _quoted_message(after[at:], conversation.messages)
+
+
+def _text(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    return tokenizer.decode(id_ for id_ in ids if id_ < FIRST_IMAGE_ID)
 
 
 def _volatile(before: str, after: str, at: int) -> Cause | None:

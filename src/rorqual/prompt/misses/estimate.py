@@ -7,9 +7,11 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from rorqual.prompt.rendering.chat_format import ChatFormat
 from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.request import Image
 
 _BOUNDARY = "<|turn|>"
-_WORD = re.compile(r"<\|turn\|>| ?[^\W\d_]{1,10}|\d{1,3}|\s+|[^\w\s<]{1,3}|.", re.DOTALL)
+_IMAGE = "<|image|>"
+_WORD = re.compile(r"<\|(?:turn|image)\|>| ?[^\W\d_]{1,10}|\d{1,3}|\s+|[^\w\s<]{1,3}|.", re.DOTALL)
 _TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n"
     "{{ message.reasoning_content }}{{ message.content }}{% endfor %}<|turn|>assistant{{ '\\n' }}"
@@ -24,9 +26,9 @@ class _Words(Tokenizer):
         backend = tokenizers.Tokenizer(models.BPE({c: id_ for id_, c in enumerate(alphabet)}, []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
-        backend.add_special_tokens([_BOUNDARY])
+        backend.add_special_tokens([_BOUNDARY, _IMAGE])
         super().__init__(backend, {})
-        self._ids = {_BOUNDARY: len(alphabet)}
+        self._ids = {_BOUNDARY: len(alphabet), _IMAGE: len(alphabet) + 1}
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         return [self._ids.get(word) or self._number(word) for word in _WORD.findall(text)]
@@ -37,5 +39,14 @@ class _Words(Tokenizer):
         return id_
 
 
+class _Squares:
+    """A token for each square of 32 pixels, up to about what vision models spend."""
+
+    token = _IMAGE
+
+    def spell(self, image: Image) -> str:
+        return _IMAGE * min(1 + image.width * image.height // 32**2, 64 if image.coarse else 1024)
+
+
 def estimating_format() -> ChatFormat:
-    return ChatFormat(_TEMPLATE, _Words())
+    return ChatFormat(_TEMPLATE, _Words(), _Squares())

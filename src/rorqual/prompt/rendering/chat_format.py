@@ -8,17 +8,19 @@ from datetime import datetime
 from typing import NamedTuple
 
 from rorqual.errors import RequestError
+from rorqual.images.layout import ImageLayout
 from rorqual.prompt.conversation import Conversation
 from rorqual.prompt.markup import Markup
 from rorqual.prompt.memo import Memo
 from rorqual.prompt.parser import Start
 from rorqual.prompt.rendering import convention
 from rorqual.prompt.rendering.control import MARK, Controls, Segment, random_word, unmark
+from rorqual.prompt.rendering.images import ImageFormat
 from rorqual.prompt.rendering.layout import Layout, Tagged, Turns, insert_tag
 from rorqual.prompt.rendering.template import ChatTemplate, Clock
 from rorqual.prompt.rendering.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
 from rorqual.prompt.tokenizer import Tokenizer
-from rorqual.request import Scope
+from rorqual.request import Image, Scope
 
 _SEGMENT_BYTES = 64 << 20
 _TURN, _REASONING, _CUT = random_word(), random_word(), random_word()
@@ -41,6 +43,7 @@ class Encoded:
     start: Start
     turns: Turns
     settled: str  # The rendered text before the last segment.
+    images: Sequence[str]  # Their digests, in order.
 
     def is_settled_in(self, text: str) -> bool:
         """Whether `text` begins with the same segments, up to the last."""
@@ -55,10 +58,13 @@ def pack(ids: Sequence[int]) -> bytes:
 class ChatFormat:
     """Safe to share between threads."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, images: ImageLayout | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(source, tokenizer.named)
         self.traits = Traits.probe(self.template)
+        self.images = images and ImageFormat(images, self.template, tokenizer)
         in_replies = (*self.traits.dialect.markup, *(self.traits.thinking or ()))
         self.markup = Markup(tokenizer.added, in_replies)
         self.controls = Controls(tokenizer, " ".join((source, *convention.MARKUP)), in_replies)
@@ -71,6 +77,10 @@ class ChatFormat:
         # with what came before.
         self.ends_turns = bool(turn) and FOLLOW_UP["content"] not in turn
         self.begins_turns = QUESTION["content"] not in turn
+
+    @property
+    def image_layout(self) -> ImageLayout | None:
+        return self.images.layout if self.images else None
 
     def encode(
         self,
@@ -89,7 +99,7 @@ class ChatFormat:
         recalled = recalled or {}
         earlier, first = resume or (None, 0)
         layout = Layout(self.traits, self._bounded_mark(limit))
-        text, turns = self._render(layout, conversation, recalled, clock, earlier, first)
+        text, turns, images = self._render(layout, conversation, recalled, clock, earlier, first)
         ids, done = array("I"), 0
         if earlier and earlier.is_settled_in(text):
             ids = earlier.ids[: len(earlier.ids) - len(earlier.opening) // ids.itemsize]
@@ -99,7 +109,12 @@ class ChatFormat:
         ids.frombytes(b"".join(packed))
         last = segments[-1]
         settled = text[: len(text) - len(last[0]) - len(last[1])]
-        return Encoded(ids, last, packed[-1], self._start(conversation, last[1]), turns, settled)
+        start = self._start(conversation, last[1])
+        return Encoded(ids, last, packed[-1], start, turns, settled, images)
+
+    def place_images(self, conversation: Conversation, encoded: Encoded) -> list[Image]:
+        shown = [conversation.images[digest] for digest in encoded.images]
+        return self.images.place(shown, encoded.ids) if self.images and shown else []
 
     def _bounded_mark(self, limit: int) -> Callable[[str], str]:
         """Marks can make a text many times longer, so an enormous one is refused before them."""
@@ -124,7 +139,7 @@ class ChatFormat:
         clock: Clock,
         earlier: Encoded | None,
         first: int,
-    ) -> tuple[str, Turns]:
+    ) -> tuple[str, Turns, list[str]]:
         """With the caller's text marked, and the recalled turns tagged."""
 
         def tagged(place: int) -> Tagged | None:
@@ -143,12 +158,15 @@ class ChatFormat:
         except RecursionError:
             raise RequestError("the conversation is nested too deeply", "messages") from None
         variables["messages"] += turns.messages
-        text = self.template.render(variables, clock)
+        if self.images and conversation.images:
+            text, images = self.images.render(variables, clock, conversation.images)
+        else:
+            text, images = self.template.render(variables, clock), []
         if conversation.continue_final:
             text, cut, _ = text.partition(_CUT)
             if not cut:
                 raise RequestError("the chat template cannot continue this message", "messages")
-        return text, turns
+        return text, turns, images
 
     def _with_cut(self, conversation: Conversation) -> Conversation:
         *earlier, last = conversation.messages

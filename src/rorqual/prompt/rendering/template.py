@@ -42,9 +42,15 @@ class ChatTemplate:
             raise StartupError(
                 f"the chat template is invalid at line {error.lineno}: {error.message}"
             ) from None
+        # Templates of vision models may pass over, in silence, content that is not a list.
+        self._needs_parts = False
+        self._needs_parts = not self._shows("Bittern") and self._shows(_as_parts("Bittern"))
 
     def render(self, variables: Mapping[str, Any], clock: Clock = datetime.now) -> str:
         """The clock is read only if the template asks for the time."""
+        if self._needs_parts:
+            messages = [m | {"content": _as_parts(m["content"])} for m in variables["messages"]]
+            variables = {**variables, "messages": messages}
         try:
             return self._template.render(
                 {"tools": None, "documents": None}
@@ -59,12 +65,18 @@ class ChatTemplate:
                 f"the chat template cannot render these messages: {error}", "messages"
             ) from None
 
+    def _shows(self, content: object) -> bool:
+        with suppress(RequestError):
+            return "Bittern" in self.render({"messages": [{"role": "user", "content": content}]})
+        return False
+
 
 def find_template(folder: Path) -> str | None:
     """The source of a checkpoint's template, if it has one."""
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
-    source = read_object(folder / "tokenizer_config.json").get("chat_template")
+    holder = read_object(folder / "chat_template.json")  # An image processor's, in older folders.
+    source = (holder or read_object(folder / "tokenizer_config.json")).get("chat_template")
     for entry in source if isinstance(source, list) else ():
         match entry:
             case {"name": "default", "template": str(default)}:
@@ -93,6 +105,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:

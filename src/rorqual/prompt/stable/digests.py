@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from rorqual.errors import RequestError
-from rorqual.prompt.conversation import Message, Tool, ToolCall
+from rorqual.prompt.conversation import IMAGE, Message, Tool, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,8 @@ def _meaning(message: Message) -> str:
         return f"assistant {len(calls)} {calls}{text}"
     name = message.name if message.role != "tool" else None
     extras = sorted_json([name, *map(definition, message.loads)]) if name or message.loads else ""
-    return f"{message.role} {len(extras)} {extras}{message.content}"
+    content = message.content.replace(IMAGE, "\ud800")  # The same in every process, and in no text.
+    return f"{message.role} {len(extras)} {extras}{content}"
 
 
 def _call_meaning(call: ToolCall) -> str:

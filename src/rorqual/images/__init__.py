@@ -1,0 +1,1 @@
+"""Image files, whatever the model: getting them, reading them, and their place in a prompt."""

@@ -1,0 +1,29 @@
+"""Files that are written into a URL."""
+
+import binascii
+from urllib.parse import unquote_to_bytes
+
+from rorqual.errors import RequestError
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def data_url(base64: str) -> str:
+    """Some clients put a whole URL where only its data belongs."""
+    return base64 if is_data_url(base64) else f"data:;base64,{base64}"
+
+
+def read_data_url(url: str) -> bytes:
+    """Line breaks, either alphabet, percent escapes and lost padding are all taken."""
+    head, _, data = url.encode(errors="replace").partition(b",")
+    if not head.lower().endswith(b"base64"):
+        raise RequestError("an image's data URL must have the form data:image/png;base64,DATA")
+    digits = unquote_to_bytes(data).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise RequestError("the image's data is not valid base64") from None
