@@ -31,7 +31,7 @@ class Gallery:
     """
 
     def __init__(self, hosts: Hosts | None = None, size: int = 128 << 20) -> None:
-        self._hosts = hosts or Hosts()
+        self.hosts = hosts or Hosts()
         self._by_url: Memo[Image] = Memo(size)
 
     def show(
@@ -47,7 +47,7 @@ class Gallery:
             path = attachments[MAX_IMAGES].path
             raise RequestError(f"{path}: a request may hold {MAX_IMAGES} images at most", path)
 
-        downloads, images, rows = Downloads(self._hosts), list[Image](), 0
+        downloads, images, rows = Downloads(self.hosts), list[Image](), 0
         for attachment in attachments:
             if rows > 2 * limit:  # An exact count is not worth decoding the rest for.
                 raise ContextOverflowError(rows * len(attachments) // len(images), limit)

@@ -10,9 +10,11 @@ from rorqual.api.exchange import Exchange
 from rorqual.api.failures import Failure
 from rorqual.api.parsing import parse
 from rorqual.api.responses.archive import Archive, PackedInput
+from rorqual.api.responses.inlining import inline_images
 from rorqual.api.responses.output import Output
 from rorqual.api.responses.request import ResponsesBody, ResponsesHistory
 from rorqual.api.wire.encoding import Json, encode, named_event
+from rorqual.images.fetching import Downloads
 from rorqual.prompt.pipeline import Pipeline
 from rorqual.prompt.reply import Delta
 from rorqual.prompt.settings import Settings
@@ -24,6 +26,8 @@ class ResponsesExchange(Exchange):
         settings = body.read()
         self._archive = _archive(pipeline, settings)
         items = history.items(self._archive)
+        if body.store is not False and pipeline.codec.require_chat().images:
+            items = inline_images(items, Downloads(pipeline.gallery.hosts))
         conversation = history.conversation(self._archive, items)
         self.generation = pipeline.prepare(call_id, [conversation], settings)
         self.streamed = bool(body.stream)

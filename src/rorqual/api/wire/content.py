@@ -37,6 +37,13 @@ class Part(msgspec.Struct, omit_defaults=True):
     image_url: str | ImageUrl | None = None
     detail: str | None = None
 
+    @property
+    def image(self) -> ImageUrl | None:
+        if "image" not in self.type:
+            return None
+        given = self.image_url if isinstance(self.image_url, ImageUrl) else ImageUrl(self.image_url)
+        return ImageUrl(given.url, given.detail or self.detail)
+
 
 Piece = str | Attachment
 
@@ -110,7 +117,6 @@ def _piece(part: Part, role: Role, path: str) -> Piece:
         return part.refusal or ""
     if part.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
         return required(part.text, f"{path}.text")
-    if "image" in part.type:
-        given = part.image_url if isinstance(part.image_url, ImageUrl) else ImageUrl(part.image_url)
-        return attachment(given.url, role, path, given.detail or part.detail)
+    if image := part.image:
+        return attachment(image.url, role, path, image.detail)
     return stand_in(part.type, role, path)
