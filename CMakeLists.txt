@@ -16,6 +16,7 @@ add_library(core STATIC
   csrc/ops/attention.cpp
   csrc/ops/draft.cpp
   csrc/ops/experts.cpp
+  csrc/ops/latent.cpp
   csrc/ops/product.cpp
   csrc/ops/sample.cpp
   csrc/ops/tokens.cpp

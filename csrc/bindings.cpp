@@ -162,11 +162,13 @@ NB_MODULE(_native, m) {
       .value("F32", Format::kF32)
       .value("F16", Format::kF16)
       .value("BF16", Format::kBF16)
+      .value("FP8", Format::kFp8)
       .value("Q8", Format::kQ8)
       .value("Q6", Format::kQ6)
       .value("Q5", Format::kQ5)
       .value("Q4", Format::kQ4)
       .value("Q4_TABLE", Format::kQ4Table)
+      .value("MXFP4", Format::kMxfp4)
       .value("Q4_K", Format::kQ4K)
       .value("Q5_K", Format::kQ5K)
       .value("Q6_K", Format::kQ6K);
@@ -184,6 +186,12 @@ NB_MODULE(_native, m) {
   nb::class_<Rows>(m, "Rows").def(nb::init<int, int, bool, bool>());
   nb::class_<Matrix>(m, "Matrix").def("__init__", init_matrix);
 
+  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
+  nb::class_<ops::RmsNorm>(m, "RmsNorm").def(nb::init<std::vector<float>, float>());
+  nb::class_<ops::Routing>(m, "Routing")
+      .def(nb::init<bool, bool, std::optional<std::vector<float>>, int, int>(), "sigmoid"_a,
+           "normalised"_a, "bias"_a.none(), "groups"_a, "top_groups"_a);
+
   nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>());
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<int, size_t>())
@@ -194,12 +202,19 @@ NB_MODULE(_native, m) {
                           int vocab_size) { new (self) Program({rows, reads, vocab_size}); })
       .def_rw("reads_only", &Program::reads_only)
       .def("embed", ops::embed)
-      .def("rms_norm", ops::rms_norm)
-      .def("linear", ops::linear, "out"_a, "x"_a, "w"_a, "scale"_a, "residual"_a.none())
-      .def("mix_experts", ops::mix_experts)
+      .def("rms_norm", ops::rms_norm, "out"_a, "x"_a, "gain"_a, "epsilon"_a,
+           "residual"_a = nb::none())
+      .def("layer_norm", ops::layer_norm)
+      .def("linear", ops::linear, "out"_a, "x"_a, "w"_a, "scale"_a, "residual"_a.none(),
+           "activation"_a = nb::none())
+      .def("mix_experts", ops::mix_experts, "out"_a, "x"_a, "logits"_a, "gate_up"_a, "down"_a,
+           "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a, "residual"_a,
+           "routing"_a = ops::Routing{}, "activation"_a = Activation{})
       .def("rotary", ops::rotary)
       .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
-           "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a)
+           "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
+           "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none())
+      .def("attend_latent", ops::attend_latent)
       .def("given", ops::given, "out"_a, "otherwise"_a.none())
       .def("emit", ops::emit)
       .def("sample", ops::sample)

@@ -9,6 +9,7 @@ namespace {
 // Of 16 registers, sums take 8 or 12; the rest hold weights, a broadcast value and products.
 constexpr int kDotVectors = 4, kDotRows = 4, kMostDotRows = 4;
 constexpr int kFloatVectors = 6, kFloatRows = 6;
+constexpr int kRegisterBytes = 32;
 
 struct F32 {
   __m256 low, high;

@@ -12,6 +12,7 @@ namespace {
 // but spare eight streams a second pass over the weights.
 constexpr int kDotVectors = 16, kDotRows = 6, kMostDotRows = 8;
 constexpr int kFloatVectors = 16, kFloatRows = 8;
+constexpr int kRegisterBytes = 64;
 
 struct F32 {
   __m512 v;

@@ -10,6 +10,7 @@ namespace {
 // Of 32 registers, sums take 16 or 20; the rest hold weights and a broadcast value.
 constexpr int kDotVectors = 4, kDotRows = 4, kMostDotRows = 4;
 constexpr int kFloatVectors = 5, kFloatRows = 5;
+constexpr int kRegisterBytes = 16;
 
 struct F32 {
   float32x4_t q[4];

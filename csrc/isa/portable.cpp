@@ -14,6 +14,7 @@ namespace {
 // and the most.
 constexpr int kDotVectors = 2, kDotRows = 1, kMostDotRows = 1;
 constexpr int kFloatVectors = 2, kFloatRows = 1;
+constexpr int kRegisterBytes = 16;
 
 struct F32 {
   float lane[kLanes];

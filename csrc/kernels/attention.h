@@ -74,6 +74,49 @@ void cache(HeadLayout head, void* page, int slot, const float* key, const float*
   });
 }
 
+void cache_once(HeadLayout head, void* page, int slot, const float* key) {
+  with_slabs(head.format, [&]<class Slab>() {
+    for (int s = 0; s < head.padded_dim / kBlock; ++s) {
+      write_value(static_cast<Slab*>(page)[s], slot, key + s * kBlock);
+    }
+  });
+}
+
+// A perfect shuffle rotates the ten bits of each index by one place, so five swap rows and columns.
+// Unlike the plain way, compilers vectorise it.
+template <class Number>
+void transpose(const void* square, void* out) {
+  constexpr int kHalf = kBlock * kPanel / 2;
+  alignas(kLine) Number turns[2][2 * kHalf];
+  __builtin_memcpy(turns[0], square, sizeof turns[0]);
+#pragma GCC unroll 5
+  for (int round = 0; round < 5; ++round) {
+    for (int i = 0; i < kHalf; ++i) {
+      turns[~round & 1][2 * i] = turns[round & 1][i];
+      turns[~round & 1][2 * i + 1] = turns[round & 1][kHalf + i];
+    }
+  }
+  __builtin_memcpy(out, turns[1], sizeof turns[1]);
+}
+
+inline void as_keys(const HalfSlab& values, HalfSlab& keys) {
+  transpose<uint16_t>(values.values, keys.values);
+}
+
+inline void as_keys(const ByteSlab& values, ByteSlab& keys) {
+  transpose<int8_t>(values.values, keys.values);
+  __builtin_memcpy(keys.scales, values.scales, sizeof keys.scales);
+}
+
+void expand(HeadLayout head, const void* page, void* out) {
+  with_slabs(head.format, [&]<class Slab>() {
+    for (int slabs = head.padded_dim / kBlock, s = 0; s < slabs; ++s) {
+      as_keys(static_cast<const Slab*>(page)[s], static_cast<Slab*>(out)[s]);
+      static_cast<Slab*>(out)[slabs + s] = static_cast<const Slab*>(page)[s];
+    }
+  });
+}
+
 // Turns the scores in sight into weights and the rest of `length` into zeros.
 inline void softmax_span(float* scores, Sight sight, int length, float* tail) {
   const auto index = [](int i) { return to_float(lane_indices() + splat(i)); };

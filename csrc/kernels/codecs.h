@@ -55,23 +55,43 @@ struct Scaled {
   const ScaledBlock<kBits>& block;
 };
 
-struct Tabled : Scaled<4> {
+// Four-bit codes that stand for the entries of a table.
+template <class Block, const int8_t (&kEntries)[16]>
+struct LookedUp {
+  static constexpr int kBits = 4, kParts = 1;
+  static constexpr bool kHasMin = false;
+  static constexpr size_t kBytes = sizeof(Block);
+
   struct Table {
     int8_t bytes[16];
   };
   static constexpr Table kTable = [] {
     Table table;
-    for (int i = 0; i < 16; ++i) table.bytes[i] = kLevels[i] + 128;
+    for (int i = 0; i < 16; ++i) table.bytes[i] = kEntries[i] + 128;
     return table;
   }();
 
-  using Scaled::Scaled;
+  LookedUp(const void* panel, int b) : block(static_cast<const Block*>(panel)[b]) {}
   template <int kQuad>
   [[gnu::always_inline]] I32 bytes(int half) const {
     const I32 codes = load_quads(block.codes.vectors[half][kQuad / 2]);
     return look_up(kTable.bytes, move_bits<kQuad % 2 ? 0 : 4, 0, 4>(codes));
   }
+
+  const Block& block;
+};
+
+struct Tabled : LookedUp<ScaledBlock<4>, kLevels> {
+  using LookedUp::LookedUp;
   F32 scale(int half, int) const { return load(block.scales + half * kLanes); }
+};
+
+struct Microscaled : LookedUp<Mxfp4Block, kFp4Levels> {
+  using LookedUp::LookedUp;
+  F32 scale(int half, int) const {
+    const I32 exponents = shift_left<23>(load(block.exponents + half * kLanes));
+    return abs(from_bits(exponents)) * splat(0.5f);
+  }
 };
 
 template <class Group, int kCodeBits>
@@ -148,18 +168,77 @@ struct Unpacked {
   const Block& block;
 };
 
-// Calls integers.operator()<Codec>() or floats.operator()<Element>(), as the format requires.
+// The codec of a float format shows block b `at` a panel as weights(input, lane), which with
+// kScaled are still to be multiplied by their `scale`.
+template <class Element>
+struct Plain {
+  static constexpr size_t kBytes = sizeof(Element) * kBlock * kPanel;
+  static constexpr bool kScaled = false;  // So inputs may run on into the following blocks.
+
+  static auto at(const void* panel, int b) {
+    const Element* start = static_cast<const Element*>(panel) + b * kBlock * kPanel;
+    return [start](int k, int lane) { return load(start + k * kPanel + lane); };
+  }
+};
+
+// An Fp8Block as halves. They pass through memory: from registers, Zen 3 took 60% longer.
+struct alignas(kLine) WideFp8 {
+  [[gnu::always_inline]] void fill(const Fp8Block& block) {
+    using Signed = int16_t __attribute__((vector_size(kRegisterBytes)));
+    using Unsigned = uint16_t __attribute__((vector_size(kRegisterBytes)));
+    const auto widen = [](Unsigned high_bytes, Half* out) {
+      const Signed wide = Signed(high_bytes) >> 1 & int16_t(0xbf80);  // The exponent gains a zero.
+      __builtin_memcpy(out, &wide, sizeof wide);
+    };
+#pragma GCC unroll 4
+    for (int k = 0; k < kBlock / 2; ++k) {
+      for (int lane = 0; lane < kPanel; lane += kRegisterBytes / sizeof(Half)) {
+        Unsigned pairs;
+        __builtin_memcpy(&pairs, block.pairs[k] + lane, sizeof pairs);
+        widen(pairs << 8, halves[2 * k] + lane);
+        widen(pairs, halves[2 * k + 1] + lane);
+      }
+    }
+    scale = block.scale * 256;  // For the larger bias of a Half.
+  }
+  [[gnu::always_inline]] F32 operator()(int k, int lane) const { return load(halves[k] + lane); }
+
+  Half halves[kBlock][kPanel];
+  float scale;
+};
+
+struct Fp8 {
+  static constexpr size_t kBytes = sizeof(Fp8Block);
+  static constexpr bool kScaled = true;
+
+  [[gnu::always_inline]] static WideFp8 at(const void* panel, int b) {
+    WideFp8 wide;
+    wide.fill(static_cast<const Fp8Block*>(panel)[b]);
+    return wide;
+  }
+};
+
+// Blocks that are wide already, so that many rows pay for that once.
+struct WidenedFp8 : Fp8 {
+  static const WideFp8& at(const void* blocks, int b) {
+    return static_cast<const WideFp8*>(blocks)[b];
+  }
+};
+
+// Calls integers.operator()<Codec>() or floats.operator()<Codec>(), as the format requires.
 template <class Integers, class Floats>
 void with_format(Format format, Integers&& integers, Floats&& floats) {
   switch (format) {
-    case Format::kF32: return floats.template operator()<float>();
-    case Format::kF16: return floats.template operator()<Half>();
-    case Format::kBF16: return floats.template operator()<BFloat>();
+    case Format::kF32: return floats.template operator()<Plain<float>>();
+    case Format::kF16: return floats.template operator()<Plain<Half>>();
+    case Format::kBF16: return floats.template operator()<Plain<BFloat>>();
+    case Format::kFp8: return floats.template operator()<Fp8>();
     case Format::kQ8: return integers.template operator()<Scaled<8>>();
     case Format::kQ6: return integers.template operator()<Scaled<6>>();
     case Format::kQ5: return integers.template operator()<Scaled<5>>();
     case Format::kQ4: return integers.template operator()<Scaled<4>>();
     case Format::kQ4Table: return integers.template operator()<Tabled>();
+    case Format::kMxfp4: return integers.template operator()<Microscaled>();
     case Format::kQ4K: return integers.template operator()<Shifted<4>>();
     case Format::kQ5K: return integers.template operator()<Shifted<5>>();
     case Format::kQ6K: return integers.template operator()<Split>();

@@ -28,14 +28,23 @@ enum class Format {
   kF32,
   kF16,
   kBF16,
+  kFp8,      // Fp8Block. Like the formats above, it meets float activations.
   kQ8,       // ScaledBlock<8>. It holds GGUF's Q8_0 exactly, and so on.
   kQ6,       // ScaledBlock<6>
   kQ5,       // ScaledBlock<5>, Q5_0
   kQ4,       // ScaledBlock<4>, Q4_0
   kQ4Table,  // ScaledBlock<4>, IQ4_NL: weight = scale * kLevels[code].
+  kMxfp4,    // Mxfp4Block
   kQ4K,      // ShiftedGroup<4>
   kQ5K,      // ShiftedGroup<5>
   kQ6K,      // SplitGroup
+};
+
+// weight = scale * value. A checkpoint's larger tiles repeat their scale.
+// Values are E4M3, never NaN. Pair k has input 2k in its low byte and input 2k + 1 in its high one.
+struct Fp8Block {
+  int16_t pairs[kBlock / 2][kPanel];
+  float scale;
 };
 
 // A block's unsigned codes. With 8 bits, vector q is quad q. With fewer, vector j holds the top
@@ -55,6 +64,15 @@ struct ScaledBlock {
 
 constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                 1,    13,   25,  38,  53,  69,  89,  113};
+
+// weight = 2^(exponent - 128) * kFp4Levels[code], but an exponent of 0 gives zero, not a subnormal.
+struct Mxfp4Block {
+  Codes<4> codes;
+  int8_t exponents[kPanel];  // To be read as unsigned.
+};
+
+// Twice the values of E2M1, which makes them whole.
+constexpr int8_t kFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // weight = scale * the block's scale * code - min * the block's min
 template <int kBits>

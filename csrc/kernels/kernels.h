@@ -29,6 +29,12 @@ struct Column {
   size_t float_pitch, block_pitch;
 };
 
+// f(x) = x * sigmoid(x * (slope + cubic * x²)), which is SiLU by default. With x and up, a gated
+// map gives f(min(x, limit)) * (clamp(up, -limit, limit) + shift).
+struct Activation {
+  float slope = 1, cubic = 0, limit = __builtin_inff(), shift = 0;
+};
+
 // The part of a sequence's keys that starts at a multiple of kSpanTokens, for one KV head.
 struct Span {
   HeadLayout layout;
@@ -54,13 +60,20 @@ struct Kernels {
   void (*write_column)(const Column& column);
   void (*rms_norm)(const float* x, const float* gain, int length, int width, float epsilon,
                    float* out);
-  void (*swiglu)(const float* gate, const float* up, int length, float* out);
+  void (*layer_norm)(const float* x, const float* gain, const float* bias, int length, int width,
+                     float epsilon, float* out);
+  // `up` is null for a map that is not gated.
+  void (*activate)(Activation f, const float* x, const float* up, int length, float* out);
   // out = base + scale * x, where a null base is zero.
   void (*add_scaled)(const float* base, const float* x, float scale, int length, float* out);
 
   // `angles` holds dim / 2 cosines, then as many sines. Any even dim will do.
   void (*rotate)(const float* x, const float* angles, int dim, float factor, float* out);
   void (*cache)(HeadLayout head, void* page, int slot, const float* key, const float* value);
+  // For keys that are their own values. A page holds them once, in half of a head's bytes, and
+  // `expand` writes it out as an ordinary head.
+  void (*cache_once)(HeadLayout head, void* page, int slot, const float* key);
+  void (*expand)(HeadLayout head, const void* page, void* out);
   // Scores are powers of two, not of e.
   // Neither edge of a query's sight lies before that of the previous query.
   void (*attend)(const Span& span, const float* queries, const Sight* sights, int count,

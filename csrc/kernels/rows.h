@@ -64,10 +64,31 @@ void rms_norm(const float* x, const float* gain, int length, int width, float ep
   for (int i = 0; i < length; i += kLanes) store(out + i, load(x + i) * scale * load(gain + i));
 }
 
-void swiglu(const float* gate, const float* up, int length, float* out) {
+void layer_norm(const float* x, const float* gain, const float* bias, int length, int width,
+                float epsilon, float* out) {
+  F32 sum = splat(0.0f), squares = sum;
+  for (int i = 0; i < length; i += kLanes) sum = sum + load(x + i);
+  const F32 mean = splat(reduce_sum(sum) / width);
+  const auto centred = [&](int i) {  // The padding stays zero.
+    const F32 index = to_float(lane_indices() + splat(i));
+    return if_less(index, splat(float(width)), load(x + i) - mean, splat(0.0f));
+  };
+  for (int i = 0; i < length; i += kLanes) squares = fma(centred(i), centred(i), squares);
+  const F32 scale = splat(1.0f / __builtin_sqrtf(reduce_sum(squares) / width + epsilon));
   for (int i = 0; i < length; i += kLanes) {
-    const F32 g = load(gate + i);
-    store(out + i, g / (splat(1.0f) + exp(splat(0.0f) - g)) * load(up + i));
+    store(out + i, fma(centred(i) * scale, load(gain + i), load(bias + i)));
+  }
+}
+
+// The order of the operands of `min` and `max` lets a NaN through.
+void activate(Activation f, const float* x, const float* up, int length, float* out) {
+  const F32 limit = splat(f.limit);
+  for (int i = 0; i < length; i += kLanes) {
+    const F32 g = min(limit, load(x + i));
+    const F32 steepness = fma(splat(-f.cubic) * g, g, splat(-f.slope));
+    F32 y = g / (splat(1.0f) + exp(steepness * g));
+    if (up) y = y * (max(splat(-f.limit), min(limit, load(up + i))) + splat(f.shift));
+    store(out + i, y);
   }
 }
 

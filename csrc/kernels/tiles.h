@@ -109,7 +109,7 @@ template <class Codec, int kRows>
 // Adds weights(k, lane) * rows[r][skip + k] for each k below `depth`. It serves weights, keys and
 // values alike, and prefetches once for each k.
 template <int kRows, int kWide, class Weights>
-[[gnu::always_inline]] inline void add_floats(Weights weights, int lane, int depth,
+[[gnu::always_inline]] inline void add_floats(const Weights& weights, int lane, int depth,
                                               const float* const (&rows)[kRows], int skip,
                                               Sums<kRows, kWide>& sums, Prefetcher& prefetcher) {
 #pragma GCC unroll 2

@@ -44,6 +44,15 @@ struct TableGrid {
   }
 };
 
+template <class Codec>
+void read_block(const void* panel, int b, int half, F32 (&w)[kBlock]) {
+  const auto& weights = Codec::at(panel, b);
+  for (int k = 0; k < kBlock; ++k) {
+    w[k] = weights(k, half * kLanes);
+    if constexpr (Codec::kScaled) w[k] = w[k] * splat(weights.scale);
+  }
+}
+
 // Tries scales that put the largest weight near the lowest level, fits each to the levels that it
 // picks by least squares, and keeps the one that explains most.
 template <class Grid>
@@ -75,13 +84,12 @@ F32 best_scales(const F32 (&w)[kBlock], Grid grid) {
   return best * peak;
 }
 
-template <class Element, class Grid>
-void quantize_blocks(const Element* panel, int inputs, Grid grid, ScaledBlock<8>* out) {
+template <class Codec, class Grid>
+void quantize_blocks(const void* panel, int inputs, Grid grid, ScaledBlock<8>* out) {
   for (int b = 0; b < inputs / kBlock; ++b) {
     for (int half = 0; half < kHalves; ++half) {
       F32 w[kBlock];
-      for (int k = 0; k < kBlock; ++k)
-        w[k] = load(panel + (b * kBlock + k) * kPanel + half * kLanes);
+      read_block<Codec>(panel, b, half, w);
       Half* scales = out[b].scales + half * kLanes;
       store(scales, saturate(best_scales(w, grid)));
       const F32 inverse = reciprocal_or_zero(load(scales));
@@ -99,10 +107,9 @@ void quantize_blocks(const Element* panel, int inputs, Grid grid, ScaledBlock<8>
 void quantize_panel(Format from, const void* panel, int inputs, Format to, ScaledBlock<8>* out) {
   with_format(
       from, []<class>() {},
-      [&]<class Element>() {
-        const auto* elements = static_cast<const Element*>(panel);
-        if (to == Format::kQ4Table) return quantize_blocks(elements, inputs, TableGrid{}, out);
-        quantize_blocks(elements, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f}, out);
+      [&]<class Codec>() {
+        if (to == Format::kQ4Table) return quantize_blocks<Codec>(panel, inputs, TableGrid{}, out);
+        quantize_blocks<Codec>(panel, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f}, out);
       });
 }
 
@@ -122,11 +129,15 @@ void read_output(Format format, const void* panel, int inputs, int output, float
       }
     }
   };
-  with_format(format, integers, [&]<class Element>() {
+  with_format(format, integers, [&]<class Codec>() {
     float lanes[kLanes];
-    for (int k = 0; k < inputs; ++k) {
-      store(lanes, load(static_cast<const Element*>(panel) + k * kPanel + half * kLanes));
-      out[k] = lanes[lane] * scale;
+    for (int b = 0; b < inputs / kBlock; ++b) {
+      F32 w[kBlock];
+      read_block<Codec>(panel, b, half, w);
+      for (int k = 0; k < kBlock; ++k) {
+        store(lanes, w[k]);
+        out[b * kBlock + k] = lanes[lane] * scale;
+      }
     }
   });
 }

@@ -1,181 +1,46 @@
-// Paged attention. New keys go into the cache first and are read back from there, so a key
-// is the same rounded value whether it was computed in this step or long ago.
-#include <algorithm>
-#include <numbers>
-
-#include "ops/ops.h"
+// Grouped-query attention, where each KV head caches its own keys and values.
+#include "ops/attention.h"
 
 namespace rorqual::ops {
 namespace {
 
-constexpr int kMaxHeadDim = 1024, kMaxGroup = 256;
-
-struct Attend : Op {
-  void schedule(const Pass& pass) override {
-    Step& step = pass.step;
-    const Tiling& tiling = pass.tilings.at(slice.window);
-    step.add(tiling.tiles.size() * kv_heads, [this, &pass, &tiling](int task) {
-      const int tiles = tiling.tiles.size();
-      cache(pass, tiling, tiling.tiles[task % tiles], task / tiles);
-    });
-    if (!out) return;
-    step.add(tiling.pieces.size() * kv_heads,
-             [this, &pass, &tiling](int task) { attend(pass, tiling, task); });
-    step.add(tiling.split_tiles.size() * kv_heads, [this, &pass, &tiling](int task) {
-      merge(pass, tiling, *tiling.split_tiles[task / kv_heads], task % kv_heads);
-    });
-    if (heads_are_blocks()) return;
-    pass.for_rows([this, &pass](int row) {
-      std::fill(out->floats(row) + out->width, out->floats(row) + out->stride, 0.0f);
-      if (out->has_blocks) pass.kernels.quantize(out->floats(row), out->stride, out->blocks(row));
-    });
+struct AttendHeads : Attend {
+  void query(const Kernels& kernels, int row, int head_index, float* out) const override {
+    prepare(kernels, row, head_index, query_norm, scale, out);
   }
 
-  bool heads_are_blocks() const { return dim == head.padded_dim; }
-  int stride() const { return head.padded_dim + kPartialTail; }
-
-  std::byte* head_in(const Tiling& tiling, const Tile& tile, int page, int kv_head) const {
-    return tiling.pages[tile.pages[page]] + slice.offset + kv_head * head_bytes(head);
-  }
-
-  // The nearest page in sight stands in for any that is not.
-  void locate(const Tiling& tiling, const Tile& tile, int span, int kv_head,
-              const void** pages) const {
-    const int first = tile.begins[0] / kPageTokens;
-    const int last = (tile.ends[tile.count - 1] - 1) / kPageTokens;
-    for (int p = 0; p < kSpanPages; ++p) {
-      pages[p] = head_in(tiling, tile, std::clamp(span * kSpanPages + p, first, last), kv_head);
-    }
-  }
-
-  // One result for each of the tile's tokens and the KV head's queries.
-  float* partials(const Tiling& tiling, const Tile& tile, int span, int kv_head) const {
-    const size_t first = tile.first_partial + size_t(span - tile.first_span()) * tile.count;
-    return &tiling.partials[(first * kv_heads + size_t(kv_head) * tile.count) * group * stride()];
-  }
-
-  void rotate(const Kernels& kernels, int row, int head_index, float factor, float* rotated) const {
-    const float* x = qkv->floats(row) + head_index * dim;
-    if (angles) {
-      kernels.rotate(x, angles->floats(row), dim, factor, rotated);
-    } else {
-      std::transform(x, x + dim, rotated, [factor](float value) { return value * factor; });
-    }
-    std::fill(rotated + dim, rotated + head.padded_dim, 0.0f);
-  }
-
-  void cache(const Pass& pass, const Tiling& tiling, const Tile& tile, int kv_head) const {
-    const int key_head = kv_heads * group + kv_head, value_head = key_head + kv_heads;
+  void cache(const Kernels& kernels, int row, int kv_head, void* page, int slot) const override {
+    const int key_head = kv_heads * group + kv_head;
     float key[kMaxHeadDim], value[kMaxHeadDim];
-    std::fill(value + dim, value + head.padded_dim, 0.0f);
-    for (int t = 0; t < tile.count; ++t) {
-      const int row = tile.rows[t], position = tile.start + t;
-      if (position < tile.kept) continue;
-      rotate(pass.kernels, row, key_head, 1, key);
-      std::copy_n(qkv->floats(row) + value_head * dim, dim, value);
-      pass.kernels.cache(head, head_in(tiling, tile, position / kPageTokens, kv_head),
-                         position % kPageTokens, key, value);
-    }
+    prepare(kernels, row, key_head, key_norm, 1, key);
+    copy(qkv->floats(row) + (key_head + kv_heads) * dim, value);
+    kernels.cache(head, page, slot, key, value);
   }
 
-  // It is empty if the span lies before the token's window, or after the token.
-  static Sight sight(const Tile& tile, int token, int span) {
-    const int origin = span * kSpanTokens;
-    return {std::max(tile.begins[token] - origin, 0),
-            std::min(tile.ends[token] - origin, kSpanTokens)};
+  void copy(const float* x, float* out) const {
+    std::fill(std::copy_n(x, dim, out), out + head.padded_dim, 0.0f);
   }
 
-  void attend(const Pass& pass, const Tiling& tiling, int task) const {
-    const int pieces = tiling.pieces.size(), kv_head = task / pieces;
-    const Piece& piece = tiling.pieces[task % pieces];
-    const Tile& lead = *piece.tiles[0];
-    const int most = Tile::kTokens * group;
-    float* total = scratch(size_t(most) * (2 * stride() + head.padded_dim));
-    float* latest = total + most * stride();
-    float* queries = latest + most * stride();
-    float* query = queries;
-    for (const Tile* tile : piece.members()) {
-      for (int t = 0; t < tile->count; ++t) {
-        for (int g = 0; g < group; ++g, query += head.padded_dim) {
-          rotate(pass.kernels, tile->rows[t], kv_head * group + g, scale, query);
-        }
-      }
+  // Normalises, turns and scales a query or a key.
+  void prepare(const Kernels& kernels, int row, int head_index, const std::optional<RmsNorm>& norm,
+               float factor, float* out) const {
+    const float* x = qkv->floats(row) + head_index * dim;
+    float normed[kMaxHeadDim];
+    if (norm) {
+      copy(x, normed);
+      kernels.rms_norm(normed, norm->gain.data(), head.padded_dim, dim, norm->epsilon, normed);
+      x = normed;
     }
-
-    for (int s = piece.first_span; s < piece.end_span; ++s) {
-      Span span{head, {}, {}};
-      locate(tiling, lead, s, kv_head, span.pages);
-      if (s + 1 < piece.end_span) {
-        locate(tiling, lead, s + 1, kv_head, span.next);
-      } else {  // This thread's next task is most likely the following one.
-        const Piece& next = tiling.pieces[(task + 1) % pieces];
-        locate(tiling, *next.tiles[0], next.first_span, (task + 1) / pieces % kv_heads, span.next);
-      }
-      Sight sights[Tile::kTokens * kMaxGroup];
-      int first = 0, count = 0;  // Of the queries that see any of the span.
-      for (const Tile* tile : piece.members()) {
-        for (int t = 0; t < tile->count; ++t) {
-          const Sight seen = sight(*tile, t, s);
-          if (seen.end <= 0) first += group;
-          if (seen.begin < seen.end) count = std::fill_n(sights + count, group, seen) - sights;
-        }
-      }
-      float* results = s == piece.first_span ? total : latest;
-      pass.kernels.attend(span, queries + first * head.padded_dim, sights, count,
-                          results + first * stride());
-      if (results == latest) fold(pass, lead, s, latest, total);
+    if (angles) {
+      kernels.rotate(x, angles->floats(row), dim, factor, out);
+    } else {
+      std::transform(x, x + dim, out, [factor](float value) { return value * factor; });
     }
-
-    if (!lead.is_split()) return finish(pass, lead, kv_head, total);
-    for (const Tile* tile : piece.members()) {
-      const int floats = tile->count * group * stride();
-      std::copy_n(total, floats, partials(tiling, *tile, piece.first_span, kv_head));
-      total += floats;
-    }
+    std::fill(out + dim, out + head.padded_dim, 0.0f);
   }
 
-  void merge(const Pass& pass, const Tiling& tiling, const Tile& tile, int kv_head) const {
-    float* total = partials(tiling, tile, tile.first_span(), kv_head);
-    for (int s = tile.first_span() + 1; s < tile.end_span(); ++s) {
-      fold(pass, tile, s, partials(tiling, tile, s, kv_head), total);
-    }
-    finish(pass, tile, kv_head, total);
-  }
-
-  void fold(const Pass& pass, const Tile& tile, int span, const float* part, float* total) const {
-    for (int t = 0; t < tile.count; ++t) {
-      if (const Sight seen = sight(tile, t, span); seen.begin >= seen.end) continue;
-      for (int at = t * group * stride(); at < (t + 1) * group * stride(); at += stride()) {
-        if (tile.begins[t] / kSpanTokens == span) {
-          std::copy_n(part + at, stride(), total + at);
-        } else {
-          pass.kernels.merge(total + at, part + at, head.padded_dim);
-        }
-      }
-    }
-  }
-
-  void finish(const Pass& pass, const Tile& tile, int kv_head, float* total) const {
-    for (int t = 0; t < tile.count; ++t) {
-      for (int g = 0; g < group; ++g, total += stride()) {
-        const int column = (kv_head * group + g) * dim;
-        const float inverse = 1 / total[head.padded_dim + 1];
-        pass.kernels.add_scaled(nullptr, total, inverse, head.padded_dim, total);
-        if (heads_are_blocks()) {
-          out->write(pass.kernels, tile.rows[t], column, total, dim);
-        } else {
-          std::copy_n(total, dim, out->floats(tile.rows[t]) + column);
-        }
-      }
-    }
-  }
-
-  RowsRef out, qkv, angles;
-  int kv_heads, group;  // A group of query heads shares each KV head.
-  int dim;
-  HeadLayout head;
-  float scale;
-  Slice slice;
+  RowsRef qkv, angles;
+  std::optional<RmsNorm> query_norm, key_norm;
 };
 
 }  // namespace
@@ -188,14 +53,16 @@ size_t slice_bytes(int kv_heads, int head_dim, KvFormat format) {
 }
 
 void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
-            int head_dim, float scale, KvFormat format, Slice slice) {
+            int head_dim, float scale, KvFormat format, Slice slice,
+            std::optional<RmsNorm> query_norm, std::optional<RmsNorm> key_norm,
+            std::optional<std::vector<float>> sinks) {
   const size_t bytes = slice_bytes(kv_heads, head_dim, format);
   require(0 <= heads && heads <= 4096 && heads % kv_heads == 0 && heads / kv_heads <= kMaxGroup,
           "attend: the head counts are out of range");
   require(qkv->width == (heads + 2 * kv_heads) * head_dim &&
               (out ? out->width : 0) == heads * head_dim && (!angles || angles->width == head_dim),
           "attend: the shapes differ");
-  require(!program.reads_only, "attend: every token must reach the cache");
+  require(!sinks || sinks->size() == size_t(heads), "attend: the sinks do not fit the heads");
   require(qkv->has_floats && (!angles || angles->has_floats) &&
               (!out || out->has_floats || head_dim % kBlock == 0),
           "attend: a buffer holds no floats");
@@ -203,19 +70,31 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
     if (rows) program.check_capacity(*rows);
   }
 
-  const auto op = std::make_shared<Attend>();
+  for (std::optional<RmsNorm>* norm : {&query_norm, &key_norm}) {
+    if (!*norm) continue;
+    require((*norm)->gain.size() == size_t(head_dim), "attend: a norm does not fit the heads");
+    (*norm)->gain.resize(padded(head_dim));
+  }
+
+  const auto op = std::make_shared<AttendHeads>();
   op->out = out;
   op->qkv = qkv;
   op->angles = angles;
+  op->query_norm = query_norm;
+  op->key_norm = key_norm;
   op->kv_heads = kv_heads;
   op->group = heads / kv_heads;
   op->dim = head_dim;
   op->head = {format, padded(head_dim)};
-  op->scale = scale * std::numbers::log2e_v<float>;
+  op->head_pitch = head_bytes(op->head);
   op->slice = slice;
-  program.claim(slice, bytes);
-  program.partial_floats = std::max(program.partial_floats, size_t(heads) * op->stride());
-  program.append(op);
+  op->sinks.resize(sinks ? heads * op->stride() : 0);
+  for (int h = 0; sinks && h < heads; ++h) {
+    float* tail = &op->sinks[h * op->stride() + op->head.padded_dim];
+    tail[0] = (*sinks)[h] * std::numbers::log2e_v<float>;
+    tail[1] = 1;
+  }
+  Attend::append(program, op, scale, bytes);
 }
 
 }  // namespace rorqual::ops

@@ -1,6 +1,7 @@
 // A mixture of experts: route, sort by expert, two grouped products, and mix.
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "ops/ops.h"
 #include "ops/product.h"
@@ -42,20 +43,54 @@ struct MixExperts : Op {
     });
   }
 
-  // Takes the highest logits, the lowest index among equals.
+  // Takes the highest ranks, the lowest index among equals.
   void route(const Kernels& kernels, int row) {
-    float* rest = scratch(2 * logits->stride);
-    float* best = rest + logits->stride;
-    std::fill_n(rest, 2 * logits->stride, kNever);
-    std::copy_n(logits->floats(row), logits->width, rest);
+    const int experts = logits->width, length = logits->stride;
+    float* ranks = scratch(4 * length);
+    float *scores = ranks + length, *best = scores + length, *spare = best + length;
+    std::fill_n(ranks, 3 * length, kNever);
+    std::copy_n(logits->floats(row), experts, ranks);
+    const float* values = logits->floats(row);
+    float whole = 1;  // What the weights are shares of, unless they are normalised.
+    if (routing.sigmoid) {
+      kernels.exponentiate(values, length, 0, -1, scores);
+      for (int e = 0; e < experts; ++e) ranks[e] = scores[e] = 1 / (1 + scores[e]);
+      for (int e = 0; e < experts && routing.bias; ++e) ranks[e] += (*routing.bias)[e];
+      if (routing.top_groups < routing.groups) drop_worst_groups(kernels, ranks, spare);
+      values = scores;
+    } else if (!routing.normalised) {
+      whole = kernels.exponentiate(ranks, length, ranks[kernels.argmax(ranks, length)], 1, spare);
+    }
+
     Choice* mine = &choices[size_t(row) * top_k];
     for (int k = 0; k < top_k; ++k) {
-      mine[k].expert = kernels.argmax(rest, logits->stride);
-      best[k] = std::exchange(rest[mine[k].expert], kNever);
+      mine[k].expert = kernels.argmax(ranks, length);
+      ranks[mine[k].expert] = kNever;
+      best[k] = values[mine[k].expert];
       mine[k].slot = loads[mine[k].expert]++;  // Any order will do: rows do not affect each other.
     }
-    const float total = kernels.exponentiate(best, padded(top_k), best[0], 1, best);
-    for (int k = 0; k < top_k; ++k) mine[k].weight = best[k] / total;
+    const float total = routing.sigmoid
+                            ? std::accumulate(best, best + top_k, 1e-20f)
+                            : kernels.exponentiate(best, padded(top_k), best[0], 1, best);
+    for (int k = 0; k < top_k; ++k) mine[k].weight = best[k] / (routing.normalised ? total : whole);
+  }
+
+  // A group is worth the sum of its two highest ranks.
+  void drop_worst_groups(const Kernels& kernels, float* ranks, float* worth) const {
+    const int size = logits->width / routing.groups, length = padded(routing.groups);
+    std::fill_n(worth, length, kNever);
+    for (int group = 0; group < routing.groups; ++group) {
+      float first = kNever, second = kNever;
+      for (float rank : std::span(ranks + group * size, size)) {
+        second = std::max(second, std::min(first, rank));
+        first = std::max(first, rank);
+      }
+      worth[group] = first + second;
+    }
+    for (int k = 0; k < routing.top_groups; ++k) worth[kernels.argmax(worth, length)] = kNever;
+    for (int group = 0; group < routing.groups; ++group) {
+      if (worth[group] != kNever) std::fill_n(ranks + group * size, size, kNever);
+    }
   }
 
   // The one serial part. It visits experts and groups, never tokens.
@@ -92,6 +127,7 @@ struct MixExperts : Op {
   const Product gate_up, down;
   RowsRef out, logits, outputs, residual;
   int top_k;
+  Routing routing;
   float scale;
   std::vector<Choice> choices;  // [row][top_k]
   std::vector<int> sources;     // The token's row, by slot.
@@ -104,11 +140,18 @@ struct MixExperts : Op {
 
 void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits, MatrixRef gate_up,
                  MatrixRef down, int top_k, RowsRef hidden, RowsRef outputs, float scale,
-                 RowsRef residual) {
+                 RowsRef residual, Routing routing, Activation activation) {
   const int experts = router_logits->width;
   require(router_logits->has_floats && gate_up->experts == experts && down->experts == experts &&
               0 < top_k && top_k <= experts,
           "mix_experts: the router does not fit the experts");
+  require(0 < routing.top_groups && routing.top_groups <= routing.groups &&
+              experts % routing.groups == 0 &&
+              (routing.top_groups == routing.groups || experts / routing.groups >= 2) &&
+              top_k <= experts / routing.groups * routing.top_groups &&
+              (!routing.bias || routing.bias->size() == size_t(experts)) &&
+              (routing.sigmoid || (!routing.bias && routing.groups == 1)),
+          "mix_experts: the routing does not fit the experts");
   for (const RowsRef& rows : {outputs, residual}) {
     require(!rows || (rows->has_floats && rows->width == out->width),
             "mix_experts: the widths differ");
@@ -119,13 +162,14 @@ void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits
   program.check_capacity(*hidden, top_k);
   program.check_capacity(*outputs, top_k);
 
-  const auto op =
-      std::make_shared<MixExperts>(Product(hidden, x, gate_up), Product(outputs, hidden, down));
+  const auto op = std::make_shared<MixExperts>(Product(hidden, x, gate_up, activation),
+                                               Product(outputs, hidden, down));
   op->out = out;
   op->logits = router_logits;
   op->outputs = outputs;
   op->residual = residual;
   op->top_k = top_k;
+  op->routing = routing;
   op->scale = scale;
   op->choices.resize(hidden->capacity);
   op->sources.resize(hidden->capacity);

@@ -8,15 +8,34 @@ namespace rorqual::ops {
 
 void embed(Program& program, RowsRef out, MatrixRef table, float scale);
 
-void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon);
+struct RmsNorm {
+  std::vector<float> gain;
+  float epsilon;
+};
 
-// out = residual + scale * w(x), where a gated w gives silu(gate(x)) * up(x).
-void linear(Program& program, RowsRef out, RowsRef x, MatrixRef w, float scale, RowsRef residual);
+// out = residual + the norm of x.
+void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon,
+              RowsRef residual = nullptr);
+
+void layer_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain,
+                std::vector<float> bias, float epsilon);
+
+// out = residual + scale * activation(w(x)). Without one, a gated w takes SiLU. If w is a stack,
+// each of its matrices maps its own share of x to its own share of out.
+void linear(Program& program, RowsRef out, RowsRef x, MatrixRef w, float scale, RowsRef residual,
+            std::optional<Activation> activation = {});
+
+// This mirrors rorqual.backends.ops.Routing.
+struct Routing {
+  bool sigmoid = false, normalised = true;
+  std::optional<std::vector<float>> bias = {};
+  int groups = 1, top_groups = 1;
+};
 
 // `hidden` and `outputs` are working space, with a row for each token and chosen expert.
 void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits, MatrixRef gate_up,
                  MatrixRef down, int top_k, RowsRef hidden, RowsRef outputs, float scale,
-                 RowsRef residual);
+                 RowsRef residual, Routing routing = {}, Activation activation = {});
 
 // out = the cosines, then the sines, of each position's angles.
 void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude);
@@ -26,7 +45,16 @@ size_t slice_bytes(int kv_heads, int head_dim, KvFormat format);
 
 // Null angles turn nothing. With no `out` and no heads, it only caches keys and values.
 void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
-            int head_dim, float scale, KvFormat format, Slice slice);
+            int head_dim, float scale, KvFormat format, Slice slice,
+            std::optional<RmsNorm> query_norm = {}, std::optional<RmsNorm> key_norm = {},
+            std::optional<std::vector<float>> sinks = {});
+
+// All heads read one cached row a token: that of `kv`, whose first channels are normalised and
+// serve as the value too, and whose last are turned. `queries` and `turning` hold each head's
+// channels for those two. It takes half the slice_bytes of one head as wide as `kv`.
+void attend_latent(Program& program, RowsRef out, RowsRef queries, RowsRef turning, RowsRef kv,
+                   RowsRef angles, int heads, float scale, KvFormat format, Slice slice,
+                   RmsNorm norm, bool interleaved);
 
 // out = the floats that the step gives for a token, or else its row of `otherwise`, if not null.
 void given(Program& program, RowsRef out, RowsRef otherwise);

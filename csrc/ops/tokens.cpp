@@ -115,13 +115,31 @@ void emit(Program& program, RowsRef x) {
   program.append(std::make_shared<Emit>(x));
 }
 
-void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon) {
-  require(x->has_floats && x->width == out->width && gain.size() == size_t(x->width),
-          "rms_norm: the shapes differ");
+void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon,
+              RowsRef residual) {
+  for (const RowsRef& rows : {x, residual ? residual : x}) {
+    require(rows->has_floats && rows->width == out->width && gain.size() == size_t(out->width),
+            "rms_norm: the shapes differ");
+    program.check_capacity(*rows);
+  }
+  gain.resize(x->stride);
+  append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
+    pass.kernels.rms_norm(x->floats(row), gain.data(), x->stride, x->width, epsilon, values);
+    if (residual) pass.kernels.add_scaled(residual->floats(row), values, 1, x->stride, values);
+  });
+}
+
+void layer_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain,
+                std::vector<float> bias, float epsilon) {
+  require(x->has_floats && x->width == out->width && gain.size() == size_t(x->width) &&
+              bias.size() == gain.size(),
+          "layer_norm: the shapes differ");
   program.check_capacity(*x);
   gain.resize(x->stride);
-  append_row_wise(program, out, [x, gain, epsilon](const Pass& pass, int row, float* values) {
-    pass.kernels.rms_norm(x->floats(row), gain.data(), x->stride, x->width, epsilon, values);
+  bias.resize(x->stride);
+  append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
+    pass.kernels.layer_norm(x->floats(row), gain.data(), bias.data(), x->stride, x->width, epsilon,
+                            values);
   });
 }
 

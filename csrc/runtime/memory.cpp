@@ -74,7 +74,7 @@ Matrix::Matrix(std::shared_ptr<const std::byte> data, size_t bytes, std::vector<
           "the matrix's data does not fit its shape");
   require(reinterpret_cast<uintptr_t>(data.get()) % alignof(float) == 0,
           "the matrix is misaligned");
-  require(this->bias.empty() || this->bias.size() == size_t(panels()) * kPanel,
+  require(this->bias.empty() || this->bias.size() == size_t(experts) * panels() * kPanel,
           "the bias does not fit the matrix");
 }
 
@@ -88,11 +88,13 @@ size_t Matrix::panel_bytes(Format format, int inputs) {
     case Format::kF32: return array_of(kPanel * sizeof(float), 1);
     case Format::kF16:
     case Format::kBF16: return array_of(kPanel * sizeof(Half), 1);
+    case Format::kFp8: return array_of(sizeof(Fp8Block), kBlock);
     case Format::kQ8: return array_of(sizeof(ScaledBlock<8>), kBlock);
     case Format::kQ6: return array_of(sizeof(ScaledBlock<6>), kBlock);
     case Format::kQ5: return array_of(sizeof(ScaledBlock<5>), kBlock);
     case Format::kQ4:
     case Format::kQ4Table: return array_of(sizeof(ScaledBlock<4>), kBlock);
+    case Format::kMxfp4: return array_of(sizeof(Mxfp4Block), kBlock);
     case Format::kQ4K: return array_of(sizeof(ShiftedGroup<4>), kGroup);
     case Format::kQ5K: return array_of(sizeof(ShiftedGroup<5>), kGroup);
     case Format::kQ6K: return array_of(sizeof(SplitGroup), kGroup);
@@ -100,9 +102,10 @@ size_t Matrix::panel_bytes(Format format, int inputs) {
   throw std::invalid_argument("there is no such format");
 }
 
-bool Matrix::accepts(const Rows& x) const {
+bool Matrix::accepts(const Rows& x, int copies) const {
   const auto has_input = [&](Format f) { return is_integer(f) ? x.has_blocks : x.has_floats; };
-  return x.width == inputs && std::all_of(formats.begin(), formats.end(), has_input);
+  return x.width == int64_t(inputs) * copies &&
+         std::all_of(formats.begin(), formats.end(), has_input);
 }
 
 Pages::Pages(int count, size_t bytes)

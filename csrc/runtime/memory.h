@@ -71,13 +71,13 @@ class Matrix {
   const std::vector<Format> formats;
   const int experts, outputs, inputs;  // Outputs are counted after gating.
   const bool gated;
-  const std::vector<float> bias;  // Empty, or in the order of the panels.
+  const std::vector<float> bias;  // Empty, or in the order of all experts' panels.
 
   int panels() const { return padded(outputs) / kPanel * (gated ? 2 : 1); }
   const void* panel(int expert, int index) const {
     return data_.get() + expert * offsets_.back() + offsets_[index];
   }
-  bool accepts(const Rows& x) const;
+  bool accepts(const Rows& x, int copies = 1) const;
 
  private:
   const std::shared_ptr<const std::byte> data_;

@@ -17,8 +17,10 @@ using Bytes = std::vector<std::byte>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr Format kFormats[] = {Format::kF32, Format::kF16, Format::kBF16, Format::kQ8};
-constexpr Format kShortFormats[] = {Format::kQ6,  Format::kQ5,  Format::kQ4, Format::kQ4Table,
-                                    Format::kQ4K, Format::kQ5K, Format::kQ6K};
+constexpr Format kShortFormats[] = {Format::kFp8, Format::kQ6,      Format::kQ5,
+                                    Format::kQ4,  Format::kQ4Table, Format::kMxfp4,
+                                    Format::kQ4K, Format::kQ5K,     Format::kQ6K};
+constexpr Activation kSilu, kGelu = {1.5957691f, 0.0713548f}, kClamped = {1.702f, 0, 7, 1};
 constexpr KvFormat kKvFormats[] = {KvFormat::kF16, KvFormat::kQ8};
 
 // The standard distributions and libm differ between machines, so this uses neither. Compilers

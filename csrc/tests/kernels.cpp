@@ -27,6 +27,20 @@ Bytes pack(Format format, const Floats& weights) {
 Bytes random_panels(Format format, int inputs, int count, Random& random) {
   Bytes panels(count * Matrix::panel_bytes(format, inputs));
   for (std::byte& byte : panels) byte = std::byte(random.below(256));
+  if (format == Format::kFp8) {
+    for (std::byte& byte : panels)
+      byte = (byte | std::byte(0x80)) == std::byte(0xff) ? std::byte(0) : byte;
+    for (size_t at = sizeof(Fp8Block::pairs); at < panels.size(); at += sizeof(Fp8Block)) {
+      std::memcpy(&panels[at], random.uniform(1, 0.01f).data(), sizeof(float));
+    }
+    return panels;
+  }
+  if (format == Format::kMxfp4) {
+    for (size_t at = sizeof(Codes<4>); at < panels.size(); at += sizeof(Mxfp4Block)) {
+      for (int i = 0; i < kPanel; ++i) panels[at + i] = std::byte(120 + random.below(12));
+    }
+    return panels;
+  }
   const bool grouped = format >= Format::kQ4K;
   const size_t unit = Matrix::panel_bytes(format, grouped ? kGroup : kBlock);
   const size_t scales = sizeof(Half) * kPanel * (grouped && format != Format::kQ6K ? 2 : 1);
@@ -207,6 +221,11 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
       Bytes page(head_bytes({format, length}));
       k.cache({format, length}, page.data(), width % kPageTokens, x.data(), y.data());
       if (width % 8 == 0) trace.add(page);
+      Bytes once(page.size() / 2), expanded(page.size());
+      k.cache({format, length}, page.data(), width % kPageTokens, x.data(), x.data());
+      k.cache_once({format, length}, once.data(), width % kPageTokens, x.data());
+      k.expand({format, length}, once.data(), expanded.data());
+      expect(expanded == page, "a key that is cached once expands to a key and a value");
     }
     k.rotate(x.data(), y.data(), width / 2 * 2, 0.3f, out.data());
     trace.add(out);
@@ -217,8 +236,12 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
     trace.add(blocks);
     k.rms_norm(x.data(), y.data(), length, width, 1e-5f, out.data());
     trace.add(out);
-    k.swiglu(x.data(), y.data(), length, out.data());
+    k.layer_norm(x.data(), y.data(), x.data(), length, width, 1e-5f, out.data());
     trace.add(out);
+    for (Activation f : {kSilu, kGelu, kClamped}) {
+      k.activate(f, x.data(), width % 4 ? y.data() : nullptr, length, out.data());
+      trace.add(out);
+    }
     k.add_scaled(width % 2 ? y.data() : nullptr, x.data(), -0.3f, length, out.data());
     trace.add(out);
   }
@@ -288,7 +311,7 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 
 void compare_kernels() {
   // All but `scan` and `spin`, which compute nothing.
-  static_assert(sizeof(Kernels) == 20 * sizeof(void*), "a new kernel needs a case here");
+  static_assert(sizeof(Kernels) == 23 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
   compare("short products", short_products);
   compare("saturating products", saturating_products);

@@ -7,7 +7,7 @@
 namespace rorqual::check {
 namespace {
 
-constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 5, kTopK = 2, kMatrices = 13;
+constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 6, kTopK = 2, kMatrices = 20;
 constexpr int kLong = 2 * kSpanTokens + 14, kShort = 41, kGenerated = 6, kWindow = 70;
 constexpr Limits kLimits = {kLong + kShort, 32, kVocab};
 
@@ -31,7 +31,7 @@ void spoil(Bytes& data, Format format, float value, Random& random) {
   }
 }
 
-// A dense layer, then one with a window and experts, with weights in every format.
+// Every kind of attention and of routing, with weights in every format.
 Program build(Damage damage = {}) {
   using enum Format;
   Program program(kLimits);
@@ -43,7 +43,7 @@ Program build(Damage damage = {}) {
   const auto matrix = [&](Format format, int outputs, int inputs, bool gated, int experts = 1) {
     const int panels = padded(outputs) / kPanel * (1 + gated), depth = padded(inputs);
     Floats weights = random.uniform(experts * panels * depth * kPanel, 0.3f);
-    Floats bias = random.uniform(experts == 1 ? panels * kPanel : 0, 0.1f);
+    Floats bias = random.uniform(experts * panels * kPanel, 0.1f);
     const auto is_padding = [&](int panel, int lane) {
       return (panel * kPanel + lane) % padded(outputs) >= outputs;
     };
@@ -70,13 +70,15 @@ Program build(Damage damage = {}) {
     ops::rms_norm(program, out, x, random.uniform(kWidth, 2), 1e-5f);
     return out;
   };
+  const auto head_norm = [&](int dim) { return ops::RmsNorm{random.uniform(dim, 2), 1e-5f}; };
   const auto attend = [&](RowsRef x, Format format, int heads, int kv_heads, int dim, KvFormat kv,
                           int window = 0) {
     const RowsRef angles = rows(dim), mixed = rows(heads * dim);
     const RowsRef qkv = linear(norm(x), format, (heads + 2 * kv_heads) * dim);
     ops::rotary(program, angles, random.uniform(dim / 2), 1.1f);
+    const ops::RmsNorm of_heads = head_norm(dim);
     ops::attend(program, mixed, qkv, angles, heads, kv_heads, dim, 0.3f, kv,
-                {window, program.page_bytes});
+                {window, program.page_bytes}, of_heads, of_heads, random.uniform(heads));
     return linear(mixed, format, kWidth, x);
   };
 
@@ -87,13 +89,26 @@ Program build(Damage damage = {}) {
   x = attend(x, kQ8, 1, 1, 34, KvFormat::kQ8);
   x = attend(x, kQ8, 2, 1, 32, KvFormat::kF16, kWindow);
 
-  const RowsRef normed = norm(x), router = linear(normed, kF32, kExperts), out = rows(kWidth);
+  const RowsRef stacked = rows(2 * kBlock), angles = rows(6), mixed = rows(2 * kBlock);
+  const RowsRef shares = linear(x, kQ8, 2 * kBlock), turning = linear(x, kF16, 2 * 6);
+  const RowsRef kv = linear(x, kF32, kBlock + 6);
+  ops::linear(program, stacked, shares, matrix(kQ8, kBlock, kBlock, false, 2), 1, nullptr, kGelu);
+  ops::rotary(program, angles, random.uniform(3), 1);
+  ops::attend_latent(program, mixed, stacked, turning, kv, angles, 2, 0.3f, KvFormat::kF16,
+                     {0, program.page_bytes}, head_norm(kBlock), true);
+  x = linear(mixed, kQ8, kWidth, x);
+
   const MatrixRef gate_up = matrix(kQ8, kHidden, kWidth, true, kExperts);
   const MatrixRef down = matrix(kBF16, kWidth, kHidden, false, kExperts);
-  ops::mix_experts(program, out, normed, router, gate_up, down, kTopK, rows(kHidden, kTopK),
-                   rows(kWidth, kTopK), 0.8f, x);
+  for (const auto& routing :
+       {ops::Routing{}, {false, false}, {true, true, random.uniform(kExperts), 3, 2}}) {
+    const RowsRef normed = norm(x), router = linear(normed, kF32, kExperts), out = rows(kWidth);
+    ops::mix_experts(program, out, normed, router, gate_up, down, kTopK, rows(kHidden, kTopK),
+                     rows(kWidth, kTopK), 0.8f, x, routing, kClamped);
+    x = out;
+  }
   program.reads_only = true;
-  ops::sample(program, linear(norm(out), kF32, kVocab));
+  ops::sample(program, linear(norm(x), kF32, kVocab));
   expect(matrices == kMatrices, "kMatrices counts the matrices");
   return program;
 }

@@ -1,6 +1,7 @@
 // The portable kernels against plain double precision, since all tables share their algorithms.
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "tests/check.h"
 
@@ -24,7 +25,7 @@ void check_elementary(const Kernels& k, Random& random) {
   const Floats x = random.uniform(kCount, 87), y = random.uniform(kCount);
   Floats exps(kCount), gated(kCount), normed(kCount);
   k.exponentiate(x.data(), kCount, 0, 1, exps.data());
-  k.swiglu(x.data(), y.data(), kCount, gated.data());
+  k.activate(kSilu, x.data(), y.data(), kCount, gated.data());
   k.rms_norm(x.data(), y.data(), kCount, kCount, 100, normed.data());
   double squares = 0;
   for (double value : x) squares += value * value;
@@ -37,6 +38,27 @@ void check_elementary(const Kernels& k, Random& random) {
     expect_ulps(gated[i], value / (1 + std::exp(-value)) * y[i], 3, "swiglu");
     expect_ulps(normed[i], value / std::sqrt(squares / kCount + 100) * y[i], 8, "rms_norm");
     for (float z : {exps[i], 1 + y[i] / 2}) expect_ulps(k.log(z), std::log(double(z)), 2, "log");
+  }
+}
+
+void check_layer_norm_and_gates(const Kernels& k, Random& random) {
+  constexpr int kWidth = 1000, kLength = padded(kWidth);
+  Floats x = random.uniform(kWidth, 10), normed(kLength), gelu(kLength), clamped(kLength);
+  const Floats y = random.uniform(kLength, 10);
+  double mean = 0, variance = 0;
+  for (float& value : x) mean += (value += 2) / double(kWidth);
+  for (double value : x) variance += (value - mean) * (value - mean) / kWidth;
+  x.resize(kLength);
+  k.layer_norm(x.data(), y.data(), x.data(), kLength, kWidth, 3, normed.data());
+  k.activate(kGelu, x.data(), nullptr, kLength, gelu.data());
+  k.activate(kClamped, x.data(), y.data(), kLength, clamped.data());
+  for (int i = 0; i < kWidth; ++i) {
+    const double value = x[i], gate = std::min(value, 7.0), up = std::clamp(y[i], -7.0f, 7.0f);
+    const double inner = std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * std::pow(value, 3));
+    expect_near(normed[i], (value - mean) / std::sqrt(variance + 3) * y[i] + value, 1e-5, "norm");
+    expect_near(gelu[i], value * (1 + std::tanh(inner)) / 2, 2e-6, "GELU");
+    expect_near(clamped[i], gate / (1 + std::exp(-1.702 * gate)) * (up + 1), 2e-5,
+                "a clamped gate");
   }
 }
 
@@ -85,7 +107,7 @@ void check_product(const Kernels& k, Format format, const Bytes& panel, int inpu
 
 void check_products(const Kernels& k, Random& random) {
   constexpr int kInputs = 5 * kBlock;
-  constexpr double kWeightErrors[] = {0, 0x1p-12, 0x1p-8, 0.5 / 121};  // In the order of kFormats.
+  constexpr double kWeightErrors[] = {0, 0x1p-12, 0x1p-8, 0, 0.5 / 121};  // In the order of Format.
   const Floats w = random.uniform(kInputs * kPanel);
   for (Format format : kFormats) {
     const Bytes panel = pack(format, w);
@@ -151,6 +173,7 @@ void check_attention(const Kernels& k, Random& random, KvFormat format) {
 void compare_with_doubles() {
   Random random;
   check_elementary(portable(), random);
+  check_layer_norm_and_gates(portable(), random);
   check_activations(portable(), random);
   check_products(portable(), random);
   for (KvFormat format : kKvFormats) check_attention(portable(), random, format);

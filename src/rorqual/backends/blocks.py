@@ -1,9 +1,10 @@
-"""GGUF's quantised types: how their blocks lie in a file, and the numbers that they hold."""
+"""The quantised types: how a tensor's blocks are laid out, and the numbers that they hold."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +16,7 @@ class Numbers:
     """The parts of some blocks, with the blocks' axes first. No value is rounded."""
 
     codes: Array  # Unsigned, one byte for each weight.
-    scales: tuple[Array, ...]  # float16, one of each for a block: the scale, then any minimum.
+    scales: tuple[Array, ...]  # One of each for a block: the scale, then any minimum.
     steps: Array | None = None  # [..., 8, 2]: two small integers for each 32 weights.
 
 
@@ -24,6 +25,7 @@ class BlockType:
     weights: int
     dtype: np.dtype[Any]
     split: Callable[[Array], Numbers]
+    is_finite: Callable[[Array], bool] = lambda blocks: _has_finite_scales(blocks)
 
 
 def _fields(data: Array, width: int, run: int) -> Array:
@@ -64,12 +66,36 @@ def _split_6(blocks: Array) -> Numbers:
     return Numbers(codes, (blocks["scale"],), blocks["steps"].reshape(*blocks.shape, 8, 2))
 
 
+def _split_fp8(blocks: Array) -> Numbers:
+    return Numbers(blocks["values"], (blocks["scale"],))
+
+
+def _split_mxfp4(blocks: Array) -> Numbers:
+    pairs = blocks["pairs"].astype(np.uint16)
+    return Numbers(((pairs | pairs << 4) & 0x0F0F).view(np.uint8), (blocks["exponent"],))
+
+
+def _has_finite_scales(blocks: Array) -> bool:
+    fields = (blocks[name] for name in blocks.dtype.names or ())
+    return all(is_finite(each) for each in fields if each.dtype != np.uint8)
+
+
+def _is_finite_fp8(blocks: Array) -> bool:
+    return _has_finite_scales(blocks) and is_finite(blocks["values"].view(ml_dtypes.float8_e4m3fn))
+
+
+def is_finite(floats: Array) -> bool:
+    """Each sign's extreme has the highest bits, which are far quicker to find for short floats."""
+    extremes = (floats.view(f"{kind}{floats.itemsize}").max(keepdims=True) for kind in "iu")
+    return all(np.isfinite(each.view(floats.dtype)).all() for each in extremes)
+
+
 def _layout(**sizes: int | None) -> np.dtype[Any]:
     """Fields of so many bytes. None is a float16."""
     return np.dtype([(name, "u1", size) if size else (name, "<f2") for name, size in sizes.items()])
 
 
-BLOCK_TYPES = {
+GGUF_TYPES = {
     "Q8_0": BlockType(32, _layout(scale=None, signed=32), _split_8),
     "Q5_0": BlockType(32, _layout(scale=None, high=4, low=16), _split_5),
     "Q4_0": BlockType(32, _layout(scale=None, low=16), _split_4),
@@ -79,4 +105,18 @@ BLOCK_TYPES = {
         256, _layout(scale=None, min=None, steps=12, high=32, low=128), _split_shifted
     ),
     "Q6_K": BlockType(256, _layout(low=128, high=64, steps=16, scale=None), _split_6),
+}
+# Safetensors keep values and scales in separate tensors, which their reader joins into these.
+BLOCK_TYPES = GGUF_TYPES | {
+    # E4M3. Each 32 rows, from the first, have the same scales.
+    "FP8": BlockType(
+        32, np.dtype([("scale", "<f4"), ("values", "u1", 32)]), _split_fp8, _is_finite_fp8
+    ),
+    # E2M1, the even weights in the low nibbles, times 2^(exponent - 127).
+    "MXFP4": BlockType(
+        32,
+        np.dtype([("exponent", "u1"), ("pairs", "u1", 16)]),
+        _split_mxfp4,
+        lambda blocks: bool(blocks["exponent"].max() < 255),
+    ),
 }

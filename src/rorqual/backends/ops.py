@@ -4,15 +4,18 @@ A model holds no arrays. It describes where its weights lie, and each back end l
 own format. A back end's value `T` is a [tokens, width] matrix over all the tokens of a step.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
 T = TypeVar("T")
-Dtype = Literal["F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"]
+Dtype = Literal[
+    "F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "FP8", "MXFP4"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,18 +28,21 @@ class Tensor:
     file: Path  # The shard that holds it.
     read: Callable[[], NDArray[Any]]  # For a quantised type, the last axis is of blocks.
     final: bool = False  # Its precision was chosen for serving, so by default it is kept.
+    # One of a stack of matrices, where that can be read without the others.
+    item: Callable[[int], "Tensor"] | None = None
+    scales_file: Path | None = None  # The shard of its scales, if they are a tensor of their own.
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """A linear map: the parts, each [outputs, inputs], stacked along their outputs.
 
-    For experts, every part has a leading axis of experts. A gated map holds all its gate
-    outputs, then as many up outputs.
+    In a stack of maps, such as experts, every part and bias has one more leading axis. A gated map
+    holds all its gate outputs, then as many up outputs.
     """
 
     parts: tuple[Tensor, ...]
-    biases: tuple[Tensor, ...] = ()  # None, or one [outputs] for each part. Not for experts.
+    biases: tuple[Tensor, ...] = ()  # None, or one [outputs] for each part.
 
     @property
     def experts(self) -> int:
@@ -60,6 +66,39 @@ class Rope:
     amplitude: float = 1.0
 
 
+class RmsNorm(NamedTuple):
+    gain: Tensor
+    epsilon: float
+
+
+class Activation(NamedTuple):
+    """f(x) = x * sigmoid(x * (slope + cubic * x²)).
+
+    A gated map gives f(min(gate, limit)) * (clamp(up, -limit, limit) + shift).
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Activation()
+# GELU's approximation by tanh, since 1 + tanh(z) = 2 * sigmoid(2z).
+GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+class Latent(NamedTuple):
+    """Each token caches one row of `head_dim` channels, which all heads take as their key.
+
+    The first channels, one for each of the norm's gains, are normalised and are also the value.
+    The others turn.
+    """
+
+    norm: RmsNorm
+    interleaved: bool  # Channels 2i and 2i + 1 turn together.
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """One layer's attention. Each instance owns a slice of every page, or of every window page."""
@@ -70,16 +109,32 @@ class Attention:
     scale: float
     rope: Rope | None
     window: int | None = None  # The keys that a token sees, its own among them.
+    query_norm: RmsNorm | None = None  # Of each head, before it turns.
+    key_norm: RmsNorm | None = None
+    sinks: Tensor | None = None  # For each head, the score of one more key, whose value is zero.
+    latent: Latent | None = None  # For `attend_latent`, which takes none of the three above.
+
+
+class Routing(NamedTuple):
+    """How a router's logits become scores, which rank a token's experts and weigh those chosen."""
+
+    sigmoid: bool = False  # Otherwise softmax, which takes neither a bias nor groups.
+    normalised: bool = True  # The chosen experts' weights add up to 1.
+    bias: Tensor | None = None  # It counts for the rank, but not for the weight.
+    groups: int = 1  # Of consecutive experts. A group is worth the sum of its two highest ranks.
+    top_groups: int = 1  # The experts come from so many of the best.
 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """Gated MLPs, of which each token takes the router's `top_k`, mixed by their softmax."""
+    """Gated MLPs, of which each token takes the router's `top_k`."""
 
     router: Matrix
     gate_up: Matrix
     down: Matrix
     top_k: int
+    routing: Routing = Routing()  # noqa: RUF009 (it is a tuple)
+    activation: Activation = SILU
 
 
 class Ops(Protocol[T]):
@@ -91,16 +146,25 @@ class Ops(Protocol[T]):
     def given(self, width: int, otherwise: T | None = None) -> T:
         """The row that the step gives for a token, such as an image's, or else `otherwise`'s."""
 
-    def rms_norm(self, x: T, gain: Tensor, epsilon: float) -> T: ...
+    def rms_norm(self, x: T, gain: Tensor, epsilon: float, *, residual: T | None = None) -> T:
+        """residual + the norm of x."""
+
+    def layer_norm(self, x: T, gain: Tensor, bias: Tensor, epsilon: float) -> T: ...
 
     def linear(self, x: T, w: Matrix, *, scale: float = 1.0, residual: T | None = None) -> T:
-        """residual + scale * w(x)."""
+        """residual + scale * w(x). Each map of a stack has its own share of x and of the result."""
 
-    def swiglu(self, x: T, gate_up: Matrix) -> T:
-        """silu(gate(x)) * up(x)."""
+    def gelu(self, x: T, w: Matrix) -> T:
+        """GELU(w(x)), in its approximation by tanh."""
+
+    def swiglu(self, x: T, gate_up: Matrix, activation: Activation = SILU) -> T:
+        """By default, silu(gate(x)) * up(x)."""
 
     def attend(self, qkv: T, attention: Attention) -> T:
         """Rotate queries and keys, cache keys and values, and attend over the cache."""
+
+    def attend_latent(self, queries: T, turning: T, kv: T, attention: Attention) -> T:
+        """Each head's query is its share of `queries`, then its share of `turning`."""
 
     def cache(self, kv: T, attention: Attention) -> None:
         """As `attend`, for tokens that have no queries."""

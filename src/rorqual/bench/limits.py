@@ -14,7 +14,7 @@ from rorqual import host
 from rorqual.backends.cpu import _native, record
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.weights import prefer_huge_pages
-from rorqual.backends.ops import Attention, Experts, Matrix, Model, Tensor
+from rorqual.backends.ops import SILU, Activation, Attention, Experts, Matrix, Model, Tensor
 from rorqual.bench.workloads import Workload
 from rorqual.options import EngineOptions
 
@@ -96,20 +96,31 @@ class StepCost:
     def cache(self, kv: None, attention: Attention) -> None:
         """Too small to count."""
 
-    def rms_norm(self, x: None, gain: Tensor, epsilon: float) -> None:
+    def rms_norm(self, x: None, gain: Tensor, epsilon: float, *, residual: None = None) -> None:
+        """Too small to count."""
+
+    def layer_norm(self, x: None, gain: Tensor, bias: Tensor, epsilon: float) -> None:
         """Too small to count."""
 
     def linear(self, x: None, w: Matrix, *, scale: float = 1.0, residual: None = None) -> None:
         is_head = w.outputs == self.vocab_size
-        self._multiply(w, rows=self.sequences if is_head else self.tokens)
+        self._multiply(w, rows=w.experts * (self.sequences if is_head else self.tokens))
 
-    def swiglu(self, x: None, gate_up: Matrix) -> None:
+    def gelu(self, x: None, w: Matrix) -> None:
+        self._multiply(w, self.tokens)
+
+    def swiglu(self, x: None, gate_up: Matrix, activation: Activation = SILU) -> None:
         self._multiply(gate_up, self.tokens)
 
     def attend(self, qkv: None, attention: Attention) -> None:
         channels = min(self.context, attention.window or self.context) * attention.head_dim
         self.float32 += 4 * self.tokens * attention.heads * channels
         self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
+
+    def attend_latent(self, queries: None, turning: None, kv: None, attention: Attention) -> None:
+        channels = self.context * attention.head_dim
+        self.float32 += 4 * self.tokens * attention.heads * channels
+        self.bytes += self.kv_bytes * self.sequences * channels
 
     def mix_experts(self, x: None, experts: Experts, *, scale: float = 1.0, residual: None) -> None:
         touched = (

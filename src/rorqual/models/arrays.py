@@ -2,13 +2,16 @@
 
 import math
 import mmap
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from rorqual.backends.blocks import GGUF_TYPES
+from rorqual.backends.ops import Dtype, Tensor
 from rorqual.errors import StartupError
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
@@ -16,9 +19,35 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8")  # In safetensors, the parts of a quantised matrix.
 
 
-def read_array(
+def stored(
+    name: str, shape: tuple[int, ...], kind: str, path: Path, offset: int, *, final: bool = False
+) -> Tensor:
+    """The tensor whose bytes start at `offset`."""
+
+    def item(index: int) -> Tensor:
+        start = offset + index * stored_bytes(kind, shape[1:])
+        return stored(name, shape[1:], kind, path, start, final=final)
+
+    read = partial(_read_array, path, offset, *_layout(kind, shape))
+    return Tensor(name, shape, cast(Dtype, kind), path, read, final, item if shape[2:] else None)
+
+
+def stored_bytes(kind: str, shape: tuple[int, ...]) -> int:
+    dtype, shape = _layout(kind, shape)
+    return math.prod(shape) * dtype.itemsize
+
+
+def _layout(kind: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Of the array that holds such a tensor."""
+    if blocks := GGUF_TYPES.get(kind):
+        return blocks.dtype, (*shape[:-1], shape[-1] // blocks.weights)
+    return np.dtype(np.uint8) if kind in BYTE_TYPES else FLOAT_TYPES[kind], shape
+
+
+def _read_array(
     path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> NDArray[Any]:
     try:

@@ -9,6 +9,7 @@ from rorqual.backends.ops import Matrix, Tensor
 from rorqual.errors import StartupError
 from rorqual.models import hub
 from rorqual.models.gguf.opening import Gguf
+from rorqual.models.quantised import Joiner
 from rorqual.models.shards import Shards, read_json
 
 
@@ -36,12 +37,13 @@ class Checkpoint:
             return cls._of_gguf(name, gguf)
         folder = path or hub.fetch_description(name)
         config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+        shards = Shards(name, folder, from_hub=path is None)
         return cls(
             name=name,
             folder=folder,
             config=config,
             generation_config=read_json(generation) if generation.exists() else {},
-            find=Shards(name, folder, from_hub=path is None).get,
+            find=Joiner(shards.get, config.get("quantization_config")).find,
         )
 
     @classmethod

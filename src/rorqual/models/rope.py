@@ -20,6 +20,7 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, msgspec.Meta(ge=1e-15, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Floats = NDArray[np.float32]
+_EXACT = decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN)
 
 # The settings that each type cannot do without.
 REQUIRED: dict[str, tuple[str, ...]] = {
@@ -70,7 +71,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 @cache
 def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
-    with decimal.localcontext(decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN)):
+    with decimal.localcontext(_EXACT):
         log_theta = Decimal(config.rope_theta or 10000).ln()
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
         periods = np.array(
@@ -114,15 +115,17 @@ def _yarn_kept(config: RopeConfig, head_dim: int, log_theta: Decimal, trained: i
     return 1 - _ramp(pairs, max(low, 0), min(high, head_dim - 1))
 
 
-def _yarn_amplitude(config: RopeConfig, factor: float) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * float(Decimal(max(factor, 1)).ln())
+def yarn_gain(factor: float, weight: float) -> float:
+    """How much YaRN sharpens attention, to make up for a context so many times longer."""
+    return 1 + 0.1 * weight * float(Decimal(max(factor, 1)).ln(_EXACT))
 
+
+def _yarn_amplitude(config: RopeConfig, factor: float) -> float:
     if config.attention_factor:
         return config.attention_factor
     if config.mscale and config.mscale_all_dim:
-        return gain(config.mscale) / gain(config.mscale_all_dim)
-    return gain(1)
+        return yarn_gain(factor, config.mscale) / yarn_gain(factor, config.mscale_all_dim)
+    return yarn_gain(factor, 1)
 
 
 def _ramp(x: Floats, low: float, high: float) -> Floats:

@@ -1,16 +1,14 @@
 """Reads safetensors files. Unlike the format's own library, it keeps nothing mapped."""
 
-import math
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import msgspec
 
-from rorqual.backends.ops import Dtype, Tensor
+from rorqual.backends.ops import Tensor
 from rorqual.errors import StartupError
-from rorqual.models.arrays import FLOAT_TYPES, read_array
+from rorqual.models.arrays import BYTE_TYPES, FLOAT_TYPES, stored, stored_bytes
 
 MAX_HEADER = 100_000_000  # The format's own limit.
 
@@ -54,18 +52,15 @@ class Shard:
     def tensor(self, name: str) -> Tensor:
         if (entry := self._entries.get(name)) is None:
             raise StartupError(f"{self._path} lacks tensor {name}, which the index places there")
-        if entry.dtype not in FLOAT_TYPES:
+        if entry.dtype not in (*FLOAT_TYPES, *BYTE_TYPES):
             raise StartupError(
                 f"{self._path}: tensor {name} is {entry.dtype!r:.20}, but only "
-                f"{', '.join(FLOAT_TYPES)} are supported; use an unquantised checkpoint"
+                f"{', '.join(FLOAT_TYPES)}, FP8 (E4M3) and MXFP4 are supported"
             )
         begin, end = entry.data_offsets
-        if end - begin != math.prod(entry.shape) * FLOAT_TYPES[entry.dtype].itemsize:
+        if end - begin != stored_bytes(entry.dtype, entry.shape):
             raise StartupError(f"{self._path} is damaged: {name} has the wrong size for its shape")
-        read = partial(
-            read_array, self._path, self._start + begin, FLOAT_TYPES[entry.dtype], entry.shape
-        )
-        return Tensor(name, entry.shape, cast(Dtype, entry.dtype), self._path, read)
+        return stored(name, entry.shape, entry.dtype, self._path, self._start + begin)
 
     def _check_layout(self, size: int) -> None:
         """The tensors must fill the file end to end."""

@@ -13,14 +13,16 @@ class Format(enum.Enum):
     F32 = 0
     F16 = 1
     BF16 = 2
-    Q8 = 3
-    Q6 = 4
-    Q5 = 5
-    Q4 = 6
-    Q4_TABLE = 7
-    Q4_K = 8
-    Q5_K = 9
-    Q6_K = 10
+    FP8 = 3
+    Q8 = 4
+    Q6 = 5
+    Q5 = 6
+    Q4 = 7
+    Q4_TABLE = 8
+    MXFP4 = 9
+    Q4_K = 10
+    Q5_K = 11
+    Q6_K = 12
 
 class KvFormat(enum.Enum):
     F16 = 0
@@ -54,6 +56,22 @@ class Matrix:
         gated: bool,
         bias: Sequence[float],
         /,
+    ) -> None: ...
+
+class Activation:
+    def __init__(self, slope: float, cubic: float, limit: float, shift: float, /) -> None: ...
+
+class RmsNorm:
+    def __init__(self, gain: Sequence[float], epsilon: float, /) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        sigmoid: bool,
+        normalised: bool,
+        bias: Sequence[float] | None,
+        groups: int,
+        top_groups: int,
     ) -> None: ...
 
 class Slice:

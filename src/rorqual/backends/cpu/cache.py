@@ -17,7 +17,8 @@ _MOST_WINDOWS = 512  # Those of running sequences, and snapshots.
 
 
 def slice_bytes(attention: Attention, kv: KvFormat) -> int:
-    return _native.slice_bytes(attention.kv_heads, attention.head_dim, kv)
+    both = _native.slice_bytes(attention.kv_heads, attention.head_dim, kv)
+    return both // 2 if attention.latent else both  # Its keys are its values.
 
 
 class Cache:

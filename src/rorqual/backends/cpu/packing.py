@@ -1,6 +1,6 @@
 """The form that each of a checkpoint's matrices takes in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.blocks import BLOCK_TYPES
+from rorqual.backends.blocks import BLOCK_TYPES, is_finite
 from rorqual.backends.cpu import _native, panels
 from rorqual.backends.cpu._native import PANEL, Format
 from rorqual.backends.ops import Matrix, Tensor
@@ -93,6 +93,14 @@ class Packing:
     def describe(self) -> str:
         return f"{[(part.name, part.shape) for part in self.matrix.parts]} {self.layout}"
 
+    def pieces(self) -> list["Packing"]:
+        """What packs into the same bytes, in order. All experts at once might not fit in memory."""
+        items = [part.item for part in self.matrix.parts if part.item]
+        if len(items) < len(self.matrix.parts):
+            return [self]
+        experts = (tuple(item(index) for item in items) for index in range(self.matrix.experts))
+        return [replace(self, matrix=Matrix(parts)) for parts in experts]
+
     def pack(self, isa: str) -> panels.Bytes:
         runs = [run.pack(isa) for run in self._runs]
         return (np.concatenate(runs, axis=1) if len(runs) > 1 else runs[0]).reshape(-1)
@@ -101,7 +109,7 @@ class Packing:
         if not self.matrix.biases:
             return np.empty(0, np.float32)
         parts = [read_finite(part).astype(np.float32) for part in self.matrix.biases]
-        return _in_panels(np.concatenate(parts)[:, None], self.outputs).reshape(-1)
+        return _in_panels(np.concatenate(parts, axis=-1)[..., None], self.outputs).reshape(-1)
 
     @cached_property
     def _runs(self) -> list[_Run]:
@@ -111,7 +119,7 @@ class Packing:
         for parts in groups:
             names = {_STORED_AS.get(part.dtype, part.dtype) for part in parts}
             stored = Format[names.pop()] if len(names) == 1 else Format.F32
-            format = stored if stored in panels.CODE_BITS else self.target or stored
+            format = stored if parts[0].dtype in BLOCK_TYPES else self.target or stored
             runs.append(_Run(parts, stored, format, 1 + (self.gated and len(groups) == 1)))
         for run in runs[:-1]:
             if run.outputs % PANEL and not self.gated:
@@ -124,17 +132,10 @@ class Packing:
 
 def read_finite(tensor: Tensor) -> NDArray[Any]:
     """The kernels would round or clamp a NaN away, and serve a damaged model without a sign."""
-    array = tensor.read()
-    fields = [array[name] for name in array.dtype.names] if array.dtype.names else [array]
-    if not all(_is_finite(each) for each in fields if each.dtype != np.uint8):
+    array, blocks = tensor.read(), BLOCK_TYPES.get(tensor.dtype)
+    if not (blocks.is_finite(array) if blocks else is_finite(array)):
         raise StartupError(f"{tensor.file} is damaged: tensor {tensor.name} holds NaN or infinity")
     return array
-
-
-def _is_finite(floats: NDArray[Any]) -> bool:
-    """Each sign's extreme has the highest bits, which are far quicker to find for 16-bit floats."""
-    extremes = (floats.view(f"{kind}{floats.itemsize}").max(keepdims=True) for kind in "iu")
-    return all(np.isfinite(each.view(floats.dtype)).all() for each in extremes)
 
 
 def _in_panels(rows: NDArray[Any], outputs: int) -> NDArray[Any]:

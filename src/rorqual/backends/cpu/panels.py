@@ -18,6 +18,7 @@ CODE_BITS = {
     Format.Q5: 5,
     Format.Q4: 4,
     Format.Q4_TABLE: 4,
+    Format.MXFP4: 4,
     Format.Q4_K: 4,
     Format.Q5_K: 5,
     Format.Q6_K: 6,
@@ -40,6 +41,9 @@ def quantized(rows: NDArray[Any], stored: Format, wanted: Format, isa: str) -> B
 
 def from_numbers(numbers: Numbers, format: Format) -> Bytes:
     count, _, groups, _ = numbers.codes.shape
+    if format is Format.FP8:
+        pairs = numbers.codes.view(np.uint16).transpose(0, 2, 3, 1)
+        return np.concatenate([_as_bytes(pairs, 2), _as_bytes(numbers.scales[0][:, 0], 2)], axis=-1)
     quads = numbers.codes.view(np.uint32).reshape(count, _HALVES, _LANES, -1, _QUADS)
     codes = _narrowed(_as_bytes(quads.transpose(0, 3, 1, 4, 2), 2), CODE_BITS[format])
     scales = [_as_bytes(each.transpose(0, 2, 1), 2) for each in numbers.scales]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.packing import Packing, read_finite
 from rorqual.backends.cpu.recording import Argument, Call, Value
-from rorqual.backends.ops import Attention, Tensor
+from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
 
 
 def build(
@@ -37,6 +37,8 @@ def build(
                 return read_finite(argument).astype(np.float32).tolist()
             case Attention():
                 return slices[argument]
+            case Activation() | RmsNorm() | Routing():
+                return getattr(_native, type(argument).__name__)(*map(convert, argument))
         return argument
 
     for call, every in zip(calls, for_all, strict=True):
@@ -60,6 +62,8 @@ def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
                 return read_finite(argument).astype(np.float32).tobytes()
             case Attention(window=window):
                 return b"window %d," % window if window else b""
+            case Activation() | RmsNorm() | Routing():
+                return b"(%b)" % b"".join(map(describe, argument))
         return f"{argument!r},".encode()
 
     for call in calls:
@@ -72,7 +76,7 @@ def _serves_all_rows(calls: Sequence[Call]) -> list[bool]:
     needed: set[Value] = set()
     answers = []
     for call in reversed(calls):
-        answers.append(call.name in ("attend", "emit") or call.out in needed)
+        answers.append(call.name in ("attend", "attend_latent", "emit") or call.out in needed)
         needed.update(call.values if answers[-1] else ())
     return answers[::-1]
 

@@ -7,7 +7,19 @@ from typing import NamedTuple
 from rorqual.backends.cpu._native import Format, KvFormat
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.panels import BLOCK
-from rorqual.backends.ops import Attention, Experts, MarkovHead, Matrix, Rope, Tensor
+from rorqual.backends.ops import (
+    GELU,
+    SILU,
+    Activation,
+    Attention,
+    Experts,
+    MarkovHead,
+    Matrix,
+    RmsNorm,
+    Rope,
+    Routing,
+    Tensor,
+)
 from rorqual.options import WeightFormat
 
 # For most matrices, and for the vocabulary's, whose errors go straight into the logits.
@@ -40,8 +52,11 @@ class Value:
         return self
 
 
+Settings = Activation | RmsNorm | Routing  # Each has a native class of its name.
 # An `Attention` stands for its slice of the pages.
-Argument = Value | Packing | Tensor | Attention | tuple[float, ...] | float | KvFormat | None
+Argument = (
+    Value | Packing | Tensor | Attention | Settings | tuple[float, ...] | float | KvFormat | None
+)
 
 
 class Call(NamedTuple):
@@ -81,22 +96,41 @@ class Recording:
     def given(self, width: int, otherwise: Value | None = None) -> Value:
         return self._note("given", Value(width), otherwise and otherwise.as_floats())
 
-    def rms_norm(self, x: Value, gain: Tensor, epsilon: float) -> Value:
-        return self._note("rms_norm", Value(x.width), x.as_floats(), gain, epsilon)
+    def rms_norm(
+        self, x: Value, gain: Tensor, epsilon: float, *, residual: Value | None = None
+    ) -> Value:
+        base = _unless_plain((residual and residual.as_floats(), None))
+        return self._note("rms_norm", Value(x.width), x.as_floats(), gain, epsilon, *base)
+
+    def layer_norm(self, x: Value, gain: Tensor, bias: Tensor, epsilon: float) -> Value:
+        return self._note("layer_norm", Value(x.width), x.as_floats(), gain, bias, epsilon)
 
     def linear(
         self, x: Value, w: Matrix, *, scale: float = 1.0, residual: Value | None = None
     ) -> Value:
         return self._product(x, self._packing(w), scale, residual)
 
-    def swiglu(self, x: Value, gate_up: Matrix) -> Value:
-        return self._product(x, self._packing(gate_up, gated=True))
+    def gelu(self, x: Value, w: Matrix) -> Value:
+        return self._product(x, self._packing(w), 1.0, None, GELU)
+
+    def swiglu(self, x: Value, gate_up: Matrix, activation: Activation = SILU) -> Value:
+        w = self._packing(gate_up, gated=True)
+        return self._product(x, w, 1.0, None, *_unless_plain((activation, SILU)))
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         out = Value(attention.heads * attention.head_dim)
         out.floats = attention.head_dim % BLOCK != 0  # Such heads are gathered before quantising.
         self._attend(out, qkv, attention, attention.heads)
         return out
+
+    def attend_latent(
+        self, queries: Value, turning: Value, kv: Value, attention: Attention
+    ) -> Value:
+        assert attention.latent
+        assert attention.rope
+        rows = (*(x.as_floats() for x in (queries, turning, kv)), self._turns(attention.rope))
+        settings = (attention.heads, attention.scale, self.kv, attention, *attention.latent)
+        return self._note("attend_latent", Value(queries.width), *rows, *settings)
 
     def cache(self, kv: Value, attention: Attention) -> None:
         self._attend(None, kv, attention, 0)
@@ -112,7 +146,8 @@ class Recording:
         outputs = Value(down.outputs, experts.top_k, floats=True)
         routed = (logits, gate_up, down, experts.top_k, hidden, outputs)
         out, x = Value(down.outputs), x.as_input_of(gate_up)
-        return self._note("mix_experts", out, x, *routed, scale, residual.as_floats())
+        settings = _unless_plain((experts.routing, Routing()), (experts.activation, SILU))
+        return self._note("mix_experts", out, x, *routed, scale, residual.as_floats(), *settings)
 
     # A recording ends with one of the next three.
 
@@ -144,22 +179,38 @@ class Recording:
         return [a for call in self.calls for a in call.arguments if isinstance(a, Attention)]
 
     def _attend(self, out: Value | None, qkv: Value, attention: Attention, heads: int) -> None:
-        if (rope := attention.rope) and rope not in self._angles:
-            angles = Value(attention.head_dim, floats=True)
-            self._angles[rope] = self._note("rotary", angles, rope.frequencies, rope.amplitude)
+        angles = self._turns(attention.rope) if attention.rope else None
         shape = (heads, attention.kv_heads, attention.head_dim, attention.scale, self.kv)
-        arguments = (out, qkv.as_floats(), self._angles[rope] if rope else None, *shape, attention)
-        self.calls.append(Call("attend", arguments, out))
+        extras = (attention.query_norm, attention.key_norm, attention.sinks if out else None)
+        settings = (*shape, attention, *_unless_plain(*((each, None) for each in extras)))
+        self.calls.append(Call("attend", (out, qkv.as_floats(), angles, *settings), out))
+
+    def _turns(self, rope: Rope) -> Value:
+        if rope not in self._angles:
+            angles = Value(2 * len(rope.frequencies), floats=True)
+            self._angles[rope] = self._note("rotary", angles, rope.frequencies, rope.amplitude)
+        return self._angles[rope]
 
     def _packing(self, matrix: Matrix, *, gated: bool = False) -> Packing:
         return Packing(matrix, self._targets[matrix.outputs == self.vocab_size], gated)
 
     def _product(
-        self, x: Value, w: Packing, scale: float = 1.0, residual: Value | None = None
+        self,
+        x: Value,
+        w: Packing,
+        scale: float = 1.0,
+        residual: Value | None = None,
+        *activation: Argument,
     ) -> Value:
         base = residual.as_floats() if residual else None
-        return self._note("linear", Value(w.outputs), x.as_input_of(w), w, scale, base)
+        out = Value(w.matrix.experts * w.outputs)
+        return self._note("linear", out, x.as_input_of(w), w, scale, base, *activation)
 
     def _note(self, name: str, out: Value, *arguments: Argument) -> Value:
         self.calls.append(Call(name, (out, *arguments), out))
         return out
+
+
+def _unless_plain(*pairs: tuple[Argument, Argument]) -> list[Argument]:
+    """A call's last arguments, each with its default. Models without a feature keep their ids."""
+    return [given for given, _ in pairs] if any(given != plain for given, plain in pairs) else []

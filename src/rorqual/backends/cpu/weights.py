@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _DIGEST = 32
 _UNUSED_SECONDS = 30 * 24 * 3600
-_PACKERS = 4  # Each holds a whole matrix a few times over.
+_PACKERS = 4  # Each holds a matrix, or one expert's, a few times over.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Weights:
 def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: int) -> Weights:
     if not packings:
         return Weights({}, b"")
-    sources = sorted({part.file.absolute() for p in packings for part in p.matrix.parts})
+    work = [piece for packing in packings for piece in packing.pieces()]
+    files = {f for p in work for part in p.matrix.parts for f in (part.file, part.scales_file)}
+    sources = sorted(file.absolute() for file in files if file)
     targets = sorted({str(packing.target) for packing in packings})
     tensors = [part.name for packing in packings for part in packing.matrix.parts]
     name = blake3(os.fsencode(sources[0]) + str((targets, tensors)).encode()).hexdigest(16)
@@ -50,7 +52,7 @@ def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: i
 
     def pieces() -> Iterator[memoryview]:
         content = blake3()
-        for packed in _pack_all(packings, isa, threads):
+        for packed in _pack_all(work, isa, threads):
             content.update(packed.data)
             yield packed.data
         yield memoryview(stamp + content.digest())

@@ -1,21 +1,19 @@
 """Reads one GGUF file. Every count is checked against the file's size before it is believed."""
 
-import math
 import mmap
 import struct
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from blake3 import blake3
-from numpy.typing import NDArray
 
-from rorqual.backends.blocks import BLOCK_TYPES
-from rorqual.backends.ops import Dtype, Tensor
+from rorqual.backends.blocks import GGUF_TYPES
+from rorqual.backends.ops import Tensor
 from rorqual.errors import StartupError
-from rorqual.models.arrays import FLOAT_TYPES, read_array
+from rorqual.models.arrays import FLOAT_TYPES, stored, stored_bytes
 
 MAGIC = b"GGUF"
 _TYPE_NAMES = (  # By number. The bare numbers are retired.
@@ -79,16 +77,8 @@ class _Entry:
     offset: int
 
     @property
-    def layout(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        """Of the array that holds it."""
-        if blocks := BLOCK_TYPES.get(self.kind):
-            return blocks.dtype, (*self.shape[:-1], self.shape[-1] // blocks.weights)
-        return FLOAT_TYPES[self.kind], self.shape
-
-    @property
     def end(self) -> int:
-        dtype, shape = self.layout
-        return self.offset + math.prod(shape) * dtype.itemsize
+        return self.offset + stored_bytes(self.kind, self.shape)
 
 
 class GgufFile:
@@ -124,12 +114,12 @@ class GgufFile:
         shape = tuple(reversed([cursor.number("Q") for _ in range(axes)]))
         number = cursor.number("I")
         kind = _TENSOR_TYPES.get(number, str(number))
-        if kind not in FLOAT_TYPES and (kind not in BLOCK_TYPES or axes == 1):
+        if kind not in FLOAT_TYPES and (kind not in GGUF_TYPES or axes == 1):
             raise StartupError(
                 f"{self.path}: tensor {name!r:.80} has type {kind}, which is not supported; "
-                f"matrices may be {', '.join([*FLOAT_TYPES, *BLOCK_TYPES])}"
+                f"matrices may be {', '.join([*FLOAT_TYPES, *GGUF_TYPES])}"
             )
-        if 0 in shape or (kind in BLOCK_TYPES and shape[-1] % BLOCK_TYPES[kind].weights):
+        if 0 in shape or (kind in GGUF_TYPES and shape[-1] % GGUF_TYPES[kind].weights):
             raise _DamagedError(f"tensor {name!r:.80} of type {kind} has shape {list(shape)}")
         return _Entry(name, shape, kind, cursor.number("Q"))
 
@@ -156,10 +146,8 @@ class GgufFile:
         return start
 
     def _tensor(self, entry: _Entry) -> Tensor:
-        def read() -> NDArray[Any]:
-            return read_array(self.path, self._start + entry.offset, *entry.layout)
-
-        return Tensor(entry.name, entry.shape, cast(Dtype, entry.kind), self.path, read, final=True)
+        start = self._start + entry.offset
+        return stored(entry.name, entry.shape, entry.kind, self.path, start, final=True)
 
 
 def _check_magic(path: Path, start: bytes) -> None:

@@ -1,0 +1,76 @@
+"""Tensors that are rearrangements of others. Like those, they read nothing until asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rorqual.backends.blocks import BLOCK_TYPES, Array
+from rorqual.backends.ops import Tensor
+from rorqual.errors import StartupError
+
+TILE = 32  # An FP8 tensor has one scale for so many rows and columns.
+
+
+def derived(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Array], Array]) -> Tensor:
+    """`change` must treat each of a stack's matrices as it would treat one alone."""
+    item = tensor.item
+    return replace(
+        tensor,
+        shape=shape,
+        read=lambda: change(tensor.read()),
+        item=item and (lambda index: derived(item(index), shape[1:], change)),
+    )
+
+
+def stacked(matrices: Sequence[Tensor]) -> Tensor:
+    first = matrices[0]
+    if odd := [each for each in matrices if each.dtype != first.dtype]:
+        raise StartupError(
+            f"{odd[0].file}: tensor {odd[0].name} must have the type of {first.name}"
+        )
+    return replace(
+        first,
+        shape=(len(matrices), *first.shape),
+        read=lambda: np.stack([each.read() for each in matrices]),
+        item=matrices.__getitem__,
+    )
+
+
+def rows_of_heads(tensor: Tensor, heads: int, rows: range) -> Tensor:
+    """The same rows of each head, as [heads, rows, inputs]."""
+    return replace(
+        tensor,
+        shape=(heads, len(rows), tensor.shape[1]),
+        read=lambda: np.stack(np.split(tensor.read(), heads))[:, rows.start : rows.stop],
+    )
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """A stack of matrices as one."""
+    count, rows, inputs = tensor.shape
+    return replace(
+        tensor, shape=(count * rows, inputs), read=lambda: np.concatenate(tensor.read()), item=None
+    )
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """Of floats or FP8."""
+
+    def transpose(array: Array) -> Array:
+        if tensor.dtype != "FP8":
+            return array.swapaxes(-1, -2)
+        values = array["values"].reshape(*array.shape[:-1], -1)
+        return fp8_blocks(values.swapaxes(-1, -2), array["scale"][..., ::TILE, :].swapaxes(-1, -2))
+
+    if tensor.dtype in BLOCK_TYPES and tensor.dtype != "FP8":
+        raise StartupError(f"{tensor.file}: tensor {tensor.name} cannot be {tensor.dtype}")
+    *stack, rows, columns = tensor.shape
+    return derived(tensor, (*stack, columns, rows), transpose)
+
+
+def fp8_blocks(values: Array, tile_scales: Array) -> Array:
+    blocks = np.empty((*values.shape[:-1], values.shape[-1] // TILE), BLOCK_TYPES["FP8"].dtype)
+    blocks["scale"] = tile_scales.repeat(TILE, axis=-2)
+    blocks["values"] = values.reshape(*blocks.shape, TILE)
+    return blocks
