@@ -6,19 +6,23 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.engine.drafting import Speculator
+from rorqual.engine.drafting.drafter import Rounds
 from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
 from rorqual.errors import EngineError
 from rorqual.events import Finished, Prefilled, Prefilling, Token
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.dspark import load_drafter
 from rorqual.options import EngineOptions
 from rorqual.request import Request, Sampling
 from rorqual.store.store import Store
 
 
 def open_backend(model, **options):
-    return closing(CpuBackend(load_model(Checkpoint.open(str(model))), EngineOptions(**options)))
+    network, drafter = load_model(Checkpoint.open(str(model))), load_drafter(options.get("draft"))
+    return closing(CpuBackend(network, EngineOptions(**options), drafter))
 
 
 def random_tokens(count, seed=0, vocab_size=300):
@@ -29,6 +33,43 @@ def request_for(prompt, max_tokens=8, sampling=None, **fields):
     sampling = sampling or Sampling(seed=7)
     fields = {"id": "test", "logprobs": 3, "keep_logits": True} | fields
     return Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
+
+
+def verify_up_to(most):
+    """A policy that asks nothing of the clock."""
+
+    def policy(streams, cost, room):
+        counts = []
+        for stream in streams:
+            counts.append(min(len(stream.survivals), most, room - sum(counts)))
+        return counts
+
+    return policy
+
+
+class EveryRound(Rounds):
+    def choose(self, gains, prices):
+        return list(gains)
+
+
+def drafting(policy):
+    """A `speculation` that uses the drafter, if there is one, whether or not that pays."""
+
+    def speculation(backend, cost):
+        rounds = EveryRound(backend, cost.fixed) if backend.limits.draft_block else None
+        return Speculator(Flat(), rounds, policy)
+
+    return speculation
+
+
+class Flat:
+    """Costs by which every draft is worth offering."""
+
+    def rows(self, count):
+        return 1.0
+
+    def attention(self, tokens, context, reads=0):
+        return 0.0
 
 
 @dataclass
@@ -65,20 +106,22 @@ class Limited:
 class Driver:
     """A fresh scheduler with an empty cache. Without a time budget, its plans repeat exactly."""
 
-    def __init__(self, backend, step_seconds=1e9, store=None, grammars=None, **limits):
+    def __init__(
+        self, backend, step_seconds=1e9, store=None, grammars=None, speculation=None, **limits
+    ):
         self.grammars = grammars
         limited = Limited(backend, limits)
         self.woken = threading.Event()
-        self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds)
+        self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds, speculation)
         self.scheduler = self.loop.scheduler
         self.steps = limited.steps
         self.steps.clear()
-        self.context = limited.limits.pages * limited.limits.page_tokens
+        self.context = limited.limits.context
         self.replies = {}
 
-    def add(self, request):
+    def add(self, request, pictures=()):
         constraint = self.grammars.start(request) if request.grammar else None
-        sequence = Sequence(request, self.context, constraint)
+        sequence = Sequence(request, self.context, constraint, pictures)
         self.scheduler.add(sequence)
         return self.replies.setdefault(sequence, Reply(sequence))
 
@@ -108,6 +151,9 @@ class Driver:
                 return replies
             self.woken.wait(0.05 if self.loop.rest is None else self.loop.rest)
         raise AssertionError("the scheduler makes no progress")
+
+    def drafts(self, source):
+        return next(each for each in self.loop.stats().drafts if each.source == source)
 
     @property
     def computed(self):

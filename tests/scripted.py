@@ -13,7 +13,7 @@ from rorqual.api.app import create_app
 from rorqual.api.gates import KeylessGate
 from rorqual.api.listener import Listener
 from rorqual.api.server import Server
-from rorqual.backends.step import Limits, Outcome
+from rorqual.backends.step import Limits, Outcome, PartInfo
 from rorqual.engine import Engine
 from rorqual.engine.grammar import Vocabulary
 from rorqual.events import Accepted, Finished, Prefilled, Token
@@ -141,7 +141,7 @@ class ScriptedEngine(_Scripted):
         limits = Limits(pages=max_context, page_tokens=16, step_tokens=step_tokens, step_reads=64)
         backend = _ScriptedBackend(limits, self._choose, lambda: self.before_step())
         vocabulary = Vocabulary(self.codec.tokenizer.backend.to_str, self._end)
-        self._engine = Engine(backend, Store(), self.info, 1024, vocabulary)
+        self._engine = Engine(backend, Store(), self.info, 1024, vocabulary, speculation=None)
         self.stats, self.close = self._engine.stats, self._engine.close
 
     async def generate(self, request):
@@ -170,6 +170,7 @@ class _ScriptedBackend:
 
     def __init__(self, limits, choose, before_step):
         self.limits, self.choose, self.before_step = limits, choose, before_step
+        self.parts = {"kv": PartInfo("scripted", 1)}
 
     def launch(self, step):
         return _ScriptedStep(self, step.reads)

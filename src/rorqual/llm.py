@@ -106,6 +106,7 @@ class LLM:
         kv: KvFormat = "f16",
         memory: int | str | None = None,
         max_context: int | None = None,
+        draft: Place | None = None,
         chat_template: Place | None = None,
         disable_rule: PrefixRule | Sequence[PrefixRule] | None = None,
         store: Place | Sequence[Place] | None = None,
@@ -122,6 +123,7 @@ class LLM:
             kv=kv,
             memory=parse_size("memory", memory) if isinstance(memory, str) else memory,
             max_context=max_context,
+            draft=os.fspath(draft) if isinstance(draft, os.PathLike) else draft,
             max_queue=sys.maxsize,  # A long list of prompts waits its turn.
         )
         template = None if chat_template is None else Path(chat_template)

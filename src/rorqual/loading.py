@@ -10,6 +10,7 @@ from rorqual.engine.grammar import Vocabulary
 from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.dspark import load_drafter
 from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.pipeline import Pipeline
@@ -32,12 +33,13 @@ def open_pipeline(
     checkpoint = Checkpoint.open(model)
     # The quick steps come first, so that their errors do not wait for the weights to be packed.
     network = load_model(checkpoint)
+    drafter = load_drafter(options.draft)
     codec = _load_codec(checkpoint, chat_template)
     end_token = min(codec.defaults.stop_tokens, default=None)
     vocabulary = Vocabulary(codec.tokenizer.backend.to_str, end_token)
     store = Store.open(store_options)
     try:
-        engine = Engine.open(network, options, store, vocabulary)
+        engine = Engine.open(network, options, store, vocabulary, drafter)
     except BaseException:
         store.close()
         raise

@@ -28,6 +28,7 @@ class EngineOptions:
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
     max_queue: int = 1024  # Requests that may wait for their first token.
+    draft: str | None = None  # "off", "lookup", or a drafter's folder or name on the hub.
 
     def __post_init__(self) -> None:
         choices = {"backend": BackendName, "kv": KvFormat, "weights": WeightFormat, "isa": Isa}
@@ -39,6 +40,10 @@ class EngineOptions:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise StartupError(f"{name} must be a whole number from {least} up, not {value!r}")
+        if self.draft is not None and not (isinstance(self.draft, str) and self.draft):
+            raise StartupError(
+                f"draft must be off, lookup or a drafter's folder, not {self.draft!r}"
+            )
         if (self.threads or 1) > MAX_THREADS:
             raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")
 

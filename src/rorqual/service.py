@@ -32,6 +32,16 @@ class TierStats:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DraftStats:
+    """Tokens from one source of drafts, counted from the start."""
+
+    source: str  # "lookup", "grammar" or "drafter".
+    drafted: int = 0
+    verified: int = 0
+    accepted: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ServiceStats:
     """A recent view of the load. `steps` and the fields after it count from the start."""
 
@@ -44,6 +54,7 @@ class ServiceStats:
     computed_tokens: int = 0
     preemptions: int = 0
     tiers: tuple[TierStats, ...] = ()
+    drafts: tuple[DraftStats, ...] = ()
 
 
 class Service(Protocol):

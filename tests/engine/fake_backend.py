@@ -1,9 +1,13 @@
 """A back end whose KV is a hash of all tokens so far, so that any wrong page changes the reply."""
 
-from rorqual.backends.step import Limits, Outcome
+import pickle
+import random
+
+from rorqual.backends.step import Block, Limits, Outcome, PartInfo
 from rorqual.events import Token
 
 VOCAB_SIZE = 4
+WINDOW_LAYERS = 3
 
 
 def choose(state, sampling, history):
@@ -29,32 +33,62 @@ def expected_ids(request, context):
 
 
 class FakeBackend:
+    """With a window, a token's window state is its hash and how many of its layers are exact.
+
+    With a block, its drafter knows the truth but for penalties, and lies in some share of cases.
+    """
+
     page_bytes = 1
     numerics_id = summary = "fake"
 
-    def __init__(self, pages=1000, page_tokens=4, step_tokens=64, step_reads=16, rates=(1, 0.1)):
+    def __init__(
+        self,
+        pages=1000,
+        page_tokens=4,
+        step_tokens=64,
+        step_reads=16,
+        rates=(1, 0.1),
+        *,
+        window=0,
+        window_pages=0,
+        block=0,
+        lies=0.0,
+    ):
         self.limits = Limits(
-            pages=pages, page_tokens=page_tokens, step_tokens=step_tokens, step_reads=step_reads
+            pages=pages,
+            page_tokens=page_tokens,
+            step_tokens=step_tokens,
+            step_reads=step_reads,
+            window_pages=window_pages,
+            window_back=max(window - 1, 0),
+            window_reach=max(window - 1, 0) * (WINDOW_LAYERS - 1),
+            draft_block=block,
         )
+        self.parts = {"kv": PartInfo("fake", 1 << 20)}
+        if window:
+            self.parts["window"] = PartInfo("fake window", 1)
         self.rates = rates  # Seconds for a step, and for each token.
         self.memory = [[None] * page_tokens for _ in range(pages)]
+        self.window_memory = [[None] * page_tokens for _ in range(window_pages)]
         self.previous = []
+        self.lies, self.random, self.blocks = lies, random.Random(0), 0
 
     def launch(self, step):
-        size = self.limits.page_tokens
-        for source, target in step.copies:
-            self.memory[target] = self.memory[source].copy()
+        for memory, copies in (self.memory, step.copies), (self.window_memory, step.window_copies):
+            for source, target in copies:
+                memory[target] = memory[source].copy()
         states, written = [], set()
         for chunk in step.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
-                state = self._context(chunk, position)
+                state = self._context(chunk.pages, position)
                 states.append(hash((state, self.previous[~token].id if token < 0 else token)))
-                place = (chunk.pages[position // size], position % size)
-                assert place not in written, "two sequences write one slot"
-                written.add(place)
-                self.memory[place[0]][place[1]] = (state, states[-1])
+                exact = self._slide(chunk, position, states[-1], written)
+                if position >= chunk.kept:
+                    assert exact, "a token was computed from a window that was cut short"
+                    self._write(self.memory, chunk.pages, position, (state, states[-1]), written)
         for chunk in step.chunks:  # A real step reads after all its writes.
-            self._context(chunk, chunk.start + len(chunk.tokens))
+            self._context(chunk.pages, chunk.start + len(chunk.tokens))
+            self._window(chunk, chunk.start)
         assert 0 < len(states) <= self.limits.step_tokens
         assert len(step.reads) <= self.limits.step_reads
         assert [read.row for read in step.reads] == sorted({read.row for read in step.reads})
@@ -62,17 +96,71 @@ class FakeBackend:
         self.previous = [self._read(read, states[read.row]) for read in step.reads]
         return Done(Outcome(self.previous, self.rates[0] + self.rates[1] * len(states)))
 
+    def draft(self, anchors):
+        self.blocks += len(anchors)
+        return [self._block(anchor) for anchor in anchors]
+
+    def export_pages(self, pages, part="kv"):
+        memory = self.window_memory if part == "window" else self.memory
+        size = 32 * self.limits.page_tokens
+        return [b"".join(pickle.dumps(memory[page]).ljust(64 + size) for page in pages)]
+
+    def import_pages(self, pages, sections, part="kv"):
+        memory, [data] = self.window_memory if part == "window" else self.memory, sections
+        for i, page in enumerate(pages):
+            memory[page] = pickle.loads(data[i * len(data) // len(pages) :])
+
     def close(self):
         pass
 
-    def _context(self, chunk, length):
+    def _at(self, memory, pages, position):
+        page, slot = divmod(position, self.limits.page_tokens)
+        assert pages[page] >= 0, "a page that was given up is in use"
+        return memory[pages[page]][slot]
+
+    def _write(self, memory, pages, position, value, written):
+        page, slot = divmod(position, self.limits.page_tokens)
+        place = (id(memory), pages[page], slot)
+        assert place not in written, "two sequences write one slot"
+        written.add(place)
+        memory[pages[page]][slot] = value
+
+    def _context(self, pages, length):
         """Reads the whole context, as attention does, and checks that it is one chain."""
-        state, size = 0, self.limits.page_tokens
+        state = 0
         for position in range(length):
-            before, after = self.memory[chunk.pages[position // size]][position % size]
+            before, after = self._at(self.memory, pages, position)
             assert before == state, "a page holds another sequence's tokens"
             state = after
         return state
+
+    def _window(self, chunk, position):
+        """The fewest exact layers among the earlier tokens that this one sees."""
+        first = max(position - self.limits.window_back, 0)
+        depths = [0] if first < chunk.horizon else [WINDOW_LAYERS]
+        for earlier in range(max(first, chunk.horizon), position):
+            state, depth = self._at(self.window_memory, chunk.window_pages, earlier)
+            assert state == self._at(self.memory, chunk.pages, earlier)[1], "a wrong window page"
+            depths.append(depth)
+        return min(depths)
+
+    def _slide(self, chunk, position, state, written):
+        if not self.window_memory:
+            return True
+        depth = self._window(chunk, position)
+        value = (state, min(depth + 1, WINDOW_LAYERS))
+        self._write(self.window_memory, chunk.window_pages, position, value, written)
+        return depth == WINDOW_LAYERS
+
+    def _block(self, anchor):
+        block = self.limits.draft_block
+        assert len(anchor.pages) * self.limits.page_tokens >= anchor.position + block
+        state, tokens = self._context(anchor.pages, anchor.position), [anchor.token]
+        for _ in range(block):
+            state = hash((state, tokens[-1]))
+            lie = self.random.random() < self.lies
+            tokens.append((choose(state, anchor.sampling, ()) + lie) % VOCAB_SIZE)
+        return Block(tokens[1:], [0.95] * block)
 
     def _read(self, read, state):
         drawn = choose(state, read.sampling, read.history)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rorqual.request import Sampling, Scope
-from tests.driving import Driver, random_tokens, request_for
+from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
 from tests.engine.fake_backend import VOCAB_SIZE, FakeBackend, expected_ids, state_of
 
 
@@ -30,18 +30,28 @@ def check_accounts(scheduler):
     assert pool.held == len({page for sequence in scheduler.running for page in sequence.pages})
     assert pool.held + pool.idle + len(set(pool._free)) == pool._untouched <= pool.capacity
     assert not any(sequence.pages for sequence in scheduler.waiting)
+    pool = scheduler.windows.pool
+    assert pool.held == len({p for each in scheduler.running for p in each.window_pages} - {-1})
+    assert pool.held + pool.idle + len(set(pool._free)) == pool._untouched <= pool.capacity
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
-def test_random_histories_give_right_replies_and_leak_nothing(first_seed):
-    preemptions = hits = copies = 0
+@pytest.mark.parametrize("first_seed", [0, 100])
+@pytest.mark.parametrize("kind", ["plain", "drafts", "windows", "drafts and windows"])
+def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
+    preemptions = hits = copies = accepted = rejected = rebuilt = 0
     for seed in range(first_seed, first_seed + 100):
         rng = random.Random(seed)
         reads = rng.choice([1, 3, 8])
-        backend = FakeBackend(
-            rng.choice([1, 5, 12, 30]), rng.choice([1, 2, 4]), reads + rng.choice([0, 5, 50]), reads
-        )
-        driver = Driver(backend, step_seconds=rng.choice([0.1, 5, 1e9]))
+        sizes = rng.choice([1, 5, 12, 30, 50]), rng.choice([1, 2, 4]), reads + rng.choice([0, 5, 50])
+        extras = {"block": rng.choice([0, 1, 5]), "lies": 0.3} if "drafts" in kind else {}
+        if "windows" in kind:
+            extras |= {
+                "window": rng.choice([1, 2, 2, 3, 7]),
+                "window_pages": rng.choice([1, 8, 8, 12, 99]),
+            }
+        speculation = drafting(verify_up_to(6)) if "drafts" in kind else None
+        backend = FakeBackend(*sizes, reads, **extras)
+        driver = Driver(backend, step_seconds=rng.choice([0.1, 5, 1e9]), speculation=speculation)
         replies, cancelled = [], []
         for _ in range(60):
             if (action := rng.random()) < 0.3:
@@ -72,12 +82,20 @@ def test_random_histories_give_right_replies_and_leak_nothing(first_seed):
         scheduler, pool = driver.scheduler, driver.scheduler.pool
         assert not (scheduler._due)
         assert not (scheduler._leaders)
+        assert scheduler.windows.pool.held == 0
         assert len({pool.allocate() for _ in range(pool.capacity)}) == pool.capacity
         assert not (pool._places)
         assert not (pool._children)
         preemptions += scheduler.preemptions
         copies += sum(len(step.copies) for step in driver.steps)
+        assert scheduler.windows.pool.idle == 0
+        rebuilt += sum(chunk.horizon == chunk.start > 0 for s in driver.steps for chunk in s.chunks)
+        for counts in driver.loop.stats().drafts:
+            accepted += counts.accepted
+            rejected += counts.verified - counts.accepted
     assert min(preemptions, hits, copies) > 20
+    assert min(accepted, rejected) > 200 or "drafts" not in kind
+    assert rebuilt > 10 or "windows" not in kind
 
 
 def test_a_follow_up_hits_the_prompt_and_the_reply_to_the_token():

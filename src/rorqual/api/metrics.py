@@ -8,7 +8,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from rorqual.prompt.generation import Generation
-from rorqual.service import Service, TierStats
+from rorqual.service import DraftStats, Service, TierStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -91,6 +91,19 @@ class _Load(Collector):
         ):
             yield CounterMetricFamily(f"rorqual_{name}", meaning, value)
         yield from _by_tier(stats.tiers)
+        yield from _by_source(stats.drafts)
+
+
+def _by_source(sources: Sequence[DraftStats]) -> Iterator[Metric]:
+    for field, meaning in (
+        ("drafted", "Tokens that were proposed."),
+        ("verified", "Those of them that a step computed."),
+        ("accepted", "Those of them that the model drew too."),
+    ):
+        family = CounterMetricFamily(f"rorqual_{field}_tokens", meaning, labels=["source"])
+        for each in sources:
+            family.add_metric([each.source], getattr(each, field))
+        yield family
 
 
 def _by_tier(tiers: Sequence[TierStats]) -> Iterator[Metric]:

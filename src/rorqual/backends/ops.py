@@ -220,6 +220,9 @@ class Drafter(Protocol):
     @property
     def markov(self) -> MarkovHead: ...
 
+    def check(self, table: Matrix, layers: int) -> None:
+        """Raise `StartupError` unless it was made for a target with these embeddings and layers."""
+
     def remember(self, ops: Ops[T], layers: Sequence[T]) -> None:
         """Cache its context. This runs as part of each of the target's steps."""
 

@@ -36,16 +36,16 @@ class Limits:
     step_reads: int
     window_pages: int = 0
     window_back: int = 0  # How many earlier tokens the widest window sees.
-    window_reach: int = 0  # The same through all the layers that have a window.
+    window_reach: int = 0  # How many earlier tokens a window page depends on, through windows.
     draft_block: int = 0  # The tokens that the drafter proposes at once.
 
     @property
     def context(self) -> int:
         """The longest sequence that fits."""
         room, window_room = self.pages * self.page_tokens, self.window_pages * self.page_tokens
-        # One page more for a window that starts within a page, and one to copy a hit's last from.
-        slides = not self.window_back or self.window_back + 3 * self.page_tokens <= window_room
-        return room if slides else min(room, window_room - self.page_tokens)
+        # A window starts and ends within a page, and a snapshot takes a page more.
+        slides = not window_room or self.window_back + 4 * self.page_tokens <= window_room
+        return room if slides else min(room, window_room)
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from rorqual.engine import Engine
 from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.dspark import load_drafter
 from rorqual.options import EngineOptions
 
 
@@ -51,9 +52,11 @@ def measure(
             f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}"
         )
     model = load_model(Checkpoint.open(name))
+    options = replace(options, draft=options.draft or "off")  # The limits are those of kernels.
+    drafter = load_drafter(options.draft)
     limits = Limits.measure(options.threads or host.usable_cores())
     results, skipped = {}, []
-    with closing(Engine.open(model, options)) as engine:
+    with closing(Engine.open(model, options, drafter=drafter)) as engine:
         if _fits(warm_up := Workload(min(256, engine.info.max_context // 2)), engine):
             timing.speed(engine, warm_up)
         for label in dict.fromkeys(workloads or WORKLOADS):

@@ -33,6 +33,9 @@ class ModelOptions:
     """KV held in memory, such as 512M or 20G. By default, a share of what is free."""
     max_context: int | None = None
     """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
+    draft: str | None = None
+    """Where drafts come from: off, lookup, or a drafter's folder or name on the hub. They change
+    no reply. By default, lookup."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     disable_rule: Repeatable = None
@@ -49,6 +52,7 @@ class ModelOptions:
             memory=None if self.memory is None else parse_size("memory", self.memory),
             max_context=self.max_context,
             max_queue=max_queue,
+            draft=self.draft,
         )
 
 

@@ -3,40 +3,70 @@
 import math
 from collections.abc import Iterable
 
-from rorqual.backends.step import Step
+import numpy as np
 
-_LEARNING_RATE = 0.5
-_MOST_SURPRISE = math.log(4)  # One step that lost its cores must not wreck the fit.
+# A further row costs little while reading the weights hides it, and much while it wakes further
+# experts. So each stretch of row counts has a rate of its own.
+_STRETCHES = ((1, 2), (2, 4), (4, 8), (8, 16), (16, 48), (48, math.inf))
+_COUNT = len(_STRETCHES) + 4
 
-
-def _work(tokens: int, context: int, reads: int) -> tuple[float, ...]:
-    """A chunk's matrix rows, query-key pairs, keys fetched, and uses of the output head."""
-    return tokens, tokens * (context + tokens / 2), context + tokens, reads
+# Variances of logarithms. The whole machine changes speed often, and its proportions hardly ever.
+_OF_ROWS = np.array([0] + [1] * (_COUNT - 1))
+_AT_FIRST = 0.1 + 0.3 * np.outer(_OF_ROWS, _OF_ROWS) + 0.3 * np.diag(_OF_ROWS)
+_DRIFT = 3e-4 + 5e-5 * _AT_FIRST
+_NOISE = 0.006
+_MOST_SURPRISE = 2.5  # Deviations. One step that lost its cores must not wreck the fit.
 
 
 class CostModel:
-    """Seconds are a fixed part, for reading the weights, plus a rate for each kind of work."""
+    """Seconds are a fixed part, for reading the weights, plus a rate for each kind of work.
+
+    A Kalman filter follows the logarithms of these, which keeps them positive.
+    """
 
     def __init__(self, one_token_seconds: float) -> None:
         # Proportions that are typical of a CPU. A few steps correct them.
-        token = one_token_seconds / 6
-        self.fixed = one_token_seconds - token
-        self._rates = [token, token / 4000, token / 2000, token / 8]
+        row = one_token_seconds / 10
+        rates = [one_token_seconds, *(row for _ in _STRETCHES), row / 2500, row / 1200, row / 8]
+        self._logs, self._doubt = np.log(rates), _AT_FIRST.copy()
+        self._unpack(rates)
+
+    def rows(self, count: int) -> float:
+        """What a step of so many tokens takes, beside their attention and their logits."""
+        return self.fixed + sum(map(float.__mul__, self._row_rates, _stretched(count)))
+
+    def attention(self, tokens: int, context: int, reads: int = 0) -> float:
+        """The rest of a chunk's time."""
+        pairs, keys = _attended(tokens, context)
+        return self._pair * pairs + self._key * keys + self._read * reads
 
     def chunk(self, tokens: int, context: int, reads: int = 0) -> float:
-        """What a chunk adds to a step."""
-        return sum(self._parts(_work(tokens, context, reads)))
+        """What a chunk adds to a large step."""
+        return self._row_rates[-1] * tokens + self.attention(tokens, context, reads)
 
-    def observe(self, step: Step, seconds: float) -> None:
-        """Move each rate by its share of the prediction, in ratio, so that all stay positive."""
-        works = [_work(len(chunk.tokens), chunk.start, 0) for chunk in step.chunks]
-        totals = map(sum, zip(*works, _work(0, 0, len(step.reads)), strict=True))
-        parts = self._parts(totals)
-        predicted = self.fixed + sum(parts)
-        surprise = math.log(max(seconds, 1e-9) / predicted)
-        pull = _LEARNING_RATE * max(-_MOST_SURPRISE, min(surprise, _MOST_SURPRISE)) / predicted
-        self.fixed *= math.exp(pull * self.fixed)
-        self._rates = [r * math.exp(pull * p) for r, p in zip(self._rates, parts, strict=True)]
+    def observe(self, chunks: Iterable[tuple[int, int]], reads: int, seconds: float) -> None:
+        """Each chunk is (tokens, context)."""
+        works = ((tokens, *_attended(tokens, context)) for tokens, context in chunks)
+        rows, pairs, keys = map(sum, zip(*works, strict=True))
+        parts = np.exp(self._logs) * (1, *_stretched(rows), pairs, keys, reads)
+        predicted = parts.sum()
+        shares = parts / predicted
+        pull = self._doubt @ shares
+        variance = shares @ pull + _NOISE
+        most = _MOST_SURPRISE * math.sqrt(variance)
+        surprise = max(-most, min(math.log(max(seconds, 1e-9) / predicted), most))
+        self._logs += pull * (surprise / variance)
+        self._doubt += _DRIFT - 5e-5 * self._doubt - np.outer(pull, pull / variance)
+        self._unpack(np.exp(self._logs).tolist())
 
-    def _parts(self, work: Iterable[float]) -> list[float]:
-        return [rate * amount for rate, amount in zip(self._rates, work, strict=True)]
+    def _unpack(self, rates: list[float]) -> None:
+        self.fixed, *self._row_rates, self._pair, self._key, self._read = rates
+
+
+def _stretched(rows: float) -> list[float]:
+    return [float(max(min(rows, end) - start, 0)) for start, end in _STRETCHES]
+
+
+def _attended(tokens: int, context: int) -> tuple[float, float]:
+    """A chunk's query-key pairs, and the keys that it fetches."""
+    return tokens * (context + tokens / 2), context + tokens

@@ -12,10 +12,10 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.ops import Model
+from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
 from rorqual.engine.grammar import Grammars, Vocabulary
-from rorqual.engine.loop import StepLoop
+from rorqual.engine.loop import Speculation, StepLoop, speculate
 from rorqual.engine.sequence import Message, Sequence
 from rorqual.errors import EngineError, OverloadedError, StartupError
 from rorqual.events import Accepted, Event, Finished, Prefilled
@@ -23,7 +23,6 @@ from rorqual.host import return_free_memory
 from rorqual.options import EngineOptions
 from rorqual.request import Request
 from rorqual.service import ServiceInfo, ServiceStats
-from rorqual.sizes import format_size
 from rorqual.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -49,13 +48,15 @@ class Engine:
         info: ServiceInfo,
         max_queue: int,
         vocabulary: Vocabulary | None = None,
+        speculation: Speculation | None = speculate,
     ) -> None:
         self.info = info
         self.limits = backend.limits
         self._grammars = Grammars(vocabulary, info.vocab_size)
         self._max_queue = max_queue
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._loop = StepLoop(backend, store, wake=partial(self._inbox.put, lambda: None))
+        wake = partial(self._inbox.put, lambda: None)
+        self._loop = StepLoop(backend, store, wake, speculation=speculation)
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
         self._queued: Counter[str] = Counter()  # By id, so that a request's choices count once.
@@ -70,6 +71,7 @@ class Engine:
         options: EngineOptions,
         store: Store | None = None,
         vocabulary: Vocabulary | None = None,
+        drafter: Drafter | None = None,
     ) -> Self:
         """Once open, the engine owns the store."""
         store = store or Store()
@@ -77,24 +79,25 @@ class Engine:
             raise StartupError(
                 f"max_context is {options.max_context}, but the model has {model.max_context}"
             )
-        backend = CpuBackend(model, options)
-        limits = backend.limits
-        room = limits.pages * limits.page_tokens
+        backend = CpuBackend(model, options, drafter)
+        room = backend.limits.context
         context = options.max_context or min(model.max_context, room)
         if context > room:
             raise StartupError(
-                f"too little memory: max_context is {context}, but a KV cache of "
-                f"{format_size(limits.pages * backend.page_bytes)} holds {room} tokens"
+                f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
             )
+        drafts = "no" if options.draft == "off" else "DSpark and lookup" if drafter else "lookup"
         info = ServiceInfo(
             numerics_id=backend.numerics_id,
             vocab_size=model.vocab_size,
             max_context=context,
-            summary=f"{backend.summary}, context of {context} tokens, {store.summary}",
+            summary=f"{backend.summary}, context of {context} tokens, {drafts} drafts, "
+            f"{store.summary}",
         )
         return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
         backend.prepare_pages(-(-min(store.prepare_to_load(), _PREPARED) // backend.page_bytes))
-        return cls(backend, store, info, options.max_queue, vocabulary)
+        speculation = None if options.draft == "off" else speculate
+        return cls(backend, store, info, options.max_queue, vocabulary, speculation)
 
     def stats(self) -> ServiceStats:
         return self._loop.stats()

@@ -1,11 +1,13 @@
 """Grammars, which decide the tokens that may come next. llguidance does the matching."""
 
 import asyncio
+import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -43,13 +45,41 @@ class _Bits:
 class Constraint:
     """One reply's place in its grammar. `size` is the model's vocabulary, not the tokenizer's."""
 
-    def __init__(self, matcher: LLMatcher, end: int, stops: frozenset[int], size: int) -> None:
+    def __init__(
+        self, matcher: LLMatcher, tokenizer: LLTokenizer, stops: frozenset[int], size: int
+    ) -> None:
         self._matcher, self._size = matcher, size
+        self._tokens, end = tokenizer.vocab_size, tokenizer.eos_token
         self._ends = [end] if end < size else []
         self._stops = [token for token in stops if 0 <= token < size]
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)  # The next mask reports a failure.
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
+        return list(takewhile(self._size.__gt__, self._matcher.compute_ff_tokens()))
+
+    def allows(self, tokens: list[int]) -> int:
+        """How many of these may come next."""
+        known = list(takewhile(self._tokens.__gt__, tokens))
+        return self._matcher.validate_tokens(known)
+
+    def masks(self, drafts: Sequence[int]) -> Iterator[bytes | EngineError]:
+        """The mask here, then after each draft, for as long as the drafts can be drawn."""
+        place = self
+        try:
+            yield (mask := place.mask())
+            for draft in drafts:
+                if not mask or not mask[draft // 8] >> draft % 8 & 1:
+                    return
+                if place is self:
+                    place = copy.copy(self)
+                    place._matcher = self._matcher.deep_copy()
+                place.take(draft)
+                yield (mask := place.mask())
+        except EngineError as error:
+            yield error
 
     def mask(self) -> bytes:
         """Empty if the grammar is complete and there is no stop token to say so."""
@@ -93,8 +123,7 @@ class Grammars:
             output.pop()
         if output and not matcher.consume_tokens(output):
             raise RequestError(f"output does not follow the grammar: {_reason(matcher)}", "output")
-        end = self._tokenizer().eos_token
-        return Constraint(matcher, end, request.stop_tokens, self._vocab_size)
+        return Constraint(matcher, self._tokenizer(), request.stop_tokens, self._vocab_size)
 
     def _compile(self, scope: Scope, grammar: str) -> LLMatcher:
         """Cached by scope, or the time taken would tell one tenant of another's schemas."""

@@ -4,17 +4,27 @@ from collections.abc import Callable
 
 from rorqual.backends.step import Backend, Chunk, Launched, Read, Step
 from rorqual.engine.cost import CostModel
+from rorqual.engine.drafting import Speculator
+from rorqual.engine.drafting.drafter import Rounds
 from rorqual.engine.pages import PagePool
 from rorqual.engine.scheduler import Plan, Scheduler
 from rorqual.engine.sequence import Message, Sequence
 from rorqual.engine.transfers import Transfers
 from rorqual.engine.transfers.dock import Dock
+from rorqual.engine.windows import Windows
 from rorqual.request import Sampling
 from rorqual.service import ServiceStats, TierStats
 from rorqual.store.store import Store
 
 STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are computed.
 _DEADLINE_SECONDS = 0.05  # How closely the deadlines of transfers are kept.
+
+
+Speculation = Callable[[Backend, CostModel], Speculator]
+
+
+def speculate(backend: Backend, cost: CostModel) -> Speculator:
+    return Speculator(cost, Rounds(backend, cost.fixed) if backend.limits.draft_block else None)
 
 
 class StepLoop:
@@ -26,10 +36,11 @@ class StepLoop:
         store: Store,
         wake: Callable[[], None],
         step_seconds: float = STEP_SECONDS,
+        speculation: Speculation | None = speculate,
     ) -> None:
         """`wake` is called, from any thread, when there is reason to `step` again."""
         self._backend, self._store, self._wake = backend, store, wake
-        self._step_seconds = step_seconds
+        self._step_seconds, self._speculation = step_seconds, speculation
         probe = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling())])
         # One step may be unlucky, and a slow guess would cut short turns into many steps.
         quickest = min(backend.launch(probe).wait().seconds for _ in range(4))
@@ -45,13 +56,17 @@ class StepLoop:
         return _DEADLINE_SECONDS if self.scheduler.running or self.scheduler.waiting else None
 
     def step(self) -> list[tuple[Sequence, Message]]:
-        """Launch the next step, then settle the previous one while it runs."""
+        """Launch the next step, then settle the previous one, unless drafts need that first."""
+        previous, self._moving = self._in_flight, bool(self._in_flight)
+        events = []
+        if previous and self.scheduler.awaits(previous[0]):
+            events, previous = self._settle(*previous), None
         self.transfers.poll()
         plan = self.scheduler.plan()
-        previous = self._in_flight
         self._in_flight = (plan, self._backend.launch(plan.step)) if plan else None
-        self._moving = bool(plan or previous)
-        events = self._settle(*previous) if previous else []
+        self._moving |= bool(plan)
+        if previous:
+            events = self._settle(*previous)
         if self._in_flight:
             _send_masks(*self._in_flight)
             advanced = self._in_flight[0].advanced
@@ -77,26 +92,40 @@ class StepLoop:
 
     def stats(self) -> ServiceStats:
         scheduler, page_bytes = self.scheduler, self._backend.page_bytes
-        pool, hits = scheduler.pool, self.transfers.loader.memory_hits
-        in_memory = (pool.held + pool.idle) * page_bytes
-        memory = TierStats(name="memory", hit_tokens=hits, stored_bytes=in_memory)
+        window_bytes = self._backend.parts["window"].page_bytes if scheduler.windows else 0
+        held, idle, capacity = (
+            getattr(scheduler.pool, name) * page_bytes
+            + getattr(scheduler.windows.pool, name) * window_bytes
+            for name in ("held", "idle", "capacity")
+        )
+        memory = TierStats(
+            name="memory", hit_tokens=self.transfers.memory_hits, stored_bytes=held + idle
+        )
         return ServiceStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_bytes_active=pool.held * page_bytes,
-            kv_bytes_cached=pool.idle * page_bytes,
-            kv_bytes_capacity=pool.capacity * page_bytes,
+            kv_bytes_active=held,
+            kv_bytes_cached=idle,
+            kv_bytes_capacity=capacity,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=scheduler.preemptions,
             tiers=(memory, *self._store.stats()),
+            drafts=self._speculator.stats() if self._speculator else (),
         )
 
     def _begin(self) -> None:
         limits = self._backend.limits
         pool = PagePool(limits.pages, limits.page_tokens)
-        self.transfers = Transfers(Dock(self._store, self._backend, pool, self._wake), self._cost)
-        self.scheduler = Scheduler(limits, pool, self.transfers, self._cost, self._step_seconds)
+        windows = Windows(limits, pool, lambda *snapshot: self.transfers.snapped(*snapshot))
+        dock = Dock(self._store, self._backend, pool, windows, self._wake)
+        self.transfers = Transfers(dock, self._cost)
+        self._speculator = (
+            self._speculation(self._backend, self._cost) if self._speculation else None
+        )
+        self.scheduler = Scheduler(
+            limits, pool, windows, self.transfers, self._speculator, self._cost, self._step_seconds
+        )
         self._in_flight = None
         self._moving = False
 
@@ -106,14 +135,22 @@ class StepLoop:
 
     def _settle(self, plan: Plan, launched: Launched) -> list[tuple[Sequence, Message]]:
         outcome = launched.wait()
-        self._cost.observe(plan.step, outcome.seconds)
+        chunks = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
+        self._cost.observe(chunks, len(plan.step.reads), outcome.seconds)
         self._steps += 1
         self._computed_tokens += plan.rows
-        return self.scheduler.commit(plan, outcome.tokens)
+        events = self.scheduler.commit(plan, outcome.tokens)
+        if self._speculator:
+            self._speculator.settled(outcome.seconds)
+        return events
 
 
 def _send_masks(plan: Plan, launched: Launched) -> None:
     """They follow from the tokens just settled, and are made while the forward pass runs."""
     if any(read.masked for read in plan.step.reads):
         reads = zip(plan.readers, plan.step.reads, strict=True)
-        launched.allow([sequence.mask() if read.masked else b"" for sequence, read in reads])
+        masks: list[bytes] = []
+        for index, (sequence, read) in enumerate(reads):
+            if index == len(masks):  # Otherwise it is a draft's, and came with the one before.
+                masks += sequence.masks() if read.masked else [b""]
+        launched.allow(masks)

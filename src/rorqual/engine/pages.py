@@ -6,7 +6,7 @@ pages are shared. A page that matches only in part is copied, so a hit is exact 
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rorqual.request import Scope
@@ -26,6 +26,7 @@ class PagePool:
     def __init__(self, capacity: int, page_tokens: int) -> None:
         self.capacity = capacity
         self.page_tokens = page_tokens
+        self.discarded: Callable[[int], None] = lambda page: None
         self._untouched = 0  # Pages from here up have never been used, and take no memory yet.
         self._free: list[int] = []
         self._holders: dict[int, int] = {}
@@ -132,6 +133,7 @@ class PagePool:
         del self._idle[page]
         self._unlink(page)
         self._free.append(page)
+        self.discarded(page)
 
     def _unlink(self, page: int) -> None:
         if place := self._places.pop(page, None):

@@ -5,6 +5,7 @@ and reused at once. Only a drawn token's value has to wait for `commit`.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from rorqual.backends.step import Limits, Step
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import Match, PagePool, common_prefix
 from rorqual.engine.sequence import Message, Sequence
+from rorqual.engine.windows import Start, Windows
 from rorqual.events import Token
 
 _WORTH_WAITING = 16  # Shared tokens. Fewer are quicker to compute again than to wait a step for.
@@ -23,13 +25,14 @@ class Plan:
     readers: list[Sequence] = field(default_factory=list)  # One for each read.
     rows: int = 0
     advanced: list[Sequence] = field(default_factory=list)
+    drafts: int = 0  # Among the rows.
 
 
 class Tiers(Protocol):
     """Whatever keeps pages beyond the pool. It may hold and allocate pages in these calls."""
 
-    def delays(self, sequence: Sequence, hit: Match) -> bool:
-        """The sequence fits and could start with this hit. True if a longer one may come."""
+    def delays(self, sequence: Sequence, hit: Match, start: int) -> bool:
+        """The sequence fits, and could compute from `start`. True if a longer hit may come."""
 
     def advanced(self, sequence: Sequence) -> None:
         """It has published more tokens."""
@@ -41,18 +44,39 @@ class Tiers(Protocol):
         """Pages are short. True if some that are held here will come back."""
 
 
+class Drafts(Protocol):
+    """Whatever guesses the next tokens of streams. A step has `room` for so many guesses."""
+
+    def expects(self, streams: list[Sequence], room: int) -> bool:
+        """Whether it is worth waiting for the tokens that are being drawn."""
+
+    def propose(
+        self, streams: list[Sequence], room: int, reserve: Callable[[Sequence, int], int]
+    ) -> dict[Sequence, list[int]]:
+        """`reserve` finds pages for up to so many drafts, and gives how many."""
+
+    def leaves(self, sequence: Sequence) -> None: ...
+
+
 class Scheduler:
-    """Each plan must be committed before the next but one is made."""
+    """Each plan must be committed before the next but one is made, or sooner if it `awaits`."""
 
     def __init__(
-        self, limits: Limits, pool: PagePool, tiers: Tiers, cost: CostModel, step_seconds: float
+        self,
+        limits: Limits,
+        pool: PagePool,
+        windows: Windows,
+        tiers: Tiers,
+        drafts: Drafts | None,
+        cost: CostModel,
+        step_seconds: float,
     ) -> None:
-        self.pool = pool
+        self.pool, self.windows = pool, windows
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # Those that hold pages, oldest first.
         self.preemptions = 0
         self._limits = limits
-        self._tiers = tiers
+        self._tiers, self._drafts = tiers, drafts
         self._cost = cost
         self._step_seconds = step_seconds
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
@@ -70,6 +94,12 @@ class Scheduler:
             sequence.finished = True
             self._remove(sequence)
 
+    def awaits(self, plan: Plan) -> bool:
+        """Whether the next plan should be made only after this one is committed."""
+        if plan.drafts or not self._drafts:
+            return plan.drafts > 0
+        return self._drafts.expects([s for s in self.running if s.remaining == 1], self._room)
+
     def plan(self) -> Plan | None:
         plan = Plan()
         if self._make_room():
@@ -82,28 +112,40 @@ class Scheduler:
 
     def commit(self, plan: Plan, tokens: list[Token]) -> list[tuple[Sequence, Message]]:
         events: list[tuple[Sequence, Message]] = []
+        alive = [sequence for sequence in dict.fromkeys(plan.readers) if not sequence.finished]
         for sequence, read, token in zip(plan.readers, plan.step.reads, tokens, strict=True):
-            if sequence.finished:
-                continue
-            events += [(sequence, event) for event in sequence.receive(read, token)]
+            if not sequence.finished:
+                events += [(sequence, event) for event in sequence.receive(read, token)]
+        for sequence in alive:
             self._publish(sequence)
             if sequence.finished:
                 self._remove(sequence)
         return events
 
+    @property
+    def _room(self) -> int:
+        """For drafts, when every running sequence has a row and a read."""
+        return max(min(self._limits.step_reads, self._limits.step_tokens) - len(self.running), 0)
+
     def _make_room(self) -> bool:
         """Give each sequence pages for its tokens, at the cost of the youngest. True if all fit."""
         all_fit = True
         for sequence in self.running:  # Preemption shortens the list from its end.
-            while sequence.pages and sequence.remaining and self._missing(sequence, sequence.pages):
-                if self.pool.available():
-                    sequence.pages.append(self.pool.allocate())
-                    continue
+            while sequence.pages and sequence.remaining and self._reserve(sequence, 0, 0) < 0:
                 all_fit = False
                 if self._tiers.frees_pages_soon():
                     break  # It sits this step out.
                 self._preempt(self.running[-1])
         return all_fit
+
+    def _reserve(self, sequence: Sequence, drafts: int, spare: int) -> int:
+        """Find pages for its tokens and drafts. Gives how many drafts fit: -1 if no token does."""
+        size, length = self.pool.page_tokens, len(sequence.tokens)
+        while len(sequence.pages) * size < length + drafts and self.pool.available() > spare:
+            sequence.pages.append(self.pool.allocate())
+        drafts = max(min(drafts, len(sequence.pages) * size - length), -1)
+        following = sequence.computed + 1
+        return min(drafts, self.windows.cover(sequence, following + drafts, spare) - following)
 
     def _preempt(self, sequence: Sequence) -> None:
         """It starts again later like any request, and hits whatever of it is still cached."""
@@ -114,6 +156,9 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self._tiers.leaves(sequence)
+        if self._drafts:
+            self._drafts.leaves(sequence)
+        self.windows.leave(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.computed = sequence.published = 0
@@ -128,28 +173,31 @@ class Scheduler:
             if sequence.drawing or self._still_follows(sequence):
                 continue
             hit = self.pool.match(sequence.request.scope, sequence.tokens, sequence.hit_limit)
-            if self._starts_following(sequence, hit.length):
+            start = self.windows.start_for(hit)
+            if self._starts_following(sequence, start.position):
                 continue
             # With a page to spare for each running sequence, it is not preempted straight away.
-            needed = self._missing(sequence, hit.shared)
-            if needed + promised + len(self.running) > self.pool.available(sparing=hit.shared):
+            needed, spare = self._missing(sequence, hit.shared), len(self.running)
+            fits = needed + promised + spare <= self.pool.available(sparing=hit.shared)
+            if not fits or not self.windows.fits(sequence, start, spare):
                 self._tiers.frees_pages_soon()
                 return
-            if self._tiers.delays(sequence, hit):
+            if self._tiers.delays(sequence, hit, start.position):
                 promised += needed
             else:
-                self._start(sequence, hit, step)
+                self._start(sequence, hit, start, step)
 
-    def _start(self, sequence: Sequence, hit: Match, step: Step) -> None:
+    def _start(self, sequence: Sequence, hit: Match, start: Start, step: Step) -> None:
         self.pool.hold(hit.shared)
         fresh = [self.pool.allocate() for _ in range(self._missing(sequence, hit.shared))]
         if hit.donor is not None:
             # Even if it has just been evicted: copies come before all of a step's writes.
             step.copies.append((hit.donor, fresh[0]))
         sequence.pages = hit.shared + fresh
-        sequence.computed = sequence.published = hit.length
+        sequence.computed, sequence.published = start.position, hit.length
+        self.windows.begin(sequence, hit, start, step)
         if sequence.cached is None:
-            sequence.cached = hit.length
+            sequence.cached = start.position
         self._due[sequence] = self._clock + sequence.remaining
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -164,7 +212,8 @@ class Scheduler:
                 and other.tokens[hit:goal] == sequence.tokens[hit:goal]
                 and (shared := common_prefix(other.tokens, sequence.tokens)) >= goal
             ):
-                self._leaders[sequence] = (other, min(shared, sequence.hit_limit))
+                self._leaders[sequence] = (other, shared := min(shared, sequence.hit_limit))
+                self.windows.branches(other, shared)
                 return self._still_follows(sequence)
         return False
 
@@ -178,28 +227,42 @@ class Scheduler:
 
     def _fill(self, plan: Plan) -> list[Sequence]:
         """Every stream gets its token. Longer stretches then share what is left of the time."""
-        ready = [each for each in self.running if not self._missing(each, each.pages)]
+        ready = [each for each in self.running if each.remaining and self._has_pages(each)]
         advanced = [sequence for sequence in ready if sequence.remaining == 1]
         longer = [sequence for sequence in ready if sequence.remaining > 1]
+        drafts = self._propose(advanced, plan.step)
         for sequence in advanced:
-            self._advance(sequence, 1, plan)
+            self._advance(sequence, 1, plan, drafts.get(sequence, []))
         if not longer:
             return advanced
 
         # Steps of a large model must outlast the reading of its weights, or prompts would crawl.
         budget = max(self._step_seconds - self._cost.fixed, 2 * self._cost.fixed)
-        spent = sum(self._cost.chunk(1, sequence.computed, 1) for sequence in advanced)
+        counts = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
+        spent = sum(self._cost.chunk(count, context, count) for count, context in counts)
         seconds = max(budget - spent, budget / 2)
         for sequence in sorted(longer, key=self._due.__getitem__):
             count = self._most_that_fit(sequence, plan, seconds)
             if count == 0:
                 break
+            count = self.windows.cover(sequence, sequence.computed + count) - sequence.computed
             seconds -= self._cost.chunk(count, sequence.computed, sequence.reads_in(count))
-            self._advance(sequence, count, plan)
+            self._advance(sequence, count, plan, [])
             advanced.append(sequence)
             if seconds <= 0 or sequence.known > sequence.computed:
                 break
         return advanced
+
+    def _has_pages(self, sequence: Sequence) -> bool:
+        covered = len(sequence.window_pages) * self.pool.page_tokens > sequence.computed
+        return self._missing(sequence, sequence.pages) <= 0 and (covered or not self.windows)
+
+    def _propose(self, streams: list[Sequence], step: Step) -> dict[Sequence, list[int]]:
+        # A drafter would run before the copies, on pages that are not yet what they should be.
+        if not self._drafts or step.copies:
+            return {}
+        spare = len(self.running)  # So that no draft causes a preemption.
+        return self._drafts.propose(streams, self._room, lambda s, n: self._reserve(s, n, spare))
 
     def _most_that_fit(self, sequence: Sequence, plan: Plan, seconds: float) -> int:
         def overflows(count: int) -> bool:
@@ -211,10 +274,11 @@ class Scheduler:
         most = min(sequence.remaining, self._limits.step_tokens - plan.rows)
         return bisect_right(range(1, most + 1), False, key=overflows)
 
-    def _advance(self, sequence: Sequence, count: int, plan: Plan) -> None:
-        sequence.advance(count, plan.step, plan.rows)
+    def _advance(self, sequence: Sequence, count: int, plan: Plan, drafts: list[int]) -> None:
+        sequence.advance(count, plan.step, plan.rows, drafts)
         plan.readers += [sequence] * (len(plan.step.reads) - len(plan.readers))
-        plan.rows += count
+        plan.rows += count + len(drafts)
+        plan.drafts += len(drafts)
         self._clock += count
 
     def _publish(self, sequence: Sequence) -> None:
@@ -224,6 +288,7 @@ class Scheduler:
             self.pool.publish(scope, sequence.pages, sequence.tokens, start, end)
             sequence.published = end
             self._tiers.advanced(sequence)
+        self.windows.advanced(sequence)
 
     def _missing(self, sequence: Sequence, pages: list[int]) -> int:
         return -(-len(sequence.tokens) // self.pool.page_tokens) - len(pages)

@@ -1,6 +1,9 @@
 """One request's progress through the engine."""
 
-from rorqual.backends.step import Chunk, Read, Step
+from collections import abc
+from dataclasses import dataclass
+
+from rorqual.backends.step import Chunk, Floats, Read, Step
 from rorqual.engine.grammar import Constraint
 from rorqual.errors import EngineError
 from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
@@ -9,23 +12,51 @@ from rorqual.request import Request
 Message = Event | EngineError  # An error ends its sequence.
 
 
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """An encoded image: `rows[i]` takes the place of the prompt's token at `positions[i]`."""
+
+    digest: bytes  # Of all that decides the rows. Only its first 16 bytes count.
+    positions: abc.Sequence[int]
+    rows: Floats
+
+    @property
+    def mark(self) -> int:
+        """It stands for the image among tokens, so that prefixes match only if their images do."""
+        return 1 << 128 | int.from_bytes(self.digest[:16], "little")
+
+
 class Sequence:
     """Tokens, of which some have been computed. It has no prefill or decode phase.
 
     `tokens[known:]` are being drawn by launched steps, and stand as placeholders (see `Chunk`).
+    A draft joins the tokens only when it has been drawn too, so a rejected one leaves nothing to
+    undo: its KV lies beyond `computed`, where the next step overwrites it.
     """
 
     def __init__(
-        self, request: Request, max_context: int, constraint: Constraint | None = None
+        self,
+        request: Request,
+        max_context: int,
+        constraint: Constraint | None = None,
+        pictures: abc.Sequence[Picture] = (),
     ) -> None:
         self.request = request
+        self.constraint = constraint
         self.tokens = [*request.prompt, *request.output]
         self.known = len(self.tokens)
         self.pages: list[int] = []
+        self.window_pages: list[int] = []
         self.computed = 0  # Tokens whose KV launched steps have written, or will write.
-        self.published = 0  # Those of them that others can find.
+        self.published = 0  # Those that others can find. More than that, while windows are rebuilt.
+        self.horizon = 0  # Where the rebuilding began, if it had nothing before it.
         self.cached: int | None = None  # The hit, when it was first admitted.
         self.finished = False
+
+        self._given: dict[int, Floats] = {}
+        for picture in pictures:
+            for position, row in zip(picture.positions, picture.rows, strict=True):
+                self.tokens[position], self._given[position] = picture.mark, row
 
         allowance = max_context if request.max_tokens is None else request.max_tokens
         self._end = self.known if self._stopped() else min(self._prompt + allowance, max_context)
@@ -33,8 +64,9 @@ class Sequence:
         self._draws_left = max(1, self._end - self.known)
         self._next_score = 0 if request.score_prompt else self._prompt - 1
         self._scores: list[Token] | None = []  # None once they are reported.
-        self._constraint = constraint
-        self._grammar_end: Finished | EngineError | None = None  # Takes the next draw's place.
+        self._drafts: list[int] = []  # Being verified.
+        self._void_reads = 0  # Those that follow a rejected draft.
+        self._grammar_ends: dict[int, Finished | EngineError] = {}  # In place of these draws.
 
     @property
     def remaining(self) -> int:
@@ -46,28 +78,50 @@ class Sequence:
         return self.known < len(self.tokens)
 
     @property
+    def most_drafts(self) -> int:
+        return self._draws_left - 1
+
+    @property
     def hit_limit(self) -> int:
         """The first token whose logits are needed, which no cache can spare."""
         return self._next_score if self._next_score < self._prompt - 1 else len(self.tokens) - 1
+
+    def ids(self, start: int, end: int) -> list[int]:
+        """The tokens as the model reads them, without the marks of images."""
+        if not self._given or start >= self._prompt:
+            return self.tokens[start:end]
+        return [*self.request.prompt[start:end], *self.tokens[self._prompt : end]]
 
     def reads_in(self, count: int) -> int:
         """How many reads the next `count` tokens make."""
         return len(self._scored_in(count)) + (count == self.remaining)
 
-    def advance(self, count: int, step: Step, first_row: int) -> None:
-        """Add the next `count` tokens to the step, where they start at `first_row`."""
+    def advance(
+        self, count: int, step: Step, first_row: int, drafts: abc.Sequence[int] = ()
+    ) -> None:
+        """Add the next `count` tokens to the step, where they start at `first_row`.
+
+        Drafts may follow the last of its tokens. Their step must be received before the next.
+        """
         start, end = self.computed, self.computed + count
-        step.chunks.append(Chunk(self.tokens[start:end], start, self.pages.copy()))
+        chunk = Chunk([*self.ids(start, end), *drafts], start, self.pages.copy())
+        chunk.window_pages, chunk.horizon = self.window_pages.copy(), self.horizon
+        chunk.kept = self.published
+        if self._given:
+            chunk.given = {i - start: self._given[i] for i in range(start, end) if i in self._given}
+        step.chunks.append(chunk)
         for position in self._scored_in(count):
-            step.reads.append(self._read(first_row + position - start, self.tokens[position + 1]))
+            scored = self.request.prompt[position + 1]
+            step.reads.append(self._read(first_row + position - start, scored))
             self._next_score = position + 1
         if count == self.remaining:
-            self.tokens.append(~len(step.reads))
-            self._draws_left -= 1
-            step.reads.append(read := self._read(first_row + count - 1, None))
-            read.masked = self._constraint is not None
-            if self.request.sampling.penalises:
-                read.history, read.prompt_length = self.tokens[: end - 1], self._prompt
+            history = [*self.ids(0, end), *drafts] if self.request.sampling.penalises else []
+            self._await_draw(~len(step.reads))
+            self._drafts = list(drafts)
+            for i in range(len(drafts) + 1):
+                step.reads.append(read := self._read(first_row + count - 1 + i, None))
+                read.masked = self.constraint is not None
+                read.history, read.prompt_length = history[: end - 1 + i], self._prompt
         self.computed = end
 
     def progress(self) -> Prefilling | None:
@@ -76,43 +130,61 @@ class Sequence:
             return None
         return Prefilling(min(self.cached or 0, self._prompt), min(self.computed, self._prompt))
 
-    def mask(self) -> bytes:
-        """For its newest draw, once it has received all the earlier ones."""
-        if self._constraint and not self.finished and self.known < self._end:
-            try:
-                if mask := self._constraint.mask():
-                    return mask
-                self._grammar_end = Finished("stop")
-            except EngineError as error:
-                self._grammar_end = error
-        return b""
+    def masks(self) -> list[bytes]:
+        """For its newest draws, once it has received all the earlier ones."""
+        masks = [b""] * (len(self._drafts) + 1)
+        if self.constraint and not self.finished and self.known < self._end:
+            for i, verdict in enumerate(self.constraint.masks(self._drafts)):
+                if isinstance(verdict, bytes) and verdict:
+                    masks[i] = verdict
+                else:
+                    self._grammar_ends[self.known + i] = verdict or Finished("stop")
+        return masks
 
     def receive(self, read: Read, token: Token) -> list[Message]:
         """Take the result of its oldest outstanding read."""
         events: list[Message] = []
+        if self._void_reads:
+            self._void_reads -= 1
+            return events
         if self._scores is not None:
             if read.token is not None:
                 self._scores.append(token)
                 return events
             events.append(Prefilled(min(self.cached or 0, self._prompt), tuple(self._scores)))
             self._scores = None
-        if self._grammar_end:
+        if self.known in self._grammar_ends:
             self.finished = True
-            return [*events, self._grammar_end]
+            return [*events, self._grammar_ends[self.known]]
         if self.known < self._end:
             self.tokens[self.known] = token.id
             self.known += 1
             events.append(token)
+        if self._drafts:
+            self._verify(token.id)
         if self._stopped() or self.known >= self._end:
             self.finished = True
             events.append(Finished("stop" if self._stopped() else "length"))
-        elif self._constraint:
-            self._constraint.take(token.id)
+        elif self.constraint:
+            self.constraint.take(token.id)
         return events
 
     @property
     def _prompt(self) -> int:
         return len(self.request.prompt)
+
+    def _await_draw(self, placeholder: int) -> None:
+        self.tokens.append(placeholder)
+        self._draws_left -= 1
+
+    def _verify(self, drawn: int) -> None:
+        if drawn == self._drafts[0]:
+            del self._drafts[0]
+            self.computed += 1
+            self._await_draw(-1)  # The next read brings it.
+        else:
+            self._void_reads = len(self._drafts)
+            self._drafts, self._grammar_ends = [], {}
 
     def _stopped(self) -> bool:
         return self.known > self._prompt and self.tokens[self.known - 1] in self.request.stop_tokens

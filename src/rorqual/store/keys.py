@@ -2,11 +2,10 @@
 
 import re
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
-import numpy as np
 from blake3 import blake3
 
 from rorqual.request import Scope
@@ -41,11 +40,11 @@ class Chain:
             *map(_encode, (numerics_id, scope.tenant, scope.salt)),
             secret,
         )
-        data, size, keys = np.asarray(tokens, "<u4").tobytes(), 4 * block, []
-        for end in range(size, len(data) + 1, size):
-            key = blake3(key + data[end - size : end]).digest(KEY_BYTES)
-            keys.append(key)
+        keys = [key := blake3(key + data).digest(KEY_BYTES) for data in _blocks(tokens, block)]
         return cls(tenant_id(scope.tenant), keys)
+
+    def cut(self, first: int, end: int | None = None) -> "Chain":
+        return replace(self, keys=self.keys[first:end])
 
     @classmethod
     def of_note(cls, scope: Scope, name: bytes, secret: bytes = b"") -> "Chain":
@@ -68,6 +67,16 @@ def tenant_prefix(tenant: bytes) -> str:
 def record_name(tenant: bytes, key: bytes) -> str:
     """A record is named after its first block."""
     return f"{tenant_prefix(tenant)}{key[:1].hex()}/{key.hex()}"
+
+
+def _blocks(tokens: Sequence[int], block: int) -> Iterator[bytes]:
+    """An image's tokens are its digest, so a block that holds any has wider numbers."""
+    narrow = struct.Struct(f"<{block}I")
+    for end in range(block, len(tokens) + 1, block):
+        try:
+            yield narrow.pack(*tokens[end - block : end])
+        except struct.error:
+            yield b"".join(token.to_bytes(17, "little") for token in tokens[end - block : end])
 
 
 def _encode(text: str) -> bytes:

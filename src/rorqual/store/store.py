@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Self
 
@@ -32,11 +32,12 @@ class Geometry:
     numerics_id: str
     block_tokens: int
     block_bytes: int
+    sparse: bool = False  # Only some blocks are stored, so each is a record of its own.
 
     @property
     def segment(self) -> int:
         """The most blocks in a record."""
-        return max(1, min(RECORD_BYTES // self.block_bytes, MAX_BLOCKS))
+        return 1 if self.sparse else max(1, min(RECORD_BYTES // self.block_bytes, MAX_BLOCKS))
 
 
 @dataclass(eq=False)
@@ -122,6 +123,33 @@ class Store:
         lookup.done = self._finders.submit(find)
         return lookup
 
+    def look_up_last(
+        self,
+        geometry: Geometry,
+        scope: Scope,
+        tokens: Sequence[int],
+        patience: float,
+        needs: Callable[[int], int],
+        after: int,
+    ) -> Lookup:
+        """Find sparse blocks [needs(end), end) in one tier, for the last `end` beyond `after`."""
+
+        def find() -> None:
+            chain, best = self._chain(geometry, scope, tokens), after
+            for shelf in self._lanes:
+                end = len(chain.keys) if 2 * shelf.pace.latency() <= patience else 0
+                while end > best:
+                    first = needs(end)
+                    found = shelf.find(chain.cut(first, end), 1)
+                    if first + len(found) == end:
+                        lookup.extents = [replace(e, first=first + e.first) for e in found]
+                        best = end
+                    end = first + len(found)  # No run can span the block that is missing.
+
+        lookup = Lookup(self._written_bytes())
+        lookup.done = self._finders.submit(find)
+        return lookup
+
     def wrote_since(self, lookup: Lookup) -> bool:
         return self._written_bytes() > lookup.written_before
 
@@ -151,16 +179,20 @@ class Store:
         source: Source,
         retention: float | None,
         reused: int | None,
+        first: int = 0,
     ) -> list[Future[None]]:
-        """Give every tier what it lacks, so a hit in a far tier also fills the near ones."""
-        chain = cache(lambda: self._chain(geometry, scope, tokens))
+        """Give every tier what it lacks, so a hit in a far tier also fills the near ones.
+
+        Sparse blocks may start at `first`, from which `source` and `reused` then count.
+        """
+        chain = cache(lambda: self._chain(geometry, scope, tokens).cut(first))
         keep_for = self._retention if retention is None else retention
 
         def write(shelf: Shelf) -> None:
             shelf.save(chain(), geometry.segment, source, keep_for, reused)
 
         lanes = self._lanes.values() if keep_for > 0 else ()
-        return [future for lane in lanes if (future := lane.write(write, 4 * len(tokens)))]
+        return [future for lane in lanes if (future := lane.write(write, 8 * len(tokens)))]
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.

@@ -81,7 +81,7 @@ class CpuBackend:
             step_reads=STEP_READS,
             window_pages=cache.window_count,
             window_back=max(cache.backs, default=0),
-            window_reach=sum(cache.backs),
+            window_reach=sum(cache.backs[:-1]),
             draft_block=drafting.block if drafting else 0,
         )
         self.summary = (

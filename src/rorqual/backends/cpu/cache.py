@@ -48,10 +48,10 @@ class Cache:
         self.window_count = 0
         if window_bytes:
             share = (0.5 if ends[False] else 0.9) * size
-            enough = _MOST_WINDOWS * (max(self.backs) // PAGE_TOKENS + 3)
+            enough = _MOST_WINDOWS * (max(self.backs) // PAGE_TOKENS + 5)
             self.window_count = min(int(share // window_bytes), enough, _MOST_PAGES)
         self.count = min((size - self.window_count * window_bytes) // self.page_bytes, _MOST_PAGES)
-        if not self.count or (window_bytes and self.window_count < 2):
+        if not self.count or (window_bytes and not self.window_count):
             raise StartupError(
                 f"too little memory: the KV cache has {format_size(size)}, "
                 f"but one page of it takes {format_size(self.page_bytes + window_bytes)}"

@@ -16,6 +16,8 @@ _ROWS = 128  # Of one pass.
 
 class Drafting:
     def __init__(self, drafter: Drafter, target: Recording) -> None:
+        [table] = next(call.packings for call in target.calls if call.name == "embed")
+        drafter.check(table.matrix, len(target.layers))
         self.block = len(drafter.markov.temperatures)
         self._drafter = drafter
         self.context = Recording("q8", target.kv, target.vocab_size)

@@ -6,6 +6,7 @@ from rorqual.engine.sequence import Sequence
 from rorqual.engine.transfers.dock import Dock
 from rorqual.engine.transfers.loader import Loader
 from rorqual.engine.transfers.saver import Saver
+from rorqual.engine.transfers.snapshots import SnapshotLoader
 
 
 class Transfers:
@@ -13,15 +14,25 @@ class Transfers:
 
     def __init__(self, dock: Dock, cost: CostModel) -> None:
         self.dock, self.loader, self._saver = dock, Loader(dock, cost), Saver(dock)
+        self._snapshots = SnapshotLoader(dock, cost)
+        self.memory_hits = 0  # Tokens.
 
-    def delays(self, sequence: Sequence, hit: Match) -> bool:
-        return self.loader.delays(sequence, hit)
+    def delays(self, sequence: Sequence, hit: Match, start: int) -> bool:
+        if self.loader.delays(sequence, hit) or self._snapshots.delays(sequence, hit, start):
+            return True
+        self._snapshots.forget(sequence)
+        self.memory_hits += max(start - self.loader.forget(sequence), 0)
+        return False
+
+    def snapped(self, sequence: Sequence, blocks: range) -> None:
+        self._saver.snapped(sequence, blocks)
 
     def advanced(self, sequence: Sequence) -> None:
         self._saver.advanced(sequence)
 
     def leaves(self, sequence: Sequence) -> None:
-        self.loader.leaves(sequence)
+        self.loader.forget(sequence)
+        self._snapshots.forget(sequence)
         self._saver.leaves(sequence)
 
     def frees_pages_soon(self) -> bool:
@@ -31,3 +42,4 @@ class Transfers:
         """End the transfers that are done or overdue."""
         self._saver.poll()
         self.loader.poll()
+        self._snapshots.poll()

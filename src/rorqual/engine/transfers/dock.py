@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from rorqual.backends.step import Backend
+from rorqual.backends.step import Backend, Part
 from rorqual.engine.pages import PagePool
 from rorqual.engine.transfers.loan import Loan
+from rorqual.engine.windows import Windows
 from rorqual.store.store import Geometry, Store
 
 
@@ -14,25 +15,34 @@ class Dock:
     """Where the pool meets the store. `wake` rouses the engine's thread, from any other."""
 
     def __init__(
-        self, store: Store, backend: Backend, pool: PagePool, wake: Callable[[], None]
+        self,
+        store: Store,
+        backend: Backend,
+        pool: PagePool,
+        windows: Windows,
+        wake: Callable[[], None],
     ) -> None:
-        self.store, self.pool, self.wake = store, pool, wake
-        self.geometry = Geometry(backend.numerics_id, pool.page_tokens, backend.page_bytes)
+        self.store, self.backend, self.wake = store, backend, wake
+        self.pool, self.windows = pool, windows
+        self.geometries = {
+            part: Geometry(info.id, pool.page_tokens, info.page_bytes, part == "window")
+            for part, info in backend.parts.items()
+        }
         self.loans: set[Loan] = set()
-        self._backend = backend
         self._new: list[Callable[[], None]] = []
         self._behind_step: list[Callable[[], None]] = []
 
-    def lend(self, pages: list[int], start: Callable[[], None]) -> Loan:
+    def lend(self, pages: list[int], start: Callable[[], None], part: Part = "kv") -> Loan:
         """Lend pages that are held for the purpose. `start` is called once no step uses them."""
-        self.loans.add(loan := Loan(self._backend, pages))
+        pool = self.windows.pool if part == "window" else self.pool
+        self.loans.add(loan := Loan(self.backend, pages, pool.release))
         self._new.append(start)
         return loan
 
     def take_back(self, loan: Loan) -> None:
         loan.revoke()
         self.loans.remove(loan)
-        self.pool.release(loan.pages)
+        loan.release()
 
     def step_settled(self, another_is_running: bool) -> None:
         ready, self._behind_step, self._new = self._behind_step, self._new, []

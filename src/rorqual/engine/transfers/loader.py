@@ -5,12 +5,12 @@ a hit in memory, so a load that fails or is given up leaves nothing to repair.
 """
 
 import time
-from array import array
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, takewhile
 
+from rorqual.backends.step import Part
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import Match
 from rorqual.engine.sequence import Sequence
@@ -24,12 +24,20 @@ LEAST_PATIENCE = 1.0  # Seconds, for a look-up or a load that has begun.
 
 class _Load:
     def __init__(
-        self, dock: Dock, sequence: Sequence, hit: Match, extents: list[Extent], patience: float
+        self,
+        dock: Dock,
+        sequence: Sequence,
+        hit: Match,
+        extents: list[Extent],
+        draft_extents: list[Extent],
+        patience: float,
     ) -> None:
         self._dock, self._extents, self._patience = dock, extents, patience
         self._scope, self._hit = sequence.request.scope, hit
         self._tokens = sequence.tokens[: extents[-1].end * dock.pool.page_tokens]
+        self._draft_extents = _within(draft_extents, len(hit.shared), extents[-1].end)
         self._reads: list[Future[bool]] = []
+        self._draft_reads: list[Future[bool]] = []
         self._deadline = float("inf")
         self.reached = hit.length  # Tokens in memory, once it has ended.
         self.failed = False
@@ -47,10 +55,16 @@ class _Load:
 
     def try_to_end(self) -> bool:
         done = bool(self._reads) and all(read.done() for read in self._reads)
-        if not done and time.monotonic() < self._deadline:
+        whole = done and all(read.done() for read in self._draft_reads)
+        if not whole and time.monotonic() < self._deadline:
             return False
+        self._loan.revoke()
         pool = self._dock.pool
-        landed = self._extents[: len(list(takewhile(_succeeded, self._reads)))]
+        if "draft" in self._dock.geometries:
+            drafted = self._draft_extents[: len(list(takewhile(succeeded, self._draft_reads)))]
+            first = drafted[-1].end if drafted else len(self._hit.shared)
+            self._dock.backend.lack_drafts(self._loan.pages[first:])
+        landed = self._extents[: len(list(takewhile(succeeded, self._reads)))]
         for extent in landed:
             end = extent.end * pool.page_tokens
             pool.publish(self._scope, self._loan.pages, self._tokens, self.reached, end)
@@ -59,24 +73,30 @@ class _Load:
         self.failed = done and len(landed) < len(self._extents)
         if not done:
             self._extents[-1].shelf.faults.report("slow", "a load took longer than computing would")
-        for read in self._reads:
+        for read in self._reads + self._draft_reads:
             read.cancel()
         self._dock.take_back(self._loan)
         return True
 
     def _start(self) -> None:
         self._deadline = time.monotonic() + self._patience
-        first = len(self._hit.shared)
-        for extent in self._extents:
-            place = partial(self._loan.write, first, extent.end)
-            self._reads.append(self._dock.store.load(extent, first, place))
+        self._reads = self._read("kv", self._extents)
+        self._draft_reads = self._read("draft", self._draft_extents)
+
+    def _read(self, part: Part, extents: list[Extent]) -> list[Future[bool]]:
+        reads, first = [], len(self._hit.shared)
+        for extent in extents:
+            place = partial(self._loan.write, part, first, extent.end)
+            reads.append(self._dock.store.load(extent, first, place))
             first = extent.end
-        self._dock.watch(self._reads)
+        self._dock.watch(reads)
+        return reads
 
 
 @dataclass(eq=False)
 class _Search:
     lookup: Lookup
+    draft_lookup: Lookup | None
     tries: int = 1
     deadline: float | None = None  # Set when the sequence's turn comes.
     load: _Load | None = None
@@ -85,7 +105,6 @@ class _Search:
 
 class Loader:
     def __init__(self, dock: Dock, cost: CostModel) -> None:
-        self.memory_hits = 0  # Tokens.
         self._dock, self._cost = dock, cost
         self._block = dock.pool.page_tokens
         self._searches: dict[Sequence, _Search] = {}
@@ -98,14 +117,12 @@ class Loader:
 
     def delays(self, sequence: Sequence, hit: Match) -> bool:
         lacks_a_block = len(hit.shared) < sequence.hit_limit // self._block
-        if lacks_a_block and self._dock.store and self._awaits_store(sequence, hit):
-            return True
-        search = self._searches.pop(sequence, None)
-        self.memory_hits += max(hit.length - (_gained(search) if search else 0), 0)
-        return False
+        return lacks_a_block and bool(self._dock.store) and self._awaits_store(sequence, hit)
 
-    def leaves(self, sequence: Sequence) -> None:
-        self._searches.pop(sequence, None)
+    def forget(self, sequence: Sequence) -> int:
+        """Gives the tokens that were loaded for it."""
+        search = self._searches.pop(sequence, None)
+        return _gained(search) if search else 0
 
     def poll(self) -> None:
         self._loads = [load for load in self._loads if not load.try_to_end()]
@@ -121,11 +138,14 @@ class Loader:
         if search.deadline is None:
             computing = self._computing(hit.length, sequence.hit_limit)
             search.deadline = time.monotonic() + max(computing, LEAST_PATIENCE)
-        if not search.lookup.done.done() and time.monotonic() < search.deadline:
+        lookups = (search.lookup, search.draft_lookup or search.lookup)
+        if not all(each.done.done() for each in lookups) and time.monotonic() < search.deadline:
             return True
         if extents := self._worth_loading(search.lookup.extents, hit):
             computing = self._computing(hit.length, extents[-1].end * self._block)
-            search.load = _Load(self._dock, sequence, hit, extents, max(computing, LEAST_PATIENCE))
+            drafts = search.draft_lookup.extents if search.draft_lookup else []
+            patience = max(computing, LEAST_PATIENCE)
+            search.load = _Load(self._dock, sequence, hit, extents, drafts, patience)
             self._loads.append(search.load)
         return bool(extents)
 
@@ -138,15 +158,18 @@ class Loader:
         return search.deadline is None and self._dock.store.wrote_since(search.lookup)
 
     def _search(self, sequence: Sequence) -> _Search:
-        dock, tokens = self._dock, array("I", sequence.tokens[: sequence.hit_limit])
+        dock, tokens = self._dock, sequence.tokens[: sequence.hit_limit]
         patience = max(self._computing(0, len(tokens)), NEGLIGIBLE)
-        search = _Search(
-            dock.store.look_up(dock.geometry, sequence.request.scope, tokens, patience)
-        )
+        lookups = {
+            part: dock.store.look_up(geometry, sequence.request.scope, tokens, patience)
+            for part, geometry in dock.geometries.items()
+            if part != "window"
+        }
+        search = _Search(lookups["kv"], lookups.get("draft"))
         if (earlier := self._searches.get(sequence)) and earlier.load:
             search.tries, search.gained = earlier.tries + 1, _gained(earlier)
         self._searches[sequence] = search
-        dock.watch([search.lookup.done])
+        dock.watch(lookup.done for lookup in lookups.values())
         return search
 
     def _worth_loading(self, extents: list[Extent], hit: Match) -> list[Extent]:
@@ -166,9 +189,14 @@ class Loader:
         return self._cost.chunk(end - start, start)
 
 
+def _within(extents: list[Extent], first: int, end: int) -> list[Extent]:
+    overlapping = (each for each in extents if each.end > first and each.first < end)
+    return [replace(each, keys=each.keys[: end - each.first]) for each in overlapping]
+
+
 def _gained(search: _Search) -> int:
     return search.gained + (search.load.gained if search.load else 0)
 
 
-def _succeeded(read: Future[bool]) -> bool:
+def succeeded(read: Future[bool]) -> bool:
     return read.done() and not read.exception() and read.result()

@@ -1,10 +1,11 @@
 """Pages that the store's threads copy to or from, while steps run."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from rorqual.backends.step import Backend
+from rorqual.backends.step import Backend, Part
 
 
 class Loan:
@@ -13,21 +14,24 @@ class Loan:
     So the store touches them only for the length of one copy, and never during I/O.
     """
 
-    def __init__(self, backend: Backend, pages: list[int]) -> None:
-        self.pages = pages  # A sequence's, from its beginning.
+    def __init__(
+        self, backend: Backend, pages: list[int], release: Callable[[list[int]], None]
+    ) -> None:
+        self.pages = pages
+        self.release = partial(release, pages)
         self._backend = backend
         self._changed = threading.Condition()
         self._copying = 0
         self._revoked = False
 
-    def read(self, first: int, end: int) -> list[memoryview] | None:
+    def read(self, part: Part, first: int, end: int) -> list[memoryview] | None:
         with self._access() as allowed:
-            return self._backend.export_pages(self.pages[first:end]) if allowed else None
+            return self._backend.export_pages(self.pages[first:end], part) if allowed else None
 
-    def write(self, first: int, end: int, sections: Sequence[memoryview]) -> bool:
+    def write(self, part: Part, first: int, end: int, sections: Sequence[memoryview]) -> bool:
         with self._access() as allowed:
             if allowed:
-                self._backend.import_pages(self.pages[first:end], sections)
+                self._backend.import_pages(self.pages[first:end], sections, part)
             return allowed
 
     def revoke(self) -> None:

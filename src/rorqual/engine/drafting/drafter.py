@@ -1,0 +1,69 @@
+"""Drafts from a drafter, for as long as they are worth the time that it takes."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from rorqual.backends.step import Anchor, Backend
+from rorqual.engine.cost import CostModel
+from rorqual.engine.drafting.guess import Guess
+from rorqual.engine.drafting.policy import Prices
+from rorqual.engine.sequence import Sequence
+
+_SAMPLE = 48  # Recent blocks, by which the next are judged.
+_TRIAL_SHARE = 0.005  # Of the time, to notice when a drafter that does not pay begins to.
+
+
+class Rounds:
+    def __init__(
+        self, backend: Backend, step_seconds: float, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.block = backend.limits.draft_block
+        self._backend, self._clock = backend, clock
+        self._cost = CostModel(step_seconds / 8)
+        self._recent: deque[list[float]] = deque(maxlen=_SAMPLE)
+        self._savings = 0.0  # Seconds that trials may spend.
+
+    def step_took(self, seconds: float) -> None:
+        self._savings += _TRIAL_SHARE * seconds
+
+    def choose(self, gains: dict[Sequence, float], prices: Prices) -> list[Sequence]:
+        """Whom to draft for, given what each gains from the drafts that it has already."""
+        if len(self._recent) < _SAMPLE // 4:
+            return list(gains)[: _SAMPLE // 4]
+        usual = sum(map(prices.gain, self._recent)) / len(self._recent)
+        needy = [sequence for sequence, gain in gains.items() if gain < usual]
+        if sum(usual - gains[each] for each in needy) > prices.second * self._seconds(needy):
+            return needy
+        trial = list(gains)[:1]
+        return trial if self._savings > self._seconds(trial) else []
+
+    def run(self, sequences: list[Sequence]) -> list[Guess]:
+        anchors = [
+            Anchor(
+                each.ids(each.computed, each.known)[0],
+                each.computed,
+                each.pages,
+                each.request.sampling,
+            )
+            for each in sequences
+        ]
+        began = self._clock()
+        blocks = self._backend.draft(anchors)
+        chunks = [(self.block, anchor.position) for anchor in anchors]
+        self._cost.observe(chunks, self.block * len(anchors), self._clock() - began)
+        self._savings = 0
+        return [
+            Guess("drafter", anchor.position + 1, block.tokens, block.confidences)
+            for anchor, block in zip(anchors, blocks, strict=True)
+        ]
+
+    def note(self, survivals: list[float]) -> None:
+        """What a block was expected to be worth, once calibrated."""
+        self._recent.append(survivals)
+
+    def _seconds(self, sequences: list[Sequence]) -> float:
+        rest = sum(
+            self._cost.attention(self.block, each.computed, self.block) for each in sequences
+        )
+        return self._cost.rows(self.block * len(sequences)) + rest

@@ -1,0 +1,224 @@
+"""A DSpark drafter, in the layout that DeepSeek publishes for Qwen3. Its target is any model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.backends.ops import Attention, MarkovHead, Matrix, Ops, Outputs, RmsNorm, T, Tensor
+from rorqual.errors import StartupError
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.rope import Count, Positive, RopeConfig, build_rope
+
+ARCHITECTURE = "Qwen3DSparkModel"
+_FLOATS = ("F32", "F16", "BF16")
+# The cosine between its embeddings and the target's. Fine-tuning leaves it above 0.99.
+_LEAST_LIKENESS = 0.9
+
+Index = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 32768
+    rms_norm_eps: Positive = 1e-6
+    attention_bias: bool = False
+    rope_theta: Positive = 10000.0
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig | None = None
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=64)]
+    mask_token_id: Index
+    target_layer_ids: Annotated[list[Index], msgspec.Meta(min_length=1)]
+    num_target_layers: Count | None = None
+    markov_rank: Count
+    confidence_head_with_markov: bool = True
+    confidence_temperatures: list[Positive] | None = None
+    # Each of the rest has one value that we implement.
+    markov_head_type: str = "vanilla"
+    enable_confidence_head: bool = True
+    hidden_act: str = "silu"
+    layer_types: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        fixed = {
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": True,
+            "hidden_act": "silu",
+        }
+        for name, value in fixed.items():
+            if getattr(self, name) != value:
+                raise ValueError(f"{name} = {getattr(self, name)!r:.60} is not supported")
+        if kinds := set(self.layer_types or ()) - {"full_attention"}:
+            raise ValueError(f"layer_types {sorted(kinds)} is not supported")
+        if self.mask_token_id >= self.vocab_size:
+            raise ValueError("mask_token_id must be below vocab_size")
+        if len(self.confidence_temperatures or range(self.block_size)) != self.block_size:
+            raise ValueError("confidence_temperatures must hold block_size numbers")
+
+
+class Layer:
+    def __init__(self, weights: Checkpoint, config: Config, name: str) -> None:
+        def norm(module: str, size: int) -> RmsNorm:
+            return RmsNorm(weights.tensor(f"{name}.{module}.weight", size), config.rms_norm_eps)
+
+        def linear(inputs: int, bias: bool = False, **outputs: int) -> Matrix:
+            block = "mlp" if outputs.keys() & {"up", "down"} else "self_attn"
+            modules = {f"{name}.{block}.{part}_proj": size for part, size in outputs.items()}
+            return weights.linear(inputs, modules, bias=bias)
+
+        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.attention_bias
+        heads = config.num_attention_heads
+        kv_heads, dim = config.num_key_value_heads or heads, config.head_dim or hidden // heads
+        rope = config.rope_scaling or config.rope_parameters or RopeConfig()
+        rope = msgspec.structs.replace(rope, rope_theta=rope.rope_theta or config.rope_theta)
+        self.attention_norm = norm("input_layernorm", hidden)
+        self.qkv = linear(hidden, bias, q=heads * dim, k=kv_heads * dim, v=kv_heads * dim)
+        self.kv = Matrix(self.qkv.parts[1:], self.qkv.biases[1:])
+        self.attention = Attention(
+            heads,
+            kv_heads,
+            dim,
+            scale=1 / math.sqrt(dim),
+            rope=build_rope(rope, dim, config.max_position_embeddings),
+            query_norm=norm("self_attn.q_norm", dim),
+            key_norm=norm("self_attn.k_norm", dim),
+        )
+        self.out = linear(heads * dim, bias, o=hidden)
+        self.mlp_norm = norm("post_attention_layernorm", hidden)
+        self.gate_up = linear(hidden, gate=inner, up=inner)
+        self.down = linear(inner, down=hidden)
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        qkv = ops.linear(ops.rms_norm(x, *self.attention_norm), self.qkv)
+        x = ops.linear(ops.attend(qkv, self.attention), self.out, residual=x)
+        gated = ops.swiglu(ops.rms_norm(x, *self.mlp_norm), self.gate_up)
+        return ops.linear(gated, self.down, residual=x)
+
+
+class DSpark:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name, self._config = checkpoint.name, (config := _read_config(checkpoint))
+        hidden, vocab_size, rank = config.hidden_size, config.vocab_size, config.markov_rank
+        fc = checkpoint.tensor("fc.weight", hidden, len(config.target_layer_ids) * hidden)
+        self.mask_token = config.mask_token_id
+        self._table = checkpoint.linear(hidden, {"embed_tokens": vocab_size})
+        self._fc = {
+            layer: _columns(fc, i * hidden, hidden)
+            for i, layer in enumerate(config.target_layer_ids)
+        }
+        self._hidden_norm, self._norm = (
+            RmsNorm(checkpoint.tensor(f"{name}.weight", hidden), config.rms_norm_eps)
+            for name in ("hidden_norm", "norm")
+        )
+        self._layers = [
+            Layer(checkpoint, config, f"layers.{i}") for i in range(config.num_hidden_layers)
+        ]
+        self._head = checkpoint.linear(hidden, {"lm_head": vocab_size})
+        self.markov = MarkovHead(
+            table=checkpoint.linear(rank, {"markov_head.markov_w1": vocab_size}),
+            head=checkpoint.linear(rank, {"markov_head.markov_w2": vocab_size}),
+            confidence=_confidence(checkpoint, config),
+            temperatures=tuple(config.confidence_temperatures or [1.0] * config.block_size),
+        )
+
+    def check(self, table: Matrix, layers: int) -> None:
+        config, last = self._config, max(self._fc)
+        for what, made_for, found in (
+            ("a vocabulary of {} tokens", config.vocab_size, table.outputs),
+            ("a hidden size of {}", config.hidden_size, table.inputs),
+            ("{} layers", config.num_target_layers or max(layers, last + 1), layers),
+            ("at least {} layers", max(layers, last + 1), layers),
+        ):
+            if made_for != found:
+                raise StartupError(
+                    f"the drafter {self._name} was made for a model with {what.format(made_for)}, "
+                    f"but this one has {found}"
+                )
+        if (likeness := _likeness(self._table.parts[0], table.parts[0])) < _LEAST_LIKENESS:
+            raise StartupError(
+                f"the drafter {self._name} was made for another model of the same shape: "
+                f"its embeddings differ from this one's (their cosine is {likeness:.2f})"
+            )
+
+    def remember(self, ops: Ops[T], layers: Sequence[T]) -> None:
+        (first, part), *rest = self._fc.items()
+        x = ops.linear(layers[first], part)
+        for index, part in rest:
+            x = ops.linear(layers[index], part, residual=x)
+        context = ops.rms_norm(x, *self._hidden_norm)
+        for layer in self._layers:
+            ops.cache(ops.linear(context, layer.kv), layer.attention)
+
+    def forward(self, ops: Ops[T]) -> Outputs[T]:
+        x = ops.embed(self._table)
+        layers = [x := layer(ops, x) for layer in self._layers]
+        final = ops.rms_norm(x, *self._norm)
+        return Outputs(ops.linear(final, self._head), final, layers)
+
+
+def load_drafter(draft: str | None) -> DSpark | None:
+    """The drafter that the `draft` option names, if it names one."""
+    if draft in (None, "off", "lookup"):
+        return None
+    try:
+        checkpoint = Checkpoint.open(draft)
+    except StartupError as error:
+        raise StartupError(f"draft must be off, lookup or a drafter: {error}") from None
+    return DSpark(checkpoint)
+
+
+def _read_config(checkpoint: Checkpoint) -> Config:
+    try:
+        if (found := checkpoint.config.get("architectures")) != [ARCHITECTURE]:
+            raise ValueError(f"a drafter's architectures is ['{ARCHITECTURE}'], not {found!r:.80}")
+        config = msgspec.convert(checkpoint.config, Config)
+        if len(set(config.target_layer_ids)) < len(config.target_layer_ids):
+            raise ValueError("target_layer_ids names a layer twice")
+        return config
+    except (msgspec.ValidationError, ValueError) as error:
+        fault = str(error).replace("`$.", "`")
+        raise StartupError(f"{checkpoint.name}: {checkpoint.config_name}: {fault:.300}") from None
+
+
+def _columns(whole: Tensor, first: int, count: int) -> Matrix:
+    """A map of concatenated states is the sum of such maps of each."""
+    name, shape = f"{whole.name}[{first}:]", (whole.shape[0], count)
+    return Matrix(
+        (
+            replace(
+                whole, name=name, shape=shape, read=lambda: whole.read()[:, first : first + count]
+            ),
+        )
+    )
+
+
+def _confidence(checkpoint: Checkpoint, config: Config) -> Tensor:
+    width = config.hidden_size + config.markov_rank
+    used = width if config.confidence_head_with_markov else config.hidden_size
+    weight = checkpoint.tensor("confidence_head.proj.weight", 1, used)
+    bias = checkpoint.tensor("confidence_head.proj.bias", 1)
+
+    def read() -> NDArray[Any]:
+        parts = (weight.read()[0], np.zeros(width - used), bias.read())
+        return np.concatenate([part.astype(np.float32) for part in parts])
+
+    return replace(weight, shape=(width + 1,), dtype="F32", read=read)
+
+
+def _likeness(ours: Tensor, theirs: Tensor) -> float:
+    """Over some rows. A quantised table is taken on trust."""
+    if ours.dtype not in _FLOATS or theirs.dtype not in _FLOATS:
+        return 1.0
+    every = max(ours.shape[0] // 64, 1)
+    a, b = (each.read()[::every].astype(np.float64).ravel() for each in (ours, theirs))
+    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-30))
