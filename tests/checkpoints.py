@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers, and the names of the real models."""
 
+import copy
 import math
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,8 +17,10 @@ SHARED = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+WINDOW = 40
+DENSE = SHARED | {"intermediate_size": 192}
 FAMILIES = {
-    "llama": SHARED | {"intermediate_size": 192},
+    "llama": DENSE,
     "granitemoe": SHARED
     | {
         "intermediate_size": 64,
@@ -29,6 +32,60 @@ FAMILIES = {
         "logits_scaling": 1.5,
         "tie_word_embeddings": True,
     },
+    "mistral": DENSE | {"sliding_window": WINDOW},
+    "qwen2": DENSE,
+    "qwen3": DENSE | {"head_dim": 64},
+    "qwen3_moe": DENSE
+    | {
+        "moe_intermediate_size": 64,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+    },
+    "gemma3_text": DENSE
+    | {
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": WINDOW,
+        "sliding_window_pattern": 2,
+    },
+    "gpt_oss": SHARED
+    | {
+        "intermediate_size": 64,
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 2.0,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "original_max_position_embeddings": 64,
+            "truncate": False,
+        },
+    },
+    "deepseek_v3": DENSE
+    | {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 16,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+    },
+}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+# The name of a family, then its format.
+FAMILIES |= {
+    "deepseek_v3-fp8": FAMILIES["deepseek_v3"] | {"quantization_config": FP8},
+    "gpt_oss-mxfp4": FAMILIES["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}},
 }
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -36,24 +93,60 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_tiny(folder, family="llama", *, dtype="bfloat16", sharded=False, seed=0, **overrides):
-    """Write a model with a byte-level tokenizer into `folder`; `overrides` go to its config."""
+def write_tiny(
+    folder, family="llama", *, dtype="bfloat16", sharded=False, fused=False, seed=0, **overrides
+):
+    """Write a model with a byte-level tokenizer into `folder`; `overrides` go to its config.
+
+    `fused` keeps all of a layer's experts in two tensors, as transformers 5 holds them.
+    """
     import torch  # Seconds to import, which tests without a model should not pay.
     import transformers
 
-    config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | overrides)
+    from tests.quantising import quantise
+
+    settings = copy.deepcopy(FAMILIES[family] | overrides)
+    quantisation = settings.pop("quantization_config", None)
+    config = transformers.AutoConfig.for_model(family.split("-")[0], **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.named_parameters():
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        if "inv_freq" in name or "embed_scale" in name:
+            continue
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 1:
-            weight.data = 0.3 * noise + ("norm" in name)
+            weight.data = 0.3 * noise + ("norm" in name and family != "gemma3_text")
         else:
             # The usual small weights give flat attention, which would hide a wrong position.
             weight.data = 1.5 * noise / math.sqrt(weight.shape[-1])
     model.to(getattr(torch, dtype))
-    model.save_pretrained(folder, max_shard_size="100KB" if sharded else "1GB")
+    model.save_pretrained(
+        folder, max_shard_size="100KB" if sharded else "1GB", save_original_format=not fused
+    )
+    if quantisation:
+        quantise(folder, quantisation)
     _write_tokenizer(folder, config.vocab_size)
+    return folder
+
+
+def write_multimodal_gemma(folder, **saving):
+    """The tiny Gemma 3, beside a vision tower, as checkpoints of 4B and more have it."""
+    import transformers
+
+    text = transformers.AutoModelForCausalLM.from_pretrained(write_tiny(folder, "gemma3_text"))
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(
+        text_config=text.config, vision_config=tower, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config).to(text.dtype)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder, **saving)
     return folder
 
 

@@ -47,11 +47,15 @@ def tokenizer_settings(folder, pre="gpt-2"):
 
 
 def describe(folder):
-    """The settings and float32 tensors of a checkpoint that `write_tiny` made."""
+    """The settings and float32 tensors of a checkpoint that `write_tiny` made, experts fused."""
     import safetensors.torch
 
     config = json.loads((folder / "config.json").read_text())
-    kind = config["model_type"]
+    family = config["model_type"]
+    kind = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}.get(
+        family, family
+    )
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     heads = {"q": config["num_attention_heads"], "k": config["num_key_value_heads"]}
     model = {
         "block_count": config["num_hidden_layers"],
@@ -61,8 +65,11 @@ def describe(folder):
         "attention.head_count": heads["q"],
         "attention.head_count_kv": heads["k"],
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "rope.freq_base": float(config["rope_parameters"]["rope_theta"]),
-        "expert_count": config.get("num_local_experts"),
+        "rope.freq_base": float(rope["rope_theta"]),
+        "attention.key_length": config.get("head_dim"),
+        "attention.sliding_window": config.get("sliding_window"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_count": config.get("num_local_experts") or config.get("num_experts"),
         "expert_used_count": config.get("num_experts_per_tok"),
         "attention.scale": config.get("attention_multiplier"),
         "embedding_scale": config.get("embedding_multiplier"),
@@ -80,12 +87,16 @@ def describe(folder):
     names, tensors = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
     for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
         array = tensor.float().numpy()
-        if "input_linear" in name:
+        if kind == "gemma3" and "norm" in name:
+            array = array + 1
+        if name.endswith("experts.down_proj"):
+            name += ".weight"
+        if "input_linear" in name or "gate_up_proj" in name:
             for part, half in zip(("gate", "up"), np.split(array, 2, axis=1), strict=True):
                 tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = half.copy()
             continue
         for letter, count in heads.items():
-            if f".{letter}_proj" in name:
+            if f".{letter}_proj" in name and kind in ("llama", "granitemoe"):
                 array = (
                     array.reshape(count, 2, -1, array[0].size).swapaxes(1, 2).reshape(array.shape)
                 )

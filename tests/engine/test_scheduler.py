@@ -42,7 +42,11 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
     for seed in range(first_seed, first_seed + 100):
         rng = random.Random(seed)
         reads = rng.choice([1, 3, 8])
-        sizes = rng.choice([1, 5, 12, 30, 50]), rng.choice([1, 2, 4]), reads + rng.choice([0, 5, 50])
+        sizes = (
+            rng.choice([1, 5, 12, 30, 50]),
+            rng.choice([1, 2, 4]),
+            reads + rng.choice([0, 5, 50]),
+        )
         extras = {"block": rng.choice([0, 1, 5]), "lies": 0.3} if "drafts" in kind else {}
         if "windows" in kind:
             extras |= {

@@ -1,10 +1,14 @@
+import importlib
 from dataclasses import replace
 
 import pytest
 import transformers
 
+import rorqual.models
 from rorqual.errors import StartupError
-from rorqual.models import Checkpoint, granite_moe, llama, load_model
+from rorqual.models import Checkpoint, load_model
+from rorqual.models.rope import RopeConfig, build_rope
+from tests.checkpoints import FAMILIES, FP8
 
 
 def changed(folder, **changes):
@@ -12,14 +16,21 @@ def changed(folder, **changes):
     return replace(checkpoint, config=checkpoint.config | changes)
 
 
-@pytest.mark.parametrize(("family", "kind"), [(llama, "llama"), (granite_moe, "granitemoe")])
-def test_defaults_are_those_of_transformers(family, kind):
-    ours, theirs = family.Config(), transformers.AutoConfig.for_model(kind)
+@pytest.mark.parametrize("kind", [name for name in FAMILIES if "-" not in name])
+def test_defaults_are_those_of_transformers(tiny_dense, kind):
+    family = importlib.import_module(rorqual.models.FAMILIES[kind].__module__)
+    ours = family.Config.read(replace(changed(tiny_dense), config={}))
+    theirs = transformers.AutoConfig.for_model(kind)
     given = {name for name in ours.__struct_fields__ if getattr(ours, name) is not None}
-    for name in given - {"rope_theta"}:
-        assert getattr(ours, name) == getattr(theirs, name), name
+    for name in given - {"rope_theta", "rope_parameters"}:
+        assert getattr(ours, name) == getattr(theirs, name, getattr(ours, name)), name
     assert ours.kv_heads == theirs.num_key_value_heads
-    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * theirs.num_hidden_layers
+    for layer, kind in enumerate(kinds):
+        window = getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None
+        rope = theirs.rope_parameters.get(kind, theirs.rope_parameters)
+        assert ours.window(layer) == window
+        assert build_rope(ours.rope_of(layer), 64, 99) == build_rope(RopeConfig(**rope), 64, 99)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +94,63 @@ def test_an_unknown_rope_is_refused(tiny_dense, field, rope, message):
 def test_granite_checks_its_own_settings(tiny_moe, name, value):
     with pytest.raises(StartupError, match=name):
         load_model(changed(tiny_moe, **{name: value}))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        ("mistral", "attention_bias", True),
+        ("mistral", "sliding_window", 0),
+        ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 256}),
+        ("qwen3", "layer_types", ["full_attention"]),
+        ("qwen3", "layer_types", ["linear_attention"] * 2),
+        ("qwen3_moe", "num_experts_per_tok", 9),
+        ("qwen3_moe", "num_local_experts", 4),
+        ("qwen3_moe", "shared_expert_intermediate_size", 64),
+        ("gemma3_text", "hidden_activation", "gelu"),
+        ("gemma3_text", "attn_logit_softcapping", 50.0),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
+        ("gemma3_text", "rope_local_base_freq", 1),
+        ("gemma3", "text_config", "small"),
+        ("gemma3", "quantization_config", {"quant_method": "awq"}),
+        ("gpt_oss", "num_experts_per_tok", 9),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("deepseek_v3", "moe_layer_freq", 2),
+        ("deepseek_v3", "swiglu_limit", 10.0),
+        ("deepseek_v3", "num_key_value_heads", 2),
+        ("deepseek_v3", "kv_lora_rank", 48),
+        ("deepseek_v3", "n_group", 3),
+        ("deepseek_v3", "n_group", 16),
+        ("deepseek_v3", "topk_group", 5),
+        ("deepseek_v3", "num_experts_per_tok", 9),
+    ],
+    ids=str,
+)
+def test_each_family_refuses_by_name_before_it_looks_at_weights(tiny_dense, family, name, value):
+    config = FAMILIES.get(family, {}) | {"model_type": family, name: value}
+    with pytest.raises(StartupError, match=rf"\A.*config\.json.*{name}.*\Z"):
+        load_model(replace(changed(tiny_dense), config=config, find=None))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("quant_method", "compressed-tensors"),
+        ("activation_scheme", "static"),
+        ("fmt", "e5m2"),
+        ("expert_dtype", "fp4"),
+        ("weight_block_size", None),
+        ("weight_block_size", [1, 128]),
+        ("kv_cache_scheme", {"num_bits": 8}),
+    ],
+    ids=str,
+)
+def test_other_kinds_of_fp8_are_refused_by_name(tiny_dense, name, value):
+    with pytest.raises(StartupError, match=f"quantization_config: {name}"):
+        load_model(changed(tiny_dense, quantization_config=FP8 | {name: value}))
 
 
 def test_settings_that_change_nothing_are_accepted(tiny_dense):

@@ -1,22 +1,28 @@
 """Every family and option, against transformers in float32, on tiny random checkpoints."""
 
-import copy
+import json
 import random
+import shutil
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+import rorqual.models
 from benchmarks.quality import prompt_logits
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
 from rorqual.options import EngineOptions
-from tests.checkpoints import write_tiny
+from tests.checkpoints import FAMILIES, FP8, WINDOW, write_multimodal_gemma, write_tiny
+from tests.driving import open_backend
+from tests.quantising import dequantise
 
-PROMPT = random.Random(0).choices(range(300), k=150)
+# Several windows long, and past the first span of keys.
+PROMPT = random.Random(0).choices(range(300), k=270)
 # Now and then float32 noise tips a key or value to its other 16-bit neighbour, up to 1e-3 away.
 TOLERANCE = 1e-3
 
@@ -25,6 +31,12 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ODD = {"vocab_size": 301, "hidden_size": 90, "intermediate_size": 77, "num_attention_heads": 5}
+SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+GEMMA_ROPES = {
+    "full_attention": LINEAR | {"rope_theta": 5e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
+}
+DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
 CASES = {
     "llama": {},
     "llama F32": {"dtype": "float32"},
@@ -47,7 +59,64 @@ CASES = {
     "granitemoe one expert a token": {"num_experts_per_tok": 1},
     "granitemoe every expert": {"num_experts_per_tok": 8},
     "granitemoe odd widths": ODD | {"num_key_value_heads": 5, "num_local_experts": 5},
+    "mistral": {},
+    "mistral no window": {"sliding_window": None, "head_dim": 48},
+    "mistral window of two": {"sliding_window": 2},
+    "qwen2": {},
+    "qwen2 window, tied, YaRN": SLIDING | {"tie_word_embeddings": True, "rope_parameters": YARN},
+    "qwen3": {},
+    "qwen3 window, bias, odd widths": SLIDING
+    | ODD
+    | {"num_key_value_heads": 1, "head_dim": 26, "attention_bias": True},
+    "qwen3 FP8": {
+        "intermediate_size": 384,
+        "quantization_config": FP8 | {"fmt": "e4m3", "weight_block_size": [128, 128]},
+    },
+    "qwen3_moe": {},
+    "qwen3_moe weights not normalised, fused": {"norm_topk_prob": False, "fused": True},
+    "qwen3_moe dense layers, window": {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "sharded": True,
+    },
+    "qwen3_moe FP8, fused": {"fused": True, "quantization_config": FP8},
+    "gemma3_text": {},
+    "gemma3_text two RoPEs": {"rope_parameters": GEMMA_ROPES},
+    "gemma3_text untied, own layer types": {
+        "tie_word_embeddings": False,
+        "attention_bias": True,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+    },
+    "gpt_oss": {},
+    "gpt_oss odd widths": ODD | {"num_key_value_heads": 1, "head_dim": 20, "swiglu_alpha": 1.2},
+    "deepseek_v3": {},
+    "deepseek_v3 YaRN": {"rope_parameters": DEEPSEEK_YARN},
+    "deepseek_v3 plain queries, many heads": {
+        "q_lora_rank": None,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 40,
+        "qk_rope_head_dim": 8,
+        "rope_interleave": False,
+    },
+    "deepseek_v3 one group, bias": {
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "routed_scaling_factor": 0.5,
+        "n_shared_experts": 2,
+        "attention_bias": True,
+        "rms_norm_eps": 0.01,
+    },
+    "deepseek_v3-fp8": {},
+    "deepseek_v3-fp8 scales in E8M0": {"quantization_config": FP8 | {"scale_fmt": "ue8m0"}},
 }
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
 
 
 class HalfCache(transformers.DynamicCache):
@@ -57,44 +126,195 @@ class HalfCache(transformers.DynamicCache):
         return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
 
 
+class CloseCalls(torch.overrides.TorchFunctionMode):
+    """Notes the positions at which float32 noise could make a router choose otherwise."""
+
+    def __init__(self):
+        self.positions = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.__name__ == "topk" and args[0].ndim == 2:
+            ranked, k = args[0].sort(descending=True).values, result.indices.shape[1]
+            close = ranked[:, k - 1 : k] - ranked[:, k : k + 1] < 2e-4
+            self.positions += close.nonzero()[:, 0].tolist()
+        return result
+
+
+@cache
 @torch.inference_mode()
-def reference_logits(folder):
+def reference(folder):
+    """A prompt without close calls, and its logits."""
+    if "quantization_config" in read_config(folder):
+        folder = dequantise(folder, folder / "floats")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
         experts_implementation="eager",  # The default cannot take odd widths.
     )
-    return model(torch.tensor([PROMPT]), cache=HalfCache()).logits[0, :-1].numpy()
+    prompt = list(PROMPT)
+    for _ in range(50):
+        with CloseCalls() as close:
+            logits = model(torch.tensor([prompt]), cache=HalfCache()).logits
+        if not close.positions:
+            return prompt, logits[0, :-1].numpy()
+        for position in close.positions:
+            prompt[position] = (prompt[position] + 1) % 300
+    raise AssertionError("the routers are never sure")
 
 
 def error(folder, **mistakes):
     """The worst position's relative error, when only our side is given the mistakes."""
     checkpoint = Checkpoint.open(str(folder))
     model = load_model(replace(checkpoint, config=checkpoint.config | mistakes))
+    prompt, theirs = reference(folder)
     with closing(Engine.open(model, EngineOptions(weights="stored", memory=2**24))) as engine:
-        ours = prompt_logits(engine, PROMPT)
-    theirs = reference_logits(folder)
+        ours = prompt_logits(engine, prompt)
     return (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """For models so small, more of torch's threads would only spin."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    return cache(
+        lambda case: write_tiny(tmp_path_factory.mktemp("case"), case.split()[0], **CASES[case])
+    )
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_logits_agree_with_transformers(case, tmp_path):
-    assert error(write_tiny(tmp_path, case.split()[0], **copy.deepcopy(CASES[case]))) < TOLERANCE
+def test_logits_agree_with_transformers(case, written):
+    assert error(written(case)) < TOLERANCE
+
+
+def test_mxfp4_differs_from_transformers_only_by_8_bit_activations(tmp_path):
+    """Every expert is taken, since that rounding could change the choice of a few."""
+    assert error(write_tiny(tmp_path, "gpt_oss-mxfp4", num_experts_per_tok=8)) < 0.03
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_a_multimodal_gemma_serves_its_text_model(tmp_path, original_names):
+    folder = write_multimodal_gemma(tmp_path, save_original_format=original_names)
+    assert read_config(folder)["model_type"] == "gemma3"
+    assert error(folder) < TOLERANCE
+
+
+def test_every_family_is_compared():
+    compared = {case.split()[0] for case in CASES}
+    assert compared == FAMILIES.keys() - {"gpt_oss-mxfp4"}
+    assert compared >= rorqual.models.FAMILIES.keys() - {"gemma3", "idefics3", "smolvlm"}
 
 
 @pytest.mark.parametrize(
-    ("model", "mistake"),
+    ("case", "older"),
     [
-        ("tiny_dense", {"rope_parameters": LINEAR | {"factor": 1.01}}),  # Positions 1% off.
-        ("tiny_dense", {"rope_parameters": {"rope_theta": 11000.0}}),
-        ("tiny_dense", {"rms_norm_eps": 0.01}),
-        ("tiny_moe", {"attention_multiplier": 0.26}),
-        ("tiny_moe", {"embedding_multiplier": 6.3}),
-        ("tiny_moe", {"residual_multiplier": 0.63}),
-        ("tiny_moe", {"logits_scaling": 1.55}),
-        ("tiny_moe", {"num_experts_per_tok": 4}),
+        ("mistral", {"rope_theta": 5e4}),
+        (
+            "qwen2 window, tied, YaRN",
+            {
+                "rope_theta": 1e6,
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 16.0,
+                    "original_max_position_embeddings": 64,
+                },
+            },
+        ),
+        (
+            "qwen3",
+            {
+                "rope_theta": 1e6,
+                "rope_scaling": None,
+                "sliding_window": WINDOW,
+                "max_window_layers": 0,
+            },
+        ),
+        ("qwen3_moe", {"rope_theta": 1e6, "num_experts": 8}),
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 5e5,
+                "rope_local_base_freq": 2e3,
+                "rope_scaling": LINEAR,
+                "sliding_window_pattern": 3,
+            },
+        ),
+        (
+            "gpt_oss",
+            {"rope_theta": 1e5, "rope_scaling": YARN | {"truncate": False}, "num_local_experts": 8},
+        ),
+        (
+            "deepseek_v3",
+            {
+                "rope_theta": 2e4,
+                "rope_scaling": DEEPSEEK_YARN,
+                "scoring_func": "sigmoid",
+                "topk_method": "noaux_tc",
+            },
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_config_of_transformers_4_means_the_same_to_both(case, older, written, tmp_path):
+    folder = shutil.copytree(written(case), tmp_path / "model")
+    newer = ("rope_parameters", "layer_types", "num_local_experts", "rope_interleave")
+    config = {name: value for name, value in read_config(folder).items() if name not in newer}
+    (folder / "config.json").write_text(json.dumps(config | older))
+    assert error(folder) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("case", "mistake"),
+    [
+        ("llama", {"rope_parameters": LINEAR | {"factor": 1.01}}),  # Positions 1% off.
+        ("llama", {"rope_parameters": {"rope_theta": 11000.0}}),
+        ("llama", {"rms_norm_eps": 0.01}),
+        ("granitemoe", {"attention_multiplier": 0.26}),
+        ("granitemoe", {"embedding_multiplier": 6.3}),
+        ("granitemoe", {"residual_multiplier": 0.63}),
+        ("granitemoe", {"logits_scaling": 1.55}),
+        ("granitemoe", {"num_experts_per_tok": 4}),
+        *(
+            (case, {"sliding_window": WINDOW + off})
+            for case in ("mistral", "qwen2 window, tied, YaRN", "gemma3_text", "gpt_oss")
+            for off in (-1, 1)
+        ),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 3}),
+        *(
+            (case, {"rope_parameters": LINEAR | {"factor": 1.01}})
+            for case in ("mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "deepseek_v3-fp8")
+        ),
+        *(
+            ("gemma3_text two RoPEs", {"rope_parameters": GEMMA_ROPES | {kind: rope}})
+            for kind, rope in [
+                ("full_attention", GEMMA_ROPES["full_attention"] | {"factor": 4.04}),
+                ("sliding_attention", LINEAR | {"rope_theta": 2e3, "factor": 1.01}),
+            ]
+        ),
+        ("gpt_oss", {"rope_parameters": YARN}),  # Its ramp rounded to whole channels.
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("gemma3_text", {"query_pre_attn_scalar": 26}),
+        ("deepseek_v3 YaRN", {"rope_parameters": YARN | {"mscale": 1.07, "mscale_all_dim": 0.76}}),
+        ("deepseek_v3", {"routed_scaling_factor": 2.6}),
+        ("deepseek_v3", {"topk_group": 3}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("gpt_oss", {"swiglu_limit": 2.1}),
+        ("gpt_oss", {"swiglu_alpha": 1.5}),
     ],
     ids=str,
 )
-def test_the_comparison_notices_a_slightly_wrong_model(model, mistake, request):
-    assert error(request.getfixturevalue(model), **mistake) > 15 * TOLERANCE
+def test_the_comparison_notices_a_slightly_wrong_model(case, mistake, written):
+    assert error(written(case), **mistake) > 15 * TOLERANCE
+
+
+def test_a_latent_cache_holds_one_row_a_token(written):
+    with open_backend(written("deepseek_v3")) as backend:
+        layers = [len(section) for section in backend.export_pages([0])]
+        assert layers == [backend.limits.page_tokens * (64 + 32) * 2] * 2

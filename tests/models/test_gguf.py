@@ -86,6 +86,15 @@ def test_each_type_decodes_exactly_as_the_package_does(tmp_path, kind, isa):
         ("llama", "F16", {"dtype": "float16", "tie_word_embeddings": True}),
         ("llama", "F32", {"attention_bias": True, "mlp_bias": True}),
         ("granitemoe", "BF16", {"logits_scaling": 2.0}),
+        ("mistral", "BF16", {}),
+        ("qwen2", "BF16", {}),
+        ("qwen3", "BF16", {}),
+        ("qwen3_moe", "BF16", {"fused": True}),
+        (
+            "gemma3_text",
+            "BF16",
+            {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32},
+        ),
     ],
 )
 def test_a_float_file_gives_the_bits_of_its_checkpoint(tmp_path, family, kind, overrides):
@@ -97,11 +106,13 @@ def test_a_float_file_gives_the_bits_of_its_checkpoint(tmp_path, family, kind, o
     assert np.array_equal(logits(file, weights="q8"), logits(folder))
 
 
-@pytest.fixture(scope="module", params=["llama", "granitemoe"])
+@pytest.fixture(scope="module", params=["llama", "granitemoe", "qwen3_moe"])
 def mixed(request, tmp_path_factory):
     """A file in which neighbouring matrices differ in type, and its values as float32."""
     folder = tmp_path_factory.mktemp("mixed")
-    chosen = {"num_experts_per_tok": 8} if request.param == "granitemoe" else {}
+    chosen = {"num_experts_per_tok": 8} if "moe" in request.param else {}
+    if request.param == "qwen3_moe":
+        chosen |= {"moe_intermediate_size": 256, "fused": True}
     settings, tensors = describe(write_tiny(folder / "model", request.param, **WIDE, **chosen))
     kinds, blocks, kind = itertools.cycle(SCALES), {}, None
     for seed, (name, tensor) in enumerate(tensors.items()):
@@ -183,7 +194,8 @@ def test_rope_scaling(tmp_path):
         ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count = 16"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
-        ({"llama.attention.sliding_window": 64}, {}, "sliding_window"),
+        ({"llama.attn_logit_softcapping": 30.0}, {}, "attn_logit_softcapping"),
+        ({"llama.embedding_scale": 12.0}, {}, "embedding_scale"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer 'bert' is not supported"),
         ({"tokenizer.ggml.pre": "new"}, {}, "pre-tokenizer 'new' is not supported"),
         ({"tokenizer.ggml.tokens": None}, {}, "missing required field `tokens`"),

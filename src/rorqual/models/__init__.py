@@ -5,11 +5,29 @@ from collections.abc import Callable
 from rorqual.backends.ops import Model
 from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.deepseek_v3 import DeepseekV3
+from rorqual.models.gemma3 import Gemma3, gemma3_without_vision
+from rorqual.models.gpt_oss import GptOss
 from rorqual.models.granite_moe import GraniteMoe
 from rorqual.models.llama import Llama
+from rorqual.models.mistral import Mistral
+from rorqual.models.qwen2 import Qwen2
+from rorqual.models.qwen3 import Qwen3
+from rorqual.models.qwen3_moe import Qwen3Moe
 
 # By the `model_type` of config.json.
-FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {"llama": Llama, "granitemoe": GraniteMoe}
+FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
+    "llama": Llama,
+    "granitemoe": GraniteMoe,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gemma3_text": Gemma3,
+    "gemma3": gemma3_without_vision,
+    "gpt_oss": GptOss,
+    "deepseek_v3": DeepseekV3,
+}
 
 
 def load_model(checkpoint: Checkpoint) -> Model:

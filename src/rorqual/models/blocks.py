@@ -2,20 +2,40 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from rorqual.backends.ops import Attention, Ops, Outputs, T
+import numpy as np
+
+from rorqual.backends.ops import (
+    SILU,
+    Activation,
+    Attention,
+    Experts,
+    Matrix,
+    Ops,
+    Outputs,
+    RmsNorm,
+    Routing,
+    T,
+    Tensor,
+)
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
 from rorqual.models.rope import build_rope
+from rorqual.models.tensors import derived, stacked
 
 
-class Norm:
-    def __init__(self, weights: Checkpoint, config: DecoderConfig, name: str) -> None:
-        self.gain = weights.tensor(f"{name}.weight", config.hidden_size)
-        self.epsilon = config.rms_norm_eps
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}"
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        return ops.rms_norm(x, self.gain, self.epsilon)
+
+def read_norm(
+    weights: Checkpoint, config: DecoderConfig, name: str, width: int | None = None
+) -> RmsNorm:
+    gain = weights.tensor(f"{name}.weight", width or config.hidden_size)
+    if config.gains_omit_one:
+        gain = derived(gain, gain.shape, lambda stored: stored.astype(np.float64) + 1)
+    return RmsNorm(gain, config.rms_norm_eps)
 
 
 class Vocabulary:
@@ -24,7 +44,7 @@ class Vocabulary:
     def __init__(self, weights: Checkpoint, config: DecoderConfig) -> None:
         hidden, size = config.hidden_size, config.vocab_size
         self.table = weights.linear(hidden, {"model.embed_tokens": size})
-        self.norm = Norm(weights, config, "model.norm")
+        self.norm = read_norm(weights, config, "model.norm")
         tied = config.tie_word_embeddings
         self.head = self.table if tied else weights.linear(hidden, {"lm_head": size})
 
@@ -32,31 +52,120 @@ class Vocabulary:
         return ops.embed(self.table, scale)
 
     def outputs(self, ops: Ops[T], layers: Sequence[T], scale: float = 1.0) -> Outputs[T]:
-        final = self.norm(ops, layers[-1])
+        final = ops.rms_norm(layers[-1], *self.norm)
         return Outputs(ops.linear(final, self.head, scale=scale), final, layers)
 
 
 class SelfAttention:
-    """Grouped-query attention, with the norm before it and the residual around it."""
+    """Grouped-query attention, with the window and the RoPE that the config gives this layer."""
 
     def __init__(
-        self, weights: Checkpoint, config: DecoderConfig, layer: str, scale: float | None = None
+        self,
+        weights: Checkpoint,
+        config: DecoderConfig,
+        index: int,
+        *,
+        scale: float | None = None,
+        head_norms: bool = False,
+        sinks: bool = False,
     ) -> None:
-        name, hidden, bias = f"{layer}.self_attn", config.hidden_size, config.attention_bias
+        name, hidden = f"{layer_name(index)}.self_attn", config.hidden_size
         heads, kv_heads, head_dim = config.num_attention_heads, config.kv_heads, config.head_size
         parts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
         outputs = {f"{name}.{part}": count * head_dim for part, count in parts.items()}
-        self.norm = Norm(weights, config, f"{layer}.input_layernorm")
-        self.qkv = weights.linear(hidden, outputs, bias=bias)
-        self.out = weights.linear(heads * head_dim, {f"{name}.o_proj": hidden}, bias=bias)
+        self.qkv = weights.linear(hidden, outputs, bias=config.qkv_bias)
+        self.out = weights.linear(
+            heads * head_dim, {f"{name}.o_proj": hidden}, bias=config.attention_bias
+        )
+
+        def norm(module: str) -> RmsNorm | None:
+            return read_norm(weights, config, f"{name}.{module}", head_dim) if head_norms else None
+
         self.attention = Attention(
             heads,
             kv_heads,
             head_dim,
             scale=scale or 1 / math.sqrt(head_dim),  # Unlike `pow`, `sqrt` is exactly rounded.
-            rope=build_rope(config.rope, head_dim, config.max_position_embeddings),
+            rope=build_rope(config.rope_of(index), head_dim, config.max_position_embeddings),
+            window=config.window(index),
+            query_norm=norm("q_norm"),
+            key_norm=norm("k_norm"),
+            sinks=weights.tensor(f"{name}.sinks", heads) if sinks else None,
         )
 
-    def __call__(self, ops: Ops[T], x: T, scale: float = 1.0) -> T:
-        mixed = ops.attend(ops.linear(self.norm(ops, x), self.qkv), self.attention)
-        return ops.linear(mixed, self.out, scale=scale, residual=x)
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None, scale: float = 1.0) -> T:
+        mixed = ops.attend(ops.linear(x, self.qkv), self.attention)
+        return ops.linear(mixed, self.out, scale=scale, residual=residual)
+
+
+class GatedMlp:
+    def __init__(
+        self,
+        weights: Checkpoint,
+        name: str,
+        hidden: int,
+        inner: int,
+        *,
+        bias: bool = False,
+        activation: Activation = SILU,
+    ) -> None:
+        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self.gate_up = weights.linear(hidden, gate_up, bias=bias)
+        self.down = weights.linear(inner, {f"{name}.down_proj": hidden}, bias=bias)
+        self.activation = activation
+
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
+        gated = ops.swiglu(x, self.gate_up, self.activation)
+        return ops.linear(gated, self.down, residual=residual)
+
+
+def read_mlp(
+    weights: Checkpoint,
+    config: DecoderConfig,
+    index: int,
+    *,
+    bias: bool = False,
+    activation: Activation = SILU,
+) -> GatedMlp:
+    """A layer's only one."""
+    name, widths = f"{layer_name(index)}.mlp", (config.hidden_size, config.intermediate_size)
+    return GatedMlp(weights, name, *widths, bias=bias, activation=activation)
+
+
+def read_experts(
+    weights: Checkpoint,
+    name: str,
+    count: int,
+    hidden: int,
+    inner: int,
+    top_k: int,
+    routing: Routing,
+) -> Experts:
+    """They may be stored one by one, or all in two tensors."""
+
+    def each(module: str, *shape: int) -> Tensor:
+        names = (f"{name}.experts.{expert}.{module}.weight" for expert in range(count))
+        return stacked([weights.tensor(one, *shape) for one in names])
+
+    router = weights.linear(hidden, {f"{name}.gate": count})
+    if weights.find(fused := f"{name}.experts.gate_up_proj"):
+        gate_up = Matrix((weights.tensor(fused, count, 2 * inner, hidden),))
+        down = weights.tensor(f"{name}.experts.down_proj", count, hidden, inner)
+    else:
+        gate_up = Matrix((each("gate_proj", inner, hidden), each("up_proj", inner, hidden)))
+        down = each("down_proj", hidden, inner)
+    return Experts(router, gate_up, Matrix((down,)), top_k, routing)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Routed experts, and perhaps one that every token takes."""
+
+    experts: Experts
+    scale: float = 1.0  # Of the routed ones.
+    shared: GatedMlp | None = None
+
+    def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
+        if self.shared:
+            residual = self.shared(ops, x, residual)
+        return ops.mix_experts(x, self.experts, scale=self.scale, residual=residual)

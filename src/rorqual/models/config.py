@@ -1,25 +1,35 @@
 """The settings that decoder families share, as transformers 4 and 5 write them."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
 from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.quantised import Quantisation
 from rorqual.models.rope import Count, Positive, RopeConfig
+
+Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+Epsilon = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
+Allowed = dict[str, tuple[object, ...]]
 
 # Settings that change what a model computes, with the only values that we implement.
 # A family that implements one declares it as a field.
-FIXED: dict[str, tuple[object, ...]] = {
-    "quantization_config": (),
+FIXED: Allowed = {
     "quantization": (),
     "compression_config": (),
     "hidden_act": ("silu", "swish"),
+    "swiglu_limit": (),
+    "shared_expert_intermediate_size": (0,),
     "partial_rotary_factor": (1,),
+    "use_mrope": (False,),
+    "rope_interleave": (False,),
     "rope_interleaved": (False,),
     "rope_traditional": (False,),
     "sliding_window": (),
     "attention_chunk_size": (),
+    "dual_chunk_attention_config": (),
+    "use_bidirectional_attention": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "clip_qkv": (),
@@ -35,6 +45,10 @@ FIXED: dict[str, tuple[object, ...]] = {
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The names and defaults are those of transformers."""
 
+    fixed: ClassVar[Allowed] = {}  # The family's own, beside FIXED.
+    layer_kinds: ClassVar[set[str]] = {"full_attention"}
+    gains_omit_one: ClassVar[bool] = False  # A norm multiplies by 1 + its weight.
+
     architectures: list[str] | None = None
     vocab_size: Count = 32000
     hidden_size: Count = 4096
@@ -45,29 +59,38 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
     original_max_position_embeddings: Count | None = None
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=1e-30, le=1)] = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     attention_bias: bool = False
     tie_word_embeddings: bool = False
     layer_types: list[str] | None = None
     rope_theta: Positive = 10000.0
     rope_scaling: RopeConfig | None = None  # transformers 4
     rope_parameters: RopeConfig | None = None  # transformers 5
+    quantization_config: Any = None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         try:
-            _refuse_unimplemented(checkpoint.config, cls.__struct_fields__)
-            return msgspec.convert(checkpoint.config, cls)
+            others = {name: FIXED[name] for name in FIXED if name not in cls.__struct_fields__}
+            _refuse_unimplemented(checkpoint.config, others | cls.fixed)
+            return msgspec.convert(cls.arrange(checkpoint.config), cls)
         except (msgspec.ValidationError, ValueError) as error:
             fault = " ".join(str(error).replace("`$.", "`").split())
             raise StartupError(
                 f"{checkpoint.name}: {checkpoint.config_name}: {fault:.300}"
             ) from None
 
+    @classmethod
+    def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Gives the settings that have several spellings under those of the fields."""
+        return config
+
     def __post_init__(self) -> None:
+        if self.quantization_config is not None:
+            Quantisation.read(self.quantization_config)
         if self.architectures and not any(a.endswith("ForCausalLM") for a in self.architectures):
             raise ValueError(f"architectures {self.architectures} has no causal language model")
-        if kinds := set(self.layer_types or ()) - {"full_attention"}:
+        if kinds := set(self.layer_types or ()) - self.layer_kinds:
             raise ValueError(f"layer_types {sorted(kinds)} is not supported")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -89,6 +112,16 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+    def rope_of(self, layer: int) -> RopeConfig:
+        return self.rope
+
+    @property
     def rope(self) -> RopeConfig:
         """With the values that older configs keep at the top level filled in."""
         given = (self.rope_scaling, self.rope_parameters)
@@ -101,11 +134,45 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-def _refuse_unimplemented(config: dict[str, Any], implemented: tuple[str, ...]) -> None:
-    for name, allowed in FIXED.items():
+class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
+    """For families in which some layers, or all, see only the latest tokens."""
+
+    layer_kinds = {"full_attention", "sliding_attention"}
+
+    sliding_window: Count | None = 4096
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have one entry for each of num_hidden_layers")
+        if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
+            raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def slides(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "sliding_attention"
+        return self.slides_by_default(layer)
+
+    def window(self, layer: int) -> int | None:
+        """One that no context can fill is none, which spares its snapshots."""
+        size = self.sliding_window if self.slides(layer) else None
+        return size if size and size < self.max_position_embeddings else None
+
+
+def with_alias(config: dict[str, Any], name: str, alias: str) -> dict[str, Any]:
+    if alias in config and config.get(name, config[alias]) != config[alias]:
+        raise ValueError(f"{name} and {alias} are one setting, but differ")
+    return config | ({name: config[alias]} if alias in config else {})
+
+
+def _refuse_unimplemented(config: dict[str, Any], fixed: Allowed) -> None:
+    for name, allowed in fixed.items():
         value = config.get(name)
         if name == "sliding_window" and config.get("use_sliding_window") is False:
             continue
-        if value is not None and value not in allowed and name not in implemented:
+        if value is not None and value not in allowed:
             advice = "; use an unquantised checkpoint" if name.startswith(("quant", "comp")) else ""
             raise ValueError(f"{name} = {value!r:.60} is not supported{advice}")

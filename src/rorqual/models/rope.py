@@ -18,6 +18,7 @@ from rorqual.backends.ops import Rope
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, msgspec.Meta(ge=1e-15, le=1e15)]
+Theta = Annotated[float, msgspec.Meta(gt=1, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Floats = NDArray[np.float32]
 _EXACT = decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN)
@@ -35,7 +36,7 @@ REQUIRED: dict[str, tuple[str, ...]] = {
 class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rope_type: str | None = None
     type: str | None = None  # The older name of rope_type.
-    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e15)] | None = None
+    rope_theta: Theta | None = None
     partial_rotary_factor: float | None = None
     factor: Positive | None = None
     original_max_position_embeddings: Count | None = None

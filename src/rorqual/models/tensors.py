@@ -37,13 +37,22 @@ def stacked(matrices: Sequence[Tensor]) -> Tensor:
     )
 
 
-def rows_of_heads(tensor: Tensor, heads: int, rows: range) -> Tensor:
-    """The same rows of each head, as [heads, rows, inputs]."""
-    return replace(
-        tensor,
-        shape=(heads, len(rows), tensor.shape[1]),
-        read=lambda: np.stack(np.split(tensor.read(), heads))[:, rows.start : rows.stop],
-    )
+def split_heads(tensor: Tensor, heads: int, cut: int) -> tuple[Tensor, Tensor]:
+    """Each head's rows before `cut`, and those from there, as [heads, rows, inputs]."""
+    size, inputs = tensor.shape[0] // heads, tensor.shape[1]
+    if tensor.dtype == "FP8" and (cut % TILE or size % TILE):
+        raise StartupError(
+            f"{tensor.file}: tensor {tensor.name} is FP8, "
+            f"so the parts of its heads must be multiples of {TILE} rows"
+        )
+
+    def part(start: int, end: int) -> Tensor:
+        shape = (heads, end - start, inputs)
+        return derived(
+            tensor, shape, lambda rows: rows.reshape(heads, size, -1)[:, start:end].copy()
+        )
+
+    return part(0, cut), part(cut, size)
 
 
 def flattened(tensor: Tensor) -> Tensor:

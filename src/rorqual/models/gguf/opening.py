@@ -31,7 +31,9 @@ class Gguf:
         metadata, tensors = file.metadata, _tensors_of_all_parts(file, fetch_sibling)
         try:
             self.config = network.read_config(metadata, tensors)
-            self.tensors = network.rename_tensors(tensors, self.config)
+            self.tensors = network.rename_tensors(
+                tensors, self.config, metadata["general.architecture"]
+            )
             vocabulary = text.Vocabulary.read(metadata)
             if len(vocabulary.tokens) > self.config["vocab_size"]:
                 raise ValueError("its tokenizer has more tokens than its embedding has rows")

@@ -1,0 +1,57 @@
+"""What all families are: embeddings, a stack of layers, and a head."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from rorqual.backends.ops import Ops, Outputs, T
+from rorqual.models.blocks import Vocabulary, layer_name, read_norm
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.config import DecoderConfig
+
+C = TypeVar("C", bound=DecoderConfig)
+
+
+class Layer(Protocol):
+    def __call__(self, ops: Ops[T], x: T) -> T: ...
+
+
+class Branch(Protocol):
+    """Attention or an MLP, whose result is added to `residual`."""
+
+    def __call__(self, ops: Ops[T], x: T, residual: T) -> T: ...
+
+
+class PreNormLayer:
+    """Each branch reads the norm of the layer's stream, and adds to that stream."""
+
+    def __init__(
+        self, weights: Checkpoint, config: DecoderConfig, index: int, attention: Branch, mlp: Branch
+    ) -> None:
+        name = layer_name(index)
+        self.attention, self.mlp = attention, mlp
+        self.attention_norm = read_norm(weights, config, f"{name}.input_layernorm")
+        self.mlp_norm = read_norm(weights, config, f"{name}.post_attention_layernorm")
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        x = self.attention(ops, ops.rms_norm(x, *self.attention_norm), x)
+        return self.mlp(ops, ops.rms_norm(x, *self.mlp_norm), x)
+
+
+class Decoder:
+    embedding_scale = logit_scale = 1.0
+
+    def __init__(
+        self, weights: Checkpoint, config: C, read_layer: Callable[[Checkpoint, C, int], Layer]
+    ) -> None:
+        self.vocab_size = config.vocab_size
+        self.max_context = config.max_position_embeddings
+        self.vocabulary = Vocabulary(weights, config)
+        self.layers = [read_layer(weights, config, i) for i in range(config.num_hidden_layers)]
+
+    def embed(self, ops: Ops[T]) -> T:
+        return self.vocabulary.embed(ops, self.embedding_scale)
+
+    def forward(self, ops: Ops[T]) -> Outputs[T]:
+        x = self.embed(ops)
+        layers = [x := layer(ops, x) for layer in self.layers]
+        return self.vocabulary.outputs(ops, layers, self.logit_scale)

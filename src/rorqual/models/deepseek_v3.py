@@ -1,0 +1,146 @@
+"""DeepSeek-V3 and R1: latent attention, experts chosen by groups, and one that all tokens share."""
+
+import math
+from typing import Any, ClassVar
+
+from rorqual.backends.ops import Attention, Latent, Matrix, Ops, RmsNorm, Routing, T, Tensor
+from rorqual.models.blocks import GatedMlp, Mixture, layer_name, read_experts, read_mlp
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.config import Allowed, DecoderConfig, Index, with_alias
+from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.rope import Count, Positive, build_rope, yarn_gain
+from rorqual.models.tensors import TILE, flattened, split_heads, transposed
+
+_LATENT_EPSILON = 1e-6  # Whatever rms_norm_eps says, as in transformers.
+
+
+class Config(DecoderConfig, frozen=True, kw_only=True):
+    fixed: ClassVar[Allowed] = {
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+        "moe_layer_freq": (1,),
+    }
+
+    vocab_size: Count = 129280
+    hidden_size: Count = 7168
+    intermediate_size: Count = 18432
+    num_hidden_layers: Count = 61
+    num_attention_heads: Count = 128
+    max_position_embeddings: Count = 4096
+    q_lora_rank: Count | None = 1536
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: Index = 3
+    moe_intermediate_size: Count = 2048
+    n_routed_experts: Count = 256
+    n_shared_experts: Index = 1
+    num_experts_per_tok: Count = 8
+    n_group: Count = 8
+    topk_group: Count = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 2.5
+
+    @classmethod
+    def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return with_alias(config, "n_routed_experts", "num_local_experts")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kv_heads != self.num_attention_heads:
+            raise ValueError("num_key_value_heads must equal num_attention_heads")
+        for name in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"):
+            if getattr(self, name) % TILE:
+                raise ValueError(f"{name} must be a multiple of {TILE}")
+        size, rest = divmod(self.n_routed_experts, self.n_group)
+        if rest or size < 2:
+            raise ValueError("n_group must divide n_routed_experts into groups of two or more")
+        if self.topk_group > self.n_group or self.num_experts_per_tok > size * self.topk_group:
+            raise ValueError("topk_group must be at most n_group, and hold num_experts_per_tok")
+
+    @property
+    def head_size(self) -> int:
+        """As far as it turns."""
+        return self.qk_rope_head_dim
+
+    @property
+    def attention_scale(self) -> float:
+        rope, gain = self.rope, 1.0
+        if rope.kind != "default" and rope.mscale_all_dim:
+            gain = yarn_gain(rope.factor or 1, rope.mscale_all_dim)
+        return gain * gain / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
+
+
+class LatentAttention:
+    """A head's key and value are linear maps of the one row that a token caches.
+
+    Neither is ever made. The key's map goes backwards onto the query, and the value's is applied
+    to the mix of rows.
+    """
+
+    def __init__(self, weights: Checkpoint, config: Config, index: int) -> None:
+        name, bias = f"{layer_name(index)}.self_attn", config.attention_bias
+        hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        still, turning, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+
+        def norm(module: str, width: int) -> RmsNorm:
+            return RmsNorm(weights.tensor(f"{name}.{module}.weight", width), _LATENT_EPSILON)
+
+        def split(module: str, inputs: int, first: int, second: int) -> tuple[Tensor, Tensor]:
+            whole = weights.tensor(f"{name}.{module}.weight", heads * (first + second), inputs)
+            return split_heads(whole, heads, first)
+
+        self.narrow: tuple[Matrix, RmsNorm] | None = None
+        if width := config.q_lora_rank:
+            down = weights.linear(hidden, {f"{name}.q_a_proj": width}, bias=bias)
+            self.narrow = down, norm("q_a_layernorm", width)
+        queries = split("q_b_proj" if width else "q_proj", width or hidden, still, turning)
+        self.still, self.turning = (Matrix((flattened(each),)) for each in queries)
+        self.kv = weights.linear(hidden, {f"{name}.kv_a_proj_with_mqa": rank + turning}, bias=bias)
+        keys, values = split("kv_b_proj", rank, still, value)
+        self.to_latent, self.from_latent = Matrix((transposed(keys),)), Matrix((values,))
+        self.out = weights.linear(heads * value, {f"{name}.o_proj": hidden}, bias=bias)
+        self.attention = Attention(
+            heads,
+            kv_heads=1,
+            head_dim=rank + turning,
+            scale=config.attention_scale,
+            rope=build_rope(config.rope, turning, config.max_position_embeddings),
+            latent=Latent(norm("kv_a_layernorm", rank), config.rope_interleave),
+        )
+
+    def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
+        kv = ops.linear(x, self.kv)
+        if self.narrow:
+            down, norm = self.narrow
+            x = ops.rms_norm(ops.linear(x, down), *norm)
+        queries = ops.linear(ops.linear(x, self.still), self.to_latent)
+        mixed = ops.attend_latent(queries, ops.linear(x, self.turning), kv, self.attention)
+        return ops.linear(ops.linear(mixed, self.from_latent), self.out, residual=residual)
+
+
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    attention = LatentAttention(weights, config, index)
+    if index < config.first_k_dense_replace:
+        return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
+    name, top_k = f"{layer_name(index)}.mlp", config.num_experts_per_tok
+    count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    routing = Routing(
+        sigmoid=True,
+        normalised=config.norm_topk_prob,
+        bias=weights.tensor(f"{name}.gate.e_score_correction_bias", count),
+        groups=config.n_group,
+        top_groups=config.topk_group,
+    )
+    experts = read_experts(weights, name, count, hidden, inner, top_k, routing)
+    width = config.n_shared_experts * inner
+    shared = GatedMlp(weights, f"{name}.shared_experts", hidden, width) if width else None
+    mixture = Mixture(experts, config.routed_scaling_factor, shared)
+    return PreNormLayer(weights, config, index, attention, mixture)
+
+
+class DeepseekV3(Decoder):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer)

@@ -1,0 +1,86 @@
+"""gpt-oss: sinks, a window in every other layer, and experts with biases and clamped gates."""
+
+from typing import Any
+
+import numpy as np
+
+from rorqual.backends.blocks import Array
+from rorqual.backends.ops import Activation, Experts, Matrix, Tensor
+from rorqual.models.blocks import Mixture, SelfAttention, layer_name
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.config import Epsilon, WindowedConfig, with_alias
+from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.rope import Count, Positive
+from rorqual.models.tensors import derived, transposed
+
+
+class Config(WindowedConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 201088
+    hidden_size: Count = 2880
+    intermediate_size: Count = 2880
+    num_hidden_layers: Count = 36
+    num_attention_heads: Count = 64
+    num_key_value_heads: Count | None = 8
+    head_dim: Count | None = 64
+    max_position_embeddings: Count = 131072
+    rms_norm_eps: Epsilon = 1e-5
+    attention_bias: bool = True
+    sliding_window: Count | None = 128
+    rope_theta: Positive = 150000.0
+    num_local_experts: Count = 128
+    num_experts_per_tok: Count = 4
+    swiglu_alpha: Positive = 1.702
+    swiglu_limit: Positive = 7.0
+
+    @classmethod
+    def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if config.get("rope_parameters") is None:
+            yarn = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
+            config = config | {"rope_parameters": yarn | {"truncate": False}}
+        return with_alias(config, "num_local_experts", "num_experts")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_experts_per_tok > self.num_local_experts:
+            raise ValueError("num_experts_per_tok must not exceed num_local_experts")
+
+    def slides_by_default(self, layer: int) -> bool:
+        return layer % 2 == 0
+
+
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+    mlp = f"{layer_name(index)}.mlp"
+
+    def read(module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        name = f"{mlp}.experts.{module}"
+        bias = weights.tensor(f"{name}_bias", count, outputs)
+        if (found := weights.find(name)) and found.dtype == "MXFP4":
+            return weights.tensor(name, count, outputs, inputs), bias
+        return transposed(weights.tensor(name, count, inputs, outputs)), bias
+
+    gate_up, gate_up_bias = read("gate_up_proj", 2 * inner, hidden)
+    down, down_bias = read("down_proj", hidden, inner)
+    experts = Experts(
+        router=weights.linear(hidden, {f"{mlp}.router": count}, bias=True),
+        gate_up=Matrix((_gates_first(gate_up, axis=-2),), (_gates_first(gate_up_bias, axis=-1),)),
+        down=Matrix((down,), (down_bias,)),
+        top_k=config.num_experts_per_tok,
+        activation=Activation(slope=config.swiglu_alpha, limit=config.swiglu_limit, shift=1.0),
+    )
+    attention = SelfAttention(weights, config, index, sinks=True)
+    return PreNormLayer(weights, config, index, attention, Mixture(experts))
+
+
+def _gates_first(tensor: Tensor, axis: int) -> Tensor:
+    """The checkpoint's gate and up outputs take turns."""
+
+    def reorder(array: Array) -> Array:
+        return array.take(np.arange(array.shape[axis]).reshape(-1, 2).T.ravel(), axis)
+
+    return derived(tensor, tensor.shape, reorder)
+
+
+class GptOss(Decoder):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer)

@@ -1,0 +1,27 @@
+"""Mistral: Llama's layers, which may see only a window."""
+
+from typing import ClassVar
+
+from rorqual.models.blocks import SelfAttention, read_mlp
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.config import Allowed, WindowedConfig
+from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.rope import Count
+
+
+class Config(WindowedConfig, frozen=True, kw_only=True):
+    fixed: ClassVar[Allowed] = {"attention_bias": (False,)}
+
+    intermediate_size: Count = 14336
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131072
+
+
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    attention = SelfAttention(weights, config, index)
+    return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
+
+
+class Mistral(Decoder):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer)
