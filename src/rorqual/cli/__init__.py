@@ -10,6 +10,7 @@ from rorqual.cli.bench import bench
 from rorqual.cli.cache import cache
 from rorqual.cli.chat import chat
 from rorqual.cli.config import fill_from_environment_and_file
+from rorqual.cli.drafter import drafter
 from rorqual.cli.explain import explain
 from rorqual.cli.keys import keys
 from rorqual.cli.serve import serve
@@ -40,6 +41,7 @@ app.command(bench)
 app.command(cache)
 app.command(keys)
 app.command(explain)
+app.command(drafter)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,195 @@
+"""The DSpark drafter in PyTorch. Its parameters have the names of the published checkpoints."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shape:
+    """The names are those of config.json."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    block_size: int
+    markov_rank: int
+    mask_token_id: int
+    target_layer_ids: tuple[int, ...]
+    num_target_layers: int
+    max_position_embeddings: int
+    rope_theta: float = 10000.0
+    rms_norm_eps: float = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class _Places:
+    """Where a sequence's context and blocks lie, as attention needs it."""
+
+    context: Tensor  # [tokens, 1, head_dim / 2]: angles.
+    blocks: Tensor  # [anchors * block, 1, head_dim / 2]
+    unseen: Tensor  # [anchors * block, tokens]: -inf for context from the row's anchor on.
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        queries = shape.num_attention_heads * shape.head_dim
+        keys = shape.num_key_value_heads * shape.head_dim
+        self.q_proj = nn.Linear(shape.hidden_size, queries, bias=False)
+        self.k_proj = nn.Linear(shape.hidden_size, keys, bias=False)
+        self.v_proj = nn.Linear(shape.hidden_size, keys, bias=False)
+        self.o_proj = nn.Linear(queries, shape.hidden_size, bias=False)
+        self.q_norm = nn.RMSNorm(shape.head_dim, shape.rms_norm_eps)
+        self.k_norm = nn.RMSNorm(shape.head_dim, shape.rms_norm_eps)
+
+    def forward(self, x: Tensor, context: Tensor, places: _Places) -> Tensor:
+        """Each block of x, [anchors, block, hidden], sees its context and all of itself."""
+        rows, size = x.flatten(0, 1), self.shape.head_dim
+        queries = _rotate(self.q_norm(self.q_proj(rows).unflatten(1, (-1, size))), places.blocks)
+        queries = queries.view(*x.shape[:2], self.shape.num_key_value_heads, -1, size) * size**-0.5
+        keys, values = self._keys_and_values(context, places.context)
+        own_keys, own_values = (
+            torch.unflatten(each, 0, x.shape[:2])
+            for each in self._keys_and_values(rows, places.blocks)
+        )
+        # a: anchor, b and c: rows of its block, k: key head, g: its query heads, t: context token.
+        unseen = places.unseen.view(*x.shape[:2], 1, -1)
+        on_context = torch.einsum("abkgd,tkd->kabgt", queries, keys) + unseen
+        on_block = torch.einsum("abkgd,ackd->kabgc", queries, own_keys)
+        shares = torch.cat([on_context, on_block], -1).softmax(-1)
+        mixed = torch.einsum("kabgt,tkd->abkgd", shares[..., : len(keys)], values)
+        mixed = mixed + torch.einsum("kabgc,ackd->abkgd", shares[..., len(keys) :], own_values)
+        out: Tensor = self.o_proj(mixed.flatten(2))
+        return out
+
+    def _keys_and_values(self, rows: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        heads = (self.shape.num_key_value_heads, self.shape.head_dim)
+        keys = _rotate(self.k_norm(self.k_proj(rows).unflatten(1, heads)), angles)
+        return keys, self.v_proj(rows).unflatten(1, heads)
+
+
+class Mlp(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
+        return out
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.hidden_size, shape.rms_norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = nn.RMSNorm(shape.hidden_size, shape.rms_norm_eps)
+        self.mlp = Mlp(shape)
+
+    def forward(self, x: Tensor, context: Tensor, places: _Places) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), context, places)
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return out
+
+
+class MarkovHead(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.markov_w1 = nn.Embedding(shape.vocab_size, shape.markov_rank, sparse=True)
+        self.markov_w2 = nn.Linear(shape.markov_rank, shape.vocab_size, bias=False)
+
+
+class ConfidenceHead(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.proj = nn.Linear(shape.hidden_size + shape.markov_rank, 1)
+
+
+class Drafter(nn.Module):
+    temperatures: Tensor  # Of the confidences, one for each draft position.
+
+    def __init__(self, shape: Shape, embedding: Tensor, head: Tensor) -> None:
+        """The two tables are the target's, [vocabulary, hidden], and are never trained."""
+        super().__init__()
+        self.shape = shape
+        hidden = shape.hidden_size
+        self.embed_tokens = _frozen(embedding)
+        self.fc = nn.Linear(len(shape.target_layer_ids) * hidden, hidden, bias=False)
+        self.hidden_norm = nn.RMSNorm(hidden, shape.rms_norm_eps)
+        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.num_hidden_layers))
+        self.norm = nn.RMSNorm(hidden, shape.rms_norm_eps)
+        self.lm_head = _frozen(head)
+        self.markov_head = MarkovHead(shape)
+        self.confidence_head = ConfidenceHead(shape)
+        self.register_buffer("temperatures", torch.ones(shape.block_size), persistent=False)
+
+    def forward(self, features: Tensor, anchors: Tensor, positions: Tensor) -> Tensor:
+        """The states, [anchors, block, hidden], for anchor tokens at positions of one sequence.
+
+        `features` holds the outputs of the target's layers side by side, a row for each token from
+        the first. An anchor sees the rows before its own position.
+        """
+        shape = self.shape
+        tokens = torch.full((len(anchors), shape.block_size), shape.mask_token_id)
+        tokens[:, 0] = anchors
+        earlier = torch.arange(len(features))
+        rows = positions[:, None] + torch.arange(shape.block_size)
+        unseen = torch.where(earlier < positions[:, None], 0.0, -torch.inf)
+        places = _Places(
+            self.angles(earlier),
+            self.angles(rows.flatten()),
+            unseen.repeat_interleave(shape.block_size, 0),
+        )
+        context, x = self.hidden_norm(self.fc(features)), self.embed_tokens(tokens)
+        for layer in self.layers:
+            x = layer(x, context, places)
+        states: Tensor = self.norm(x)
+        return states
+
+    def base_logits(self, states: Tensor) -> Tensor:
+        return states @ self.lm_head.weight.T
+
+    def markov_bias(self, previous: Tensor) -> Tensor:
+        """What is added to the base logits of the token that follows each of `previous`."""
+        bias: Tensor = self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
+        return bias
+
+    def confidence_logits(self, states: Tensor, previous: Tensor) -> Tensor:
+        both = torch.cat([states, self.markov_head.markov_w1(previous)], -1)
+        logits: Tensor = self.confidence_head.proj(both)
+        return logits.squeeze(-1)
+
+    def confidences(self, states: Tensor, previous: Tensor) -> Tensor:
+        """[..., block]: the chance that a draft is accepted, if those before it are."""
+        return (self.confidence_logits(states, previous) / self.temperatures).sigmoid()
+
+    def draft(self, states: Tensor, anchors: Tensor) -> Tensor:
+        """[anchors, 1 + block]: each anchor, and then the likeliest tokens from left to right."""
+        tokens = [anchors]
+        for logits in self.base_logits(states).unbind(1):
+            tokens.append((logits + self.markov_bias(tokens[-1])).argmax(-1))
+        return torch.stack(tokens, 1)
+
+    def angles(self, positions: Tensor) -> Tensor:
+        size = self.shape.head_dim
+        frequencies: Tensor = 1 / self.shape.rope_theta ** (torch.arange(0, size, 2) / size)
+        return positions[:, None, None] * frequencies
+
+
+def _frozen(table: Tensor) -> nn.Embedding:
+    return nn.Embedding(len(table), table.shape[1], _weight=table, _freeze=True)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    (first, second), cos, sin = heads.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

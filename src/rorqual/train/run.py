@@ -1,0 +1,147 @@
+"""A whole run: replies, hidden states, training, calibration, and the files."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rorqual import host
+from rorqual.errors import StartupError
+from rorqual.loading import open_codec
+from rorqual.models import load_model
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.options import EngineOptions
+from rorqual.train.calibration import calibrate, calibration_errors
+from rorqual.train.examples import make_examples
+from rorqual.train.fitting import Fitting
+from rorqual.train.layout import CONFIG, WEIGHTS, round_as_stored, write_drafter
+from rorqual.train.network import Drafter, Shape
+from rorqual.train.prompts import PromptFile
+from rorqual.train.recipe import Recipe
+from rorqual.train.replies import Reply, generate_replies
+from rorqual.train.rounds import markov_baseline, walk
+from rorqual.train.target import Target
+from rorqual.train.work import Work, digest, locked
+
+LEAST_REPLIES = 10
+
+_WORK = "work"
+_MOST_HELD_OUT = 50  # For calibration, and as many for the report.
+_HEAD_DIM = 64
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """The figures are for greedy replies that served neither training nor calibration."""
+
+    model: str
+    drafter: str
+    training_replies: int
+    training_tokens: int
+    calibration_replies: int
+    test_replies: int
+    rounds: int
+    tokens_per_round: float
+    markov_tokens_per_round: float
+    survival: list[float]  # The share of rounds that accept each draft position.
+    calibration_error: float  # The mean of the next.
+    calibration_errors: list[float]
+    cpu_seconds: float  # Of this process, without runs that it resumed.
+
+
+def train_drafter(
+    model: str,
+    prompt_file: Path,
+    out: Path,
+    recipe: Recipe,
+    options: EngineOptions,
+    chat_template: Path | None = None,
+    keep_work: bool = False,
+) -> Report:
+    started = time.process_time()
+    _refuse_to_overwrite(out)
+    given, checkpoint = PromptFile.read(prompt_file), Checkpoint.open(model)
+    target, codec = Target.of(load_model(checkpoint)), open_codec(model, chat_template)
+    prompts = given.tokenize(codec, options.max_context or target.network.max_context)
+    _require_enough(len(prompts), f"{prompt_file} has too few distinct prompts")
+    torch.set_num_threads(options.threads or host.usable_cores())
+    work = Work(out / _WORK, digest(checkpoint.config, target.fingerprint()))
+    with locked(work.folder):
+        stops = codec.defaults.stop_tokens
+        replies = generate_replies(target.network, options, prompts, recipe.max_tokens, stops, work)
+        # Shuffled, since files are often sorted by kind.
+        replies = sorted((reply for reply in replies if reply.anchors), key=digest)
+        _require_enough(len(replies), "too few replies have two tokens or more")
+        shape = _choose_shape(target, recipe, replies)
+        examples = make_examples(target.network, options, replies, shape.target_layer_ids, work)
+        held = min(len(examples) // LEAST_REPLIES, _MOST_HELD_OUT)
+        test, calibration, training = (
+            examples[:held],
+            examples[held : 2 * held],
+            examples[2 * held :],
+        )
+
+        torch.manual_seed(recipe.seed)
+        drafter = Drafter(shape, *target.tables(options))
+        Fitting(drafter, training, recipe).run(work.path("steps", recipe, shape, replies))
+        round_as_stored(drafter)
+        calibrate(drafter, walk(drafter, calibration, "calibration"))
+        round_as_stored(drafter)
+        rounds = walk(drafter, test, "test")
+        write_drafter(drafter, out, model)
+        if not keep_work:
+            work.remove()
+
+    errors = calibration_errors(rounds.confidence_logits / drafter.temperatures, rounds.survived)
+    trained_on, tested_on = ([each.reply for each in part] for part in (training, test))
+    return Report(
+        model=model,
+        drafter=str(out),
+        training_replies=len(training),
+        training_tokens=sum(len(reply.anchors) for reply in trained_on),
+        calibration_replies=len(calibration),
+        test_replies=len(test),
+        rounds=len(rounds.accepted),
+        tokens_per_round=rounds.tokens_per_round,
+        markov_tokens_per_round=markov_baseline(trained_on, tested_on, recipe.block_size),
+        survival=rounds.survived.mean(0).tolist(),
+        calibration_error=sum(errors) / len(errors),
+        calibration_errors=errors,
+        cpu_seconds=time.process_time() - started,
+    )
+
+
+def _refuse_to_overwrite(out: Path) -> None:
+    # The config is written last, so weights without one may be those of an interrupted run.
+    taken = [CONFIG] if (out / _WORK).is_dir() else [CONFIG, WEIGHTS]
+    if found := [name for name in taken if (out / name).exists()]:
+        raise StartupError(f"{out} already holds {found[0]}; remove it, or give another --out")
+
+
+def _require_enough(count: int, complaint: str) -> None:
+    if count < LEAST_REPLIES:
+        raise StartupError(f"{complaint}: {count}, where at least {LEAST_REPLIES} are needed")
+
+
+def _choose_shape(target: Target, recipe: Recipe, replies: Sequence[Reply]) -> Shape:
+    vocab_size, hidden = target.network.vocab_size, target.head.inputs
+    heads, used = max(1, hidden // _HEAD_DIM), {each for reply in replies for each in reply.tokens}
+    # DeepSpec cannot read the last layer's output, so the deepest is the one before.
+    deepest = max(0, target.layers - 2)
+    return Shape(
+        vocab_size=vocab_size,
+        hidden_size=hidden,
+        intermediate_size=hidden,
+        num_hidden_layers=recipe.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=next(n for n in range(-(-heads // 4), heads + 1) if heads % n == 0),
+        head_dim=_HEAD_DIM,
+        block_size=recipe.block_size,
+        markov_rank=recipe.markov_rank,
+        mask_token_id=max(set(range(vocab_size)) - used, default=0),
+        target_layer_ids=tuple(sorted({min(1, deepest), deepest * 2 // 3, deepest})),
+        num_target_layers=target.layers,
+        max_position_embeddings=target.network.max_context,
+    )

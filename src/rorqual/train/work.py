@@ -1,0 +1,73 @@
+"""The folder of results so far, from which an interrupted run carries on."""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+from rorqual.errors import StartupError
+
+_OURS = re.compile(r"[a-z]+-[0-9a-f]{32}(\.partial)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A file is named by a digest of all that it depends on, and is whole or absent.
+
+    So a run with other prompts or options reuses what still holds, and overwrites nothing.
+    """
+
+    folder: Path
+    target: str  # What tells the model from any other.
+
+    def path(self, kind: str, *inputs: object) -> Path:
+        return self.folder / f"{kind}-{digest(self.target, *inputs)}"
+
+    def remove(self) -> None:
+        """Only our own files, since the folder may have been there before."""
+        for path in self.folder.iterdir():
+            if _OURS.fullmatch(path.name):
+                path.unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+
+def digest(*values: object) -> str:
+    return blake3(repr(values).encode()).hexdigest(16)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise StartupError(f"cannot make the folder {folder}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"another run is training in {folder.parent}") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise StartupError(
+            f"cannot write {path}: {error.strerror}; the same command carries on from here"
+        ) from None
