@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from tests.checkpoints import write_tiny
+from tests.pictures import write_tiny_vlm
 from tests.seaweedfs import environment, running_seaweedfs
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -39,6 +40,11 @@ def tiny_dense(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_moe(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("moe"), "granitemoe")
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    return write_tiny_vlm(tmp_path_factory.mktemp("vlm"))
 
 
 @pytest.fixture(scope="session")

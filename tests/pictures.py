@@ -1,13 +1,21 @@
-"""Image files for tests, and a loopback server for them."""
+"""Image files for tests, a loopback server for them, and models that read them."""
 
 import base64
+import functools
 import io
+import math
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 from PIL import Image
+
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.smolvlm import SmolVlm
+from rorqual.prompt.codec import Codec
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def drawn(width=96, height=64, seed=0):
@@ -42,6 +50,55 @@ def parts(*pieces):
         else image_part(piece)
         for piece in pieces
     ]
+
+
+@functools.cache
+def real_processor():
+    import transformers  # Seconds to import, which tests without a model should not pay.
+
+    return transformers.AutoProcessor.from_pretrained(SMOLVLM)
+
+
+def write_tiny_vlm(folder):
+    """Random weights and SmolVLM's tokenizer. An image is up to 3 by 3 tiles of 16 rows."""
+    import torch
+    import transformers
+
+    real = real_processor()
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    text = {"model_type": "llama", "vocab_size": 49280, "num_key_value_heads": 1, "pad_token_id": 2}
+    config = transformers.Idefics3Config(
+        text_config=shape | text | {"num_attention_heads": 2, "max_position_embeddings": 1024},
+        vision_config=shape | {"num_attention_heads": 2, "image_size": 32, "patch_size": 4},
+        image_token_id=real.image_token_id,
+        pad_token_id=2,
+    )
+    model = transformers.Idefics3ForConditionalGeneration(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        is_vector, inputs = weight.ndim == 1, math.prod(weight.shape[1:])
+        weight.data = 0.3 * noise + ("norm" in name) if is_vector else 1.5 * noise / inputs**0.5
+    model.save_pretrained(folder)
+    sizing = type(real.image_processor)(
+        size={"longest_edge": 90},
+        max_image_size={"longest_edge": 32},
+        image_mean=[0.4, 0.5, 0.6],
+        image_std=[0.3, 0.2, 0.25],
+    )
+    type(real)(sizing, real.tokenizer, 16, real.chat_template).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def vision_codec(template=None):
+    """SmolVLM's, perhaps with another template."""
+    checkpoint = Checkpoint.open(SMOLVLM)
+    settings = checkpoint.config, checkpoint.generation_config
+    layout = SmolVlm.image_layout(checkpoint)
+    if template:
+        return Codec.build(vision_codec().tokenizer, template, *settings, layout)
+    return Codec.load(checkpoint.folder, *settings, None, layout)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -15,6 +15,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 from rorqual.api.chat_completions import History
 from rorqual.api.parsing import convert
 from rorqual.errors import EngineError, RequestError
+from rorqual.images.local import with_image_urls
 from rorqual.loading import Place, Size, open_pipeline, read_store_options
 from rorqual.loop_thread import LoopThread
 from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, PrefixRule, WeightFormat
@@ -109,6 +110,7 @@ class LLM:
         draft: Place | None = None,
         chat_template: Place | None = None,
         disable_rule: PrefixRule | Sequence[PrefixRule] | None = None,
+        image_host: str | Sequence[str] | None = None,
         store: Place | Sequence[Place] | None = None,
         store_size: Size | Sequence[Size] | None = None,
         retention: str | None = None,
@@ -130,7 +132,9 @@ class LLM:
         storing = read_store_options(store, store_size, retention, store_writes, store_key)
         with ExitStack() as stack:
             self._pipeline = stack.enter_context(
-                open_pipeline(os.fspath(model), options, template, storing, disable_rule)
+                open_pipeline(
+                    os.fspath(model), options, template, storing, disable_rule, image_host
+                )
             )
             self._loop = stack.enter_context(closing(LoopThread()))
             self._close = weakref.finalize(self, stack.pop_all().close)
@@ -260,7 +264,7 @@ def _raw(prompt: object) -> str | list[int]:
 
 def _conversation(messages: object, settings: _Settings) -> Conversation:
     fields = {name: value for name, value in settings.items() if name in _OF_CHAT}
-    return convert(fields | {"messages": messages}, History).conversation()
+    return convert(fields | {"messages": with_image_urls(messages)}, History).conversation()
 
 
 def _raw_format(settings: _Settings) -> Format | None:

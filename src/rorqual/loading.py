@@ -8,11 +8,13 @@ from pathlib import Path
 from rorqual.engine import Engine
 from rorqual.engine.grammar import Vocabulary
 from rorqual.errors import StartupError
-from rorqual.models import load_model
+from rorqual.images.hosts import Hosts
+from rorqual.models import FAMILIES, load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
 from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
+from rorqual.prompt.gallery import Gallery
 from rorqual.prompt.pipeline import Pipeline
 from rorqual.sizes import parse_duration, parse_size
 from rorqual.store.store import Store
@@ -28,8 +30,10 @@ def open_pipeline(
     chat_template: Path | None = None,
     store_options: StoreOptions = StoreOptions(),  # noqa: B008 (it is frozen)
     without_rules: Sequence[str] | None = None,
+    image_hosts: Sequence[str] | None = None,
 ) -> Iterator[Pipeline]:
     rules = read_rules(without_rules)
+    gallery = Gallery(Hosts([image_hosts] if isinstance(image_hosts, str) else image_hosts or ()))
     checkpoint = Checkpoint.open(model)
     # The quick steps come first, so that their errors do not wait for the weights to be packed.
     network = load_model(checkpoint)
@@ -45,7 +49,13 @@ def open_pipeline(
         raise
     with closing(engine):
         yield Pipeline(
-            checkpoint.name, codec, engine, store_options.retention, notes=store.notes, rules=rules
+            checkpoint.name,
+            codec,
+            engine,
+            store_options.retention,
+            notes=store.notes,
+            rules=rules,
+            gallery=gallery,
         )
 
 
@@ -55,8 +65,10 @@ def open_codec(model: str, chat_template: Path | None = None) -> Codec:
 
 
 def _load_codec(checkpoint: Checkpoint, chat_template: Path | None) -> Codec:
+    family = FAMILIES.get(str(checkpoint.config.get("model_type")))
+    images = family.image_layout(checkpoint) if family and hasattr(family, "image_layout") else None
     return Codec.load(
-        checkpoint.folder, checkpoint.config, checkpoint.generation_config, chat_template
+        checkpoint.folder, checkpoint.config, checkpoint.generation_config, chat_template, images
     )
 
 

@@ -53,6 +53,8 @@ class ServiceStats:
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    encoded_images: int = 0
+    reused_images: int = 0  # Their rows were found, in memory or in the store.
     tiers: tuple[TierStats, ...] = ()
     drafts: tuple[DraftStats, ...] = ()
 

@@ -74,6 +74,21 @@ def anthropic_client(url, key="test"):
     return anthropic.Anthropic(base_url=url, **_direct(anthropic, key))
 
 
+def _openai_part(part):
+    if part["type"] == "text":
+        return part | {"type": "input_text"}
+    image = dict(part["image_url"])
+    return {"type": "input_image", "image_url": image.pop("url"), "detail": "auto"} | image
+
+
+def _anthropic_block(part):
+    if part["type"] == "text":
+        return part
+    head, _, data = (url := part["image_url"]["url"]).partition(";base64,")
+    inline = {"type": "base64", "media_type": head.removeprefix("data:"), "data": data}
+    return {"type": "image", "source": inline if data else {"type": "url", "url": url}}
+
+
 class Api:
     def __init__(self, url, streamed=False, key="test"):
         self.streamed = streamed
@@ -159,6 +174,10 @@ class Responses(Api):
 
     def turns(self, message):
         role, text = message["role"], message["content"]
+        if isinstance(text, list):
+            text = list(map(_openai_part, text))
+            if role != "tool":
+                return [{"role": role, "content": text}]
         if role == "tool":
             return [
                 {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}
@@ -230,6 +249,10 @@ class Messages(Api):
 
     def turns(self, message):
         role, text = message["role"], message["content"]
+        if isinstance(text, list):
+            text = list(map(_anthropic_block, text))
+            if role != "tool":
+                return [{"role": role, "content": text}]
         if role == "tool":
             block = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text}
             return [{"role": "user", "content": [block]}]

@@ -90,6 +90,10 @@ class _Load(Collector):
             ("preemptions", "Requests set aside for lack of memory.", stats.preemptions),
         ):
             yield CounterMetricFamily(f"rorqual_{name}", meaning, value)
+        images = CounterMetricFamily("rorqual_images", "Images in prompts.", labels=["outcome"])
+        images.add_metric(["encoded"], stats.encoded_images)
+        images.add_metric(["reused"], stats.reused_images)
+        yield images
         yield from _by_tier(stats.tiers)
         yield from _by_source(stats.drafts)
 

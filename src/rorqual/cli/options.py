@@ -81,6 +81,9 @@ class ServerOptions:
     """The port to listen on; 0 takes a free one."""
     max_queue: int = _ENGINE.max_queue
     """Requests that may wait for their first token."""
+    image_host: Repeatable = None
+    """A host from which image URLs may be fetched, such as example.com, *.example.com or
+    10.0.0.5:8080. Repeat it for several. By default, none."""
     tls_cert: Path | None = None
     """A PEM certificate chain, to serve HTTPS."""
     tls_key: Path | None = None

@@ -59,6 +59,7 @@ def serve(
             options.chat_template,
             read_store_options(**asdict(storing)),
             options.disable_rule,
+            server.image_host,
         ) as pipeline,
     ):
 

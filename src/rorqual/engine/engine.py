@@ -11,15 +11,19 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from blake3 import blake3
+
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
+from rorqual.engine.encoder import Encoder
 from rorqual.engine.grammar import Grammars, Vocabulary
 from rorqual.engine.loop import Speculation, StepLoop, speculate
 from rorqual.engine.sequence import Message, Sequence
-from rorqual.errors import EngineError, OverloadedError, StartupError
+from rorqual.errors import EngineError, OverloadedError, StartupError, UnsupportedError
 from rorqual.events import Accepted, Event, Finished, Prefilled
 from rorqual.host import return_free_memory
+from rorqual.models.vision import Sighted
 from rorqual.options import EngineOptions
 from rorqual.request import Request
 from rorqual.service import ServiceInfo, ServiceStats
@@ -49,10 +53,12 @@ class Engine:
         max_queue: int,
         vocabulary: Vocabulary | None = None,
         speculation: Speculation | None = speculate,
+        encoder: Encoder | None = None,
     ) -> None:
         self.info = info
         self.limits = backend.limits
         self._grammars = Grammars(vocabulary, info.vocab_size)
+        self._encoder = encoder
         self._max_queue = max_queue
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         wake = partial(self._inbox.put, lambda: None)
@@ -86,9 +92,13 @@ class Engine:
             raise StartupError(
                 f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
             )
+        numerics_id, encoder = backend.numerics_id, None
+        if isinstance(model, Sighted):
+            encoder = Encoder.open(model.tower, backend, options.weights, store.notes)
+            numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
         drafts = "no" if options.draft == "off" else "DSpark and lookup" if drafter else "lookup"
         info = ServiceInfo(
-            numerics_id=backend.numerics_id,
+            numerics_id=numerics_id,
             vocab_size=model.vocab_size,
             max_context=context,
             summary=f"{backend.summary}, context of {context} tokens, {drafts} drafts, "
@@ -97,35 +107,44 @@ class Engine:
         return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
         backend.prepare_pages(-(-min(store.prepare_to_load(), _PREPARED) // backend.page_bytes))
         speculation = None if options.draft == "off" else speculate
-        return cls(backend, store, info, options.max_queue, vocabulary, speculation)
+        return cls(backend, store, info, options.max_queue, vocabulary, speculation, encoder)
 
     def stats(self) -> ServiceStats:
-        return self._loop.stats()
+        stats = self._loop.stats()
+        return self._encoder.add_to(stats) if self._encoder else stats
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         request.check(self.info.vocab_size, self.info.max_context)
-        sequence = Sequence(request, self.info.max_context, await self._grammars.constrain(request))
-        messages = self._submit(sequence)
-        queued = True
-        try:
-            event: Event = Accepted()
+        if self._encoder:
+            self._encoder.check(request)
+        elif request.images:
+            raise UnsupportedError("images", "images: its model reads only text")
+        constraint = await self._grammars.constrain(request)
+        with contextlib.ExitStack() as running, contextlib.ExitStack() as queued:
+            self._join_queue(request)
+            queued.callback(self._leave_queue, request)
+            if request.images:
+                yield Accepted()  # Encoding takes seconds.
+            pictures = await self._encoder.pictures(request) if self._encoder else ()
+            sequence = Sequence(request, self.info.max_context, constraint, pictures)
+            messages = self._submit(sequence)
+            running.callback(self._inbox.put, partial(self._cancel, sequence))
+            if not request.images:
+                yield Accepted()
+            event: Message | None = None
             while not isinstance(event, Finished):
+                if isinstance(event := await messages.get(), EngineError):
+                    raise event
+                if isinstance(event, Prefilled):
+                    queued.close()
                 yield event
-                if isinstance(message := await messages.get(), EngineError):
-                    raise message
-                if isinstance(event := message, Prefilled):
-                    queued = False
-                    self._leave_queue(request)
-            yield event
-        finally:
-            if queued:
-                self._leave_queue(request)
-            self._inbox.put(partial(self._cancel, sequence))
 
     def close(self) -> None:
         """Stop now, and flush the store. Running requests fail."""
         with self._lock:
             self._closed = True
+        if self._encoder:  # First, since it needs the back end and the store.
+            self._encoder.close()
         self._inbox.put(None)
         self._thread.join()
 
@@ -134,13 +153,16 @@ class Engine:
         with self._lock:
             if self._closed:
                 raise EngineError("the engine is closed")
-            if sequence.request.id not in self._queued and len(self._queued) >= self._max_queue:
-                raise OverloadedError(f"the queue is full: {self._max_queue} requests are waiting")
-            self._queued[sequence.request.id] += 1
             self._listeners[sequence] = listener
             self._loop.transfers.loader.expect(sequence)
             self._inbox.put(partial(self._add, sequence))
         return listener.messages
+
+    def _join_queue(self, request: Request) -> None:
+        with self._lock:
+            if request.id not in self._queued and len(self._queued) >= self._max_queue:
+                raise OverloadedError(f"the queue is full: {self._max_queue} requests are waiting")
+            self._queued[request.id] += 1
 
     def _leave_queue(self, request: Request) -> None:
         with self._lock:

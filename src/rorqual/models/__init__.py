@@ -14,6 +14,7 @@ from rorqual.models.mistral import Mistral
 from rorqual.models.qwen2 import Qwen2
 from rorqual.models.qwen3 import Qwen3
 from rorqual.models.qwen3_moe import Qwen3Moe
+from rorqual.models.smolvlm import SmolVlm
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
@@ -27,6 +28,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "gemma3": gemma3_without_vision,
     "gpt_oss": GptOss,
     "deepseek_v3": DeepseekV3,
+    "idefics3": SmolVlm,
 }
 
 

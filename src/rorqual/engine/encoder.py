@@ -1,0 +1,124 @@
+"""The stage before the engine: from a request's images to their rows, each encoded once."""
+
+import asyncio
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from blake3 import blake3
+
+from rorqual.backends.step import Backend
+from rorqual.engine.sequence import Picture
+from rorqual.errors import EngineError, RequestError, RorqualError
+from rorqual.images import decoding
+from rorqual.models.vision import LoadedTower, Tower
+from rorqual.notes import Notes
+from rorqual.options import StoreOptions, WeightFormat
+from rorqual.request import Image, Request, Scope
+from rorqual.service import ServiceStats
+
+log = logging.getLogger(__name__)
+
+
+class Encoder:
+    """Safe to use from any thread and event loop.
+
+    Images are encoded one at a time, in the order that they came, and one that is in the notes
+    waits for none of them. One that has begun is finished even if its request leaves, so that a
+    client which gives up and tries again gets further.
+    """
+
+    def __init__(self, tower: LoadedTower, notes: Notes) -> None:
+        self.numerics_id = blake3(f"{tower.numerics} {decoding.version()}".encode()).hexdigest(16)
+        self._tower, self._notes = tower, notes
+        self._thread = ThreadPoolExecutor(1, "rorqual-encoder")
+        self._lock = threading.Lock()  # Guards the next two.
+        self._counts = {"waiting": 0, "encoded": 0, "reused": 0}
+        self._closed = False
+
+    @classmethod
+    def open(
+        cls, tower: Tower, backend: Backend, weights: WeightFormat | None, notes: Notes
+    ) -> Self:
+        # In 4 bits a tower is hardly quicker, since it is not bound by memory, and is far worse.
+        return cls(tower.load(backend, "q8" if weights == "q4" else weights), notes)
+
+    def check(self, request: Request) -> None:
+        layout = self._tower.layout
+        for image in request.images:
+            if len(image.positions) != (rows := layout.spell(image).count(layout.token)):
+                complaint = f"an image has {len(image.positions)} positions for its {rows} rows"
+                raise RequestError(complaint, "images")
+
+    async def pictures(self, request: Request) -> list[Picture]:
+        """One by one, so that requests take turns."""
+        self._count("waiting")
+        try:
+            return [await self._picture(image, request) for image in request.images]
+        finally:
+            self._count("waiting", -1)
+
+    def add_to(self, stats: ServiceStats) -> ServiceStats:
+        return replace(
+            stats,
+            waiting=stats.waiting + self._counts["waiting"],
+            encoded_images=self._counts["encoded"],
+            reused_images=self._counts["reused"],
+        )
+
+    def close(self) -> None:
+        """Requests that wait for an image fail."""
+        with self._lock:
+            self._closed = True
+        self._thread.shutdown()
+
+    async def _picture(self, image: Image, request: Request) -> Picture:
+        retention = StoreOptions().retention if request.retention is None else request.retention
+        digest = blake3(self.numerics_id.encode() + image.digest).digest()
+        note = (request.scope, b"image-rows:" + digest, retention)
+        rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, *note)
+        matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)
+        return Picture(digest, image.positions, matrix)
+
+    def _find(self, scope: Scope, name: bytes, retention: float) -> bytes | None:
+        if rows := self._notes.get(scope, name, retention):
+            self._count("reused")
+        return rows
+
+    async def _queue(self, image: Image, scope: Scope, name: bytes, retention: float) -> bytes:
+        def work() -> bytes:
+            # A request before this one may have brought the same image.
+            if not (rows := self._find(scope, name, retention)):
+                self._notes.put(scope, name, rows := self._encode(image), retention)
+                self._count("encoded")
+            return rows
+
+        with self._lock:
+            self._check_open()
+            future = self._thread.submit(work)
+        return await asyncio.wrap_future(future)
+
+    def _encode(self, image: Image) -> bytes:
+        runs = []
+        try:
+            self._check_open()
+            for rows in self._tower.encode(image):
+                self._check_open()
+                runs.append(rows.astype("<f4").tobytes())
+        except RorqualError:
+            raise
+        except Exception as error:
+            log.exception("an image could not be encoded")
+            raise EngineError(f"the image encoder failed: {error}") from error
+        return b"".join(runs)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("the engine was closed")
+
+    def _count(self, name: str, change: int = 1) -> None:
+        with self._lock:
+            self._counts[name] += change

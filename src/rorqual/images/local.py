@@ -1,0 +1,57 @@
+"""Images as a Python program holds them."""
+
+import io
+import os
+from base64 import b64encode
+from collections.abc import Mapping
+from pathlib import Path
+
+from rorqual.errors import RequestError
+from rorqual.images.data_urls import data_url
+from rorqual.images.decoding import MAX_FILE_BYTES
+
+
+def with_image_urls(messages: object) -> object:
+    """Respell each part like {"type": "image", "image": ...} as Chat Completions has it."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [_message(each, f"messages[{index}].content") for index, each in enumerate(messages)]
+
+
+def _message(message: object, path: str) -> object:
+    if not (isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)):
+        return message
+    parts = [
+        {**part, "image_url": _url(part["image"], f"{path}[{index}]")}
+        if isinstance(part, Mapping) and "image" in part
+        else part
+        for index, part in enumerate(message["content"])
+    ]
+    return {**message, "content": parts}
+
+
+def _url(image: object, path: str) -> str:
+    """Text is never taken for a file's name, since messages may come from a stranger."""
+    if isinstance(image, str):
+        return image
+    try:
+        return data_url(b64encode(_file(image, path)).decode())
+    except OSError as error:
+        raise RequestError(f"{path}: cannot read the image: {error}", path) from None
+
+
+def _file(image: object, path: str) -> bytes:
+    from PIL import Image, ImageOps
+
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, os.PathLike):
+        with Path(image).open("rb") as stream:
+            return stream.read(MAX_FILE_BYTES + 1)
+    if not isinstance(image, Image.Image):
+        raise RequestError(f"{path}: an image is a Path, bytes, a PIL image or a URL", path)
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode in ("CMYK", "YCbCr", "HSV"):  # PNG has no such modes.
+        upright = upright.convert("RGB")
+    upright.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()

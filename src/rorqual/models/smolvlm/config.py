@@ -1,0 +1,93 @@
+"""The settings of the tower and of its image processor. Names and defaults are transformers'."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.errors import StartupError
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.config import Epsilon
+from rorqual.models.rope import Count, Positive
+from rorqual.models.vision import read_beside
+
+S = TypeVar("S")
+
+
+class VisionConfig(msgspec.Struct, frozen=True):
+    hidden_size: Count = 1152
+    intermediate_size: Count = 3072
+    num_hidden_layers: Count = 12
+    num_attention_heads: Count = 16
+    num_channels: Literal[3] = 3
+    image_size: Count = 224
+    patch_size: Count = 32
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    layer_norm_eps: Epsilon = 1e-6
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size must be a multiple of num_attention_heads")
+
+    @property
+    def grid(self) -> int:
+        """The patches along a tile's side."""
+        return self.image_size // self.patch_size
+
+
+class Config(msgspec.Struct, frozen=True):
+    text_config: dict[str, Any]
+    vision_config: VisionConfig = VisionConfig()
+    scale_factor: Count = 2  # A row stands for a square of patches with this side.
+    tie_word_embeddings: bool = False
+    quantization_config: None = None
+
+    def __post_init__(self) -> None:
+        if (kind := self.text_config.get("model_type", "llama")) != "llama":
+            raise ValueError(f"text_config.model_type = {kind!r:.60} is not supported")
+        if not self.vision_config.grid or self.vision_config.grid % self.scale_factor:
+            raise ValueError("scale_factor must divide the patches along a side of image_size")
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        return _convert(checkpoint.config, cls, f"{checkpoint.name}: config.json")
+
+
+class Edge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    longest_edge: Annotated[int, Meta(ge=1, le=4096)]
+
+
+class ProcessorConfig(msgspec.Struct, frozen=True):
+    size: Edge = Edge(4 * 364)  # Of the whole image.
+    max_image_size: Edge = Edge(364)  # Of a tile.
+    resample: Literal[0, 1, 2, 3, 4, 5] = 1  # Pillow's filters; 1 is Lanczos.
+    do_image_splitting: bool = True
+    do_resize: bool = True
+    do_rescale: bool = True
+    do_normalize: bool = True
+    rescale_factor: Positive = 1 / 255
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        for name in ("do_resize", "do_rescale", "do_normalize"):
+            if not getattr(self, name):
+                raise ValueError(f"{name} = false is not supported")
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        """transformers 5 moved these from a file of their own into the processor's."""
+        file = "processor_config.json"
+        if not (given := read_beside(checkpoint, file).get("image_processor")):
+            file = "preprocessor_config.json"
+            given = read_beside(checkpoint, file)
+        if not given:
+            raise StartupError(f"{checkpoint.name} lacks {file}, which says how to size images")
+        return _convert(given, cls, f"{checkpoint.name}: {file}")
+
+
+def _convert(given: object, shape: type[S], source: str) -> S:
+    try:
+        return msgspec.convert(given, shape)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{source}: {str(error).replace('`$.', '`'):.300}") from None

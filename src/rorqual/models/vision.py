@@ -1,0 +1,47 @@
+"""What a family that reads images has beside its language model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from rorqual.backends.step import Backend, Floats
+from rorqual.images.layout import ImageLayout
+from rorqual.models import hub
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.shards import read_json
+from rorqual.options import WeightFormat
+from rorqual.request import Image
+
+
+class LoadedTower(Protocol):
+    width: int  # Of a row.
+    numerics: str  # It names all that can change a row's bits, given the pixels.
+
+    @property
+    def layout(self) -> ImageLayout: ...
+
+    def encode(self, image: Image) -> Iterator[Floats]:
+        """The image's rows, a run at a time, so that the caller may stop between them."""
+
+
+class Tower(Protocol):
+    def load(self, backend: Backend, weights: WeightFormat | None) -> LoadedTower: ...
+
+
+@runtime_checkable
+class Sighted(Protocol):
+    """A model whose `forward` takes the tower's rows through `Ops.given`.
+
+    Its class also has `image_layout(checkpoint)`, which reads no weights.
+    """
+
+    @property
+    def tower(self) -> Tower: ...
+
+
+def read_beside(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
+    """A JSON file that only vision models have, and so is fetched late. Empty if it is absent."""
+    path = checkpoint.folder / file
+    if not path.exists() and not Path(checkpoint.name).expanduser().exists():
+        hub.fetch_file(checkpoint.name, checkpoint.folder, file)
+    return read_json(path) if path.exists() else {}
