@@ -73,7 +73,9 @@ def main() -> None:
         servers = {"Rorqual": partial(serve, arguments.model, options, Path(cache))}
         if arguments.llama_cpp:
             peer = LlamaCpp(arguments.llama_cpp, arguments.threads)
-            gguf = peer.convert(Checkpoint.open(arguments.model), cache_folder() / "benchmarks")
+            gguf = peer.convert(
+                Checkpoint.open(arguments.model), "Q8_0", cache_folder() / "benchmarks"
+            )
             command = [*peer.server_command(gguf), "--jinja", "--ctx-size", CONTEXT]
             servers[f"{peer.name} {peer.version()}"] = partial(llama_server, command)
         for client in ("careful", "careless"):

@@ -40,7 +40,7 @@ class Bench:
 
     def options(self, weights: str = "q8") -> list[str]:
         isa = ["--isa", self.isa] if self.isa else []
-        return ["--weights", weights, "--threads", str(self.threads), *isa]
+        return ["--weights", weights, "--threads", str(self.threads), "--draft", "off", *isa]
 
     def gguf(self, checkpoint: Checkpoint, kind: str = "Q8_0") -> Path:
         """All peers run the file that llama.cpp makes."""

@@ -86,7 +86,8 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     arguments = parser.parse_args()
     no_store = StoreOptions(locations=())
-    with open_pipeline(arguments.model, EngineOptions(), store_options=no_store) as pipeline:
+    options = EngineOptions(draft="off")  # Forced tokens would hide what the masks cost.
+    with open_pipeline(arguments.model, options, store_options=no_store) as pipeline:
         prompt = pipeline.codec.tokenizer.encode("Ten people, as JSON:")
         rows = [compare(pipeline.service, prompt, n, arguments.pairs) for n in arguments.streams]
     caption = "Tokens a second at temperature 1: medians, ± half the range of the runs."

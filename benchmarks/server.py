@@ -68,6 +68,10 @@ class Server:
     def post(self, path: str, body: dict[str, object]) -> Any:
         return json.loads(self._call("POST", path, json.dumps(body)))
 
+    def events(self, path: str, body: dict[str, object]) -> list[Any]:
+        lines = self._call("POST", path, json.dumps(body | {"stream": True})).splitlines()
+        return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
     def _call(self, method: str, path: str, body: str | None = None) -> str:
         with closing(http.client.HTTPConnection(HOST, self.port)) as connection:
             connection.request(method, path, body, {"Content-Type": "application/json"})

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.step import Block
 from rorqual.engine.drafting import Speculator
 from rorqual.engine.drafting.drafter import Rounds
 from rorqual.engine.loop import StepLoop
@@ -60,6 +61,30 @@ def drafting(policy):
         return Speculator(Flat(), rounds, policy)
 
     return speculation
+
+
+class Adversary:
+    """A back end whose drafter knows the true replies, spoils most blocks, and is always sure.
+
+    It tells requests apart by their seeds.
+    """
+
+    def __init__(self, backend, *replies):
+        self.backend, self.random = backend, random.Random(0)
+        self.limits = replace(backend.limits, draft_block=6)
+        self.truths = {each.sequence.request.sampling.seed: each.sequence for each in replies}
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def draft(self, anchors):
+        return [Block(self._spoil(anchor), [1.0] * 6) for anchor in anchors]
+
+    def _spoil(self, anchor):
+        truth = self.truths[anchor.sampling.seed]
+        tokens = [*truth.tokens[anchor.position + 1 : truth.known], *[2] * 7][:7]
+        tokens[self.random.randrange(7)] = self.random.choice([2, self.random.randrange(300)])
+        return tokens[:6]
 
 
 class Flat:

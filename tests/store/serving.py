@@ -18,12 +18,12 @@ class Host:
         self.backend, self.reference, self.location = backend, reference, str(location)
 
     @contextmanager
-    def start(self, *, wrap=None, pages=None, **options):
+    def start(self, *, wrap=None, pages=None, speculation=None, **options):
         """`wrap` may put a misbehaving tier in place of each real one."""
         store = Store.open(StoreOptions(**{"locations": (self.location,)} | options))
         for shelf in store.shelves if wrap else ():
             shelf.tier = wrap(shelf.tier)
-        driver = Driver(self.backend, store=store, pages=pages or 200)
+        driver = Driver(self.backend, store=store, pages=pages or 200, speculation=speculation)
         try:
             yield Run(driver, self.reference)
         finally:

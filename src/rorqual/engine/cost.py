@@ -1,14 +1,18 @@
 """How long a step takes on this machine, learnt from the steps that it runs."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from operator import mul
 
 import numpy as np
 
 # A further row costs little while reading the weights hides it, and much while it wakes further
 # experts. So each stretch of row counts has a rate of its own.
-_STRETCHES = ((1, 2), (2, 4), (4, 8), (8, 16), (16, 48), (48, math.inf))
-_COUNT = len(_STRETCHES) + 4
+_STARTS = (1, 2, 4, 8, 16, 48)
+_WIDTHS = (*(end - start for start, end in pairwise(_STARTS)), math.inf)
+_COUNT = len(_STARTS) + 4
 
 # Variances of logarithms. The whole machine changes speed often, and its proportions hardly ever.
 _OF_ROWS = np.array([0] + [1] * (_COUNT - 1))
@@ -27,13 +31,14 @@ class CostModel:
     def __init__(self, one_token_seconds: float) -> None:
         # Proportions that are typical of a CPU. A few steps correct them.
         row = one_token_seconds / 10
-        rates = [one_token_seconds, *(row for _ in _STRETCHES), row / 2500, row / 1200, row / 8]
+        rates = [one_token_seconds, *(row for _ in _STARTS), row / 2500, row / 1200, row / 8]
         self._logs, self._doubt = np.log(rates), _AT_FIRST.copy()
         self._unpack(rates)
 
     def rows(self, count: int) -> float:
         """What a step of so many tokens takes, beside their attention and their logits."""
-        return self.fixed + sum(map(float.__mul__, self._row_rates, _stretched(count)))
+        at = bisect(_STARTS, count) - 1
+        return self._at_starts[at] + self._row_rates[at] * (count - _STARTS[at])
 
     def attention(self, tokens: int, context: int, reads: int = 0) -> float:
         """The rest of a chunk's time."""
@@ -61,10 +66,11 @@ class CostModel:
 
     def _unpack(self, rates: list[float]) -> None:
         self.fixed, *self._row_rates, self._pair, self._key, self._read = rates
+        self._at_starts = list(accumulate(map(mul, self._row_rates, _WIDTHS), initial=self.fixed))
 
 
 def _stretched(rows: float) -> list[float]:
-    return [float(max(min(rows, end) - start, 0)) for start, end in _STRETCHES]
+    return [min(max(rows - start, 0), width) for start, width in zip(_STARTS, _WIDTHS, strict=True)]
 
 
 def _attended(tokens: int, context: int) -> tuple[float, float]:

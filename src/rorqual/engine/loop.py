@@ -1,6 +1,7 @@
 """The step loop: it keeps the back end one step ahead of the host."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rorqual.backends.step import Backend, Chunk, Launched, Read, Step
 from rorqual.engine.cost import CostModel
@@ -27,8 +28,15 @@ def speculate(backend: Backend, cost: CostModel) -> Speculator:
     return Speculator(cost, Rounds(backend, cost.fixed) if backend.limits.draft_block else None)
 
 
+@dataclass(slots=True)
+class _Flight:
+    plan: Plan
+    launched: Launched
+    seconds: float = 0
+
+
 class StepLoop:
-    _in_flight: tuple[Plan, Launched] | None
+    _in_flight: _Flight | None
 
     def __init__(
         self,
@@ -58,19 +66,20 @@ class StepLoop:
     def step(self) -> list[tuple[Sequence, Message]]:
         """Launch the next step, then settle the previous one, unless drafts need that first."""
         previous, self._moving = self._in_flight, bool(self._in_flight)
-        events = []
-        if previous and self.scheduler.awaits(previous[0]):
-            events, previous = self._settle(*previous), None
+        first = previous is not None and self.scheduler.awaits(previous.plan)
+        events = self._settle(previous) if previous and first else []
         self.transfers.poll()
         plan = self.scheduler.plan()
-        self._in_flight = (plan, self._backend.launch(plan.step)) if plan else None
+        self._in_flight = _Flight(plan, self._backend.launch(plan.step)) if plan else None
         self._moving |= bool(plan)
-        if previous:
-            events = self._settle(*previous)
+        if previous and not first:
+            events = self._settle(previous)
         if self._in_flight:
-            _send_masks(*self._in_flight)
-            advanced = self._in_flight[0].advanced
+            _send_masks(self._in_flight.plan, self._in_flight.launched)
+            advanced = self._in_flight.plan.advanced
             events += [(each, progress) for each in advanced if (progress := each.progress())]
+        if previous:  # Only now, so that the back end does not wait for it.
+            self._learn(previous)
         self.transfers.dock.step_settled(another_is_running=bool(plan))
         return events
 
@@ -133,16 +142,19 @@ class StepLoop:
         for loan in self.transfers.dock.loans:
             loan.revoke()
 
-    def _settle(self, plan: Plan, launched: Launched) -> list[tuple[Sequence, Message]]:
-        outcome = launched.wait()
-        chunks = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
-        self._cost.observe(chunks, len(plan.step.reads), outcome.seconds)
+    def _settle(self, flight: _Flight) -> list[tuple[Sequence, Message]]:
+        outcome = flight.launched.wait()
+        flight.seconds = outcome.seconds
         self._steps += 1
-        self._computed_tokens += plan.rows
-        events = self.scheduler.commit(plan, outcome.tokens)
+        self._computed_tokens += flight.plan.rows
+        return self.scheduler.commit(flight.plan, outcome.tokens)
+
+    def _learn(self, flight: _Flight) -> None:
+        step = flight.plan.step
+        chunks = [(len(chunk.tokens), chunk.start) for chunk in step.chunks]
+        self._cost.observe(chunks, len(step.reads), flight.seconds)
         if self._speculator:
-            self._speculator.settled(outcome.seconds)
-        return events
+            self._speculator.settled(flight.seconds)
 
 
 def _send_masks(plan: Plan, launched: Launched) -> None:

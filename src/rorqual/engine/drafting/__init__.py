@@ -26,6 +26,9 @@ class _Offer:
     forced: int = 0
 
 
+_NOTHING = _Offer()
+
+
 @dataclass(slots=True)
 class _Follower:
     lookup: Lookup
@@ -59,14 +62,12 @@ class Speculator:
             return False
         if any(each.constraint for each in streams):
             return True
-        prices = Prices.of([Stream(each.computed) for each in streams], self._cost)
+        prices = Prices.of([each.computed for each in streams], self._cost)
         if self._rounds and self._rounds.choose(dict.fromkeys(streams, 0.0), prices):
             return True
-        ahead = [
-            Stream(each.computed, self._look_up(each, prices).survivals[each.drawing :])
-            for each in streams
-        ]
-        return any(self._policy(ahead, self._cost, room))
+        ahead = [self._look_up(each, prices).survivals[each.drawing :] for each in streams]
+        asked = map(Stream, (each.computed for each in streams), ahead)
+        return any(ahead) and any(self._policy(list(asked), self._cost, room))
 
     def propose(
         self, streams: list[Sequence], room: int, reserve: Reserve
@@ -74,7 +75,7 @@ class Speculator:
         ready = [each for each in streams if not each.drawing and each.most_drafts]
         if not ready or not room:
             return {}
-        prices = Prices.of([Stream(each.computed) for each in streams], self._cost)
+        prices = Prices.of([each.computed for each in streams], self._cost)
         offers = {each: self._look_up(each, prices) for each in ready}
         if self._rounds and len(ready) == sum(each.most_drafts > 0 for each in streams):
             self._improve(offers, self._rounds, prices, reserve)
@@ -115,12 +116,13 @@ class Speculator:
 
     def _look_up(self, sequence: Sequence, prices: Prices) -> _Offer:
         follower = self._follow(sequence)
-        if (lookup := follower.lookup).length < sequence.known:
+        if (lookup := follower.lookup).is_due(sequence.known, prices.draft):
             lookup.extend(sequence.ids(lookup.length, sequence.known))
             self._replace(
                 sequence, "lookup", lookup.guess(self._replies.of(sequence.request.scope))
             )
-        return self._offer(sequence, follower.guesses["lookup"], prices.draft)
+        guess = follower.guesses["lookup"] if lookup.length == sequence.known else None
+        return self._offer(sequence, guess, prices.draft)
 
     def _improve(
         self, offers: dict[Sequence, _Offer], rounds: Rounds, prices: Prices, reserve: Reserve
@@ -151,6 +153,8 @@ class Speculator:
     def _offer(self, sequence: Sequence, guess: Guess | None, least: float) -> _Offer:
         """As much of the guess as the grammar allows, and as has a chance above `least`."""
         forced = sequence.constraint.forced() if sequence.constraint else []
+        if not (forced or guess):
+            return _NOTHING
         survivals = [1.0] * len(forced)
         if not guess or guess.tokens[: len(forced)] != forced:
             return _Offer("grammar", forced, survivals, len(forced))

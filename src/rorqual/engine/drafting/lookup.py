@@ -41,28 +41,29 @@ class Text:
         self.tokens = array("I", [_GAP] * _ORDERS[-1])
         bits = (4 * expected - 1).bit_length()
         self._table, self._shift = array("I", bytes(4 << bits)), 32 - bits
+        self.hashes = self._hash_end()  # Of the last tokens, which nothing has continued yet.
 
     def extend(self, tokens: Sequence[int]) -> None:
+        if len(tokens) < 16:
+            for token in tokens:
+                for value in self.hashes:
+                    self._table[value >> self._shift] = len(self.tokens)
+                self.tokens.append(token)
+                self.hashes = self._hash_end()
+            return
         first = len(self.tokens)
         self.tokens.extend(tokens)
-        if len(tokens) < 16:
-            for position in range(first, len(self.tokens)):
-                for value in self.hashes_before(position):
-                    self._table[value >> self._shift] = position
-            return
+        self.hashes = self._hash_end()
         run = np.array(self.tokens[first - _ORDERS[-1] :], np.uint64)
         before = (run[start : start + len(tokens)] for start in reversed(range(_ORDERS[-1])))
         table = np.frombuffer(self._table, np.uint32)
         for values in _hashes(before):
             table[values >> self._shift] = np.arange(first, len(self.tokens))
 
-    def hashes_before(self, position: int) -> list[int]:
-        return _hashes(reversed(self.tokens[position - _ORDERS[-1] : position]))
-
-    def longest_match(self, other: "Text", hashes: list[int]) -> "_Match | None":
-        """A place here that follows the end of `other`, whose hashes these are."""
+    def longest_match(self, other: "Text") -> "_Match | None":
+        """A place here that follows what `other` ends with."""
         ours, theirs = self.tokens, other.tokens
-        for order, value in zip(reversed(_ORDERS), reversed(hashes), strict=True):
+        for order, value in zip(reversed(_ORDERS), reversed(other.hashes), strict=True):
             position, length = self._table[value >> self._shift], 0
             while position and length < _LONGEST:
                 if (token := ours[position - 1 - length]) != theirs[-1 - length] or token == _GAP:
@@ -71,6 +72,9 @@ class Text:
             if length >= order:
                 return _Match(self, position, length)
         return None
+
+    def _hash_end(self) -> list[int]:
+        return _hashes(self.tokens[: -1 - _ORDERS[-1] : -1])
 
 
 @dataclass(slots=True)
@@ -109,6 +113,12 @@ class Lookup:
         self.length = 0
         self._own = Text(length + 2048)
         self._match: _Match | None = None
+        self._alert_until = 0
+
+    def is_due(self, length: int, price: float) -> bool:
+        """Where drafts are dear only long matches pay, and a look now and then finds those."""
+        patience = 0 if self.length < self._alert_until else 48 * price * price
+        return length - self.length > int(patience) or not self.length
 
     def extend(self, tokens: list[int]) -> None:
         self.length += len(tokens)
@@ -121,9 +131,8 @@ class Lookup:
 
     def guess(self, replies: Text | None) -> Guess | None:
         if not self._match or self._match.length < _ORDERS[-1]:
-            hashes = self._own.hashes_before(len(self._own.tokens))
             for text in (self._own, replies) if replies else (self._own,):
-                found = text.longest_match(self._own, hashes)
+                found = text.longest_match(self._own)
                 if found and (not self._match or found.length > self._match.length):
                     self._match = found
         if not (match := self._match):
@@ -133,5 +142,7 @@ class Lookup:
             del tokens[tokens.index(_GAP) :]
         elif len(tokens) < MOST_DRAFTS:  # It runs into the present, so the text is repeating.
             tokens = (tokens * MOST_DRAFTS)[:MOST_DRAFTS]
+        if match.length >= _ORDERS[1]:  # If it breaks off, that may be only for an edit.
+            self._alert_until = self.length + min(match.length // 2, 12)
         first = min(match.length, _LONGEST)
         return Guess("lookup", self.length, tokens, _CLAIMS[first : first + len(tokens)])

@@ -26,7 +26,7 @@ def most_tokens_a_second(streams: Sequence[Stream], cost: CostModel, room: int) 
     counts = [0] * len(streams)
     if not drafts:
         return counts
-    tokens, rest = float(len(streams)), _attention(streams, cost)
+    tokens, rest = float(len(streams)), _attention([each.context for each in streams], cost)
     best, best_rate = 0, _MARGIN * tokens / (cost.rows(len(streams)) + rest)
     drafts = sorted(drafts)[:room]
     for taken, (minus_survival, i) in enumerate(drafts, 1):
@@ -40,26 +40,24 @@ def most_tokens_a_second(streams: Sequence[Stream], cost: CostModel, room: int) 
 
 
 class Prices(NamedTuple):
-    """What things are worth, in tokens, when these streams run without drafts."""
+    """What things are worth, in tokens, when streams of these lengths run without drafts."""
 
     second: float
     draft: float  # Verifying one. A draft that is less likely than this loses time.
 
     @classmethod
-    def of(cls, streams: Sequence[Stream], cost: CostModel) -> "Prices":
-        count, plain = len(streams), cost.rows(len(streams))
-        second = count / (plain + _attention(streams, cost))
+    def of(cls, contexts: Sequence[int], cost: CostModel) -> "Prices":
+        count, plain = len(contexts), cost.rows(len(contexts))
+        second = count / (plain + _attention(contexts, cost))
         row = min((cost.rows(count + more) - plain) / more for more in (1, 4, 16))
-        shortest = min(stream.context for stream in streams)
-        return cls(second, second * (row + _further_token(shortest, cost)))
+        return cls(second, second * (row + _further_token(min(contexts), cost)))
 
     def gain(self, survivals: Sequence[float]) -> float:
         return sum(survival - self.draft for survival in survivals if survival > self.draft)
 
 
-def _attention(streams: Sequence[Stream], cost: CostModel) -> float:
-    mean = sum(stream.context for stream in streams) // len(streams)
-    return len(streams) * cost.attention(1, mean, 1)
+def _attention(contexts: Sequence[int], cost: CostModel) -> float:
+    return len(contexts) * cost.attention(1, sum(contexts) // len(contexts), 1)
 
 
 def _further_token(context: int, cost: CostModel) -> float:

@@ -1,0 +1,170 @@
+"""A drafter on held-out questions: scheduled by confidence, against always verifying five.
+
+Run it on an idle machine.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import msgspec
+
+from benchmarks.airline import CORPUS
+from benchmarks.report import Figure, Row, Runs, markdown
+from benchmarks.tools import BenchmarkError, progress
+from rorqual.api.chat_completions.request import History
+from rorqual.backends import cpu
+from rorqual.engine import Engine
+from rorqual.engine.drafting import Speculator
+from rorqual.engine.drafting.drafter import Rounds
+from rorqual.engine.drafting.policy import Stream, most_tokens_a_second
+from rorqual.engine.loop import Speculation, speculate
+from rorqual.events import Token
+from rorqual.loading import open_codec
+from rorqual.models import load_model
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.dspark import load_drafter
+from rorqual.options import EngineOptions
+from rorqual.prompt.conversation import Conversation
+from rorqual.request import Request, Sampling, Scope
+from rorqual.service import ServiceInfo
+from rorqual.store.store import Store
+
+
+class WithoutLookup(Speculator):
+    def _look_up(self, sequence, prices):
+        self._follow(sequence)
+        return self._offer(sequence, None, 0)
+
+
+class EveryRound(Rounds):
+    def choose(self, gains, prices):
+        return list(gains)
+
+
+def five_each(streams: Sequence[Stream], cost: object, room: int) -> list[int]:
+    return [min(len(stream.survivals), 5) for stream in streams]
+
+
+def drafter_alone(rounds: type[Rounds], policy: object) -> Speculation:
+    return lambda backend, cost: WithoutLookup(cost, rounds(backend, cost.fixed), policy)
+
+
+# Whether each loads the drafter, and how it speculates.
+WAYS: dict[str, tuple[bool, Speculation | None]] = {
+    "Off": (False, None),
+    "Always five": (True, drafter_alone(EveryRound, five_each)),
+    "Scheduled": (True, drafter_alone(Rounds, most_tokens_a_second)),
+    "With lookup": (True, speculate),
+    "Lookup alone": (False, speculate),
+}
+
+
+def open_engine(model: str, drafter: str | None, speculation: Speculation | None) -> Engine:
+    network, options = load_model(Checkpoint.open(model)), EngineOptions(memory=1 << 30)
+    with patch.object(cpu, "STEP_READS", 256):  # So that 32 streams can verify five each.
+        backend = cpu.CpuBackend(network, options, load_drafter(drafter))
+    info = ServiceInfo(numerics_id="", vocab_size=network.vocab_size, max_context=1024, summary="")
+    return Engine(backend, Store(), info, 1024, speculation=speculation)
+
+
+async def run(engine: Engine, requests: Sequence[Request]) -> tuple[float, list[list[int]]]:
+    """Tokens a second and the replies, in scopes that have seen the prompts and no reply."""
+
+    async def reply(request: Request) -> list[int]:
+        return [event.id async for event in engine.generate(request) if isinstance(event, Token)]
+
+    requests = [replace(each, scope=Scope(salt=os.urandom(8).hex())) for each in requests]
+    await asyncio.gather(*(reply(replace(each, max_tokens=1)) for each in requests))
+    began = time.perf_counter()
+    replies = await asyncio.gather(*map(reply, requests))
+    return sum(map(len, replies)) / (time.perf_counter() - began), replies
+
+
+def compare(engines: dict[str, Engine], requests: list[Request], streams: int, turns: int) -> Row:
+    speeds: dict[str, list[float]] = {name: [] for name in engines}
+    for turn in range(turns + 1):  # The first warms up.
+        batch = [requests[(turn * streams + i) % len(requests)] for i in range(streams)]
+        replies = []
+        for name in reversed(engines) if turn % 2 else engines:
+            speed, reply = asyncio.run(run(engines[name], batch))
+            speeds[name] += [speed] if turn else []
+            replies.append(reply)
+        if any(reply != replies[0] for reply in replies):
+            raise BenchmarkError("drafts changed a reply")
+
+    def ratio(to: str) -> Runs:
+        return Runs([a / b for a, b in zip(speeds["Scheduled"], speeds[to], strict=True)], ".2f")
+
+    return (
+        {"Streams": str(streams)}
+        | {name: Figure(median(each), ".0f") for name, each in speeds.items()}
+        | {"Scheduled ÷ five": ratio("Always five"), "Scheduled ÷ off": ratio("Off")}
+    )
+
+
+def tokens_per_round(engine: Engine, requests: list[Request]) -> float:
+    """Every token comes from a round, or is a draft that one accepted."""
+
+    def accepted() -> int:
+        return sum(each.accepted for each in engine.stats().drafts)
+
+    before, tokens = accepted(), 0
+    for first in range(0, len(requests), 16):
+        tokens += sum(map(len, asyncio.run(run(engine, requests[first : first + 16]))[1]))
+    return tokens / (tokens - accepted() + before)
+
+
+def asking(question: str) -> Conversation:
+    body = {"messages": [{"role": "user", "content": question}]}
+    return msgspec.convert(body, History).conversation()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.drafter", description=__doc__)
+    parser.add_argument("drafter")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--questions", type=Path, default=CORPUS.with_name("gsm8k_test.jsonl"))
+    parser.add_argument("--last", type=int, default=119, help="questions that training never saw")
+    parser.add_argument("--streams", type=int, nargs="*", default=[1, 4, 16, 32])
+    parser.add_argument("--turns", type=int, default=7)
+    arguments = parser.parse_args()
+
+    codec, lines = open_codec(arguments.model), arguments.questions.read_text("utf-8").splitlines()
+    requests = [
+        Request(
+            id="",
+            prompt=codec.encode_chat(asking(json.loads(line)["question"]), 1024),
+            sampling=Sampling(temperature=0),
+            max_tokens=128,
+            stop_tokens=frozenset(codec.defaults.stop_tokens),
+        )
+        for line in lines[-arguments.last :]
+    ]
+    with ExitStack() as stack:
+        engines = {}
+        for name, (loads, speculation) in WAYS.items():
+            engine = open_engine(arguments.model, arguments.drafter if loads else None, speculation)
+            engines[name] = stack.enter_context(closing(engine))
+        per_round = tokens_per_round(engines["Always five"], requests)
+        progress(f"{per_round:.3f} tokens a round")
+        rows = []
+        for streams in arguments.streams:
+            rows.append(compare(engines, requests, streams, max(arguments.turns, 24 // streams)))
+            progress(" ".join(map(str, rows[-1].values())))
+    caption = (
+        f"Median tokens a second, greedy. Verifying five gives {per_round:.2f} tokens a round."
+    )
+    print(markdown("Drafter", caption, rows) if rows else caption)
+
+
+if __name__ == "__main__":
+    main()
