@@ -122,7 +122,7 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
   const size_t count = panels.size() / from;
   require(wanted == Format::kQ8 || wanted == Format::kQ6 || wanted == Format::kQ4Table,
           "there is no quantiser for this format");
-  require(!is_integer(format) && panels.size() == count * from && out.size() == count * to,
+  require(format < Format::kFp8 && panels.size() == count * from && out.size() == count * to,
           "the panels do not fit their shape");
   require((uintptr_t(panels.data()) | uintptr_t(out.data())) % alignof(float) == 0,
           "the panels are misaligned");

@@ -168,12 +168,10 @@ struct Unpacked {
   const Block& block;
 };
 
-// The codec of a float format shows block b `at` a panel as weights(input, lane), which with
-// kScaled are still to be multiplied by their `scale`.
+// A float format without scales. It shows weights(input, lane), with inputs counted from block b.
 template <class Element>
 struct Plain {
   static constexpr size_t kBytes = sizeof(Element) * kBlock * kPanel;
-  static constexpr bool kScaled = false;  // So inputs may run on into the following blocks.
 
   static auto at(const void* panel, int b) {
     const Element* start = static_cast<const Element*>(panel) + b * kBlock * kPanel;
@@ -183,56 +181,41 @@ struct Plain {
 
 // An Fp8Block as halves. They pass through memory: from registers, Zen 3 took 60% longer.
 struct alignas(kLine) WideFp8 {
-  [[gnu::always_inline]] void fill(const Fp8Block& block) {
+  // Takes the block's inputs 2k and 2k + 1.
+  [[gnu::always_inline]] void fill(const Fp8Block& block, int k) {
     using Signed = int16_t __attribute__((vector_size(kRegisterBytes)));
     using Unsigned = uint16_t __attribute__((vector_size(kRegisterBytes)));
-    const auto widen = [](Unsigned high_bytes, Half* out) {
-      const Signed wide = Signed(high_bytes) >> 1 & int16_t(0xbf80);  // The exponent gains a zero.
-      __builtin_memcpy(out, &wide, sizeof wide);
-    };
-#pragma GCC unroll 4
-    for (int k = 0; k < kBlock / 2; ++k) {
-      for (int lane = 0; lane < kPanel; lane += kRegisterBytes / sizeof(Half)) {
-        Unsigned pairs;
-        __builtin_memcpy(&pairs, block.pairs[k] + lane, sizeof pairs);
-        widen(pairs << 8, halves[2 * k] + lane);
-        widen(pairs, halves[2 * k + 1] + lane);
+    for (int lane = 0; lane < kPanel; lane += kRegisterBytes / sizeof(Half)) {
+      Unsigned pairs;
+      __builtin_memcpy(&pairs, block.pairs[k] + lane, sizeof pairs);
+      for (int i = 0; i < 2; ++i) {
+        // The exponent gains a leading zero.
+        const Signed wide = Signed(i ? pairs : pairs << 8) >> 1 & int16_t(0xbf80);
+        __builtin_memcpy(halves[2 * k + i] + lane, &wide, sizeof wide);
       }
     }
-    scale = block.scale * 256;  // For the larger bias of a Half.
   }
-  [[gnu::always_inline]] F32 operator()(int k, int lane) const { return load(halves[k] + lane); }
+  void fill(const Fp8Block& block) {
+    for (int k = 0; k < kBlock / 2; ++k) fill(block, k);
+    take_scale(block);
+  }
+  void take_scale(const Fp8Block& block) { scale = block.scale * 256; }  // A Half's bias is larger.
+  auto from(int first) const {
+    return [start = halves + first](int k, int lane) { return load(start[k] + lane); };
+  }
 
   Half halves[kBlock][kPanel];
   float scale;
 };
 
-struct Fp8 {
-  static constexpr size_t kBytes = sizeof(Fp8Block);
-  static constexpr bool kScaled = true;
-
-  [[gnu::always_inline]] static WideFp8 at(const void* panel, int b) {
-    WideFp8 wide;
-    wide.fill(static_cast<const Fp8Block*>(panel)[b]);
-    return wide;
-  }
-};
-
-// Blocks that are wide already, so that many rows pay for that once.
-struct WidenedFp8 : Fp8 {
-  static const WideFp8& at(const void* blocks, int b) {
-    return static_cast<const WideFp8*>(blocks)[b];
-  }
-};
-
-// Calls integers.operator()<Codec>() or floats.operator()<Codec>(), as the format requires.
-template <class Integers, class Floats>
-void with_format(Format format, Integers&& integers, Floats&& floats) {
+// Calls integers.operator()<Codec>(), floats.operator()<Codec>() or fp8(), as the format requires.
+template <class Integers, class Floats, class Fp8>
+void with_format(Format format, Integers&& integers, Floats&& floats, Fp8&& fp8) {
   switch (format) {
     case Format::kF32: return floats.template operator()<Plain<float>>();
     case Format::kF16: return floats.template operator()<Plain<Half>>();
     case Format::kBF16: return floats.template operator()<Plain<BFloat>>();
-    case Format::kFp8: return floats.template operator()<Fp8>();
+    case Format::kFp8: return fp8();
     case Format::kQ8: return integers.template operator()<Scaled<8>>();
     case Format::kQ6: return integers.template operator()<Scaled<6>>();
     case Format::kQ5: return integers.template operator()<Scaled<5>>();

@@ -9,14 +9,12 @@ namespace {
 // Blocks of a panel that stay in the L1 cache while every tile of rows passes over them.
 constexpr int kStretch = 16;
 constexpr size_t kStretchBytes = kStretch * sizeof(ScaledBlock<8>);
-constexpr size_t kNearBytes = 384;  // How far ahead each of several streams is prefetched.
 
 // These two give `multiply_panels` one view of all formats, in blocks of kBlock inputs.
 template <class Codec>
 struct IntegerBlocks {
   static constexpr int kBestRows = kDotRows, kMostRows = kMostDotRows;
   static constexpr size_t kBytes = Codec::kBytes;
-  static constexpr size_t kNear = kNearBytes;
   static constexpr int kPrefetches = kHalves * (Codec::kBits + 1);
 
   template <int kRows>
@@ -31,8 +29,6 @@ template <class Codec>
 struct FloatBlocks {
   static constexpr int kBestRows = kFloatRows, kMostRows = kFloatRows;
   static constexpr size_t kBytes = Codec::kBytes;
-  static constexpr size_t kNear =
-      Codec::kScaled ? kBytes : kNearBytes;  // It reads a block at once.
   static constexpr int kPrefetches = kBlock;
 
   template <int kRows>
@@ -42,26 +38,10 @@ struct FloatBlocks {
     const float* x[kRows];
     for (int r = 0; r < kRows; ++r) x[r] = static_cast<const float*>(rows[r]) + skip * kBlock;
     Prefetcher prefetcher = shared_prefetcher;
-    constexpr int kWide = kFloatWide<kRows>;
-    if constexpr (Codec::kScaled) {
-      for (int b = 0; b < count; ++b) {
-        const auto& weights = Codec::at(panel, first + b);
-        for (int lane = 0; lane < kPanel; lane += kWide * kLanes) {
-          Sums<kRows, kWide> sums(nullptr, 0);
-          add_floats(weights, lane, kBlock, x, b * kBlock, sums, prefetcher);
-          sums.each([&](int r, int h) __attribute__((always_inline)) {
-            float* total = out + r * kPanel + lane + h * kLanes;
-            store(total,
-                  fma(sums.at[r][h], splat(weights.scale), skip + b ? load(total) : splat(0.0f)));
-          });
-        }
-      }
-    } else {
-      for (int lane = 0; lane < kPanel; lane += kWide * kLanes) {
-        Sums<kRows, kWide> sums(skip ? out + lane : nullptr, kPanel);
-        add_floats(Codec::at(panel, first), lane, count * kBlock, x, 0, sums, prefetcher);
-        sums.write(out + lane, kPanel);
-      }
+    for (int lane = 0; lane < kPanel; lane += kFloatWide<kRows> * kLanes) {
+      Sums<kRows, kFloatWide<kRows>> sums(skip ? out + lane : nullptr, kPanel);
+      add_floats(Codec::at(panel, first), lane, count * kBlock, x, 0, sums, prefetcher);
+      sums.write(out + lane, kPanel);
     }
     shared_prefetcher = prefetcher;
   }
@@ -96,7 +76,7 @@ void for_stretches(const PanelProduct& p, size_t block_bytes, F f) {
 template <class Blocks>
 void multiply_panels(const PanelProduct& p) {
   if (p.interleaved && p.count <= Blocks::kMostRows) {
-    constexpr size_t kNear = Blocks::kNear, kPace = Blocks::kBytes / Blocks::kPrefetches;
+    constexpr size_t kNear = 384, kPace = Blocks::kBytes / Blocks::kPrefetches;
     return with_constant<Blocks::kMostRows>(p.count, [&]<int kRows>() {
       for (int b = 0; b < p.inputs / kBlock; ++b) {
         for (int i = 0; i < p.panel_count; ++i) {
@@ -125,29 +105,6 @@ void multiply_integers(const PanelProduct& p) {
     }
   }
   multiply_panels<IntegerBlocks<Codec>>(p);
-}
-
-template <class Codec>
-void multiply_floats(const PanelProduct& p) {
-  if constexpr (Codec::kScaled) {
-    if (p.count > kFloatRows) {
-      WideFp8 blocks[kStretchBytes / sizeof(WideFp8)];
-      return for_stretches(p, sizeof(WideFp8), [&](int i, int first, int count, uintptr_t) {
-        const auto* narrow = static_cast<const Fp8Block*>(p.panels[i]) + first;
-        for (int b = 0; b < count; ++b) blocks[b].fill(narrow[b]);
-        add_stretch<FloatBlocks<WidenedFp8>>(p, blocks, 0, count, first, p.out[i],
-                                             reinterpret_cast<uintptr_t>(narrow + count),
-                                             Codec::kBytes);
-      });
-    }
-  }
-  multiply_panels<FloatBlocks<Codec>>(p);
-}
-
-void multiply(const PanelProduct& p) {
-  with_format(
-      p.format, [&]<class Codec>() { multiply_integers<Codec>(p); },
-      [&]<class Codec>() { multiply_floats<Codec>(p); });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/fp8.h"
 #include "kernels/limits.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
@@ -13,6 +14,12 @@
 
 namespace rorqual {
 namespace {
+
+void multiply(const PanelProduct& p) {
+  with_format(
+      p.format, [&]<class Codec>() { multiply_integers<Codec>(p); },
+      [&]<class Codec>() { multiply_panels<FloatBlocks<Codec>>(p); }, [&] { multiply_fp8(p); });
+}
 
 constexpr Kernels kTable = {
     .multiply = multiply,

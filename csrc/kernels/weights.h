@@ -44,15 +44,6 @@ struct TableGrid {
   }
 };
 
-template <class Codec>
-void read_block(const void* panel, int b, int half, F32 (&w)[kBlock]) {
-  const auto& weights = Codec::at(panel, b);
-  for (int k = 0; k < kBlock; ++k) {
-    w[k] = weights(k, half * kLanes);
-    if constexpr (Codec::kScaled) w[k] = w[k] * splat(weights.scale);
-  }
-}
-
 // Tries scales that put the largest weight near the lowest level, fits each to the levels that it
 // picks by least squares, and keeps the one that explains most.
 template <class Grid>
@@ -89,7 +80,7 @@ void quantize_blocks(const void* panel, int inputs, Grid grid, ScaledBlock<8>* o
   for (int b = 0; b < inputs / kBlock; ++b) {
     for (int half = 0; half < kHalves; ++half) {
       F32 w[kBlock];
-      read_block<Codec>(panel, b, half, w);
+      for (int k = 0; k < kBlock; ++k) w[k] = Codec::at(panel, b)(k, half * kLanes);
       Half* scales = out[b].scales + half * kLanes;
       store(scales, saturate(best_scales(w, grid)));
       const F32 inverse = reciprocal_or_zero(load(scales));
@@ -110,7 +101,8 @@ void quantize_panel(Format from, const void* panel, int inputs, Format to, Scale
       [&]<class Codec>() {
         if (to == Format::kQ4Table) return quantize_blocks<Codec>(panel, inputs, TableGrid{}, out);
         quantize_blocks<Codec>(panel, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f}, out);
-      });
+      },
+      [] {});
 }
 
 void read_output(Format format, const void* panel, int inputs, int output, float scale,
@@ -129,15 +121,19 @@ void read_output(Format format, const void* panel, int inputs, int output, float
       }
     }
   };
-  with_format(format, integers, [&]<class Codec>() {
+  const auto pick = [&](F32 weights) {
     float lanes[kLanes];
-    for (int b = 0; b < inputs / kBlock; ++b) {
-      F32 w[kBlock];
-      read_block<Codec>(panel, b, half, w);
-      for (int k = 0; k < kBlock; ++k) {
-        store(lanes, w[k]);
-        out[b * kBlock + k] = lanes[lane] * scale;
-      }
+    store(lanes, weights);
+    return lanes[lane];
+  };
+  const auto floats = [&]<class Codec>() {
+    for (int k = 0; k < inputs; ++k) out[k] = pick(Codec::at(panel, 0)(k, half * kLanes)) * scale;
+  };
+  with_format(format, integers, floats, [&] {
+    WideFp8 wide;
+    for (int k = 0; k < inputs; ++k) {
+      if (k % kBlock == 0) wide.fill(static_cast<const Fp8Block*>(panel)[k / kBlock]);
+      out[k] = pick(wide.from(0)(k % kBlock, half * kLanes)) * wide.scale * scale;
     }
   });
 }
