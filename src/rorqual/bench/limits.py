@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,40 +37,52 @@ class Limits:
     def measure(cls, threads: int) -> Self:
         isa = _native.available_isas()[0]
         rounds = _ROUNDS // (100 if isa == "portable" else 1)
-        size = min(_SCANNED_BYTES, host.available_memory() // 4)
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        prefer_huge_pages(memory)
-        shares = np.array_split(np.frombuffer(memory, np.uint8), threads)
-
-        def scan(streams: int, ahead: int, thread: int) -> int:
-            _native.scan(isa, shares[thread], streams, ahead)
-            return len(shares[thread])
-
         with ThreadPoolExecutor(threads) as pool:
-
-            def rate(work: Callable[[int], int]) -> float:
-                began = time.perf_counter()
-                return sum(pool.map(work, range(threads))) / (time.perf_counter() - began)
-
-            list(pool.map(lambda share: share.fill(1), shares))
-            return cls(
-                bandwidth=max(rate(partial(scan, *way)) for way in _WAYS_OF_READING * 2),
-                float32=max(rate(lambda _: _native.spin(isa, False, rounds)) for _ in range(5)),
-                int8=max(rate(lambda _: _native.spin(isa, True, rounds)) for _ in range(5)),
+            float32, int8 = (
+                max(
+                    _rate(pool, _native.spin, [(isa, integers, rounds)] * threads) for _ in range(5)
+                )
+                for integers in (False, True)
             )
+        return cls(measure_bandwidth(threads), float32, int8)
 
     def speed(self, model: Model, options: EngineOptions, workload: Workload) -> float:
         """Tokens a second: a step takes as long as the slower of its reading and its arithmetic."""
-        packings = {packing.matrix: packing for packing in record(model, options)[0].packings}
-        cost = partial(StepCost, packings, model.vocab_size, _KV_BYTES[options.kv])
-        if workload.generated:
-            context = workload.prompt + workload.generated / 2
-            step = cost(workload.streams, workload.streams, context)
-        else:
-            step = cost(workload.prompt, 1, workload.prompt / 2)
-        model.forward(step)
+        step = step_cost(model, options, workload)
         arithmetic = step.int8 / self.int8 + step.float32 / self.float32
         return step.tokens / max(step.bytes / self.bandwidth, arithmetic)
+
+
+def measure_bandwidth(threads: int) -> float:
+    isa = _native.available_isas()[0]
+    memory = mmap.mmap(-1, min(_SCANNED_BYTES, host.available_memory() // 4), mmap.MAP_PRIVATE)
+    prefer_huge_pages(memory)
+    shares = np.array_split(np.frombuffer(memory, np.uint8), threads)
+
+    def scan(thread: int, streams: int, ahead: int) -> int:
+        _native.scan(isa, shares[thread], streams, ahead)
+        return len(shares[thread])
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda share: share.fill(1), shares))
+        jobs = ([(thread, *way) for thread in range(threads)] for way in _WAYS_OF_READING * 2)
+        return max(_rate(pool, scan, each) for each in jobs)
+
+
+def _rate(pool: ThreadPoolExecutor, work: Callable[..., int], jobs: list[Any]) -> float:
+    began = time.perf_counter()
+    return sum(pool.map(lambda job: work(*job), jobs)) / (time.perf_counter() - began)
+
+
+def step_cost(model: Model, options: EngineOptions, workload: Workload) -> "StepCost":
+    packings = {packing.matrix: packing for packing in record(model, options)[0].packings}
+    cost = partial(StepCost, packings, model.vocab_size, _KV_BYTES[options.kv])
+    if workload.generated:
+        step = cost(workload.streams, workload.streams, workload.prompt + workload.generated / 2)
+    else:
+        step = cost(workload.prompt, 1, workload.prompt / 2)
+    model.forward(step)
+    return step
 
 
 @dataclass
@@ -84,6 +96,7 @@ class StepCost:
     sequences: int
     context: float  # The keys that a token sees, on average.
     bytes: float = 0
+    expert_bytes: float = 0  # They are among the bytes.
     int8: float = 0
     float32: float = 0
 
@@ -129,6 +142,7 @@ class StepCost:
         self._multiply(experts.router, self.tokens)
         for w in (experts.gate_up, experts.down):
             self._multiply(w, self.tokens * experts.top_k, touched)
+            self.expert_bytes += touched * self.packings[w].size
 
     def _multiply(self, w: Matrix, rows: int, share_read: float = 1) -> None:
         packing, operations = self.packings[w], 2 * rows * w.outputs * w.inputs

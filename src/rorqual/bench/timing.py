@@ -51,7 +51,10 @@ def profile(backend: CpuBackend, vocab_size: int, workload: Workload) -> dict[st
         tokens = [random.choices(range(vocab_size), k=count) for _ in streams]
         owned = [list(range(s * pages, (s + 1) * pages)) for s in streams]
         reads = [Read((i + 1) * count - 1, _GREEDY) for i in range(len(streams))]
-        return Step([Chunk(t, start, p) for t, p in zip(tokens, owned, strict=True)], reads)
+        # Window pages are too few to have one each, so they go round.
+        windows = [[page % max(limits.window_pages, 1) for page in own] for own in owned]
+        chunks = zip(tokens, owned, windows, strict=True)
+        return Step([Chunk(t, start, p, w) for t, p, w in chunks], reads)
 
     everyone = range(workload.streams)
     cuts = [*range(0, workload.prompt, limits.step_tokens), workload.prompt]
