@@ -67,14 +67,37 @@ def matrix(outputs=32, inputs=32, format=Format.F32, experts=1, bias=()):
     )
 
 
-def mix(program, experts=4, top_k=2, slots=16):
+def mix(program, experts=4, top_k=2, slots=16, routing=(False, True, None, 1, 1)):
     weights, room = matrix(experts=experts), [rows(capacity=slots) for _ in range(2)]
-    program.mix_experts(rows(), rows(), rows(4), weights, weights, top_k, *room, 1, rows())
+    program.mix_experts(
+        rows(),
+        rows(),
+        rows(4),
+        weights,
+        weights,
+        top_k,
+        *room,
+        1,
+        rows(),
+        _native.Routing(*routing),
+    )
+
+
+def latent(program, rank=32, heads=2, gains=32):
+    given = (rows(2 * rank), rows(2 * rank), rows(2 * 8), rows(rank + 8), rows(8))
+    program.attend_latent(*given, heads, 1, KvFormat.F16, FIRST, norm(gains), False)
+
+
+def norm(width):
+    return _native.RmsNorm([1] * width, 1)
 
 
 def test_well_shaped_operations_are_accepted():
     program = Program(8, 2, 32)
     mix(program)
+    mix(program, routing=(True, True, [0] * 4, 2, 1))
+    latent(Program(8, 2, 32))
+    program.linear(rows(64), rows(64), matrix(experts=2), 1, None)
     program.attend(rows(), rows(96), rows(), 1, 1, 32, 1, KvFormat.F16, _native.Slice(0, 64))
     machine, enough = _native.Machine("portable", 1), _native.Pages(1, 4160)
     _native.Runner(program, machine, enough, enough)
@@ -99,6 +122,20 @@ def test_well_shaped_operations_are_accepted():
         lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(None, rows(96), None, 1, 1, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(None, rows(64), None, 0, 1, 32, 1, KvFormat.F16, _native.Slice(-1, 0)),
+        lambda p: p.attend(rows(), rows(96), None, 1, 1, 32, 1, KvFormat.F16, FIRST, norm(31)),
+        lambda p: p.attend(rows(), rows(96), None, 1, 1, 32, 1, KvFormat.F16, FIRST, sinks=[0, 0]),
+        lambda p: latent(p, rank=16, gains=16),
+        lambda p: latent(p, heads=3),
+        lambda p: latent(p, gains=31),
+        lambda p: p.layer_norm(rows(), rows(), [1] * 32, [0] * 31, 1),
+        lambda p: p.rms_norm(rows(), rows(), [1] * 32, 1, rows(16)),
+        lambda p: p.linear(rows(), rows(), matrix(experts=2), 1, None),
+        lambda p: p.linear(rows(64), rows(32), matrix(inputs=16, experts=2), 1, None),
+        lambda p: mix(p, routing=(True, True, [0] * 3, 1, 1)),
+        lambda p: mix(p, routing=(True, True, None, 3, 1)),
+        lambda p: mix(p, routing=(True, True, None, 0, 0)),
+        lambda p: mix(p, routing=(True, True, None, 4, 2)),
+        lambda p: mix(p, routing=(False, True, None, 2, 1)),
         lambda p: p.given(rows(), rows(64)),
         lambda p: p.draft(rows(64), rows(), 2, matrix(64), matrix(64), [0] * 64, rows(), rows(64)),
         lambda p: p.sample(rows(64)),

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from blake3 import blake3
@@ -129,6 +130,51 @@ def test_too_little_memory_is_refused_before_packing(tiny_dense, cache, monkeypa
     with pytest.raises(StartupError, match="too little memory: 200M is available"):
         behaviour(tiny_dense)
     assert not cache.exists()
+
+
+@pytest.fixture(scope="module")
+def many_experts(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("many"), "gpt_oss-mxfp4", num_local_experts=128)
+
+
+def leave_too_little_for_weights(monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: (256 + 3) << 20)
+
+
+def test_weights_larger_than_memory_give_the_same_bits(many_experts, cache, monkeypatch, caplog):
+    expected = behaviour(many_experts)
+    shutil.rmtree(cache)
+    leave_too_little_for_weights(monkeypatch)
+    pack, sizes = Packing.pack, []
+    monkeypatch.setattr(Packing, "pack", lambda p, isa: sizes.append(p.size) or pack(p, isa))
+    assert behaviour(many_experts) == expected
+    assert "steps will wait for the disk" in caplog.text
+    assert max(sizes) < sum(sizes) / 40, "a layer's experts were held at once"
+
+
+def test_weights_larger_than_memory_are_not_read_through(many_experts, cache, monkeypatch):
+    leave_too_little_for_weights(monkeypatch)
+    first = behaviour(many_experts)
+    [file] = cache.iterdir()
+    file.write_bytes(file.read_bytes()[64:])  # Its stamp is still in place.
+    assert behaviour(many_experts) == first
+
+    digested = []
+    monkeypatch.delattr(Packing, "pack")
+    monkeypatch.setattr(
+        "rorqual.backends.cpu.weights.blake3",
+        lambda data, **options: digested.append(len(data)) or blake3(data, **options),
+    )
+    assert behaviour(many_experts) == first
+    assert 0 < sum(digested) < file.stat().st_size / 100
+
+
+def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cache, monkeypatch):
+    leave_too_little_for_weights(monkeypatch)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+    with pytest.raises(StartupError, match=r"do not fit in memory.*1M is free.*RORQUAL_CACHE"):
+        behaviour(many_experts)
+    assert not list(cache.iterdir())
 
 
 # Machines share cached KV on the strength of the numerics id. If a change moves these digests on

@@ -47,8 +47,8 @@ class CpuBackend:
         drafting = Drafting(drafter, recording) if drafter else None
         packings = recording.packings + (drafting.packings if drafting else [])
         weight_bytes = sum(packing.size for packing in packings)
-        kv_bytes = _kv_bytes(weight_bytes, options.memory)
-        weights = self._load(recording.packings)
+        kv_bytes, fit = _share_memory(weight_bytes, options.memory)
+        weights = self._load(recording.packings, fit=fit)
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
         self.numerics_id = _name(numerics + program.digest(recording.calls, weights.digest))
         ids = {"kv": self.numerics_id, "window": f"{self.numerics_id} window"}
@@ -68,7 +68,8 @@ class CpuBackend:
             runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
         self._open: _Open | None = _Open(machine, cache, runner, drafting)
         self._operations = [call.label for call in calls]
-        _choose_reading(machine, runner)
+        if fit:  # Otherwise it would time the disk.
+            _choose_reading(machine, runner)
 
         self.page_bytes = cache.page_bytes
         self.parts: Mapping[Part, PartInfo] = {
@@ -142,8 +143,8 @@ class CpuBackend:
         assert self._open, "the back end is closed"
         return self._open
 
-    def _load(self, packings: Sequence[Packing]) -> Weights:
-        return load_weights(packings, KERNEL_VERSION, self._isa, self._threads)
+    def _load(self, packings: Sequence[Packing], *, fit: bool = True) -> Weights:
+        return load_weights(packings, KERNEL_VERSION, self._isa, self._threads, fit=fit)
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,13 +238,22 @@ def _record(
     return recording, wanted
 
 
-def _kv_bytes(weight_bytes: int, wanted: int | None) -> int:
+def _share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:
+    """The bytes of the KV cache, and whether the weights fit beside it."""
     available = host.available_memory()
-    spare = available - weight_bytes - _WORKING_MEMORY
+    room = available - _WORKING_MEMORY
+    fit = weight_bytes < room - room // 64  # Or there would be next to nothing for the cache.
+    spare = room - weight_bytes if fit else room
     if spare < (wanted or 0):
         raise StartupError(
             f"too little memory: {format_size(available)} is available, but the weights take "
             f"{format_size(weight_bytes)}, the server {format_size(_WORKING_MEMORY)}"
             + (f" and the KV cache {format_size(wanted)}" if wanted else "")
         )
-    return wanted or spare // 2
+    if fit:
+        return wanted or spare // 2, True
+    log.warning(
+        "the weights take %s, but %s of memory is available: steps will wait for the disk",
+        *map(format_size, (weight_bytes, available)),
+    )
+    return wanted or room // 8, False  # The rest holds the weights that were used last.

@@ -2,27 +2,34 @@
 
 The file holds the matrices end to end, then a stamp of what they were made from, then their
 digest. It is only a cache: one that is stale or damaged is made again.
+
+Weights may be larger than memory. The system then reads them from the file as steps need them.
 """
 
 import contextlib
+import errno
 import fcntl
 import logging
 import mmap
 import os
+import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from blake3 import blake3
-from numpy.typing import NDArray
 
 from rorqual.backends.cpu.packing import Packing
-from rorqual.host import cache_folder
+from rorqual.backends.cpu.panels import Bytes
+from rorqual.errors import StartupError
+from rorqual.host import available_memory, cache_folder
+from rorqual.sizes import format_size
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +40,14 @@ _PACKERS = 4  # Each holds a matrix, or one expert's, a few times over.
 
 @dataclass(frozen=True)
 class Weights:
-    arrays: dict[Packing, NDArray[np.uint8]]
+    arrays: dict[Packing, Bytes]
     digest: bytes  # Of their content.
 
 
-def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: int) -> Weights:
+def load_weights(
+    packings: Sequence[Packing], version: int, isa: str, threads: int, *, fit: bool = True
+) -> Weights:
+    """Unless they `fit` in memory, nothing here holds them all, nor reads a cached file through."""
     if not packings:
         return Weights({}, b"")
     work = [piece for packing in packings for piece in packing.pieces()]
@@ -57,11 +67,19 @@ def load_weights(packings: Sequence[Packing], version: int, isa: str, threads: i
             yield packed.data
         yield memoryview(stamp + content.digest())
 
+    cached = _File(
+        cache_folder() / "weights" / name, stamp, offsets[-1] + 2 * _DIGEST, fit, threads
+    )
     try:
-        memory = _map_cached(cache_folder() / "weights" / name, stamp, pieces(), threads)
+        memory = cached.map_or_write(pieces())
     except OSError as error:
+        if not fit:
+            raise StartupError(
+                f"the weights do not fit in memory, so they must be packed into "
+                f"{cached.path.parent}, which failed: {error}; RORQUAL_CACHE names another folder"
+            ) from None
         log.warning("cannot cache the packed weights, so every start packs them: %s", error)
-        memory = mmap.mmap(-1, offsets[-1] + 2 * _DIGEST, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, cached.size, mmap.MAP_PRIVATE)
         prefer_huge_pages(memory)
         for piece in pieces():
             memory.write(piece)
@@ -74,19 +92,58 @@ def _identity(path: Path) -> tuple[str, int, int, int]:
     return path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _map_cached(path: Path, stamp: bytes, pieces: Iterator[memoryview], threads: int) -> mmap.mmap:
-    if memory := _map_if_sound(path, stamp, threads):
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return memory
-    path.parent.mkdir(parents=True, exist_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # Workers that start together pack once.
-        _drop_unused(path.parent)
-        return _map_if_sound(path, stamp, threads) or _write(path, pieces)
-    finally:
-        os.close(folder)
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    stamp: bytes
+    size: int
+    fits: bool
+    threads: int
+
+    def map_or_write(self, pieces: Iterator[memoryview]) -> mmap.mmap:
+        if memory := self._map_if_sound():
+            with contextlib.suppress(OSError):
+                os.utime(self.path)
+            return memory
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # Workers that start together pack once.
+            _drop_unused(self.path.parent)
+            return self._map_if_sound() or self._write(pieces)
+        finally:
+            os.close(folder)
+
+    def _map_if_sound(self) -> mmap.mmap | None:
+        try:
+            memory = _map(self.path)
+        except (FileNotFoundError, ValueError):  # The latter if it is empty.
+            return None
+        if len(memory) != self.size or memory[-2 * _DIGEST : -_DIGEST] != self.stamp:
+            return None
+        if not self.fits:
+            return memory
+        # The check also brings the weights into memory, ahead of the first request.
+        content = blake3(memoryview(memory)[: -2 * _DIGEST], max_threads=self.threads)
+        return memory if content.digest() == memory[-_DIGEST:] else None
+
+    def _write(self, pieces: Iterator[memoryview]) -> mmap.mmap:
+        partial = self.path.with_name("partial")  # The lock guards it. A crash may have left one.
+        for useless in (self.path, partial):
+            useless.unlink(missing_ok=True)
+        if (free := shutil.disk_usage(self.path.parent).free) < self.size:
+            sizes = f"they take {format_size(self.size)}, but {format_size(free)} is free"
+            raise OSError(errno.ENOSPC, sizes)
+        try:
+            with partial.open("wb") as file:
+                file.writelines(pieces)
+                if not self.fits:  # No later start would notice what a power cut had lost.
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return _map(self.path)
 
 
 def _drop_unused(folder: Path) -> None:
@@ -95,29 +152,6 @@ def _drop_unused(folder: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
                 path.unlink()
-
-
-def _map_if_sound(path: Path, stamp: bytes, threads: int) -> mmap.mmap | None:
-    try:
-        memory = _map(path)
-    except (FileNotFoundError, ValueError):  # The latter if it is empty.
-        return None
-    if memory[-2 * _DIGEST : -_DIGEST] != stamp:
-        return None
-    # The check also brings the weights into memory, ahead of the first request.
-    content = blake3(memoryview(memory)[: -2 * _DIGEST], max_threads=threads)
-    return memory if content.digest() == memory[-_DIGEST:] else None
-
-
-def _write(path: Path, pieces: Iterator[memoryview]) -> mmap.mmap:
-    partial = path.with_name("partial")  # The lock guards it, and the next writer reuses it.
-    try:
-        with partial.open("wb") as file:
-            file.writelines(pieces)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return _map(path)
 
 
 def _map(path: Path) -> mmap.mmap:
@@ -133,7 +167,7 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
             memory.madvise(mmap.MADV_HUGEPAGE)
 
 
-def _pack_all(packings: Sequence[Packing], isa: str, threads: int) -> Iterator[NDArray[np.uint8]]:
+def _pack_all(packings: Sequence[Packing], isa: str, threads: int) -> Iterator[Bytes]:
     from rich.console import Console  # Only a first start pays for the import.
     from rich.progress import Progress
 
@@ -141,7 +175,23 @@ def _pack_all(packings: Sequence[Packing], isa: str, threads: int) -> Iterator[N
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with progress, ThreadPoolExecutor(count) as packers:
         bar = progress.add_task("Packing weights", total=sum(p.size for p in packings))
-        for first in range(0, len(packings), 4 * count):  # In rounds, in case the disk is slow.
-            for packed in packers.map(lambda p: p.pack(isa), packings[first : first + 4 * count]):
-                progress.advance(bar, packed.size)
-                yield packed
+        for packed in _in_order(packings, lambda p: packers.submit(p.pack, isa), 4 * count):
+            progress.advance(bar, packed.size)
+            yield packed
+
+
+def _in_order(
+    packings: Sequence[Packing], start: Callable[[Packing], Future[Bytes]], most: int
+) -> Iterator[Bytes]:
+    """Only so many, and so much, are packed ahead of a disk that may be slow."""
+    room = available_memory() // 16
+    started: deque[Future[Bytes]] = deque()
+    for packing in packings:
+        while started and (len(started) == most or room < packing.size):
+            packed = started.popleft().result()
+            room += packed.size
+            yield packed
+        started.append(start(packing))
+        room -= packing.size
+    while started:
+        yield started.popleft().result()
