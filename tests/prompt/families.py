@@ -110,6 +110,74 @@ DSML = r"""
 {%- if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if thinks else '</think>' }}
 {%- endif %}"""
 
+# Spells calls with tags, and their values as Python prints them.
+QWEN_CODER = QWEN.replace(
+    r"""'<tool_call>\n' + call.function | tojson + '\n</tool_call>' }}""",
+    r"""'<tool_call>\n<function=' + call.function.name + '>\n' }}
+      {%- for key, value in call.function.arguments.items() %}
+        {{- '<parameter=' + key + '>\n' ~ value ~ '\n</parameter>\n' }}
+      {%- endfor %}{{ '</function>\n</tool_call>' }}""",
+)
+
+# Shows no tools, and takes arguments only as text. Past reasoning is cut from a turn's text.
+DEEPSEEK = r"""
+{%- for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}
+{%- for m in messages %}
+  {%- if m.role == 'user' %}<｜User｜>{{ m.content }}
+  {%- elif m.role == 'tool' %}<｜tool▁output▁begin｜>{{ m.content }}<｜tool▁output▁end｜>
+  {%- elif m.role == 'assistant' %}<｜Assistant｜></think>{{ m.content.split('</think>')[-1] }}
+    {%- if m.tool_calls %}<｜tool▁calls▁begin｜>
+      {%- for call in m.tool_calls %}{{ CALL }}{% endfor %}<｜tool▁calls▁end｜>
+    {%- endif %}<｜end▁of▁sentence｜>
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}
+{%- endif %}"""
+_FENCED = r"'function<｜tool▁sep｜>' + call.function.name + '\n```json\n' + call.function.arguments"
+_UNFENCED = "call.function.name + '<｜tool▁sep｜>' + call.function.arguments"
+_DEEPSEEK_TOKENS = (
+    *("<think>", "</think>", "<｜User｜>", "<｜Assistant｜>", "<｜tool▁sep｜>"),
+    *(f"<｜tool▁{of}▁{end}｜>" for of in ("calls", "call", "output") for end in ("begin", "end")),
+)
+
+# As strict as gpt-oss's: one call a message, with text or reasoning but not both; no result
+# without a call; a description for every tool; and a choice's default as a string. It drops the
+# reasoning before the last answer, and every system message but the first.
+HARMONY = r"""
+{{- '<|start|>system<|message|>Reasoning: ' + reasoning_effort | default('medium') + '<|end|>' }}
+{%- set told = messages[0].content if messages[0].role == 'system' else '' %}
+{%- if told or tools %}<|start|>developer<|message|>{{ told }}
+  {%- for f in (tools or []) | map(attribute='function') %}
+    {{- '\n// ' + f.description + '\ntype ' + f.name }}
+    {%- for p in f.parameters.properties.values() if p.enum %}{{ ' = ' + p.default }}{% endfor %}
+  {%- endfor %}<|end|>
+{%- endif %}
+{%- set last = namespace(answer=0, call=none) %}
+{%- for m in messages %}
+  {%- if m.role == 'assistant' and 'tool_calls' not in m %}{% set last.answer = loop.index %}
+  {%- endif %}
+{%- endfor %}
+{%- for m in messages %}
+  {%- if m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>
+  {%- elif m.role == 'tool' %}{{ '<|start|>functions.' + last.call }}
+    {{- ' to=assistant<|channel|>commentary<|message|>' + m.content }}<|end|>
+  {%- elif m.role == 'assistant' %}
+    {%- set closing = loop.last and not add_generation_prompt %}
+    {%- if m.thinking and (closing or loop.index > last.answer) %}
+      {{- '<|start|>assistant<|channel|>analysis<|message|>' + m.thinking }}<|end|>
+    {%- endif %}
+    {%- if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}{% set last.call = f.name %}
+      {%- if m.content and m.thinking %}{{ raise_exception('text or reasoning') }}{% endif %}
+      {{- '<|start|>assistant to=functions.' + f.name + '<|channel|>commentary json<|message|>' }}
+      {{- f.arguments | tojson }}<|call|>
+    {%- else %}{% set last.call = none %}<|start|>assistant<|channel|>final<|message|>
+      {{- m.content + ('<|return|>' if closing else '<|end|>') }}
+    {%- endif %}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
+_HARMONY_TOKENS = ("return", "call", "start", "end", "channel", "constrain", "message")
+
 _THINK = ("<think>", "</think>")
 FAMILIES = {
     "qwen": Family(
@@ -127,9 +195,18 @@ FAMILIES = {
         ["<｜end▁of▁sentence｜>", "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"],
         (*_THINK, "｜DSML｜"),
     ),
+    "qwen-coder": Family(QWEN_CODER, ["<|im_end|>"], (*_THINK, "<tool_call>", "</tool_call>")),
+    "deepseek-v3": Family(
+        DEEPSEEK.replace("CALL", _FENCED), ["<｜end▁of▁sentence｜>"], _DEEPSEEK_TOKENS
+    ),
+    "deepseek-v3.1": Family(
+        DEEPSEEK.replace("CALL", _UNFENCED), ["<｜end▁of▁sentence｜>"], _DEEPSEEK_TOKENS
+    ),
+    "harmony": Family(HARMONY, [f"<|{name}|>" for name in _HARMONY_TOKENS]),
 }
 REAL = {"smollm2": SMOLLM2_135M, "granite": GRANITE_MOE}
-NAMES = [*REAL, *FAMILIES]
+# The two that are left out differ too much for the shared tests, and have their own.
+NAMES = [name for name in (*REAL, *FAMILIES) if name not in ("harmony", "qwen-coder")]
 
 
 @functools.cache

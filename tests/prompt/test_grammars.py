@@ -64,10 +64,11 @@ def judge(family, **fields):
 
 def written(family, *calls):
     text = family_codec(family).chat.traits.dialect.write(calls)
-    return text.replace('"true">4C', '"false">"4C"')  # DSML: a constrained string is JSON.
+    # Where parameters have tags, a constrained string is JSON.
+    return text.replace('"true">4C', '"false">"4C"').replace(">\n4C", '>\n"4C"')
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", [*NAMES, "qwen-coder"])
 def test_every_tool_choice(family):
     good, bad, loose = (written(family, each) for each in (GOOD, BAD, LOOSE))
     both, unknown = written(family, GOOD, LOOSE), written(family, ("other", {}))
@@ -85,7 +86,7 @@ def test_every_tool_choice(family):
     assert allowed("auto", parallel=False) == [True, True, True, False, True, False, False]
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", [*NAMES, "qwen-coder"])
 def test_whatever_the_grammar_allows_is_read_as_a_valid_call(family):
     schema = BOOKING | {"properties": BOOKING["properties"] | {"note": {"enum": ["<a>", 'b"\n']}}}
     fields = {"tools": [replace(BOOK, parameters=schema)], "tool_choice": ToolChoice("required")}

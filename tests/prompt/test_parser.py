@@ -34,6 +34,19 @@ def hermes(*calls):
     return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in calls)
 
 
+def deepseek(*calls):
+    listed = "\n".join(f"<｜tool▁call▁begin｜>{each}<｜tool▁call▁end｜>" for each in calls)
+    return f"<｜tool▁calls▁begin｜>{listed}<｜tool▁calls▁end｜>"
+
+
+def tagged(name, **texts):
+    parameters = "".join(
+        f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+FENCED_EDIT = f"function<｜tool▁sep｜>edit\n```json\n{B}\n```"
 BOTH = call("read", A), call("edit", B)
 TWO_CALLS = [
     ("smollm2", hermes(*BOTH)),
@@ -45,6 +58,9 @@ TWO_CALLS = [
     ("mistral", f'[TOOL_CALLS] [{BOTH[0][:-1]}, "id": "abcdefghi"}}, {BOTH[1]}]'),
     ("mistral-named", f"[TOOL_CALLS]read[CALL_ID]abcdefghi[ARGS]{A}[TOOL_CALLS]edit[ARGS]{B}"),
     ("dsml", "</think>\n\n" + DSML),
+    ("deepseek-v3", deepseek(f"function<｜tool▁sep｜>read\n```json\n{A}\n```", FENCED_EDIT)),
+    ("deepseek-v3.1", deepseek(f"read<｜tool▁sep｜>{A}", f"edit<｜tool▁sep｜>{B}")),
+    ("qwen-coder", tagged("read", path="a") + "\n" + tagged("edit", path="b", new="  x\n")),
 ]
 
 
@@ -142,6 +158,26 @@ def test_a_dialect_reads_what_it_writes(family, arguments):
     for kind in (CallArguments, CallEnd):
         read = [json.loads(each.removeprefix("edit")) for k, each in parts if k is kind]
         assert [list(each.items()) for each in read] == [list(arguments.items())] * 2
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "7", "7"),
+        ({"type": "string", "minLength": 1}, '"a"\n', '"a"\n'),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, {"a": null}]', [1, {"a": None}]),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        (True, "7.5", 7.5),
+    ],
+)
+def test_a_tagged_value_has_the_type_that_its_schema_gives(schema, text, value):
+    tool = Tool("f", "", {"type": "object", "properties": {"x": schema}})
+    [made_call] = reply("qwen-coder", tagged("f", x=text), tools=[tool]).calls
+    assert made_call.arguments == json.dumps({"x": value})
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rorqual.prompt.conversation import Tool, ToolCall
+from rorqual.prompt.dialects import harmony
 from rorqual.prompt.dialects.dialect import Dialect, MalformedCallError
 from rorqual.prompt.dialects.json_text import parse_json
 from rorqual.prompt.markup import Markup, Thinking
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text
-from rorqual.prompt.scanner import Reading, Scanner
+from rorqual.prompt.scanner import Emit, Reading, Scanner
 
 _NEWLINES = re.compile(r"\n*")
 _HALF_PAIR = re.compile(r"[\ud800-\udfff]")
@@ -70,7 +71,7 @@ class ReplyParser:
         self._truncated = truncated
         return self.add("")
 
-    def start(self, name: str) -> None:
+    def start(self, name: str) -> Tool:
         tool = self._expected.tools.get(name)
         # A call to an unknown tool is the client's to refuse. Without an opener it is just JSON.
         if not (tool or (self._opener and _NAME.fullmatch(name))):
@@ -83,6 +84,7 @@ class ReplyParser:
         self._newlines = ""
         self._scanner.unmark()
         self._parts.append(CallStart(self.calls, self._call))
+        return tool
 
     def arguments(self, text: str) -> None:
         assert self._call
@@ -110,8 +112,54 @@ class ReplyParser:
 
     def _read(self) -> Reading[None]:
         with suppress(_SurplusCallError):
-            yield from self._answer((yield from self._reason()))
+            if self._expected.thinking is harmony.ANALYSIS:
+                yield from self._read_messages()
+            else:
+                yield from self._answer((yield from self._reason()))
         self.done = True
+
+    def _read_messages(self) -> Reading[None]:
+        """Harmony's, for as long as they are the assistant's, and as far as the first call."""
+        scanner, said = self._scanner, set[harmony.Kind]()
+        kind = yield from self._first_kind()
+        while kind and kind != "call":
+            self.reasoning = kind == "reasoning"
+            emit = self._message_emitter(kind, said)
+            yield from scanner.until((harmony.END,), emit)
+            yield from scanner.skip_space()
+            if not (yield from scanner.take(harmony.ASSISTANT)):
+                return
+            kind = yield from harmony.read_header(scanner)
+        self.reasoning = False
+        if kind and (dialect := self._expected.dialect):
+            self._opener = harmony.RECIPIENT
+            try:
+                yield from dialect.read(scanner, self)
+            except MalformedCallError:
+                self.cut_off = True
+                return
+        yield from scanner.until((harmony.END,))
+
+    def _first_kind(self) -> Reading[harmony.Kind | None]:
+        if self._expected.start != "either":
+            return self._expected.start
+        self._scanner.mark()
+        has_header = yield from self._scanner.take(harmony.CHANNEL, " to=")
+        self._scanner.rewind()
+        return (yield from harmony.read_header(self._scanner)) if has_header else "answer"
+
+    def _message_emitter(self, kind: harmony.Kind, said: set[harmony.Kind]) -> Emit:
+        """Messages of one kind become paragraphs. Reasoning that follows text has no place."""
+        gap = "\n\n" if kind in said else ""
+
+        def emit(text: str) -> None:
+            nonlocal gap
+            if (text := self._markup.show(text)) and (kind == "answer" or "answer" not in said):
+                self._parts.append((Text if kind == "answer" else Reasoning)(gap + text))
+                said.add(kind)
+                gap = ""
+
+        return emit
 
     def _reason(self) -> Reading[str | None]:
         """Returns the opener of calls, if that is what ended the reasoning."""

@@ -1,11 +1,17 @@
 """The ways in which models spell tool calls. Each is written, read and enforced in one place."""
 
+from rorqual.prompt.dialects.deepseek import DeepSeekCalls
 from rorqual.prompt.dialects.dialect import Dialect
 from rorqual.prompt.dialects.dsml import Dsml
+from rorqual.prompt.dialects.harmony import Harmony
 from rorqual.prompt.dialects.json_calls import JsonCalls
 from rorqual.prompt.dialects.named_calls import NamedCalls
+from rorqual.prompt.dialects.tagged_calls import TaggedCalls
 
 HERMES = JsonCalls("hermes", ("<tool_call>",), closer="</tool_call>", padding="\n")
+HARMONY = Harmony()
+DEEPSEEK_V3 = DeepSeekCalls("deepseek-v3", fenced=True)
+DEEPSEEK_V3_1 = DeepSeekCalls("deepseek-v3.1", fenced=False)
 
 # Where a template's source is the only evidence, the first whose opener it mentions is taken.
 DIALECTS: tuple[Dialect, ...] = (
@@ -15,6 +21,9 @@ DIALECTS: tuple[Dialect, ...] = (
     # Granite 3.1 is told to write the token, but mostly writes the tag.
     JsonCalls("granite", ("<|tool_call|>", "<tool_call>"), listed=True),
     HERMES,
+    TaggedCalls(),
+    DEEPSEEK_V3_1,
+    DEEPSEEK_V3,
     JsonCalls("mistral", ("[TOOL_CALLS]",), listed=True),
     NamedCalls(),
     JsonCalls("llama3", ("<|python_tag|>",), arguments_key="parameters", bare=True),

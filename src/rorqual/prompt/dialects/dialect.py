@@ -15,7 +15,7 @@ class MalformedCallError(Exception):
 
 
 class CallSink(Protocol):
-    def start(self, name: str) -> None: ...
+    def start(self, name: str) -> Tool: ...
 
     def arguments(self, text: str) -> None:
         """The next stretch of a JSON object."""
@@ -61,3 +61,11 @@ def expect(scanner: Scanner, *choices: str) -> Reading[str]:
             yield from scanner.skip(choice)
         raise MalformedCallError
     return found
+
+
+def before(scanner: Scanner, *markers: str) -> Reading[tuple[str, str]]:
+    """The text before the next marker, and that marker."""
+    pieces: list[str] = []
+    if not (marker := (yield from scanner.until(markers, pieces.append))):
+        raise MalformedCallError
+    return "".join(pieces), marker

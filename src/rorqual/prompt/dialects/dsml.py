@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rorqual.prompt.conversation import Tool
-from rorqual.prompt.dialects.dialect import Call, CallSink, MalformedCallError, expect
+from rorqual.prompt.dialects.dialect import Call, CallSink, MalformedCallError, before, expect
 from rorqual.prompt.dialects.json_text import dump_json, parse_json
 from rorqual.prompt.grammars.lark import Lark
 from rorqual.prompt.grammars.schemas import Parameter, is_any_string, parameters_of
@@ -41,11 +41,11 @@ class Dsml:
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
         while (yield from expect(scanner, self._call, self._closer)) == self._call:
-            name, _ = yield from _before(scanner, '">')
+            name, _ = yield from before(scanner, '">')
             sink.start(name)
             separator = "{"
             while (yield from expect(scanner, self._parameter, self._call_end)) == self._parameter:
-                key, kind = yield from _before(scanner, _RAW, _JSON)
+                key, kind = yield from before(scanner, _RAW, _JSON)
                 sink.arguments(f"{separator}{dump_json(key)}: ")
                 separator = ", "
                 yield from (self._read_raw if kind == _RAW else self._read_json)(scanner, sink)
@@ -61,7 +61,7 @@ class Dsml:
         sink.arguments('"')
 
     def _read_json(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
-        text, _ = yield from _before(scanner, self._parameter_end)
+        text, _ = yield from before(scanner, self._parameter_end)
         try:
             parse_json(text)
         except ValueError:  # The model mislabelled a string.
@@ -90,11 +90,3 @@ class Dsml:
         # A string under constraints is written as JSON too, where every keyword can be enforced.
         typed = f"{lark.text(_JSON)} {lark.json(schema)} {lark.marker(self._parameter_end)}"
         return typed if schema else lark.rule(raw, typed)
-
-
-def _before(scanner: Scanner, *markers: str) -> Reading[tuple[str, str]]:
-    """The text before the next marker, and that marker."""
-    pieces: list[str] = []
-    if not (marker := (yield from scanner.until(markers, pieces.append))):
-        raise MalformedCallError
-    return "".join(pieces), marker

@@ -8,6 +8,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation, Format, JsonSchema, Regex, Tool
+from rorqual.prompt.dialects import harmony
 from rorqual.prompt.dialects.dialect import Dialect
 from rorqual.prompt.grammars.lark import Lark
 from rorqual.prompt.grammars.schemas import check_schema, check_tool, last_line
@@ -29,6 +30,8 @@ def reply_grammar(conversation: Conversation, expected: Expectation, dialect: Di
     for tool in tools:
         if tool.strict:
             check_tool(tool)
+    if expected.thinking is harmony.ANALYSIS:
+        return lark.grammar(_messages(lark, conversation, expected, dialect))
 
     answers = []
     required = conversation.tool_choice.mode == "required"
@@ -56,6 +59,29 @@ def text_grammar(format_: Format) -> str:
     """For the continuation of a raw prompt."""
     lark = Lark(NO_MARKUP)
     return lark.grammar(_format(lark, format_))
+
+
+def _messages(
+    lark: Lark, conversation: Conversation, expected: Expectation, dialect: Dialect
+) -> str:
+    """Harmony's: at most one of reasoning, and then the final one or a call."""
+    text = _format(lark, conversation.format) if conversation.format else lark.free_text()
+    if expected.start == "answer":  # A message is being continued.
+        return text
+    message = f"{lark.through(harmony.END)} {lark.marker(harmony.ASSISTANT)}"
+    commentary, answers = f"{harmony.CHANNEL}commentary", []
+    required = conversation.tool_choice.mode == "required"
+    if not required:
+        final = lark.marker(f"{harmony.CHANNEL}final")
+        answers.append(f"{final} {harmony.opening_of_body(lark)} {text}")
+    if tools := list(expected.tools.values()):
+        opener = lark.marker(f"{commentary} {harmony.RECIPIENT}")
+        preamble = f"({lark.marker(commentary + harmony.MESSAGE)} {message})?"
+        lead = "" if required or conversation.format else preamble
+        answers.append(f"{lead} {opener} {dialect.rule(lark, tools, expected.parallel)}")
+    if expected.start == "reasoning":
+        return f"{message} {lark.rule(*answers)}"
+    return f"({lark.marker(harmony.ANALYSIS.opener)} {message})? {lark.rule(*answers)}"
 
 
 def _reasoning(lark: Lark, expected: Expectation) -> str:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from rorqual.errors import RequestError
 from rorqual.images.layout import ImageLayout
 from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.dialects import HARMONY
+from rorqual.prompt.dialects.harmony import END, STOPS
 from rorqual.prompt.markup import Markup
 from rorqual.prompt.memo import Memo
 from rorqual.prompt.parser import Start
-from rorqual.prompt.rendering import convention
+from rorqual.prompt.rendering import convention, harmony
 from rorqual.prompt.rendering.control import MARK, Controls, Segment, random_word, unmark
 from rorqual.prompt.rendering.images import ImageFormat
 from rorqual.prompt.rendering.layout import Layout, Tagged, Turns, insert_tag
@@ -72,11 +74,21 @@ class ChatFormat:
         self._segments: Memo[bytes] = Memo(_SEGMENT_BYTES)
 
         sample = try_render(self.template, (QUESTION, ANSWER, FOLLOW_UP))
-        turn = "".join(text for _, text in self.controls.split(sample) if ANSWER["content"] in text)
+        turn = "".join(text for _, text in self._split(sample) if ANSWER["content"] in text)
         # A turn's tokens can be put back only if it ends its segment, and the segment may begin
         # with what came before.
         self.ends_turns = bool(turn) and FOLLOW_UP["content"] not in turn
         self.begins_turns = QUESTION["content"] not in turn
+
+    def stop_tokens(self, named: frozenset[int]) -> frozenset[int]:
+        """The checkpoint's, and what ends a turn, which a checkpoint may leave out."""
+        added = self.tokenizer.added.items()
+        if self.traits.dialect is HARMONY:  # Its turns end as no reply does.
+            stops = {id_ for id_, token in added if token.content in STOPS}
+            return (named | stops) - {self.markup.ids.get(END)}
+        closer = try_render(self.template, (QUESTION, ANSWER), open_reply=False)
+        closer = closer.partition(ANSWER["content"])[2].lstrip()
+        return named | {id_ for id_, t in added if t.special and closer.startswith(t.content)}
 
     @property
     def image_layout(self) -> ImageLayout | None:
@@ -104,8 +116,8 @@ class ChatFormat:
         if earlier and earlier.is_settled_in(text):
             ids = earlier.ids[: len(earlier.ids) - len(earlier.opening) // ids.itemsize]
             done = len(earlier.settled)
-        segments = self.controls.split(text[done:])
-        packed = self._tokenise(segments, recalled, scope, limit)
+        segments = self._split(text[done:])
+        packed = self._tokenise(segments, text[:done], recalled, scope, limit)
         ids.frombytes(b"".join(packed))
         last = segments[-1]
         settled = text[: len(text) - len(last[0]) - len(last[1])]
@@ -158,6 +170,8 @@ class ChatFormat:
         except RecursionError:
             raise RequestError("the conversation is nested too deeply", "messages") from None
         variables["messages"] += turns.messages
+        if self.traits.dialect is HARMONY:
+            variables = harmony.adapt(variables)
         if self.images and conversation.images:
             text, images = self.images.render(variables, clock, conversation.images)
         else:
@@ -167,6 +181,11 @@ class ChatFormat:
             if not cut:
                 raise RequestError("the chat template cannot continue this message", "messages")
         return text, turns, images
+
+    def _split(self, marked: str) -> list[Segment]:
+        segments = self.controls.split(marked)
+        is_harmony = self.traits.dialect is HARMONY and END in self.markup.ids
+        return harmony.split_turns(segments) if is_harmony else segments
 
     def _with_cut(self, conversation: Conversation) -> Conversation:
         *earlier, last = conversation.messages
@@ -189,18 +208,26 @@ class ChatFormat:
         return "reasoning" if ending.endswith(thinking.opener) else "either"
 
     def _tokenise(
-        self, segments: list[Segment], recalled: Mapping[int, Recalled], scope: Scope, limit: int
+        self,
+        segments: list[Segment],
+        before: str,
+        recalled: Mapping[int, Recalled],
+        scope: Scope,
+        limit: int,
     ) -> list[bytes]:
         """Segments are kept by scope, or the time taken would tell of another tenant's text."""
         packed: list[bytes] = []
         new: dict[Segment, list[int]] = {}
-        known = self._segments.get
+        known, seen = self._segments.get, set[str]()
         for control, text in segments:
             if recalled and (at := text.find(_TURN)) >= 0:
-                at += len(_TURN)
-                turn = recalled[int(text[at : at + _PLACE_DIGITS])]
+                tag = text[at : at + len(_TURN) + _PLACE_DIGITS]
+                turn = recalled[int(tag[len(_TURN) :])]
+                # A template may repeat a call's name, and so its tag, in the call's result.
+                is_turn = tag not in seen and tag not in before
+                seen.add(tag)
                 # A template that drops past reasoning does as the model was trained.
-                if not turn.reasoning or _REASONING in text:
+                if is_turn and (not turn.reasoning or _REASONING in text):
                     packed.append(turn.ids)
                     continue
             if (ids := known((scope, control, text))) is None:

@@ -1,17 +1,20 @@
-"""The built-in wording for what a template cannot show. Calls follow Hermes, which many know."""
+"""The built-in wording for what a template cannot show."""
 
+import re
 from collections.abc import Iterable
 
+from rorqual.prompt.dialects import HERMES
+from rorqual.prompt.dialects.dialect import Dialect
 from rorqual.prompt.dialects.json_text import dump_json
 
 MARKUP = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")
 
 
-def tools(definitions: Iterable[object]) -> str:
+def tools(definitions: Iterable[object], dialect: Dialect = HERMES) -> str:
+    example = re.sub(r'"([A-Z]+)"', r"\1", dialect.write([("NAME", {"PARAMETER": "VALUE"})]))
     return (
         f"You can call these tools:\n{_listed(definitions)}\n\n"
-        "To call one, write this, once for each call, and wait for the results:\n"
-        '<tool_call>\n{"name": NAME, "arguments": {PARAMETER: VALUE}}\n</tool_call>'
+        f"To call one, write this, once for each call, and wait for the results:\n{example}"
     )
 
 

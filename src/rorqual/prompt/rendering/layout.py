@@ -49,7 +49,7 @@ class Layout:
         texts = [(self._role(message), self._text(message)) for message in system]
         if tools and not self._traits.tools:
             role, text = texts.pop() if texts else ("system", "")
-            texts.append((role, _paragraphs(text, convention.tools(tools))))
+            texts.append((role, _paragraphs(text, convention.tools(tools, self._traits.dialect))))
         self._add_system(texts)
         for message in takewhile(_is_not_assistant, conversation.messages[len(system) :]):
             self._add_other(message)

@@ -6,8 +6,9 @@ from typing import Any
 
 from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Tool
-from rorqual.prompt.dialects import DIALECTS, HERMES
+from rorqual.prompt.dialects import DEEPSEEK_V3, DEEPSEEK_V3_1, DIALECTS, HARMONY, HERMES
 from rorqual.prompt.dialects.dialect import Dialect
+from rorqual.prompt.dialects.harmony import ANALYSIS, CHANNEL, MESSAGE, START
 from rorqual.prompt.dialects.json_text import parse_json
 from rorqual.prompt.markup import NO_MARKUP, THINKING, Thinking
 from rorqual.prompt.parser import Expectation, ReplyParser
@@ -64,36 +65,72 @@ class Traits:
             return try_render(template, messages, tools=tools)
 
         def show_calls(count: int) -> str:
-            turn = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
-            return show(QUESTION, turn, *[_RESULT] * count, tools=True)
+            return show(QUESTION, _calling(count), *[_RESULT] * count, tools=True)
 
+        if all(marker in show(QUESTION, ANSWER) for marker in (START, CHANNEL, MESSAGE)):
+            return _HARMONY
         dialect = None
         if "Hoopoe" in show(QUESTION, tools=True):
             dialect = _find_dialect(show_calls(1), template.source)
         calls = [show_calls(count).count("Jackal") for count in (1, 2)] if dialect else [0, 0]
-        notice = show(SYSTEM, QUESTION, ANSWER, FOLLOW_UP, _NOTICE)
+        # DeepSeek's templates show results but no tools, and garble calls after the first turn.
+        deepseek = None
+        if dialect is None and DEEPSEEK_V3.openers[0] in template.source:
+            deepseek = DEEPSEEK_V3 if "```" in template.source else DEEPSEEK_V3_1
+        with_result = (
+            show_calls(1) if dialect else show(QUESTION, ANSWER, _RESULT) if deepseek else ""
+        )
+        # Gemma's lets one pass at the end, and refuses the turn after it.
+        notice = show(SYSTEM, QUESTION, ANSWER, FOLLOW_UP, _NOTICE, ANSWER, FOLLOW_UP)
+        # Mistral Nemo's shows the system text only while the user has the last word.
+        in_a_loop = dialect and show(SYSTEM, QUESTION, _calling(1), _RESULT, tools=True)
         thinking = next((each for each in THINKING if each.closer in template.source), None)
         return cls(
-            dialect=dialect or HERMES,
+            dialect=dialect or deepseek or HERMES,
             thinking=thinking,
-            system="Aardvark" in show(SYSTEM, QUESTION),
+            system="Aardvark" in (in_a_loop or show(SYSTEM, QUESTION)),
             later_system=0 <= notice.find("Aardvark") < notice.find("Dugong") < notice.find("Echi"),
             developer="'developer'" in template.source or '"developer"' in template.source,
             repeated_roles=bool(show(QUESTION, FOLLOW_UP)),
             tools=dialect is not None,
             calls_per_turn=float("inf") if calls[1] > 1 else calls[0],
-            results=dialect is not None and "Fulmar" in show_calls(1),
+            results="Fulmar" in with_result,
             reasoning="reasoning_content" in template.source,
         )
 
 
-def try_render(template: ChatTemplate, messages: Sequence[Json], *, tools: bool = False) -> str:
+# As the template is once `harmony.adapt` has prepared its variables.
+_HARMONY = Traits(
+    dialect=HARMONY,
+    thinking=ANALYSIS,
+    system=True,
+    later_system=False,
+    developer=False,
+    repeated_roles=True,
+    tools=True,
+    calls_per_turn=float("inf"),
+    results=True,
+    reasoning=True,
+)
+
+
+def try_render(
+    template: ChatTemplate,
+    messages: Sequence[Json],
+    *,
+    tools: bool = False,
+    open_reply: bool = True,
+) -> str:
     """Nothing, if the template refuses."""
-    variables = {"messages": messages, "add_generation_prompt": True}
+    variables = {"messages": list(messages), "add_generation_prompt": open_reply}
     try:
         return template.render(variables | {"tools": [_TOOL] if tools else None})
     except RequestError:  # Some templates are only for use with tools.
-        return "" if tools else try_render(template, messages, tools=True)
+        return "" if tools else try_render(template, messages, tools=True, open_reply=open_reply)
+
+
+def _calling(count: int) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
 
 
 def _find_dialect(rendered: str, source: str) -> Dialect | None:
