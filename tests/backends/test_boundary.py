@@ -161,5 +161,5 @@ def test_well_shaped_operations_are_accepted():
     ],
 )
 def test_a_wrong_shape_is_refused(record):
-    with pytest.raises(ValueError, match=r"fit|fill|differ|range|few|cannot"):
+    with pytest.raises(ValueError, match=r"fit|fill|differ|range|few|cannot|multiple"):
         record(Program(8, 2, 64))
