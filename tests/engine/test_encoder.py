@@ -19,7 +19,7 @@ from rorqual.models.smolvlm.tower import LoadedTower
 from rorqual.options import EngineOptions, StoreOptions
 from rorqual.prompt.settings import Settings
 from tests.api.sdks import APIS, user
-from tests.pictures import drawn, image_part, parts, picture_host, saved
+from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_codec
 from tests.scripted import eventually, serving
 
 ONE, OTHER, THIRD = (drawn(seed=seed) for seed in range(3))
@@ -97,6 +97,22 @@ def test_an_image_is_encoded_once_and_gives_the_same_bits_however_served(tiny_vl
         assert tower.files == [saved(ONE)]
         assert [bits(again), bits(elsewhere)] == list(map(bits, cold))
     assert again.prompt_tokens > 7 * 16
+
+
+def test_drafts_penalties_and_preemption_change_no_bit_of_replies_to_images(tiny_vlm):
+    chats = [[user(parts("a b c", image, "a b c", ONE, "a b c"))] for image in (ONE, OTHER, THIRD)]
+    # So few tokens are allowed that the reply repeats its prompt, which makes drafts.
+    bias = dict.fromkeys(vision_codec().tokenizer.encode("a b c"), 100)
+    settings = EXACT | {"max_tokens": 250, "repetition_penalty": 1.1, "logit_bias": bias}
+    with LLM(tiny_vlm, store="none", memory="4M", draft="off") as llm:
+        alone = [llm.chat(chat, cache_salt=str(n), **settings) for n, chat in enumerate(chats)]
+    with LLM(tiny_vlm, store="none", memory="200K") as llm:
+        llm.chat([user(parts(ONE, OTHER, THIRD))], max_tokens=0)  # So that all start at once.
+        together = llm.chat(chats, **settings)
+        stats = llm._pipeline.service.stats()
+    assert list(map(bits, together)) == list(map(bits, alone))
+    assert stats.preemptions
+    assert sum(source.verified for source in stats.drafts)
 
 
 def test_a_hit_ends_where_another_image_begins(pipeline, tower):

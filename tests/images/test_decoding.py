@@ -19,7 +19,7 @@ from tests.pictures import drawn, saved
 
 PIXELS = drawn()
 GREY = PIXELS.convert("L")
-DEEP_GREY = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
+DEEP_GREY = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 256 + 100)
 OTHER_FRAME = {"save_all": True, "append_images": [drawn(seed=1)]}
 PALETTE = PIXELS.quantize()
 

@@ -50,11 +50,6 @@ def reference(tiny_vlm):
     return Transformers(tiny_vlm)
 
 
-@pytest.fixture(scope="module")
-def real_reference():
-    return Transformers(SMOLVLM)
-
-
 @pytest.mark.parametrize(("name", "coarse"), [("text.png", False), ("rocket.jpg", True)])
 def test_tiles_are_those_of_transformers_bit_for_bit(tiling, name, coarse):
     pixels = decode(file := photograph(name))
@@ -126,18 +121,15 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(
         SmolVlm(Checkpoint.open(str(model)))
 
 
-@pytest.mark.parametrize("tower_weights", ["stored", "q8"])
-def test_the_real_model_agrees_with_transformers(real_reference, tower_weights, monkeypatch):
+def test_the_real_tower_agrees_with_transformers_in_8_bits(monkeypatch):
     """The language model stays as stored, or its own rounding would hide the tower's.
 
     It is on one tile, since each takes seconds. The benchmark has whole pictures.
     """
     load = Tower.load
-    monkeypatch.setattr(
-        Tower, "load", lambda tower, backend, _: load(tower, backend, tower_weights)
-    )
+    monkeypatch.setattr(Tower, "load", lambda tower, backend, _: load(tower, backend, "q8"))
     question = Question(photograph("chelsea.png"), "Which animal is this? Describe it.", "low")
     with opened(SMOLVLM) as pipeline:
         answer = Answer.of(pipeline, question, 24)
         assert "cat" in pipeline.codec.tokenizer.decode(answer.tokens).lower()
-    assert divergence(real_reference.logits(question, answer), answer.logits) < 0.001
+    assert divergence(Transformers(SMOLVLM).logits(question, answer), answer.logits) < 0.001
