@@ -15,10 +15,14 @@ add_library(core STATIC
   csrc/isa/portable.cpp
   csrc/ops/attention.cpp
   csrc/ops/draft.cpp
+  csrc/ops/engram.cpp
   csrc/ops/experts.cpp
   csrc/ops/latent.cpp
   csrc/ops/product.cpp
   csrc/ops/sample.cpp
+  csrc/ops/selection.cpp
+  csrc/ops/sparse_attention.cpp
+  csrc/ops/streams.cpp
   csrc/ops/tokens.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/pool.cpp

@@ -10,6 +10,7 @@
 
 #include "isa/detect.h"
 #include "ops/ops.h"
+#include "ops/sparse.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -51,7 +52,9 @@ Chunk to_chunk(nb::handle c) {
           std::move(given),
           field<int>(c, "horizon"),
           field<int>(c, "kept"),
-          field<bool>(c, "mutual")};
+          field<bool>(c, "mutual"),
+          field<int>(c, "late_from"),
+          field<std::vector<int>>(c, "before")};
 }
 
 std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, size_t end_op) {
@@ -151,6 +154,39 @@ void init_matrix(Matrix* self, Bytes data, std::vector<Format> formats, int expe
   new (self) Matrix(kept_alive, data.size(), formats, experts, outputs, inputs, gated, bias);
 }
 
+using TableBytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void init_ngrams(ops::Ngrams* self, std::vector<float> classes, int pad,
+                 std::vector<uint64_t> multipliers, std::vector<uint64_t> moduli, TableBytes values,
+                 TableBytes scales) {
+  const auto table = [](TableBytes rows) {
+    return ops::Table{
+        {std::make_shared<TableBytes>(rows), rows.data()}, rows.shape(0), rows.shape(1)};
+  };
+  new (self) ops::Ngrams{classes, pad, multipliers, moduli, table(values), table(scales)};
+}
+
+void bind_sparse(nb::module_& m, nb::class_<Program>& program) {
+  m.def("entries_bytes", ops::entries_bytes);
+  m.def("window_bytes", ops::window_bytes);
+  m.def("pending_bytes", ops::pending_bytes);
+  nb::class_<ops::Entries>(m, "Entries").def(nb::init<Slice, int, int, int>());
+  nb::class_<ops::Ngrams>(m, "Ngrams").def("__init__", init_ngrams);
+  program.def("spread_streams", ops::spread_streams)
+      .def("weigh_streams", ops::weigh_streams)
+      .def("merge_streams", ops::merge_streams, "out"_a, "streams"_a, "weights"_a.none(), "fixed"_a)
+      .def("update_streams", ops::update_streams)
+      .def("compress", ops::compress)
+      .def("cache_entries", ops::cache_entries)
+      .def("select", ops::select, "out"_a, "queries"_a, "weights"_a, "angles"_a, "entries"_a,
+           "pool"_a.none(), "within"_a.none(), "block_size"_a)
+      .def("attend_sparse", ops::attend_sparse, "out"_a.none(), "queries"_a.none(), "kv"_a,
+           "angles"_a, "window"_a, "scale"_a, "sinks"_a, "entries"_a.none(), "selection"_a.none())
+      .def("prefetch", ops::prefetch)
+      .def("look_up", ops::look_up)
+      .def("inject", ops::inject);
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -188,19 +224,28 @@ NB_MODULE(_native, m) {
 
   nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<ops::RmsNorm>(m, "RmsNorm").def(nb::init<std::vector<float>, float>());
+  using Scores = ops::Routing::Scores;
+  using Bias = std::optional<std::vector<float>>;
+  nb::enum_<Scores>(m, "Scores")
+      .value("SOFTMAX", Scores::kSoftmax)
+      .value("SIGMOID", Scores::kSigmoid)
+      .value("ROOT_OF_SOFTPLUS", Scores::kRootOfSoftplus);
   nb::class_<ops::Routing>(m, "Routing")
-      .def(nb::init<bool, bool, std::optional<std::vector<float>>, int, int>(), "sigmoid"_a,
-           "normalised"_a, "bias"_a.none(), "groups"_a, "top_groups"_a);
+      .def(nb::init<Scores, bool, Bias, int, int, Bias>(), "scores"_a, "normalised"_a,
+           "bias"_a.none(), "groups"_a, "top_groups"_a, "given_bias"_a.none());
 
   nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>());
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<int, size_t>())
       .def_prop_ro("bytes", view_pages, nb::rv_policy::reference_internal);
 
-  nb::class_<Program>(m, "Program")
+  nb::class_<Program> program(m, "Program");
+  bind_sparse(m, program);
+  program
       .def("__init__", [](Program* self, int rows, int reads,
                           int vocab_size) { new (self) Program({rows, reads, vocab_size}); })
       .def_rw("reads_only", &Program::reads_only)
+      .def_rw("late_only", &Program::late_only)
       .def("embed", ops::embed)
       .def("rms_norm", ops::rms_norm, "out"_a, "x"_a, "gain"_a, "epsilon"_a,
            "residual"_a = nb::none())
@@ -210,7 +255,7 @@ NB_MODULE(_native, m) {
       .def("mix_experts", ops::mix_experts, "out"_a, "x"_a, "logits"_a, "gate_up"_a, "down"_a,
            "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a, "residual"_a,
            "routing"_a = ops::Routing{}, "activation"_a = Activation{})
-      .def("rotary", ops::rotary)
+      .def("rotary", ops::rotary, "out"_a, "frequencies"_a, "amplitude"_a, "every"_a = 1)
       .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
            "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none())

@@ -125,7 +125,7 @@ def write_tiny(
     )
     if quantisation:
         quantise(folder, quantisation)
-    _write_tokenizer(folder, config.vocab_size)
+    write_tokenizer(folder, config.vocab_size)
     return folder
 
 
@@ -150,7 +150,7 @@ def write_multimodal_gemma(folder, **saving):
     return folder
 
 
-def _write_tokenizer(folder, vocab_size):
+def write_tokenizer(folder, vocab_size):
     import tokenizers
     import transformers
 

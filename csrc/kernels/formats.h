@@ -122,6 +122,14 @@ struct HeadLayout {
   int padded_dim;
 };
 
+// kBlock channels of the index keys of kLanes entries, as E2M1 codes. A lane holds a quad of
+// channels in its low nibbles, and the quad 16 channels on in its high ones.
+struct IndexBlock {
+  uint8_t codes[4][kLanes][4];
+  uint8_t exponents[kLanes];  // E8M0
+};
+constexpr int kMostIndexBlocks = 16;
+
 // Attention of one query over some keys is float[padded_dim + kPartialTail]: the weighted sum of
 // values, the highest score, and the sum of weights relative to that score.
 constexpr int kPartialTail = kLanes;

@@ -47,6 +47,18 @@ struct Sight {
   int begin, end;
 };
 
+// The cached rows that one token attends to, in the forms of ops/rounding.h.
+struct Gathered {
+  const uint8_t* const* rows;  // Those of its window, then entries.
+  int window_rows, count, dim;
+};
+
+struct IndexQuery {
+  const ActivationBlock* rows;  // [heads][blocks], of doubled E2M1 values.
+  const float* weights;         // [heads]
+  int heads, blocks;
+};
+
 // All lengths are multiples of kBlock.
 struct Kernels {
   void (*multiply)(const PanelProduct& product);
@@ -64,6 +76,7 @@ struct Kernels {
                      float epsilon, float* out);
   // `up` is null for a map that is not gated.
   void (*activate)(Activation f, const float* x, const float* up, int length, float* out);
+  float (*dot)(const float* a, const float* b, int length);
   // out = base + scale * x, where a null base is zero.
   void (*add_scaled)(const float* base, const float* x, float scale, int length, float* out);
 
@@ -79,6 +92,12 @@ struct Kernels {
   void (*attend)(const Span& span, const float* queries, const Sight* sights, int count,
                  float* partials);
   void (*merge)(float* total, const float* partial, int padded_dim);
+  // Folds the rows into each head's partial result. `room` holds kLanes rows of dim + kLanes.
+  void (*attend_sparse)(const Gathered& rows, const float* queries, int heads, float* partials,
+                        float* room);
+  // For each entry of each group: the sum over heads of weight * max(0, query · key).
+  void (*score_entries)(const IndexQuery& query, const IndexBlock* const* groups, int count,
+                        float* out);
 
   int (*argmax)(const float* x, int length);  // The first of equals.
   // Writes exp((x - peak) * scale) and returns its sum.

@@ -92,6 +92,15 @@ void activate(Activation f, const float* x, const float* up, int length, float* 
   }
 }
 
+float dot_product(const float* a, const float* b, int length) {
+  F32 sums[2] = {splat(0.0f), splat(0.0f)};
+  for (int i = 0; i < length; i += kBlock) {
+    for (int h = 0; h < 2; ++h)
+      sums[h] = fma(load(a + i + h * kLanes), load(b + i + h * kLanes), sums[h]);
+  }
+  return reduce_sum(sums[0] + sums[1]);
+}
+
 void add_scaled(const float* base, const float* x, float scale, int length, float* out) {
   for (int i = 0; i < length; i += kLanes) {
     store(out + i, fma(load(x + i), splat(scale), base ? load(base + i) : splat(0.0f)));

@@ -10,6 +10,7 @@
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/sparse.h"
 #include "kernels/weights.h"
 
 namespace rorqual {
@@ -30,6 +31,7 @@ constexpr Kernels kTable = {
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .activate = activate,
+    .dot = dot_product,
     .add_scaled = add_scaled,
     .rotate = rotate,
     .cache = cache,
@@ -37,6 +39,8 @@ constexpr Kernels kTable = {
     .expand = expand,
     .attend = attend,
     .merge = merge,
+    .attend_sparse = attend_sparse,
+    .score_entries = score_entries,
     .argmax = argmax,
     .exponentiate = exponentiate,
     .log = scalar_log,

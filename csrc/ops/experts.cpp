@@ -1,5 +1,6 @@
 // A mixture of experts: route, sort by expert, two grouped products, and mix.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -23,7 +24,7 @@ struct MixExperts : Op {
   void schedule(const Pass& pass) override {
     if (pass.rows == 0) return;
     pass.step.add(1, [this](int) { std::fill(loads.begin(), loads.end(), 0); });
-    pass.for_rows([this, &pass](int row) { route(pass.kernels, row); });
+    pass.for_rows([this, &pass](int row) { route(pass.kernels, row, pass.step.given[row]); });
     pass.step.add(1, [this](int) { lay_out_groups(); });
     pass.for_rows([this](int row) { place(row); });
     schedule_product(pass, gate_up, sources.data());
@@ -44,7 +45,7 @@ struct MixExperts : Op {
   }
 
   // Takes the highest ranks, the lowest index among equals.
-  void route(const Kernels& kernels, int row) {
+  void route(const Kernels& kernels, int row, bool is_given) {
     const int experts = logits->width, length = logits->stride;
     float* ranks = scratch(4 * length);
     float *scores = ranks + length, *best = scores + length, *spare = best + length;
@@ -52,10 +53,10 @@ struct MixExperts : Op {
     std::copy_n(logits->floats(row), experts, ranks);
     const float* values = logits->floats(row);
     float whole = 1;  // What the weights are shares of, unless they are normalised.
-    if (routing.sigmoid) {
-      kernels.exponentiate(values, length, 0, -1, scores);
-      for (int e = 0; e < experts; ++e) ranks[e] = scores[e] = 1 / (1 + scores[e]);
-      for (int e = 0; e < experts && routing.bias; ++e) ranks[e] += (*routing.bias)[e];
+    if (!is_softmax()) {
+      score(kernels, values, scores);
+      const auto& bias = is_given && routing.given_bias ? routing.given_bias : routing.bias;
+      for (int e = 0; e < experts; ++e) ranks[e] = bias ? scores[e] + (*bias)[e] : scores[e];
       if (routing.top_groups < routing.groups) drop_worst_groups(kernels, ranks, spare);
       values = scores;
     } else if (!routing.normalised) {
@@ -69,10 +70,28 @@ struct MixExperts : Op {
       best[k] = values[mine[k].expert];
       mine[k].slot = loads[mine[k].expert]++;  // Any order will do: rows do not affect each other.
     }
-    const float total = routing.sigmoid
-                            ? std::accumulate(best, best + top_k, 1e-20f)
-                            : kernels.exponentiate(best, padded(top_k), best[0], 1, best);
+    const float total = !is_softmax() ? std::accumulate(best, best + top_k, 1e-20f)
+                                      : kernels.exponentiate(best, padded(top_k), best[0], 1, best);
     for (int k = 0; k < top_k; ++k) mine[k].weight = best[k] / (routing.normalised ? total : whole);
+  }
+
+  bool is_softmax() const { return routing.scores == Routing::Scores::kSoftmax; }
+
+  void score(const Kernels& kernels, const float* x, float* scores) const {
+    const int experts = logits->width, length = logits->stride;
+    if (routing.scores == Routing::Scores::kSigmoid) {
+      kernels.exponentiate(x, length, 0, -1, scores);
+      for (int e = 0; e < experts; ++e) scores[e] = 1 / (1 + scores[e]);
+      return;
+    }
+    for (int e = 0; e < length; ++e) scores[e] = -std::fabs(x[e]);
+    kernels.exponentiate(scores, length, 0, 1, scores);
+    for (int e = 0; e < experts; ++e) {
+      // log(1 + small), with the rounding of the sum taken out again.
+      const float small = scores[e], sum = 1 + small;
+      const float tail = sum > 1 ? kernels.log(sum) * (small / (sum - 1)) : small;
+      scores[e] = std::sqrt(std::max(x[e], 0.0f) + tail);
+    }
   }
 
   // A group is worth the sum of its two highest ranks.
@@ -145,13 +164,15 @@ void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits
   require(router_logits->has_floats && gate_up->experts == experts && down->experts == experts &&
               0 < top_k && top_k <= experts,
           "mix_experts: the router does not fit the experts");
-  require(0 < routing.top_groups && routing.top_groups <= routing.groups &&
-              experts % routing.groups == 0 &&
-              (routing.top_groups == routing.groups || experts / routing.groups >= 2) &&
-              top_k <= experts / routing.groups * routing.top_groups &&
-              (!routing.bias || routing.bias->size() == size_t(experts)) &&
-              (routing.sigmoid || (!routing.bias && routing.groups == 1)),
-          "mix_experts: the routing does not fit the experts");
+  require(
+      0 < routing.top_groups && routing.top_groups <= routing.groups &&
+          experts % routing.groups == 0 &&
+          (routing.top_groups == routing.groups || experts / routing.groups >= 2) &&
+          top_k <= experts / routing.groups * routing.top_groups &&
+          (!routing.bias || routing.bias->size() == size_t(experts)) &&
+          (!routing.given_bias || routing.given_bias->size() == size_t(experts)) &&
+          (routing.scores != Routing::Scores::kSoftmax || (!routing.bias && routing.groups == 1)),
+      "mix_experts: the routing does not fit the experts");
   for (const RowsRef& rows : {outputs, residual}) {
     require(!rows || (rows->has_floats && rows->width == out->width),
             "mix_experts: the widths differ");

@@ -27,9 +27,11 @@ void linear(Program& program, RowsRef out, RowsRef x, MatrixRef w, float scale, 
 
 // This mirrors rorqual.backends.ops.Routing.
 struct Routing {
-  bool sigmoid = false, normalised = true;
+  enum class Scores { kSoftmax, kSigmoid, kRootOfSoftplus } scores = Scores::kSoftmax;
+  bool normalised = true;
   std::optional<std::vector<float>> bias = {};
   int groups = 1, top_groups = 1;
+  std::optional<std::vector<float>> given_bias = {};
 };
 
 // `hidden` and `outputs` are working space, with a row for each token and chosen expert.
@@ -37,8 +39,10 @@ void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits
                  MatrixRef down, int top_k, RowsRef hidden, RowsRef outputs, float scale,
                  RowsRef residual, Routing routing = {}, Activation activation = {});
 
-// out = the cosines, then the sines, of each position's angles.
-void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude);
+// out = the cosines, then the sines, of each position's angles, rounded down to a multiple of
+// `every`.
+void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
+            int every = 1);
 
 // The bytes of a page that such a layer takes.
 size_t slice_bytes(int kv_heads, int head_dim, KvFormat format);

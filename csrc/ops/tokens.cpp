@@ -3,34 +3,10 @@
 #include <cmath>
 
 #include "ops/ops.h"
+#include "ops/row_wise.h"
 
 namespace rorqual::ops {
 namespace {
-
-// Fills each row of `out` with compute(kernels, step, row, values).
-template <class Compute>
-class RowWise : public Op {
- public:
-  RowWise(RowsRef out, Compute compute) : out_(out), compute_(std::move(compute)) {}
-
-  void schedule(const Pass& pass) override {
-    pass.for_rows([this, &pass](int row) {
-      float* values = scratch(out_->stride);
-      compute_(pass, row, values);
-      out_->write(pass.kernels, row, 0, values, out_->stride);
-    });
-  }
-
- private:
-  const RowsRef out_;
-  const Compute compute_;
-};
-
-template <class Compute>
-void append_row_wise(Program& program, RowsRef out, Compute compute) {
-  program.check_capacity(*out);
-  program.append(std::make_shared<RowWise<Compute>>(out, std::move(compute)));
-}
 
 class Given : public Op {
  public:
@@ -143,17 +119,18 @@ void layer_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gai
   });
 }
 
-void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude) {
-  require(2 * frequencies.size() == size_t(out->width), "rotary: the shapes differ");
+void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
+            int every) {
+  require(2 * frequencies.size() == size_t(out->width) && every > 0, "rotary: the shapes differ");
   for (float frequency : frequencies) {
     require(std::fabs(frequency) <= 1e6f, "rotary: a frequency is out of range");
   }
-  append_row_wise(program, out, [frequencies, amplitude](const Pass& pass, int row, float* values) {
-    const int count = frequencies.size();
+  append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
+    const int count = frequencies.size(), position = pass.step.positions[row] / every * every;
     std::fill_n(values, padded(2 * count), 0.0f);
     for (int i = 0; i < count; ++i) {
       // The product is rounded to float32, as it was in training.
-      const auto [cosine, sine] = turn(float(pass.step.positions[row]) * frequencies[i]);
+      const auto [cosine, sine] = turn(float(position) * frequencies[i]);
       values[i] = float(cosine) * amplitude;
       values[count + i] = float(sine) * amplitude;
     }

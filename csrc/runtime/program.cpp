@@ -10,7 +10,7 @@ namespace {
 struct StepWithPasses : Step {
   using Step::Step;
   std::map<int, Tiling> tilings;
-  std::optional<Pass> all_rows, read_rows;
+  std::optional<Pass> all_rows, late_pass, read_rows;
 };
 
 // One copy's source may be a later one's target, so tasks divide the bytes and not the copies.
@@ -90,13 +90,14 @@ std::shared_ptr<Step> Runner::launch(Order order, size_t first_op, size_t end_op
     return Pass{machine_->kernels, *step, rows, threads, machine_->interleaves, step->tilings};
   };
   step->all_rows.emplace(pass(step->rows()));
+  step->late_pass.emplace(pass(step->late_rows));
   step->read_rows.emplace(pass(step->reads.size()));
   schedule_copies(*step, *pages_, order.copies);
   schedule_copies(*step, *window_pages_, order.window_copies);
   for (size_t i = first_op; i < std::min(end_op, program_.ops.size()); ++i) {
-    const auto& [op, reads_only] = program_.ops[i];
+    const auto& [op, reads_only, late_only] = program_.ops[i];
     step->op_phases.push_back(step->phases());
-    op->schedule(reads_only ? *step->read_rows : *step->all_rows);
+    op->schedule(reads_only ? *step->read_rows : late_only ? *step->late_pass : *step->all_rows);
   }
   step->op_phases.push_back(step->phases());
   end_wait_for_masks();

@@ -52,17 +52,18 @@ struct Program {
 
   // Throws unless an operation recorded now can use `copies` rows of x for each token.
   void check_capacity(const Rows& x, int copies = 1) const;
-  void append(std::shared_ptr<Op> op) { ops.push_back({std::move(op), reads_only}); }
+  void append(std::shared_ptr<Op> op) { ops.push_back({std::move(op), reads_only, late_only}); }
   // Notes that an operation uses so many bytes of the slice.
   void claim(Slice slice, size_t bytes);
 
   struct Entry {
     std::shared_ptr<Op> op;
-    bool reads_only;
+    bool reads_only, late_only;
   };
   const Limits limits;
   std::vector<Entry> ops;
   bool reads_only = false;  // Whether operations recorded now serve only the rows that are read.
+  bool late_only = false;   // Or only the late ones.
   std::set<int> windows;
   size_t page_bytes = 0, window_page_bytes = 0;  // The least that will do.
   size_t partial_floats = 0;  // The most that any attention keeps for one token and span.

@@ -14,6 +14,7 @@ void check_chunk(const Chunk& chunk, const Limits& limits, int carried) {
   require(all_within(chunk.tokens, -carried, limits.vocab_size), "a token id is out of range");
   require(chunk.start >= 0 && chunk.start + chunk.tokens.size() <= kMaxWidth,
           "a position is out of range");
+  require(all_within(chunk.before, -1, limits.vocab_size), "a token id is out of range");
   require(0 <= chunk.horizon && chunk.horizon <= chunk.start, "a horizon is out of range");
 }
 
@@ -25,11 +26,6 @@ void check_read(const Read& read, int vocab_size) {
     require(is_token(id), "a biased token id is out of range");
   }
   require(read.logprobs.value_or(0) >= 0 && read.prompt_length >= 0, "a count is negative");
-}
-
-int first_key(const Chunk& chunk, int position, int window) {
-  if (chunk.mutual) return std::max(chunk.horizon, window ? chunk.start - window : 0);
-  return window ? std::max(chunk.horizon, position + 1 - window) : 0;
 }
 
 }  // namespace
@@ -74,21 +70,44 @@ const Mask& Step::mask(int read, int vocab_size) const {
 }
 
 void Step::lay_out_rows(int count) {
+  enum { kRead, kLate, kEarly };
+  std::vector<int> kinds;
+  for (const Chunk& chunk : chunks) {
+    for (int i = 0; i < int(chunk.tokens.size()); ++i) {
+      kinds.push_back(chunk.start + i >= chunk.late_from ? kLate : kEarly);
+    }
+  }
+  for (const Read& read : reads) kinds[read.row] = kRead;
+  late_rows = count - std::ranges::count(kinds, kEarly);
+
   tokens.resize(count);
   positions.resize(count);
   given.resize(count);
-  size_t next_read = 0, next_unread = reads.size();
+  chunk_of.resize(count);
+  ranks_.resize(count);
+  int next[] = {0, int(reads.size()), late_rows};
   for (const Chunk& chunk : chunks) {
     for (size_t i = 0; i < chunk.tokens.size(); ++i) {
-      const bool is_read = next_read < reads.size() && reads[next_read].row == int(rows_.size());
-      const int row = rows_.emplace_back(is_read ? next_read++ : next_unread++);
+      const int row = next[kinds[rows_.size()]]++;
+      ranks_[row] = rows_.size();
+      rows_.push_back(row);
       tokens[row] = chunk.tokens[i];
       positions[row] = chunk.start + i;
+      chunk_of[row] = &chunk;
       if (const auto floats = chunk.given.find(i); floats != chunk.given.end()) {
         given[row] = &floats->second;
       }
     }
   }
+}
+
+int Step::token_before(int row, int back) const {
+  const Chunk& chunk = *chunk_of[row];
+  if (const int beyond = chunk.start - (positions[row] - back); beyond > 0) {
+    return size_t(beyond) <= chunk.before.size() ? chunk.before.end()[-beyond] : -1;
+  }
+  const int earlier = rows_[ranks_[row] - back];
+  return given[earlier] ? -1 : tokens[earlier];
 }
 
 std::vector<Tile> Step::tiles(int window, const Pages& pages) const {
@@ -97,7 +116,7 @@ std::vector<Tile> Step::tiles(int window, const Pages& pages) const {
   for (const Chunk& chunk : chunks) {
     const std::span<const int> table = window ? chunk.window_pages : chunk.pages;
     const int end = chunk.start + chunk.tokens.size(), end_page = divide_up(end, kPageTokens);
-    const int first_page = first_key(chunk, chunk.start, window) / kPageTokens;
+    const int first_page = chunk.first_key(chunk.start, window) / kPageTokens;
     require(size_t(end_page) <= table.size(), "a chunk has too few pages");
     require(all_within(table.first(end_page).subspan(first_page), 0, pages.count),
             "a page is out of range");
@@ -107,8 +126,8 @@ std::vector<Tile> Step::tiles(int window, const Pages& pages) const {
       Tile& tile = tiles.back();
       tile.count = t + 1;
       tile.rows[t] = *row++;
-      tile.begins[t] = first_key(chunk, position, window);
-      tile.ends[t] = chunk.mutual ? end : position + 1;
+      tile.begins[t] = chunk.first_key(position, window);
+      tile.ends[t] = chunk.end_key(position);
     }
   }
   return tiles;

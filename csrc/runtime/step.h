@@ -33,6 +33,15 @@ struct Chunk {
   std::map<int, std::vector<float>> given = {};
   int horizon = 0, kept = 0;
   bool mutual = false;
+  int late_from = 0;
+  std::vector<int> before = {};
+
+  // The keys that the token at a position sees, in a layer with this window or with none (0).
+  int first_key(int position, int window) const {
+    if (mutual) return std::max(horizon, window ? start - window : 0);
+    return window ? std::max(horizon, position + 1 - window) : 0;
+  }
+  int end_key(int position) const { return mutual ? start + tokens.size() : position + 1; }
 };
 
 struct Read {
@@ -70,13 +79,19 @@ class Step : public Job {
   const std::shared_ptr<std::vector<Result>> results;
   std::deque<std::vector<float>> emitted;  // One for each operation that hands out floats.
 
-  // By row. Rows that are read come first and in order, so work for the logits takes a prefix.
+  // By row. Rows that are read come first and in order, then the other late ones, so work for
+  // either takes a prefix.
   std::vector<int> tokens, positions;
   std::vector<const std::vector<float>*> given;  // Null for most.
+  std::vector<const Chunk*> chunk_of;
+  int late_rows = 0;
 
   std::vector<size_t> op_phases;  // Where each operation's phases begin, and the last's end.
 
   int rows() const { return tokens.size(); }
+
+  // The token so many positions before a row's, or -1 for an image or for none.
+  int token_before(int row, int back) const;
 
   // For layers with this window, or with none (0). Throws unless the pages they touch are in range.
   std::vector<Tile> tiles(int window, const Pages& pages) const;
@@ -89,7 +104,8 @@ class Step : public Job {
  private:
   void lay_out_rows(int count);
 
-  std::vector<int> rows_;  // Of the chunks' tokens, in order.
+  std::vector<int> rows_;   // Of the chunks' tokens, in order.
+  std::vector<int> ranks_;  // The reverse.
   std::once_flag allowed_;
   std::promise<std::vector<Mask>> promised_masks_;
   const std::shared_future<std::vector<Mask>> masks_ = promised_masks_.get_future();

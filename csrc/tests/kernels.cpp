@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops/rounding.h"
 #include "tests/check.h"
 
 namespace rorqual::check {
@@ -267,6 +268,44 @@ void attention(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
+void sparse(const Kernels& k, Random& random, Trace& trace) {
+  for (const int dim : {32, 96}) {
+    std::vector<std::vector<uint8_t>> rows(50, std::vector<uint8_t>(ops::window_row_bytes(dim)));
+    std::vector<const uint8_t*> places;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const Floats row = random.uniform(dim, i % 7 ? 1 : 0.01f);
+      (i < 21 ? ops::write_window_row : ops::write_entry)(row.data(), dim, rows[i].data());
+      places.push_back(rows[i].data());
+    }
+    std::vector<IndexBlock> keys(3 * dim / kBlock);
+    for (IndexBlock& block : keys) {
+      std::generate_n(reinterpret_cast<uint8_t*>(&block), sizeof block.codes,
+                      [&] { return random.below(256); });
+      for (uint8_t& exponent : block.exponents) exponent = 120 + random.below(12);
+    }
+    const IndexBlock* groups[] = {&keys[0], &keys[2 * dim / kBlock], &keys[dim / kBlock]};
+    for (int heads = 1; heads <= 19; ++heads) {
+      Floats partials(heads * (dim + kPartialTail)), room(kLanes * (dim + kLanes)),
+          scores(3 * kLanes);
+      const Floats queries = random.uniform(heads * dim, 2);
+      const int count = 1 + random.below(50);
+      k.attend_sparse({places.data(), std::min(count, 21), count, dim}, queries.data(), heads,
+                      partials.data(), room.data());
+      trace.add(partials);
+      trace.add(k.dot(queries.data(), queries.data() + (heads - 1) * dim, dim));
+
+      std::vector<ActivationBlock> blocks(heads * dim / kBlock);
+      for (ActivationBlock& block : blocks) {
+        block.scale = 0.25f;
+        for (int8_t& value : block.values) block.offset -= 128 * (value = random.below(25) - 12);
+      }
+      k.score_entries({blocks.data(), queries.data(), heads, dim / kBlock}, groups, 3,
+                      scores.data());
+      trace.add(scores);
+    }
+  }
+}
+
 void sampling(const Kernels& k, Random& random, Trace& trace) {
   for (int width = 1; width < 700; width += 3) {
     const int length = padded(width);
@@ -311,7 +350,7 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 
 void compare_kernels() {
   // All but `scan` and `spin`, which compute nothing.
-  static_assert(sizeof(Kernels) == 23 * sizeof(void*), "a new kernel needs a case here");
+  static_assert(sizeof(Kernels) == 26 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
   compare("short products", short_products);
   compare("saturating products", saturating_products);
@@ -319,6 +358,7 @@ void compare_kernels() {
   compare("halves", halves);
   compare("rows", rows);
   compare("attention", attention);
+  compare("sparse", sparse);
   compare("sampling", sampling);
 }
 

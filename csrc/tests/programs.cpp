@@ -34,6 +34,7 @@ void spoil(Bytes& data, Format format, float value, Random& random) {
 // Every kind of attention and of routing, with weights in every format.
 Program build(Damage damage = {}) {
   using enum Format;
+  using enum ops::Routing::Scores;
   Program program(kLimits);
   Random random;
   int matrices = 0;
@@ -100,8 +101,10 @@ Program build(Damage damage = {}) {
 
   const MatrixRef gate_up = matrix(kQ8, kHidden, kWidth, true, kExperts);
   const MatrixRef down = matrix(kBF16, kWidth, kHidden, false, kExperts);
-  for (const auto& routing :
-       {ops::Routing{}, {false, false}, {true, true, random.uniform(kExperts), 3, 2}}) {
+  for (const auto& routing : {ops::Routing{},
+                              {kSoftmax, false},
+                              {kSigmoid, true, random.uniform(kExperts), 3, 2},
+                              {kRootOfSoftplus, true, random.uniform(kExperts)}}) {
     const RowsRef normed = norm(x), router = linear(normed, kF32, kExperts), out = rows(kWidth);
     ops::mix_experts(program, out, normed, router, gate_up, down, kTopK, rows(kHidden, kTopK),
                      rows(kWidth, kTopK), 0.8f, x, routing, kClamped);

@@ -18,7 +18,15 @@ from rorqual.errors import EngineError, RequestError
 from rorqual.images.local import with_image_urls
 from rorqual.loading import Place, Size, open_pipeline, read_store_options
 from rorqual.loop_thread import LoopThread
-from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, PrefixRule, WeightFormat
+from rorqual.options import (
+    BackendName,
+    EngineOptions,
+    Isa,
+    KvFormat,
+    PrefixRule,
+    Replay,
+    WeightFormat,
+)
 from rorqual.prompt.conversation import Conversation, Format, ToolCall
 from rorqual.prompt.generation import Generation
 from rorqual.prompt.misses.miss import Miss
@@ -108,6 +116,7 @@ class LLM:
         memory: int | str | None = None,
         max_context: int | None = None,
         draft: Place | None = None,
+        replay: Replay | None = None,
         chat_template: Place | None = None,
         disable_rule: PrefixRule | Sequence[PrefixRule] | None = None,
         image_host: str | Sequence[str] | None = None,
@@ -125,6 +134,7 @@ class LLM:
             kv=kv,
             memory=parse_size("memory", memory) if isinstance(memory, str) else memory,
             max_context=max_context,
+            replay=replay,
             draft=os.fspath(draft) if isinstance(draft, os.PathLike) else draft,
             max_queue=sys.maxsize,  # A long list of prompts waits its turn.
         )

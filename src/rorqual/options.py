@@ -10,6 +10,7 @@ BackendName = Literal["cpu"]
 Isa = Literal["avx512-vnni", "avx512", "avx2", "neon", "portable"]
 WeightFormat = Literal["q8", "q4", "stored"]
 KvFormat = Literal["f16", "q8"]
+Replay = Literal["off", "decoder", "both"]
 PrefixRule = Literal["billing", "tool-order", "schema-order", "system-in-place", "replay", "date"]
 
 MAX_THREADS = 1024
@@ -28,13 +29,14 @@ class EngineOptions:
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
     max_queue: int = 1024  # Requests that may wait for their first token.
+    replay: Replay | None = None
     draft: str | None = None  # "off", "lookup", or a drafter's folder or name on the hub.
 
     def __post_init__(self) -> None:
-        choices = {"backend": BackendName, "kv": KvFormat, "weights": WeightFormat, "isa": Isa}
-        for name, kind in choices.items():
+        optional = {"weights": WeightFormat, "isa": Isa, "replay": Replay}
+        for name, kind in {"backend": BackendName, "kv": KvFormat, **optional}.items():
             value = getattr(self, name)
-            if value not in get_args(kind) and not (value is None and name in ("weights", "isa")):
+            if value not in get_args(kind) and not (value is None and name in optional):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
         for name, least in {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 1}.items():
             value = getattr(self, name)

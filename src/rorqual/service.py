@@ -15,6 +15,7 @@ class ServiceInfo:
     numerics_id: str  # A digest of everything that can change a logit's bits.
     vocab_size: int
     max_context: int
+    replayed: int = 0  # The last tokens of a hit that are computed again, even if nothing was lost.
     summary: str  # How the model runs, in one line for the log.
 
 

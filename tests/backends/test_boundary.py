@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rorqual.backends.cpu import _native
-from rorqual.backends.cpu._native import Format, KvFormat, Matrix, Program, Rows
+from rorqual.backends.cpu._native import Format, KvFormat, Matrix, Program, Rows, Scores
 from rorqual.backends.step import Chunk, Read, Step
 from rorqual.request import Sampling
 from tests.driving import open_backend
@@ -67,7 +67,7 @@ def matrix(outputs=32, inputs=32, format=Format.F32, experts=1, bias=()):
     )
 
 
-def mix(program, experts=4, top_k=2, slots=16, routing=(False, True, None, 1, 1)):
+def mix(program, experts=4, top_k=2, slots=16, routing=(Scores.SOFTMAX, True, None, 1, 1)):
     weights, room = matrix(experts=experts), [rows(capacity=slots) for _ in range(2)]
     program.mix_experts(
         rows(),
@@ -79,7 +79,7 @@ def mix(program, experts=4, top_k=2, slots=16, routing=(False, True, None, 1, 1)
         *room,
         1,
         rows(),
-        _native.Routing(*routing),
+        _native.Routing(*routing, None),
     )
 
 
@@ -95,7 +95,7 @@ def norm(width):
 def test_well_shaped_operations_are_accepted():
     program = Program(8, 2, 32)
     mix(program)
-    mix(program, routing=(True, True, [0] * 4, 2, 1))
+    mix(program, routing=(Scores.SIGMOID, True, [0] * 4, 2, 1))
     latent(Program(8, 2, 32))
     program.linear(rows(64), rows(64), matrix(experts=2), 1, None)
     program.attend(rows(), rows(96), rows(), 1, 1, 32, 1, KvFormat.F16, _native.Slice(0, 64))
@@ -131,11 +131,11 @@ def test_well_shaped_operations_are_accepted():
         lambda p: p.rms_norm(rows(), rows(), [1] * 32, 1, rows(16)),
         lambda p: p.linear(rows(), rows(), matrix(experts=2), 1, None),
         lambda p: p.linear(rows(64), rows(32), matrix(inputs=16, experts=2), 1, None),
-        lambda p: mix(p, routing=(True, True, [0] * 3, 1, 1)),
-        lambda p: mix(p, routing=(True, True, None, 3, 1)),
-        lambda p: mix(p, routing=(True, True, None, 0, 0)),
-        lambda p: mix(p, routing=(True, True, None, 4, 2)),
-        lambda p: mix(p, routing=(False, True, None, 2, 1)),
+        lambda p: mix(p, routing=(Scores.SIGMOID, True, [0] * 3, 1, 1)),
+        lambda p: mix(p, routing=(Scores.SIGMOID, True, None, 3, 1)),
+        lambda p: mix(p, routing=(Scores.SIGMOID, True, None, 0, 0)),
+        lambda p: mix(p, routing=(Scores.SIGMOID, True, None, 4, 2)),
+        lambda p: mix(p, routing=(Scores.SOFTMAX, True, None, 2, 1)),
         lambda p: p.given(rows(), rows(64)),
         lambda p: p.draft(rows(64), rows(), 2, matrix(64), matrix(64), [0] * 64, rows(), rows(64)),
         lambda p: p.sample(rows(64)),

@@ -38,7 +38,7 @@ class FakeBackend:
     With a block, its drafter knows the truth but for penalties, and lies in some share of cases.
     """
 
-    page_bytes = 1
+    page_bytes = window_page_bytes = 1
     numerics_id = summary = "fake"
 
     def __init__(

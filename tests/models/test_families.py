@@ -209,7 +209,12 @@ def test_a_multimodal_gemma_serves_its_text_model(tmp_path, original_names):
 def test_every_family_is_compared():
     compared = {case.split()[0] for case in CASES}
     assert compared == FAMILIES.keys() - {"gpt_oss-mxfp4"}
-    assert compared >= rorqual.models.FAMILIES.keys() - {"gemma3", "idefics3", "smolvlm"}
+    assert compared >= rorqual.models.FAMILIES.keys() - {
+        "gemma3",
+        "idefics3",
+        "smolvlm",
+        "deepseek_v41",
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,69 +1,20 @@
-"""The operations that models are written in, and the descriptions of their weights.
+"""The operations that models are written in.
 
-A model holds no arrays. It describes where its weights lie, and each back end loads them in its
-own format. A back end's value `T` is a [tokens, width] matrix over all the tokens of a step.
+A back end's value `T` is a [tokens, width] matrix over all the tokens of a step.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from numpy.typing import NDArray
+from rorqual.backends.sparse import SparseOps
+from rorqual.backends.weights import Dtype as Dtype
+from rorqual.backends.weights import Matrix as Matrix
+from rorqual.backends.weights import Rope as Rope
+from rorqual.backends.weights import Tensor as Tensor
 
 T = TypeVar("T")
-Dtype = Literal[
-    "F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "FP8", "MXFP4"
-]
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """An array in a checkpoint, read only when a back end needs it."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: Dtype
-    file: Path  # The shard that holds it.
-    read: Callable[[], NDArray[Any]]  # For a quantised type, the last axis is of blocks.
-    final: bool = False  # Its precision was chosen for serving, so by default it is kept.
-    # One of a stack of matrices, where that can be read without the others.
-    item: Callable[[int], "Tensor"] | None = None
-    scales_file: Path | None = None  # The shard of its scales, if they are a tensor of their own.
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A linear map: the parts, each [outputs, inputs], stacked along their outputs.
-
-    In a stack of maps, such as experts, every part and bias has one more leading axis. A gated map
-    holds all its gate outputs, then as many up outputs.
-    """
-
-    parts: tuple[Tensor, ...]
-    biases: tuple[Tensor, ...] = ()  # None, or one [outputs] for each part.
-
-    @property
-    def experts(self) -> int:
-        shape = self.parts[0].shape
-        return shape[0] if len(shape) == 3 else 1
-
-    @property
-    def outputs(self) -> int:
-        return sum(part.shape[-2] for part in self.parts)
-
-    @property
-    def inputs(self) -> int:
-        return self.parts[0].shape[-1]
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Channels i and i + head_dim / 2 of a head turn by position * frequencies[i] radians."""
-
-    frequencies: tuple[float, ...]  # float32 values, the same on every machine.
-    amplitude: float = 1.0
 
 
 class RmsNorm(NamedTuple):
@@ -118,11 +69,13 @@ class Attention:
 class Routing(NamedTuple):
     """How a router's logits become scores, which rank a token's experts and weigh those chosen."""
 
-    sigmoid: bool = False  # Otherwise softmax, which takes neither a bias nor groups.
+    # Softmax takes neither a bias nor groups.
+    scores: Literal["SOFTMAX", "SIGMOID", "ROOT_OF_SOFTPLUS"] = "SOFTMAX"
     normalised: bool = True  # The chosen experts' weights add up to 1.
     bias: Tensor | None = None  # It counts for the rank, but not for the weight.
     groups: int = 1  # Of consecutive experts. A group is worth the sum of its two highest ranks.
     top_groups: int = 1  # The experts come from so many of the best.
+    given_bias: Tensor | None = None  # In place of `bias`, for the rows of images.
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +90,7 @@ class Experts:
     activation: Activation = SILU
 
 
-class Ops(Protocol[T]):
+class Ops(SparseOps[T], Protocol[T]):
     """No operation lets one token's result depend on the rest of the step."""
 
     def embed(self, table: Matrix, scale: float = 1.0) -> T:
@@ -178,7 +131,7 @@ class Outputs(Generic[T]):
     """A back end computes a value only for the tokens that need it."""
 
     logits: T
-    final: T  # What the head reads.
+    final: T  # What the heads read.
     layers: Sequence[T]  # What each layer hands on.
 
 
@@ -228,3 +181,11 @@ class Drafter(Protocol):
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
         """Over the last token and then masks, which see the context and each other."""
+
+
+@runtime_checkable
+class SelfDrafting(Protocol):
+    """A model whose checkpoint may hold a drafter."""
+
+    @property
+    def drafter(self) -> Drafter | None: ...

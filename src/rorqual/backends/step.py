@@ -17,6 +17,7 @@ from rorqual.options import WeightFormat
 from rorqual.request import Sampling
 
 Floats = NDArray[np.float32]
+LOOKBACK = 7  # The most tokens before a chunk whose ids a model may read.
 # What is kept of a page's tokens. Layers with a window have pages of their own, which a sequence
 # needs only for its last tokens. A drafter's context shares the others, and may be missing.
 Part = Literal["kv", "window", "draft"]
@@ -37,6 +38,8 @@ class Limits:
     window_pages: int = 0
     window_back: int = 0  # How many earlier tokens the widest window sees.
     window_reach: int = 0  # How many earlier tokens a window page depends on, through windows.
+    replayed: int = 0  # If not 0, only so many of a prompt's last tokens run the decoder's layers.
+    approximate: bool = False  # After a hit, windows are made from that many tokens alone.
     draft_block: int = 0  # The tokens that the drafter proposes at once.
 
     @property
@@ -44,7 +47,8 @@ class Limits:
         """The longest sequence that fits."""
         room, window_room = self.pages * self.page_tokens, self.window_pages * self.page_tokens
         # A window starts and ends within a page, and a snapshot takes a page more.
-        slides = not window_room or self.window_back + 4 * self.page_tokens <= window_room
+        held = self.window_back + self.replayed + 4 * self.page_tokens
+        slides = not window_room or held <= window_room
         return room if slides else min(room, window_room)
 
 
@@ -64,6 +68,8 @@ class Chunk:
     horizon: int = 0  # Windows, and mutual tokens, see nothing before this position.
     kept: int = 0  # Tokens before this position write window pages only.
     mutual: bool = False  # Its tokens all see each other.
+    late_from: int = 0  # Tokens before this position skip the decoder, whose windows start here.
+    before: Sequence[int] = ()  # The last ids before the chunk, with -1 for those of images.
 
 
 @dataclass(slots=True)
@@ -96,6 +102,8 @@ class Anchor:
     position: int
     pages: list[int]
     sampling: Sampling
+    window_pages: Sequence[int] = ()
+    horizon: int = 0  # The decoder's windows hold nothing before this position.
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +142,7 @@ class Backend(Protocol):
     limits: Limits
     parts: Mapping[Part, PartInfo]
     page_bytes: int
+    window_page_bytes: int
     numerics_id: str
     summary: str
 

@@ -15,6 +15,7 @@ from rorqual.backends.cpu import _native, record
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.weights import prefer_huge_pages
 from rorqual.backends.ops import SILU, Activation, Attention, Experts, Matrix, Model, Tensor
+from rorqual.bench.sparse_cost import SparseCost
 from rorqual.bench.workloads import Workload
 from rorqual.options import EngineOptions
 
@@ -86,7 +87,7 @@ def step_cost(model: Model, options: EngineOptions, workload: Workload) -> "Step
 
 
 @dataclass
-class StepCost:
+class StepCost(SparseCost):
     """Operations that only count what a step must read and compute."""
 
     packings: dict[Matrix, Packing]

@@ -52,7 +52,8 @@ def measure(
             f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}"
         )
     model = load_model(Checkpoint.open(name))
-    options = replace(options, draft=options.draft or "off")  # The limits are those of kernels.
+    # The limits are those of the kernels, computing every token in every layer.
+    options = replace(options, draft=options.draft or "off", replay=options.replay or "off")
     drafter = load_drafter(options.draft)
     limits = Limits.measure(options.threads or host.usable_cores())
     results, skipped = {}, []

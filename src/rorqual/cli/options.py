@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, WeightFormat
+from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, Replay, WeightFormat
 from rorqual.sizes import parse_size
 
 _ENGINE = EngineOptions()
@@ -35,7 +35,10 @@ class ModelOptions:
     """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
     draft: str | None = None
     """Where drafts come from: off, lookup, or a drafter's folder or name on the hub. They change
-    no reply. By default, lookup."""
+    no reply. By default the model's own drafter, or else lookup."""
+    replay: Replay | None = None
+    """For DeepSeek-V4.1: run the decoder on a prompt's last window only (its default), also rebuild
+    windows approximately after a hit, or neither."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     disable_rule: Repeatable = None
@@ -53,6 +56,7 @@ class ModelOptions:
             max_context=self.max_context,
             max_queue=max_queue,
             draft=self.draft,
+            replay=self.replay,
         )
 
 

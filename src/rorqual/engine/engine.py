@@ -14,7 +14,7 @@ from typing import Self
 from blake3 import blake3
 
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.ops import Drafter, Model
+from rorqual.backends.ops import Drafter, Model, SelfDrafting
 from rorqual.backends.step import Backend
 from rorqual.engine.encoder import Encoder
 from rorqual.engine.grammar import Grammars, Vocabulary
@@ -85,6 +85,8 @@ class Engine:
             raise StartupError(
                 f"max_context is {options.max_context}, but the model has {model.max_context}"
             )
+        if options.draft is None and isinstance(model, SelfDrafting):
+            drafter = drafter or model.drafter
         backend = CpuBackend(model, options, drafter)
         room = backend.limits.context
         context = options.max_context or min(model.max_context, room)
@@ -101,6 +103,7 @@ class Engine:
             numerics_id=numerics_id,
             vocab_size=model.vocab_size,
             max_context=context,
+            replayed=backend.limits.replayed,
             summary=f"{backend.summary}, context of {context} tokens, {drafts} drafts, "
             f"{store.summary}",
         )

@@ -101,7 +101,7 @@ class StepLoop:
 
     def stats(self) -> ServiceStats:
         scheduler, page_bytes = self.scheduler, self._backend.page_bytes
-        window_bytes = self._backend.parts["window"].page_bytes if scheduler.windows else 0
+        window_bytes = self._backend.window_page_bytes if scheduler.windows else 0
         held, idle, capacity = (
             getattr(scheduler.pool, name) * page_bytes
             + getattr(scheduler.windows.pool, name) * window_bytes

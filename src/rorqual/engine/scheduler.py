@@ -31,7 +31,7 @@ class Plan:
 class Tiers(Protocol):
     """Whatever keeps pages beyond the pool. It may hold and allocate pages in these calls."""
 
-    def delays(self, sequence: Sequence, hit: Match, start: int) -> bool:
+    def delays(self, sequence: Sequence, hit: Match, start: Start) -> bool:
         """The sequence fits, and could compute from `start`. True if a longer hit may come."""
 
     def advanced(self, sequence: Sequence) -> None:
@@ -173,8 +173,9 @@ class Scheduler:
             if sequence.drawing or self._still_follows(sequence):
                 continue
             hit = self.pool.match(sequence.request.scope, sequence.tokens, sequence.hit_limit)
-            start = self.windows.start_for(hit)
-            if self._starts_following(sequence, start.position):
+            start = self.windows.start_for(sequence, hit)
+            has = hit.length if start.position == start.goal else start.position
+            if self._starts_following(sequence, has):
                 continue
             # With a page to spare for each running sequence, it is not preempted straight away.
             needed, spare = self._missing(sequence, hit.shared), len(self.running)
@@ -182,7 +183,7 @@ class Scheduler:
             if not fits or not self.windows.fits(sequence, start, spare):
                 self._tiers.frees_pages_soon()
                 return
-            if self._tiers.delays(sequence, hit, start.position):
+            if self._tiers.delays(sequence, hit, start):
                 promised += needed
             else:
                 self._start(sequence, hit, start, step)

@@ -3,7 +3,7 @@
 from collections import abc
 from dataclasses import dataclass
 
-from rorqual.backends.step import Chunk, Floats, Read, Step
+from rorqual.backends.step import LOOKBACK, Anchor, Chunk, Floats, Read, Step
 from rorqual.engine.grammar import Constraint
 from rorqual.errors import EngineError
 from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
@@ -50,6 +50,7 @@ class Sequence:
         self.computed = 0  # Tokens whose KV launched steps have written, or will write.
         self.published = 0  # Those that others can find. More than that, while windows are rebuilt.
         self.horizon = 0  # Where the rebuilding began, if it had nothing before it.
+        self.late_from = 0  # Under replay, the first token that runs the decoder.
         self.cached: int | None = None  # The hit, when it was first admitted.
         self.finished = False
 
@@ -92,6 +93,12 @@ class Sequence:
             return self.tokens[start:end]
         return [*self.request.prompt[start:end], *self.tokens[self._prompt : end]]
 
+    def anchor(self) -> Anchor:
+        """Its last token, for a drafter."""
+        [token], horizon = self.ids(self.computed, self.known), max(self.horizon, self.late_from)
+        sampling = self.request.sampling
+        return Anchor(token, self.computed, self.pages, sampling, self.window_pages, horizon)
+
     def reads_in(self, count: int) -> int:
         """How many reads the next `count` tokens make."""
         return len(self._scored_in(count)) + (count == self.remaining)
@@ -106,8 +113,10 @@ class Sequence:
         start, end = self.computed, self.computed + count
         chunk = Chunk([*self.ids(start, end), *drafts], start, self.pages.copy())
         chunk.window_pages, chunk.horizon = self.window_pages.copy(), self.horizon
-        chunk.kept = self.published
+        chunk.kept, chunk.late_from = self.published, self.late_from
+        chunk.before = self.tokens[max(start - LOOKBACK, 0) : start]
         if self._given:
+            chunk.before = [-1 if token >> 128 else token for token in chunk.before]
             chunk.given = {i - start: self._given[i] for i in range(start, end) if i in self._given}
         step.chunks.append(chunk)
         for position in self._scored_in(count):

@@ -3,8 +3,12 @@
 Such layers have pages of their own, which a sequence holds only for its last tokens. A window page
 is found through the ordinary page of the same tokens. Most are freed as the window moves on; those
 of a snapshot stay cached. A hit that finds none computes them again, exactly.
+
+Under replay, a request makes its decoder's windows from the last tokens of its own prompt, so it
+starts no later than those, and snapshots reach back that much further.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -94,6 +98,7 @@ class Start:
     """Where a sequence with some hit begins to compute."""
 
     position: int
+    goal: int  # Where it would begin if it had every snapshot.
     exact_from: int = 0  # If it begins with empty windows: where their pages become exact.
     slots: tuple[int, ...] = ()  # Those that it shares, which end at its first page.
     donor: int = NONE
@@ -121,6 +126,7 @@ class Windows:
             limits.window_back,
             limits.window_reach,
         )
+        self._replayed, self._approximate = limits.replayed, limits.approximate
         self._snapped = snapped
         self._trails: dict[Sequence, _Trail] = {}
         pages.discarded = self.pool.forget
@@ -128,23 +134,27 @@ class Windows:
     def __bool__(self) -> bool:
         return self.pool.capacity > 0
 
-    def start_for(self, hit: Match) -> Start:
+    def start_for(self, sequence: Sequence, hit: Match) -> Start:
         """The latest snapshot within the hit, unless starting with empty windows is quicker."""
         if not self:
-            return Start(hit.length)
-        exact_from = self._first_kept(hit.length) * self._size
+            return Start(hit.length, hit.length)
+        latest = self._late_from(sequence) if self._replayed else hit.length
+        if self._approximate:
+            position = min(max(hit.length - self._replayed, 0), latest)
+            return Start(position, position, exact_from=sys.maxsize)
+        goal = position = hit.length if hit.length <= latest else latest - latest % self._size
+        exact_from = min(self._first_kept(hit.length), self.first_needed(goal)) * self._size
         afresh = max(exact_from - self._reach, 0) // self._size * self._size
-        position = hit.length
-        donor = NONE if hit.donor is None else self.pool.of(hit.donor)
+        donor = self.pool.of(hit.donor) if hit.donor is not None and goal == hit.length else NONE
         if donor == NONE:
             position -= position % self._size
         while position > afresh:
             first = self.first_needed(position)
             slots = [self.pool.of(page) for page in hit.shared[first : position // self._size]]
             if NONE not in slots:
-                return Start(position, 0, tuple(slots), donor)
+                return Start(position, goal, 0, tuple(slots), donor)
             position, donor = (first + slots.index(NONE)) * self._size, NONE
-        return Start(afresh, exact_from if afresh else 0)
+        return Start(afresh, goal, exact_from if afresh else 0)
 
     def first_needed(self, position: int) -> int:
         """The first page that the token at this position sees."""
@@ -162,6 +172,7 @@ class Windows:
         self.pool.hold(start.slots)
         sequence.window_pages = [NONE] * first + list(start.slots)
         sequence.horizon = start.position if start.exact_from else 0
+        sequence.late_from = self._late_from(sequence)
         self.cover(sequence, self._first_end(sequence, start) * self._size)
         if start.donor != NONE:
             step.window_copies.append((start.donor, sequence.window_pages[at]))
@@ -204,9 +215,14 @@ class Windows:
             self._release(sequence, trail, len(sequence.window_pages))
             sequence.window_pages = []
 
+    def _late_from(self, sequence: Sequence) -> int:
+        """A prompt's own log-probabilities need the decoder for every token."""
+        replays = self._replayed and not sequence.request.score_prompt
+        return max(len(sequence.request.prompt) - self._replayed, 0) if replays else 0
+
     def _first_kept(self, point: int) -> int:
         """A snapshot reaches back a page further, as a follow-up often changes the last tokens."""
-        return self.first_needed((point // self._size - 1) * self._size)
+        return self.first_needed((point // self._size - 1) * self._size - self._replayed)
 
     def _first_end(self, sequence: Sequence, start: Start) -> int:
         """It begins with about as many pages as it will need, so that not too many are admitted."""

@@ -6,6 +6,7 @@ from rorqual.backends.ops import Model
 from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v3 import DeepseekV3
+from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.gemma3 import Gemma3, gemma3_without_vision
 from rorqual.models.gpt_oss import GptOss
 from rorqual.models.granite_moe import GraniteMoe
@@ -28,6 +29,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "gemma3": gemma3_without_vision,
     "gpt_oss": GptOss,
     "deepseek_v3": DeepseekV3,
+    "deepseek_v41": DeepseekV41,
     "idefics3": SmolVlm,
 }
 

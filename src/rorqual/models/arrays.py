@@ -19,7 +19,7 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8")  # In safetensors, the parts of a quantised matrix.
+BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8", "I8")  # In safetensors, the parts of a quantised matrix.
 
 
 def stored(
@@ -32,7 +32,10 @@ def stored(
         return stored(name, shape[1:], kind, path, start, final=final)
 
     read = partial(_read_array, path, offset, *_layout(kind, shape))
-    return Tensor(name, shape, cast(Dtype, kind), path, read, final, item if shape[2:] else None)
+    mapped = partial(_map_array, path, offset, *_layout(kind, shape))
+    return Tensor(
+        name, shape, cast(Dtype, kind), path, read, final, item if shape[2:] else None, mapped
+    )
 
 
 def stored_bytes(kind: str, shape: tuple[int, ...]) -> int:
@@ -45,6 +48,18 @@ def _layout(kind: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int
     if blocks := GGUF_TYPES.get(kind):
         return blocks.dtype, (*shape[:-1], shape[-1] // blocks.weights)
     return np.dtype(np.uint8) if kind in BYTE_TYPES else FLOAT_TYPES[kind], shape
+
+
+def _map_array(
+    path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> NDArray[Any]:
+    try:
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory.madvise(mmap.MADV_RANDOM)  # Or each row would bring its neighbours in too.
+        return np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot map {path}: {error}") from None
 
 
 def _read_array(

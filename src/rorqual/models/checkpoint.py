@@ -1,9 +1,11 @@
 """A model's settings and weights, from a folder, a GGUF file or the hub."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
+
+from numpy.typing import NDArray
 
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.errors import StartupError
@@ -23,6 +25,7 @@ class Checkpoint:
     generation_config: dict[str, Any]
     find: Callable[[str], Tensor | None]
     config_name: str = "config.json"  # For errors.
+    find_stored: Callable[[str], Tensor | None] = lambda name: None  # Values apart from scales.
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -44,6 +47,7 @@ class Checkpoint:
             config=config,
             generation_config=read_json(generation) if generation.exists() else {},
             find=Joiner(shards.get, config.get("quantization_config")).find,
+            find_stored=shards.get,
         )
 
     @classmethod
@@ -61,6 +65,15 @@ class Checkpoint:
                 f"but {self.config_name} implies {list(shape)}"
             )
         return tensor
+
+    def bytes(self, name: str, kind: str, *shape: int) -> Callable[[], NDArray[Any]]:
+        """A way to map a tensor of one-byte codes."""
+        tensor = replace(self, find=self.find_stored).tensor(name, *shape)
+        if str(tensor.dtype) != kind or not tensor.map:
+            raise StartupError(
+                f"{tensor.file}: tensor {name} is {tensor.dtype}, but must be {kind}"
+            )
+        return tensor.map
 
     def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Matrix:
         """Stack the linear modules that `outputs` names, which all read the same input."""

@@ -128,7 +128,7 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     name, top_k = f"{layer_name(index)}.mlp", config.num_experts_per_tok
     count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
     routing = Routing(
-        sigmoid=True,
+        scores="SIGMOID",
         normalised=config.norm_topk_prob,
         bias=weights.tensor(f"{name}.gate.e_score_correction_bias", count),
         groups=config.n_group,

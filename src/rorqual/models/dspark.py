@@ -13,6 +13,7 @@ from rorqual.backends.ops import Attention, MarkovHead, Matrix, Ops, Outputs, Rm
 from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Positive, RopeConfig, build_rope
+from rorqual.models.tensors import columns
 
 ARCHITECTURE = "Qwen3DSparkModel"
 _FLOATS = ("F32", "F16", "BF16")
@@ -113,7 +114,7 @@ class DSpark:
         self.mask_token = config.mask_token_id
         self._table = checkpoint.linear(hidden, {"embed_tokens": vocab_size})
         self._fc = {
-            layer: _columns(fc, i * hidden, hidden)
+            layer: Matrix((columns(fc, i * hidden, hidden),))
             for i, layer in enumerate(config.target_layer_ids)
         }
         self._hidden_norm, self._norm = (
@@ -188,18 +189,6 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     except (msgspec.ValidationError, ValueError) as error:
         fault = str(error).replace("`$.", "`")
         raise StartupError(f"{checkpoint.name}: {checkpoint.config_name}: {fault:.300}") from None
-
-
-def _columns(whole: Tensor, first: int, count: int) -> Matrix:
-    """A map of concatenated states is the sum of such maps of each."""
-    name, shape = f"{whole.name}[{first}:]", (whole.shape[0], count)
-    return Matrix(
-        (
-            replace(
-                whole, name=name, shape=shape, read=lambda: whole.read()[:, first : first + count]
-            ),
-        )
-    )
 
 
 def _confidence(checkpoint: Checkpoint, config: Config) -> Tensor:

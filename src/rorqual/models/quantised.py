@@ -19,7 +19,7 @@ _METHODS: dict[str, dict[str, tuple[object, ...]]] = {
         "activation_scheme": ("dynamic",),
         "fmt": ("e4m3",),
         "scale_fmt": ("float", "ue8m0"),
-        "expert_dtype": ("fp8",),
+        "expert_dtype": ("fp8", "fp4"),
     },
     "mxfp4": {},
 }
@@ -68,6 +68,8 @@ class Joiner:
         match scheme:
             case Quantisation("fp8", block) if tensor and str(tensor.dtype) == "F8_E4M3":
                 return self._fp8(tensor, block)
+            case Quantisation("fp8") if tensor and str(tensor.dtype) == "I8":
+                return self._packed_fp4(tensor)
             case Quantisation("mxfp4") if pairs := self.find_stored(f"{name}_blocks"):
                 return self._mxfp4(name, pairs)
         if tensor and tensor.dtype not in FLOAT_TYPES:
@@ -86,7 +88,9 @@ class Joiner:
         *stack, rows, columns = values.shape
         grid = (*stack, -(-rows // block[0]), -(-columns // block[1]))
         kinds = (*FLOAT_TYPES, "F8_E8M0", "U8")
-        scales = self._scales(values, f"{values.name}_scale_inv", grid, kinds)
+        name = _short_scales(values)
+        name = name if self.find_stored(name) else f"{values.name}_scale_inv"
+        scales = self._scales(values, name, grid, kinds)
 
         def join(codes: Array, factors: Array) -> Array:
             if factors.dtype == np.uint8:
@@ -103,12 +107,15 @@ class Joiner:
         *rows, count, _ = pairs.shape
         exponents = self._scales(pairs, f"{name}_scales", (*rows, count), ("U8", "F8_E8M0"))
 
-        def join(codes: Array, powers: Array) -> Array:
-            blocks = np.empty(powers.shape, BLOCK_TYPES["MXFP4"].dtype)
-            blocks["exponent"], blocks["pairs"] = powers, codes
-            return blocks
+        return _joined(pairs, exponents, (*rows, 32 * count), "MXFP4", _mxfp4_blocks)
 
-        return _joined(pairs, exponents, (*rows, 32 * count), "MXFP4", join)
+    def _packed_fp4(self, pairs: Tensor) -> Tensor:
+        """DeepSeek's way of storing MXFP4."""
+        if len(pairs.shape) != 2 or pairs.shape[1] % 16:
+            raise StartupError(f"{pairs.file}: tensor {pairs.name} is not rows of FP4 blocks")
+        rows, count = pairs.shape[0], pairs.shape[1] // 16
+        exponents = self._scales(pairs, _short_scales(pairs), (rows, count), ("F8_E8M0", "U8"))
+        return _joined(pairs, exponents, (rows, 32 * count), "MXFP4", _mxfp4_blocks)
 
     def _scales(
         self, values: Tensor, name: str, shape: tuple[int, ...], kinds: tuple[str, ...]
@@ -121,6 +128,16 @@ class Joiner:
                 f"but must be {' or '.join(kinds)} of shape {list(shape)}"
             )
         return scales
+
+
+def _short_scales(values: Tensor) -> str:
+    return f"{values.name.removesuffix('.weight')}.scale"
+
+
+def _mxfp4_blocks(codes: Array, powers: Array) -> Array:
+    blocks = np.empty(powers.shape, BLOCK_TYPES["MXFP4"].dtype)
+    blocks["exponent"], blocks["pairs"] = powers, codes.reshape(*powers.shape, 16)
+    return blocks
 
 
 def _joined(
@@ -142,5 +159,6 @@ def _joined(
         read=lambda: join(values.read(), scales.read()),
         final=True,
         item=item if len(shape) > 2 else None,
+        map=None,
         scales_file=scales.file,
     )

@@ -63,6 +63,23 @@ def flattened(tensor: Tensor) -> Tensor:
     )
 
 
+def unflattened(tensor: Tensor, count: int) -> Tensor:
+    """One matrix as a stack of so many."""
+    rows, inputs = tensor.shape[0] // count, tensor.shape[1]
+    return derived(tensor, (count, rows, inputs), lambda array: array.reshape(count, rows, -1))
+
+
+def columns(tensor: Tensor, first: int, count: int) -> Tensor:
+    """A map of concatenated rows is the sum of such maps of each."""
+    each = BLOCK_TYPES[tensor.dtype].weights if tensor.dtype in BLOCK_TYPES else 1
+    part = derived(
+        tensor,
+        (tensor.shape[0], count),
+        lambda a: a[:, first // each : (first + count) // each].copy(),
+    )
+    return replace(part, name=f"{tensor.name}[{first}:]")
+
+
 def transposed(tensor: Tensor) -> Tensor:
     """Of floats or FP8."""
 
@@ -74,8 +91,8 @@ def transposed(tensor: Tensor) -> Tensor:
 
     if tensor.dtype in BLOCK_TYPES and tensor.dtype != "FP8":
         raise StartupError(f"{tensor.file}: tensor {tensor.name} cannot be {tensor.dtype}")
-    *stack, rows, columns = tensor.shape
-    return derived(tensor, (*stack, columns, rows), transpose)
+    *stack, rows, inputs = tensor.shape
+    return derived(tensor, (*stack, inputs, rows), transpose)
 
 
 def fp8_blocks(values: Array, tile_scales: Array) -> Array:

@@ -105,7 +105,8 @@ class Generation:
         A difference from an earlier request is known from the start. That the cache has let go of
         tokens is known only once the prompt is computed.
         """
-        return self._outlooks[prompt].miss(_cached_tokens(self.by_prompt[prompt]))
+        cached = _cached_tokens(self.by_prompt[prompt])
+        return self._outlooks[prompt].miss(cached, self._service.info.replayed)
 
     async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
         try:

@@ -31,6 +31,9 @@ class KvFormat(enum.Enum):
 def available_isas() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
 def slice_bytes(kv_heads: int, head_dim: int, format: KvFormat, /) -> int: ...
+def entries_bytes(ratio: int, dim: int, index_dim: int, /) -> int: ...
+def window_bytes(dim: int, /) -> int: ...
+def pending_bytes(dim: int, /) -> int: ...
 def quantize_panels(
     isa: str,
     format: Format,
@@ -67,11 +70,32 @@ class RmsNorm:
 class Routing:
     def __init__(
         self,
-        sigmoid: bool,
+        scores: Scores,
         normalised: bool,
         bias: Sequence[float] | None,
         groups: int,
         top_groups: int,
+        given_bias: Sequence[float] | None,
+    ) -> None: ...
+
+class Scores(enum.Enum):
+    SOFTMAX = 0
+    SIGMOID = 1
+    ROOT_OF_SOFTPLUS = 2
+
+class Entries:
+    def __init__(self, slice: Slice, ratio: int, dim: int, index_dim: int, /) -> None: ...
+
+class Ngrams:
+    def __init__(
+        self,
+        classes: Sequence[float],
+        pad: int,
+        multipliers: Sequence[int],
+        moduli: Sequence[int],
+        values: NDArray[np.uint8],
+        scales: NDArray[np.uint8],
+        /,
     ) -> None: ...
 
 class Slice:
@@ -86,6 +110,7 @@ class Program:
     """It also has a method for each function of csrc/ops/ops.h, which a recording calls by name."""
 
     reads_only: bool
+    late_only: bool
     def __init__(self, rows: int, reads: int, vocab_size: int, /) -> None: ...
 
 _Result = tuple[int, float | None, tuple[tuple[int, float], ...], bytes | None]

@@ -25,7 +25,8 @@ class Drafting:
         self._blocks = Recording("q8", target.kv, target.vocab_size)
         outputs = drafter.forward(self._blocks)
         self._blocks.draft(outputs.logits, outputs.final, drafter.markov)
-        self.packings = self.context.packings + self._blocks.packings
+        self._states = self.context.states
+        self.packings = list(dict.fromkeys(self.context.packings + self._blocks.packings))
 
     def digest(self, weights: Weights) -> bytes:
         return program.digest(self.context.calls + self._blocks.calls, weights.digest)
@@ -46,9 +47,12 @@ class Drafting:
         step, masks = Step(), [self._drafter.mask_token] * (self.block - 1)
         for anchor in anchors:
             position, pages = anchor.position, anchor.pages
-            horizon = self._cache.drafts_from(pages[: position // _native.PAGE_TOKENS])
-            tokens = [anchor.token, *masks]
-            step.chunks.append(Chunk(tokens, position, pages, horizon=horizon, mutual=True))
+            chunk = Chunk([anchor.token, *masks], position, pages, anchor.window_pages, mutual=True)
+            if any(state.window for state in self._states):
+                chunk.horizon = anchor.horizon
+            else:
+                chunk.horizon = self._cache.drafts_from(pages[: position // _native.PAGE_TOKENS])
+            step.chunks.append(chunk)
             step.reads += [Read(len(step.reads) + k, anchor.sampling) for k in range(self.block)]
         return self._runner.launch(step)
 

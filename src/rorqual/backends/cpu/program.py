@@ -2,28 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
 from rorqual.backends.cpu import _native
+from rorqual.backends.cpu.calls import Argument, Call, State, Value
 from rorqual.backends.cpu.packing import Packing, read_finite
-from rorqual.backends.cpu.recording import Argument, Call, Value
 from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
+from rorqual.backends.sparse import Entries, Ngrams, Pairs, SparseAttention
+
+_SAMPLED_ROWS = 1024  # Of a table that is too large to read for its digest.
+
+
+class _Rows(IntEnum):
+    """The rows of a step that a call computes."""
+
+    READ = 0
+    LATE = 1
+    ALL = 2
 
 
 def build(
     calls: Sequence[Call],
     arrays: Mapping[Packing, NDArray[np.uint8]],
-    slices: Mapping[Attention, _native.Slice],
+    slices: Mapping[State, _native.Slice],
     rows: int,
     reads: int,
     vocab_size: int,
+    replays: bool = False,
 ) -> _native.Program:
     program = _native.Program(rows, reads, vocab_size)
-    for_all = _serves_all_rows(calls)
-    buffers = _assign_buffers(calls, [rows if every else reads for every in for_all])
+    served = _rows_served(calls, replays)
+    buffers = _assign_buffers(calls, [reads if each is _Rows.READ else rows for each in served])
 
     def convert(argument: Argument) -> object:
         match argument:
@@ -35,21 +48,30 @@ def build(
                 return _native.Matrix(arrays[argument], argument.formats, *shape, bias)
             case Tensor():
                 return read_finite(argument).astype(np.float32).tolist()
-            case Attention():
+            case Attention() | SparseAttention() | Pairs():
                 return slices[argument]
+            case Entries():
+                return _native.Entries(
+                    slices[argument], argument.ratio, argument.dim, argument.index_dim
+                )
+            case Ngrams():
+                hashing = (argument.pad, argument.multipliers, argument.moduli)
+                return _native.Ngrams(argument.classes.read().tolist(), *hashing, *argument.map())
+            case str():
+                return _native.Scores[argument]
             case Activation() | RmsNorm() | Routing():
                 return getattr(_native, type(argument).__name__)(*map(convert, argument))
         return argument
 
-    for call, every in zip(calls, for_all, strict=True):
-        program.reads_only = not every
+    for call, each in zip(calls, served, strict=True):
+        program.reads_only, program.late_only = each is _Rows.READ, each is _Rows.LATE
         getattr(program, call.name)(*map(convert, call.arguments))
     return program
 
 
 def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
     content = blake3(of_weights)
-    numbers: dict[Value | Packing, int] = {}
+    numbers: dict[Value | Packing | Entries, int] = {}
 
     def describe(argument: Argument) -> bytes:
         match argument:
@@ -60,8 +82,16 @@ def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
                 return number + argument.layout.encode() + argument.bias().tobytes()
             case Tensor():
                 return read_finite(argument).astype(np.float32).tobytes()
-            case Attention(window=window):
-                return b"window %d," % window if window else b""
+            case Attention() | SparseAttention() | Pairs():
+                return b"window %d," % argument.window if argument.window else b""
+            case Entries():
+                return b"#%d" % numbers.setdefault(argument, len(numbers))
+            case Ngrams():
+                hashing = repr((argument.pad, argument.multipliers, argument.moduli)).encode()
+                samples = (each[:: -(-len(each) // _SAMPLED_ROWS)] for each in argument.map())
+                return b"".join(
+                    [describe(argument.classes), hashing, *(each.tobytes() for each in samples)]
+                )
             case Activation() | RmsNorm() | Routing():
                 return b"(%b)" % b"".join(map(describe, argument))
         return f"{argument!r},".encode()
@@ -71,14 +101,25 @@ def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
     return content.digest()
 
 
-def _serves_all_rows(calls: Sequence[Call]) -> list[bool]:
-    """What reaches neither the cache nor the caller is computed only for the rows that are read."""
-    needed: set[Value] = set()
-    answers = []
+def _rows_served(calls: Sequence[Call], replays: bool) -> list[_Rows]:
+    """A call computes the rows that it caches or hands out, and those that its readers compute."""
+    needed: dict[Value | None, _Rows] = defaultdict(lambda: _Rows.READ)
+    served = []
     for call in reversed(calls):
-        answers.append(call.name in ("attend", "attend_latent", "emit") or call.out in needed)
-        needed.update(call.values if answers[-1] else ())
-    return answers[::-1]
+        own = _Rows.READ
+        if call.name in (
+            "attend",
+            "attend_latent",
+            "attend_sparse",
+            "cache_entries",
+            "emit",
+            "prefetch",
+        ):
+            late = any(isinstance(a, SparseAttention) and a.in_decoder for a in call.arguments)
+            own = _Rows.LATE if late and replays else _Rows.ALL
+        served.append(rows := max(own, needed[call.out]))
+        needed.update({value: max(rows, needed[value]) for value in call.values})
+    return served[::-1]
 
 
 def _assign_buffers(calls: Sequence[Call], rows: Sequence[int]) -> dict[Value, _native.Rows]:

@@ -1,12 +1,11 @@
 """Running a model's Python once, to get a program that the native core replays for every step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from rorqual.backends.cpu._native import Format, KvFormat
+from rorqual.backends.cpu.calls import Argument, Call, Value
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.panels import BLOCK
+from rorqual.backends.cpu.sparse import SparseRecording
 from rorqual.backends.ops import (
     GELU,
     SILU,
@@ -15,80 +14,13 @@ from rorqual.backends.ops import (
     Experts,
     MarkovHead,
     Matrix,
-    RmsNorm,
-    Rope,
     Routing,
     Tensor,
 )
-from rorqual.options import WeightFormat
-
-# For most matrices, and for the vocabulary's, whose errors go straight into the logits.
-_TARGETS = {
-    "stored": (None, None),
-    "q8": (Format.Q8, Format.Q8),
-    "q4": (Format.Q4_TABLE, Format.Q6),
-}
 
 
-@dataclass(eq=False)
-class Value:
-    """A result yet to be computed. Its readers say in which forms they need it.
-
-    The producer writes those forms itself, which fuses quantisation into norms and gated MLPs.
-    """
-
-    width: int
-    rows_per_token: int = 1
-    floats: bool = False
-    blocks: bool = False
-
-    def as_floats(self) -> "Value":
-        self.floats = True
-        return self
-
-    def as_input_of(self, packing: Packing) -> "Value":
-        self.floats |= False in packing.reads_blocks
-        self.blocks |= True in packing.reads_blocks
-        return self
-
-
-Settings = Activation | RmsNorm | Routing  # Each has a native class of its name.
-# An `Attention` stands for its slice of the pages.
-Argument = (
-    Value | Packing | Tensor | Attention | Settings | tuple[float, ...] | float | KvFormat | None
-)
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: tuple[Argument, ...]
-    out: Value | None  # None for what is called for its effect.
-
-    @property
-    def values(self) -> list[Value]:
-        return [each for each in self.arguments if isinstance(each, Value)]
-
-    @property
-    def packings(self) -> list[Packing]:
-        return [each for each in self.arguments if isinstance(each, Packing)]
-
-    @property
-    def label(self) -> str:
-        """For a profile."""
-        if self.name == "linear" and isinstance(w := self.arguments[2], Packing):
-            return f"{'gated ' * w.gated}linear {w.matrix.inputs} to {w.outputs}"
-        return self.name.replace("_", " ")
-
-
-class Recording:
+class Recording(SparseRecording):
     """Implements `Ops` by noting calls to the functions of csrc/ops/ops.h."""
-
-    def __init__(self, weights: WeightFormat, kv: KvFormat, vocab_size: int) -> None:
-        self._targets, self.kv = _TARGETS[weights], kv
-        self.vocab_size = vocab_size
-        self._angles: dict[Rope, Value] = {}
-        self.calls: list[Call] = []
-        self.layers: Sequence[Value] = ()  # A model's, for its drafter.
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Value:
         return self._note("embed", Value(table.inputs), self._packing(table), scale)
@@ -169,46 +101,12 @@ class Recording:
                 needed.update(call.values)
         self.calls = calls[::-1] + [Call("emit", (value.as_floats(),), None) for value in values]
 
-    @property
-    def packings(self) -> list[Packing]:
-        """Every matrix once, in order of first use."""
-        return list(dict.fromkeys(each for call in self.calls for each in call.packings))
-
-    @property
-    def attentions(self) -> list[Attention]:
-        return [a for call in self.calls for a in call.arguments if isinstance(a, Attention)]
-
     def _attend(self, out: Value | None, qkv: Value, attention: Attention, heads: int) -> None:
         angles = self._turns(attention.rope) if attention.rope else None
         shape = (heads, attention.kv_heads, attention.head_dim, attention.scale, self.kv)
         extras = (attention.query_norm, attention.key_norm, attention.sinks if out else None)
         settings = (*shape, attention, *_unless_plain(*((each, None) for each in extras)))
         self.calls.append(Call("attend", (out, qkv.as_floats(), angles, *settings), out))
-
-    def _turns(self, rope: Rope) -> Value:
-        if rope not in self._angles:
-            angles = Value(2 * len(rope.frequencies), floats=True)
-            self._angles[rope] = self._note("rotary", angles, rope.frequencies, rope.amplitude)
-        return self._angles[rope]
-
-    def _packing(self, matrix: Matrix, *, gated: bool = False) -> Packing:
-        return Packing(matrix, self._targets[matrix.outputs == self.vocab_size], gated)
-
-    def _product(
-        self,
-        x: Value,
-        w: Packing,
-        scale: float = 1.0,
-        residual: Value | None = None,
-        *activation: Argument,
-    ) -> Value:
-        base = residual.as_floats() if residual else None
-        out = Value(w.matrix.experts * w.outputs)
-        return self._note("linear", out, x.as_input_of(w), w, scale, base, *activation)
-
-    def _note(self, name: str, out: Value, *arguments: Argument) -> Value:
-        self.calls.append(Call(name, (out, *arguments), out))
-        return out
 
 
 def _unless_plain(*pairs: tuple[Argument, Argument]) -> list[Argument]:

@@ -10,6 +10,7 @@ from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import slice_bytes
 from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.weights import Weights
+from rorqual.backends.ops import Attention
 from rorqual.backends.step import Chunk, Floats, Step
 
 _SLICE_SECONDS = 0.06  # How long a stream may wait for it.
@@ -25,10 +26,12 @@ class CpuStage:
         causal: bool,
         version: int,
     ) -> None:
-        calls, attentions = recording.calls, recording.attentions
+        calls, attentions = recording.calls, recording.states
         self.numerics_id = blake3(
             f"cpu {version} {causal}".encode() + program.digest(calls, weights.digest)
         ).hexdigest(16)
+        if not all(isinstance(each, Attention) for each in attentions):
+            raise ValueError("a stage has only plain attention")
         # A layer's keys are of no use once it is done, so all layers take the same slice.
         slices = {each: _native.Slice(each.window or 0, 0) for each in attentions}
         page_bytes = max((slice_bytes(each, recording.kv) for each in attentions), default=64)

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from rorqual.backends.step import Anchor, Backend
+from rorqual.backends.step import Backend
 from rorqual.engine.cost import CostModel
 from rorqual.engine.drafting.guess import Guess
 from rorqual.engine.drafting.policy import Prices
@@ -39,15 +39,7 @@ class Rounds:
         return trial if self._savings > self._seconds(trial) else []
 
     def run(self, sequences: list[Sequence]) -> list[Guess]:
-        anchors = [
-            Anchor(
-                each.ids(each.computed, each.known)[0],
-                each.computed,
-                each.pages,
-                each.request.sampling,
-            )
-            for each in sequences
-        ]
+        anchors = [each.anchor() for each in sequences]
         began = self._clock()
         blocks = self._backend.draft(anchors)
         chunks = [(self.block, anchor.position) for anchor in anchors]

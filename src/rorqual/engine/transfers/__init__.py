@@ -7,6 +7,7 @@ from rorqual.engine.transfers.dock import Dock
 from rorqual.engine.transfers.loader import Loader
 from rorqual.engine.transfers.saver import Saver
 from rorqual.engine.transfers.snapshots import SnapshotLoader
+from rorqual.engine.windows import Start
 
 
 class Transfers:
@@ -17,11 +18,11 @@ class Transfers:
         self._snapshots = SnapshotLoader(dock, cost)
         self.memory_hits = 0  # Tokens.
 
-    def delays(self, sequence: Sequence, hit: Match, start: int) -> bool:
+    def delays(self, sequence: Sequence, hit: Match, start: Start) -> bool:
         if self.loader.delays(sequence, hit) or self._snapshots.delays(sequence, hit, start):
             return True
         self._snapshots.forget(sequence)
-        self.memory_hits += max(start - self.loader.forget(sequence), 0)
+        self.memory_hits += max(start.position - self.loader.forget(sequence), 0)
         return False
 
     def snapped(self, sequence: Sequence, blocks: range) -> None:

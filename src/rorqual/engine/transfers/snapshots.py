@@ -13,7 +13,7 @@ from rorqual.engine.pages import Match
 from rorqual.engine.sequence import Sequence
 from rorqual.engine.transfers.dock import Dock
 from rorqual.engine.transfers.loader import LEAST_PATIENCE, NEGLIGIBLE, succeeded
-from rorqual.engine.windows import NONE
+from rorqual.engine.windows import NONE, Start
 from rorqual.store.shelf import Extent
 from rorqual.store.store import Lookup
 
@@ -81,19 +81,19 @@ class SnapshotLoader:
         self._searches: dict[Sequence, _Search] = {}
         self._loads: list[_Load] = []
 
-    def delays(self, sequence: Sequence, hit: Match, start: int) -> bool:
-        dock = self._dock
-        if not dock.store or start >= len(hit.shared) * self._block:
+    def delays(self, sequence: Sequence, hit: Match, found: Start) -> bool:
+        dock, start, goal = self._dock, found.position, found.goal - found.goal % self._block
+        if not dock.store or start >= goal:
             return False
         if any(load.brings(hit) for load in self._loads):
             return True
-        search = self._searches.get(sequence) or self._search(sequence, hit, start)
+        search = self._searches.get(sequence) or self._search(sequence, start, goal)
         if search.settled:
             return False
         if not search.lookup.done.done() and time.monotonic() < search.deadline:
             return True
         search.settled, extents = True, search.lookup.extents
-        if not extents or not start < extents[-1].end * self._block <= hit.length:
+        if not extents or not start < extents[-1].end * self._block <= goal:
             return False
         computing = self._cost.chunk(extents[-1].end * self._block - start, start)
         if dock.store.seconds_to_load(extents) > max(computing, NEGLIGIBLE):
@@ -110,8 +110,8 @@ class SnapshotLoader:
     def poll(self) -> None:
         self._loads = [load for load in self._loads if not load.try_to_end()]
 
-    def _search(self, sequence: Sequence, hit: Match, start: int) -> _Search:
-        dock, tokens = self._dock, sequence.tokens[: len(hit.shared) * self._block]
+    def _search(self, sequence: Sequence, start: int, goal: int) -> _Search:
+        dock, tokens = self._dock, sequence.tokens[:goal]
         computing = self._cost.chunk(len(tokens) - start, start)
         lookup = dock.store.look_up_last(
             dock.geometries["window"],

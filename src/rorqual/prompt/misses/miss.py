@@ -40,12 +40,14 @@ class Outlook:
     overdue: bool = False  # Those have been idle for longer than they are kept.
     divergence: Miss | None = None
 
-    def miss(self, cached: int | None) -> Miss | None:
+    def miss(self, cached: int | None, replayed: int = 0) -> Miss | None:
         """`cached` is what the cache really had, once that is known."""
         divergence = self.divergence
         if cached is None:
             return divergence
-        if self.reusable - cached > max(_SLACK, divergence.lost_tokens if divergence else 0):
+        if self.reusable - cached > replayed + max(
+            _SLACK, divergence.lost_tokens if divergence else 0
+        ):
             cause: Cause = "expired" if self.overdue else "evicted"
             return Miss(cause=cause, where="", token=cached, lost_tokens=self.reusable - cached)
         if divergence and cached > divergence.token:  # A request that is no longer known left more.

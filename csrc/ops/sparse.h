@@ -1,0 +1,66 @@
+// The operations of DeepSeek-V4.1, as rorqual.backends.sparse describes them. Like those of ops.h,
+// each checks its shapes and then appends itself.
+#pragma once
+
+#include <optional>
+
+#include "runtime/program.h"
+
+namespace rorqual::ops {
+
+// Residual streams lie side by side in a row.
+
+void spread_streams(Program& program, RowsRef out, RowsRef x);
+// `raw` is the linear map of the streams before their norm.
+void weigh_streams(Program& program, RowsRef out, RowsRef streams, RowsRef raw,
+                   std::vector<float> base, std::vector<float> scale, int rounds, float floor,
+                   float epsilon);
+// By the first channels of `weights`, or by `fixed` if that is null.
+void merge_streams(Program& program, RowsRef out, RowsRef streams, RowsRef weights,
+                   std::vector<float> fixed);
+void update_streams(Program& program, RowsRef out, RowsRef streams, RowsRef y, RowsRef weights);
+
+// Attention.
+
+struct Entries {
+  Slice slice;
+  int ratio, dim, index_dim;
+};
+
+size_t entries_bytes(int ratio, int dim, int index_dim);
+size_t window_bytes(int dim);
+size_t pending_bytes(int dim);
+
+// Pools pairs of tokens. `pending` holds the first of each.
+void compress(Program& program, RowsRef out, RowsRef x, Slice pending);
+// `angles` are those of each group's first position.
+void cache_entries(Program& program, RowsRef rows, RowsRef keys, RowsRef angles, Entries entries);
+// `out` and `pool` get rising indices, then -1. `pool` and `within` may be null.
+void select(Program& program, RowsRef out, RowsRef queries, RowsRef weights, RowsRef angles,
+            Entries entries, RowsRef pool, RowsRef within, int block_size);
+// With no `out` and no queries, it only caches. `entries` and `selection` come together.
+void attend_sparse(Program& program, RowsRef out, RowsRef queries, RowsRef kv, RowsRef angles,
+                   Slice window, float scale, std::vector<float> sinks,
+                   std::optional<Entries> entries, RowsRef selection);
+
+// Engram.
+
+struct Table {
+  std::shared_ptr<const uint8_t> data;
+  size_t rows, row_bytes;
+};
+
+struct Ngrams {
+  std::vector<float> classes;  // Of each token.
+  int pad;                     // The class before a text's start.
+  std::vector<uint64_t> multipliers, moduli;
+  Table values, scales;  // E4M3, and E8M0 for each kBlock of those.
+};
+
+// Asks the system for the rows that `look_up` will read.
+void prefetch(Program& program, std::shared_ptr<Ngrams> ngrams);
+void look_up(Program& program, RowsRef out, std::shared_ptr<Ngrams> ngrams);
+void inject(Program& program, RowsRef out, RowsRef streams, RowsRef keys_and_value,
+            std::vector<float> gain, float epsilon);
+
+}  // namespace rorqual::ops

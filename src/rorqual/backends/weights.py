@@ -1,0 +1,61 @@
+"""Where a model's weights lie. It holds no arrays: each back end loads them in its own format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+Dtype = Literal[
+    "F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "FP8", "MXFP4"
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array in a checkpoint, read only when a back end needs it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Dtype
+    file: Path  # The shard that holds it.
+    read: Callable[[], NDArray[Any]]  # For a quantised type, the last axis is of blocks.
+    final: bool = False  # Its precision was chosen for serving, so by default it is kept.
+    # One of a stack of matrices, where that can be read without the others.
+    item: Callable[[int], "Tensor"] | None = None
+    map: Callable[[], NDArray[Any]] | None = None  # As `read`, but it stays in its file.
+    scales_file: Path | None = None  # The shard of its scales, if they are a tensor of their own.
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A linear map: the parts, each [outputs, inputs], stacked along their outputs.
+
+    In a stack of maps, such as experts, every part and bias has one more leading axis. A gated map
+    holds all its gate outputs, then as many up outputs.
+    """
+
+    parts: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...] = ()  # None, or one [outputs] for each part.
+
+    @property
+    def experts(self) -> int:
+        shape = self.parts[0].shape
+        return shape[0] if len(shape) == 3 else 1
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[-2] for part in self.parts)
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Channels i and i + head_dim / 2 of a head turn by position * frequencies[i] radians."""
+
+    frequencies: tuple[float, ...]  # float32 values, the same on every machine.
+    amplitude: float = 1.0

@@ -1,0 +1,106 @@
+"""Engram: tables of n-grams, whose rows are added to the streams. They stay in their files."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, normalizers
+
+from rorqual.backends.ops import Ops, T, Tensor
+from rorqual.backends.sparse import Ngrams
+from rorqual.errors import StartupError
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.deepseek_v41.config import Config
+from rorqual.models.tensors import TILE
+
+
+class Engram:
+    def __init__(self, weights: Checkpoint, config: Config, layer: int, classes: list[int]) -> None:
+        name, nth = f"layers.{layer}.engram", config.engram_layer_ids.index(layer)
+        rows, dim = config.engram_num_embeddings[nth], config.engram_head_dim
+        moduli = moduli_of(config, nth)
+        if sum(moduli) > rows:
+            raise StartupError(
+                f"{weights.name}: engram_num_embeddings is {rows} for layer {layer}, "
+                f"but its hashes need {sum(moduli)} rows"
+            )
+        values = weights.bytes(f"{name}.embed.weight", "F8_E4M3", rows, dim)
+        scales = weights.bytes(f"{name}.embed.scale", "F8_E8M0", rows, dim // TILE)
+        shape = (config.hc_mult, config.hidden_size)
+        query, key = (weights.tensor(f"{name}.{side}_weight", *shape) for side in "qk")
+        self.gain = replace(
+            query,
+            shape=(math.prod(shape),),
+            dtype="F32",
+            read=lambda: (query.read().astype(np.float32) * key.read().astype(np.float32)).ravel(),
+        )
+        self.epsilon = config.rms_norm_eps
+        self.kv = weights.linear(len(moduli) * dim, {f"{name}.wkv": (shape[0] + 1) * shape[1]})
+        table = np.array(classes, np.float32)
+        self.ngrams = Ngrams(
+            classes=Tensor("classes", table.shape, "F32", query.file, lambda: table),
+            pad=classes[config.engram_pad_token_id],
+            multipliers=multipliers_of(config, layer),
+            moduli=moduli,
+            dim=dim,
+            map=lambda: (values(), scales()),
+        )
+
+    def __call__(self, ops: Ops[T], streams: T) -> T:
+        found = ops.linear(ops.look_up(self.ngrams), self.kv)
+        return ops.inject(streams, found, self.gain, self.epsilon)
+
+
+def multipliers_of(config: Config, layer: int) -> tuple[int, ...]:
+    """Odd, and small enough that no product with a class passes 63 bits."""
+    bound = max((2**63 - 1) // config.engram_compressed_vocab_size // 2, 1)
+    drawn = np.random.default_rng(10007 * layer).integers(0, bound, config.engram_max_ngram_size)
+    return tuple(2 * int(value) + 1 for value in drawn)
+
+
+def moduli_of(config: Config, nth: int) -> tuple[int, ...]:
+    each = (config.engram_max_ngram_size - 1) * config.engram_n_heads
+    return tuple(islice(_primes_from(config.engram_vocab_size), nth * each, (nth + 1) * each))
+
+
+def read_classes(checkpoint: Checkpoint, config: Config) -> list[int]:
+    """For each token, the number of its text once case, accents and spacing are set aside."""
+    path = checkpoint.folder / "tokenizer.json"
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises no narrower type.
+        raise StartupError(f"Engram needs {path}, which cannot be read: {error}") from None
+    steps = [
+        normalizers.NFKC(),
+        normalizers.NFD(),
+        normalizers.StripAccents(),
+        normalizers.Lowercase(),
+    ]
+    plain = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")])
+    trim = normalizers.Strip()
+
+    def key(token: int) -> str:
+        text: str = tokenizer.decode([token], skip_special_tokens=False)
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            return str(tokenizer.id_to_token(token))
+        spaced: str = plain.normalize_str(text)
+        return spaced if spaced == " " else trim.normalize_str(spaced) or text
+
+    numbers: dict[str, int] = {}
+    tokens = range(tokenizer.get_vocab_size())
+    classes = [numbers.setdefault(key(token), len(numbers)) for token in tokens]
+    if len(numbers) != config.engram_compressed_vocab_size or len(tokens) > config.vocab_size:
+        raise StartupError(
+            f"{path} does not fit Engram's tables: its {len(tokens)} tokens make {len(numbers)} "
+            f"classes, but engram_compressed_vocab_size is {config.engram_compressed_vocab_size} "
+            f"and vocab_size is {config.vocab_size}"
+        )
+    return classes + [0] * (config.vocab_size - len(tokens))  # No text makes those that pad.
+
+
+def _primes_from(least: int) -> Iterator[int]:
+    for number in count(max(least, 2)):
+        if all(number % factor for factor in range(2, math.isqrt(number) + 1)):
+            yield number
