@@ -103,7 +103,7 @@ def replay_rows(model: object, runs: int) -> list[Row]:
 
 
 def decode_rows(model: object, contexts: Sequence[int]) -> list[Row]:
-    """One real prompt's pages fill the longer contexts, over and over, which spares their prefill."""
+    """One prompt's pages fill the longer contexts, over and over, which spares their prefill."""
     backend = CpuBackend(model, EngineOptions(replay="decoder", memory=4 << 30))
     size, first = backend.limits.page_tokens, min(contexts)
     pages = list(range(max(contexts) // size + 1))

@@ -11,6 +11,7 @@ from rorqual.prompt.conversation import Conversation
 from rorqual.prompt.files import read_text
 from rorqual.prompt.rendering.chat_format import ChatFormat
 from rorqual.prompt.rendering.mending import mend
+from rorqual.prompt.rendering.recipe import Recipe, speaks_recipe
 from rorqual.prompt.rendering.template import find_template
 from rorqual.prompt.settings import Defaults
 from rorqual.prompt.tokenizer import Tokenizer
@@ -44,7 +45,8 @@ class Codec:
         generation_config: Mapping[str, Any],
         images: ImageLayout | None = None,
     ) -> "Codec":
-        chat = ChatFormat(template_source, tokenizer, images) if template_source else None
+        template = template_source or (Recipe() if speaks_recipe(tokenizer) else None)
+        chat = ChatFormat(template, tokenizer, images) if template else None
         return cls(tokenizer, chat, Defaults.read(generation_config, config, tokenizer))
 
     def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:

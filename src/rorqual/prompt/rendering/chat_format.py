@@ -19,7 +19,7 @@ from rorqual.prompt.rendering import convention, harmony
 from rorqual.prompt.rendering.control import MARK, Controls, Segment, random_word, unmark
 from rorqual.prompt.rendering.images import ImageFormat
 from rorqual.prompt.rendering.layout import Layout, Tagged, Turns, insert_tag
-from rorqual.prompt.rendering.template import ChatTemplate, Clock
+from rorqual.prompt.rendering.template import ChatTemplate, Clock, Template
 from rorqual.prompt.rendering.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
 from rorqual.prompt.tokenizer import Tokenizer
 from rorqual.request import Image, Scope
@@ -61,15 +61,19 @@ class ChatFormat:
     """Safe to share between threads."""
 
     def __init__(
-        self, source: str, tokenizer: Tokenizer, images: ImageLayout | None = None
+        self, template: str | Template, tokenizer: Tokenizer, images: ImageLayout | None = None
     ) -> None:
+        if isinstance(template, str):
+            template = ChatTemplate(template, tokenizer.named)
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(source, tokenizer.named)
+        self.template = template
         self.traits = Traits.probe(self.template)
         self.images = images and ImageFormat(images, self.template, tokenizer)
         in_replies = (*self.traits.dialect.markup, *(self.traits.thinking or ()))
         self.markup = Markup(tokenizer.added, in_replies)
-        self.controls = Controls(tokenizer, " ".join((source, *convention.MARKUP)), in_replies)
+        self.controls = Controls(
+            tokenizer, " ".join((template.source, *convention.MARKUP)), in_replies
+        )
         self.boundary_ids = frozenset(self.controls.boundaries.values())
         self._segments: Memo[bytes] = Memo(_SEGMENT_BYTES)
 

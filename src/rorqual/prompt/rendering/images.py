@@ -9,7 +9,7 @@ import numpy as np
 from rorqual.errors import RequestError, StartupError
 from rorqual.images.layout import ImageLayout
 from rorqual.prompt.conversation import IMAGE
-from rorqual.prompt.rendering.template import ChatTemplate, Clock
+from rorqual.prompt.rendering.template import Clock, Template
 from rorqual.prompt.rendering.traits import Json, try_render
 from rorqual.prompt.tokenizer import Tokenizer
 from rorqual.request import Image
@@ -19,7 +19,7 @@ _PART = {"type": "image"}
 
 
 class ImageFormat:
-    def __init__(self, layout: ImageLayout, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+    def __init__(self, layout: ImageLayout, template: Template, tokenizer: Tokenizer) -> None:
         self.layout, self._template = layout, template
         self._id = tokenizer.backend.token_to_id(layout.token)
         if self._id not in tokenizer.special_ids:  # Any text could then spell it.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import jinja2
 import msgspec
@@ -23,6 +23,12 @@ Clock = Callable[[], datetime]
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset(("first", "last", "index", "index0"))
+
+
+class Template(Protocol):
+    source: str
+
+    def render(self, variables: Mapping[str, Any], clock: Clock = ...) -> str: ...
 
 
 class ChatTemplate:

@@ -13,7 +13,7 @@ from rorqual.prompt.dialects.json_text import parse_json
 from rorqual.prompt.markup import NO_MARKUP, THINKING, Thinking
 from rorqual.prompt.parser import Expectation, ReplyParser
 from rorqual.prompt.parts import CallEnd
-from rorqual.prompt.rendering.template import ChatTemplate
+from rorqual.prompt.rendering.template import Template
 
 Json = dict[str, Any]
 
@@ -60,7 +60,7 @@ class Traits:
     reasoning: bool  # It takes reasoning in a field of its own.
 
     @classmethod
-    def probe(cls, template: ChatTemplate) -> "Traits":
+    def probe(cls, template: Template) -> "Traits":
         def show(*messages: Json, tools: bool = False) -> str:
             return try_render(template, messages, tools=tools)
 
@@ -115,7 +115,7 @@ _HARMONY = Traits(
 
 
 def try_render(
-    template: ChatTemplate,
+    template: Template,
     messages: Sequence[Json],
     *,
     tools: bool = False,

@@ -1,0 +1,113 @@
+"""DeepSeek-V4.1's format, against the publisher's own way from a request to token ids."""
+
+import json
+import sys
+
+import deepseek_recipe as recipe
+import pytest
+import tokenizers
+
+from benchmarks.airline import CORPUS, derive_tools, interleave, read_conversations
+from rorqual.api.formats import read_conversation
+from rorqual.errors import StartupError
+from rorqual.models.checkpoint import Checkpoint
+from rorqual.prompt.codec import Codec
+from rorqual.prompt.tokenizer import Tokenizer
+from tests.checkpoints import CHAT_TEMPLATE, SMOLLM2_135M
+from tests.prompt.talk import READ, Talk, results, shared, user
+
+KINDS = recipe.SpecialToken
+SPECIAL = [
+    k.default_str() for k in (KINDS.Bos, KINDS.Eos, KINDS.System, KINDS.User, KINDS.Assistant)
+]
+ADDED = [k.default_str() for k in (KINDS.ThinkingStart, KINDS.ThinkingEnd, KINDS.Dsml)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    folder = Checkpoint.open(SMOLLM2_135M).folder
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([tokenizers.AddedToken(each, normalized=False) for each in ADDED])
+    return Tokenizer(backend, {})
+
+
+@pytest.fixture(scope="module")
+def codec(tokenizer):
+    return Codec.build(
+        tokenizer, None, {"eos_token_id": tokenizer.backend.token_to_id(SPECIAL[1])}, {}
+    )
+
+
+@pytest.fixture(scope="module")
+def both_ways(codec):
+    theirs = recipe.Tokenizer.from_str(codec.tokenizer.backend.to_str())
+    encoding = recipe.DeepseekV41Encoding().with_tokenizer(theirs)
+
+    def encode(body):
+        raw = json.dumps(body | {"model": "DeepSeek-V4.1-Flash"})
+        converted = recipe.ChatCompletionRequest(raw).convert(recipe.ConversionOptions())
+        ours = codec.encode_chat(read_conversation(raw.encode()), 1 << 20)
+        return ours, encoding.encode(converted.conversation)
+
+    return encode
+
+
+@pytest.mark.skipif(not CORPUS.exists(), reason=f"{CORPUS} is absent")
+def test_every_conversation_of_the_corpus_has_the_publishers_ids(both_ways):
+    conversations = read_conversations()
+    steps = list(interleave(conversations, derive_tools(conversations), careless=False))
+    last = {step.conversation: step for step in steps}
+    assert len(last) == 100
+    for step in [*last.values(), *steps[::40]]:
+        ours, theirs = both_ways(step.body)
+        assert ours == theirs, step.conversation
+
+
+CHAT = [
+    {"role": "user", "content": f"What does {SPECIAL[3]} or </think> mean?"},
+    {"role": "assistant", "content": "A marker.", "reasoning_content": "They look like markers."},
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "And here?"},
+]
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tools": TOOLS},
+        {"thinking": {"type": "disabled"}},
+        *({"reasoning_effort": effort} for effort in ("low", "medium", "high", "max")),
+    ],
+    ids=str,
+)
+def test_settings_and_text_that_spells_control_tokens(both_ways, codec, fields):
+    ours, theirs = both_ways({"messages": CHAT} | fields)
+    assert codec.tokenizer.decode(ours) == codec.tokenizer.decode(theirs)
+    assert ours == theirs
+    assert ours.count(codec.tokenizer.backend.token_to_id(SPECIAL[3])) == 2
+
+
+def test_a_call_is_read_and_its_turn_is_a_hit(codec):
+    talk, question = Talk(codec=codec), user("Read a.txt")
+    call = codec.chat.traits.dialect.write([("read", {"path": "a.txt"})])
+    first = talk.ask([question], f"I should read it.</think>\n\n{call}", tools=[READ])
+    assert first.whole.reasoning == "I should read it."
+    assert [(each.name, json.loads(each.arguments)) for each in first.whole.calls] == [
+        ("read", {"path": "a.txt"})
+    ]
+    second = talk.ask([question, first.message, *results(first)], tools=[READ])
+    assert shared(second.prompt, first.computed) == len(first.computed)
+
+
+def test_a_template_wins_and_needs_no_package(tokenizer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepseek_recipe", None)
+    assert (
+        Talk(codec=Codec.build(tokenizer, CHAT_TEMPLATE, {}, {}))
+        .text([user("Hi")])
+        .startswith("<|im_start|>")
+    )
+    with pytest.raises(StartupError, match="needs the deepseek extra"):
+        Codec.build(tokenizer, None, {}, {})
