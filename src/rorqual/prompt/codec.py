@@ -1,7 +1,7 @@
 """All that a checkpoint says about text: its tokenizer, chat template and sampling defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,10 @@ class Codec:
     ) -> "Codec":
         template = template_source or (Recipe() if speaks_recipe(tokenizer) else None)
         chat = ChatFormat(template, tokenizer, images) if template else None
-        return cls(tokenizer, chat, Defaults.read(generation_config, config, tokenizer))
+        defaults = Defaults.read(generation_config, config, tokenizer)
+        if chat:
+            defaults = replace(defaults, stop_tokens=chat.stop_tokens(defaults.stop_tokens))
+        return cls(tokenizer, chat, defaults)
 
     def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
         """A raw prompt has no template but its author, so it may spell control tokens."""
