@@ -101,18 +101,22 @@ def test_an_update_keeps_its_directions_and_evens_their_sizes():
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.3
 
 
-def test_calibration_undoes_a_bias_and_a_temperature_for_each_position():
-    drafter, true = random_drafter(), 1.5 * torch.randn(6000, 3) + 0.5
-    accepted = (torch.rand(6000, 3) < true.sigmoid()).cumprod(1).sum(1)
-    rounds = Rounds(true * torch.tensor([2.0, 0.5, 1.0]) + 1, accepted, tokens=0)
-    bias = drafter.confidence_head.proj.bias.clone()
-    calibrate(drafter, rounds)
-    shift = drafter.confidence_head.proj.bias - bias
-    assert abs(shift + 1) < 0.15
-    torch.testing.assert_close(drafter.temperatures, torch.tensor([2, 0.5, 1]), rtol=0.25, atol=0)
-    calibrated = (rounds.confidence_logits + shift) / drafter.temperatures
-    assert min(calibration_errors(rounds.confidence_logits, rounds.survived)) > 0.05
-    assert max(calibration_errors(calibrated, rounds.survived)) < 0.02
+def test_calibration_mends_a_head_that_is_too_sure_of_the_first_draft_and_unevenly_sharp():
+    drafter = random_drafter()
+    head = drafter.confidence_head
+    head.proj.weight[0, :4] = 0
+
+    def rounds():
+        inputs = 2.5 * torch.randn(6000, 3, 40)
+        inputs[:, :, :4] = torch.tensor([[1.0], [0], [0]])  # An anchor's row is unlike a mask's.
+        true = head(inputs) / torch.tensor([1, 0.4, 3]) - torch.tensor([1.5, 0, 0])
+        return Rounds(inputs, (torch.rand(6000, 3) < true.sigmoid()).cumprod(1).sum(1), tokens=0)
+
+    held_out, fresh = rounds(), rounds()
+    assert min(calibration_errors(drafter, fresh)) > 0.05
+    calibrate(drafter, held_out)
+    assert max(calibration_errors(drafter, fresh)) < 0.02
+    assert drafter.temperatures[1] < drafter.temperatures[0] < drafter.temperatures[2]
 
 
 def test_the_baseline_walks_from_one_mistake_to_the_next():

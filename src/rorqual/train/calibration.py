@@ -3,32 +3,57 @@
 import torch
 from torch import Tensor
 
-from rorqual.train.network import Drafter
+from rorqual.train.network import ConfidenceHead, Drafter
 from rorqual.train.rounds import Rounds
 
 _BINS = 10
 _TEMPERATURES = torch.logspace(-2, 2, 41, base=2).tolist()
-_SHIFTS = torch.linspace(-3, 3, 61).tolist()
+# The precision of a prior that the head's standardised weights need no change. It is high, since
+# the rounds of one reply are far from independent.
+_STIFFNESS = 20_000.0
+_STEPS = 50
 
 
 def calibrate(drafter: Drafter, rounds: Rounds) -> None:
-    """Fit the temperatures, and the head's bias too.
+    _refit(drafter.confidence_head, rounds)
+    logits = drafter.confidence_head(rounds.confidence_inputs)
+    drafter.temperatures = _fit_temperatures(logits, rounds.survived)
 
-    No temperature can lower every confidence, as new prompts and real anchors call for: a round
-    begins where a draft has just failed.
+
+def calibration_errors(drafter: Drafter, rounds: Rounds) -> list[float]:
+    """The expected calibration error of the survival probability, at each draft position."""
+    logits = drafter.confidence_head(rounds.confidence_inputs) / drafter.temperatures
+    return _errors(logits.sigmoid().cumprod(1).T, rounds.survived.T).tolist()
+
+
+def _refit(head: ConfidenceHead, rounds: Rounds) -> None:
+    """Correct the head by a logistic regression on real rounds.
+
+    It is too sure: it learned on replies that the drafter had seen, and from anchors drawn at
+    random, where a real one mostly follows a failed draft. No temperature lowers every confidence.
     """
-    logits, survived = rounds.confidence_logits, rounds.survived
+    reached = torch.arange(rounds.survived.shape[1]) <= rounds.accepted[:, None]
+    inputs, outcomes = rounds.confidence_inputs[reached], rounds.survived[reached]
+    mean, spread, logits = inputs.mean(0), inputs.std(0, correction=0) + 1e-3, head(inputs)
+    standard, each = (inputs - mean) / spread, torch.eye(len(mean))
+    # Single weights may move only a little. Free are the head's scale, its bias, and an offset for
+    # the anchor's row, as far as the inputs tell that row from the masks'.
+    is_first = (reached.nonzero()[:, 1] == 0).float()
+    first = torch.linalg.solve(standard.T @ standard + 100 * each, is_first @ standard)
+    directions = torch.cat([each, head.proj.weight * spread, first[None]])
+    x = torch.cat([standard @ directions.T, torch.ones(len(inputs), 1)], 1)
+    prior = torch.tensor([_STIFFNESS] * len(mean) + [1.0] * 3)
+    # No curvature exceeds this, so every step is safe.
+    inverse = torch.linalg.inv(x.T @ x / 4 + prior.diag())
+    change = torch.zeros(len(prior))
+    for _ in range(_STEPS):
+        change -= inverse @ (x.T @ ((logits + x @ change).sigmoid() - outcomes) + prior * change)
+    moved = change[:-1] @ directions / spread
+    head.proj.weight.add_(moved)
+    head.proj.bias.add_(change[-1] - moved @ mean)
 
-    def error(shift: float) -> float:
-        temperatures = fit_temperatures(logits + shift, survived)
-        return sum(calibration_errors((logits + shift) / temperatures, survived))
 
-    shift = min(_SHIFTS, key=error)
-    drafter.confidence_head.proj.bias.add_(shift)
-    drafter.temperatures = fit_temperatures(logits + shift, survived)
-
-
-def fit_temperatures(logits: Tensor, survived: Tensor) -> Tensor:
+def _fit_temperatures(logits: Tensor, survived: Tensor) -> Tensor:
     """From left to right, each minimises the error of its position's survival."""
     grid, survival, chosen = torch.tensor(_TEMPERATURES), torch.ones(len(logits)), []
     for column, outcomes in zip(logits.T, survived.T, strict=True):
@@ -37,11 +62,6 @@ def fit_temperatures(logits: Tensor, survived: Tensor) -> Tensor:
         survival = tried[best]
         chosen.append(grid[best])
     return torch.stack(chosen)
-
-
-def calibration_errors(logits: Tensor, survived: Tensor) -> list[float]:
-    """The expected calibration error of the survival probability, at each draft position."""
-    return _errors(logits.sigmoid().cumprod(1).T, survived.T).tolist()
 
 
 def _errors(chances: Tensor, outcomes: Tensor) -> Tensor:

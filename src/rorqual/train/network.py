@@ -114,6 +114,10 @@ class ConfidenceHead(nn.Module):
         super().__init__()
         self.proj = nn.Linear(shape.hidden_size + shape.markov_rank, 1)
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.proj(inputs)
+        return logits.squeeze(-1)
+
 
 class Drafter(nn.Module):
     temperatures: Tensor  # Of the confidences, one for each draft position.
@@ -164,10 +168,12 @@ class Drafter(nn.Module):
         bias: Tensor = self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
         return bias
 
+    def confidence_inputs(self, states: Tensor, previous: Tensor) -> Tensor:
+        return torch.cat([states, self.markov_head.markov_w1(previous)], -1)
+
     def confidence_logits(self, states: Tensor, previous: Tensor) -> Tensor:
-        both = torch.cat([states, self.markov_head.markov_w1(previous)], -1)
-        logits: Tensor = self.confidence_head.proj(both)
-        return logits.squeeze(-1)
+        logits: Tensor = self.confidence_head(self.confidence_inputs(states, previous))
+        return logits
 
     def confidences(self, states: Tensor, previous: Tensor) -> Tensor:
         """[..., block]: the chance that a draft is accepted, if those before it are."""

@@ -18,7 +18,7 @@ _TOGETHER = 25  # Replies that share a reading of the head.
 
 @dataclass(frozen=True, slots=True)
 class Rounds:
-    confidence_logits: Tensor  # [rounds, block]
+    confidence_inputs: Tensor  # [rounds, block, width]
     accepted: Tensor  # [rounds]: drafts.
     tokens: int  # That the rounds gave, the target's own included.
 
@@ -29,20 +29,20 @@ class Rounds:
     @property
     def survived(self) -> Tensor:
         """[rounds, block]: whether a draft, and so all before it, was accepted."""
-        return (torch.arange(self.confidence_logits.shape[1]) < self.accepted[:, None]).float()
+        return (torch.arange(self.confidence_inputs.shape[1]) < self.accepted[:, None]).float()
 
 
 def walk(drafter: Drafter, examples: Sequence[Example], what: str) -> Rounds:
     """With greedy drafts from the whole vocabulary, all of which are verified."""
     progress = Progress(what, len(examples))
-    logits, accepted = [], []
+    inputs, accepted = [], []
     for first in range(0, len(examples), _TOGETHER):
         group = examples[first : first + _TOGETHER]
         walking = [(each.reply, _states(drafter, each), each.reply.start) for each in group]
         while walking:
             states = torch.stack([of_all[at - reply.start] for reply, of_all, at in walking])
             drafts = drafter.draft(states, torch.tensor([r.tokens[at] for r, _, at in walking]))
-            logits.append(drafter.confidence_logits(states, drafts[:, :-1]))
+            inputs.append(drafter.confidence_inputs(states, drafts[:, :-1]))
             walked, walking = walking, []
             for (reply, of_all, at), drafted in zip(walked, drafts[:, 1:].tolist(), strict=True):
                 accepted.append(_agreeing(drafted, reply.tokens[at + 1 :]))
@@ -51,7 +51,7 @@ def walk(drafter: Drafter, examples: Sequence[Example], what: str) -> Rounds:
                 else:
                     progress.advance()
     tokens = sum(len(example.reply.anchors) for example in examples)
-    return Rounds(torch.cat(logits), torch.tensor(accepted), tokens)
+    return Rounds(torch.cat(inputs), torch.tensor(accepted), tokens)
 
 
 def markov_baseline(trained_on: Sequence[Reply], replies: Sequence[Reply], block: int) -> float:

@@ -94,7 +94,7 @@ def train_drafter(
         if not keep_work:
             work.remove()
 
-    errors = calibration_errors(rounds.confidence_logits / drafter.temperatures, rounds.survived)
+    errors = calibration_errors(drafter, rounds)
     trained_on, tested_on = ([each.reply for each in part] for part in (training, test))
     return Report(
         model=model,
