@@ -256,6 +256,8 @@ NB_MODULE(_native, m) {
            "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a, "residual"_a,
            "routing"_a = ops::Routing{}, "activation"_a = Activation{})
       .def("rotary", ops::rotary, "out"_a, "frequencies"_a, "amplitude"_a, "every"_a = 1)
+      .def("planar_rotary", ops::planar_rotary)
+      .def("exact_gelu", ops::exact_gelu)
       .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
            "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none())

@@ -20,6 +20,9 @@ void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain,
 void layer_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain,
                 std::vector<float> bias, float epsilon);
 
+// out = x * the normal distribution function of x.
+void exact_gelu(Program& program, RowsRef out, RowsRef x);
+
 // out = residual + scale * activation(w(x)). Without one, a gated w takes SiLU. If w is a stack,
 // each of its matrices maps its own share of x to its own share of out.
 void linear(Program& program, RowsRef out, RowsRef x, MatrixRef w, float scale, RowsRef residual,
@@ -43,6 +46,10 @@ void mix_experts(Program& program, RowsRef out, RowsRef x, RowsRef router_logits
 // `every`.
 void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
             int every = 1);
+
+// The same for the cells of a grid in reading order, each of whose ids is the grid's width. The
+// frequencies serve twice: for the row, and then for the column.
+void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude);
 
 // The bytes of a page that such a layer takes.
 size_t slice_bytes(int kv_heads, int head_dim, KvFormat format);

@@ -63,6 +63,29 @@ std::pair<double, double> turn(double angle) {
   return {sign * cosine, sign * sine};
 }
 
+// Each frequency times coordinate(step, row, axis), for one axis after another.
+template <class Coordinate>
+void append_angles(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
+                   int axes, Coordinate coordinate) {
+  require(2 * axes * frequencies.size() == size_t(out->width), "rotary: the shapes differ");
+  for (float frequency : frequencies) {
+    require(std::fabs(frequency) <= 1e6f, "rotary: a frequency is out of range");
+  }
+  append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
+    const int count = axes * frequencies.size();
+    std::fill_n(values, padded(2 * count), 0.0f);
+    for (int axis = 0, i = 0; axis < axes; ++axis) {
+      const float position = coordinate(pass.step, row, axis);
+      for (float frequency : frequencies) {
+        // The product is rounded to float32, as it was in training.
+        const auto [cosine, sine] = turn(position * frequency);
+        values[i] = float(cosine) * amplitude;
+        values[count + i++] = float(sine) * amplitude;
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void embed(Program& program, RowsRef out, MatrixRef table, float scale) {
@@ -119,21 +142,38 @@ void layer_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gai
   });
 }
 
+void exact_gelu(Program& program, RowsRef out, RowsRef x) {
+  check_floats(program, {x});
+  require(x->width == out->width, "exact_gelu: the shapes differ");
+  append_row_wise(program, out, [x](const Pass& pass, int row, float* values) {
+    const float* in = x->floats(row);
+    std::transform(in, in + x->stride, values, [](float v) { return v * v; });
+    pass.kernels.exponentiate(values, x->stride, 0, -0.5f, values);
+    for (int i = 0; i < x->stride; ++i) {
+      // Hastings' approximation of erfc, which is within 1.5e-7. That of libm differs by machine.
+      const float t = 1 / (1 + 0.23164189f * std::fabs(in[i]));
+      float series = 0;
+      for (float c : {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+        series = (series + c) * t;
+      }
+      const float tail = 0.5f * series * values[i];
+      values[i] = in[i] * (in[i] < 0 ? tail : 1 - tail);
+    }
+  });
+}
+
 void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
             int every) {
-  require(2 * frequencies.size() == size_t(out->width) && every > 0, "rotary: the shapes differ");
-  for (float frequency : frequencies) {
-    require(std::fabs(frequency) <= 1e6f, "rotary: a frequency is out of range");
-  }
-  append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
-    const int count = frequencies.size(), position = pass.step.positions[row] / every * every;
-    std::fill_n(values, padded(2 * count), 0.0f);
-    for (int i = 0; i < count; ++i) {
-      // The product is rounded to float32, as it was in training.
-      const auto [cosine, sine] = turn(float(position) * frequencies[i]);
-      values[i] = float(cosine) * amplitude;
-      values[count + i] = float(sine) * amplitude;
-    }
+  require(every > 0, "rotary: the shapes differ");
+  append_angles(program, out, frequencies, amplitude, 1, [every](const Step& step, int row, int) {
+    return step.positions[row] / every * every;
+  });
+}
+
+void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude) {
+  append_angles(program, out, frequencies, amplitude, 2, [](const Step& step, int row, int axis) {
+    const int width = std::max(step.tokens[row], 1);
+    return axis ? step.positions[row] % width : step.positions[row] / width;
   });
 }
 

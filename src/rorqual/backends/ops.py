@@ -110,6 +110,8 @@ class Ops(SparseOps[T], Protocol[T]):
     def gelu(self, x: T, w: Matrix) -> T:
         """GELU(w(x)), in its approximation by tanh."""
 
+    def exact_gelu(self, x: T) -> T: ...
+
     def swiglu(self, x: T, gate_up: Matrix, activation: Activation = SILU) -> T:
         """By default, silu(gate(x)) * up(x)."""
 

@@ -59,3 +59,6 @@ class Rope:
 
     frequencies: tuple[float, ...]  # float32 values, the same on every machine.
     amplitude: float = 1.0
+    # The tokens are a grid's cells in reading order, and each one's id is the grid's width. The
+    # frequencies then serve twice: for the row, and then for the column.
+    planar: bool = False

@@ -123,6 +123,9 @@ class StepCost(SparseCost):
     def gelu(self, x: None, w: Matrix) -> None:
         self._multiply(w, self.tokens)
 
+    def exact_gelu(self, x: None) -> None:
+        """Too small to count."""
+
     def swiglu(self, x: None, gate_up: Matrix, activation: Activation = SILU) -> None:
         self._multiply(gate_up, self.tokens)
 

@@ -32,7 +32,8 @@ class Tower(Protocol):
 class Sighted(Protocol):
     """A model whose `forward` takes the tower's rows through `Ops.given`.
 
-    Its class also has `image_layout(checkpoint)`, which reads no weights.
+    Its class also has `image_layout(checkpoint)`, which reads no weights. For a checkpoint without
+    vision that gives None, and the model has no `tower`.
     """
 
     @property

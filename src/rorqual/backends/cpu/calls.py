@@ -87,8 +87,9 @@ class Recorder:
 
     def _turns(self, rope: Rope, every: int = 1) -> Value:
         if (rope, every) not in self._angles:
-            angles = Value(2 * len(rope.frequencies), floats=True)
-            self._note("rotary", angles, rope.frequencies, rope.amplitude, *[every] * (every > 1))
+            name, axes = ("planar_rotary", 2) if rope.planar else ("rotary", 1)
+            angles = Value(2 * axes * len(rope.frequencies), floats=True)
+            self._note(name, angles, rope.frequencies, rope.amplitude, *[every] * (every > 1))
             self._angles[rope, every] = angles
         return self._angles[rope, every]
 

@@ -45,6 +45,9 @@ class Recording(SparseRecording):
     def gelu(self, x: Value, w: Matrix) -> Value:
         return self._product(x, self._packing(w), 1.0, None, GELU)
 
+    def exact_gelu(self, x: Value) -> Value:
+        return self._note("exact_gelu", Value(x.width), x.as_floats())
+
     def swiglu(self, x: Value, gate_up: Matrix, activation: Activation = SILU) -> Value:
         w = self._packing(gate_up, gated=True)
         return self._product(x, w, 1.0, None, *_unless_plain((activation, SILU)))

@@ -37,7 +37,8 @@ class CpuStage:
         page_bytes = max((slice_bytes(each, recording.kv) for each in attentions), default=64)
         self._pages = list(range(-(-rows // _native.PAGE_TOKENS)))
         pages = _native.Pages(len(self._pages), page_bytes)
-        ids = min((p.outputs for c in calls if c.name == "embed" for p in c.packings), default=1)
+        tables = (p.outputs for c in calls if c.name == "embed" for p in c.packings)
+        ids = min(tables, default=rows + 1)  # Without a table, an id can only be a grid's width.
         built = program.build(calls, weights.arrays, slices, rows, 1, ids)
         self._runner = _native.Runner(built, machine, pages, pages)
         self._causal = causal

@@ -10,6 +10,8 @@ from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.drafter import Drafter
 from rorqual.models.deepseek_v41.engram import Engram, read_classes
 from rorqual.models.deepseek_v41.layer import Layer, Streams
+from rorqual.models.deepseek_v41.sizing import Sizing
+from rorqual.models.deepseek_v41.tower import Tower
 
 
 class DeepseekV41:
@@ -31,6 +33,14 @@ class DeepseekV41:
         # Conversions often drop the drafter's weights and keep its settings.
         drafts = config.has_drafter and checkpoint.find("mtp.0.main_norm.weight")
         self.drafter = Drafter(checkpoint, config, self.table, self.head) if drafts else None
+        if sizing := self.image_layout(checkpoint):
+            self.tower = Tower(checkpoint, sizing, config.hidden_size)
+            for i in range(config.num_hidden_layers):  # Only a text model may lack these.
+                checkpoint.tensor(f"layers.{i}.ffn.gate.bias_vl", config.n_routed_experts)
+
+    @staticmethod
+    def image_layout(checkpoint: Checkpoint) -> Sizing | None:
+        return Sizing.read(checkpoint)
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
         x = ops.given(self.config.hidden_size, otherwise=ops.embed(self.table))
