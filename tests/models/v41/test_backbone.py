@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,17 +12,14 @@ os.environ["MLX_DISABLE_COMPILE"] = "1"  # It would call a C++ compiler.
 import mlx.core as mx
 from mlx_lm.models import deepseek_v41
 
-from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.ops import Matrix
-from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
 from tests.driving import Driver, random_tokens, request_for
+from tests.models.v41.comparing import TOLERANCE, backend_of, error, logits_of
 from tests.models.v41.tiny import BACKBONE, TINY, write_v41
 
 # Long enough that windows, selections and the pool all leave something out.
 PROMPTS = [random_tokens(60, seed) for seed in range(10)]
-TOLERANCE = 1e-5
 
 
 def reference_logits(folder, late_from=0):
@@ -46,30 +42,6 @@ def reference_logits(folder, late_from=0):
     for layer in model.layers[config["text_config"]["kv_source_layer_ids"][-1] :]:
         layer.self_attn = clipped(layer.self_attn)
     return np.array(model(mx.array(PROMPTS))[:, :-1])
-
-
-def backend_of(folder, replay="off", **mistakes):
-    checkpoint = Checkpoint.open(str(folder))
-    config = checkpoint.config | {"text_config": checkpoint.config["text_config"] | mistakes}
-    options = EngineOptions(weights="stored", memory=1 << 24, replay=replay)
-    return CpuBackend(load_model(replace(checkpoint, config=config)), options)
-
-
-def logits_of(tokens):
-    return np.array([np.frombuffer(token.logits, np.float32) for token in tokens])
-
-
-def errors(ours, theirs):
-    return np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
-
-
-def error(ours, theirs):
-    """At the worst position of the best prompt.
-
-    In about every other prompt, float32 noise tips some value of FP8 or FP4 to its neighbour, and
-    all later positions inherit that. A fault of ours would show in every prompt.
-    """
-    return errors(ours, theirs).max(axis=1).min()
 
 
 def scored(backend):

@@ -18,14 +18,16 @@ from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.engram import moduli_of, multipliers_of
 from rorqual.models.quantised import Joiner
 from rorqual.options import EngineOptions
-from tests.models.v41.tiny import write_v41
+from tests.models.v41.tiny import TINY_VISION, write_v41
 
 
 @pytest.fixture(scope="module")
-def real():
+def real(tmp_path_factory):
     """The model, the tensors that the files hold, and the names that loading asked for."""
     held = {name: each for weight in weights_of(REAL) for name, each in weight.stored().items()}
-    asked = set()
+    asked, folder = set(), tmp_path_factory.mktemp("real")
+    image = {"id": REAL["image_token_id"], "content": "<image>"}
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [image]}))
 
     def find(name):
         if name in held:
@@ -36,7 +38,7 @@ def real():
     joined = Joiner(find, REAL["quantization_config"]).find
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deepseek_v41, "read_classes", lambda *_: [0] * 129280)
-        model = load_model(Checkpoint("real", Path("none"), REAL, {}, joined, find_stored=find))
+        model = load_model(Checkpoint(str(folder), folder, REAL, {}, joined, find_stored=find))
     return model, held, asked
 
 
@@ -44,7 +46,7 @@ def test_the_plan_accounts_for_every_published_tensor(real):
     _, held, asked = real
     size = sum(ITEM_BYTES[kind] * math.prod(shape) for kind, shape in held.values())
     assert (len(held), size) == (96_085, 510_286_023_000)
-    assert asked == {n for n in held if not n.startswith(("vision.", "aligner.", "image_"))}
+    assert asked == held.keys()
 
 
 @pytest.mark.parametrize(("replays", "windows"), [(False, 40), (True, 20)])
@@ -79,7 +81,7 @@ def test_engrams_hashes_have_the_published_constants(real):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return write_v41(tmp_path_factory.mktemp("v41"))
+    return write_v41(tmp_path_factory.mktemp("v41"), vision=TINY_VISION)
 
 
 def rewrite(old, new, file="layers-1.safetensors"):
@@ -91,10 +93,10 @@ def rewrite(old, new, file="layers-1.safetensors"):
     return change
 
 
-def configure(**changes):
+def configure(section="text_config", **changes):
     def change(folder):
         config = json.loads((folder / "config.json").read_text())
-        config["text_config"] |= changes
+        config[section] |= changes
         (folder / "config.json").write_text(json.dumps(config))
 
     return change
@@ -124,6 +126,15 @@ FAULTS = {
     "no cache of layer 2's ratio": configure(compress_ratios=[0, 2, 1, 2, 1, 1, 1, 1]),
     "candidate_source_layer_id must be": configure(candidate_source_layer_id=3),
     "dspark_target_layer_ids must name layers": configure(dspark_target_layer_ids=[8]),
+    "lack tensor vision.blocks.1.attn.wo.bias": rewrite("1.attn.wo.bias", "other", INDEX),
+    "lack tensor image_newline": rewrite("image_newline", "other", INDEX),
+    "lack tensor layers.2.ffn.gate.bias_vl": rewrite("layers.2.ffn.gate.bias_vl", "other", INDEX),
+    r"aligner.w1.weight has shape \[64, 576\]": configure("vision_config", downsample_ratio=2),
+    "vision_config.max_wh_ratio": configure("vision_config", max_wh_ratio=8),
+    "a multiple of 4 times num_attention_heads": configure("vision_config", num_attention_heads=32),
+    "image_token_id is 9, which is no special token": rewrite(
+        '"image_token_id": 0', '"image_token_id": 9', "config.json"
+    ),
 }
 
 

@@ -1,6 +1,6 @@
 """A tiny DeepSeek-V4.1 with every mode of attention, a pool that excludes, Engram and a drafter."""
 
-from benchmarks.v41_checkpoint import REAL, TEXT, write
+from benchmarks.v41_checkpoint import REAL, TEXT, VISION, write
 from tests.checkpoints import write_tokenizer
 
 TINY = TEXT | {
@@ -43,12 +43,23 @@ TINY = TEXT | {
     "dspark_n_routed_experts": 4,
     "dspark_num_experts_per_tok": 2,
 }
+TINY_VISION = VISION | {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "patch_size": 4,
+    "max_image_tokens": 60,
+    "min_pixels": 900,
+}
+IMAGE_TOKEN = 0
 BACKBONE = {"engram_layer_ids": [], "engram_num_embeddings": [], "num_nextn_predict_layers": 0}
 
 
 def write_v41(folder, *, seed=0, floats=False, vision=None, **changes):
     """`changes` go to the text's config."""
     config = REAL | {"text_config": TINY | changes, "vision_config": vision}
+    config["image_token_id"] = IMAGE_TOKEN
     write(folder, config, seed=seed, floats=floats)
     write_tokenizer(folder, config["text_config"]["vocab_size"])
     return folder
