@@ -40,7 +40,7 @@ NARROW = TEXT | {
     "dspark_n_routed_experts": 16,
     "moe_intermediate_size": 256,
     "engram_vocab_size": 1000,
-    "engram_num_embeddings": [30000, 30000],
+    "engram_num_embeddings": [32000, 32000],
     "engram_compressed_vocab_size": TEXT["vocab_size"],
 }
 MODES = ("off", "decoder", "both")
