@@ -94,7 +94,7 @@ def replay_rows(model: object, runs: int) -> list[Row]:
             "Replay": mode,
             "Prefill": Runs(speeds[mode], ".0f"),
             "÷ off": Runs([a / b for a, b in zip(speeds[mode], speeds["off"], strict=True)], ".2f"),
-            "KL from off": Figure(float(np.mean(errors[mode])), ".3f"),
+            "KL from off": Figure(float(np.mean(errors[mode])), ".2g"),
             f"Computed for a turn of {TURN}": Figure(median(computed[mode]), ".0f"),
             "Bytes stored per token": Figure(stored[mode] / (PROMPT + 4 * TURN), ",.0f"),
         }

@@ -90,6 +90,8 @@ class Adversary:
 class Flat:
     """Costs by which every draft is worth offering."""
 
+    pause = 0.0
+
     def rows(self, count):
         return 1.0
 

@@ -19,7 +19,7 @@ from tests.engine.fake_backend import FakeBackend
 
 class Curve:
     def __init__(self, seconds):
-        self.rows = seconds
+        self.rows, self.pause = seconds, 0.02
 
     def attention(self, tokens, context, reads=0):
         return 0.0
@@ -27,7 +27,7 @@ class Curve:
 
 def rate(streams, counts, cost):
     expected = sum(1 + sum(each.survivals[:n]) for each, n in zip(streams, counts, strict=True))
-    return expected / cost.rows(len(streams) + sum(counts))
+    return expected / (cost.rows(len(streams) + sum(counts)) + cost.pause * any(counts))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -40,7 +40,7 @@ def test_the_policy_finds_the_best_counts_on_a_jagged_curve(seed):
     best = max(rate(streams, counts, cost) for counts in every)
     chosen = most_tokens_a_second(streams, cost, room)
     assert tuple(chosen) in every
-    assert rate(streams, chosen, cost) >= (best if any(chosen) else best / 1.02) - 1e-12
+    assert rate(streams, chosen, cost) == pytest.approx(best)
 
 
 def test_the_more_streams_the_fewer_drafts_down_to_none():
@@ -63,6 +63,16 @@ def test_the_cost_model_learns_the_curve_through_noise_and_changes_of_speed(trut
     for rows in (2, 4, 8, 16):
         assert cost.rows(rows) / cost.rows(1) == pytest.approx(truth(rows) / truth(1), rel=0.06)
     assert cost.rows(1) == pytest.approx(2 * truth(1), rel=0.15)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_busy_start_does_not_leave_drafts_looking_dear(seed):
+    rng, cost = random.Random(seed), CostModel(1.0)
+    for step in range(1200):
+        rows = rng.choice([1, 2, 3, 4, 6]) if step < 100 else 1
+        stall = rng.choice([1, 1, 3, 8]) if step < 100 else rng.lognormvariate(0, 0.05)
+        cost.observe([(rows, 0)], 0, (1 + (rows - 1) / 10) * stall)
+    assert cost.rows(4) / cost.rows(1) < 1.65
 
 
 def test_calibration_follows_what_happens_and_a_sequence_its_own_luck():

@@ -156,5 +156,5 @@ def test_without_the_extra_it_says_what_to_install():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     assert (
-        done.stderr == "rorqual: training a drafter needs PyTorch: pip install 'rorqual[torch]'\n"
+        done.stderr == "rorqual: training a drafter needs the torch extra: pip install '.[torch]'\n"
     )

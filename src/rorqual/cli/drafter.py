@@ -52,7 +52,7 @@ def train(
         Print the report as JSON.
     """
     if not all(map(find_spec, ("torch", "safetensors"))):
-        raise StartupError("training a drafter needs PyTorch: pip install 'rorqual[torch]'")
+        raise StartupError("training a drafter needs the torch extra: pip install '.[torch]'")
     from rorqual.train.run import train_drafter
 
     engine = options.for_engine(max_queue=1)

@@ -15,10 +15,12 @@ _WIDTHS = (*(end - start for start, end in pairwise(_STARTS)), math.inf)
 _COUNT = len(_STARTS) + 4
 
 # Variances of logarithms. The whole machine changes speed often, and its proportions hardly ever.
-_OF_ROWS = np.array([0] + [1] * (_COUNT - 1))
-_AT_FIRST = 0.1 + 0.3 * np.outer(_OF_ROWS, _OF_ROWS) + 0.3 * np.diag(_OF_ROWS)
-_DRIFT = 3e-4 + 5e-5 * _AT_FIRST
-_NOISE = 0.006
+_OF_WORK = np.array([0] + [1] * (_COUNT - 1))
+_AT_FIRST = 0.1 + 0.3 * np.outer(_OF_WORK, _OF_WORK) + 0.06 * np.diag(_OF_WORK)
+_LEAST_NOISE = 0.002
+_DRIFT = 0.05  # Of the machine's speed in a step, as a share of the noise.
+# A rate that seems too high is never tried again, so differences between them must fade.
+_FADING = 5e-4
 _MOST_SURPRISE = 2.5  # Deviations. One step that lost its cores must not wreck the fit.
 
 
@@ -33,7 +35,9 @@ class CostModel:
         row = one_token_seconds / 10
         rates = [one_token_seconds, *(row for _ in _STARTS), row / 2500, row / 1200, row / 8]
         self._logs, self._doubt = np.log(rates), _AT_FIRST.copy()
+        self._noise = 0.05  # On a busy machine it grows, and each step then teaches less.
         self._unpack(rates)
+        self.pause = one_token_seconds / 50  # What a step loses by waiting for the one before.
 
     def rows(self, count: int) -> float:
         """What a step of so many tokens takes, beside their attention and their logits."""
@@ -57,12 +61,19 @@ class CostModel:
         predicted = parts.sum()
         shares = parts / predicted
         pull = self._doubt @ shares
-        variance = shares @ pull + _NOISE
+        variance = shares @ pull + self._noise
         most = _MOST_SURPRISE * math.sqrt(variance)
         surprise = max(-most, min(math.log(max(seconds, 1e-9) / predicted), most))
         self._logs += pull * (surprise / variance)
-        self._doubt += _DRIFT - 5e-5 * self._doubt - np.outer(pull, pull / variance)
+        self._noise += (max(surprise * surprise, _LEAST_NOISE) - self._noise) / 16
+        self._doubt -= np.outer(pull, pull / variance)
+        self._doubt += _DRIFT * self._noise + _FADING * (_AT_FIRST - self._doubt)
+        of_rows = self._logs[1 : 1 + len(_STARTS)]
+        of_rows += _FADING * (of_rows.sum() / len(of_rows) - of_rows)
         self._unpack(np.exp(self._logs).tolist())
+
+    def observe_pause(self, seconds: float) -> None:
+        self.pause += (min(max(seconds, 0), 3 * self.pause + 1e-4) - self.pause) / 16
 
     def _unpack(self, rates: list[float]) -> None:
         self.fixed, *self._row_rates, self._pair, self._key, self._read = rates

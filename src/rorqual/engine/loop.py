@@ -1,5 +1,6 @@
 """The step loop: it keeps the back end one step ahead of the host."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ def speculate(backend: Backend, cost: CostModel) -> Speculator:
 class _Flight:
     plan: Plan
     launched: Launched
+    paused: bool  # It was planned only when the step before had ended.
     seconds: float = 0
 
 
@@ -70,7 +72,7 @@ class StepLoop:
         events = self._settle(previous) if previous and first else []
         self.transfers.poll()
         plan = self.scheduler.plan()
-        self._in_flight = _Flight(plan, self._backend.launch(plan.step)) if plan else None
+        self._in_flight = _Flight(plan, self._backend.launch(plan.step), first) if plan else None
         self._moving |= bool(plan)
         if previous and not first:
             events = self._settle(previous)
@@ -137,6 +139,7 @@ class StepLoop:
         )
         self._in_flight = None
         self._moving = False
+        self._settled_at = 0.0  # By a clock that stands still while a drafter runs.
 
     def _revoke_loans(self) -> None:
         for loan in self.transfers.dock.loans:
@@ -145,6 +148,13 @@ class StepLoop:
     def _settle(self, flight: _Flight) -> list[tuple[Sequence, Message]]:
         outcome = flight.launched.wait()
         flight.seconds = outcome.seconds
+        if self._speculator:
+            last, self._settled_at = (
+                self._settled_at,
+                time.perf_counter() - self._speculator.drafting_seconds,
+            )
+            if flight.paused:
+                self._cost.observe_pause(self._settled_at - last - outcome.seconds)
         self._steps += 1
         self._computed_tokens += flight.plan.rows
         return self.scheduler.commit(flight.plan, outcome.tokens)

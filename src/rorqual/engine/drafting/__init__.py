@@ -111,6 +111,10 @@ class Speculator:
         if sequence.finished and len(reply) > 2:
             self._replies.add(sequence.request.scope, reply)
 
+    @property
+    def drafting_seconds(self) -> float:
+        return self._rounds.spent if self._rounds else 0
+
     def stats(self) -> tuple[DraftStats, ...]:
         return tuple(DraftStats(source=name, **counts) for name, counts in self._counts.items())
 

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from rorqual.engine.cost import CostModel
 
-_MARGIN = 1.02  # Verifying also costs the overlap of host and step, and estimates err.
-
 
 class Stream(NamedTuple):
     context: int
@@ -27,7 +25,8 @@ def most_tokens_a_second(streams: Sequence[Stream], cost: CostModel, room: int) 
     if not drafts:
         return counts
     tokens, rest = float(len(streams)), _attention([each.context for each in streams], cost)
-    best, best_rate = 0, _MARGIN * tokens / (cost.rows(len(streams)) + rest)
+    best, best_rate = 0, tokens / (cost.rows(len(streams)) + rest)
+    rest += cost.pause  # The next step must wait for the verdict.
     drafts = sorted(drafts)[:room]
     for taken, (minus_survival, i) in enumerate(drafts, 1):
         tokens -= minus_survival
@@ -44,13 +43,16 @@ class Prices(NamedTuple):
 
     second: float
     draft: float  # Verifying one. A draft that is less likely than this loses time.
+    pause: float
 
     @classmethod
     def of(cls, contexts: Sequence[int], cost: CostModel) -> "Prices":
         count, plain = len(contexts), cost.rows(len(contexts))
         second = count / (plain + _attention(contexts, cost))
         row = min((cost.rows(count + more) - plain) / more for more in (1, 4, 16))
-        return cls(second, second * (row + _further_token(min(contexts), cost)))
+        return cls(
+            second, second * (row + _further_token(min(contexts), cost)), second * cost.pause
+        )
 
     def gain(self, survivals: Sequence[float]) -> float:
         return sum(survival - self.draft for survival in survivals if survival > self.draft)
