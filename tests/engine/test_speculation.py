@@ -1,6 +1,7 @@
 """Whatever is drafted, replies keep their bits. Each test also shows that drafts were at work."""
 
 import json
+import re
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from llguidance import LLMatcher
 
 from rorqual import LLM
+from rorqual.api.metrics import Metrics
 from rorqual.backends.step import Anchor, Chunk, Step
 from rorqual.engine.grammar import Grammars, Vocabulary
 from rorqual.errors import StartupError
@@ -299,7 +301,9 @@ def test_a_real_model_quotes_with_lookup_by_default_and_stops_where_it_would():
     for draft in ("off", None):
         with LLM(SMOLLM2_135M, draft=draft, store="none") as llm:
             replies.append(llm.generate(text + "The", temperature=0, stop=" lung", logprobs=2))
-            accepted.append(sum(each.accepted for each in llm._pipeline.service.stats().drafts))
+            metrics = Metrics(llm._pipeline.service).render().decode()
+            accepted += re.findall(r'rorqual_accepted_tokens_total{source="lookup"} (.+)', metrics)
     assert replies[0] == replies[1]
     assert replies[0].text.endswith("and feed by")
-    assert accepted[0] == 0 < accepted[1]
+    assert len(accepted) == 1
+    assert float(accepted[0]) > 0

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import deepseek_recipe as recipe
 import pytest
@@ -12,6 +13,7 @@ from rorqual.api.formats import read_conversation
 from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.prompt.codec import Codec
+from rorqual.prompt.conversation import IMAGE, Conversation
 from rorqual.prompt.tokenizer import Tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, SMOLLM2_135M
 from tests.prompt.talk import READ, Talk, results, shared, user
@@ -100,6 +102,19 @@ def test_a_call_is_read_and_its_turn_is_a_hit(codec):
     ]
     second = talk.ask([question, first.message, *results(first)], tools=[READ])
     assert shared(second.prompt, first.computed) == len(first.computed)
+
+
+def test_an_image_stands_where_the_publisher_puts_its_token(tokenizer):
+    token = "<\uff5cdeepseek_image\uff5c>"
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_special_tokens([token])
+    layout = SimpleNamespace(token=token, spell=lambda image: token * 3)
+    chat = Codec.build(Tokenizer(backend, {}), None, {}, {}, layout).chat
+    conversation = Conversation([user(f"a{IMAGE}{'0' * 64}b")], images={"0" * 64: None})
+    theirs = recipe.Conversation([recipe.UserMessage(f"a{token}b", [recipe.BytesImageSource(b"")])])
+    expected = recipe.DeepseekV41Encoding().render_conversation(theirs).prompt
+    ours = backend.decode(chat.encode(conversation, 999).ids.tolist(), skip_special_tokens=False)
+    assert ours == expected.replace(token, token * 3)
 
 
 def test_a_template_wins_and_needs_no_package(tokenizer, monkeypatch):
