@@ -69,6 +69,15 @@ def test_prefixes_that_arrive_together_are_computed_once():
     assert [reply.cached for reply in replies] == [0, 70, 70, 70]
 
 
+@pytest.mark.parametrize("lag", range(1, 20, 3))
+def test_a_reply_that_trails_a_longer_twin_still_leaves_its_snapshot(lag):
+    driver = Driver(backend())
+    driver.add(request_for(PROMPT[:10], 100, Sampling()))
+    driver.step(lag)
+    [reply] = driver.run(request_for(PROMPT[:10], 39, Sampling()))
+    assert ask(driver, [*PROMPT[:10], *reply.ids[:-1], 999]).cached == 48
+
+
 class Restarts(Host):
     def __init__(self, folder):
         super().__init__(None, None, folder)

@@ -233,6 +233,9 @@ class Windows:
     def _snapshot(self, sequence: Sequence, trail: _Trail, point: int) -> None:
         first = max(self._first_kept(point), trail.first, trail.exact)
         if point > 0 and first <= self.first_needed(point):
+            # These pages may have had the window pages of a twin, which has since moved on.
+            for index in range(first, point // self._size):
+                self.pool.attach(sequence.pages[index], sequence.window_pages[index])
             self.pool.keep(sequence.pages[first : -(-point // self._size)])
             if first < (end := point // self._size) and first <= self.first_needed(
                 end * self._size
