@@ -22,13 +22,15 @@ def state_of(tokens):
     return state
 
 
-def expected_ids(request, context):
+def expected_ids(request, context, pictures=()):
     tokens = [*request.prompt, *request.output]
+    rows = {at: row for each in pictures for at, row in zip(each.positions, each.rows, strict=True)}
     while len(tokens) < min(len(request.prompt) + request.max_tokens, context):
         if len(tokens) > len(request.prompt) and tokens[-1] in request.stop_tokens:
             break
         history = tokens[:-1] if request.sampling.penalises else ()
-        tokens.append(choose(state_of(tokens), request.sampling, history))
+        state = state_of(rows.get(at, token) for at, token in enumerate(tokens))
+        tokens.append(choose(state, request.sampling, history))
     return tokens[len(request.prompt) + len(request.output) :]
 
 
@@ -36,6 +38,7 @@ class FakeBackend:
     """With a window, a token's window state is its hash and how many of its layers are exact.
 
     With a block, its drafter knows the truth but for penalties, and lies in some share of cases.
+    Under replay, its decoder's windows tell where they began. An image's row is one number.
     """
 
     page_bytes = window_page_bytes = 1
@@ -53,6 +56,8 @@ class FakeBackend:
         window_pages=0,
         block=0,
         lies=0.0,
+        replayed=0,
+        approximate=False,
     ):
         self.limits = Limits(
             pages=pages,
@@ -63,6 +68,8 @@ class FakeBackend:
             window_back=max(window - 1, 0),
             window_reach=max(window - 1, 0) * (WINDOW_LAYERS - 1),
             draft_block=block,
+            replayed=replayed,
+            approximate=approximate,
         )
         self.parts = {"kv": PartInfo("fake", 1 << 20)}
         if window:
@@ -70,6 +77,7 @@ class FakeBackend:
         self.rates = rates  # Seconds for a step, and for each token.
         self.memory = [[None] * page_tokens for _ in range(pages)]
         self.window_memory = [[None] * page_tokens for _ in range(window_pages)]
+        self.late_memory = [[None] * page_tokens for _ in range(window_pages)]
         self.previous = []
         self.lies, self.random, self.blocks = lies, random.Random(0), 0
 
@@ -77,12 +85,17 @@ class FakeBackend:
         for memory, copies in (self.memory, step.copies), (self.window_memory, step.window_copies):
             for source, target in copies:
                 memory[target] = memory[source].copy()
-        states, written = [], set()
+        states, late, written = [], [], set()
         for chunk in step.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 state = self._context(chunk.pages, position)
-                states.append(hash((state, self.previous[~token].id if token < 0 else token)))
-                exact = self._slide(chunk, position, states[-1], written)
+                drawn = self.previous[~token].id if token < 0 else token
+                states.append(hash((state, chunk.given.get(position - chunk.start, drawn))))
+                exact = self._slide(chunk, position, states[-1], written) or self.limits.approximate
+                late.append(position >= chunk.late_from)
+                if self.limits.replayed and late[-1]:
+                    assert exact, "the decoder was given a token from a window that was cut short"
+                    self._replay(chunk, position, states[-1], written)
                 if position >= chunk.kept:
                     assert exact, "a token was computed from a window that was cut short"
                     self._write(self.memory, chunk.pages, position, (state, states[-1]), written)
@@ -91,6 +104,7 @@ class FakeBackend:
             self._window(chunk, chunk.start)
         assert 0 < len(states) <= self.limits.step_tokens
         assert len(step.reads) <= self.limits.step_reads
+        assert all(late[read.row] for read in step.reads)
         assert [read.row for read in step.reads] == sorted({read.row for read in step.reads})
 
         self.previous = [self._read(read, states[read.row]) for read in step.reads]
@@ -151,6 +165,13 @@ class FakeBackend:
         value = (state, min(depth + 1, WINDOW_LAYERS))
         self._write(self.window_memory, chunk.window_pages, position, value, written)
         return depth == WINDOW_LAYERS
+
+    def _replay(self, chunk, position, state, written):
+        for earlier in range(max(position - self.limits.window_back, chunk.late_from), position):
+            own = (chunk.late_from, self._at(self.memory, chunk.pages, earlier)[1])
+            assert self._at(self.late_memory, chunk.window_pages, earlier) == own
+        value = (chunk.late_from, state)
+        self._write(self.late_memory, chunk.window_pages, position, value, written)
 
     def _block(self, anchor):
         block = self.limits.draft_block

@@ -1,0 +1,92 @@
+"""Random histories over a store, with windows, replay, drafts, images and restarts."""
+
+import random
+import time
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from rorqual.engine.sequence import Picture
+from rorqual.options import StoreOptions
+from rorqual.store.store import Store
+from tests.driving import Driver, drafting, verify_up_to
+from tests.engine.fake_backend import FakeBackend, expected_ids
+from tests.engine.test_scheduler import random_request
+
+IMAGE = 3  # A token that may stand for either of two images, or for itself.
+SEEDS = range(5)
+
+
+def random_pictures(rng, request):
+    positions = [at for at, token in enumerate(request.prompt) if token == IMAGE and at % 8 == 0]
+    kinds = {at: rng.choice([1] * 9 + [2]) for at in positions}
+    return [Picture(bytes([kind]), [at], [100 + kind]) for at, kind in kinds.items()]
+
+
+def serve_and_check(rng, driver, earlier, totals):
+    replies, cancelled = [], []
+    for _ in range(50):
+        if (action := rng.random()) < 0.25:
+            request = random_request(rng, earlier + [known(r) for r, _ in replies], driver.context)
+            request = replace(request, max_tokens=request.max_tokens % 40)
+            pictures = random_pictures(rng, request)
+            replies.append((driver.add(request, pictures), pictures))
+        elif action < 0.32 and replies:
+            cancelled.append(rng.choice(replies[-4:])[0].sequence)
+            driver.scheduler.cancel(cancelled[-1])
+        else:
+            driver.step()
+            time.sleep(0)  # So that transfers end in mid-history too.
+    driver.run()
+
+    for reply, pictures in replies:
+        expected = expected_ids(reply.sequence.request, driver.context, pictures)
+        assert reply.ids == expected[: len(reply.ids) if reply.sequence in cancelled else None]
+        earlier.append(known(reply))
+    scheduler = driver.scheduler
+    assert scheduler.pool.held == scheduler.windows.pool.held == 0
+    pool = scheduler.pool
+    assert len({pool.allocate() for _ in range(pool.capacity)}) == pool.capacity
+    assert scheduler.windows.pool.idle == 0
+    totals["rebuilt"] += sum(chunk.kept > chunk.start for s in driver.steps for chunk in s.chunks)
+    totals["loaded"] += driver.loop.stats().tiers[1].hit_tokens
+
+
+def known(reply):
+    return reply.sequence.ids(0, reply.sequence.known)
+
+
+def run_history(seed, replay, folder, totals):
+    rng = random.Random(seed)
+    window, reads = rng.choice([2, 3, 7]), rng.choice([1, 3, 8])
+    sizes = rng.choice([12, 30, 50]), rng.choice([1, 2, 4]), reads + rng.choice([0, 5, 50]), reads
+    earlier = []
+    for _ in range(3):
+        backend = FakeBackend(
+            *sizes,
+            window=window,
+            window_pages=rng.choice([8, 12, 20, 99]),
+            replayed=0 if replay == "off" else window,
+            approximate=replay == "both",
+            block=rng.choice([0, 5]),
+            lies=0.3,
+        )
+        store = Store.open(StoreOptions(locations=(str(folder),)))
+        try:
+            speculation = rng.choice([None, drafting(verify_up_to(6))])
+            driver = Driver(backend, rng.choice([0.1, 1e9]), store, speculation=speculation)
+            serve_and_check(rng, driver, earlier, totals)
+        finally:
+            store.close()
+        for path in sorted(folder.glob("records/*/*/*")):
+            if rng.random() < 0.03:
+                path.unlink()
+
+
+@pytest.mark.parametrize("replay", ["off", "decoder", "both"])
+def test_replies_are_right_and_nothing_leaks(replay, tmp_path):
+    totals = Counter()
+    for seed in SEEDS:
+        run_history(seed, replay, tmp_path / str(seed), totals)
+    assert min(totals["loaded"], totals["rebuilt"]) > 0
