@@ -8,8 +8,11 @@ from dataclasses import replace
 import pytest
 
 from rorqual.engine.sequence import Picture
-from rorqual.options import StoreOptions
+from rorqual.store.catalog import Catalog
+from rorqual.store.faults import Faults
+from rorqual.store.shelf import Shelf
 from rorqual.store.store import Store
+from rorqual.store.tiers.memory import MemoryTier
 from tests.driving import Driver, drafting, verify_up_to
 from tests.engine.fake_backend import FakeBackend, expected_ids
 from tests.engine.test_scheduler import random_request
@@ -57,11 +60,11 @@ def known(reply):
     return reply.sequence.ids(0, reply.sequence.known)
 
 
-def run_history(seed, replay, folder, totals):
+def run_history(seed, replay, totals):
     rng = random.Random(seed)
     window, reads = rng.choice([2, 3, 7]), rng.choice([1, 3, 8])
     sizes = rng.choice([12, 30, 50]), rng.choice([1, 2, 4]), reads + rng.choice([0, 5, 50]), reads
-    earlier = []
+    earlier, tier = [], MemoryTier()
     for _ in range(3):
         backend = FakeBackend(
             *sizes,
@@ -72,21 +75,23 @@ def run_history(seed, replay, folder, totals):
             block=rng.choice([0, 5]),
             lies=0.3,
         )
-        store = Store.open(StoreOptions(locations=(str(folder),)))
+        faults = Faults(tier.location)
+        catalog = Catalog(tier, faults, size=None, daily_writes=None)
+        store = Store([Shelf(tier, catalog, faults, None, None)])
         try:
             speculation = rng.choice([None, drafting(verify_up_to(6))])
             driver = Driver(backend, rng.choice([0.1, 1e9]), store, speculation=speculation)
             serve_and_check(rng, driver, earlier, totals)
         finally:
             store.close()
-        for path in sorted(folder.glob("records/*/*/*")):
-            if rng.random() < 0.03:
-                path.unlink()
+        for record in tier.list("records/"):
+            if random.Random(record.name).random() < 0.03:
+                tier.delete(record.name)
 
 
 @pytest.mark.parametrize("replay", ["off", "decoder", "both"])
-def test_replies_are_right_and_nothing_leaks(replay, tmp_path):
+def test_replies_are_right_and_nothing_leaks(replay):
     totals = Counter()
     for seed in SEEDS:
-        run_history(seed, replay, tmp_path / str(seed), totals)
+        run_history(seed, replay, totals)
     assert min(totals["loaded"], totals["rebuilt"]) > 0
