@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rorqual.api.formats import read_conversation
-from rorqual.errors import RequestError, StartupError
+from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.files import read_users_text
 from rorqual.request import DEFAULT_TENANT, Scope
 
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
@@ -26,7 +27,7 @@ class Logged:
 
 def read_entries(path: Path) -> Iterator[tuple[int, object]]:
     """Each JSON value with its line, or a `RequestError` in place of one that is damaged."""
-    text, decoder = _read_text(path), json.JSONDecoder()
+    text, decoder = read_users_text(path), json.JSONDecoder()
     at = counted = 0
     line = 1
     if text.lstrip().startswith("[") and text.rstrip().endswith("]"):
@@ -57,18 +58,6 @@ def read_request(entry: object) -> Logged:
     conversation = read_conversation(json.dumps(body).encode(), route and str(route))
     scope = Scope(str(entry.get("tenant") or DEFAULT_TENANT), str(body.get("cache_salt") or ""))
     return Logged(conversation, scope, _moment(_first(entry, "time", "timestamp")))
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _first(entry: dict[str, Any], *names: str) -> Any:

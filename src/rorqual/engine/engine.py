@@ -85,8 +85,12 @@ class Engine:
             raise StartupError(
                 f"max_context is {options.max_context}, but the model has {model.max_context}"
             )
-        if options.draft is None and isinstance(model, SelfDrafting):
-            drafter = drafter or model.drafter
+        if isinstance(model, SelfDrafting):
+            if drafter:
+                raise StartupError(
+                    "this family of models takes only the drafter in its own checkpoint"
+                )
+            drafter = model.drafter if options.draft is None else None
         backend = CpuBackend(model, options, drafter)
         room = backend.limits.context
         context = options.max_context or min(model.max_context, room)

@@ -5,10 +5,10 @@ pages are shared. A page that matches only in part is copied, so a hit is exact 
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from rorqual.engine.slots import Slots
 from rorqual.request import Scope
 
 Tokens = tuple[int, ...]
@@ -22,30 +22,14 @@ class Match:
     donor: int | None  # The page that starts with the remaining tokens, if any remain.
 
 
-class PagePool:
+class PagePool(Slots):
     def __init__(self, capacity: int, page_tokens: int) -> None:
-        self.capacity = capacity
+        super().__init__(capacity)
         self.page_tokens = page_tokens
         self.discarded: Callable[[int], None] = lambda page: None
-        self._untouched = 0  # Pages from here up have never been used, and take no memory yet.
-        self._free: list[int] = []
-        self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Published and unheld, oldest first.
         self._places: dict[int, tuple[Parent, Tokens]] = {}
         # Sorted, so that the longest common prefix with any tokens lies next to their own place.
         self._children: dict[Parent, list[tuple[Tokens, int]]] = {}
-
-    @property
-    def held(self) -> int:
-        return len(self._holders)
-
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
-
-    def available(self, sparing: Sequence[int] = ()) -> int:
-        """How many pages can be allocated, if those in `sparing` are held first."""
-        return self.capacity - self.held - sum(page in self._idle for page in sparing)
 
     def match(self, scope: Scope, tokens: Sequence[int], limit: int) -> Match:
         """The longest cached prefix of `tokens[:limit]`."""
@@ -57,22 +41,6 @@ class PagePool:
             if page is None or length < self.page_tokens:
                 return Match(start + length, shared, page)
             shared.append(page)
-
-    def hold(self, pages: Sequence[int]) -> None:
-        for page in pages:
-            self._holders[page] = self._holders.get(page, 0) + 1
-            self._idle.pop(page, None)
-
-    def allocate(self) -> int:
-        """Hold an unpublished page. One must be available."""
-        if not self._free and self._untouched < self.capacity:
-            self._free.append(self._untouched)
-            self._untouched += 1
-        elif not self._free:
-            self._discard(next(iter(self._idle)))
-        page = self._free.pop()
-        self._holders[page] = 1
-        return page
 
     def publish(
         self, scope: Scope, pages: list[int], tokens: Sequence[int], start: int, end: int
@@ -86,15 +54,16 @@ class PagePool:
             held = tuple(tokens[index * size : min((index + 1) * size, end)])
             pages[index] = self._link(pages[index - 1] if index else scope, pages[index], held)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, slots: Iterable[int]) -> None:
         """Let go of a sequence's pages. The last goes first, so that eviction takes only leaves."""
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
-                self._idle[page] = None
-                if page not in self._places or self._is_redundant(page):
-                    self._discard(page)
+        super().release(list(slots)[::-1])
+
+    def _is_worth_keeping(self, slot: int) -> bool:
+        return slot in self._places and not self._is_redundant(slot)
+
+    def _unlist(self, slot: int) -> None:
+        self._unlink(slot)
+        self.discarded(slot)
 
     def _link(self, parent: Parent, page: int, tokens: Tokens) -> int:
         self._unlink(page)
@@ -128,12 +97,6 @@ class PagePool:
         siblings = self._children[parent]
         at = bisect_left(siblings, (tokens,))
         return at + 1 < len(siblings) and siblings[at + 1][0][: len(tokens)] == tokens
-
-    def _discard(self, page: int) -> None:
-        del self._idle[page]
-        self._unlink(page)
-        self._free.append(page)
-        self.discarded(page)
 
     def _unlink(self, page: int) -> None:
         if place := self._places.pop(page, None):

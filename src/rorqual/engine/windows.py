@@ -9,55 +9,26 @@ starts no later than those, and snapshots reach back that much further.
 """
 
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from rorqual.backends.step import Limits, Step
 from rorqual.engine.pages import Match, PagePool
 from rorqual.engine.sequence import Sequence
+from rorqual.engine.slots import Slots
 
 NONE = -1  # In place of a window page that is out of sight.
 
 
-class WindowPool:
+class WindowPool(Slots):
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._untouched = 0
-        self._free: list[int] = []
-        self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Kept and unheld, oldest first.
+        super().__init__(capacity)
         self._kept: set[int] = set()
         self._by_page: dict[int, int] = {}
         self._owners: dict[int, int] = {}  # The reverse.
 
-    @property
-    def held(self) -> int:
-        return len(self._holders)
-
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
-
-    def available(self, sparing: Iterable[int] = ()) -> int:
-        return self.capacity - self.held - sum(slot in self._idle for slot in sparing)
-
     def of(self, page: int) -> int:
         return self._by_page.get(page, NONE)
-
-    def hold(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            self._holders[slot] = self._holders.get(slot, 0) + 1
-            self._idle.pop(slot, None)
-
-    def allocate(self) -> int:
-        if not self._free and self._untouched < self.capacity:
-            self._free.append(self._untouched)
-            self._untouched += 1
-        elif not self._free:
-            self.forget(self._owners[next(iter(self._idle))])
-        self.hold([slot := self._free.pop()])
-        return slot
 
     def attach(self, page: int, slot: int) -> None:
         """If the page has one already, that has the same bits."""
@@ -71,26 +42,20 @@ class WindowPool:
                 if slot in self._idle:
                     self._idle.move_to_end(slot)
 
-    def release(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            self._holders[slot] -= 1
-            if self._holders[slot] == 0:
-                del self._holders[slot]
-                if slot in self._kept:
-                    self._idle[slot] = None
-                    continue
-                if slot in self._owners:
-                    self.forget(self._owners[slot])
-                self._free.append(slot)
-
     def forget(self, page: int) -> None:
-        """The ordinary page is gone, or is about to lose its window page."""
-        if (slot := self._by_page.pop(page, NONE)) != NONE:
-            del self._owners[slot]
+        """The ordinary page is gone."""
+        if (slot := self.of(page)) in self._idle:
+            self._discard(slot)
+        else:
+            self._unlist(slot)
+
+    def _is_worth_keeping(self, slot: int) -> bool:
+        return slot in self._kept
+
+    def _unlist(self, slot: int) -> None:
+        if slot in self._owners:
+            del self._by_page[self._owners.pop(slot)]
             self._kept.discard(slot)
-            if slot in self._idle:
-                del self._idle[slot]
-                self._free.append(slot)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from rorqual.api.parsing import convert
 from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.conversation import Conversation
+from rorqual.prompt.files import read_users_text
 
 Tokens = tuple[int, ...]
 
@@ -63,18 +64,11 @@ def _blaming(path: Path, line: int) -> Iterator[None]:
 
 def _read_lines(path: Path) -> dict[int, str]:
     """Those that are not blank, by their numbers."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    text = read_users_text(path)
     if "\0" in text:
         raise StartupError(f"{path} is not a text file")
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = text.split("\n")
     stripped = (line.strip("\ufeff\x1a").strip() for line in lines)
     return {number: line for number, line in enumerate(stripped, 1) if line}
 

@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import STEP_TOKENS, CpuBackend
-from rorqual.backends.ops import Matrix, Model, Ops, T
+from rorqual.backends.ops import Matrix, Model, Ops, SelfDrafting, T
 from rorqual.errors import StartupError
 from rorqual.options import EngineOptions
 
@@ -27,6 +27,8 @@ class Target:
     @classmethod
     def of(cls, network: Model) -> "Target":
         """Found by watching a forward pass, so that every family has them alike."""
+        if isinstance(network, SelfDrafting):
+            raise StartupError("this family of models takes only the drafter in its own checkpoint")
         trace = _Trace()
         outputs = network.forward(cast(Ops[_Call], trace))
         embed, last = next(call for call in trace.calls if call.name == "embed"), outputs.logits

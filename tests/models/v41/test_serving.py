@@ -9,11 +9,13 @@ import pytest
 from rorqual import LLM
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.cpu._native import available_isas
+from rorqual.engine import Engine
 from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.options import EngineOptions
 from rorqual.request import Sampling
+from rorqual.train.target import Target
 from tests.driving import (
     Adversary,
     Driver,
@@ -177,6 +179,16 @@ def test_by_default_it_replays_the_decoder_and_drafts_and_reports_no_miss(folder
         second = llm.chat(messages, max_tokens=4)
     assert first.prompt_tokens - WINDOW - 32 < second.cached_tokens <= first.prompt_tokens - WINDOW
     assert second.miss is None
+
+
+def test_it_takes_no_other_drafter_and_none_is_trained_for_it(folder):
+    model = load_model(Checkpoint.open(str(folder)))
+    for attempt in (
+        lambda: Target.of(model),
+        lambda: Engine.open(model, EngineOptions(), drafter=object()),
+    ):
+        with pytest.raises(StartupError, match="only the drafter in its own checkpoint"):
+            attempt()
 
 
 def test_other_models_refuse_replay(tiny_dense):
