@@ -123,6 +123,16 @@ def test_nor_with_a_grammar(backends, grammars, source, sampling, stops):
     assert forced.verified == forced.accepted > 40
 
 
+def test_steps_do_not_wait_for_a_grammar_that_forces_nothing(backends, grammars):
+    free = LLMatcher.grammar_from_regex("[a-z]{60}-and-then-this")
+    request = request_for([5, 6], 90, Sampling(seed=1), grammar=free)
+    driver = Driver(backends["plain"], grammars=grammars, speculation=EAGER)
+    [reply] = driver.run(request)
+    assert reply.tokens == alone(backends["plain"], request, grammars=grammars).tokens
+    assert sum(step.chunks[0].tokens == [~0] for step in driver.steps) > 25
+    assert driver.drafts("grammar").accepted >= 10
+
+
 def test_accepted_drafts_save_steps_and_are_cached(backends):
     [request] = requests_of(SAMPLINGS["seeded"], 1)
     _, [reply], driver = speculate(backends, "adversarial", [request])

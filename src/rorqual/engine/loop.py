@@ -149,12 +149,10 @@ class StepLoop:
         outcome = flight.launched.wait()
         flight.seconds = outcome.seconds
         if self._speculator:
-            last, self._settled_at = (
-                self._settled_at,
-                time.perf_counter() - self._speculator.drafting_seconds,
-            )
+            now = time.perf_counter() - self._speculator.drafting_seconds
             if flight.paused:
-                self._cost.observe_pause(self._settled_at - last - outcome.seconds)
+                self._cost.observe_pause(now - self._settled_at - outcome.seconds)
+            self._settled_at = now
         self._steps += 1
         self._computed_tokens += flight.plan.rows
         return self.scheduler.commit(flight.plan, outcome.tokens)

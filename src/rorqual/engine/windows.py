@@ -86,11 +86,8 @@ class Windows:
         """`snapped` is told the full pages of each snapshot, while the sequence holds them."""
         self.pool = WindowPool(limits.window_pages)
         self.interval = max(1 << (8 * limits.window_back).bit_length(), 32 * limits.page_tokens)
-        self._size, self._back, self._reach = (
-            limits.page_tokens,
-            limits.window_back,
-            limits.window_reach,
-        )
+        self._size = limits.page_tokens
+        self._back, self._reach = limits.window_back, limits.window_reach
         self._replayed, self._approximate = limits.replayed, limits.approximate
         self._snapped = snapped
         self._trails: dict[Sequence, _Trail] = {}
@@ -202,9 +199,8 @@ class Windows:
             for index in range(first, point // self._size):
                 self.pool.attach(sequence.pages[index], sequence.window_pages[index])
             self.pool.keep(sequence.pages[first : -(-point // self._size)])
-            if first < (end := point // self._size) and first <= self.first_needed(
-                end * self._size
-            ):
+            end = point // self._size
+            if first < end and first <= self.first_needed(end * self._size):
                 self._snapped(sequence, range(first, end))
 
     def _release(self, sequence: Sequence, trail: _Trail, end: int) -> None:

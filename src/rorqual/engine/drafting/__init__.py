@@ -15,6 +15,8 @@ from rorqual.service import DraftStats
 
 Reserve = Callable[[Sequence, int], int]  # Finds pages for up to so many drafts. Gives how many.
 
+_LULL = 16  # Tokens without a forced one, after which steps stop waiting for the grammar.
+
 
 @dataclass(frozen=True, slots=True)
 class _Offer:
@@ -33,6 +35,7 @@ _NOTHING = _Offer()
 class _Follower:
     lookup: Lookup
     calibrations: dict[str, Calibration]
+    forces_until: int  # Its grammar is expected to force more tokens before this position.
     guesses: dict[str, Guess | None] = field(default_factory=dict)  # The latest of each source.
 
 
@@ -60,7 +63,9 @@ class Speculator:
         """
         if not streams or not room:
             return False
-        if any(each.constraint for each in streams):
+        if any(
+            each.constraint and each.known < self._follow(each).forces_until for each in streams
+        ):
             return True
         prices = Prices.of([each.computed for each in streams], self._cost)
         if self._rounds and self._rounds.choose(dict.fromkeys(streams, 0.0), prices):
@@ -144,7 +149,9 @@ class Speculator:
     def _follow(self, sequence: Sequence) -> _Follower:
         if sequence not in self._followers:
             own = {name: Calibration(common) for name, common in self._calibrations.items()}
-            self._followers[sequence] = _Follower(Lookup(sequence.known), own)
+            self._followers[sequence] = _Follower(
+                Lookup(sequence.known), own, sequence.known + _LULL
+            )
         return self._followers[sequence]
 
     def _replace(self, sequence: Sequence, source: str, guess: Guess | None) -> None:
@@ -160,6 +167,8 @@ class Speculator:
         if not (forced or guess):
             return _NOTHING
         survivals = [1.0] * len(forced)
+        if forced:
+            self._followers[sequence].forces_until = sequence.known + len(forced) + _LULL
         if not guess or guess.tokens[: len(forced)] != forced:
             return _Offer("grammar", forced, survivals, len(forced))
         calibration, survival = self._followers[sequence].calibrations[guess.source], 1.0
