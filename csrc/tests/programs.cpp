@@ -2,12 +2,13 @@
 #include <algorithm>
 
 #include "ops/ops.h"
+#include "ops/sparse.h"
 #include "tests/check.h"
 
 namespace rorqual::check {
 namespace {
 
-constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 6, kTopK = 2, kMatrices = 20;
+constexpr int kVocab = 101, kWidth = 45, kHidden = 37, kExperts = 6, kTopK = 2, kMatrices = 29;
 constexpr int kLong = 2 * kSpanTokens + 14, kShort = 41, kGenerated = 6, kWindow = 70;
 constexpr Limits kLimits = {kLong + kShort, 32, kVocab};
 
@@ -99,6 +100,29 @@ Program build(Damage damage = {}) {
                      {0, program.page_bytes}, head_norm(kBlock), true);
   x = linear(mixed, kQ8, kWidth, x);
 
+  {  // Two streams around sparse attention, over pairs that are chosen from a pool.
+    const auto window = [&](int size) {
+      return Slice{size, (program.window_page_bytes + 63) / 64 * 64};
+    };
+    const RowsRef streams = linear(norm(x), kF32, 2 * kBlock), weights = rows(8), y = rows(kBlock);
+    ops::weigh_streams(program, weights, streams, linear(streams, kF32, 8), random.uniform(8),
+                       {1, 1, 1}, 3, 1e-6f, 1e-6f);
+    ops::merge_streams(program, y, streams, weights, {});
+    const ops::Entries entries{{0, program.page_bytes}, 2, kBlock, kBlock};
+    const RowsRef pooled = rows(kBlock), turns = rows(8), pool = rows(5), chosen = rows(7);
+    ops::rotary(program, turns, random.uniform(4), 1, 2);
+    ops::compress(program, pooled, linear(y, kF32, 2 * kBlock), window(2));
+    ops::cache_entries(program, pooled, linear(pooled, kF32, kBlock), turns, entries);
+    const RowsRef queries = linear(y, kF32, 3 * kBlock), shares = linear(y, kF32, 3);
+    ops::select(program, chosen, queries, shares, turns, entries, pool, nullptr, 6);
+    ops::select(program, chosen, queries, shares, turns, entries, nullptr, pool, 6);
+    const RowsRef seen = rows(3 * kBlock), updated = rows(2 * kBlock);
+    ops::attend_sparse(program, seen, queries, y, turns, window(21), 0.2f, random.uniform(3),
+                       entries, chosen);
+    ops::update_streams(program, updated, streams, linear(seen, kF32, kBlock), weights);
+    x = linear(updated, kF32, kWidth, x);
+  }
+
   const MatrixRef gate_up = matrix(kQ8, kHidden, kWidth, true, kExperts);
   const MatrixRef down = matrix(kBF16, kWidth, kHidden, false, kExperts);
   for (const auto& routing : {ops::Routing{},
@@ -142,7 +166,9 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
 
   const auto machine = std::make_shared<Machine>(isa, schedule.threads);
   machine->interleaves = schedule.threads == 3;
-  const auto pool = [](size_t bytes) { return std::make_shared<Pages>(2 * kPagesEach + 1, bytes); };
+  const auto pool = [](size_t bytes) {
+    return std::make_shared<Pages>(2 * kPagesEach + 1, (bytes + 63) / 64 * 64);
+  };
   Runner runner(program, machine, pool(program.page_bytes), pool(program.window_page_bytes));
   std::vector<std::shared_ptr<Step>> steps;
   for (int begin = 0, end; begin < length + kGenerated; begin = end) {

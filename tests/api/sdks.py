@@ -82,7 +82,7 @@ def _openai_part(part):
 
 
 def _anthropic_block(part):
-    if part["type"] == "text":
+    if part["type"] != "image_url":
         return part
     head, _, data = (url := part["image_url"]["url"]).partition(";base64,")
     inline = {"type": "base64", "media_type": head.removeprefix("data:"), "data": data}
