@@ -64,7 +64,6 @@ WAYS: dict[str, tuple[bool, Speculation | None]] = {
     "Always five": (True, drafter_alone(EveryRound, five_each)),
     "Scheduled": (True, drafter_alone(Rounds, most_tokens_a_second)),
     "With lookup": (True, speculate),
-    "Lookup alone": (False, speculate),
 }
 
 
