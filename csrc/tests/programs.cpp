@@ -105,8 +105,10 @@ Program build(Damage damage = {}) {
       return Slice{size, (program.window_page_bytes + 63) / 64 * 64};
     };
     const RowsRef streams = linear(norm(x), kF32, 2 * kBlock), weights = rows(8), y = rows(kBlock);
-    ops::weigh_streams(program, weights, streams, linear(streams, kF32, 8), random.uniform(8),
-                       {1, 1, 1}, 3, 1e-6f, 1e-6f);
+    // Apart, since machines differ in the order of arguments, and both draw numbers.
+    const RowsRef raw = linear(streams, kF32, 8);
+    ops::weigh_streams(program, weights, streams, raw, random.uniform(8), {1, 1, 1}, 3, 1e-6f,
+                       1e-6f);
     ops::merge_streams(program, y, streams, weights, {});
     const ops::Entries entries{{0, program.page_bytes}, 2, kBlock, kBlock};
     const RowsRef pooled = rows(kBlock), turns = rows(8), pool = rows(5), chosen = rows(7);
