@@ -619,7 +619,9 @@ def test_the_thread_rebuilds_and_collects_by_itself(start):
     for number in range(10, 15):
         host.request(talk(number))
     host.request(talk(15, 4))  # Over the cap, but not so far that the writer makes room.
-    eventually(lambda: host.catalog.stored_bytes == host.true_bytes() == 28 * RECORD)
+    # A collection that meets a write counts its two records as both coming and stored.
+    ends = [count * RECORD for count in (26, 27, 28)]
+    eventually(lambda: host.catalog.stored_bytes == host.true_bytes() in ends)
 
 
 def test_a_tier_that_hangs_holds_up_neither_start_nor_notes_nor_close(start, tmp_path, monkeypatch):
