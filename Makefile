@@ -7,7 +7,7 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
-EXTRAS := deepseek,s3,torch,test,lint,bench
+EXTRAS := deepseek,fleet,s3,torch,test,lint,bench
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 # Folders are listed too, so that a deleted file counts as a change.
 CORE := CMakeLists.txt $(shell find csrc)
