@@ -36,6 +36,10 @@ class UnsupportedError(RequestError):
 class OverloadedError(RorqualError):
     """The service cannot take the request now; it may later."""
 
+    def __init__(self, message: str, retry_after: int | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # Seconds, where the service can tell.
+
 
 class EngineError(RorqualError):
     """The engine failed while it served the request."""

@@ -43,6 +43,25 @@ class DraftStats:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerStats:
+    """One worker of a fleet."""
+
+    name: str
+    role: str  # "encode", "prefill", "decode" or "all".
+    state: str  # "starting", "ready", "retiring" or "lost".
+    host: str | None = None
+    pid: int | None = None
+    numerics_id: str | None = None
+    running: int = 0
+    waiting: int = 0
+    kv_bytes_active: int = 0
+    kv_bytes_capacity: int = 0
+    computed_tokens: int = 0
+    received_tokens: int = 0
+    encoded_images: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ServiceStats:
     """A recent view of the load. `steps` and the fields after it count from the start."""
 
@@ -58,6 +77,7 @@ class ServiceStats:
     reused_images: int = 0  # Their rows were found, in memory or in the store.
     tiers: tuple[TierStats, ...] = ()
     drafts: tuple[DraftStats, ...] = ()
+    workers: tuple[WorkerStats, ...] = ()  # None, unless it is a fleet.
 
 
 class Service(Protocol):

@@ -37,6 +37,7 @@ class Failure:
     code: str
     message: str
     field: str | None = None
+    retry_after: int = RETRY_AFTER_SECONDS
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -53,7 +54,8 @@ class Failure:
             case RequestError():
                 return cls(400, "invalid_request", message, error.field)
             case OverloadedError():
-                return cls(503, "server_is_overloaded", message)
+                wait = error.retry_after or RETRY_AFTER_SECONDS
+                return cls(503, "server_is_overloaded", message, retry_after=wait)
             case RorqualError():
                 return cls(500, "engine_error", message)
         return cls(500, "internal_error", "the server failed; its log has the details")
@@ -62,4 +64,4 @@ class Failure:
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
-        return {"retry-after": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
+        return {"retry-after": str(self.retry_after)} if self.status in (429, 503) else {}

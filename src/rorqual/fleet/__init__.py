@@ -1,0 +1,1 @@
+"""Many engines behind one `Service`. All but `policies` need the extra `fleet`."""

@@ -1,0 +1,77 @@
+"""Prompts wait here until an engine's quota has room, and go where they are done soonest."""
+
+from bisect import bisect
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.fleet.policies.fairness import FairQueue
+from rorqual.fleet.policies.work import Costs, Job, Pool
+
+TIER_STARTS = (16 << 10, 64 << 10, 256 << 10)  # Tokens of context.
+QUOTA_SECONDS = 0.5  # A few steps, so that an engine never waits for its next prompt.
+_REMEMBERED_JOBS = 512
+_OVERTAKES = 4  # An engine lets a prompt pass one that is this many times as long.
+
+
+def tier_of(tokens: int) -> int:
+    return bisect(TIER_STARTS, tokens)
+
+
+class Tiers:
+    """Long contexts get engines of their own, as many as their share of the recent compute."""
+
+    def __init__(self) -> None:
+        self.demand = np.zeros(len(TIER_STARTS) + 1)
+
+    def observe(self, tier: int, seconds: float) -> None:
+        self.demand *= 1 - 1 / _REMEMBERED_JOBS
+        self.demand[tier] += seconds
+
+    def engines(self, tier: int, count: int) -> slice:
+        """Tiers lie side by side, so a change moves few engines. Neighbours may share one."""
+        total = self.demand.sum() or 1.0
+        start = self.demand[:tier].sum() / total * count
+        first = min(int(start + 1e-9), count - 1)
+        return slice(first, max(int(np.ceil(start + self.demand[tier] / total * count)), first + 1))
+
+
+class PrefillBalancer:
+    def __init__(self, quota: float = QUOTA_SECONDS) -> None:
+        self.queue, self.tiers = FairQueue(), Tiers()
+        self._quota = quota
+
+    def add(self, job: Job, costs: Costs) -> None:
+        self.tiers.observe(tier_of(job.tokens), seconds := job.least_seconds(costs))
+        self.queue.add(job, seconds)
+
+    def assign(self, pool: Pool, costs: Costs) -> Iterator[tuple[Job, str]]:
+        """Jobs that can start now. Add each to its worker's load before taking the next."""
+        while len(pool) and (pool.seconds - pool.longest).min() < self._quota:
+            choices = ((job, self._choose(job, pool, costs)) for job in self.queue)
+            if not (choice := next(((job, name) for job, name in choices if name), None)):
+                return
+            self.queue.serve(choice[0])
+            yield choice
+
+    def wait(self, job: Job, pool: Pool, costs: Costs) -> float:
+        """About how long a new job would wait."""
+        ahead = self.queue.ahead_of(job.tenant, job.least_seconds(costs))
+        return ahead / len(pool) + float((pool.seconds - pool.longest).min())
+
+    def _choose(self, job: Job, pool: Pool, costs: Costs) -> str | None:
+        own = pool.seconds_for(job, costs)
+        ahead = pool.seconds - pool.longest * (_OVERTAKES * own < pool.longest)
+        pulling = self._may_pull(job, pool) & (ahead < self._quota) & (own < np.inf)
+        if not pulling.any():
+            return None
+        # A worker that holds its prefix is worth a wait, if that is shorter than the load.
+        pulling[pool.places(job.held)] = True
+        return pool.least(np.where(pulling, ahead + own, np.inf))
+
+    def _may_pull(self, job: Job, pool: Pool) -> NDArray[np.bool_]:
+        """The engines of its tier, and any that would otherwise be idle."""
+        allowed: NDArray[np.bool_] = pool.seconds == 0
+        allowed[self.tiers.engines(tier_of(job.tokens), len(pool))] = True
+        return allowed
