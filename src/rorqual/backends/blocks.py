@@ -8,6 +8,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from rorqual.backends.weights import Tensor
+from rorqual.errors import StartupError
+
 Array = NDArray[Any]
 
 
@@ -88,6 +91,14 @@ def is_finite(floats: Array) -> bool:
     """Each sign's extreme has the highest bits, which are far quicker to find for short floats."""
     extremes = (floats.view(f"{kind}{floats.itemsize}").max(keepdims=True) for kind in "iu")
     return all(np.isfinite(each.view(floats.dtype)).all() for each in extremes)
+
+
+def read_finite(tensor: Tensor) -> Array:
+    """The kernels would round or clamp a NaN away, and serve a damaged model without a sign."""
+    array, blocks = tensor.read(), BLOCK_TYPES.get(tensor.dtype)
+    if not (blocks.is_finite(array) if blocks else is_finite(array)):
+        raise StartupError(f"{tensor.file} is damaged: tensor {tensor.name} holds NaN or infinity")
+    return array
 
 
 def _layout(**sizes: int | None) -> np.dtype[Any]:

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.v41_checkpoint import ITEM_BYTES, REAL, weights_of
 from rorqual.backends.cpu import record
-from rorqual.backends.cpu.cache import Layout
+from rorqual.backends.cpu.cache import lay_out
 from rorqual.errors import StartupError
 from rorqual.models import deepseek_v41, load_model
 from rorqual.models.arrays import stored
@@ -52,7 +52,7 @@ def test_the_plan_accounts_for_every_published_tensor(real):
 @pytest.mark.parametrize(("replays", "windows"), [(False, 40), (True, 20)])
 def test_a_token_takes_890_bytes_and_528_in_each_window(real, replays, windows):
     recording, _ = record(real[0], EngineOptions())
-    layout = Layout(recording.states, [], recording.kv, replays)
+    layout = lay_out(recording.states, [], recording.kv, replays)
     sizes = {
         part: sum(layout.places[each].stop - layout.places[each].start for each in states) / 32
         for part, states in layout.parts.items()

@@ -11,18 +11,18 @@ from blake3 import blake3
 from rorqual import host
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native, program
-from rorqual.backends.cpu.cache import Cache, Layout
+from rorqual.backends.cpu.cache import Cache, lay_out
 from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.stage import CpuStage
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.ops import Attention, Drafter, Model, Network
-from rorqual.backends.sparse import SparseAttention
-from rorqual.backends.step import Anchor, Block, Chunk, Limits, Outcome, Part, PartInfo, Read, Step
+from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
+from rorqual.backends.step import Anchor, Block, Chunk, Outcome, Part, PartInfo, Read, Step
 from rorqual.errors import StartupError
 from rorqual.events import Token
-from rorqual.options import EngineOptions, Replay, WeightFormat
+from rorqual.options import EngineOptions, WeightFormat
 from rorqual.request import Sampling
 from rorqual.sizes import format_size
 
@@ -45,7 +45,7 @@ class CpuBackend:
         self._isa = _choose_isa(options.isa)
         self._threads = threads = options.threads or host.usable_cores()
         recording, weight_format = record(model, options)
-        replay, replayed = _choose_replay(recording, options.replay)
+        replay, replayed = choose_replay(recording.states, options.replay)
         drafting = Drafting(drafter, recording) if drafter else None
         packings = recording.packings + (drafting.packings if drafting else [])
         weight_bytes = sum(packing.size for packing in packings)
@@ -54,22 +54,17 @@ class CpuBackend:
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
         exact = _name(numerics + program.digest(recording.calls, weights.digest))
         self.numerics_id = _name(f"{exact} replay {replay}".encode()) if replayed else exact
-        # Replaying the decoder changes logits, but not the pages that it shares with other turns.
-        ids = {"kv": self.numerics_id if replay == "both" else exact}
-        ids["window"] = f"{self.numerics_id} window"
 
-        calls, arrays = recording.calls, weights.arrays
+        calls, arrays, drafter_id = recording.calls, weights.arrays, None
         with _refusing_bad_shapes():
             context = drafting.context.states if drafting else []
-            layout = Layout(recording.states, context, recording.kv, bool(replayed))
+            layout = lay_out(recording.states, context, recording.kv, bool(replayed))
             cache = Cache(layout, kv_bytes)
             machine = _native.Machine(self._isa, threads)
             if drafting:
                 own = self._load(drafting.packings, fit=fit)
                 calls, arrays = calls + drafting.context.calls, arrays | own.arrays
-                ids["draft"] = f"{self.numerics_id} draft {(name := _name(drafting.digest(own)))}"
-                if set(context) & set(layout.parts["window"]):
-                    ids["window"] += f" {name}"
+                drafter_id = _name(drafting.digest(own))
                 drafting.start(own, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
             built = program.build(calls, arrays, cache.slices, *shape, bool(replayed))
@@ -81,27 +76,16 @@ class CpuBackend:
 
         self.page_bytes = layout.page_bytes
         self.window_page_bytes = layout.window_page_bytes
-        self.parts: Mapping[Part, PartInfo] = {
-            part: PartInfo(ids[part], size) for part, size in layout.part_bytes.items()
-        }
-        self.limits = Limits(
-            pages=cache.count,
-            page_tokens=_native.PAGE_TOKENS,
-            step_tokens=STEP_TOKENS,
-            step_reads=STEP_READS,
-            window_pages=cache.window_count,
-            window_back=layout.window_back,
-            window_reach=layout.window_reach,
-            replayed=replayed,
-            approximate=replay == "both",
-            draft_block=drafting.block if drafting else 0,
+        self.parts: Mapping[Part, PartInfo] = layout.name_parts(
+            exact, self.numerics_id, replay, drafter_id
         )
+        block = drafting.block if drafting else 0
+        self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, replay, replayed, block)
         kv_format = options.kv if isinstance(recording.states[0], Attention) else "FP4 and FP8"
         self.summary = (
             f"{weight_format} weights ({format_size(weight_bytes)}), "
             f"{self._isa} kernels on {threads} thread{'s' * (threads > 1)}, "
-            f"{kv_format} KV cache (up to {format_size(cache.size)})"
-            + {"off": "", "decoder": ", decoder replay", "both": ", approximate replay"}[replay]
+            f"{kv_format} KV cache (up to {format_size(cache.size)})" + REPLAY_SUMMARIES[replay]
         )
 
     def launch(self, step: Step) -> "_Launched":
@@ -205,19 +189,6 @@ def _choose_isa(wanted: str | None) -> str:
             "this CPU has neither AVX2 nor Arm's dot products: the portable kernels are slow"
         )
     return wanted or available[0]
-
-
-def _choose_replay(recording: Recording, wanted: Replay | None) -> tuple[Replay, int]:
-    """The mode, and how many of a prompt's last tokens then run the decoder."""
-    windows = [
-        s.window for s in recording.states if isinstance(s, SparseAttention) and s.in_decoder
-    ]
-    replay = wanted or ("decoder" if windows else "off")
-    if replay != "off" and not windows:
-        raise StartupError(f"replay is {replay}, but this model was not trained for it; use off")
-    if replay == "both":
-        log.warning("replay is both: replies are approximate, and vary with what is cached")
-    return replay, 0 if replay == "off" else max(windows)
 
 
 def _choose_reading(machine: _native.Machine, runner: _native.Runner) -> None:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from rorqual.backends.cpu._native import Format, KvFormat
 from rorqual.backends.cpu.packing import Packing
-from rorqual.backends.ops import Activation, Attention, Matrix, RmsNorm, Rope, Routing, Tensor
-from rorqual.backends.sparse import Entries, Ngrams, Pairs, SparseAttention
+from rorqual.backends.layout import State
+from rorqual.backends.ops import Activation, Matrix, RmsNorm, Rope, Routing, Tensor
+from rorqual.backends.sparse import Ngrams
 from rorqual.options import WeightFormat
 
 # For most matrices, and for the vocabulary's, whose errors go straight into the logits.
@@ -41,7 +42,6 @@ class Value:
 
 
 Settings = Activation | RmsNorm | Routing  # Each has a native class of its name.
-State = Attention | SparseAttention | Entries | Pairs  # Each stands for its slice of the pages.
 Plain = tuple[float, ...] | float | str | KvFormat | None
 Argument = Value | Packing | Tensor | Ngrams | State | Settings | Plain
 

@@ -8,8 +8,9 @@ from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import Cache
 from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.weights import Weights
+from rorqual.backends.drafts import block_step, read_blocks
 from rorqual.backends.ops import Drafter
-from rorqual.backends.step import Anchor, Block, Chunk, Read, Step
+from rorqual.backends.step import Anchor, Block
 
 _ROWS = 128  # Of one pass.
 
@@ -43,23 +44,9 @@ class Drafting:
         return [block for step in steps for block in self._read(step)]
 
     def _launch(self, anchors: Sequence[Anchor]) -> _native.Step:
-        """A block's keys go where the context of its positions will, which overwrites them."""
-        step, masks = Step(), [self._drafter.mask_token] * (self.block - 1)
-        for anchor in anchors:
-            position, pages = anchor.position, anchor.pages
-            chunk = Chunk([anchor.token, *masks], position, pages, anchor.window_pages, mutual=True)
-            if any(state.window for state in self._states):
-                chunk.horizon = anchor.horizon
-            else:
-                chunk.horizon = self._cache.drafts_from(pages[: position // _native.PAGE_TOKENS])
-            step.chunks.append(chunk)
-            step.reads += [Read(len(step.reads) + k, anchor.sampling) for k in range(self.block)]
+        step = block_step(self._drafter, self._states, anchors, self._cache.drafts_from)
         return self._runner.launch(step)
 
     def _read(self, step: _native.Step) -> list[Block]:
-        tokens = np.reshape([result[0] for result in step.wait()[0]], (-1, self.block))
-        odds = np.frombuffer(step.emitted()[0], np.float32).reshape(tokens.shape)
-        confidences = np.nan_to_num(
-            0.5 + 0.5 * np.tanh(odds / self._drafter.markov.temperatures / 2)
-        )
-        return list(map(Block, tokens.tolist(), confidences.tolist()))
+        tokens = [result[0] for result in step.wait()[0]]
+        return read_blocks(self._drafter, tokens, np.frombuffer(step.emitted()[0], np.float32))

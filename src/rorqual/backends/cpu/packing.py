@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.blocks import BLOCK_TYPES, is_finite
+from rorqual.backends.blocks import BLOCK_TYPES, read_finite
 from rorqual.backends.cpu import _native, panels
 from rorqual.backends.cpu._native import PANEL, Format
 from rorqual.backends.ops import Matrix, Tensor
@@ -128,14 +128,6 @@ class Packing:
                     f"{PANEL}, so it must have the type of the tensors that it is stacked with"
                 )
         return runs
-
-
-def read_finite(tensor: Tensor) -> NDArray[Any]:
-    """The kernels would round or clamp a NaN away, and serve a damaged model without a sign."""
-    array, blocks = tensor.read(), BLOCK_TYPES.get(tensor.dtype)
-    if not (blocks.is_finite(array) if blocks else is_finite(array)):
-        raise StartupError(f"{tensor.file} is damaged: tensor {tensor.name} holds NaN or infinity")
-    return array
 
 
 def _in_panels(rows: NDArray[Any], outputs: int) -> NDArray[Any]:

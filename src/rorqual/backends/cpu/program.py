@@ -2,27 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from rorqual.backends.blocks import read_finite
 from rorqual.backends.cpu import _native
-from rorqual.backends.cpu.calls import Argument, Call, State, Value
-from rorqual.backends.cpu.packing import Packing, read_finite
+from rorqual.backends.cpu.calls import Argument, Call, Value
+from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
+from rorqual.backends.replay import Rows, rows_served
 from rorqual.backends.sparse import Entries, Ngrams, Pairs, SparseAttention
 
 _SAMPLED_ROWS = 1024  # Of a table that is too large to read for its digest.
-
-
-class _Rows(IntEnum):
-    """The rows of a step that a call computes."""
-
-    READ = 0
-    LATE = 1
-    ALL = 2
+_LASTING = ("attend", "attend_latent", "attend_sparse", "cache_entries", "emit", "prefetch")
 
 
 def build(
@@ -35,8 +30,8 @@ def build(
     replays: bool = False,
 ) -> _native.Program:
     program = _native.Program(rows, reads, vocab_size)
-    served = _rows_served(calls, replays)
-    buffers = _assign_buffers(calls, [reads if each is _Rows.READ else rows for each in served])
+    served = rows_served(calls, _LASTING, replays)
+    buffers = _assign_buffers(calls, [reads if each is Rows.READ else rows for each in served])
 
     def convert(argument: Argument) -> object:
         match argument:
@@ -64,7 +59,7 @@ def build(
         return argument
 
     for call, each in zip(calls, served, strict=True):
-        program.reads_only, program.late_only = each is _Rows.READ, each is _Rows.LATE
+        program.reads_only, program.late_only = each is Rows.READ, each is Rows.LATE
         getattr(program, call.name)(*map(convert, call.arguments))
     return program
 
@@ -99,27 +94,6 @@ def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
     for call in calls:
         content.update(call.name.encode() + b"".join(map(describe, call.arguments)))
     return content.digest()
-
-
-def _rows_served(calls: Sequence[Call], replays: bool) -> list[_Rows]:
-    """A call computes the rows that it caches or hands out, and those that its readers compute."""
-    needed: dict[Value | None, _Rows] = defaultdict(lambda: _Rows.READ)
-    served = []
-    for call in reversed(calls):
-        own = _Rows.READ
-        if call.name in (
-            "attend",
-            "attend_latent",
-            "attend_sparse",
-            "cache_entries",
-            "emit",
-            "prefetch",
-        ):
-            late = any(isinstance(a, SparseAttention) and a.in_decoder for a in call.arguments)
-            own = _Rows.LATE if late and replays else _Rows.ALL
-        served.append(rows := max(own, needed[call.out]))
-        needed.update({value: max(rows, needed[value]) for value in call.values})
-    return served[::-1]
 
 
 def _assign_buffers(calls: Sequence[Call], rows: Sequence[int]) -> dict[Value, _native.Rows]:

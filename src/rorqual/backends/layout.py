@@ -1,0 +1,107 @@
+"""Where each layer's state lies in a page, and how memory is divided into pages."""
+
+from collections.abc import Callable, Sequence
+
+from rorqual.backends.ops import Attention
+from rorqual.backends.sparse import Entries, Pairs, SparseAttention
+from rorqual.backends.step import Limits, Part, PartInfo
+from rorqual.errors import StartupError
+from rorqual.options import Replay
+from rorqual.sizes import format_size
+
+State = Attention | SparseAttention | Entries | Pairs  # Each stands for its slice of the pages.
+
+PAGE_TOKENS = 32
+_MOST_PAGES = 1 << 24
+_MOST_WINDOWS = 512  # Those of running sequences, and snapshots.
+
+
+class Layout:
+    def __init__(
+        self,
+        target: Sequence[State],
+        drafter: Sequence[State],
+        slice_bytes: Callable[[State], int],
+        replays: bool,
+    ) -> None:
+        def is_shared(state: State) -> bool:
+            """Under replay, a decoder's windows depend on where the prompt ended."""
+            late = isinstance(state, SparseAttention) and state.in_decoder
+            return not isinstance(state, Pairs) and not (late and replays)
+
+        windows = [each for each in (*target, *drafter) if each.window]
+        self.parts: dict[Part, list[State]] = {
+            "kv": [each for each in target if not each.window],
+            "window": [each for each in windows if is_shared(each)],
+            "draft": [each for each in drafter if not each.window],
+        }
+        self.places: dict[State, slice] = {}
+        ends = {False: 0, True: 0}
+        for each in (*self.parts["kv"], *self.parts["draft"], *windows):
+            start = -(-ends[bool(each.window)] // 64) * 64
+            end = ends[bool(each.window)] = start + slice_bytes(each)
+            self.places[each] = slice(start, end)
+        self.page_bytes = _spread(ends[False])
+        self.window_page_bytes = _spread(ends[True]) if windows else 0
+        self.part_bytes: dict[Part, int] = {
+            part: _spread(sum(map(slice_bytes, states)))
+            for part, states in self.parts.items()
+            if states or part == "kv"
+        }
+        # A drafter's block sees a whole window before it.
+        backs: dict[State, int] = {
+            each: (each.window or 0) - (each not in drafter) for each in windows
+        }
+        self.window_back = max(backs.values(), default=0)
+        self.window_reach = sum([backs[e] for e in self.parts["window"] if e in target][:-1])
+        self._windows_hold_drafts = bool(set(drafter) & set(self.parts["window"]))
+
+    def count_pages(self, size: int) -> tuple[int, int]:
+        """The pages and the window pages that share so many bytes."""
+        page_bytes, window_bytes, window_count = self.page_bytes, self.window_page_bytes, 0
+        if window_bytes:
+            share = (0.5 if self.parts["kv"] else 0.9) * size
+            enough = _MOST_WINDOWS * (self.window_back // PAGE_TOKENS + 5)
+            window_count = min(int(share // window_bytes), enough, _MOST_PAGES)
+        count = min((size - window_count * window_bytes) // page_bytes, _MOST_PAGES)
+        if not count or (window_bytes and not window_count):
+            raise StartupError(
+                f"too little memory: the KV cache has {format_size(size)}, "
+                f"but one page of it takes {format_size(page_bytes + window_bytes)}"
+            )
+        return count, window_count
+
+    def limits(
+        self, size: int, tokens: int, reads: int, replay: Replay, replayed: int, draft_block: int
+    ) -> Limits:
+        """Of a cache of `size` bytes, and of steps with so many tokens and reads."""
+        pages, window_pages = self.count_pages(size)
+        return Limits(
+            pages=pages,
+            page_tokens=PAGE_TOKENS,
+            step_tokens=tokens,
+            step_reads=reads,
+            window_pages=window_pages,
+            window_back=self.window_back,
+            window_reach=self.window_reach,
+            replayed=replayed,
+            approximate=replay == "both",
+            draft_block=draft_block,
+        )
+
+    def name_parts(
+        self, exact_id: str, numerics_id: str, replay: Replay, drafter_id: str | None
+    ) -> dict[Part, PartInfo]:
+        """`exact_id` is what the numerics id would be without replay."""
+        ids = {
+            # Replaying the decoder changes logits, but not the pages that other turns share.
+            "kv": numerics_id if replay == "both" else exact_id,
+            "window": f"{numerics_id} window" + f" {drafter_id}" * self._windows_hold_drafts,
+            "draft": f"{numerics_id} draft {drafter_id}",
+        }
+        return {part: PartInfo(ids[part], size) for part, size in self.part_bytes.items()}
+
+
+def _spread(size: int) -> int:
+    """An odd multiple of 8 KiB, or one layer's keys would all meet in a few cache sets."""
+    return (-(-size // 8192) | 1) * 8192
