@@ -19,11 +19,15 @@ add_library(core STATIC
   csrc/ops/experts.cpp
   csrc/ops/latent.cpp
   csrc/ops/product.cpp
+  csrc/ops/router.cpp
   csrc/ops/sample.cpp
   csrc/ops/selection.cpp
+  csrc/ops/share.cpp
   csrc/ops/sparse_attention.cpp
+  csrc/ops/spread.cpp
   csrc/ops/streams.cpp
   csrc/ops/tokens.cpp
+  csrc/runtime/exchange.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/pool.cpp
   csrc/runtime/program.cpp
@@ -63,6 +67,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+nanobind_add_module(_native NB_STATIC csrc/bindings.cpp csrc/group_bindings.cpp)
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION rorqual/backends/cpu)

@@ -16,6 +16,8 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace rorqual;
 
+void bind_group(nb::module_& m, nb::class_<Program>& program);
+
 namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
@@ -241,6 +243,7 @@ NB_MODULE(_native, m) {
 
   nb::class_<Program> program(m, "Program");
   bind_sparse(m, program);
+  bind_group(m, program);
   program
       .def("__init__", [](Program* self, int rows, int reads,
                           int vocab_size) { new (self) Program({rows, reads, vocab_size}); })
@@ -278,5 +281,7 @@ NB_MODULE(_native, m) {
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const Program&, std::shared_ptr<Machine>, std::shared_ptr<Pages>,
                     std::shared_ptr<Pages>>())
-      .def("launch", launch, "step"_a, "first_op"_a = 0, "end_op"_a = SIZE_MAX);
+      .def("launch", launch, "step"_a, "first_op"_a = 0, "end_op"_a = SIZE_MAX)
+      .def("serve_others", &Runner::serve_others)
+      .def("finish", &Runner::finish, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -69,11 +69,13 @@ Runner::Runner(const Program& program, std::shared_ptr<Machine> machine,
           "the pages do not fit the program");
 }
 
-Runner::~Runner() {
+void Runner::finish() {
   end_wait_for_masks();
-  try {
-    if (const auto step = last_.lock()) step->wait();
-  } catch (...) {  // Its failure is for whoever launched it.
+  for (const auto& last : {last_, last_for_others_}) {
+    try {
+      if (const auto step = last.lock()) step->wait();
+    } catch (...) {  // Its failure is for whoever launched it.
+    }
   }
 }
 
@@ -104,6 +106,18 @@ std::shared_ptr<Step> Runner::launch(Order order, size_t first_op, size_t end_op
   last_ = step;
   machine_->pool.submit(step);
   previous_ = step->results;
+  return step;
+}
+
+std::shared_ptr<Step> Runner::serve_others() {
+  const auto step = std::make_shared<StepWithPasses>();
+  step->all_rows.emplace(Pass{machine_->kernels, *step, 0, machine_->pool.threads(),
+                              machine_->interleaves, step->tilings});
+  for (const Program::Entry& entry : program_.ops) {
+    if (entry.op->serves_others()) entry.op->schedule(*step->all_rows);
+  }
+  last_for_others_ = step;
+  machine_->pool.submit(step);
   return step;
 }
 

@@ -37,6 +37,8 @@ class Op {
   virtual ~Op() = default;
   // Adds the operation's phases to the step.
   virtual void schedule(const Pass& pass) = 0;
+  // Whether it has work for other ranks, even in a step without rows.
+  virtual bool serves_others() const { return false; }
 };
 
 // Where a layer keeps its keys and values: in every page, or in every window page if it has a
@@ -93,10 +95,13 @@ class Runner {
  public:
   Runner(const Program& program, std::shared_ptr<Machine> machine, std::shared_ptr<Pages> pages,
          std::shared_ptr<Pages> window_pages);
-  ~Runner();  // Waits for its steps.
+  ~Runner() { finish(); }
 
   // Queues a step behind those already launched. It may run only a range of the operations.
   std::shared_ptr<Step> launch(Order order, size_t first_op = 0, size_t end_op = SIZE_MAX);
+  // Queues a step without tokens. It is not the previous step of the next one.
+  std::shared_ptr<Step> serve_others();
+  void finish();  // Waits for its steps.
 
  private:
   // A step whose masks never came must fail, not hold up the pool for ever.
@@ -104,7 +109,7 @@ class Runner {
     if (const auto step = last_.lock()) step->allow({});
   }
 
-  std::weak_ptr<Step> last_;
+  std::weak_ptr<Step> last_, last_for_others_;
   const Program program_;
   const std::shared_ptr<Machine> machine_;
   const std::shared_ptr<Pages> pages_, window_pages_;

@@ -73,6 +73,7 @@ class Step : public Job {
   // Throws unless every index is in range. `previous` holds the tokens that ~index stands for.
   Step(std::vector<Chunk> chunks, std::vector<Read> reads, const Limits& limits,
        std::shared_ptr<const std::vector<Result>> previous);
+  Step() : results(std::make_shared<std::vector<Result>>()) {}  // Without tokens.
 
   const std::vector<Chunk> chunks;
   const std::vector<Read> reads;

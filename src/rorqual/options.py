@@ -31,6 +31,9 @@ class EngineOptions:
     max_queue: int = 1024  # Requests that may wait for their first token.
     replay: Replay | None = None
     draft: str | None = None  # "off", "lookup", or a drafter's folder or name on the hub.
+    expert_parallel: int = 1  # Ranks that share the experts.
+    redundant_experts: int = 0  # Further copies in each layer, at least.
+    rebalance_steps: int = 1000  # 0 never moves an expert.
 
     def __post_init__(self) -> None:
         optional = {"weights": WeightFormat, "isa": Isa, "replay": Replay}
@@ -38,7 +41,10 @@ class EngineOptions:
             value = getattr(self, name)
             if value not in get_args(kind) and not (value is None and name in optional):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
-        for name, least in {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 1}.items():
+        of_groups = {"expert_parallel": 1, "redundant_experts": 0, "rebalance_steps": 0}
+        for name, least in (
+            {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 1} | of_groups
+        ).items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise StartupError(f"{name} must be a whole number from {least} up, not {value!r}")

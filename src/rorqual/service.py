@@ -62,6 +62,20 @@ class WorkerStats:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertStats:
+    """A group of ranks that share the experts. `rebalances` and the rest count from its start."""
+
+    ranks: int
+    imbalance: float = 1.0  # The busiest rank's recent load over the mean, averaged over layers.
+    held_bytes: int = 0  # Of experts, by the rank that holds most.
+    total_bytes: int = 0  # Of all experts, each once.
+    rebalances: int = 0
+    moved_experts: int = 0
+    idle_steps: int = 0  # In which a rank had no tokens, and only served its experts.
+    restarts: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ServiceStats:
     """A recent view of the load. `steps` and the fields after it count from the start."""
 
@@ -77,6 +91,7 @@ class ServiceStats:
     reused_images: int = 0  # Their rows were found, in memory or in the store.
     tiers: tuple[TierStats, ...] = ()
     drafts: tuple[DraftStats, ...] = ()
+    experts: ExpertStats | None = None
     workers: tuple[WorkerStats, ...] = ()  # None, unless it is a fleet.
 
 

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Self
@@ -25,6 +25,8 @@ from rorqual.events import Accepted, Event, Finished, Prefilled
 from rorqual.host import return_free_memory
 from rorqual.models.vision import Sighted
 from rorqual.options import EngineOptions
+from rorqual.parallel.member import Member
+from rorqual.parallel.rank import Rank
 from rorqual.request import Request
 from rorqual.service import ServiceInfo, ServiceStats
 from rorqual.store.store import Store
@@ -54,7 +56,9 @@ class Engine:
         vocabulary: Vocabulary | None = None,
         speculation: Speculation | None = speculate,
         encoder: Encoder | None = None,
+        member: Member | None = None,
     ) -> None:
+        self.member = member  # Of a group of ranks. Once its `broken` is done, every request fails.
         self.info = info
         self.limits = backend.limits
         self._grammars = Grammars(vocabulary, info.vocab_size)
@@ -78,8 +82,11 @@ class Engine:
         store: Store | None = None,
         vocabulary: Vocabulary | None = None,
         drafter: Drafter | None = None,
+        member: Member | None = None,
     ) -> Self:
-        """Once open, the engine owns the store."""
+        """Once open, the engine owns the store and the membership."""
+        if options.expert_parallel > 1 and not member:
+            raise StartupError("expert-parallel is for serving; this command runs in one process")
         store = store or Store()
         if (options.max_context or 0) > model.max_context:
             raise StartupError(
@@ -91,7 +98,7 @@ class Engine:
                     "this family of models takes only the drafter in its own checkpoint"
                 )
             drafter = model.drafter if options.draft is None else None
-        backend = CpuBackend(model, options, drafter)
+        backend = CpuBackend(model, options, drafter, member)
         room = backend.limits.context
         context = options.max_context or min(model.max_context, room)
         if context > room:
@@ -114,10 +121,30 @@ class Engine:
         return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
         backend.prepare_pages(-(-min(store.prepare_to_load(), _PREPARED) // backend.page_bytes))
         speculation = None if options.draft == "off" else speculate
-        return cls(backend, store, info, options.max_queue, vocabulary, speculation, encoder)
+        return cls(
+            backend, store, info, options.max_queue, vocabulary, speculation, encoder, member
+        )
+
+    @classmethod
+    def open_rank(
+        cls,
+        rank: Rank,
+        model: Model,
+        options: EngineOptions,
+        store: Store | None = None,
+        vocabulary: Vocabulary | None = None,
+        drafter: Drafter | None = None,
+    ) -> Self:
+        """One of a group that shares the experts. It returns when all of them have opened."""
+        member = Member(rank, options)
+        try:
+            return cls.open(model, options, store, vocabulary, drafter, member)
+        except BaseException:
+            member.close()
+            raise
 
     def stats(self) -> ServiceStats:
-        stats = self._loop.stats()
+        stats = replace(self._loop.stats(), experts=self.member.stats() if self.member else None)
         return self._encoder.add_to(stats) if self._encoder else stats
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -187,7 +214,8 @@ class Engine:
                 self._deliver(self._loop.step())
             except Exception as error:
                 # Pages are published before they are computed, so none can be trusted now.
-                log.exception("a step failed; the engine starts afresh")
+                if not (self.member and self.member.broken.done()):
+                    log.exception("a step failed; the engine starts afresh")
                 self._loop.reset()
                 self._fail_all(f"the engine failed: {error}")
         self._fail_all("the engine was closed")
@@ -196,6 +224,8 @@ class Engine:
     def _take_commands(self) -> bool:
         """False when it is time to close."""
         rest = self._loop.rest
+        if self.member:
+            self.member.lockstep.expect_steps(rest == 0)
         with contextlib.suppress(Empty):
             while command := self._inbox.get(timeout=rest):
                 command()

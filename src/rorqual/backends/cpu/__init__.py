@@ -3,8 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from blake3 import blake3
 
@@ -15,6 +16,7 @@ from rorqual.backends.cpu.cache import Cache, lay_out
 from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.recording import Recording
+from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.cpu.stage import CpuStage
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.ops import Attention, Drafter, Model, Network
@@ -23,6 +25,7 @@ from rorqual.backends.step import Anchor, Block, Chunk, Outcome, Part, PartInfo,
 from rorqual.errors import StartupError
 from rorqual.events import Token
 from rorqual.options import EngineOptions, WeightFormat
+from rorqual.parallel.member import Member
 from rorqual.request import Sampling
 from rorqual.sizes import format_size
 
@@ -39,7 +42,11 @@ _WORKING_MEMORY = 256 << 20  # Python, activations and logits.
 
 class CpuBackend:
     def __init__(
-        self, model: Model, options: EngineOptions, drafter: Drafter | None = None
+        self,
+        model: Model,
+        options: EngineOptions,
+        drafter: Drafter | None = None,
+        member: Member | None = None,
     ) -> None:
         self._options = options
         self._isa = _choose_isa(options.isa)
@@ -49,13 +56,19 @@ class CpuBackend:
         drafting = Drafting(drafter, recording) if drafter else None
         packings = recording.packings + (drafting.packings if drafting else [])
         weight_bytes = sum(packing.size for packing in packings)
-        kv_bytes, fit = _share_memory(weight_bytes, options.memory)
+        self._member, shard = member, member and CpuShard(member, recording.calls)
+        if shard:
+            kv_bytes, fit = shard.share_memory(weight_bytes, options.memory, _WORKING_MEMORY)
+        else:
+            kv_bytes, fit = _share_memory(weight_bytes, options.memory)
         weights = self._load(recording.packings, fit=fit)
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
         exact = _name(numerics + program.digest(recording.calls, weights.digest))
         self.numerics_id = _name(f"{exact} replay {replay}".encode()) if replayed else exact
 
         calls, arrays, drafter_id = recording.calls, weights.arrays, None
+        if shard:
+            calls = shard.spread(calls, weights, self.numerics_id, STEP_TOKENS)
         with _refusing_bad_shapes():
             context = drafting.context.states if drafting else []
             layout = lay_out(recording.states, context, recording.kv, bool(replayed))
@@ -71,8 +84,10 @@ class CpuBackend:
             runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
         self._open: _Open | None = _Open(machine, cache, runner, drafting)
         self._operations = [call.label for call in calls]
+        if shard:
+            shard.start(runner)
         if fit:  # Otherwise it would time the disk.
-            _choose_reading(machine, runner)
+            _choose_reading(machine, self.launch)
 
         self.page_bytes = layout.page_bytes
         self.window_page_bytes = layout.window_page_bytes
@@ -89,7 +104,12 @@ class CpuBackend:
         )
 
     def launch(self, step: Step) -> "_Launched":
-        return _Launched(self._opened.runner.launch(step))
+        start = partial(self._opened.runner.launch, step)
+        if self._member:
+            return _Launched(
+                self._member.lockstep.launch(start), self._member.peers.failing_together
+            )
+        return _Launched(start())
 
     def profile(self, step: Step) -> dict[str, float]:
         """Run a step, and give the seconds of each kind of operation."""
@@ -133,6 +153,8 @@ class CpuBackend:
         self._opened.cache.touch(count)
 
     def close(self) -> None:
+        if self._member:
+            self._member.close()
         self._open = None
 
     @property
@@ -157,12 +179,14 @@ class _Open:
 @dataclass(frozen=True, slots=True)
 class _Launched:
     step: _native.Step
+    watch: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def allow(self, masks: list[bytes]) -> None:
         self.step.allow(masks)
 
     def wait(self) -> Outcome:
-        results, seconds = self.step.wait()
+        with self.watch():
+            results, seconds = self.step.wait()
         return Outcome([Token(*result) for result in results], seconds)
 
 
@@ -191,13 +215,13 @@ def _choose_isa(wanted: str | None) -> str:
     return wanted or available[0]
 
 
-def _choose_reading(machine: _native.Machine, runner: _native.Runner) -> None:
+def _choose_reading(machine: _native.Machine, launch: Callable[[Step], _Launched]) -> None:
     """Time one token with each way of reading the weights, and keep the quicker."""
     step = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling(temperature=0))])
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for trial in range(12):
         machine.interleaves = trial % 2 == 1
-        seconds[machine.interleaves].append(runner.launch(step).wait()[1])
+        seconds[machine.interleaves].append(launch(step).wait().seconds)
         if trial >= 2 and sum(map(sum, seconds.values())) > _TRIAL_SECONDS:
             break
     machine.interleaves = min(seconds[True]) < min(seconds[False])

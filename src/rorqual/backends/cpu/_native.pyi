@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,3 +130,33 @@ class Runner:
         self, program: Program, machine: Machine, pages: Pages, window_pages: Pages, /
     ) -> None: ...
     def launch(self, step: step.Step, first_op: int = ..., end_op: int = ...) -> Step: ...
+    def serve_others(self) -> Step: ...
+    def finish(self) -> None: ...
+
+_Boxes = Sequence[Sequence[NDArray[np.uint8]]]
+
+class Exchange:
+    def __init__(
+        self,
+        index: int,
+        outboxes: _Boxes,
+        inboxes: _Boxes,
+        carry: Callable[[int, list[int], list[int]], None] | None,
+        sockets: Sequence[int],
+        patience: float,
+    ) -> None: ...
+    @property
+    def waited(self) -> float: ...
+
+class Share:
+    def __init__(self, exchange: Exchange, layer: int, experts: int, /) -> None: ...
+    @property
+    def chosen(self) -> list[int]: ...
+    @property
+    def served(self) -> int: ...
+    def prepare(
+        self, gate_up: Matrix, down: Matrix, holders: Sequence[Sequence[int]], /
+    ) -> None: ...
+    def adopt(self) -> None: ...
+
+def box_bytes(tokens: int, top_k: int, width: int, floats: bool, blocks: bool, /) -> list[int]: ...

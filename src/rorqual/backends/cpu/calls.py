@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rorqual.backends.cpu._native import Format, KvFormat
+from rorqual.backends.cpu._native import Format, KvFormat, Share
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Matrix, RmsNorm, Rope, Routing, Tensor
@@ -43,7 +43,7 @@ class Value:
 
 Settings = Activation | RmsNorm | Routing  # Each has a native class of its name.
 Plain = tuple[float, ...] | float | str | KvFormat | None
-Argument = Value | Packing | Tensor | Ngrams | State | Settings | Plain
+Argument = Value | Packing | Tensor | Ngrams | State | Settings | Share | Plain
 
 
 class Call(NamedTuple):

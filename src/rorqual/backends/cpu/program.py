@@ -37,10 +37,8 @@ def build(
         match argument:
             case Value():
                 return buffers[argument]
-            case Packing(matrix):
-                shape = (matrix.experts, argument.outputs, matrix.inputs, argument.gated)
-                bias = argument.bias().tolist()
-                return _native.Matrix(arrays[argument], argument.formats, *shape, bias)
+            case Packing():
+                return matrix(argument, arrays[argument])
             case Tensor():
                 return read_finite(argument).astype(np.float32).tolist()
             case Attention() | SparseAttention() | Pairs():
@@ -62,6 +60,11 @@ def build(
         program.reads_only, program.late_only = each is Rows.READ, each is Rows.LATE
         getattr(program, call.name)(*map(convert, call.arguments))
     return program
+
+
+def matrix(packing: Packing, packed: NDArray[np.uint8]) -> _native.Matrix:
+    shape = (packing.matrix.experts, packing.outputs, packing.matrix.inputs, packing.gated)
+    return _native.Matrix(packed, packing.formats, *shape, packing.bias().tolist())
 
 
 def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:

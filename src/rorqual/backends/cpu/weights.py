@@ -42,6 +42,17 @@ _PACKERS = 4  # Each holds a matrix, or one expert's, a few times over.
 class Weights:
     arrays: dict[Packing, Bytes]
     digest: bytes  # Of their content.
+    file: mmap.mmap | None = None  # Where they lie end to end, unless they could not be cached.
+
+    def let_go_of(self, packing: Packing) -> None:
+        """Its pages leave this process, and come back from the file if they are read again."""
+        if self.file is not None:
+            start = self.arrays[packing].ctypes.data - next(iter(self.arrays.values())).ctypes.data
+            first, end = -(-start // mmap.PAGESIZE), (start + packing.size) // mmap.PAGESIZE
+            if first < end:
+                self.file.madvise(
+                    mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE
+                )
 
 
 def load_weights(
@@ -70,8 +81,9 @@ def load_weights(
     cached = _File(
         cache_folder() / "weights" / name, stamp, offsets[-1] + 2 * _DIGEST, fit, threads
     )
+    file = None
     try:
-        memory = cached.map_or_write(pieces())
+        memory = file = cached.map_or_write(pieces())
     except OSError as error:
         if not fit:
             raise StartupError(
@@ -84,7 +96,7 @@ def load_weights(
         for piece in pieces():
             memory.write(piece)
     arrays = np.split(np.frombuffer(memory, np.uint8, offsets[-1]), offsets[1:-1])
-    return Weights(dict(zip(packings, arrays, strict=True)), memory[-_DIGEST:])
+    return Weights(dict(zip(packings, arrays, strict=True)), memory[-_DIGEST:], file)
 
 
 def _identity(path: Path) -> tuple[str, int, int, int]:

@@ -1,0 +1,1 @@
+"""Expert parallelism: where experts are placed, and how the ranks of a group work together."""
