@@ -24,6 +24,7 @@ from rorqual.store.keys import KEY_BYTES, Chain, tenant_id
 from rorqual.store.shelf import Shelf
 from rorqual.store.tiers.memory import MemoryTier
 from rorqual.traces import read_trace
+from rorqual.traces.timeline import CONVERSATION_SECONDS
 
 POLICIES: dict[str, Policy] = {
     "lru": least_recently_used,
@@ -33,7 +34,6 @@ POLICIES: dict[str, Policy] = {
 }
 BLOCK_BYTES = 256  # Enough for headers to be a small part of the store.
 RECORD_TOKENS = 4096
-CONVERSATION_SECONDS = 30  # Between the starts of conversations, which their trace leaves out.
 
 
 class Arrival(NamedTuple):

@@ -28,6 +28,23 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Room:
+    """What the engine held and took on at once, for `rorqual plan` and `rorqual simulate`."""
+
+    kv_bytes: int
+    kv_tokens: int
+    page_tokens: int
+    step_tokens: int
+    streams: int
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Room":
+        limits, size = engine.limits, engine.stats().kv_bytes_capacity
+        tokens = limits.pages * limits.page_tokens
+        return cls(size, tokens, limits.page_tokens, limits.step_tokens, limits.step_reads)
+
+
+@dataclass(frozen=True)
 class Report:
     model: str
     summary: str
@@ -35,6 +52,7 @@ class Report:
     limits: Limits
     workloads: dict[str, Result]
     skipped: list[str]  # Too large for the context or the KV cache.
+    room: Room
 
 
 def measure(
@@ -58,6 +76,7 @@ def measure(
     limits = Limits.measure(options.threads or host.usable_cores())
     results, skipped = {}, []
     with closing(Engine.open(model, options, drafter=drafter)) as engine:
+        room = Room.of(engine)
         if _fits(warm_up := Workload(min(256, engine.info.max_context // 2)), engine):
             timing.speed(engine, warm_up)
         for label in dict.fromkeys(workloads or WORKLOADS):
@@ -75,7 +94,8 @@ def measure(
                 announce(f"Profiling {label}")
                 seconds = timing.profile(backend, model.vocab_size, WORKLOADS[label])
                 results[label] = replace(result, seconds_per_token=seconds)
-    return Report(name, engine.info.summary, engine.info.numerics_id, limits, results, skipped)
+    info = engine.info
+    return Report(name, info.summary, info.numerics_id, limits, results, skipped, room)
 
 
 def _fits(workload: Workload, engine: Engine) -> bool:

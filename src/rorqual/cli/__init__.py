@@ -13,6 +13,7 @@ from rorqual.cli.config import fill_from_environment_and_file
 from rorqual.cli.drafter import drafter
 from rorqual.cli.explain import explain
 from rorqual.cli.keys import keys
+from rorqual.cli.plan import plan
 from rorqual.cli.serve import serve
 from rorqual.errors import RorqualError
 
@@ -42,6 +43,7 @@ app.command(cache)
 app.command(keys)
 app.command(explain)
 app.command(drafter)
+app.command(plan)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

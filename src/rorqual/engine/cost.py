@@ -39,6 +39,15 @@ class CostModel:
         self._unpack(rates)
         self.pause = one_token_seconds / 50  # What a step loses by waiting for the one before.
 
+    @classmethod
+    def known(
+        cls, fixed: float, early_row: float, row: float, pair: float, key: float, read: float
+    ) -> "CostModel":
+        """For a simulation, which observes nothing. Up to the eighth, a row is early."""
+        model = cls(fixed)
+        model._unpack([fixed, *(early_row if at < 8 else row for at in _STARTS), pair, key, read])
+        return model
+
     def rows(self, count: int) -> float:
         """What a step of so many tokens takes, beside their attention and their logits."""
         at = bisect(_STARTS, count) - 1

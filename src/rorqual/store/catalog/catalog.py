@@ -20,7 +20,7 @@ from rorqual.store.catalog.collector import Collector
 from rorqual.store.catalog.database import DatabaseError
 from rorqual.store.catalog.index import Deletion, Index, Row, id_of
 from rorqual.store.catalog.journal import Journal
-from rorqual.store.catalog.policy import Policy, Use, likeliest_reused
+from rorqual.store.catalog.policy import Habits, Policy, Use, likeliest_reused
 from rorqual.store.catalog.scan import scan, sweep
 from rorqual.store.faults import Faults
 from rorqual.store.tiers import Tier
@@ -35,7 +35,6 @@ RETRY_SECONDS = 30
 
 _PAUSE_SECONDS = 0.005  # Between steps in the background, which share the interpreter's lock.
 _WAIT_SECONDS = 3  # The longest that the writer or `close` waits for the maintenance thread.
-_GAPS_REMEMBERED = 1000
 _DAY = 24 * 3600
 
 
@@ -72,7 +71,7 @@ class Catalog:
         # The writer's.
         self._chain: frozenset[bytes] = frozenset()  # The one that is being extended.
         self._reserved = self._faults_seen = 0
-        self._gaps: deque[float] = deque(maxlen=_GAPS_REMEMBERED)
+        self._habits = Habits()
 
         # When each chore is next due.
         self._sync_at = self._collect_at = self._rebuild_at = clock()
@@ -128,7 +127,7 @@ class Catalog:
 
     def favour(self, entry: Entry, retention: float) -> None:
         """Add or renew a small record that chains depend on, ranked as high as any of them."""
-        self._renew([entry], retention, lambda _: Use(1, 1, math.inf, self._usual_gap()))
+        self._renew([entry], retention, lambda _: Use(1, 1, math.inf, self._habits.usual_gap))
 
     def forget(self, name: str) -> None:
         """The record has been deleted. It waits for nothing, since a request may be calling."""
@@ -216,13 +215,7 @@ class Catalog:
         last = self._index.get(id_of(hit[-1].name)) if hit else None
         uses, gap = (last.uses, max(now - last.used, 0)) if last else (0, 0.0)
         share = sum(entry.size for entry in hit) / sum(entry.size for entry in chain)
-        # A short hit is a common opening, and one at once is a parallel call: nobody came back.
-        if uses and share > 0.5 and gap >= 1:
-            self._gaps.append(gap)
-        return Use(share, uses, gap, self._usual_gap())
-
-    def _usual_gap(self) -> float:
-        return sum(self._gaps) / max(len(self._gaps), 1)
+        return self._habits.observe(share, uses, gap)
 
     def _hasten(self, now: float, expires: float) -> None:
         collect_at = now if self.stored_bytes > (self._size or 0) else expires

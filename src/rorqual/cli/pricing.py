@@ -1,0 +1,58 @@
+"""What a device does and costs, and what tokens fetch: options that several commands share."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cyclopts import Group, Parameter
+
+from rorqual.errors import StartupError
+from rorqual.plan.economics import V41_PRICES, Prices
+from rorqual.quantities import parse_amount
+from rorqual.sizes import parse_size
+
+if TYPE_CHECKING:
+    from rorqual.plan.profile import Profile
+
+
+@Parameter(name="*", group=Group("Devices and prices", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions:
+    bench: Path | None = None
+    """What `rorqual bench MODEL --json` printed. By default, DeepSeek-V4.1's published speeds."""
+    token_bytes: str | None = None
+    """A token's KV, such as 890 or 128K. By default from --bench, or else V4.1's 890."""
+    gpu_hour: str = "3"
+    """What one device costs for an hour."""
+    prices: str | None = None
+    """HIT,MISS,OUT for a million tokens, or a price sheet. By default V4.1's: 0.003,0.15,0.60."""
+
+    def profile(self) -> "Profile":
+        from rorqual.plan.profile import V41, measured_profile
+
+        profile = measured_profile(self.bench) if self.bench else V41
+        if self.token_bytes is None:
+            return profile
+        if not (size := parse_size("--token-bytes", self.token_bytes)):
+            raise StartupError("--token-bytes must be at least 1")
+        return replace(profile, token_bytes=size)
+
+    def read_gpu_hour(self) -> float:
+        return parse_amount("--gpu-hour", self.gpu_hour)
+
+    def read_prices(self) -> Prices:
+        return V41_PRICES if self.prices is None else read_prices(self.prices)
+
+
+def read_prices(text: str) -> Prices:
+    """Of a price sheet, the prices outside its peak."""
+    from rorqual.access.metering.prices import PriceSheet
+
+    if len(parts := text.split(",")) == 3:
+        return Prices(*(parse_amount("--prices", part) for part in parts))
+    if len(parts) > 1 or not text.strip("0123456789.$ "):
+        raise StartupError(
+            f"--prices takes HIT,MISS,OUT, such as 0.003,0.15,0.60, not {text!r:.40}"
+        )
+    rates = PriceSheet.read(Path(text)).rates
+    return Prices(float(rates.hit), float(rates.miss), float(rates.output))
