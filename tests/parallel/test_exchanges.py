@@ -1,0 +1,99 @@
+"""The two ways over torch.distributed, with Gloo on loopback."""
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from rorqual.parallel.distributed import DistributedLink
+from rorqual.parallel.fixed import FixedExchange, Table, Tally
+from rorqual.parallel.placement import Shape
+from rorqual.parallel.rank import Rank
+from tests.parallel.ranks import meeting, on_every_rank
+
+CPU = torch.device("cpu")
+EXPERTS, TOP_K, WIDTH = 8, 3, 3
+PLACEMENT = Shape(experts=EXPERTS, ranks=WIDTH, redundant=4).place([90, 1, 1, 50, 1, 9, 9, 9])
+
+
+def together(work, link="gloo"):
+    with meeting(link) as place:
+        ranks = [
+            Rank(index=index, width=WIDTH, meeting=place, patience=30) for index in range(WIDTH)
+        ]
+        links = on_every_rank(WIDTH, lambda index: DistributedLink(ranks[index]))
+        results = on_every_rank(WIDTH, lambda index: work(links[index]))
+        for each in links:
+            each.close()
+    for failure in (each for each in results if isinstance(each, BaseException)):
+        raise failure
+    return results
+
+
+def test_a_leg_takes_one_collective_unless_its_parcels_have_grown():
+    def parcel(sender, receiver, size):
+        return np.random.default_rng([sender, receiver, size]).bytes(size - sender * receiver)
+
+    def work(link):
+        index, mail, counts = link.rank.index, link.mail([5000, 5000]), []
+        for leg, size in ((0, 100), (0, 110), (1, 3000), (0, 4000), (0, 50), (0, 3000)):
+            sent = [parcel(index, other, size) for other in range(WIDTH)]
+            due = [parcel(other, index, size) for other in range(WIDTH)]
+            for box, content in zip(mail.outboxes[leg], sent, strict=True):
+                box[: len(content)] = list(content)
+            before = mail.carry.collectives
+            mail.carry(leg, [*map(len, sent)], [*map(len, due)] if leg else [])
+            counts.append(mail.carry.collectives - before)
+            for box, content in zip(mail.inboxes[leg], due, strict=True):
+                assert box[: len(content)].tobytes() == content
+        return counts
+
+    assert together(work) == [[2, 1, 1, 2, 1, 1]] * WIDTH
+
+
+def mix(exchange, rows, chosen, capacity, table, tally):
+    """Expert e multiplies by e + 1. A choice that is not this rank's gives NaN."""
+    arrival = exchange.dispatch(rows, chosen, capacity, table, tally)
+    factors = torch.tensor([*(expert + 1 for expert in table.held), torch.nan])
+    return exchange.combine(arrival, arrival.rows.float()[:, None] * factors[arrival.slots, None])
+
+
+@pytest.mark.parametrize(("dtype", "link"), [(torch.int8, "gloo"), (torch.bfloat16, "folder")])
+def test_fixed_buffers_bring_every_result_home(dtype, link):
+    def work(link):
+        index, exchange = link.rank.index, FixedExchange(link, CPU)
+        table, tally = Table(PLACEMENT, index, CPU), Tally(EXPERTS, CPU)
+        generator = torch.Generator().manual_seed(index)
+        for tokens in ([40, 0, 7][index], [0, 0, 1][index]):
+            rows = torch.randint(-99, 99, (tokens, 33), generator=generator).to(dtype)
+            chosen = torch.rand(tokens, EXPERTS, generator=generator).argsort()[:, :TOP_K]
+            results = mix(exchange, rows, chosen, *exchange.capacities(tokens), table, tally)
+            assert torch.equal(results, rows.float()[:, None] * (chosen[..., None] + 1))
+        return tally
+
+    tallies = together(work, link)
+    expected = PLACEMENT.rank_loads(sum(each.chosen for each in tallies).tolist())
+    assert sum(each.served for each in tallies) == 48 * TOP_K
+    assert [int(each.served) for each in tallies] == pytest.approx(expected, abs=5)
+
+
+class Nowhere:
+    """A link whose collectives move nothing."""
+
+    rank = Rank(index=1, width=WIDTH, meeting="")
+
+    def group(self, *_):
+        return self
+
+    def alltoall_base(self, *_):
+        return self
+
+    def wait(self):
+        pass
+
+
+def test_the_host_never_reads_the_device():
+    with FakeTensorMode():  # Its tensors have no values, so to ask for one raises.
+        state = (Table(PLACEMENT, 1, CPU), Tally(EXPERTS, CPU))
+        rows, chosen = torch.empty(5, 32), torch.empty(5, TOP_K, dtype=torch.int64)
+        assert mix(FixedExchange(Nowhere(), CPU), rows, chosen, 9, *state).shape == (5, TOP_K, 32)
