@@ -50,6 +50,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rorqual"
 
 
+def state_folder() -> Path:
+    """Where Rorqual keeps what it cannot."""
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "rorqual"
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and all above it, since a limit at any level applies."""
     for line in _read(root / "proc/self/cgroup").splitlines():

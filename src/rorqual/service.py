@@ -1,8 +1,9 @@
 """The one interface between the front end and whatever computes tokens."""
 
-from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections import Counter
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Protocol
 
 from rorqual.events import Event
 from rorqual.request import Request
@@ -92,7 +93,10 @@ class ServiceStats:
     tiers: tuple[TierStats, ...] = ()
     drafts: tuple[DraftStats, ...] = ()
     experts: ExpertStats | None = None
-    workers: tuple[WorkerStats, ...] = ()  # None, unless it is a fleet.
+    # The rest is empty unless it is a fleet.
+    workers: tuple[WorkerStats, ...] = ()
+    wanted_workers: Mapping[str, int] = field(default_factory=dict)  # By role.
+    moves: Mapping[str, int] = field(default_factory=dict)  # Of requests between workers, by cause.
 
 
 class Service(Protocol):
@@ -107,3 +111,32 @@ class Service(Protocol):
         `RequestError` and `OverloadedError` are raised in place of `Accepted`, so a caller that
         waits for that event can still choose its HTTP status. `EngineError` may come at any time.
         """
+
+
+def add_up(parts: Sequence[ServiceStats]) -> ServiceStats:
+    """Several engines as one. They may share a store, so its size is the largest that any saw."""
+    tiers = []
+    for name in dict.fromkeys(tier.name for part in parts for tier in part.tiers):
+        same = [tier for part in parts for tier in part.tiers if tier.name == name]
+        sums = _sums(TierStats, same)
+        if name != "memory":
+            sums["stored_bytes"] = max(tier.stored_bytes for tier in same)
+        faults = sum((Counter(tier.faults) for tier in same), Counter[str]())
+        tiers.append(TierStats(name=name, faults=dict(faults), **sums))
+    drafts = []
+    for source in dict.fromkeys(each.source for part in parts for each in part.drafts):
+        alike = [each for part in parts for each in part.drafts if each.source == source]
+        drafts.append(DraftStats(source=source, **_sums(DraftStats, alike)))
+    return ServiceStats(tiers=tuple(tiers), drafts=tuple(drafts), **_sums(ServiceStats, parts))
+
+
+def counts_of(stats: ServiceStats) -> ServiceStats:
+    """What is left of an engine that has gone, so that totals never fall."""
+    tiers = tuple(replace(tier, stored_bytes=0) for tier in stats.tiers)
+    stats = replace(stats, kv_bytes_active=0, kv_bytes_cached=0, kv_bytes_capacity=0)
+    return replace(stats, running=0, waiting=0, tiers=tiers)
+
+
+def _sums(kind: type, parts: Sequence[object]) -> dict[str, Any]:
+    numbers = [each.name for each in fields(kind) if each.type in (int, float)]
+    return {name: sum(getattr(part, name) for part in parts) for name in numbers}

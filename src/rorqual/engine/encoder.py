@@ -11,7 +11,7 @@ import numpy as np
 from blake3 import blake3
 
 from rorqual.backends.step import Backend
-from rorqual.engine.sequence import Picture
+from rorqual.engine.sequence import Picture, mark_of
 from rorqual.errors import EngineError, RequestError, RorqualError
 from rorqual.images import decoding
 from rorqual.models.vision import LoadedTower, Tower
@@ -61,6 +61,19 @@ class Encoder:
         finally:
             self._count("waiting", -1)
 
+    def mark(self, image: Image) -> int:
+        return mark_of(self._digest(image))
+
+    async def known_rows(self, image: Image, request: Request) -> bytes | None:
+        """For another worker, or to see whether to ask one."""
+        return await asyncio.to_thread(self._notes.get, *self._note(image, request))
+
+    def keep_rows(self, image: Image, request: Request, rows: bytes) -> None:
+        """Take another worker's."""
+        if len(rows) == 4 * self._tower.width * len(image.positions):
+            scope, name, retention = self._note(image, request)
+            self._notes.put(scope, name, rows, retention)
+
     def add_to(self, stats: ServiceStats) -> ServiceStats:
         return replace(
             stats,
@@ -76,12 +89,17 @@ class Encoder:
         self._thread.shutdown()
 
     async def _picture(self, image: Image, request: Request) -> Picture:
-        retention = StoreOptions().retention if request.retention is None else request.retention
-        digest = blake3(self.numerics_id.encode() + image.digest).digest()
-        note = (request.scope, b"image-rows:" + digest, retention)
+        note = self._note(image, request)
         rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, *note)
         matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)
-        return Picture(digest, image.positions, matrix)
+        return Picture(self._digest(image), image.positions, matrix)
+
+    def _digest(self, image: Image) -> bytes:
+        return blake3(self.numerics_id.encode() + image.digest).digest()
+
+    def _note(self, image: Image, request: Request) -> tuple[Scope, bytes, float]:
+        retention = StoreOptions().retention if request.retention is None else request.retention
+        return request.scope, b"image-rows:" + self._digest(image), retention
 
     def _find(self, scope: Scope, name: bytes, retention: float) -> bytes | None:
         if rows := self._notes.get(scope, name, retention):

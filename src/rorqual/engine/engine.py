@@ -18,6 +18,7 @@ from rorqual.backends.ops import Drafter, Model, SelfDrafting
 from rorqual.backends.step import Backend
 from rorqual.engine.encoder import Encoder
 from rorqual.engine.grammar import Grammars, Vocabulary
+from rorqual.engine.handoff import Handoff
 from rorqual.engine.loop import Speculation, StepLoop, speculate
 from rorqual.engine.sequence import Message, Sequence
 from rorqual.errors import EngineError, OverloadedError, StartupError, UnsupportedError
@@ -62,11 +63,14 @@ class Engine:
         self.info = info
         self.limits = backend.limits
         self._grammars = Grammars(vocabulary, info.vocab_size)
-        self._encoder = encoder
+        self.encoder = encoder
         self._max_queue = max_queue
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         wake = partial(self._inbox.put, lambda: None)
         self._loop = StepLoop(backend, store, wake, speculation=speculation)
+        self.cost = self._loop.cost
+        self.token_bytes = backend.page_bytes / backend.limits.page_tokens
+        self.handoff = Handoff(backend, self._loop, encoder, self._inbox.put)
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
         self._queued: Counter[str] = Counter()  # By id, so that a request's choices count once.
@@ -145,12 +149,12 @@ class Engine:
 
     def stats(self) -> ServiceStats:
         stats = replace(self._loop.stats(), experts=self.member.stats() if self.member else None)
-        return self._encoder.add_to(stats) if self._encoder else stats
+        return self.encoder.add_to(stats) if self.encoder else stats
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         request.check(self.info.vocab_size, self.info.max_context)
-        if self._encoder:
-            self._encoder.check(request)
+        if self.encoder:
+            self.encoder.check(request)
         elif request.images:
             raise UnsupportedError("images", "images: its model reads only text")
         constraint = await self._grammars.constrain(request)
@@ -159,7 +163,7 @@ class Engine:
             queued.callback(self._leave_queue, request)
             if request.images:
                 yield Accepted()  # Encoding takes seconds.
-            pictures = await self._encoder.pictures(request) if self._encoder else ()
+            pictures = await self.encoder.pictures(request) if self.encoder else ()
             sequence = Sequence(request, self.info.max_context, constraint, pictures)
             messages = self._submit(sequence)
             running.callback(self._inbox.put, partial(self._cancel, sequence))
@@ -177,8 +181,8 @@ class Engine:
         """Stop now, and flush the store. Running requests fail."""
         with self._lock:
             self._closed = True
-        if self._encoder:  # First, since it needs the back end and the store.
-            self._encoder.close()
+        if self.encoder:  # First, since it needs the back end and the store.
+            self.encoder.close()
         self._inbox.put(None)
         self._thread.join()
 

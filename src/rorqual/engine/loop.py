@@ -54,7 +54,7 @@ class StepLoop:
         probe = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling())])
         # One step may be unlucky, and a slow guess would cut short turns into many steps.
         quickest = min(backend.launch(probe).wait().seconds for _ in range(4))
-        self._cost = CostModel(max(quickest, 1e-6))
+        self.cost = CostModel(max(quickest, 1e-6))
         self._steps = self._computed_tokens = 0
         self._begin()
 
@@ -79,6 +79,7 @@ class StepLoop:
         if self._in_flight:
             _send_masks(self._in_flight.plan, self._in_flight.launched)
             advanced = self._in_flight.plan.advanced
+            self.transfers.offers.follow(advanced)
             events += [(each, progress) for each in advanced if (progress := each.progress())]
         if previous:  # Only now, so that the back end does not wait for it.
             self._learn(previous)
@@ -130,12 +131,12 @@ class StepLoop:
         pool = PagePool(limits.pages, limits.page_tokens)
         windows = Windows(limits, pool, lambda *snapshot: self.transfers.snapped(*snapshot))
         dock = Dock(self._store, self._backend, pool, windows, self._wake)
-        self.transfers = Transfers(dock, self._cost)
+        self.transfers = Transfers(dock, self.cost)
         self._speculator = (
-            self._speculation(self._backend, self._cost) if self._speculation else None
+            self._speculation(self._backend, self.cost) if self._speculation else None
         )
         self.scheduler = Scheduler(
-            limits, pool, windows, self.transfers, self._speculator, self._cost, self._step_seconds
+            limits, pool, windows, self.transfers, self._speculator, self.cost, self._step_seconds
         )
         self._in_flight = None
         self._moving = False
@@ -151,7 +152,7 @@ class StepLoop:
         if self._speculator:
             now = time.perf_counter() - self._speculator.drafting_seconds
             if flight.paused:
-                self._cost.observe_pause(now - self._settled_at - outcome.seconds)
+                self.cost.observe_pause(now - self._settled_at - outcome.seconds)
             self._settled_at = now
         self._steps += 1
         self._computed_tokens += flight.plan.rows
@@ -160,7 +161,7 @@ class StepLoop:
     def _learn(self, flight: _Flight) -> None:
         step = flight.plan.step
         chunks = [(len(chunk.tokens), chunk.start) for chunk in step.chunks]
-        self._cost.observe(chunks, len(step.reads), flight.seconds)
+        self.cost.observe(chunks, len(step.reads), flight.seconds)
         if self._speculator:
             self._speculator.settled(flight.seconds)
 

@@ -20,10 +20,10 @@ class Picture:
     positions: abc.Sequence[int]
     rows: Floats
 
-    @property
-    def mark(self) -> int:
-        """It stands for the image among tokens, so that prefixes match only if their images do."""
-        return 1 << 128 | int.from_bytes(self.digest[:16], "little")
+
+def mark_of(digest: bytes) -> int:
+    """It stands for an image among tokens, so that prefixes match only if their images do."""
+    return 1 << 128 | int.from_bytes(digest[:16], "little")
 
 
 class Sequence:
@@ -56,8 +56,9 @@ class Sequence:
 
         self._given: dict[int, Floats] = {}
         for picture in pictures:
+            mark = mark_of(picture.digest)
             for position, row in zip(picture.positions, picture.rows, strict=True):
-                self.tokens[position], self._given[position] = picture.mark, row
+                self.tokens[position], self._given[position] = mark, row
 
         allowance = max_context if request.max_tokens is None else request.max_tokens
         self._end = self.known if self._stopped() else min(self._prompt + allowance, max_context)

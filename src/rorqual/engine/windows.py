@@ -122,6 +122,10 @@ class Windows:
         """The first page that the token at this position sees."""
         return max(position - self._back, 0) // self._size
 
+    def kept_blocks(self, end: int) -> range:
+        """The full pages of a snapshot at this position."""
+        return range(self._first_kept(end), end // self._size) if self else range(0)
+
     def fits(self, sequence: Sequence, start: Start, spare: int) -> bool:
         fresh = self._first_end(sequence, start) - start.position // self._size
         return not self or fresh + spare <= self.pool.available(sparing=start.slots)

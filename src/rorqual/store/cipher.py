@@ -7,12 +7,9 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from rorqual.errors import StartupError
+from rorqual.secret_files import read_secret
 
 Bytes = bytes | memoryview
-
-_SHORTEST_SECRET = 32
-_LONGEST_SECRET = 4096
 
 
 class Cipher:
@@ -22,20 +19,7 @@ class Cipher:
 
     @classmethod
     def from_file(cls, path: Path) -> "Cipher":
-        try:
-            with path.expanduser().open("rb") as file:
-                secret = file.read(_LONGEST_SECRET)
-        except OSError as error:
-            raise StartupError(f"cannot read the store key {path}: {error.strerror}") from None
-        # An editor may add a byte-order mark or a line ending to a key that is text.
-        text = secret.removeprefix(b"\xef\xbb\xbf").strip()
-        secret = text if text.isascii() else secret
-        if len(secret) < _SHORTEST_SECRET:
-            raise StartupError(
-                f"the store key {path} has {len(secret)} bytes, but needs {_SHORTEST_SECRET} or "
-                "more; make one with: openssl rand -hex 32"
-            )
-        return cls(secret)
+        return cls(read_secret(path, "store key"))
 
     def seal(self, salt: bytes, identity: bytes, sections: Sequence[Bytes]) -> list[Bytes]:
         aes = self._for_record(salt)

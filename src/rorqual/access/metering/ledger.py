@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rorqual.errors import StartupError
+from rorqual.host import state_folder
 
 VERSION = 1
 # Every time zone is a whole number of these from UTC, so any zone's peak hours can be priced later.
@@ -54,8 +55,7 @@ class Ledger:
     """Unlike a cache, it is never replaced: what cannot be used raises `StartupError`."""
 
     def __init__(self, path: Path | None = None) -> None:
-        state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        self.path = (path or Path(state) / "rorqual" / "usage.db").expanduser()
+        self.path = (path or state_folder() / "usage.db").expanduser()
 
     def add(self, tallies: Mapping[Entry, Tally]) -> None:
         """All of them or none, and on the disk when it returns."""

@@ -1,10 +1,12 @@
-"""Moves pages between the pool and the store. The engine's thread decides, and never waits."""
+"""Moves pages to and from the store and other engines. The engine's thread never waits for it."""
 
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import Match
 from rorqual.engine.sequence import Sequence
 from rorqual.engine.transfers.dock import Dock
+from rorqual.engine.transfers.intakes import Intakes
 from rorqual.engine.transfers.loader import Loader
+from rorqual.engine.transfers.offers import Offers
 from rorqual.engine.transfers.saver import Saver
 from rorqual.engine.transfers.snapshots import SnapshotLoader
 from rorqual.engine.windows import Start
@@ -16,13 +18,16 @@ class Transfers:
     def __init__(self, dock: Dock, cost: CostModel) -> None:
         self.dock, self.loader, self._saver = dock, Loader(dock, cost), Saver(dock)
         self._snapshots = SnapshotLoader(dock, cost)
+        self.offers, self.intakes = Offers(dock), Intakes(dock)
         self.memory_hits = 0  # Tokens.
 
     def delays(self, sequence: Sequence, hit: Match, start: Start) -> bool:
         if self.loader.delays(sequence, hit) or self._snapshots.delays(sequence, hit, start):
             return True
         self._snapshots.forget(sequence)
-        self.memory_hits += max(start.position - self.loader.forget(sequence), 0)
+        loaded = self.loader.forget(sequence)
+        if not sequence.request.output:  # What it brings from another engine is no hit.
+            self.memory_hits += max(start.position - loaded, 0)
         return False
 
     def snapped(self, sequence: Sequence, blocks: range) -> None:
@@ -44,3 +49,4 @@ class Transfers:
         self._saver.poll()
         self.loader.poll()
         self._snapshots.poll()
+        self.intakes.poll()

@@ -1,4 +1,4 @@
-"""Pages that the store's threads copy to or from, while steps run."""
+"""Pages that other threads copy to or from, while steps run."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +33,11 @@ class Loan:
             if allowed:
                 self._backend.import_pages(self.pages[first:end], sections, part)
             return allowed
+
+    def lack_drafts(self, first: int, end: int) -> None:
+        with self._access() as allowed:
+            if allowed:
+                self._backend.lack_drafts(self.pages[first:end])
 
     def revoke(self) -> None:
         with self._changed:

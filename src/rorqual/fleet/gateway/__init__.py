@@ -1,0 +1,1 @@
+"""The `Service` of a fleet: it sends each request to workers, and again if they fail."""

@@ -1,0 +1,184 @@
+"""The workers of one numerics id, between which a request may move. It runs the balancers."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rorqual.errors import OverloadedError
+from rorqual.fleet.gateway.members import Member
+from rorqual.fleet.messages import Reply
+from rorqual.fleet.policies.decode import DecodeBalancer, choose_decoder, skips_prefill
+from rorqual.fleet.policies.encode import choose_encoder
+from rorqual.fleet.policies.prefill import PrefillBalancer
+from rorqual.fleet.policies.work import Costs, Job, Load, Pool
+from rorqual.fleet.tally import Share
+from rorqual.service import ServiceInfo
+
+ABSENCE_SECONDS = 120  # How long requests wait for a worker while there is none.
+
+
+class Claim:
+    """A place on a worker, until it is closed."""
+
+    def __init__(self, cohort: "Cohort", member: Member, load: Load, suspect: bool) -> None:
+        self.member, self.link = member, member.link
+        self.share = Share(load)
+        self._cohort, self._suspect = cohort, suspect
+        member.shares.add(self.share)
+        if suspect:
+            cohort.suspected.add(member.address)
+        cohort.weigh(member)
+
+    def follow(self, reply: Reply, prompt: int) -> None:
+        if self.share.follow(reply, prompt, self._cohort.costs):
+            self._cohort.update(self.member)
+
+    def acquit(self) -> None:
+        if self._suspect:
+            self._suspect = False
+            self._cohort.suspected.discard(self.member.address)
+            self._cohort.update(self.member)
+
+    def close(self) -> None:
+        if self.share in self.member.shares:
+            self.member.shares.remove(self.share)
+            self.acquit()
+            self._cohort.update(self.member)
+
+
+@dataclass(frozen=True, slots=True)
+class _Waiter:
+    granted: asyncio.Future[Claim | None]
+    suspect: bool
+
+
+class Cohort:
+    def __init__(self, info: ServiceInfo, costs: Costs) -> None:
+        self.info, self.costs = info, costs
+        self.members: dict[str, Member] = {}  # Those that are ready, by address.
+        self.encoders, self.prefillers, self.decoders = Pool(), Pool(), Pool()
+        self.prefill, self.decode = PrefillBalancer(), DecodeBalancer()
+        self.suspected: set[str] = set()  # Workers with a request that may have killed others.
+        self._waiters: dict[Job, _Waiter] = {}
+        self._absence: asyncio.TimerHandle | None = None
+
+    def update(self, member: Member) -> None:
+        """Call it whenever a worker's state or load has changed."""
+        if self._admits(member) != (self.members.get(member.address) is member):
+            if self._admits(member):
+                self.members[member.address] = member
+            else:
+                del self.members[member.address]
+            self._regroup()
+        self.weigh(member)
+        self._assign()
+
+    def weigh(self, member: Member) -> None:
+        if self.members.get(member.address) is member:
+            load = member.load
+            for pool in (self.encoders, self.prefillers, self.decoders):
+                if member.address in pool:
+                    pool.set(member.address, load)
+
+    def learn(self, member: Member) -> None:
+        """Costs are a running mean over the workers that compute most prompts."""
+        if member.address in (pool := self.prefillers or self.decoders):
+            new, old, count = member.report.costs, self.costs, len(pool)
+            self.costs = replace(
+                old,
+                token=old.token + (new.token - old.token) / count,
+                pair=old.pair + (new.pair - old.pair) / count,
+                loaded_token=old.loaded_token + (new.loaded_token - old.loaded_token) / count,
+            )
+
+    def needs_prefill(self, job: Job) -> bool:
+        if skips_prefill(job) or not self.prefillers:
+            return False
+        likely = choose_decoder(job, self.decoders, self.costs)
+        return not likely or self.members[likely].report.role == "decode"
+
+    def claim_encoder(self, patches: int, barred: list[str]) -> Claim | None:
+        address = choose_encoder(self.encoders, barred)
+        return Claim(self, self.members[address], Load(patches=patches), False) if address else None
+
+    async def claim(
+        self, balancer: PrefillBalancer | DecodeBalancer, job: Job, suspect: bool
+    ) -> Claim | None:
+        """Wait for a place. None if the pool has emptied, and another must do."""
+        job = replace(job, barred=self.suspected if suspect else ())
+        granted = asyncio.get_running_loop().create_future()
+        self._waiters[job] = _Waiter(granted, suspect)
+        balancer.add(job, self.costs)
+        try:
+            self._assign()
+            claim: Claim | None = await asyncio.shield(granted)
+            return claim
+        except asyncio.CancelledError:
+            if granted.done() and not granted.exception() and (unused := granted.result()):
+                unused.close()
+            raise
+        finally:
+            if self._waiters.pop(job, None):
+                balancer.queue.remove(job)
+
+    def _admits(self, member: Member) -> bool:
+        return member.ready and member.report.info.numerics_id == self.info.numerics_id
+
+    def _regroup(self) -> None:
+        def of(*roles: str) -> list[str]:
+            return [name for name, each in self.members.items() if each.report.role in roles]
+
+        # Any engine can serve a stream, so the prefill pool stands in for a lost decode pool.
+        streaming = of("decode", "all") or of("prefill")
+        for pool, wanted in (
+            (self.encoders, of("encode")),
+            (self.prefillers, of("prefill")),
+            (self.decoders, streaming),
+        ):
+            for address in set(pool.names).difference(wanted):
+                pool.remove(address)
+            for address in wanted:
+                if address not in pool:
+                    pool.add(address, self.members[address].report.capacity)
+                    pool.set(address, self.members[address].load)
+        if streaming:
+            context = min(self.members[each].report.info.max_context for each in self.members)
+            self.info = replace(self.members[streaming[0]].report.info, max_context=context)
+
+    def _assign(self) -> None:
+        if not self._waiters:
+            return
+        for job, address in self.prefill.assign(self.prefillers, self.costs):
+            self._grant(job, address, streams=0)
+        for job, address in self.decode.assign(self.decoders, self.costs):
+            self._grant(job, address, streams=1)
+        if not self.prefillers:
+            self._dismiss(self.prefill, lambda granted: granted.set_result(None))
+        self._watch_absence()
+
+    def _grant(self, job: Job, address: str, streams: int) -> None:
+        waiter, seconds = self._waiters.pop(job), job.seconds(self.costs, address)
+        load = Load(seconds, seconds, streams, streams * job.tokens)
+        waiter.granted.set_result(Claim(self, self.members[address], load, waiter.suspect))
+
+    def _watch_absence(self) -> None:
+        def give_up() -> None:
+            self._absence = None
+            if not self.decoders:
+                error = OverloadedError("no worker is left that could carry the request on")
+                self._dismiss(self.decode, lambda granted: granted.set_exception(error))
+
+        if self.decoders and self._absence:
+            self._absence.cancel()
+            self._absence = None
+        elif not self.decoders and not self._absence:
+            self._absence = asyncio.get_running_loop().call_later(ABSENCE_SECONDS, give_up)
+
+    def _dismiss(
+        self,
+        balancer: PrefillBalancer | DecodeBalancer,
+        tell: Callable[[asyncio.Future[Claim | None]], None],
+    ) -> None:
+        for job in [job for job in self._waiters if job in balancer.queue]:
+            balancer.queue.remove(job)
+            tell(self._waiters.pop(job).granted)

@@ -1,0 +1,1 @@
+"""Calls between processes: typed messages over ZeroMQ, encrypted and authenticated by CURVE."""
