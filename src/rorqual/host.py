@@ -3,7 +3,9 @@
 import ctypes
 import math
 import os
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -12,8 +14,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     # Two threads of one core share its arithmetic units, so they count once.
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    cores = sum(map(len, cores_by_node(root)))
     for group in _control_groups(root, "cpu"):
         quota = _read(group / "cpu.max").split() or [
             _read(group / "cpu.cfs_quota_us"),
@@ -23,6 +24,24 @@ def usable_cores(root: Path = Path("/")) -> int:
             # Rounded down: a thread that is throttled in mid-step holds up the others.
             cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return cores
+
+
+def cores_by_node(root: Path = Path("/")) -> list[list[list[int]]]:
+    """The CPUs within the affinity, by NUMA node and by physical core. Empty if unknown."""
+    nodes: dict[str, dict[str | int, list[int]]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((each.name for each in folder.glob("node[0-9]*")), "")
+        core = _read(folder / "topology/thread_siblings_list") or cpu
+        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
+    return [list(cores.values()) for cores in nodes.values()]
+
+
+def allow_many_connections() -> None:
+    """Each takes a file descriptor, and most systems start a process with only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def return_free_memory() -> None:

@@ -66,6 +66,7 @@ class _Settings(TypedDict, total=False):
 
 
 # These belong to the conversation, and are read as the Chat Completions API reads them.
+_ENGINE = EngineOptions()
 _OF_CHAT = _Settings.__annotations__.keys() & set(History.__struct_fields__)
 _OF_ANY_PROMPT = {"response_format", "structured_outputs", "chat_template_kwargs"}
 
@@ -117,6 +118,9 @@ class LLM:
         max_context: int | None = None,
         draft: Place | None = None,
         replay: Replay | None = None,
+        expert_parallel: int = _ENGINE.expert_parallel,
+        redundant_experts: int = _ENGINE.redundant_experts,
+        rebalance_steps: int = _ENGINE.rebalance_steps,
         chat_template: Place | None = None,
         disable_rule: PrefixRule | Sequence[PrefixRule] | None = None,
         image_host: str | Sequence[str] | None = None,
@@ -135,6 +139,9 @@ class LLM:
             memory=parse_size("memory", memory) if isinstance(memory, str) else memory,
             max_context=max_context,
             replay=replay,
+            expert_parallel=expert_parallel,
+            redundant_experts=redundant_experts,
+            rebalance_steps=rebalance_steps,
             draft=os.fspath(draft) if isinstance(draft, os.PathLike) else draft,
             max_queue=sys.maxsize,  # A long list of prompts waits its turn.
         )

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rorqual.engine import Engine
 from rorqual.engine.grammar import Vocabulary
 from rorqual.errors import StartupError
+from rorqual.group.group import Group
+from rorqual.group.messages import Recipe
 from rorqual.images.hosts import Hosts
 from rorqual.models import FAMILIES, load_model
 from rorqual.models.checkpoint import Checkpoint
@@ -42,16 +44,19 @@ def open_pipeline(
     end_token = min(codec.defaults.stop_tokens, default=None)
     vocabulary = Vocabulary(codec.tokenizer.backend.to_str, end_token)
     store = Store.open(store_options)
-    try:
-        engine = Engine.open(network, options, store, vocabulary, drafter)
-    except BaseException:
-        store.close()
-        raise
-    with closing(engine):
+    with ExitStack() as stack:
+        stack.callback(store.close)
+        service: Engine | Group
+        if options.expert_parallel > 1:  # Its ranks open the store too; this one is for notes.
+            service = Group(network, Recipe.of(model, options, store_options, vocabulary))
+        else:
+            service = Engine.open(network, options, store, vocabulary, drafter)
+            stack.pop_all()
+        stack.callback(service.close)
         yield Pipeline(
             checkpoint.name,
             codec,
-            engine,
+            service,
             store_options.retention,
             notes=store.notes,
             rules=rules,

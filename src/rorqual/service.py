@@ -70,10 +70,13 @@ class ExpertStats:
     imbalance: float = 1.0  # The busiest rank's recent load over the mean, averaged over layers.
     held_bytes: int = 0  # Of experts, by the rank that holds most.
     total_bytes: int = 0  # Of all experts, each once.
-    rebalances: int = 0
+    rebalances: int = 0  # Of the ranks, only the first counts them.
     moved_experts: int = 0
     idle_steps: int = 0  # In which a rank had no tokens, and only served its experts.
     restarts: int = 0
+
+
+_NO_EXPERTS: dict[str, Any] = {"ranks": 0, "imbalance": 1.0, "held_bytes": 0, "total_bytes": 0}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,14 +130,20 @@ def add_up(parts: Sequence[ServiceStats]) -> ServiceStats:
     for source in dict.fromkeys(each.source for part in parts for each in part.drafts):
         alike = [each for part in parts for each in part.drafts if each.source == source]
         drafts.append(DraftStats(source=source, **_sums(DraftStats, alike)))
-    return ServiceStats(tiers=tuple(tiers), drafts=tuple(drafts), **_sums(ServiceStats, parts))
+    experts = None
+    if ranks := [part.experts for part in parts if part.experts]:
+        largest = {name: max(getattr(each, name) for each in ranks) for name in _NO_EXPERTS}
+        experts = ExpertStats(**_sums(ExpertStats, ranks) | largest)
+    sums = _sums(ServiceStats, parts)
+    return ServiceStats(tiers=tuple(tiers), drafts=tuple(drafts), experts=experts, **sums)
 
 
 def counts_of(stats: ServiceStats) -> ServiceStats:
     """What is left of an engine that has gone, so that totals never fall."""
     tiers = tuple(replace(tier, stored_bytes=0) for tier in stats.tiers)
     stats = replace(stats, kv_bytes_active=0, kv_bytes_cached=0, kv_bytes_capacity=0)
-    return replace(stats, running=0, waiting=0, tiers=tiers)
+    experts = stats.experts and replace(stats.experts, **_NO_EXPERTS)
+    return replace(stats, running=0, waiting=0, tiers=tiers, experts=experts)
 
 
 def _sums(kind: type, parts: Sequence[object]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, get_args
 
 import msgspec
@@ -58,8 +59,8 @@ class Wire(Generic[T]):
 
     def __init__(self, union: object) -> None:
         kinds = get_args(union) or (union,)
-        self._decoders = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in kinds}
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=_as_list)
+        self._decoders = {k.__name__: msgspec.msgpack.Decoder(k, dec_hook=_as_path) for k in kinds}
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=_plain)
         self._envelope = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 
     def encode(self, message: T) -> bytes:
@@ -74,8 +75,16 @@ class Wire(Generic[T]):
         return message
 
 
-def _as_list(value: Any) -> list[Any]:
-    """Ranges and arrays of token ids."""
+def _as_path(kind: type, value: Any) -> Path:
+    if kind is not Path:
+        raise NotImplementedError
+    return Path(value)
+
+
+def _plain(value: Any) -> str | list[Any]:
+    """Paths, and ranges and arrays of token ids."""
+    if isinstance(value, Path):
+        return str(value)
     if not isinstance(value, Iterable):
         raise NotImplementedError
     return list(value)

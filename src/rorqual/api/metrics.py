@@ -8,7 +8,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from rorqual.prompt.generation import Generation
-from rorqual.service import DraftStats, Service, TierStats
+from rorqual.service import DraftStats, ExpertStats, Service, TierStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -96,6 +96,22 @@ class _Load(Collector):
         yield images
         yield from _by_tier(stats.tiers)
         yield from _by_source(stats.drafts)
+        if stats.experts:
+            yield from _of_experts(stats.experts)
+
+
+def _of_experts(experts: ExpertStats) -> Iterator[Metric]:
+    for kind, field, meaning in (
+        (GaugeMetricFamily, "ranks", "Ranks that share the experts; 0 while the group is down."),
+        (GaugeMetricFamily, "imbalance", "The busiest rank's recent load over the mean."),
+        (GaugeMetricFamily, "held_bytes", "Bytes of experts on the rank that holds most."),
+        (GaugeMetricFamily, "total_bytes", "Bytes of all experts, each counted once."),
+        (CounterMetricFamily, "rebalances", "Times that experts were placed anew."),
+        (CounterMetricFamily, "moved_experts", "Experts that a rank loaded for those."),
+        (CounterMetricFamily, "idle_steps", "Steps in which a rank only served its experts."),
+        (CounterMetricFamily, "restarts", "Times that the group lost a rank."),
+    ):
+        yield kind(f"rorqual_expert_{field}", meaning, getattr(experts, field))
 
 
 def _by_source(sources: Sequence[DraftStats]) -> Iterator[Metric]:

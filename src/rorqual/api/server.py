@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import resource
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import uvicorn
 import uvloop
@@ -15,6 +14,7 @@ from starlette.types import ASGIApp
 
 from rorqual.api.listener import BACKLOG, Listener
 from rorqual.api.stalls import StallGuardedHttp
+from rorqual.host import allow_many_connections
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Server(uvicorn.Server):
         self.loop = uvloop.new_event_loop()
 
     def run_until_stopped(self) -> None:
-        _allow_many_connections()
+        allow_many_connections()
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(self.serve([self._listener.socket]))
 
@@ -89,10 +89,3 @@ class Server(uvicorn.Server):
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-def _allow_many_connections() -> None:
-    """Each takes a file descriptor, and most systems start a process with only 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -39,6 +39,12 @@ class ModelOptions:
     replay: Replay | None = None
     """For DeepSeek-V4.1: run the decoder on a prompt's last window only (its default), also rebuild
     windows approximately after a hit, or neither."""
+    expert_parallel: int = _ENGINE.expert_parallel
+    """Processes that share a model's experts, and its threads and memory."""
+    redundant_experts: int = _ENGINE.redundant_experts
+    """With several of those, further copies of busy experts in each layer."""
+    rebalance_steps: int = _ENGINE.rebalance_steps
+    """Steps over which the experts' load is counted before they are placed anew. 0 is never."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     disable_rule: Repeatable = None
@@ -57,6 +63,9 @@ class ModelOptions:
             max_queue=max_queue,
             draft=self.draft,
             replay=self.replay,
+            expert_parallel=self.expert_parallel,
+            redundant_experts=self.redundant_experts,
+            rebalance_steps=self.rebalance_steps,
         )
 
 

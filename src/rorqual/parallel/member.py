@@ -12,7 +12,7 @@ from rorqual.parallel.link import Link
 from rorqual.parallel.local import LocalLink
 from rorqual.parallel.lockstep import Lockstep
 from rorqual.parallel.peers import Peers
-from rorqual.parallel.placement import Shape
+from rorqual.parallel.placement import Shape, shapes_of
 from rorqual.parallel.rank import Rank
 from rorqual.service import ExpertStats
 
@@ -37,17 +37,7 @@ class Member:
 
     def shapes(self, layers: Sequence[tuple[int, int]]) -> list[Shape]:
         """Given each layer's number of experts, and of its router's groups."""
-        if not layers:
-            raise StartupError(
-                f"expert-parallel is {self.rank.width}, but this model is dense: it has no experts"
-            )
-        ranks, redundant = self.rank.width, self._options.redundant_experts
-        return [
-            Shape(
-                experts=experts, ranks=ranks, redundant=redundant, groups=groups, nodes=self._nodes
-            )
-            for experts, groups in layers
-        ]
+        return shapes_of(layers, self.rank.width, self._options.redundant_experts, self._nodes)
 
     def agree(self, numerics_id: str) -> None:
         """Ranks that differ would compute wrong results, or wait for each other for ever."""
@@ -78,6 +68,11 @@ class Member:
             thread.start()
         self._sizes = shard.expert_bytes
 
+    def choices(self) -> Sequence[Sequence[int]]:
+        """How often this rank's tokens have chosen each expert, by layer."""
+        assert self._shard, "the rank is not serving"
+        return self._shard.counts()[0]
+
     def stats(self) -> ExpertStats:
         balancer = self.balancer
         layers = list(zip(balancer.placements, self._sizes, strict=True))
@@ -86,7 +81,7 @@ class Member:
             imbalance=balancer.imbalance,
             held_bytes=sum(len(each.held_by(self.rank.index)) * size for each, size in layers),
             total_bytes=sum(len(each.holders) * size for each, size in layers),
-            rebalances=balancer.rebalances,
+            rebalances=0 if self.rank.index else balancer.rebalances,
             moved_experts=balancer.moved_experts,
             idle_steps=self.lockstep.idle_rounds,
         )

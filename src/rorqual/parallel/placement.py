@@ -104,6 +104,20 @@ class Shape:
         return 1 if self.groups % self.nodes or self.ranks % self.nodes else self.nodes
 
 
+def shapes_of(
+    layers: Sequence[tuple[int, int]], ranks: int, redundant: int = 0, nodes: int = 1
+) -> list[Shape]:
+    """Given each layer's number of experts, and of its router's groups."""
+    if not layers:
+        raise StartupError(
+            f"expert-parallel is {ranks}, but this model is dense: it has no experts"
+        )
+    return [
+        Shape(experts=experts, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes)
+        for experts, groups in layers
+    ]
+
+
 def pack(weights: Sequence[float], count: int) -> list[list[int]]:
     """Indices in `count` bins of equal size: the heaviest first, into the lightest with room."""
     size = len(weights) // count

@@ -16,7 +16,7 @@ from rorqual.backends.cpu.cache import Cache, lay_out
 from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.recording import Recording
-from rorqual.backends.cpu.shard import CpuShard
+from rorqual.backends.cpu.shard import CpuShard, expert_layers
 from rorqual.backends.cpu.stage import CpuStage
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.ops import Attention, Drafter, Model, Network
@@ -26,6 +26,7 @@ from rorqual.errors import StartupError
 from rorqual.events import Token
 from rorqual.options import EngineOptions, WeightFormat
 from rorqual.parallel.member import Member
+from rorqual.parallel.placement import shapes_of
 from rorqual.request import Sampling
 from rorqual.sizes import format_size
 
@@ -236,6 +237,12 @@ def record(model: Model, options: EngineOptions) -> tuple[Recording, str]:
         recording.sample(outputs.logits)
 
     return _record(fill, options.weights, _native.KvFormat[options.kv.upper()], model.vocab_size)
+
+
+def check_width(model: Model, ranks: int) -> None:
+    """Refuse a group that the model cannot take, on any back end. It loads no weights."""
+    recording, _ = record(model, EngineOptions(weights="stored"))
+    shapes_of(expert_layers(recording.calls), ranks)
 
 
 def _record(

@@ -42,11 +42,17 @@ class _Layer(NamedTuple):
         return Value(self.gate_up.matrix.inputs, ranks).as_input_of(self.gate_up)
 
 
+def expert_layers(calls: Sequence[Call]) -> list[tuple[int, int]]:
+    """Each layer's number of experts, and of its router's groups."""
+    layers = (_Layer.of(call) for call in calls if call.name == "mix_experts")
+    return [(each.experts, each.groups) for each in layers]
+
+
 class CpuShard:
     def __init__(self, member: Member, calls: Sequence[Call]) -> None:
         self._member = member
         self._layers = [_Layer.of(call) for call in calls if call.name == "mix_experts"]
-        self._shapes = member.shapes([(each.experts, each.groups) for each in self._layers])
+        self._shapes = member.shapes(expert_layers(calls))
         self.expert_bytes = [
             (each.gate_up.size + each.down.size) // each.experts for each in self._layers
         ]

@@ -1,0 +1,271 @@
+"""Groups of real processes, as one service."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from llguidance import LLMatcher
+
+from rorqual.errors import (
+    ContextOverflowError,
+    EngineError,
+    OverloadedError,
+    RequestError,
+    StartupError,
+)
+from rorqual.events import Accepted, Finished, Prefilled, Token
+from rorqual.group.messages import call
+from rorqual.loading import open_codec, open_pipeline
+from rorqual.options import EngineOptions, StoreOptions
+from rorqual.request import Sampling, Scope
+from tests.checkpoints import GRANITE_MOE, write_tiny
+from tests.driving import random_tokens, request_for
+from tests.models.v41.tiny import write_v41
+from tests.parallel.ranks import eventually, requests, serve, served_alone
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+NO_STORE = StoreOptions(locations=())
+
+
+@contextmanager
+def open_group(model, width, store=NO_STORE, **options):
+    options = EngineOptions(**{"expert_parallel": width, "memory": 1 << 27} | options)
+    with open_pipeline(str(model), options, store_options=store) as pipeline:
+        yield pipeline.service
+        pids = pipeline.service.pids
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+
+
+def afresh(asked, salt):
+    return [replace(each, scope=Scope(salt=salt)) for each in asked]
+
+
+def serve_and_strike(group, asked, strike, after):
+    """`strike` is called when the first reply has so many tokens."""
+
+    async def follow(request):
+        events, count = [], 0
+        async for event in group.generate(request):
+            events.append(event)
+            count += isinstance(event, Token)
+            if request is asked[0] and count == after and isinstance(event, Token):
+                strike()
+        kinds = [type(event) for event in events]
+        assert [kinds.count(kind) for kind in (Accepted, Prefilled, Finished)] == [1, 1, 1]
+        return [event for event in events if isinstance(event, Token)]
+
+    async def together():
+        return await asyncio.gather(*map(follow, asked))
+
+    return asyncio.run(together())
+
+
+def check_the_same_bits(model, width, asked, **options):
+    cold = served_alone(model, asked, memory=1 << 27)
+    with open_group(model, width, **options) as group:
+        for turn in range(20):  # It starts unbalanced, and moves its experts in mid-stream.
+            assert serve([group], afresh(asked, str(turn))) == cold
+            if group.stats().experts.rebalances:
+                break
+        before = group.stats()
+        assert before.experts.rebalances > 0
+        assert before.experts.moved_experts > 0
+        assert before.experts.held_bytes < before.experts.total_bytes * (1 / width + 0.2)
+        assert sum(each.verified for each in before.drafts) > 0
+
+        def kill():
+            os.kill(group.pids[0], signal.SIGKILL)
+
+        assert serve_and_strike(group, afresh(asked, "killed"), kill, after=5) == cold
+        after = group.stats()
+        assert (after.experts.ranks, after.experts.restarts) == (width - 1, 1)
+        assert after.computed_tokens > before.computed_tokens
+        assert after.kv_bytes_cached > 0  # So the replies were carried on by the new ranks.
+        assert (after.running, after.waiting) == (0, 0)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("family", ["qwen3_moe", "v41"])
+def test_the_same_bits_through_a_rebalance_and_a_death(family, width, tmp_path):
+    model = write_v41(tmp_path) if family == "v41" else write_tiny(tmp_path, family)
+    # The bias makes replies that repeat themselves, so that there are drafts.
+    biased = (Sampling(seed=i, logit_bias={7: 12, 8: 9}) for i in range(5))
+    asked = [request_for(random_tokens(40, s.seed), 300, s, id=str(s.seed)) for s in biased]
+    check_the_same_bits(model, width, asked, redundant_experts=2, rebalance_steps=20)
+
+
+def test_granite_has_the_same_bits_through_a_rebalance_and_a_death():
+    encode = open_codec(GRANITE_MOE).tokenizer.encode
+    texts = ["The blue whale is a rorqual. " * 4, "def add(a, b):\n    return", "Paris is"]
+    asked = [
+        request_for(encode(text), 24, Sampling(temperature=0.3 * i, seed=i), id=str(i))
+        for i, text in enumerate(texts)
+    ]
+    check_the_same_bits(GRANITE_MOE, 2, asked, redundant_experts=4, rebalance_steps=24)
+
+
+@pytest.fixture(scope="module")
+def group(tiny_moe):
+    with open_group(tiny_moe, 2, draft="off", max_queue=40) as group:
+        yield group
+
+
+async def hit_of(group, request):
+    events = [event async for event in group.generate(request)]
+    return next(event.cached_tokens for event in events if isinstance(event, Prefilled))
+
+
+def test_requests_that_share_a_prefix_compute_it_once(group, tiny_moe):
+    shared = random_tokens(512, 1)
+    first, later = (
+        [request_for([*shared, n], 20, id=str(n)) for n in numbers]
+        for numbers in (range(6), range(6, 12))
+    )
+    before = group.stats()
+    assert serve([group], first) == served_alone(tiny_moe, first)
+    between = group.stats()
+    assert serve([group], later) == served_alone(tiny_moe, later)
+    after = group.stats()
+    assert after.computed_tokens - before.computed_tokens < 512 + 12 * 60
+    # The later ones were spread, so the second rank must have been brought the prefix.
+    one_copy = between.kv_bytes_cached - before.kv_bytes_cached
+    assert after.kv_bytes_cached - between.kv_bytes_cached > 0.8 * one_copy
+
+
+def test_each_conversation_finds_its_last_turn(group):
+    asked = [request_for(random_tokens(100, 50 + n), 30, id=str(n)) for n in range(3)]
+    for request, reply in reversed(list(zip(asked, serve([group], asked), strict=True))):
+        turn = replace(request, prompt=[*request.prompt, *(token.id for token in reply), 5])
+        assert asyncio.run(hit_of(group, turn)) >= 129
+
+
+def test_a_caller_that_leaves_ends_its_request(group):
+    async def leave():
+        async with aclosing(group.generate(request_for([4], 1000))) as events:
+            while not isinstance(await anext(events), Token):
+                pass
+
+    before = group.stats().computed_tokens
+    asyncio.run(leave())
+    eventually(lambda: not group.stats().running)
+    assert group.stats().computed_tokens - before < 1000
+    assert group.stats().kv_bytes_active == 0
+
+
+def test_grammars_and_refusals_reach_the_caller(group):
+    grammar = LLMatcher.grammar_from_regex("a{3}")
+    [reply] = serve([group], [request_for([4], 20, grammar=grammar)])
+    assert len(reply) == 3
+    assert len({token.id for token in reply}) == 1
+    with pytest.raises(RequestError, match="grammar"):
+        serve([group], [request_for([4], grammar="start: (")])
+    with pytest.raises(ContextOverflowError):
+        serve([group], [request_for([4] * 2000)])
+    with pytest.raises(OverloadedError, match="the queue is full: 40"):
+        serve([group], [request_for([4], 1, id=str(n)) for n in range(41)])
+
+
+def test_ranks_have_their_own_cores_and_sleep_when_idle(group):
+    def wakes():
+        tasks = (task for pid in group.pids for task in Path(f"/proc/{pid}/task").iterdir())
+        return sum(int((task / "schedstat").read_text().split()[2]) for task in tasks)
+
+    def sleeps():
+        before = wakes()
+        time.sleep(1.5)
+        return wakes() == before
+
+    serve([group], requests(2))
+    eventually(sleeps, 20)
+    cores = [os.sched_getaffinity(pid) for pid in group.pids]
+    assert cores[0] | cores[1] == os.sched_getaffinity(0)
+    assert cores[0].isdisjoint(cores[1]) or len(os.sched_getaffinity(0)) == 1
+    for pid, own in zip(group.pids, cores, strict=True):
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        kernels = [int(task.name) for task in tasks if "kernels" in (task / "comm").read_text()]
+        assert {frozenset(os.sched_getaffinity(task)) for task in kernels} == {frozenset(own)}
+
+
+def test_a_rank_that_hangs_is_killed(tiny_moe, monkeypatch):
+    monkeypatch.setattr("rorqual.group.team.BEAT_SECONDS", 0.15)
+    asked = requests(1, tokens=600)
+    with open_group(tiny_moe, 2) as group:
+
+        def freeze():  # The rank that is home to the request, so that no other waits for it.
+            os.kill(group.pids[0], signal.SIGSTOP)
+
+        assert serve_and_strike(group, asked, freeze, after=3) == served_alone(tiny_moe, asked)
+        assert group.stats().experts.ranks == 1
+
+
+def test_the_new_ranks_find_what_the_old_ones_stored(tiny_moe, tmp_path):
+    (key := tmp_path / "key").write_bytes(os.urandom(32))
+    key.chmod(0o600)
+    store = StoreOptions(locations=(str(tmp_path / "store"),), key_file=key)
+    asked = request_for(random_tokens(900), 2)
+    with open_group(tiny_moe, 2, store) as group:
+        serve([group], [asked])
+        eventually(lambda: group.stats().tiers[1].written_bytes)
+        written = group.stats().tiers[1].written_bytes
+        os.kill(group.pids[1], signal.SIGKILL)
+        eventually(lambda: len(group.pids) == 1)
+        assert asyncio.run(hit_of(group, asked)) > 800
+        assert group.stats().tiers[1].written_bytes >= written  # Counts outlive their ranks.
+
+
+def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path, monkeypatch):
+    monkeypatch.setattr("rorqual.group.group.RETRY_SECONDS", 1)
+    model, asked = write_tiny(tmp_path / "model", "granitemoe"), requests(1, tokens=600)
+    cold = served_alone(model, asked)
+    with open_group(model, 2) as group:
+
+        def replace_the_model_and_kill():
+            model.rename(tmp_path / "kept")
+            shutil.copytree(other, model)
+            os.kill(group.pids[1], signal.SIGKILL)
+
+        other = write_tiny(tmp_path / "other", "granitemoe", seed=1)
+        with pytest.raises(OverloadedError, match="is down: the model's files have changed"):
+            serve_and_strike(group, asked, replace_the_model_and_kill, after=3)
+        assert group.stats().experts.ranks == 0
+        model.rename(tmp_path / "gone")
+        (tmp_path / "kept").rename(model)
+        eventually(lambda: len(group.pids) == 2)
+        assert serve([group], asked) == cold
+
+
+def test_a_request_under_which_ranks_keep_dying_is_given_up(tiny_moe, monkeypatch):
+    async def kill_on_arrival(address, question):
+        os.kill(group.pids[0], signal.SIGKILL)
+        async for reply in call(address, question):
+            yield reply
+
+    with open_group(tiny_moe, 4) as group:
+        with monkeypatch.context() as patch:
+            patch.setattr("rorqual.group.group.call", kill_on_arrival)
+            with pytest.raises(EngineError, match="failed on every try"):
+                serve([group], requests(1))
+        assert serve([group], requests(1)) == served_alone(tiny_moe, requests(1))
+
+
+@pytest.mark.parametrize(
+    ("model", "width", "options", "complaint"),
+    [
+        ("tiny_dense", 2, {}, "expert-parallel is 2, but this model is dense"),
+        ("tiny_moe", 5000, {}, "is 5000, but a layer has only 8 experts"),
+        ("tiny_moe", 2, {"memory": 1 << 50}, "too little memory"),
+        ("tiny_moe", 2, {"max_context": 5000}, "max_context is 5000"),
+    ],
+)
+def test_refusals_at_start(request, model, width, options, complaint):
+    model = request.getfixturevalue(model)
+    with pytest.raises(StartupError, match=complaint), open_group(model, width, **options):
+        pass
