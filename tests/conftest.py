@@ -9,6 +9,7 @@ from tests.pictures import write_tiny_vlm
 from tests.seaweedfs import environment, running_seaweedfs
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, whoever imports it first.
 
 # Every run tries the same examples, and a busy machine fails none of them.
 hypothesis.settings.register_profile(

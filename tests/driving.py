@@ -5,7 +5,7 @@ import threading
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from rorqual.backends.cpu import CpuBackend
+from rorqual.backends import opening
 from rorqual.backends.step import Block
 from rorqual.engine.drafting import Speculator
 from rorqual.engine.drafting.drafter import Rounds
@@ -23,7 +23,7 @@ from rorqual.store.store import Store
 
 def open_backend(model, **options):
     network, drafter = load_model(Checkpoint.open(str(model))), load_drafter(options.get("draft"))
-    return closing(CpuBackend(network, EngineOptions(**options), drafter))
+    return closing(opening.open_backend(network, EngineOptions(**options), drafter))
 
 
 def random_tokens(count, seed=0, vocab_size=300):

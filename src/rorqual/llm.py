@@ -110,6 +110,7 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         backend: BackendName = "cpu",
+        device: str | None = None,
         threads: int | None = None,
         isa: Isa | None = None,
         weights: WeightFormat | None = None,
@@ -132,6 +133,7 @@ class LLM:
     ) -> None:
         options = EngineOptions(
             backend=backend,
+            device=device,
             threads=threads,
             isa=isa,
             weights=weights,

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from rorqual.errors import StartupError
 
-BackendName = Literal["cpu"]
+BackendName = Literal["cpu", "torch"]
 Isa = Literal["avx512-vnni", "avx512", "avx2", "neon", "portable"]
 WeightFormat = Literal["q8", "q4", "stored"]
 KvFormat = Literal["f16", "q8"]
@@ -22,6 +22,7 @@ class EngineOptions:
     """`None` lets the engine choose from the model and the machine."""
 
     backend: BackendName = "cpu"
+    device: str | None = None  # For the torch back end.
     threads: int | None = None
     isa: Isa | None = None
     weights: WeightFormat | None = None
@@ -54,6 +55,20 @@ class EngineOptions:
             )
         if (self.threads or 1) > MAX_THREADS:
             raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")
+        self._check_backend()
+
+    def _check_backend(self) -> None:
+        if self.device is not None and not (isinstance(self.device, str) and self.device):
+            raise StartupError(f"device must be a name such as cuda:0, not {self.device!r}")
+        if self.backend == "cpu" and self.device not in (None, "cpu"):
+            raise StartupError(f"device is {self.device}, which needs backend torch")
+        if self.backend == "torch" and self.isa:
+            raise StartupError("isa is for the cpu back end; leave it out with backend torch")
+        if self.backend == "torch" and self.weights not in (None, "stored"):
+            raise StartupError(
+                f"weights is {self.weights}, but the torch back end keeps them as stored; "
+                "leave the option out, or use a checkpoint in FP8 or MXFP4"
+            )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -163,12 +163,15 @@ def reference(folder):
     raise AssertionError("the routers are never sure")
 
 
-def error(folder, **mistakes):
+def error(folder, backend="cpu", **mistakes):
     """The worst position's relative error, when only our side is given the mistakes."""
     checkpoint = Checkpoint.open(str(folder))
     model = load_model(replace(checkpoint, config=checkpoint.config | mistakes))
     prompt, theirs = reference(folder)
-    with closing(Engine.open(model, EngineOptions(weights="stored", memory=2**24))) as engine:
+    options = EngineOptions(
+        backend=backend, device="cpu", threads=1 if backend == "torch" else None
+    )
+    with closing(Engine.open(model, replace(options, weights="stored", memory=2**24))) as engine:
         ours = prompt_logits(engine, prompt)
     return (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
 
@@ -189,9 +192,14 @@ def written(tmp_path_factory):
     )
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("case", CASES)
-def test_logits_agree_with_transformers(case, written):
-    assert error(written(case)) < TOLERANCE
+def test_logits_agree_with_transformers(case, backend, written):
+    assert error(written(case), backend) < TOLERANCE
+
+
+def test_mxfp4_agrees_with_transformers_on_the_torch_back_end(tmp_path):
+    assert error(write_tiny(tmp_path, "gpt_oss-mxfp4"), "torch") < TOLERANCE
 
 
 def test_mxfp4_differs_from_transformers_only_by_8_bit_activations(tmp_path):

@@ -131,3 +131,34 @@ BLOCK_TYPES = GGUF_TYPES | {
         lambda blocks: bool(blocks["exponent"].max() < 255),
     ),
 }
+
+_IQ4_NL = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+# What the codes stand for, before any scale.
+_LEVELS = {
+    "Q8_0": np.arange(256) - 128,
+    "Q5_0": np.arange(32) - 16,
+    "Q4_0": np.arange(16) - 8,
+    "IQ4_NL": _IQ4_NL,
+    "Q4_K": np.arange(16),
+    "Q5_K": np.arange(32),
+    "Q6_K": np.arange(64) - 32,
+    "FP8": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn),
+    "MXFP4": np.concatenate([_E2M1, -_E2M1]),
+}
+
+
+def widen(blocks: Array, dtype: str) -> Array:
+    """Rows of blocks as rows of float32."""
+    numbers = BLOCK_TYPES[dtype].split(blocks)
+    values: Array = _LEVELS[dtype].astype(np.float32)[numbers.codes]
+    scale, *least = (each.astype(np.float32)[..., None, None] for each in numbers.scales)
+    if numbers.steps is None:
+        values *= np.exp2(scale[..., 0] - 127) if dtype == "MXFP4" else scale[..., 0]
+    elif least:  # A step for the scale, and one for the minimum.
+        steps, shifts = np.split(numbers.steps, 2, axis=-1)
+        values = values.reshape(*blocks.shape, 8, 32) * (scale * steps) - least[0] * shifts
+    else:  # A signed step for each 16 weights.
+        steps = numbers.steps.view(np.int8).reshape(*blocks.shape, 16, 1)
+        values = values.reshape(*blocks.shape, 16, 16) * (scale * steps)
+    return values.reshape(*blocks.shape[:-1], -1)

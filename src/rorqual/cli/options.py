@@ -19,7 +19,9 @@ Repeatable = Annotated[list[str] | None, Parameter(consume_multiple=False)]
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     backend: BackendName = _ENGINE.backend
-    """What computes the model."""
+    """What computes the model: our CPU kernels, or PyTorch and Triton."""
+    device: str | None = None
+    """For torch: cuda, cuda:1, mps, npu or cpu. By default the machine's accelerator, if any."""
     threads: int | None = None
     """Compute threads. By default, the cores that this process may use."""
     isa: Isa | None = None
@@ -54,6 +56,7 @@ class ModelOptions:
     def for_engine(self, max_queue: int) -> EngineOptions:
         return EngineOptions(
             backend=self.backend,
+            device=self.device,
             threads=self.threads,
             isa=self.isa,
             weights=self.weights,

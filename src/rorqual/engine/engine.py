@@ -13,7 +13,7 @@ from typing import Self
 
 from blake3 import blake3
 
-from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.opening import open_backend
 from rorqual.backends.ops import Drafter, Model, SelfDrafting
 from rorqual.backends.step import Backend
 from rorqual.engine.encoder import Encoder
@@ -102,7 +102,7 @@ class Engine:
                     "this family of models takes only the drafter in its own checkpoint"
                 )
             drafter = model.drafter if options.draft is None else None
-        backend = CpuBackend(model, options, drafter, member)
+        backend = open_backend(model, options, drafter, member)
         room = backend.limits.context
         context = options.max_context or min(model.max_context, room)
         if context > room:

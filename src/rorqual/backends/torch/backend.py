@@ -1,0 +1,201 @@
+"""`Backend`, from the parts beside this file."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from blake3 import blake3
+
+from rorqual import host
+from rorqual.backends.layout import PAGE_TOKENS, Layout
+from rorqual.backends.ops import Attention, Drafter, Matrix, Model, Network
+from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
+from rorqual.backends.step import Anchor, Block, Chunk, Part, PartInfo, Read, Step
+from rorqual.backends.torch import memory
+from rorqual.backends.torch.cache import Cache, slice_bytes
+from rorqual.backends.torch.device import Device, open_device
+from rorqual.backends.torch.drafting import Drafting
+from rorqual.backends.torch.program import Program, Recording, find, states_of
+from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.shard import TorchShard
+from rorqual.backends.torch.stage import TorchStage
+from rorqual.backends.torch.steps import Launched, Watch
+from rorqual.backends.torch.traffic import Traffic
+from rorqual.backends.torch.weights import Weights
+from rorqual.options import EngineOptions, WeightFormat
+from rorqual.parallel.member import Member
+from rorqual.request import Sampling
+from rorqual.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+# Raise it with any change to the bits of a logit or a KV page.
+KERNEL_VERSION = 1
+
+_HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        model: Model,
+        options: EngineOptions,
+        drafter: Drafter | None = None,
+        member: Member | None = None,
+        device: Device | None = None,
+    ) -> None:
+        self.device = device = device or open_device(
+            options.device, member.rank.index if member else 0
+        )
+        if device.is_host:
+            torch.set_num_threads(options.threads or host.usable_cores())
+        self._member = member
+        self._watch: Watch = member.peers.failing_together if member else nullcontext
+        self._numerics = f"torch {KERNEL_VERSION} {device.identity}"
+        tokens, reads = _HOST_STEP if device.is_host else _DEVICE_STEP
+
+        outputs = model.forward((recording := Recording()).ops)
+        calls, states = recording.calls, states_of(recording.calls)
+        replay, replayed = choose_replay(states, options.replay)
+        drafting = Drafting(drafter, calls, outputs.layers) if drafter else None
+        context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
+        program = Program(calls + context, [outputs.logits], bool(replayed))
+        layout = Layout(
+            states, drafter_states, lambda s: slice_bytes(s, options.kv), bool(replayed)
+        )
+
+        weights, used = Weights(device), (calls, drafting and drafting.used)
+        shard = TorchShard(member, program, device, weights) if member else None
+        spread = shard.matrices if shard else set()
+        weight_bytes = sum(weights.size(each) for each in find(Matrix, used) if each not in spread)
+        weight_bytes += shard.held_bytes if shard else 0
+        memory.check_room(device, weight_bytes, options.memory)
+        with memory.starting(device):
+            weights.load(used, without=spread)
+            exact = _name(f"{self._numerics} {options.kv} {weights.digest(calls)}")
+            self.numerics_id = _name(f"{exact} replay {replay}") if replayed else exact
+            drafter_id = weights.digest(used) if drafting else None
+            if shard:
+                shard.start(self.numerics_id)
+
+            def open_with(counts: tuple[int, int]) -> _Open:
+                cache = Cache.of(layout, counts, device, options.kv)
+                runner = Runner(program, device, weights, cache, reads, shard)
+                return _Open(cache, Traffic(device, cache, layout), runner, drafting)
+
+            if not device.is_host and not member:
+                # PyTorch keeps the memory that this step needs, so what is then free is to spare.
+                self._open: _Open | None = open_with((1, 1))
+                self.launch(_trial(tokens, reads)).wait()
+                self._open = None
+            size = options.memory or memory.cache_bytes(
+                device, member.ranks_on_host if member else 1
+            )
+            self._open = opened = open_with(counts := layout.count_pages(size))
+            if drafting:
+                drafting.start(device, weights, opened.cache, opened.traffic)
+            if not member:  # A group has its first step once all its ranks are ready.
+                self.launch(_trial(1, 1)).wait()
+
+        self.page_bytes, self.window_page_bytes = layout.page_bytes, layout.window_page_bytes
+        self.parts: Mapping[Part, PartInfo] = layout.name_parts(
+            exact, self.numerics_id, replay, drafter_id
+        )
+        block = drafting.block if drafting else 0
+        self.limits = layout.limits(size, tokens, reads, replay, replayed, block)
+        types = Counter(part.dtype for each in find(Matrix, calls) for part in each.parts)
+        kv_format = options.kv if isinstance(states[0], Attention) else "FP4 and FP8"
+        held = counts[0] * self.page_bytes + counts[1] * self.window_page_bytes
+        self.summary = (
+            f"stored {'/'.join(name for name, _ in types.most_common())} weights "
+            f"({format_size(weight_bytes)}), {device.summary}, "
+            f"{kv_format} KV cache (up to {format_size(held)})" + REPLAY_SUMMARIES[replay]
+        )
+        if not device.same_bits:
+            log.warning(
+                "%s runs plain PyTorch, which cannot promise the same bits: a reply may vary with "
+                "its batch, with drafts and with what is cached",
+                device.name,
+            )
+
+    def launch(self, step: Step) -> Launched:
+        opened = self._opened
+
+        def start() -> Launched:
+            with self._watch(), self.device.active():
+                parts = (self.device, opened.runner, opened.cache, opened.traffic.arrivals(step))
+                opened.last = Launched(step, *parts, opened.last, self._watch)
+                return opened.last
+
+        return self._member.lockstep.launch(start) if self._member else start()
+
+    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+        assert self._opened.drafting, "there is no drafter"
+        with self.device.active():
+            return self._opened.drafting.run(anchors)
+
+    def stage(
+        self,
+        network: Network,
+        rows: int,
+        *,
+        causal: bool = False,
+        weights: WeightFormat | None = None,
+    ) -> TorchStage:
+        """Its weights stay as stored, like all others here."""
+        with memory.starting(self.device):
+            return TorchStage(network, self.device, rows, causal, self._numerics)
+
+    def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
+        return self._opened.traffic.read(pages, part)
+
+    def import_pages(
+        self, pages: list[int], sections: Sequence[memoryview], part: Part = "kv"
+    ) -> None:
+        self._opened.traffic.write(pages, sections, part)
+
+    def lack_drafts(self, pages: list[int]) -> None:
+        self._opened.traffic.clear_drafts(pages)
+
+    def prepare_pages(self, count: int) -> None:
+        if self.device.is_host:
+            self._opened.cache.pages[:count, ::4096] = 0
+
+    def close(self) -> None:
+        if self._member:
+            self._member.close()
+        if self._open:
+            self._open.traffic.finish()
+            self.device.mark().synchronize()
+        self._open = None
+
+    @property
+    def _opened(self) -> "_Open":
+        assert self._open, "the back end is closed"
+        return self._open
+
+
+@dataclass(slots=True)
+class _Open:
+    """All that holds the device's memory."""
+
+    cache: Cache
+    traffic: Traffic
+    runner: Runner
+    drafting: Drafting | None
+    last: Launched | None = None
+
+
+def _trial(tokens: int, reads: int) -> Step:
+    """It needs only the first page of each kind."""
+    pages = [0] * -(-tokens // PAGE_TOKENS)
+    sampling = Sampling(repetition_penalty=2)
+    wanted = [Read(row, sampling, logprobs=1) for row in range(tokens - reads, tokens)]
+    return Step([Chunk([0] * tokens, 0, pages, pages)], wanted)
+
+
+def _name(content: str) -> str:
+    return blake3(content.encode()).hexdigest(16)

@@ -1,0 +1,150 @@
+"""A step as arrays. The host works out every index, so that the device is never asked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.step import LOOKBACK, Chunk
+from rorqual.backends.torch.cache import Cache
+from rorqual.backends.torch.engram import Table
+from rorqual.backends.torch.operands import TILE_TOKENS
+
+_ROW_STEP = 16
+_LEAST_TABLE = 8
+
+
+class Shape(NamedTuple):
+    """All that the host reads while it queues a pass, besides the arrays' shapes."""
+
+    counts: tuple[int, int, int]  # By `Rows`.
+    longest: int  # No chunk has more tokens.
+
+
+@dataclass(frozen=True)
+class Batch:
+    chunks: Sequence[Chunk]
+    reads: Sequence[int]  # Rows, counted over the chunks, in rising order.
+
+    @property
+    def rows(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
+    def halves(self) -> tuple["Batch", "Batch"] | None:
+        """Which compute the same, one after the other. Mutual tokens stay together."""
+        if len(self.chunks) > 1:
+            middle = len(self.chunks) // 2
+            first, second = self.chunks[:middle], self.chunks[middle:]
+        elif self.rows > 1 and not self.chunks[0].mutual:
+            first, second = ([part] for part in _cut(self.chunks[0], self.rows // 2))
+        else:
+            return None
+        cut = sum(len(chunk.tokens) for chunk in first)
+        return (
+            Batch(first, [row for row in self.reads if row < cut]),
+            Batch(second, [row - cut for row in self.reads if row >= cut]),
+        )
+
+
+def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
+    ids = [-1 if i in chunk.given else token for i, token in enumerate(chunk.tokens[:at])]
+    early = {i: row for i, row in chunk.given.items() if i < at}
+    late = {i - at: row for i, row in chunk.given.items() if i >= at}
+    before = [*chunk.before, *ids][-LOOKBACK:]
+    return (
+        replace(chunk, tokens=chunk.tokens[:at], given=early),
+        replace(chunk, tokens=chunk.tokens[at:], start=chunk.start + at, given=late, before=before),
+    )
+
+
+class Indexing:
+    """For one program. Rows that are read come first and in order, and then the other late ones."""
+
+    def __init__(self, cache: Cache, windows: set[int], tables: Sequence[Table]) -> None:
+        self._cache, self._windows, self._tables = cache, sorted(windows), tables
+
+    def lay_out(self, batch: Batch, rounded: bool) -> tuple[Shape, dict[str, NDArray[Any]]]:
+        """If `rounded`, every row is read, and sizes are raised to one of a few."""
+        chunks, reads, cache = list(batch.chunks), list(batch.reads), self._cache
+        longest = max(len(chunk.tokens) for chunk in chunks)
+        width = max(_pages_of(chunk) for chunk in chunks)
+        if rounded:
+            rows = min(_power_of_two(len(reads)), len(reads) + -len(reads) % _ROW_STEP)
+            chunks += [Chunk([0], 0, [cache.spare], [cache.window_spare])] * (rows - len(reads))
+            reads, longest = list(range(rows)), _power_of_two(longest)
+            width = max(_power_of_two(width), _LEAST_TABLE)
+
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        rows, firsts = sum(lengths), np.cumsum([0, *lengths[:-1]])
+        own = np.repeat(np.arange(len(chunks)), lengths)
+        facts = [(c.start, len(c.tokens), c.horizon, c.kept, c.mutual, c.late_from) for c in chunks]
+        start, length, horizon, kept, mutual, late_from = np.array(facts)[own].T
+        positions = start + np.arange(rows) - firsts[own]
+        kinds = np.where(positions >= late_from, 1, 2)
+        kinds[reads] = 0
+        order = np.argsort(kinds, kind="stable")
+
+        given = [
+            (first + index, row)
+            for first, chunk in zip(firsts, chunks, strict=True)
+            for index, row in chunk.given.items()
+        ]
+        numbers = np.full(rows, -1)
+        numbers[[place for place, _ in given]] = np.arange(len(given))
+        height = rows if rounded else len(chunks)
+        tables = {"tables": _table([c.pages for c in chunks], height, width, cache.spare)}
+        pages = tables["tables"][own, positions // PAGE_TOKENS]
+        by_row = {
+            "tokens": np.concatenate([chunk.tokens for chunk in chunks]),
+            "positions": positions,
+            "offsets": positions % PAGE_TOKENS,
+            "pages": np.where(positions < kept, cache.spare, pages),
+            "chunks": own,
+            "given": numbers,
+            "horizons": horizon,
+            "late begins": np.minimum(late_from, positions),
+            "begins 0": np.where(mutual, horizon, 0),
+            "ends": np.where(mutual, start + length, positions + 1),
+        }
+        if self._windows:
+            lists = [chunk.window_pages for chunk in chunks]
+            tables["window tables"] = _table(lists, height, width, cache.window_spare)
+            by_row["window pages"] = tables["window tables"][own, positions // PAGE_TOKENS]
+        for window in self._windows:
+            first_key = np.where(mutual, start, positions + 1) - window
+            by_row[f"begins {window}"] = np.maximum(horizon, first_key)
+
+        tiles = [
+            (first + at, min(TILE_TOKENS, count - at))
+            for first, count in zip(firsts, lengths, strict=True)
+            for at in range(0, count, TILE_TOKENS)
+        ]
+        tiles += [(0, 0)] * (rows - len(tiles) if rounded else 0)
+        indices = {name: each[order] for name, each in by_row.items()}
+        indices |= tables | {"order": np.argsort(order), "tiles": np.array(tiles)}
+        arrays: dict[str, NDArray[Any]] = {
+            name: each.astype(np.int32, copy=False) for name, each in indices.items()
+        }
+        if given:
+            arrays["given rows"] = np.array([row for _, row in given], np.float32)
+        for table in self._tables:
+            arrays[table.name] = np.concatenate([table.rows(c) for c in chunks])[order]
+        return Shape((len(reads), int((kinds < 2).sum()), rows), longest), arrays
+
+
+def _pages_of(chunk: Chunk) -> int:
+    return -(-(chunk.start + len(chunk.tokens)) // PAGE_TOKENS)
+
+
+def _table(lists: list[Sequence[int]], height: int, width: int, spare: int) -> NDArray[np.int32]:
+    table = np.full((height, width), spare, np.int32)
+    for row, pages in zip(table, lists, strict=False):
+        row[: len(pages)] = pages[:width]
+    return table
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,111 @@
+"""The kernels that `plain` and `kernels` both offer.
+
+They are all the operations that add up more than a few numbers. The rest work element by element,
+which PyTorch does alike in any batch. A result may be narrower than float32.
+"""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from rorqual.backends.sparse import Connection
+from rorqual.backends.torch.formats import Form
+from rorqual.backends.torch.operands import (
+    Draws,
+    Ending,
+    Groups,
+    Heads,
+    Norm,
+    Paged,
+    Router,
+    Sight,
+    Slots,
+    Tiles,
+    Weight,
+)
+
+
+class Kernels(Protocol):
+    def normalise(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor: ...
+
+    def product(self, x: Tensor, w: Weight, ending: Ending) -> Tensor:
+        """Each map of a stack has its own share of x and of the result."""
+
+    def route(self, logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's experts, the best first, and their weights. `given` is -1 for a token."""
+
+    def group(self, experts: Tensor, count: int) -> Groups:
+        """Sort pairs by their experts. Those outside range(count) are left out."""
+
+    def grouped_product(self, x: Tensor, w: Weight, groups: Groups, ending: Ending) -> Tensor:
+        """A row for each pair that is in a group. Consecutive pairs share out the rows of x."""
+
+    def combine(self, outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> Tensor:
+        """residual + scale * the sum of a row's outputs times their shares, in that order."""
+
+    def cache_heads(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: tuple[Norm | None, Norm | None],
+        cache: Heads,
+        slots: Slots,
+    ) -> Tensor:
+        """Normalise and turn queries and keys. Cache keys and values, and give the queries.
+
+        A row of `angles` is cosines and then sines. Queries are [rows, heads, dim].
+        """
+
+    def cache_latent(
+        self,
+        rows: tuple[Tensor, Tensor, Tensor],
+        angles: Tensor,
+        norm: Norm,
+        interleaved: bool,
+        cache: Heads,
+        slots: Slots,
+    ) -> Tensor:
+        """The same for the three rows of `Ops.attend_latent`."""
+
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Heads,
+        sight: Sight,
+        tiles: Tiles,
+        scale: float,
+        sinks: Tensor | None,
+        value_dim: int,
+    ) -> Tensor: ...
+
+    def pack(self, x: Tensor, angles: Tensor, form: Form) -> Tensor:
+        """Turn the end of each of [rows, heads, dim], and round it to bytes."""
+
+    def score(self, queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Tensor:
+        """Of packed queries, for each row's `entries`. An entry of -1 scores -infinity."""
+
+    def highest(self, scores: Tensor, count: int) -> Tensor:
+        """The places of so many of the highest above -infinity, in rising order, and then -1."""
+
+    def attend_sparse(
+        self,
+        queries: Tensor,
+        angles: Tensor,
+        window: Tensor,
+        sight: Sight,
+        chosen: tuple[Paged, Tensor] | None,
+        scale: float,
+        sinks: Tensor,
+    ) -> Tensor: ...
+
+    def weigh_streams(
+        self, streams: Tensor, raw: Tensor, base: Tensor, scale: Tensor, connection: Connection
+    ) -> Tensor:
+        """`raw` is the connection's map of the streams, before their norm."""
+
+    def inject(self, streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor: ...
+
+    def draw(self, logits: Tensor, draws: Draws, masks: Tensor | None) -> Tensor:
+        """A token for each row. A mask has a bit for each token that is allowed."""
+
+    def log_softmax(self, logits: Tensor) -> Tensor: ...

@@ -1,0 +1,68 @@
+"""A drafter: calls that join the target's steps, and a program of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rorqual.backends.drafts import block_step, read_blocks
+from rorqual.backends.ops import Drafter, Matrix
+from rorqual.backends.step import Anchor, Block
+from rorqual.backends.torch.batch import Batch
+from rorqual.backends.torch.cache import Cache
+from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.operands import Ending
+from rorqual.backends.torch.parcels import upload
+from rorqual.backends.torch.program import Call, Program, Recording, Value, find, states_of
+from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.sampling import choose
+from rorqual.backends.torch.traffic import Traffic
+from rorqual.backends.torch.weights import Weights
+
+_ROWS = 256  # Of one pass.
+
+
+class Drafting:
+    def __init__(self, drafter: Drafter, target: Sequence[Call], layers: Sequence[Value]) -> None:
+        [table] = find(Matrix, next(call for call in target if call.name == "embed"))
+        drafter.check(table, len(layers))
+        context, blocks = Recording(), Recording()
+        drafter.remember(context.ops, layers)
+        outputs = drafter.forward(blocks.ops)
+        self._drafter, self.block = drafter, len(drafter.markov.temperatures)
+        self._program = Program(blocks.calls, [outputs.logits, outputs.final], replays=False)
+        self.context, self.states = context.calls, states_of(context.calls)
+        self.used = (context.calls, blocks.calls, drafter.markov)
+
+    def start(self, device: Device, weights: Weights, cache: Cache, traffic: Traffic) -> None:
+        self._device, self._weights, self._traffic = device, weights, traffic
+        self._runner = Runner(self._program, device, weights, cache, _ROWS)
+
+    def run(self, anchors: Sequence[Anchor]) -> list[Block]:
+        most = _ROWS // self.block
+        drawn = [self._queue(anchors[i : i + most]) for i in range(0, len(anchors), most)]
+        return [
+            block
+            for tokens, log_odds in drawn
+            for block in read_blocks(self._drafter, tokens.cpu().numpy(), log_odds.cpu().numpy())
+        ]
+
+    def _queue(self, anchors: Sequence[Anchor]) -> tuple[Tensor, Tensor]:
+        """The Markov head is the one part of a block that runs from left to right."""
+        device, markov, block = self._device, self._drafter.markov, self.block
+        step = block_step(self._drafter, self.states, anchors, self._traffic.drafts_from)
+        batch = Batch(step.chunks, range(len(step.reads)))
+        logits, final = self._runner.forward(batch, self._traffic.arrivals(step))
+        table, head = self._weights[markov.table], self._weights[markov.head]
+        tokens = [upload(device, {"": np.array([a.token for a in anchors], np.int32)})[""]]
+        embedded = []
+        for k in range(block):
+            embedded.append(table.floats(0, tokens[-1]).float())
+            base = logits[k::block].clone(memory_format=torch.contiguous_format)
+            biased = device.kernels.product(embedded[-1], head, Ending(residual=base))
+            positions = [anchor.position + k + 1 for anchor in anchors]
+            tokens.append(choose(device, biased, step.reads[::block], positions, tokens[-1].clone))
+        states = torch.cat([final.float(), torch.stack(embedded, 1).flatten(0, 1)], 1)
+        confidence = self._weights.vector(markov.confidence)
+        return torch.stack(tokens[1:], 1), (states * confidence[:-1]).sum(1) + confidence[-1]

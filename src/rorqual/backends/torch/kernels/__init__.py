@@ -1,0 +1,20 @@
+"""The kernels in Triton.
+
+A row's bits do not depend on its batch. Tiles and the order of every sum follow from the model's
+shapes alone, nothing is added atomically, and one compiled kernel serves every size of batch.
+"""
+
+from rorqual.backends.torch.kernels.attention import attend
+from rorqual.backends.torch.kernels.caching import cache_heads, cache_latent
+from rorqual.backends.torch.kernels.indexer import highest, score
+from rorqual.backends.torch.kernels.products import grouped_product, product
+from rorqual.backends.torch.kernels.routing import combine, group, route
+from rorqual.backends.torch.kernels.rows import inject, normalise, weigh_streams
+from rorqual.backends.torch.kernels.sampling import draw, log_softmax
+from rorqual.backends.torch.kernels.sparse import attend_sparse, pack
+
+__all__ = [
+    "attend", "attend_sparse", "cache_heads", "cache_latent", "combine", "draw", "group",
+    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "route",
+    "score", "weigh_streams",
+]  # fmt: skip

@@ -1,0 +1,90 @@
+"""FP8 and FP4 in registers. They are decoded by their bits, so no GPU needs to know the types."""
+
+import triton.language as tl
+
+from rorqual.backends.torch.kernels.launching import inline
+
+
+@inline
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.uint16)
+    half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
+    return half.to(tl.float32) * 256.0
+
+
+@inline
+def from_e2m1(pairs: tl.tensor) -> tl.tensor:
+    bits = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+    half = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True)
+    return half.to(tl.float32) * 16384.0
+
+
+@inline
+def from_e8m0(exponents: tl.tensor) -> tl.tensor:
+    return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@inline
+def to_e4m3(x: tl.tensor) -> tl.tensor:
+    size = tl.minimum(tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - 960
+    small = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # That sum has steps of 2^-9.
+    return tl.where(size < 0.015625, small, normal) | _sign(x) << 7
+
+
+@inline
+def to_e2m1(x: tl.tensor) -> tl.tensor:
+    size = tl.abs(x)
+    # A midpoint belongs to the neighbour with the even code.
+    code = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    return code + (size > 2.5) + (size >= 3.5) + (size > 5.0) | _sign(x) << 3
+
+
+@inline
+def _sign(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) < 0).to(tl.int32)
+
+
+@inline
+def spread(scales: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Each column so many times over."""
+    repeated = tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], BLOCK))
+    return tl.reshape(repeated, (scales.shape[0], scales.shape[1] * BLOCK))
+
+
+@inline
+def block_peaks(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.max(tl.reshape(tl.abs(x), (x.shape[0], x.shape[1] // BLOCK, BLOCK)), 2)
+
+
+@inline
+def load_rows(
+    rows: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The first COUNT elements from each of the live pointers, among zeros."""
+    at = tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows[:, None] + at, live[:, None] & (at < COUNT), 0)
+
+
+@inline
+def store_rows(rows: tl.tensor, x: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> None:
+    at = tl.arange(0, x.shape[1])[None, :]
+    tl.store(rows[:, None] + at, x, live[:, None] & (at < COUNT))
+
+
+@inline
+def unpack(
+    rows: tl.tensor,
+    live: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    POWERS: tl.constexpr,
+) -> tl.tensor:
+    """Rows in a `Form`. BF16 holds all their values exactly."""
+    codes = load_rows(rows, live, DIM * BITS // 8, WIDTH * BITS // 8)
+    scales = load_rows(rows + DIM * BITS // 8, live, DIM // BLOCK, WIDTH // BLOCK)
+    values = from_e4m3(codes) if BITS == 8 else from_e2m1(codes)
+    return values * spread(from_e8m0(scales) if POWERS else from_e4m3(scales), BLOCK)

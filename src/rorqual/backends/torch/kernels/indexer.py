@@ -1,0 +1,109 @@
+"""DeepSeek-V4.1's indexer: it scores entries, and keeps the best without sorting."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from rorqual.backends.torch.formats import INDEX
+from rorqual.backends.torch.kernels.formats import unpack
+from rorqual.backends.torch.kernels.launching import OPERAND, Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.sparse import gather, paging
+from rorqual.backends.torch.operands import Paged
+
+KEYS, BLOCK = tl.constexpr(128), tl.constexpr(2048)
+NEVER = tl.constexpr(float("-inf"))
+
+
+def score(queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Tensor:
+    (rows, width), heads = entries.shape, weights.shape[1]
+    dim = queries.shape[2] * INDEX.block // INDEX.row_bytes(INDEX.block)
+    out = weights.new_empty(rows, width)
+    _score(
+        (rows, blocks(width, KEYS.value)),
+        *(out, queries, weights, *keys, keys.tables.shape[1], entries, width),
+        HEADS=heads,
+        HEIGHT=padded(heads, 16),
+        DIM=dim,
+        WIDTH=padded(dim),
+        PAGING=paging(keys.rows, INDEX),
+    )
+    return out
+
+
+def highest(scores: Tensor, count: int) -> Tensor:
+    out = scores.new_full((len(scores), count), -1, dtype=torch.int32)
+    _highest((len(scores),), out, scores, scores.shape[1], COUNT=count, num_warps=8)
+    return out
+
+
+@Kernel
+def _score(
+    out: tl.tensor,
+    queries: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    tables: tl.tensor,
+    chunks: tl.tensor,
+    table_width: tl.int32,
+    entries: tl.tensor,
+    width: tl.int32,
+    HEADS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGING: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    entry = tl.load(entries + row * width + at, at < width, -1)
+    scores = tl.full((KEYS,), NEVER, tl.float32)
+    if tl.max(entry) >= 0:
+        head = tl.arange(0, HEIGHT)
+        query, live = row * HEADS + head, head < HEADS
+        q = unpack(queries + query * PAGING[1], live, DIM, WIDTH, PAGING[3], PAGING[4], PAGING[5])
+        table = tables + tl.load(chunks + row) * table_width
+        k = gather(keys, table, entry, entry >= 0, DIM, WIDTH, PAGING)
+        products = tl.maximum(tl.dot(q.to(OPERAND), tl.trans(k)), 0.0)
+        sums = tl.sum(products * tl.load(weights + query, live, 0.0)[:, None], 0)
+        scores = tl.where(entry >= 0, sums, NEVER)
+    tl.store(out + row * width + at, scores, at < width)
+
+
+@Kernel
+def _highest(out: tl.tensor, scores: tl.tensor, width: tl.int32, COUNT: tl.constexpr) -> None:
+    """It bisects on a floor, with floats numbered in their order."""
+    out, scores = out + tl.program_id(0) * COUNT, scores + tl.program_id(0) * width
+    low, high = tl.full((), -0x7F7FFFFF, tl.int64), tl.full((), 0x7F800000, tl.int64)
+    reaching, above = _count_from(scores, width, _numbered(low)), 0
+    while (reaching > COUNT) & (low < high):
+        middle = low + (high - low + 1) // 2
+        count = _count_from(scores, width, _numbered(middle))
+        if count >= COUNT:
+            low, reaching = middle, count
+        else:
+            high, above = middle - 1, count
+
+    floor, ties, kept = _numbered(low), tl.where(reaching > COUNT, COUNT - above, COUNT), 0
+    for first in range(0, width, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        x = tl.load(scores + at, at < width, NEVER)
+        tied = (x == floor).to(tl.int32)
+        taken = ((x > floor) | ((x == floor) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
+        place = kept + tl.cumsum(taken, 0) - 1
+        tl.store(out + place, at, (taken > 0) & (place < COUNT))
+        kept += tl.sum(taken)
+        ties -= tl.sum(tied)
+
+
+@inline
+def _numbered(number: tl.tensor) -> tl.tensor:
+    size = tl.abs(number).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(number < 0, -size, size)
+
+
+@inline
+def _count_from(scores: tl.tensor, width: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    counts = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, width, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        counts += (tl.load(scores + at, at < width, NEVER) >= floor).to(tl.int32)
+    return tl.sum(counts)

@@ -1,0 +1,49 @@
+"""How kernels are compiled and launched."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+import triton
+import triton.language as tl
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+# The interpreter cannot multiply BF16, so there all that tensor cores would read stays float32.
+NARROW, HALF = (torch.float32,) * 2 if INTERPRETED else (torch.bfloat16, torch.float16)
+OPERAND = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
+
+_TURN = threading.Lock() if INTERPRETED else nullcontext()  # The interpreter's state is global.
+
+
+class Kernel:
+    """Its `tl.int32` arguments may vary with the batch, and its constants must not.
+
+    Triton would compile again for a number that is 1 or a multiple of 16, and might then lay a sum
+    out otherwise. Nor may it choose where to fuse a multiplication with an addition.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        varying = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
+        self.compiled = triton.jit(function, do_not_specialize=varying)
+
+    def __call__(self, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
+        with _TURN:
+            self.compiled[grid](*arguments, **named, enable_fp_fusion=False)
+
+
+def inline(function: F) -> F:
+    """A function for kernels to call."""
+    return cast(F, triton.jit(function))
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """A tile's sides are powers of two."""
+    return max(1 << (size - 1).bit_length(), least)

@@ -1,0 +1,165 @@
+"""From logits to tokens, with the noise of the CPU back end. A program has a row; none sorts."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from rorqual.backends.torch.kernels.launching import Kernel, inline, padded
+from rorqual.backends.torch.operands import Draws
+
+NEVER = tl.constexpr(float("-inf"))
+_MOST_AT_ONCE = 8192
+
+
+def draw(logits: Tensor, draws: Draws, masks: Tensor | None) -> Tensor:
+    tokens = logits.new_empty(len(logits), dtype=torch.int32)
+    _draw((len(logits),), tokens, torch.empty_like(logits), logits, masks, *draws, **_shape(logits))
+    return tokens
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    out = torch.empty_like(logits)
+    _log_softmax((len(logits),), out, logits, **_shape(logits))
+    return out
+
+
+def _shape(logits: Tensor) -> dict[str, int]:
+    size = logits.shape[1]
+    return {"SIZE": size, "BLOCK": min(padded(size), _MOST_AT_ONCE), "num_warps": 16}
+
+
+@Kernel
+def _draw(
+    tokens: tl.tensor,
+    weights: tl.tensor,
+    logits: tl.tensor,
+    masks: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    keys: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    weights, logits = weights + row * SIZE, logits + row * SIZE
+    peak, token = tl.full((), NEVER, tl.float32), 0
+    for first in range(0, SIZE, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        peak, token = _better(peak, token, _allowed(logits, masks, at, SIZE), at)
+
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        # The best token has weight 1, and every filter is a floor under the weights. Ties are kept.
+        for first in range(0, SIZE, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            weight = tl.exp((_allowed(logits, masks, at, SIZE) - peak) / temperature)
+            tl.store(weights + at, weight, at < SIZE)
+        tl.debug_barrier()
+        floor, top_k, top_p = 0.0, tl.load(top_ks + row), tl.load(top_ps + row)
+        if top_k > 0:
+            floor = _highest_floor(weights, top_k.to(tl.float32), True, SIZE, BLOCK)
+        if top_p < 1:
+            goal = top_p * _tally(weights, floor, False, SIZE, BLOCK)
+            floor = tl.maximum(floor, _highest_floor(weights, goal, False, SIZE, BLOCK))
+        floor = tl.maximum(floor, tl.load(min_ps + row))
+
+        # The Gumbel-max rule, exponentiated: the greatest weight / noise wins.
+        best = 0.0
+        for first in range(0, SIZE, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            weight = tl.load(weights + at, at < SIZE, 0.0)
+            scores = tl.where(weight < floor, 0.0, weight / _noise(at, keys + 2 * row))
+            best, token = _better(best, token, scores, at)
+    tl.store(tokens + row, tl.minimum(token, SIZE - 1))
+
+
+@Kernel
+def _log_softmax(
+    out: tl.tensor, logits: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    out, logits = out + tl.program_id(0) * SIZE, logits + tl.program_id(0) * SIZE
+    peaks, sums = tl.full((BLOCK,), NEVER, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, SIZE, BLOCK):
+        peaks = tl.maximum(peaks, _allowed(logits, None, first + tl.arange(0, BLOCK), SIZE))
+    peak = tl.max(peaks)
+    for first in range(0, SIZE, BLOCK):
+        sums += tl.exp(_allowed(logits, None, first + tl.arange(0, BLOCK), SIZE) - peak)
+    log_total = tl.log(tl.sum(sums))
+    for first in range(0, SIZE, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        tl.store(out + at, _allowed(logits, None, at, SIZE) - peak - log_total, at < SIZE)
+
+
+@inline
+def _allowed(logits: tl.tensor, masks: tl.tensor, at: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    x = tl.load(logits + at, at < SIZE, NEVER)
+    if masks is not None:
+        bits = tl.load(masks + tl.program_id(0) * tl.cdiv(SIZE, 8) + at // 8, at < SIZE, 0)
+        x = tl.where((bits.to(tl.int32) >> at % 8 & 1) != 0, x, NEVER)
+    return x
+
+
+@inline
+def _better(
+    best: tl.tensor, token: tl.tensor, scores: tl.tensor, at: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The highest so far, the lowest id among equals."""
+    highest = tl.max(scores)
+    found = tl.min(tl.where(scores == highest, at, 0x7FFFFFFF))
+    return tl.maximum(best, highest), tl.where(highest > best, found, token)
+
+
+@inline
+def _tally(
+    weights: tl.tensor,
+    floor: tl.tensor,
+    COUNTING: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The count or the sum of the weights that reach the floor. It never rises with the floor."""
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, SIZE, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        weight = tl.load(weights + at, at < SIZE, -1.0)
+        sums += tl.where(weight < floor, 0.0, 1.0 if COUNTING else weight)
+    return tl.sum(sums)
+
+
+@inline
+def _highest_floor(
+    weights: tl.tensor,
+    goal: tl.tensor,
+    COUNTING: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Whose tally reaches the goal, up to 1. Positive floats sort as their bits."""
+    low, high = tl.full((), 0, tl.int32), tl.full((), 0x3F800000, tl.int32)
+    while low < high:
+        middle = (low + high + 1) // 2
+        enough = _tally(weights, middle.to(tl.float32, bitcast=True), COUNTING, SIZE, BLOCK) >= goal
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
+    return low.to(tl.float32, bitcast=True)
+
+
+@inline
+def _noise(token: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Exponentially distributed, as -log(1 - u)."""
+    low, high = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
+    bits = _scramble(_scramble(token.to(tl.uint32) ^ low) + high)
+    u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # Unlikely tokens win on its smallest values, so those avoid the rounding of 1 - u.
+    z = u / (2 - u)
+    w = z * z
+    series = 2 * z * (1 + w * (1 / 3 + w * (1 / 5 + w * (1 / 7 + w / 9))))
+    return tl.where(u < 0.25, series, -tl.log(1 - u))
+
+
+@inline
+def _scramble(x: tl.tensor) -> tl.tensor:
+    x = (x ^ x >> 16) * 0x7FEB352D
+    x = (x ^ x >> 15) * 0x846CA68B
+    return x ^ x >> 16

@@ -1,0 +1,191 @@
+"""Rounding rows for DeepSeek-V4.1's caches, and attention over a window and chosen entries.
+
+Each token has rows of its own, so a program serves some heads of one token.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from rorqual.backends.torch.formats import ENTRY, WINDOW, Form
+from rorqual.backends.torch.kernels import formats
+from rorqual.backends.torch.kernels.attention import LOG2_E, add_keys, begin_softmax
+from rorqual.backends.torch.kernels.formats import load_rows, store_rows, unpack
+from rorqual.backends.torch.kernels.launching import NARROW, OPERAND, Kernel, blocks, inline, padded
+from rorqual.backends.torch.operands import Paged, Sight
+
+HEIGHT, KEYS = tl.constexpr(16), tl.constexpr(32)
+
+
+def pack(x: Tensor, angles: Tensor, form: Form) -> Tensor:
+    rows, heads, dim = x.shape
+    out = x.new_empty(rows, heads, form.row_bytes(dim), dtype=torch.uint8)
+    height = min(padded(heads), HEIGHT.value)
+    _pack(
+        (rows, blocks(heads, height)),
+        *(out, x, angles, form.least, form.top),
+        HEADS=heads,
+        AT_ONCE=height,
+        DIM=dim,
+        WIDTH=padded(dim),
+        TURNING=angles.shape[1],
+        BITS=form.bits,
+        BLOCK=form.block,
+        POWERS=form.powers,
+    )
+    return out
+
+
+def attend_sparse(
+    queries: Tensor,
+    angles: Tensor,
+    window: Tensor,
+    sight: Sight,
+    chosen: tuple[Paged, Tensor] | None,
+    scale: float,
+    sinks: Tensor,
+) -> Tensor:
+    out, dim = torch.empty_like(queries, dtype=NARROW), queries.shape[1] // len(sinks)
+    # Without entries, the window stands in for their pages, and none is read.
+    entries, numbers = chosen or (Paged(window, sight.tables, sight.chunks), None)
+    _attend_sparse(
+        (len(queries), blocks(len(sinks), HEIGHT.value)),
+        *(out, queries, angles, sinks, scale * LOG2_E.value),
+        *(window, *sight[:4], sight.tables.shape[1]),
+        *(entries.rows, entries.tables, entries.tables.shape[1], numbers),
+        HEADS=len(sinks),
+        DIM=dim,
+        WIDTH=padded(dim),
+        TURNING=angles.shape[1],
+        CHOSEN=0 if numbers is None else numbers.shape[1],
+        IN_WINDOW=paging(window, WINDOW),
+        IN_ENTRIES=paging(entries.rows, ENTRY),
+        num_warps=8,
+        num_stages=1,
+    )
+    return out
+
+
+def paging(rows: Tensor, form: Form) -> tuple[int, ...]:
+    """The constants of `gather`."""
+    return *rows.stride()[:2], rows.shape[1], form.bits, form.block, form.powers
+
+
+@inline
+def gather(
+    rows: tl.tensor,
+    table: tl.tensor,
+    number: tl.tensor,
+    live: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGING: tl.constexpr,
+) -> tl.tensor:
+    page = tl.load(table + number // PAGING[2], live, 0).to(tl.int64)
+    rows += page * PAGING[0] + number % PAGING[2] * PAGING[1]
+    return unpack(rows, live, DIM, WIDTH, PAGING[3], PAGING[4], PAGING[5]).to(OPERAND)
+
+
+@Kernel
+def _pack(
+    out: tl.tensor,
+    rows: tl.tensor,
+    angles: tl.tensor,
+    least: tl.float32,
+    top: tl.float32,
+    HEADS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TURNING: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    POWERS: tl.constexpr,
+) -> None:
+    head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    row, live = tl.program_id(0) * HEADS + head, head < HEADS
+    x = load_rows(rows + row * DIM, live, DIM, WIDTH).to(tl.float32)
+    x = _turn_tail(x, angles + tl.program_id(0) * TURNING, 1.0, DIM, TURNING)
+    steps = tl.div_rn(tl.maximum(formats.block_peaks(x, BLOCK), least), top)
+    if POWERS:
+        scales = tl.minimum(tl.maximum((steps.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 1), 253)
+        steps = formats.from_e8m0(scales)
+    else:
+        scales = formats.to_e4m3(steps)
+        steps = formats.from_e4m3(scales)
+    x = tl.div_rn(x, formats.spread(steps, BLOCK))
+    if BITS == 8:
+        codes = formats.to_e4m3(x)
+    else:
+        even, odd = tl.split(tl.reshape(formats.to_e2m1(x), (AT_ONCE, WIDTH // 2, 2)))
+        codes = even | odd << 4
+    out += row * (DIM * BITS // 8 + DIM // BLOCK)
+    store_rows(out, codes, live, DIM * BITS // 8)
+    store_rows(out + DIM * BITS // 8, scales, live, DIM // BLOCK)
+
+
+@Kernel
+def _attend_sparse(
+    out: tl.tensor,
+    queries: tl.tensor,
+    angles: tl.tensor,
+    sinks: tl.tensor,
+    scale: tl.float32,
+    window: tl.tensor,
+    window_tables: tl.tensor,
+    chunks: tl.tensor,
+    begins: tl.tensor,
+    ends: tl.tensor,
+    window_table_width: tl.int32,
+    entries: tl.tensor,
+    tables: tl.tensor,
+    table_width: tl.int32,
+    numbers: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TURNING: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    IN_WINDOW: tl.constexpr,
+    IN_ENTRIES: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0), tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
+    query, live, chunk = row * HEADS + head, head < HEADS, tl.load(chunks + row)
+    angles += row * TURNING
+    q = load_rows(queries + query * DIM, live, DIM, WIDTH)
+    q = _turn_tail(q, angles, 1.0, DIM, TURNING).to(OPERAND)
+    mix, peak, total = begin_softmax(sinks, head, live, WIDTH)
+
+    table, end = window_tables + chunk * window_table_width, tl.load(ends + row)
+    for first in range(tl.load(begins + row), end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        k = gather(window, table, key, key < end, DIM, WIDTH, IN_WINDOW)
+        scores = tl.dot(q, tl.trans(k)) * scale
+        mix, peak, total = add_keys(mix, peak, total, scores, (key < end)[None, :], k)
+    if numbers is not None:
+        table = tables + chunk * table_width
+        for first in range(0, CHOSEN, KEYS):
+            at = first + tl.arange(0, KEYS)
+            entry = tl.load(numbers + row * CHOSEN + at, at < CHOSEN, -1)
+            k = gather(entries, table, entry, entry >= 0, DIM, WIDTH, IN_ENTRIES)
+            scores = tl.dot(q, tl.trans(k)) * scale
+            mix, peak, total = add_keys(mix, peak, total, scores, (entry >= 0)[None, :], k)
+
+    mix = _turn_tail(mix / total[:, None], angles, -1.0, DIM, TURNING)  # Values were turned too.
+    store_rows(out + query * DIM, mix, live, DIM)
+
+
+@inline
+def _turn_tail(
+    x: tl.tensor,
+    angles: tl.tensor,
+    DIRECTION: tl.constexpr,
+    DIM: tl.constexpr,
+    TURNING: tl.constexpr,
+) -> tl.tensor:
+    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - TURNING) // 2
+    turns = (pair >= 0) & (pair < TURNING // 2)
+    cosine = tl.load(angles + pair, turns, 1.0)
+    sine = tl.load(angles + TURNING // 2 + pair, turns, 0.0) * DIRECTION
+    return tl.interleave(a * cosine - b * sine, a * sine + b * cosine)

@@ -1,0 +1,48 @@
+"""How a device's memory is shared between weights, work and the KV cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rorqual.backends.torch.device import Device
+from rorqual.errors import StartupError
+from rorqual.sizes import format_size
+
+_WORKING_MEMORY = 256 << 20  # At least.
+_GPU_RESERVE = 1 << 30  # For graphs, long contexts' scores and an image encoder.
+
+
+def check_room(device: Device, weights: int, wanted: int | None) -> None:
+    free = device.free_bytes()
+    if weights + _WORKING_MEMORY + (wanted or 0) > free:
+        raise StartupError(
+            f"too little memory: {device.name} has {format_size(free)} free, but the weights take "
+            f"{format_size(weights)}, the server {format_size(_WORKING_MEMORY)}"
+            + (f" and the KV cache {format_size(wanted)}" if wanted else "")
+            + "; take a smaller model or --memory, or spread experts with --expert-parallel"
+        )
+
+
+def cache_bytes(device: Device, sharers: int) -> int:
+    """By default, from what is free once the weights and the largest step have their memory."""
+    free = device.free_bytes()
+    if device.where.type != "cuda":  # The host may need the rest.
+        return max(free - _WORKING_MEMORY, 0) // 2 // sharers
+    return max(free - _GPU_RESERVE, free // 2) * 9 // 10
+
+
+@contextmanager
+def starting(device: Device) -> Iterator[None]:
+    """Whatever the device refuses at start is said in one line."""
+    try:
+        with device.active():
+            yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"too little memory: {device.name} ran out while the model was loaded; "
+            "lower --memory, free the device, or take a smaller model"
+        ) from None
+    except (RuntimeError, TypeError, NotImplementedError, MemoryError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"{device.name} cannot run this model: {cause}") from error

@@ -1,0 +1,131 @@
+"""What kernels take, besides rows of floats. Every index is an int32."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rorqual.backends.ops import Activation, Routing
+from rorqual.backends.torch import formats
+
+TILE_TOKENS = 64
+SCALE_BLOCK = 32  # The channels of a quantised weight, key or value that share a scale.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stack of matrices on a device. Each tensor starts with the axes [maps, outputs]."""
+
+    format: Literal["floats", "FP8", "MXFP4"]
+    values: Tensor
+    dtype: torch.dtype  # In which it is multiplied.
+    scales: Tensor | None = None  # Float32 for FP8, and E8M0 for MXFP4.
+    scale_rows: int = 1  # So many outputs share a row of scales.
+    bias: Tensor | None = None
+
+    @property
+    def maps(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[2] * (2 if self.format == "MXFP4" else 1)
+
+    def floats(self, maps: int | slice, outputs: Tensor | None = None) -> Tensor:
+        """The numbers of some maps, or of some of their rows, in `dtype`."""
+        values = self.values[maps] if outputs is None else self.values[maps, outputs]
+        if self.scales is None:
+            return values.to(self.dtype)
+        if outputs is None:
+            outputs = torch.arange(self.outputs, device=values.device)
+        scales = self.scales[maps, outputs // self.scale_rows]
+        if self.format == "FP8":
+            return formats.scaled(formats.from_e4m3(values), scales).to(self.dtype)
+        return formats.scaled(formats.from_e2m1(values), formats.from_e8m0(scales)).to(self.dtype)
+
+
+class Ending(NamedTuple):
+    """What follows a product's bias: residual + scale * activation(it)."""
+
+    activation: Activation | None = None
+    gated: bool = False
+    scale: float = 1.0
+    residual: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    epsilon: float
+    bias: Tensor | None = None  # With one, the mean is taken out first.
+
+
+class Router(NamedTuple):
+    routing: Routing
+    top_k: int
+    biases: Tensor  # [2, experts]: for tokens, and for given rows.
+
+
+class Groups(NamedTuple):
+    """(Row, expert) pairs, by expert."""
+
+    order: Tensor  # The pairs' numbers.
+    loads: Tensor  # How many of them each expert has.
+
+
+class Slots(NamedTuple):
+    """Where each row is cached. Those that are not to be have a spare page."""
+
+    pages: Tensor
+    offsets: Tensor
+
+
+class Heads(NamedTuple):
+    """A layer's cache. Its planes are each KV head's keys and then the values, or one for both."""
+
+    rows: Tensor  # [pages, planes, PAGE_TOKENS, dim], in float16 or int8.
+    scales: Tensor | None  # For int8: a float16 for each SCALE_BLOCK channels.
+
+    @property
+    def kv_heads(self) -> int:
+        return max(self.rows.shape[1] // 2, 1)
+
+
+class Sight(NamedTuple):
+    """The positions that each row sees, and their pages."""
+
+    tables: Tensor  # [chunks, pages]
+    chunks: Tensor  # Each row's.
+    begins: Tensor
+    ends: Tensor
+    reach: int  # The rows of one chunk see no more positions between them.
+
+
+class Tiles(NamedTuple):
+    """Runs of up to TILE_TOKENS consecutive tokens of one chunk."""
+
+    order: Tensor  # The rows in the order of their chunks and positions.
+    bounds: Tensor  # [tiles, 2]: the first place in `order`, and the count.
+    longest: int
+
+
+class Paged(NamedTuple):
+    """Packed rows. Number i of a sequence is in its page i // rows.shape[1]."""
+
+    rows: Tensor  # [pages, rows in a page, bytes]
+    tables: Tensor
+    chunks: Tensor
+
+
+class Draws(NamedTuple):
+    """How each row's token is chosen."""
+
+    temperatures: Tensor  # 0 takes the likeliest.
+    top_k: Tensor  # 0 keeps all.
+    top_p: Tensor
+    min_p: Tensor
+    keys: Tensor  # [rows, 2]: the halves of the noise's key, the low one first.

@@ -1,0 +1,50 @@
+"""Many small arrays cross between host and device as one buffer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rorqual.backends.torch.device import Device
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_ALIGNMENT = 16  # Triton would compile a kernel again for a pointer with less.
+_TYPES = {"int32": torch.int32, "float32": torch.float32, "uint8": torch.uint8}
+
+
+class Parcel:
+    """Room on the device for arrays of these shapes."""
+
+    def __init__(self, device: Device, arrays: Arrays) -> None:
+        self._device, self._places, size = device, {}, 0
+        for name, array in arrays.items():
+            self._places[name] = slice(size, size + array.nbytes)
+            size += array.nbytes + -array.nbytes % _ALIGNMENT
+        self._bytes = torch.empty(size, dtype=torch.uint8, device=device.where)
+        self.tensors = {
+            name: self._bytes[self._places[name]].view(_TYPES[array.dtype.name]).view(array.shape)
+            for name, array in arrays.items()
+        }
+
+    def fill(self, arrays: Arrays) -> dict[str, Tensor]:
+        staged = self._device.staging(len(self._bytes))
+        room = staged.numpy()
+        for name, array in arrays.items():
+            room[self._places[name]] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._device.copy(staged, self._bytes)
+        return self.tensors
+
+
+def upload(device: Device, arrays: Arrays) -> dict[str, Tensor]:
+    return Parcel(device, arrays).fill(arrays)
+
+
+def download(device: Device, tensor: Tensor) -> Tensor:
+    """It holds the values once the next mark is reached."""
+    staged = device.staging(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+    device.copy(tensor, staged)
+    return staged

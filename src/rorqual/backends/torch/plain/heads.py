@@ -1,0 +1,107 @@
+"""Attention over pages of keys and values."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, Norm, Sight, Slots, Tiles
+from rorqual.backends.torch.plain.rows import normalise
+
+_LARGEST_HALF = 65504
+
+
+def cache_heads(
+    qkv: Tensor,
+    angles: Tensor | None,
+    norms: tuple[Norm | None, Norm | None],
+    cache: Heads,
+    slots: Slots,
+) -> Tensor:
+    def prepared(x: Tensor, norm: Norm | None) -> Tensor:
+        x = normalise(x, norm, None) if norm else x
+        first, second = x.chunk(2, -1)
+        return x if angles is None else torch.cat(turned(first, second, angles), -1)
+
+    heads = qkv.unflatten(1, (-1, cache.rows.shape[3]))
+    queries, keys, values = heads.tensor_split([-2 * cache.kv_heads, -cache.kv_heads], 1)
+    _write(torch.cat([prepared(keys, norms[1]), values], 1), cache, slots)
+    return prepared(queries, norms[0])
+
+
+def cache_latent(
+    rows: tuple[Tensor, Tensor, Tensor],
+    angles: Tensor,
+    norm: Norm,
+    interleaved: bool,
+    cache: Heads,
+    slots: Slots,
+) -> Tensor:
+    def joined(still: Tensor, turning: Tensor) -> Tensor:
+        pairs = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+        return torch.cat([still, *turned(pairs[0], pairs[1], angles)], -1)
+
+    (queries, turning, kv), rank = rows, len(norm.gain)
+    _write(joined(normalise(kv[:, None, :rank], norm, None), kv[:, None, rank:]), cache, slots)
+    return joined(queries.unflatten(1, (-1, rank)), turning.unflatten(1, (-1, angles.shape[1])))
+
+
+def turned(a: Tensor, b: Tensor, angles: Tensor, direction: int = 1) -> tuple[Tensor, Tensor]:
+    """Both are [rows, heads, channels]."""
+    cosines, sines = angles[:, None].chunk(2, -1)
+    sines = sines * direction
+    return a * cosines - b * sines, a * sines + b * cosines
+
+
+def attend(
+    queries: Tensor,
+    cache: Heads,
+    sight: Sight,
+    tiles: Tiles,
+    scale: float,
+    sinks: Tensor | None,
+    value_dim: int,
+) -> Tensor:
+    out = queries.new_empty(*queries.shape[:2], value_dim)
+    order, begins, ends = (each.tolist() for each in (tiles.order, sight.begins, sight.ends))
+    for first, count in (tile for tile in tiles.bounds.tolist() if tile[1]):
+        rows, earliest, latest = tiles.order[first:][:count], order[first], order[first + count - 1]
+        positions = torch.arange(begins[earliest], ends[latest], device=out.device)
+        planes = _read(cache, sight.tables[sight.chunks[earliest]], positions).to(out.dtype)
+        keys, values = planes[:, : cache.kv_heads], planes[:, -cache.kv_heads :, :value_dim]
+        grouped = queries[rows].unflatten(1, (cache.kv_heads, -1))
+        scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2) * scale
+        seen = (sight.begins[rows, None] <= positions) & (positions < sight.ends[rows, None])
+        weights = shares_of(scores, seen, sinks).unflatten(1, (cache.kv_heads, -1))
+        out[rows] = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
+    return out.flatten(1)
+
+
+def shares_of(scores: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax of [rows, heads, keys], over the keys that each row has `seen`."""
+    scores = scores.masked_fill(~seen[:, None], -math.inf)
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], -1).softmax(-1)[..., :-1]
+
+
+def _write(planes: Tensor, cache: Heads, slots: Slots) -> None:
+    if cache.scales is None:
+        planes = planes.clamp(-_LARGEST_HALF, _LARGEST_HALF)
+    else:
+        dim = planes.shape[2]
+        blocks = pad(planes, (0, -dim % SCALE_BLOCK)).unflatten(2, (-1, SCALE_BLOCK))
+        scales = (blocks.abs().amax(-1) / 127).clamp(2**-14, _LARGEST_HALF).half()
+        cache.scales[slots.pages, :, slots.offsets] = scales
+        planes = (blocks / scales[..., None] + 0.5).floor().clamp(-127, 127).flatten(2)[..., :dim]
+    cache.rows[slots.pages, :, slots.offsets] = planes.to(cache.rows.dtype)
+
+
+def _read(cache: Heads, table: Tensor, positions: Tensor) -> Tensor:
+    place = (table[positions // PAGE_TOKENS], slice(None), positions % PAGE_TOKENS)
+    rows = cache.rows[place].float()
+    if cache.scales is None:
+        return rows
+    return rows * cache.scales[place].repeat_interleave(SCALE_BLOCK, -1)[..., : rows.shape[2]]

@@ -1,0 +1,72 @@
+"""Matrix products, and the routing of rows to experts."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rorqual.backends.torch.operands import Ending, Groups, Router, Weight
+from rorqual.backends.torch.plain.rows import widened
+
+
+def product(x: Tensor, w: Weight, ending: Ending) -> Tensor:
+    shares = x.unflatten(1, (w.maps, -1)).transpose(0, 1)
+    y = _mapped(shares, w, slice(None), ending).transpose(0, 1).flatten(1)
+    y = y if ending.scale == 1 else y * ending.scale
+    return y if ending.residual is None else ending.residual + y
+
+
+def route(logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
+    routing = router.routing
+    if routing.scores == "SOFTMAX":
+        scores, ranks = logits.softmax(-1), logits
+    else:
+        sigmoid = routing.scores == "SIGMOID"
+        scores = logits.sigmoid() if sigmoid else torch.nn.functional.softplus(logits).sqrt()
+        ranks = scores + router.biases[(given >= 0).int()]
+    if routing.top_groups < routing.groups:
+        grouped = ranks.unflatten(1, (routing.groups, -1))
+        worst = falling(grouped.topk(2).values.sum(-1))[:, routing.top_groups :]
+        ranks = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -math.inf)
+    experts = falling(ranks.flatten(1))[:, : router.top_k]
+    shares = scores.gather(1, experts)
+    if routing.normalised:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return experts.int().contiguous(), shares
+
+
+def falling(values: Tensor) -> Tensor:
+    """Places by falling value, the earliest among equals."""
+    return values.argsort(dim=-1, descending=True, stable=True)
+
+
+def group(experts: Tensor, count: int) -> Groups:
+    experts = experts.flatten()
+    loads = (experts == torch.arange(count, device=experts.device)[:, None]).sum(-1)
+    return Groups(experts.where(experts >= 0, count).argsort(stable=True).int(), loads.int())
+
+
+def grouped_product(x: Tensor, w: Weight, groups: Groups, ending: Ending) -> Tensor:
+    pairs, loads = len(groups.order), groups.loads.tolist()
+    out = widened(x.new_zeros(pairs, w.outputs // (1 + ending.gated), dtype=w.dtype))
+    for expert, mine in enumerate(torch.split(groups.order[: sum(loads)], loads)):
+        if len(mine):
+            out[mine] = _mapped(x[mine // (pairs // len(x))], w, expert, ending)
+    return out
+
+
+def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> Tensor:
+    return residual + scale * (outputs.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+
+
+def _mapped(x: Tensor, w: Weight, maps: int | slice, ending: Ending) -> Tensor:
+    y = widened(x.to(w.dtype) @ w.floats(maps).mT)
+    if w.bias is not None:
+        y = y + w.bias[maps, None]
+    if not ending.activation:
+        return y
+    slope, cubic, limit, shift = ending.activation
+    gate, *up = y.chunk(1 + ending.gated, -1)
+    gate = gate.clamp(max=limit) if up else gate
+    y = gate * (gate * (slope + cubic * gate * gate)).sigmoid()
+    return y * (up[0].clamp(-limit, limit) + shift) if up else y

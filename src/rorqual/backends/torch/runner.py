@@ -1,0 +1,152 @@
+"""Queues a program's forward passes: call by call, or for streams as one captured graph."""
+
+import contextlib
+import logging
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rorqual.backends.replay import Rows
+from rorqual.backends.sparse import Ngrams
+from rorqual.backends.torch.batch import Batch, Indexing, Shape
+from rorqual.backends.torch.cache import Cache
+from rorqual.backends.torch.device import Device, Work
+from rorqual.backends.torch.engram import Table
+from rorqual.backends.torch.operations import Pass
+from rorqual.backends.torch.parcels import Arrays, Parcel, upload
+from rorqual.backends.torch.program import Program, Value, find
+from rorqual.backends.torch.traffic import Arrivals, await_all
+from rorqual.backends.torch.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+class Spread(Protocol):
+    """Experts that are spread over a group. It has a part in every round, even without rows."""
+
+    def begin(self, counts: Sequence[int]) -> None: ...
+
+    def mix(self, view: Pass | None, *arguments: Any) -> Tensor | None: ...
+
+
+class Runner:
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        weights: Weights,
+        cache: Cache,
+        graph_rows: int = 0,
+        spread: Spread | None = None,
+    ) -> None:
+        """Passes of up to `graph_rows` that read every row are captured, if the device can."""
+        self._program, self._device, self._weights, self._cache = program, device, weights, cache
+        self._spread = spread
+        tables = [Table(each) for each in find(Ngrams, program.calls)]
+        self.needs_ids = bool(tables)  # On the host, where no token may be a placeholder.
+        windows = {state.window for state in program.states if state.window}
+        self._indexing = Indexing(cache, windows, tables)
+        # The last step's tokens, for which placeholders stand.
+        self.carried = torch.zeros(max(graph_rows, 1), dtype=torch.int32, device=device.where)
+        self._graph_rows = graph_rows
+        self._capture = device.capturing() if graph_rows and not spread else None
+        self._graphs: dict[Hashable, tuple[Parcel, Work]] = {}
+        self._results: list[Tensor] = []  # Every graph leaves its outputs here.
+        self._warned = False
+
+    def forward(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
+        """The outputs, if any row is read. They last until the next pass."""
+        streams = len(batch.reads) == batch.rows <= self._graph_rows
+        try:
+            if self._capture and streams and not any(chunk.given for chunk in batch.chunks):
+                await_all(arrivals)
+                rounded = self._replay(*self._indexing.lay_out(batch, rounded=True))
+                return [each[: batch.rows] for each in rounded]
+            return self.whole(batch, arrivals)
+        except torch.OutOfMemoryError:
+            if self._spread:  # The other ranks are in the middle of this pass.
+                raise
+        # Only here, outside the handler, is the failed pass's memory free again.
+        self._make_room()
+        return self._in_halves(batch, arrivals)
+
+    def resolved(self, tokens: Tensor) -> Tensor:
+        return torch.where(tokens < 0, self.carried[(~tokens).clamp(min=0)], tokens)
+
+    def whole(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
+        shape, arrays = self._indexing.lay_out(batch, rounded=False)
+        return self._run(shape, upload(self._device, arrays), arrivals)
+
+    def _in_halves(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
+        """A pass can be repeated in pieces, since no row's result depends on its batch."""
+        if not (halves := batch.halves()):
+            return self.whole(batch, arrivals)
+        results = []
+        for half in halves:
+            outputs = None
+            with contextlib.suppress(torch.OutOfMemoryError):
+                outputs = self.whole(half, arrivals)
+            results.append(self._in_halves(half, arrivals) if outputs is None else outputs)
+        return [torch.cat(parts) for parts in zip(*filter(None, results), strict=True)]
+
+    def _make_room(self) -> None:
+        if not self._warned:
+            log.warning("the device is short of memory, so steps run in pieces; lower --memory")
+        self._warned = True
+        self._device.mark().synchronize()
+        self._graphs.clear()
+        self._capture = self._capture and self._device.capturing()
+
+    def _replay(self, shape: Shape, arrays: Arrays) -> list[Tensor]:
+        assert self._capture
+        key = (shape, arrays["tables"].shape)
+        if key in self._graphs:
+            parcel, replay = self._graphs[key]
+            parcel.fill(arrays)
+            replay()
+            return self._results
+
+        # The first of its shape runs call by call, which compiles whatever the capture needs.
+        parcel = Parcel(self._device, arrays)
+        outputs = self._run(shape, parcel.fill(arrays), {})
+        if not self._results:
+            self._results = [each.new_empty(self._graph_rows, each.shape[1]) for each in outputs]
+
+        def work() -> None:
+            for room, each in zip(self._results, self._run(shape, parcel.tensors, {}), strict=True):
+                room[: len(each)] = each
+
+        self._graphs[key] = parcel, self._capture(work)
+        return outputs
+
+    def _run(self, shape: Shape, inputs: Mapping[str, Tensor], arrivals: Arrivals) -> list[Tensor]:
+        program, counts = self._program, shape.counts
+        inputs = {**inputs, "tokens": self.resolved(inputs["tokens"])}
+        shared = (self._device.kernels, self._weights, self._cache, inputs)
+        views = [Pass(*shared, counts[rows], shape.longest, rows is Rows.LATE) for rows in Rows]
+        if self._spread:
+            self._spread.begin(counts)
+        values: dict[Value, Any] = {}
+        for call, rows in zip(program.calls, program.rows, strict=True):
+            count, out = counts[rows], None
+            for mark in (mark for state in call.states for mark in arrivals.pop(state, ())):
+                mark.wait()
+            arguments = [
+                _first(values[each], count) if isinstance(each, Value) else each
+                for each in call.arguments
+            ]
+            if self._spread and call.name == "mix_experts":
+                out = self._spread.mix(views[rows] if count else None, *arguments)
+            elif count:
+                out = getattr(views[rows], call.name)(*arguments)
+            values[call.out] = out
+            for value in program.spent[call]:
+                del values[value]
+        reads = counts[Rows.READ]
+        return [values[each][:reads] for each in program.outputs] if reads else []
+
+
+def _first(x: Tensor | None, count: int) -> Tensor | None:
+    return x if x is None or len(x) == count else x[:count]

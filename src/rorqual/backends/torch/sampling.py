@@ -1,0 +1,146 @@
+"""From a step's logits to its tokens, which stay on the device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rorqual.backends.step import Read
+from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.operands import Draws
+from rorqual.backends.torch.parcels import download, upload
+from rorqual.events import Token
+from rorqual.request import MAX_TOP_LOGPROBS, Sampling
+
+_COLDEST = 1e-6  # Lower temperatures are greedy.
+_WORDS = 2**64
+
+
+def choose(
+    device: Device,
+    logits: Tensor,
+    reads: Sequence[Read],
+    positions: Sequence[int],
+    own: Callable[[], Tensor],
+    masks: Sequence[bytes] = (),
+) -> Tensor:
+    """The token for each of these positions. `own` gives those just before, for penalties."""
+    size, samplings = logits.shape[1], [read.sampling for read in reads]
+    warm = [read.token is None and read.sampling.temperature >= _COLDEST for read in reads]
+    keys = np.array(list(map(_noise_key, samplings, positions)), np.uint64)
+    arrays: dict[str, NDArray[Any]] = {
+        "temperatures": _floats([s.temperature * w for s, w in zip(samplings, warm, strict=True)]),
+        "top_k": _integers([each.top_k if each.top_k < size else 0 for each in samplings]),
+        "top_p": _floats([each.top_p for each in samplings]),
+        "min_p": _floats([each.min_p for each in samplings]),
+        "keys": keys.view(np.int32).reshape(-1, 2),
+    }
+    if any(read.token is not None for read in reads):
+        arrays["scored"] = _integers([-1 if read.token is None else read.token for read in reads])
+    if any(masks):
+        everything = b"\xff" * -(-size // 8)
+        arrays["masks"] = np.stack([np.frombuffer(m or everything, np.uint8) for m in masks])
+    if any(each.penalises for each in samplings):
+        arrays |= _uses(reads)
+    if biases := [(r, *item) for r, s in enumerate(samplings) for item in s.logit_bias.items()]:
+        rows, ids, amounts = zip(*biases, strict=True)
+        arrays |= {"biased": _integers([rows, ids]), "biases": _floats(amounts)}
+
+    sent = upload(device, arrays)
+    if "uses" in sent:
+        logits = _penalised(logits, own(), sent)
+    if biases:
+        place = tuple(sent["biased"])
+        logits = logits.index_put(place, logits[place] + sent["biases"])
+    draws = Draws(*(sent[name] for name in Draws._fields))
+    tokens = device.kernels.draw(logits, draws, sent.get("masks"))
+    return torch.where(sent["scored"] >= 0, sent["scored"], tokens) if "scored" in sent else tokens
+
+
+class Report:
+    """What the reads ask to know, on its way to the host."""
+
+    def __init__(self, device: Device, logits: Tensor, tokens: Tensor, reads: Sequence[Read]):
+        found = {"tokens": tokens}
+        if any(read.logprobs is not None for read in reads):
+            logprobs = device.kernels.log_softmax(logits)
+            found["logprobs"] = logprobs.gather(1, tokens[:, None].long())
+            if any(read.logprobs for read in reads):
+                found["top"] = top = device.kernels.highest(logits, MAX_TOP_LOGPROBS)
+                places = top.clamp(min=0).long()
+                found["top logits"] = logits.gather(1, places)
+                found["top logprobs"] = logprobs.gather(1, places)
+        if any(read.keep_logits for read in reads):
+            found["logits"] = logits
+        self._reads = reads
+        self._found = {name: download(device, each) for name, each in found.items()}
+
+    def tokens(self) -> list[Token]:
+        """Once it has arrived."""
+        found, tokens = {name: each.numpy() for name, each in self._found.items()}, []
+        for row, read in enumerate(self._reads):
+            top: tuple[tuple[int, float], ...] = ()
+            if read.logprobs:  # The ids rise, so the lowest comes first among equals.
+                ids, logprobs = found["top"][row], found["top logprobs"][row]
+                order = np.argsort(-found["top logits"][row], kind="stable")
+                top = tuple((int(ids[i]), float(logprobs[i])) for i in order if ids[i] >= 0)
+            tokens.append(
+                Token(
+                    int(found["tokens"][row]),
+                    None if read.logprobs is None else float(found["logprobs"][row, 0]),
+                    top[: read.logprobs],
+                    found["logits"][row].tobytes() if read.keep_logits else None,
+                )
+            )
+        return tokens
+
+
+def _uses(reads: Sequence[Read]) -> dict[str, NDArray[Any]]:
+    """Each token in a history counts a half, and one more for each use in the output."""
+    places, uses = [], []
+    for row, read in enumerate(reads):
+        ids, inverse = np.unique(_integers(read.history), return_inverse=True)
+        places.append(np.stack([np.full_like(ids, row), ids]))
+        uses.append(0.5 + np.bincount(inverse[read.prompt_length :], minlength=len(ids)))
+    penalties = [
+        (s.repetition_penalty, s.presence_penalty, s.frequency_penalty, len(r.history) >= at)
+        for r in reads
+        for s, at in [(r.sampling, r.prompt_length)]
+    ]
+    return {
+        "used": np.concatenate(places, axis=1),
+        "uses": _floats(np.concatenate(uses)),
+        "penalties": _floats(penalties),
+    }
+
+
+def _penalised(logits: Tensor, own: Tensor, sent: dict[str, Tensor]) -> Tensor:
+    repetition, presence, frequency, own_is_output = sent["penalties"].chunk(4, 1)
+    uses, last = torch.zeros_like(logits), own[:, None].long()
+    uses[tuple(sent["used"])] = sent["uses"]
+    uses.scatter_(1, last, uses.gather(1, last).clamp(min=0.5) + own_is_output)
+    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+    damped = torch.where(uses > 1, damped - (presence + frequency * (uses - 0.5)), damped)
+    return torch.where(uses > 0, damped, logits)
+
+
+def _noise_key(sampling: Sampling, position: int) -> int:
+    return _mix(_mix(sampling.seed + 0x9E3779B97F4A7C15) ^ (sampling.choice << 32 | position))
+
+
+def _mix(x: int) -> int:
+    x %= _WORDS
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % _WORDS
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % _WORDS
+    return x ^ x >> 31
+
+
+def _floats(values: Any) -> NDArray[np.float32]:
+    return np.array(values, np.float32)
+
+
+def _integers(values: Any) -> NDArray[np.int32]:
+    return np.array(values, np.int32)

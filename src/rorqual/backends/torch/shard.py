@@ -1,0 +1,121 @@
+"""One rank's share of the experts, and the way to the others'.
+
+Each choice comes home as a row of its own and is added there, in the router's order. So no
+placement changes a bit.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rorqual.backends.ops import Experts
+from rorqual.backends.replay import Rows
+from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.operands import Weight
+from rorqual.backends.torch.operations import Pass, run_experts
+from rorqual.backends.torch.program import Program
+from rorqual.backends.torch.weights import Weights
+from rorqual.parallel.distributed import DistributedLink
+from rorqual.parallel.fixed import FixedExchange, Table, Tally
+from rorqual.parallel.member import Member
+from rorqual.parallel.placement import Placement
+
+
+class _Held(NamedTuple):
+    table: Table
+    gate_up: Weight
+    down: Weight
+
+
+@dataclass
+class _Layer:
+    experts: Experts
+    rows: Rows
+    tally: Tally
+    held: _Held | None = None
+    prepared: _Held | None = None
+
+
+class TorchShard:
+    def __init__(self, member: Member, program: Program, device: Device, weights: Weights) -> None:
+        self._member, self._device, self._weights = member, device, weights
+        self._layers = [
+            _Layer(each, rows, Tally(each.down.experts, device.where))
+            for call, rows in zip(program.calls, program.rows, strict=True)
+            for each in call.arguments
+            if isinstance(each, Experts)
+        ]
+        self._layer_of = {layer.experts: layer for layer in self._layers}
+        self._shapes = member.shapes([(e.down.experts, e.routing.groups) for e in self._layer_of])
+        self.matrices = {matrix for e in self._layer_of for matrix in (e.gate_up, e.down)}
+        self.expert_bytes = [
+            (weights.size(e.gate_up) + weights.size(e.down)) // e.down.experts
+            for e in self._layer_of
+        ]
+        self.held_bytes = sum(
+            size * (shape.slots // shape.ranks)
+            for shape, size in zip(self._shapes, self.expert_bytes, strict=True)
+        )
+
+    def start(self, numerics_id: str) -> None:
+        member = self._member
+        member.agree(numerics_id)
+        assert isinstance(member.link, DistributedLink)
+        with member.peers.failing_together():
+            self._exchange = FixedExchange(member.link, self._device.where)
+        member.start(self, self._shapes)
+
+    def begin(self, counts: Sequence[int]) -> None:
+        self._capacities = self._exchange.capacities(*counts)
+
+    def mix(self, view: Pass | None, *arguments: Any) -> Tensor | None:
+        x, experts, scale, residual = arguments
+        if not view:
+            self._serve(experts)
+            return None
+        chosen, shares = view.route(x, experts)
+        outputs = self._swap(x.to(self._device.narrow), chosen, experts)
+        return self._device.kernels.combine(outputs.flatten(0, 1), shares, scale, residual)
+
+    def serve(self) -> Callable[[], object]:
+        with self._device.active():
+            self.begin([0] * len(Rows))
+            for layer in self._layers:
+                self._serve(layer.experts)
+            return self._device.mark().synchronize
+
+    def counts(self) -> tuple[list[list[int]], list[int]]:
+        tallies = [layer.tally for layer in self._layers]
+        return [each.chosen.tolist() for each in tallies], [int(each.served) for each in tallies]
+
+    def prepare(self, layer: int, placement: Placement) -> None:
+        table = Table(placement, self._member.rank.index, self._device.where)
+        experts = self._layers[layer].experts
+        gate_up, down = (self._weights.read(m, table.held) for m in (experts.gate_up, experts.down))
+        self._layers[layer].prepared = _Held(table, gate_up, down)
+
+    def adopt(self, layer: int) -> None:
+        own = self._layers[layer]
+        own.held, own.prepared = own.prepared, None
+
+    def finish(self) -> None:
+        self._device.mark().synchronize()
+        self._layers, self._layer_of = [], {}
+        del self._exchange, self._weights
+
+    def _serve(self, experts: Experts) -> None:
+        where = self._device.where
+        x = torch.empty(0, experts.gate_up.inputs, dtype=self._device.narrow, device=where)
+        self._swap(x, torch.empty(0, experts.top_k, dtype=torch.int32, device=where), experts)
+
+    def _swap(self, x: Tensor, chosen: Tensor, experts: Experts) -> Tensor:
+        layer = self._layer_of[experts]
+        assert layer.held
+        (table, gate_up, down), capacity = layer.held, self._capacities[layer.rows]
+        arrival = self._exchange.dispatch(x, chosen, capacity, table, layer.tally)
+        slots, kernels = arrival.slots.int(), self._device.kernels
+        outputs = run_experts(kernels, arrival.rows, slots, gate_up, down, experts.activation)
+        return self._exchange.combine(arrival, outputs.view(*slots.shape, -1))

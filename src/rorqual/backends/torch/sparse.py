@@ -1,0 +1,139 @@
+"""`SparseOps` on tensors."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rorqual.backends import weights as stored
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.sparse import Connection, Entries, Ngrams, Pairs, Pool, SparseAttention
+from rorqual.backends.torch import formats
+from rorqual.backends.torch.engram import name_of
+from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
+from rorqual.backends.torch.operands import Ending, Norm, Paged
+from rorqual.backends.torch.view import View
+
+_MOST_SCORES = 1 << 25  # At once. A long context would take gigabytes for a whole step.
+_ALIGNED_ROWS = 16
+
+
+class SparsePass(View):
+    def spread_streams(self, x: Tensor, count: int) -> Tensor:
+        return x.float().repeat(1, count)
+
+    def weigh_streams(self, streams: Tensor, connection: Connection) -> Tensor:
+        raw = self._kernels.product(streams, self._weights[connection.map], Ending())
+        base, scale = map(self._weights.vector, (connection.base, connection.scale))
+        return self._kernels.weigh_streams(streams, raw, base, scale, connection)
+
+    def merge_streams(
+        self, streams: Tensor, shares: Tensor | tuple[float, ...], count: int
+    ) -> Tensor:
+        factors: Sequence[Tensor | float]
+        factors = shares if isinstance(shares, tuple) else shares[:, :count].chunk(count, 1)
+        first, *rest = (x * f for x, f in zip(streams.chunk(count, 1), factors, strict=True))
+        return sum(rest, first)  # In order, which a reduction would not promise.
+
+    def update_streams(self, streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        count = streams.shape[1] // y.shape[1]
+        gains, *mix = weights[:, count:, None].chunk(count + 1, 1)
+        terms = (x[:, None] * row for x, row in zip(streams.chunk(count, 1), mix, strict=True))
+        return sum(terms, gains * y[:, None]).flatten(1)
+
+    def compress(self, x: Tensor, pairs: Pairs) -> Tensor:
+        [waiting], (pages, offsets) = self._cache.views[pairs], self._slots(pairs.window)
+        second = offsets % 2 == 1
+        waiting[pages.masked_fill(second, self._cache.window_spare), offsets // 2] = x
+        (a, a_gate), (b, b_gate) = waiting[pages, offsets // 2].chunk(2, 1), x.chunk(2, 1)
+        pooled = a * (a_gate - b_gate).sigmoid() + b * (b_gate - a_gate).sigmoid()
+        paired = second & (self._each("positions") > self._each("horizons"))
+        return pooled.masked_fill(~paired[:, None], 0)
+
+    def cache_entries(self, rows: Tensor, keys: Tensor, entries: Entries) -> None:
+        (pages, offsets), ratio = self._slots(None), entries.ratio
+        place = (pages.masked_fill((offsets + 1) % ratio != 0, self._cache.spare), offsets // ratio)
+        angles, views = self._turns(entries.rope, ratio), self._cache.views[entries]
+        for view, x, form in zip(views, (rows, keys), (ENTRY, INDEX), strict=True):
+            view[place] = self._kernels.pack(x[:, None], angles, form)[:, 0]
+
+    def select(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        entries: Entries,
+        count: int,
+        pool: Pool | None,
+        within: Tensor | None,
+    ) -> Tensor:
+        """The chosen entries, and then the blocks of any pool that it makes."""
+        kernels, keys = self._kernels, self._paged(entries, 1)
+        heads = queries.unflatten(1, (-1, entries.index_dim))
+        packed = kernels.pack(heads, self._turns(entries.rope), INDEX)
+        visible = (self._each("positions")[:, None] + 1) // entries.ratio
+        size = pool.block_size if pool else 1
+        width = keys.tables.shape[1] * PAGE_TOKENS // entries.ratio
+        numbers = torch.arange(max(width, size), dtype=torch.int32, device=queries.device)
+
+        def search(some: slice) -> Tensor:
+            asked = numbers[None, :width]
+            if within is not None:  # A block of -1 gives numbers below 0.
+                asked = (within[some, : -(-width // size), None] * size + numbers[:size]).flatten(1)
+            asked = torch.where((asked >= 0) & (asked < visible[some]), asked, -1)
+            own = keys._replace(chunks=keys.chunks[some])
+            scores = kernels.score(packed[some], weights[some], own, asked)
+            places = kernels.highest(scores, count)
+            if within is not None:
+                return asked.gather(1, places.clamp(min=0).long()).masked_fill(places < 0, -1)
+            if not pool:
+                return places
+            best = pad(scores, (0, -width % size), value=-math.inf).unflatten(1, (-1, size)).amax(2)
+            newest = numbers[: best.shape[1]] == (visible[some] - 1) // size  # It is always in.
+            blocks = kernels.highest(best.masked_fill(newest, math.inf), pool.blocks)
+            return torch.cat([places, blocks], 1)
+
+        step = max(_MOST_SCORES // width // _ALIGNED_ROWS, 1) * _ALIGNED_ROWS
+        return torch.cat([search(slice(at, at + step)) for at in range(0, len(queries), step)])
+
+    def columns(self, x: Tensor, first: int, end: int | None) -> Tensor:
+        return x[:, first:end].clone(memory_format=torch.contiguous_format)
+
+    def attend_sparse(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        attention: SparseAttention,
+        entries: Entries | None,
+        selection: Tensor,
+    ) -> Tensor:
+        self.cache_window(kv, attention)
+        return self._kernels.attend_sparse(
+            queries,
+            self._turns(attention.rope),
+            self._cache.views[attention][0],
+            self._sight(attention.window),
+            (self._paged(entries, 0), selection) if entries else None,
+            attention.scale,
+            self._weights.vector(attention.sinks),
+        )
+
+    def cache_window(self, kv: Tensor, attention: SparseAttention) -> None:
+        packed = self._kernels.pack(kv[:, None], self._turns(attention.rope), WINDOW)
+        self._cache.views[attention][0][tuple(self._slots(attention.window))] = packed[:, 0]
+
+    def look_up(self, ngrams: Ngrams) -> Tensor:
+        """The host has fetched the rows."""
+        return formats.unpack(self._each(name_of(ngrams)), ngrams.dim, WINDOW).flatten(1)
+
+    def inject(
+        self, streams: Tensor, keys_and_value: Tensor, gain: stored.Tensor, epsilon: float
+    ) -> Tensor:
+        norm = Norm(self._weights.vector(gain), epsilon)
+        injected = self._kernels.inject(streams, keys_and_value, norm)
+        return torch.where(self._each("given")[:, None] >= 0, streams, injected)
+
+    def _paged(self, entries: Entries, which: int) -> Paged:
+        rows = self._cache.views[entries][which]
+        return Paged(rows, self._inputs["tables"], self._each("chunks"))

@@ -1,0 +1,49 @@
+"""A network that runs beside the engine's steps, on a lane of its own."""
+
+import threading
+from collections.abc import Sequence
+
+from blake3 import blake3
+from torch import Tensor
+
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.ops import Network
+from rorqual.backends.step import Chunk, Floats
+from rorqual.backends.torch.batch import Batch
+from rorqual.backends.torch.cache import Cache
+from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.parcels import download
+from rorqual.backends.torch.program import Program, Recording
+from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.weights import Weights
+
+
+class TorchStage:
+    def __init__(
+        self, network: Network, device: Device, rows: int, causal: bool, numerics: str
+    ) -> None:
+        recording, weights = Recording(), Weights(device)
+        outputs = network.forward(recording.ops)
+        program = Program(recording.calls, outputs, replays=False)
+        weights.load(program.calls)
+        digest = weights.digest((program.calls, outputs))
+        self.numerics_id = blake3(f"{numerics} {causal} {digest}".encode()).hexdigest(16)
+        self._pages = list(range(-(-rows // PAGE_TOKENS)))
+        cache = Cache.for_one_pass(program.states, len(self._pages), device)
+        self._runner = Runner(program, device, weights, cache)
+        self._device, self._lane, self._causal = device, device.lane(), causal
+        self._lock = threading.Lock()
+        device.mark().synchronize()  # Its lane would not wait for the weights.
+
+    def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
+        rows = {} if given is None else dict(enumerate(given))
+        chunk = Chunk(list(tokens), 0, self._pages, self._pages, rows, mutual=not self._causal)
+        results: list[Tensor] = []
+
+        def work() -> None:
+            outputs = self._runner.whole(Batch([chunk], range(len(tokens))), {})
+            results.extend(download(self._device, each.float()) for each in outputs)
+
+        with self._lock:
+            self._lane(work).synchronize()
+        return [each.numpy().copy() for each in results]  # Pinned memory is scarce.
