@@ -8,9 +8,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rorqual.backends.sparse import Connection
 from rorqual.backends.torch.formats import Form
 from rorqual.backends.torch.operands import (
+    Balancing,
     Draws,
     Ending,
     Groups,
@@ -98,9 +98,7 @@ class Kernels(Protocol):
         sinks: Tensor,
     ) -> Tensor: ...
 
-    def weigh_streams(
-        self, streams: Tensor, raw: Tensor, base: Tensor, scale: Tensor, connection: Connection
-    ) -> Tensor:
+    def weigh_streams(self, streams: Tensor, raw: Tensor, balancing: Balancing) -> Tensor:
         """`raw` is the connection's map of the streams, before their norm."""
 
     def inject(self, streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor: ...

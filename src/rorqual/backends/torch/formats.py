@@ -78,7 +78,7 @@ def _to_e4m3(x: Tensor) -> Tensor:
     bits = size.view(torch.int32)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
     small = (size * 2**9).round().int()
-    return (torch.where(size < 2**-6, small, normal) | x.signbit().int() << 7).to(torch.uint8)
+    return (torch.where(size < 2**-6, small, normal) | (x < 0).int() << 7).to(torch.uint8)
 
 
 def _to_e2m1(x: Tensor) -> Tensor:
@@ -86,4 +86,4 @@ def _to_e2m1(x: Tensor) -> Tensor:
     # Its values are half apart up to 2, one apart up to 4, and then two.
     large = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
     codes = torch.where(size < 2, (2 * size).round(), large).clamp(max=7)
-    return codes.to(torch.uint8) | x.signbit().to(torch.uint8) << 3
+    return codes.to(torch.uint8) | (x < 0).to(torch.uint8) << 3

@@ -64,6 +64,16 @@ class Norm(NamedTuple):
     bias: Tensor | None = None  # With one, the mean is taken out first.
 
 
+class Balancing(NamedTuple):
+    """All of a `Connection` but its map."""
+
+    base: Tensor
+    scale: Tensor
+    rounds: int
+    floor: float
+    epsilon: float
+
+
 class Router(NamedTuple):
     routing: Routing
     top_k: int

@@ -1,7 +1,6 @@
 """`SparseOps` on tensors."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from rorqual.backends.sparse import Connection, Entries, Ngrams, Pairs, Pool, Sp
 from rorqual.backends.torch import formats
 from rorqual.backends.torch.engram import name_of
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
-from rorqual.backends.torch.operands import Ending, Norm, Paged
+from rorqual.backends.torch.operands import Balancing, Ending, Norm, Paged
 from rorqual.backends.torch.view import View
 
 _MOST_SCORES = 1 << 25  # At once. A long context would take gigabytes for a whole step.
@@ -27,14 +26,14 @@ class SparsePass(View):
     def weigh_streams(self, streams: Tensor, connection: Connection) -> Tensor:
         raw = self._kernels.product(streams, self._weights[connection.map], Ending())
         base, scale = map(self._weights.vector, (connection.base, connection.scale))
-        return self._kernels.weigh_streams(streams, raw, base, scale, connection)
+        balancing = Balancing(base, scale, connection.rounds, connection.floor, connection.epsilon)
+        return self._kernels.weigh_streams(streams, raw, balancing)
 
     def merge_streams(
         self, streams: Tensor, shares: Tensor | tuple[float, ...], count: int
     ) -> Tensor:
-        factors: Sequence[Tensor | float]
         factors = shares if isinstance(shares, tuple) else shares[:, :count].chunk(count, 1)
-        first, *rest = (x * f for x, f in zip(streams.chunk(count, 1), factors, strict=True))
+        first, *rest = (x * factors[i] for i, x in enumerate(streams.chunk(count, 1)))
         return sum(rest, first)  # In order, which a reduction would not promise.
 
     def update_streams(self, streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rorqual.backends.torch.kernels.caching import PAGE_TOKENS, SCALE_BLOCK, shape_of
 from rorqual.backends.torch.kernels.formats import load_rows, spread, store_rows
-from rorqual.backends.torch.kernels.launching import NARROW, Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.launching import NARROW, Kernel, blocks, dot, inline, padded
 from rorqual.backends.torch.operands import Heads, Sight, Tiles
 
 SPAN = tl.constexpr(256)
@@ -125,10 +125,10 @@ def _attend(
             slot = kv_head * PAGE_TOKENS + key % PAGE_TOKENS
             place = (page * PAGE_STRIDE, page * SCALES_STRIDE, held)
             k = _read(cache, scales, place, slot, 0, VALUE_DIM, WIDTH, DIM).to(q.dtype)
-            scores = tl.dot(q, tl.trans(k))
+            scores = dot(q, tl.trans(k))
             if SHARED:
                 rest = _read(cache, scales, place, slot, VALUE_DIM, REST, REST_WIDTH, DIM)
-                scores, v = tl.dot(q_rest, tl.trans(rest.to(q.dtype)), scores), k
+                scores, v = dot(q_rest, tl.trans(rest.to(q.dtype)), scores), k
             else:
                 slot += KV_HEADS * PAGE_TOKENS
                 v = _read(cache, scales, place, slot, 0, VALUE_DIM, WIDTH, DIM).to(q.dtype)
@@ -197,7 +197,7 @@ def add_keys(
     scores = tl.where(seen, scores, float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 1))
     fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
-    mix = tl.dot(weights.to(values.dtype), values, mix * fade[:, None])
+    mix = dot(weights.to(values.dtype), values, mix * fade[:, None])
     return mix, higher, total * fade + tl.sum(weights, 1)
 
 

@@ -30,7 +30,7 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - 960
     small = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # That sum has steps of 2^-9.
-    return tl.where(size < 0.015625, small, normal) | _sign(x) << 7
+    return tl.where(size < 0.015625, small, normal) | (x < 0).to(tl.int32) << 7
 
 
 @inline
@@ -38,12 +38,7 @@ def to_e2m1(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
     # A midpoint belongs to the neighbour with the even code.
     code = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
-    return code + (size > 2.5) + (size >= 3.5) + (size > 5.0) | _sign(x) << 3
-
-
-@inline
-def _sign(x: tl.tensor) -> tl.tensor:
-    return (x.to(tl.int32, bitcast=True) < 0).to(tl.int32)
+    return code + (size > 2.5) + (size >= 3.5) + (size > 5.0) | (x < 0).to(tl.int32) << 3
 
 
 @inline

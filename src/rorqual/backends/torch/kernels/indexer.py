@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rorqual.backends.torch.formats import INDEX
 from rorqual.backends.torch.kernels.formats import unpack
-from rorqual.backends.torch.kernels.launching import OPERAND, Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.launching import OPERAND, Kernel, blocks, dot, inline, padded
 from rorqual.backends.torch.kernels.sparse import gather, paging
 from rorqual.backends.torch.operands import Paged
 
@@ -62,7 +62,7 @@ def _score(
         q = unpack(queries + query * PAGING[1], live, DIM, WIDTH, PAGING[3], PAGING[4], PAGING[5])
         table = tables + tl.load(chunks + row) * table_width
         k = gather(keys, table, entry, entry >= 0, DIM, WIDTH, PAGING)
-        products = tl.maximum(tl.dot(q.to(OPERAND), tl.trans(k)), 0.0)
+        products = tl.maximum(dot(q.to(OPERAND), tl.trans(k)), 0.0)
         sums = tl.sum(products * tl.load(weights + query, live, 0.0)[:, None], 0)
         scores = tl.where(entry >= 0, sums, NEVER)
     tl.store(out + row * width + at, scores, at < width)

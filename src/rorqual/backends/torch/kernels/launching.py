@@ -40,6 +40,20 @@ def inline(function: F) -> F:
     return cast(F, triton.jit(function))
 
 
+if INTERPRETED:
+
+    @inline
+    def dot(
+        a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = None
+    ) -> tl.tensor:
+        """Tensor cores treat all rows alike, but the interpreter's BLAS does not."""
+        products = tl.sum(a[:, :, None] * b[None, :, :], 1)
+        return products if total is None else total + products
+
+else:
+    dot = tl.dot
+
+
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
 

@@ -16,6 +16,7 @@ from rorqual.backends.torch.kernels.launching import (
     OPERAND,
     Kernel,
     blocks,
+    dot,
     inline,
     padded,
 )
@@ -153,9 +154,9 @@ def _multiply(
             a = tl.load(x_rows + at, live[:, None] & (at < INPUTS), 0.0)
             b = _weights(values, scales, w_rows, scale_rows, first + step, INPUTS, DEPTH, FORMAT)
             if PRECISION is None:
-                part = tl.dot(a, tl.trans(b.to(OPERAND)), part)
+                part = dot(a, tl.trans(b.to(OPERAND)), part)
             else:
-                part = tl.dot(a.to(tl.float32), tl.trans(b.to(tl.float32)), part, PRECISION)
+                part = dot(a.to(tl.float32), tl.trans(b.to(tl.float32)), part, PRECISION)
         total += part
 
     if sums is None:

@@ -6,9 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.sparse import Connection
 from rorqual.backends.torch.kernels.launching import NARROW, Kernel, inline, padded
-from rorqual.backends.torch.operands import Norm
+from rorqual.backends.torch.operands import Balancing, Norm
 
 
 def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
@@ -18,18 +17,17 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     return out
 
 
-def weigh_streams(
-    streams: Tensor, raw: Tensor, base: Tensor, scale: Tensor, connection: Connection
-) -> Tensor:
+def weigh_streams(streams: Tensor, raw: Tensor, balancing: Balancing) -> Tensor:
+    base, scale, rounds, floor, epsilon = balancing
     out, (rows, width), count = torch.empty_like(raw), streams.shape, math.isqrt(len(base) + 1) - 1
     _weigh_streams(
         (rows,),
-        *(out, streams, raw, base, scale, connection.floor, connection.epsilon),
+        *(out, streams, raw, base, scale, floor, epsilon),
         WIDTH=width,
         BLOCK=min(padded(width), 4096),
         COUNT=count,
         ALL=padded(count),
-        ROUNDS=connection.rounds,
+        ROUNDS=rounds,
     )
     return out
 

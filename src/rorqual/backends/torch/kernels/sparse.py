@@ -11,7 +11,15 @@ from rorqual.backends.torch.formats import ENTRY, WINDOW, Form
 from rorqual.backends.torch.kernels import formats
 from rorqual.backends.torch.kernels.attention import LOG2_E, add_keys, begin_softmax
 from rorqual.backends.torch.kernels.formats import load_rows, store_rows, unpack
-from rorqual.backends.torch.kernels.launching import NARROW, OPERAND, Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.launching import (
+    NARROW,
+    OPERAND,
+    Kernel,
+    blocks,
+    dot,
+    inline,
+    padded,
+)
 from rorqual.backends.torch.operands import Paged, Sight
 
 HEIGHT, KEYS = tl.constexpr(16), tl.constexpr(32)
@@ -160,7 +168,7 @@ def _attend_sparse(
     for first in range(tl.load(begins + row), end, KEYS):
         key = first + tl.arange(0, KEYS)
         k = gather(window, table, key, key < end, DIM, WIDTH, IN_WINDOW)
-        scores = tl.dot(q, tl.trans(k)) * scale
+        scores = dot(q, tl.trans(k)) * scale
         mix, peak, total = add_keys(mix, peak, total, scores, (key < end)[None, :], k)
     if numbers is not None:
         table = tables + chunk * table_width
@@ -168,7 +176,7 @@ def _attend_sparse(
             at = first + tl.arange(0, KEYS)
             entry = tl.load(numbers + row * CHOSEN + at, at < CHOSEN, -1)
             k = gather(entries, table, entry, entry >= 0, DIM, WIDTH, IN_ENTRIES)
-            scores = tl.dot(q, tl.trans(k)) * scale
+            scores = dot(q, tl.trans(k)) * scale
             mix, peak, total = add_keys(mix, peak, total, scores, (entry >= 0)[None, :], k)
 
     mix = _turn_tail(mix / total[:, None], angles, -1.0, DIM, TURNING)  # Values were turned too.

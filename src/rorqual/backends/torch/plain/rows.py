@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from rorqual.backends.sparse import Connection
-from rorqual.backends.torch.operands import Norm
+from rorqual.backends.torch.operands import Balancing, Norm
 
 
 def widened(x: Tensor) -> Tensor:
@@ -23,15 +22,14 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     return x if residual is None else residual + x
 
 
-def weigh_streams(
-    streams: Tensor, raw: Tensor, base: Tensor, scale: Tensor, connection: Connection
-) -> Tensor:
-    n, floor = math.isqrt(len(base) + 1) - 1, connection.floor
+def weigh_streams(streams: Tensor, raw: Tensor, balancing: Balancing) -> Tensor:
+    base, scale, rounds, floor, epsilon = balancing
+    n = math.isqrt(len(base) + 1) - 1
     scales = torch.cat([scale[0].expand(n), scale[1].expand(n), scale[2].expand(n * n)])
-    logits = raw * _inverse_size(streams, connection.epsilon) * scales + base
+    logits = raw * _inverse_size(streams, epsilon) * scales + base
     shares, gains, mix = logits.split([n, n, n * n], -1)
     mix = mix.unflatten(-1, (n, n)).softmax(-1) + floor
-    for index in range(connection.rounds):
+    for index in range(rounds):
         if index:
             mix = mix / (mix.sum(-1, keepdim=True) + floor)
         mix = mix / (mix.sum(-2, keepdim=True) + floor)

@@ -1,0 +1,90 @@
+"""Random operands for kernels. They are the same on every device, and for every choice of rows."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.torch import formats
+from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, Norm, Sight, Weight
+
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Inputs:
+    def __init__(self, device: Device, count: int, chosen: slice) -> None:
+        """Of `count` rows, the kernels see only those `chosen`."""
+        self.device, self.count, self._chosen = device, count, chosen
+        self._random = torch.Generator().manual_seed(0)
+
+    def put(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return x.to(self.device.where, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random)
+
+    def numbers(self, low: int, end: int, *shape: int) -> Tensor:
+        return torch.randint(low, end, shape, generator=self._random, dtype=torch.int32)
+
+    def own(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The chosen of all rows."""
+        return self.put(x[self._chosen], dtype)
+
+    def rows(self, *shape: int) -> Tensor:
+        return self.own(self.noise(self.count, *shape))
+
+    def vector(self, size: int) -> Tensor:
+        return self.put(self.noise(size))
+
+    def norm(self, size: int) -> Norm:
+        return Norm(self.put(1 + 0.3 * self.noise(size)), 1e-3)
+
+    def angles(self, channels: int) -> Tensor:
+        angles = 3 * self.noise(self.count, channels // 2)
+        return self.own(torch.cat([angles.cos(), angles.sin()], 1))
+
+    def weight(self, kind: str, maps: int, outputs: int, inputs: int, bias: bool = False) -> Weight:
+        dtype = self.device.operand(_FLOATS.get(kind, torch.bfloat16))
+        values = self.noise(maps, outputs, inputs) / inputs**0.5
+        offsets = self.put(self.noise(maps, outputs)) if bias else None
+        if kind in _FLOATS:
+            return Weight("floats", self.put(values.to(_FLOATS[kind]), dtype), dtype, bias=offsets)
+        form = formats.WINDOW if kind == "FP8" else formats.INDEX  # INDEX is MXFP4.
+        codes, scales = formats.pack(values, form).tensor_split([inputs * form.bits // 8], -1)
+        if kind == "MXFP4":
+            return Weight("MXFP4", self.put(codes), dtype, self.put(scales), bias=offsets)
+        tiles = formats.from_e8m0(scales[:, ::SCALE_BLOCK]) * 1.25
+        return Weight("FP8", self.put(codes), dtype, self.put(tiles), SCALE_BLOCK, offsets)
+
+    def heads(self, pages: int, planes: int, dim: int, kv: str) -> Heads:
+        shape = (pages, planes, PAGE_TOKENS)
+        if kv == "f16":
+            return Heads(self.put(self.noise(*shape, dim), torch.float16), None)
+        scales = (1 + self.noise(*shape, -(-dim // SCALE_BLOCK)).abs()) / 128
+        codes = self.numbers(-127, 128, *shape, dim)
+        return Heads(self.put(codes, torch.int8), self.put(scales, torch.float16))
+
+    def packed(self, form: formats.Form, *shape: int) -> Tensor:
+        return self.put(formats.pack(self.noise(*shape), form))
+
+    def sight(self, chunks: Sequence[range], window: int | None) -> Sight:
+        """For rows at these positions. Each chunk has pages of its own, in no order."""
+        width = pages_for(chunks) // len(chunks)
+        tables = self.noise(len(chunks) * width).argsort().view(-1, width)
+        owners = torch.tensor([index for index, chunk in enumerate(chunks) for _ in chunk])
+        ends = torch.tensor([position + 1 for chunk in chunks for position in chunk])
+        begins = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
+        reach = window + max(map(len, chunks)) if window else width * PAGE_TOKENS
+        own = (self.own(each, torch.int32) for each in (owners, begins, ends))
+        return Sight(self.put(tables, torch.int32), next(own), next(own), next(own), reach)
+
+    def lengths(self, chunks: Sequence[range]) -> list[int]:
+        """How many of each chunk's rows are chosen."""
+        owners = [index for index, chunk in enumerate(chunks) for _ in chunk][self._chosen]
+        return [owners.count(index) for index in range(len(chunks))]
+
+
+def pages_for(chunks: Sequence[range]) -> int:
+    return len(chunks) * -(-max(chunk.stop for chunk in chunks) // PAGE_TOKENS)
