@@ -1,9 +1,14 @@
 """From a model's name to a running pipeline. The commands and `LLM` both start here."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
+
+from blake3 import blake3
 
 from rorqual.engine import Engine
 from rorqual.engine.grammar import Vocabulary
@@ -11,18 +16,86 @@ from rorqual.errors import StartupError
 from rorqual.group.group import Group
 from rorqual.group.messages import Recipe
 from rorqual.images.hosts import Hosts
-from rorqual.models import FAMILIES, load_model
+from rorqual.models import FAMILIES, family_of, load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
+from rorqual.notes import Notes
 from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.gallery import Gallery
 from rorqual.prompt.pipeline import Pipeline
+from rorqual.service import Service
 from rorqual.sizes import parse_duration, parse_size
 from rorqual.store.store import Store
 
 Place = str | os.PathLike[str]
 Size = int | str
+
+
+@dataclass(frozen=True)
+class Front:
+    """A model without its weights: all that stands in front of a service."""
+
+    checkpoint: Checkpoint
+    chat_template: Path | None
+    codec: Codec
+    rules: frozenset[PrefixRule]
+    gallery: Gallery
+
+    @classmethod
+    def open(
+        cls,
+        model: str,
+        chat_template: Path | None = None,
+        without_rules: Sequence[str] | None = None,
+        image_hosts: Sequence[str] | None = None,
+    ) -> Self:
+        rules = read_rules(without_rules)
+        hosts = Hosts([image_hosts] if isinstance(image_hosts, str) else image_hosts or ())
+        checkpoint = Checkpoint.open(model)
+        family_of(checkpoint)
+        codec = _load_codec(checkpoint, chat_template)
+        return cls(checkpoint, chat_template, codec, rules, Gallery(hosts))
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def sees(self) -> bool:
+        return bool(self.codec.chat and self.codec.chat.image_layout)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        end_token = min(self.codec.defaults.stop_tokens, default=None)
+        return Vocabulary(self.codec.tokenizer.backend.to_str, end_token)
+
+    def identity(self) -> str:
+        """The same wherever token ids mean the same, to a model of the same shape."""
+        config = json.dumps(self.checkpoint.config, sort_keys=True, default=str)
+        return blake3((config + self.codec.tokenizer.backend.to_str()).encode()).hexdigest(16)
+
+    def open_engine(self, options: EngineOptions, storing: StoreOptions) -> tuple[Engine, Notes]:
+        # The quick steps come first, so that their errors do not wait for the weights to be packed.
+        network = load_model(self.checkpoint)
+        drafter = load_drafter(options.draft)
+        store = Store.open(storing)
+        try:
+            return Engine.open(network, options, store, self.vocabulary, drafter), store.notes
+        except BaseException:
+            store.close()
+            raise
+
+    def pipeline(self, service: Service, notes: Notes, retention: float) -> Pipeline:
+        return Pipeline(
+            self.name,
+            self.codec,
+            service,
+            retention,
+            notes=notes,
+            rules=self.rules,
+            gallery=self.gallery,
+        )
 
 
 @contextmanager
@@ -34,34 +107,18 @@ def open_pipeline(
     without_rules: Sequence[str] | None = None,
     image_hosts: Sequence[str] | None = None,
 ) -> Iterator[Pipeline]:
-    rules = read_rules(without_rules)
-    gallery = Gallery(Hosts([image_hosts] if isinstance(image_hosts, str) else image_hosts or ()))
-    checkpoint = Checkpoint.open(model)
-    # The quick steps come first, so that their errors do not wait for the weights to be packed.
-    network = load_model(checkpoint)
-    drafter = load_drafter(options.draft)
-    codec = _load_codec(checkpoint, chat_template)
-    end_token = min(codec.defaults.stop_tokens, default=None)
-    vocabulary = Vocabulary(codec.tokenizer.backend.to_str, end_token)
-    store = Store.open(store_options)
-    with ExitStack() as stack:
-        stack.callback(store.close)
-        service: Engine | Group
-        if options.expert_parallel > 1:  # Its ranks open the store too; this one is for notes.
-            service = Group(network, Recipe.of(model, options, store_options, vocabulary))
-        else:
-            service = Engine.open(network, options, store, vocabulary, drafter)
-            stack.pop_all()
-        stack.callback(service.close)
-        yield Pipeline(
-            checkpoint.name,
-            codec,
-            service,
-            store_options.retention,
-            notes=store.notes,
-            rules=rules,
-            gallery=gallery,
-        )
+    front = Front.open(model, chat_template, without_rules, image_hosts)
+    if options.expert_parallel == 1:
+        engine, notes = front.open_engine(options, store_options)
+        with closing(engine):
+            yield front.pipeline(engine, notes, store_options.retention)
+        return
+    network = load_model(front.checkpoint)
+    load_drafter(options.draft)  # Or each rank would have to start before a bad one was refused.
+    recipe = Recipe.of(model, options, store_options, front.vocabulary)
+    # The ranks open the store too; this one is for notes.
+    with closing(Store.open(store_options)) as store, closing(Group(network, recipe)) as group:
+        yield front.pipeline(group, store.notes, store_options.retention)
 
 
 def open_codec(model: str, chat_template: Path | None = None) -> Codec:

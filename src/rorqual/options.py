@@ -1,5 +1,7 @@
 """How an engine is set up. The command line and `LLM` both end here."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -81,3 +83,25 @@ class StoreOptions:
     retention: float = 3 * 24 * 3600  # Idle seconds, for requests that name none.
     daily_writes: int | None = None  # Bytes.
     key_file: Path | None = None  # Encrypts the records.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FleetLayout:
+    workers: Mapping[str, tuple[int, int]]  # The least and the most, by role.
+    name: str
+    ray_address: str | None
+    index: str | None
+    secret_file: Path | None
+    max_wait: float  # Seconds.
+    drain_seconds: float
+    keep_workers: bool
+
+    def __post_init__(self) -> None:
+        if (self.workers or not self.ray_address) and {"decode", "all"}.isdisjoint(self.workers):
+            raise StartupError("a fleet needs workers: give --prefill N --decode N, or --all N")
+        if not re.fullmatch(r"[\w.-]{1,64}", self.name, re.ASCII):
+            raise StartupError(f"fleet-name takes letters, digits, . - and _, not {self.name!r}")
+        if self.keep_workers and not self.ray_address:
+            raise StartupError("keep-workers needs --ray-address: a local Ray ends with its fleet")
+        if self.ray_address is not None and not re.fullmatch(r"auto|[^/]+:\d+", self.ray_address):
+            raise StartupError(f"ray-address must be HOST:PORT or auto, not {self.ray_address!r}")

@@ -1,6 +1,7 @@
 """The routes."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 
@@ -63,6 +64,11 @@ def create_app(pipeline: Pipeline, gate: Gate, accounts: Accounts | None = None)
     async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)
 
+    async def fleet(request: Request) -> Response:
+        stats = pipeline.service.stats()
+        workers = [asdict(worker) for worker in stats.workers]
+        return JSONResponse({"workers": workers, "wanted": stats.wanted_workers})
+
     return Starlette(
         routes=[
             generating(CHAT, ChatCompletion),
@@ -77,6 +83,7 @@ def create_app(pipeline: Pipeline, gate: Gate, accounts: Accounts | None = None)
             fixed("/v1/models/{name:path}", model),
             fixed("/health", {"status": "ok"}),
             Route("/metrics", scrape),
+            Route("/fleet", fleet),
         ],
         middleware=[Middleware(CallMiddleware, gate, accounts or Accounts(), metrics)],
         exception_handlers={404: _no_route, 405: _no_route},

@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from contextlib import nullcontext
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -24,7 +24,7 @@ from rorqual.prompt.generation import Generation
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("/health", "/metrics")  # Polled for ever, so logged only when they fail.
+_PROBES = ("/health", "/metrics", "/fleet")  # Polled for ever, so logged only when they fail.
 _OPENAI_ONLY = (CHAT, RESPONSES, "/v1/completions")
 _CLIENT_LEFT = Failure(499, "client_disconnected", "the client disconnected")
 
@@ -56,17 +56,22 @@ class CallMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = scope["call"] = Call()
+        place = AsyncExitStack()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 call.status = message["status"]
                 ids = [(name, call.id.encode()) for name in (b"x-request-id", b"request-id")]
                 message["headers"] = [*message["headers"], *ids]  # OpenAI's, and Anthropic's.
+            elif not message.get("more_body"):
+                await place.aclose()  # The caller's next request may come at once.
             await send(message)
 
         try:
             call.key = self._gate.admit(scope["path"], Headers(scope=scope))
-            with self._accounts.running(call.key) if scope["method"] == "POST" else nullcontext():
+            async with place:
+                if scope["method"] == "POST":
+                    await place.enter_async_context(self._accounts.running(call.key))
                 await self._app(scope, receive, send_with_id)
         except Exception as error:
             failure = call.fail(error)

@@ -8,7 +8,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from rorqual.prompt.generation import Generation
-from rorqual.service import DraftStats, ExpertStats, Service, TierStats
+from rorqual.service import DraftStats, ExpertStats, Service, ServiceStats, TierStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -96,6 +96,8 @@ class _Load(Collector):
         yield images
         yield from _by_tier(stats.tiers)
         yield from _by_source(stats.drafts)
+        if stats.workers:
+            yield from _of_fleet(stats)
         if stats.experts:
             yield from _of_experts(stats.experts)
 
@@ -112,6 +114,21 @@ def _of_experts(experts: ExpertStats) -> Iterator[Metric]:
         (CounterMetricFamily, "restarts", "Times that the group lost a rank."),
     ):
         yield kind(f"rorqual_expert_{field}", meaning, getattr(experts, field))
+
+
+def _of_fleet(stats: ServiceStats) -> Iterator[Metric]:
+    workers = GaugeMetricFamily("rorqual_workers", "A fleet's workers.", labels=["role", "state"])
+    for role in sorted({each.role for each in stats.workers}):
+        for state in ("starting", "ready", "retiring", "lost"):
+            count = sum((each.role, each.state) == (role, state) for each in stats.workers)
+            workers.add_metric([role, state], count)
+    wanted = GaugeMetricFamily("rorqual_wanted_workers", "As the scaler has it.", labels=["role"])
+    for role, count in stats.wanted_workers.items():
+        wanted.add_metric([role], count)
+    moves = CounterMetricFamily("rorqual_moves", "Requests that changed worker.", labels=["cause"])
+    for cause in ("handoff", "drain", "failover"):
+        moves.add_metric([cause], stats.moves.get(cause, 0))
+    yield from (workers, wanted, moves)
 
 
 def _by_source(sources: Sequence[DraftStats]) -> Iterator[Metric]:

@@ -24,7 +24,13 @@ _GOODBYE_POLLS = 50
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, listener: Listener, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: Listener,
+        on_ready: Callable[[], None],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
         tls = listener.tls
         super().__init__(
             uvicorn.Config(
@@ -44,12 +50,15 @@ class Server(uvicorn.Server):
         self._listener = listener
         self._on_ready = on_ready
         self._stopping = asyncio.Event()
-        self.loop = uvloop.new_event_loop()
+        self.loop = loop or uvloop.new_event_loop()
 
     def run_until_stopped(self) -> None:
-        allow_many_connections()
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-            runner.run(self.serve([self._listener.socket]))
+            runner.run(self.serve_until_stopped())
+
+    async def serve_until_stopped(self) -> None:
+        allow_many_connections()
+        await self.serve([self._listener.socket])
 
     def stop(self) -> None:
         """The first call lets running requests finish; a second drops them. Call it on `loop`."""

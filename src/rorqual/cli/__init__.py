@@ -12,6 +12,7 @@ from rorqual.cli.chat import chat
 from rorqual.cli.config import fill_from_environment_and_file
 from rorqual.cli.drafter import drafter
 from rorqual.cli.explain import explain
+from rorqual.cli.fleet import fleet
 from rorqual.cli.keys import keys
 from rorqual.cli.plan import plan
 from rorqual.cli.serve import serve
@@ -37,6 +38,7 @@ app = App(
     result_action="return_none",
 )
 app.command(serve)
+app.command(fleet)
 app.command(chat)
 app.command(bench)
 app.command(cache)

@@ -10,6 +10,7 @@ from cyclopts import App, ArgumentCollection, Token
 from rorqual.cli.options import (
     AccessOptions,
     ChatOptions,
+    FleetOptions,
     ModelOptions,
     Repeatable,
     ServerOptions,
@@ -19,7 +20,15 @@ from rorqual.cli.options import (
 from rorqual.errors import StartupError
 
 # One file may serve every command, so a key is unknown only if no command has it.
-_GROUPS = (ModelOptions, StoreFlags, ServerOptions, AccessOptions, UsageOptions, ChatOptions)
+_GROUPS = (
+    FleetOptions,
+    ModelOptions,
+    StoreFlags,
+    ServerOptions,
+    AccessOptions,
+    UsageOptions,
+    ChatOptions,
+)
 _TYPES = {"model": str} | {field.name: field.type for group in _GROUPS for field in fields(group)}
 _LISTS = {name for name, kind in _TYPES.items() if kind == Repeatable}
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.

@@ -6,8 +6,17 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rorqual.options import BackendName, EngineOptions, Isa, KvFormat, Replay, WeightFormat
-from rorqual.sizes import parse_size
+from rorqual.errors import StartupError
+from rorqual.options import (
+    BackendName,
+    EngineOptions,
+    FleetLayout,
+    Isa,
+    KvFormat,
+    Replay,
+    WeightFormat,
+)
+from rorqual.sizes import parse_duration, parse_size
 
 _ENGINE = EngineOptions()
 
@@ -104,6 +113,63 @@ class ServerOptions:
     """A PEM certificate chain, to serve HTTPS."""
     tls_key: Path | None = None
     """Its private key, unless the certificate's file holds that too."""
+
+
+@Parameter(name="*", group=Group("Fleet", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class FleetOptions:
+    prefill: int = 0
+    """Workers that compute prompts."""
+    decode: int = 0
+    """Workers that write replies."""
+    encode: int = 0
+    """Workers that encode images."""
+    all: int = 0
+    """Workers that do all of it. With no workers of any role, this gateway joins another's."""
+    max_prefill: int | None = None
+    """Add prefill workers under load, up to this many."""
+    max_decode: int | None = None
+    """The same for decode workers."""
+    max_encode: int | None = None
+    """The same for encode workers."""
+    max_all: int | None = None
+    """The same for workers that do all of it."""
+    ray_address: str | None = None
+    """The HOST:PORT of a Ray cluster's head, or auto. By default, a local Ray is started."""
+    fleet_name: str = "rorqual"
+    """Tells fleets apart that share a cluster or an index."""
+    fleet_secret: Path | None = None
+    """A file of 32 or more secret bytes, at the same path on every node. By default, one is made in
+    the user's state folder."""
+    index: str | None = None
+    """A Valkey that gateways share, such as valkey://HOST:6379. One gateway needs none."""
+    max_wait: str = "2m"
+    """Refuse a prompt that would wait longer than this to be begun."""
+    drain: str = "1m"
+    """How long a retiring worker goes on with its requests, before it hands them over."""
+    keep_workers: bool = False
+    """Leave the workers running on the cluster when this gateway stops."""
+
+    def layout(self) -> FleetLayout:
+        workers = {}
+        for role in ("encode", "prefill", "decode", "all"):
+            least, most = getattr(self, role), getattr(self, f"max_{role}")
+            if least < 0:
+                raise StartupError(f"{role} must be 0 or more, not {least}")
+            if most is not None and not 1 <= least <= most:
+                raise StartupError(f"max-{role} is {most}, so {role} must be from 1 to that")
+            if least:
+                workers[role] = (least, most or least)
+        return FleetLayout(
+            workers=workers,
+            name=self.fleet_name,
+            ray_address=self.ray_address,
+            index=self.index,
+            secret_file=self.fleet_secret,
+            max_wait=parse_duration("max-wait", self.max_wait),
+            drain_seconds=parse_duration("drain", self.drain),
+            keep_workers=self.keep_workers,
+        )
 
 
 @Parameter(name="*", group=Group("Access", sort_key=4))

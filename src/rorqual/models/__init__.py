@@ -36,10 +36,14 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
 
 def load_model(checkpoint: Checkpoint) -> Model:
     """Check the config, then fetch the weights if need be and check their names and shapes."""
+    return family_of(checkpoint)(checkpoint)
+
+
+def family_of(checkpoint: Checkpoint) -> Callable[[Checkpoint], Model]:
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         fault = "has no model_type" if kind is None else f"has unsupported model_type {kind!r:.60}"
         raise StartupError(
             f"{checkpoint.name}: config.json {fault}; supported are {', '.join(FAMILIES)}"
         )
-    return FAMILIES[kind](checkpoint)
+    return FAMILIES[kind]

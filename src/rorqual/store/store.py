@@ -16,7 +16,7 @@ from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.keys import Chain
 from rorqual.store.lane import Lane
-from rorqual.store.notes import StoredNotes
+from rorqual.store.notes import PATIENCE, StoredNotes
 from rorqual.store.record import MAX_BLOCKS
 from rorqual.store.shelf import Extent, Shelf, Source
 from rorqual.store.tiers import default_location, direct, open_tier
@@ -193,6 +193,11 @@ class Store:
 
         lanes = self._lanes.values() if keep_for > 0 else ()
         return [future for lane in lanes if (future := lane.write(write, 8 * len(tokens)))]
+
+    def flush(self) -> list[Future[None]]:
+        """They are done when the writes so far are. A tier that has become slow is left out."""
+        prompt = [lane for shelf, lane in self._lanes.items() if shelf.pace.latency() < PATIENCE]
+        return [future for lane in prompt if (future := lane.write(lambda shelf: None, 0))]
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.

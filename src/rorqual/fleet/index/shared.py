@@ -102,13 +102,10 @@ class SharedIndex:
 
     async def count(self, name: str, running: int, limit: int = 0) -> bool:
         """Say how many of a key's requests run here. False if all gateways' pass the limit."""
-        before, self._counts[name] = self._counts.get(name, 0), running
+        self._counts[name] = running
         async with self._counting:
             key = self._prefix + b"running:" + name.encode()
-            allowed: bool = await self._run(_COUNT, [key], self._name, running, limit) != 0
-        if self._counts.get(name) == running and not (allowed and running):
-            self._counts[name] = before if not allowed else 0
-        return allowed
+            return bool(await self._run(_COUNT, [key], self._name, running, limit) != 0)
 
     async def _note(self, entries: Sequence[tuple[bytes, str, float]]) -> None:
         holders = [each for _, worker, age in entries for each in (worker, age)]

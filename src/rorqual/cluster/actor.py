@@ -1,0 +1,90 @@
+"""A worker's process, as Ray runs it."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import ray
+import uvloop
+
+from rorqual.cluster.orders import Blueprint
+from rorqual.errors import RorqualError
+from rorqual.fleet.secret import Secret
+from rorqual.fleet.worker import Worker
+from rorqual.loading import Front
+
+log = logging.getLogger(__name__)
+
+_DISMISSAL_SECONDS = 3  # For a manager that retired it to have it stopped for good.
+
+
+def read_blueprint(data: bytes) -> Blueprint:
+    return msgspec.json.decode(data, type=Blueprint, dec_hook=lambda kind, text: Path(text))
+
+
+class RorqualWorker:
+    """The constructor returns at once, so that Ray can answer for it while the model loads.
+
+    SIGTERM retires it. When it has retired the process ends, and Ray starts another.
+    """
+
+    def __init__(self, blueprint: bytes) -> None:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("rorqual").setLevel(logging.INFO)
+        self._address: str | None = None
+        self._fault: str | None = None
+        # Python would run a handler only when Ray's loop let it, but it writes to this at once.
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        host = ray.util.get_node_ip_address()
+        threading.Thread(target=self._run, args=(blueprint, host), daemon=True).start()
+
+    def seat(self) -> tuple[int, str | None, str | None]:
+        return os.getpid(), self._address, self._fault
+
+    def _listen(self, address: str) -> None:
+        self._address = address
+
+    def _run(self, blueprint: bytes, host: str) -> None:
+        try:
+            uvloop.run(_serve(read_blueprint(blueprint), host, self._signals, self._listen))
+        except RorqualError as error:
+            self._fault = str(error)
+        except Exception as error:
+            log.exception("a worker met a bug")
+            self._fault = f"{type(error).__name__}: {error}"
+        else:
+            time.sleep(_DISMISSAL_SECONDS)
+            log.info("this worker has retired; Ray will report that it died, and start another")
+            os._exit(0)
+
+
+async def _serve(
+    blueprint: Blueprint, host: str, signals: int, listening: Callable[[str], None]
+) -> None:
+    """No method: Ray would take the class off the main thread, which alone can ask for signals."""
+    secret = Secret(Path(blueprint.secret_file))
+    template = Path(blueprint.chat_template) if blueprint.chat_template else None
+    front = Front.open(blueprint.model, template)
+    engine, _ = front.open_engine(blueprint.engine, blueprint.store)
+    worker = Worker(engine, blueprint.role, front.identity(), secret, host)
+    gc.freeze()  # Full collections pause every stream; spare them what start-up made.
+
+    def take_signals() -> None:
+        if signal.SIGTERM in os.read(signals, 64):
+            worker.retire(blueprint.drain_seconds)
+
+    asyncio.get_running_loop().add_reader(signals, take_signals)
+    listening(worker.desk.address)
+    await worker.retired.wait()
+    await asyncio.to_thread(engine.close)  # First, since falling silent says that it is done.
+    await worker.close()

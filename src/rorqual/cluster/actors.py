@@ -1,0 +1,64 @@
+"""Carries out a manager's orders on Ray."""
+
+import contextlib
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from rorqual.cluster.actor import RorqualWorker, read_blueprint
+from rorqual.cluster.orders import Blueprint, Listing, Name, Orders, Seat
+
+_Worker = ray.remote(lifetime="detached", max_restarts=-1)(RorqualWorker)
+
+
+class Actors:
+    def __init__(self, local: bool) -> None:
+        self._local = local
+        self._seats: dict[str, Seat] = {}
+        self._asked: dict[str, Any] = {}  # A question waits for as long as its worker has no node.
+
+    def carry_out(self, orders: Orders) -> Listing:
+        for name in (*orders.stop, *orders.restart):
+            self._seats.pop(name, None)
+            self._asked.pop(name, None)
+            with contextlib.suppress(ValueError):  # It has gone already.
+                ray.kill(ray.get_actor(name), no_restart=name in orders.stop)
+        for name, data in orders.start.items():
+            needs = self._needs(read_blueprint(data))
+            actor = _Worker.options(name=name, get_if_exists=True, **needs).remote(data)
+            self._asked[name] = actor.seat.remote()
+        names = {name for name in ray.util.list_named_actors() if Name.parse(name)}
+        # Ray forgets a worker that it could not construct, but the manager must learn why.
+        names.update(self._asked, (name for name, seat in self._seats.items() if seat.fault))
+        self._seats = {name: self._seats.get(name, Seat()) for name in names}
+        self._ask(names.difference(orders.known))
+        return Listing(self._seats)
+
+    def _ask(self, names: set[str]) -> None:
+        self._asked = {name: asked for name, asked in self._asked.items() if name in names}
+        for name in names.difference(self._asked):
+            with contextlib.suppress(ValueError):
+                self._asked[name] = ray.get_actor(name).seat.remote()
+        questions = list(self._asked.values())
+        answered = set(ray.wait(questions, num_returns=len(questions), timeout=0.1)[0])
+        for name in [name for name, asked in self._asked.items() if asked in answered]:
+            try:
+                self._seats[name] = Seat(*ray.get(self._asked.pop(name)))
+            except RayError as error:  # Unless it failed at birth, it is being restarted.
+                stillborn = getattr(error, "actor_init_failed", False)
+                self._seats[name] = Seat(fault=str(error).splitlines()[-1] if stillborn else None)
+
+    def _needs(self, blueprint: Blueprint) -> dict[str, Any]:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        role = f"rorqual-{blueprint.role}"
+        nodes = [each for each in nodes if role in each] or nodes
+        # Unless told its threads, a worker uses all the cores of its node.
+        cores = min((each["CPU"] for each in nodes if each.get("CPU")), default=1)
+        on_gpu = blueprint.engine.backend != "cpu" and any("GPU" in each for each in nodes)
+        return {
+            "num_cpus": 0 if self._local else blueprint.engine.threads or (1 if on_gpu else cores),
+            "num_gpus": int(on_gpu),
+            "resources": {role: 1} if any(role in each for each in nodes) else {},
+            "scheduling_strategy": "SPREAD",
+        }

@@ -1,0 +1,182 @@
+"""Keeps a fleet's workers as many, as new and as alive as they should be."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from rorqual.cluster.orders import Blueprint, Name, Orders, Seat, digest_of
+from rorqual.errors import RorqualError, StartupError
+from rorqual.fleet.gateway.demand import Demand
+from rorqual.fleet.gateway.gateway import Gateway
+from rorqual.fleet.messages import Retire
+from rorqual.fleet.policies.scaling import Scaler
+from rorqual.fleet.policies.staffing import Post, replaced
+
+log = logging.getLogger(__name__)
+
+LOST_SECONDS = 15  # Then a worker that Ray takes for alive is restarted.
+_MEETING_SECONDS = 5  # For workers that were there before to answer, before they are judged.
+_FAULT_SECONDS = 30  # Between tries of a worker that cannot load.
+_CROWDED_SECONDS = 30  # Without a node for a new worker, before an old one makes room.
+_FLUSHING_SECONDS = 90  # Beyond its drain, for a worker to hand over and write its store.
+_MOST_STARTS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Staff:
+    """Of one role."""
+
+    blueprint: Blueprint
+    least: int
+    most: int
+
+
+class Manager:
+    """With no staff it only watches, as it does once it meets a later generation than its own."""
+
+    def __init__(self, gateway: Gateway, staff: Mapping[str, Staff]) -> None:
+        self._gateway, self._staff = gateway, staff
+        self._digest = digest_of(version("rorqual"), [each.blueprint for each in staff.values()])
+        self._generation: int | None = None
+        self._scalers = {role: Scaler(each.least, each.most) for role, each in staff.items()}
+        self._demand, self._planned_at = Demand(), time.monotonic()
+        self._met_at = math.inf
+        self._seats: dict[Name, Seat] = {}
+        self._leaving: dict[Name, float] = {}  # With the time at which each is stopped anyway.
+        self._troubled: dict[tuple[Name, Seat], float] = {}  # Since when each has been so.
+        self._starts: set[tuple[Name, int]] = set()  # The processes that have been seen to load.
+        self._calls: set[asyncio.Task[None]] = set()
+
+    def plan(self, seats: Mapping[str, Seat]) -> Orders:
+        """Call it every second or so."""
+        self._seats = {name: seat for text, seat in seats.items() if (name := Name.parse(text))}
+        orders = Orders(known=[str(name) for name in self._seats if self._is_alive(name)])
+        if self._staff and self._generation is None:
+            self._met_at = min(self._met_at, time.monotonic())
+            if (
+                len(orders.known) < len(seats)
+                and time.monotonic() < self._met_at + _MEETING_SECONDS
+            ):
+                return orders
+            self._take_charge()
+        if self._staff and any(n.generation > self._own(n).generation for n in self._seats):
+            log.warning("a later gateway has taken charge of the workers; this one only serves")
+            self._staff, self._gateway.wanted = {}, {}
+        if self._staff:
+            self._scale(now := time.monotonic())
+            self._replace(now)
+            self._mend(now, orders)
+        self._see_off(orders)
+        return orders
+
+    def is_ready(self) -> bool:
+        """For the start. Raises `StartupError` if it never will be."""
+        own = {name: seat for name, seat in self._seats.items() if name == self._own(name)}
+        self._starts |= {(name, seat.pid) for name, seat in own.items() if seat.pid}
+        for name, starts in Counter(name for name, _ in self._starts).items():
+            if starts >= _MOST_STARTS:
+                raise StartupError(f"worker {name} dies as it loads; has its node enough memory?")
+        if fault := next((seat.fault for seat in own.values() if seat.fault), None):
+            raise StartupError(fault)
+        if not (cohort := self._gateway.cohort) or not cohort.decoders:
+            return False
+        ready = Counter[str](each.report.role for each in cohort.members.values())
+        return all(ready[role] >= each.least for role, each in self._staff.items())
+
+    def dismiss(self) -> None:
+        """Retire its own generation. Plan on until nobody `is_leaving`."""
+        if self._staff:
+            for name in [name for name in self._seats if name == self._own(name)]:
+                self._retire(name, 0)
+        self._staff = {}
+
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self._leaving)
+
+    def _take_charge(self) -> None:
+        latest = max(self._seats, key=lambda name: name.generation, default=None)
+        self._generation = latest.generation + (latest.digest != self._digest) if latest else 1
+        counts = Counter[str](n.role for n in self._seats if latest and n.digest == latest.digest)
+        for role, each in self._staff.items():
+            self._scalers[role].wanted = min(max(counts[role], each.least), each.most)
+
+    def _scale(self, now: float) -> None:
+        cohort, seconds, self._planned_at = self._gateway.cohort, now - self._planned_at, now
+        demand = self._demand.since(max(seconds, 0.1), cohort) if cohort else {}
+        before = self._gateway.wanted
+        wanted = {role: s.observe(now, demand.get(role, 0)) for role, s in self._scalers.items()}
+        for name in self._seats:
+            # Only as the number falls, so that two managers cannot undo each other for ever.
+            role, own = name.role, name == self._own(name)
+            if own and wanted[role] <= name.number < before.get(role, math.inf):
+                self._retire(name, self._staff[role].blueprint.drain_seconds)
+        self._gateway.wanted = wanted
+
+    def _replace(self, now: float) -> None:
+        staying = {str(name): name for name in self._seats if name not in self._leaving}
+        old = [self._post(name) for name in staying.values() if name != self._own(name)]
+        new = [self._post(name) for name in staying.values() if name == self._own(name)]
+        unplaced = (
+            since
+            for (name, seat), since in self._troubled.items()
+            if not seat.pid and name == self._own(name)
+        )
+        crowded = not self._leaving and now - min(unplaced, default=now) > _CROWDED_SECONDS
+        drain = next(iter(self._staff.values())).blueprint.drain_seconds
+        for text in replaced(old, new, self._gateway.wanted, crowded):
+            self._retire(staying[text], drain)
+            self._troubled.clear()
+
+    def _mend(self, now: float, orders: Orders) -> None:
+        for role, count in self._gateway.wanted.items():
+            blueprint = self._staff[role].blueprint
+            for number in range(count):
+                name = self._own(Name(blueprint.role, 0, number, ""))
+                if name not in self._seats:
+                    orders.start[str(name)] = blueprint.encode()
+        troubled = [each for each in self._seats.items() if not self._is_alive(each[0])]
+        self._troubled = {each: self._troubled.get(each, now) for each in troubled}
+        for (name, seat), since in self._troubled.items():
+            patience = _FAULT_SECONDS if seat.fault else LOST_SECONDS if seat.address else math.inf
+            if now - since > patience and name not in self._leaving:
+                log.warning("restarting worker %s: %s", name, seat.fault or "it does not answer")
+                orders.restart.append(str(name))
+
+    def _retire(self, name: Name, seconds: float) -> None:
+        async def tell() -> None:
+            with contextlib.suppress(RorqualError):
+                await member.link.finish(Retire(seconds))
+
+        deadline = time.monotonic() + seconds + _FLUSHING_SECONDS
+        self._leaving[name] = min(self._leaving.get(name, deadline), deadline)
+        if self._is_alive(name):
+            member = self._gateway.roster.members[str(name)]
+            self._calls.add(call := asyncio.create_task(tell()))
+            call.add_done_callback(self._calls.discard)
+
+    def _see_off(self, orders: Orders) -> None:
+        for name, deadline in list(self._leaving.items()):
+            if not self._is_alive(name) or time.monotonic() > deadline:
+                del self._leaving[name]
+                orders.stop.append(str(name))
+
+    def _own(self, name: Name) -> Name:
+        return name._replace(generation=self._generation or 0, digest=self._digest)
+
+    def _is_alive(self, name: Name) -> bool:
+        member = self._gateway.roster.members.get(str(name))
+        return bool(member and member.alive)
+
+    def _post(self, name: Name) -> Post:
+        if not self._is_alive(name):
+            return Post(str(name), name.role, ready=False, busy=False)
+        member = self._gateway.roster.members[str(name)]
+        stats = member.report.stats
+        return Post(str(name), name.role, member.ready, bool(stats.running or stats.waiting))

@@ -1,0 +1,92 @@
+"""From a model's name and a layout to a pipeline over a fleet."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from rorqual import host
+from rorqual.cluster.launcher import Launcher
+from rorqual.cluster.manager import Manager, Staff
+from rorqual.cluster.orders import Blueprint, Connect
+from rorqual.cluster.rounds import Rounds
+from rorqual.errors import StartupError
+from rorqual.fleet.gateway.gateway import Admission, Gateway
+from rorqual.fleet.index.index import Index
+from rorqual.fleet.index.siblings import Siblings
+from rorqual.fleet.messages import Role
+from rorqual.fleet.secret import Secret, users_secret
+from rorqual.loading import Front
+from rorqual.options import EngineOptions, FleetLayout, StoreOptions
+from rorqual.prompt.pipeline import Pipeline
+from rorqual.store.store import Store
+
+
+@contextlib.asynccontextmanager
+async def open_fleet(
+    front: Front, layout: FleetLayout, engine: EngineOptions, storing: StoreOptions
+) -> AsyncIterator[tuple[Pipeline, Siblings | None]]:
+    if engine.replay == "both":
+        raise StartupError("a fleet refuses replay both: a request that moves would change")
+    if "encode" in layout.workers and not front.sees:
+        raise StartupError(f"encode workers are for images, and {front.name} reads only text")
+    secret = Secret(layout.secret_file or users_secret())
+    staff = _staff(front, layout, engine, storing, secret)
+    async with contextlib.AsyncExitStack() as stack:
+        store = stack.enter_context(contextlib.closing(Store.open(storing)))  # For the notes.
+        index = Index(layout.index, layout.name)
+        if index.shared:
+            stack.push_async_callback(index.shared.close)
+            await index.shared.start()
+        admission = Admission(
+            max_queue=engine.max_queue, max_wait=layout.max_wait, retention=storing.retention
+        )
+        identity = await asyncio.to_thread(front.identity)
+        gateway = Gateway(identity, secret, index, admission, front.vocabulary)
+        stack.callback(gateway.close)
+        token = secret.key("local ray").hex()
+        launcher = Launcher(Connect(address=layout.ray_address, namespace=layout.name, token=token))
+        stack.push_async_callback(launcher.close)
+        rounds = Rounds(gateway, Manager(gateway, staff), launcher)
+        stack.push_async_callback(rounds.stop, dismiss=not layout.keep_workers)
+        await rounds.start()
+        siblings = Siblings(index, store) if index.shared else None
+        yield front.pipeline(gateway, store.notes, storing.retention), siblings
+
+
+def _staff(
+    front: Front, layout: FleetLayout, engine: EngineOptions, storing: StoreOptions, secret: Secret
+) -> dict[str, Staff]:
+    if layout.ray_address is None:  # They share this machine.
+        count = sum(most for _, most in layout.workers.values())
+        threads = engine.threads or max(host.usable_cores() // count, 1)
+        memory = engine.memory or host.available_memory() // 3 // count
+        engine = replace(engine, threads=threads, memory=memory)
+    if engine.draft not in (None, "off", "lookup"):
+        engine = replace(engine, draft=_absolute(engine.draft))
+    places = storing.locations and tuple(
+        place if "://" in place else str(Path(place).expanduser().absolute())
+        for place in storing.locations
+    )
+    key_file = storing.key_file and Path(_absolute(storing.key_file))
+    blueprint = Blueprint(
+        role="all",
+        model=_absolute(front.name),
+        chat_template=_absolute(front.chat_template) if front.chat_template else None,
+        engine=engine,
+        store=replace(storing, locations=places, key_file=key_file),
+        secret_file=str(secret.path),
+        drain_seconds=layout.drain_seconds,
+    )
+    return {
+        role: Staff(replace(blueprint, role=cast(Role, role)), least, most)
+        for role, (least, most) in layout.workers.items()
+    }
+
+
+def _absolute(name: object) -> str:
+    """Workers run in other folders. What is not on this machine is a name on the hub."""
+    path = Path(str(name)).expanduser()
+    return str(path.absolute() if path.exists() else name)
