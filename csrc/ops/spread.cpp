@@ -39,6 +39,10 @@ struct RowBytes {
   }
 };
 
+bool on_one_rank(const std::vector<int>& copies) {
+  return std::ranges::count(copies, copies[0]) == std::ssize(copies);
+}
+
 struct Buffers {
   RowsRef x, arrived, hidden, outputs;
 };
@@ -84,6 +88,7 @@ class SpreadExperts : public Op {
   struct Rank {
     std::vector<int> rows;  // Ours, which go there.
     std::vector<Pick> picks;
+    int load = 0;            // Its picks so far, and those to come that can go nowhere else.
     int first_row = 0;       // Of its own, among those that arrived.
     std::vector<int> slots;  // For each of its picks, once all are sorted by expert.
   };
@@ -91,17 +96,32 @@ class SpreadExperts : public Op {
   Parcel from(int rank) const { return Parcel(exchange_.inboxes[Exchange::kOut][rank]); }
   size_t result_bytes() const { return b_.outputs->stride * sizeof(float); }
 
-  // The copies of an expert take its tokens in turn, from one step to the next too.
+  // Of equals, they take turns, from one step to the next too.
+  int least_loaded(const std::vector<int>& copies, int64_t turn) const {
+    int best = copies[turn % copies.size()];
+    for (const int rank : copies) best = ranks_[rank].load < ranks_[best].load ? rank : best;
+    return best;
+  }
+
+  // Experts with copies fill the gaps that the others leave, which makes up for a placement that
+  // was fitted on other text. Each rank evens out its own picks, so it needs no word from the rest.
   void address(int rows, const Holders& holders) {
-    for (Rank& rank : ranks_) rank.rows.clear(), rank.picks.clear();
+    for (Rank& rank : ranks_) rank.rows.clear(), rank.picks.clear(), rank.load = 0;
+    for (int row = 0; row < rows; ++row) {
+      for (const Router::Choice& choice : router_.choices(row)) {
+        const std::vector<int>& copies = holders[choice.expert];
+        ranks_[copies[0]].load += on_one_rank(copies);
+      }
+    }
     for (int row = 0; row < rows; ++row) {
       for (Router::Choice& choice : router_.choices(row)) {
         std::atomic<int64_t>& chosen = share_->chosen[choice.expert];
         const int64_t turn = chosen.load(std::memory_order_relaxed);
         chosen.store(turn + 1, std::memory_order_relaxed);
         const std::vector<int>& copies = holders[choice.expert];
-        const int to = copies[(turn + exchange_.index) % copies.size()];
+        const int to = least_loaded(copies, turn + exchange_.index);
         Rank& rank = ranks_[to];
+        rank.load += !on_one_rank(copies);
         if (rank.rows.empty() || rank.rows.back() != row) rank.rows.push_back(row);
         const std::byte* results = exchange_.inboxes[Exchange::kBack][to].data();
         choice.output =

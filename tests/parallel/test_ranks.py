@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rorqual.backends.cpu.shard import CpuShard
@@ -14,10 +15,11 @@ from rorqual.engine import Engine
 from rorqual.errors import EngineError, StartupError
 from rorqual.events import Token
 from rorqual.options import EngineOptions
+from rorqual.parallel.placement import Placement, Shape, imbalance
 from rorqual.parallel.rank import Rank
 from rorqual.request import Sampling
 from tests.checkpoints import write_tiny
-from tests.driving import request_for
+from tests.driving import random_tokens, request_for
 from tests.parallel.ranks import (
     OPTIONS,
     eventually,
@@ -76,6 +78,17 @@ def test_a_hot_expert_is_split_among_its_copies(tmp_path):
             serve(engines[:1], [same])
         serve(engines[:1], [same])
         assert engines[0].stats().experts.imbalance < 1.5
+
+
+def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
+    placement = Placement((0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 6, 7), ranks=2)
+    monkeypatch.setattr(Shape, "first_placement", lambda _: placement)
+    with open_ranks(tiny_moe, 2, redundant_experts=4, rebalance_steps=0) as engines:
+        serve(engines[:1], [request_for(random_tokens(900), 0, score_prompt=True)])
+        chosen, served = zip(*(engine.member.counts() for engine in engines), strict=True)
+    for layer, loads in enumerate(np.sum(chosen, axis=0).tolist()):
+        in_turn = imbalance(placement.rank_loads(loads))
+        assert imbalance([each[layer] for each in served]) < 1.005 < in_turn
 
 
 @both_links

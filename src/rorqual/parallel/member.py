@@ -68,10 +68,10 @@ class Member:
             thread.start()
         self._sizes = shard.expert_bytes
 
-    def choices(self) -> Sequence[Sequence[int]]:
-        """How often this rank's tokens have chosen each expert, by layer."""
+    def counts(self) -> tuple[Sequence[Sequence[int]], Sequence[int]]:
+        """As `Shard.counts`."""
         assert self._shard, "the rank is not serving"
-        return self._shard.counts()[0]
+        return self._shard.counts()
 
     def stats(self) -> ExpertStats:
         balancer = self.balancer

@@ -27,7 +27,7 @@ class Placement:
 
     @cached_property
     def holders(self) -> list[list[int]]:
-        """For each expert, the rank of each copy. A rank with two has twice the share of tokens."""
+        """For each expert, the rank of each copy. Two may be on one rank."""
         each = len(self.slots) // self.ranks
         return [[slot // each for slot in slots] for slots in self.slots_of]
 
@@ -39,6 +39,7 @@ class Placement:
         return set(self.of_rank(rank))
 
     def rank_loads(self, loads: Loads) -> list[float]:
+        """If an expert's copies take equal shares of its tokens."""
         shares = [load / len(slots) for load, slots in zip(loads, self.slots_of, strict=True)]
         return [sum(shares[expert] for expert in self.of_rank(r)) for r in range(self.ranks)]
 
