@@ -11,6 +11,7 @@ from rorqual.errors import StartupError
 _SCALES = {"": 0, "%": -2, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _NUMBER = re.compile(r"\$?(.*?) ?([%kmbgt]?)", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*(\.\d+)?")
+_LATENCY = re.compile(r"([\d.]{1,20}) ?(?:(ms)|s)?", re.IGNORECASE)
 _LEAST, _MOST = 1e-12, 1e21  # Within these, no product or ratio of a few overflows.
 
 
@@ -44,6 +45,13 @@ def parse_positive_share(option: str, text: str) -> float:
     if (share := parse_share(option, text)) < _LEAST:
         raise StartupError(f"{option} must be more than 0")
     return share
+
+
+def parse_seconds(option: str, text: str) -> float:
+    """A latency, such as 400ms or 1.5s. A bare number is seconds."""
+    if not (match := _LATENCY.fullmatch(text.strip())) or not (number := _number(match[1])):
+        raise StartupError(f"{option} must be a time such as 400ms or 1.5s, not {text!r:.40}")
+    return number / (1000 if match[2] else 1)
 
 
 def format_count(count: float) -> str:

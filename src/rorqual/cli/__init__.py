@@ -16,6 +16,7 @@ from rorqual.cli.fleet import fleet
 from rorqual.cli.keys import keys
 from rorqual.cli.plan import plan
 from rorqual.cli.serve import serve
+from rorqual.cli.simulate import simulate
 from rorqual.errors import RorqualError
 
 
@@ -46,6 +47,7 @@ app.command(keys)
 app.command(explain)
 app.command(drafter)
 app.command(plan)
+app.command(simulate)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

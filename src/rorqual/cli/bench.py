@@ -5,12 +5,18 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rorqual.cli.options import ConfigFile, ModelOptions, Repeatable
+from rorqual.cli.tracing import TraceOptions, facts, print_facts
+from rorqual.errors import RorqualError, StartupError
 
 if TYPE_CHECKING:
     from rorqual.bench.report import Report
+    from rorqual.traces.timeline import Timeline
+
+_PATIENCE_SECONDS = 3600
 
 
 def bench(
@@ -20,30 +26,75 @@ def bench(
     workload: Repeatable = None,
     runs: int = 3,
     profile: bool = False,
+    trace: Path | None = None,
+    shape: TraceOptions = TraceOptions(),  # noqa: B008 (it is frozen)
+    api_key: Repeatable = None,
+    served_model: str | None = None,
     json: bool = False,
     options: ModelOptions = ModelOptions(),  # noqa: B008 (it is frozen)
     config: ConfigFile = None,
 ) -> None:
     """Measure a model's speed on this machine, and its share of the machine's limit.
 
+    With a server's URL and --trace, replay that trace against the server.
+
     Parameters
     ----------
     model
-        A name on the Hugging Face hub, a folder or a GGUF file.
+        A name on the Hugging Face hub, a folder or a GGUF file; or with --trace, a URL.
     workload
         prefill, prefill-4k, decode, decode-4k or 8-streams; repeat it for several. By default, all.
     runs
         Timed runs of each workload. The median counts.
     profile
         Also give the time of each operation.
+    trace
+        A trace to replay against any OpenAI-compatible server.
+    api_key
+        The key to send to that server. Of several, the first.
+    served_model
+        The model to ask it for. By default, the first that it lists.
     json
         Print JSON.
     """
+    if bool(trace) != model.startswith(("http://", "https://")):
+        raise StartupError("--trace and a server's URL, such as http://127.0.0.1:8000, go together")
+    if trace:
+        _replay(model, api_key[0] if api_key else None, served_model, shape.read(trace), json)
+        return
+
     from rorqual.bench.report import measure
 
     announce = partial(print, file=sys.stderr)
     report = measure(model, options.for_engine(max_queue=1), workload, runs, profile, announce)
     print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(_lines(report)))
+
+
+def _replay(
+    url: str, secret: str | None, model: str | None, timeline: "Timeline", json: bool
+) -> None:
+    from rorqual.bench.replay import find_dialect, replay
+    from rorqual.client import Client
+    from rorqual.plan.measures import Measures
+    from rorqual.quantities import format_seconds
+
+    client = Client(url, secret, _PATIENCE_SECONDS)
+    dialect = find_dialect(client, model)
+    span = format_seconds(timeline.seconds)
+    print(f"Sending {len(timeline.arrivals):,} requests over {span}", file=sys.stderr)
+    result = replay(timeline, client, dialect)
+    if not result.served:
+        raise RorqualError(f"every request failed: {result.failures[0]}")
+    measures, failed = Measures.of(result.served), len(result.failures)
+    if json:
+        extras = {"failed": failed, "failures": result.causes, "late_seconds": result.most_late}
+        print(json_module.dumps(asdict(measures) | extras, indent=1))
+        return
+    print_facts(facts(measures))
+    print_facts([("Sent late", f"by at most {format_seconds(result.most_late)}")])
+    if failed:
+        print_facts([("Failed", f"{failed:,} more")])
+        print_facts(("", f"{count:,}: {cause}") for cause, count in result.causes.items())
 
 
 def _lines(report: "Report") -> Iterator[str]:

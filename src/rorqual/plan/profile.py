@@ -41,7 +41,7 @@ def _v41() -> Profile:
     """The rates and the mean context are DeepSeek's. How the time divides is assumed."""
     prefill_rate, decode_rate, stream_rate, context = 60_000, 14_000, 230, 77_000
     step, attention_share = 0.002, 0.2
-    token = _working_share(step) / prefill_rate
+    token = working_share(step) / prefill_rate
     stream = (1 / stream_rate - step) / (decode_rate / stream_rate)
     row = token * (1 - attention_share)
     return Profile(
@@ -63,7 +63,7 @@ def _v41() -> Profile:
     )
 
 
-def _working_share(step: float) -> float:
+def working_share(step: float) -> float:
     """Of a full step's time, what the scheduler gives to tokens."""
     return max(1 - step / STEP_SECONDS, 2 / 3)
 
@@ -108,7 +108,7 @@ def measured_profile(path: Path) -> Profile:
     together = 8 / speeds.get("8-streams", speeds["decode"]) - 8 * 48 * context
     alone = max(alone - 72 * context, alone / 2)
     stream = min(max(together - alone, 0) / 7, alone)
-    share = _working_share(alone)
+    share = working_share(alone)
     short, long = share / speeds["prefill"], share / speeds.get("prefill-4k", speeds["prefill"])
     pair = min(max(long - short, 0) / (2048 - 256), short / 512)
     row = short - 256 * pair

@@ -29,6 +29,7 @@ class Arrival(NamedTuple):
 class Timeline:
     arrivals: Sequence[Arrival]  # In order, from 0 seconds. There is at least one.
     block_tokens: int
+    conversational: bool = False  # Each space is one caller, who awaits each reply.
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -46,7 +47,7 @@ class Timeline:
             raise TraceError(f"{path} holds no requests")
         if len(sizes) > 1:
             raise TraceError(f"{path} mixes blocks of {min(sizes)} and {max(sizes)} tokens")
-        return cls(_in_order(arrivals), sizes.pop())
+        return cls(_in_order(arrivals), sizes.pop(), any(each.space for each in arrivals))
 
     @property
     def seconds(self) -> float:
@@ -66,6 +67,19 @@ class Timeline:
     def faster(self, speed: float) -> Self:
         arrivals = [each._replace(seconds=each.seconds / speed) for each in self.arrivals]
         return replace(self, arrivals=arrivals)
+
+    def shrunk(self, factor: int) -> Self:
+        """The factor must divide the block. Prompts then share the same blocks as before."""
+        block = self.block_tokens // factor
+
+        def shrink(each: Arrival) -> Arrival:
+            prompt, output = (max(tokens // factor, 1) for tokens in each[1:3])
+            blocks = each.blocks[: (prompt + output) // block]
+            return Arrival(each.seconds, prompt, output, each.space, blocks)
+
+        if factor == 1:
+            return self
+        return replace(self, arrivals=list(map(shrink, self.arrivals)), block_tokens=block)
 
     def multiplied(self, copies: int) -> Self:
         """As many times the callers. Copies share no block, and start at different moments."""

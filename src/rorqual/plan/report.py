@@ -1,0 +1,85 @@
+"""A simulation as one page, which needs no script and no other file."""
+
+from collections.abc import Iterable, Iterator
+from html import escape
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.plan.charts import chart
+from rorqual.plan.measures import first_token_seconds, per_token_seconds
+from rorqual.plan.simulator.outcome import Outcome
+from rorqual.plan.simulator.world import ROLES
+from rorqual.quantities import format_count, format_seconds
+
+_PERIODS = 60
+
+_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
+body { max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.4rem; overflow-wrap: anywhere }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1.5rem }
+dt { opacity: .65 } dd { margin: 0; overflow-wrap: anywhere }
+main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
+figure { margin: 1.2rem 1rem 0 0 }
+figcaption span { margin-left: .8rem; font-size: .85rem; white-space: nowrap }
+text { fill: currentColor; opacity: .65; font-size: 12px; text-anchor: middle }
+text.y { text-anchor: end; dominant-baseline: middle }
+.grid { stroke: currentColor; opacity: .15 }
+polyline { fill: none; stroke: currentColor; stroke-width: 2; stroke-linejoin: round }
+.line0 { color: #1f7fb8 } .line1 { color: #d2691e } .line2 { color: #2e9460 }
+"""
+
+
+def page(title: str, facts: Iterable[tuple[str, str]], outcome: Outcome) -> str:
+    terms = (f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in facts)
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
+        f"<dl>{''.join(terms)}</dl><main>{''.join(_charts(outcome))}</main></html>\n"
+    )
+
+
+def _charts(outcome: Outcome) -> Iterator[str]:
+    served = outcome.served
+    arrived, prompt, output, cached, _, _ = np.array(served).T
+    edges = np.linspace(0, outcome.measures.seconds, min(_PERIODS, len(served) + 1) + 1)
+    period = np.searchsorted(edges[1:-1], arrived)
+
+    def over_time(title: str, lines: dict[str, NDArray[np.float64]], unit: str) -> str:
+        formats = {"count": format_count, "seconds": format_seconds, "share": _percent}
+        return chart(title, (edges[1:] + edges[:-1]) / 2, lines, _clock, formats[unit])
+
+    def rate(tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.asarray(np.histogram(arrived, edges, weights=tokens)[0] / np.diff(edges))
+
+    asked = {"cached": rate(cached), "computed": rate(prompt - cached), "output": rate(output)}
+    yield over_time("Tokens a second", asked, "count")
+    with np.errstate(invalid="ignore"):
+        yield over_time("Hit rate", {"of input tokens": rate(cached) / rate(prompt)}, "share")
+    waits = np.array(first_token_seconds(served))
+    groups = [waits[period == each] for each in range(len(edges) - 1)]
+    ranks = {
+        name: np.array([np.percentile(each, rank) if len(each) else np.nan for each in groups])
+        for name, rank in (("median", 50), ("99th percentile", 99))
+    }
+    yield over_time("First token", ranks, "seconds")
+    shares = np.linspace(0, 0.999, 334)
+    for title, values in (("First token", waits), ("Per token", per_token_seconds(served))):
+        if len(values):
+            line = {"by percentile": np.quantile(values, shares)}
+            yield chart(title, shares, line, _percent, format_seconds)
+    for role in ROLES:
+        if outcome.paid[role].seconds:
+            spans = {"in a step": outcome.busy[role], "paid for": outcome.paid[role]}
+            workers = {name: each.mean_between(edges) for name, each in spans.items()}
+            yield over_time(f"{role.capitalize()} workers", workers, "count")
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:.3g}%"
+
+
+def _clock(seconds: float) -> str:
+    return format_seconds(seconds) if seconds else "0"
