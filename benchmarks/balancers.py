@@ -21,8 +21,8 @@ TOKEN_BYTES = (890, 128 << 10)
 # Copies for 64 + 64 workers, and the share of their requests that is run. After three fifths of
 # WEKA's, too few of its conversations are left to keep up the load.
 TRACES = {
-    "mooncake_conversation.jsonl": (2, 1),
-    "mooncake_synthetic.jsonl": (4, 1),
+    "mooncake_conversation.jsonl": (1, 1),
+    "mooncake_synthetic.jsonl": (2, 1),
     "weka_agentic.jsonl.xz": (16, 0.6),
 }
 

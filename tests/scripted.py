@@ -192,12 +192,13 @@ class _ScriptedStep:
 
 
 class RunningServer:
-    def __init__(self, service, gate, accounts):
+    def __init__(self, service, gate, accounts, **options):
         listener = Listener.open("127.0.0.1", 0)
         ready = threading.Event()
         self.url = listener.url
         self.address = listener.socket.getsockname()
-        self._server = Server(create_app(service.pipeline(), gate, accounts), listener, ready.set)
+        app = create_app(service.pipeline(), gate, accounts, **options)
+        self._server = Server(app, listener, ready.set)
         self.thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self.thread.start()
         assert ready.wait(60)
@@ -208,8 +209,8 @@ class RunningServer:
 
 
 @contextmanager
-def serving(service, gate=None, accounts=None):
-    server = RunningServer(service, gate or KeylessGate(), accounts)
+def serving(service, gate=None, accounts=None, **options):
+    server = RunningServer(service, gate or KeylessGate(), accounts, **options)
     try:
         yield server
     finally:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from rorqual.traces import read_trace
 from tests.checkpoints import SMOLLM2_135M
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of Completions.
@@ -129,3 +130,16 @@ def test_tls_and_a_template_of_ones_own(tmp_path, tiny_dense):
         assert chat(client, STORY).usage.prompt_tokens == 3
         process.terminate()  # The client's idle connection must not hold this up.
         assert process.wait() == 0
+
+
+def test_a_trace_log_and_prices_of_ones_own(tmp_path, tiny_dense):
+    options = ["--trace-log", tmp_path / "trace", "--prices", "1,1000001,5"]
+    with serve(tmp_path / "log", tiny_dense, *options) as (process, client):
+        for _ in range(2):
+            client.completions.create(model="any", prompt=[5] * 70, max_tokens=1)
+        saved = client.get(str(client.base_url.join("/status")), cast_to=object)["saved"]
+        assert saved["money"] == 69
+        process.terminate()
+        assert process.wait() == 0
+    first, second = read_trace(tmp_path / "trace")
+    assert (first.input_tokens, len(first.blocks), first.blocks) == (70, 1, second.blocks)

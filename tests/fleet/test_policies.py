@@ -63,6 +63,13 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert start(balancer, pool) == [(short, "a")]
 
 
+def test_a_long_prompt_is_passed_only_where_that_saves_a_wait():
+    for other, chosen in ((Load(), "other"), (Load(0.1, 0.1), "other"), (Load(0.45, 0.1), "long")):
+        pool, balancer = pool_of(long=Load(3, 3), other=other), PrefillBalancer()
+        balancer.add(short := Job("t", 500), QUICK_LOADS)
+        assert start(balancer, pool) == [(short, chosen)]
+
+
 def test_the_engines_of_a_tier_follow_its_demand():
     assert [tier_of(n << 10) for n in (15, 16, 63, 64, 255, 256)] == [0, 1, 1, 2, 2, 3]
     tiers = Tiers()

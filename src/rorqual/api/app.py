@@ -1,6 +1,6 @@
 """The routes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
@@ -12,8 +12,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from rorqual.access.metering.prices import PriceSheet
 from rorqual.api.accounts import Accounts
-from rorqual.api.calls import CallMiddleware, error_response
+from rorqual.api.calls import CallMiddleware, Watcher, error_response
 from rorqual.api.chat_completions import ChatCompletion
 from rorqual.api.completions import Completion
 from rorqual.api.delivery import Delivery
@@ -25,15 +26,23 @@ from rorqual.api.intake import take_in
 from rorqual.api.messages import MessagesExchange, count_tokens
 from rorqual.api.metrics import CONTENT_TYPE, Metrics
 from rorqual.api.responses import ResponsesExchange, input_tokens
+from rorqual.api.status.board import Board
+from rorqual.api.status.page import page
 from rorqual.api.tokens import detokenize, tokenize
 from rorqual.api.wire.encoding import Json, encode
 from rorqual.prompt.pipeline import Pipeline
 
 
-def create_app(pipeline: Pipeline, gate: Gate, accounts: Accounts | None = None) -> Starlette:
-    metrics = Metrics(pipeline.service)
+def create_app(
+    pipeline: Pipeline,
+    gate: Gate,
+    accounts: Accounts | None = None,
+    prices: PriceSheet | None = None,
+    watchers: Sequence[Watcher] = (),
+) -> Starlette:
+    metrics, board = Metrics(pipeline.service), Board(pipeline, prices)
     model = _describe_model(pipeline)
-    page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
+    paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
 
     def callers_pipeline(request: Request) -> Pipeline:
         """Wire formats are handed only this, so that none can drop or choose the tenant."""
@@ -61,6 +70,13 @@ def create_app(pipeline: Pipeline, gate: Gate, accounts: Accounts | None = None)
 
         return Route(path, endpoint)
 
+    async def front(request: Request) -> Response:
+        return page()
+
+    async def status(request: Request) -> Response:
+        body = encode(board.shown_to(request.scope["call"]))
+        return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
+
     async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)
 
@@ -79,13 +95,17 @@ def create_app(pipeline: Pipeline, gate: Gate, accounts: Accounts | None = None)
             computing(f"{MESSAGES}/count_tokens", count_tokens),
             computing("/tokenize", tokenize),
             computing("/detokenize", detokenize),
-            fixed("/v1/models", {"object": "list", "data": [model], **page}),
+            fixed("/v1/models", {"object": "list", "data": [model], **paging}),
             fixed("/v1/models/{name:path}", model),
+            Route("/", front),
+            Route("/status", status),
             fixed("/health", {"status": "ok"}),
             Route("/metrics", scrape),
             Route("/fleet", fleet),
         ],
-        middleware=[Middleware(CallMiddleware, gate, accounts or Accounts(), metrics)],
+        middleware=[
+            Middleware(CallMiddleware, gate, accounts or Accounts(), metrics, [board, *watchers])
+        ],
         exception_handlers={404: _no_route, 405: _no_route},
     )
 

@@ -3,13 +3,15 @@
 import logging
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import Protocol
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rorqual.access.key import Key
@@ -18,13 +20,15 @@ from rorqual.api.failures import Failure
 from rorqual.api.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.api.gates import Gate
 from rorqual.api.metrics import Metrics
+from rorqual.api.status.page import page
 from rorqual.api.wire.errors import anthropic_error, openai_error
 from rorqual.errors import RorqualError
 from rorqual.prompt.generation import Generation
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("/health", "/metrics", "/fleet")  # Polled for ever, so logged only when they fail.
+# Polled for ever, so logged only when they fail.
+_PROBES = ("/health", "/status", "/metrics", "/fleet")
 _OPENAI_ONLY = (CHAT, RESPONSES, "/v1/completions")
 _CLIENT_LEFT = Failure(499, "client_disconnected", "the client disconnected")
 
@@ -47,14 +51,31 @@ class Call:
         return self.failure
 
 
+class Watcher(Protocol):
+    """It is told of each call that the gate admits."""
+
+    def begins(self, call: Call) -> None: ...
+
+    def ends(self, call: Call) -> None: ...
+
+
 class CallMiddleware:
-    def __init__(self, app: ASGIApp, gate: Gate, accounts: Accounts, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        gate: Gate,
+        accounts: Accounts,
+        metrics: Metrics,
+        watchers: Sequence[Watcher],
+    ) -> None:
         self._app = app
+        self._watchers = watchers
         self._gate = gate
         self._accounts = accounts
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watchers: Sequence[Watcher] = ()
         call = scope["call"] = Call()
         place = AsyncExitStack()
 
@@ -69,6 +90,8 @@ class CallMiddleware:
 
         try:
             call.key = self._gate.admit(scope["path"], Headers(scope=scope))
+            for watcher in (watchers := self._watchers):
+                watcher.begins(call)
             async with place:
                 if scope["method"] == "POST":
                     await place.enter_async_context(self._accounts.running(call.key))
@@ -80,6 +103,8 @@ class CallMiddleware:
                 await error_response(failure, scope)(scope, receive, send_with_id)
         finally:
             self._record(call, scope)
+            for watcher in watchers:
+                watcher.ends(call)
 
     def _record(self, call: Call, scope: Scope) -> None:
         status = call.failure.status if call.failure else call.status or 500
@@ -101,9 +126,13 @@ class CallMiddleware:
         log.log(logging.ERROR if status == 500 else logging.INFO, "%s", " ".join(words))
 
 
-def error_response(failure: Failure, scope: Scope) -> JSONResponse:
+def error_response(failure: Failure, scope: Scope) -> Response:
     """In the shape that the path calls for or, where the APIs share a path, the caller."""
     path = scope["path"]
+    if (path, failure.status) == ("/", 401) and "text/html" in Headers(scope=scope).get(
+        "accept", ""
+    ):
+        return page(failure.status, failure.headers)  # A browser cannot send a key until it asks.
     is_anthropic = path.startswith(MESSAGES) or (
         "anthropic-version" in Headers(scope=scope) and not path.startswith(_OPENAI_ONLY)
     )
@@ -118,6 +147,6 @@ def _describe(generation: Generation, arrived_at: float) -> list[str]:
     ]
     if miss := generation.miss():
         words.append(f"miss={miss.cause} lost={miss.lost_tokens}")
-    if firsts := [reply.first_token_at for reply in generation.replies if reply.output_tokens]:
-        words.append(f"first_token={min(firsts) - arrived_at:.3f}s")
+    if waits := generation.first_token_seconds(arrived_at):
+        words.append(f"first_token={min(waits):.3f}s")
     return words

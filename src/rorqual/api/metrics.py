@@ -58,11 +58,10 @@ class Metrics:
         if miss := generation.miss():
             self._misses.labels(miss.cause).inc()
             self._lost.labels(miss.cause).inc(miss.lost_tokens)
-        for reply in generation.replies:
-            if reply.output_tokens:
-                self._first_token.observe(reply.first_token_at - arrived_at)
-            if (gaps := reply.output_tokens - 1) > 0:
-                self._per_token.observe((reply.last_token_at - reply.first_token_at) / gaps)
+        for seconds in generation.first_token_seconds(arrived_at):
+            self._first_token.observe(seconds)
+        for seconds in generation.per_token_seconds():
+            self._per_token.observe(seconds)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

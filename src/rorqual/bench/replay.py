@@ -81,11 +81,15 @@ class Replayed:
 
 
 def replay(timeline: Timeline, client: Client, dialect: Dialect) -> Replayed:
-    """No request waits for another's reply. No run shares a prefix with an earlier one."""
+    """Only a conversation's turn waits for a reply. No run shares a prefix with an earlier one."""
     result, key, threads = Replayed(), secrets.token_bytes(32), list[threading.Thread]()
+    last_turns: dict[int, threading.Thread] = {}
     began = time.monotonic()
 
-    def send(arrival: Arrival, prompt: list[int]) -> None:
+    def send(arrival: Arrival, number: int, before: threading.Thread | None) -> None:
+        if before:
+            before.join()
+        prompt = _prompt(arrival, number, timeline.block_tokens, dialect.ids, key)
         try:
             served = _ask(client, dialect.body(prompt, arrival.output_tokens), began)
             result.served.append(served)
@@ -93,11 +97,12 @@ def replay(timeline: Timeline, client: Client, dialect: Dialect) -> Replayed:
             result.failures.append(str(error))
 
     for number, arrival in enumerate(timeline.arrivals):
-        prompt = _prompt(arrival, number, timeline.block_tokens, dialect.ids, key)
         while (early := began + arrival.seconds - time.monotonic()) > 0:
             time.sleep(min(early, _LONGEST_SLEEP))
         result.most_late = max(result.most_late, -early)
-        thread = threading.Thread(target=send, args=(arrival, prompt), daemon=True)
+        before = last_turns.get(arrival.space) if timeline.conversational else None
+        thread = threading.Thread(target=send, args=(arrival, number, before), daemon=True)
+        last_turns[arrival.space] = thread
         thread.start()
         threads = [*filter(threading.Thread.is_alive, threads), thread]
     for thread in threads:

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rorqual.cli.options import AccessOptions, ServerOptions
+from rorqual.cli.pricing import read_sheet
 from rorqual.errors import StartupError
 
 if TYPE_CHECKING:
     from rorqual.access.metering.meter import Meter
+    from rorqual.access.metering.prices import PriceSheet
     from rorqual.api.accounts import Siblings
+    from rorqual.api.calls import Watcher
     from rorqual.api.gates import Gate
     from rorqual.api.listener import Listener
     from rorqual.api.server import Server
@@ -26,6 +29,8 @@ class Door:
     gate: "Gate"
     meter: "Meter | None"
     concurrency: int | None
+    prices: "PriceSheet | None"
+    watchers: list["Watcher"]
 
     def server(
         self,
@@ -43,7 +48,8 @@ class Door:
             url, summary = self.listener.url, pipeline.service.info.summary
             print(f"Serving {pipeline.model_name} at {url} with {summary}", flush=True)
 
-        app = create_app(pipeline, self.gate, Accounts(self.meter, self.concurrency, siblings))
+        accounts = Accounts(self.meter, self.concurrency, siblings)
+        app = create_app(pipeline, self.gate, accounts, self.prices, self.watchers)
         return Server(app, self.listener, announce, loop)
 
 
@@ -54,6 +60,7 @@ def open_door(server: ServerOptions, access: AccessOptions) -> Iterator[Door]:
     from rorqual.api.listener import Listener
 
     gate = _gate(access, server.host)
+    prices = None if server.prices is None else read_sheet(server.prices)
     listener = Listener.open(
         server.host,
         server.port,
@@ -68,7 +75,12 @@ def open_door(server: ServerOptions, access: AccessOptions) -> Iterator[Door]:
             raise StartupError(f"max-concurrent must be 1 or more, not {access.max_concurrent}")
         metered = str(access.usage) != "none" and (access.usage or access.has_keys)
         meter = stack.enter_context(closing(Meter(Ledger(access.usage)))) if metered else None
-        yield Door(listener, gate, meter, access.max_concurrent)
+        watchers: list[Watcher] = []
+        if server.trace_log:
+            from rorqual.api.trace_log import TraceLog
+
+            watchers.append(stack.enter_context(closing(TraceLog(server.trace_log))))
+        yield Door(listener, gate, meter, access.max_concurrent, prices, watchers)
 
 
 def _gate(access: AccessOptions, host: str) -> "Gate":

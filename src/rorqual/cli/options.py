@@ -113,6 +113,12 @@ class ServerOptions:
     """A PEM certificate chain, to serve HTTPS."""
     tls_key: Path | None = None
     """Its private key, unless the certificate's file holds that too."""
+    prices: str | None = None
+    """HIT,MISS,OUT for a million tokens, or a price sheet, for what the status page says that hits
+    have saved. By default, DeepSeek-V4.1's."""
+    trace_log: Path | None = None
+    """A file to which each request's time, lengths and keyed block ids are added, for `rorqual
+    plan` and `rorqual simulate`. It holds no text."""
 
 
 @Parameter(name="*", group=Group("Fleet", sort_key=0))

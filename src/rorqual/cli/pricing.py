@@ -1,6 +1,6 @@
 """What a device does and costs, and what tokens fetch: options that several commands share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from rorqual.quantities import parse_amount
 from rorqual.sizes import parse_size
 
 if TYPE_CHECKING:
+    from rorqual.access.metering.prices import PriceSheet
     from rorqual.plan.profile import Profile
 
 
@@ -41,18 +42,19 @@ class DeviceOptions:
         return parse_amount("--gpu-hour", self.gpu_hour)
 
     def read_prices(self) -> Prices:
-        return V41_PRICES if self.prices is None else read_prices(self.prices)
+        """Of a price sheet, the prices outside its peak."""
+        if self.prices is None:
+            return V41_PRICES
+        return Prices(*map(float, astuple(read_sheet(self.prices).rates)))
 
 
-def read_prices(text: str) -> Prices:
-    """Of a price sheet, the prices outside its peak."""
+def read_sheet(text: str) -> "PriceSheet":
     from rorqual.access.metering.prices import PriceSheet
 
     if len(parts := text.split(",")) == 3:
-        return Prices(*(parse_amount("--prices", part) for part in parts))
+        return PriceSheet.flat(parse_amount("--prices", part) for part in parts)
     if len(parts) > 1 or not text.strip("0123456789.$ "):
         raise StartupError(
             f"--prices takes HIT,MISS,OUT, such as 0.003,0.15,0.60, not {text!r:.40}"
         )
-    rates = PriceSheet.read(Path(text)).rates
-    return Prices(float(rates.hit), float(rates.miss), float(rates.output))
+    return PriceSheet.read(Path(text))

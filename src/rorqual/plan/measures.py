@@ -46,8 +46,8 @@ class Measures:
             hit_rate=sum(hits) / prompt if hits else None,
             input_tokens_per_second=prompt / seconds,
             output_tokens_per_second=output / seconds,
-            first_token_seconds=_percentiles(first_token_seconds(served)),
-            per_token_seconds=_percentiles(per_token_seconds(served)),
+            first_token_seconds=percentiles(first_token_seconds(served)),
+            per_token_seconds=percentiles(per_token_seconds(served)),
         )
 
 
@@ -60,5 +60,5 @@ def per_token_seconds(served: Sequence[Served]) -> list[float]:
     return [(each.done_at - each.first_at) / (each.output_tokens - 1) for each in streams]
 
 
-def _percentiles(values: list[float]) -> dict[str, float]:
+def percentiles(values: Sequence[float]) -> dict[str, float]:
     return {f"p{rank}": float(np.percentile(values, rank)) for rank in PERCENTILES if values}

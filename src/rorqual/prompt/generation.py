@@ -99,6 +99,14 @@ class Generation:
         output = sum(reply.output_tokens for reply in self.replies)
         return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
 
+    def first_token_seconds(self, since: float) -> list[float]:
+        return [reply.first_token_at - since for reply in self.replies if reply.output_tokens]
+
+    def per_token_seconds(self) -> list[float]:
+        """Each reply's mean."""
+        streams = (reply for reply in self.replies if reply.output_tokens > 1)
+        return [(s.last_token_at - s.first_token_at) / (s.output_tokens - 1) for s in streams]
+
     def miss(self, prompt: int = 0) -> Miss | None:
         """Why a chat's prompt lost tokens that were computed before, if it did.
 

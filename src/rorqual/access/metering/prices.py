@@ -3,7 +3,7 @@
 import codecs
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
@@ -55,6 +55,10 @@ class PriceSheet:
     currency: str | None
     rates: Rates
     peak: Peak | None
+
+    @classmethod
+    def flat(cls, dollars: Iterable[float]) -> "PriceSheet":
+        return cls("USD", Rates(*(Decimal(str(each)) for each in dollars)), None)
 
     @classmethod
     def read(cls, path: Path) -> "PriceSheet":

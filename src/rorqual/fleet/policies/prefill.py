@@ -13,6 +13,9 @@ TIER_STARTS = (16 << 10, 64 << 10, 256 << 10)  # Tokens of context.
 QUOTA_SECONDS = 0.5  # A few steps, so that an engine never waits for its next prompt.
 _REMEMBERED_JOBS = 512
 _OVERTAKES = 4  # An engine lets a prompt pass one that is this many times as long.
+# Passing delays that prompt, and an engine stops allowing it once the prompt is overdue. So a job
+# is charged this share of the prompt that it would pass.
+_HARM = 0.1
 
 
 def tier_of(tokens: int) -> int:
@@ -62,13 +65,14 @@ class PrefillBalancer:
 
     def _choose(self, job: Job, pool: Pool, costs: Costs) -> str | None:
         own = pool.seconds_for(job, costs)
-        ahead = pool.seconds - pool.longest * (_OVERTAKES * own < pool.longest)
+        passed = pool.longest * (_OVERTAKES * own < pool.longest)
+        ahead = pool.seconds - passed
         pulling = self._may_pull(job, pool) & (ahead < self._quota) & (own < np.inf)
         if not pulling.any():
             return None
         # A worker that holds its prefix is worth a wait, if that is shorter than the load.
         pulling[pool.places(job.held)] = True
-        return pool.least(np.where(pulling, ahead + own, np.inf))
+        return pool.least(np.where(pulling, ahead + own + _HARM * passed, np.inf))
 
     def _may_pull(self, job: Job, pool: Pool) -> NDArray[np.bool_]:
         """The engines of its tier, and any that would otherwise be idle."""

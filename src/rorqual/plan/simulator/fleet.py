@@ -1,5 +1,6 @@
 """The gateway's part: it takes each arrival to a prefill worker, and then to a decode worker."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import count, islice
@@ -41,6 +42,7 @@ class Fleet:
         self.refused = 0  # Requests that no worker's memory could hold.
         self._timeline, self._setup = timeline, setup
         self._leaders = Leaders(timeline.block_tokens)
+        self._turns: dict[int, deque[Arrival]] = {}  # Those that await a reply, by conversation.
         self._retiring: dict[Worker, float] = {}
         self._unfinished = len(timeline.arrivals)
         self._own_ids = count(-1, -1)
@@ -79,7 +81,7 @@ class Fleet:
                 self._submit(call)
             else:
                 call.done_at, call.blocks = now, []
-                self._unfinished -= 1
+                self._finish(call.arrival)
         self._dispatch(crew)
 
     def _await(self, arrivals: Iterator[Arrival]) -> None:
@@ -88,9 +90,25 @@ class Fleet:
 
     def _arrive(self, arrival: Arrival, later: Iterator[Arrival]) -> None:
         self._await(later)
+        if arrival.space in self._turns:
+            self._turns[arrival.space].append(arrival)
+            return
+        if self._timeline.conversational:
+            self._turns[arrival.space] = deque()
+        self._send(arrival)
+
+    def _finish(self, arrival: Arrival) -> None:
+        self._unfinished -= 1
+        if turns := self._turns.get(arrival.space):
+            self.world.clock.at(self.world.clock.now, partial(self._send, turns.popleft()))
+        else:
+            self._turns.pop(arrival.space, None)
+
+    def _send(self, arrival: Arrival) -> None:
+        arrival = arrival._replace(seconds=self.world.clock.now)
         if (tokens := arrival.input_tokens + arrival.output_tokens) > self.world.limits.context:
             self.refused += 1
-            self._unfinished -= 1
+            self._finish(arrival)
             return
         own = islice(self._own_ids, tokens // self.world.block_tokens + 1 - len(arrival.blocks))
         self.calls.append(call := Call(arrival, [*arrival.blocks, *own]))

@@ -54,6 +54,8 @@ class Memory:
 
     def publish(self, scope: Scope, pages: list[int], tokens: Tokens, start: int, end: int) -> None:
         first, last = start // tokens.block_tokens, tokens.blocks_in(end)
+        if tokens.blocks_in(start) == last:
+            return
         self._pool.publish(scope, pages, tokens.blocks, first, last)
         size = self._directory.page_blocks
         for index in range(first // size, last // size):

@@ -1,5 +1,8 @@
 """A run, and what it showed."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -53,7 +56,8 @@ class Outcome:
 
 def simulate(timeline: Timeline, setup: Setup) -> Outcome:
     fleet = Fleet(timeline, setup)
-    fleet.run()
+    with _uncollected():
+        fleet.run()
     if not fleet.calls:
         raise StartupError("no request of the trace fits in a worker's --memory")
     served = [
@@ -71,3 +75,16 @@ def simulate(timeline: Timeline, setup: Setup) -> Outcome:
         stored_bytes=world.store.most_held * world.block_tokens * token_bytes,
         preemptions=sum(worker.scheduler.preemptions for worker in fleet.workers),
     )
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A run leaves no cycles behind it, and each collection would walk every cached page."""
+    was_on = gc.isenabled()
+    gc.collect()  # An earlier run's fleet is one.
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

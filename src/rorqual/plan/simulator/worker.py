@@ -113,20 +113,27 @@ class Worker:
         return min(each.most_repeats(size) for each in cast(list[Outline], plan.advanced))
 
     def _schedule(self, flight: _Flight) -> None:
-        self._world.clock.at(flight.end, partial(self._settle, flight, flight.repeats))
+        moment = flight.start + flight.seconds * max(flight.repeats, 1)
+        self._world.clock.at(moment, partial(self._reach, flight, flight.repeats))
 
-    def _settle(self, flight: _Flight, repeats: int) -> None:
+    def _reach(self, flight: _Flight, repeats: int) -> None:
         if repeats != flight.repeats or flight not in self._flights:  # It was cut short.
             return
-        self._flights.popleft()
-        self._busy.add(flight.start, flight.end)
-        plan = flight.plan
-        readers = cast(list[Outline], plan.readers)
+        now, readers = self._world.clock.now, cast(list[Outline], flight.plan.readers)
+        self._busy.add(flight.start, now)
         for sequence in readers:
             if not (call := sequence.call).produced:
                 call.first_at, call.cached = flight.start + flight.seconds, sequence.cached or 0
-            if repeats:
-                sequence.repeat(repeats)
+        if not repeats:
+            self._settle(self._flights.popleft().plan, readers)
+            return
+        for sequence in readers:  # Only its last time is left, which is a step like any other.
+            sequence.repeat(repeats)
+        flight.start, flight.repeats = now, 0
+        self._schedule(flight)
+        self._launch()
+
+    def _settle(self, plan: Plan, readers: list[Outline]) -> None:
         self.scheduler.commit(plan, [_TOKEN] * len(readers))
         if self._prompts:
             self._follow_prompts(plan)
