@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import resource
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -72,6 +73,12 @@ def cache_folder() -> Path:
 def state_folder() -> Path:
     """Where Rorqual keeps what it cannot."""
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "rorqual"
+
+
+def short_temporary_folder() -> str:
+    """For socket files, whose whole paths may have only about 100 bytes."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) < 20 else "/tmp"
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +22,7 @@ from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
 from rorqual.notes import Notes
 from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
+from rorqual.parallel.rank import Rank
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.gallery import Gallery
 from rorqual.prompt.pipeline import Pipeline
@@ -75,13 +77,16 @@ class Front:
         config = json.dumps(self.checkpoint.config, sort_keys=True, default=str)
         return blake3((config + self.codec.tokenizer.backend.to_str()).encode()).hexdigest(16)
 
-    def open_engine(self, options: EngineOptions, storing: StoreOptions) -> tuple[Engine, Notes]:
+    def open_engine(
+        self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
+    ) -> tuple[Engine, Notes]:
         # The quick steps come first, so that their errors do not wait for the weights to be packed.
         network = load_model(self.checkpoint)
         drafter = load_drafter(options.draft)
         store = Store.open(storing)
+        opener = partial(Engine.open_rank, rank) if rank else Engine.open
         try:
-            return Engine.open(network, options, store, self.vocabulary, drafter), store.notes
+            return opener(network, options, store, self.vocabulary, drafter), store.notes
         except BaseException:
             store.close()
             raise

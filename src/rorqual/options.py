@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -95,12 +95,16 @@ class FleetLayout:
     max_wait: float  # Seconds.
     drain_seconds: float
     keep_workers: bool
+    widths: Mapping[str, int] = field(default_factory=dict)  # For roles with their own, in ranks.
 
     def __post_init__(self) -> None:
         if (self.workers or not self.ray_address) and {"decode", "all"}.isdisjoint(self.workers):
             raise StartupError("a fleet needs workers: give --prefill N --decode N, or --all N")
         if not re.fullmatch(r"[\w.-]{1,64}", self.name, re.ASCII):
             raise StartupError(f"fleet-name takes letters, digits, . - and _, not {self.name!r}")
+        for role, width in self.widths.items():
+            if width < 1:
+                raise StartupError(f"{role}-expert-parallel must be 1 or more, not {width}")
         if self.keep_workers and not self.ray_address:
             raise StartupError("keep-workers needs --ray-address: a local Ray ends with its fleet")
         if self.ray_address is not None and not re.fullmatch(r"auto|[^/]+:\d+", self.ray_address):

@@ -52,6 +52,7 @@ class WorkerStats:
     state: str  # "starting", "ready", "retiring" or "lost".
     host: str | None = None
     pid: int | None = None
+    rank_pids: tuple[int, ...] = ()  # If it is a group of ranks that share the experts.
     numerics_id: str | None = None
     running: int = 0
     waiting: int = 0

@@ -140,6 +140,10 @@ class FleetOptions:
     """The same for encode workers."""
     max_all: int | None = None
     """The same for workers that do all of it."""
+    prefill_expert_parallel: int | None = None
+    """Ranks that share the experts in each prefill worker. By default, as --expert-parallel."""
+    decode_expert_parallel: int | None = None
+    """The same for decode workers."""
     ray_address: str | None = None
     """The HOST:PORT of a Ray cluster's head, or auto. By default, a local Ray is started."""
     fleet_name: str = "rorqual"
@@ -166,7 +170,9 @@ class FleetOptions:
                 raise StartupError(f"max-{role} is {most}, so {role} must be from 1 to that")
             if least:
                 workers[role] = (least, most or least)
+        widths = {"prefill": self.prefill_expert_parallel, "decode": self.decode_expert_parallel}
         return FleetLayout(
+            widths={role: width for role, width in widths.items() if width is not None},
             workers=workers,
             name=self.fleet_name,
             ray_address=self.ray_address,

@@ -7,14 +7,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import ray
 import uvloop
 
 from rorqual.cluster.orders import Blueprint
+from rorqual.cluster.ranks import PlacedGroup
 from rorqual.errors import RorqualError
 from rorqual.fleet.secret import Secret
 from rorqual.fleet.worker import Worker
@@ -35,9 +38,10 @@ class RorqualWorker:
     SIGTERM retires it. When it has retired the process ends, and Ray starts another.
     """
 
-    def __init__(self, blueprint: bytes) -> None:
+    def __init__(self, blueprint: bytes, needs: Mapping[str, Any]) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("rorqual").setLevel(logging.INFO)
+        self._pid: int | None = os.getpid()
         self._address: str | None = None
         self._fault: str | None = None
         # Python would run a handler only when Ray's loop let it, but it writes to this at once.
@@ -46,17 +50,19 @@ class RorqualWorker:
         signal.set_wakeup_fd(wakeup)
         signal.signal(signal.SIGTERM, lambda *_: None)
         host = ray.util.get_node_ip_address()
-        threading.Thread(target=self._run, args=(blueprint, host), daemon=True).start()
+        threading.Thread(target=self._run, args=(blueprint, needs, host), daemon=True).start()
 
-    def seat(self) -> tuple[int, str | None, str | None]:
-        return os.getpid(), self._address, self._fault
+    def seat(self) -> tuple[int | None, str | None, str | None]:
+        return self._pid, self._address, self._fault
 
-    def _listen(self, address: str) -> None:
-        self._address = address
+    def _listen(self, address: str | None, placed: bool = True) -> None:
+        self._pid, self._address = os.getpid() if placed else None, address
 
-    def _run(self, blueprint: bytes, host: str) -> None:
+    def _run(self, data: bytes, needs: Mapping[str, Any], host: str) -> None:
         try:
-            uvloop.run(_serve(read_blueprint(blueprint), host, self._signals, self._listen))
+            blueprint = read_blueprint(data)
+            serve = _serve if blueprint.engine.expert_parallel == 1 else partial(_lead, needs)
+            uvloop.run(serve(blueprint, host, self._signals, self._listen))
         except RorqualError as error:
             self._fault = str(error)
         except Exception as error:
@@ -69,7 +75,7 @@ class RorqualWorker:
 
 
 async def _serve(
-    blueprint: Blueprint, host: str, signals: int, listening: Callable[[str], None]
+    blueprint: Blueprint, host: str, signals: int, listening: Callable[..., None]
 ) -> None:
     """No method: Ray would take the class off the main thread, which alone can ask for signals."""
     secret = Secret(Path(blueprint.secret_file))
@@ -78,13 +84,39 @@ async def _serve(
     engine, _ = front.open_engine(blueprint.engine, blueprint.store)
     worker = Worker(engine, blueprint.role, front.identity(), secret, host)
     gc.freeze()  # Full collections pause every stream; spare them what start-up made.
-
-    def take_signals() -> None:
-        if signal.SIGTERM in os.read(signals, 64):
-            worker.retire(blueprint.drain_seconds)
-
-    asyncio.get_running_loop().add_reader(signals, take_signals)
+    _on_sigterm(signals, partial(worker.retire, blueprint.drain_seconds))
     listening(worker.desk.address)
     await worker.retired.wait()
     await asyncio.to_thread(engine.close)  # First, since falling silent says that it is done.
     await worker.close()
+
+
+async def _lead(
+    needs: Mapping[str, Any],
+    blueprint: Blueprint,
+    host: str,
+    signals: int,
+    listening: Callable[..., None],
+) -> None:
+    """The same for a group of ranks. If it breaks, it starts again on those that are healthy."""
+    listening(None, placed=False)
+    group = PlacedGroup(blueprint, needs, host)
+    await group.placed()
+    listening(None)
+    while True:
+        async with group.start() as relay:
+            _on_sigterm(signals, partial(relay.retire, blueprint.drain_seconds))
+            listening(relay.desk.address)
+            await group.until_it_ends(relay)
+            asyncio.get_running_loop().remove_reader(signals)
+            if not relay.broken.is_set():
+                return
+            listening(None)
+
+
+def _on_sigterm(signals: int, retire: Callable[[], None]) -> None:
+    def take_signals() -> None:
+        if signal.SIGTERM in os.read(signals, 64):
+            retire()
+
+    asyncio.get_running_loop().add_reader(signals, take_signals)

@@ -25,8 +25,10 @@ class Actors:
             with contextlib.suppress(ValueError):  # It has gone already.
                 ray.kill(ray.get_actor(name), no_restart=name in orders.stop)
         for name, data in orders.start.items():
-            needs = self._needs(read_blueprint(data))
-            actor = _Worker.options(name=name, get_if_exists=True, **needs).remote(data)
+            needs = self._needs(blueprint := read_blueprint(data))
+            # A group's worker only passes calls on. It places ranks that each have these needs.
+            own = needs if blueprint.engine.expert_parallel == 1 else {"num_cpus": 0}
+            actor = _Worker.options(name=name, get_if_exists=True, **own).remote(data, needs)
             self._asked[name] = actor.seat.remote()
         names = {name for name in ray.util.list_named_actors() if Name.parse(name)}
         # Ray forgets a worker that it could not construct, but the manager must learn why.

@@ -59,8 +59,10 @@ async def open_fleet(
 def _staff(
     front: Front, layout: FleetLayout, engine: EngineOptions, storing: StoreOptions, secret: Secret
 ) -> dict[str, Staff]:
+    widths = {role: layout.widths.get(role, engine.expert_parallel) for role in layout.workers}
+    widths["encode"] = 1  # It computes no experts.
     if layout.ray_address is None:  # They share this machine.
-        count = sum(most for _, most in layout.workers.values())
+        count = sum(most * widths[role] for role, (_, most) in layout.workers.items())
         threads = engine.threads or max(host.usable_cores() // count, 1)
         memory = engine.memory or host.available_memory() // 3 // count
         engine = replace(engine, threads=threads, memory=memory)
@@ -80,10 +82,11 @@ def _staff(
         secret_file=str(secret.path),
         drain_seconds=layout.drain_seconds,
     )
-    return {
-        role: Staff(replace(blueprint, role=cast(Role, role)), least, most)
-        for role, (least, most) in layout.workers.items()
-    }
+    staff = {}
+    for role, (least, most) in layout.workers.items():
+        own = replace(engine, expert_parallel=widths[role])
+        staff[role] = Staff(replace(blueprint, role=cast(Role, role), engine=own), least, most)
+    return staff
 
 
 def _absolute(name: object) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from rorqual.cluster.orders import Connect
 from rorqual.errors import StartupError
+from rorqual.host import short_temporary_folder
 
 _OBJECT_STORE_BYTES = 80 << 20  # The least that Ray accepts. No token or page goes through it.
 
@@ -39,7 +40,8 @@ def joined(connect: Connect) -> Iterator[None]:
         shared = {"namespace": connect.namespace, "logging_level": logging.ERROR}
         if connect.address is None:
             leave_out_services()
-            stack.callback(shutil.rmtree, folder := _short_folder(), ignore_errors=True)
+            folder = tempfile.mkdtemp(prefix="rorqual-", dir=short_temporary_folder())
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.callback(ray.shutdown)  # While its folder is still there.
             ray.init(
                 "local",
@@ -69,9 +71,3 @@ def leave_out_services() -> None:
         if not hasattr(Node, start):
             raise StartupError("this version of Ray is unknown: run `make install`")
         setattr(Node, start, lambda *_, **__: None)
-
-
-def _short_folder() -> str:
-    """Ray's socket files lie deep in it, and their paths may have only about 100 bytes."""
-    usual = tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="rorqual-", dir=usual if len(usual) < 20 else "/tmp")

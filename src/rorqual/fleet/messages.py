@@ -83,6 +83,7 @@ class Report:
     work: float  # Seconds of prompts and images that it has been given, from the start.
     received_tokens: int
     retiring: bool
+    rank_pids: tuple[int, ...] = ()  # If it is a group of ranks that share the experts.
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rorqual.fleet.index.local import LocalIndex
-from rorqual.fleet.index.prefix import Prefixes
+from rorqual.fleet.index.prefix import Key, Prefixes
 from rorqual.request import Request
 
 _WORTH_SHARING = 64  # Tokens. A shorter prefix, such as a template's, must not herd requests.
@@ -32,16 +32,14 @@ class Dealer:
         return any(self._tickets)
 
     @contextmanager
-    def deal(self, request: Request, output: Sequence[int]) -> Iterator[Ticket]:
+    def deal(
+        self, request: Request, output: Sequence[int], home: int | None = None
+    ) -> Iterator[Ticket]:
         """`output` may grow meanwhile. Clear the ticket's `coming` once the prompt is computed."""
-        prefixes = Prefixes(request, "", self._secret)
-        prefixes.continue_with(output)
-        tokens = len(request.prompt) + len(output)
-        sought = [] if request.score_prompt else prefixes.sought()
-        found = self._index.find(sought, 0)
-        held = [found[n].tokens if n in found else 0 for n in map(str, range(len(self._tickets)))]
+        prefixes, tokens = self._prefixes(request, output), len(request.prompt) + len(output)
+        held = self._held(sought := [] if request.score_prompt else prefixes.sought())
         longest = {key for length, key in sought if length == max(held)}
-        rank = self._choose(held, longest)
+        rank = self._choose(held, longest) if home is None else home
         source = held.index(max(held)) if max(held) > held[rank] else None
         if source is None:  # It may be only on its way to this rank, for an earlier request.
             source = next((t.source for t in self._tickets[rank] if longest & t.coming), None)
@@ -57,6 +55,20 @@ class Dealer:
             prefixes.continue_with(output)
             computed = len(request.prompt) + len(output) - 1
             self._index.note(prefixes.noted(tokens, computed), str(rank), 0)
+
+    def holder(self, request: Request) -> int:
+        """The rank that was given the longest of its prefixes."""
+        held = self._held(self._prefixes(request, request.output).sought())
+        return held.index(max(held))
+
+    def _prefixes(self, request: Request, output: Sequence[int]) -> Prefixes:
+        prefixes = Prefixes(request, "", self._secret)
+        prefixes.continue_with(output)
+        return prefixes
+
+    def _held(self, sought: Sequence[Key]) -> list[int]:
+        found = self._index.find(sought, 0)
+        return [found[n].tokens if n in found else 0 for n in map(str, range(len(self._tickets)))]
 
     def _choose(self, held: list[int], longest: set[bytes]) -> int:
         def crowding(rank: int) -> tuple[int, int, int]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, aclosing
@@ -46,7 +45,7 @@ class Group:
         self._past = ServiceStats(experts=ExpertStats(ranks=0))  # Of the teams that have ended.
         self._thread = LoopThread()
         try:
-            self._thread.submit(self._mind(_devices(recipe.options.expert_parallel), self._next))
+            self._thread.submit(self._mind(range(recipe.options.expert_parallel), self._next))
             self._next.result()
         except BaseException:
             self.close()
@@ -120,14 +119,14 @@ class Group:
 
     # The rest runs on the group's own thread.
 
-    async def _mind(self, devices: list[str], first: Future[Team | str]) -> None:
+    async def _mind(self, places: Sequence[int], first: Future[Team | str]) -> None:
         try:
-            healthy = await self._run(devices)
+            healthy = await self._run(places)
             while True:
                 try:
                     if not healthy:
                         raise StartupError("no rank is left")
-                    log.warning("the group restarts on %d of %d ranks", len(healthy), len(devices))
+                    log.warning("the group restarts on %d of %d ranks", len(healthy), len(places))
                     healthy = await self._run(healthy)
                 except (RorqualError, OSError) as error:
                     log.error(
@@ -135,7 +134,7 @@ class Group:
                     )
                     self._announce(str(error))
                     await asyncio.sleep(RETRY_SECONDS)
-                    healthy = devices
+                    healthy = places
         except Exception as error:
             if first.done():
                 raise
@@ -144,12 +143,12 @@ class Group:
             if not first.done() or not first.exception():
                 self._announce("it was closed")
 
-    async def _run(self, devices: Sequence[str]) -> list[str]:
-        """One team's life. It gives the devices of the ranks that were healthy at its end."""
-        team = Team(self._recipe, devices)
+    async def _run(self, places: Sequence[int]) -> Sequence[int]:
+        """One team's life. It gives the places of the ranks that were healthy at its end."""
+        team = Team(self._recipe, places)
         try:
             await team.open()
-            self._adopt(team.info, len(devices))
+            self._adopt(team.info, len(places))
             self._announce(team)
             try:
                 await team.watch()
@@ -184,11 +183,6 @@ class Group:
 
     def _total(self, team: Team) -> ServiceStats:
         return add_up([self._past, *(rank.stats for rank in team.ranks)])
-
-
-def _devices(width: int) -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return visible[:width] if len(visible) >= width else [str(index) for index in range(width)]
 
 
 async def _wait_for(future: Future[T]) -> T:

@@ -7,10 +7,10 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Self
+from typing import Self, TypeVar
 
 from rorqual import host
 from rorqual.errors import RorqualError, StartupError
@@ -22,8 +22,11 @@ from rorqual.service import ServiceInfo, ServiceStats
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 BEAT_SECONDS = 1.0
 SILENT_BEATS = 20  # Counted in our own beats, so that our own stall makes no rank seem hung.
+_GPUS = "CUDA_VISIBLE_DEVICES"
 _CLOSING_SECONDS = 60  # For a rank to flush the store.
 
 
@@ -100,25 +103,24 @@ class Team:
 
     info: ServiceInfo
 
-    def __init__(self, recipe: Recipe, devices: Sequence[str]) -> None:
-        """There is a rank for each of the `devices`, which name GPUs if the back end uses them."""
+    def __init__(self, recipe: Recipe, places: Sequence[int]) -> None:
+        """`places` are the numbers that its ranks had when the group was whole."""
         self.ranks: list[RankProcess] = []
-        self.dealer = Dealer(len(devices))
+        self.dealer = Dealer(len(places))
         self.over: Future[None] = Future()  # Once the group knows of its end.
-        self._recipe, self._devices = recipe, devices
-        self._folder = tempfile.TemporaryDirectory(prefix="rorqual-", dir=_short_folder())
+        self._recipe, self._places = recipe, places
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="rorqual-", dir=host.short_temporary_folder()
+        )
         self._busy = asyncio.Event()
 
     async def open(self) -> None:
         """Whether or not it succeeds, call `close`."""
-        options, width = self._recipe.options, len(self._devices)
-        environment = dict(os.environ)
-        if options.backend != "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices)
+        options, width, environment = self._recipe.options, len(self._places), self._environment()
         seats = take_seats(host.cores_by_node(), width, options.threads or host.usable_cores())
         for index, seat in enumerate(seats):
             self.ranks.append(await RankProcess.start(self._order(index, seat), environment))
-        infos = await _all_open([asyncio.create_task(rank.open()) for rank in self.ranks])
+        infos = await all_open([rank.open() for rank in self.ranks])
         self.info = min(infos, key=lambda info: info.max_context)
         await self.refresh()
 
@@ -139,14 +141,22 @@ class Team:
             for task in tasks:
                 task.cancel()
 
-    async def close(self) -> list[str]:
-        """The devices of the ranks that were healthy."""
+    async def close(self) -> list[int]:
+        """The places of the ranks that were healthy."""
         with self._folder:
             healthy = await asyncio.gather(*(rank.close() for rank in self.ranks))
-        return [device for device, well in zip(self._devices, healthy, strict=False) if well]
+        return [place for place, well in zip(self._places, healthy, strict=False) if well]
+
+    def _environment(self) -> dict[str, str]:
+        """Ranks take the GPUs in turn, so those of the ranks that died must be hidden."""
+        environment, whole = dict(os.environ), self._recipe.options.expert_parallel
+        gpus = environment.get(_GPUS, ",".join(map(str, range(whole)))).split(",")
+        if len(self._places) < whole <= len(gpus):
+            environment[_GPUS] = ",".join(gpus[place] for place in self._places)
+        return environment
 
     def _order(self, index: int, seat: Seat) -> Open:
-        options, width, folder = self._recipe.options, len(self._devices), self._folder.name
+        options, width, folder = self._recipe.options, len(self._places), self._folder.name
         share = replace(
             options,
             expert_parallel=width,
@@ -167,8 +177,9 @@ class Team:
                 rank.beat()
 
 
-async def _all_open(openings: list[asyncio.Task[ServiceInfo]]) -> list[ServiceInfo]:
+async def all_open(ranks: Sequence[Awaitable[T]]) -> list[T]:
     """One rank's failure breaks the group for the others, whose complaints say less."""
+    openings = [asyncio.ensure_future(each) for each in ranks]
     try:
         for opening in asyncio.as_completed(openings):
             try:
@@ -186,8 +197,3 @@ async def _all_open(openings: list[asyncio.Task[ServiceInfo]]) -> list[ServiceIn
 
 def _ending(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-
-
-def _short_folder() -> str | None:
-    """The name of a socket may have only about 100 bytes."""
-    return None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"

@@ -53,7 +53,8 @@ class Member:
 
     @property
     def load(self) -> Load:
-        return total(self.shares, self.report.others)
+        load, ranks = total(self.shares, self.report.others), len(self.report.rank_pids)
+        return load.per_rank(ranks) if ranks else load
 
     def mark(self, report: Report) -> None:
         self.report, self.reported, self.lost_at = report, True, None
@@ -131,6 +132,7 @@ class Roster:
             state="retiring" if report.retiring else "ready",
             host=report.host,
             pid=report.pid,
+            rank_pids=report.rank_pids,
             numerics_id=report.info.numerics_id,
             running=stats.running,
             waiting=stats.waiting,

@@ -66,6 +66,11 @@ class Load(NamedTuple):
             self.patches + other.patches,
         )
 
+    def per_rank(self, ranks: int) -> "Load":
+        """A group's ranks take whole requests, so it has room for as long as one of them has."""
+        seconds, counts = self.seconds / ranks, (self.streams // ranks, self.tokens // ranks)
+        return Load(seconds, min(self.longest, seconds), *counts, self.patches)
+
 
 class Pool:
     """The workers that may take one kind of work. Loads are columns, to weigh many at once."""
