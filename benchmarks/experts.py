@@ -6,16 +6,19 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.quality import CORPUS
 from benchmarks.report import Figure, Row, Runs, markdown
-from benchmarks.server import Server, serve
+from benchmarks.server import HOST, Server, free_port, serve
 from benchmarks.tools import BenchmarkError, progress
+from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.step import Chunk, Read, Step
 from rorqual.bench.workloads import Workload
 from rorqual.engine import Engine
 from rorqual.host import cache_folder, usable_cores
@@ -27,7 +30,7 @@ from rorqual.parallel.balancer import Counts
 from rorqual.parallel.member import Member
 from rorqual.parallel.placement import Placement, Shape, imbalance
 from rorqual.parallel.rank import Rank
-from rorqual.request import Request
+from rorqual.request import Request, Sampling
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT, WINDOW = 512, 4096  # Tokens.
@@ -98,7 +101,7 @@ def route(engines: Sequence[Engine], text: Sequence[int]) -> tuple[Counts, Count
             pass
 
     def counts() -> tuple[Counts, Counts]:
-        chosen, served = zip(*(engine.member.counts() for engine in engines), strict=True)
+        chosen, served = zip(*(engine.member.shard.counts() for engine in engines), strict=True)
         return np.sum(chosen, axis=0), np.transpose(served)
 
     marks = [counts()]
@@ -212,9 +215,55 @@ def speed(model: str, pairs: int, workloads: Sequence[str]) -> list[Row]:
     return rows
 
 
+def overlap(model: str, pairs: int) -> list[Row]:
+    """Two micro-batches could save at most a step's waiting, and cost what two halves add."""
+
+    def measure(index: int, meeting: str) -> dict[str, list[tuple[float, float]]]:
+        options = EngineOptions(threads=1, memory=256 << 20, rebalance_steps=0)
+        member = Member(Rank(index=index, width=2, meeting=meeting), options)
+        with closing(CpuBackend(load_model(Checkpoint.open(model)), options, None, member)) as cpu:
+            member.lockstep.expect_steps(True)
+            pages = -(-PROMPT // cpu.limits.page_tokens)
+
+            def seconds(chunks: Sequence[Sequence[int]]) -> float:
+                placed = [
+                    Chunk(tokens, 0, list(range(n * pages, (n + 1) * pages)))
+                    for n, tokens in enumerate(chunks)
+                ]
+                reads = [Read(end - 1, Sampling()) for end in accumulate(map(len, chunks))]
+                return cpu.launch(Step(placed, reads)).wait().seconds
+
+            found: dict[str, list[tuple[float, float]]] = {}
+            for name, count, length in (("8 streams", 8, 1), ("Prefill", 2, PROMPT // 2)):
+                for run in range(pairs + 1):
+                    start = (2 * run + index) * PROMPT
+                    chunks = np.reshape(text[start : start + count * length], (count, -1)).tolist()
+                    member.peers.gather(b"")
+                    before, whole = member.shard.exchange.waited, seconds(chunks)
+                    waiting = member.shard.exchange.waited - before
+                    halves = seconds(chunks[: count // 2]) + seconds(chunks[count // 2 :])
+                    found.setdefault(name, []).append((waiting / whole, halves / whole - 1))
+            return found
+
+    text = open_codec(model).tokenizer.encode(
+        CORPUS.read_text("utf-8")[: 16 * PROMPT * (pairs + 1)]
+    )
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
+        for link, meeting in (("Shared memory", folder), ("Gloo", f"tcp://{HOST}:{free_port()}")):
+            first, second = threads.map(measure, range(2), [meeting] * 2)
+            for name in first:
+                waiting, added = np.median(np.mean([first[name], second[name]], axis=0)[1:], axis=0)
+                rows.append(
+                    {"Link": link, "Each rank's step": name}
+                    | {"Waiting": Figure(waiting, ".0%"), "Two halves add": Figure(added, ".0%")}
+                )
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("part", choices=["balance", "memory", "speed"])
+    parser.add_argument("part", choices=["balance", "memory", "speed", "overlap"])
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--windows", type=int, default=4, help="to fit on, and as many to measure")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
@@ -226,6 +275,8 @@ def main() -> None:
         rows = balance(given.model, given.windows, given.ranks)
     elif given.part == "memory":
         caption, rows = "Resident memory, after 16 streams.", memory(given.model)
+    elif given.part == "overlap":
+        caption, rows = "Shares of a step's time, on two ranks.", overlap(given.model, given.pairs)
     else:
         caption = "Tokens a second on two cores: medians, ± half the range of the runs."
         rows = speed(given.model, given.pairs, given.workloads)

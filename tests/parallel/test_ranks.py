@@ -85,7 +85,7 @@ def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
     monkeypatch.setattr(Shape, "first_placement", lambda _: placement)
     with open_ranks(tiny_moe, 2, redundant_experts=4, rebalance_steps=0) as engines:
         serve(engines[:1], [request_for(random_tokens(900), 0, score_prompt=True)])
-        chosen, served = zip(*(engine.member.counts() for engine in engines), strict=True)
+        chosen, served = zip(*(engine.member.shard.counts() for engine in engines), strict=True)
     for layer, loads in enumerate(np.sum(chosen, axis=0).tolist()):
         in_turn = imbalance(placement.rank_loads(loads))
         assert imbalance([each[layer] for each in served]) < 1.005 < in_turn

@@ -77,6 +77,11 @@ def create_app(
         body = encode(board.shown_to(request.scope["call"]))
         return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 
+    async def health(request: Request) -> Response:
+        if (experts := pipeline.service.stats().experts) and not experts.ranks:
+            return JSONResponse({"status": "no group of ranks is running"}, 503)
+        return JSONResponse({"status": "ok"})
+
     async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)
 
@@ -99,7 +104,7 @@ def create_app(
             fixed("/v1/models/{name:path}", model),
             Route("/", front),
             Route("/status", status),
-            fixed("/health", {"status": "ok"}),
+            Route("/health", health),
             Route("/metrics", scrape),
             Route("/fleet", fleet),
         ],

@@ -115,7 +115,8 @@ class Group:
             if not suspicion.may_retry():
                 raise EngineError("the request failed on every try: its ranks died")
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(_wait_for(team.over), _NOTICE_SECONDS)
+                async with asyncio.timeout(_NOTICE_SECONDS):
+                    await _wait_for(team.over)
 
     # The rest runs on the group's own thread.
 

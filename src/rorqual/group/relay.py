@@ -63,7 +63,8 @@ class Relay:
             if isinstance(error, LostError):
                 self.broken.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.broken.wait(), _NOTICE_SECONDS)
+                async with asyncio.timeout(_NOTICE_SECONDS):
+                    await self.broken.wait()
                 await asyncio.Future()  # Until it is closed, or the caller would try here again.
             raise
 

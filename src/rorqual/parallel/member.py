@@ -28,7 +28,7 @@ class Member:
         self.peers = Peers(rank, self.link)
         self.broken = self.peers.broken
         self.lockstep = Lockstep(self.peers)
-        self._shard: Shard | None = None
+        self.shard: Shard | None = None
         self._threads: list[threading.Thread] = []
         hosts = self.peers.gather(socket.gethostname().encode())
         self.ranks_on_host = hosts.count(hosts[rank.index])
@@ -56,7 +56,7 @@ class Member:
         """Load this rank's experts, and serve them once all ranks have theirs."""
         self.balancer = Balancer(self.peers, self.lockstep, shard, shapes)
         self.peers.gather(b"")
-        self._shard = shard
+        self.shard = shard
         for name, work, argument in (
             ("follower", self.lockstep.follow, shard.serve),
             ("balancer", self.balancer.run, self._options.rebalance_steps),
@@ -67,11 +67,6 @@ class Member:
             self._threads.append(thread)
             thread.start()
         self._sizes = shard.expert_bytes
-
-    def counts(self) -> tuple[Sequence[Sequence[int]], Sequence[int]]:
-        """As `Shard.counts`."""
-        assert self._shard, "the rank is not serving"
-        return self._shard.counts()
 
     def stats(self) -> ExpertStats:
         balancer = self.balancer
@@ -88,14 +83,14 @@ class Member:
 
     def close(self) -> None:
         """It breaks the group."""
-        if self._shard:
+        if self.shard:
             self.lockstep.leave()
         self.peers.close()
         for thread in self._threads:
             thread.join()
-        if self._shard:
-            self._shard.finish()
-        self._shard = None
+        if self.shard:
+            self.shard.finish()
+        self.shard = None
         self.link.close()
 
 
