@@ -13,7 +13,11 @@ BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 CORE := CMakeLists.txt $(shell find csrc)
 PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
 	--disable-pip-version-check --constraint constraints.txt
-SEAWEEDFS := seaweedfs=4.18
+# From conda-forge, each in a folder of its name.
+SERVICES := seaweedfs valkey prometheus
+seaweedfs := seaweedfs=4.18
+valkey := valkey-server=9.1
+prometheus := prometheus=2.34
 CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
 .PHONY: serve test lint bench install pins
@@ -21,7 +25,7 @@ CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
 
-test: install $(VENV)/seaweedfs $(VENV)/clients
+test: install $(SERVICES:%=$(VENV)/%) $(VENV)/clients
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: install
@@ -69,11 +73,11 @@ $(VENV)/.extras: $(VENV)/.tools pyproject.toml | $(VENV)/.base
 	@$(PIP) --no-build-isolation --editable '.[$(EXTRAS)]'
 	@touch $@
 
-# The S3 service for the store's tests. Without it they skip, except in CI.
-$(VENV)/seaweedfs: | $(VENV)/.tools
+# Without these their tests skip, except in CI.
+$(SERVICES:%=$(VENV)/%): | $(VENV)/.tools
 	@micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels \
-		--channel conda-forge $(SEAWEEDFS) || { rm -rf $@; \
-		echo "Could not install SeaweedFS, which needs micromamba on the PATH." >&2; }
+		--channel conda-forge $($(@F)) || { rm -rf $@; \
+		echo "Could not install $(@F), which needs micromamba on the PATH." >&2; }
 
 # The real agents for tests/clients. Without them those tests skip, except in CI.
 $(VENV)/clients: | $(VENV)/.tools

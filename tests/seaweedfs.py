@@ -14,7 +14,15 @@ from pathlib import Path
 import pytest
 
 KEY, SECRET = "test-key", "test-secret"
-_INSTALLED = Path(sys.prefix) / "seaweedfs" / "bin"  # By `make test`.
+
+
+def installed(package, program):
+    """A program that `make test` installs. Without it a test skips, except in CI."""
+    folder = Path(sys.prefix) / package / "bin"
+    if not (path := shutil.which(program, path=f"{folder}{os.pathsep}{os.environ['PATH']}")):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{program} is absent: `make test` installs it where micromamba is on the PATH")
+    return path
 
 
 def free_ports(count):
@@ -35,20 +43,17 @@ def environment(endpoint):
 
 
 @contextmanager
-def running_seaweedfs(folder):
-    """Gives the endpoint, which has a bucket named "store"."""
-    weed = shutil.which("weed", path=f"{_INSTALLED}{os.pathsep}{os.environ['PATH']}")
-    if not weed:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("SeaweedFS is absent: `make test` installs it where micromamba is on the PATH")
+def running_seaweedfs(folder, ports=None, host="127.0.0.1"):
+    """Gives the endpoint, which has a bucket named "store". It takes eight ports."""
+    weed = installed("seaweedfs", "weed")
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{s}.port{g}" for s in ("master", "volume", "filer", "s3") for g in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = dict(zip(names, ports or free_ports(len(names)), strict=True))
     command = [
         *(weed, "server", "-s3", "-dir=.", "-s3.config=s3.json", "-master.telemetry=false"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.peers=none"),
+        *(f"-ip={host}", f"-ip.bind={host}", "-s3.port.iceberg=0", "-master.peers=none"),
         *(
             "-filer.localSocket=filer.sock",
             "-s3.localSocket=s3.sock",
@@ -62,8 +67,8 @@ def running_seaweedfs(folder):
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
     ):
         try:
-            _wait_for_bucket(process, ports, folder)
-            _write_once(endpoint := f"http://127.0.0.1:{ports['s3.port']}")
+            _wait_for_bucket(process, host, ports, folder)
+            _write_once(endpoint := f"http://{host}:{ports['s3.port']}")
             yield endpoint
         finally:
             process.kill()
@@ -77,14 +82,14 @@ def _write_once(endpoint):
     S3Store("store", config=environment(endpoint), client_options=options).put("warm", b"warm")
 
 
-def _wait_for_bucket(process, ports, folder):
+def _wait_for_bucket(process, host, ports, folder):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    url = f"http://127.0.0.1:{ports['filer.port']}/buckets/store/ready"
+    url = f"http://{host}:{ports['filer.port']}/buckets/store/ready"
     deadline = time.monotonic() + 120
     while process.poll() is None and time.monotonic() < deadline:
         try:
             direct.open(urllib.request.Request(url, b"ready", method="PUT"), timeout=30).close()
-            return socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
+            return socket.create_connection((host, ports["s3.port"])).close()
         except OSError:
             time.sleep(0.2)
     pytest.fail(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-2000:]}")

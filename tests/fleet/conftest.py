@@ -1,0 +1,23 @@
+import asyncio
+import inspect
+
+import pytest
+
+from rorqual.fleet.net import frames
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that is a coroutine runs on a loop of its own."""
+    if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        return None
+    names = inspect.signature(test).parameters
+    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in names}))
+    return True
+
+
+@pytest.fixture
+def quick_beats(monkeypatch):
+    """Silence is noticed in two seconds."""
+    monkeypatch.setattr(frames, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(frames, "SILENT_BEATS", 40)
