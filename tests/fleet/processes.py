@@ -1,5 +1,6 @@
 """Real processes: gateways, Ray nodes and Valkey."""
 
+import json
 import os
 import re
 import signal
@@ -30,6 +31,12 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
     return result
+
+
+def events_in(stream):
+    *lines, last = stream.removesuffix(b"\n\n").split(b"\n\n")
+    assert last == b"data: [DONE]"
+    return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
 
 
 def living(processes):

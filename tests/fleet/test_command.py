@@ -1,6 +1,5 @@
 """`rorqual fleet` from its start to its end."""
 
-import json
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 from rorqual.cli import main
 from tests.checkpoints import write_tiny
-from tests.fleet.processes import LOOPBACK_RAY, living, ray_head, rorqual, wait_for
+from tests.fleet.processes import LOOPBACK_RAY, events_in, living, ray_head, rorqual, wait_for
 
 SMALL = ["--threads", 1, "--memory", "64M"]
 ASK = {"prompt": list(range(3, 200)), "max_tokens": 9, "seed": 1, "logprobs": 1, "ignore_eos": True}
@@ -28,12 +27,12 @@ def streaming(server, max_tokens):
     """Gives a function that reads the rest of the reply."""
     body = ASK | {"max_tokens": max_tokens, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as stream:
-        lines = (line[6:] for line in stream.iter_lines() if line.startswith("data: {"))
-        first = next(lines)
+        pieces = stream.iter_bytes()
+        first = next(pieces)
         yield lambda: [
             value
-            for line in (first, *lines)
-            for value in json.loads(line)["choices"][0]["logprobs"]["token_logprobs"]
+            for event in events_in(b"".join((first, *pieces)))
+            for value in event["choices"][0]["logprobs"]["token_logprobs"]
         ]
 
 

@@ -230,7 +230,7 @@ async def test_a_prompt_that_would_wait_too_long_is_refused():
         replies = []
         for seed in range(4):
             replies.append(reply := fleet.ask(long_request(seed, 3)))
-            await until(lambda: reply.events or reply.task.done())  # noqa: B023
+            await until(lambda: reply.events or reply.task.done())
         gate.set()
         assert await is_right(replies[0])
         with pytest.raises(OverloadedError, match="would wait"):

@@ -56,9 +56,9 @@ class Callee:
 async def test_s16_a_peer_with_another_secret_is_not_heard(tmp_path):
     (tmp_path / "secret").write_text("x" * 40)
     async with Callee() as callee:
-        with contextlib.closing(Sockets(Secret(tmp_path / "secret"))) as strange:
-            with pytest.raises(LostError):
-                await Link(strange, callee.desk.address).finish(Retire(1))
+        strange = Sockets(Secret(tmp_path / "secret"))
+        with contextlib.closing(strange), pytest.raises(LostError):
+            await Link(strange, callee.desk.address).finish(Retire(1))
         assert await callee.still_answers()
         assert callee.calls == [Retire(2)]
 

@@ -1,4 +1,4 @@
-"""A real model through encode, prefill and decode processes, on a Ray cluster, with two gateways."""
+"""A real model through encode, prefill and decode processes on Ray, with two gateways."""
 
 import itertools
 from contextlib import ExitStack
@@ -16,7 +16,12 @@ SCHEMA = {"type": "object", "properties": {"longest": {"type": "integer"}}, "req
 CASES = {
     "sampled": {"temperature": 1, "top_p": 0.9, "n": 2},
     "penalties": {"frequency_penalty": 1.5, "presence_penalty": 0.5, "ignore_eos": True},
-    "tools": {"tools": [WEATHER], "tool_choice": "required", "max_tokens": 48},
+    "tools": {
+        "tools": [WEATHER],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_tokens": 64,
+    },
     "grammar": {
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
     },

@@ -1,0 +1,104 @@
+"""The index, on a real Valkey."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from rorqual.errors import StartupError
+from rorqual.fleet.index import shared
+from rorqual.fleet.index.index import Index
+from rorqual.fleet.index.prefix import Prefixes
+from rorqual.request import Scope
+from tests.driving import random_tokens, request_for
+from tests.engine.fake_backend import expected_ids
+from tests.fleet.fleets import CONTEXT, Fleet, Reply
+from tests.fleet.processes import valkey
+from tests.seaweedfs import free_ports
+
+PROMPT = random_tokens(1000)
+
+
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    monkeypatch.setattr(shared, "_PATIENCE", 5)
+    monkeypatch.setattr(shared, "_KEEPING_SECONDS", 0.05)
+
+
+@asynccontextmanager
+async def indexes(url, names=("fleet", "fleet")):
+    opened = [Index(url, name) for name in names]
+    try:
+        for index in opened:
+            await index.shared.start()
+        yield opened
+    finally:
+        for index in opened:
+            await index.shared.close()
+
+
+def prefixes(tokens=PROMPT, numerics_id="id", secret=b"s" * 32, **fields):
+    return Prefixes(request_for(tokens, **fields), numerics_id, secret)
+
+
+async def held(index, *details, **more):
+    found = await index.find(prefixes(*details, **more).sought())
+    return {worker: each.tokens for worker, each in found.items()}
+
+
+async def eventually(question, expected):
+    async with asyncio.timeout(60):
+        while await question() != expected:
+            await asyncio.sleep(0.05)
+
+
+async def test_a_prefix_is_found_by_other_gateways_of_its_fleet_scope_and_numerics(tmp_path):
+    with valkey(tmp_path) as url:
+        async with indexes(url, ("a", "a", "b")) as (one, other, foreign):
+            one.note(prefixes().noted(0, 700), "long")
+            one.note(prefixes().noted(0, 100), "short")
+            await one.settle()
+            assert await held(other) == {"long": 672, "short": 96}
+            assert await held(other, PROMPT[:600] + [0] * 50) == {"long": 512, "short": 96}
+            assert await held(foreign) == {}
+            assert await held(other, scope=Scope("other")) == {}
+            assert await held(other, numerics_id="other") == {}
+            assert await held(other, secret=b"t" * 32) == {}
+
+
+async def test_s17_a_fleet_serves_while_its_index_is_away_and_then_rebuilds_it(tmp_path):
+    [port], request = free_ports(1), request_for(PROMPT, 5)
+    async with Fleet("prefill", "decode") as fleet:
+        with valkey(tmp_path, port) as url:
+            opened = indexes(url)
+            one, other = await opened.__aenter__()
+        gateway = await fleet.add_gateway(one)
+        for cached in (0, 999):
+            reply = await Reply(gateway, request)
+            assert (reply.ids, reply.cached) == (expected_ids(request, CONTEXT), cached)
+        keys = ("fake", fleet.secret.key("index"))
+        assert await held(other, PROMPT, *keys) == {}
+        with valkey(tmp_path, port):
+            everywhere = {post.worker.desk.address: 992 for post in fleet.posts}
+            await eventually(lambda: held(other, PROMPT, *keys), everywhere)
+            await opened.__aexit__(None, None, None)
+
+
+async def test_counts_add_up_over_gateways_and_survive_a_restart(tmp_path):
+    [port] = free_ports(1)
+    async with indexes(f"valkey://:test@127.0.0.1:{port}") as (one, other):
+        assert await one.shared.count("key", 2, limit=3)
+        assert await other.shared.count("key", 2, limit=3)  # Each knows only its own.
+        await other.shared.count("key", 0)
+        for _ in range(2):
+            with valkey(tmp_path, port):
+                await eventually(lambda: other.shared.count("key", 2, limit=3), False)
+                assert await other.shared.count("key", 1, limit=3)
+                assert await other.shared.count("another", 3, limit=3)
+
+
+async def test_a_wrong_password_is_refused_and_never_shown(tmp_path):
+    with valkey(tmp_path) as url, pytest.raises(StartupError, match="password") as raised:
+        async with indexes(url.replace(":test@", ":hunter2@")):
+            pass
+    assert "hunter2" not in str(raised.value)

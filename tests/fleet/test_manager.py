@@ -1,0 +1,138 @@
+"""The manager, over real workers and a cluster that is a dictionary."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from rorqual.cluster import manager
+from rorqual.cluster.manager import Manager, Staff
+from rorqual.cluster.orders import Blueprint, Name, Seat
+from rorqual.errors import StartupError
+from rorqual.fleet.gateway.members import Listed
+from rorqual.fleet.policies.scaling import Pace, Scaler
+from rorqual.fleet.policies.staffing import Post, replaced
+from rorqual.options import EngineOptions, StoreOptions
+from tests.driving import random_tokens, request_for
+from tests.engine.fake_backend import expected_ids
+from tests.fleet import fleets
+from tests.fleet.fleets import CONTEXT, Fleet, Paced, fake_engine
+
+pytestmark = pytest.mark.usefixtures("quick_beats")
+
+BLUEPRINT = Blueprint(
+    role="all",
+    model="model",
+    chat_template=None,
+    engine=EngineOptions(),
+    store=StoreOptions(),
+    secret_file="",
+    drain_seconds=0,
+)
+
+
+class Cluster:
+    def __init__(self, fleet, least, most):
+        self.fleet, self.posts, self.restarted = fleet, {}, []
+        self.manager = Manager(fleet.gateway, {"all": Staff(BLUEPRINT, least, most)})
+
+    async def run_until(self, condition):
+        async with asyncio.timeout(60):
+            while not condition():
+                await self._go_round()
+                await asyncio.sleep(0.02)
+
+    def ready(self):
+        return [each.name for each in self.fleet.gateway.stats().workers if each.state == "ready"]
+
+    async def _go_round(self):
+        seats = {name: Seat(1, post.worker.desk.address) for name, post in self.posts.items()}
+        self.fleet.gateway.roster.update({n: Listed("all", s.address) for n, s in seats.items()})
+        orders = self.manager.plan(seats)
+        self.restarted += orders.restart
+        retired = [name for name, post in self.posts.items() if post.worker.retired.is_set()]
+        for name in (*retired, *orders.stop, *orders.restart):
+            await self.posts[name].kill()
+        for name in orders.stop:
+            del self.posts[name]
+        for name in (*orders.start, *orders.restart):
+            engine = fake_engine(Paced(pages=200))
+            self.posts[name] = fleets.Post(name, "all", engine, self.fleet.secret)
+            self.fleet.posts.append(self.posts[name])
+
+
+async def test_workers_are_added_under_load_and_retired_after_it(monkeypatch):
+    pace = Pace(smoothing=0.1, between_rises=0.3, between_falls=1)
+    monkeypatch.setattr(manager, "Scaler", lambda least, most: Scaler(least, most, pace))
+    async with Fleet() as fleet:
+        cluster = Cluster(fleet, 1, 3)
+        await cluster.run_until(cluster.manager.is_ready)
+        assert len(cluster.posts) == 1
+        replies = []
+
+        def is_grown():
+            while sum(not reply.task.done() for reply in replies) < 20:
+                request = request_for(random_tokens(600, len(replies)), 50, id=str(len(replies)))
+                replies.append(fleet.ask(request))
+            return len(cluster.ready()) == 3
+
+        await cluster.run_until(is_grown)
+        assert fleet.gateway.stats().wanted_workers == {"all": 3}
+        await cluster.run_until(lambda: len(cluster.posts) == 1)
+        for reply in replies:
+            assert (await reply).ids == expected_ids(reply.request, CONTEXT)
+        assert [Name.parse(name).number for name in cluster.posts] == [0]
+        assert "failover" not in fleet.moves
+
+
+async def test_a_frozen_worker_is_restarted(monkeypatch):
+    monkeypatch.setattr(manager, "LOST_SECONDS", 1)
+    async with Fleet() as fleet:
+        cluster = Cluster(fleet, 2, 2)
+        await cluster.run_until(cluster.manager.is_ready)
+        (victim := fleet.posts[0]).freeze()
+        await cluster.run_until(lambda: cluster.restarted and len(cluster.ready()) == 2)
+        assert cluster.restarted == [victim.name]
+
+
+async def test_a_worker_that_dies_as_it_loads_ends_the_start():
+    async with Fleet() as fleet:
+        boss = Manager(fleet.gateway, {"all": Staff(BLUEPRINT, 1, 1)})
+        [name] = boss.plan({}).start
+        for pid in (1, 1, 2, 2):
+            boss.plan({name: Seat(pid)})
+            assert not boss.is_ready()
+        boss.plan({name: Seat(3)})
+        with pytest.raises(StartupError, match="dies as it loads"):
+            boss.is_ready()
+
+
+async def test_other_blueprints_begin_a_generation_and_the_same_ones_do_not(monkeypatch):
+    monkeypatch.setattr(manager, "_MEETING_SECONDS", 0)
+    async with Fleet() as fleet:
+
+        def starts(blueprint, seats):
+            return list(Manager(fleet.gateway, {"all": Staff(blueprint, 1, 1)}).plan(seats).start)
+
+        [first] = starts(BLUEPRINT, {})
+        assert starts(BLUEPRINT, {first: Seat(), "someone-else-s.actor": Seat()}) == []
+        [second] = starts(replace(BLUEPRINT, model="next"), {first: Seat()})
+        assert (Name.parse(first).generation, Name.parse(second).generation) == (1, 2)
+
+
+def posts(*names, ready=True, busy=False):
+    return [Post(name, name.rstrip("0123456789"), ready, busy) for name in names]
+
+
+def test_old_workers_go_only_as_new_ones_are_ready():
+    old, wanted = posts("prefill1", "decode1", "decode2"), {"prefill": 1, "decode": 2}
+    assert replaced(old, posts("decode3", ready=False), wanted, False) == []
+    assert replaced(old, posts("decode3"), wanted, False) == ["decode1"]
+    assert replaced(old, [], wanted, crowded=True) == ["prefill1"]
+    assert replaced(old, [], {"all": 1}, False) == []
+    assert len(replaced(old, posts("all1"), {"all": 1}, False)) == 3
+
+
+def test_the_last_old_decoder_stays_while_any_old_worker_is_busy():
+    old, new = posts("prefill1", busy=True) + posts("decode1"), posts("prefill2", "decode2")
+    assert replaced(old, new, {"prefill": 1, "decode": 1}, False) == ["prefill1"]
