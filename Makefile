@@ -14,10 +14,9 @@ CORE := CMakeLists.txt $(shell find csrc)
 PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
 	--disable-pip-version-check --constraint constraints.txt
 # From conda-forge, each in a folder of its name.
-SERVICES := seaweedfs valkey prometheus
+SERVICES := seaweedfs valkey
 seaweedfs := seaweedfs=4.18
 valkey := valkey-server=9.1
-prometheus := prometheus=2.34
 CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
 .PHONY: serve test lint bench install pins

@@ -17,11 +17,11 @@ KEY, SECRET = "test-key", "test-secret"
 
 
 def installed(package, program):
-    """A program that `make test` installs. Without it a test skips, except in CI."""
+    """A program that `make test` or `.ci/run` installs. Without it a test skips, but not in CI."""
     folder = Path(sys.prefix) / package / "bin"
     if not (path := shutil.which(program, path=f"{folder}{os.pathsep}{os.environ['PATH']}")):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{program} is absent: `make test` installs it where micromamba is on the PATH")
+        give_up(f"{program} is absent: `.ci/run` installs it, with micromamba on the PATH")
     return path
 
 

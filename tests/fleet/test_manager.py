@@ -27,6 +27,7 @@ BLUEPRINT = Blueprint(
     engine=EngineOptions(),
     store=StoreOptions(),
     secret_file="",
+    secret_check="",
     drain_seconds=0,
 )
 

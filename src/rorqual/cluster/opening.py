@@ -80,6 +80,7 @@ def _staff(
         engine=engine,
         store=replace(storing, locations=places, key_file=key_file),
         secret_file=str(secret.path),
+        secret_check=secret.check,
         drain_seconds=layout.drain_seconds,
     )
     staff = {}

@@ -23,6 +23,7 @@ class Blueprint:
     engine: EngineOptions
     store: StoreOptions
     secret_file: str
+    secret_check: str  # Tells whether that file is the gateway's.
     drain_seconds: float
 
     def encode(self) -> bytes:

@@ -36,8 +36,7 @@ class Rounds:
             await self._go_round(_HURRIED_SECONDS)
             if time.monotonic() - reminded > _REMINDER_SECONDS:
                 reminded = time.monotonic()
-                late = [w.name for w in self._gateway.stats().workers if w.state != "ready"]
-                log.info("waiting for workers to get a node and load: %s", ", ".join(late) or "any")
+                log.info("waiting for %s", self._awaited())
         self._keeping = asyncio.create_task(self._keep())
 
     async def stop(self, dismiss: bool) -> None:
@@ -52,6 +51,14 @@ class Rounds:
                 async with asyncio.timeout(_DISMISSAL_SECONDS):
                     while self._manager.is_leaving or self._orders.stop:
                         await self._go_round(_HURRIED_SECONDS)
+
+    def _awaited(self) -> str:
+        roster = self._gateway.roster
+        if silent := [name for name, member in roster.members.items() if not member.reported]:
+            return f"{', '.join(silent)} to answer, which takes a route and the same --fleet-secret"
+        if late := [name for name in roster.listing if name not in roster.members]:
+            return f"{', '.join(late)} to get a node and load"
+        return "a decode worker of this model and --fleet-name"
 
     async def _keep(self) -> None:
         away = False

@@ -17,6 +17,7 @@ class Secret:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._secret = read_secret(self.path, "fleet secret")
+        self.check = self.key("check")[:8].hex()
 
     def key(self, purpose: str) -> bytes:
         return blake3(self._secret, derive_key_context=f"rorqual fleet 1 {purpose}").digest()
