@@ -42,12 +42,12 @@ def attend(
     spans = min(blocks(sight.reach, SPAN.value) + 1, blocks(everything, SPAN.value))
     floats = rows * heads * spans * (width + _TAIL.value)
     apart = spans > 1 and math.prod(grid) < BUSY and floats <= _MOST_PARTIAL_FLOATS
-    partials = queries.new_empty(floats, dtype=torch.float32) if apart else None
+    partials = queries.new_empty(floats if apart else 1, dtype=torch.float32)
     shape = {"HEADS": heads, "VALUE_DIM": value_dim, "WIDTH": width}
     _attend(
         (*grid, spans if apart else 1),
         *(out, partials, queries, *cache, sinks, *sight[:4], tiles.order, tiles.bounds),
-        *(sight.tables.shape[1], spans, scale * LOG2_E.value),
+        *(sight.tables.shape[1], spans, int(apart), scale * LOG2_E.value),
         KV_HEADS=cache.kv_heads,
         SHARED=cache.rows.shape[1] == 1,
         REST_WIDTH=padded(dim - value_dim, SCALE_BLOCK.value),
@@ -80,6 +80,7 @@ def _attend(
     tiles: tl.tensor,
     table_width: tl.int32,
     spans: tl.int32,
+    apart: tl.int32,  # No constant, so that both ways share the instructions of their sums.
     scale: tl.float32,
     KV_HEADS: tl.constexpr,
     SHARED: tl.constexpr,  # A key starts with its value.
@@ -112,7 +113,7 @@ def _attend(
         q_rest = load_rows(queries + query * DIM + VALUE_DIM, live, REST, REST_WIDTH)
 
     first_span, end_span = lowest // SPAN + tl.program_id(2), tl.cdiv(highest, SPAN)
-    if partials is not None:
+    if apart != 0:
         end_span = tl.minimum(end_span, first_span + 1)
     mix, peak, total = begin_softmax(sinks, head, live, WIDTH)
     for span in range(first_span, end_span):
@@ -136,7 +137,7 @@ def _attend(
             span_mix, span_peak, span_total = add_keys(
                 span_mix, span_peak, span_total, scores * scale, seen, v
             )
-        if partials is None:
+        if apart == 0:
             mix, peak, total = _merged(mix, peak, total, span_mix, span_peak, span_total)
         else:
             partial = partials + (query * spans + span - begin // SPAN) * (WIDTH + _TAIL)
@@ -144,7 +145,7 @@ def _attend(
             store_rows(partial, span_mix, mine, WIDTH)
             tl.store(partial + WIDTH, span_peak, mine)
             tl.store(partial + WIDTH + 1, span_total, mine)
-    if partials is None:
+    if apart == 0:
         store_rows(out + query * VALUE_DIM, tl.div_rn(mix, total[:, None]), live, VALUE_DIM)
 
 

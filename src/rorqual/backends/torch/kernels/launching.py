@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -26,13 +27,15 @@ class Kernel:
     out otherwise. Nor may it choose where to fuse a multiplication with an addition.
     """
 
+    OPTIONS = MappingProxyType({"enable_fp_fusion": False})
+
     def __init__(self, function: Callable[..., None]) -> None:
         varying = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
         self.compiled = triton.jit(function, do_not_specialize=varying)
 
     def __call__(self, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
         with _TURN:
-            self.compiled[grid](*arguments, **named, enable_fp_fusion=False)
+            self.compiled[grid](*arguments, **named, **self.OPTIONS)
 
 
 def inline(function: F) -> F:

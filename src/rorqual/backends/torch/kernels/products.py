@@ -25,6 +25,7 @@ from rorqual.backends.torch.operands import Ending, Groups, Weight
 # One tile for all batches: another might use other instructions, which may round otherwise.
 ROWS, COLUMNS = tl.constexpr(64), tl.constexpr(128)
 BUSY = 128  # So many programs keep a large GPU busy.
+_PROGRAMS = 256  # Stretches are cut to give about so many. Unlike BUSY, this changes bits.
 _LEAST_STRETCH = 256
 _SUMMED_ROWS = 8
 # TF32 holds a float16 exactly and has the range that activations need. Three make a float32.
@@ -35,7 +36,7 @@ def product(x: Tensor, w: Weight, ending: Ending) -> Tensor:
     rows, columns = len(x), blocks(w.outputs, COLUMNS.value)
     tiles = blocks(rows, ROWS.value)
     out = _result(x, rows * w.maps, w, ending)
-    wanted = blocks(2 * BUSY, columns) if w.maps == 1 else 1
+    wanted = blocks(_PROGRAMS, columns) if w.maps == 1 else 1
     stretch = _LEAST_STRETCH * blocks(w.inputs, _LEAST_STRETCH * wanted)
     stretches = blocks(w.inputs, stretch)
     if stretches == 1 or tiles * columns >= BUSY:

@@ -1,0 +1,96 @@
+"""Compiles the kernels for a GPU that is not there, and prints what came of each.
+
+It needs a process of its own, since Triton is set up once: to compile, or to interpret.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from rorqual.backends.torch import kernels
+from rorqual.backends.torch.backend import TorchBackend
+from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.kernels.launching import Kernel
+from rorqual.bench.verify.kernels import REAL
+from rorqual.models import Checkpoint, load_model
+from rorqual.options import EngineOptions
+
+
+class Driver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class Absent(Device):
+    """Its tensors have a GPU's types but no values, so the host cannot read one."""
+
+    def __init__(self):
+        super().__init__(torch.device("meta"), kernels)
+        self.narrow = torch.bfloat16
+
+    def free_bytes(self):
+        return 1 << 32
+
+    def copy(self, source, target):
+        target.zero_()
+
+    def mark(self):
+        return Device(torch.device("cpu")).mark()
+
+
+def compile_real_shapes():
+    def launch(kernel, grid, *arguments, **named):
+        compiled = kernel.compiled.warmup(*arguments, grid=grid, **named, **Kernel.OPTIONS)
+        seen[case, compiled.hash] = {
+            "case": case,
+            "kernel": compiled.name,
+            "binary": len(compiled.asm["cubin"]),
+            "shared": compiled.metadata.shared,
+            "tensor memory": compiled.metadata.tmem_size or 0,
+            "products": sorted(
+                set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", compiled.asm["ptx"]))
+            ),
+            "atomic": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
+        }
+
+    seen, Kernel.__call__ = {}, launch
+    for case, each in REAL.items():  # noqa: B007 (`launch` reads it)
+        for rows in (slice(None), slice(1)):
+            with torch.device("meta"):
+                each.run(Absent(), rows)
+    return list(seen.values())
+
+
+def type_check_models(folders):
+    """The largest step and the smallest, as far as the compiler's front end."""
+
+    def lower(self, key, signature, device, constants, options, attributes, warmup):
+        target = triton.runtime.driver.active.get_current_target()
+        backend, context = make_backend(target), triton._C.libtriton.ir.context()
+        triton._C.libtriton.ir.load_dialects(context)
+        backend.load_dialects(context)
+        parts = (backend.get_codegen_implementation(options), backend.get_module_map(), context)
+        if (self, key) not in seen:
+            ASTSource(self, signature, constants, attributes).make_ir(target, options, *parts)
+            seen.add((self, key))
+
+    seen, triton.JITFunction._do_compile = set(), lower
+    for folder in folders:
+        model = load_model(Checkpoint.open(folder))
+        options = EngineOptions(backend="torch", memory=1 << 24)
+        TorchBackend(model, options, getattr(model, "drafter", None), device=Absent())
+    return sorted({kernel.__name__ for kernel, _ in seen})
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    capability, *folders = sys.argv[1:]
+    triton.runtime.driver.set_active(Driver(int(capability)))
+    print(json.dumps(type_check_models(folders) if folders else compile_real_shapes()))

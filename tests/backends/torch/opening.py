@@ -1,0 +1,30 @@
+"""Back ends on tiny models, and how far apart their replies are."""
+
+import numpy as np
+
+from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.torch.backend import TorchBackend
+from rorqual.models import Checkpoint, load_model
+from rorqual.models.dspark import load_drafter
+from rorqual.options import EngineOptions
+from tests.models.v41.comparing import errors, logits_of
+
+
+def _parts(folder, draft="off", **options):
+    model = load_model(Checkpoint.open(str(folder)))
+    drafter = model.drafter if draft is None else load_drafter(str(draft))
+    defaults = {"weights": "stored", "memory": 1 << 24, "threads": 1}
+    return model, EngineOptions(**defaults | options), drafter
+
+
+def on_torch(folder, device=None, **options):
+    return TorchBackend(*_parts(folder, backend="torch", device="cpu", **options), device=device)
+
+
+def on_cpu(folder, **options):
+    return CpuBackend(*_parts(folder, **options))
+
+
+def distances(ours, theirs):
+    """Of each token's logits."""
+    return np.array(errors(logits_of(ours), logits_of(theirs)))

@@ -1,0 +1,69 @@
+"""The kernels through Triton's real compiler and NVIDIA's assembler, without a GPU."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from rorqual.backends.torch.kernels.launching import Kernel
+from tests.checkpoints import write_tiny
+
+# Bytes that a block may have. Cards of sm_86 and sm_89 run sm_80's code with less than an A100.
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+TENSOR_MEMORY = 512  # Columns.
+MATMUL_INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+
+
+def compiling(cache, *arguments):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", "tests.backends.torch.compiling", *map(str, arguments)]
+    root = Path(__file__).parents[3]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout)
+
+
+def kernel_names():
+    return {each.compiled.__name__ for each in gc.get_objects() if type(each) is Kernel}
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory, small_v41):
+    families = ("gemma3_text", "deepseek_v3-fp8", "gpt_oss-mxfp4")
+    models = [small_v41, *(write_tiny(tmp_path_factory.mktemp("case"), f) for f in families)]
+    cache = tmp_path_factory.mktemp("triton")
+    with ThreadPoolExecutor(2) as processes:
+        started = {sm: processes.submit(compiling, cache, sm) for sm in SHARED_MEMORY}
+        yield started | {"models": processes.submit(compiling, cache, 90, *models)}
+
+
+@pytest.mark.parametrize("sm", SHARED_MEMORY)
+def test_every_kernel_compiles_within_the_limits(sm, jobs):
+    compiled = jobs[sm].result()
+    assert {each["kernel"] for each in compiled} == kernel_names()
+    for each in compiled:
+        assert each["binary"] > 0, each
+        assert each["shared"] <= SHARED_MEMORY[sm], each
+        assert each["tensor memory"] <= TENSOR_MEMORY, each
+        assert not each["atomic"], each
+
+
+@pytest.mark.parametrize("sm", SHARED_MEMORY)
+def test_products_use_tensor_cores_and_the_same_for_any_batch(sm, jobs):
+    instructions = {}
+    for each in jobs[sm].result():
+        if each["kernel"] in ("_multiply", "_attend", "_attend_sparse", "_score"):
+            assert each["products"], each
+            assert instructions.setdefault(each["case"], each["products"]) == each["products"]
+        if each["kernel"] == "_multiply":
+            assert all(name.startswith(MATMUL_INSTRUCTIONS[sm]) for name in each["products"]), each
+    assert len(instructions) == 12
+
+
+def test_whole_models_are_queued_in_a_gpus_types_without_reading_the_device(jobs):
+    assert set(jobs["models"].result()) >= kernel_names() - {"_add_stretches"}

@@ -1,0 +1,140 @@
+"""Tiny models generate through the Triton kernels, with the same bits however they are served."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from rorqual.backends.torch.runner import Runner
+from rorqual.request import Sampling
+from tests.backends.torch.opening import distances, on_torch
+from tests.backends.torch.queued import Queued
+from tests.driving import (
+    Adversary,
+    Driver,
+    alone,
+    drafting,
+    random_tokens,
+    request_for,
+    verify_up_to,
+)
+from tests.parallel.ranks import open_ranks, serve
+from tests.store.serving import Host
+
+SAMPLING = Sampling(seed=3, top_k=40, repetition_penalty=1.2)
+# The dense model's reply crosses a page. V4.1's prompt is over twice its window and its pool.
+REQUESTS = {
+    "tiny_dense": request_for(random_tokens(30), 6, SAMPLING),
+    "tiny_moe": request_for(random_tokens(9), 3, SAMPLING),
+    "small_v41": request_for(random_tokens(15), 3, SAMPLING),
+}
+DENSE = REQUESTS["tiny_dense"]
+
+
+class Unprobed:
+    """Spares the interpreter the steps with which a loop times its back end."""
+
+    def __init__(self, backend):
+        self.backend, self.probe = backend, None
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def launch(self, step):
+        if [chunk.tokens for chunk in step.chunks] != [[0]] or step.chunks[0].start:
+            return self.backend.launch(step)
+        self.probe = self.probe or self.backend.launch(step)
+        return self.probe
+
+
+@pytest.fixture(scope="module")
+def served(request, interpreter):
+    """A model's folder and back end, and its request served cold and alone."""
+
+    @cache
+    def serve_alone(name):
+        backend = Unprobed(on_torch(folder := request.getfixturevalue(name), interpreter))
+        return folder, backend, alone(backend, REQUESTS[name])
+
+    return serve_alone
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_the_kernels_agree_with_plain_pytorch(name, served):
+    folder, _, cold = served(name)
+    plain = alone(on_torch(folder), REQUESTS[name])
+    assert cold.ids == plain.ids
+    assert distances(cold.tokens, plain.tokens).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_in_chunks_and_in_a_batch(name, served):
+    _, backend, cold = served(name)
+    driver = Driver(backend, step_tokens=13)
+    others = [request_for(random_tokens(2 + i, i), 4, Sampling(temperature=0)) for i in (1, 2)]
+    *_, reply = driver.run(*others, REQUESTS[name])
+    assert [len(step.chunks) for step in driver.steps][:3] == [3, 3, 3]
+    assert reply.tokens == cold.tokens
+
+
+@pytest.mark.parametrize("name", ["tiny_dense", "small_v41"])
+def test_streams_replay_as_graphs(name, served, interpreter):
+    folder, _, cold = served(name)
+    backend = Unprobed(on_torch(folder, device := Queued(interpreter)))
+    driver, [graph] = Driver(backend), device.graphs  # Of one row, from the trial at start.
+    before = graph.replays
+    [reply] = driver.run(REQUESTS[name])
+    assert graph.replays - before == len(cold.tokens) - 1
+    assert reply.tokens == cold.tokens
+
+
+def test_drafts_are_verified_in_padded_graphs(served, interpreter):
+    folder, _, cold = served("tiny_dense")
+    backend = Unprobed(on_torch(folder, device := Queued(interpreter)))
+    for _ in range(2):
+        driver = Driver(Adversary(backend, cold), speculation=drafting(verify_up_to(2)))
+        assert driver.run(DENSE)[0].tokens == cold.tokens
+    assert driver.drafts("drafter").accepted > 0
+    assert any(len(step.reads) == 3 for step in driver.steps)
+    assert device.graphs[1].replays > 0
+
+
+def test_after_a_hit_and_after_a_restart(served, interpreter, tmp_path):
+    folder, backend, cold = served("tiny_dense")
+    resumed = replace(DENSE, output=cold.ids[:4])
+    with Host(backend, None, tmp_path).start() as run:
+        run.driver.run(DENSE)
+        [hit] = run.driver.run(replace(DENSE, max_tokens=1))
+    with Host(Unprobed(on_torch(folder, Queued(interpreter))), None, tmp_path).start() as run:
+        [loaded] = run.driver.run(resumed)
+    assert (hit.cached, hit.tokens) == (29, cold.tokens[:1])
+    assert (run.driver.computed, loaded.tokens) == (3, cold.tokens[4:])
+
+
+@pytest.mark.parametrize("name", ["tiny_dense", "small_v41"])
+def test_a_step_that_runs_out_of_memory_is_repeated_in_pieces(name, served, monkeypatch, caplog):
+    _, backend, cold = served(name)
+    run, sizes = Runner._run, []
+
+    def short_of_memory(runner, shape, *rest):
+        sizes.append(shape.counts[-1])
+        if sizes[-1] > 8:
+            raise torch.OutOfMemoryError
+        return run(runner, shape, *rest)
+
+    monkeypatch.setattr(Runner, "_run", short_of_memory)
+    assert alone(backend, replace(REQUESTS[name], max_tokens=1)).tokens == cold.tokens[:1]
+    assert sizes[-3:] == [15, 7, 8]
+    assert "short of memory" in caplog.text
+
+
+def test_experts_spread_over_two_ranks(served):
+    folder, backend, cold = served("tiny_moe")
+    options = {"backend": "torch", "device": "interpreter", "draft": "off"}
+    with open_ranks(folder, 2, "gloo", **options) as engines:
+        assert serve(engines, [REQUESTS["tiny_moe"]]) == [cold.tokens]
+        stats = engines[1].stats().experts
+        assert engines[1].info.numerics_id == backend.numerics_id
+    assert stats.held_bytes == stats.total_bytes // 2
+    assert stats.idle_steps >= len(cold.tokens)
