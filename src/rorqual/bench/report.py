@@ -7,6 +7,7 @@ from statistics import median
 
 from rorqual import host
 from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.opening import require_torch
 from rorqual.bench import timing
 from rorqual.bench.limits import Limits
 from rorqual.bench.workloads import WORKLOADS, Workload
@@ -55,6 +56,15 @@ class Report:
     room: Room
 
 
+def check_workloads(workloads: Sequence[str] | None, runs: int) -> None:
+    if runs < 1:
+        raise StartupError(f"runs must be at least 1, not {runs}")
+    if unknown := [each for each in workloads or () if each not in WORKLOADS]:
+        raise StartupError(
+            f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}"
+        )
+
+
 def measure(
     name: str,
     options: EngineOptions,
@@ -63,17 +73,15 @@ def measure(
     with_profile: bool,
     announce: Callable[[str], object],
 ) -> Report:
-    if runs < 1:
-        raise StartupError(f"runs must be at least 1, not {runs}")
-    if unknown := [each for each in workloads or () if each not in WORKLOADS]:
-        raise StartupError(
-            f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}"
-        )
+    check_workloads(workloads, runs)
+    if with_profile and options.backend != "cpu":
+        raise StartupError("profile is for the cpu back end; for torch, use --verify")
     model = load_model(Checkpoint.open(name))
     # The limits are those of the kernels, computing every token in every layer.
     options = replace(options, draft=options.draft or "off", replay=options.replay or "off")
     drafter = load_drafter(options.draft)
-    limits = Limits.measure(options.threads or host.usable_cores())
+    limits = _limits(options)
+    counted = replace(options, weights="stored") if options.backend == "torch" else options
     results, skipped = {}, []
     with closing(Engine.open(model, options, drafter=drafter)) as engine:
         room = Room.of(engine)
@@ -86,7 +94,7 @@ def measure(
                 continue
             announce(f"Timing {label}")
             speeds = [timing.speed(engine, workload) for _ in range(runs)]
-            limit = limits.speed(model, options, workload)
+            limit = limits.speed(model, counted, workload)
             results[label] = Result(median(speeds), speeds, limit, median(speeds) / limit)
     if with_profile:
         with closing(CpuBackend(model, options)) as backend:
@@ -96,6 +104,16 @@ def measure(
                 results[label] = replace(result, seconds_per_token=seconds)
     info = engine.info
     return Report(name, info.summary, info.numerics_id, limits, results, skipped, room)
+
+
+def _limits(options: EngineOptions) -> Limits:
+    if options.backend == "cpu":
+        return Limits.measure(options.threads or host.usable_cores())
+    require_torch()
+    from rorqual.backends.torch.device import open_device
+    from rorqual.bench.verify.speed import measure_limits
+
+    return measure_limits(open_device(options.device))
 
 
 def _fits(workload: Workload, engine: Engine) -> bool:

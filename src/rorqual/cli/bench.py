@@ -3,14 +3,14 @@
 import json as json_module
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rorqual.cli.options import ConfigFile, ModelOptions, Repeatable
 from rorqual.cli.tracing import TraceOptions, facts, print_facts
 from rorqual.errors import RorqualError, StartupError
+from rorqual.options import BackendName, EngineOptions
 
 if TYPE_CHECKING:
     from rorqual.bench.report import Report
@@ -20,12 +20,13 @@ _PATIENCE_SECONDS = 3600
 
 
 def bench(
-    model: str,
+    model: str | None = None,
     /,
     *,
     workload: Repeatable = None,
     runs: int = 3,
     profile: bool = False,
+    verify: bool = False,
     trace: Path | None = None,
     shape: TraceOptions = TraceOptions(),  # noqa: B008 (it is frozen)
     api_key: Repeatable = None,
@@ -48,6 +49,9 @@ def bench(
         Timed runs of each workload. The median counts.
     profile
         Also give the time of each operation.
+    verify
+        Check the torch back end on this machine's device: its kernels against their references,
+        the same-bits promise, and its speed. By default with a SmolLM2 model.
     trace
         A trace to replay against any OpenAI-compatible server.
     api_key
@@ -57,6 +61,14 @@ def bench(
     json
         Print JSON.
     """
+    if verify:
+        if trace or profile:
+            raise StartupError("--verify takes neither --trace nor --profile")
+        engine = replace(options, backend="torch").for_engine(max_queue=1)
+        _verify(model, engine, workload, runs, json)
+        return
+    if model is None:
+        raise StartupError("name a model to measure, or use --verify")
     if bool(trace) != model.startswith(("http://", "https://")):
         raise StartupError("--trace and a server's URL, such as http://127.0.0.1:8000, go together")
     if trace:
@@ -65,9 +77,32 @@ def bench(
 
     from rorqual.bench.report import measure
 
-    announce = partial(print, file=sys.stderr)
-    report = measure(model, options.for_engine(max_queue=1), workload, runs, profile, announce)
-    print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(_lines(report)))
+    report = measure(model, options.for_engine(max_queue=1), workload, runs, profile, _announce)
+    lines = [f"{report.model} with {report.summary}", *_lines(report, options.backend)]
+    print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(lines))
+
+
+def _verify(
+    model: str | None, options: EngineOptions, workloads: list[str] | None, runs: int, json: bool
+) -> None:
+    from rorqual.backends.opening import require_torch
+
+    require_torch()
+    from rorqual.bench.verify.verdict import verify
+
+    verdict = verify(model, options, workloads, runs, _announce)
+    failures = verdict.failures()
+    if json:
+        print(json_module.dumps(asdict(verdict) | {"failures": failures}, indent=1))
+    else:
+        speed = ["", *_lines(verdict.speed, "torch")] if verdict.speed else []
+        print(*verdict.lines(), *speed, *([] if failures else ["\nEvery check passed."]), sep="\n")
+    if failures:
+        raise RorqualError(f"the torch back end fails on {verdict.device}: {'; '.join(failures)}")
+
+
+def _announce(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def _replay(
@@ -97,12 +132,12 @@ def _replay(
         print_facts(("", f"{count:,}: {cause}") for cause, count in result.causes.items())
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def _lines(report: "Report", backend: BackendName) -> Iterator[str]:
     limits = report.limits
-    yield f"{report.model} with {report.summary}"
+    rates = f"in 8 bits and {limits.float32 / 1e9:.0f} G in float32"
     yield (
         f"This machine reads {limits.bandwidth / 1e9:.1f} GB/s, and does {limits.int8 / 1e9:.0f} G "
-        f"operations/s in 8 bits and {limits.float32 / 1e9:.0f} G in float32."
+        f"operations/s {rates if backend == 'cpu' else 'in torch.matmul'}."
     )
     yield f"\n{'WORKLOAD':12}{'TOKENS/S':>10}{'LIMIT':>10}{'SHARE':>7}"
     for name, each in report.workloads.items():

@@ -55,7 +55,11 @@ def compile_real_shapes():
             "shared": compiled.metadata.shared,
             "tensor memory": compiled.metadata.tmem_size or 0,
             "products": sorted(
-                set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", compiled.asm["ptx"]))
+                set(
+                    re.findall(
+                        r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", compiled.asm["ptx"]
+                    )
+                )
             ),
             "atomic": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
         }

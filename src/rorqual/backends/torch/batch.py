@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,11 +118,7 @@ class Indexing:
             first_key = np.where(mutual, start, positions + 1) - window
             by_row[f"begins {window}"] = np.maximum(horizon, first_key)
 
-        tiles = [
-            (first + at, min(TILE_TOKENS, count - at))
-            for first, count in zip(firsts, lengths, strict=True)
-            for at in range(0, count, TILE_TOKENS)
-        ]
+        tiles = tile_bounds(lengths)
         tiles += [(0, 0)] * (rows - len(tiles) if rounded else 0)
         indices = {name: each[order] for name, each in by_row.items()}
         indices |= tables | {"order": np.argsort(order), "tiles": np.array(tiles)}
@@ -133,6 +130,15 @@ class Indexing:
         for table in self._tables:
             arrays[table.name] = np.concatenate([table.rows(c) for c in chunks])[order]
         return Shape((len(reads), int((kinds < 2).sum()), rows), longest), arrays
+
+
+def tile_bounds(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """The first row and the count of each tile, for chunks of these lengths."""
+    return [
+        (end - count + at, min(TILE_TOKENS, count - at))
+        for end, count in zip(accumulate(lengths), lengths, strict=True)
+        for at in range(0, count, TILE_TOKENS)
+    ]
 
 
 def _pages_of(chunk: Chunk) -> int:

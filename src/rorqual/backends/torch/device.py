@@ -176,7 +176,8 @@ class Cuda(Device):
         return queue
 
     def capturing(self) -> Capture | None:
-        stream, pool = torch.cuda.Stream(self.where), torch.cuda.graph_pool_handle()
+        # PyTorch hands its streams out in turn. With a priority, this one is never a lane's.
+        stream, pool = torch.cuda.Stream(self.where, priority=-1), torch.cuda.graph_pool_handle()
 
         def capture(work: Work) -> Work:
             graph = torch.cuda.CUDAGraph()

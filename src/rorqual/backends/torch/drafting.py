@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import Ending
-from rorqual.backends.torch.parcels import upload
+from rorqual.backends.torch.parcels import upload_ids
 from rorqual.backends.torch.program import Call, Program, Recording, Value, find, states_of
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.sampling import choose
@@ -55,7 +54,7 @@ class Drafting:
         batch = Batch(step.chunks, range(len(step.reads)))
         logits, final = self._runner.forward(batch, self._traffic.arrivals(step))
         table, head = self._weights[markov.table], self._weights[markov.head]
-        tokens = [upload(device, {"": np.array([a.token for a in anchors], np.int32)})[""]]
+        tokens = [upload_ids(device, [anchor.token for anchor in anchors])]
         embedded = []
         for k in range(block):
             embedded.append(table.floats(0, tokens[-1]).float())

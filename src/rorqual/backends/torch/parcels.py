@@ -1,6 +1,6 @@
 """Many small arrays cross between host and device as one buffer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,10 @@ class Parcel:
 
 def upload(device: Device, arrays: Arrays) -> dict[str, Tensor]:
     return Parcel(device, arrays).fill(arrays)
+
+
+def upload_ids(device: Device, ids: Sequence[int]) -> Tensor:
+    return upload(device, {"ids": np.array(ids, np.int32)})["ids"]
 
 
 def download(device: Device, tensor: Tensor) -> Tensor:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from rorqual.backends.step import Outcome, Step
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Mark
-from rorqual.backends.torch.parcels import upload
+from rorqual.backends.torch.parcels import upload_ids
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.sampling import Report, choose
 from rorqual.backends.torch.traffic import Arrivals
@@ -33,7 +33,7 @@ class Launched:
         if runner.needs_ids and previous:
             step = _with_ids(step, previous)
         self._step, self._device, self._runner, self._watch = step, device, runner, watch
-        self._report: Report | None = None
+        self._reports: Sequence[Report] = ()
         self._end: Mark | None = None
         self._start = device.mark()
         for pages, copies in ((cache.pages, step.copies), (cache.window_pages, step.window_copies)):
@@ -54,23 +54,35 @@ class Launched:
             raise ValueError("the step lacks a mask for each read")
         with self._watch():
             self._end.synchronize()
-        tokens = self._report.tokens() if self._report else []
+        tokens = [token for report in self._reports for token in report.tokens()]
         return Outcome(tokens, self._start.elapsed_time(self._end) / 1000)
 
     def _sample(self, masks: Sequence[bytes]) -> None:
-        device, reads = self._device, self._step.reads
-        if reads:
-            rows = [(c.start + i, t) for c in self._step.chunks for i, t in enumerate(c.tokens)]
-            positions, ids = zip(*(rows[read.row] for read in reads), strict=True)
+        if count := len(self._step.reads):
+            tokens, self._reports = zip(*self._draw(self._outputs.pop(), masks, 0), strict=True)
+            torch.cat(tokens, out=self._runner.carried[:count])
+        self._end = self._device.mark()
 
-            def own() -> Tensor:
-                return self._runner.resolved(upload(device, {"": np.array(ids, np.int32)})[""])
+    def _draw(
+        self, logits: Tensor, masks: Sequence[bytes], first: int
+    ) -> list[tuple[Tensor, Report]]:
+        """For the reads from `first` on: at once, or in halves if memory is short."""
+        device, reads = self._device, self._step.reads[first : first + len(logits)]
+        rows = [(c.start + i + 1, t) for c in self._step.chunks for i, t in enumerate(c.tokens)]
+        positions, ids = zip(*(rows[read.row] for read in reads), strict=True)
 
-            logits = self._outputs.pop()
-            tokens = choose(device, logits, reads, [each + 1 for each in positions], own, masks)
-            self._runner.carried[: len(reads)] = tokens
-            self._report = Report(device, logits, tokens, reads)
-        self._end = device.mark()
+        def own() -> Tensor:
+            return self._runner.resolved(upload_ids(device, ids))
+
+        try:
+            tokens = choose(device, logits, reads, positions, own, masks[first:][: len(reads)])
+            return [(tokens, Report(device, logits, tokens, reads))]
+        except torch.OutOfMemoryError:
+            if len(reads) == 1:
+                raise
+        middle = len(reads) // 2
+        early, late = logits[:middle], logits[middle:]
+        return self._draw(early, masks, first) + self._draw(late, masks, first + middle)
 
 
 def _with_ids(step: Step, previous: Launched) -> Step:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from rorqual.backends.ops import SILU, Activation, Routing
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
 from rorqual.backends.torch.operands import (
     SCALE_BLOCK,
-    TILE_TOKENS,
     Balancing,
     Draws,
     Ending,
@@ -20,7 +18,6 @@ from rorqual.backends.torch.operands import (
     Paged,
     Router,
     Slots,
-    Tiles,
 )
 from rorqual.backends.torch.operations import run_experts
 from rorqual.bench.verify.inputs import Inputs, pages_for
@@ -96,19 +93,10 @@ def attend(
     """With a window it also has sinks. With `value_dim`, its keys hold its values."""
     heads, kv_heads, dim = shape
     cache = make.heads(pages_for(chunks), 1 if value_dim else 2 * kv_heads, dim, kv)
-    half = torch.float32 if make.device.narrow == torch.float32 else torch.float16
-    queries = make.own(make.noise(make.count, heads, dim).half(), half)
-    lengths = make.lengths(chunks)
-    bounds = [
-        (first + at, min(TILE_TOKENS, count - at))
-        for first, count in zip(accumulate([0, *lengths]), lengths, strict=False)
-        for at in range(0, count, TILE_TOKENS)
-    ]
-    order = make.put(torch.arange(len(queries)), torch.int32)
-    tiles = Tiles(order, make.put(torch.tensor(bounds), torch.int32), max(n for _, n in bounds))
+    queries = make.own(make.noise(make.count, heads, dim).half(), make.half)
     sight, sinks = make.sight(chunks, window), make.vector(heads) if window else None
     settings = (2 / math.sqrt(dim), sinks, value_dim or dim)
-    return [make.device.kernels.attend(queries, cache, sight, tiles, *settings)]
+    return [make.device.kernels.attend(queries, cache, sight, make.tiles(chunks), *settings)]
 
 
 def pack(make: Inputs, heads: int, dim: int, turning: int, form: Form) -> Results:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.torch import formats
+from rorqual.backends.torch.batch import tile_bounds
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, Norm, Sight, Weight
+from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, Norm, Sight, Tiles, Weight
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -17,6 +18,7 @@ class Inputs:
     def __init__(self, device: Device, count: int, chosen: slice) -> None:
         """Of `count` rows, the kernels see only those `chosen`."""
         self.device, self.count, self._chosen = device, count, chosen
+        self.half = torch.float32 if device.narrow == torch.float32 else torch.float16  # Queries.
         self._random = torch.Generator().manual_seed(0)
 
     def put(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -80,10 +82,12 @@ class Inputs:
         own = (self.own(each, torch.int32) for each in (owners, begins, ends))
         return Sight(self.put(tables, torch.int32), next(own), next(own), next(own), reach)
 
-    def lengths(self, chunks: Sequence[range]) -> list[int]:
-        """How many of each chunk's rows are chosen."""
+    def tiles(self, chunks: Sequence[range]) -> Tiles:
         owners = [index for index, chunk in enumerate(chunks) for _ in chunk][self._chosen]
-        return [owners.count(index) for index in range(len(chunks))]
+        bounds = tile_bounds([owners.count(index) for index in range(len(chunks))])
+        order, places = torch.arange(len(owners)), torch.tensor(bounds)
+        longest = max(count for _, count in bounds)
+        return Tiles(self.put(order, torch.int32), self.put(places, torch.int32), longest)
 
 
 def pages_for(chunks: Sequence[range]) -> int:
