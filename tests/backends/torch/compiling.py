@@ -38,6 +38,9 @@ class Absent(Device):
     def free_bytes(self):
         return 1 << 32
 
+    def release(self):
+        pass
+
     def copy(self, source, target):
         target.zero_()
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,13 +14,23 @@ from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.operations import Pass
 from rorqual.backends.torch.weights import Weights
 from rorqual.cli import main
-from rorqual.errors import StartupError
+from rorqual.engine import Engine
+from rorqual.errors import EngineError, StartupError
+from rorqual.options import EngineOptions
 from rorqual.request import Sampling
 from tests.backends.torch.opening import distances, on_cpu, on_torch
 from tests.backends.torch.queued import Queued
 from tests.checkpoints import write_tiny
 from tests.driving import Driver, alone, random_tokens, request_for
-from tests.parallel.ranks import eventually, open_ranks, requests, serve, served_alone
+from tests.parallel.ranks import (
+    OPTIONS,
+    eventually,
+    network,
+    open_ranks,
+    requests,
+    serve,
+    served_alone,
+)
 
 PROMPT = random_tokens(65)
 LAST = Read(0, Sampling(), keep_logits=True)
@@ -104,6 +115,20 @@ def test_sampling_that_runs_out_of_memory_is_repeated_in_pieces(tiny_dense, monk
     monkeypatch.setattr(steps, "Report", short_of_memory)
     assert [r.tokens for r in Driver(backend).run(*asked)] == [r.tokens for r in expected]
     assert sizes == {1, 2, 3}
+
+
+def test_the_engine_outlives_a_device_without_room_for_one_token(tiny_dense, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    options, asked = EngineOptions(backend="torch", device="cpu", **OPTIONS), requests(1, tokens=2)
+    with closing(Engine.open(network(tiny_dense), options)) as engine:
+        expected = serve([engine], asked)
+        with monkeypatch.context() as patch:
+            patch.setattr(Pass, "embed", full)
+            with pytest.raises(EngineError, match="out of memory"):
+                serve([engine], asked)
+        assert serve([engine], asked) == expected
 
 
 def test_the_cache_is_sized_from_free_memory(tiny_dense, monkeypatch):

@@ -171,6 +171,7 @@ class TorchBackend:
             self._open.traffic.finish()
             self.device.mark().synchronize()
         self._open = None
+        self.device.release()
 
     @property
     def _opened(self) -> "_Open":

@@ -1,5 +1,6 @@
 """Where tensors live, and how work is queued there."""
 
+import gc
 import os
 import sys
 import time
@@ -93,6 +94,12 @@ class Device:
         except RuntimeError:  # Those that cannot tell share the host's memory, as Apple's do.
             pass
         return host.available_memory()
+
+    def release(self) -> None:
+        """Give back the memory that PyTorch keeps for reuse."""
+        if not self.is_host:
+            gc.collect()
+            torch.accelerator.empty_cache()
 
     def active(self) -> AbstractContextManager[object]:
         """Kernels are launched within this, on any thread."""

@@ -14,6 +14,7 @@ _GPU_RESERVE = 1 << 30  # For graphs, long contexts' scores and an image encoder
 
 
 def check_room(device: Device, weights: int, wanted: int | None) -> None:
+    device.release()
     free = device.free_bytes()
     if weights + _WORKING_MEMORY + (wanted or 0) > free:
         raise StartupError(

@@ -47,8 +47,8 @@ def product(
 
 def route(make: Inputs, experts: int, top_k: int, routing: Routing) -> Results:
     logits = make.noise(make.count, experts)
-    logits[::3] = logits[::3].round()  # For ties.
-    biases = (make.noise(2, experts) * 2).round() / 8
+    logits[::3] = logits[::3].round()  # Ties, where there is no bias.
+    biases = make.noise(2, experts) / 4
     router, given = Router(routing, top_k, make.put(biases)), make.numbers(-1, 1, make.count)
     return make.device.kernels.route(make.own(logits), router, make.own(given))
 
