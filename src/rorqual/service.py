@@ -98,6 +98,7 @@ class ServiceStats:
     drafts: tuple[DraftStats, ...] = ()
     experts: ExpertStats | None = None
     # The rest is empty unless it is a fleet.
+    stranded: bool = False  # It has no worker that could take a request.
     workers: tuple[WorkerStats, ...] = ()
     wanted_workers: Mapping[str, int] = field(default_factory=dict)  # By role.
     moves: Mapping[str, int] = field(default_factory=dict)  # Of requests between workers, by cause.

@@ -101,7 +101,9 @@ def test_s17_a_local_fleet_outlives_its_ray_but_not_its_gateway(model, tmp_path)
 
         first_ray = fleet.process.children(recursive=True)
         head.parent().kill()
+        wait_for(lambda: fleet.http.get("/health").status_code == 503)
         wait_for(lambda: [w for w in fleet.workers() if w["pid"] != before["pid"]])
+        assert fleet.http.get("/health").status_code == 200
         assert fleet.post("/v1/completions", ASK)["choices"] == expected
 
         family = first_ray + fleet.process.children(recursive=True)

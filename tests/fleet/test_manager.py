@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 
 from rorqual.cluster import manager
+from rorqual.cluster.actor import _serve
 from rorqual.cluster.manager import Manager, Staff
 from rorqual.cluster.orders import Blueprint, Name, Seat
 from rorqual.errors import StartupError
 from rorqual.fleet.gateway.members import Listed
 from rorqual.fleet.policies.scaling import Pace, Scaler
 from rorqual.fleet.policies.staffing import Post, replaced
+from rorqual.fleet.secret import users_secret
 from rorqual.options import EngineOptions, StoreOptions
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
@@ -106,6 +108,11 @@ async def test_a_worker_that_dies_as_it_loads_ends_the_start():
         boss.plan({name: Seat(3)})
         with pytest.raises(StartupError, match="dies as it loads"):
             boss.is_ready()
+
+
+async def test_a_worker_with_another_secret_says_so():
+    with pytest.raises(StartupError, match="on node differs from the gateway's"):
+        await _serve(replace(BLUEPRINT, secret_file=str(users_secret())), "node", 0, print)
 
 
 async def test_other_blueprints_begin_a_generation_and_the_same_ones_do_not(monkeypatch):

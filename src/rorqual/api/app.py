@@ -78,7 +78,9 @@ def create_app(
         return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 
     async def health(request: Request) -> Response:
-        if (experts := pipeline.service.stats().experts) and not experts.ranks:
+        if (stats := pipeline.service.stats()).stranded:
+            return JSONResponse({"status": "no worker is ready"}, 503)
+        if stats.experts and not stats.experts.ranks and not stats.workers:
             return JSONResponse({"status": "no group of ranks is running"}, 503)
         return JSONResponse({"status": "ok"})
 

@@ -63,7 +63,11 @@ class Gateway:
         stats = self.roster.stats()
         moves = dict(self._fleet.moves)
         return replace(
-            stats, waiting=stats.waiting + queued, wanted_workers=self.wanted, moves=moves
+            stats,
+            waiting=stats.waiting + queued,
+            stranded=not (self.cohort and self.cohort.decoders),
+            wanted_workers=self.wanted,
+            moves=moves,
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
