@@ -71,9 +71,11 @@ def serve_and_strike(group, asked, strike, after):
 def check_the_same_bits(model, width, asked, **options):
     cold = served_alone(model, asked, memory=1 << 27)
     with open_group(model, width, **options) as group:
-        for turn in range(20):  # It starts unbalanced, and moves its experts in mid-stream.
+        # It starts unbalanced, and moves its experts in mid-stream. The last turn comes after that.
+        for turn in range(20):
+            before = group.stats()
             assert serve([group], afresh(asked, str(turn))) == cold
-            if group.stats().experts.rebalances:
+            if before.experts.rebalances and any(each.verified for each in before.drafts):
                 break
         before = group.stats()
         assert before.experts.rebalances > 0
@@ -104,12 +106,12 @@ def test_the_same_bits_through_a_rebalance_and_a_death(family, width, tmp_path):
 
 def test_granite_has_the_same_bits_through_a_rebalance_and_a_death():
     encode = open_codec(GRANITE_MOE).tokenizer.encode
-    texts = ["The blue whale is a rorqual. " * 4, "def add(a, b):\n    return", "Paris is"]
+    texts = ["The blue whale is a rorqual. " * 9, "def add(a, b):\n    return", "Paris is"]
     asked = [
         request_for(encode(text), 24, Sampling(temperature=0.3 * i, seed=i), id=str(i))
         for i, text in enumerate(texts)
     ]
-    check_the_same_bits(GRANITE_MOE, 2, asked, redundant_experts=4, rebalance_steps=24)
+    check_the_same_bits(GRANITE_MOE, 2, asked, redundant_experts=4, rebalance_steps=16)
 
 
 @pytest.fixture(scope="module")

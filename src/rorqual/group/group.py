@@ -138,8 +138,9 @@ class Group:
                     healthy = places
         except Exception as error:
             if first.done():
-                raise
-            first.set_exception(error)
+                log.exception("the group met a bug")
+            else:
+                first.set_exception(error)
         finally:
             if not first.done() or not first.exception():
                 self._announce("it was closed")
