@@ -88,9 +88,12 @@ async def test_s15_a_gateway_that_vanishes_strands_no_page():
         for member in fleet.gateway.roster.members.values():
             member._watching.cancel()
             member.link._outbox._send = lambda data: None
-        gate.set()
-        await until(lambda: not any(post.worker.desk._peers for post in fleet.posts[:1]))
-        reply.task.cancel()
+            member.link._tasks[1].cancel()
+        try:
+            await until(lambda: not fleet.posts[0].engine._loop.scheduler.pool.held, 20)
+        finally:
+            gate.set()
+            reply.task.cancel()
 
 
 async def test_an_engine_that_takes_no_step_is_given_up(monkeypatch):
