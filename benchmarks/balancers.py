@@ -18,12 +18,12 @@ from rorqual.plan.simulator.world import Setup
 from rorqual.traces.timeline import Timeline
 
 TOKEN_BYTES = (890, 128 << 10)
-# Copies for 64 + 64 workers, and the share of their requests that is run. After three fifths of
+# Copies for 64 + 64 workers, and the share of their requests that is run. After that share of
 # WEKA's, too few of its conversations are left to keep up the load.
 TRACES = {
     "mooncake_conversation.jsonl": (1, 1),
     "mooncake_synthetic.jsonl": (2, 1),
-    "weka_agentic.jsonl.xz": (16, 0.6),
+    "weka_agentic.jsonl.xz": (8, 0.35),
 }
 
 

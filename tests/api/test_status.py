@@ -1,6 +1,7 @@
 """The status page's figures, and who may see them."""
 
 import threading
+from dataclasses import replace
 from decimal import Decimal
 
 import httpx
@@ -57,6 +58,7 @@ def test_a_running_reply_counts_as_it_goes(http, service):
 
 
 def test_a_key_is_needed_and_shows_only_its_tenants_requests(service):
+    service.info = replace(service.info, summary="store in /srv/kv")
     ada, bo = ({"x-api-key": name} for name in ("ada", "bo"))
     with (
         serving(service, KeyGate(Keyring(["ada", "bo"]))) as server,
@@ -66,6 +68,7 @@ def test_a_key_is_needed_and_shows_only_its_tenants_requests(service):
         assert status(http, 1, headers=ada)["requests"][0]["id"] == own
         other = status(http, 0, headers=bo)
         assert not any(other["tokens"].values())
+        assert "/srv/kv" not in str(other)
         assert not other["first_token_seconds"]
 
         browser = {"accept": "text/html"}

@@ -81,6 +81,12 @@ def test_another_kind_of_file_is_refused(tmp_path):
         read(tmp_path, "name,age\nAda,36\n")
 
 
+def test_unix_seconds_are_not_taken_for_milliseconds(write_trace):
+    with pytest.raises(TraceError, match="line 1: timestamp looks like Unix seconds"):
+        Timeline.read(write_trace([(1_700_000, 5, 5, [])]))
+    assert Timeline.read(write_trace([(0, 5, 5, []), (1_700_000, 5, 5, [])])).seconds == 1_700_000
+
+
 def test_the_published_table(traces):
     timeline = Timeline.read(traces / "azure_2023_code.csv")
     assert (len(timeline.arrivals), timeline.seconds // 60) == (8819, 57)

@@ -6,13 +6,14 @@ from html import escape
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.plan.charts import chart
+from rorqual.plan.charts import Format, chart
 from rorqual.plan.measures import first_token_seconds, per_token_seconds
 from rorqual.plan.simulator.outcome import Outcome
 from rorqual.plan.simulator.world import ROLES
 from rorqual.quantities import format_count, format_seconds
 
 _PERIODS = 60
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
@@ -45,26 +46,27 @@ def _charts(outcome: Outcome) -> Iterator[str]:
     served = outcome.served
     arrived, prompt, output, cached, _, _ = np.array(served).T
     edges = np.linspace(0, outcome.measures.seconds, min(_PERIODS, len(served) + 1) + 1)
+    unit, size = next((pair for pair in _UNITS if edges[-1] >= 3 * pair[1]), _UNITS[-1])
+    middles = (edges[1:] + edges[:-1]) / 2 / size
     period = np.searchsorted(edges[1:-1], arrived)
 
-    def over_time(title: str, lines: dict[str, NDArray[np.float64]], unit: str) -> str:
-        formats = {"count": format_count, "seconds": format_seconds, "share": _percent}
-        return chart(title, (edges[1:] + edges[:-1]) / 2, lines, _clock, formats[unit])
+    def over_time(title: str, lines: dict[str, NDArray[np.float64]], style: Format) -> str:
+        return chart(title, middles, lines, lambda at: f"{at:g} {unit}", style)
 
     def rate(tokens: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.asarray(np.histogram(arrived, edges, weights=tokens)[0] / np.diff(edges))
 
     asked = {"cached": rate(cached), "computed": rate(prompt - cached), "output": rate(output)}
-    yield over_time("Tokens a second", asked, "count")
+    yield over_time("Tokens a second", asked, format_count)
     with np.errstate(invalid="ignore"):
-        yield over_time("Hit rate", {"of input tokens": rate(cached) / rate(prompt)}, "share")
+        yield over_time("Hit rate", {"of input tokens": rate(cached) / rate(prompt)}, _percent)
     waits = np.array(first_token_seconds(served))
     groups = [waits[period == each] for each in range(len(edges) - 1)]
     ranks = {
         name: np.array([np.percentile(each, rank) if len(each) else np.nan for each in groups])
         for name, rank in (("median", 50), ("99th percentile", 99))
     }
-    yield over_time("First token", ranks, "seconds")
+    yield over_time("First token", ranks, format_seconds)
     shares = np.linspace(0, 0.999, 334)
     for title, values in (("First token", waits), ("Per token", per_token_seconds(served))):
         if len(values):
@@ -74,12 +76,8 @@ def _charts(outcome: Outcome) -> Iterator[str]:
         if outcome.paid[role].seconds:
             spans = {"in a step": outcome.busy[role], "paid for": outcome.paid[role]}
             workers = {name: each.mean_between(edges) for name, each in spans.items()}
-            yield over_time(f"{role.capitalize()} workers", workers, "count")
+            yield over_time(f"{role.capitalize()} workers", workers, format_count)
 
 
 def _percent(share: float) -> str:
     return f"{share * 100:.3g}%"
-
-
-def _clock(seconds: float) -> str:
-    return format_seconds(seconds) if seconds else "0"

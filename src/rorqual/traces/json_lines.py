@@ -44,7 +44,10 @@ def read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[TracedRequest]
             if "requests" in fields:
                 yield from _turns(msgspec.convert(fields, _Weka, strict=False), filled)
             else:
-                yield _request(msgspec.convert(fields, Line, strict=False))
+                request = _request(msgspec.convert(fields, Line, strict=False))
+                if filled == 1 and 1e9 < request.seconds * 1000 < 4e9:
+                    raise LineError(number, "timestamp looks like Unix seconds; give milliseconds")
+                yield request
         except msgspec.ValidationError as error:
             raise LineError(number, error) from None
         except (msgspec.DecodeError, RecursionError) as error:

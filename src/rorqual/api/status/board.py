@@ -77,7 +77,7 @@ class Board:
         scale = self._ended.hit / max(self._ended.hit + self._ended.miss, 1) / (hits.total() or 1)
         return {
             "model": self._model,
-            "summary": self._service.info.summary,
+            "summary": "" if viewer.key else self._service.info.summary,  # It names the store.
             "tenant": viewer.key and viewer.key.tenant,
             "now": time.time(),
             "running": len(running),

@@ -44,7 +44,7 @@ def demand(timeline: Timeline, setup: Setup) -> Floats:
     return np.array([prefill, decode]).transpose(2, 0, 1)
 
 
-def least_seconds(work: Floats, setup: Setup) -> float:
+def _least_seconds(work: Floats, setup: Setup) -> float:
     """What the fleet would take over these requests, perfectly balanced and never idle."""
     total = work.sum(axis=0)
     if not setup.prefill:
@@ -53,9 +53,11 @@ def least_seconds(work: Floats, setup: Setup) -> float:
 
 
 def load_of(timeline: Timeline, setup: Setup) -> float | None:
-    """The share of the trace's time that it needs of the scarcest resource."""
-    needed = least_seconds(demand(timeline, setup), setup)
-    return needed / timeline.seconds if timeline.seconds else None
+    """The share of the trace's time that it needs of each stretch's scarcest resource."""
+    if not timeline.seconds:
+        return None
+    seconds = np.array([each.seconds for each in timeline.arrivals])
+    return _stretches(seconds, demand(timeline, setup), setup)[1].item(-1) / timeline.seconds
 
 
 def at_load(timeline: Timeline, setup: Setup, load: float) -> Timeline:
@@ -81,13 +83,18 @@ def at_load(timeline: Timeline, setup: Setup, load: float) -> Timeline:
 
 
 def _paced(seconds: Floats, work: Floats, setup: Setup, load: float) -> Floats:
+    edges, needed = _stretches(seconds, work, setup)
+    return np.asarray(np.interp(seconds, edges, needed / load))
+
+
+def _stretches(seconds: Floats, work: Floats, setup: Setup) -> tuple[Floats, Floats]:
+    """Their edges, and the least time in which the fleet could reach each."""
     order = seconds.argsort(kind="stable")
     ordered, work = seconds[order], work[order]
-    stretches = min(max(len(order) // _SHORTEST_STRETCH, 1), _STRETCHES)
-    old = np.unique(ordered[np.linspace(0, len(order) - 1, stretches + 1).astype(int)])
-    cuts = [*np.searchsorted(ordered, old[:-1]), len(order)]
-    new = np.cumsum([0, *(least_seconds(work[a:b], setup) / load for a, b in pairwise(cuts))])
-    return np.asarray(np.interp(seconds, old, new))
+    count = min(max(len(order) // _SHORTEST_STRETCH, 1), _STRETCHES)
+    edges = np.unique(ordered[np.linspace(0, len(order) - 1, count + 1).astype(int)])
+    cuts = [*np.searchsorted(ordered, edges[:-1]), len(order)]
+    return edges, np.cumsum([0, *(_least_seconds(work[a:b], setup) for a, b in pairwise(cuts))])
 
 
 def _in_turn(timeline: Timeline, seconds: Floats, alone: Floats) -> Floats:
