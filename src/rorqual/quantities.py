@@ -49,7 +49,7 @@ def parse_positive_share(option: str, text: str) -> float:
 
 def parse_seconds(option: str, text: str) -> float:
     """A latency, such as 400ms or 1.5s. A bare number is seconds."""
-    if not (match := _LATENCY.fullmatch(text.strip())) or not (number := _number(match[1])):
+    if not (match := _LATENCY.fullmatch(text.strip())) or (number := _number(match[1])) is None:
         raise StartupError(f"{option} must be a time such as 400ms or 1.5s, not {text!r:.40}")
     return number / (1000 if match[2] else 1)
 

@@ -41,6 +41,7 @@ def test_a_replay_hits_what_its_trace_shares_and_its_log_says_the_same(
         line = f"bench {server.url} --trace {write_trace(TRACE)} --api-key test"
         result, again = report(line), report(line, "--shrink", 2)
     assert (result["input_tokens"], result["output_tokens"], result["failed"]) == (830, 18, 0)
+    assert [length for length, _ in result["waits"]] == [200, 300, 330]
     assert result["seconds"] > 0.4
     assert result["cached_tokens"] == pytest.approx(6 * 64, abs=2)  # Noise may agree by chance.
     assert again["cached_tokens"] == pytest.approx(6 * 32, abs=2)

@@ -110,7 +110,7 @@ def _replay(
 ) -> None:
     from rorqual.bench.replay import find_dialect, replay
     from rorqual.client import Client
-    from rorqual.plan.measures import Measures
+    from rorqual.plan.measures import Measures, waits
     from rorqual.quantities import format_seconds
 
     client = Client(url, secret, _PATIENCE_SECONDS)
@@ -123,7 +123,9 @@ def _replay(
     measures, failed = Measures.of(result.served), len(result.failures)
     if json:
         extras = {"failed": failed, "failures": result.causes, "late_seconds": result.most_late}
-        print(json_module.dumps(asdict(measures) | extras, indent=1))
+        print(
+            json_module.dumps(asdict(measures) | extras | {"waits": waits(result.served)}, indent=1)
+        )
         return
     print_facts(facts(measures))
     print_facts([("Sent late", f"by at most {format_seconds(result.most_late)}")])

@@ -77,6 +77,22 @@ class SimulatedFleet:
         )
 
 
+@Parameter(name="*", group=Group("Calibration", sort_key=4))
+@dataclass(frozen=True, kw_only=True)
+class LossOptions:
+    slowdown: str = "1"
+    """Steps take so many times as long as the profile says."""
+    overhead: str | None = None
+    """The time that each request spends outside the engines, such as 15ms. By default, none."""
+    fit: Path | None = None
+    """Find those two, from what `rorqual bench URL --trace --json` printed for the same requests on
+    a real fleet of the same size."""
+
+    def read(self) -> tuple[float, float]:
+        overhead = 0 if self.overhead is None else parse_seconds("--overhead", self.overhead)
+        return parse_positive("--slowdown", self.slowdown), overhead
+
+
 @Parameter(name="*", group=Group("Targets", sort_key=3))
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions:
@@ -92,6 +108,8 @@ class TargetOptions:
 
         given = {"--first-token": self.first_token, "--per-token": self.per_token}
         first, later = (math.inf if t is None else parse_seconds(f, t) for f, t in given.items())
+        if not min(first, later):
+            raise StartupError("--first-token and --per-token must be more than 0")
         return Targets(first, later, self.percentile) if min(first, later) < math.inf else None
 
 
@@ -103,6 +121,7 @@ def simulate(
     shape: TraceOptions = TraceOptions(),  # noqa: B008 (it is frozen)
     device: DeviceOptions = DeviceOptions(),  # noqa: B008
     targets: TargetOptions = TargetOptions(),
+    losses: LossOptions = LossOptions(),
     load: str | None = None,
     html: Path | None = None,
     json: bool = False,
@@ -123,21 +142,27 @@ def simulate(
     """
     from rorqual.plan.simulator import outcome as running
     from rorqual.plan.simulator.demand import at_load, load_of
+    from rorqual.plan.simulator.fitting import fit
     from rorqual.plan.simulator.sizing import Search
 
     setup, wanted = fleet.setup(device.profile()), targets.read()
     gpu_hour, prices = device.read_gpu_hour(), device.read_prices()
+    slowdown, overhead = losses.read()
     share = None if load is None else _read_load(load)
     if wanted and (share or fleet.max_prefill or fleet.max_decode):
         raise StartupError("--load, --max-prefill and --max-decode do not go with targets")
     if html and not html.parent.is_dir():
         raise StartupError(f"--html: there is no folder {html.parent}")
     timeline = shape.read(trace)
+    if losses.fit:
+        slowdown, overhead = fit(timeline, setup, losses.fit)
+    setup = replace(setup, profile=setup.profile.slowed(slowdown, overhead))
     if share:
         timeline = at_load(timeline, setup, share)
     search = Search(timeline, setup, wanted, partial(print, file=sys.stderr)) if wanted else None
     outcome = search.smallest() if search else running.simulate(timeline, setup)
     summary = outcome.summary(gpu_hour, prices) | {"load": load_of(timeline, outcome.setup)}
+    summary |= {"slowdown": slowdown, "overhead_seconds": overhead}
     if search:
         summary["trials"] = list(map(asdict, search.trials.values()))
     told = list(_facts(outcome, summary))
@@ -164,6 +189,8 @@ def _facts(outcome: "Outcome", summary: dict[str, Any]) -> Iterator[Fact]:
         means = summary["mean_workers"].values()
         yield "Scaled to", "{:.1f} + {:.1f} workers on average".format(*means)
     yield "Profile", f"{setup.profile.name}; balancer: {setup.balancer}"
+    if (losses := (summary["slowdown"], summary["overhead_seconds"] * 1000)) != (1, 0):
+        yield "Calibration", "--slowdown {:.3f} --overhead {:.1f}ms".format(*losses)
     yield from facts(outcome.measures)
     if outcome.refused:
         yield "Refused", f"{outcome.refused:,} more, which no worker's memory could hold"

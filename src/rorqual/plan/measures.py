@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -53,6 +54,14 @@ class Measures:
 
 def first_token_seconds(served: Sequence[Served]) -> list[float]:
     return [each.first_at - each.arrived_at for each in served]
+
+
+def waits(served: Sequence[Served]) -> list[tuple[int, float]]:
+    """Each request's input tokens and first-token time, in the order that they were sent."""
+    return [
+        (each.input_tokens, each.first_at - each.arrived_at)
+        for each in sorted(served, key=itemgetter(0))
+    ]
 
 
 def per_token_seconds(served: Sequence[Served]) -> list[float]:

@@ -1,6 +1,6 @@
 """One worker's speed and room: the built-in figures for DeepSeek-V4.1, or a machine's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +24,7 @@ class Profile:
     pair: float  # A token attends to another.
     key: float  # A chunk fetches an earlier token's KV.
     read: float  # A token is drawn.
+    overhead: float = 0  # A request spends this outside the engines, before its first token.
 
     token_bytes: float
     memory: int  # Bytes of KV.
@@ -31,6 +32,10 @@ class Profile:
     page_tokens: int
     step_tokens: int
     streams: int
+
+    def slowed(self, slowdown: float, overhead: float) -> "Profile":
+        times = ("step", "row", "early_row", "pair", "key", "read")
+        return replace(self, overhead=overhead, **{t: getattr(self, t) * slowdown for t in times})
 
     def cost(self) -> CostModel:
         rows = self.early_row, self.row

@@ -112,7 +112,9 @@ class Fleet:
             return
         own = islice(self._own_ids, tokens // self.world.block_tokens + 1 - len(arrival.blocks))
         self.calls.append(call := Call(arrival, [*arrival.blocks, *own]))
-        self._submit(call)
+        self.world.clock.at(
+            arrival.seconds + self.world.profile.overhead, partial(self._submit, call)
+        )
 
     def _submit(self, call: Call) -> None:
         world, space = self.world, call.arrival.space
