@@ -53,7 +53,7 @@ def accuracy(traces: Path, names: list[str], model: str, runs: int) -> Iterator[
             return real
 
         bench.write_text(json.dumps(rorqual("bench", model, *WORKER, "--runs", runs)))
-        with serve(model, FLEET + WORKER, Path(scratch), command="fleet") as server:
+        with serve(model, FLEET + WORKER, Path(scratch), "fleet") as server:
             replayed.write_text(json.dumps(replay(words := part(*FITTED, 0.8))))
             fitted = rorqual(*simulating, *words, "--fit", replayed)
             losses = ["--slowdown", fitted["slowdown"], "--overhead", fitted["overhead_seconds"]]
