@@ -1,7 +1,5 @@
 """The torch back end against the CPU back end, beyond the plain text of the family table."""
 
-from dataclasses import replace
-
 import gguf
 import numpy as np
 import pytest
@@ -24,6 +22,7 @@ from tests.models.v41.tiny import TINY_VISION, write_v41
 from tests.pictures import drawn, parts
 
 OPTIONS = {"device": "cpu", "weights": "stored", "store": "none", "memory": "16M", "threads": 1}
+PROMPT = random_tokens(40)
 GREEDY = Sampling(temperature=0)
 
 
@@ -76,11 +75,19 @@ def test_masks_arrive_after_the_forward_pass_and_tokens_carry_on(pair):
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_an_8_bit_cache(family, tmp_path):
     """It rounds as the CPU's does, so the two are far closer than either is to 16 bits."""
-    folder, request = write_tiny(tmp_path, family), request_for(random_tokens(40), 0)
-    request = replace(request, score_prompt=True)
+    folder, request = write_tiny(tmp_path, family), request_for(PROMPT, 0, score_prompt=True)
     ours, wide = (alone(on_torch(folder, kv=kv), request).scores for kv in ("q8", "f16"))
     theirs = alone(on_cpu(folder, kv="q8"), request).scores
     assert np.median(distances(ours, theirs)) < np.median(distances(ours, wide)) / 10
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3-fp8", "gpt_oss-mxfp4"])
+def test_plain_pytorch_in_bf16_as_on_an_accelerator(family, tmp_path):
+    device = open_device("cpu")
+    device.operand = lambda stored: stored
+    folder, request = write_tiny(tmp_path, family), request_for(PROMPT, 0, score_prompt=True)
+    narrow, wide = (alone(on_torch(folder, each), request).scores for each in (device, None))
+    assert 1e-3 < np.median(distances(narrow, wide)) < 5e-2
 
 
 @pytest.mark.parametrize("replay", ["off", "decoder", "both"])

@@ -16,7 +16,8 @@ from rorqual.options import EngineOptions, StoreOptions
 from rorqual.request import Request, Sampling, Scope
 from rorqual.store.store import Store
 
-# In nats, as a mean over positions. A wrong position or scale gives far more than rounding does.
+# In nats, as a mean over positions. Rounding activations to BF16 gives 2e-4 on SmolLM2-135M.
+# The rest is room for routers, which that rounding makes choose otherwise.
 KL_TOLERANCE = 0.02
 _REFERENCE_MEMORY = 256 << 20
 
