@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.drafters import train_tiny
 from tests.models.v41.tiny import write_v41
 
 
@@ -33,6 +34,11 @@ def small_v41(tmp_path_factory):
         num_nextn_predict_layers=1,
         dspark_target_layer_ids=[3],
     )
+
+
+@pytest.fixture(scope="session")
+def drafter(tiny_dense, tmp_path_factory):
+    return train_tiny(tiny_dense, tmp_path_factory.mktemp("drafter"))
 
 
 @pytest.fixture(autouse=True, scope="module")

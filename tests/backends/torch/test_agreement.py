@@ -14,7 +14,6 @@ from rorqual.request import Sampling
 from tests.backends.torch.opening import distances, on_cpu, on_torch
 from tests.backends.torch.queued import Queued
 from tests.checkpoints import write_tiny
-from tests.drafters import train_tiny
 from tests.driving import Driver, alone, drafting, random_tokens, request_for, verify_up_to
 from tests.ggufs import describe, random_blocks, write
 from tests.models.v41.comparing import TOLERANCE
@@ -120,11 +119,6 @@ def blocks_of(backend):
     requests = (request_for(random_tokens(30 + i, i), 9, Sampling(seed=i)) for i in range(5))
     Driver(backend, speculation=drafting(verify_up_to(4))).run(*requests)
     return [blocks[seed] for seed in range(5)]
-
-
-@pytest.fixture(scope="module")
-def drafter(tiny_dense, tmp_path_factory):
-    return train_tiny(tiny_dense, tmp_path_factory.mktemp("drafter"))
 
 
 @pytest.mark.parametrize("own", [True, False], ids=["V4.1's", "a separate one"])

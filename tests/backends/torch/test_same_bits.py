@@ -3,10 +3,15 @@
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
+from rorqual.backends.step import Anchor, Chunk, Step
+from rorqual.backends.torch.device import open_device
 from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.stage import TorchStage
+from rorqual.models import Checkpoint, load_model
 from rorqual.request import Sampling
 from tests.backends.torch.opening import distances, on_torch
 from tests.backends.torch.queued import Queued
@@ -19,6 +24,8 @@ from tests.driving import (
     request_for,
     verify_up_to,
 )
+from tests.models.v41.comparing import errors
+from tests.models.v41.tiny import BACKBONE, TINY_VISION, write_v41
 from tests.parallel.ranks import open_ranks, serve
 from tests.store.serving import Host
 
@@ -98,6 +105,29 @@ def test_drafts_are_verified_in_padded_graphs(served, interpreter):
     assert driver.drafts("drafter").accepted > 0
     assert any(len(step.reads) == 3 for step in driver.steps)
     assert device.graphs[1].replays > 0
+
+
+def test_a_drafters_block_replays_as_a_graph(tiny_dense, drafter, interpreter):
+    def blocks(device):
+        backend = on_torch(tiny_dense, device, draft=drafter)
+        backend.launch(Step([Chunk([5, 6, 7], 0, [1])])).wait()
+        return [backend.draft([Anchor(token, 3, [1], SAMPLING)])[0] for token in (8, 9)]
+
+    for ours, plain in zip(blocks(device := Queued(interpreter)), blocks(None), strict=True):
+        assert ours.tokens == plain.tokens
+        assert ours.confidences == pytest.approx(plain.confidences, abs=1e-3)
+    assert device.graphs[-1].replays == 1
+
+
+def test_an_image_encoder_agrees_with_plain_pytorch(interpreter, tmp_path):
+    folder = write_v41(tmp_path, vision=TINY_VISION, **BACKBONE)
+    network = load_model(Checkpoint.open(str(folder))).tower.transformer
+    patches = np.random.default_rng(0).standard_normal((6, 48), np.float32)
+    [ours], [plain] = (
+        TorchStage(network, device, 6, False, "").run([3] * 6, patches)
+        for device in (Queued(interpreter), open_device("cpu"))
+    )
+    assert errors(ours, plain).max() < 1e-3
 
 
 def test_after_a_hit_and_after_a_restart(served, interpreter, tmp_path):
