@@ -9,13 +9,13 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from benchmarks.report import Figure, Row, markdown
-from benchmarks.server import HOST, serve
+from benchmarks.report import Figure, Row, Runs, markdown
+from benchmarks.server import HOST, Server, serve
 from benchmarks.tools import BenchmarkError, progress, run
 from rorqual.plan.simulator.demand import at_load
 from rorqual.plan.simulator.outcome import simulate
@@ -27,56 +27,67 @@ FLEET = ["--prefill", "1", "--decode", "1"]
 # The requests that are run, and what their lengths are divided by.
 TRACES = {"mooncake_conversation.jsonl": (40, 32), "weka_agentic.jsonl.xz": (40, 64)}
 FITTED = {"azure_2023_code.csv": (60, 16)}
-LOADS = (0.5, 1.5)  # Below 1 the trace sets the throughput, and above it the fleet does.
+FITTED_LOAD = 0.8
+FIGURES: dict[str, tuple[Callable[[Any], float], str]] = {
+    "Output tokens/s": (lambda result: result["output_tokens_per_second"], ".1f"),
+    "Median first token, s": (lambda result: result["first_token_seconds"]["p50"], ".3f"),
+    "Median per token, s": (lambda result: result["per_token_seconds"]["p50"], ".4f"),
+    "Hit rate": (lambda result: result["hit_rate"], ".1%"),
+}
 
 
 def rorqual(*words: object) -> Any:
     return json.loads(run(sys.executable, "-m", "rorqual", *words, "--json"))
 
 
-def accuracy(traces: Path, names: list[str], model: str, runs: int) -> Iterator[Row]:
-    """Step times come from `rorqual bench`, and the fleet's losses from a trace of its own."""
+def accuracy(traces: Path, names: list[str], model: str, load: float, rounds: int) -> Iterator[Row]:
+    """Step times come from `rorqual bench`, and the fleet's losses from a trace of their own.
+
+    A shared machine's speed drifts, so the traces take turns and medians count.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         bench, replayed = Path(scratch, "bench.json"), Path(scratch, "replayed.json")
         simulating = ["simulate", *FLEET, "--bench", bench]
 
         def part(name: str, load: float) -> list[object]:
-            progress(f"Replaying {name} at {load:.0%}")
             requests, shrink = (TRACES | FITTED)[name]
             words = [traces / name, "--requests", requests, "--shrink", shrink]
             return [*words, "--speed", load / rorqual(*simulating, *words)["load"]]
 
-        def replay(words: list[object]) -> Any:
-            real = rorqual("bench", f"http://{HOST}:{server.port}", "--trace", *words)
-            if real["failed"]:
-                raise BenchmarkError(f"requests failed: {real['failures']}")
-            return real
+        def losses(real: Any) -> Iterable[float]:
+            replayed.write_text(json.dumps(real))
+            return rorqual(*simulating, *fitted, "--fit", replayed)["losses"].values()
 
-        bench.write_text(json.dumps(rorqual("bench", model, *WORKER, "--runs", runs)))
+        bench.write_text(json.dumps(rorqual("bench", model, *WORKER, "--runs", 1)))
+        fitted, parts = part(*FITTED, FITTED_LOAD), [part(name, load) for name in names]
         with serve(model, FLEET + WORKER, Path(scratch), "fleet") as server:
-            replayed.write_text(json.dumps(replay(words := part(*FITTED, 0.8))))
-            fitted = rorqual(*simulating, *words, "--fit", replayed)
-            losses = ["--slowdown", fitted["slowdown"], "--overhead", fitted["overhead_seconds"]]
-            progress("Fitted: {} {:.2f} {} {:.4f}".format(*losses))
-            for name, load in product(names, LOADS):
-                predicted = rorqual(*simulating, *(words := part(name, load)), *losses)
-                label: Row = {"Trace": name.partition(".")[0], "Load": Figure(load, ".0%")}
-                yield label | beside(replay(words), predicted)
+            runs = [[replay(server, each) for each in (fitted, *parts)] for _ in range(rounds)]
+        of_fitted, *of_parts = zip(*runs, strict=True)
+        prompts, streams, overhead = map(median, zip(*map(losses, of_fitted), strict=True))
+        found = ["--slowdown", f"{prompts:.3f},{streams:.3f}", "--overhead", f"{overhead:.4f}"]
+        progress(" ".join(found))
+        for name, words, reals in zip(names, parts, of_parts, strict=True):
+            yield from beside(name, reals, rorqual(*simulating, *words, *found))
 
 
-def beside(real: dict[str, Any], predicted: dict[str, Any]) -> Row:
-    def pair(one: float, other: float, style: str) -> str:
-        return f"{one:{style}}, {other:{style}} ({other / one - 1:+.0%})"
+def replay(server: Server, words: list[object]) -> Any:
+    progress(f"Replaying {words[0]}")
+    real = rorqual("bench", f"http://{HOST}:{server.port}", "--trace", *words)
+    if real["failed"]:
+        raise BenchmarkError(f"requests failed: {real['failures']}")
+    return real
 
-    both = real, predicted
-    return {
-        "Output tokens/s": pair(*(each["output_tokens_per_second"] for each in both), ".1f"),
-        "Median first token, s": pair(
-            *(each["first_token_seconds"]["p50"] for each in both), ".3f"
-        ),
-        "Median per token, s": pair(*(each["per_token_seconds"]["p50"] for each in both), ".4f"),
-        "Hit rate": ", ".join(f"{each['hit_rate']:.1%}" for each in both),
-    }
+
+def beside(name: str, reals: Sequence[Any], predicted: Any) -> Iterator[Row]:
+    for label, (figure, style) in FIGURES.items():
+        measured = list(map(figure, reals))
+        yield {
+            "Trace": name.partition(".")[0],
+            "Figure": label,
+            "Measured": Runs(measured, style),
+            "Predicted": Figure(figure(predicted), style),
+            "Error": Figure(figure(predicted) / median(measured) - 1, "+.0%"),
+        }
 
 
 def growth(traces: Path) -> Iterator[Row]:
@@ -100,15 +111,16 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help="the folder that holds them")
     parser.add_argument("--trace", action="append", choices=TRACES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--runs", type=int, default=3, help="of each workload that calibrates")
+    parser.add_argument("--load", type=float, default=1.5, help="above 1, the fleet sets the pace")
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if given.part == "growth":
         caption = "Mooncake's conversations, on 64 + 64 workers at 80% load."
         print(markdown("Time to simulate", caption, list(growth(given.traces))))
     else:
         names = given.trace or list(TRACES)
-        rows = list(accuracy(given.traces.absolute(), names, given.model, given.runs))
-        print(markdown(given.model, "Measured, and then predicted.", rows))
+        rows = list(accuracy(given.traces.absolute(), names, given.model, given.load, given.rounds))
+        print(markdown(given.model, f"One worker in each pool, at {given.load:.0%} load.", rows))
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import json
 import random
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from rorqual.cli import main
 from rorqual.plan.measures import waits
-from rorqual.plan.profile import V41
+from rorqual.plan.profile import V41, Losses
 from rorqual.plan.simulator.demand import at_load, load_of
 from rorqual.plan.simulator.outcome import simulate
 from rorqual.plan.simulator.rivals import BALANCERS
@@ -146,12 +146,15 @@ def test_the_smallest_fleet(report, write_trace):
 def test_a_fleets_losses_are_found_from_its_replay(report, refusal, write_trace, tmp_path):
     line = f"simulate {write_trace(requests := chats(6, gap=1))}"
     real = simulate(
-        timeline_of(requests), Setup(prefill=1, decode=1, profile=V41.slowed(1.4, 0.02))
+        timeline_of(requests),
+        Setup(prefill=1, decode=1, profile=V41.slowed(Losses(1.4, 1.8, 0.02))),
     )
-    (path := tmp_path / "replay").write_text(json.dumps({"waits": waits(real.served)}))
+    (path := tmp_path / "replay").write_text(
+        json.dumps(asdict(real.measures) | {"waits": waits(real.served)})
+    )
     fitted = report(line, "--fit", path)
-    assert (fitted["slowdown"], fitted["overhead_seconds"]) == approx((1.4, 0.02), rel=0.05)
-    given = report(line, "--slowdown", 1.4, "--overhead", "20ms")
+    assert tuple(fitted["losses"].values()) == approx((1.4, 1.8, 0.02), rel=0.05)
+    given = report(line, "--slowdown", "1.4,1.8", "--overhead", "20ms")
     assert given["first_token_seconds"] == approx(real.measures.first_token_seconds)
     assert "no whole replay of these" in refusal(line, "--fit", path, "--requests", 5)
     path.write_text("{}")
@@ -233,7 +236,8 @@ def test_the_page_of_plots(write_trace, tmp_path, capsys):
         "--requests 0",
         "--shrink 3",
         "--speed 0",
-        "--slowdown 0",
+        "--slowdown 0,1",
+        "--slowdown 2",
         "--overhead late",
         "--load 80",
         "--load 0%",

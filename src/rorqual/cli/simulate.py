@@ -19,7 +19,7 @@ from rorqual.quantities import format_bytes, format_money, parse_positive, parse
 from rorqual.sizes import parse_duration, parse_size
 
 if TYPE_CHECKING:
-    from rorqual.plan.profile import Profile
+    from rorqual.plan.profile import Losses, Profile
     from rorqual.plan.simulator.outcome import Outcome
     from rorqual.plan.simulator.sizing import Targets
     from rorqual.plan.simulator.world import Setup
@@ -80,17 +80,22 @@ class SimulatedFleet:
 @Parameter(name="*", group=Group("Calibration", sort_key=4))
 @dataclass(frozen=True, kw_only=True)
 class LossOptions:
-    slowdown: str = "1"
-    """Steps take so many times as long as the profile says."""
+    slowdown: str = "1,1"
+    """PROMPTS,STREAMS: how many times as long as the profile says each of them takes."""
     overhead: str | None = None
     """The time that each request spends outside the engines, such as 15ms. By default, none."""
     fit: Path | None = None
     """Find those two, from what `rorqual bench URL --trace --json` printed for the same requests on
     a real fleet of the same size."""
 
-    def read(self) -> tuple[float, float]:
+    def read(self) -> "Losses":
+        from rorqual.plan.profile import Losses
+
+        if len(parts := self.slowdown.split(",")) != 2:
+            raise StartupError("--slowdown takes PROMPTS,STREAMS, such as 1.1,1.5")
+        prompts, streams = (parse_positive("--slowdown", part) for part in parts)
         overhead = 0 if self.overhead is None else parse_seconds("--overhead", self.overhead)
-        return parse_positive("--slowdown", self.slowdown), overhead
+        return Losses(prompts, streams, overhead)
 
 
 @Parameter(name="*", group=Group("Targets", sort_key=3))
@@ -121,7 +126,7 @@ def simulate(
     shape: TraceOptions = TraceOptions(),  # noqa: B008 (it is frozen)
     device: DeviceOptions = DeviceOptions(),  # noqa: B008
     targets: TargetOptions = TargetOptions(),
-    losses: LossOptions = LossOptions(),
+    calibration: LossOptions = LossOptions(),
     load: str | None = None,
     html: Path | None = None,
     json: bool = False,
@@ -147,22 +152,22 @@ def simulate(
 
     setup, wanted = fleet.setup(device.profile()), targets.read()
     gpu_hour, prices = device.read_gpu_hour(), device.read_prices()
-    slowdown, overhead = losses.read()
+    losses = calibration.read()
     share = None if load is None else _read_load(load)
     if wanted and (share or fleet.max_prefill or fleet.max_decode):
         raise StartupError("--load, --max-prefill and --max-decode do not go with targets")
     if html and not html.parent.is_dir():
         raise StartupError(f"--html: there is no folder {html.parent}")
     timeline = shape.read(trace)
-    if losses.fit:
-        slowdown, overhead = fit(timeline, setup, losses.fit)
-    setup = replace(setup, profile=setup.profile.slowed(slowdown, overhead))
+    if calibration.fit:
+        losses = fit(timeline, setup, calibration.fit)
+    setup = replace(setup, profile=setup.profile.slowed(losses))
     if share:
         timeline = at_load(timeline, setup, share)
     search = Search(timeline, setup, wanted, partial(print, file=sys.stderr)) if wanted else None
     outcome = search.smallest() if search else running.simulate(timeline, setup)
     summary = outcome.summary(gpu_hour, prices) | {"load": load_of(timeline, outcome.setup)}
-    summary |= {"slowdown": slowdown, "overhead_seconds": overhead}
+    summary["losses"] = losses._asdict()
     if search:
         summary["trials"] = list(map(asdict, search.trials.values()))
     told = list(_facts(outcome, summary))
@@ -189,8 +194,8 @@ def _facts(outcome: "Outcome", summary: dict[str, Any]) -> Iterator[Fact]:
         means = summary["mean_workers"].values()
         yield "Scaled to", "{:.1f} + {:.1f} workers on average".format(*means)
     yield "Profile", f"{setup.profile.name}; balancer: {setup.balancer}"
-    if (losses := (summary["slowdown"], summary["overhead_seconds"] * 1000)) != (1, 0):
-        yield "Calibration", "--slowdown {:.3f} --overhead {:.1f}ms".format(*losses)
+    if (losses := tuple(summary["losses"].values())) != (1, 1, 0):
+        yield "Calibration", "--slowdown {:.3f},{:.3f} --overhead {:.4f}s".format(*losses)
     yield from facts(outcome.measures)
     if outcome.refused:
         yield "Refused", f"{outcome.refused:,} more, which no worker's memory could hold"

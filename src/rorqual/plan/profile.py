@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -10,6 +10,14 @@ from rorqual.engine.cost import CostModel
 from rorqual.engine.loop import STEP_SECONDS
 from rorqual.errors import StartupError
 from rorqual.prompt.files import read_users_text
+
+
+class Losses(NamedTuple):
+    """A fleet's, beside `rorqual bench`, which times one engine with nothing around it."""
+
+    prompts: float = 1  # Arithmetic takes so many times as long,
+    streams: float = 1  # and so does reading memory, which workers and the front end share.
+    overhead: float = 0  # Seconds.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,9 +41,12 @@ class Profile:
     step_tokens: int
     streams: int
 
-    def slowed(self, slowdown: float, overhead: float) -> "Profile":
-        times = ("step", "row", "early_row", "pair", "key", "read")
-        return replace(self, overhead=overhead, **{t: getattr(self, t) * slowdown for t in times})
+    def slowed(self, losses: Losses) -> "Profile":
+        prompts = {name: getattr(self, name) * losses.prompts for name in ("row", "pair")}
+        streams = {
+            n: getattr(self, n) * losses.streams for n in ("step", "early_row", "key", "read")
+        }
+        return replace(self, overhead=losses.overhead, **prompts, **streams)
 
     def cost(self) -> CostModel:
         rows = self.early_row, self.row

@@ -1,7 +1,8 @@
-"""What a real fleet loses beside `rorqual bench`, which times one engine with nothing around it."""
+"""A real fleet's losses, from the replay of a trace against it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from rorqual.errors import StartupError
 from rorqual.plan.measures import waits
+from rorqual.plan.profile import Losses
 from rorqual.plan.simulator.outcome import simulate
 from rorqual.plan.simulator.world import Setup
 from rorqual.prompt.files import read_users_text
@@ -18,44 +20,55 @@ from rorqual.traces.timeline import Timeline
 
 _FIRST_STRIDE = 1.25  # Each round takes the root of the last.
 _ROUNDS = 4
+_MOST_SLOWDOWN = 1000
+
+_Seconds = Annotated[float, msgspec.Meta(ge=1e-7, le=1e7)]
 
 
-class Losses(NamedTuple):
-    slowdown: float
-    overhead: float  # Seconds.
+class _Attempt(NamedTuple):
+    error: float
+    losses: Losses
+    lag: float  # The real per-token time, over the simulated one.
 
 
 class _Replay(msgspec.Struct):
-    waits: list[tuple[int, Annotated[float, msgspec.Meta(gt=0)]]]
+    waits: list[tuple[int, _Seconds]]
+    per_token_seconds: dict[str, _Seconds]
 
 
 def fit(timeline: Timeline, setup: Setup, replayed: Path) -> Losses:
-    """Those that leave the least relative error in each request's first-token time."""
+    """They match the median per-token time, and each first-token time as nearly as they can."""
     try:
-        real = msgspec.json.decode(read_users_text(replayed), type=_Replay).waits
+        real = msgspec.json.decode(read_users_text(replayed), type=_Replay)
     except (msgspec.MsgspecError, RecursionError) as error:
         complaint = f"--fit: {replayed} is no result of `rorqual bench --trace --json`: {error}"
         raise StartupError(complaint) from None
-    lengths, measured = _by_length(real)
-    errors: dict[float, tuple[float, Losses]] = {}
+    lengths, measured = _by_length(real.waits)
+    weights = np.reciprocal(measured)  # Errors are relative.
 
-    def error_at(slowdown: float) -> float:
-        if slowdown not in errors:
-            slowed = replace(setup, profile=setup.profile.slowed(slowdown, 0))
-            own_lengths, predicted = _by_length(waits(simulate(timeline, slowed).served))
-            if own_lengths != lengths:
-                raise StartupError(f"--fit: {replayed} is no whole replay of these requests")
-            gaps, weights = np.subtract(measured, predicted), np.reciprocal(measured)
-            overhead = max(np.quantile(gaps, 0.5, weights=weights, method="inverted_cdf").item(), 0)
-            errors[slowdown] = np.abs(gaps - overhead) @ weights, Losses(slowdown, overhead)
-        return errors[slowdown][0]
+    @cache
+    def attempt(prompts: float, streams: float) -> _Attempt:
+        slowed = replace(setup, profile=setup.profile.slowed(Losses(prompts, streams)))
+        outcome = simulate(timeline, slowed)
+        own_lengths, predicted = _by_length(waits(outcome.served))
+        if own_lengths != lengths:
+            raise StartupError(f"--fit: {replayed} is no whole replay of these requests")
+        if not 1 / _MOST_SLOWDOWN < prompts < _MOST_SLOWDOWN:
+            raise StartupError(f"--fit: {replayed} is far from the profile; check --bench")
+        gaps = np.subtract(measured, predicted)
+        overhead = max(np.quantile(gaps, 0.5, weights=weights, method="inverted_cdf").item(), 0)
+        per_token = outcome.measures.per_token_seconds.get("p50")
+        lag = real.per_token_seconds.get("p50", per_token) / per_token if per_token else 1
+        return _Attempt(np.abs(gaps - overhead) @ weights, Losses(prompts, streams, overhead), lag)
 
-    best, stride = 1.0, _FIRST_STRIDE
+    best, stride = attempt(1, 1), _FIRST_STRIDE
     for _ in range(_ROUNDS):
-        while (better := min(best, best * stride, best / stride, key=error_at)) != best:
-            best = better
+        best, before = attempt(best.losses.prompts, best.losses.streams * best.lag), None
+        while best is not before:
+            prompts, streams, _overhead = (before := best).losses
+            best = min(best, *(attempt(prompts * by, streams) for by in (stride, 1 / stride)))
         stride **= 0.5
-    return errors[best][1]
+    return best.losses
 
 
 def _by_length(pairs: Iterable[tuple[int, float]]) -> tuple[list[int], list[float]]:
