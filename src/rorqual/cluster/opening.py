@@ -64,8 +64,9 @@ def _staff(
     if layout.ray_address is None:  # They share this machine.
         count = sum(most * widths[role] for role, (_, most) in layout.workers.items())
         threads = engine.threads or max(host.usable_cores() // count, 1)
-        memory = engine.memory or host.available_memory() // 3 // count
-        engine = replace(engine, threads=threads, memory=memory)
+        engine = replace(engine, threads=threads)
+        if engine.backend == "cpu":  # A GPU has memory of its own.
+            engine = replace(engine, memory=engine.memory or host.available_memory() // 3 // count)
     if engine.draft not in (None, "off", "lookup"):
         engine = replace(engine, draft=_absolute(engine.draft))
     places = storing.locations and tuple(
