@@ -38,7 +38,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_command_and_option_is_described():
     reference = (ROOT / "docs" / "options.md").read_text()
-    assert [name for name in app if name[0] != "-" and f"`rorqual {name} " not in reference] == []
+    assert [name for name in app if name[0] != "-" and f"| `rorqual {name}" not in reference] == []
     options = set(options_of(app))
     assert len(options) > 80
     assert options - set(re.findall(r"--[a-z-]+", MANUAL)) == set()
