@@ -157,8 +157,8 @@ class Fleet:
         await self._list()
         return gateway
 
-    async def add(self, role, engine=None):
-        name = str(Name(role, 1, next(self._numbers), "test"))
+    async def add(self, role, engine=None, name=None):
+        name = name or str(Name(role, 1, next(self._numbers), "test"))
         self.posts.append(post := Post(name, role, engine or self._engine(), self.secret))
         await self._list()
         return post

@@ -273,3 +273,41 @@ async def test_memory_too_small_for_the_traffic_changes_nothing(seed):
             prompt = draw.choice(stems) + random_tokens(draw.randrange(1, 150), 100 + n)
             replies.append(fleet.ask(request_for(prompt, draw.randrange(100), id=str(n))))
         assert all([await is_right(reply) for reply in replies])
+
+
+@pytest.mark.parametrize("length", [511, 512, 513])
+async def test_choices_of_one_prompt_run_together(length):
+    async with Fleet("prefill", "decode") as fleet:
+        prompt, choices = random_tokens(length), [Sampling(choice=n) for n in range(3)]
+        replies = [fleet.ask(request_for(prompt, 1000, each)) for each in choices]
+        await until(lambda: all(reply.ids for reply in replies))
+        assert not any(reply.task.done() for reply in replies)
+        assert fleet.posts[0].computed == length
+        for reply in replies:
+            reply.task.cancel()
+
+
+async def test_requests_that_wait_for_a_decoder_fill_the_queue():
+    async with Fleet("prefill", "decode", max_queue=2) as fleet:
+        fleet.gateway.cohort.decode._most, replies = 1, []
+        for seed, begun in enumerate((2, 1, 1)):
+            replies.append(reply := fleet.ask(long_request(seed, 1700)))
+            await until(lambda: len(reply.ids) >= begun)  # noqa: B023
+        with pytest.raises(OverloadedError, match="queue is full"):
+            await fleet.ask(long_request(3))
+        for reply in replies:
+            reply.task.cancel()
+
+
+async def test_a_stream_avoids_a_worker_with_too_small_a_context_and_is_never_cut_short():
+    async with Fleet("all") as fleet:
+        reply = fleet.ask(long_request(max_tokens=700))
+        await until(lambda: reply.ids)
+        small = await fleet.add("all", fake_engine(context=800))
+        large = await fleet.add("all")
+        await fleet.posts[0].kill()
+        await until(lambda: large.running)
+        assert not small.computed
+        await large.kill()
+        with pytest.raises(EngineError, match="whose context holds it"):
+            await reply

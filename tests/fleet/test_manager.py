@@ -1,6 +1,7 @@
 """The manager, over real workers and a cluster that is a dictionary."""
 
 import asyncio
+import threading
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from rorqual.cluster import manager
 from rorqual.cluster.actor import _serve
 from rorqual.cluster.manager import Manager, Staff
-from rorqual.cluster.orders import Blueprint, Name, Seat
+from rorqual.cluster.orders import Blueprint, Name, Orders, Seat
 from rorqual.errors import StartupError
 from rorqual.fleet.gateway.members import Listed
 from rorqual.fleet.policies.scaling import Pace, Scaler
@@ -18,7 +19,7 @@ from rorqual.options import EngineOptions, StoreOptions
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
 from tests.fleet import fleets
-from tests.fleet.fleets import CONTEXT, Fleet, Paced, fake_engine
+from tests.fleet.fleets import CONTEXT, Fleet, Paced, fake_engine, until
 
 pytestmark = pytest.mark.usefixtures("quick_beats")
 
@@ -128,19 +129,76 @@ async def test_other_blueprints_begin_a_generation_and_the_same_ones_do_not(monk
         assert (Name.parse(first).generation, Name.parse(second).generation) == (1, 2)
 
 
-def posts(*names, ready=True, busy=False):
-    return [Post(name, name.rstrip("0123456789"), ready, busy) for name in names]
+def posts(*names, ready=True):
+    return [Post(name, name.rstrip("0123456789"), ready) for name in names]
+
+
+def going(old, new, wanted, crowded=False, busy=False):
+    return [each.name for each in replaced(old, new, wanted, crowded, busy)]
 
 
 def test_old_workers_go_only_as_new_ones_are_ready():
     old, wanted = posts("prefill1", "decode1", "decode2"), {"prefill": 1, "decode": 2}
-    assert replaced(old, posts("decode3", ready=False), wanted, False) == []
-    assert replaced(old, posts("decode3"), wanted, False) == ["decode1"]
-    assert replaced(old, [], wanted, crowded=True) == ["prefill1"]
-    assert replaced(old, [], {"all": 1}, False) == []
-    assert len(replaced(old, posts("all1"), {"all": 1}, False)) == 3
+    assert going(old, posts("decode3", ready=False), wanted) == []
+    assert going(old, posts("decode3"), wanted) == ["decode1"]
+    assert going(old, [], wanted, crowded=True) == ["prefill1"]
+    assert going(old, [], {"all": 1}) == []
+    assert len(going(old, posts("all1"), {"all": 1})) == 3
+    assert going(posts("all1"), [], {"all": 1}, crowded=True, busy=True) == ["all1"]
 
 
-def test_the_last_old_decoder_stays_while_any_old_worker_is_busy():
-    old, new = posts("prefill1", busy=True) + posts("decode1"), posts("prefill2", "decode2")
-    assert replaced(old, new, {"prefill": 1, "decode": 1}, False) == ["prefill1"]
+async def upgrading(fleet, count):
+    """A manager of another generation than the fleet's workers, and all their seats."""
+    boss = Manager(
+        fleet.gateway, {"all": Staff(replace(BLUEPRINT, drain_seconds=60), count, count)}
+    )
+    seats = {post.name: Seat(1, post.worker.desk.address) for post in fleet.posts[::-1]}
+    return boss, seats, list(boss.plan(seats).start)
+
+
+async def retiring(fleet, boss, seats):
+    for _ in range(5):
+        boss.plan(seats)
+        await asyncio.sleep(0.1)
+    return [post.worker._retiring is not None for post in fleet.posts]
+
+
+async def test_an_old_decoder_stays_for_the_streams_of_one_that_is_leaving():
+    backend = Paced()
+    async with Fleet() as fleet:
+        await fleet.add("all", fake_engine(backend))
+        backend.gate = threading.Event()
+        reply = fleet.ask(request_for([1, 2, 3]))
+        await until(lambda: fleet.gateway.roster.members[fleet.posts[0].name].shares)
+        await fleet.add("all")
+        boss, seats, names = await upgrading(fleet, 2)
+        for name in names:
+            post = await fleet.add("all", fake_engine(numerics_id="new"), name)
+            seats[name] = Seat(1, post.worker.desk.address)
+        try:
+            assert await retiring(fleet, boss, seats) == [True, False, False, False]
+        finally:
+            backend.gate.set()
+        await reply
+        assert await retiring(fleet, boss, seats) == [True, True, False, False]
+
+
+async def test_an_upgrade_that_cannot_load_costs_a_full_cluster_no_further_worker(monkeypatch):
+    monkeypatch.setattr(manager, "_CROWDED_SECONDS", 0)
+    async with Fleet("all", "all") as fleet:
+        boss, seats, (one, other) = await upgrading(fleet, 2)
+        for placed in (Seat(7), Seat(7, fault="bad")):
+            assert not any(await retiring(fleet, boss, seats | {one: placed, other: Seat()}))
+        assert await retiring(fleet, boss, seats | {one: Seat(), other: Seat()}) == [False, True]
+
+
+async def test_a_manager_takes_charge_again_once_a_later_generation_has_gone(monkeypatch):
+    monkeypatch.setattr(manager, "_MUTE_SECONDS", 0)
+    async with Fleet() as fleet:
+        boss = Manager(fleet.gateway, {"all": Staff(BLUEPRINT, 1, 1)})
+        [name] = boss.plan({}).start
+        for later in ("all-2.0-00", "all-1.0-zz"):
+            assert boss.plan({later: Seat()}) == Orders()
+            assert list(boss.plan({}).start) == [name]
+        boss.plan({name: Seat()})
+        assert boss.plan({name: Seat()}).stop == [name]  # It is mute.

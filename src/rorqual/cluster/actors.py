@@ -9,6 +9,8 @@ from ray.exceptions import RayError
 from rorqual.cluster.actor import RorqualWorker, read_blueprint
 from rorqual.cluster.orders import Blueprint, Listing, Name, Orders, Seat
 
+_MUTE_ROUNDS = 30
+
 _Worker = ray.remote(lifetime="detached", max_restarts=-1)(RorqualWorker)
 
 
@@ -17,6 +19,7 @@ class Actors:
         self._local = local
         self._seats: dict[str, Seat] = {}
         self._asked: dict[str, Any] = {}  # A question waits for as long as its worker has no node.
+        self._unanswered: dict[str, int] = {}  # For so many rounds.
 
     def carry_out(self, orders: Orders) -> Listing:
         for name in (*orders.stop, *orders.restart):
@@ -25,7 +28,8 @@ class Actors:
             with contextlib.suppress(ValueError):  # It has gone already.
                 ray.kill(ray.get_actor(name), no_restart=name in orders.stop)
         for name, data in orders.start.items():
-            needs = self._needs(blueprint := read_blueprint(data))
+            if not (needs := self._needs(blueprint := read_blueprint(data))):
+                continue
             # A group's worker only passes calls on. It places ranks that each have these needs.
             own = needs if blueprint.engine.expert_parallel == 1 else {"num_cpus": 0}
             actor = _Worker.options(name=name, get_if_exists=True, **own).remote(data, needs)
@@ -44,23 +48,32 @@ class Actors:
                 self._asked[name] = ray.get_actor(name).seat.remote()
         questions = list(self._asked.values())
         answered = set(ray.wait(questions, num_returns=len(questions), timeout=0.1)[0])
+        self._unanswered = {name: self._unanswered.get(name, 0) + 1 for name in self._asked}
+        for name, rounds in self._unanswered.items():
+            if rounds > _MUTE_ROUNDS and not self._seats[name].address:
+                self._seats[name] = Seat()
         for name in [name for name, asked in self._asked.items() if asked in answered]:
+            del self._unanswered[name]
             try:
                 self._seats[name] = Seat(*ray.get(self._asked.pop(name)))
             except RayError as error:  # Unless it failed at birth, it is being restarted.
                 stillborn = getattr(error, "actor_init_failed", False)
                 self._seats[name] = Seat(fault=str(error).splitlines()[-1] if stillborn else None)
 
-    def _needs(self, blueprint: Blueprint) -> dict[str, Any]:
+    def _needs(self, blueprint: Blueprint) -> dict[str, Any] | None:
+        """They are fixed for good, so there are none until some node shows what nodes are like."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not (nodes := [each for each in nodes if each.get("CPU")]):
+            return None
+        has_roles = any(name.startswith("rorqual-") for each in nodes for name in each)
         role = f"rorqual-{blueprint.role}"
         nodes = [each for each in nodes if role in each] or nodes
         # Unless told its threads, a worker uses all the cores of its node.
-        cores = min((each["CPU"] for each in nodes if each.get("CPU")), default=1)
+        cores = min(each["CPU"] for each in nodes)
         on_gpu = blueprint.engine.backend != "cpu" and any("GPU" in each for each in nodes)
         return {
             "num_cpus": 0 if self._local else blueprint.engine.threads or (1 if on_gpu else cores),
             "num_gpus": int(on_gpu),
-            "resources": {role: 1} if any(role in each for each in nodes) else {},
+            "resources": {role: 1} if has_roles else {},
             "scheduling_strategy": "SPREAD",
         }

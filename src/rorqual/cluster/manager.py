@@ -24,6 +24,9 @@ LOST_SECONDS = 15  # Then a worker that Ray takes for alive is restarted.
 _MEETING_SECONDS = 5  # For workers that were there before to answer, before they are judged.
 _FAULT_SECONDS = 30  # Between tries of a worker that cannot load.
 _CROWDED_SECONDS = 30  # Without a node for a new worker, before an old one makes room.
+_MUTE_SECONDS = 120  # Then one that Ray has no word of is made anew: it may be frozen.
+_STRAGGLER_SECONDS = 60  # That a gateway which could serve waits for its other workers.
+_LAST_DRAIN_SECONDS = 600  # Where its streams would have no worker to go to.
 _FLUSHING_SECONDS = 90  # Beyond its drain, for a worker to hand over and write its store.
 _MOST_STARTS = 3
 
@@ -38,7 +41,7 @@ class Staff:
 
 
 class Manager:
-    """With no staff it only watches, as it does once it meets a later generation than its own."""
+    """With no staff it only watches, as it does while there are workers of a later generation."""
 
     def __init__(self, gateway: Gateway, staff: Mapping[str, Staff]) -> None:
         self._gateway, self._staff = gateway, staff
@@ -46,7 +49,8 @@ class Manager:
         self._generation: int | None = None
         self._scalers = {role: Scaler(each.least, each.most) for role, each in staff.items()}
         self._demand, self._planned_at = Demand(), time.monotonic()
-        self._met_at = math.inf
+        self._in_charge = False
+        self._met_at = self._able_at = math.inf
         self._seats: dict[Name, Seat] = {}
         self._leaving: dict[Name, float] = {}  # With the time at which each is stopped anyway.
         self._troubled: dict[tuple[Name, Seat], float] = {}  # Since when each has been so.
@@ -65,10 +69,12 @@ class Manager:
             ):
                 return orders
             self._take_charge()
-        if self._staff and any(n.generation > self._own(n).generation for n in self._seats):
+        was_in_charge = self._in_charge
+        self._in_charge = bool(self._staff) and all(n.era <= self._own(n).era for n in self._seats)
+        if was_in_charge and self._staff and not self._in_charge:
             log.warning("a later gateway has taken charge of the workers; this one only serves")
-            self._staff, self._gateway.wanted = {}, {}
-        if self._staff:
+            self._gateway.wanted = {}
+        if self._in_charge:
             self._scale(now := time.monotonic())
             self._replace(now)
             self._mend(now, orders)
@@ -87,11 +93,13 @@ class Manager:
         if not (cohort := self._gateway.cohort) or not cohort.decoders:
             return False
         ready = Counter[str](each.report.role for each in cohort.members.values())
-        return all(ready[role] >= each.least for role, each in self._staff.items())
+        self._able_at = min(self._able_at, now := time.monotonic())
+        staffed = all(ready[role] >= each.least for role, each in self._staff.items())
+        return staffed or now - self._able_at > _STRAGGLER_SECONDS
 
     def dismiss(self) -> None:
         """Retire its own generation. Plan on until nobody `is_leaving`."""
-        if self._staff:
+        if self._in_charge:
             for name in [name for name in self._seats if name == self._own(name)]:
                 self._retire(name, 0)
         self._staff = {}
@@ -101,7 +109,7 @@ class Manager:
         return bool(self._leaving)
 
     def _take_charge(self) -> None:
-        latest = max(self._seats, key=lambda name: name.generation, default=None)
+        latest = max(self._seats, key=lambda name: name.era, default=None)
         self._generation = latest.generation + (latest.digest != self._digest) if latest else 1
         counts = Counter[str](n.role for n in self._seats if latest and n.digest == latest.digest)
         for role, each in self._staff.items():
@@ -123,15 +131,21 @@ class Manager:
         staying = {str(name): name for name in self._seats if name not in self._leaving}
         old = [self._post(name) for name in staying.values() if name != self._own(name)]
         new = [self._post(name) for name in staying.values() if name == self._own(name)]
-        unplaced = (
-            since
+        late = [
+            (seat, since)
             for (name, seat), since in self._troubled.items()
-            if not seat.pid and name == self._own(name)
-        )
-        crowded = not self._leaving and now - min(unplaced, default=now) > _CROWDED_SECONDS
+            if name == self._own(name)
+        ]
+        # Not while one is loading or has failed to: a bad upgrade must not cost every old worker.
+        crowded = bool(late) and not self._leaving
+        crowded &= all(not seat.pid and now - since > _CROWDED_SECONDS for seat, since in late)
+        busy = any(self._is_busy(name) for name in self._seats if name != self._own(name))
+        going = replaced(old, new, self._gateway.wanted, crowded, busy)
         drain = next(iter(self._staff.values())).blueprint.drain_seconds
-        for text in replaced(old, new, self._gateway.wanted, crowded):
-            self._retire(staying[text], drain)
+        if not any(each.streams for each in old if each not in going):
+            drain = max(drain, _LAST_DRAIN_SECONDS)
+        for each in going:
+            self._retire(staying[each.name], drain)
             self._troubled.clear()
 
     def _mend(self, now: float, orders: Orders) -> None:
@@ -148,6 +162,8 @@ class Manager:
             if now - since > patience and name not in self._leaving:
                 log.warning("restarting worker %s: %s", name, seat.fault or "it does not answer")
                 orders.restart.append(str(name))
+            elif seat == Seat() and now - since > _MUTE_SECONDS:
+                orders.stop.append(str(name))
 
     def _retire(self, name: Name, seconds: float) -> None:
         async def tell() -> None:
@@ -174,9 +190,12 @@ class Manager:
         member = self._gateway.roster.members.get(str(name))
         return bool(member and member.alive)
 
-    def _post(self, name: Name) -> Post:
+    def _is_busy(self, name: Name) -> bool:
         if not self._is_alive(name):
-            return Post(str(name), name.role, ready=False, busy=False)
+            return False
         member = self._gateway.roster.members[str(name)]
-        stats = member.report.stats
-        return Post(str(name), name.role, member.ready, bool(stats.running or stats.waiting))
+        return bool(member.shares or member.report.stats.running or member.report.stats.waiting)
+
+    def _post(self, name: Name) -> Post:
+        member = self._gateway.roster.members.get(str(name))
+        return Post(str(name), name.role, ready=bool(member and member.ready))

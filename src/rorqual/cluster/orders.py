@@ -38,6 +38,11 @@ class Name(NamedTuple):
     number: int
     digest: str  # Of the generation's blueprints.
 
+    @property
+    def era(self) -> tuple[int, str]:
+        """Gateways that start together may take one generation, and must agree on the later."""
+        return self.generation, self.digest
+
     def __str__(self) -> str:
         return f"{self.role}-{self.generation}.{self.number}-{self.digest}"
 
@@ -76,7 +81,7 @@ class Orders:
 
 @dataclass(frozen=True, slots=True)
 class Seat:
-    """A worker's latest word through Ray. It is empty while the worker waits for a node."""
+    """A worker's latest word through Ray. It is empty while it has no node, or is mute."""
 
     pid: int | None = None
     address: str | None = None  # Once it has loaded its model.

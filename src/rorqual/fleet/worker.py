@@ -121,14 +121,18 @@ class Worker:
 
     async def _borrow_rows(self, request: Request, sources: tuple[str | None, ...]) -> None:
         """Failing that, the engine encodes the image itself."""
-        encoder = self._engine.encoder
+        encoder, failed = self._engine.encoder, set[str]()
         for image, source in zip(request.images, sources, strict=False):
-            if encoder and source and not await encoder.known_rows(image, request):
+            if not (encoder and source) or source in failed:
+                continue
+            if not await encoder.known_rows(image, request):
                 ask = m.AskRows(m.prefix_of(replace(request, prompt=(), output=(), images=[image])))
-                with contextlib.suppress(RorqualError):
+                try:
                     for rows in await self._links.to(source).finish(ask):
                         if isinstance(rows, m.Rows):
                             encoder.keep_rows(image, request, rows.data)
+                except RorqualError:
+                    failed.add(source)
 
     async def _fetch(self, call: m.Fetch) -> None:
         def export(wanted: Wanted) -> AsyncGenerator[m.Reply, None]:

@@ -1,7 +1,7 @@
 """The workers of one numerics id, between which a request may move. It runs the balancers."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from rorqual.errors import OverloadedError
@@ -47,9 +47,15 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
+class Needs:
+    context: int  # Tokens, at its end. A worker that joined after it began may have too few.
+    suspect: bool
+
+
+@dataclass(frozen=True, slots=True)
 class _Waiter:
     granted: asyncio.Future[Claim | None]
-    suspect: bool
+    needs: Needs
 
 
 class Cohort:
@@ -97,17 +103,25 @@ class Cohort:
         likely = choose_decoder(job, self.decoders, self.costs)
         return not likely or self.members[likely].report.role == "decode"
 
+    def wait(self, job: Job) -> float:
+        """About how long it would be until a new job's prompt was begun."""
+        if self.needs_prefill(job):
+            return self.prefill.wait(job, self.prefillers, self.costs)
+        if skips_prefill(job) or not self.decoders:
+            return 0
+        return float((self.decoders.seconds - self.decoders.longest).min())
+
     def claim_encoder(self, patches: int, barred: list[str]) -> Claim | None:
         address = choose_encoder(self.encoders, barred)
         return Claim(self, self.members[address], Load(patches=patches), False) if address else None
 
     async def claim(
-        self, balancer: PrefillBalancer | DecodeBalancer, job: Job, suspect: bool
+        self, balancer: PrefillBalancer | DecodeBalancer, job: Job, needs: Needs
     ) -> Claim | None:
         """Wait for a place. None if the pool has emptied, and another must do."""
-        job = replace(job, barred=self.suspected if suspect else ())
+        job = replace(job, barred=self._barred(needs))
         granted = asyncio.get_running_loop().create_future()
-        self._waiters[job] = _Waiter(granted, suspect)
+        self._waiters[job] = _Waiter(granted, needs)
         balancer.add(job, self.costs)
         try:
             self._assign()
@@ -120,6 +134,13 @@ class Cohort:
         finally:
             if self._waiters.pop(job, None):
                 balancer.queue.remove(job)
+
+    def _barred(self, needs: Needs) -> Collection[str]:
+        if needs.context <= self.info.max_context:
+            return self.suspected if needs.suspect else ()
+        small = {a for a, m in self.members.items() if m.report.info.max_context < needs.context}
+        pools = filter(None, (self.prefillers, self.decoders))
+        return small.difference(*(pool.names for pool in pools if small.issuperset(pool.names)))
 
     def _admits(self, member: Member) -> bool:
         return member.ready and member.report.info.numerics_id == self.info.numerics_id
@@ -144,6 +165,8 @@ class Cohort:
         if streaming:
             context = min(self.members[each].report.info.max_context for each in self.members)
             self.info = replace(self.members[streaming[0]].report.info, max_context=context)
+        for job, waiter in self._waiters.items():
+            job.barred = self._barred(waiter.needs)
 
     def _assign(self) -> None:
         if not self._waiters:
@@ -159,7 +182,7 @@ class Cohort:
     def _grant(self, job: Job, address: str, streams: int) -> None:
         waiter, seconds = self._waiters.pop(job), job.seconds(self.costs, address)
         load = Load(seconds, seconds, streams, streams * job.tokens)
-        waiter.granted.set_result(Claim(self, self.members[address], load, waiter.suspect))
+        waiter.granted.set_result(Claim(self, self.members[address], load, waiter.needs.suspect))
 
     def _watch_absence(self) -> None:
         def give_up() -> None:

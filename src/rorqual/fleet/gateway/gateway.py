@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from rorqual.engine.grammar import Grammars, Vocabulary
 from rorqual.errors import OverloadedError
-from rorqual.events import Accepted, Event, Prefilled
+from rorqual.events import Accepted, Event
 from rorqual.fleet.gateway.cohort import Cohort
 from rorqual.fleet.gateway.images import Encodings
 from rorqual.fleet.gateway.journey import Fleet, Journey
@@ -79,9 +79,7 @@ class Gateway:
             await self._grammars.constrain(request)
         journey = Journey(request, cohort, self._fleet)
         job = await journey.survey()
-        wait = 0.0
-        if request not in self._queue and cohort.needs_prefill(job):
-            wait = cohort.prefill.wait(job, cohort.prefillers, cohort.costs)
+        wait = 0 if request in self._queue else cohort.wait(job)
         if (excess := wait - self._admission.max_wait) > 0:
             complaint = f"the fleet is overloaded: this prompt would wait {wait:.0f} seconds"
             raise OverloadedError(complaint, _retry_after(excess))
@@ -90,7 +88,7 @@ class Gateway:
             yield Accepted()
             async with aclosing(journey.events(job)) as events:
                 async for event in events:
-                    if isinstance(event, Prefilled):
+                    if journey.is_streaming:
                         queued.close()
                     yield event
 

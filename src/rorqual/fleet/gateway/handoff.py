@@ -5,7 +5,7 @@ import contextlib
 from dataclasses import replace
 
 from rorqual.errors import RorqualError
-from rorqual.fleet.gateway.cohort import Claim, Cohort
+from rorqual.fleet.gateway.cohort import Claim, Cohort, Needs
 from rorqual.fleet.messages import Fetch, prefix_of
 from rorqual.fleet.policies.work import Job, Load
 from rorqual.request import Request
@@ -22,12 +22,12 @@ class Handoff:
     """Finds a decode worker, which reads the KV while the prefill worker is computing it."""
 
     def __init__(
-        self, cohort: Cohort, source: Claim, request: Request, job: Job, suspect: bool
+        self, cohort: Cohort, source: Claim, request: Request, job: Job, needs: Needs
     ) -> None:
         self._cohort, self._source, self._job = cohort, source, job
         self._computing = True
         self._claiming = asyncio.create_task(
-            cohort.claim(cohort.decode, replace(job, found=job.tokens), suspect)
+            cohort.claim(cohort.decode, replace(job, found=job.tokens), needs)
         )
         self._fetching = asyncio.create_task(self._fetch(prefix_of(request)))
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from rorqual.errors import EngineError, OverloadedError, RorqualError
 from rorqual.events import Accepted, Event, Finished, Prefilled, Prefilling, Token
-from rorqual.fleet.gateway.cohort import Claim, Cohort
+from rorqual.fleet.gateway.cohort import Claim, Cohort, Needs
 from rorqual.fleet.gateway.handoff import Handoff, patience
 from rorqual.fleet.gateway.images import Encodings
 from rorqual.fleet.gateway.members import Roster
@@ -53,6 +53,8 @@ class Journey:
         self._rows_from: list[str | None] = [None] * len(request.images)
         self._suspicion = Suspicion()
         self._prefilled = self._finished = False
+        self._leading = ExitStack()  # Others wait for its prompt until this closes.
+        self.is_streaming = False  # From the worker that is to finish it, so it waits no more.
 
     async def survey(self) -> Job:
         """Where its tokens are, as far as the index knows."""
@@ -108,14 +110,15 @@ class Journey:
         hands_off &= not self._request.score_prompt
         with ExitStack() as stack:
             expected = [] if suspect else self._prefixes.noted(job.found + 1, job.tokens - 1)
-            stack.enter_context(self._fleet.index.expecting(expected))
-            claim = await cohort.claim(cohort.prefill if separate else cohort.decode, job, suspect)
+            stack.enter_context(self._leading).enter_context(self._fleet.index.expecting(expected))
+            needs = Needs(len(self._request.prompt) + self._most, suspect)
+            claim = await cohort.claim(cohort.prefill if separate else cohort.decode, job, needs)
             if not claim:
                 return
             stack.callback(claim.close)
             await self._bring(claim, job)
             if hands_off:
-                handoff = stack.enter_context(Handoff(cohort, claim, self._so_far(), job, suspect))
+                handoff = stack.enter_context(Handoff(cohort, claim, self._so_far(), job, needs))
                 async with aclosing(self._leg(claim, job, len(self._output) + 1)) as events:
                     async for event in events:
                         yield event
@@ -154,14 +157,20 @@ class Journey:
                             if most == self._most:
                                 self._suspicion.progressed()
                                 claim.acquit()
+                                self.is_streaming = True
                             yield reply
                         case Prefilling() | Prefilled():
                             done = reply.done_tokens if isinstance(reply, Prefilling) else prompt
+                            if isinstance(reply, Prefilled):
+                                self._note(address, noted, prompt - 1)  # As the same prompt seeks.
+                                self._leading.close()
                             if done > noted + SHORT_SUFFIX or done == prompt:
                                 noted = self._note(address, noted, done)
                             if not self._prefilled:
                                 self._prefilled = isinstance(reply, Prefilled)
                                 yield reply
+                        case Finished("length") if len(self._output) < most:
+                            raise EngineError("no worker is left whose context holds it")
                         case Finished() if reply.reason == "stop" or most == self._most:
                             self._finished = True
                             noted = self._note(address, noted, done)

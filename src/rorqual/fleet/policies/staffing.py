@@ -10,31 +10,29 @@ class Post(NamedTuple):
     name: str
     role: str
     ready: bool
-    busy: bool
+
+    @property
+    def streams(self) -> bool:
+        return self.ready and self.role in ("decode", "all")
 
 
 def replaced(
-    old: Sequence[Post], new: Sequence[Post], wanted: Mapping[str, int], crowded: bool
-) -> list[str]:
+    old: Sequence[Post], new: Sequence[Post], wanted: Mapping[str, int], crowded: bool, busy: bool
+) -> list[Post]:
     """The old workers that may retire now. In a `crowded` cluster, one goes to make room.
 
-    A request cannot move to other numerics, so the last that can stream waits until all are idle.
+    A request cannot move to other numerics. So while any old worker is `busy`, even one that is
+    leaving, the last that can stream stays, unless nothing else could make room.
     """
     going = [each for each in old if not each.ready]
-    for role in {each.role for each in old}:
+    for role in sorted({each.role for each in old}):
         ready = [each for each in old if each.ready and each.role == role]
         successors = sum(each.ready for each in new if each.role == role)
         if role in wanted:
             going += ready[: max(len(ready) + successors - wanted[role], 0)]
         elif sum(each.ready for each in new) >= sum(wanted.values()):
             going += ready
-    if crowded and not going:
-        going = sorted(old, key=_streams)[:1]
-    if any(each.busy for each in old) and not any(_streams(e) for e in old if e not in going):
-        last = next((each for each in going if _streams(each)), None)
+    if busy and not any(each.streams for each in old if each not in going):
+        last = next((each for each in going if each.streams), None)
         going = [each for each in going if each is not last]
-    return [each.name for each in going]
-
-
-def _streams(post: Post) -> bool:
-    return post.ready and post.role in ("decode", "all")
+    return going or sorted(old, key=lambda each: each.streams)[: int(crowded)]
