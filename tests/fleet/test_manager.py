@@ -112,7 +112,7 @@ async def test_a_worker_that_dies_as_it_loads_ends_the_start():
 
 
 async def test_a_worker_with_another_secret_says_so():
-    with pytest.raises(StartupError, match="on node differs from the gateway's"):
+    with pytest.raises(StartupError, match="on node is not the gateway's"):
         await _serve(replace(BLUEPRINT, secret_file=str(users_secret())), "node", 0, print)
 
 

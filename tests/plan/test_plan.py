@@ -72,6 +72,16 @@ def test_the_store_holds_what_was_computed_within_the_retention(report):
     assert plan["store_bytes"] == (86_400_000 + 8_640_000) // 2 * 1024
 
 
+@pytest.mark.parametrize("gpu_hour", [3, 25])
+def test_the_break_even_volume_pays_for_all_the_machines_that_it_needs(report, gpu_hour):
+    def plan(tokens):
+        sides = f"--input-tokens {tokens / 2} --output-tokens {tokens / 2}"
+        return report(f"plan {sides} --hit-rate 96% --gpu-hour {gpu_hour}")
+
+    even = plan(plan(2e9)["break_even"]["tokens_per_day"])
+    assert even["revenue_per_day"] == approx(even["cost_of_whole_machines"])
+
+
 def test_at_each_break_even_point_nothing_is_earned(report):
     even = report(SMALL)["break_even"]
     dearer = SMALL.replace("--gpu-hour 1", f"--gpu-hour {even['gpu_hour']}")

@@ -196,7 +196,7 @@ def _summary(given: "Inputs", plan: "Plan") -> Iterator[str]:
         yield "            at no volume is serving cheaper than buying at these prices"
     else:
         least = count(even.tokens_per_day)
-        yield f"            one machine in each pool pays from {least} tokens a day"
+        yield f"            whole machines first pay at {least} tokens a day"
 
 
 def _table(plans: list["Plan"], chosen: "Plan") -> Iterator[str]:

@@ -18,8 +18,7 @@ import uvloop
 
 from rorqual.cluster.orders import Blueprint
 from rorqual.cluster.ranks import PlacedGroup
-from rorqual.errors import RorqualError, StartupError
-from rorqual.fleet.secret import Secret
+from rorqual.errors import RorqualError
 from rorqual.fleet.worker import Worker
 from rorqual.loading import Front
 
@@ -78,9 +77,7 @@ async def _serve(
     blueprint: Blueprint, host: str, signals: int, listening: Callable[..., None]
 ) -> None:
     """No method: Ray would take the class off the main thread, which alone can ask for signals."""
-    secret = Secret(Path(blueprint.secret_file))
-    if secret.check != blueprint.secret_check:
-        raise StartupError(f"the fleet secret {secret.path} on {host} differs from the gateway's")
+    secret = blueprint.open_secret(host)
     template = Path(blueprint.chat_template) if blueprint.chat_template else None
     front = Front.open(blueprint.model, template)
     engine, _ = front.open_engine(blueprint.engine, blueprint.store)

@@ -1,6 +1,7 @@
 """Carries out a manager's orders on Ray."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -8,6 +9,7 @@ from ray.exceptions import RayError
 
 from rorqual.cluster.actor import RorqualWorker, read_blueprint
 from rorqual.cluster.orders import Blueprint, Listing, Name, Orders, Seat
+from rorqual.errors import StartupError
 
 _MUTE_ROUNDS = 30
 
@@ -27,6 +29,7 @@ class Actors:
             self._asked.pop(name, None)
             with contextlib.suppress(ValueError):  # It has gone already.
                 ray.kill(ray.get_actor(name), no_restart=name in orders.stop)
+        self._check_gpus([read_blueprint(data) for data in orders.start.values()])
         for name, data in orders.start.items():
             if not (needs := self._needs(blueprint := read_blueprint(data))):
                 continue
@@ -60,6 +63,13 @@ class Actors:
                 stillborn = getattr(error, "actor_init_failed", False)
                 self._seats[name] = Seat(fault=str(error).splitlines()[-1] if stillborn else None)
 
+    def _check_gpus(self, blueprints: Sequence[Blueprint]) -> None:
+        """No node will join a local Ray, so its first workers must all fit."""
+        if self._local and blueprints and not self._seats:
+            needed = sum(b.engine.expert_parallel for b in blueprints if _takes_gpu(b))
+            if 0 < (gpus := ray.cluster_resources().get("GPU", 0)) < needed:
+                raise StartupError(f"the workers need {needed} GPUs, but there are {gpus:.0f}")
+
     def _needs(self, blueprint: Blueprint) -> dict[str, Any] | None:
         """They are fixed for good, so there are none until some node shows what nodes are like."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -70,10 +80,14 @@ class Actors:
         nodes = [each for each in nodes if role in each] or nodes
         # Unless told its threads, a worker uses all the cores of its node.
         cores = min(each["CPU"] for each in nodes)
-        on_gpu = blueprint.engine.backend != "cpu" and any("GPU" in each for each in nodes)
+        on_gpu = _takes_gpu(blueprint) and any("GPU" in each for each in nodes)
         return {
             "num_cpus": 0 if self._local else blueprint.engine.threads or (1 if on_gpu else cores),
             "num_gpus": int(on_gpu),
             "resources": {role: 1} if has_roles else {},
             "scheduling_strategy": "SPREAD",
         }
+
+
+def _takes_gpu(blueprint: Blueprint) -> bool:
+    return blueprint.engine.backend != "cpu" and blueprint.engine.device not in ("cpu", "interpreter")

@@ -1,12 +1,15 @@
 """What a gateway and its launcher say to each other."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
 import msgspec
 from blake3 import blake3
 
+from rorqual.errors import StartupError
 from rorqual.fleet.messages import Role
+from rorqual.fleet.secret import Secret
 from rorqual.options import EngineOptions, StoreOptions
 from rorqual.wire import Fault, Wire
 
@@ -25,6 +28,11 @@ class Blueprint:
     secret_file: str
     secret_check: str  # Tells whether that file is the gateway's.
     drain_seconds: float
+
+    def open_secret(self, host: str) -> Secret:
+        if (secret := Secret(Path(self.secret_file))).check != self.secret_check:
+            raise StartupError(f"the fleet secret {secret.path} on {host} is not the gateway's")
+        return secret
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self, enc_hook=str)

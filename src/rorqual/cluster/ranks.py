@@ -19,8 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rorqual.backends.cpu import check_width
 from rorqual.cluster.orders import Blueprint
 from rorqual.errors import EngineError, RorqualError, StartupError
-from rorqual.fleet.secret import Secret
 from rorqual.fleet.worker import Worker
+from rorqual.group.group import RESTART_SECONDS
 from rorqual.group.relay import Relay
 from rorqual.group.team import all_open
 from rorqual.host import short_temporary_folder
@@ -71,7 +71,7 @@ class RorqualRank:
         plan, rank = order.blueprint, order.rank
         logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {rank.index}: %(message)s")
         try:
-            secret = Secret(Path(plan.secret_file))
+            secret = plan.open_secret(rank.bind)
             front = Front.open(plan.model, Path(plan.chat_template) if plan.chat_template else None)
             opening = asyncio.to_thread(front.open_engine, plan.engine, plan.store, rank)
             self._engine, _ = await opening
@@ -105,7 +105,7 @@ class PlacedGroup:
     def __init__(self, blueprint: Blueprint, needs: Mapping[str, Any], host: str) -> None:
         """`needs` are the options that Ray would be given for a worker of one process."""
         self._blueprint, self._host = blueprint, host
-        self._secret = Secret(Path(blueprint.secret_file))
+        self._secret = blueprint.open_secret(host)
         width = blueprint.engine.expert_parallel
         check_width(load_model(Checkpoint.open(blueprint.model)), width)
         cpus, gpus, resources = (
@@ -129,7 +129,8 @@ class PlacedGroup:
             raise StartupError("no rank of the group is left")
         self._actors = {bundle: self._new_actor(bundle) for bundle in self._bundles}
         try:
-            relay = Relay(await self._open(), self._secret, self._host, self._restarts)
+            addresses = await asyncio.wait_for(self._open(), RESTART_SECONDS if self._restarts else None)
+            relay = Relay(addresses, self._secret, self._host, self._restarts)
             try:
                 yield relay
             finally:

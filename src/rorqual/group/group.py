@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 30  # Between tries to start a group that is down.
+RESTART_SECONDS = 600
 _NOTICE_SECONDS = 5  # For the end of a rank to be noticed, once its call has been cut.
 _STATS_SECONDS = 0.25
 _ONE_RESTART = ServiceStats(experts=ExpertStats(ranks=0, restarts=1))
@@ -149,7 +150,10 @@ class Group:
         """One team's life. It gives the places of the ranks that were healthy at its end."""
         team = Team(self._recipe, places)
         try:
-            await team.open()
+            try:  # The first start may have to fetch and pack the weights, but no request waits.
+                await asyncio.wait_for(team.open(), RESTART_SECONDS if hasattr(self, "info") else None)
+            except TimeoutError:
+                raise StartupError(f"its ranks did not start in {RESTART_SECONDS} s") from None
             self._adopt(team.info, len(places))
             self._announce(team)
             try:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Self, TypeVar
 
 from rorqual import host
-from rorqual.errors import RorqualError, StartupError
+from rorqual.errors import OverloadedError, RorqualError, StartupError
 from rorqual.group.dealer import Dealer
 from rorqual.group.messages import AskStats, Line, LostError, Open, Recipe, call
 from rorqual.parallel.rank import Rank
@@ -88,10 +88,14 @@ class RankProcess:
         return not status
 
     async def _ask(self) -> None:
-        with contextlib.suppress(RorqualError):
+        try:
             async for stats in call(self.address, AskStats()):
                 assert isinstance(stats, ServiceStats)
                 self.stats, self._silence = stats, 0
+        except OverloadedError:  # This process has no descriptor left, which is not its fault.
+            self._silence = 0
+        except RorqualError:
+            pass
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -5,6 +5,7 @@ one and join another.
 """
 
 import contextlib
+import os
 import socket
 import struct
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ class DistributedLink:
         store = distributed.PrefixStore(name, self._store)
         place = (store, self.rank.index, self.rank.width)
         if device is not None and device.type == "cuda":
+            if self.rank.bind in ("127.0.0.1", "::1"):  # NCCL would prefer any other interface.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = self._patience
             self._nccl.append(distributed.ProcessGroupNCCL(*place, options))

@@ -98,7 +98,8 @@ def make_plan(given: Inputs) -> Plan:
     revenue = sum(by_kind.values())
     least_busy = sum(busy) / 3600 * given.gpu_hour / revenue if revenue else math.inf
     can_pay = least_busy * given.peak_factor / given.utilisation <= 1
-    fewest = sum(map(bool, machines))
+    loads = [gpus / given.gpus_per_machine for gpus in (prefill, decode)]
+    paying = _least_paying(loads, machine_day / revenue) if can_pay else None
     return Plan(
         hit_rate=given.hit_rate,
         hit_tokens=hit,
@@ -122,9 +123,20 @@ def make_plan(given: Inputs) -> Plan:
         break_even=BreakEven(
             gpu_hour=revenue / gpu_hours if gpu_hours else 0,
             utilisation=least_busy if least_busy <= 1 else None,
-            tokens_per_day=tokens * fewest * machine_day / revenue if can_pay else None,
+            tokens_per_day=None if paying is None else tokens * paying,
         ),
     )
+
+
+def _least_paying(loads: list[float], share: float) -> float | None:
+    """The least multiple of the traffic that pays for its whole machines, each at `share` of it."""
+    machines = sum(map(bool, loads))
+    for _ in range(10_000):  # With next to no margin, it may never come out even.
+        needed = sum(_whole(load * machines * share) for load in loads)
+        if needed <= machines:
+            return machines * share
+        machines = needed
+    return None
 
 
 def by_hit_rate(given: Inputs) -> list[Plan]:

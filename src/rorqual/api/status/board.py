@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 
-from rorqual.access.metering.ledger import Tally
+from rorqual.access.metering.ledger import PERIOD_SECONDS, Tally
 from rorqual.access.metering.prices import PriceSheet
 from rorqual.api.calls import Call
 from rorqual.api.wire.encoding import Json
@@ -54,9 +54,10 @@ class Board:
         now, tally = time.time(), _tally(generation)
         tenant.ended += tally
         self._ended += tally
+        period = int(now) // PERIOD_SECONDS * PERIOD_SECONDS  # As the bill has it.
         as_misses, as_hits = Tally(miss=tally.hit), Tally(hit=tally.hit)
-        tenant.money_saved += self._prices.cost(int(now), as_misses)
-        tenant.money_saved -= self._prices.cost(int(now), as_hits)
+        tenant.money_saved += self._prices.cost(period, as_misses)
+        tenant.money_saved -= self._prices.cost(period, as_hits)
         waits = generation.first_token_seconds(call.arrived_at)
         tenant.first_token += waits
         tenant.per_token += generation.per_token_seconds()

@@ -67,13 +67,13 @@ class TorchBackend:
             states, drafter_states, lambda s: slice_bytes(s, options.kv), bool(replayed)
         )
 
-        weights, used = Weights(device), (calls, drafting and drafting.used)
-        shard = TorchShard(member, program, device, weights) if member else None
-        spread = shard.matrices if shard else set()
-        weight_bytes = sum(weights.size(each) for each in find(Matrix, used) if each not in spread)
-        weight_bytes += shard.held_bytes if shard else 0
-        memory.check_room(device, weight_bytes, options.memory)
         with memory.starting(device):
+            weights, used = Weights(device), (calls, drafting and drafting.used)
+            shard = TorchShard(member, program, device, weights) if member else None
+            spread = shard.matrices if shard else set()
+            weight_bytes = sum(weights.size(m) for m in find(Matrix, used) if m not in spread)
+            weight_bytes += shard.held_bytes if shard else 0
+            memory.check_room(device, weight_bytes, options.memory)
             weights.load(used, without=spread)
             exact = _name(f"{self._numerics} {options.kv} {weights.digest(calls)}")
             self.numerics_id = _name(f"{exact} replay {replay}") if replayed else exact
@@ -92,7 +92,7 @@ class TorchBackend:
                 self.launch(_trial(tokens, reads)).wait()
                 self._open = None
             size = options.memory or memory.cache_bytes(
-                device, member.ranks_on_host if member else 1
+                device, member.ranks_on_host if member else 1, shard.working_bytes(tokens) if shard else 0
             )
             self._open = opened = open_with(counts := layout.count_pages(size))
             if drafting:

@@ -1,12 +1,13 @@
 """How a device's memory is shared between weights, work and the KV cache."""
 
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from rorqual.backends.torch.device import Device
-from rorqual.errors import StartupError
+from rorqual.errors import RorqualError, StartupError
 from rorqual.sizes import format_size
 
 _WORKING_MEMORY = 256 << 20  # At least.
@@ -25,9 +26,9 @@ def check_room(device: Device, weights: int, wanted: int | None) -> None:
         )
 
 
-def cache_bytes(device: Device, sharers: int) -> int:
+def cache_bytes(device: Device, sharers: int, reserve: int = 0) -> int:
     """By default, from what is free once the weights and the largest step have their memory."""
-    free = device.free_bytes()
+    free = max(device.free_bytes() - reserve, 0)
     if device.where.type != "cuda":  # The host may need the rest.
         return max(free - _WORKING_MEMORY, 0) // 2 // sharers
     return max(free - _GPU_RESERVE, free // 2) * 9 // 10
@@ -44,6 +45,11 @@ def starting(device: Device) -> Iterator[None]:
             f"too little memory: {device.name} ran out while the model was loaded; "
             "lower --memory, free the device, or take a smaller model"
         ) from None
-    except (RuntimeError, TypeError, NotImplementedError, MemoryError) as error:
+    except RorqualError:
+        raise
+    except subprocess.CalledProcessError as error:
+        complaint = "Triton could not build its launcher: install a C compiler and Python's headers"
+        raise StartupError(complaint) from error
+    except Exception as error:  # PyTorch and Triton raise many kinds.
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"{device.name} cannot run this model: {cause}") from error

@@ -17,7 +17,7 @@ from rorqual.backends.torch.engram import Table
 from rorqual.backends.torch.operations import Pass
 from rorqual.backends.torch.parcels import Arrays, Parcel, upload
 from rorqual.backends.torch.program import Program, Value, find
-from rorqual.backends.torch.traffic import Arrivals, await_all
+from rorqual.backends.torch.traffic import Arrivals
 from rorqual.backends.torch.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,8 @@ class Runner:
         """The outputs, if any row is read. They last until the next pass."""
         streams = len(batch.reads) == batch.rows <= self._graph_rows
         try:
-            if self._capture and streams and not any(chunk.given for chunk in batch.chunks):
-                await_all(arrivals)
+            given = any(chunk.given for chunk in batch.chunks)
+            if self._capture and streams and not (given or arrivals):  # A graph cannot wait midway.
                 rounded = self._replay(*self._indexing.lay_out(batch, rounded=True))
                 return [each[: batch.rows] for each in rounded]
             return self.whole(batch, arrivals)
@@ -97,6 +97,7 @@ class Runner:
         self._warned = True
         self._device.mark().synchronize()
         self._graphs.clear()
+        self._device.release()  # PyTorch gives nothing back during a capture.
         self._capture = self._capture and self._device.capturing()
 
     def _replay(self, shape: Shape, arrays: Arrays) -> list[Tensor]:

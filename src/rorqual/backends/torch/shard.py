@@ -18,6 +18,7 @@ from rorqual.backends.torch.operands import Weight
 from rorqual.backends.torch.operations import Pass, run_experts
 from rorqual.backends.torch.program import Program
 from rorqual.backends.torch.weights import Weights
+from rorqual.errors import StartupError
 from rorqual.parallel.distributed import DistributedLink
 from rorqual.parallel.fixed import FixedExchange, Table, Tally
 from rorqual.parallel.member import Member
@@ -42,6 +43,10 @@ class _Layer:
 class TorchShard:
     def __init__(self, member: Member, program: Program, device: Device, weights: Weights) -> None:
         self._member, self._device, self._weights = member, device, weights
+        if device.where.type == "cuda":  # NCCL would refuse it, but only once the weights are in.
+            own = str(torch.cuda.get_device_properties(device.where).uuid).encode()
+            if len(set(all_gpus := member.peers.gather(own))) < len(all_gpus):
+                raise StartupError("each rank needs a GPU of its own; lower --expert-parallel")
         self._layers = [
             _Layer(each, rows, Tally(each.down.experts, device.where))
             for call, rows in zip(program.calls, program.rows, strict=True)
@@ -58,6 +63,14 @@ class TorchShard:
         self.held_bytes = sum(
             size * (shape.slots // shape.ranks)
             for shape, size in zip(self._shapes, self.expert_bytes, strict=True)
+        )
+
+    def working_bytes(self, tokens: int) -> int:
+        """For the buffers of a full step, and a layer's second copy while its experts move."""
+        return max(
+            shape.ranks * tokens * e.top_k * (8 * e.gate_up.inputs + 2 * e.down.inputs)
+            + size * (shape.slots // shape.ranks)
+            for e, shape, size in zip(self._layer_of, self._shapes, self.expert_bytes, strict=True)
         )
 
     def start(self, numerics_id: str) -> None:
