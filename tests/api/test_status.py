@@ -2,13 +2,14 @@
 
 import threading
 from dataclasses import replace
+from datetime import UTC
 from decimal import Decimal
 
 import httpx
 import pytest
 
 from rorqual.access.keyring import Keyring
-from rorqual.access.metering.prices import PriceSheet, Rates
+from rorqual.access.metering.prices import Peak, PriceSheet, Rates
 from rorqual.api.gates import KeyGate
 from tests.scripted import eventually, serving
 
@@ -25,8 +26,12 @@ def status(http, requests, **options):
     return eventually(ended)
 
 
-def test_what_hits_saved(service):
+@pytest.mark.parametrize("at_peak", [False, True])
+def test_what_hits_saved(service, at_peak):
     prices = PriceSheet("EUR", Rates(Decimal(1), Decimal(11), Decimal(50)), None)
+    if at_peak:
+        always = Peak(prices.rates, range(0, 24 * 60, 15), range(7), (), UTC)
+        prices = PriceSheet("EUR", Rates(*[Decimal(0)] * 3), always)
     service.cached = lambda request: 80
     with (
         serving(service, prices=prices) as server,

@@ -90,4 +90,7 @@ class Actors:
 
 
 def _takes_gpu(blueprint: Blueprint) -> bool:
-    return blueprint.engine.backend != "cpu" and blueprint.engine.device not in ("cpu", "interpreter")
+    return blueprint.engine.backend != "cpu" and blueprint.engine.device not in (
+        "cpu",
+        "interpreter",
+    )

@@ -129,7 +129,9 @@ class PlacedGroup:
             raise StartupError("no rank of the group is left")
         self._actors = {bundle: self._new_actor(bundle) for bundle in self._bundles}
         try:
-            addresses = await asyncio.wait_for(self._open(), RESTART_SECONDS if self._restarts else None)
+            addresses = await asyncio.wait_for(
+                self._open(), RESTART_SECONDS if self._restarts else None
+            )
             relay = Relay(addresses, self._secret, self._host, self._restarts)
             try:
                 yield relay

@@ -151,7 +151,9 @@ class Group:
         team = Team(self._recipe, places)
         try:
             try:  # The first start may have to fetch and pack the weights, but no request waits.
-                await asyncio.wait_for(team.open(), RESTART_SECONDS if hasattr(self, "info") else None)
+                await asyncio.wait_for(
+                    team.open(), RESTART_SECONDS if hasattr(self, "info") else None
+                )
             except TimeoutError:
                 raise StartupError(f"its ranks did not start in {RESTART_SECONDS} s") from None
             self._adopt(team.info, len(places))

@@ -92,7 +92,9 @@ class TorchBackend:
                 self.launch(_trial(tokens, reads)).wait()
                 self._open = None
             size = options.memory or memory.cache_bytes(
-                device, member.ranks_on_host if member else 1, shard.working_bytes(tokens) if shard else 0
+                device,
+                member.ranks_on_host if member else 1,
+                shard.working_bytes(tokens) if shard else 0,
             )
             self._open = opened = open_with(counts := layout.count_pages(size))
             if drafting:
