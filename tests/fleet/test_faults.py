@@ -307,7 +307,7 @@ async def test_a_stream_avoids_a_worker_with_too_small_a_context_and_is_never_cu
         large = await fleet.add("all")
         await fleet.posts[0].kill()
         await until(lambda: large.running)
-        assert not small.computed
+        assert (small.computed, fleet.moves["failover"]) == (0, 1)
         await large.kill()
         with pytest.raises(EngineError, match="whose context holds it"):
             await reply

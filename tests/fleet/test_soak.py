@@ -47,7 +47,7 @@ def converse(server, seed, served, enough):
         body = {"messages": history.copy(), "seed": draw.randrange(99), "stream": True}
         body |= {"max_tokens": draw.randrange(1, 80), "ignore_eos": True}
         body |= {"frequency_penalty": draw.choice([0, 1]), "logprobs": True, "top_logprobs": 2}
-        served.append((body, answer := answer_of(server, body)))
+        served.append((seed, body, answer := answer_of(server, body)))
         history.append(assistant(answer[0]))
 
 
@@ -145,7 +145,11 @@ def test_nothing_is_lost_changed_or_leaked(tiny_vlm, tmp_path):
         assert moves["failover"] >= 2
         assert "Traceback" not in log.read_text()
 
+    def changed(client):
+        """In the client's order, since a history is given the very tokens of its replies."""
+        own = [(body, answer) for seed, body, answer in served if seed == client]
+        return sum(answer_of(single, body) != answer for body, answer in own)
+
     alone = rorqual(tmp_path / "one.log", "serve", *model, "--store", "none")
     with alone as single, ThreadPoolExecutor(CLIENTS) as pool:
-        expected = list(pool.map(lambda each: answer_of(single, each[0]), served))
-    assert [n for n, (_, answer) in enumerate(served) if answer != expected[n]] == []
+        assert list(pool.map(changed, range(CLIENTS))) == [0] * CLIENTS

@@ -54,7 +54,7 @@ class Link:
                     self._outbox.put(Kind.TAKEN, number)
             ended = True
             if frame.kind != Kind.END:
-                raise LostError(f"a worker {self.broken or 'dropped the call'}")
+                raise LostError(f"a worker {self.broken}")
         finally:
             del self._calls[number]
             if not ended and not self.broken:
@@ -85,7 +85,7 @@ class Link:
 
     async def _read(self) -> None:
         try:
-            while True:
+            while not self.broken:
                 self._take((await self._socket.recv(copy=False)).buffer)
         except MalformedError:
             self.close("sent a malformed frame")
@@ -93,7 +93,9 @@ class Link:
     def _take(self, data: memoryview) -> None:
         self._silence = 0
         for frame in frames.unpack(data):
-            if inbox := self._calls.get(frame.call):
+            if frame.kind == Kind.DROPPED:  # For all of them, so no call may be tried here again.
+                self.close("dropped its calls")
+            elif inbox := self._calls.get(frame.call):
                 inbox.put_nowait(frame)
 
     async def _beat(self) -> None:
