@@ -93,6 +93,11 @@ class Request:
     scope: Scope = field(default_factory=Scope)
     retention: float | None = None  # Idle seconds before the store drops it. None: its default.
 
+    def most_tokens(self, max_context: int) -> int:
+        """`max_tokens`, shrunk to fit this context."""
+        room = max_context - len(self.prompt)
+        return room if self.max_tokens is None else min(self.max_tokens, room)
+
     def check(self, vocab_size: int, max_context: int) -> None:
         """Raise `RequestError` unless a model of this size can serve the request."""
         if not self.prompt:

@@ -97,8 +97,8 @@ class ServiceStats:
     tiers: tuple[TierStats, ...] = ()
     drafts: tuple[DraftStats, ...] = ()
     experts: ExpertStats | None = None
+    outage: str | None = None  # Why it could take no request now.
     # The rest is empty unless it is a fleet.
-    stranded: bool = False  # It has no worker that could take a request.
     workers: tuple[WorkerStats, ...] = ()
     wanted_workers: Mapping[str, int] = field(default_factory=dict)  # By role.
     moves: Mapping[str, int] = field(default_factory=dict)  # Of requests between workers, by cause.

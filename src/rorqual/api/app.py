@@ -78,11 +78,8 @@ def create_app(
         return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 
     async def health(request: Request) -> Response:
-        if (stats := pipeline.service.stats()).stranded:
-            return JSONResponse({"status": "no worker is ready"}, 503)
-        if stats.experts and not stats.experts.ranks and not stats.workers:
-            return JSONResponse({"status": "no group of ranks is running"}, 503)
-        return JSONResponse({"status": "ok"})
+        outage = pipeline.service.stats().outage
+        return JSONResponse({"status": outage or "ok"}, 503 if outage else 200)
 
     async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)

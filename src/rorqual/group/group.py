@@ -29,6 +29,7 @@ RETRY_SECONDS = 30  # Between tries to start a group that is down.
 RESTART_SECONDS = 600
 _NOTICE_SECONDS = 5  # For the end of a rank to be noticed, once its call has been cut.
 _STATS_SECONDS = 0.25
+_OUTAGE = "no group of ranks is running"
 _ONE_RESTART = ServiceStats(experts=ExpertStats(ranks=0, restarts=1))
 
 
@@ -60,13 +61,12 @@ class Group:
         """Ranks report only when asked, so this waits a moment for them."""
         with contextlib.suppress(CancelledError):  # If it is closed.
             return self._thread.submit(self._stats()).result()
-        return self._past
+        return replace(self._past, outage=_OUTAGE)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         request.check(self.info.vocab_size, self.info.max_context)
         # Ranks may differ in their memory, which must not decide where a reply ends.
-        room = self.info.max_context - len(request.prompt)
-        most = room if request.max_tokens is None else min(request.max_tokens, room)
+        most = request.most_tokens(self.info.max_context)
         accepted = prefilled = False
         with ExitStack() as queued:
             queued.enter_context(self._queue.place(request, retry_after=1))
@@ -186,7 +186,7 @@ class Group:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(team.refresh(), _STATS_SECONDS)
         if not (team := self._team):
-            return replace(self._past, waiting=len(self._queue))
+            return replace(self._past, waiting=len(self._queue), outage=_OUTAGE)
         return self._total(team)
 
     def _total(self, team: Team) -> ServiceStats:

@@ -65,7 +65,7 @@ class Gateway:
         return replace(
             stats,
             waiting=stats.waiting + queued,
-            stranded=not (self.cohort and self.cohort.decoders),
+            outage=None if self.cohort and self.cohort.decoders else "no worker is ready",
             wanted_workers=self.wanted,
             moves=moves,
         )

@@ -44,8 +44,7 @@ class Fleet:
 class Journey:
     def __init__(self, request: Request, cohort: Cohort, fleet: Fleet) -> None:
         # Workers may differ in their memory, which must not decide where a reply ends.
-        room = cohort.info.max_context - len(request.prompt)
-        self._most = room if request.max_tokens is None else min(request.max_tokens, room)
+        self._most = request.most_tokens(cohort.info.max_context)
         self._request = replace(request, max_tokens=self._most)
         self._cohort, self._fleet = cohort, fleet
         self._output = list(request.output)
