@@ -1,5 +1,7 @@
 """However its experts are placed, a group gives the bits of one process."""
 
+import math
+import threading
 from dataclasses import replace
 
 import pytest
@@ -32,30 +34,35 @@ def afresh(asked, salt):
 @pytest.mark.parametrize("link", ["memory", "gloo"])
 @pytest.mark.parametrize("width", [2, 4])
 def test_before_during_and_after_a_rebalance(model, cold, width, link, monkeypatch):
-    gates, adopt, prepare = {"open": 0, "adopted": 0}, CpuShard.adopt, CpuShard.prepare
+    adopt, prepare = CpuShard.adopt, CpuShard.prepare
+    allowed, adoptions = 0, []  # How many layers may move, and each rank's moves.
+
+    def is_moving():  # The first placement is loaded by the thread that opens the rank.
+        return threading.current_thread().name == "rorqual-balancer"
 
     def prepare_when_allowed(shard, layer, placement):
         prepare(shard, layer, placement)
-        eventually(lambda: gates["adopted"] < gates["open"], 300)
+        if is_moving():
+            eventually(lambda: len(adoptions) // width < allowed, 300)
 
     def count_adoption(shard, layer):
         adopt(shard, layer)
-        adoptions.append(layer)
-        gates["adopted"] = len(adoptions) // width
+        if is_moving():
+            adoptions.append(layer)
 
-    adoptions = []
+    # Before the ranks open, since the steps that they time at start can bring on a rebalance.
+    monkeypatch.setattr(CpuShard, "prepare", prepare_when_allowed)
+    monkeypatch.setattr(CpuShard, "adopt", count_adoption)
     with open_ranks(model, width, link, redundant_experts=2, rebalance_steps=30) as engines:
-        monkeypatch.setattr(CpuShard, "prepare", prepare_when_allowed)
-        monkeypatch.setattr(CpuShard, "adopt", count_adoption)
         try:
             for stage in ("before", "while the first layer is being loaded"):
                 assert serve(engines, afresh(ASKED, stage)) == cold
             assert not adoptions
-            gates["open"] = 1
-            eventually(lambda: gates["adopted"] == 1)
+            allowed = 1
+            eventually(lambda: len(adoptions) == width)
             assert serve(engines, afresh(ASKED, "with one layer moved")) == cold
         finally:
-            gates["open"] = 10**9
+            allowed = math.inf
         assert serve(engines, afresh(ASKED, "while the others move")) == cold
         eventually(lambda: engines[0].stats().experts.rebalances)
         assert serve(engines, afresh(ASKED, "after")) == cold
