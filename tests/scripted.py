@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import threading
-import time
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 
@@ -218,12 +217,3 @@ def serving(service, gate=None, accounts=None, **options):
             server.stop()
             server.thread.join(30)
         assert not server.thread.is_alive(), "a request was left running"
-
-
-def eventually(condition):
-    """Wait for something that another thread does."""
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.002)
-    return result

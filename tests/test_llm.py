@@ -11,7 +11,8 @@ import rorqual
 from rorqual import LLM, ContextOverflowError, EngineError, RequestError, StartupError
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Text
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
-from tests.scripted import END, ScriptedService, eventually, logprob_of, real_codec
+from tests.scripted import END, ScriptedService, logprob_of, real_codec
+from tests.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -13,7 +13,8 @@ import pytest
 from rorqual.api import delivery, stalls
 from rorqual.errors import EngineError
 from tests.api.crowd import check_crowd, crowd_script, hear_crowd
-from tests.scripted import eventually, serving
+from tests.scripted import serving
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of Completions.
 

@@ -30,7 +30,8 @@ from tests.api.sdks import (
     user,
 )
 from tests.prompt.families import family_codec
-from tests.scripted import ScriptedEngine, ScriptedService, eventually, serving
+from tests.scripted import ScriptedEngine, ScriptedService, serving
+from tests.waiting import eventually
 
 READ, WRITE = tool("read", path={"type": "string"}), tool("write", text={"type": "string"})
 HISTORY = [

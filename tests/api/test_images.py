@@ -10,7 +10,8 @@ from rorqual.images.hosts import Hosts
 from rorqual.prompt.gallery import Gallery
 from tests.api.sdks import APIS, Chat, Messages, Responses, assistant, result, user
 from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_codec
-from tests.scripted import ScriptedService, eventually
+from tests.scripted import ScriptedService
+from tests.waiting import eventually
 
 ONE, OTHER = drawn(), drawn(40, 200, seed=1)
 CALL = assistant("", ("c1", "screenshot", "{}"))

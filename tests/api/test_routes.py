@@ -3,7 +3,8 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.scripted import END, eventually
+from tests.scripted import END
+from tests.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -11,7 +11,8 @@ import pytest
 from rorqual.access.keyring import Keyring
 from rorqual.access.metering.prices import Peak, PriceSheet, Rates
 from rorqual.api.gates import KeyGate
-from tests.scripted import eventually, serving
+from tests.scripted import serving
+from tests.waiting import eventually
 
 PROMPT = {"prompt": [5] * 100}
 

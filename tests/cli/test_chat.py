@@ -15,7 +15,8 @@ from rorqual.cli.chat import _show
 from rorqual.cli.remote import stream_chat
 from rorqual.errors import EngineError
 from tests.prompt.families import family_codec
-from tests.scripted import ScriptedService, eventually, real_codec, serving
+from tests.scripted import ScriptedService, real_codec, serving
+from tests.waiting import eventually
 
 
 @pytest.fixture

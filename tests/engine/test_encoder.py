@@ -20,7 +20,8 @@ from rorqual.options import EngineOptions, StoreOptions
 from rorqual.prompt.settings import Settings
 from tests.api.sdks import APIS, user
 from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_codec
-from tests.scripted import eventually, serving
+from tests.scripted import serving
+from tests.waiting import eventually
 
 ONE, OTHER, THIRD = (drawn(seed=seed) for seed in range(3))
 EXACT = {"max_tokens": 4, "seed": 1, "logprobs": 5, "ignore_eos": True}

@@ -42,10 +42,13 @@ def fake_engine(backend=None, numerics_id="fake", context=CONTEXT):
 
 
 async def until(condition, seconds=60):
+    """`eventually`, for what needs this event loop to come about."""
     async with asyncio.timeout(seconds):
-        while not (result := condition()):
+        while True:
+            result = condition()
+            if result := await result if asyncio.iscoroutine(result) else result:
+                return result
             await asyncio.sleep(0.01)
-    return result
 
 
 class Reply:

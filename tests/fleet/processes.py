@@ -16,6 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.seaweedfs import free_ports, installed
+from tests.waiting import eventually
 
 RAY = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "test-token", "RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK_RAY = RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -23,14 +24,6 @@ _RAY_COMMAND = (
     "from rorqual.cluster.rays import leave_out_services; leave_out_services();"
     "from ray.scripts.scripts import main; main()"
 )
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return result
 
 
 def events_in(stream):
@@ -111,7 +104,7 @@ def valkey(folder, port=None, host="127.0.0.1"):
     port = port or free_ports(1)[0]
     command = [installed("valkey", "valkey-server"), "--bind", host, "--port", port, "--save", ""]
     with started([*command, "--requirepass", "test"], folder / "valkey.log", cwd=folder):
-        wait_for(lambda: is_listening(host, port))
+        eventually(lambda: is_listening(host, port))
         yield f"valkey://:test@{host}:{port}"
 
 
@@ -122,7 +115,9 @@ def ray_node(folder, *options, env=LOOPBACK_RAY, within=()):
     command += ["--disable-usage-stats", "--object-store-memory", 80 << 20]
     command += ["--dashboard-agent-listen-port", 0, "--min-worker-port", 0, "--max-worker-port", 0]
     with started(command, log, env | {"RAY_enable_worker_prestart": "0"}) as process:
-        wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
+        eventually(
+            lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120
+        )
         assert process.poll() is None, log.read_text()
         yield process
 

@@ -10,7 +10,8 @@ import pytest
 
 from rorqual.cli import main
 from tests.checkpoints import write_tiny
-from tests.fleet.processes import LOOPBACK_RAY, events_in, living, ray_head, rorqual, wait_for
+from tests.fleet.processes import LOOPBACK_RAY, events_in, living, ray_head, rorqual
+from tests.waiting import eventually
 
 SMALL = ["--threads", 1, "--memory", "64M"]
 ASK = {"prompt": list(range(3, 200)), "max_tokens": 9, "seed": 1, "logprobs": 1, "ignore_eos": True}
@@ -78,7 +79,7 @@ def test_ctrl_c_finishes_streams_saves_the_store_and_leaves_no_process(model, tm
         assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
         assert not [each for each in family if "dashboard.py" in " ".join(each.cmdline())]
         with streaming(fleet, 4000) as finish:
-            idle = wait_for(lambda: [w for w in fleet.workers("decode") if not w["running"]])
+            idle = eventually(lambda: [w for w in fleet.workers("decode") if not w["running"]])
             psutil.Process(idle[-1]["pid"]).suspend()
             fleet.interrupt()
             assert len(finish()) == 4000
@@ -101,14 +102,14 @@ def test_s17_a_local_fleet_outlives_its_ray_but_not_its_gateway(model, tmp_path)
 
         first_ray = fleet.process.children(recursive=True)
         head.parent().kill()
-        wait_for(lambda: fleet.http.get("/health").status_code == 503)
-        wait_for(lambda: [w for w in fleet.workers() if w["pid"] != before["pid"]])
+        eventually(lambda: fleet.http.get("/health").status_code == 503)
+        eventually(lambda: [w for w in fleet.workers() if w["pid"] != before["pid"]], 120)
         assert fleet.http.get("/health").status_code == 200
         assert fleet.post("/v1/completions", ASK)["choices"] == expected
 
         family = first_ray + fleet.process.children(recursive=True)
         fleet.process.kill()
-        wait_for(lambda: not living(family))
+        eventually(lambda: not living(family))
 
 
 def test_workers_outlive_a_gateway_and_are_replaced_by_the_next_upgrade(model, tmp_path):
@@ -134,10 +135,10 @@ def test_workers_outlive_a_gateway_and_are_replaced_by_the_next_upgrade(model, t
             scores = finish()
         assert len(scores) == 16000
         assert scores[:9] == answer["choices"][0]["logprobs"]["token_logprobs"]
-        wait_for(lambda: not psutil.pid_exists(old["pid"]))
-        [new] = wait_for(third.workers)
+        eventually(lambda: not psutil.pid_exists(old["pid"]), 120)
+        [new] = eventually(third.workers, 120)
         assert new["numerics_id"] != old["numerics_id"]
-        assert wait_for(second.workers)[0]["pid"] == new["pid"]
+        assert eventually(second.workers)[0]["pid"] == new["pid"]
         assert second.post("/v1/completions", ASK)["system_fingerprint"] == new["numerics_id"]
 
         second.interrupt()  # It is no longer in charge.
@@ -145,4 +146,4 @@ def test_workers_outlive_a_gateway_and_are_replaced_by_the_next_upgrade(model, t
         assert third.workers()[0]["pid"] == new["pid"]
         third.interrupt()
         assert third.process.wait(60) == 0
-        wait_for(lambda: not psutil.pid_exists(new["pid"]))
+        eventually(lambda: not psutil.pid_exists(new["pid"]))

@@ -1,6 +1,5 @@
 """The index, on a real Valkey."""
 
-import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
@@ -12,7 +11,7 @@ from rorqual.fleet.index.prefix import Prefixes
 from rorqual.request import Scope
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
-from tests.fleet.fleets import CONTEXT, Fleet, Reply
+from tests.fleet.fleets import CONTEXT, Fleet, Reply, until
 from tests.fleet.processes import valkey
 from tests.seaweedfs import free_ports
 
@@ -46,10 +45,8 @@ async def held(index, *details, **more):
     return {worker: each.tokens for worker, each in found.items()}
 
 
-async def eventually(question, expected):
-    async with asyncio.timeout(60):
-        while await question() != expected:
-            await asyncio.sleep(0.05)
+async def answers(question, expected):
+    return await question == expected
 
 
 async def test_a_prefix_is_found_by_other_gateways_of_its_fleet_scope_and_numerics(tmp_path):
@@ -80,7 +77,7 @@ async def test_s17_a_fleet_serves_while_its_index_is_away_and_then_rebuilds_it(t
         assert await held(other, PROMPT, *keys) == {}
         with valkey(tmp_path, port):
             everywhere = {post.worker.desk.address: 992 for post in fleet.posts}
-            await eventually(lambda: held(other, PROMPT, *keys), everywhere)
+            await until(lambda: answers(held(other, PROMPT, *keys), everywhere))
             await opened.__aexit__(None, None, None)
 
 
@@ -92,7 +89,7 @@ async def test_counts_add_up_over_gateways_and_survive_a_restart(tmp_path):
         await other.shared.count("key", 0)
         for _ in range(2):
             with valkey(tmp_path, port):
-                await eventually(lambda: other.shared.count("key", 2, limit=3), False)
+                await until(lambda: answers(other.shared.count("key", 2, limit=3), False))
                 assert await other.shared.count("key", 1, limit=3)
                 assert await other.shared.count("another", 3, limit=3)
 

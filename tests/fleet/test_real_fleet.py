@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from tests.api.sdks import Chat, Messages, Responses, openai_client, tool, user
-from tests.fleet.processes import LOOPBACK_RAY, ray_head, rorqual, valkey, wait_for
+from tests.fleet.processes import LOOPBACK_RAY, ray_head, rorqual, valkey
 from tests.pictures import SMOLVLM, drawn, image_part, parts
+from tests.waiting import eventually
 
 FACTS = "".join(f"Whale number {n} is {n * 7 % 31} metres long. " for n in range(12))
 EXACT = {"seed": 5, "logprobs": True, "top_logprobs": 3, "max_tokens": 24}
@@ -82,7 +83,7 @@ def test_drafts_change_nothing(servers):
     answer = gateway.post("/v1/completions", body)
     assert bits(answer) == bits(single.post("/v1/completions", body))
     assert handoffs(gateway) > before[0]
-    wait_for(lambda: gateway.metric("rorqual_accepted_tokens_total") > before[1] + 10, 10)
+    eventually(lambda: gateway.metric("rorqual_accepted_tokens_total") > before[1] + 10, 10)
 
 
 def test_an_image_goes_through_all_three_pools(servers):
@@ -92,7 +93,7 @@ def test_an_image_goes_through_all_three_pools(servers):
     assert bits(chat(gateway, question)) == bits(chat(single, question))
     assert handoffs(gateway) == before + 1
     encoded = {"encode": 1, "prefill": 0, "decode": 0}
-    wait_for(lambda: {w["role"]: w["encoded_images"] for w in gateway.workers()} == encoded, 10)
+    eventually(lambda: {w["role"]: w["encoded_images"] for w in gateway.workers()} == encoded, 10)
 
 
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])
@@ -133,7 +134,7 @@ def test_a_key_s_limit_holds_over_both_gateways(servers):
             assert stream.status_code == 200
         assert other.http.post("/v1/completions", json=body).status_code == 429
     brief = body | {"max_tokens": 1}
-    wait_for(lambda: other.http.post("/v1/completions", json=brief).status_code == 200)
+    eventually(lambda: other.http.post("/v1/completions", json=brief).status_code == 200, 120)
 
 
 def test_only_the_gateway_with_the_counts_wants_workers(servers):

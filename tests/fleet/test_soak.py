@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 from tests.api.sdks import assistant, user
-from tests.fleet.processes import events_in, rorqual, valkey, wait_for
+from tests.fleet.processes import events_in, rorqual, valkey
 from tests.pictures import drawn, image_part, parts
 from tests.seaweedfs import environment, free_ports, running_seaweedfs
+from tests.waiting import eventually
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", "60"))
 CLIENTS = 6
@@ -74,12 +75,12 @@ class Chaos:
 
     def let_pass(self, requests=4):
         goal = len(self._served) + requests
-        wait_for(lambda: len(self._served) >= goal, 300)
+        eventually(lambda: len(self._served) >= goal, 300)
 
     def heal(self, victims=()):
-        wait_for(lambda: not any(each.is_running() for each in victims), 300)
+        eventually(lambda: not any(each.is_running() for each in victims), 300)
         gone = {each.pid for each in victims}
-        wait_for(lambda: len({w["pid"] for w in self.fleet.workers()} - gone) == 4, 300)
+        eventually(lambda: len({w["pid"] for w in self.fleet.workers()} - gone) == 4, 300)
         self.let_pass()
 
     def kill(self, *roles):
@@ -91,7 +92,7 @@ class Chaos:
     def freeze(self, *roles, thawed):
         for victim in (victims := [self.busiest(role) for role in roles]):
             victim.suspend()
-            wait_for(lambda: victim.pid not in [w["pid"] for w in self.fleet.workers()], 15)  # noqa: B023
+            eventually(lambda: victim.pid not in [w["pid"] for w in self.fleet.workers()], 15)  # noqa: B023
         victims.pop(roles.index(thawed)).resume()
         self.heal(victims)
 
@@ -137,7 +138,7 @@ def test_nothing_is_lost_changed_or_leaked(tiny_vlm, tmp_path):
                 calm.set()
                 for client in clients:
                     client.result()
-        wait_for(lambda: not any(w["kv_bytes_active"] or w["running"] for w in fleet.workers()))
+        eventually(lambda: not any(w["kv_bytes_active"] or w["running"] for w in fleet.workers()))
         causes = ("handoff", "drain", "failover")
         moves = {cause: int(fleet.metric("rorqual_moves_total", cause=cause)) for cause in causes}
         print(f"{len(served)} requests in {time.monotonic() - began:.0f} s, with moves {moves}")

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from tests.api.sdks import Chat, user
-from tests.fleet.processes import RAY, ray_head, ray_node, rorqual, started, valkey, wait_for
+from tests.fleet.processes import RAY, ray_head, ray_node, rorqual, started, valkey
 from tests.seaweedfs import environment, installed, running_seaweedfs
+from tests.waiting import eventually
 
 HUB = "10.0.0.1"
 PRIVATE = ["unshare", "--map-root-user", "--net"]
@@ -44,7 +45,7 @@ class Node:
         self.env |= {"RORQUAL_CACHE": str(self.folder), "XDG_STATE_HOME": str(self.folder)}
         sleeper = ["unshare", "--net", "sleep", "infinity"]
         holder = stack.enter_context(started(sleeper, self.folder / "log"))
-        wait_for(lambda: psutil.Process(holder.pid).name() == "sleep")
+        eventually(lambda: psutil.Process(holder.pid).name() == "sleep")
         self.within = ["nsenter", "--target", str(holder.pid), "--net"]
         run(
             f"ip link add to{number} type veth peer name eth netns {holder.pid}",
@@ -83,7 +84,7 @@ def apart(nodes, options):
     """Each is a fleet with a Ray of its own, and no packet passes between them."""
 
     def settle(gateway):
-        wait_for(lambda: not gateway.workers()[0]["kv_bytes_active"])
+        eventually(lambda: not gateway.workers()[0]["kv_bytes_active"])
         time.sleep(1)  # Reports lag, and the last write may be under way.
 
     with nodes[0].fleet(*options, "--all", 1) as one, nodes[1].fleet(*options, "--all", 1) as other:
@@ -114,7 +115,7 @@ def together(nodes, options, secret):
         replies = converse([one, other], "together")
         hosts = {each["role"]: each["host"] for each in other.workers()}
         assert hosts == {"prefill": first.address, "decode": second.address}
-        wait_for(lambda: other.workers("decode")[0]["received_tokens"])
+        eventually(lambda: other.workers("decode")[0]["received_tokens"])
         return replies
 
 

@@ -12,7 +12,8 @@ from rorqual.api.accounts import Accounts
 from rorqual.api.gates import KeyGate
 from rorqual.cli import main
 from tests.api.sdks import APIS, user
-from tests.scripted import ScriptedEngine, ScriptedService, eventually, serving
+from tests.scripted import ScriptedEngine, ScriptedService, serving
+from tests.waiting import eventually
 
 
 @pytest.fixture

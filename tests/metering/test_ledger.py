@@ -9,7 +9,7 @@ from rorqual.access.metering import ledger as ledger_module
 from rorqual.access.metering.ledger import Entry, Ledger, Tally
 from rorqual.access.metering.meter import Meter
 from rorqual.errors import StartupError
-from tests.scripted import eventually
+from tests.waiting import eventually
 
 ONE = Tally(1, 900, 100, 7)
 

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -85,10 +84,3 @@ def open_ranks(model, width, link="memory", patience=60, **options):
             yield engines
         finally:
             on_every_rank(width, lambda index: engines[index].close())
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never came about"
-        time.sleep(0.01)

@@ -17,7 +17,7 @@ import pytest
 from rorqual import LLM
 from tests.checkpoints import write_tiny
 from tests.driving import random_tokens
-from tests.parallel.ranks import eventually
+from tests.waiting import eventually
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TOKENS = 500

@@ -28,7 +28,8 @@ from rorqual.request import Sampling, Scope
 from tests.checkpoints import GRANITE_MOE, write_tiny
 from tests.driving import random_tokens, request_for
 from tests.models.v41.tiny import write_v41
-from tests.parallel.ranks import eventually, requests, serve, served_alone
+from tests.parallel.ranks import requests, serve, served_alone
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 

@@ -22,7 +22,6 @@ from tests.checkpoints import write_tiny
 from tests.driving import random_tokens, request_for
 from tests.parallel.ranks import (
     OPTIONS,
-    eventually,
     meeting,
     network,
     on_every_rank,
@@ -31,6 +30,7 @@ from tests.parallel.ranks import (
     serve,
     served_alone,
 )
+from tests.waiting import eventually
 
 both_links = pytest.mark.parametrize("link", ["memory", "gloo"])
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

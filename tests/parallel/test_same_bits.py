@@ -11,7 +11,8 @@ from rorqual.request import Sampling, Scope
 from tests.checkpoints import write_tiny
 from tests.driving import random_tokens, request_for
 from tests.models.v41.tiny import write_v41
-from tests.parallel.ranks import eventually, open_ranks, requests, serve, served_alone
+from tests.parallel.ranks import open_ranks, requests, serve, served_alone
+from tests.waiting import eventually
 
 ASKED = requests(5)
 

@@ -115,10 +115,3 @@ class Host:
 
     def close(self):
         self.catalog.close()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

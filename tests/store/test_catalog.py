@@ -20,7 +20,8 @@ from rorqual.store.keys import record_name, tenant_id
 from rorqual.store.record import MAGIC
 from rorqual.store.shelf import Shelf
 from rorqual.store.tiers.memory import MemoryTier
-from tests.store.hosts import DAY, RECORD, Clock, Disk, Host, eventually, talk
+from tests.store.hosts import DAY, RECORD, Clock, Disk, Host, talk
+from tests.waiting import eventually
 
 SYNC = catalog.BUSY_SYNC_SECONDS
 REPOSITORY = Path(__file__).parents[2]

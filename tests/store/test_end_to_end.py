@@ -16,6 +16,7 @@ from rorqual.cli import main
 from rorqual.store.keys import tenant_id
 from tests.driving import random_tokens
 from tests.store.serving import header_of
+from tests.waiting import eventually
 
 RORQUAL = [sys.executable, "-m", "rorqual"]
 PROMPT = random_tokens(200)
@@ -85,13 +86,6 @@ def rorqual(*words):
 
 def records(store, tenant=None):
     return list(store.glob(f"records/{tenant_id(tenant).hex() if tenant else '*'}/*/*"))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_sigterm_flushes_prompt_and_reply_and_metrics_name_the_tier(serve, store, tmp_path):

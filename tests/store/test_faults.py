@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from rorqual.store.tiers.directory import DirectoryTier
 from tests.checkpoints import write_tiny
 from tests.driving import open_backend, random_tokens
 from tests.store.serving import PROMPT, STORED, Host, Wrapped, header_of
+from tests.waiting import eventually
 
 OTHER = random_tokens(400, seed=1)
 
@@ -66,13 +66,6 @@ def child(host, tiny_dense):
         return subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE)
 
     return start
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def stored_bytes(host):

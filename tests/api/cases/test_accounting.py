@@ -8,7 +8,8 @@ import pytest
 
 from rorqual.api import delivery
 from tests.api.sdks import Chat, Messages, Responses, user
-from tests.scripted import ScriptedEngine, eventually
+from tests.scripted import ScriptedEngine
+from tests.waiting import eventually
 
 STEP = 64
 

@@ -24,13 +24,13 @@ from tests.checkpoints import write_tiny
 from tests.driving import Driver, alone, random_tokens, request_for
 from tests.parallel.ranks import (
     OPTIONS,
-    eventually,
     network,
     open_ranks,
     requests,
     serve,
     served_alone,
 )
+from tests.waiting import eventually
 
 PROMPT = random_tokens(65)
 LAST = Read(0, Sampling(), keep_logits=True)
