@@ -27,38 +27,45 @@ void scan(const void* data, size_t bytes, int streams, size_t ahead) {
   forget_memory(result);
 }
 
-// A tile as the kernels have it, with no scales, conversions or misses.
-template <int kRows, int kWide, class Vector, class Add>
-int64_t spin_tile(int rounds, Vector zero, Add add) {
-  Vector sums[kRows][kWide], weights[kWide], values[kRows];
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kWide; ++i) sums[i / kWide][i % kWide] = zero;
-  for (Vector& each : weights) each = zero;
-  for (Vector& each : values) each = zero;
+// These two are tiles as the kernels have them, with no scales, conversions or misses.
+int64_t spin_integers(int rounds) {
+  constexpr int kWide = lesser(kHalves, kDotVectors / kDotRows);
+  I32 sums[kDotRows * kWide] = {}, weights[kWide] = {}, values[kDotRows] = {};
   for (int round = 0; round < rounds; ++round) {
     forget_memory(weights);
     forget_memory(values);
 #pragma GCC unroll 32
-    for (int i = 0; i < kRows * kWide; ++i) {
-      Vector& sum = sums[i / kWide][i % kWide];
-      sum = add(sum, weights[i % kWide], values[i / kWide]);
+    for (int i = 0; i < kDotRows * kWide; ++i) {
+      sums[i] = dot4(sums[i], weights[i % kWide], values[i / kWide]);
     }
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kWide; ++i) {
-    weights[0] = sums[i / kWide][i % kWide];
+  for (int i = 0; i < kDotRows * kWide; ++i) {
+    weights[0] = sums[i];
     forget_memory(weights);
   }
-  return int64_t(2) * rounds * kRows * kWide * kLanes;
+  return int64_t(8) * rounds * kDotRows * kWide * kLanes;
+}
+
+int64_t spin_floats(int rounds) {
+  constexpr int kWide = kFloatWide<kFloatRows>;
+  alignas(kLine) float weights[kPanel] = {}, values[kFloatRows] = {}, out[kFloatRows * kPanel] = {};
+  forget_memory(out);  // Or the compiler sees that some sums are equal, and keeps one of them.
+  Sums<kFloatRows, kWide> sums(out, kPanel);
+  for (int round = 0; round < rounds; ++round) {
+    forget_memory(weights);
+    forget_memory(values);
+    sums.each([&](int r, int h) __attribute__((always_inline)) {
+      sums.at[r][h] = fma(load(weights + h * kLanes), splat(values[r]), sums.at[r][h]);
+    });
+  }
+  sums.write(out, kPanel);
+  forget_memory(out);
+  return int64_t(2) * rounds * kFloatRows * kWide * kLanes;
 }
 
 int64_t spin(bool integers, int rounds) {
-  if (integers) {
-    const auto add = [](I32 sum, I32 w, I32 x) { return dot4(sum, w, x); };
-    return 4 * spin_tile<kDotRows, lesser(kHalves, kDotVectors / kDotRows)>(rounds, splat(0), add);
-  }
-  const auto add = [](F32 sum, F32 w, F32 x) { return fma(w, x, sum); };
-  return spin_tile<kFloatVectors / kHalves, kHalves>(rounds, splat(0.0f), add);
+  return integers ? spin_integers(rounds) : spin_floats(rounds);
 }
 
 }  // namespace
