@@ -17,6 +17,8 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import torch
+import transformers
 from PIL import Image
 
 from benchmarks.quality import Floats, kl, log_softmax
@@ -80,8 +82,6 @@ class Answer:
 
 class Transformers:
     def __init__(self, model: str | Path, dtype: str = "float32") -> None:
-        import transformers  # Not before it is needed: its memory would disturb timed runs.
-
         self._processor = transformers.AutoProcessor.from_pretrained(model)
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
         self._model.requires_grad_(False)
@@ -95,8 +95,6 @@ class Transformers:
 
     def logits(self, question: Question, answer: Answer) -> Floats:
         """At each place of the answer, given its tokens so far."""
-        import torch
-
         if self._inputs(question)["input_ids"][0].tolist() != list(answer.prompt):
             raise BenchmarkError("transformers makes other tokens of the prompt")
         if question not in self._rows:
@@ -131,7 +129,6 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
 
 def quickest_dtype() -> str:
     """bfloat16 is several times quicker or slower than float32, by the CPU."""
-    import torch
 
     def seconds(dtype: str) -> float:
         matrix = torch.randn(512, 512).to(getattr(torch, dtype))
@@ -165,8 +162,10 @@ def longest_gap(server: Server, question: Question) -> float:
     return asyncio.run(run())
 
 
-def speed(model: str, questions: dict[str, Question], threads: int, runs: int) -> tuple[str, dict]:
-    """A caption, and Rorqual's seconds by picture and step."""
+def speed(
+    model: str, questions: dict[str, Question], peer: Transformers, threads: int, runs: int
+) -> tuple[str, dict]:
+    """A caption, and seconds by picture and step. The two take turns, as a host's speed drifts."""
     seconds = defaultdict(list)
     salts = [os.urandom(8).hex() for _ in range(runs)]
     with tempfile.TemporaryDirectory() as cache:
@@ -174,12 +173,15 @@ def speed(model: str, questions: dict[str, Question], threads: int, runs: int) -
         with serve(model, options, Path(cache)) as server:
             first = next(iter(questions.values()))
             ask(server, replace(first, detail="low"), "warm", 1)
+            peer.first_token(replace(first, detail="low"))
             for salt in salts:
                 for name, question in questions.items():
                     seconds[name, "new"].append(ask(server, question, salt, 1))
                     again = replace(question, text=ANOTHER)
                     seconds[name, "again"].append(ask(server, again, salt, 0))
-                    progress(f"Rorqual, {name}: {seconds[name, 'new'][-1]:.2f} s")
+                    seconds[name, "peer"].append(timed(peer.first_token, question))
+                    ours, theirs = seconds[name, "new"][-1], seconds[name, "peer"][-1]
+                    progress(f"{name}: Rorqual {ours:.2f} s, transformers {theirs:.2f} s")
             body = {"messages": first.messages, "cache_salt": salts[0]}
             resent = median(timed(server.post, "/tokenize", body) for _ in range(21))
             gap = longest_gap(server, first)
@@ -220,21 +222,16 @@ def main() -> None:
     parser.add_argument("--pictures", nargs="+", default=PICTURES, help="of scikit-image's")
     parser.add_argument("--weights", nargs="*", default=["stored", "q8"], help="to compare")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=7)
     arguments = parser.parse_args()
     model, threads = arguments.model, arguments.threads
     questions = {name: Question(photograph(name)) for name in arguments.pictures}
-    caption, seconds = speed(model, questions, threads, arguments.runs)
-
-    import torch
-
     torch.set_num_threads(threads)
     peer = Transformers(model, dtype := quickest_dtype())
-    peer.first_token(replace(next(iter(questions.values())), detail="low"))
+    caption, seconds = speed(model, questions, peer, threads, arguments.runs)
     rows: list[Row] = []
     for name, question in questions.items():
-        theirs = [timed(peer.first_token, question) for _ in range(arguments.runs)]
-        progress(f"transformers, {name}: {median(theirs):.2f} s")
+        theirs = seconds[name, "peer"]
         rows.append(
             {
                 "Picture": "{}, {}x{}".format(name, *Image.open(io.BytesIO(question.file)).size),
