@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "gil.h"
 #include "isa/detect.h"
 #include "ops/ops.h"
 #include "ops/sparse.h"
@@ -84,7 +85,7 @@ nb::tuple wait_for(Step& step) {
   step.allow({});  // None can come now.
   double seconds;
   {
-    nb::gil_scoped_release released;
+    WithoutGil released;
     seconds = step.wait();
   }
   nb::list results;
@@ -98,7 +99,7 @@ nb::tuple wait_for(Step& step) {
 
 std::vector<double> profile(Step& step) {
   step.allow({});
-  nb::gil_scoped_release released;
+  WithoutGil released;
   step.wait();
   std::vector<double> seconds;
   for (size_t op = 0; op + 1 < step.op_phases.size(); ++op) {
@@ -131,7 +132,7 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
           "the panels do not fit their shape");
   require((uintptr_t(panels.data()) | uintptr_t(out.data())) % alignof(float) == 0,
           "the panels are misaligned");
-  nb::gil_scoped_release released;
+  WithoutGil released;
   for (size_t p = 0; p < count; ++p) {
     kernels.quantize_panel(format, panels.data() + p * from, padded(inputs), wanted,
                            reinterpret_cast<ScaledBlock<8>*>(out.data() + p * to));
@@ -140,12 +141,12 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
 
 void scan(const std::string& isa, Bytes data, int streams, size_t ahead) {
   require(streams > 0, "the stream count is out of range");
-  nb::gil_scoped_release released;
+  WithoutGil released;
   kernels_for(isa).scan(data.data(), data.size(), streams, ahead);
 }
 
 int64_t spin(const std::string& isa, bool integers, int rounds) {
-  nb::gil_scoped_release released;
+  WithoutGil released;
   return kernels_for(isa).spin(integers, rounds);
 }
 
@@ -283,5 +284,5 @@ NB_MODULE(_native, m) {
                     std::shared_ptr<Pages>>())
       .def("launch", launch, "step"_a, "first_op"_a = 0, "end_op"_a = SIZE_MAX)
       .def("serve_others", &Runner::serve_others)
-      .def("finish", &Runner::finish, nb::call_guard<nb::gil_scoped_release>());
+      .def("finish", &Runner::finish, nb::call_guard<WithoutGil>());
 }

@@ -6,6 +6,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "gil.h"
 #include "ops/spread.h"
 
 namespace nb = nanobind;
@@ -30,7 +31,7 @@ Exchange::Boxes spans_of(const Boxes& boxes) {
 // It runs on a kernel thread, which must not be left holding a Python object, such as the error.
 Exchange::Carry calling(nb::callable carry) {
   return [carry](int leg, const Exchange::Lengths& sent, const Exchange::Lengths& expected) {
-    nb::gil_scoped_acquire held;
+    WithGil held;
     try {
       carry(leg, sent, expected);
     } catch (const nb::python_error& error) {
@@ -62,7 +63,7 @@ void bind_group(nb::module_& m, nb::class_<Program>& program) {
       .def(nb::init<std::shared_ptr<Exchange>, int, int>())
       .def_prop_ro("chosen", chosen)
       .def_prop_ro("served", [](const ops::Share& share) { return share.served.load(); })
-      .def("prepare", &ops::Share::prepare, nb::call_guard<nb::gil_scoped_release>())
+      .def("prepare", &ops::Share::prepare, nb::call_guard<WithoutGil>())
       .def("adopt", &ops::Share::adopt);
   program.def("spread_experts", ops::spread_experts, "share"_a, "arrived"_a, "out"_a, "x"_a,
               "logits"_a, "gate_up"_a, "down"_a, "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a,

@@ -1,5 +1,8 @@
 """The native core refuses whatever would take it out of bounds, and carries on."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -163,3 +166,28 @@ def test_well_shaped_operations_are_accepted():
 def test_a_wrong_shape_is_refused(record):
     with pytest.raises(ValueError, match=r"fit|fill|differ|range|few|cannot|multiple"):
         record(Program(8, 2, 64))
+
+
+LEAVING_A_THREAD_BEHIND = """
+import threading, time
+from rorqual.backends.cpu import _native
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.5)
+
+def compute():
+    while True:
+        began.set()
+        _native.spin("portable", False, 100_000)
+
+began, _native.kept = threading.Event(), SlowToGo()
+threading.Thread(target=compute, daemon=True).start()
+began.wait()
+"""
+
+
+def test_python_can_exit_while_a_thread_is_in_a_kernel():
+    """As after a second Ctrl-C, which cuts short the wait for the engine's thread."""
+    ended = subprocess.run([sys.executable, "-c", LEAVING_A_THREAD_BEHIND], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
