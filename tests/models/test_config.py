@@ -78,6 +78,8 @@ def test_what_we_cannot_honour_is_refused_by_name(tiny_dense, name, value):
         ({"rope_type": "linear"}, "needs factor"),
         ({"rope_type": "linear", "factor": 0}, "factor"),
         ({"factor": 2.0}, "needs a rope_type"),
+        ({"rope_type": "linear", "factor": 2.0, "attn_factor": 0.9}, "attn_factor needs"),
+        ({"rope_type": "yarn", "attention_factor": 0.9, "attn_factor": 0.9}, "attn_factor needs"),
         ({"rope_type": "llama3", "factor": 8.0}, "low_freq_factor"),
         ({"rope_type": "default", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_type": "default", "mrope_section": [4, 6, 6]}, "mrope_section"),
@@ -164,6 +166,19 @@ def test_settings_that_change_nothing_are_accepted(tiny_dense):
         "is_llama_config": True,
     }
     assert load_model(changed(tiny_dense, **harmless)).max_context == 1024
+
+
+@pytest.mark.parametrize(
+    ("trained", "factor", "context"),
+    [(1024, 4, 4096), (800, 4, 3200), (None, 4, 4096), (64, 4, 1024), (64, None, 1024)],
+)
+def test_yarn_lengthens_the_context(tiny_dense, trained, factor, context):
+    """Qwen's instructions add it, and leave max_position_embeddings as it was."""
+    yarn = {"type": "yarn", "factor": factor, "original_max_position_embeddings": trained}
+    window = {"model_type": "mistral", "sliding_window": 2000}
+    model = load_model(changed(tiny_dense, rope_scaling=yarn, **window))
+    assert model.max_context == context
+    assert model.layers[0].attention.attention.window == (2000 if context > 2000 else None)
 
 
 def test_an_absurd_depth_ends_at_the_first_missing_layer(tiny_dense):

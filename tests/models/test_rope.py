@@ -56,3 +56,13 @@ def test_the_callers_decimal_context_changes_nothing():
     expected = rope_of({"rope_scaling": YARN})
     with decimal.localcontext(prec=3, rounding=decimal.ROUND_UP):
         assert rope_of({"rope_scaling": YARN}) == expected
+
+
+def test_attn_factor_multiplies_yarns_own_gain():
+    """DeepSeek-R1-0528-Qwen3-8B has this one, to cancel the gain."""
+    assert rope_of({"rope_scaling": YARN | {"attn_factor": 0.8782488562869419}}).amplitude == 1
+
+
+def test_scaling_added_to_a_config_of_transformers_5_keeps_its_theta():
+    added = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": YARN}
+    assert rope_of(added) == rope_of({"rope_theta": 1e6, "rope_scaling": YARN})

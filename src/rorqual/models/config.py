@@ -112,6 +112,15 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def max_context(self) -> int:
+        """Qwen's instructions add YaRN to a config, and leave max_position_embeddings as it was."""
+        rope, stated = self.rope, self.max_position_embeddings
+        if rope.kind != "yarn" or not rope.factor:
+            return stated
+        stretched = int(rope.factor * (rope.original_max_position_embeddings or stated))
+        return max(stated, min(stretched, 2**31 - 1))
+
+    @property
     def qkv_bias(self) -> bool:
         return self.attention_bias
 
@@ -123,12 +132,16 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> RopeConfig:
-        """With the values that older configs keep at the top level filled in."""
+        """With the values that older configs keep at the top level filled in.
+
+        A rope_scaling that was added to a newer config leaves its theta as it was.
+        """
         given = (self.rope_scaling, self.rope_parameters)
         rope = next((rope for rope in given if rope and rope != RopeConfig()), RopeConfig())
+        theta = rope.rope_theta or (self.rope_parameters or rope).rope_theta
         return msgspec.structs.replace(
             rope,
-            rope_theta=rope.rope_theta or self.rope_theta,
+            rope_theta=theta or self.rope_theta,
             original_max_position_embeddings=self.original_max_position_embeddings
             or rope.original_max_position_embeddings,
         )
@@ -159,7 +172,7 @@ class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
     def window(self, layer: int) -> int | None:
         """One that no context can fill is none, which spares its snapshots."""
         size = self.sliding_window if self.slides(layer) else None
-        return size if size and size < self.max_position_embeddings else None
+        return size if size and size < self.max_context else None
 
 
 def with_alias(config: dict[str, Any], name: str, alias: str) -> dict[str, Any]:

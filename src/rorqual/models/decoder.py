@@ -44,7 +44,7 @@ class Decoder:
         self, weights: Checkpoint, config: C, read_layer: Callable[[Checkpoint, C, int], Layer]
     ) -> None:
         self.vocab_size = config.vocab_size
-        self.max_context = config.max_position_embeddings
+        self.max_context = config.max_context
         self.vocabulary = Vocabulary(weights, config)
         self.layers = [read_layer(weights, config, i) for i in range(config.num_hidden_layers)]
 

@@ -43,6 +43,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     attention_factor: Positive | None = None
+    attn_factor: Positive | None = None  # It multiplies the gain that attention_factor replaces.
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     mscale: Weight | None = None
@@ -58,6 +59,8 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             raise ValueError(f"rope_type {self.kind!r} needs {' and '.join(missing)}")
         if self.kind == "default" and self.factor not in (None, 1):
             raise ValueError("factor needs a rope_type that says how to scale")
+        if self.attn_factor and (self.kind != "yarn" or self.attention_factor):
+            raise ValueError("attn_factor needs rope_type 'yarn', and no attention_factor")
         if self.partial_rotary_factor not in (None, 1):
             raise ValueError(
                 f"partial_rotary_factor = {self.partial_rotary_factor} is not supported"
@@ -90,7 +93,7 @@ def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
             case "yarn":
                 kept = _yarn_kept(config, head_dim, log_theta, trained)
                 frequencies = 1 / (factor * periods) * (1 - kept) + frequencies * kept
-                amplitude = _yarn_amplitude(config, factor)
+                amplitude = _yarn_amplitude(config, factor) * (config.attn_factor or 1)
     if config.divisors:
         frequencies = frequencies / np.array(config.divisors, np.float32)
     return Rope(tuple(frequencies.tolist()), float(np.float32(amplitude)))
