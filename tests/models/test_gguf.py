@@ -171,9 +171,16 @@ def test_rope_scaling(tmp_path):
     for rope, scaling, more in [
         (linear, {"type": "linear", "factor": 4.0}, {}),
         (yarn, {"type": "yarn", "factor": 16.0, "original_context_length": 64}, {}),
+        (
+            yarn | {"truncate": False},
+            {"type": "yarn", "factor": 16.0, "original_context_length": 64, "yarn_truncate": False},
+            {},
+        ),
         (llama3, {}, divisors),
     ]:
-        folder = write_tiny(tmp_path / rope["rope_type"], rope_parameters=dict(rope))
+        folder = write_tiny(
+            tmp_path / f"{rope['rope_type']}{len(rope)}", rope_parameters=dict(rope)
+        )
         settings, tensors = describe(folder)
         settings |= {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}
         file = write(folder / "m.gguf", settings, tensors | more)

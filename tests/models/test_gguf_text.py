@@ -35,6 +35,14 @@ def test_byte_level(model, pre, tmp_path):
         assert ours.decode(ids) == original.decode(ids, skip_special_tokens=False)
 
 
+def test_deepseeks_distilled_qwen_splits_as_qwen2(tiny_dense):
+    qwen, distilled = (
+        Vocabulary(**tokenizer_settings(tiny_dense, pre)).files(None)
+        for pre in ("qwen2", "deepseek-r1-qwen")
+    )
+    assert distilled == qwen
+
+
 def test_sentencepiece(tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(LICENCE.splitlines()),

@@ -40,11 +40,12 @@ _OPTIONAL = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-# Any other scaling setting keeps its name, so that the config's reader refuses it.
+# Any other scaling setting keeps its name, for the config's reader to take or refuse.
 _ROPE = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
 }
 _ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _GRANITE_ONLY = ("attention.scale", "embedding_scale", "residual_scale", "logit_scale")

@@ -45,7 +45,7 @@ _SPLITTINGS = {
         "smollm refact starcoder codeshell exaone minerva-7b": _Splitting(r"\p{N}", True),
         "llama-bpe llama3 llama-v3": _Splitting(_LLAMA3, whole_words=True),
         "dbrx smaug-bpe": _Splitting(_LLAMA3),
-        "qwen2": _Splitting(rf"{_WORDS}|\p{{N}}|{_REST % ''}"),
+        "qwen2 deepseek-r1-qwen": _Splitting(rf"{_WORDS}|\p{{N}}|{_REST % ''}"),
         "tekken pixtral": _Splitting(rf"{_CASED_WORDS}|\p{{N}}|{_REST % '/'}", whole_words=True),
     }.items()
     for name in names.split()
