@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -16,6 +17,7 @@ import rorqual.models
 from benchmarks.quality import prompt_logits
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
+from rorqual.models.shards import INDEX
 from rorqual.options import EngineOptions
 from tests.checkpoints import FAMILIES, FP8, WINDOW, write_multimodal_gemma, write_tiny
 from tests.driving import open_backend
@@ -212,6 +214,31 @@ def test_a_multimodal_gemma_serves_its_text_model(tmp_path, original_names):
     folder = write_multimodal_gemma(tmp_path, save_original_format=original_names)
     assert read_config(folder)["model_type"] == "gemma3"
     assert error(folder) < TOLERANCE
+
+
+@pytest.mark.parametrize("stored", ["both", "a copy", "only the head"])
+def test_a_tied_config_with_a_stored_head_means_the_same_to_both(stored, written, tmp_path):
+    """Fine-tuning often trains a head of its own, and leaves the config as it was."""
+    folder = shutil.copytree(written("llama"), tmp_path / "model")
+    config = read_config(folder) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    if stored == "a copy":
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].float()
+    elif stored == "only the head":
+        del weights["model.embed_tokens.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert error(folder) < TOLERANCE
+    vocabulary = load_model(Checkpoint.open(str(folder))).vocabulary
+    assert (vocabulary.head is vocabulary.table) == (stored != "both")
+
+
+def test_a_tied_head_may_be_in_the_index_and_in_no_shard(tmp_path):
+    index = write_tiny(tmp_path, sharded=True, tie_word_embeddings=True) / INDEX
+    shards = json.loads(index.read_text())["weight_map"]
+    index.write_text(json.dumps({"weight_map": shards | {"lm_head.weight": max(shards.values())}}))
+    vocabulary = load_model(Checkpoint.open(str(tmp_path))).vocabulary
+    assert vocabulary.head is vocabulary.table
 
 
 def test_every_family_is_compared():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +20,13 @@ from rorqual.backends.ops import (
     T,
     Tensor,
 )
+from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
 from rorqual.models.rope import build_rope
-from rorqual.models.tensors import derived, stacked
+from rorqual.models.tensors import derived, sample_rows, stacked
+
+_TABLE = "model.embed_tokens"
 
 
 def layer_name(index: int) -> str:
@@ -42,11 +46,20 @@ class Vocabulary:
     """Both ends of a model: the embedding table, and the head that may be tied to it."""
 
     def __init__(self, weights: Checkpoint, config: DecoderConfig) -> None:
-        hidden, size = config.hidden_size, config.vocab_size
-        self.table = weights.linear(hidden, {"model.embed_tokens": size})
+        def read(name: str) -> Matrix:
+            return weights.linear(config.hidden_size, {name: config.vocab_size})
+
+        # As in transformers, a tie is broken by two tensors that differ, and either may be absent.
+        tied, head = config.tie_word_embeddings, None
+        if tied:
+            with suppress(StartupError):  # An index may name the one that was never written.
+                head = read("lm_head")
+        self.table = head if head and not weights.find(f"{_TABLE}.weight") else read(_TABLE)
         self.norm = read_norm(weights, config, "model.norm")
-        tied = config.tie_word_embeddings
-        self.head = self.table if tied else weights.linear(hidden, {"lm_head": size})
+        if not tied:
+            self.head = read("lm_head")
+        else:
+            self.head = head if head and _differ(head, self.table) else self.table
 
     def embed(self, ops: Ops[T], scale: float = 1.0) -> T:
         return ops.embed(self.table, scale)
@@ -54,6 +67,12 @@ class Vocabulary:
     def outputs(self, ops: Ops[T], layers: Sequence[T], scale: float = 1.0) -> Outputs[T]:
         final = ops.rms_norm(layers[-1], *self.norm)
         return Outputs(ops.linear(final, self.head, scale=scale), final, layers)
+
+
+def _differ(head: Matrix, table: Matrix) -> bool:
+    """Training a head moves nearly every row, so some rows tell."""
+    outputs, inputs = (sample_rows(each.parts[0], 256) for each in (head, table))
+    return not np.array_equal(outputs, inputs)
 
 
 class SelfAttention:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rorqual.backends.blocks import BLOCK_TYPES, Array
+from rorqual.backends.blocks import BLOCK_TYPES, Array, widen
 from rorqual.backends.ops import Tensor
 from rorqual.errors import StartupError
 
@@ -93,6 +93,12 @@ def transposed(tensor: Tensor) -> Tensor:
         raise StartupError(f"{tensor.file}: tensor {tensor.name} cannot be {tensor.dtype}")
     *stack, rows, inputs = tensor.shape
     return derived(tensor, (*stack, inputs, rows), transpose)
+
+
+def sample_rows(matrix: Tensor, count: int) -> Array:
+    """About so many, evenly spaced, in float32. Unlike the functions above, this reads at once."""
+    rows = (matrix.map or matrix.read)()[:: max(matrix.shape[0] // count, 1)].copy()
+    return widen(rows, matrix.dtype) if matrix.dtype in BLOCK_TYPES else rows.astype(np.float32)
 
 
 def fp8_blocks(values: Array, tile_scales: Array) -> Array:
