@@ -6,6 +6,7 @@ import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -21,6 +22,7 @@ from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.request import Sampling
 from rorqual.train.layout import read_drafter
+from tests import ggufs
 from tests.checkpoints import SMOLLM2_135M, write_tiny
 from tests.drafters import train_tiny
 from tests.driving import (
@@ -267,12 +269,27 @@ def test_a_drafter_for_another_model_is_refused(drafter, tmp_path, target, messa
         LLM(write_tiny(tmp_path, **target), draft=drafter, store="none")
 
 
+def test_a_quantised_model_is_told_from_another_too(tiny_dense, drafter, tmp_path):
+    def start(folder, name):
+        settings, tensors = ggufs.describe(folder)
+        blocks = gguf.quantize(tensors["token_embd.weight"], gguf.GGMLQuantizationType.Q4_0)
+        tensors["token_embd.weight"] = ("Q4_0", blocks)
+        LLM(ggufs.write(tmp_path / name, settings, tensors), draft=drafter, store="none").close()
+
+    start(tiny_dense, "same.gguf")
+    with pytest.raises(StartupError, match="another model of the same shape"):
+        start(write_tiny(tmp_path, seed=1), "other.gguf")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"architectures": ["LlamaForCausalLM"]}, "architectures is"),
         ({"markov_head_type": "gated"}, "markov_head_type = 'gated' is not supported"),
         ({"layer_types": ["sliding_attention"]}, "layer_types"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_theta": 1, "rope_scaling": {"type": "yarn"}}, "rope_theta"),
         ({"block_size": 3}, "confidence_temperatures"),
         ({"mask_token_id": 320}, "mask_token_id"),
         ({"markov_rank": 7}, "markov_w1.weight has shape"),

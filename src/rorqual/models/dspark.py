@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -12,31 +12,24 @@ from numpy.typing import NDArray
 from rorqual.backends.ops import Attention, MarkovHead, Matrix, Ops, Outputs, RmsNorm, T, Tensor
 from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
-from rorqual.models.rope import Count, Positive, RopeConfig, build_rope
-from rorqual.models.tensors import columns
+from rorqual.models.config import Allowed, DecoderConfig, Index
+from rorqual.models.rope import Count, Positive, build_rope
+from rorqual.models.tensors import columns, sample_rows
 
 ARCHITECTURE = "Qwen3DSparkModel"
-_FLOATS = ("F32", "F16", "BF16")
-# The cosine between its embeddings and the target's. Fine-tuning leaves it above 0.99.
+# The cosine between its embeddings and the target's. Fine-tuning or 4 bits leave about 0.99.
 _LEAST_LIKENESS = 0.9
 
-Index = Annotated[int, msgspec.Meta(ge=0)]
 
+class Config(DecoderConfig, frozen=True, kw_only=True):
+    """It is a copy of the target's, with the drafter's own settings laid over it."""
 
-class Config(msgspec.Struct, frozen=True, kw_only=True):
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
+    fixed: ClassVar[Allowed] = {
+        "markov_head_type": ("vanilla",),
+        "enable_confidence_head": (True,),
+    }
+
     max_position_embeddings: Count = 32768
-    rms_norm_eps: Positive = 1e-6
-    attention_bias: bool = False
-    rope_theta: Positive = 10000.0
-    rope_scaling: RopeConfig | None = None
-    rope_parameters: RopeConfig | None = None
     block_size: Annotated[int, msgspec.Meta(ge=1, le=64)]
     mask_token_id: Index
     target_layer_ids: Annotated[list[Index], msgspec.Meta(min_length=1)]
@@ -44,23 +37,20 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     markov_rank: Count
     confidence_head_with_markov: bool = True
     confidence_temperatures: list[Positive] | None = None
-    # Each of the rest has one value that we implement.
-    markov_head_type: str = "vanilla"
-    enable_confidence_head: bool = True
-    hidden_act: str = "silu"
-    layer_types: list[str] | None = None
+    # Neither says anything of a block, which sees all of itself and of its context.
+    is_causal: Any = None
+    sliding_window: Any = None
+
+    @classmethod
+    def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if (found := config.get("architectures")) != [ARCHITECTURE]:
+            raise ValueError(f"a drafter's architectures is ['{ARCHITECTURE}'], not {found!r:.80}")
+        return config | {"architectures": None}
 
     def __post_init__(self) -> None:
-        fixed = {
-            "markov_head_type": "vanilla",
-            "enable_confidence_head": True,
-            "hidden_act": "silu",
-        }
-        for name, value in fixed.items():
-            if getattr(self, name) != value:
-                raise ValueError(f"{name} = {getattr(self, name)!r:.60} is not supported")
-        if kinds := set(self.layer_types or ()) - {"full_attention"}:
-            raise ValueError(f"layer_types {sorted(kinds)} is not supported")
+        super().__post_init__()
+        if len(set(self.target_layer_ids)) < len(self.target_layer_ids):
+            raise ValueError("target_layer_ids names a layer twice")
         if self.mask_token_id >= self.vocab_size:
             raise ValueError("mask_token_id must be below vocab_size")
         if len(self.confidence_temperatures or range(self.block_size)) != self.block_size:
@@ -78,10 +68,7 @@ class Layer:
             return weights.linear(inputs, modules, bias=bias)
 
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.attention_bias
-        heads = config.num_attention_heads
-        kv_heads, dim = config.num_key_value_heads or heads, config.head_dim or hidden // heads
-        rope = config.rope_scaling or config.rope_parameters or RopeConfig()
-        rope = msgspec.structs.replace(rope, rope_theta=rope.rope_theta or config.rope_theta)
+        heads, kv_heads, dim = config.num_attention_heads, config.kv_heads, config.head_size
         self.attention_norm = norm("input_layernorm", hidden)
         self.qkv = linear(hidden, bias, q=heads * dim, k=kv_heads * dim, v=kv_heads * dim)
         self.kv = Matrix(self.qkv.parts[1:], self.qkv.biases[1:])
@@ -90,7 +77,7 @@ class Layer:
             kv_heads,
             dim,
             scale=1 / math.sqrt(dim),
-            rope=build_rope(rope, dim, config.max_position_embeddings),
+            rope=build_rope(config.rope, dim, config.max_position_embeddings),
             query_norm=norm("self_attn.q_norm", dim),
             key_norm=norm("self_attn.k_norm", dim),
         )
@@ -108,7 +95,7 @@ class Layer:
 
 class DSpark:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name, self._config = checkpoint.name, (config := _read_config(checkpoint))
+        self._name, self._config = checkpoint.name, (config := Config.read(checkpoint))
         hidden, vocab_size, rank = config.hidden_size, config.vocab_size, config.markov_rank
         fc = checkpoint.tensor("fc.weight", hidden, len(config.target_layer_ids) * hidden)
         self.mask_token = config.mask_token_id
@@ -178,19 +165,6 @@ def load_drafter(draft: str | None) -> DSpark | None:
     return DSpark(checkpoint)
 
 
-def _read_config(checkpoint: Checkpoint) -> Config:
-    try:
-        if (found := checkpoint.config.get("architectures")) != [ARCHITECTURE]:
-            raise ValueError(f"a drafter's architectures is ['{ARCHITECTURE}'], not {found!r:.80}")
-        config = msgspec.convert(checkpoint.config, Config)
-        if len(set(config.target_layer_ids)) < len(config.target_layer_ids):
-            raise ValueError("target_layer_ids names a layer twice")
-        return config
-    except (msgspec.ValidationError, ValueError) as error:
-        fault = str(error).replace("`$.", "`")
-        raise StartupError(f"{checkpoint.name}: {checkpoint.config_name}: {fault:.300}") from None
-
-
 def _confidence(checkpoint: Checkpoint, config: Config) -> Tensor:
     width = config.hidden_size + config.markov_rank
     used = width if config.confidence_head_with_markov else config.hidden_size
@@ -205,9 +179,5 @@ def _confidence(checkpoint: Checkpoint, config: Config) -> Tensor:
 
 
 def _likeness(ours: Tensor, theirs: Tensor) -> float:
-    """Over some rows. A quantised table is taken on trust."""
-    if ours.dtype not in _FLOATS or theirs.dtype not in _FLOATS:
-        return 1.0
-    every = max(ours.shape[0] // 64, 1)
-    a, b = (each.read()[::every].astype(np.float64).ravel() for each in (ours, theirs))
+    a, b = (sample_rows(each, 64).astype(np.float64).ravel() for each in (ours, theirs))
     return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-30))
