@@ -1,6 +1,7 @@
 """`rorqual drafter train`, on tiny models."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ from rorqual.train.progress import Progress
 from rorqual.train.target import Target
 from rorqual.train.work import locked
 from tests import ggufs
+from tests.checkpoints import write_tiny
 from tests.drafters import train, train_tiny, write_prompts
 
 BRIEF = ("--max-tokens", 8, "--layers", 1, "--epochs", 2)
@@ -112,6 +114,33 @@ def test_a_run_interrupted_in_each_phase_ends_with_the_same_bytes(
     assert "steps: 3 of 4, from an earlier run" in resumed
     for name in ("config.json", "model.safetensors"):
         assert len({(tmp_path / each / name).read_bytes() for each in ("broken", "unbroken")}) == 1
+
+
+@pytest.mark.parametrize("change", ["nothing", "a layer", "stop tokens", "weights", "context"])
+def test_kept_work_serves_only_the_same_model(tiny_dense, tmp_path, capsys, change):
+    model, out = shutil.copytree(tiny_dense, tmp_path / "model"), tmp_path / "out"
+    prompts = write_prompts(tmp_path / "prompts.txt", 16)
+    train(model, prompts, out, *BRIEF, "--keep-work")
+    (out / "config.json").unlink()
+    if change == "a layer":  # As when an adapter is merged: the config and the head stay.
+        weights = safetensors.torch.load((model / "model.safetensors").read_bytes())
+        weights["model.layers.0.mlp.down_proj.weight"] *= 2
+        safetensors.torch.save_file(weights, model / "model.safetensors")
+    elif change == "stop tokens":
+        (model / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    options = {"weights": ("--weights", "q4"), "context": ("--max-context", 48)}.get(change, ())
+    train(model, prompts, out, *BRIEF, *options)
+    reused = "replies: 16 of 16, from an earlier run" in capsys.readouterr().err
+    assert reused == (change == "nothing")
+
+
+def test_a_prompt_that_memory_cannot_hold_is_named_before_any_work(tmp_path, capsys):
+    model = write_tiny(tmp_path / "model", max_position_embeddings=2**17)
+    prompts = write_prompts(tmp_path / "prompts.txt", 10)
+    prompts.write_text(prompts.read_text() + "\n" + "a" * 60_000)
+    with pytest.raises(SystemExit, match="1"):
+        train(model, prompts, tmp_path / "out", *BRIEF)
+    assert "prompts.txt: line 11: " in capsys.readouterr().err
 
 
 def test_the_tables_of_a_quantised_model_are_decoded(tiny_dense, tmp_path):

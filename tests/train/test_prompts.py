@@ -8,6 +8,7 @@ from rorqual.prompt.codec import Codec
 from rorqual.train.prompts import PromptFile
 
 PLAIN = "Café?\n{x} or [y]\n"
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 ASKED = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content": "No."}]
 
 
@@ -59,6 +60,10 @@ def test_a_model_without_a_template_continues_the_text(read, codec):
         ('{"prompt": " "}', "prompt must be some text"),
         ('{"messages": "a"}', "messages must be a list"),
         ('{"messages": [{"role": "pilot", "content": "a"}]}', ".*role"),
+        (
+            json.dumps({"messages": [{"role": "user", "content": [IMAGE]}]}),
+            r"messages\[0\].content\[0\] is an image",
+        ),
         (json.dumps({"messages": ASKED[1:]}), "it has no message to answer"),
         (json.dumps({"text": "a" * 64}), r"its \d+ tokens leave no room in a context of 64"),
     ],

@@ -104,7 +104,10 @@ def _conversation(messages: list[object], tools: object = None) -> Conversation:
         messages = messages[:-1]
     if not messages:
         raise RequestError("it has no message to answer")
-    return convert({"messages": messages, "tools": tools}, History).conversation()
+    conversation = convert({"messages": messages, "tools": tools}, History).conversation()
+    if images := [each for message in conversation.messages for each in message.attachments]:
+        raise RequestError(f"{images[0].path} is an image, but a drafter is trained on text")
+    return conversation
 
 
 def _encode(prompt: str | Conversation, codec: Codec, limit: int) -> list[int]:

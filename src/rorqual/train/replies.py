@@ -38,7 +38,8 @@ def generate_replies(
     stop_tokens: frozenset[int],
     work: Work,
 ) -> list[Reply]:
-    paths = [work.path("reply", prompt, max_tokens) for prompt in prompts]
+    settings = max_tokens, sorted(stop_tokens), options.max_context, options.backend
+    paths = [work.path("reply", prompt, settings) for prompt in prompts]
     missing = {
         path: Request(
             id=path.name,

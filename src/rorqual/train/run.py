@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from rorqual import host
+from rorqual.backends.cpu import CpuBackend
 from rorqual.errors import StartupError
 from rorqual.loading import open_codec
 from rorqual.models import load_model
@@ -64,10 +66,11 @@ def train_drafter(
     _refuse_to_overwrite(out)
     given, checkpoint = PromptFile.read(prompt_file), Checkpoint.open(model)
     target, codec = Target.of(load_model(checkpoint)), open_codec(model, chat_template)
-    prompts = given.tokenize(codec, options.max_context or target.network.max_context)
+    numerics_id, context = _as_served(target, options)
+    prompts = given.tokenize(codec, context)
     _require_enough(len(prompts), f"{prompt_file} has too few distinct prompts")
     torch.set_num_threads(options.threads or host.usable_cores())
-    work = Work(out / _WORK, digest(checkpoint.config, target.fingerprint()))
+    work = Work(out / _WORK, numerics_id)
     with locked(work.folder):
         stops = codec.defaults.stop_tokens
         replies = generate_replies(target.network, options, prompts, recipe.max_tokens, stops, work)
@@ -111,6 +114,13 @@ def train_drafter(
         calibration_errors=errors,
         cpu_seconds=time.process_time() - started,
     )
+
+
+def _as_served(target: Target, options: EngineOptions) -> tuple[str, int]:
+    """The numerics id, which covers every weight and its format, and the longest context."""
+    with closing(CpuBackend(target.network, options)) as backend:
+        fits = min(target.network.max_context, backend.limits.context)
+        return backend.numerics_id, options.max_context or fits
 
 
 def _refuse_to_overwrite(out: Path) -> None:

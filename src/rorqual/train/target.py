@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from blake3 import blake3
 
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import STEP_TOKENS, CpuBackend
@@ -36,10 +35,6 @@ class Target:
             raise StartupError("a drafter needs a model whose logits are a plain linear map")
         scale = last.options.get("scale", 1.0)
         return cls(network, len(outputs.layers), embed.arguments[0], last.arguments[1], scale)
-
-    def fingerprint(self) -> str:
-        """Tells models of one config apart, without reading all their weights."""
-        return blake3(self.head.parts[0].read().tobytes()).hexdigest()
 
     def tables(self, options: EngineOptions) -> tuple[torch.Tensor, torch.Tensor]:
         """The embedding, and the head with the scale of the logits in it."""
