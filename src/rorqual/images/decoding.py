@@ -39,9 +39,16 @@ def decode(file: bytes) -> "Pixels":
         from PIL import Image
 
         image = Image.open(io.BytesIO(file), formats=_FORMATS)
-        _check_header(image, file)
-        image.load()
-        return _upright(_as_rgb(image), _orientation(image))
+        _check_size(image)
+        _check_scans(image, file)
+        return _shown(image)
+
+
+def as_shown(image: "Pixels") -> "Pixels":
+    """The same for an image that the caller opened or drew."""
+    with _AT_ONCE, _explained():
+        _check_size(image)
+        return _shown(image)
 
 
 def version() -> str:
@@ -64,21 +71,33 @@ def _explained() -> Iterator[None]:
     except UnidentifiedImageError:
         raise RequestError("the image is damaged, or is not PNG, JPEG, GIF or WebP") from None
     except Exception as error:  # Each of Pillow's readers fails in ways of its own.
-        raise RequestError(f"the image is damaged: {error!s:.100}") from None
+        reason = str(error) or "it cannot be read"  # Pillow only asserts that a file is still open.
+        raise RequestError(f"the image is damaged: {reason:.100}") from None
 
 
-def _check_header(image: "Pixels", file: bytes) -> None:
+def _check_size(image: "Pixels") -> None:
     width, height = image.size
+    if not width * height:
+        raise RequestError("the image has no pixels")
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise RequestError(f"the image is too large at {width}x{height}: {_TOO_MANY_PIXELS}")
+
+
+def _check_scans(image: "Pixels", file: bytes) -> None:
+    width, height = image.size
     if image.format in ("JPEG", "MPO") and file.count(_JPEG_SCAN) * width * height > _MAX_SCANNED:
         raise RequestError("the image has too many scans; save it as a baseline JPEG")
+
+
+def _shown(image: "Pixels") -> "Pixels":
+    image.load()
+    return _upright(_as_rgb(image), _orientation(image))
 
 
 def _as_rgb(image: "Pixels") -> "Pixels":
     from PIL import Image
 
-    if image.mode.startswith("I"):  # Grey in 16 bits, which Pillow would clip to 255.
+    if image.mode.startswith("I;16"):  # Grey in 16 bits, which Pillow would clip to 255.
         grey = np.asarray(image)
         clear = grey == image.info.get("transparency", -1)
         image = Image.fromarray(np.where(clear, 255, grey >> 8).astype(np.uint8))

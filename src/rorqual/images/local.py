@@ -8,7 +8,10 @@ from pathlib import Path
 
 from rorqual.errors import RequestError
 from rorqual.images.data_urls import data_url
-from rorqual.images.decoding import MAX_FILE_BYTES
+from rorqual.images.decoding import MAX_FILE_BYTES, as_shown
+
+# The first that fits the limit on files is taken. As PNG, a phone's photograph does not.
+_ENCODINGS = (("PNG", {"compress_level": 1}), ("JPEG", {"quality": 95}), ("JPEG", {"quality": 75}))
 
 
 def with_image_urls(messages: object) -> object:
@@ -35,13 +38,15 @@ def _url(image: object, path: str) -> str:
     if isinstance(image, str):
         return image
     try:
-        return data_url(b64encode(_file(image, path)).decode())
+        return data_url(b64encode(_file(image)).decode())
     except OSError as error:
         raise RequestError(f"{path}: cannot read the image: {error}", path) from None
+    except RequestError as error:
+        raise RequestError(f"{path}: {error}", path) from None
 
 
-def _file(image: object, path: str) -> bytes:
-    from PIL import Image, ImageOps
+def _file(image: object) -> bytes:
+    from PIL import Image
 
     if isinstance(image, bytes):
         return image
@@ -49,9 +54,11 @@ def _file(image: object, path: str) -> bytes:
         with Path(image).open("rb") as stream:
             return stream.read(MAX_FILE_BYTES + 1)
     if not isinstance(image, Image.Image):
-        raise RequestError(f"{path}: an image is a Path, bytes, a PIL image or a URL", path)
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode in ("CMYK", "YCbCr", "HSV"):  # PNG has no such modes.
-        upright = upright.convert("RGB")
-    upright.save(file := io.BytesIO(), "PNG", compress_level=1)
+        raise RequestError("an image is a Path, bytes, a PIL image or a URL")
+    pixels = as_shown(image).copy()
+    pixels.info.clear()  # Pillow writes some of it, such as a colour profile too large to be read.
+    for kind, options in _ENCODINGS:
+        pixels.save(file := io.BytesIO(), kind, **options)
+        if file.tell() <= MAX_FILE_BYTES:
+            break
     return file.getvalue()
