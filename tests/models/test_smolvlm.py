@@ -12,6 +12,7 @@ from benchmarks.vision import Answer, Question, Transformers, divergence, photog
 from rorqual.errors import StartupError
 from rorqual.images.decoding import decode
 from rorqual.loading import open_pipeline
+from rorqual.models import hub
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.smolvlm import SmolVlm
 from rorqual.models.smolvlm.tower import Tower
@@ -133,3 +134,10 @@ def test_the_real_tower_agrees_with_transformers_in_8_bits(monkeypatch):
         answer = Answer.of(pipeline, question, 24)
         assert "cat" in pipeline.codec.tokenizer.decode(answer.tokens).lower()
     assert divergence(Transformers(SMOLVLM).logits(question, answer), answer.logits) < 0.001
+
+
+def test_a_whole_download_needs_no_network(tiny_vlm, monkeypatch):
+    """`hf download` leaves no note of the files that a repository lacks."""
+    monkeypatch.setattr(hub, "fetch_file", lambda *asked: pytest.fail(f"it asked for {asked}"))
+    checkpoint = replace(Checkpoint.open(str(tiny_vlm)), name="someone/tiny")
+    assert SmolVlm.image_layout(checkpoint).tile_rows == 16

@@ -25,7 +25,8 @@ class SmolVlm(Llama):
 
     @staticmethod
     def image_layout(checkpoint: Checkpoint) -> Tiling:
-        read_beside(checkpoint, "chat_template.json")  # It may be the only template.
+        if not (checkpoint.folder / "chat_template.jinja").exists():
+            read_beside(checkpoint, "chat_template.json")  # It may be the only template.
         return Tiling.read(checkpoint)
 
     def embed(self, ops: Ops[T]) -> T:
