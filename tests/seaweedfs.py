@@ -8,12 +8,16 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
 
 KEY, SECRET = "test-key", "test-secret"
+
+# Above those of Ray's workers. Runs that share a machine begin at different places.
+_PORTS = islice(cycle(range(20_000, 32_000)), os.getpid() * 101 % 12_000, None)
 
 
 def installed(package, program):
@@ -26,11 +30,13 @@ def installed(package, program):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    """They lie below those that the system hands out, so they stay free until they are used."""
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return list(islice(filter(is_free, _PORTS), count))
 
 
 def environment(endpoint):
