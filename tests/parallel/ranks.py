@@ -1,7 +1,6 @@
 """Groups whose ranks are engines in this process, and replies to compare with one process's."""
 
 import asyncio
-import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,6 +13,8 @@ from rorqual.options import EngineOptions
 from rorqual.parallel.rank import Rank
 from rorqual.request import Sampling
 from tests.driving import random_tokens, request_for
+from tests.seaweedfs import free_ports
+from tests.waiting import eventually
 
 OPTIONS = {"threads": 1, "memory": 1 << 26}
 
@@ -44,6 +45,11 @@ def serve(services, asked):
     return asyncio.run(together())
 
 
+def serve_until(condition, services, asked):
+    """A balancer counts on a thread of its own, which may sleep through any number of steps."""
+    eventually(lambda: serve(services, asked) and condition())
+
+
 def served_alone(model, asked, **options):
     """Each of them cold, by one process, without drafts."""
     options = EngineOptions(**OPTIONS | options | {"draft": "off"})
@@ -54,9 +60,7 @@ def served_alone(model, asked, **options):
 @contextmanager
 def meeting(link):
     if link == "gloo":
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        yield f"tcp://127.0.0.1:{port}"
+        yield f"tcp://127.0.0.1:{free_ports(1)[0]}"
     else:
         with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket's name.
             yield folder

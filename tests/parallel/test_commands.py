@@ -94,11 +94,12 @@ def test_serve_outlives_one_rank_and_says_when_none_is_left(tiny_moe, cold):
         assert server.together("whole") == cold
         assert server.metric("expert_ranks") == 2
         assert 1 <= server.metric("expert_imbalance") < 2
-        assert server.metric("expert_rebalances_total") > 0
+        eventually(lambda: server.metric("expert_rebalances_total") > 0)
         assert server.metric("expert_held_bytes") < server.metric("expert_total_bytes")
 
         assert server.together("struck", server.process.children()[1].kill) == cold
-        assert (server.metric("expert_ranks"), server.metric("expert_restarts_total")) == (1, 1)
+        eventually(lambda: server.metric("expert_ranks") == 1)
+        assert server.metric("expert_restarts_total") == 1
         assert server.open("/health").status == 200
 
         server.process.children()[0].kill()
@@ -148,10 +149,8 @@ def test_a_group_is_one_worker_of_a_fleet(tiny_moe, cold):
         eventually(lambda: server.workers()["decode"]["received_tokens"] == 4 * 300)
         eventually(lambda: server.workers()["prefill"]["computed_tokens"] == 4 * 300)
 
-        def kill():
-            os.kill(server.workers()["decode"]["rank_pids"][1], signal.SIGKILL)
-
-        assert server.together("struck", kill) == cold
+        victim = psutil.Process(server.workers()["decode"]["rank_pids"][1])
+        assert server.together("struck", victim.kill) == cold
         assert server.metric('moves_total{cause="failover"}') > 0
         eventually(lambda: widths() == {"prefill": 2, "decode": 2}, 120)
         assert server.metric("expert_restarts_total") == 1

@@ -1,6 +1,7 @@
 """Groups of real processes, as one service."""
 
 import asyncio
+import math
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import time
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from llguidance import LLMatcher
@@ -21,7 +23,7 @@ from rorqual.errors import (
     StartupError,
 )
 from rorqual.events import Accepted, Finished, Prefilled, Token
-from rorqual.group.messages import call
+from rorqual.group.messages import LostError, call
 from rorqual.loading import open_codec, open_pipeline
 from rorqual.options import EngineOptions, StoreOptions
 from rorqual.request import Sampling, Scope
@@ -34,6 +36,12 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 NO_STORE = StoreOptions(locations=())
+
+
+@pytest.fixture(autouse=True)
+def fresh_stats(monkeypatch):
+    """For a rank that is slow to answer, a group would give its last figures."""
+    monkeypatch.setattr("rorqual.group.group._STATS_SECONDS", 60)
 
 
 @contextmanager
@@ -51,6 +59,17 @@ def afresh(asked, salt):
 
 def serve_and_strike(group, asked, strike, after):
     """`strike` is called when the first reply has so many tokens."""
+    first_call = True
+
+    async def unfinished(address, question):
+        """Ranks run ahead of their reader. If they beat the strike, their last token is lost."""
+        nonlocal first_call
+        left, first_call = asked[0].max_tokens if first_call else math.inf, False
+        async with aclosing(call(address, question)) as events:
+            async for event in events:
+                if not (left := left - isinstance(event, Token)):
+                    raise LostError
+                yield event
 
     async def follow(request):
         events, count = [], 0
@@ -66,7 +85,8 @@ def serve_and_strike(group, asked, strike, after):
     async def together():
         return await asyncio.gather(*map(follow, asked))
 
-    return asyncio.run(together())
+    with mock.patch("rorqual.group.group.call", unfinished):
+        return asyncio.run(together())
 
 
 def check_the_same_bits(model, width, asked, **options):
@@ -158,9 +178,8 @@ def test_a_caller_that_leaves_ends_its_request(group):
 
     before = group.stats().computed_tokens
     asyncio.run(leave())
-    eventually(lambda: not group.stats().running)
+    eventually(lambda: not ((stats := group.stats()).running or stats.kv_bytes_active))
     assert group.stats().computed_tokens - before < 1000
-    assert group.stats().kv_bytes_active == 0
 
 
 def test_grammars_and_refusals_reach_the_caller(group):
@@ -187,7 +206,7 @@ def test_ranks_have_their_own_cores_and_sleep_when_idle(group):
         return wakes() == before
 
     serve([group], requests(2))
-    eventually(sleeps, 20)
+    eventually(sleeps)
     cores = [os.sched_getaffinity(pid) for pid in group.pids]
     assert cores[0] | cores[1] == os.sched_getaffinity(0)
     assert cores[0].isdisjoint(cores[1]) or len(os.sched_getaffinity(0)) == 1

@@ -1,7 +1,7 @@
 """Ranks at rest, at odds and in trouble."""
 
-import asyncio
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -13,7 +13,6 @@ from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.step import Chunk, Step
 from rorqual.engine import Engine
 from rorqual.errors import EngineError, StartupError
-from rorqual.events import Token
 from rorqual.options import EngineOptions
 from rorqual.parallel.placement import Placement, Shape, imbalance
 from rorqual.parallel.rank import Rank
@@ -28,12 +27,20 @@ from tests.parallel.ranks import (
     open_ranks,
     requests,
     serve,
+    serve_until,
     served_alone,
 )
 from tests.waiting import eventually
 
 both_links = pytest.mark.parametrize("link", ["memory", "gloo"])
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+def on_its_thread(engine, work):
+    """The engine takes no step until `work(engine)` returns. This returns once that has begun."""
+    begun = threading.Event()
+    engine._inbox.put(lambda: (begun.set(), work(engine)))
+    assert begun.wait(60)
 
 
 @both_links
@@ -56,8 +63,16 @@ def test_an_idle_rank_serves_its_experts_and_an_idle_group_sleeps(tiny_moe, link
 def test_busy_ranks_share_their_rounds(tiny_moe):
     """Drafts make a rank plan only when its last step has ended, which is when it could be late."""
     biased = [Sampling(seed=seed, logit_bias={7: 12, 8: 10}) for seed in range(2)]
+    both = threading.Barrier(2)
+
+    def start_together(engine):
+        eventually(lambda: engine._listeners)
+        both.wait(60)
+
     with open_ranks(tiny_moe, 2) as engines:
         before = engines[0].member.lockstep.rounds
+        for engine in engines:  # Or the first might be half done before the second is asked.
+            on_its_thread(engine, start_together)
         serve(engines, [request_for([5, 6], 900, each, keep_logits=False) for each in biased])
         steps = [engine.stats().steps for engine in engines]
         assert engines[0].member.lockstep.rounds - before < max(steps) + min(steps) / 2
@@ -66,18 +81,23 @@ def test_busy_ranks_share_their_rounds(tiny_moe):
 def test_a_hot_expert_is_split_among_its_copies(tmp_path):
     model = write_tiny(tmp_path, "qwen3_moe", num_experts_per_tok=1, num_hidden_layers=1)
     same = request_for([7], 300, Sampling(logit_bias={7: 100}))  # All tokens choose alike.
-    with open_ranks(model, 2, redundant_experts=8, rebalance_steps=0, draft="off") as engines:
+
+    def imbalance_in_serving(engines):
+        """Exactly, whereas the metric joins counts that the ranks take at different moments."""
+        before = np.array([engine.member.shard.counts()[1] for engine in engines])
         serve(engines[:1], [same])
+        after = np.array([engine.member.shard.counts()[1] for engine in engines])
+        return imbalance((after - before)[:, 0].tolist())
+
+    with open_ranks(model, 2, redundant_experts=8, rebalance_steps=0, draft="off") as engines:
         # The first placement gives no expert to both ranks, since two copies may share one.
-        assert engines[0].stats().experts.imbalance == 2
+        assert imbalance_in_serving(engines) == 2
+        serve_until(lambda: engines[0].stats().experts.imbalance == 2, engines[:1], [same])
         assert engines[0].stats().experts.rebalances == 0
     with open_ranks(model, 2, redundant_experts=1, rebalance_steps=100, draft="off") as engines:
-        while (
-            engines[0].stats().experts.imbalance == 1 or not engines[0].stats().experts.rebalances
-        ):
-            serve(engines[:1], [same])
-        serve(engines[:1], [same])
-        assert engines[0].stats().experts.imbalance < 1.5
+        serve_until(lambda: engines[0].stats().experts.rebalances, engines[:1], [same])
+        assert imbalance_in_serving(engines) < 1.5
+        serve_until(lambda: engines[0].stats().experts.imbalance < 1.5, engines[:1], [same])
 
 
 def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
@@ -93,16 +113,17 @@ def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
 
 @both_links
 def test_a_rank_that_leaves_fails_the_others_requests(tiny_moe, link):
-    async def read_and_break(engines):
-        async for event in engines[0].generate(request_for([1, 2, 3], 1000)):
-            if isinstance(event, Token):
-                engines[2].member.link.sever()
+    def launch_and_break(step):
+        if engines[0].stats().steps == 3:
+            engines[2].member.link.sever()
+        return launch(step)
 
     with open_ranks(tiny_moe, 3, link) as engines:
-        causes = []
+        causes, backend = [], engines[0]._loop._backend
+        launch, backend.launch = backend.launch, launch_and_break
         engines[1].member.broken.add_done_callback(lambda cause: causes.append(cause.result()))
         with pytest.raises(EngineError, match="the group of ranks has broken"):
-            asyncio.run(read_and_break(engines))
+            serve(engines[:1], [request_for([1, 2, 3], 1000)])
         eventually(lambda: causes)
         with pytest.raises(EngineError, match="the group of ranks has broken"):
             serve(engines[1:2], requests(1))
@@ -112,8 +133,7 @@ def test_a_rank_that_leaves_fails_the_others_requests(tiny_moe, link):
 def test_a_rank_that_hangs_is_not_waited_for(tiny_moe, link):
     with open_ranks(tiny_moe, 2, link, patience=3) as (first, second):
         serve([second], requests(1))
-        eventually(lambda: second.stats().running == 0)
-        time.sleep(0.2)  # Its engine goes to sleep, and cannot take this back.
+        on_its_thread(second, lambda engine: engine.member.broken.result(60))
         second.member.lockstep.expect_steps(True)
         with pytest.raises(EngineError, match="the group of ranks has broken"):
             serve([first], requests(1))
@@ -134,7 +154,7 @@ def test_experts_that_cannot_be_loaded_break_the_group(tiny_moe, monkeypatch):
     with open_ranks(tiny_moe, 2, redundant_experts=2, rebalance_steps=10) as engines:
         monkeypatch.setattr(CpuShard, "prepare", fail)
         with pytest.raises(EngineError, match="has broken"):
-            serve(engines, requests(2, tokens=800))
+            serve_until(lambda: False, engines, requests(2, tokens=800))
         assert "no room for an expert" in [each.member.broken.result(30) for each in engines]
 
 
