@@ -18,6 +18,7 @@ WRITER = """
 import sys, time
 from pathlib import Path
 from rorqual.access.metering.ledger import Entry, Ledger, Tally
+sys.modules[Ledger.__module__]._BUSY_SECONDS = 300  # SQLite's lock is not fair to those that wait.
 ledger, own = Ledger(Path(sys.argv[1])), sys.argv[2]
 while True:
     ledger.add({Entry(0, key, "t"): Tally(1, 9, 1, 2) for key in ("all", own)})
@@ -70,7 +71,7 @@ def test_counting_goes_on_while_the_file_is_locked(ledger, monkeypatch, caplog):
             eventually(lambda: "held in memory" in caplog.text)
             meter.count("ada", "lab", ONE)
         monkeypatch.undo()
-        assert eventually(ledger.read) == [(Entry(0, "ada", "lab"), ONE + ONE)]
+        eventually(lambda: ledger.read() == [(Entry(0, "ada", "lab"), ONE + ONE)])
 
 
 def test_a_file_that_is_moved_away_is_begun_again(ledger, tmp_path):

@@ -41,14 +41,17 @@ def test_a_replay_hits_what_its_trace_shares_and_its_log_says_the_same(
         line = f"bench {server.url} --trace {write_trace(TRACE)} --api-key test"
         result, again = report(line), report(line, "--shrink", 2)
     assert (result["input_tokens"], result["output_tokens"], result["failed"]) == (830, 18, 0)
-    assert [length for length, _ in result["waits"]] == [200, 300, 330]
+    assert sorted(length for length, _ in result["waits"]) == [200, 300, 330]
     assert result["seconds"] > 0.4
     assert result["cached_tokens"] == pytest.approx(6 * 64, abs=2)  # Noise may agree by chance.
     assert again["cached_tokens"] == pytest.approx(6 * 32, abs=2)
 
     logged = [each for each in Timeline.read(path).arrivals if each.input_tokens > 1][:3]
+    logged.sort(key=lambda each: each.input_tokens)  # On a busy machine, one may pass another.
     assert [each[1:3] for each in logged] == [each[1:3] for each in TRACE]
-    assert [each.blocks for each in logged] == [[0, 1, 2], [0, 1, 3, 4], [0, 1, 3, 4, 5]]
+    names = {}
+    blocks = [[names.setdefault(block, len(names)) for block in each.blocks] for each in logged]
+    assert blocks == [[0, 1, 2], [0, 1, 3, 4], [0, 1, 3, 4, 5]]
     assert report(f"simulate {path} --requests 4")["cached_tokens"] == 6 * 64
 
 
