@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
+import math
 import time
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 from pathlib import Path
 
-from rorqual.cluster.orders import Name
+from rorqual.cluster.orders import Blueprint, Name
 from rorqual.engine import Engine
 from rorqual.events import Finished, Prefilled, Token
 from rorqual.fleet.gateway.gateway import Admission, Gateway
@@ -14,17 +15,29 @@ from rorqual.fleet.gateway.members import Listed
 from rorqual.fleet.index.index import Index
 from rorqual.fleet.secret import Secret, users_secret
 from rorqual.fleet.worker import Worker
+from rorqual.options import EngineOptions, StoreOptions
 from rorqual.service import ServiceInfo
 from rorqual.store.store import Store
 from tests.engine.fake_backend import FakeBackend
 
 CONTEXT = 2000
+BLUEPRINT = Blueprint(
+    role="all",
+    model="model",
+    chat_template=None,
+    engine=EngineOptions(),
+    store=StoreOptions(),
+    secret_file="",
+    secret_check="",
+    drain_seconds=0,
+)
 
 
 class Paced(FakeBackend):
     """Slow enough to be interrupted. It launches only while `gate`, if it has one, is open."""
 
     gate = None
+    crawls_from = math.inf
 
     def __init__(self, **options):
         super().__init__(**{"page_tokens": 16, "pages": 400, "rates": (1e-3, 1e-3)} | options)
@@ -32,8 +45,21 @@ class Paced(FakeBackend):
     def launch(self, step):
         if self.gate:
             assert self.gate.wait(60)
-        time.sleep(0.002)
+        time.sleep(0.1 if any(each.start >= self.crawls_from for each in step.chunks) else 0.002)
         return super().launch(step)
+
+
+@contextmanager
+def crawling(position=230):
+    """Meanwhile replies hardly move beyond that position, so none ends before its fault comes.
+
+    Unlike a gate, it lets engines export their pages and close.
+    """
+    Paced.crawls_from = position
+    try:
+        yield
+    finally:
+        Paced.crawls_from = math.inf
 
 
 def fake_engine(backend=None, numerics_id="fake", context=CONTEXT):

@@ -9,30 +9,18 @@ import pytest
 from rorqual.cluster import manager
 from rorqual.cluster.actor import _serve
 from rorqual.cluster.manager import Manager, Staff
-from rorqual.cluster.orders import Blueprint, Name, Orders, Seat
+from rorqual.cluster.orders import Name, Orders, Seat
 from rorqual.errors import StartupError
 from rorqual.fleet.gateway.members import Listed
 from rorqual.fleet.policies.scaling import Pace, Scaler
 from rorqual.fleet.policies.staffing import Post, replaced
 from rorqual.fleet.secret import users_secret
-from rorqual.options import EngineOptions, StoreOptions
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
 from tests.fleet import fleets
-from tests.fleet.fleets import CONTEXT, Fleet, Paced, fake_engine, until
+from tests.fleet.fleets import BLUEPRINT, CONTEXT, Fleet, Paced, fake_engine, until
 
 pytestmark = pytest.mark.usefixtures("quick_beats")
-
-BLUEPRINT = Blueprint(
-    role="all",
-    model="model",
-    chat_template=None,
-    engine=EngineOptions(),
-    store=StoreOptions(),
-    secret_file="",
-    secret_check="",
-    drain_seconds=0,
-)
 
 
 class Cluster:
@@ -52,6 +40,8 @@ class Cluster:
     async def _go_round(self):
         seats = {name: Seat(1, post.worker.desk.address) for name, post in self.posts.items()}
         self.fleet.gateway.roster.update({n: Listed("all", s.address) for n, s in seats.items()})
+        members = self.fleet.gateway.roster.members.values()
+        await until(lambda: all(each.reported for each in members))  # Or it may seem frozen.
         orders = self.manager.plan(seats)
         self.restarted += orders.restart
         retired = [name for name, post in self.posts.items() if post.worker.retired.is_set()]
@@ -157,9 +147,12 @@ async def upgrading(fleet, count):
 
 
 async def retiring(fleet, boss, seats):
+    members = fleet.gateway.roster.members.values()
     for _ in range(5):
+        stale = {each: each.report for each in members}
+        await until(lambda: all(each.report is not stale[each] for each in members))  # noqa: B023
         boss.plan(seats)
-        await asyncio.sleep(0.1)
+        await asyncio.gather(*boss._calls)
     return [post.worker._retiring is not None for post in fleet.posts]
 
 

@@ -129,9 +129,11 @@ class PlacedGroup:
             raise StartupError("no rank of the group is left")
         self._actors = {bundle: self._new_actor(bundle) for bundle in self._bundles}
         try:
-            addresses = await asyncio.wait_for(
-                self._open(), RESTART_SECONDS if self._restarts else None
-            )
+            try:  # The first start may have to fetch and pack the weights.
+                async with asyncio.timeout(RESTART_SECONDS if self._restarts else None):
+                    addresses = await self._open()
+            except TimeoutError:
+                raise StartupError(f"its ranks did not start in {RESTART_SECONDS} s") from None
             relay = Relay(addresses, self._secret, self._host, self._restarts)
             try:
                 yield relay
