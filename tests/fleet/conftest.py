@@ -3,6 +3,8 @@ import inspect
 
 import pytest
 
+from rorqual.engine.transfers import loader
+from rorqual.fleet.gateway import handoff
 from rorqual.fleet.net import frames
 
 
@@ -14,6 +16,13 @@ def pytest_pyfunc_call(pyfuncitem):
     names = inspect.signature(test).parameters
     asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in names}))
     return True
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """For tests that count computed tokens, since KV that is late is computed instead."""
+    monkeypatch.setattr(handoff, "_LEAST_PATIENCE", 60)
+    monkeypatch.setattr(loader, "LEAST_PATIENCE", 60)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import time
 
 import pytest
 
@@ -12,7 +13,7 @@ from rorqual.fleet.gateway import cohort
 from rorqual.request import Sampling, Scope
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
-from tests.fleet.fleets import CONTEXT, Fleet, Paced, Reply, fake_engine, until
+from tests.fleet.fleets import CONTEXT, Fleet, Paced, Reply, crawling, fake_engine, until
 
 pytestmark = pytest.mark.usefixtures("quick_beats")
 
@@ -42,9 +43,10 @@ async def harm(post, how):
 @pytest.mark.parametrize("how", ["kill", "freeze"])
 async def test_a_stream_outlives_its_decoder(how):
     async with Fleet("prefill", "decode", "decode") as fleet:
-        reply = fleet.ask(long_request())
-        await until(lambda: len(reply.ids) > 20)
-        await harm(victim := next(post for post in fleet.of("decode") if post.running), how)
+        with crawling():
+            reply = fleet.ask(long_request())
+            await until(lambda: len(reply.ids) > 20)
+            await harm(victim := next(post for post in fleet.of("decode") if post.running), how)
         assert await is_right(reply)
         assert fleet.moves["failover"] == 1
         states = {each.name: each.state for each in fleet.gateway.stats().workers}
@@ -101,9 +103,10 @@ async def test_an_engine_that_takes_no_step_is_given_up(monkeypatch):
     backend = Paced()
     async with Fleet() as fleet:
         await fleet.add("all", fake_engine(backend))
-        reply = fleet.ask(long_request(max_tokens=500))
-        await until(lambda: reply.ids)
-        backend.gate = threading.Event()
+        with crawling():
+            reply = fleet.ask(long_request(max_tokens=500))
+            await until(lambda: reply.ids)
+            backend.gate = threading.Event()
         await fleet.add("all")
         try:
             assert await is_right(reply)
@@ -112,12 +115,30 @@ async def test_an_engine_that_takes_no_step_is_given_up(monkeypatch):
         assert fleet.moves["failover"] == 1
 
 
+async def test_a_pause_of_the_whole_machine_makes_no_engine_seem_frozen(monkeypatch):
+    monkeypatch.setattr(worker, "STALL_SECONDS", 1.5)
+    engine, gate = gated()
+    async with Fleet() as fleet:
+        post = await fleet.add("all", engine)
+        member, reply = fleet.gateway.roster.members[post.name], fleet.ask(long_request(0, 5))
+        await until(lambda: post.running)
+        time.sleep(2)
+        stale = member.report
+        await until(lambda: member.report is not stale or not member.alive)
+        gate.set()
+        assert await is_right(reply)
+        assert not fleet.moves
+
+
+@pytest.mark.usefixtures("patient")
 async def test_a_retiring_worker_hands_over_its_streams_with_their_kv():
     async with Fleet("all") as fleet:
-        replies = [fleet.ask(long_request(seed)) for seed in range(3)]
-        await until(lambda: all(len(reply.ids) > 5 for reply in replies))
-        old, new = fleet.posts[0], await fleet.add("all")
-        old.worker.retire(0)
+        with crawling(206):
+            replies = [fleet.ask(long_request(seed)) for seed in range(3)]
+            await until(lambda: all(len(reply.ids) > 5 for reply in replies))
+            old, new = fleet.posts[0], await fleet.add("all")
+            old.worker.retire(0)
+            await until(lambda: not old.running)
         await old.worker.retired.wait()
         assert all([await is_right(reply) for reply in replies])
         assert fleet.moves == {"drain": 3}
@@ -175,10 +196,11 @@ async def test_a_request_that_kills_workers_fails_alone():
 
 async def test_a_stream_waits_for_a_worker_of_its_own_numerics():
     async with Fleet("all") as fleet:
-        reply = fleet.ask(long_request())
-        await until(lambda: reply.ids)
-        upgraded = await fleet.add("all", fake_engine(numerics_id="new"))
-        await fleet.posts[0].kill()
+        with crawling():
+            reply = fleet.ask(long_request())
+            await until(lambda: reply.ids)
+            upgraded = await fleet.add("all", fake_engine(numerics_id="new"))
+            await fleet.posts[0].kill()
         await until(lambda: fleet.gateway.info.numerics_id == "new")
         assert await is_right(fleet.ask(long_request(1, 5)))
         assert not reply.task.done()
@@ -190,9 +212,10 @@ async def test_a_stream_waits_for_a_worker_of_its_own_numerics():
 async def test_with_no_worker_left_streams_fail_in_the_end_and_others_are_refused(monkeypatch):
     monkeypatch.setattr(cohort, "ABSENCE_SECONDS", 0.2)
     async with Fleet("all") as fleet:
-        reply = fleet.ask(long_request())
-        await until(lambda: reply.ids)
-        await fleet.posts[0].kill()
+        with crawling():
+            reply = fleet.ask(long_request())
+            await until(lambda: reply.ids)
+            await fleet.posts[0].kill()
         with pytest.raises(OverloadedError, match="no worker is left"):
             await reply
         with pytest.raises(OverloadedError, match="no worker is ready"):
@@ -251,11 +274,12 @@ async def test_bad_requests_are_refused_before_they_are_accepted():
 async def test_gateways_see_each_other_s_load():
     async with Fleet("all", "all") as fleet:
         other = await fleet.add_gateway()
-        first = fleet.ask(long_request(0, 1500))
-        await until(lambda: sum(m.load.streams for m in other.roster.members.values()))
-        second = Reply(other, long_request(1, 1500))
-        await until(lambda: first.ids and second.ids)
-        assert [post.running for post in fleet.posts] == [1, 1]
+        with crawling():
+            first = fleet.ask(long_request(0, 1500))
+            await until(lambda: sum(m.load.streams for m in other.roster.members.values()))
+            second = Reply(other, long_request(1, 1500))
+            await until(lambda: first.ids and second.ids)
+            assert [post.running for post in fleet.posts] == [1, 1]
         first.task.cancel(), second.task.cancel()
 
 
@@ -279,10 +303,11 @@ async def test_memory_too_small_for_the_traffic_changes_nothing(seed):
 async def test_choices_of_one_prompt_run_together(length):
     async with Fleet("prefill", "decode") as fleet:
         prompt, choices = random_tokens(length), [Sampling(choice=n) for n in range(3)]
-        replies = [fleet.ask(request_for(prompt, 1000, each)) for each in choices]
-        await until(lambda: all(reply.ids for reply in replies))
-        assert not any(reply.task.done() for reply in replies)
-        assert fleet.posts[0].computed == length
+        with crawling(520):
+            replies = [fleet.ask(request_for(prompt, 1000, each)) for each in choices]
+            await until(lambda: all(reply.ids for reply in replies))
+            assert not any(reply.task.done() for reply in replies)
+            assert fleet.posts[0].computed == length
         for reply in replies:
             reply.task.cancel()
 
@@ -290,24 +315,26 @@ async def test_choices_of_one_prompt_run_together(length):
 async def test_requests_that_wait_for_a_decoder_fill_the_queue():
     async with Fleet("prefill", "decode", max_queue=2) as fleet:
         fleet.gateway.cohort.decode._most, replies = 1, []
-        for seed, begun in enumerate((2, 1, 1)):
-            replies.append(reply := fleet.ask(long_request(seed, 1700)))
-            await until(lambda: len(reply.ids) >= begun)  # noqa: B023
-        with pytest.raises(OverloadedError, match="queue is full"):
-            await fleet.ask(long_request(3))
+        with crawling():
+            for seed, begun in enumerate((2, 1, 1)):
+                replies.append(reply := fleet.ask(long_request(seed, 1700)))
+                await until(lambda: len(reply.ids) >= begun)  # noqa: B023
+            with pytest.raises(OverloadedError, match="queue is full"):
+                await fleet.ask(long_request(3))
         for reply in replies:
             reply.task.cancel()
 
 
 async def test_a_stream_avoids_a_worker_with_too_small_a_context_and_is_never_cut_short():
     async with Fleet("all") as fleet:
-        reply = fleet.ask(long_request(max_tokens=700))
-        await until(lambda: reply.ids)
-        small = await fleet.add("all", fake_engine(context=800))
-        large = await fleet.add("all")
-        await fleet.posts[0].kill()
-        await until(lambda: large.running)
-        assert (small.computed, fleet.moves["failover"]) == (0, 1)
-        await large.kill()
+        with crawling():
+            reply = fleet.ask(long_request(max_tokens=700))
+            await until(lambda: reply.ids)
+            small = await fleet.add("all", fake_engine(context=800))
+            large = await fleet.add("all")
+            await fleet.posts[0].kill()
+            await until(lambda: large.running)
+            assert (small.computed, fleet.moves["failover"]) == (0, 1)
+            await large.kill()
         with pytest.raises(EngineError, match="whose context holds it"):
             await reply

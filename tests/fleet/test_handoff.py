@@ -22,7 +22,7 @@ from tests.fleet.fleets import CONTEXT, Fleet, Paced, fake_engine, served_alone,
 from tests.models.v41.tiny import write_v41
 from tests.pictures import drawn, parts
 
-pytestmark = pytest.mark.usefixtures("quick_beats")
+pytestmark = pytest.mark.usefixtures("quick_beats", "patient")
 
 PROMPT = random_tokens(333)
 

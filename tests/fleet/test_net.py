@@ -133,6 +133,7 @@ async def test_a_slow_reader_slows_its_writer():
         with callee.link() as link:
             replies = link.call(Retire(1))
             first = await anext(replies)
+            await until(lambda: callee.sent > frames.BULK_WINDOW)
             await asyncio.sleep(0.3)
             assert callee.sent == frames.BULK_WINDOW + 1
             assert [first.data] + [each.data async for each in replies] == rows

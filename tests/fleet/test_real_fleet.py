@@ -83,7 +83,7 @@ def test_drafts_change_nothing(servers):
     answer = gateway.post("/v1/completions", body)
     assert bits(answer) == bits(single.post("/v1/completions", body))
     assert handoffs(gateway) > before[0]
-    eventually(lambda: gateway.metric("rorqual_accepted_tokens_total") > before[1] + 10, 10)
+    eventually(lambda: gateway.metric("rorqual_accepted_tokens_total") > before[1] + 10)
 
 
 def test_an_image_goes_through_all_three_pools(servers):
@@ -93,7 +93,7 @@ def test_an_image_goes_through_all_three_pools(servers):
     assert bits(chat(gateway, question)) == bits(chat(single, question))
     assert handoffs(gateway) == before + 1
     encoded = {"encode": 1, "prefill": 0, "decode": 0}
-    eventually(lambda: {w["role"]: w["encoded_images"] for w in gateway.workers()} == encoded, 10)
+    eventually(lambda: {w["role"]: w["encoded_images"] for w in gateway.workers()} == encoded)
 
 
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])

@@ -4,7 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
-import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -83,9 +83,17 @@ def converse(gateways, salt, settle=lambda gateway: None):
 def apart(nodes, options):
     """Each is a fleet with a Ray of its own, and no packet passes between them."""
 
+    computed = Counter()
+
     def settle(gateway):
-        eventually(lambda: not gateway.workers()[0]["kv_bytes_active"])
-        time.sleep(1)  # Reports lag, and the last write may be under way.
+        """Pages are active until they are written. A report may be from before the turn."""
+
+        def written():
+            [now] = gateway.workers()
+            is_idle = not (now["running"] or now["kv_bytes_active"])
+            return is_idle and now["computed_tokens"] > computed[gateway] and now
+
+        computed[gateway] = eventually(written)["computed_tokens"]
 
     with nodes[0].fleet(*options, "--all", 1) as one, nodes[1].fleet(*options, "--all", 1) as other:
         replies = converse([one, other], "apart", settle)

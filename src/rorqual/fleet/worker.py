@@ -48,7 +48,7 @@ class Worker:
         self._work = 0.0
         self._rate = _LOADING_RATE
         self._turnover = _Turnover(engine.limits.context)
-        self._stepped = (0, time.monotonic())
+        self._steps, self._stalled, self._checked_at = 0, 0.0, time.monotonic()
 
     def retire(self, seconds: float) -> None:
         self._leaves_at = min(time.monotonic() + seconds, self._leaves_at)
@@ -155,9 +155,12 @@ class Worker:
 
     def _is_frozen(self) -> bool:
         stats, now = self._engine.stats(), time.monotonic()
-        if stats.steps != self._stepped[0] or not stats.running:
-            self._stepped = (stats.steps, now)
-        return now - self._stepped[1] > STALL_SECONDS
+        # A longer gap is a pause of the whole process, in which the engine could take no step.
+        self._stalled += min(now - self._checked_at, 2 * frames.BEAT_SECONDS)
+        if stats.steps != self._steps or not stats.running:
+            self._stalled = 0
+        self._steps, self._checked_at = stats.steps, now
+        return self._stalled > STALL_SECONDS
 
     def _costs(self) -> Costs:
         cost, step = self._engine.cost, self._engine.limits.step_tokens
