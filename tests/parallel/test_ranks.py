@@ -14,6 +14,7 @@ from rorqual.backends.step import Chunk, Step
 from rorqual.engine import Engine
 from rorqual.errors import EngineError, StartupError
 from rorqual.options import EngineOptions
+from rorqual.parallel.balancer import Balancer
 from rorqual.parallel.placement import Placement, Shape, imbalance
 from rorqual.parallel.rank import Rank
 from rorqual.request import Sampling
@@ -95,9 +96,19 @@ def test_a_hot_expert_is_split_among_its_copies(tmp_path):
         serve_until(lambda: engines[0].stats().experts.imbalance == 2, engines[:1], [same])
         assert engines[0].stats().experts.rebalances == 0
     with open_ranks(model, 2, redundant_experts=1, rebalance_steps=100, draft="off") as engines:
-        serve_until(lambda: engines[0].stats().experts.rebalances, engines[:1], [same])
-        assert imbalance_in_serving(engines) < 1.5
+        eventually(lambda: imbalance_in_serving(engines) < 1.5)
+        assert imbalance_in_serving(engines) < 1.5  # A move alone would share it out only once.
+        assert engines[0].stats().experts.rebalances
         serve_until(lambda: engines[0].stats().experts.imbalance < 1.5, engines[:1], [same])
+
+
+def test_a_balancer_that_starts_late_misses_no_load(tiny_moe, monkeypatch):
+    run, served = Balancer.run, threading.Event()
+    monkeypatch.setattr(Balancer, "run", lambda *arguments: served.wait(60) and run(*arguments))
+    with open_ranks(tiny_moe, 2, redundant_experts=2, rebalance_steps=20, draft="off") as engines:
+        serve(engines, requests(2))
+        served.set()
+        eventually(lambda: engines[0].stats().experts.rebalances)
 
 
 def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
@@ -148,11 +159,17 @@ def test_a_step_that_is_refused_leaves_the_group_whole(tiny_moe):
 
 
 def test_experts_that_cannot_be_loaded_break_the_group(tiny_moe, monkeypatch):
-    def fail(*_):
-        raise MemoryError("no room for an expert")
+    prepare, opened = CpuShard.prepare, threading.Event()
 
+    def fail_to_move(*arguments):
+        if threading.current_thread().name == "rorqual-balancer" and opened.wait(60):
+            raise MemoryError("no room for an expert")
+        prepare(*arguments)
+
+    # Before the ranks open, or a rebalance at their start could leave nothing to move.
+    monkeypatch.setattr(CpuShard, "prepare", fail_to_move)
     with open_ranks(tiny_moe, 2, redundant_experts=2, rebalance_steps=10) as engines:
-        monkeypatch.setattr(CpuShard, "prepare", fail)
+        opened.set()
         with pytest.raises(EngineError, match="has broken"):
             serve_until(lambda: False, engines, requests(2, tokens=800))
         assert "no room for an expert" in [each.member.broken.result(30) for each in engines]

@@ -50,6 +50,7 @@ class Balancer:
     def __init__(
         self, peers: Peers, lockstep: Lockstep, shard: Shard, shapes: Sequence[Shape]
     ) -> None:
+        """It returns when all ranks have loaded their first experts."""
         self.placements = [shape.first_placement() for shape in shapes]
         self.imbalance = 1.0  # Between the last two counts, as a mean over layers.
         self.rebalances = 0  # That moved anything.
@@ -58,12 +59,13 @@ class Balancer:
         for layer, placement in enumerate(self.placements):
             shard.prepare(layer, placement)
             shard.adopt(layer)
+        self._first = self._count()  # Before any step, however late `run` is called.
 
     def run(self, window: int) -> None:
         """Until the group breaks, rebalance after each `window` of steps, unless that is 0."""
         period = -(-window // _COUNTS_PER_WINDOW) or _STEPS_PER_COUNT
         with contextlib.suppress(EngineError), self._peers.failing_together():
-            began, chosen_before, served = self._count()
+            began, chosen_before, served = self._first
             now, recent = began, deque([served], maxlen=2)
             while True:
                 self._lockstep.await_round(now + period)
@@ -77,6 +79,7 @@ class Balancer:
 
     def _count(self) -> tuple[int, Counts, Counts]:
         """The group's round, its choices as [layer, expert], and its work as [rank, layer]."""
+        self._peers.gather(b"")  # Or a late rank would count many more steps than the others.
         chosen, served = self._shard.counts()
         own = np.concatenate([[self._lockstep.rounds], served, *chosen], dtype=np.int64)
         table = np.stack(

@@ -55,7 +55,6 @@ class Member:
     def start(self, shard: Shard, shapes: Sequence[Shape]) -> None:
         """Load this rank's experts, and serve them once all ranks have theirs."""
         self.balancer = Balancer(self.peers, self.lockstep, shard, shapes)
-        self.peers.gather(b"")
         self.shard = shard
         for name, work, argument in (
             ("follower", self.lockstep.follow, shard.serve),

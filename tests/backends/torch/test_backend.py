@@ -28,9 +28,9 @@ from tests.parallel.ranks import (
     open_ranks,
     requests,
     serve,
+    serve_until,
     served_alone,
 )
-from tests.waiting import eventually
 
 PROMPT = random_tokens(65)
 LAST = Read(0, Sampling(), keep_logits=True)
@@ -146,8 +146,7 @@ def test_experts_move_between_busy_ranks(name, request):
     options = {"backend": "torch", "device": "cpu"}
     expected = served_alone(model, asked, **options)
     with open_ranks(model, 2, "gloo", redundant_experts=1, rebalance_steps=2, **options) as engines:
-        serve(engines, asked)
-        eventually(lambda: engines[0].stats().experts.rebalances > 0)
+        serve_until(lambda: engines[0].stats().experts.rebalances > 0, engines, asked)
         replies = serve(engines[::-1], asked)
     # Without the same bits, V4.1's rounding to FP4 may tip in some of them.
     apart = [distances(*pair).max() for pair in zip(replies, expected, strict=True)]
