@@ -162,8 +162,7 @@ def test_while_an_image_is_encoded(pipeline, tower):
             await events_of(pipeline, request_for(pipeline, *pieces))
 
         leaving = asyncio.create_task(events_of(pipeline, request_for(pipeline, THIRD)))
-        await asyncio.sleep(0.05)
-        assert pipeline.service.stats().waiting == 3
+        await asyncio.to_thread(eventually, lambda: pipeline.service.stats().waiting == 3)
         with pytest.raises(OverloadedError):
             await events_of(pipeline, request_for(pipeline, "One too many.", id_="late"))
         leaving.cancel()
@@ -201,11 +200,12 @@ def test_a_failure_ends_only_its_request(pipeline, tower):
 
 def test_closing_fails_the_requests_that_wait_for_the_encoder(tiny_vlm, tower):
     tower.open.clear()
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(3) as pool:
         with opened(tiny_vlm) as pipeline:
             asked = [pool.submit(Answer.of, pipeline, Question(saved(i))) for i in (ONE, OTHER)]
             eventually(lambda: tower.files and pipeline.service.stats().waiting == 2)
-            threading.Timer(0.1, tower.open.set).start()
+            closed = pool.submit(eventually, lambda: pipeline.service.encoder._closed)
+            closed.add_done_callback(lambda _: tower.open.set())
         for each in asked:
             with pytest.raises(EngineError, match="closed"):
                 each.result()
