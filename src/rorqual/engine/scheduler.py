@@ -167,9 +167,9 @@ class Scheduler:
 
     def _admit(self, step: Step) -> None:
         promised = 0  # Pages for those that the tiers delay, which keep their turn.
-        for sequence in self.waiting.copy():
-            if len(self.running) == self._limits.step_reads:
-                return
+        at = 0  # Those that start leave the queue, and a copy would cost each step its length.
+        while at < len(self.waiting) and len(self.running) < self._limits.step_reads:
+            sequence, at = self.waiting[at], at + 1
             if sequence.drawing or self._still_follows(sequence):
                 continue
             hit = self.pool.match(sequence.request.scope, sequence.tokens, sequence.hit_limit)
@@ -187,6 +187,7 @@ class Scheduler:
                 promised += needed
             else:
                 self._start(sequence, hit, start, step)
+                at -= 1
 
     def _start(self, sequence: Sequence, hit: Match, start: Start, step: Step) -> None:
         self.pool.hold(hit.shared)
