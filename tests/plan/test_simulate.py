@@ -1,8 +1,11 @@
 """`rorqual simulate`, on traces whose answers can be worked out."""
 
+import builtins
 import json
 import random
 import sys
+from collections import Counter
+from collections.abc import Sized
 from dataclasses import asdict, replace
 
 import pytest
@@ -167,23 +170,49 @@ def test_a_target_that_no_fleet_meets(write_trace, capsys):
     assert "no fleet meets the targets: even" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("speed", [1, 1000], ids=["idle", "overloaded"])
-def test_work_grows_in_proportion_to_the_trace(speed):
-    def calls(count):
-        made = [0]
+def work_of(timeline, setup):
+    """The calls that a run makes, and the items that builtins walk within a single call."""
+    work = Counter()
 
-        def note(*event):
-            made[0] += 1
+    def note(frame, event, callee):
+        work["calls"] += 1
+        if event == "c_call" and callee.__name__ == "copy":
+            work["items"] += len(callee.__self__)
 
-        timeline = timeline_of([(n / speed, 3000, 20, [n // 2]) for n in range(count)])
+    def counted(builtin):
+        def walk(items, *others, **options):
+            if isinstance(items, Sized):
+                work["items"] += len(items)
+            return builtin(items, *others, **options)
+
+        return walk
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("sum", "min", "max", "sorted"):
+            patch.setattr(builtins, name, counted(getattr(builtins, name)))
         sys.setprofile(note)
         try:
-            simulate(timeline, Setup(prefill=1, decode=1))
+            simulate(timeline, setup)
         finally:
             sys.setprofile(None)
-        return made[0]
+    return work
 
-    assert calls(800) == approx(4 * calls(200), rel=0.1)
+
+@pytest.mark.parametrize("balancer", BALANCERS)
+@pytest.mark.parametrize("speed", [1, 1000], ids=["idle", "overloaded"])
+def test_work_grows_in_proportion_to_the_trace(speed, balancer):
+    # The quota, the memory and the store all fill early in the shorter trace.
+    profile = replace(SLOW, memory=890 * 3000, streams=4)
+    setup = Setup(prefill=1, decode=1, profile=profile, balancer=balancer, store_bytes=890 * 1000)
+
+    def work(count):
+        requests = [(n / speed, 250, 3, [3 * n, 3 * n + 1, 3 * n + 2]) for n in range(count)]
+        return work_of(timeline_of(requests), setup)
+
+    work(1)  # The first run imports modules.
+    short, long = work(60), work(240)
+    assert long["calls"] == approx(4 * short["calls"], rel=0.1)
+    assert long["items"] == approx(4 * short["items"], rel=0.1)
 
 
 @pytest.mark.parametrize(

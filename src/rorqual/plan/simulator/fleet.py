@@ -10,7 +10,7 @@ from rorqual.fleet.policies.scaling import Scaler
 from rorqual.fleet.policies.work import Job, Pool
 from rorqual.plan.simulator.leaders import Leaders
 from rorqual.plan.simulator.outline import Call
-from rorqual.plan.simulator.rivals import make_balancer
+from rorqual.plan.simulator.rivals import Router, make_balancer
 from rorqual.plan.simulator.spans import Spans
 from rorqual.plan.simulator.worker import Worker
 from rorqual.plan.simulator.world import ROLES, Role, Setup, World
@@ -31,6 +31,10 @@ class Crew:
         self.hired: dict[Worker, float] = {}  # Since when. Some may still be starting.
         self.waiting: dict[Job, Call] = {}
         self.busy, self.paid = Spans(), Spans()
+
+    def note_load(self, worker: Worker) -> None:
+        """A router reads no seconds, and lets a worker's queue grow without bound."""
+        self.pool.set(worker.name, worker.load(timed=not isinstance(self.balancer, Router)))
 
 
 class Fleet:
@@ -71,8 +75,8 @@ class Fleet:
     def stepped(self, worker: Worker, ended: list[Call]) -> None:
         crew, now = self.crews[worker.role], self.world.clock.now
         if worker.name in crew.pool:
-            crew.pool.set(worker.name, worker.load)
-        elif worker in self._retiring and not worker.load.streams:
+            crew.note_load(worker)
+        elif worker in self._retiring and not worker.streams:
             crew.paid.add(self._retiring.pop(worker), now)
             worker.memory.forget_all()
         for call in ended:
@@ -138,7 +142,7 @@ class Fleet:
         for job, name in crew.balancer.assign(crew.pool, costs) if crew.waiting else ():
             worker = self.workers[int(name)]
             worker.add(crew.waiting.pop(job), job.seconds(costs, name))
-            crew.pool.set(name, worker.load)
+            crew.note_load(worker)
 
     def _scale(self) -> None:
         clock, decode = self.world.clock, self.crews["decode"]
@@ -153,7 +157,7 @@ class Fleet:
             while len(crew.hired) < wanted:
                 clock.at(clock.now + _STARTING_SECONDS, partial(self._join, self._hire(role)))
             while len(crew.hired) > wanted:
-                self._retire(min(reversed(crew.hired), key=lambda each: each.load.streams))
+                self._retire(min(reversed(crew.hired), key=lambda each: each.streams))
         clock.at(clock.now + _SCALING_SECONDS, self._scale)
 
     def _hire(self, role: Role) -> Worker:

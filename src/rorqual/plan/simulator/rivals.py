@@ -20,8 +20,8 @@ class Balancer(Protocol):
     def assign(self, pool: Pool, costs: Costs) -> Iterator[tuple[Job, str]]: ...
 
 
-class _Router:
-    """It sends each request on at once."""
+class Router:
+    """It sends each request on at once, and knows a worker's load only by its streams."""
 
     def __init__(self, choose: Callable[[Job, Pool, int], int]) -> None:
         self._choose, self._turns = choose, count()
@@ -65,5 +65,5 @@ BALANCERS = ("ours", *_RIVALS)
 
 def make_balancer(name: str, role: Role, streams: int) -> Balancer:
     if name in _RIVALS:
-        return _Router(_RIVALS[name])
+        return Router(_RIVALS[name])
     return PrefillBalancer() if role == "prefill" else DecodeBalancer(streams)

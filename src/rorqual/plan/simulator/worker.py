@@ -57,12 +57,12 @@ class Worker:
         self._world, self._gateway, self._busy = world, gateway, busy
         self._flights: deque[_Flight] = deque()
         self._prompts: dict[Outline, float] = {}  # The seconds that each still needs.
-        self._calls = self._tokens = 0
+        self.streams = self._tokens = 0
 
-    @property
-    def load(self) -> Load:
-        seconds = self._prompts.values()
-        return Load(sum(seconds), max(seconds, default=0), self._calls, self._tokens)
+    def load(self, timed: bool) -> Load:
+        """Its seconds are left out unless `timed`, since they take a look at every prompt."""
+        seconds = self._prompts.values() if timed else ()
+        return Load(sum(seconds), max(seconds, default=0), self.streams, self._tokens)
 
     def add(self, call: Call, seconds: float) -> None:
         """`seconds` is what the balancer expects its prompt to take."""
@@ -158,5 +158,5 @@ class Worker:
         self._gateway.stepped(self, [each.call for each in ended])
 
     def _count(self, call: Call, change: int) -> None:
-        self._calls += change
+        self.streams += change
         self._tokens += change * call.arrival.input_tokens
