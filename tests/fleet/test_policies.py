@@ -158,3 +158,19 @@ def test_no_worker_retires_while_the_rest_would_be_above_four_fifths():
         scaler.observe(now, 10)
     assert {scaler.observe(now, 7.3) for now in range(100, 200)} == {10}
     assert [scaler.observe(now, 7.1) for now in range(200, 300)][-1] == 9
+
+
+def test_workers_that_hold_the_same_prefix_are_costed_once(monkeypatch):
+    pool = pool_of(**{f"w{i}": Load() for i in range(64)})
+    held = dict.fromkeys(pool.names[2:], 512) | {"w9": 4096, "elsewhere": 8192}
+    job = Job("t", 10_000, found=8192, held=held, barred=["w63"])
+    expected = [job.seconds(SLOW_LOADS, name) for name in pool.names[:-1]] + [float("inf")]
+    starts, reaching = [], Costs.reaching
+
+    def noted(costs, start, end):
+        starts.append(start)
+        return reaching(costs, start, end)
+
+    monkeypatch.setattr(Costs, "reaching", noted)
+    assert pool.seconds_for(job, SLOW_LOADS).tolist() == expected
+    assert sorted(starts) == [0, 512, 4096]

@@ -111,8 +111,12 @@ class Pool:
     def seconds_for(self, job: Job, costs: Costs) -> Column:
         """The job's own time on each worker, which is infinite where it is barred."""
         seconds = np.full(len(self), job.seconds(costs))
-        for place in self.places(job.held):
-            seconds[place] = job.seconds(costs, self.names[place])
+        by_length: dict[int, float] = {}  # Every worker may hold the same opening.
+        for name, held in job.held.items():
+            if name in self._places:
+                if held not in by_length:
+                    by_length[held] = job.seconds(costs, name)
+                seconds[self._places[name]] = by_length[held]
         seconds[self.places(job.barred)] = np.inf
         return seconds
 

@@ -1,6 +1,7 @@
 """The engine's own pool of pages, holding block ids, and a directory of all such pools."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from rorqual.engine.pages import Match, PagePool
 from rorqual.plan.simulator.outline import Tokens
@@ -25,15 +26,24 @@ class Directory:
 
     def held(self, space: int, blocks: Sequence[int]) -> dict[str, int]:
         """Tokens, by the worker's name."""
-        held, seen = {}, 0
+        held: dict[str, int] = {}
+        seen = 0
         lasts = blocks[self.page_blocks - 1 :: self.page_blocks]
         for pages in range(len(lasts), 0, -1):
-            workers = self._holders.get((space, lasts[pages - 1]), 0) & ~seen
-            seen |= workers
-            while workers:
-                workers ^= 1 << (number := workers.bit_length() - 1)
-                held[str(number)] = pages * self.page_tokens
+            if workers := self._holders.get((space, lasts[pages - 1]), 0) & ~seen:
+                seen |= workers
+                held |= dict.fromkeys(_names(workers), pages * self.page_tokens)
         return held
+
+
+@lru_cache(maxsize=256)
+def _names(workers: int) -> tuple[str, ...]:
+    """The same large set recurs, since a common opening ends up in every worker's memory."""
+    names = []
+    while workers:
+        workers ^= 1 << (number := workers.bit_length() - 1)
+        names.append(str(number))
+    return tuple(names)
 
 
 class Memory:
