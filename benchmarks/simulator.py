@@ -5,11 +5,14 @@ python -m benchmarks.simulator growth TRACES
 """
 
 import argparse
+import gc
 import json
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,8 +20,10 @@ from typing import Any
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.server import HOST, Server, serve
 from benchmarks.tools import BenchmarkError, progress, run
+from rorqual.plan.profile import V41
 from rorqual.plan.simulator.demand import at_load
 from rorqual.plan.simulator.outcome import simulate
+from rorqual.plan.simulator.rivals import BALANCERS
 from rorqual.plan.simulator.world import Setup
 from rorqual.traces.timeline import Timeline
 
@@ -33,6 +38,14 @@ FIGURES: dict[str, tuple[Callable[[Any], float], str]] = {
     "Median first token, s": (lambda result: result["first_token_seconds"]["p50"], ".3f"),
     "Median per token, s": (lambda result: result["per_token_seconds"]["p50"], ".4f"),
     "Hit rate": (lambda result: result["hit_rate"], ".1%"),
+}
+# A fleet and its load. In the second, queues grow without end, and memory and the store evict.
+CASES = {
+    "steady": (Setup(prefill=64, decode=64), 0.8),
+    "overloaded": (
+        Setup(prefill=2, decode=2, profile=replace(V41, token_bytes=128 << 10), store_bytes=2**40),
+        3.0,
+    ),
 }
 
 
@@ -90,19 +103,34 @@ def beside(name: str, reals: Sequence[Any], predicted: Any) -> Iterator[Row]:
         }
 
 
-def growth(traces: Path) -> Iterator[Row]:
-    setup = Setup(prefill=64, decode=64)
-    whole = Timeline.read(traces / "mooncake_conversation.jsonl")
-    for share in (1 / 8, 1 / 4, 1 / 2, 1):
-        timeline = at_load(whole.first(requests := round(len(whole.arrivals) * share)), setup, 0.8)
+def repeated(timeline: Timeline, laps: int) -> Timeline:
+    """End to end, with new callers each time, so that every lap asks for the same work."""
+    spaces = max(each.space for each in timeline.arrivals) + 1
+    arrivals = [
+        each._replace(
+            seconds=each.seconds + lap * timeline.seconds, space=each.space + lap * spaces
+        )
+        for lap in range(laps)
+        for each in timeline.arrivals
+    ]
+    return replace(timeline, arrivals=arrivals)
+
+
+def growth(traces: Path, case: str, balancer: str, laps: list[int]) -> Row:
+    """A trace's start would be another workload: its prompts, rate and page size all differ."""
+    setup, load = CASES[case]
+    setup = replace(setup, balancer=balancer)
+    once = at_load(Timeline.read(traces / "mooncake_conversation.jsonl"), setup, load)
+    row: Row = {"Case": case, "Balancer": balancer}
+    for count in laps:
+        timeline = repeated(once, count)
+        gc.collect()  # Or this run would pay for freeing the fleet of the one before.
         began = time.process_time()
         simulate(timeline, setup)
-        seconds = time.process_time() - began
-        yield {
-            "Requests": Figure(requests, ","),
-            "CPU seconds": Figure(seconds, ".1f"),
-            "For each, ms": Figure(seconds / requests * 1000, ".2f"),
-        }
+        seconds, requests = time.process_time() - began, len(timeline.arrivals)
+        progress(f"{case}, {balancer}: {requests:,} requests took {seconds:.1f} s")
+        row[f"{requests:,} requests"] = Figure(seconds / requests * 1000, ".2f")
+    return row
 
 
 def main() -> None:
@@ -113,10 +141,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--load", type=float, default=1.5, help="above 1, the fleet sets the pace")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--case", action="append", choices=CASES, help="for growth")
+    parser.add_argument("--balancer", action="append", choices=BALANCERS, help="for growth")
+    parser.add_argument("--laps", type=int, nargs="+", default=[1, 4], help="for growth")
     given = parser.parse_args()
     if given.part == "growth":
-        caption = "Mooncake's conversations, on 64 + 64 workers at 80% load."
-        print(markdown("Time to simulate", caption, list(growth(given.traces))))
+        cases = product(given.case or CASES, given.balancer or BALANCERS)
+        rows = [growth(given.traces, case, balancer, given.laps) for case, balancer in cases]
+        caption = "CPU milliseconds for each request, as Mooncake's conversations are repeated."
+        print(markdown("Time to simulate", caption, rows))
     else:
         names = given.trace or list(TRACES)
         rows = list(accuracy(given.traces.absolute(), names, given.model, given.load, given.rounds))
