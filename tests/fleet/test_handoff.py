@@ -8,6 +8,7 @@ import pytest
 
 from rorqual.api.chat_completions import History
 from rorqual.api.parsing import convert
+from rorqual.fleet.messages import Fetch, prefix_of
 from rorqual.loading import Front
 from rorqual.notes import MemoryNotes
 from rorqual.options import EngineOptions, StoreOptions
@@ -158,3 +159,14 @@ async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
         assert [post.engine.stats().encoded_images for post in fleet.posts] == [1, 1, 0, 0]
         assert fleet.posts[3].received == len(request.prompt)
     assert first.tokens == again.tokens == (await served_alone(engine(), request)).tokens
+
+
+async def test_a_decoder_that_comes_after_the_prompt_was_evicted_does_not_wait_for_it():
+    request = request_for(PROMPT, 1)
+    async with Fleet("prefill", "decode", engine=lambda: fake_engine(Paced(pages=70))) as fleet:
+        prefill, decode = (fleet.gateway.roster.members[post.name] for post in fleet.posts)
+        for each in (request, request_for(random_tokens(900, 1), 1)):
+            await fleet.ask(each)
+        async with asyncio.timeout(60):
+            await decode.link.finish(Fetch(prefix_of(request), prefill.address, follows=True))
+        assert 0 < fleet.posts[1].received < len(PROMPT)

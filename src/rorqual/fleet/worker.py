@@ -13,7 +13,7 @@ from dataclasses import replace
 from rorqual.engine import Engine
 from rorqual.engine.handoff import Wanted
 from rorqual.errors import RorqualError
-from rorqual.events import Finished
+from rorqual.events import Finished, Prefilled
 from rorqual.fleet import messages as m
 from rorqual.fleet.net import frames
 from rorqual.fleet.net.desk import Desk
@@ -30,6 +30,7 @@ _LOADING_LATENCY = 0.02
 _TIMED_BYTES = 16 << 20
 _LINGER = 1.5  # Seconds after its last request has moved, for the KV to be asked for.
 _HANDOVER_SECONDS = 30
+_REMEMBERED_PROMPTS = 4096
 
 
 class Worker:
@@ -45,6 +46,7 @@ class Worker:
         self._leaves_at = math.inf
         self._retiring: asyncio.Task[None] | None = None
         self._exports = 0
+        self._prefilled: deque[int] = deque(maxlen=_REMEMBERED_PROMPTS)
         self._work = 0.0
         self._rate = _LOADING_RATE
         self._turnover = _Turnover(engine.limits.context)
@@ -76,9 +78,11 @@ class Worker:
                 with self._sharing(peer, call.load):
                     await self._fetch(call)
             case m.Export():
+                # A decoder that had to wait for room may come after the prompt was evicted.
+                follows = call.follows and _prompt_key(call.request) not in self._prefilled
                 self._exports += 1
                 try:
-                    export = self._engine.handoff.export(call.request, call.wanted, call.follows)
+                    export = self._engine.handoff.export(call.request, call.wanted, follows)
                     async with aclosing(export) as parcels:
                         async for parcel in parcels:
                             yield parcel
@@ -112,6 +116,8 @@ class Worker:
         async with aclosing(self._engine.generate(request)) as events:
             async for event in events:
                 share.follow(event, len(request.prompt), costs)
+                if isinstance(event, Prefilled):
+                    self._prefilled.append(_prompt_key(request))
                 yield event
                 if time.monotonic() >= self._leaves_at and not isinstance(event, Finished):
                     break
@@ -188,6 +194,10 @@ class Worker:
             received_tokens=engine.handoff.received_tokens,
             retiring=self._retiring is not None,
         )
+
+
+def _prompt_key(request: Request) -> int:
+    return hash((request.id, request.scope, *request.prompt, *request.output))
 
 
 class _Turnover:
