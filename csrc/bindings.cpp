@@ -265,6 +265,7 @@ NB_MODULE(_native, m) {
       .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
            "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none())
+      .def("attend_in_bytes", ops::attend_in_bytes)
       .def("attend_latent", ops::attend_latent)
       .def("given", ops::given, "out"_a, "otherwise"_a.none())
       .def("emit", ops::emit)

@@ -25,6 +25,7 @@ void multiply(const PanelProduct& p) {
 constexpr Kernels kTable = {
     .multiply = multiply,
     .quantize_panel = quantize_panel,
+    .round_block = round_block,
     .read_output = read_output,
     .quantize = quantize,
     .write_column = write_column,
@@ -39,6 +40,7 @@ constexpr Kernels kTable = {
     .expand = expand,
     .attend = attend,
     .merge = merge,
+    .weigh = weigh,
     .attend_sparse = attend_sparse,
     .score_entries = score_entries,
     .argmax = argmax,

@@ -75,22 +75,37 @@ F32 best_scales(const F32 (&w)[kBlock], Grid grid) {
   return best * peak;
 }
 
+template <class Grid>
+void write_codes(const F32 (&w)[kBlock], F32 scales, Grid grid, int half, ScaledBlock<8>& out) {
+  store(out.scales + half * kLanes, saturate(scales));
+  const F32 inverse = reciprocal_or_zero(load(out.scales + half * kLanes));
+  for (int quad = 0; quad < kQuads; ++quad) {
+    I32 codes = splat(0);
+    for (int k = 4 * quad + 3; k >= 4 * quad; --k) {
+      codes = shift_left<8>(codes) + round_to_int(grid.code(w[k] * inverse));
+    }
+    store_quads(out.codes.vectors[half][quad], codes);
+  }
+}
+
+void round_block(const float* panel, ScaledBlock<8>* out) {
+  for (int half = 0; half < kHalves; ++half) {
+    F32 w[kBlock], peak = splat(0.0f);
+    for (int k = 0; k < kBlock; ++k) {
+      w[k] = load(panel + k * kPanel + half * kLanes);
+      peak = max(abs(w[k]), peak);
+    }
+    write_codes(w, peak * splat(1.0f / 127), EvenGrid{128}, half, *out);
+  }
+}
+
 template <class Codec, class Grid>
 void quantize_blocks(const void* panel, int inputs, Grid grid, ScaledBlock<8>* out) {
   for (int b = 0; b < inputs / kBlock; ++b) {
     for (int half = 0; half < kHalves; ++half) {
       F32 w[kBlock];
       for (int k = 0; k < kBlock; ++k) w[k] = Codec::at(panel, b)(k, half * kLanes);
-      Half* scales = out[b].scales + half * kLanes;
-      store(scales, saturate(best_scales(w, grid)));
-      const F32 inverse = reciprocal_or_zero(load(scales));
-      for (int quad = 0; quad < kQuads; ++quad) {
-        I32 codes = splat(0);
-        for (int k = 4 * quad + 3; k >= 4 * quad; --k) {
-          codes = shift_left<8>(codes) + round_to_int(grid.code(w[k] * inverse));
-        }
-        store_quads(out[b].codes.vectors[half][quad], codes);
-      }
+      write_codes(w, best_scales(w, grid), grid, half, out[b]);
     }
   }
 }

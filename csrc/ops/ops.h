@@ -60,6 +60,9 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
             std::optional<RmsNorm> query_norm = {}, std::optional<RmsNorm> key_norm = {},
             std::optional<std::vector<float>> sinks = {});
 
+// Every row of the step sees every other, and all is rounded to 8 bits. It uses no pages.
+void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, float scale);
+
 // All heads read one cached row a token: that of `kv`, whose first channels are normalised and
 // serve as the value too, and whose last are turned. `queries` and `turning` hold each head's
 // channels for those two. It takes half the slice_bytes of one head as wide as `kv`.

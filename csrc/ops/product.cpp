@@ -69,9 +69,10 @@ void Product::finish(const Kernels& kernels, const Group& group, int column, flo
   const int floats = group.count * kPanel;
   for (int p = 0; p < panels_per_column() && !w_->bias.empty(); ++p) {
     const size_t panel = size_t(group.expert) * w_->panels() + p * columns() + column;
-    const float* bias = &w_->bias[panel * kPanel];
+    float bias[kPanel];  // A copy, which the compiler keeps in registers.
+    std::copy_n(&w_->bias[panel * kPanel], kPanel, bias);
     for (float* sum = sums + p * floats; sum < sums + (p + 1) * floats; sum += kPanel) {
-      kernels.add_scaled(sum, bias, 1, kPanel, sum);
+      for (int i = 0; i < kPanel; ++i) sum[i] += bias[i];
     }
   }
   if (activation_) {

@@ -179,6 +179,9 @@ void weights(const Kernels& k, Random& random, Trace& trace) {
       }
       if (format == Format::kQ8) continue;
       Bytes blocks(Matrix::panel_bytes(Format::kQ8, kInputs));
+      k.round_block(random.uniform(kBlock * kPanel, bound).data(),
+                    reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
+      trace.add(blocks);
       for (Format wanted : {Format::kQ8, Format::kQ6, Format::kQ4Table}) {
         k.quantize_panel(format, panel.data(), kInputs, wanted,
                          reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
@@ -268,6 +271,18 @@ void attention(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
+void weighing(const Kernels& k, Random& random, Trace& trace) {
+  for (int blocks = 1; blocks < 40; ++blocks) {
+    for (float sharpness : {0.0f, 1.0f, 9.0f, 300.0f, 3e38f}) {
+      Floats scores = random.uniform(2 * blocks * kBlock, sharpness);
+      std::fill_n(scores.begin() + 1, blocks % kBlock, -kInfinity);
+      std::vector<ActivationBlock> weights(blocks);
+      trace.add(k.weigh(scores.data(), 2 * kBlock, blocks, weights.data()));
+      trace.add(weights);
+    }
+  }
+}
+
 void sparse(const Kernels& k, Random& random, Trace& trace) {
   for (const int dim : {32, 96}) {
     std::vector<std::vector<uint8_t>> rows(50, std::vector<uint8_t>(ops::window_row_bytes(dim)));
@@ -350,7 +365,7 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 
 void compare_kernels() {
   // All but `scan` and `spin`, which compute nothing.
-  static_assert(sizeof(Kernels) == 26 * sizeof(void*), "a new kernel needs a case here");
+  static_assert(sizeof(Kernels) == 28 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
   compare("short products", short_products);
   compare("saturating products", saturating_products);
@@ -358,6 +373,7 @@ void compare_kernels() {
   compare("halves", halves);
   compare("rows", rows);
   compare("attention", attention);
+  compare("weighing", weighing);
   compare("sparse", sparse);
   compare("sampling", sampling);
 }

@@ -217,9 +217,37 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
   return trace;
 }
 
+Trace attend_in_bytes(const std::string& isa, int threads, int rows) {
+  constexpr int kHeads = 2, kDim = 96;
+  Program program({rows, 1, 1});
+  const auto qkv = std::make_shared<Rows>(rows, 3 * kHeads * kDim, true, false);
+  const auto out = std::make_shared<Rows>(rows, kHeads * kDim, true, true);
+  ops::given(program, qkv, nullptr);
+  ops::attend_in_bytes(program, out, qkv, kHeads, 0.3f);
+  ops::emit(program, out);
+
+  Random random;
+  Chunk chunk{.tokens = std::vector<int>(rows), .start = 0, .pages = {}, .mutual = true};
+  for (int row = 0; row < rows; ++row) chunk.given[row] = random.uniform(qkv->width, 3);
+  const auto pages = std::make_shared<Pages>(1, 64);
+  Runner runner(program, std::make_shared<Machine>(isa, threads), pages, pages);
+  const auto step = runner.launch({{chunk}, {}});
+  step->wait();
+  Trace trace;
+  trace.add(step->emitted);
+  return trace;
+}
+
 }  // namespace
 
 void compare_programs() {
+  for (const std::string& isa : available_isas()) {
+    for (int rows : {1, 33, 75}) {
+      const Trace expected = attend_in_bytes("portable", 1, rows);
+      publish(expected);
+      expect_same(attend_in_bytes(isa, 3, rows), expected, "attention in bytes on " + isa);
+    }
+  }
   const Program program = build();
   const Trace expected = generate(program, "portable", {1, kLong});
   publish(expected);

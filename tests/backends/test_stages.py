@@ -69,3 +69,33 @@ def test_a_stage_refuses_rows_that_do_not_fit(backend):
     for given in (None, np.zeros((2, 7)), np.zeros((1, (HEADS + 2) * DIM))):
         with pytest.raises(ValueError, match="missing or does not fit"):
             stage.run([0, 0], given)
+
+
+def byte_stage(backend, heads, dim, **settings):
+    attention = Attention(heads, heads, dim, scale=dim**-0.5, rope=None, **settings)
+    network = Network(lambda ops: [ops.attend(ops.given(3 * heads * dim), attention)])
+    return backend.stage(network, 800, weights="q8")
+
+
+def error_of(stage, length, heads, dim, sharpness=1.0):
+    """The largest over rows, as a share of the row's length."""
+    qkv = np.random.default_rng(0).normal(size=(length, 3, heads, dim)).astype(np.float16)
+    qkv[:, 0] *= sharpness
+    queries, keys, values = qkv.astype(np.float64).transpose(1, 2, 0, 3)
+    weights = np.exp(queries @ keys.mT * dim**-0.5)
+    wanted = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(length, -1)
+    [ours] = stage.run([0] * length, qkv.reshape(length, -1))
+    return max(np.linalg.norm(ours - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+
+
+@pytest.mark.parametrize("length", [1, 23, 32, 33, 777])
+@pytest.mark.parametrize(("heads", "dim"), [(3, 64), (1, 160)])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 2])
+def test_with_8_bit_weights_attention_has_8_bits(backend, heads, dim, length, sharpness):
+    error = error_of(byte_stage(backend, heads, dim), length, heads, dim, sharpness)
+    assert 1e-5 < error < 0.05
+
+
+def test_attention_that_is_not_plain_keeps_its_floats(backend):
+    assert error_of(byte_stage(backend, 2, 40), 70, 2, 40) < 1e-5
+    assert error_of(byte_stage(backend, 2, 64, window=100), 70, 2, 64) < 1e-5

@@ -17,7 +17,7 @@ from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.shard import CpuShard, expert_layers
-from rorqual.backends.cpu.stage import CpuStage
+from rorqual.backends.cpu.stage import CpuStage, attend_in_bytes
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.ops import Attention, Drafter, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
@@ -134,7 +134,9 @@ class CpuBackend:
         def fill(recording: Recording) -> None:
             recording.emit(network.forward(recording))
 
-        recording, _ = _record(fill, weights or self._options.weights, _native.KvFormat.F16, 0)
+        recording, name = _record(fill, weights or self._options.weights, _native.KvFormat.F16, 0)
+        if name == "q8" and not causal:
+            attend_in_bytes(recording)
         packed = self._load(recording.packings)
         with _refusing_bad_shapes():
             return CpuStage(recording, packed, self._opened.machine, rows, causal, KERNEL_VERSION)

@@ -8,12 +8,25 @@ from blake3 import blake3
 
 from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import slice_bytes
+from rorqual.backends.cpu.calls import Call
+from rorqual.backends.cpu.panels import BLOCK
 from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.ops import Attention
 from rorqual.backends.step import Chunk, Floats, Step
 
 _SLICE_SECONDS = 0.06  # How long a stream may wait for it.
+
+
+def attend_in_bytes(recording: Recording) -> None:
+    """Give plain attention the precision of 8-bit products, and so their speed."""
+    for index, call in enumerate(recording.calls):
+        for attention in (each for each in call.arguments if isinstance(each, Attention)):
+            heads, dim, scale = attention.heads, attention.head_dim, attention.scale
+            plain = Attention(heads, heads, dim, scale, rope=None)
+            if dim % BLOCK == 0 and vars(attention) == vars(plain):
+                arguments = (*call.arguments[:2], heads, scale)
+                recording.calls[index] = Call("attend_in_bytes", arguments, call.out)
 
 
 class CpuStage:

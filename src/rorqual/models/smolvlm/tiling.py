@@ -59,8 +59,8 @@ class Tiling:
         processor = self.processor
         levels = (np.arange(256) * processor.rescale_factor).astype(np.float32)[:, None]
         mean, deviation = np.array([processor.image_mean, processor.image_std], np.float32)
-        table: NDArray[np.float32] = (levels - mean) / deviation
-        return table[tile, np.arange(3)]
+        tables = ((levels - mean) / deviation).T
+        return np.stack([table.take(tile[..., i]) for i, table in enumerate(tables)], axis=-1)
 
     @property
     def _side(self) -> int:
