@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import hypothesis
@@ -10,6 +11,8 @@ from tests.seaweedfs import environment, running_seaweedfs
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, whoever imports it first.
+# A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Every run tries the same examples, and a busy machine fails none of them.
 hypothesis.settings.register_profile(
