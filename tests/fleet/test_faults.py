@@ -164,7 +164,9 @@ async def test_a_request_that_kills_workers_fails_alone():
     loop, deaths = asyncio.get_running_loop(), []
 
     class Mortal(Paced):
-        post = None
+        @property
+        def post(self):  # Requests that wait reach a new worker before `add` has returned it.
+            return next((each for each in fleet.posts if each.engine._loop._backend is self), None)
 
         def launch(self, step):
             if any(299 in chunk.tokens for chunk in step.chunks) or self.post in deaths:
@@ -176,8 +178,7 @@ async def test_a_request_that_kills_workers_fails_alone():
             return super().launch(step)
 
     async def hire():
-        backend = Mortal()
-        backend.post = await fleet.add("all", fake_engine(backend))
+        await fleet.add("all", fake_engine(Mortal()))
 
     async def replace(post):
         await post.kill()
