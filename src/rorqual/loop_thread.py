@@ -14,6 +14,7 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         self._lock = threading.RLock()  # The garbage collector may close us at any moment.
         self._closed = False
+        self._work: set[Future[Any]] = set()  # Each holds its task, which the loop does not.
         self._thread = threading.Thread(target=self._run, name="rorqual-loop", daemon=True)
         self._thread.start()
 
@@ -21,7 +22,9 @@ class LoopThread:
         """Cancelling the future cancels the work. After `close`, it comes back cancelled."""
         with self._lock:
             if not self._closed:
-                return asyncio.run_coroutine_threadsafe(work, self._loop)
+                self._work.add(future := asyncio.run_coroutine_threadsafe(work, self._loop))
+                future.add_done_callback(self._work.discard)
+                return future
         work.close()
         refused: Future[T] = Future()
         refused.cancel()
