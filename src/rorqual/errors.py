@@ -33,6 +33,13 @@ class UnsupportedError(RequestError):
         super().__init__(f"{field}: this server does not support {feature}", field)
 
 
+class ErasedError(RequestError):
+    """The request's tenant was purged while it ran."""
+
+    def __init__(self) -> None:
+        super().__init__("the request was ended, because its tenant's data was purged")
+
+
 class OverloadedError(RorqualError):
     """The service cannot take the request now; it may later."""
 

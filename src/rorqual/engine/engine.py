@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -16,12 +17,20 @@ from blake3 import blake3
 from rorqual.backends.opening import open_backend
 from rorqual.backends.ops import Drafter, Model, SelfDrafting
 from rorqual.backends.step import Backend
+from rorqual.engine import erasure
 from rorqual.engine.encoder import Encoder
 from rorqual.engine.grammar import Grammars, Vocabulary
 from rorqual.engine.handoff import Handoff
 from rorqual.engine.loop import Speculation, StepLoop, speculate
 from rorqual.engine.sequence import Message, Sequence
-from rorqual.errors import EngineError, OverloadedError, StartupError, UnsupportedError
+from rorqual.errors import (
+    EngineError,
+    ErasedError,
+    OverloadedError,
+    RorqualError,
+    StartupError,
+    UnsupportedError,
+)
 from rorqual.events import Accepted, Event, Finished, Prefilled
 from rorqual.host import return_free_memory
 from rorqual.models.vision import Sighted
@@ -61,6 +70,7 @@ class Engine:
     ) -> None:
         self.member = member  # Of a group of ranks. Once its `broken` is done, every request fails.
         self.info = info
+        self.failure: Future[str] = Future()  # Done, with the cause, if the back end is lost.
         self.limits = backend.limits
         self._grammars = Grammars(vocabulary, info.vocab_size)
         self.encoder = encoder
@@ -149,6 +159,8 @@ class Engine:
 
     def stats(self) -> ServiceStats:
         stats = replace(self._loop.stats(), experts=self.member.stats() if self.member else None)
+        if self.failure.done():
+            stats = replace(stats, outage=self.failure.result())
         return self.encoder.add_to(stats) if self.encoder else stats
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -171,11 +183,20 @@ class Engine:
                 yield Accepted()
             event: Message | None = None
             while not isinstance(event, Finished):
-                if isinstance(event := await messages.get(), EngineError):
+                if isinstance(event := await messages.get(), RorqualError):
                     raise event
                 if isinstance(event, Prefilled):
                     queued.close()
                 yield event
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """End the requests of the selected tenants and forget all of theirs. It waits for that."""
+        done: Future[None] = Future()
+        with self._lock:
+            if self._closed:
+                return
+            self._inbox.put(partial(self._erase, selects, done))
+        done.result()
 
     def close(self) -> None:
         """Stop now, and flush the store. Running requests fail."""
@@ -191,6 +212,8 @@ class Engine:
         with self._lock:
             if self._closed:
                 raise EngineError("the engine is closed")
+            if self.failure.done():
+                raise OverloadedError(self.failure.result())
             self._listeners[sequence] = listener
             self._loop.transfers.loader.expect(sequence)
             self._inbox.put(partial(self._add, sequence))
@@ -221,9 +244,19 @@ class Engine:
                 if not (self.member and self.member.broken.done()):
                     log.exception("a step failed; the engine starts afresh")
                 self._loop.reset()
+                self._check_backend()
                 self._fail_all(f"the engine failed: {error}")
         self._fail_all("the engine was closed")
         self._loop.close()
+
+    def _check_backend(self) -> None:
+        """A back end that cannot compute one token is lost for good, as after a CUDA fault."""
+        if self.failure.done() or (self.member and self.member.broken.done()):
+            return
+        try:
+            self._loop.probe()
+        except Exception as error:
+            self.failure.set_result(f"the back end has failed: {error}")
 
     def _take_commands(self) -> bool:
         """False when it is time to close."""
@@ -246,6 +279,19 @@ class Engine:
             listener = self._listeners.pop(sequence, None)
         if listener:
             self._loop.scheduler.cancel(sequence)
+
+    def _erase(self, selects: Callable[[str], bool], done: Future[None]) -> None:
+        try:
+            with self._lock:
+                theirs = [each for each in self._listeners if selects(each.request.scope.tenant)]
+            self._deliver([(sequence, ErasedError()) for sequence in theirs])
+            for sequence in theirs:
+                self._cancel(sequence)
+            erasure.erase(self._loop, selects)
+        except Exception as error:
+            done.set_exception(error)
+            raise
+        done.set_result(None)
 
     def _deliver(self, events: list[tuple[Sequence, Message]]) -> None:
         _post([(self._listeners[sequence], event) for sequence, event in events])

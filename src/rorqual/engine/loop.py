@@ -51,9 +51,8 @@ class StepLoop:
         """`wake` is called, from any thread, when there is reason to `step` again."""
         self._backend, self._store, self._wake = backend, store, wake
         self._step_seconds, self._speculation = step_seconds, speculation
-        probe = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling())])
         # One step may be unlucky, and a slow guess would cut short turns into many steps.
-        quickest = min(backend.launch(probe).wait().seconds for _ in range(4))
+        quickest = min(self.probe() for _ in range(4))
         self.cost = CostModel(max(quickest, 1e-6))
         self._steps = self._computed_tokens = 0
         self._begin()
@@ -85,6 +84,11 @@ class StepLoop:
             self._learn(previous)
         self.transfers.dock.step_settled(another_is_running=bool(plan))
         return events
+
+    def probe(self) -> float:
+        """Time a step of one token. It overwrites a page, so none may be in use."""
+        step = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling())])
+        return self._backend.launch(step).wait().seconds
 
     def reset(self) -> None:
         """Forget every sequence and page."""
@@ -123,7 +127,7 @@ class StepLoop:
             computed_tokens=self._computed_tokens,
             preemptions=scheduler.preemptions,
             tiers=(memory, *self._store.stats()),
-            drafts=self._speculator.stats() if self._speculator else (),
+            drafts=self.speculator.stats() if self.speculator else (),
         )
 
     def _begin(self) -> None:
@@ -132,11 +136,11 @@ class StepLoop:
         windows = Windows(limits, pool, lambda *snapshot: self.transfers.snapped(*snapshot))
         dock = Dock(self._store, self._backend, pool, windows, self._wake)
         self.transfers = Transfers(dock, self.cost)
-        self._speculator = (
+        self.speculator = (
             self._speculation(self._backend, self.cost) if self._speculation else None
         )
         self.scheduler = Scheduler(
-            limits, pool, windows, self.transfers, self._speculator, self.cost, self._step_seconds
+            limits, pool, windows, self.transfers, self.speculator, self.cost, self._step_seconds
         )
         self._in_flight = None
         self._moving = False
@@ -149,8 +153,8 @@ class StepLoop:
     def _settle(self, flight: _Flight) -> list[tuple[Sequence, Message]]:
         outcome = flight.launched.wait()
         flight.seconds = outcome.seconds
-        if self._speculator:
-            now = time.perf_counter() - self._speculator.drafting_seconds
+        if self.speculator:
+            now = time.perf_counter() - self.speculator.drafting_seconds
             if flight.paused:
                 self.cost.observe_pause(now - self._settled_at - outcome.seconds)
             self._settled_at = now
@@ -162,8 +166,8 @@ class StepLoop:
         step = flight.plan.step
         chunks = [(len(chunk.tokens), chunk.start) for chunk in step.chunks]
         self.cost.observe(chunks, len(step.reads), flight.seconds)
-        if self._speculator:
-            self._speculator.settled(flight.seconds)
+        if self.speculator:
+            self.speculator.settled(flight.seconds)
 
 
 def _send_masks(plan: Plan, launched: Launched) -> None:

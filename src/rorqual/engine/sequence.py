@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from rorqual.backends.step import LOOKBACK, Anchor, Chunk, Floats, Read, Step
 from rorqual.engine.grammar import Constraint
-from rorqual.errors import EngineError
+from rorqual.errors import EngineError, RorqualError
 from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.request import Request
 
-Message = Event | EngineError  # An error ends its sequence.
+Message = Event | RorqualError  # An error ends its sequence.
 
 
 @dataclass(frozen=True, slots=True)

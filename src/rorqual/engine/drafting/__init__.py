@@ -49,7 +49,7 @@ class Speculator:
         policy: Policy = most_tokens_a_second,
     ) -> None:
         self._cost, self._rounds, self._policy = cost, rounds, policy
-        self._replies = Replies()
+        self.replies = Replies()
         self._followers: dict[Sequence, _Follower] = {}
         self._calibrations = {"lookup": Calibration(), "drafter": Calibration()}
         self._verifying: list[tuple[Sequence, int, _Offer, int]] = []
@@ -114,7 +114,7 @@ class Speculator:
         self._followers.pop(sequence, None)
         reply = sequence.tokens[len(sequence.request.prompt) : sequence.known]
         if sequence.finished and len(reply) > 2:
-            self._replies.add(sequence.request.scope, reply)
+            self.replies.add(sequence.request.scope, reply)
 
     @property
     def drafting_seconds(self) -> float:
@@ -128,7 +128,7 @@ class Speculator:
         if (lookup := follower.lookup).is_due(sequence.known, prices.draft):
             lookup.extend(sequence.ids(lookup.length, sequence.known))
             self._replace(
-                sequence, "lookup", lookup.guess(self._replies.of(sequence.request.scope))
+                sequence, "lookup", lookup.guess(self.replies.of(sequence.request.scope))
             )
         guess = follower.guesses["lookup"] if lookup.length == sequence.known else None
         return self._offer(sequence, guess, prices.draft)
