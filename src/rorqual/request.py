@@ -93,6 +93,14 @@ class Request:
     scope: Scope = field(default_factory=Scope)
     retention: float | None = None  # Idle seconds before the store drops it. None: its default.
 
+    @property
+    def tenant(self) -> str:
+        return self.scope.tenant
+
+    @property
+    def call(self) -> str:
+        return self.id
+
     def most_tokens(self, max_context: int) -> int:
         """`max_tokens`, shrunk to fit this context."""
         room = max_context - len(self.prompt)

@@ -136,9 +136,7 @@ class StepLoop:
         windows = Windows(limits, pool, lambda *snapshot: self.transfers.snapped(*snapshot))
         dock = Dock(self._store, self._backend, pool, windows, self._wake)
         self.transfers = Transfers(dock, self.cost)
-        self.speculator = (
-            self._speculation(self._backend, self.cost) if self._speculation else None
-        )
+        self.speculator = self._speculation(self._backend, self.cost) if self._speculation else None
         self.scheduler = Scheduler(
             limits, pool, windows, self.transfers, self.speculator, self.cost, self._step_seconds
         )

@@ -13,7 +13,7 @@ from rorqual.backends.cpu import check_width
 from rorqual.backends.ops import Model
 from rorqual.errors import EngineError, OverloadedError, RorqualError, StartupError
 from rorqual.events import Accepted, Event, Finished, Prefilled, Prefilling, Token
-from rorqual.fleet.gateway.queueing import Queue
+from rorqual.fairness import QueuePlaces
 from rorqual.fleet.policies.suspicion import Suspicion
 from rorqual.group.messages import Generate, LostError, Recipe, call
 from rorqual.group.team import Team
@@ -42,7 +42,7 @@ class Group:
         """It returns when all ranks have loaded their experts."""
         check_width(model, recipe.options.expert_parallel)  # Before so many processes are started.
         self._recipe = recipe
-        self._queue = Queue(recipe.options.max_queue)
+        self._queue = QueuePlaces(recipe.options.max_queue)
         self._next: Future[Team | str] = Future()  # Pending in a restart. Text says why it is down.
         self._past = ServiceStats(experts=ExpertStats(ranks=0))  # Of the teams that have ended.
         self._thread = LoopThread()

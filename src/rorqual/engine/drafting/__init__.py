@@ -127,9 +127,7 @@ class Speculator:
         follower = self._follow(sequence)
         if (lookup := follower.lookup).is_due(sequence.known, prices.draft):
             lookup.extend(sequence.ids(lookup.length, sequence.known))
-            self._replace(
-                sequence, "lookup", lookup.guess(self.replies.of(sequence.request.scope))
-            )
+            self._replace(sequence, "lookup", lookup.guess(self.replies.of(sequence.request.scope)))
         guess = follower.guesses["lookup"] if lookup.length == sequence.known else None
         return self._offer(sequence, guess, prices.draft)
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from rorqual.engine.grammar import Grammars, Vocabulary
 from rorqual.errors import OverloadedError
 from rorqual.events import Accepted, Event
+from rorqual.fairness import QueuePlaces
 from rorqual.fleet.gateway.cohort import Cohort
 from rorqual.fleet.gateway.images import Encodings
 from rorqual.fleet.gateway.journey import Fleet, Journey
 from rorqual.fleet.gateway.members import Member, Roster
-from rorqual.fleet.gateway.queueing import Queue
 from rorqual.fleet.index.index import Index
 from rorqual.fleet.net.sockets import Sockets
 from rorqual.fleet.secret import Secret
@@ -48,7 +48,7 @@ class Gateway:
         self.wanted: dict[str, int] = {}
         self._model, self._admission, self._vocabulary = model, admission, vocabulary
         self._cohorts: dict[str, Cohort] = {}
-        self._queue = Queue(admission.max_queue)
+        self._queue = QueuePlaces(admission.max_queue)
         self._grammars: Grammars | None = None
         key, retention = secret.key("index"), admission.retention
         self._fleet = Fleet(self.roster, index, Encodings(), key, retention, Counter())

@@ -59,7 +59,7 @@ class Journey:
         """Where its tokens are, as far as the index knows."""
         self._prefixes.continue_with(self._output)
         request, members = self._request, self._fleet.roster.by_address
-        job = Job(request.scope.tenant, len(request.prompt) + len(self._output))
+        job = Job(request.tenant, len(request.prompt) + len(self._output), call=request.id)
         if request.score_prompt:
             return job
         retention = self._fleet.retention if request.retention is None else request.retention

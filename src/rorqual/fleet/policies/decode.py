@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rorqual.fleet.policies.fairness import FairQueue
+from rorqual.fairness import FairQueue
 from rorqual.fleet.policies.work import Costs, Job, Pool
 
 MOST_STREAMS = 128  # What one step can serve.
@@ -30,7 +30,7 @@ def choose_decoder(job: Job, pool: Pool, costs: Costs, most: int = MOST_STREAMS)
 
 class DecodeBalancer:
     def __init__(self, most_streams: int = MOST_STREAMS) -> None:
-        self.queue = FairQueue()
+        self.queue = FairQueue[Job]()
         self._most = most_streams
 
     def add(self, job: Job, costs: Costs) -> None:
@@ -39,7 +39,7 @@ class DecodeBalancer:
     def assign(self, pool: Pool, costs: Costs) -> Iterator[tuple[Job, str]]:
         """Jobs that can start now. Add each to its worker's load before taking the next."""
         while True:
-            for job in self.queue:
+            for job in self.queue.heads():
                 if name := choose_decoder(job, pool, costs, self._most):
                     break
                 if not job.barred:  # Shorter jobs would take its room for ever.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.fleet.policies.fairness import FairQueue
+from rorqual.fairness import FairQueue
 from rorqual.fleet.policies.work import Costs, Job, Pool
 
 TIER_STARTS = (16 << 10, 64 << 10, 256 << 10)  # Tokens of context.
@@ -42,7 +42,7 @@ class Tiers:
 
 class PrefillBalancer:
     def __init__(self, quota: float = QUOTA_SECONDS) -> None:
-        self.queue, self.tiers = FairQueue(), Tiers()
+        self.queue, self.tiers = FairQueue[Job](), Tiers()
         self._quota = quota
 
     def add(self, job: Job, costs: Costs) -> None:
@@ -52,7 +52,7 @@ class PrefillBalancer:
     def assign(self, pool: Pool, costs: Costs) -> Iterator[tuple[Job, str]]:
         """Jobs that can start now. Add each to its worker's load before taking the next."""
         while len(pool) and (pool.seconds - pool.longest).min() < self._quota:
-            choices = ((job, self._choose(job, pool, costs)) for job in self.queue)
+            choices = ((job, self._choose(job, pool, costs)) for job in self.queue.heads())
             if not (choice := next(((job, name) for job, name in choices if name), None)):
                 return
             self.queue.serve(choice[0])

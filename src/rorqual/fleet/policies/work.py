@@ -1,6 +1,6 @@
 """What the balancers weigh: a job, the workers' loads, and what tokens cost."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -37,6 +37,7 @@ class Job:
     found: int = 0  # The longest prefix that the store or any worker has.
     held: Mapping[str, int] = field(default_factory=dict)  # In each worker's memory.
     barred: Collection[str] = ()  # Workers that must not take it.
+    call: Hashable = field(default_factory=object)  # Shared by the jobs of one call.
 
     def least_seconds(self, costs: Costs) -> float:
         """The compute that no worker can spare it."""
