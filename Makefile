@@ -40,7 +40,8 @@ bench: install
 
 install: $(VENV)/.base $(VENV)/.extras
 
-# Pins whatever the project now needs. Delete a pin first to let that package move on.
+# Pins whatever the project now needs. Delete a pin first to let that package move on, and
+# then raise its floor in pyproject.toml.
 pins:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
 	build/pins/bin/pip install --quiet --constraint constraints.txt $(BUILD_TOOLS) '.[$(EXTRAS)]'

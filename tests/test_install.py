@@ -1,35 +1,85 @@
-"""Installed as a user would, away from the checkout and without the test tools, it serves."""
+"""Installed as a user would, with the newest releases and without the test tools, it serves."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
+import tomllib
 import urllib.request
 import venv
+from contextlib import contextmanager
 from pathlib import Path
 
 import openai
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
+from tests import ggufs
 from tests.checkpoints import SMOLLM2_135M
 
 ROOT = Path(__file__).parents[1]
 PINS = ROOT / "constraints.txt"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+# transformers holds the suite to an old release of tokenizers, so these run again without it.
+TOKENIZER_TESTS = [
+    "tests/prompt/test_tokenizer.py",
+    "tests/models/test_gguf_text.py::test_byte_level",
+    "tests/models/test_gguf_text.py::test_sentencepiece",
+]
+
+pytestmark = pytest.mark.timeout(1200)
 
 
-def wheel_from_sdist(folder):
-    # Without --wheel, `build` makes the sdist and then builds the wheel from that alone.
+def pip(env, *arguments):
+    command = [sys.executable, "-m", "pip", "--python", env / "bin" / "python", *arguments]
+    return subprocess.check_output(command, text=True)
+
+
+def install(source, env):
+    venv.create(env, symlinks=os.name == "posix")
+    pip(env, "install", "--no-compile", source)
+    installed = pip(env, "freeze")
+    assert "rorqual" in installed
+    assert "torch" not in installed
+    assert "transformers" not in installed
+    return env
+
+
+@pytest.fixture(scope="module", autouse=True)
+def away_from_the_checkout(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("elsewhere"))
+        for name in ("PYTHONPATH", "PIP_CONSTRAINT"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    # Without --wheel, `build` makes the sdist and then builds the wheel from that alone. The pins
+    # hold only the build tools, at their floors; the other install takes the newest of those too.
+    folder = tmp_path_factory.mktemp("wheel")
     options = ["--outdir", folder, "--dependency-constraints-txt", PINS]
     subprocess.run([sys.executable, "-m", "build", *options, ROOT], check=True)
     (wheel,) = folder.glob("*.whl")
-    return wheel
+    return install(wheel, folder / "env")
 
 
-def git_url(folder):
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
     if not (ROOT / ".git").exists():
         pytest.skip("this copy of the source is not a git repository")
-    return f"git+{ROOT.as_uri()}"
+    return install(f"git+{ROOT.as_uri()}", tmp_path_factory.mktemp("git") / "env")
 
 
 def wait_until_ready(server, url):
@@ -42,35 +92,68 @@ def wait_until_ready(server, url):
     pytest.fail(f"the server ended with status {server.returncode}")
 
 
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
-def test_an_installed_copy_serves(source, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    venv.create("env", symlinks=os.name == "posix")
-    pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
-    install = [*pip, "install", "--no-compile", "--constraint", PINS, source(tmp_path / "dist")]
-    subprocess.run(install, check=True)
-    installed = subprocess.check_output([*pip, "freeze"], text=True)
-    assert "rorqual" in installed
-    assert "torch" not in installed
-    assert "transformers" not in installed
-
+@contextmanager
+def serving(env, model):
+    """Give a function that sends a chat to the installed server."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    serve = ["env/bin/rorqual", "serve", SMOLLM2_135M, "--host", "127.0.0.1", "--port", str(port)]
+    serve = [env / "bin" / "rorqual", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(serve) as server:
         try:
             wait_until_ready(server, url)
             with openai.OpenAI(base_url=f"{url}/v1", api_key="test", max_retries=0) as client:
-                stream = client.chat.completions.create(
-                    model=SMOLLM2_135M,
-                    messages=[{"role": "user", "content": "What is the capital of France?"}],
-                    temperature=0,
-                    max_tokens=30,
-                    stream=True,
+                yield lambda messages, **options: client.chat.completions.create(
+                    model="any", messages=messages, temperature=0, max_tokens=60, **options
                 )
-                assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
         finally:
             server.terminate()
+
+
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_an_installed_copy_serves(source, request):
+    with serving(request.getfixturevalue(source), SMOLLM2_135M) as chat:
+        chunks = chat(QUESTION, stream=True)
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+        schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+        reply = chat(QUESTION, response_format=schema).choices[0].message
+        assert json.loads(reply.content).keys() == {"city"}
+
+        tools = [{"type": "function", "function": {"name": "visit", "parameters": CITY}}]
+        reply = chat(QUESTION, tools=tools, tool_choice="required").choices[0].message
+        assert json.loads(reply.tool_calls[0].function.arguments).keys() == {"city"}
+
+
+def test_an_installed_copy_serves_a_gguf_file(from_wheel, tiny_dense, tmp_path, monkeypatch):
+    monkeypatch.setenv("RORQUAL_CACHE", str(tmp_path))
+    with serving(from_wheel, ggufs.write(tmp_path / "m.gguf", *ggufs.describe(tiny_dense))) as chat:
+        schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+        reply = chat(QUESTION, response_format=schema).choices[0].message
+        assert json.loads(reply.content).keys() == {"city"}
+
+
+def test_the_newest_tokenizers_give_the_same_tokens(from_wheel, tmp_path):
+    tools = ["gguf", "hypothesis", "pytest", "pytest-timeout", "sentencepiece"]
+    pip(from_wheel, "install", "--no-compile", "--constraint", PINS, *tools)
+    assert "tokenizers==0." not in pip(from_wheel, "freeze")
+    options = ["-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests"]
+    tests = [f"{ROOT}/{each}" for each in TOKENIZER_TESTS]
+    subprocess.run([from_wheel / "bin" / "python", "-m", "pytest", *options, *tests], check=True)
+
+
+def users_requirements():
+    whole = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = whole["project"]["optional-dependencies"]
+    yield from whole["build-system"]["requires"] + whole["project"]["dependencies"]
+    for name in sorted(extras.keys() - {"test", "lint", "bench"}):
+        yield from extras[name]
+
+
+@pytest.mark.parametrize("wanted", list(map(Requirement, users_requirements())), ids=str)
+def test_a_dependency_has_the_floor_that_the_suite_runs_on_and_a_ceiling(wanted):
+    lines = [line.split("==") for line in PINS.read_text().splitlines() if "==" in line]
+    pins = {canonicalize_name(name): Version(version) for name, version in lines}
+    bounds = {each.operator: Version(each.version) for each in wanted.specifier}
+    assert bounds.keys() == {">=", "<"}
+    assert bounds[">="] == pins[canonicalize_name(wanted.name)]

@@ -70,12 +70,12 @@ class Front:
     @property
     def vocabulary(self) -> Vocabulary:
         end_token = min(self.codec.defaults.stop_tokens, default=None)
-        return Vocabulary(self.codec.tokenizer.backend.to_str, end_token)
+        return Vocabulary(self.codec.tokenizer.to_json, end_token)
 
     def identity(self) -> str:
         """The same wherever token ids mean the same, to a model of the same shape."""
         config = json.dumps(self.checkpoint.config, sort_keys=True, default=str)
-        return blake3((config + self.codec.tokenizer.backend.to_str()).encode()).hexdigest(16)
+        return blake3((config + self.codec.tokenizer.to_json()).encode()).hexdigest(16)
 
     def open_engine(
         self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None

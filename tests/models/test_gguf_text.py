@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-import tokenizers
 
 from rorqual.models import Checkpoint
 from rorqual.models.gguf.text import Vocabulary
@@ -28,7 +27,7 @@ def converted(settings, folder):
 @pytest.mark.parametrize(("model", "pre"), [(SMOLLM2_135M, "smollm"), (GRANITE_MOE, "gpt-2")])
 def test_byte_level(model, pre, tmp_path):
     folder = Checkpoint.open(model).folder
-    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    original = Tokenizer.load(folder).backend
     ours = converted(tokenizer_settings(folder, pre), tmp_path)
     for text in [*TEXTS, "a<|im_end|>b<|end_of_text|> c"]:
         assert ours.encode(text, add_special=True) == (ids := original.encode(text).ids)

@@ -1,7 +1,8 @@
-import pytest
-import tokenizers
-from tokenizers import decoders, normalizers, pre_tokenizers, processors
+import json
 
+import pytest
+
+from rorqual.models.gguf.text import Vocabulary
 from rorqual.prompt.tokenizer import Tokenizer
 
 
@@ -10,28 +11,21 @@ def sentencepiece(request, tmp_path_factory):
     """The two ways in which Llama 2 and Mistral tokenizers are written: with BOS, ▁ and bytes."""
     special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
     merges = [("▁", "a"), ("▁", "b"), ("▁a", "b"), ("a", "b"), ("▁", "▁"), ("s", ">")]
-    pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abs<>/é"]
-    vocab = {piece: id_ for id_, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_fallback=True))
-    if request.param == "prepend":
-        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        backend.normalizer = normalizers.Sequence(steps)
-    else:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", left=1),
-        ]
-    )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    backend.add_special_tokens(special)
-    backend.enable_truncation(4)
-    backend.enable_padding(length=64)
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abs<>/é", *map("".join, merges)]
+    types = [3] * len(special) + [1] * len(pieces)
+    stored = Vocabulary(model="llama", tokens=special + pieces, token_type=types, bos_token_id=1)
+    # As JSON, since the library's classes differ from release to release.
+    whole = json.loads(stored.files(None)["tokenizer.json"])
+    whole["model"]["merges"] = merges
+    if request.param == "metaspace":
+        spacing = {"replacement": "▁", "prepend_scheme": "first", "split": False}
+        whole |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **spacing}}
+    right = {"direction": "Right"}
+    whole["truncation"] = right | {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    pad = {"pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"}
+    whole["padding"] = right | pad | {"strategy": {"Fixed": 64}}
     folder = tmp_path_factory.mktemp(request.param)
-    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(whole))
     (folder / "special_tokens_map.json").write_text(
         '{"bos_token": {"content": "<s>"}, "eos_token": "</s>"}'
     )

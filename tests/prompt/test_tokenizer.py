@@ -1,13 +1,21 @@
+"""These also run beside the newest release of tokenizers: see tests/test_install.py."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLTokenizer
 
-from rorqual.errors import ContextOverflowError, StartupError
+from rorqual.errors import ContextOverflowError, RequestError, StartupError
+from rorqual.prompt.conversation import Conversation, Message
 from rorqual.prompt.detokenizer import Detokenizer
 from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.tokenizers_compat import describe, make_normalizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
-from tests.scripted import real_codec
+from tests.scripted import END, real_codec
 
 TEXT = st.text("ab é\n😸語<>/s", max_size=20)
 
@@ -21,7 +29,7 @@ def stream(tokenizer, ids, new_text=True):
 def test_every_token_has_the_bytes_that_the_library_decodes(model):
     tokenizer = real_codec(model).tokenizer
     ids = range(tokenizer.backend.get_vocab_size())
-    expected = tokenizer.backend.decode_batch([[id_] for id_ in ids], skip_special_tokens=False)
+    expected = [tokenizer.backend.decode([id_], skip_special_tokens=False) for id_ in ids]
     assert [tokenizer.pieces[id_].decode(errors="replace") for id_ in ids] == expected
     assert tokenizer.pieces[len(ids) + 5] == b""
 
@@ -74,6 +82,52 @@ def test_an_enormous_text_is_refused_from_a_sample(monkeypatch):
     assert sum(map(len, seen)) < 100_000
 
 
+@pytest.mark.parametrize("limit", [8192, 2**18])
+@pytest.mark.parametrize("unit", [" ", "-", "\n        ", "a", "😸"])
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_no_text_is_tokenised_far_beyond_the_limit(unit, limit, as_chat, monkeypatch):
+    codec, text, sizes = real_codec(), unit * (15_000_000 // len(unit.encode())), []
+    encode = codec.tokenizer.encode
+    monkeypatch.setattr(codec.tokenizer, "encode", lambda t: sizes.append(len(t)) or encode(t))
+    prompt = Conversation([Message("user", text)]) if as_chat else text
+    with pytest.raises(RequestError, match=f"{limit} maximum|limit is 262144 bytes plus 16 "):
+        (codec.encode_chat if as_chat else codec.encode_text)(prompt, limit)
+    assert max(sizes) <= 2**16
+    assert sum(sizes) < (2**19 if unit in " -" else 2**17 + 12 * limit)
+
+
+def test_words_do_not_pay_for_a_stretch_of_spaces_that_comes_before_them():
+    with pytest.raises(RequestError, match="too large for its tokens"):
+        real_codec().encode_text(" " * 2**20 + " word" * 2**17, 2**18)
+
+
+def test_long_texts_take_turns_and_short_ones_do_not_wait(monkeypatch):
+    tokenizer, seen = real_codec().tokenizer, []
+
+    def encode(_, text, add_special):
+        if len(text) > 10:
+            seen.append(tokenizer._one_long_text.locked())
+            with ThreadPoolExecutor(1) as other:
+                seen.append(other.submit(tokenizer.encode, "short").result())
+        return [7]
+
+    monkeypatch.setattr("rorqual.prompt.tokenizer.encode", encode)
+    tokenizer.encode("語" * 100_000)
+    assert seen == [True, [7]]
+
+
+def test_grammars_can_read_the_tokenizer():
+    tokenizer, text = real_codec().tokenizer, '{"city": "Paris"}'
+    theirs = LLTokenizer(tokenizer.to_json(), eos_token=END)
+    assert theirs.tokenize_str(text) == tokenizer.encode(text)
+
+
+def test_a_normalizer_runs_alone():
+    steps = [tokenizers.normalizers.NFKC(), tokenizers.normalizers.Lowercase()]
+    normalize = make_normalizer(describe(tokenizers.normalizers.Sequence(steps)))
+    assert normalize("\uff1c\ufb01N É語<0x41> ") == "<fin é語<0x41> "
+
+
 def test_a_long_text_of_few_tokens_is_not_refused():
     codec, text = real_codec(), " responsibilities" * 20_000
     assert len(codec.encode_text(text, 20_000)) == 20_000
@@ -85,11 +139,14 @@ def test_bad_tokenizer_files_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(StartupError, match=r"tokenizer\.json is damaged"):
         Tokenizer.load(tmp_path)
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.save(str(tmp_path / "tokenizer.json"))
+    whole = json.loads(real_codec().tokenizer.to_json())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(whole | {"normalizer": {"type": "Odd"}}))
+    with pytest.raises(StartupError, match=r"tokenizer\.json is damaged"):
+        Tokenizer.load(tmp_path)
+    decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(whole | {"decoder": decoder}))
+    with pytest.raises(StartupError, match="WordPiece decoder is not supported"):
+        Tokenizer.load(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text("[]")
     with pytest.raises(StartupError, match=r"tokenizer_config\.json is damaged"):
         Tokenizer.load(tmp_path)
-    backend.decoder = tokenizers.decoders.WordPiece()
-    with pytest.raises(StartupError, match="WordPiece decoder is not supported"):
-        Tokenizer(backend, {})

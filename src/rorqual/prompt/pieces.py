@@ -4,13 +4,14 @@ The tokenizers library decodes to text only, which loses a token that holds part
 So its description of the decoder is applied here, token by token.
 """
 
-import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-import tokenizers
+from tokenizers import AddedToken
 
 from rorqual.errors import StartupError
+from rorqual.tokenizers_compat import Compiled, describe
 
 # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -23,16 +24,17 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Pieces(dict[int, bytes]):
     """Filled on demand, since most of a vocabulary is never used and start-up should be quick."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        added = tokenizer.get_added_tokens_decoder()
+    def __init__(
+        self, tokenizer: Compiled, decoder: object, added: Mapping[int, AddedToken]
+    ) -> None:
         self._tokenizer = tokenizer
         self._byte_level = self._byte_tokens = False
         self._replacements: list[tuple[str, str]] = []
-        self._separator = "" if tokenizer.decoder else " "
+        self._separator = "" if decoder else " "
         # Whether the encoder puts a space before a text, for the decoder to take off again.
         self.leading_space = bool(self._separator)
-        if tokenizer.decoder:
-            self._adopt(json.loads(tokenizer.decoder.__getstate__()))
+        if decoder:
+            self._adopt(describe(decoder))
         for token_id, token in added.items():
             if token.special or self._byte_level:  # These are written as plain text.
                 self[token_id] = token.content.encode()

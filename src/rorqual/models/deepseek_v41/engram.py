@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, normalizers
+from tokenizers import Tokenizer
 
 from rorqual.backends.ops import Ops, T, Tensor
 from rorqual.backends.sparse import Ngrams
@@ -14,6 +14,7 @@ from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.tensors import TILE
+from rorqual.tokenizers_compat import compile_spec, make_normalizer
 
 
 class Engram:
@@ -69,24 +70,20 @@ def read_classes(checkpoint: Checkpoint, config: Config) -> list[int]:
     """For each token, the number of its text once case, accents and spacing are set aside."""
     path = checkpoint.folder / "tokenizer.json"
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer = compile_spec(Tokenizer.from_file(str(path)))
     except Exception as error:  # The library raises no narrower type.
         raise StartupError(f"Engram needs {path}, which cannot be read: {error}") from None
-    steps = [
-        normalizers.NFKC(),
-        normalizers.NFD(),
-        normalizers.StripAccents(),
-        normalizers.Lowercase(),
-    ]
-    plain = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")])
-    trim = normalizers.Strip()
+    steps = [{"type": name} for name in ("NFKC", "NFD", "StripAccents", "Lowercase")]
+    one_space = {"type": "Replace", "pattern": {"Regex": r"[ \t\r\n]+"}, "content": " "}
+    plain = make_normalizer({"type": "Sequence", "normalizers": [*steps, one_space]})
+    trim = make_normalizer({"type": "Strip", "strip_left": True, "strip_right": True})
 
     def key(token: int) -> str:
         text: str = tokenizer.decode([token], skip_special_tokens=False)
         if "\N{REPLACEMENT CHARACTER}" in text:
             return str(tokenizer.id_to_token(token))
-        spaced: str = plain.normalize_str(text)
-        return spaced if spaced == " " else trim.normalize_str(spaced) or text
+        spaced = plain(text)
+        return spaced if spaced == " " else trim(spaced) or text
 
     numbers: dict[str, int] = {}
     tokens = range(tokenizer.get_vocab_size())

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-import tokenizers
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
-from tokenizers.models import BPE
+
+Json = dict[str, Any]
 
 # Raise it with any change to what is written here, since the files are cached.
-VERSION = 1
+VERSION = 2
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 # Files name one end token, but chat models also end a turn with these.
@@ -98,43 +97,59 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
             "pad_token": self._spelling(self.padding_token_id),
         }
         return {
-            "tokenizer.json": self._tokenizer().to_str(),
+            "tokenizer.json": msgspec.json.encode(self._tokenizer()).decode(),
             "tokenizer_config.json": json.dumps(named | {"chat_template": chat_template}),
         }
 
-    def _tokenizer(self) -> tokenizers.Tokenizer:
+    def _tokenizer(self) -> Json:
         if self.model not in ("gpt2", "llama"):
             raise ValueError(f"tokenizer {self.model!r:.40} is not supported")
-        tokenizer, usually_bos = self._byte_level() if self.model == "gpt2" else self._pieces()
-        for kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
-            special = kind != _USER_DEFINED
-            added = self._of_type(kind).values()
-            tokenizer.add_tokens([AddedToken(t, special=special, normalized=False) for t in added])
+        parts, usually_bos = self._byte_level() if self.model == "gpt2" else self._pieces()
         bos = self._spelling(self.bos_token_id)
         if bos and (usually_bos if self.add_bos_token is None else self.add_bos_token):
-            first = {"id": "bos", "ids": [self.bos_token_id], "tokens": [bos]}
-            tokenizer.post_processor = processors.TemplateProcessing("bos $A", None, [first])
-        return tokenizer
+            first, second = ({"Sequence": {"id": id_, "type_id": 0}} for id_ in "AB")
+            parts["post_processor"] = {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "bos", "type_id": 0}}, first],
+                "pair": [first, second],
+                "special_tokens": {
+                    "bos": {"id": "bos", "ids": [self.bos_token_id], "tokens": [bos]}
+                },
+            }
+        return {"version": "1.0", "added_tokens": self._added(parts["model"]["vocab"]), **parts}
 
-    def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
+    def _added(self, ids: Mapping[str, int]) -> list[Json]:
+        is_special = {
+            token: kind != _USER_DEFINED
+            for kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            for token in self._of_type(kind).values()
+            if token
+        }
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        return [
+            {"id": ids[token], "content": token, "special": is_special[token], **flags}
+            for token in sorted(is_special, key=ids.__getitem__)
+        ]
+
+    def _byte_level(self) -> tuple[Json, bool]:
         if not (splitting := _SPLITTINGS.get(self.pre or "")):
             raise ValueError(
                 f"pre-tokenizer {self.pre!r:.40} is not supported; supported are "
                 + ", ".join(_SPLITTINGS)
             )
         merges = [merge.partition(" ")[::2] for merge in self.merges]
-        tokenizer = self._bpe(merges, ignore_merges=splitting.whole_words)
-        pattern = splitting.pattern
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *([pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.then_as_gpt2),
-            ]
-        )
-        tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer, splitting.whole_words
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        steps: list[Json] = [to_bytes | {"use_regex": splitting.then_as_gpt2}]
+        if splitting.pattern:
+            split = {"type": "Split", "behavior": "Isolated", "invert": False}
+            steps.insert(0, split | {"pattern": {"Regex": splitting.pattern}})
+        return {
+            "model": self._bpe(merges, ignore_merges=splitting.whole_words),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "decoder": to_bytes,
+        }, splitting.whole_words
 
-    def _pieces(self) -> tuple[tokenizers.Tokenizer, bool]:
+    def _pieces(self) -> tuple[Json, bool]:
         """SentencePiece joins the neighbours that make the piece with the highest score."""
         pieces, known = self._of_type(_NORMAL), set(self.tokens)
         ranked = sorted(pieces, key=lambda id_: -self.scores[id_] if self.scores else 0)
@@ -145,21 +160,26 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
             if piece[:cut] in known and piece[cut:] in known
         ]
         unknown = self._spelling(self.unknown_token_id)
-        tokenizer = self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         prefixed = self.add_space_prefix is not False
-        tokenizer.normalizer = normalizers.Sequence(
-            [*([normalizers.Prepend("▁")] if prefixed else []), normalizers.Replace(" ", "▁")]
-        )
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(prefixed), 0)])
-        return tokenizer, True
+        prefix = [{"type": "Prepend", "prepend": "▁"}] if prefixed else []
+        decoders = [
+            _replace("▁", " "),
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": int(prefixed), "stop": 0},
+        ]
+        return {
+            "model": self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
+            "normalizer": {"type": "Sequence", "normalizers": [*prefix, _replace(" ", "▁")]},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }, True
 
-    def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> tokenizers.Tokenizer:
+    def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> Json:
         ids = {token: id_ for id_, token in reversed(list(enumerate(self.tokens)))}
         for left, right in merges:
             if not (left in ids and right in ids and left + right in ids):
                 raise ValueError(f"its tokenizer merges {(left, right)!r:.60}, which are no tokens")
-        return tokenizers.Tokenizer(BPE(ids, merges, **options))
+        return {"type": "BPE", "vocab": ids, "merges": merges, **options}
 
     def _of_type(self, kind: int) -> dict[int, str]:
         types = self.token_type or [_NORMAL] * len(self.tokens)
@@ -167,3 +187,7 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
 
     def _spelling(self, id_: int | None) -> str | None:
         return self.tokens[id_] if id_ is not None and 0 <= id_ < len(self.tokens) else None
+
+
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
