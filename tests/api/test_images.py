@@ -129,3 +129,10 @@ def test_a_bad_image_gets_a_400_that_says_where_and_why(api, service):
     with pytest.raises(api.sdk.BadRequestError, match="images in an assistant's message"):
         api.ask(user("Hi"), assistant(parts(ONE)), user("And?"))
     assert not service.requests
+
+
+def test_a_stored_response_counts_a_file_as_often_as_it_is_named(responses, host, monkeypatch):
+    host.pages["/a.png"] = saved(ONE)
+    monkeypatch.setattr("rorqual.images.fetching.MAX_TOTAL_BYTES", 2 * len(saved(ONE)))
+    with pytest.raises(responses.sdk.BadRequestError, match="the images fetched come to over"):
+        responses.ask(user(parts(*[image_part(f"{host.url}/a.png", detail="low")] * 3)))

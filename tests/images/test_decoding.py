@@ -143,3 +143,18 @@ def test_base64_as_programs_write_it():
 def test_serving_text_does_not_import_pillow():
     code = "import sys, rorqual.llm, rorqual.api.app; sys.exit('PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_strips_give_the_pixels_of_the_whole(monkeypatch, mode):
+    pixels = PIXELS.copy()
+    pixels.putalpha(GREY)
+    file = saved(pixels.convert(mode))
+    whole = decode(file).tobytes()
+    monkeypatch.setattr("rorqual.images.decoding._STRIP_PIXELS", 7 * PIXELS.width)
+    assert decode(file).tobytes() == whole
+
+
+def test_escapes_are_read_anywhere_in_a_long_data_url():
+    file = random.Random(0).randbytes(200_000)
+    assert read_data_url(data_url(quote(base64.b64encode(file), safe=""))) == file

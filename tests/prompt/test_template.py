@@ -5,6 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from rorqual.cancellation import CancelScope
 from rorqual.errors import RequestError, StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.prompt.conversation import Conversation, Message
@@ -139,3 +140,27 @@ def test_where_a_template_is_found(tmp_path):
 def test_indented_json_is_pythons_to_the_byte(value):
     rendered = INDENTING.render({"value": value})
     assert rendered == json.dumps(value, indent=4, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for each in many %}{{ long }}{% endfor %}",
+        "{% macro f() %}{% for each in many %}{{ long }}{% endfor %}{% endmacro %}{{ f()[:1] }}",
+        "{% set s = namespace(t='') %}{% for n in many %}{% set s.t = s.t ~ long %}{% endfor %}",
+        "{{ (long * (many | length))[:1] }}",
+        "{{ (deep | tojson(indent=4))[:1] }}",
+    ],
+)
+def test_variables_cannot_make_a_template_fill_the_memory(source):
+    deep = functools.reduce(lambda inner, _: [inner], range(100), [0] * 100_000)
+    with pytest.raises(RequestError, match="over 33554432 characters"):
+        ChatTemplate(source, {}).render({"long": "x" * 2**22, "many": [0] * 20, "deep": deep})
+
+
+@pytest.mark.parametrize("step", ["{{ b }}", "{% set c = b.x %}", "{% set c = b[0] %}"])
+def test_a_template_stops_when_its_time_is_up(step):
+    loops = "{% for a in many %}{% for b in many %}" + step + "{% endfor %}{% endfor %}"
+    render_all = functools.partial(ChatTemplate(loops, {}).render, {"many": [""] * 3000})
+    with pytest.raises(RequestError, match="seconds of processor time"):
+        CancelScope(0.01).run(render_all)

@@ -5,19 +5,22 @@ from typing import TypeVar
 
 import msgspec
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
 
 T = TypeVar("T")
 
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_HALF_PAIR = re.compile(
-    rb"%b(?!%b)|%b(?<!%b%b)|\xed[\xa0-\xbf][\x80-\xbf]" % (_HIGH, _LOW, _LOW, _HIGH, _LOW)
-)
+_HALF = rb"%b(?!%b)|%b|\xed[\xa0-\xbf][\x80-\xbf]" % (_HIGH, _LOW, _LOW)
+# Whole pairs and escaped backslashes are passed over, so that what follows one is not misread.
+_SOUND = rb"[^\\\xed]{1,256}|\\\\|%b%b|(?!%b)." % (_HIGH, _LOW, _HALF)
+_PIECE = re.compile(rb"(?P<half>%b)|(?:%b){1,4096}+" % (_HALF, _SOUND), re.DOTALL)
 _COMPLAINT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 
 def parse(body: bytes, shape: type[T]) -> T:
+    checkpoint()
     try:
         return _decode(body, shape)
     except msgspec.ValidationError as error:
@@ -43,11 +46,21 @@ def _decode(body: bytes, shape: type[T]) -> T:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError):
         # JavaScript clients cut strings in mid-character, and then replay them on every turn.
-        # Escaped backslashes are respelled first, so that what follows one is not misread.
-        mended, halves = _HALF_PAIR.subn("\ufffd".encode(), body.replace(rb"\\", rb"\u005c"))
-        if not halves:
+        if (mended := _without_half_pairs(body)) == body:
             raise
         return msgspec.json.decode(mended, type=shape)
+
+
+def _without_half_pairs(body: bytes) -> bytearray:
+    """Piece by piece, since one search through megabytes would hold the GIL for a second."""
+    mended, at = bytearray(), 0
+    while at < len(body):
+        checkpoint()
+        piece = _PIECE.match(body, at)
+        assert piece  # The pattern takes any byte.
+        mended += "\ufffd".encode() if piece["half"] else piece[0]
+        at = piece.end()
+    return mended
 
 
 def _invalid(error: msgspec.ValidationError) -> RequestError:

@@ -1,11 +1,15 @@
 """Files that are written into a URL."""
 
 import binascii
+import re
+from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_PIECE = re.compile(rb".{1,65536}[^%]*", re.DOTALL)  # It ends before an escape, never inside one.
 
 
 def is_data_url(url: str) -> bool:
@@ -22,8 +26,15 @@ def read_data_url(url: str) -> bytes:
     head, _, data = url.encode(errors="replace").partition(b",")
     if not head.lower().endswith(b"base64"):
         raise RequestError("an image's data URL must have the form data:image/png;base64,DATA")
-    digits = unquote_to_bytes(data).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    digits = b"".join(_unquoted(data)).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
         raise RequestError("the image's data is not valid base64") from None
+
+
+def _unquoted(data: bytes) -> Iterator[bytes]:
+    """Piece by piece, since each escape takes a hundred bytes while it is read."""
+    for piece in _PIECE.finditer(data):
+        checkpoint()
+        yield unquote_to_bytes(piece[0])

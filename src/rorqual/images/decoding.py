@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
 from rorqual.sizes import format_size
 
@@ -24,7 +25,13 @@ _JPEG_SCAN = b"\xff\xda"
 _MAX_SCANNED = 256 * MAX_PIXELS  # A scan of a few bytes makes the decoder visit every pixel.
 _ORIENTATION = 0x0112
 _TOO_MANY_PIXELS = f"the limits are {MAX_PIXELS} pixels, and {MAX_SIDE} on a side"
-_AT_ONCE = threading.BoundedSemaphore(2)  # The largest images take a gigabyte each.
+_STRIP_PIXELS = 1 << 20
+# How many images of up to so many pixels are decoded at once. None waits behind much larger ones.
+_AT_ONCE = [
+    (1 << 22, threading.BoundedSemaphore(4)),
+    (1 << 24, threading.BoundedSemaphore(2)),
+    (MAX_PIXELS, threading.BoundedSemaphore(1)),
+]
 
 
 def check_file_size(size: int) -> None:
@@ -35,7 +42,7 @@ def check_file_size(size: int) -> None:
 def decode(file: bytes) -> "Pixels":
     """The first frame, on white. The format is told by the content, whatever it was called."""
     check_file_size(len(file))
-    with _AT_ONCE, _explained():
+    with _explained():
         from PIL import Image
 
         image = Image.open(io.BytesIO(file), formats=_FORMATS)
@@ -46,7 +53,7 @@ def decode(file: bytes) -> "Pixels":
 
 def as_shown(image: "Pixels") -> "Pixels":
     """The same for an image that the caller opened or drew."""
-    with _AT_ONCE, _explained():
+    with _explained():
         _check_size(image)
         return _shown(image)
 
@@ -90,11 +97,27 @@ def _check_scans(image: "Pixels", file: bytes) -> None:
 
 
 def _shown(image: "Pixels") -> "Pixels":
-    image.load()
-    return _upright(_as_rgb(image), _orientation(image))
+    with next(turn for most, turn in _AT_ONCE if image.width * image.height <= most):
+        checkpoint()
+        image.load()
+        return _upright(_as_rgb(image), _orientation(image))
 
 
 def _as_rgb(image: "Pixels") -> "Pixels":
+    """Strip by strip, since converting makes several copies of what it is given."""
+    from PIL import Image
+
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    rgb, rows = Image.new("RGB", image.size), max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        checkpoint()
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        rgb.paste(_on_white(strip), (0, top))
+    return rgb
+
+
+def _on_white(image: "Pixels") -> "Pixels":
     from PIL import Image
 
     if image.mode.startswith("I;16"):  # Grey in 16 bits, which Pillow would clip to 255.

@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import quote, urljoin, urlsplit
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
-from rorqual.images.decoding import MAX_FILE_BYTES, check_file_size
+from rorqual.images.decoding import check_file_size
 from rorqual.images.hosts import Hosts
 from rorqual.sizes import format_size
 
@@ -18,10 +19,16 @@ SECONDS = 20.0
 MAX_TOTAL_BYTES = 64 << 20
 MAX_REDIRECTS = 3
 
+_PIECE_BYTES = 1 << 16
 _SCHEMES = {"http": (HTTPConnection, 80), "https": (HTTPSConnection, 443)}
 _HOST = re.compile(r"[a-z0-9_.:-]{1,253}")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "image/png, image/jpeg, image/gif, image/webp", "User-Agent": "rorqual"}
+
+
+def check_total_size(size: int) -> None:
+    if size > MAX_TOTAL_BYTES:
+        raise RequestError(f"the images fetched come to over {format_size(MAX_TOTAL_BYTES)}")
 
 
 class Downloads:
@@ -35,14 +42,12 @@ class Downloads:
     def get(self, url: str) -> bytes:
         if url not in self._files:
             self._files[url] = self._follow(url)
-            if sum(map(len, self._files.values())) > MAX_TOTAL_BYTES:
-                raise RequestError(
-                    f"the images fetched come to over {format_size(MAX_TOTAL_BYTES)}"
-                )
+            check_total_size(sum(map(len, self._files.values())))
         return self._files[url]
 
     def _follow(self, url: str) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
+            checkpoint()
             try:
                 with self._open(url) as response:
                     location = response.getheader("location")
@@ -102,8 +107,11 @@ def _read(response: HTTPResponse) -> bytes:
     if response.status != 200:
         raise RequestError(f"cannot fetch the image: its server answered {response.status}")
     check_file_size(response.length or 0)
-    file = response.read(MAX_FILE_BYTES + 1)
-    check_file_size(len(file))
+    file = bytearray()
+    while piece := response.read1(_PIECE_BYTES):
+        checkpoint()
+        file += piece
+        check_file_size(len(file))
     if response.length:
         raise RequestError("cannot fetch the image: its server broke off")
-    return file
+    return bytes(file)

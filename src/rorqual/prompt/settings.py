@@ -1,11 +1,13 @@
 """What a caller asks of its replies, and what the checkpoint says where the caller is silent."""
 
+import copy
 import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.conversation import Format
 from rorqual.prompt.tokenizer import Tokenizer
@@ -89,6 +91,7 @@ class Defaults:
         images: Sequence[Image] = (),
     ) -> list[Request]:
         """One request for each of the prompt's `n` replies."""
+        checkpoint()
         given = {name: getattr(settings, name) for name in _FROM_CALLER}
         if settings.seed is None:
             given["seed"] = secrets.randbits(63)
@@ -98,7 +101,7 @@ class Defaults:
                 id=request_id,
                 prompt=prompt,
                 images=images,
-                sampling=replace(sampling, choice=choice),
+                sampling=_for_choice(sampling, choice),
                 max_tokens=settings.max_tokens,
                 stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
                 grammar=grammar,
@@ -109,6 +112,13 @@ class Defaults:
             )
             for choice in range(settings.n)
         ]
+
+
+def _for_choice(sampling: Sampling, choice: int) -> Sampling:
+    """Unlike `replace`, this does not check thousands of biases again for each choice."""
+    sampling = copy.copy(sampling)
+    object.__setattr__(sampling, "choice", choice)
+    return sampling
 
 
 def _override(sampling: Sampling, given: dict[str, Any]) -> Sampling:

@@ -9,6 +9,7 @@ import msgspec
 from rorqual.api.wire.content import Part, as_text, joined, read_content, required
 from rorqual.api.wire.encoding import Json
 from rorqual.api.wire.tools import TOOL_SEARCH, ToolSpec, read_tools
+from rorqual.cancellation import checkpoint
 from rorqual.errors import UnsupportedError
 from rorqual.prompt.conversation import Message, ToolCall
 
@@ -86,6 +87,7 @@ def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
     turn: list[Message] = []
     unfinished = False
     for path, item in items:
+        checkpoint()
         if not (message := item.read(path)):
             continue
         if message.role == "assistant":

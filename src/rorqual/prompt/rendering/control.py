@@ -15,6 +15,7 @@ from itertools import groupby
 import tokenizers
 from tokenizers import normalizers
 
+from rorqual.cancellation import checkpoint
 from rorqual.prompt.tokenizer import Tokenizer
 
 Segment = tuple[str, str]  # A control token, and the marked text up to the next such token.
@@ -84,6 +85,7 @@ class Controls:
         return list(zip(pieces[::2], pieces[1::2], strict=True))
 
     def encode(self, marked: str) -> list[int]:
+        checkpoint()
         plain = unmark(marked)
         # NFKC, for one, makes `<` of its full-width form.
         seen = self._normalizer.normalize_str(plain) if self._normalizer else plain

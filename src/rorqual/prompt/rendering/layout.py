@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from rorqual.cancellation import checkpoint
 from rorqual.prompt.conversation import Conversation, JsonSchema, Message, Tool
 from rorqual.prompt.rendering import convention
 from rorqual.prompt.rendering.mending import arguments_of
@@ -97,6 +98,7 @@ class Layout:
             self._messages.append({"role": "system", "content": whole})
 
     def _add_other(self, message: Message) -> None:
+        checkpoint()
         traits, text = self._traits, self._text(message)
         fields = {"name": self._mark(message.name)} if message.name else {}
         if message.role == "tool":
@@ -119,6 +121,7 @@ class Layout:
         self._joinable = True
 
     def _add_assistant(self, message: Message, tagged: Tagged | None) -> None:
+        checkpoint()
         traits, mark = self._traits, self._mark
         tag, reasoning = tagged or ("", message.reasoning or "")
         # Templates ask whether a field is defined, so an absent one must not be None.
@@ -183,6 +186,7 @@ class Layout:
         if isinstance(value, str):
             return self._mark(value)
         if isinstance(value, dict):
+            checkpoint()
             return {self._marked(key): self._marked(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._marked(item) for item in value]

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation, Message, Tool, ToolCall
 from rorqual.prompt.dialects.json_text import parse_json
+
+MAX_LOADED_CHARACTERS = 2**24
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _NO_RESULT = Message("tool", "(no result)")
@@ -16,6 +19,7 @@ _NO_RESULT = Message("tool", "(no result)")
 def mend(conversation: Conversation) -> Conversation:
     """Afterwards the results that follow an assistant's turn answer its calls in their order."""
     _check_tools(conversation.tools)
+    _check_loads(conversation.messages)
     if not conversation.messages:
         raise RequestError("the conversation has no messages", "messages")
     if conversation.continue_final:
@@ -88,6 +92,20 @@ def _check_tools(tools: Sequence[Tool]) -> None:
         seen.add(tool.full_name)
 
 
+def _check_loads(messages: Sequence[Message]) -> None:
+    """A few bytes load a tool by its name, and each load shows all of its definition again."""
+    length = 0
+    for message in messages:
+        for tool in message.loads:
+            length += len(tool.description) + len(repr(tool.schema))
+            if length > MAX_LOADED_CHARACTERS:
+                raise RequestError(
+                    f"{message.path}: the tools that messages load come to over "
+                    f"{MAX_LOADED_CHARACTERS} characters, the limit",
+                    message.path,
+                )
+
+
 def _check_continuation(conversation: Conversation) -> None:
     last = conversation.messages[-1]
     path = last.path or f"messages[{len(conversation.messages) - 1}]"
@@ -103,6 +121,7 @@ def _is_one_turn(earlier: Message, later: Message) -> bool:
 
 
 def _merged(earlier: Message, later: Message) -> Message:
+    checkpoint()
     return replace(
         earlier,
         content=earlier.content + later.content,

@@ -1,7 +1,7 @@
 """A model's chat template, run as transformers runs it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -12,14 +12,17 @@ import msgspec
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError, StartupError
 from rorqual.prompt.files import read_object, read_text
 
 Clock = Callable[[], datetime]
+
+MAX_CHARACTERS = 2**25  # Of any text that a template makes. A request's body may have half as many.
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset(("first", "last", "index", "index0"))
@@ -101,15 +104,55 @@ class _GenerationTag(Extension):
         return Scope(body, lineno=line)
 
 
+def _check_length(length: int) -> None:
+    if length > MAX_CHARACTERS:
+        raise OverflowError(f"it makes a text of over {MAX_CHARACTERS} characters, the limit")
+
+
+def _join(pieces: Iterable[str]) -> str:
+    kept, length = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        _check_length(length := length + len(piece))
+        if not len(kept) % 1024:
+            checkpoint()
+    return "".join(kept)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """A caller's variables decide how long a template runs and how much it writes.
+
+    So whatever a loop can do with them is a checkpoint, and what makes text is bounded.
+    """
+
+    concat = staticmethod(_join)
+    intercepted_binops = frozenset("*")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, Sized) and isinstance(times, int):
+                _check_length(len(repeated) * times)
+        return super().call_binop(context, operator, left, right)
+
+    def is_safe_callable(self, obj: Any) -> bool:
+        checkpoint()
+        return super().is_safe_callable(obj)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Plain data skips the checks, which would take most of a template's time."""
+        checkpoint()
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_FACTS:
             return getattr(obj, attribute)
         if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
-            return getattr(obj, attribute)
+            if type(value := getattr(obj, attribute)) is str:  # Loops gather their text here.
+                _check_length(len(value))
+            return value
         return super().getattr(obj, attribute)
 
 
@@ -119,11 +162,18 @@ def _as_parts(content: object) -> object:
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if indent is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
     if type(indent) is int and indent > 0 and not options:
-        # Python's own indenting is slow. This refuses NaN and half a surrogate pair.
-        with suppress(ValueError, msgspec.DecodeError):
-            return msgspec.json.format(json.dumps(value, ensure_ascii=ensure_ascii), indent=indent)
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+        _check_length(indent)
+        text = json.dumps(value, ensure_ascii=ensure_ascii)
+        brackets = text.count("[") + text.count("{")
+        # Python's own indenting is slow, but can be stopped. Deep nesting makes gigabytes of it.
+        if (text.count(",") + 2 * brackets) * brackets * indent <= MAX_CHARACTERS:
+            with suppress(ValueError, msgspec.DecodeError):  # For NaN and half a surrogate pair.
+                return msgspec.json.format(text, indent=indent)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **options)
+    return _join(encoder.iterencode(value))
 
 
 def _raise(message: str) -> NoReturn:
