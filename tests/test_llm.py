@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -229,3 +231,28 @@ def test_granite_calls_a_tool_and_uses_the_result_even_after_a_restart(tmp_path)
     assert "17" in second.text
     computed = first.prompt_tokens + len(first.token_ids) - 1
     assert second.cached_tokens >= computed // 32 * 32 > first.prompt_tokens  # Whole pages.
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("tiny_dense", 1), ("tiny_moe", 2)])
+def test_a_forked_child_is_told_why_it_cannot_call_and_harms_nothing(request, model, ranks):
+    program = f"""if True:
+        import os, sys
+        from rorqual import LLM, EngineError
+        options = dict(memory="64M", store="none", expert_parallel={ranks})
+        with LLM(sys.argv[1], **options) as llm:
+            ask = lambda llm: llm.generate([3, 4], max_tokens=4, seed=1).token_ids
+            expected, stream = ask(llm), llm.stream([3, 4], max_tokens=4)
+            if not os.fork():
+                for call in (lambda: ask(llm), lambda: next(stream)):
+                    try:
+                        call()
+                    except EngineError as error:
+                        print(error)
+                with LLM(sys.argv[1], **options) as own:
+                    sys.exit(ask(own) != expected)
+            print(os.wait()[1], ask(llm) == expected)
+    """
+    command = [sys.executable, "-c", program, request.getfixturevalue(model)]
+    *errors, ending = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    assert ["made before a fork" in error for error in errors] == [True, True]
+    assert ending == "0 True"

@@ -1,5 +1,6 @@
 """The Python API: a model in this process, with no server."""
 
+import ctypes
 import os
 import secrets
 import sys
@@ -102,7 +103,8 @@ class Completion:
 class LLM:
     """A model, by its hub name or folder. The options are those of `rorqual serve`.
 
-    Calls block, and may come from any thread; calls that overlap are batched.
+    Calls block, and may come from any thread of the process that made it; calls that overlap are
+    batched.
     """
 
     def __init__(
@@ -156,7 +158,8 @@ class LLM:
                 )
             )
             self._loop = stack.enter_context(closing(LoopThread()))
-            self._close = weakref.finalize(self, stack.pop_all().close)
+            self._pid = os.getpid()
+            self._close = weakref.finalize(self, _close_in, self._pid, stack.pop_all())
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # A str is also a sequence of str.
@@ -216,9 +219,17 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError(
+                "this LLM was made before a fork, and its threads stayed in the parent process: "
+                "call it from threads, or make an LLM in each process"
+            )
+
     def _prepare(self, prompts: Sequence[Prompt], settings: _Settings) -> Generation:
         if unknown := settings.keys() - _Settings.__annotations__.keys():
             raise TypeError(f"unknown setting {min(unknown)!r}")
+        self._check_process()
         if not self._close.alive:
             raise EngineError("this LLM is closed")
         given: dict[str, Any] = {k: v for k, v in settings.items() if k not in _OF_CHAT}
@@ -246,13 +257,24 @@ class LLM:
                     for part in deltas[0].parts:
                         parts.put(part)
 
+        self._check_process()
         future = self._loop.submit(run())
         future.add_done_callback(lambda _: parts.put(None))
         try:
-            yield from iter(parts.get, None)
+            for part in iter(parts.get, None):
+                yield part
+                self._check_process()
             _wait(future)
         finally:
             future.cancel()
+
+
+def _close_in(pid: int, stack: ExitStack) -> None:
+    """Close a model, unless this is a forked child, which must leave its parent's alone."""
+    if os.getpid() == pid:
+        stack.close()
+    else:  # Never freed, even at exit: that would wait for threads that are not here.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack))
 
 
 def _wait(future: Future[T]) -> T:
