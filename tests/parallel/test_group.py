@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -38,10 +39,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 NO_STORE = StoreOptions(locations=())
 
 
-@pytest.fixture(autouse=True)
-def fresh_stats(monkeypatch):
-    """For a rank that is slow to answer, a group would give its last figures."""
-    monkeypatch.setattr("rorqual.group.group._STATS_SECONDS", 60)
+def fresh_stats(group):
+    group.refresh().result(60)
+    return group.stats()
 
 
 @contextmanager
@@ -94,11 +94,11 @@ def check_the_same_bits(model, width, asked, **options):
     with open_group(model, width, **options) as group:
         # It starts unbalanced, and moves its experts in mid-stream. The last turn comes after that.
         for turn in range(20):
-            before = group.stats()
+            before = fresh_stats(group)
             assert serve([group], afresh(asked, str(turn))) == cold
             if before.experts.rebalances and any(each.verified for each in before.drafts):
                 break
-        before = group.stats()
+        before = fresh_stats(group)
         assert before.experts.rebalances > 0
         assert before.experts.moved_experts > 0
         assert before.experts.held_bytes < before.experts.total_bytes * (1 / width + 0.2)
@@ -108,7 +108,7 @@ def check_the_same_bits(model, width, asked, **options):
             os.kill(group.pids[0], signal.SIGKILL)
 
         assert serve_and_strike(group, afresh(asked, "killed"), kill, after=5) == cold
-        after = group.stats()
+        after = fresh_stats(group)
         assert (after.experts.ranks, after.experts.restarts) == (width - 1, 1)
         assert after.computed_tokens > before.computed_tokens
         assert after.kv_bytes_cached > 0  # So the replies were carried on by the new ranks.
@@ -152,11 +152,11 @@ def test_requests_that_share_a_prefix_compute_it_once(group, tiny_moe):
         [request_for([*shared, n], 20, id=str(n)) for n in numbers]
         for numbers in (range(6), range(6, 12))
     )
-    before = group.stats()
+    before = fresh_stats(group)
     assert serve([group], first) == served_alone(tiny_moe, first)
-    between = group.stats()
+    between = fresh_stats(group)
     assert serve([group], later) == served_alone(tiny_moe, later)
-    after = group.stats()
+    after = fresh_stats(group)
     assert after.computed_tokens - before.computed_tokens < 512 + 12 * 60
     # The later ones were spread, so the second rank must have been brought the prefix.
     one_copy = between.kv_bytes_cached - before.kv_bytes_cached
@@ -176,10 +176,10 @@ def test_a_caller_that_leaves_ends_its_request(group):
             while not isinstance(await anext(events), Token):
                 pass
 
-    before = group.stats().computed_tokens
+    before = fresh_stats(group).computed_tokens
     asyncio.run(leave())
-    eventually(lambda: not ((stats := group.stats()).running or stats.kv_bytes_active))
-    assert group.stats().computed_tokens - before < 1000
+    eventually(lambda: not ((stats := fresh_stats(group)).running or stats.kv_bytes_active))
+    assert fresh_stats(group).computed_tokens - before < 1000
 
 
 def test_grammars_and_refusals_reach_the_caller(group):
@@ -225,7 +225,24 @@ def test_a_rank_that_hangs_is_killed(tiny_moe, monkeypatch):
             os.kill(group.pids[0], signal.SIGSTOP)
 
         assert serve_and_strike(group, asked, freeze, after=3) == served_alone(tiny_moe, asked)
-        assert group.stats().experts.ranks == 1
+        assert fresh_stats(group).experts.ranks == 1
+
+
+def test_figures_do_not_wait_for_a_rank_or_for_the_groups_own_thread(group):
+    async def hold():
+        assert go.wait(60)
+
+    go, before = threading.Event(), fresh_stats(group)
+    holding = group._thread.submit(hold())
+    assert group.stats().steps >= before.steps
+    go.set()
+    holding.result()
+
+
+def test_figures_follow_a_request_unasked(group):
+    before = fresh_stats(group).computed_tokens
+    serve([group], [request_for(random_tokens(50, 99), 1)])
+    eventually(lambda: sum(rank.stats.computed_tokens for rank in group._team.ranks) > before)
 
 
 def test_the_new_ranks_find_what_the_old_ones_stored(tiny_moe, tmp_path):
@@ -235,12 +252,12 @@ def test_the_new_ranks_find_what_the_old_ones_stored(tiny_moe, tmp_path):
     asked = request_for(random_tokens(900), 2)
     with open_group(tiny_moe, 2, store) as group:
         serve([group], [asked])
-        eventually(lambda: group.stats().tiers[1].written_bytes)
-        written = group.stats().tiers[1].written_bytes
+        eventually(lambda: fresh_stats(group).tiers[1].written_bytes)
+        written = fresh_stats(group).tiers[1].written_bytes
         os.kill(group.pids[1], signal.SIGKILL)
         eventually(lambda: len(group.pids) == 1)
         assert asyncio.run(hit_of(group, asked)) > 800
-        assert group.stats().tiers[1].written_bytes >= written  # Counts outlive their ranks.
+        assert fresh_stats(group).tiers[1].written_bytes >= written  # Counts outlive their ranks.
 
 
 def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path, monkeypatch):
@@ -257,7 +274,7 @@ def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path, monkeypatch)
         other = write_tiny(tmp_path / "other", "granitemoe", seed=1)
         with pytest.raises(OverloadedError, match="is down: the model's files have changed"):
             serve_and_strike(group, asked, replace_the_model_and_kill, after=3)
-        assert group.stats().experts.ranks == 0
+        assert fresh_stats(group).experts.ranks == 0
         model.rename(tmp_path / "gone")
         (tmp_path / "kept").rename(model)
         eventually(lambda: len(group.pids) == 2)

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from rorqual import logs
 from rorqual.prompt.generation import Generation
 from rorqual.service import DraftStats, ExpertStats, Service, ServiceStats, TierStats
 
@@ -87,6 +88,7 @@ class _Load(Collector):
             ("steps", "Engine steps.", stats.steps),
             ("computed_tokens", "Tokens that went through the model.", stats.computed_tokens),
             ("preemptions", "Requests set aside for lack of memory.", stats.preemptions),
+            ("log_dropped_lines", "Lines that standard error did not take.", logs.dropped_lines()),
         ):
             yield CounterMetricFamily(f"rorqual_{name}", meaning, value)
         images = CounterMetricFamily("rorqual_images", "Images in prompts.", labels=["outcome"])

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 
 import uvicorn
 import uvloop
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep theirs, or a request may meet a closing one.
 _POLL_SECONDS = 0.02
 _GOODBYE_POLLS = 50
+_OUTAGE_SECONDS = 2  # For /health to tell of a failure before the port closes.
+_EXIT_SECONDS = 10  # For the store to be flushed, once the process must end whatever happens.
 
 
 class Server(uvicorn.Server):
@@ -66,12 +70,22 @@ class Server(uvicorn.Server):
             self._drop_connections()
         self._stopping.set()
 
+    def exit_on(self, failure: Future[str]) -> None:
+        """Stop, and see that the process ends, if the service is lost for good."""
+
+        def stop_soon(_: object) -> None:
+            _exit_after(_OUTAGE_SECONDS + _EXIT_SECONDS)
+            with suppress(RuntimeError):  # It has stopped already.
+                self.loop.call_soon_threadsafe(self.loop.call_later, _OUTAGE_SECONDS, self.stop)
+
+        failure.add_done_callback(stop_soon)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's, this does not raise the signal again: an orderly stop is a success."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self.loop.add_signal_handler(number, self.stop)
+                self.loop.add_signal_handler(number, self._take_signal)
         yield
 
     async def main_loop(self) -> None:
@@ -95,6 +109,18 @@ class Server(uvicorn.Server):
                 await asyncio.sleep(_POLL_SECONDS)
         self._drop_connections()
 
+    def _take_signal(self) -> None:
+        if self._stopping.is_set():
+            _exit_after(_EXIT_SECONDS)
+        self.stop()
+
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _exit_after(seconds: float) -> None:
+    """End the process with status 1 if it is still there by then, whatever it is waiting for."""
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()

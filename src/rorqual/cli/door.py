@@ -2,12 +2,13 @@
 
 import asyncio
 import gc
-import logging
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from rorqual import logs
 from rorqual.cli.options import AccessOptions, ServerOptions
 from rorqual.cli.pricing import read_sheet
 from rorqual.errors import StartupError
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from rorqual.api.listener import Listener
     from rorqual.api.server import Server
     from rorqual.prompt.pipeline import Pipeline
+
+# The event loop and the engine wait this long for the GIL, behind each thread that is parsing.
+_GIL_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Door:
 
         def announce() -> None:
             gc.freeze()  # Full collections pause every stream; spare them what start-up made.
+            sys.setswitchinterval(_GIL_SECONDS)
             self.gate.describe()
             url, summary = self.listener.url, pipeline.service.info.summary
             print(f"Serving {pipeline.model_name} at {url} with {summary}", flush=True)
@@ -68,9 +73,7 @@ def open_door(server: ServerOptions, access: AccessOptions) -> Iterator[Door]:
         server.tls_key,
         loopback_only=not (access.has_keys or access.allow_anonymous),
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("rorqual").setLevel(logging.INFO)
-    with listener.socket, ExitStack() as stack:
+    with logs.queued_stderr(), listener.socket, ExitStack() as stack:
         if access.max_concurrent is not None and access.max_concurrent < 1:
             raise StartupError(f"max-concurrent must be 1 or more, not {access.max_concurrent}")
         metered = str(access.usage) != "none" and (access.usage or access.has_keys)

@@ -1,9 +1,11 @@
 """`rorqual serve`"""
 
+from concurrent.futures import Future
 from dataclasses import asdict
 
 from rorqual.cli.door import open_door
 from rorqual.cli.options import AccessOptions, ConfigFile, ModelOptions, ServerOptions, StoreFlags
+from rorqual.errors import EngineError
 
 
 def serve(
@@ -25,6 +27,7 @@ def serve(
     """
     engine_options = options.for_engine(server.max_queue)
     with open_door(server, access) as door:
+        from rorqual.engine import Engine
         from rorqual.loading import open_pipeline, read_store_options
 
         with open_pipeline(
@@ -35,4 +38,10 @@ def serve(
             options.disable_rule,
             server.image_host,
         ) as pipeline:
-            door.server(pipeline).run_until_stopped()
+            http, service = door.server(pipeline), pipeline.service
+            # A group of ranks has no such end: it restarts its own processes.
+            failure = service.failure if isinstance(service, Engine) else Future[str]()
+            http.exit_on(failure)
+            http.run_until_stopped()
+            if failure.done():
+                raise EngineError(failure.result())

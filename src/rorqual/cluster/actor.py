@@ -16,10 +16,11 @@ import msgspec
 import ray
 import uvloop
 
+from rorqual import logs
 from rorqual.cluster.orders import Blueprint
 from rorqual.cluster.ranks import PlacedGroup
 from rorqual.errors import RorqualError
-from rorqual.fleet.worker import Worker
+from rorqual.fleet.worker import Worker, exit_on_failure
 from rorqual.loading import Front
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,12 @@ def read_blueprint(data: bytes) -> Blueprint:
 class RorqualWorker:
     """The constructor returns at once, so that Ray can answer for it while the model loads.
 
-    SIGTERM retires it. When it has retired the process ends, and Ray starts another.
+    SIGTERM retires it. When it has retired, or lost its back end, the process ends, and Ray starts
+    another.
     """
 
     def __init__(self, blueprint: bytes, needs: Mapping[str, Any]) -> None:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logging.getLogger("rorqual").setLevel(logging.INFO)
+        logs.start()
         self._pid: int | None = os.getpid()
         self._address: str | None = None
         self._fault: str | None = None
@@ -83,6 +84,7 @@ async def _serve(
     engine, _ = front.open_engine(blueprint.engine, blueprint.store)
     worker = Worker(engine, blueprint.role, front.identity(), secret, host)
     gc.freeze()  # Full collections pause every stream; spare them what start-up made.
+    exit_on_failure(engine)
     _on_sigterm(signals, partial(worker.retire, blueprint.drain_seconds))
     listening(worker.desk.address)
     await worker.retired.wait()

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+from rorqual import logs
 from rorqual.cluster.orders import ANSWERED, ASKED, Connect, Listing, Orders
 from rorqual.errors import StartupError
 from rorqual.wire import Fault
@@ -49,11 +50,12 @@ class Launcher:
     async def _begin(self) -> None:
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-        with theirs:
+        with theirs, logs.relay() as log:  # Ray prints the workers' logs there too.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rorqual.cluster.driver", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=sys.__stderr__,
+                stdout=log,
+                stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must let the workers finish their requests.
             )

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rorqual.backends.cpu import check_width
 from rorqual.cluster.orders import Blueprint
 from rorqual.errors import EngineError, RorqualError, StartupError
-from rorqual.fleet.worker import Worker
+from rorqual.fleet.worker import Worker, exit_on_failure
 from rorqual.group.group import RESTART_SECONDS
 from rorqual.group.relay import Relay
 from rorqual.group.team import all_open
@@ -82,6 +82,7 @@ class RorqualRank:
                 shutil.rmtree(rank.meeting, ignore_errors=True)
         self._worker = Worker(self._engine, plan.role, front.identity(), secret, rank.bind)
         gc.freeze()
+        exit_on_failure(self._engine)
         return _WIRE.encode(_Opened(self._worker.desk.address))
 
     async def has_retired(self) -> bool:

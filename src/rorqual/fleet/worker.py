@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -23,6 +25,8 @@ from rorqual.fleet.policies.work import Costs, Load
 from rorqual.fleet.secret import Secret
 from rorqual.fleet.tally import Share, total
 from rorqual.request import Request
+
+log = logging.getLogger(__name__)
 
 STALL_SECONDS = 120  # An engine with requests that takes no step for this long is frozen.
 _LOADING_RATE = 400e6  # Bytes a second, until a transfer has been timed.
@@ -194,6 +198,16 @@ class Worker:
             received_tokens=engine.handoff.received_tokens,
             retiring=self._retiring is not None,
         )
+
+
+def exit_on_failure(engine: Engine) -> None:
+    """End this process if its back end is lost. Gateways then fail over, and Ray starts another."""
+
+    def leave(failure: Future[str]) -> None:
+        log.error("this worker ends: %s", failure.result())
+        os._exit(1)
+
+    engine.failure.add_done_callback(leave)
 
 
 def _prompt_key(request: Request) -> int:

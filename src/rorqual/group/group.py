@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import AsyncGenerator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from typing import TypeVar
@@ -28,7 +29,6 @@ T = TypeVar("T")
 RETRY_SECONDS = 30  # Between tries to start a group that is down.
 RESTART_SECONDS = 600
 _NOTICE_SECONDS = 5  # For the end of a rank to be noticed, once its call has been cut.
-_STATS_SECONDS = 0.25
 _OUTAGE = "no group of ranks is running"
 _ONE_RESTART = ServiceStats(experts=ExpertStats(ranks=0, restarts=1))
 
@@ -45,6 +45,7 @@ class Group:
         self._queue = QueuePlaces(recipe.options.max_queue)
         self._next: Future[Team | str] = Future()  # Pending in a restart. Text says why it is down.
         self._past = ServiceStats(experts=ExpertStats(ranks=0))  # Of the teams that have ended.
+        self._counting = threading.Lock()  # So that a team that ends is counted exactly once.
         self._thread = LoopThread()
         try:
             self._thread.submit(self._mind(range(recipe.options.expert_parallel), self._next))
@@ -58,17 +59,25 @@ class Group:
         return [rank.process.pid for rank in team.ranks] if (team := self._team) else []
 
     def stats(self) -> ServiceStats:
-        """Ranks report only when asked, so this waits a moment for them."""
-        with contextlib.suppress(CancelledError):  # If it is closed.
-            return self._thread.submit(self._stats()).result()
-        return replace(self._past, outage=_OUTAGE)
+        """The ranks' latest reports. It asks for new ones, but does not wait for them."""
+        with self._counting:
+            if not (team := self._team):
+                return replace(self._past, waiting=len(self._queue), outage=_OUTAGE)
+            stats = self._total(team)
+        self.refresh()
+        return stats
+
+    def refresh(self) -> Future[None]:
+        """Ask the ranks for their figures. They are also asked each second while they are busy."""
+        return self._thread.submit(self._refresh())
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         request.check(self.info.vocab_size, self.info.max_context)
         # Ranks may differ in their memory, which must not decide where a reply ends.
         most = request.most_tokens(self.info.max_context)
         accepted = prefilled = False
-        with ExitStack() as queued:
+        with ExitStack() as running, ExitStack() as queued:
+            running.callback(self.refresh)
             queued.enter_context(self._queue.place(request, retry_after=1))
             async with aclosing(self._attempts(replace(request, max_tokens=most))) as events:
                 async for event in events:
@@ -161,8 +170,9 @@ class Group:
             try:
                 await team.watch()
             finally:
-                self._next = Future()
-                self._past = add_up([counts_of(self._total(team)), _ONE_RESTART])
+                with self._counting:
+                    self._next = Future()
+                    self._past = add_up([counts_of(self._total(team)), _ONE_RESTART])
                 team.over.set_result(None)
         finally:
             healthy = await team.close()
@@ -181,13 +191,9 @@ class Group:
         known.set_result(state)
         self._next = known
 
-    async def _stats(self) -> ServiceStats:
+    async def _refresh(self) -> None:
         if team := self._team:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(team.refresh(), _STATS_SECONDS)
-        if not (team := self._team):
-            return replace(self._past, waiting=len(self._queue), outage=_OUTAGE)
-        return self._total(team)
+            await team.refresh()
 
     def _total(self, team: Team) -> ServiceStats:
         return add_up([self._past, *(rank.stats for rank in team.ranks)])

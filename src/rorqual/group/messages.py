@@ -7,7 +7,7 @@ its own writer, and a rank's death ends all its calls at once.
 import asyncio
 import struct
 from collections.abc import AsyncGenerator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -115,6 +115,12 @@ class Line:
             await self._reader.read()
         except OSError:
             return
+
+    def hang_up(self) -> None:
+        """Close it, even if a forked child holds the socket too."""
+        with suppress(OSError):
+            self._writer.write_eof()
+        self.close()
 
     def close(self) -> None:
         self._writer.close()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import socket
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Self, TypeVar
 
-from rorqual import host
+from rorqual import host, logs
 from rorqual.errors import OverloadedError, RorqualError, StartupError
 from rorqual.group.dealer import Dealer
 from rorqual.group.messages import AskStats, Line, LostError, Open, Recipe, call
@@ -36,16 +37,18 @@ class RankProcess:
         self.stats = ServiceStats()
         self._line, self._order = line, order
         self._asking: asyncio.Task[None] | None = None
+        self._stale = False
         self._silence = 0
 
     @classmethod
     async def start(cls, order: Open, environment: dict[str, str]) -> Self:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, logs.relay() as stderr:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "rorqual.group"),
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.DEVNULL,
+                stderr=stderr,
                 env=environment,
             )
         return cls(process, Line(*await asyncio.open_unix_connection(sock=ours)), order)
@@ -61,9 +64,10 @@ class RankProcess:
         return info
 
     def ask(self) -> asyncio.Task[None]:
-        """For `stats`. One question at a time, so that no count is seen to fall."""
+        """Have `stats` brought up to this moment."""
+        self._stale = True
         if not self._asking or self._asking.done():
-            self._asking = asyncio.create_task(self._ask())
+            self._asking = asyncio.create_task(self._ask_while_stale())
         return self._asking
 
     def beat(self) -> None:
@@ -78,7 +82,7 @@ class RankProcess:
 
     async def close(self) -> bool:
         """Whether it was healthy."""
-        self._line.close()
+        self._line.hang_up()
         try:
             await asyncio.wait_for(self.process.wait(), _CLOSING_SECONDS)
         except TimeoutError:
@@ -86,6 +90,12 @@ class RankProcess:
         if status := await self.process.wait():
             log.warning("rank %d %s", self.index, _ending(status))
         return not status
+
+    async def _ask_while_stale(self) -> None:
+        """One question at a time, so that no count is seen to fall."""
+        while self._stale:
+            self._stale = False
+            await self._ask()
 
     async def _ask(self) -> None:
         try:
@@ -95,7 +105,10 @@ class RankProcess:
         except OverloadedError:  # This process has no descriptor left, which is not its fault.
             self._silence = 0
         except RorqualError:
-            pass
+            return
+        if self.stats.outage:
+            log.error("rank %d is killed: %s", self.index, self.stats.outage)
+            self._kill()
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -113,9 +126,8 @@ class Team:
         self.dealer = Dealer(len(places))
         self.over: Future[None] = Future()  # Once the group knows of its end.
         self._recipe, self._places = recipe, places
-        self._folder = tempfile.TemporaryDirectory(
-            prefix="rorqual-", dir=host.short_temporary_folder()
-        )
+        # No TemporaryDirectory, which the exit of a forked child would remove.
+        self._folder = tempfile.mkdtemp(prefix="rorqual-", dir=host.short_temporary_folder())
         self._busy = asyncio.Event()
 
     async def open(self) -> None:
@@ -147,8 +159,10 @@ class Team:
 
     async def close(self) -> list[int]:
         """The places of the ranks that were healthy."""
-        with self._folder:
+        try:
             healthy = await asyncio.gather(*(rank.close() for rank in self.ranks))
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
         return [place for place, well in zip(self._places, healthy, strict=False) if well]
 
     def _environment(self) -> dict[str, str]:
@@ -160,7 +174,7 @@ class Team:
         return environment
 
     def _order(self, index: int, seat: Seat) -> Open:
-        options, width, folder = self._recipe.options, len(self._places), self._folder.name
+        options, width, folder = self._recipe.options, len(self._places), self._folder
         share = replace(
             options,
             expert_parallel=width,
