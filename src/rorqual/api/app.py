@@ -1,7 +1,7 @@
 """The routes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
 
@@ -11,6 +11,7 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rorqual.access.metering.prices import PriceSheet
 from rorqual.api.accounts import Accounts
@@ -22,15 +23,18 @@ from rorqual.api.exchange import Exchange
 from rorqual.api.failures import HttpError
 from rorqual.api.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.api.gates import Gate
-from rorqual.api.intake import take_in
+from rorqual.api.intake import Intake
 from rorqual.api.messages import MessagesExchange, count_tokens
 from rorqual.api.metrics import CONTENT_TYPE, Metrics
 from rorqual.api.responses import ResponsesExchange, input_tokens
+from rorqual.api.shares import FairThreadPool
 from rorqual.api.status.board import Board
 from rorqual.api.status.page import page
 from rorqual.api.tokens import detokenize, tokenize
 from rorqual.api.wire.encoding import Json, encode
 from rorqual.prompt.pipeline import Pipeline
+
+_WRITING_THREADS = 4  # For large answers.
 
 
 def create_app(
@@ -41,6 +45,7 @@ def create_app(
     watchers: Sequence[Watcher] = (),
 ) -> Starlette:
     metrics, board = Metrics(pipeline.service), Board(pipeline, prices)
+    intake, writers = Intake(), FairThreadPool(_WRITING_THREADS)
     model = _describe_model(pipeline)
     paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
 
@@ -50,19 +55,22 @@ def create_app(
         return pipeline.for_tenant(key.tenant, key.retention_seconds()) if key else pipeline
 
     def generating(path: str, wire_format: Callable[[Pipeline, str, bytes], Exchange]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            parse = partial(wire_format, callers_pipeline(request), request.scope["call"].id)
-            return Delivery(await take_in(request, parse))
+        async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
+            request = Request(scope, receive)
+            parse = partial(wire_format, callers_pipeline(request), scope["call"].id)
+            async with intake.take_in(request, parse) as exchange:
+                await Delivery(exchange, writers)(scope, receive, send)
 
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, _Asgi(endpoint), methods=["POST"])
 
     def computing(path: str, compute: Callable[[Pipeline, bytes], Json]) -> Route:
-        async def endpoint(request: Request) -> Response:
+        async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
+            request = Request(scope, receive)
             own = callers_pipeline(request)
-            body = await take_in(request, lambda data: encode(compute(own, data)))
-            return Response(body, media_type="application/json")
+            async with intake.take_in(request, lambda data: encode(compute(own, data))) as body:
+                await Response(body, media_type="application/json")(scope, receive, send)
 
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, _Asgi(endpoint), methods=["POST"])
 
     def fixed(path: str, content: Json) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -112,6 +120,16 @@ def create_app(
         ],
         exception_handlers={404: _no_route, 405: _no_route},
     )
+
+
+@dataclass(frozen=True)
+class _Asgi:
+    """An endpoint that sends its own answer. Starlette expects any function to return one."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
 
 
 def _describe_model(pipeline: Pipeline) -> Json:

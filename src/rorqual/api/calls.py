@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -24,12 +25,14 @@ from rorqual.api.status.page import page
 from rorqual.api.wire.errors import anthropic_error, openai_error
 from rorqual.errors import RorqualError
 from rorqual.prompt.generation import Generation
+from rorqual.request import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
 # Polled for ever, so logged only when they fail.
 _PROBES = ("/health", "/status", "/metrics", "/fleet")
 _OPENAI_ONLY = (CHAT, RESPONSES, "/v1/completions")
+_BUFFERED_BYTES = 2**16  # Of an answer, which may stay in memory after its call has ended.
 _CLIENT_LEFT = Failure(499, "client_disconnected", "the client disconnected")
 
 
@@ -44,10 +47,16 @@ class Call:
     failure: Failure | None = None  # May come after a status of 200.
     generation: Generation | None = None
 
+    @property
+    def tenant(self) -> str:
+        return self.key.tenant if self.key else DEFAULT_TENANT
+
     def fail(self, error: Exception) -> Failure:
         self.failure = _CLIENT_LEFT if isinstance(error, ClientDisconnect) else Failure.of(error)
         if not isinstance(error, RorqualError | ClientDisconnect):
-            log.error("%s met a bug", self.id, exc_info=error)
+            # Without its message, which may quote the request.
+            frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            log.error("%s met a bug: %s\n%s", self.id, type(error).__name__, frames)
         return self.failure
 
 
@@ -85,6 +94,10 @@ class CallMiddleware:
                 ids = [(name, call.id.encode()) for name in (b"x-request-id", b"request-id")]
                 message["headers"] = [*message["headers"], *ids]  # OpenAI's, and Anthropic's.
             elif not message.get("more_body"):
+                if len(body := message["body"]) > _BUFFERED_BYTES:
+                    # The last byte waits for the rest to be read, and the call lasts so long.
+                    await send(_unfinished(body[:-1]))
+                    message["body"] = body[-1:]
                 await place.aclose()  # The caller's next request may come at once.
             await send(message)
 
@@ -97,10 +110,13 @@ class CallMiddleware:
                     await place.enter_async_context(self._accounts.running(call.key))
                 await self._app(scope, receive, send_with_id)
         except Exception as error:
-            failure = call.fail(error)
-            # Otherwise the connection is dropped, which is all that can still tell the client.
+            response = error_response(call.fail(error), scope)
+            traceback.clear_frames(error.__traceback__)  # They hold the body, perhaps in a cycle.
             if call.status is None:
-                await error_response(failure, scope)(scope, receive, send_with_id)
+                await response(scope, receive, send_with_id)
+            elif isinstance(error, RorqualError):
+                # The connection is then dropped, so that no client takes this for a success.
+                await send(_unfinished(response.body))
         finally:
             self._record(call, scope)
             for watcher in watchers:
@@ -138,6 +154,10 @@ def error_response(failure: Failure, scope: Scope) -> Response:
     )
     shape = anthropic_error if is_anthropic else openai_error
     return JSONResponse(shape(failure), failure.status, failure.headers)
+
+
+def _unfinished(body: bytes | memoryview) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": True}
 
 
 def _describe(generation: Generation, arrived_at: float) -> list[str]:

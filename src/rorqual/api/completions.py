@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import cast
 
 from rorqual.api.parsing import parse
-from rorqual.api.wire.choices import Alternatives, ChoicesBody, ChoicesExchange, finite, token_name
+from rorqual.api.wire.choices import (
+    Alternatives,
+    ChoicesBody,
+    ChoicesExchange,
+    finite,
+    token_name,
+    written,
+)
 from rorqual.api.wire.constraints import Constrained, OutputFormat
 from rorqual.api.wire.encoding import Json
 from rorqual.errors import RequestError, UnsupportedError
@@ -71,6 +78,10 @@ class Completion(ChoicesExchange):
             "finish_reason": delta.finish,
         }
 
+    def work(self, delta: Delta) -> int:
+        prompt = self.generation.replies[delta.index].request.prompt
+        return super().work(delta) + (len(prompt) if self._echo and delta.first else 0)
+
     def _logprobs(self, delta: Delta, echo: str) -> Json:
         tokens: list[Token] = []
         offsets: list[int] = []
@@ -86,7 +97,7 @@ class Completion(ChoicesExchange):
         return {
             "tokens": [token_name(self.tokenizer.pieces[token.id]) for token in tokens],
             "token_logprobs": [None if t.logprob is None else finite(t.logprob) for t in tokens],
-            "top_logprobs": [None if t.logprob is None else self._top(t) for t in tokens],
+            "top_logprobs": [None if t.logprob is None else written(self._top(t)) for t in tokens],
             "text_offset": offsets,
         }
 

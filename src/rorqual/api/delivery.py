@@ -1,18 +1,23 @@
 """Sending an answer as it is generated, for as long as the client stays."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
 from urllib.parse import quote
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rorqual.api.calls import Call
+from rorqual.api.disconnects import cancel_on_disconnect
 from rorqual.api.exchange import Exchange
+from rorqual.api.shares import FairThreadPool
+from rorqual.prompt.reply import Delta
 
 HEARTBEAT_SECONDS = 10.0
 MISS_HEADER = b"x-rorqual-cache-miss"
-_INLINE_TOKENS = 256  # With their log-probabilities, these take a few milliseconds to write out.
+_INLINE_WORK = 2048  # Tokens and log-probabilities that take a few milliseconds to write out.
+_BATCH_BYTES = 2**18
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENT_STREAM = [
@@ -22,64 +27,82 @@ _EVENT_STREAM = [
 ]
 
 
-class Delivery(Response):
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+class Delivery:
+    """One answer on its way to its client."""
+
+    def __init__(self, exchange: Exchange, writers: FairThreadPool) -> None:
+        self._exchange, self._writers = exchange, writers
         self._started = False
         self._quiet = True  # Nothing was written since the last beat.
         self._writing = asyncio.Lock()  # Events are numbered, so none may overtake another.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call: Call = scope["call"]
+        self._call: Call = scope["call"]
         self._send = send
-        # A refusal is raised here, while the status is still open.
-        async with self._exchange.generation as call.generation:
+        async with AsyncExitStack() as running, cancel_on_disconnect(receive):
+            # A refusal is raised here, while the status is still open.
+            self._call.generation = await running.enter_async_context(self._exchange.generation)
             answer = asyncio.create_task(
-                self._stream(call) if self._exchange.streamed else self._whole()
+                self._stream() if self._exchange.streamed else self._whole()
             )
-            # The body has been read, so the only message still to come is the disconnection.
-            gone = asyncio.ensure_future(receive())
-            try:
-                while not (answer.done() or gone.done()):
-                    done, _ = await asyncio.wait(
-                        (answer, gone), timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"
-                    )
-                    if not done:
-                        await self._beat()
-                if not answer.done():
-                    raise ClientDisconnect
-                last = answer.result()
-            finally:
-                answer.cancel()
-                gone.cancel()
+            running.callback(_abandon, answer)
+            while not (await asyncio.wait([answer], timeout=HEARTBEAT_SECONDS))[0]:
+                await self._beat()
+            last = answer.result()
         if not self._started:
             await self._start([*_JSON, (b"content-length", b"%d" % len(last))])
         await self._write(last, more=False)
 
-    async def _stream(self, call: Call) -> bytes:
+    async def _stream(self) -> bytes:
         exchange = self._exchange
         await self._start(_EVENT_STREAM)
-        if opening := exchange.opening():
-            await self._write(opening)
+        async with self._writing:
+            if opening := exchange.opening():
+                await self._write(opening)
         try:
             while deltas := await exchange.generation.read():
-                await self._write(exchange.events(deltas))
+                async with self._writing:
+                    if self._is_small(deltas):
+                        await self._write(exchange.events(deltas))
+                    else:
+                        await self._write_large(exchange.events([delta]) for delta in deltas)
         except Exception as error:
-            return exchange.closing(call.fail(error))
+            return exchange.closing(self._call.fail(error))
         return exchange.closing(None)
 
     async def _whole(self) -> bytes:
         replies = await self._exchange.generation.whole()
-        if sum(len(reply.tokens) + len(reply.prompt_scores) for reply in replies) > _INLINE_TOKENS:
-            return await asyncio.to_thread(self._exchange.whole, replies)
-        return self._exchange.whole(replies)
+        pieces = self._exchange.whole(replies)
+        if self._is_small(replies):
+            return b"".join(pieces)
+        first = await self._next_batch(pieces)
+        if len(first) < _BATCH_BYTES:
+            return first
+        async with self._writing:
+            if not self._started:
+                await self._start(_JSON)
+            await self._write(first)
+            await self._write_large(pieces)
+        return b""
+
+    def _is_small(self, deltas: Sequence[Delta]) -> bool:
+        return sum(map(self._exchange.work, deltas)) <= _INLINE_WORK
+
+    async def _write_large(self, pieces: Iterator[bytes]) -> None:
+        """Write on another thread, and no faster than the client reads."""
+        while batch := await self._next_batch(pieces):
+            await self._write(batch)
+
+    async def _next_batch(self, pieces: Iterator[bytes]) -> bytes:
+        return await self._writers.run(self._call.tenant, partial(_batch, pieces))
 
     async def _beat(self) -> None:
         """Keep the idle timers of clients and proxies from firing."""
         if not self._started:
             await self._start(_JSON)
         if self._quiet and not self._writing.locked():  # JSON may begin with blank lines.
-            await self._write(self._exchange.heartbeat() if self._exchange.streamed else b"\n")
+            async with self._writing:
+                await self._write(self._exchange.heartbeat() if self._exchange.streamed else b"\n")
         self._quiet = True
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
@@ -90,5 +113,20 @@ class Delivery(Response):
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._quiet = False
-        async with self._writing:
-            await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+def _batch(pieces: Iterator[bytes]) -> bytes:
+    """The next pieces, until they fill a batch. A shorter one is the last."""
+    batch = bytearray()
+    for piece in pieces:
+        batch += piece
+        if len(batch) >= _BATCH_BYTES:
+            break
+    return bytes(batch)
+
+
+def _abandon(task: asyncio.Task[bytes]) -> None:
+    """Cancel it, or take its error, which asyncio would log if its client has just left."""
+    if not task.cancel():
+        task.exception()

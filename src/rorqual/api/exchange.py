@@ -1,7 +1,7 @@
 """What the transport needs of a wire format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rorqual.api.failures import Failure
 from rorqual.prompt.generation import Generation
@@ -15,8 +15,12 @@ class Exchange(ABC):
     streamed: bool
 
     @abstractmethod
-    def whole(self, replies: Sequence[Delta]) -> bytes:
-        """The JSON body of an answer that is not streamed."""
+    def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
+        """The JSON body of an answer that is not streamed, in pieces that end between values."""
+
+    def work(self, delta: Delta) -> int:
+        """About how many tokens and log-probabilities must be written for it."""
+        return len(delta.tokens)
 
     def opening(self) -> bytes:
         """The events that go out with a stream's headers."""

@@ -1,15 +1,23 @@
-"""Taking in a request's body without letting its size hurt other requests."""
+"""Taking in a request's body without letting its size hurt other requests.
+
+Bodies are sorted by size into classes, each with threads and memory of its own, so that a small one
+never waits behind large ones. Within a class, tenants have fair shares.
+"""
 
 import asyncio
 import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import Request
 
+from rorqual.api.disconnects import cancel_on_disconnect
 from rorqual.api.failures import HttpError
+from rorqual.api.shares import MAX_WAITING, FairSemaphore, FairThreadPool
 from rorqual.errors import RequestError
+from rorqual.host import available_memory
 from rorqual.sizes import format_size
 
 T = TypeVar("T")
@@ -18,58 +26,111 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_BRACKETS = 2**18
 MAX_COMMAS = 2**21
 STALL_SECONDS = 60.0
-_SMALL_BYTES = 2**14  # Tokenising this much takes a few milliseconds.
+MIN_RATE = 2**14  # Bytes a second, after the first STALL_SECONDS.
+BUFFER_BYTES = 2**27  # For each class's bodies, from their reading until their prompts are ready.
 
-# Even a small request may wait for the store, but it need not wait behind large ones.
-_SMALL_BODIES = ThreadPoolExecutor(16, "rorqual-intake")
-# One that may wait for a download holds up only its like.
-_WITH_URLS = ThreadPoolExecutor(16, "rorqual-downloads")
+_SMALL_BYTES = 2**14  # Tokenising this much takes a few milliseconds.
+# The largest body of each class, and its threads. Even a small request may wait for the store.
+_CLASSES = ((_SMALL_BYTES, 32), (2**20, 12), (MAX_BODY_BYTES, 3))
 _URL = re.compile(rb'url" ?: ?"http')
 
 
-async def take_in(request: Request, work: Callable[[bytes], T]) -> T:
-    """Read the body and do `work` on it, on another thread."""
-    body = await _read(request)
-    _check_values(body)
-    try:
-        return await asyncio.get_running_loop().run_in_executor(_threads(body), work, body)
-    except RecursionError:
-        raise RequestError("the request body is nested too deeply") from None
+class _SizeClass:
+    def __init__(self, most_bytes: int, threads: int) -> None:
+        self.most_bytes = most_bytes
+        self.threads = FairThreadPool(threads)
+        self.download_threads = FairThreadPool(threads)  # Such work holds up only its like.
+        self.buffers = FairSemaphore(BUFFER_BYTES, MAX_WAITING)
+        # A request keeps much of its body until it ends, in forms that take several times as much.
+        self.admitted = FairSemaphore(max(available_memory() // 16, BUFFER_BYTES))
 
 
-def _threads(body: bytes) -> ThreadPoolExecutor | None:
-    if _URL.search(body):
-        return _WITH_URLS
-    return _SMALL_BODIES if len(body) <= _SMALL_BYTES else None
+class Intake:
+    """The way in for every body. It belongs to the running event loop."""
 
+    def __init__(self) -> None:
+        self._classes = [_SizeClass(*each) for each in _CLASSES]
 
-async def _read(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        # A client that stops in mid-body would otherwise hold up a shutdown for ever.
-        async with asyncio.timeout(STALL_SECONDS) as deadline:
-            async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body))
-                deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
-    except TimeoutError:
-        message = f"no more of the request body came for {STALL_SECONDS:g} seconds"
-        raise HttpError(408, "request_timeout", message) from None
-    return bytes(body)
+    @asynccontextmanager
+    async def take_in(self, request: Request, work: Callable[[bytes], T]) -> AsyncIterator[T]:
+        """Read the body and do `work` on another thread. Its memory counts until the block ends."""
+        async with AsyncExitStack() as admitted:
+            yield await self._prepare(request, work, admitted)
 
+    async def _prepare(
+        self, request: Request, work: Callable[[bytes], T], admitted: AsyncExitStack
+    ) -> T:
+        tenant = request.scope["call"].tenant
+        async with AsyncExitStack() as buffered:
+            size_class, body = await self._read(request, buffered)
+            threads = size_class.download_threads if _URL.search(body) else size_class.threads
+            async with cancel_on_disconnect(request.receive):
+                await admitted.enter_async_context(size_class.admitted.hold(tenant, len(body)))
+                try:
+                    return await threads.run(tenant, partial(work, body))
+                except RecursionError:
+                    raise RequestError("the request body is nested too deeply") from None
 
-def _check_values(body: bytes) -> None:
-    """Parsing holds the GIL, and millions of tiny values would hold it for seconds."""
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
-        message = (
-            "the request body holds too many values: "
-            f"the limits are {MAX_BRACKETS} opening brackets and {MAX_COMMAS} commas"
-        )
-        raise HttpError(413, "request_too_large", message)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
+    async def _read(self, request: Request, buffered: AsyncExitStack) -> tuple[_SizeClass, bytes]:
+        """Nothing is read until there is room. Without a stated length, a body rises in class."""
+        tenant, body = request.scope["call"].tenant, _Body()
+        length = int(request.headers.get("content-length", "0").lstrip("0") or 0)
+        async with aclosing(request.stream()) as chunks:
+            for size_class in self._classes:
+                if max(length, body.size) > size_class.most_bytes:
+                    continue
+                if size_class.most_bytes > _SMALL_BYTES:  # Or its connection buffers it anyway.
+                    room = size_class.buffers.hold(tenant, length or size_class.most_bytes)
+                    await buffered.enter_async_context(room)
+                if await body.read(chunks, size_class.most_bytes):
+                    return size_class, body.take()
         message = f"the request body is larger than the limit of {format_size(MAX_BODY_BYTES)}"
         raise HttpError(413, "request_too_large", message)
+
+
+class _Body:
+    """A body as far as it has been read."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._brackets = self._commas = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    async def read(self, chunks: AsyncIterator[bytes], most_bytes: int) -> bool:
+        """Read to the end, or give False on passing so many bytes."""
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        try:
+            # Or a client that stops or trickles would hold its room, and a shutdown, for ever.
+            async with asyncio.timeout(STALL_SECONDS) as deadline:
+                async for chunk in chunks:
+                    self._add(chunk)
+                    if self.size > most_bytes:
+                        return False
+                    deadline.reschedule(min(clock(), began + self.size / MIN_RATE) + STALL_SECONDS)
+        except TimeoutError:
+            message = (
+                f"the request body came too slowly: the limits are a pause of {STALL_SECONDS:g} "
+                f"seconds, and after so long, {format_size(MIN_RATE)} a second"
+            )
+            raise HttpError(408, "request_timeout", message) from None
+        return True
+
+    def take(self) -> bytes:
+        data, self._data = bytes(self._data), bytearray()
+        return data
+
+    def _add(self, chunk: bytes) -> None:
+        """Parsing holds the GIL, and millions of tiny values would hold it for seconds."""
+        self._data += chunk
+        self._brackets += chunk.count(b"[") + chunk.count(b"{")
+        self._commas += chunk.count(b",")
+        if self._brackets > MAX_BRACKETS or self._commas > MAX_COMMAS:
+            message = (
+                "the request body holds too many values: "
+                f"the limits are {MAX_BRACKETS} opening brackets and {MAX_COMMAS} commas"
+            )
+            raise HttpError(413, "request_too_large", message)

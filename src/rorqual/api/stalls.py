@@ -5,12 +5,12 @@ It would otherwise keep its reply in memory, and one of its key's places, for ev
 
 import asyncio
 
-from rorqual.api.plain_http import PlainHttp
+from rorqual.api.bounded_http import BoundedHttp
 
 STALL_SECONDS = 300.0
 
 
-class StallGuardedHttp(PlainHttp):
+class StallGuardedHttp(BoundedHttp):
     _check: asyncio.TimerHandle | None = None
 
     def pause_writing(self) -> None:

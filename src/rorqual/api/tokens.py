@@ -27,10 +27,8 @@ def tokenize(pipeline: Pipeline, data: bytes) -> Json:
         settings = parse(data, SamplingBody).settings(None)
         ids = pipeline.tokenize(parse(data, History).conversation(), settings)
     else:
-        # Well beyond the context, since callers count tokens to learn how much to cut.
-        limit = max(2**18, 2 * pipeline.service.info.max_context)
         add_special = body.add_special_tokens is not False
-        ids = codec.encode_text(body.prompt, limit, add_special=add_special)
+        ids = codec.encode_text(body.prompt, _most_tokens(pipeline), add_special=add_special)
     pieces = codec.tokenizer.pieces
     return {
         "count": len(ids),
@@ -43,6 +41,13 @@ def tokenize(pipeline: Pipeline, data: bytes) -> Json:
 def detokenize(pipeline: Pipeline, data: bytes) -> Json:
     ids = parse(data, DetokenizeBody).tokens
     vocab_size = pipeline.service.info.vocab_size
+    if len(ids) > (limit := _most_tokens(pipeline)):
+        raise RequestError(f"tokens takes at most {limit} ids, not {len(ids)}", "tokens")
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         raise RequestError(f"tokens must be ids from 0 to {vocab_size - 1}", "tokens")
     return {"prompt": pipeline.codec.tokenizer.decode(ids)}
+
+
+def _most_tokens(pipeline: Pipeline) -> int:
+    """Well beyond the context, since callers count tokens to learn how much to cut."""
+    return max(2**18, 2 * pipeline.service.info.max_context)

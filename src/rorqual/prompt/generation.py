@@ -1,15 +1,17 @@
 """All the replies to one call, running together."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import math
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Self
 
-from rorqual.errors import EngineError
-from rorqual.events import Event
+from rorqual.errors import EngineError, RequestError
+from rorqual.events import Event, Token
 from rorqual.prompt.misses.miss import Miss, Outlook
 from rorqual.prompt.reply import Delta, Reply
+from rorqual.prompt.scoring import ScoredPrompt
 from rorqual.service import Service
 
 
@@ -33,6 +35,8 @@ class Generation:
     ) -> None:
         self._outlooks = outlooks
         self.by_prompt = by_prompt
+        self.max_unread_logprobs = math.inf  # The call fails if its replies come to hold more.
+        self._unread_logprobs = 0
         self.replies = [reply for replies in by_prompt for reply in replies]
         self._service = service
         self._streams: list[AsyncGenerator[Event, None]] = []
@@ -45,10 +49,9 @@ class Generation:
 
     async def __aenter__(self) -> Self:
         try:
-            for reply in self.replies:
+            for reply, events in zip(self.replies, self._generate(), strict=True):
                 if self._streams:
                     await asyncio.sleep(0)  # Checking many long prompts must not stall others.
-                events = self._service.generate(reply.request)
                 self._streams.append(events)
                 await anext(events)
                 self._tasks.append(asyncio.create_task(self._follow(reply, events)))
@@ -76,6 +79,7 @@ class Generation:
             await self._changed.wait()
         deltas = [reply.read() for reply in self._unread]
         self._unread.clear()
+        self._unread_logprobs = 0
         return deltas
 
     async def whole(self) -> list[Delta]:
@@ -116,10 +120,32 @@ class Generation:
         cached = _cached_tokens(self.by_prompt[prompt])
         return self._outlooks[prompt].miss(cached, self._service.info.replayed)
 
+    def _generate(self) -> Iterator[AsyncGenerator[Event, None]]:
+        """Each reply's events. Its request is submitted when the first is asked for."""
+        for replies in self.by_prompt:
+            first, *others = requests = [reply.request for reply in replies]
+            if first.score_prompt:
+                prompt = ScoredPrompt(self._service)
+                yield prompt.lead(first)
+                yield from map(prompt.follow, others)
+            else:
+                yield from map(self._service.generate, requests)
+
+    def _count_logprobs(self, token: Token) -> None:
+        self._unread_logprobs += 1 + len(token.top)
+        if self._unread_logprobs > self.max_unread_logprobs:
+            raise RequestError(
+                f"over {self.max_unread_logprobs} log-probabilities are waiting to be sent, which "
+                "is the limit: ask for fewer, or stream the answer and read it as it comes",
+                "logprobs",
+            )
+
     async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
         try:
             async with aclosing(events):
                 async for event in events:
+                    if isinstance(event, Token) and event.logprob is not None:
+                        self._count_logprobs(event)
                     if reply.add(event):
                         self._unread[reply] = None
                         self._changed.set()

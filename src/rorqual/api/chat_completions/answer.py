@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rorqual.api.chat_completions.request import ChatBody, History
 from rorqual.api.parsing import parse
-from rorqual.api.wire.choices import ChoicesExchange, finite, token_name
+from rorqual.api.wire.choices import ChoicesExchange, finite, token_name, written
 from rorqual.api.wire.encoding import Json
 from rorqual.prompt.conversation import ToolCall
 from rorqual.prompt.parts import CallArguments, CallStart
@@ -62,8 +62,10 @@ class ChatCompletion(ChoicesExchange):
     def _logprobs(self, delta: Delta) -> Json:
         stop_tokens = self.generation.replies[delta.index].request.stop_tokens
         content = [
-            self._entry(token.id, token.logprob)
-            | {"top_logprobs": [self._entry(*alternative) for alternative in token.top]}
+            written(
+                self._entry(token.id, token.logprob)
+                | {"top_logprobs": [self._entry(*alternative) for alternative in token.top]}
+            )
             for token in delta.tokens
             if token.id not in stop_tokens  # It is no part of the content.
         ]

@@ -35,10 +35,10 @@ class MessagesExchange(Exchange):
         self._started = False
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
-    def whole(self, replies: Sequence[Delta]) -> bytes:
+    def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
         [reply] = replies
         self._stop = _stop(reply)
-        return encode(self._message(list(filter(None, map(_block, reply.parts)))))
+        yield encode(self._message(list(filter(None, map(_block, reply.parts)))))
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         [delta] = deltas

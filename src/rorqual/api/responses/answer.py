@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -53,9 +53,9 @@ class ResponsesExchange(Exchange):
         }
         self._status = "completed"  # Once it ends.
 
-    def whole(self, replies: Sequence[Delta]) -> bytes:
+    def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
         self._take(replies)
-        return encode(self._finish())
+        yield encode(self._finish())
 
     def opening(self) -> bytes:
         return self._write([_lifecycle("created", self._response)]) + self.heartbeat()
@@ -69,7 +69,8 @@ class ResponsesExchange(Exchange):
     def closing(self, failure: Failure | None) -> bytes:
         if not failure:
             return self._write([_lifecycle(self._status, self._finish())])
-        error = {"code": "server_error", "message": failure.message}
+        code = "invalid_prompt" if failure.status == 400 else "server_error"
+        error = {"code": code, "message": failure.message}
         failed = {"status": "failed", "error": error, "output": self._output.items()}
         return self._write([_lifecycle("failed", self._response | failed)])
 

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar
 
 import msgspec
@@ -13,6 +13,7 @@ from rorqual.api.failures import Failure
 from rorqual.api.wire.encoding import Json, data_event, encode
 from rorqual.api.wire.errors import openai_error
 from rorqual.api.wire.sampling import Count, SamplingBody
+from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
 from rorqual.prompt.pipeline import Pipeline, Prompt
 from rorqual.prompt.reply import Delta
@@ -20,6 +21,8 @@ from rorqual.prompt.settings import Settings
 from rorqual.request import MAX_TOP_LOGPROBS
 
 MAX_REPLIES = 256  # To one call: n times the number of prompts.
+# Each takes some 130 bytes until it is sent. A token's own counts, and so does each alternative.
+MAX_LOGPROBS = 2**21
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -53,6 +56,10 @@ class ChoicesExchange(Exchange):
                 "prompt",
             )
         self.generation = pipeline.prepare(call_id, prompts, settings)
+        self.generation.max_unread_logprobs = MAX_LOGPROBS
+        self._logprobs_per_token = 1 + (settings.logprobs or 0)
+        if settings.score_prompt:
+            self._check_scores()
         self.streamed = bool(body.stream)
         self.tokenizer = pipeline.codec.tokenizer
         self._usage_asked = body.stream_options.include_usage if body.stream_options else None
@@ -70,9 +77,14 @@ class ChoicesExchange(Exchange):
     @abstractmethod
     def choice(self, delta: Delta) -> Json: ...
 
-    def whole(self, replies: Sequence[Delta]) -> bytes:
-        choices = [self.choice(reply) for reply in replies]
-        return encode(self._envelope | {"choices": choices, "usage": self._usage()})
+    def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
+        yield encode(self._envelope | {"usage": self._usage()})[:-1] + b',"choices":['
+        for number, reply in enumerate(replies):
+            yield (b"," if number else b"") + encode(self.choice(reply))
+        yield b"]}"
+
+    def work(self, delta: Delta) -> int:
+        return (len(delta.tokens) + len(delta.prompt_scores)) * self._logprobs_per_token
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         return b"".join([data_event(self._chunk(delta)) for delta in deltas])
@@ -87,6 +99,15 @@ class ChoicesExchange(Exchange):
         elif self._usage_asked:
             last = data_event(self._envelope | {"choices": [], "usage": self._usage()})
         return last + b"data: [DONE]\n\n"
+
+    def _check_scores(self) -> None:
+        tokens = sum(len(reply.request.prompt) for reply in self.generation.replies)
+        if (count := tokens * self._logprobs_per_token) > MAX_LOGPROBS:
+            raise RequestError(
+                f"the answer would hold {count} log-probabilities of prompts, and the limit is "
+                f"{MAX_LOGPROBS}: that is their tokens, times n, times one more than logprobs",
+                "logprobs",
+            )
 
     def _chunk(self, delta: Delta) -> Json:
         chunk = self._envelope | {"choices": [self.choice(delta)]}
@@ -107,6 +128,12 @@ class ChoicesExchange(Exchange):
             "prompt_cache_hit_tokens": usage.cached_tokens,
             "prompt_cache_miss_tokens": usage.prompt_tokens - usage.cached_tokens,
         }
+
+
+def written(value: object) -> msgspec.Raw:
+    """One token's entry as JSON. Millions of them as objects would take gigabytes, and the GIL."""
+    checkpoint()
+    return msgspec.Raw(encode(value))
 
 
 def finite(logprob: float | None) -> float:
