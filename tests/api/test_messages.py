@@ -50,7 +50,7 @@ def test_count_tokens_gives_the_prompts_length_and_runs_nothing(api, service):
     assert len(service.requests) == 1
 
 
-def test_cache_marks_change_no_token_and_the_longest_ttl_holds(api, service):
+def test_cache_marks_change_no_token_and_never_shorten_retention(api, service):
     def marked(text, **mark):
         return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral", **mark}}]
 
@@ -61,7 +61,7 @@ def test_cache_marks_change_no_token_and_the_longest_ttl_holds(api, service):
             api.body(user("hi")) | {"system": marked("Be brief.", **first), "messages": [turn]}
         )
     assert len({tuple(request.prompt) for request in service.requests}) == 1
-    assert [each.retention for each in service.requests] == [259200, 259200, 300, 3600]
+    assert [each.retention for each in service.requests] == [259200] * 4
 
 
 def test_blocks_of_other_types(api, service):

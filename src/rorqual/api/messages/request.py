@@ -11,7 +11,7 @@ from rorqual.api.messages.blocks import Block, CacheControl, ToolSpec, TurnReade
 from rorqual.api.wire.constraints import Constrained, OutputFormat
 from rorqual.api.wire.content import MAX_MESSAGES, Thinking, read_thinking, required
 from rorqual.api.wire.encoding import Json
-from rorqual.api.wire.sampling import Count, SamplingBody, retention_seconds
+from rorqual.api.wire.sampling import Count, SamplingBody, check_ttl
 from rorqual.prompt.conversation import Conversation, Tool, ToolChoice
 from rorqual.prompt.settings import MAX_STOP_LENGTH, MAX_STOPS, Settings
 
@@ -77,11 +77,12 @@ class MessagesHistory(Constrained, kw_only=True):
         )
 
     def retention(self) -> float:
-        """The longest that a mark names. Marks place nothing, since every prefix is kept."""
+        """Check the cache marks, which set no limit: every prefix is kept for the key's time."""
         contents = [self.system, self.tools, *(turn.content for turn in self.messages)]
         marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
-        ttls = {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}
-        return max((retention_seconds("cache_control.ttl", ttl) for ttl in ttls), default=math.inf)
+        for ttl in {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}:
+            check_ttl("cache_control.ttl", ttl)
+        return math.inf
 
     def _tools(self) -> list[Tool]:
         specs = self.tools or ()

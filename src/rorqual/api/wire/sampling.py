@@ -44,7 +44,8 @@ class SamplingBody(msgspec.Struct, kw_only=True):
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     def settings(self, max_tokens: int | None) -> Settings:
-        ttl = self.prompt_cache_options.ttl if self.prompt_cache_options else None
+        if self.prompt_cache_options:
+            check_ttl("prompt_cache_options.ttl", self.prompt_cache_options.ttl)
         return Settings(
             max_tokens=0 if self.prewarm else max_tokens,
             stop=self.stop,
@@ -59,11 +60,13 @@ class SamplingBody(msgspec.Struct, kw_only=True):
             logit_bias=self.logit_bias,
             seed=self.seed,
             cache_salt=self.cache_salt,
-            retention=min(
-                retention_seconds("prompt_cache_retention", self.prompt_cache_retention),
-                retention_seconds("prompt_cache_options.ttl", ttl),
-            ),
+            retention=retention_seconds("prompt_cache_retention", self.prompt_cache_retention),
         )
+
+
+def check_ttl(field: str, ttl: str | None) -> None:
+    """Refuse a malformed `ttl`. A sound one means "at least", and so never shortens retention."""
+    retention_seconds(field, ttl)
 
 
 def retention_seconds(field: str, retention: str | None) -> float:
