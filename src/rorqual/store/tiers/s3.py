@@ -4,6 +4,7 @@ environment variables.
 
 import errno
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -15,15 +16,17 @@ from obstore.store import S3Store
 from rorqual.errors import StartupError
 from rorqual.store.tiers.tier import Bytes, Listed
 
-# Left with none of these, the client would call the cloud's metadata address unasked.
-_CREDENTIALS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_METADATA_ENDPOINT",
-    "AWS_SKIP_SIGNATURE",
+# The client takes the first source that has all its variables. With none, it asks the cloud's
+# metadata address for the machine's role, whatever else is set.
+_CREDENTIAL_SOURCES = (
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")  # The first counts.
+_TRUE = ("1", "true", "on", "yes", "y")  # As the client reads them.
+_CONFLICT_PAUSES = (0.05, 0.2, 0.8)  # Seconds.
 
 
 class S3Tier:
@@ -33,17 +36,14 @@ class S3Tier:
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
         if not bucket or any(mark in bucket for mark in "@:?"):  # Not cited: it may hold a secret.
             raise StartupError("an S3 store is given as s3://BUCKET or s3://BUCKET/PREFIX")
-        if not any(os.environ.get(name) for name in _CREDENTIALS):
-            raise StartupError(
-                f"{url} needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_METADATA_ENDPOINT to use this machine's role"
-            )
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
+        _check_credentials(url)
+        endpoint = _endpoint()
         try:
             address = urlsplit(endpoint)
             self._store = S3Store(
                 bucket,
                 prefix=prefix.strip("/") or None,
+                config={"endpoint": endpoint} if endpoint else None,
                 client_options={"allow_http": address.scheme == "http", "connect_timeout": "3s"},
                 # A miss costs only time, so failing soon is better than trying for minutes.
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
@@ -68,12 +68,16 @@ class S3Tier:
         return None
 
     def put(self, name: str, parts: Sequence[Bytes]) -> bool:
-        with _as_os_error():
-            try:
-                self._store.put(name, b"".join(parts), mode="create", use_multipart=False)
-            except exceptions.AlreadyExistsError:
+        data = b"".join(parts)
+        for pause in (0, *_CONFLICT_PAUSES):
+            time.sleep(pause)
+            with _as_os_error(), suppress(exceptions.AlreadyExistsError):
+                self._store.put(name, data, mode="create", use_multipart=False)
+                return True
+            # The client gives that error for a 409 too, which only says that two calls crossed.
+            if self.get(name, 1) is not None:
                 return False
-        return True
+        raise OSError(f"S3 answers every put of {name} with a conflict")
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), _as_os_error():
@@ -87,6 +91,34 @@ class S3Tier:
 
     def space(self) -> None:
         return None
+
+
+def _check_credentials(url: str) -> None:
+    """Refuse all settings that would end at the machine's role, unless they ask for just that."""
+    given = {name for name, value in os.environ.items() if value}
+    if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in _TRUE:
+        return
+    if any(given.issuperset(source) for source in _CREDENTIAL_SOURCES):
+        return
+    for source in _CREDENTIAL_SOURCES:
+        if present := given.intersection(source):
+            raise StartupError(f"{url} has {min(present)}, but needs {min({*source} - given)} too")
+    if "AWS_METADATA_ENDPOINT" not in given or "AWS_SKIP_SIGNATURE" in given:
+        unset = " and no AWS_SKIP_SIGNATURE" if "AWS_SKIP_SIGNATURE" in given else ""
+        raise StartupError(
+            f"{url} needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            f"or AWS_METADATA_ENDPOINT{unset} to use this machine's role"
+        )
+
+
+def _endpoint() -> str:
+    """Give the service's URL, which is empty for AWS itself."""
+    for name in _ENDPOINTS:
+        if endpoint := os.environ.get(name):
+            if not endpoint.lower().startswith(("http://", "https://")):
+                raise StartupError(f"{name} must begin with http:// or https://")
+            return endpoint
+    return ""
 
 
 @contextmanager
