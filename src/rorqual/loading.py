@@ -20,7 +20,6 @@ from rorqual.images.hosts import Hosts
 from rorqual.models import FAMILIES, family_of, load_model
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
-from rorqual.notes import Notes
 from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
 from rorqual.parallel.rank import Rank
 from rorqual.prompt.codec import Codec
@@ -79,28 +78,33 @@ class Front:
 
     def open_engine(
         self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
-    ) -> tuple[Engine, Notes]:
+    ) -> tuple[Engine, Store]:
         # The quick steps come first, so that their errors do not wait for the weights to be packed.
         network = load_model(self.checkpoint)
         drafter = load_drafter(options.draft)
         store = Store.open(storing)
         opener = partial(Engine.open_rank, rank) if rank else Engine.open
         try:
-            return opener(network, options, store, self.vocabulary, drafter), store.notes
+            engine = opener(network, options, store, self.vocabulary, drafter)
         except BaseException:
             store.close()
             raise
+        store.erasures.subscribe(engine.erase)
+        return engine, store
 
-    def pipeline(self, service: Service, notes: Notes, retention: float) -> Pipeline:
-        return Pipeline(
+    def pipeline(self, service: Service, store: Store, retention: float) -> Pipeline:
+        pipeline = Pipeline(
             self.name,
             self.codec,
             service,
             retention,
-            notes=notes,
+            notes=store.notes,
             rules=self.rules,
             gallery=self.gallery,
+            erasures=store.erasures,
         )
+        store.erasures.subscribe(pipeline.erase)
+        return pipeline
 
 
 @contextmanager
@@ -114,16 +118,16 @@ def open_pipeline(
 ) -> Iterator[Pipeline]:
     front = Front.open(model, chat_template, without_rules, image_hosts)
     if options.expert_parallel == 1:
-        engine, notes = front.open_engine(options, store_options)
+        engine, store = front.open_engine(options, store_options)
         with closing(engine):
-            yield front.pipeline(engine, notes, store_options.retention)
+            yield front.pipeline(engine, store, store_options.retention)
         return
     network = load_model(front.checkpoint)
     load_drafter(options.draft)  # Or each rank would have to start before a bad one was refused.
     recipe = Recipe.of(model, options, store_options, front.vocabulary)
     # The ranks open the store too; this one is for notes.
     with closing(Store.open(store_options)) as store, closing(Group(network, recipe)) as group:
-        yield front.pipeline(group, store.notes, store_options.retention)
+        yield front.pipeline(group, store, store_options.retention)
 
 
 def open_codec(model: str, chat_template: Path | None = None) -> Codec:

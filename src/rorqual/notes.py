@@ -16,13 +16,19 @@ _UNSTORED_SECONDS = 3600  # A retention of 0 keeps a note off the tiers, but not
 class Notes(Protocol):
     """Values by name, kept with a tenant's KV: any gateway finds them, and a purge removes them.
 
-    A note never changes, and may be lost at any time. Any thread may call.
+    A note never changes. Most can be made again, and may be lost at any time. A `vital` one, such
+    as a stored response, cannot, so it is the last to make room. Any thread may call.
     """
 
-    def get(self, scope: Scope, name: bytes, retention: float) -> bytes | None:
-        """Find a note and renew it. This may wait for a tier, so keep it off the event loop."""
+    def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
+        """Find a note and renew it. This may wait for a tier, so keep it off the event loop.
 
-    def put(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
+        A tier that does not answer is a miss, but for a vital note it is an `OverloadedError`.
+        """
+
+    def put(
+        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
+    ) -> None:
         """Return at once. This process finds the note from now on, and others soon."""
 
 
@@ -42,12 +48,14 @@ class MemoryNotes:
         self._lock = threading.Lock()
         self._held: OrderedDict[tuple[Scope, bytes], _Held] = OrderedDict()
 
-    def get(self, scope: Scope, name: bytes, retention: float) -> bytes | None:
+    def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
         with self._lock:
             held = self._renew((scope, name), retention)
         return held.value if held else None
 
-    def put(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
+    def put(
+        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
+    ) -> None:
         size = len(scope.salt) + len(name) + len(value) + _ENTRY_BYTES
         with self._lock:
             if self._renew((scope, name), retention) or size > self._size:
@@ -56,6 +64,11 @@ class MemoryNotes:
             self._room -= size
             while self._room < 0:
                 self._room += self._held.popitem(last=False)[1].size
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        with self._lock:
+            for key in [key for key in self._held if selects(key[0].tenant)]:
+                self._room += self._held.pop(key).size
 
     def _renew(self, key: tuple[Scope, bytes], retention: float) -> _Held | None:
         if not (held := self._held.get(key)):

@@ -10,6 +10,7 @@ import msgspec
 from rorqual.errors import (
     ContextOverflowError,
     EngineError,
+    ErasedError,
     OverloadedError,
     RequestError,
     RorqualError,
@@ -20,7 +21,7 @@ from rorqual.errors import (
 T = TypeVar("T")
 
 _ERRORS = (
-    *(ContextOverflowError, UnsupportedError, RequestError),
+    *(ContextOverflowError, UnsupportedError, ErasedError, RequestError),
     *(OverloadedError, StartupError, EngineError),
 )
 

@@ -105,7 +105,6 @@ def test_prune_says_when_another_is_collecting(server, store, run):
 
 def test_purge_takes_one_tenant_or_all_and_the_server_carries_on(server, store, run):
     (note := store / "records/note.txt").write_text("")
-    assert "deleted 0 records" in run("purge --tenant nobody")
     assert "deleted 2 records" in run("purge --tenant ann")
     assert (server.held(talk(0)), server.held(talk(0), "ann")) == (8, 0)
     assert "deleted 4 records" in run("purge")

@@ -10,10 +10,10 @@ from rorqual.api.chat_completions import History
 from rorqual.api.parsing import convert
 from rorqual.fleet.messages import Fetch, prefix_of
 from rorqual.loading import Front
-from rorqual.notes import MemoryNotes
 from rorqual.options import EngineOptions, StoreOptions
 from rorqual.prompt.settings import Settings
 from rorqual.request import Sampling, Scope
+from rorqual.store.store import Store
 from tests.api.sdks import user
 from tests.checkpoints import write_tiny
 from tests.drafters import train_tiny
@@ -151,7 +151,7 @@ async def test_kv_that_no_worker_has_comes_from_the_store(tiny_dense, tmp_path):
 async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
     engine = opener(tiny_vlm)
     async with Fleet("encode", "encode", "prefill", "decode", engine=engine) as fleet:
-        pipeline = Front.open(str(tiny_vlm)).pipeline(fleet.gateway, MemoryNotes(), 60)
+        pipeline = Front.open(str(tiny_vlm)).pipeline(fleet.gateway, Store(), 60)
         chat = convert({"messages": [user(parts(drawn(), "and", drawn(seed=1)))]}, History)
         generation = pipeline.prepare("id", [chat.conversation()], Settings(max_tokens=6, seed=1))
         request = replace(generation.replies[0].request, keep_logits=True)

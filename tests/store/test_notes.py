@@ -10,6 +10,8 @@ from rorqual.request import Scope
 from rorqual.store import notes
 from rorqual.store.catalog import Catalog, upkeep
 from rorqual.store.faults import Faults
+from rorqual.store.keys import tenant_id
+from rorqual.store.purging.purge import purge
 from rorqual.store.store import Store
 from rorqual.store.tiers import open_tier
 from tests.store.serving import Wrapped
@@ -108,7 +110,7 @@ def test_a_damaged_note_is_a_miss_and_can_be_put_again(tmp_path):
 def test_a_purge_takes_one_tenants_notes(tmp_path):
     put(tmp_path)
     put(tmp_path, Scope("bob"))
-    assert upkeep.purge(open_tier(str(tmp_path)), "ann").records == 1
+    assert purge([open_tier(str(tmp_path))], tenant_id("ann"))[0].records == 1
     assert (get(tmp_path), get(tmp_path, scope=Scope("bob"))) == (None, b"a secret value")
 
 

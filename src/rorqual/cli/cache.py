@@ -2,19 +2,24 @@
 
 import json
 import logging
+import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from cyclopts import App, Parameter
 
-from rorqual.cli.options import ConfigFile
+from rorqual.cli.options import ConfigFile, Repeatable
 from rorqual.errors import RorqualError, StartupError
+from rorqual.request import DEFAULT_TENANT
 from rorqual.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from rorqual.store.catalog.upkeep import Problem, Pruned, Purged, Stats, Tally, Verified
+    from rorqual.store.catalog.upkeep import Problem, Pruned, Stats, Tally, Verified
+    from rorqual.store.purging.purge import Purged
     from rorqual.store.tiers import Tier
 
 Result = TypeVar("Result", bound="Tally")
@@ -36,17 +41,35 @@ _DEFAULTS = CacheOptions()
 
 
 @cache.command(sort_key=1)
-def stats(*, options: CacheOptions = _DEFAULTS) -> None:
-    """Count the records and their bytes, in all and by tenant."""
+def stats(
+    *, keys: Path | None = None, api_key: Repeatable = None, options: CacheOptions = _DEFAULTS
+) -> None:
+    """Count the records and their bytes, in all and by tenant.
+
+    Parameters
+    ----------
+    keys
+        The keys file, to show the tenants' names beside their ids.
+    api_key
+        A key as given to `rorqual serve`, for the same purpose.
+    """
     from rorqual.store.catalog import upkeep
+
+    names = _tenant_names(keys, api_key or ())
+
+    def count(tier: "Tier") -> "Stats":
+        found = upkeep.stats(tier)
+        found.names = {tenant: names[tenant] for tenant in found.tenants if tenant in names}
+        return found
 
     def lines(found: "Stats") -> Iterator[str]:
         free = "" if found.free_bytes is None else f"; {format_size(found.free_bytes)} free"
         yield _amount(found.records, found.bytes) + free
         for tenant, tally in sorted(found.tenants.items(), key=lambda item: -item[1].bytes):
-            yield f"tenant {tenant}: {_amount(tally.records, tally.bytes)}"
+            name = f" ({names[tenant]})" if tenant in names else ""
+            yield f"tenant {tenant}{name}: {_amount(tally.records, tally.bytes)}"
 
-    _run(_open(options), upkeep.stats, lines, options)
+    _run(_open(options), count, lines, options)
 
 
 @cache.command(sort_key=2)
@@ -107,23 +130,121 @@ def prune(
 
 
 @cache.command(sort_key=4)
-def purge(*, tenant: str | None = None, options: CacheOptions = _DEFAULTS) -> None:
-    """Delete every record, or all of one tenant's.
+def purge(
+    *,
+    tenant: str | None = None,
+    dry_run: bool = False,
+    yes: bool = False,
+    options: CacheOptions = _DEFAULTS,
+) -> None:
+    """Erase every tenant or one, from the store and from the memory of all servers that use it.
 
     Parameters
     ----------
     tenant
-        A tenant's name. A server without keys has one, named "default".
+        A tenant's name, or the id that `stats` shows. A server without keys has one, "default".
+    dry_run
+        Count what would be deleted, and change nothing.
+    yes
+        Erase every tenant without a question, which is asked only at a terminal.
     """
     from rorqual.store.catalog import upkeep
+    from rorqual.store.purging import purge as purging
 
     def lines(result: "Purged") -> Iterator[str]:
         yield f"deleted {_amount(result.records, result.bytes)}"
+        if count := result.confirmed:
+            yield f"confirmed by {count:,} running process{'es' * (count > 1)}"
         yield from map(_describe, result.problems)
 
-    results = _run(_open(options), lambda tier: upkeep.purge(tier, tenant), lines, options)
+    def dry_lines(found: "Tally") -> Iterator[str]:
+        yield f"would delete {_amount(found.records, found.bytes)}"
+
+    tiers = _open(options)
+    with _reporting(tiers):
+        unused = [tier for tier in tiers if not purging.is_store(tier)]
+        if unused and options.store:
+            raise RorqualError(f"no server has used {unused[0].location}, so nothing was purged")
+        chosen = None if tenant is None else _find_tenant(tiers, tenant)
+        left_out = purging.left_out(tiers)
+    if dry_run:
+        _run(
+            tiers, lambda tier: upkeep.count(tier, [chosen] if chosen else None), dry_lines, options
+        )
+        results = []
+    else:
+        if not (chosen or unused or yes) and sys.stdin and sys.stdin.isatty():
+            places = ", ".join(tier.location for tier in tiers)
+            _ask(f"Erase every tenant's data from {places} and from the running servers?")
+        with _reporting(tiers):
+            results = [purging.Purged()] if unused else purging.purge(tiers, chosen)
+        _run(tiers, lambda tier: results[tiers.index(tier)], lines, options)
+    if faults := list(_shortcomings(results, left_out)):
+        raise RorqualError("; ".join(faults))
+
+
+def _find_tenant(tiers: Sequence["Tier"], given: str) -> bytes:
+    """Give the id of the tenant with this name or id, which one of the tiers must know."""
+    from rorqual.store.keys import tenant_id
+    from rorqual.store.purging.purge import knows
+
+    as_id = [bytes.fromhex(given)] if re.fullmatch("[0-9a-fA-F]{32}", given) else []
+    for tenant in (tenant_id(given), *as_id):
+        if any(knows(tier, tenant) for tier in tiers):
+            return tenant
+    raise RorqualError(
+        f"there is no tenant {given!r} in {_places(tiers)}, so nothing was purged; "
+        "`rorqual cache stats` lists those with records"
+    )
+
+
+def _ask(question: str) -> None:
+    print(question, "[y/N] ", end="", file=sys.stderr, flush=True)
+    try:
+        answer = sys.stdin.readline()
+    except KeyboardInterrupt:
+        answer = ""
+    if answer.strip().lower() not in ("y", "yes"):
+        raise RorqualError("nothing was purged")
+
+
+def _shortcomings(results: Sequence["Purged"], left_out: Sequence[str]) -> Iterator[str]:
     if left := sum(len(result.problems) for result in results):
-        raise RorqualError(f"{_records(left)} could not be deleted")
+        yield f"{_records(left)} could not be deleted"
+    if servers := sorted({name for result in results for name in result.unconfirmed}):
+        yield (
+            f"the purge is not confirmed by {', '.join(servers)}: "
+            "purge again once each has resumed or ended"
+        )
+    for location in left_out:
+        yield f"a running server also stores in {location}: name that with --store too"
+
+
+def _tenant_names(keys: Path | None, secrets: Sequence[str]) -> dict[str, str]:
+    """Give the names that are known, by tenant id."""
+    from rorqual.access.file import KeyFile
+    from rorqual.access.key import Key
+    from rorqual.store.keys import tenant_id
+
+    known = [*(KeyFile(keys).read() if keys else ()), *map(Key.from_secret, secrets)]
+    return {tenant_id(name).hex(): name for name in (DEFAULT_TENANT, *(k.tenant for k in known))}
+
+
+def _places(tiers: Sequence["Tier"]) -> str:
+    return " or ".join(tier.location for tier in tiers)
+
+
+@contextmanager
+def _reporting(tiers: Sequence["Tier"]) -> Iterator[None]:
+    """Turn a fault of these tiers into one line, and keep their lesser ones out of the log."""
+    log = logging.getLogger("rorqual.store.faults")
+    log.disabled, was_disabled = True, log.disabled  # The results say what went wrong.
+    try:
+        yield
+    except OSError as error:
+        raise RorqualError(f"store {_places(tiers)}: {error}") from None
+    finally:
+        log.disabled = was_disabled
 
 
 def _open(options: CacheOptions) -> list["Tier"]:
@@ -132,6 +253,7 @@ def _open(options: CacheOptions) -> list["Tier"]:
     if "none" in (options.store or ()):
         raise StartupError("store is none, so there is nothing to work on")
     tiers = [open_tier(location) for location in options.store or [default_location()]]
+    tiers = list({tier.location: tier for tier in tiers}.values())
     # A mistyped folder must not pass for a store that is empty, or that has been purged.
     for tier in tiers if options.store else ():
         if tier.kind == "directory" and not Path(tier.location).is_dir():
@@ -145,19 +267,12 @@ def _run(
     lines: Callable[[Result], Iterator[str]],
     options: CacheOptions,
 ) -> list[Result]:
-    results, log = [], logging.getLogger("rorqual.store.faults")
-    log.disabled, was_disabled = True, log.disabled  # The results say what went wrong.
-    try:
-        for tier in tiers:
+    results = []
+    for tier in tiers:
+        with _reporting([tier]):
             results.append(job(tier))
-            if not options.json:
-                print(f"{tier.location}:", "\n  ".join(lines(results[-1])), flush=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise RorqualError(f"store {tier.location}: {error}") from None
-    finally:
-        log.disabled = was_disabled
+        if not options.json:
+            print(f"{tier.location}:", "\n  ".join(lines(results[-1])), flush=True)
     if options.json:
         stores = [
             {"location": t.location, **asdict(r)} for t, r in zip(tiers, results, strict=True)

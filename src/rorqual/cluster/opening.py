@@ -21,6 +21,7 @@ from rorqual.fleet.secret import Secret, users_secret
 from rorqual.loading import Front
 from rorqual.options import EngineOptions, FleetLayout, StoreOptions
 from rorqual.prompt.pipeline import Pipeline
+from rorqual.store.erasure import Selection
 from rorqual.store.store import Store
 
 
@@ -46,6 +47,14 @@ async def open_fleet(
         identity = await asyncio.to_thread(front.identity)
         gateway = Gateway(identity, secret, index, admission, front.vocabulary)
         stack.callback(gateway.close)
+        loop = asyncio.get_running_loop()
+
+        async def erase(selection: Selection) -> None:
+            await index.erase(selection)
+
+        store.erasures.subscribe(
+            lambda selection: asyncio.run_coroutine_threadsafe(erase(selection), loop).result()
+        )
         token = secret.key("local ray").hex()
         launcher = Launcher(Connect(address=layout.ray_address, namespace=layout.name, token=token))
         stack.push_async_callback(launcher.close)
@@ -53,7 +62,7 @@ async def open_fleet(
         stack.push_async_callback(rounds.stop, dismiss=not layout.keep_workers)
         await rounds.start()
         siblings = Siblings(index, store) if index.shared else None
-        yield front.pipeline(gateway, store.notes, storing.retention), siblings
+        yield front.pipeline(gateway, store, storing.retention), siblings
 
 
 def _staff(

@@ -58,6 +58,18 @@ class PagePool(Slots):
         """Let go of a sequence's pages. The last goes first, so that eviction takes only leaves."""
         super().release(list(slots)[::-1])
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """Drop every page of the selected tenants. One that is still held is freed on release."""
+        roots = [root for root in self._children if isinstance(root, Scope)]
+        pages = [page for root in roots if selects(root.tenant) for _, page in self._children[root]]
+        for page in pages:  # The list grows by each page's children.
+            pages += [child for _, child in self._children.get(page, ())]
+        for page in reversed(pages):
+            if page in self._idle:
+                self._discard(page)
+            else:
+                self._unlist(page)
+
     def _is_worth_keeping(self, slot: int) -> bool:
         return slot in self._places and not self._is_redundant(slot)
 

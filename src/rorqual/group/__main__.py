@@ -98,10 +98,12 @@ def _open(order: Open) -> Engine:
     vocabulary = Vocabulary(lambda: recipe.tokenizer, recipe.end_token)
     store = Store.open(recipe.store)
     try:
-        return Engine.open_rank(order.rank, model, recipe.options, store, vocabulary, drafter)
+        engine = Engine.open_rank(order.rank, model, recipe.options, store, vocabulary, drafter)
     except BaseException:
         store.close()
         raise
+    store.erasures.subscribe(engine.erase)
+    return engine
 
 
 async def _serve(front: Line) -> Engine | None:

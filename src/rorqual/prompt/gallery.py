@@ -60,6 +60,9 @@ class Gallery:
         tagged = _rewritten(conversation, lambda m: _PLACE.sub(lambda _: next(tags), m.content))
         return replace(tagged, images={image.digest.hex(): image for image in images})
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        self._by_url.erase(selects)
+
     def _read(self, attachment: Attachment, notebook: Notebook, downloads: Downloads) -> Image:
         url, coarse = attachment.url.strip(), attachment.coarse
         if not url:

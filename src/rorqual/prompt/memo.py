@@ -1,9 +1,12 @@
 """Results that are worth keeping, but not for ever."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from rorqual.request import Scope
+
 V = TypeVar("V")
+Key = tuple[Scope, *tuple[Hashable, ...]]
 
 _ENTRY_BYTES = 300  # What Python spends on an entry beside its text.
 
@@ -17,10 +20,10 @@ class Memo(Generic[V]):
 
     def __init__(self, size: int) -> None:
         self._half = self._room = size // 2
-        self._young: dict[Hashable, tuple[V, int]] = {}
-        self._old: dict[Hashable, tuple[V, int]] = {}
+        self._young: dict[Key, tuple[V, int]] = {}
+        self._old: dict[Key, tuple[V, int]] = {}
 
-    def get(self, key: Hashable) -> V | None:
+    def get(self, key: Key) -> V | None:
         if entry := self._young.get(key):
             return entry[0]
         if entry := self._old.get(key):
@@ -28,7 +31,7 @@ class Memo(Generic[V]):
             return entry[0]
         return None
 
-    def put(self, key: Hashable, value: V, size: int = 0) -> None:
+    def put(self, key: Key, value: V, size: int = 0) -> None:
         if size > self._half:
             return
         self._old.pop(key, None)
@@ -38,3 +41,9 @@ class Memo(Generic[V]):
             self._old, self._young = self._young, {}
             self._room = self._half - size - _ENTRY_BYTES
         self._young[key] = value, size
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        for generation in (self._young, self._old):
+            for key in generation.copy():
+                if selects(key[0].tenant):
+                    generation.pop(key, None)

@@ -1,16 +1,18 @@
 """From prompts to replies. Every wire format and the Python API go through here."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Self
+from typing import NamedTuple, Self
 
-from rorqual.errors import ContextOverflowError
+from rorqual.errors import ContextOverflowError, ErasedError
 from rorqual.notes import MemoryNotes, Notes
 from rorqual.options import PREFIX_RULES, PrefixRule, StoreOptions
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.conversation import Conversation, Format
 from rorqual.prompt.detokenizer import Detokenizer
+from rorqual.prompt.erasable import ErasableService
 from rorqual.prompt.gallery import Gallery
 from rorqual.prompt.generation import Generation
 from rorqual.prompt.grammars.replies import text_grammar
@@ -29,8 +31,17 @@ from rorqual.prompt.stops import StopScanner
 from rorqual.prompt.turn import Turn
 from rorqual.request import DEFAULT_TENANT, Image, Scope
 from rorqual.service import Service
+from rorqual.store.erasure import Erasures, Permit
 
 Prompt = Conversation | str | Sequence[int]
+
+
+class Custody(NamedTuple):
+    """Custody says for whom a call's data is kept, for how long at most, and by what right."""
+
+    scope: Scope
+    retention: float
+    permit: Permit
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +66,7 @@ class Pipeline:
     rules: Collection[PrefixRule] = PREFIX_RULES
     clock: Callable[[], datetime] = datetime.now
     gallery: Gallery = field(default_factory=Gallery)
+    erasures: Erasures = field(default_factory=Erasures)
     _absent: Memo[bool] = field(default_factory=lambda: Memo(32 << 20))
     _histories: Histories = field(default_factory=Histories)
     _recent: RecentRequests = field(default_factory=RecentRequests)
@@ -66,13 +78,14 @@ class Pipeline:
     def prepare(self, call_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
         """Tokenise and check, but start nothing. This may be slow, and may run on any thread."""
         stops = settings.stop_strings()
-        scope, retention = self.custody(settings)
-        prepared = [
-            self._prepare_chat(prompt, scope, retention)
-            if isinstance(prompt, Conversation)
-            else self._prepare_raw(prompt, settings.format)
-            for prompt in prompts
-        ]
+        scope, retention, permit = custody = self._cache_custody(settings)
+        with permit.hold():
+            prepared = [
+                self._prepare_chat(prompt, custody)
+                if isinstance(prompt, Conversation)
+                else self._prepare_raw(prompt, settings.format)
+                for prompt in prompts
+            ]
         by_prompt = []
         for number, each in enumerate(prepared):
             requests = self.codec.defaults.requests(
@@ -91,20 +104,33 @@ class Pipeline:
                     for index, request in enumerate(requests, number * settings.n)
                 ]
             )
-        return Generation(self.service, by_prompt, [each.outlook for each in prepared])
+        service = ErasableService(self.service, self.erasures, permit)
+        return Generation(service, by_prompt, [each.outlook for each in prepared])
 
     def tokenize(
         self, conversation: Conversation, settings: Settings | None = None
     ) -> Sequence[int]:
         """The ids that `prepare` would give, even well beyond the context."""
         limit = max(2**18, 2 * self.service.info.max_context)
-        scope, retention = self.custody(settings or Settings())
-        return self._turn(conversation, scope, retention, limit).ids.tolist()
+        scope, retention, permit = self._cache_custody(settings or Settings())
+        with permit.hold():
+            return self._turn(conversation, scope, retention, limit).ids.tolist()
 
-    def custody(self, settings: Settings) -> tuple[Scope, float]:
-        """For whom, and for how long, anything of a request may be kept."""
+    def custody(self, settings: Settings) -> Custody:
+        """Admit a call. This may wait for a purge, so keep it off the event loop."""
         scope = Scope(self.tenant, settings.cache_salt or "")
-        return scope, min(self.retention, settings.retention)
+        return Custody(scope, self.retention, self.erasures.admit(self.tenant))
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """Forget all that the front end has cached for the selected tenants."""
+        for cache in (self._absent, self._histories, self._recent, self.gallery):
+            cache.erase(selects)
+        if self.codec.chat:
+            self.codec.chat.erase(selects)
+
+    def _cache_custody(self, settings: Settings) -> Custody:
+        """A request may shorten the time for its cached prompt, but not for a stored response."""
+        return self.custody(settings)._replace(retention=min(self.retention, settings.retention))
 
     def _prepare_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Prepared:
         if isinstance(prompt, str):
@@ -113,7 +139,8 @@ class Pipeline:
         grammar = text_grammar(format_) if format_ else None
         return _Prepared(prompt, Expectation(NO_MARKUP), grammar=grammar)
 
-    def _prepare_chat(self, chat: Conversation, scope: Scope, retention: float) -> _Prepared:
+    def _prepare_chat(self, chat: Conversation, custody: Custody) -> _Prepared:
+        scope, retention, permit = custody
         turn = self._turn(chat, scope, retention, self.service.info.max_context)
         self._check_length(turn.ids)
         expected, grammar = turn.expect()
@@ -121,7 +148,8 @@ class Pipeline:
 
         def on_end(reply: Reply) -> None:
             if reply.cached_tokens is not None:
-                watch.served(self.clock().timestamp(), retention, turn.remember(reply))
+                with suppress(ErasedError), permit.hold():
+                    watch.served(self.clock().timestamp(), retention, turn.remember(reply))
 
         new_text = not chat.continue_final
         return _Prepared(

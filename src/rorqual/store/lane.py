@@ -4,6 +4,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from rorqual.store.erasure import Erasures, Permit
+from rorqual.store.purging.registry import Server
+from rorqual.store.purging.watcher import PurgeWatcher
 from rorqual.store.shelf import Shelf
 from rorqual.store.workers import Workers
 
@@ -15,8 +18,9 @@ _FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothin
 
 
 class Lane:
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
+    def __init__(self, shelf: Shelf, naming_key: bytes, erasures: Erasures, server: Server) -> None:
+        self.shelf, self._naming_key = shelf, naming_key
+        self.watcher = PurgeWatcher(shelf.tier, shelf.faults, erasures, server, self._drain)
         self.reader_count = _READERS.get(shelf.tier.kind, 4)
         self.readers = Workers(self.reader_count)
         self.hit_tokens = 0
@@ -24,12 +28,20 @@ class Lane:
         self._lock = threading.Lock()
         self._backlog = 0
 
-    def write(self, task: Callable[[Shelf], None], size: int) -> Future[None] | None:
+    def secret(self, tenant: str) -> bytes | None:
+        """Give the secret in the tenant's keys, or None while the tier's purges are not known."""
+        generation = self.watcher.generation(tenant)
+        return None if generation is None else self._naming_key + generation
+
+    def may_write(self, permit: Permit) -> bool:
+        return self.watcher.may_write() and permit.valid
+
+    def write(self, task: Callable[[], None], size: int) -> Future[None] | None:
         """Queue a task that holds on to `size` bytes, unless too many are waiting."""
 
         def run() -> None:
             try:
-                task(self.shelf)
+                task()
             finally:
                 with self._lock:
                     self._backlog -= size + _TASK_BYTES
@@ -51,4 +63,8 @@ class Lane:
             self.shelf.faults.report("unavailable", "gave up waiting for the last writes")
         self.readers.shutdown()
         self._writer.shutdown()
+        self.watcher.close()
         self.shelf.close()
+
+    def _drain(self) -> None:
+        self._writer.submit(self.shelf.forget_headers).result()

@@ -18,6 +18,7 @@ Bytes = bytes | memoryview
 MAGIC = b"RORQUAL\0"
 MAX_BLOCKS = 1024
 MAX_HEADER_BYTES = 32768  # So that one short read finds all of it.
+TENANT = slice(40, 56)  # Where a header has its tenant's id.
 
 _START = struct.Struct("<8sH")  # The same in every version.
 _FIXED = struct.Struct("<8sHBBIIIQQ16s16s")

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 # Gives the sections of blocks [first, end), or None if they are no longer to be had.
 Source = Callable[[int, int], Sequence[Bytes] | None]
 
+# Says whether a record may be written, or kept now that it has been: a purge may come between.
+Allowed = Callable[[], bool]
+
 _REMEMBERED_RECORDS = 8192
 
 
@@ -96,7 +99,13 @@ class Shelf:
         return None
 
     def save(
-        self, chain: Chain, segment: int, source: Source, retention: float, reused: int | None
+        self,
+        chain: Chain,
+        segment: int,
+        source: Source,
+        retention: float,
+        reused: int | None,
+        allowed: Allowed = lambda: True,
     ) -> None:
         """Write what the tier lacks of the chain, and renew the rest.
 
@@ -111,7 +120,8 @@ class Shelf:
                 end = min((first // segment + 1) * segment, len(chain.keys))
                 # Beyond a gap that is now filled, the rest may still be there.
                 extent = self._extent_at(chain, first, end) if first else None
-                if not (extent := extent or self._write(chain, first, end, source, retention)):
+                extent = extent or self._write(chain, first, end, source, retention, allowed)
+                if not extent:
                     break
                 extents.append(extent)
         except OSError as error:
@@ -120,6 +130,7 @@ class Shelf:
             self._note(extents, retention, reused)
 
     def read_note(self, chain: Chain) -> bytes | None:
+        """Give the note, or None if the tier lacks it. It raises `OSError` if it cannot tell."""
         name = record_name(chain.tenant, chain.keys[0])
         try:
             with self.pace.timing():
@@ -128,19 +139,29 @@ class Shelf:
                 return b"".join(record.decode(data, name, self._cipher)[1])
         except OSError as error:
             self.faults.report_error(f"reading {name}", error)
+            raise
         except RecordError as error:
             self._reject(name, error)
         return None
 
-    def save_note(self, chain: Chain, value: bytes, retention: float) -> None:
-        """Write the note if the tier lacks it, and renew it."""
+    def save_note(
+        self, chain: Chain, value: bytes, retention: float, vital: bool, allowed: Allowed
+    ) -> bool:
+        """Write the note if the tier lacks it, renew it, and say whether the tier has it now."""
         try:
             extent = self._extent_at(chain, 0, 1)
-            if extent := extent or self._write(chain, 0, 1, lambda *_: [value], retention):
+            if extent := extent or self._write(chain, 0, 1, lambda *_: [value], retention, allowed):
                 self._forget(extent.name)  # Whether it is there must be asked afresh each time.
-                self.catalog.favour(Entry(extent.name, extent.size, 0), retention)
+                renew = self.catalog.protect if vital else self.catalog.favour
+                renew(Entry(extent.name, extent.size, 0), retention)
+                return True
         except OSError as error:
             self.faults.report_error("writing a note", error)
+        return False
+
+    def forget_headers(self) -> None:
+        with self._lock:
+            self._remembered.clear()
 
     def close(self) -> None:
         if self._probers:
@@ -207,8 +228,10 @@ class Shelf:
         return self._remember(name, header.keys, header.record_size)
 
     def _write(
-        self, chain: Chain, first: int, end: int, source: Source, retention: float
+        self, chain: Chain, first: int, end: int, source: Source, retention: float, allowed: Allowed
     ) -> Extent | None:
+        if not allowed():
+            return None
         if (sections := source(first, end)) is None:
             self.faults.report("behind", "blocks were needed for other requests before their write")
             return None
@@ -226,6 +249,9 @@ class Shelf:
             return None
         if not self.tier.put(header.name, parts):  # Another writer was first.
             return self._extent_at(chain, first, end)
+        if not allowed():
+            self.tier.delete(header.name)
+            return None
         self.written_bytes += size
         self._remember(header.name, header.keys, size)
         return Extent(self, header.name, size, first, header.keys)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 from rorqual.errors import StartupError
@@ -13,10 +13,13 @@ from rorqual.options import StoreOptions
 from rorqual.request import Scope
 from rorqual.service import TierStats
 from rorqual.store.catalog import Catalog
+from rorqual.store.erasure import Erasures
 from rorqual.store.faults import Faults
 from rorqual.store.keys import Chain
 from rorqual.store.lane import Lane
 from rorqual.store.notes import PATIENCE, StoredNotes
+from rorqual.store.purging.registry import Server
+from rorqual.store.purging.watcher import PurgeWatcher
 from rorqual.store.record import MAX_BLOCKS
 from rorqual.store.shelf import Extent, Shelf, Source
 from rorqual.store.tiers import default_location, direct, open_tier
@@ -57,11 +60,15 @@ class Store:
         naming_key: bytes = b"",
     ) -> None:
         self.shelves = shelves
-        self._lanes = {shelf: Lane(shelf) for shelf in shelves}
+        self.erasures, server = Erasures(), Server.new()
+        self._lanes = {shelf: Lane(shelf, naming_key, self.erasures, server) for shelf in shelves}
         self._retention = retention
         self._naming_key = naming_key
         self._finders = Workers(16)
-        self.notes: Notes = StoredNotes(list(self._lanes.values()), naming_key)
+        self.notes: Notes = StoredNotes(list(self._lanes.values()), self.erasures)
+        watchers = [lane.watcher for lane in self._lanes.values()]
+        self.erasures.sources += watchers
+        PurgeWatcher.start(watchers)
 
     @classmethod
     def open(cls, options: StoreOptions) -> Self:
@@ -112,10 +119,11 @@ class Store:
         """Match on metadata alone. Tiers that take over `patience` seconds are not asked."""
 
         def find() -> None:
-            chain = self._chain(geometry, scope, tokens)
-            for shelf in self._lanes:
+            chain_in = _chains(geometry, scope, tokens)
+            for shelf, lane in self._lanes.items():
                 covered = lookup.extents[-1].end if lookup.extents else 0
-                if covered < len(chain.keys) and 2 * shelf.pace.latency() <= patience:
+                lacks = covered < len(tokens) // geometry.block_tokens
+                if lacks and 2 * shelf.pace.latency() <= patience and (chain := chain_in(lane)):
                     found = shelf.find(chain, geometry.segment, covered)
                     lookup.extents = lookup.extents + [e for e in found if e.end > covered]
 
@@ -135,9 +143,11 @@ class Store:
         """Find sparse blocks [needs(end), end) in one tier, for the last `end` beyond `after`."""
 
         def find() -> None:
-            chain, best = self._chain(geometry, scope, tokens), after
-            for shelf in self._lanes:
-                end = len(chain.keys) if 2 * shelf.pace.latency() <= patience else 0
+            chain_in, best = _chains(geometry, scope, tokens), after
+            for shelf, lane in self._lanes.items():
+                if 2 * shelf.pace.latency() > patience or not (chain := chain_in(lane)):
+                    continue
+                end = len(chain.keys)
                 while end > best:
                     first = needs(end)
                     found = shelf.find(chain.cut(first, end), 1)
@@ -185,19 +195,22 @@ class Store:
 
         Sparse blocks may start at `first`, from which `source` and `reused` then count.
         """
-        chain = cache(lambda: self._chain(geometry, scope, tokens).cut(first))
+        chain_in, permit = _chains(geometry, scope, tokens), self.erasures.permit(scope.tenant)
         keep_for = self._retention if retention is None else retention
 
-        def write(shelf: Shelf) -> None:
-            shelf.save(chain(), geometry.segment, source, keep_for, reused)
+        def write(lane: Lane) -> None:
+            if permit.valid and (chain := chain_in(lane)):
+                chain, allowed = chain.cut(first), partial(lane.may_write, permit)
+                lane.shelf.save(chain, geometry.segment, source, keep_for, reused, allowed)
 
         lanes = self._lanes.values() if keep_for > 0 else ()
-        return [future for lane in lanes if (future := lane.write(write, 8 * len(tokens)))]
+        writes = (lane.write(partial(write, lane), 8 * len(tokens)) for lane in lanes)
+        return list(filter(None, writes))
 
     def flush(self) -> list[Future[None]]:
         """They are done when the writes so far are. A tier that has become slow is left out."""
         prompt = [lane for shelf, lane in self._lanes.items() if shelf.pace.latency() < PATIENCE]
-        return [future for lane in prompt if (future := lane.write(lambda shelf: None, 0))]
+        return [future for lane in prompt if (future := lane.write(lambda: None, 0))]
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.
@@ -222,10 +235,15 @@ class Store:
         for lane in self._lanes.values():
             lane.close()
         self._finders.shutdown()
+        self.erasures.close()
 
     def _written_bytes(self) -> int:
         return sum(shelf.written_bytes for shelf in self._lanes)
 
-    def _chain(self, geometry: Geometry, scope: Scope, tokens: Sequence[int]) -> Chain:
-        numerics_id, block = geometry.numerics_id, geometry.block_tokens
-        return Chain.of(numerics_id, scope, tokens, block, self._naming_key)
+
+def _chains(
+    geometry: Geometry, scope: Scope, tokens: Sequence[int]
+) -> Callable[[Lane], Chain | None]:
+    """Give a function for the tokens' keys in a tier, which has none while it is out of reach."""
+    chain = cache(partial(Chain.of, geometry.numerics_id, scope, tokens, geometry.block_tokens))
+    return lambda lane: None if (secret := lane.secret(scope.tenant)) is None else chain(secret)

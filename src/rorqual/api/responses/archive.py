@@ -7,6 +7,7 @@ Either way, a conversation takes room in proportion to its length. Reading it re
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -15,10 +16,11 @@ from blake3 import blake3
 from rorqual.api.failures import MissingError
 from rorqual.api.responses.items import Item
 from rorqual.api.wire.encoding import Json, encode
-from rorqual.errors import RequestError
+from rorqual.errors import ErasedError, RequestError
 from rorqual.notes import Notes
 from rorqual.request import Scope
 from rorqual.sizes import format_size
+from rorqual.store.erasure import Permit
 
 MAX_READ_BYTES = 64 * 2**20  # By one request, whose few bytes could otherwise name any amount.
 
@@ -57,20 +59,24 @@ _decode_run = msgspec.json.Decoder(list[Item]).decode
 class Archive:
     """One scope's, for one request. Reading may wait for the store; writing does not."""
 
-    def __init__(self, notes: Notes, scope: Scope, retention: float) -> None:
+    def __init__(
+        self, notes: Notes, scope: Scope, retention: float, permit: Permit | None = None
+    ) -> None:
         self._notes, self._scope, self._retention = notes, scope, retention
+        self.permit = permit or Permit()
         self._bytes_read = 0
 
     def save(self, call_id: str, input_: PackedInput, output: list[Json]) -> None:
-        for digest, run in input_.runs:
-            self._put(_RUN + digest, run)
         stored = {
             "previous": input_.previous,
             "runs": [digest for digest, _ in input_.runs],
             "input": msgspec.Raw(input_.rest),
             "output": output,
         }
-        self._put(_RESPONSE + call_id, encode(stored))
+        with suppress(ErasedError), self.permit.hold():
+            for digest, run in input_.runs:
+                self._put(_RUN + digest, run)
+            self._put(_RESPONSE + call_id, encode(stored))
 
     def history(self, response_id: str | None) -> list[Item]:
         """Every item up to the end of that response."""
@@ -98,7 +104,7 @@ class Archive:
         return _decode_response(self._get(_RESPONSE + match[1], missing))
 
     def _get(self, name: str, missing: MissingError) -> bytes:
-        if not (note := self._notes.get(self._scope, name.encode(), self._retention)):
+        if not (note := self._notes.get(self._scope, name.encode(), self._retention, vital=True)):
             raise missing
         self._bytes_read += len(note)
         if self._bytes_read > MAX_READ_BYTES:
@@ -107,4 +113,4 @@ class Archive:
         return note
 
     def _put(self, name: str, note: bytes) -> None:
-        self._notes.put(self._scope, name.encode(), note, self._retention)
+        self._notes.put(self._scope, name.encode(), note, self._retention, vital=True)

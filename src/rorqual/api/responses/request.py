@@ -72,7 +72,7 @@ class ResponsesHistory(Constrained, kw_only=True):
         thinking, effort = read_thinking(
             self.thinking, (self.reasoning or ReasoningOptions()).effort
         )
-        return Conversation(
+        conversation = Conversation(
             messages,
             self.chat_template_kwargs or {},
             continue_final=self._continues(items),
@@ -82,6 +82,8 @@ class ResponsesHistory(Constrained, kw_only=True):
             effort=effort,
             format=self.format(self.text.format if self.text else None, "text.format"),
         )
+        archive.permit.check()  # What was read from the archive may have been purged since.
+        return conversation
 
     def _continues(self, items: Sequence[Item]) -> bool:
         if self.continue_final_message is not None or not items:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 
@@ -42,13 +43,15 @@ class Board:
         self._ended = Tally()
         # For a prompt's token. The least that was seen, since that has no waiting in it.
         self._token_seconds = math.inf
+        pipeline.erasures.subscribe(self._erase)
 
     def begins(self, call: Call) -> None:
         self._tenants[_tenant_of(call)].running[call.id] = call
 
     def ends(self, call: Call) -> None:
         tenant = self._tenants[_tenant_of(call)]
-        del tenant.running[call.id]
+        if not tenant.running.pop(call.id, None):  # Its tenant was purged while it ran.
+            tenant = _Tenant()
         if not (generation := call.generation):
             return
         now, tally = time.time(), _tally(generation)
@@ -96,6 +99,10 @@ class Board:
             "hit_rate_by_tier": {name: tokens * scale for name, tokens in hits.items()},
             "service": stats,
         }
+
+    def _erase(self, selects: Callable[[str], bool]) -> None:
+        for name in filter(selects, self._tenants.copy()):
+            del self._tenants[name]
 
 
 def _tenant_of(call: Call) -> str:

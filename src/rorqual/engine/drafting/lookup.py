@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +104,10 @@ class Replies:
         self._texts[scope] = text
         if len(self._texts) > REMEMBERED_SCOPES:
             self._texts.popitem(last=False)
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        for scope in [scope for scope in self._texts if selects(scope.tenant)]:
+            del self._texts[scope]
 
 
 class Lookup:

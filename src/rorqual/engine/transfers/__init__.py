@@ -1,5 +1,7 @@
 """Moves pages to and from the store and other engines. The engine's thread never waits for it."""
 
+from collections.abc import Callable
+
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import Match
 from rorqual.engine.sequence import Sequence
@@ -22,6 +24,8 @@ class Transfers:
         self.memory_hits = 0  # Tokens.
 
     def delays(self, sequence: Sequence, hit: Match, start: Start) -> bool:
+        if self.dock.store.erasures.must_wait(sequence.request.scope.tenant):
+            return True
         if self.loader.delays(sequence, hit) or self._snapshots.delays(sequence, hit, start):
             return True
         self._snapshots.forget(sequence)
@@ -43,6 +47,11 @@ class Transfers:
 
     def frees_pages_soon(self) -> bool:
         return self._saver.frees_pages_soon()
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """End the selected tenants' transfers now, so that none of them publishes or writes."""
+        for transfers in (self._saver, self.loader, self._snapshots, self.offers, self.intakes):
+            transfers.erase(selects)
 
     def poll(self) -> None:
         """End the transfers that are done or overdue."""

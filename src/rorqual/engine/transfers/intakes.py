@@ -66,6 +66,13 @@ class Intakes:
         dock.take_back(room.window_loan)
         dock.take_back(room.loan)
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """End the selected tenants' intakes, and keep nothing of what has arrived."""
+        for intake in [*self._waiting, *self._rooms]:
+            if selects(intake.scope.tenant):
+                self.close(intake, 0, [])
+                intake.post(None)
+
     def _leave_queue(self, intake: Intake) -> None:
         self._waiting.remove(intake)
         self._too_few = (-1, -1)

@@ -5,6 +5,7 @@ a hit in memory, so a load that fails or is given up leaves nothing to repair.
 """
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,7 +34,7 @@ class _Load:
         patience: float,
     ) -> None:
         self._dock, self._extents, self._patience = dock, extents, patience
-        self._scope, self._hit = sequence.request.scope, hit
+        self.scope, self._hit = sequence.request.scope, hit
         self._tokens = sequence.tokens[: extents[-1].end * dock.pool.page_tokens]
         self._draft_extents = _within(draft_extents, len(hit.shared), extents[-1].end)
         self._reads: list[Future[bool]] = []
@@ -51,7 +52,7 @@ class _Load:
 
     def brings(self, sequence: Sequence, block: int) -> bool:
         end = (block + 1) * self._dock.pool.page_tokens
-        return self._scope == sequence.request.scope and self._tokens[:end] == sequence.tokens[:end]
+        return self.scope == sequence.request.scope and self._tokens[:end] == sequence.tokens[:end]
 
     def try_to_end(self) -> bool:
         done = bool(self._reads) and all(read.done() for read in self._reads)
@@ -67,18 +68,23 @@ class _Load:
         landed = self._extents[: len(list(takewhile(succeeded, self._reads)))]
         for extent in landed:
             end = extent.end * pool.page_tokens
-            pool.publish(self._scope, self._loan.pages, self._tokens, self.reached, end)
+            pool.publish(self.scope, self._loan.pages, self._tokens, self.reached, end)
             self._dock.store.count_hit(extent, end - self.reached)
             self.reached = end
         self.failed = done and len(landed) < len(self._extents)
         if not done:
             self._extents[-1].shelf.faults.report("slow", "a load took longer than computing would")
+        self.close()
+        return True
+
+    def close(self) -> None:
         for read in self._reads + self._draft_reads:
             read.cancel()
         self._dock.take_back(self._loan)
-        return True
 
     def _start(self) -> None:
+        if self._loan.revoked:
+            return
         self._deadline = time.monotonic() + self._patience
         self._reads = self._read("kv", self._extents)
         self._draft_reads = self._read("draft", self._draft_extents)
@@ -126,6 +132,11 @@ class Loader:
 
     def poll(self) -> None:
         self._loads = [load for load in self._loads if not load.try_to_end()]
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        for load in [load for load in self._loads if selects(load.scope.tenant)]:
+            self._loads.remove(load)
+            load.close()
 
     def _awaits_store(self, sequence: Sequence, hit: Match) -> bool:
         if any(load.brings(sequence, len(hit.shared)) for load in self._loads):

@@ -22,7 +22,7 @@ class Loan:
         self._backend = backend
         self._changed = threading.Condition()
         self._copying = 0
-        self._revoked = False
+        self.revoked = False
 
     def read(self, part: Part, first: int, end: int) -> list[memoryview] | None:
         with self._access() as allowed:
@@ -41,13 +41,13 @@ class Loan:
 
     def revoke(self) -> None:
         with self._changed:
-            self._revoked = True
+            self.revoked = True
             self._changed.wait_for(lambda: not self._copying)
 
     @contextmanager
     def _access(self) -> Iterator[bool]:
         with self._changed:
-            allowed = not self._revoked
+            allowed = not self.revoked
             self._copying += allowed
         try:
             yield allowed

@@ -69,6 +69,13 @@ class Offers:
             del self._loans[loan]
             self._dock.take_back(loan)
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """Take back the selected tenants' pages, and end the offers that wait for more."""
+        for offer in {*self._following, *self._loans.values()}:
+            if selects(offer.request.scope.tenant):
+                self.close(offer)
+                self._lend(offer, [], 0, last=True)
+
     def _lend(self, offer: Offer, pages: list[int], end: int, last: bool) -> None:
         dock, size = self._dock, self._dock.pool.page_tokens
         # A window page that is not full has state that is no part of its export.

@@ -1,6 +1,7 @@
 """Writes behind the engine. Pages are their own buffer: they stay held until they are written."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
@@ -18,6 +19,7 @@ class _Save:
         self, dock: Dock, sequence: Sequence, blocks: range, reused: int | None, part: Part = "kv"
     ) -> None:
         self._dock, self._request, self._reused = dock, sequence.request, reused
+        self.tenant = sequence.request.scope.tenant
         self._first = blocks.start
         self._tokens = sequence.tokens[: blocks.stop * dock.pool.page_tokens]
         self.writes: list[Future[None]] | None = None
@@ -34,6 +36,8 @@ class _Save:
         return self.writes is not None and all(write.done() for write in self.writes)
 
     def _start(self) -> None:
+        if self.loan.revoked:
+            return
         dock, scope, retention = self._dock, self._request.scope, self._request.retention
         self.deadline = time.monotonic() + PATIENCE
         self.writes = []
@@ -79,7 +83,13 @@ class Saver:
         return bool(self._saves)
 
     def poll(self) -> None:
-        for save in [save for save in self._saves if save.done]:
+        self._end([save for save in self._saves if save.done])
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        self._end([save for save in self._saves if selects(save.tenant)])
+
+    def _end(self, saves: list[_Save]) -> None:
+        for save in saves:
             self._saves.remove(save)
             self._dock.take_back(save.loan)
 

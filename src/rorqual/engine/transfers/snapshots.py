@@ -4,6 +4,7 @@ As with other loads, this only fills the cache, and a failure leaves nothing to 
 """
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +20,11 @@ from rorqual.store.store import Lookup
 
 
 class _Load:
-    def __init__(self, dock: Dock, hit: Match, extents: list[Extent], patience: float) -> None:
+    def __init__(
+        self, dock: Dock, tenant: str, hit: Match, extents: list[Extent], patience: float
+    ) -> None:
         """Each extent is one block, whose ordinary page is in the hit."""
-        self._dock, self._patience = dock, patience
+        self._dock, self.tenant, self._patience = dock, tenant, patience
         self._pages = hit.shared[: extents[-1].end]  # Only leaves are evicted, so all are held.
         self._snapshot = self._pages[extents[0].first :]
         pool = dock.windows.pool
@@ -46,16 +49,22 @@ class _Load:
         ):
             if succeeded(read):
                 pool.attach(self._pages[extent.first], slot)
-            read.cancel()
         if not done:
             self._extents[-1].shelf.faults.report("slow", "a load took longer than computing would")
         pool.keep(self._snapshot)
-        pool.release(self._present)
-        self._dock.take_back(self._loan)
-        self._dock.pool.release(self._pages)
+        self.close()
         return True
 
+    def close(self) -> None:
+        for read in self._reads or ():
+            read.cancel()
+        self._dock.windows.pool.release(self._present)
+        self._dock.take_back(self._loan)
+        self._dock.pool.release(self._pages)
+
     def _start(self) -> None:
+        if self._loan.revoked:
+            return
         self._deadline = time.monotonic() + self._patience
         self._reads = [
             self._dock.store.load(
@@ -101,7 +110,8 @@ class SnapshotLoader:
             return False
         if dock.windows.pool.available() < len(extents):
             return False
-        self._loads.append(_Load(dock, hit, extents, max(computing, LEAST_PATIENCE)))
+        tenant, patience = sequence.request.scope.tenant, max(computing, LEAST_PATIENCE)
+        self._loads.append(_Load(dock, tenant, hit, extents, patience))
         return True
 
     def forget(self, sequence: Sequence) -> None:
@@ -109,6 +119,11 @@ class SnapshotLoader:
 
     def poll(self) -> None:
         self._loads = [load for load in self._loads if not load.try_to_end()]
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        for load in [load for load in self._loads if selects(load.tenant)]:
+            self._loads.remove(load)
+            load.close()
 
     def _search(self, sequence: Sequence, start: int, goal: int) -> _Search:
         dock, tokens = self._dock, sequence.tokens[:goal]

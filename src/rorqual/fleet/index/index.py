@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from rorqual.fleet.index.local import LocalIndex, Sightings
 from rorqual.fleet.index.prefix import Key
 from rorqual.fleet.index.shared import SharedIndex
+from rorqual.store.erasure import Selection
 
 
 class Index:
@@ -38,6 +39,13 @@ class Index:
         """Until other gateways can find what has been noted."""
         if self._noting:
             await asyncio.wait(self._noting)
+
+    async def erase(self, selection: Selection) -> None:
+        """Forget the tenants' prefixes. It raises `OSError` if the shared index is away."""
+        self._local.erase(selection)
+        if self.shared:
+            await self.settle()
+            await self.shared.erase(selection)
 
     @contextlib.contextmanager
     def expecting(self, keys: Sequence[Key]) -> Iterator[None]:

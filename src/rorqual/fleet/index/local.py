@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rorqual.fleet.index.prefix import Key
+from rorqual.fleet.index.prefix import Key, tenant_of
+from rorqual.store.erasure import Selection
 
 MOST_HOLDERS = 16  # Of one prefix: the latest.
 _MOST_KEYS = 1 << 17
@@ -38,6 +39,10 @@ class LocalIndex:
             for worker, then in self._holders.get(key, {}).items():
                 found.setdefault(worker, Sighting(tokens, now - then))
         return found
+
+    def erase(self, selection: Selection) -> None:
+        for key in [key for key in self._holders if selection.covers(tenant_of(key))]:
+            del self._holders[key]
 
     def entries(self) -> Iterator[tuple[bytes, str, float]]:
         """Newest first. It may change while they are read."""

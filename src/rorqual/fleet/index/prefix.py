@@ -7,12 +7,17 @@ import msgspec
 from blake3 import blake3
 
 from rorqual.request import Request
+from rorqual.store.keys import KEY_BYTES, tenant_id
 
 BLOCK = 32
 _LANDMARK = 8 * BLOCK  # Prefixes are noted at these multiples, and where a request ends.
 _TAIL = 128 * BLOCK  # An earlier request's end is sought this far back.
 
-Key = tuple[int, bytes]  # A length in tokens, and its digest.
+Key = tuple[int, bytes]  # A length in tokens, and the tenant's id followed by a digest.
+
+
+def tenant_of(key: bytes) -> bytes:
+    return key[:KEY_BYTES]
 
 
 class Prefixes:
@@ -20,6 +25,7 @@ class Prefixes:
 
     def __init__(self, request: Request, numerics_id: str, secret: bytes) -> None:
         self._start = blake3(msgspec.msgpack.encode((numerics_id, request.scope)), key=secret)
+        self._tenant = tenant_id(request.scope.tenant)
         self._tokens = array("I", request.prompt)
         for image in request.images:
             words = array("I", blake3(image.digest).digest())
@@ -45,7 +51,7 @@ class Prefixes:
         hasher, done, keys = self._start.copy(), 0, []
         for length in sorted(lengths):
             hasher.update(self._tokens[done:length].tobytes())
-            keys.append((done := length, hasher.digest(16)))
+            keys.append((done := length, self._tenant + hasher.digest(16)))
         return keys
 
 

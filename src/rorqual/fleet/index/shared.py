@@ -1,6 +1,7 @@
 """What gateways share through Valkey. While it is away, each goes on with what it knows."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -10,11 +11,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from valkey.asyncio import BlockingConnectionPool, Valkey
-from valkey.exceptions import AuthenticationError, ValkeyError
+from valkey.exceptions import AuthenticationError, NoPermissionError, ResponseError, ValkeyError
 
 from rorqual.errors import StartupError
 from rorqual.fleet.index.local import MOST_HOLDERS, LocalIndex, Sighting, Sightings
 from rorqual.fleet.index.prefix import Key
+from rorqual.store.erasure import Selection
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +83,12 @@ class SharedIndex:
     async def start(self) -> None:
         try:
             async with asyncio.timeout(10 * _PATIENCE):
+                await self._check_server()
                 self._epoch = await self._read_epoch()
         except AuthenticationError:
             raise StartupError(f"the index at {self._place} refuses its URL's password") from None
+        except ResponseError as error:
+            raise StartupError(f"the index at {self._place} cannot be used: {error}") from None
         except (ValkeyError, OSError) as error:
             self._complain(error)
         self._in_background(self._keep())
@@ -97,7 +102,7 @@ class SharedIndex:
         await self._note([(key, worker, 0) for _, key in keys])
 
     async def find(self, keys: Sequence[Key]) -> Sightings:
-        found = await self._run(_FIND, [self._prefix + key for _, key in keys]) or ()
+        found = await self._run(_FIND, [self._name_of(key) for _, key in keys]) or ()
         return {worker.decode(): Sighting(keys[at][0], age / 1000) for worker, at, age in found}
 
     async def count(self, name: str, running: int, limit: int = 0) -> bool:
@@ -107,9 +112,35 @@ class SharedIndex:
             key = self._prefix + b"running:" + name.encode()
             return bool(await self._run(_COUNT, [key], self._name, running, limit) != 0)
 
+    async def erase(self, selection: Selection) -> None:
+        try:
+            for tenant in [b""] if selection.ids is None else selection.ids:
+                await self._delete(self._name_of(tenant) + b"*")
+        except (ValkeyError, OSError) as error:
+            raise OSError(f"the index at {self._place} does not answer: {error}") from None
+
+    async def _delete(self, pattern: bytes) -> None:
+        cursor = None
+        while cursor != 0:
+            async with asyncio.timeout(10 * _PATIENCE):
+                cursor, names = await self._valkey.scan(cursor or 0, pattern, 10 * _BATCH)
+                if names:
+                    await self._valkey.unlink(*names)
+
+    def _name_of(self, key: bytes) -> bytes:
+        return self._prefix + b"prefix:" + key.hex().encode()
+
+    async def _check_server(self) -> None:
+        """Raise `ResponseError` for a server that answers, but would refuse the index's work."""
+        with contextlib.suppress(NoPermissionError):
+            if (await self._valkey.info("cluster")).get("cluster_enabled"):
+                raise ResponseError("it is in cluster mode, but the index needs a single server")
+        names = [self._prefix + b"check:one", self._prefix + b"check:other"]
+        await self._command("EVAL", _NOTE, len(names), *names, "", 0, "", 0)
+
     async def _note(self, entries: Sequence[tuple[bytes, str, float]]) -> None:
         holders = [each for _, worker, age in entries for each in (worker, age)]
-        await self._run(_NOTE, [self._prefix + key for key, _, _ in entries], *holders)
+        await self._run(_NOTE, [self._name_of(key) for key, _, _ in entries], *holders)
 
     async def _run(self, script: str, keys: list[bytes], *arguments: object) -> Any:
         if self._epoch is None or not keys:
@@ -132,11 +163,17 @@ class SharedIndex:
         return bytes(await self._command("GET", key) or b"")
 
     async def _keep(self) -> None:
+        refusal: type | None = None  # Each kind is logged once.
         while True:
             await asyncio.sleep(_KEEPING_SECONDS)
             try:
                 async with asyncio.timeout(_PATIENCE):
-                    epoch = await self._read_epoch()
+                    if (epoch := await self._read_epoch()) != self._epoch:
+                        await self._check_server()
+            except ResponseError as error:
+                if refusal != (refusal := type(error)):
+                    log.error("the index at %s cannot be used: %s", self._place, error)
+                continue
             except (ValkeyError, OSError):
                 continue
             if epoch != self._epoch:

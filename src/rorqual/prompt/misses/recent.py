@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rorqual.prompt.misses.sketch import Sketch
@@ -41,6 +42,12 @@ class RecentRequests:
             while self._room < 0:
                 idlest, sketches = next(iter(self._scopes.items()))
                 self._drop(idlest, next(iter(sketches)))
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        with self._lock:
+            for scope in [scope for scope in self._scopes if selects(scope.tenant)]:
+                for sketch in list(self._scopes[scope]):
+                    self._drop(scope, sketch)
 
     def _drop(self, scope: Scope, sketch: Sketch) -> None:
         if self._scopes.get(scope, {}).pop(sketch, None):

@@ -132,6 +132,9 @@ class ChatFormat:
         shown = [conversation.images[digest] for digest in encoded.images]
         return self.images.place(shown, encoded.ids) if self.images and shown else []
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        self._segments.erase(selects)
+
     def _bounded_mark(self, limit: int) -> Callable[[str], str]:
         """Marks can make a text many times longer, so an enormous one is refused before them."""
         texts: list[str] = []

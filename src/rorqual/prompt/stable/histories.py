@@ -1,10 +1,10 @@
 """The work done for a conversation's last turn, so that its next pays only for what is new."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rorqual.prompt.conversation import Message
-from rorqual.prompt.memo import Memo
+from rorqual.prompt.memo import Key, Memo
 from rorqual.prompt.rendering.chat_format import Encoded, Recalled
 from rorqual.prompt.stable.digests import Digests, first_difference
 from rorqual.prompt.stable.notebook import Notebook
@@ -51,7 +51,10 @@ class Histories:
             key = _key(messages, history.digests.links[0], notebook)
             self._held.put(key, history, size + _MESSAGE_BYTES * len(messages))
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        self._held.erase(selects)
 
-def _key(messages: Sequence[Message], first_link: bytes, notebook: Notebook) -> Hashable:
+
+def _key(messages: Sequence[Message], first_link: bytes, notebook: Notebook) -> Key:
     opening = hash(tuple(message.content for message in messages[:_OPENING]))
     return notebook.scope, first_link, opening

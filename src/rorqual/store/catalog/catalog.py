@@ -36,6 +36,7 @@ RETRY_SECONDS = 30
 _PAUSE_SECONDS = 0.005  # Between steps in the background, which share the interpreter's lock.
 _WAIT_SECONDS = 3  # The longest that the writer or `close` waits for the maintenance thread.
 _DAY = 24 * 3600
+_PROTECTED_SECONDS = 3650 * _DAY
 
 
 class Entry(NamedTuple):
@@ -129,6 +130,10 @@ class Catalog:
         """Add or renew a small record that chains depend on, ranked as high as any of them."""
         self._renew([entry], retention, lambda _: Use(1, 1, math.inf, self._habits.usual_gap))
 
+    def protect(self, entry: Entry, retention: float) -> None:
+        """Add or renew a record that cannot be made again, ranked above all that can."""
+        self._renew([entry], retention, None, head_start=_PROTECTED_SECONDS)
+
     def forget(self, name: str) -> None:
         """The record has been deleted. It waits for nothing, since a request may be calling."""
         self._forgotten.append(Deletion(id_of(name), self._clock()))
@@ -163,14 +168,18 @@ class Catalog:
             self._thread.join(_WAIT_SECONDS)
 
     def _renew(
-        self, chain: Sequence[Entry], retention: float, use: Callable[[float], Use] | None
+        self,
+        chain: Sequence[Entry],
+        retention: float,
+        use: Callable[[float], Use] | None,
+        head_start: float = 0,
     ) -> None:
         """`use` describes the finished request, if there is one, at a given time."""
         now, ids = self._clock(), [id_of(entry.name) for entry in chain]
 
         def renew() -> None:
             self._settle_forgotten()
-            rank, uses = (now + self._policy(use(now)), 1) if use else (now, 0)
+            rank, uses = (now + self._policy(use(now)), 1) if use else (now + head_start, 0)
             self._index.renew(
                 [
                     Row(record, entry.size, entry.depth, uses, now, now + retention, rank)

@@ -1,15 +1,16 @@
 """What an operator can do to a tier, beside running servers. A tier's failure is an `OSError`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from rorqual.store import record
 from rorqual.store.catalog.catalog import Catalog
 from rorqual.store.faults import Faults
-from rorqual.store.keys import RECORD_NAME, RECORDS, tenant_id, tenant_prefix
+from rorqual.store.keys import RECORD_NAME, RECORDS, tenant_prefix
 from rorqual.store.tiers import Listed, Tier
+from rorqual.store.tiers.directory import PARTIAL
 
 _FLUSH_EVERY = 4096  # Deletions.
 
@@ -35,6 +36,7 @@ class Problem:
 @dataclass
 class Stats(Tally):
     tenants: dict[str, Tally] = field(default_factory=dict)  # By id.
+    names: dict[str, str] = field(default_factory=dict)  # Of those tenants, where they are known.
     free_bytes: int | None = None
 
 
@@ -56,7 +58,7 @@ class Pruned(Tally):
 
 
 @dataclass
-class Purged(Tally):
+class Deleted(Tally):
     """The tally is of what was deleted."""
 
     problems: list[Problem] = field(default_factory=list)
@@ -113,24 +115,48 @@ def prune(tier: Tier, size: int | None) -> Pruned:
     )
 
 
-def purge(tier: Tier, tenant: str | None) -> Purged:
-    result, prefix = Purged(), RECORDS if tenant is None else tenant_prefix(tenant_id(tenant))
-    with _catalog(tier, Faults(tier.location)) as catalog:
-        for name, size, _ in _records(tier, prefix):
-            try:
-                start = tier.get(name, len(record.MAGIC))
-                if start is None or not record.MAGIC.startswith(start):
-                    continue
+def count(tier: Tier, tenants: Collection[bytes] | None) -> Tally:
+    """Count the records of these tenants, or of all."""
+    found = Tally()
+    for _, size, _ in _records_of(tier, tenants):
+        found.add(size)
+    return found
+
+
+def delete(tier: Tier, tenants: Collection[bytes] | None) -> Deleted:
+    """Delete the records of these tenants, or of all, and those that are half written."""
+    result = Deleted()
+
+    def remove(name: str, is_theirs: Callable[[bytes], bool]) -> bool:
+        try:
+            start = tier.get(name, record.TENANT.stop)
+            if start is not None and is_theirs(bytes(start)):
                 tier.delete(name)
-            except OSError as error:
-                result.problems.append(Problem(name, "undeletable", error.strerror or str(error)))
-                continue
-            catalog.forget(name)
-            result.add(size)
-            if result.records % _FLUSH_EVERY == 0:
-                catalog.flush()
+                return True
+        except OSError as error:
+            result.problems.append(Problem(name, "undeletable", error.strerror or str(error)))
+        return False
+
+    def has_their_header(start: bytes) -> bool:
+        is_record = start.startswith(record.MAGIC)
+        return is_record and (tenants is None or start[record.TENANT] in tenants)
+
+    for name, _, _ in tier.list(PARTIAL):
+        remove(name, has_their_header)
+    with _catalog(tier, Faults(tier.location)) as catalog:
+        for name, size, _ in _records_of(tier, tenants):
+            if remove(name, lambda start: record.MAGIC.startswith(start[: len(record.MAGIC)])):
+                catalog.forget(name)
+                result.add(size)
+                if result.records % _FLUSH_EVERY == 0:
+                    catalog.flush()
         catalog.flush()
     return result
+
+
+def _records_of(tier: Tier, tenants: Collection[bytes] | None) -> Iterator[Listed]:
+    for prefix in [RECORDS] if tenants is None else map(tenant_prefix, tenants):
+        yield from _records(tier, prefix)
 
 
 def _records(tier: Tier, prefix: str = RECORDS) -> Iterator[Listed]:

@@ -38,7 +38,7 @@ class DirectoryTier:
 
     def put(self, name: str, parts: Sequence[Bytes]) -> bool:
         path, partial = self._root / name, self._root / PARTIAL / secrets.token_hex(16)
-        _make_private_folder(partial.parent)
+        self._make_folder(partial.parent)
         try:
             with os.fdopen(
                 os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
@@ -48,8 +48,9 @@ class DirectoryTier:
                 else:
                     file.writelines(parts)
                 file.flush()
+                _give_to_folders_owner(partial)
                 os.fsync(file.fileno())
-            _make_private_folder(path.parent)
+            self._make_folder(path.parent)
             created = _publish(partial, path)
         finally:
             with contextlib.suppress(OSError):
@@ -74,6 +75,14 @@ class DirectoryTier:
         usage = shutil.disk_usage(next(p for p in (self._root, *self._root.parents) if p.exists()))
         return usage.free, usage.total
 
+    def _make_folder(self, folder: Path) -> None:
+        if not folder.is_dir():
+            self._make_folder(folder.parent)
+            folder.mkdir(0o700, exist_ok=True)
+            if self._root in folder.parents:
+                _give_to_folders_owner(folder)
+            _sync_folder(folder.parent)
+
 
 def _publish(partial: Path, path: Path) -> bool:
     try:
@@ -89,11 +98,11 @@ def _publish(partial: Path, path: Path) -> bool:
     return True
 
 
-def _make_private_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_private_folder(folder.parent)
-        folder.mkdir(0o700, exist_ok=True)
-        _sync_folder(folder.parent)
+def _give_to_folders_owner(path: Path) -> None:
+    """Keep what root writes, as in `sudo rorqual cache purge`, readable for the server's user."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            os.chown(path, path.parent.stat().st_uid, -1, follow_symlinks=False)
 
 
 def _sync_folder(folder: Path) -> None:
