@@ -3,7 +3,7 @@
 import asyncio
 import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,29 +34,37 @@ class ErasableService:
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         loop, tenant = asyncio.get_running_loop(), request.scope.tenant
+        stack = AsyncExitStack()
         waiting: asyncio.Timeout | None = None
+        closing: asyncio.Task[None] | None = None
 
         def interrupt() -> None:
+            nonlocal closing
             if waiting:
                 waiting.reschedule(0)
+            else:  # The reader is busy elsewhere, and the erasure must not wait for it.
+                closing = loop.create_task(stack.aclose())
 
         def must_wait() -> bool:
             return self.erasures.must_wait(tenant) and not (waiting and waiting.expired())
 
-        with self.permit.hold(partial(loop.call_soon_threadsafe, interrupt)):
-            async with aclosing(self.service.generate(request)) as events:
-                while self.permit.valid:
-                    try:
-                        async with asyncio.timeout(None) as waiting:
-                            event = await _pausing(anext(events), must_wait)
-                    except StopAsyncIteration:
-                        return
-                    except TimeoutError:
-                        self.permit.check()
-                        raise
-                    finally:
-                        waiting = None
-                    yield event
+        async with stack:
+            stack.enter_context(self.permit.hold(partial(loop.call_soon_threadsafe, interrupt)))
+            events = await stack.enter_async_context(aclosing(self.service.generate(request)))
+            while self.permit.valid:
+                try:
+                    async with asyncio.timeout(None) as waiting:
+                        event = await _pausing(anext(events), must_wait)
+                except StopAsyncIteration:
+                    return
+                except TimeoutError:
+                    self.permit.check()
+                    raise
+                finally:
+                    waiting = None
+                yield event
+            if closing:
+                await closing
         raise ErasedError
 
 

@@ -1,0 +1,128 @@
+"""An engine that erases a tenant keeps nothing of it, and disturbs no other."""
+
+import asyncio
+import random
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from rorqual.engine import erasure
+from rorqual.errors import EngineError
+from rorqual.request import Scope
+from rorqual.store.catalog import Catalog
+from rorqual.store.faults import Faults
+from rorqual.store.shelf import Shelf
+from rorqual.store.store import Store
+from rorqual.store.tiers.memory import MemoryTier
+from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
+from tests.engine.fake_backend import FakeBackend, expected_ids
+from tests.engine.test_scheduler import random_request
+from tests.fleet.fleets import Reply, fake_engine
+
+ANN, BOB = Scope("ann"), Scope("bob")
+PROMPT = random_tokens(300)
+
+
+def is_ann(tenant):
+    return tenant == "ann"
+
+
+def store_on(tier):
+    faults = Faults(tier.location)
+    return closing(
+        Store([Shelf(tier, Catalog(tier, faults, size=None, daily_writes=None), faults)])
+    )
+
+
+def erase_ann(driver):
+    for sequence in driver.replies:
+        if sequence.request.scope.tenant == "ann":
+            driver.scheduler.cancel(sequence)
+    erasure.erase(driver.loop, is_ann)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_at_any_moment_nothing_of_the_tenant_is_left_and_others_replies_are_right(seed):
+    rng, tier, earlier = random.Random(seed), MemoryTier(), []
+    for _ in range(3):  # Later runs load what earlier ones stored.
+        backend = FakeBackend(60, 2, 12, 4, window=3, window_pages=30)
+        with store_on(tier) as store:
+            driver = Driver(backend, store=store, speculation=drafting(verify_up_to(3)))
+            for _ in range(rng.randrange(5, 60)):
+                if rng.random() < 0.3:
+                    request = random_request(rng, earlier, driver.context)
+                    scope = rng.choice([ANN, ANN._replace(salt="other"), BOB])
+                    driver.add(replace(request, scope=scope, max_tokens=request.max_tokens % 20))
+                    earlier.append(list(request.prompt))
+                driver.step()
+                time.sleep(0)
+            erase_ann(driver)
+            driver.run()
+        pool, replies = driver.scheduler.pool, driver.loop.speculator.replies
+        for sequence, reply in driver.replies.items():
+            request = sequence.request
+            if request.scope == BOB:
+                assert reply.ids == expected_ids(request, driver.context)
+            else:
+                assert pool.match(request.scope, sequence.tokens, sequence.known).length == 0
+                assert replies.of(request.scope) is None
+        erasure.erase(driver.loop, lambda tenant: True)
+        windows = driver.scheduler.windows.pool
+        assert (pool.held, pool.idle, windows.held, windows.idle) == (0, 0, 0, 0)
+
+
+def test_another_tenants_hit_and_drafts_stay():
+    driver = Driver(FakeBackend(), speculation=drafting(verify_up_to(3)))
+    driver.run(request_for(PROMPT, scope=ANN), request_for(PROMPT, scope=BOB))
+    erase_ann(driver)
+    assert driver.loop.speculator.replies.of(BOB)
+    again = driver.run(request_for(PROMPT, scope=ANN), request_for(PROMPT, scope=BOB))
+    assert [reply.cached for reply in again] == [0, len(PROMPT) - 1]
+
+
+def test_a_cancelled_request_is_not_saved():
+    with store_on(tier := MemoryTier()) as store:
+        driver = Driver(FakeBackend(), store=store)
+        driver.add(request_for(PROMPT[:20], 100, scope=ANN))
+        driver.step(3)
+        erase_ann(driver)
+        driver.run()
+    assert not list(tier.list("records/"))
+    assert store.stats()[0].faults == {}
+
+
+def test_a_load_that_has_begun_is_not_published():
+    tier, request = MemoryTier(), request_for(PROMPT, scope=ANN)
+    with store_on(tier) as store:
+        Driver(FakeBackend(), store=store).run(request)
+    with store_on(tier) as store:
+        driver = Driver(FakeBackend(), store=store)
+        driver.add(request)
+        while not driver.scheduler.pool.held:
+            driver.step()
+        erase_ann(driver)
+        driver.run()
+    assert driver.scheduler.pool.idle == 0
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["sender", "receiver"])
+def test_a_handoff_ends_and_leaves_no_page(side):
+    request = request_for(PROMPT, 1, scope=ANN)
+
+    async def hand_off(sender, receiver, erased):
+        async def export(wanted):
+            async for parcel in sender.handoff.export(request, wanted, False):
+                yield parcel
+                await asyncio.to_thread(erased.erase, is_ann)
+
+        await Reply(sender, request)
+        with pytest.raises(EngineError, match="took its pages back"):
+            await receiver.handoff.receive(request, export)
+        assert (await Reply(erased, request)).cached == 0
+
+    backends = FakeBackend(), FakeBackend()
+    backends[0].page_bytes = 1 << 18  # So that the prompt takes many messages.
+    with closing(fake_engine(backends[0])) as one, closing(fake_engine(backends[1])) as other:
+        asyncio.run(hand_off(one, other, (one, other)[side]))
