@@ -336,9 +336,27 @@ def test_a_bug_puts_no_request_text_in_the_log(http, service, caplog):
     assert "Bittern" not in caplog.text
 
 
-def test_loading_one_tool_again_and_again_is_bounded(http):
-    tool = {"name": "f", "input_schema": {"enum": [0] * 100_000}, "defer_loading": True}
+@pytest.mark.parametrize(
+    ("schema", "limit"),
+    [({"enum": [0] * 2000}, "131072 JSON values"), ({"x" * 200_000: 0}, "16777216 characters")],
+)
+def test_loading_one_tool_again_and_again_is_bounded(http, schema, limit):
+    tool = {"name": "f", "input_schema": schema, "defer_loading": True}
     loads = [{"type": "tool_reference", "tool_name": "f"}] * 100
     body = {"messages": [{"role": "user", "content": loads}], "tools": [tool]}
     response = http.post("/v1/messages", json=body)
-    assert (response.status_code, "16777216 characters" in response.text) == (400, True)
+    assert (response.status_code, limit in response.text) == (400, True)
+
+
+def test_json_of_too_many_values_is_refused_wherever_it_stands(http):
+    wide = dict.fromkeys(map(str, range(2**17 + 1)), 0)
+    call = {"function": {"name": "f", "arguments": json.dumps(wide)}}
+    for fields in (
+        {"chat_template_kwargs": wide},
+        {"tools": [{"name": "f", "parameters": wide}]},
+        {"guided_json": {"properties": wide}},
+        {"messages": [{"role": "assistant", "tool_calls": [call]}]},
+    ):
+        body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
+        response = http.post("/v1/chat/completions", json=body)
+        assert (response.status_code, "131072 JSON values" in response.text) == (400, True)

@@ -9,7 +9,6 @@ import msgspec
 from rorqual.api.wire.content import Part, as_text, joined, read_content, required
 from rorqual.api.wire.encoding import Json
 from rorqual.api.wire.tools import TOOL_SEARCH, ToolSpec, read_tools
-from rorqual.cancellation import checkpoint
 from rorqual.errors import UnsupportedError
 from rorqual.prompt.conversation import Message, ToolCall
 
@@ -84,17 +83,16 @@ class Item(msgspec.Struct, omit_defaults=True):
 
 def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
     """Each item comes with its path. Neighbouring items of the assistant's are one turn."""
-    turn: list[Message] = []
+    turn: list[list[Message]] = []  # Each message, with those that carry it on.
     unfinished = False
     for path, item in items:
-        checkpoint()
         if not (message := item.read(path)):
             continue
         if message.role == "assistant":
             if turn and unfinished and item.role:  # It carries on, perhaps in mid-word.
-                turn[-1] = replace(turn[-1], content=turn[-1].content + message.content)
+                turn[-1].append(message)
             else:
-                turn.append(message)
+                turn.append([message])
             unfinished = item.is_unfinished_text
             continue
         if turn:
@@ -105,7 +103,14 @@ def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
         yield _merged(turn)
 
 
-def _merged(turn: list[Message]) -> Message:
+def _continued(pieces: list[Message]) -> Message:
+    if len(pieces) == 1:
+        return pieces[0]
+    return replace(pieces[0], content="".join(each.content for each in pieces))
+
+
+def _merged(pieces: list[list[Message]]) -> Message:
+    turn = list(map(_continued, pieces))
     if len(turn) == 1:
         return turn[0]
     return replace(

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rorqual.cancellation import checkpoint
 from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation, Message, Tool, ToolCall
 from rorqual.prompt.dialects.json_text import parse_json
-
-MAX_LOADED_CHARACTERS = 2**24
+from rorqual.prompt.rendering.limits import check_size
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _NO_RESULT = Message("tool", "(no result)")
@@ -19,19 +17,16 @@ _NO_RESULT = Message("tool", "(no result)")
 def mend(conversation: Conversation) -> Conversation:
     """Afterwards the results that follow an assistant's turn answer its calls in their order."""
     _check_tools(conversation.tools)
-    _check_loads(conversation.messages)
+    check_size(conversation)
     if not conversation.messages:
         raise RequestError("the conversation has no messages", "messages")
     if conversation.continue_final:
         _check_continuation(conversation)
     messages: list[Message] = []
     turn = 0  # Where the assistant's last turn is.
-    for message in conversation.messages:
+    for message in map(_merged, _turns(conversation.messages)):
         if message.role == "assistant":
-            if messages and _is_one_turn(messages[-1], message):
-                message = _merged(messages.pop(), message)
-            else:
-                _sort_results(messages, turn)
+            _sort_results(messages, turn)
             turn = len(messages)
         messages.append(message)
     _sort_results(messages, turn)
@@ -92,20 +87,6 @@ def _check_tools(tools: Sequence[Tool]) -> None:
         seen.add(tool.full_name)
 
 
-def _check_loads(messages: Sequence[Message]) -> None:
-    """A few bytes load a tool by its name, and each load shows all of its definition again."""
-    length = 0
-    for message in messages:
-        for tool in message.loads:
-            length += len(tool.description) + len(repr(tool.schema))
-            if length > MAX_LOADED_CHARACTERS:
-                raise RequestError(
-                    f"{message.path}: the tools that messages load come to over "
-                    f"{MAX_LOADED_CHARACTERS} characters, the limit",
-                    message.path,
-                )
-
-
 def _check_continuation(conversation: Conversation) -> None:
     last = conversation.messages[-1]
     path = last.path or f"messages[{len(conversation.messages) - 1}]"
@@ -115,18 +96,28 @@ def _check_continuation(conversation: Conversation) -> None:
         raise RequestError(f"{path}: a format cannot be enforced on a message already begun", path)
 
 
-def _is_one_turn(earlier: Message, later: Message) -> bool:
+def _turns(messages: Sequence[Message]) -> Iterator[list[Message]]:
     """Some clients send a turn's reasoning, text and calls as a message each."""
-    return earlier.role == "assistant" and bool(later.tool_calls or not earlier.content)
+    turn = [messages[0]]
+    has_text = bool(messages[0].content)
+    for message in messages[1:]:
+        if turn[0].role == message.role == "assistant" and (message.tool_calls or not has_text):
+            turn.append(message)
+            has_text |= bool(message.content)
+        else:
+            yield turn
+            turn, has_text = [message], bool(message.content)
+    yield turn
 
 
-def _merged(earlier: Message, later: Message) -> Message:
-    checkpoint()
+def _merged(turn: list[Message]) -> Message:
+    if len(turn) == 1:
+        return turn[0]
     return replace(
-        earlier,
-        content=earlier.content + later.content,
-        reasoning=earlier.reasoning or later.reasoning,
-        tool_calls=[*earlier.tool_calls, *later.tool_calls],
+        turn[0],
+        content="".join(each.content for each in turn),
+        reasoning=next((each.reasoning for each in turn if each.reasoning), turn[-1].reasoning),
+        tool_calls=[call for each in turn for call in each.tool_calls],
     )
 
 
