@@ -120,7 +120,8 @@ def test_an_installed_copy_serves(source, request):
         reply = chat(QUESTION, response_format=schema).choices[0].message
         assert json.loads(reply.content).keys() == {"city"}
 
-        tools = [{"type": "function", "function": {"name": "visit", "parameters": CITY}}]
+        visit = {"name": "visit", "parameters": CITY, "strict": True}
+        tools = [{"type": "function", "function": visit}]
         reply = chat(QUESTION, tools=tools, tool_choice="required").choices[0].message
         assert json.loads(reply.tool_calls[0].function.arguments).keys() == {"city"}
 
