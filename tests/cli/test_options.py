@@ -52,6 +52,33 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
     )
 
 
+def test_every_command_reads_variables_and_the_file(monkeypatch):
+    Path("r.toml").write_text(
+        'speed = 2\nworkload = ["decode"]\nepochs = 7\nout = "o"\njson = true'
+    )
+    variables = {"CONFIG": "r.toml", "GPU_HOUR": "1", "RUNS": "9", "PROMPTS": "p", "SINCE": "2d"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"RORQUAL_{name}", value)
+    plan, simulation, bench = map(parse, ("plan", "simulate t", "bench m"))
+    assert (plan["device"].gpu_hour, plan["json"]) == ("1", True)
+    assert (simulation["device"].gpu_hour, simulation["shape"].speed) == ("1", "2")
+    assert (bench["runs"], bench["workload"]) == (9, ["decode"])
+    training = parse("drafter train m")
+    assert (training["prompts"], training["out"]) == (Path("p"), Path("o"))
+    assert training["recipe"].epochs == 7
+    assert parse("keys usage")["since"] == "2d"
+
+
+def test_what_to_erase_is_taken_only_from_the_command_line(monkeypatch):
+    Path("r.toml").write_text("delete-damaged = true")
+    with pytest.raises(StartupError, match="give --delete-damaged on the command line"):
+        parse("cache verify --config r.toml")
+    monkeypatch.setenv("RORQUAL_TENANT", "ada")
+    with pytest.raises(StartupError, match="RORQUAL_TENANT: give --tenant on the command line"):
+        parse("cache purge")
+    assert parse("cache purge --tenant bob")["tenant"] == "bob"
+
+
 def test_a_url_on_the_command_line_hides_a_model_in_the_environment(monkeypatch):
     monkeypatch.setenv("RORQUAL_MODEL", "m")
     assert parse("chat")["model"] == "m"

@@ -61,6 +61,19 @@ def test_pools_are_sized_for_the_peak_and_paid_for_all_day(report):
     assert peaked["revenue_per_day"] == approx(1.75 * even["revenue_per_day"])
 
 
+def test_a_variable_sets_the_price_of_a_gpu(report, monkeypatch):
+    monkeypatch.setenv("RORQUAL_GPU_HOUR", "2")
+    assert report(SMALL.removesuffix("--gpu-hour 1"))["cost_per_day"] == approx(96)
+
+
+def test_the_report_says_whose_speeds_it_takes(report, capsys):
+    line = "plan --input-tokens 1B --output-tokens 10M --hit-rate 96%"
+    main(line.split())
+    assert capsys.readouterr().out.startswith("Profile     DeepSeek-V4.1 (built in")
+    assert "not measured" in report(line)["profile"]
+    assert report(line, "--decode-rate", 5)["profile"].endswith(", --decode-rate as given")
+
+
 def test_machines_are_whole(report):
     plan = report(f"{SMALL} --utilisation 0.2 --gpus-per-machine 2")
     assert (plan["prefill_machines"], plan["cost_of_whole_machines"]) == (3, 12 * 24)

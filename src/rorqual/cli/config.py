@@ -2,87 +2,95 @@
 
 import os
 import tomllib
-from dataclasses import fields
+from collections.abc import Iterator
 from pathlib import Path
 
-from cyclopts import App, ArgumentCollection, Token
+from cyclopts import App, Argument, ArgumentCollection, Token
 
-from rorqual.cli.options import (
-    AccessOptions,
-    ChatOptions,
-    FleetOptions,
-    ModelOptions,
-    Repeatable,
-    ServerOptions,
-    StoreFlags,
-    UsageOptions,
-)
 from rorqual.errors import StartupError
 
-# One file may serve every command, so a key is unknown only if no command has it.
-_GROUPS = (
-    FleetOptions,
-    ModelOptions,
-    StoreFlags,
-    ServerOptions,
-    AccessOptions,
-    UsageOptions,
-    ChatOptions,
-)
-_TYPES = {"model": str} | {field.name: field.type for group in _GROUPS for field in fields(group)}
-_LISTS = {name for name, kind in _TYPES.items() if kind == Repeatable}
+_LIST = list[str] | None  # The type of a repeatable option.
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.
+# A forgotten variable must not pick the tenant to purge, agree to a deletion or limit a new key.
+_TYPED_ONLY = {"tenant", "yes", "delete_damaged", "concurrency"}
 
+Options = dict[str, Argument]  # By name, with underscores.
 Settings = dict[str, tuple[str, list[str]]]  # By option: how it was spelled, and its values.
 
 
 def fill_from_environment_and_file(
     app: App, commands: tuple[str, ...], arguments: ArgumentCollection
 ) -> None:
-    options = {each.name.lstrip("-").lower().replace("-", "_"): each for each in arguments}
-    if commands == ("keys", "add"):  # The server's retention would be frozen into the key.
-        del options["retention"]
+    options = _settable(commands, arguments)
 
     def fill(settings: Settings, source: str) -> None:
         given = {name for name, option in options.items() if option.tokens}
         for name, (spelling, values) in settings.items():
             if name in options and given.isdisjoint((name, _RIVALS.get(name))):
+                if name in _TYPED_ONLY:  # To pass over a tenant would purge them all.
+                    place = spelling if source == "env" else f"{source}: {spelling}"
+                    raise StartupError(f"{place}: give {options[name].name} on the command line")
                 for value in values:
                     options[name].append(Token(keyword=spelling, value=value, source=source))
 
-    fill(_from_environment(), "env")
+    fill(_from_environment(options), "env")
     if "config" in options and options["config"].tokens:
         path = options["config"].tokens[0].value
         fill(_from_file(Path(path)), path)
 
 
-def _from_environment() -> Settings:
+def _settable(commands: tuple[str, ...], arguments: ArgumentCollection) -> Options:
+    """Give a command's options, and its MODEL, which need not come from the command line."""
+    options = {
+        each.name.lstrip("-").lower().replace("-", "_"): each
+        for each in arguments
+        if each.parse and not each.children and (each.name.startswith("--") or each.name == "MODEL")
+    }
+    if commands == ("keys", "add"):  # The server's retention would be frozen into the key.
+        del options["retention"]
+    return options
+
+
+def _every_command(app: App, commands: tuple[str, ...] = ()) -> Iterator[Options]:
+    if app.default_command:
+        yield _settable(commands, app.assemble_argument_collection())
+    for name in app:
+        if not name.startswith("-"):
+            yield from _every_command(app[name], (*commands, name))
+
+
+def _from_environment(options: Options) -> Settings:
     settings = {}
-    # Only shared options: a forgotten variable must not pick, say, the tenant to purge.
-    for name in (*_TYPES, "config"):
+    for name, option in options.items():
         if text := os.environ.get(variable := f"RORQUAL_{name.upper()}"):
-            values = [part.strip() for part in text.split(",")] if name in _LISTS else [text]
+            is_list = option.hint == _LIST
+            values = [part.strip() for part in text.split(",")] if is_list else [text]
             settings[name] = (variable, values)
     return settings
 
 
 def _from_file(path: Path) -> Settings:
+    from rorqual.cli import app  # Which imports this module.
+
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
-    settings = {}
+    # One file may serve every command, so a key is unknown only if no command has it.
+    commands, settings = list(_every_command(app)), {}
     for key, value in table.items():
-        if (name := key.replace("-", "_")) not in _TYPES:
+        name = key.replace("-", "_")
+        if name == "config" or not (types := [c[name].hint for c in commands if name in c]):
             raise StartupError(f"{path}: there is no option {key!r}")
-        values = value if name in _LISTS and type(value) is list and value else [value]
-        if _TYPES[name] is bool:
+        is_list = _LIST in types
+        values = value if is_list and type(value) is list and value else [value]
+        if bool in types:
             if type(value) is not bool:
                 raise StartupError(f"{path}: {key} must be true or false")
         elif not all(type(each) in (str, int, float) for each in values):
-            several = ", or a list of one or more" * (name in _LISTS)
+            several = ", or a list of one or more" if is_list else ""
             raise StartupError(f"{path}: {key} must be a string or a number{several}")
         settings[name] = (key, [str(each) for each in values])
     return settings

@@ -2,7 +2,7 @@
 
 import json as json_module
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -82,10 +82,9 @@ def plan(
     if not 1 <= gpus_per_machine <= 10**6:
         raise StartupError(f"--gpus-per-machine must be 1 to a million, not {gpus_per_machine}")
     profile = device.profile()
-    if prefill_rate is not None:
-        profile = replace(profile, prefill_rate=parse_positive("--prefill-rate", prefill_rate))
-    if decode_rate is not None:
-        profile = replace(profile, decode_rate=parse_positive("--decode-rate", decode_rate))
+    for name, text in (("prefill_rate", prefill_rate), ("decode_rate", decode_rate)):
+        if text is not None:
+            profile = profile.overridden(name, parse_positive(_flag(name), text))
     given = Inputs(
         prefill_rate=profile.prefill_rate,
         decode_rate=profile.decode_rate,
@@ -100,8 +99,9 @@ def plan(
     result, table = make_plan(given), by_hit_rate(given)
     if json:
         extras = {"by_hit_rate": list(map(asdict, table)), "inputs": asdict(given)}
-        print(json_module.dumps(asdict(result) | extras, indent=1))
+        print(json_module.dumps(asdict(result) | extras | {"profile": profile.name}, indent=1))
     else:
+        print(f"Profile     {profile.name}")
         print(*_summary(given, result), "", *_table(table, result), sep="\n")
 
 

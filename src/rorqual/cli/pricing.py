@@ -1,6 +1,6 @@
 """What a device does and costs, and what tokens fetch: options that several commands share."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,7 +36,7 @@ class DeviceOptions:
             return profile
         if not (size := parse_size("--token-bytes", self.token_bytes)):
             raise StartupError("--token-bytes must be at least 1")
-        return replace(profile, token_bytes=size)
+        return profile.overridden("token_bytes", size)
 
     def read_gpu_hour(self) -> float:
         return parse_amount("--gpu-hour", self.gpu_hour)

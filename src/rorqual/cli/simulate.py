@@ -60,10 +60,9 @@ class SimulatedFleet:
                 raise StartupError(f"{flag} must be {least} to {MOST_WORKERS}, not {count}")
         for name in ("memory", "link"):
             if (text := getattr(self, name)) is not None:
-                sizes: dict[str, Any] = {name: parse_size(f"--{name}", text)}
-                if not sizes[name]:
+                if not (amount := parse_size(f"--{name}", text)):
                     raise StartupError(f"--{name} must be more than 0")
-                profile = replace(profile, **sizes)
+                profile = profile.overridden(name, amount)
         size, time = self.store_size, self.retention
         return Setup(
             prefill=self.prefill,
@@ -167,6 +166,7 @@ def simulate(
     search = Search(timeline, setup, wanted, partial(print, file=sys.stderr)) if wanted else None
     outcome = search.smallest() if search else running.simulate(timeline, setup)
     summary = outcome.summary(gpu_hour, prices) | {"load": load_of(timeline, outcome.setup)}
+    summary["profile"] = setup.profile.name
     summary["losses"] = losses._asdict()
     if search:
         summary["trials"] = list(map(asdict, search.trials.values()))

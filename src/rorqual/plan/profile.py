@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -41,6 +41,11 @@ class Profile:
     step_tokens: int
     streams: int
 
+    def overridden(self, field: str, value: Any) -> "Profile":
+        """Take one figure from an option, and say so in the name that reports show."""
+        name = f"{self.name}, --{field.replace('_', '-')} as given"
+        return replace(self, name=name, **{field: value})
+
     def slowed(self, losses: Losses) -> "Profile":
         prompts = {name: getattr(self, name) * losses.prompts for name in ("row", "pair")}
         streams = {
@@ -61,7 +66,7 @@ def _v41() -> Profile:
     stream = (1 / stream_rate - step) / (decode_rate / stream_rate)
     row = token * (1 - attention_share)
     return Profile(
-        name="DeepSeek-V4.1 (built in)",
+        name="DeepSeek-V4.1 (built in: its publisher's speeds, not measured here)",
         prefill_rate=prefill_rate,
         decode_rate=decode_rate,
         step=step + row,
