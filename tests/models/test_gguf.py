@@ -5,6 +5,7 @@ import random
 import struct
 import tracemalloc
 from contextlib import closing
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -21,6 +22,7 @@ from rorqual.engine import Engine
 from rorqual.errors import StartupError
 from rorqual.models import Checkpoint, load_model
 from rorqual.models.gguf.file import GgufFile
+from rorqual.models.gguf.network import read_config
 from rorqual.models.rope import RopeConfig, build_rope
 from rorqual.options import EngineOptions
 from rorqual.request import Sampling
@@ -286,3 +288,22 @@ def test_other_files_and_names(parts, tmp_path):
     assert "has version 1" in refusal(file)
     assert "there is no file" in refusal("missing.gguf")
     assert "whole name of a .gguf file" in refusal("owner/repo:Q4_K_M")
+
+
+@pytest.mark.parametrize(
+    ("base", "family", "window"), [(1e4, "mistral", 4096), (1e6, "llama", None)]
+)
+def test_the_first_mistral_has_the_window_that_its_file_leaves_out(base, family, window):
+    settings = {
+        "block_count": 32,
+        "context_length": 32768,
+        "embedding_length": 4096,
+        "feed_forward_length": 14336,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 8,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": base,
+    }
+    header = {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()}
+    config = read_config(header, {"token_embd.weight": SimpleNamespace(shape=(32000, 4096))})
+    assert (config["model_type"], config.get("sliding_window")) == (family, window)

@@ -79,3 +79,13 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_dense, tmp_path, mon
     assert (Checkpoint.open(name).folder, file.read_text()) == (file.parent, sound)
     monkeypatch.setenv("RORQUAL_CACHE", name)
     assert (Checkpoint.open(name).folder / "tokenizer.json").read_text() == sound
+
+
+def test_granite_splits_as_its_own_tokenizer_whatever_the_converter_named(tmp_path):
+    folder = Checkpoint.open(GRANITE_MOE).folder
+    settings = {f"tokenizer.ggml.{k}": v for k, v in tokenizer_settings(folder, "refact").items()}
+    vocabulary = Vocabulary.read(settings | {"granitemoe.context_length": 131072})
+    (tmp_path / "tokenizer.json").write_text(vocabulary.files(None)["tokenizer.json"])
+    text = "x =   12\n    3"
+    assert Tokenizer.load(tmp_path).encode(text) == Tokenizer.load(folder).encode(text)
+    assert Vocabulary.read(settings).pre == "refact"

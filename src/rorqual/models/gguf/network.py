@@ -97,6 +97,16 @@ ARCHITECTURES = {
     "gemma3": _Architecture("gemma3_text", _ATTENTION | _HEAD_NORMS | _MLP | _GEMMA_NORMS),
 }
 _ROPE_DIVISORS = "rope_freqs.weight"
+# Mistral 7B v0.1 and its fine-tunes. Later releases have no window, and another base for RoPE.
+_FIRST_MISTRAL = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "rope_theta": 10000,
+    "max_position_embeddings": 32768,
+}
+_MISTRAL_WINDOW = 4096
 
 
 def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -166,12 +176,19 @@ def rename_tensors(
     return renamed
 
 
+def _is_first_mistral(config: Mapping[str, Any]) -> bool:
+    """The converter leaves out its window, beyond which it was never trained to attend."""
+    return all(config.get(name) == value for name, value in _FIRST_MISTRAL.items())
+
+
 def _implied(architecture: str, config: Mapping[str, Any], head_dim: int) -> dict[str, Any]:
     """The family, and the settings that llama.cpp knows by the architecture alone."""
     implied: dict[str, Any] = {"model_type": ARCHITECTURES[architecture].model_type}
     match architecture:
         case "llama" if config.get("sliding_window"):
             implied["model_type"] = "mistral"
+        case "llama" if _is_first_mistral(config):
+            implied |= {"model_type": "mistral", "sliding_window": _MISTRAL_WINDOW}
         case "qwen2" | "qwen3" | "qwen3moe" if "sliding_window" in config:
             raise ValueError("attention.sliding_window is not supported: it names no layers")
         case "qwen3moe":

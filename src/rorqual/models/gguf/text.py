@@ -74,6 +74,10 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
         """Raises `ValueError`, as do the methods."""
         prefix = "tokenizer.ggml."
         given = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+        # The converter takes Granite's rule for Refact's, which sets digits apart. Granite 3.1,
+        # known by its long context, does not.
+        if given.get("pre") == "refact" and metadata.get("granitemoe.context_length") == 2**17:
+            given["pre"] = "gpt-2"
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
