@@ -121,6 +121,7 @@ def test_kept_work_serves_only_the_same_model(tiny_dense, tmp_path, capsys, chan
     model, out = shutil.copytree(tiny_dense, tmp_path / "model"), tmp_path / "out"
     prompts = write_prompts(tmp_path / "prompts.txt", 16)
     train(model, prompts, out, *BRIEF, "--keep-work")
+    assert (out / "work").stat().st_mode & 0o077 == 0, "others could read the replies"
     (out / "config.json").unlink()
     if change == "a layer":  # As when an adapter is merged: the config and the head stay.
         weights = safetensors.torch.load((model / "model.safetensors").read_bytes())

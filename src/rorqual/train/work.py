@@ -45,7 +45,7 @@ def digest(*values: object) -> str:
 def locked(folder: Path) -> Iterator[None]:
     """Make the folder, and keep other runs out of it."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # It will hold what the prompts say.
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise StartupError(f"cannot make the folder {folder}: {error.strerror}") from None
