@@ -7,19 +7,16 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rorqual.errors import StartupError
 
-# The last of these marks a finished download, also of one made by transformers.
-DESCRIPTION = (
-    "generation_config.json",
-    "chat_template.jinja",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
-)
+log = logging.getLogger(__name__)
+
+_GENERATION = "generation_config.json"
+_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
+DESCRIPTION = (_GENERATION, "chat_template.jinja", "special_tokens_map.json", *_TOKENIZER)
 
 
 def fetch_description(repo: str) -> Path:
@@ -33,10 +30,38 @@ def fetch_description(repo: str) -> Path:
             client.get_hf_file_metadata(client.hf_hub_url(repo, "config.json"))
             config = client.hf_hub_download(repo, "config.json")
     folder = Path(config).parent
-    if not all((folder / file).exists() for file in DESCRIPTION[-2:]):
-        for file in DESCRIPTION:
-            fetch_file(repo, folder, file)
+    # Other programs fill this cache too, each with the files that it needs.
+    if unknown := [
+        file
+        for file in DESCRIPTION
+        if not client.try_to_load_from_cache(repo, file, revision=folder.name)
+    ]:
+        _complete(repo, folder, unknown)
     return folder
+
+
+def _complete(repo: str, folder: Path, files: list[str]) -> None:
+    """Fetch files of which the cache knows nothing, not even that the repository lacks them."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        with _hub_errors(repo):  # This fails at once, where each download would be retried.
+            get_hf_file_metadata(hf_hub_url(repo, "config.json", revision=folder.name))
+    except StartupError:
+        # `hf download` leaves no note of what a repository lacks, and its copy must work offline.
+        if not all((folder / file).exists() for file in _TOKENIZER):
+            raise
+        if _GENERATION in files:
+            log.warning(
+                "the hub cannot be asked whether %s has a %s; if it has, its sampling defaults and "
+                "stop tokens are missing until a start that reaches the hub",
+                repo,
+                _GENERATION,
+            )
+        return
+    for file in files:
+        if not fetch_file(repo, folder, file):
+            _note_absence(folder, file)
 
 
 def fetch_named_file(repo: str, file: str) -> Path:
@@ -75,6 +100,14 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
                 return False
             raise
         return True
+
+
+def _note_absence(folder: Path, file: str) -> None:
+    """Leave the client's own mark, which it does not after a mirror's bare 404."""
+    mark = folder.parents[1] / ".no_exist" / folder.name / file
+    with suppress(OSError):
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 def _download_resumably(repo: str, folder: Path, file: str) -> None:
