@@ -54,10 +54,12 @@ def test_packing_drops_what_no_start_has_used_for_a_month(tiny_dense, cache):
         behaviour(tiny_dense, weights=weights)
     (cache / "notes.txt").touch()
     old = set(cache.iterdir())
-    for file in old:
+    marks = list(cache.with_name("weights-used").iterdir())
+    for file in (*old, *marks):
         os.utime(file, (0, 0))
     behaviour(tiny_dense, weights="q4")
-    kept = {file for file in old if file.stat().st_mtime} | {cache / "notes.txt"}
+    kept = {cache / mark.name for mark in marks if mark.stat().st_mtime} | {cache / "notes.txt"}
+    assert len(kept) == 2
     behaviour(tiny_dense, weights="stored")
     assert old & set(cache.iterdir()) == kept != old
 
@@ -161,12 +163,24 @@ def test_weights_larger_than_memory_are_not_read_through(many_experts, cache, mo
 
     digested = []
     monkeypatch.delattr(Packing, "pack")
+    monkeypatch.delattr(os, "pread")
     monkeypatch.setattr(
-        "rorqual.backends.cpu.weights.blake3",
+        "rorqual.backends.integrity.blake3",
         lambda data, **options: digested.append(len(data)) or blake3(data, **options),
     )
     assert behaviour(many_experts) == first
     assert 0 < sum(digested) < file.stat().st_size / 100
+
+
+def test_one_bit_counts_in_weights_larger_than_memory(many_experts, cache, monkeypatch):
+    leave_too_little_for_weights(monkeypatch)
+    first = behaviour(many_experts)
+    [file] = cache.iterdir()
+    sound, status = file.read_bytes(), file.stat()
+    file.write_bytes(sound[:-999] + bytes([sound[-999] ^ 1]) + sound[-998:])
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert behaviour(many_experts) == first
+    assert file.read_bytes() == sound
 
 
 def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cache, monkeypatch):

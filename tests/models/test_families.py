@@ -233,6 +233,23 @@ def test_a_tied_config_with_a_stored_head_means_the_same_to_both(stored, written
     assert (vocabulary.head is vocabulary.table) == (stored != "both")
 
 
+def test_every_row_of_a_stored_head_is_compared_and_only_once(tmp_path, monkeypatch):
+    def is_tied():
+        vocabulary = load_model(Checkpoint.open(str(tmp_path))).vocabulary
+        return vocabulary.head is vocabulary.table
+
+    file = write_tiny(tmp_path, vocab_size=2100, tie_word_embeddings=True) / "model.safetensors"
+    weights = safetensors.torch.load(file.read_bytes())
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    safetensors.torch.save_file(weights, file)
+    assert is_tied()
+    weights["lm_head.weight"][2099, 5] += 1  # As when only a new token was trained.
+    safetensors.torch.save_file(weights, file)
+    assert not is_tied()
+    monkeypatch.setattr("rorqual.models.arrays._read_array", pytest.fail)
+    assert not is_tied()
+
+
 def test_a_tied_head_may_be_in_the_index_and_in_no_shard(tmp_path):
     index = write_tiny(tmp_path, sharded=True, tie_word_embeddings=True) / INDEX
     shards = json.loads(index.read_text())["weight_map"]

@@ -28,6 +28,25 @@ try:
 except StartupError as error:
     print(error)
 """
+DEFAULTS = LOAD.replace("load_model(", "(").replace(".vocab_size", ".generation_config")
+# What `AutoTokenizer` leaves in the cache.
+TOKENIZER = """
+import sys
+from huggingface_hub import hf_hub_download
+for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+    hf_hub_download(sys.argv[1], file)
+print("fetched")
+"""
+SERVE = """
+import sys
+from rorqual.errors import StartupError
+from tests.driving import open_backend
+try:
+    with open_backend(sys.argv[1], memory=2**24) as backend:
+        print(backend.numerics_id)
+except StartupError as error:
+    print(error)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -84,11 +103,11 @@ class Hub(ThreadingHTTPServer):
         self.shard = max(name for name in self.files if name.startswith("model-"))
         self.home, self.requests, self.agents, self.closing = home, [], set(), threading.Event()
 
-    def start_load(self, name=REPO, **settings):
+    def start_load(self, name=REPO, program=LOAD, **settings):
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "NO_PROXY": "127.0.0.1"}
         env |= {"HF_HOME": str(self.home), "HF_TOKEN": "test", **settings}
-        command = [sys.executable, "-c", LOAD, name]
+        command = [sys.executable, "-c", program, name]
         return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
 
     def load(self, name=REPO, **settings):
@@ -122,6 +141,35 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, sharded, is_mirror
     assert not any("torch" in agent for agent in hub.agents)  # What telemetry would tell.
     assert hub.load() == "320"
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_what_another_program_left_in_the_cache_is_completed(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    hub.files["generation_config.json"] = b'{"temperature": 0.3}'
+    assert hub.load(program=TOKENIZER) == "fetched"
+    assert hub.load(program=DEFAULTS) == "{'temperature': 0.3}"
+    assert hub.fetched() == {"generation_config.json", "chat_template.jinja"}
+    assert (hub.load(program=DEFAULTS), hub.requests) == ("{'temperature': 0.3}", [])
+
+
+def test_offline_a_cached_model_starts_and_says_if_its_defaults_may_be_missing(hub, capfd):
+    assert hub.load(program=TOKENIZER) == "fetched"
+    assert hub.load(program=DEFAULTS, HF_HUB_OFFLINE="1") == "{}"
+    assert "has a generation_config.json" in capfd.readouterr().err
+    assert hub.load(program=DEFAULTS) != "{}"
+
+
+def test_a_shard_that_was_damaged_in_the_cache_is_refused(hub):
+    sound = hub.load(program=SERVE)
+    [blob] = hub.home.rglob(hashlib.sha256(hub.files[hub.shard]).hexdigest())
+    damaged = bytearray(blob.read_bytes())
+    damaged[-998] ^= 1
+    blob.write_bytes(damaged)
+    assert f"{hub.shard} is damaged" in (refusal := hub.load(program=SERVE))
+    assert f"delete {blob} to have it fetched again" in refusal
+    blob.unlink()
+    assert (hub.load(program=SERVE), hub.fetched()) == (sound, {hub.shard})
 
 
 def test_a_single_file_of_weights_is_fetched_once(hub, tiny_dense):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
+from rorqual.backends.integrity import MappedFile
 from rorqual.backends.weights import Matrix, Rope, Tensor
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ class Ngrams:
     moduli: tuple[int, ...]
     dim: int
     map: Callable[[], tuple[NDArray[Any], NDArray[Any]]]  # E4M3 rows and E8M0 scales, left on disk.
+    files: tuple[MappedFile, ...] = ()  # Where those lie.
 
 
 class SparseOps(Protocol[T]):

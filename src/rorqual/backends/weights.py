@@ -26,6 +26,7 @@ class Tensor:
     item: Callable[[int], "Tensor"] | None = None
     map: Callable[[], NDArray[Any]] | None = None  # As `read`, but it stays in its file.
     scales_file: Path | None = None  # The shard of its scales, if they are a tensor of their own.
+    offset: int = 0  # Where the bytes that it is made from start in its shard.
 
 
 @dataclass(frozen=True, eq=False)

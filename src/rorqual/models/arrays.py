@@ -33,9 +33,8 @@ def stored(
 
     read = partial(_read_array, path, offset, *_layout(kind, shape))
     mapped = partial(_map_array, path, offset, *_layout(kind, shape))
-    return Tensor(
-        name, shape, cast(Dtype, kind), path, read, final, item if shape[2:] else None, mapped
-    )
+    items = item if shape[2:] else None
+    return Tensor(name, shape, cast(Dtype, kind), path, read, final, items, mapped, offset=offset)
 
 
 def stored_bytes(kind: str, shape: tuple[int, ...]) -> int:

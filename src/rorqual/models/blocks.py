@@ -24,7 +24,7 @@ from rorqual.errors import StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
 from rorqual.models.rope import build_rope
-from rorqual.models.tensors import derived, sample_rows, stacked
+from rorqual.models.tensors import derived, have_equal_values, stacked
 
 _TABLE = "model.embed_tokens"
 
@@ -70,9 +70,7 @@ class Vocabulary:
 
 
 def _differ(head: Matrix, table: Matrix) -> bool:
-    """Training a head moves nearly every row, so some rows tell."""
-    outputs, inputs = (sample_rows(each.parts[0], 256) for each in (head, table))
-    return not np.array_equal(outputs, inputs)
+    return head is not table and not have_equal_values(head.parts[0], table.parts[0])
 
 
 class SelfAttention:

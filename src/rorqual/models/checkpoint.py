@@ -1,12 +1,12 @@
 """A model's settings and weights, from a folder, a GGUF file or the hub."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from numpy.typing import NDArray
-
+from rorqual.backends.integrity import MappedFile
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.errors import StartupError
 from rorqual.models import hub
@@ -66,14 +66,14 @@ class Checkpoint:
             )
         return tensor
 
-    def bytes(self, name: str, kind: str, *shape: int) -> Callable[[], NDArray[Any]]:
-        """A way to map a tensor of one-byte codes."""
+    def bytes(self, name: str, kind: str, *shape: int) -> MappedFile:
+        """Give the place of a tensor of one-byte codes, which stays in its file."""
         tensor = replace(self, find=self.find_stored).tensor(name, *shape)
-        if str(tensor.dtype) != kind or not tensor.map:
+        if str(tensor.dtype) != kind:
             raise StartupError(
                 f"{tensor.file}: tensor {name} is {tensor.dtype}, but must be {kind}"
             )
-        return tensor.map
+        return MappedFile(tensor.file, tensor.offset, math.prod(shape))
 
     def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Matrix:
         """Stack the linear modules that `outputs` names, which all read the same input."""

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from rorqual.backends.blocks import BLOCK_TYPES, Array, widen
+from rorqual.backends.integrity import FileVersion, remembered
 from rorqual.backends.ops import Tensor
 from rorqual.errors import StartupError
 
 TILE = 32  # An FP8 tensor has one scale for so many rows and columns.
+_SLAB_ROWS = 1024  # Widened at once.
 
 
 def derived(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Array], Array]) -> Tensor:
@@ -98,7 +100,25 @@ def transposed(tensor: Tensor) -> Tensor:
 def sample_rows(matrix: Tensor, count: int) -> Array:
     """About so many, evenly spaced, in float32. Unlike the functions above, this reads at once."""
     rows = (matrix.map or matrix.read)()[:: max(matrix.shape[0] // count, 1)].copy()
-    return widen(rows, matrix.dtype) if matrix.dtype in BLOCK_TYPES else rows.astype(np.float32)
+    return _as_floats(rows, matrix)
+
+
+def have_equal_values(a: Tensor, b: Tensor) -> bool:
+    """Compare all of two matrices of one shape. Only a first start has to read them."""
+
+    def compare() -> bytes:
+        left, right = a.read(), b.read()
+        slabs = (slice(row, row + _SLAB_ROWS) for row in range(0, len(left), _SLAB_ROWS))
+        same = all(np.array_equal(_as_floats(left[s], a), _as_floats(right[s], b)) for s in slabs)
+        return b"equal" if same else b"different"
+
+    files = [file for each in (a, b) for file in (each.file, each.scales_file) if file]
+    question = (a.name, b.name, [(file.resolve(), FileVersion.of(file)) for file in files])
+    return remembered(question, compare) == b"equal"
+
+
+def _as_floats(rows: Array, of: Tensor) -> Array:
+    return widen(rows, of.dtype) if of.dtype in BLOCK_TYPES else rows.astype(np.float32)
 
 
 def fp8_blocks(values: Array, tile_scales: Array) -> Array:

@@ -19,9 +19,11 @@ from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.shard import CpuShard, expert_layers
 from rorqual.backends.cpu.stage import CpuStage, attend_in_bytes
 from rorqual.backends.cpu.weights import Weights, load_weights
+from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.ops import Attention, Drafter, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
 from rorqual.backends.step import Anchor, Block, Chunk, Outcome, Part, PartInfo, Read, Step
+from rorqual.backends.traversal import find, source_files
 from rorqual.errors import StartupError
 from rorqual.events import Token
 from rorqual.options import EngineOptions, WeightFormat
@@ -50,6 +52,7 @@ class CpuBackend:
         member: Member | None = None,
     ) -> None:
         self._options = options
+        self._mapped: list[MappedFile] = []
         self._isa = _choose_isa(options.isa)
         self._threads = threads = options.threads or host.usable_cores()
         recording, weight_format = record(model, options)
@@ -66,6 +69,8 @@ class CpuBackend:
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
         exact = _name(numerics + program.digest(recording.calls, weights.digest))
         self.numerics_id = _name(f"{exact} replay {replay}".encode()) if replayed else exact
+        check_downloads(source_files(recording.calls), exact)
+        self._mapped += find(MappedFile, recording.calls)
 
         calls, arrays, drafter_id = recording.calls, weights.arrays, None
         if shard:
@@ -79,6 +84,7 @@ class CpuBackend:
                 own = self._load(drafting.packings, fit=fit)
                 calls, arrays = calls + drafting.context.calls, arrays | own.arrays
                 drafter_id = _name(drafting.digest(own))
+                check_downloads(source_files(drafting.packings), drafter_id)
                 drafting.start(own, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
             built = program.build(calls, arrays, cache.slices, *shape, bool(replayed))
@@ -106,11 +112,11 @@ class CpuBackend:
 
     def launch(self, step: Step) -> "_Launched":
         start = partial(self._opened.runner.launch, step)
-        if self._member:
-            return _Launched(
-                self._member.lockstep.launch(start), self._member.peers.failing_together
-            )
-        return _Launched(start())
+        watch = self._member.peers.failing_together if self._member else nullcontext
+        with watch():
+            self._check_files()  # One that has shrunk would crash the kernels.
+        launched = self._member.lockstep.launch(start) if self._member else start()
+        return _Launched(launched, watch, self._check_files)
 
     def profile(self, step: Step) -> dict[str, float]:
         """Run a step, and give the seconds of each kind of operation."""
@@ -139,9 +145,13 @@ class CpuBackend:
             attend_in_bytes(recording)
         packed = self._load(recording.packings)
         with _refusing_bad_shapes():
-            return CpuStage(recording, packed, self._opened.machine, rows, causal, KERNEL_VERSION)
+            machine, check = self._opened.machine, self._check_files
+            stage = CpuStage(recording, packed, machine, rows, causal, KERNEL_VERSION, check)
+        check_downloads(source_files(recording.calls), stage.numerics_id)
+        return stage
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
+        self._check_files()
         return self._opened.cache.read(pages, part)
 
     def import_pages(
@@ -158,7 +168,7 @@ class CpuBackend:
     def close(self) -> None:
         if self._member:
             self._member.close()
-        self._open = None
+        self._open, self._mapped = None, []
 
     @property
     def _opened(self) -> "_Open":
@@ -166,7 +176,15 @@ class CpuBackend:
         return self._open
 
     def _load(self, packings: Sequence[Packing], *, fit: bool = True) -> Weights:
-        return load_weights(packings, KERNEL_VERSION, self._isa, self._threads, fit=fit)
+        weights = load_weights(packings, KERNEL_VERSION, self._isa, self._threads, fit=fit)
+        if weights.file:
+            self._mapped.append(weights.file)
+        return weights
+
+    def _check_files(self) -> None:
+        """Nothing leaves the back end once a file that it reads in place has changed."""
+        for file in self._mapped:
+            file.check()
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +200,8 @@ class _Open:
 @dataclass(frozen=True, slots=True)
 class _Launched:
     step: _native.Step
-    watch: Callable[[], AbstractContextManager[None]] = nullcontext
+    watch: Callable[[], AbstractContextManager[None]]
+    check_files: Callable[[], None]
 
     def allow(self, masks: list[bytes]) -> None:
         self.step.allow(masks)
@@ -190,6 +209,7 @@ class _Launched:
     def wait(self) -> Outcome:
         with self.watch():
             results, seconds = self.step.wait()
+            self.check_files()
         return Outcome([Token(*result) for result in results], seconds)
 
 

@@ -16,7 +16,6 @@ from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
 from rorqual.backends.replay import Rows, rows_served
 from rorqual.backends.sparse import Entries, Ngrams, Pairs, SparseAttention
 
-_SAMPLED_ROWS = 1024  # Of a table that is too large to read for its digest.
 _LASTING = ("attend", "attend_latent", "attend_sparse", "cache_entries", "emit", "prefetch")
 
 
@@ -86,10 +85,8 @@ def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
                 return b"#%d" % numbers.setdefault(argument, len(numbers))
             case Ngrams():
                 hashing = repr((argument.pad, argument.multipliers, argument.moduli)).encode()
-                samples = (each[:: -(-len(each) // _SAMPLED_ROWS)] for each in argument.map())
-                return b"".join(
-                    [describe(argument.classes), hashing, *(each.tobytes() for each in samples)]
-                )
+                tables = (file.digest_once() for file in argument.files)
+                return b"".join([describe(argument.classes), hashing, *tables])
             case Activation() | RmsNorm() | Routing():
                 return b"(%b)" % b"".join(map(describe, argument))
         return f"{argument!r},".encode()

@@ -111,6 +111,8 @@ class CpuShard:
         packings = self._layers[layer][:2]
         gate_up, down = (program.matrix(each, self._weights.arrays[each]) for each in packings)
         self._shares[layer].prepare(gate_up, down, placement.holders)
+        if self._weights.file:
+            self._weights.file.check()  # Before other ranks' rows meet the copies.
         for each in packings:
             self._weights.let_go_of(each)
 

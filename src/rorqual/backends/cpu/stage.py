@@ -1,7 +1,7 @@
 """A network that runs beside the engine's steps, on the same threads."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from blake3 import blake3
@@ -38,6 +38,7 @@ class CpuStage:
         rows: int,
         causal: bool,
         version: int,
+        check_files: Callable[[], None],
     ) -> None:
         calls, attentions = recording.calls, recording.states
         self.numerics_id = blake3(
@@ -54,7 +55,7 @@ class CpuStage:
         ids = min(tables, default=rows + 1)  # Without a table, an id can only be a grid's width.
         built = program.build(calls, weights.arrays, slices, rows, 1, ids)
         self._runner = _native.Runner(built, machine, pages, pages)
-        self._causal = causal
+        self._causal, self._check_files = causal, check_files
         self._last_given = max((i for i, c in enumerate(calls) if c.name == "given"), default=-1)
         self._seconds_per_row = [float("inf")] * len(calls)  # Of each operation, when it last ran.
         self._lock = threading.Lock()
@@ -64,6 +65,7 @@ class CpuStage:
         chunk = Chunk(list(tokens), 0, self._pages, self._pages, mutual=not self._causal)
         outputs: list[bytearray] = []
         with self._lock:
+            self._check_files()
             first = 0
             while first < len(self._seconds_per_row):
                 end = self._end_of_slice(first, len(tokens))
@@ -72,6 +74,7 @@ class CpuStage:
                 self._seconds_per_row[first:end] = [each / len(tokens) for each in step.profile()]
                 outputs += step.emitted()
                 first = end
+        self._check_files()
         return [np.frombuffer(each, np.float32).reshape(len(tokens), -1) for each in outputs]
 
     def _end_of_slice(self, first: int, rows: int) -> int:

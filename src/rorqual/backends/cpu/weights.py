@@ -27,6 +27,7 @@ from blake3 import blake3
 
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.panels import Bytes
+from rorqual.backends.integrity import MappedFile
 from rorqual.errors import StartupError
 from rorqual.host import available_memory, cache_folder
 from rorqual.sizes import format_size
@@ -42,7 +43,7 @@ _PACKERS = 4  # Each holds a matrix, or one expert's, a few times over.
 class Weights:
     arrays: dict[Packing, Bytes]
     digest: bytes  # Of their content.
-    file: mmap.mmap | None = None  # Where they lie end to end, unless they could not be cached.
+    file: MappedFile | None = None  # Where they lie end to end, unless they could not be cached.
 
     def let_go_of(self, packing: Packing) -> None:
         """Its pages leave this process, and come back from the file if they are read again."""
@@ -50,7 +51,7 @@ class Weights:
             start = self.arrays[packing].ctypes.data - next(iter(self.arrays.values())).ctypes.data
             first, end = -(-start // mmap.PAGESIZE), (start + packing.size) // mmap.PAGESIZE
             if first < end:
-                self.file.madvise(
+                self.file.memory.madvise(
                     mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE
                 )
 
@@ -58,7 +59,7 @@ class Weights:
 def load_weights(
     packings: Sequence[Packing], version: int, isa: str, threads: int, *, fit: bool = True
 ) -> Weights:
-    """Unless they `fit` in memory, nothing here holds them all, nor reads a cached file through."""
+    """Unless they `fit` in memory, nothing here holds them all, and a cached file is read once."""
     if not packings:
         return Weights({}, b"")
     work = [piece for packing in packings for piece in packing.pieces()]
@@ -83,7 +84,8 @@ def load_weights(
     )
     file = None
     try:
-        memory = file = cached.map_or_write(pieces())
+        file = cached.map_or_write(pieces())
+        memory = file.memory
     except OSError as error:
         if not fit:
             raise StartupError(
@@ -112,11 +114,12 @@ class _File:
     fits: bool
     threads: int
 
-    def map_or_write(self, pieces: Iterator[memoryview]) -> mmap.mmap:
-        if memory := self._map_if_sound():
-            with contextlib.suppress(OSError):
-                os.utime(self.path)
-            return memory
+    def map_or_write(self, pieces: Iterator[memoryview]) -> MappedFile:
+        with contextlib.suppress(OSError):
+            _last_use(self.path).parent.mkdir(parents=True, exist_ok=True)
+            _last_use(self.path).touch()
+        if file := self._map_if_sound():
+            return file
         self.path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
@@ -126,20 +129,20 @@ class _File:
         finally:
             os.close(folder)
 
-    def _map_if_sound(self) -> mmap.mmap | None:
+    def _map_if_sound(self) -> MappedFile | None:
+        file = MappedFile(self.path, 0, self.size - 2 * _DIGEST)
         try:
-            memory = _map(self.path)
+            memory = file.memory
         except (FileNotFoundError, ValueError):  # The latter if it is empty.
             return None
         if len(memory) != self.size or memory[-2 * _DIGEST : -_DIGEST] != self.stamp:
             return None
-        if not self.fits:
-            return memory
-        # The check also brings the weights into memory, ahead of the first request.
-        content = blake3(memoryview(memory)[: -2 * _DIGEST], max_threads=self.threads)
-        return memory if content.digest() == memory[-_DIGEST:] else None
+        prefer_huge_pages(memory)
+        # Weights that fit come into memory with the check, ahead of the first request.
+        digest = file.digest_in_memory(self.threads) if self.fits else file.digest_once()
+        return file if digest == memory[-_DIGEST:] else None
 
-    def _write(self, pieces: Iterator[memoryview]) -> mmap.mmap:
+    def _write(self, pieces: Iterator[memoryview]) -> MappedFile:
         partial = self.path.with_name("partial")  # The lock guards it. A crash may have left one.
         for useless in (self.path, partial):
             useless.unlink(missing_ok=True)
@@ -155,22 +158,24 @@ class _File:
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
-        return _map(self.path)
+        if not (written := self._map_if_sound()):
+            raise OSError(errno.EIO, "the disk does not give back what was written")
+        return written
+
+
+def _last_use(path: Path) -> Path:
+    """Starts touch this file, since running servers would take a touch of theirs for a write."""
+    return path.parent.with_name("weights-used") / path.name
 
 
 def _drop_unused(folder: Path) -> None:
     """A server that has one of these mapped keeps its bytes."""
     for path in folder.glob("[0-9a-f]" * 32):
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+            marks = [path, *filter(Path.exists, [_last_use(path)])]
+            if time.time() - max(each.stat().st_mtime for each in marks) > _UNUSED_SECONDS:
                 path.unlink()
-
-
-def _map(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    prefer_huge_pages(memory)
-    return memory
+                _last_use(path).unlink()
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:

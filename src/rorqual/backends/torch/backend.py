@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from blake3 import blake3
 
 from rorqual import host
+from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import PAGE_TOKENS, Layout
 from rorqual.backends.ops import Attention, Drafter, Matrix, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
@@ -18,13 +19,14 @@ from rorqual.backends.torch import memory
 from rorqual.backends.torch.cache import Cache, slice_bytes
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.drafting import Drafting
-from rorqual.backends.torch.program import Program, Recording, find, states_of
+from rorqual.backends.torch.program import Program, Recording, states_of
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.shard import TorchShard
 from rorqual.backends.torch.stage import TorchStage
-from rorqual.backends.torch.steps import Launched, Watch
+from rorqual.backends.torch.steps import Launched
 from rorqual.backends.torch.traffic import Traffic
 from rorqual.backends.torch.weights import Weights
+from rorqual.backends.traversal import find, source_files
 from rorqual.options import EngineOptions, WeightFormat
 from rorqual.parallel.member import Member
 from rorqual.request import Sampling
@@ -53,7 +55,6 @@ class TorchBackend:
         if device.is_host:
             torch.set_num_threads(options.threads or host.usable_cores())
         self._member = member
-        self._watch: Watch = member.peers.failing_together if member else nullcontext
         self._numerics = f"torch {KERNEL_VERSION} {device.identity}"
         tokens, reads = _HOST_STEP if device.is_host else _DEVICE_STEP
 
@@ -78,6 +79,8 @@ class TorchBackend:
             exact = _name(f"{self._numerics} {options.kv} {weights.digest(calls)}")
             self.numerics_id = _name(f"{exact} replay {replay}") if replayed else exact
             drafter_id = weights.digest(used) if drafting else None
+            check_downloads(source_files(used), f"{exact} {drafter_id}")
+            self._mapped = find(MappedFile, calls)
             if shard:
                 shard.start(self.numerics_id)
 
@@ -152,6 +155,7 @@ class TorchBackend:
             return TorchStage(network, self.device, rows, causal, self._numerics)
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
+        self._check_files()
         return self._opened.traffic.read(pages, part)
 
     def import_pages(
@@ -174,6 +178,18 @@ class TorchBackend:
             self.device.mark().synchronize()
         self._open = None
         self.device.release()
+
+    @contextmanager
+    def _watch(self) -> Iterator[None]:
+        """Weights are copied to the device, but n-gram tables are read from their files."""
+        with self._member.peers.failing_together() if self._member else nullcontext():
+            self._check_files()
+            yield
+            self._check_files()
+
+    def _check_files(self) -> None:
+        for file in self._mapped:
+            file.check()
 
     @property
     def _opened(self) -> "_Open":

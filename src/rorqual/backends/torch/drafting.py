@@ -13,11 +13,12 @@ from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import Ending
 from rorqual.backends.torch.parcels import upload_ids
-from rorqual.backends.torch.program import Call, Program, Recording, Value, find, states_of
+from rorqual.backends.torch.program import Call, Program, Recording, Value, states_of
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.sampling import choose
 from rorqual.backends.torch.traffic import Traffic
 from rorqual.backends.torch.weights import Weights
+from rorqual.backends.traversal import find
 
 _ROWS = 256  # Of one pass.
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rorqual.backends import weights as stored
-from rorqual.backends.blocks import Array, read_finite
+from rorqual.backends.blocks import Array
 from rorqual.backends.ops import GELU, Activation, Attention, Experts, Matrix, RmsNorm
 from rorqual.backends.torch.contract import Kernels
 from rorqual.backends.torch.operands import TILE_TOKENS, Ending, Heads, Norm, Router, Tiles, Weight
@@ -81,7 +81,9 @@ class Pass(SparsePass):
         def biases() -> Array:
             routing, none = experts.routing, np.zeros(experts.router.outputs)
             both = (routing.bias, routing.given_bias or routing.bias)
-            return np.array([read_finite(each) if each else none for each in both], np.float32)
+            return np.array(
+                [self._weights.floats(each) if each else none for each in both], np.float32
+            )
 
         logits = self._kernels.product(x, self._weights[experts.router], Ending())
         router = Router(experts.routing, experts.top_k, self._weights.constant(experts, biases))

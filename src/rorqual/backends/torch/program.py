@@ -1,17 +1,15 @@
 """A model's operations, noted once. Each then knows its rows, and when its result can go."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import cast
 
 from rorqual.backends.layout import State
-from rorqual.backends.ops import Matrix, Ops, Tensor
+from rorqual.backends.ops import Ops
 from rorqual.backends.replay import rows_served
 from rorqual.backends.sparse import Entries, Pool, SparseAttention
-
-K = TypeVar("K")
 
 _LASTING = ("attend", "attend_latent", "attend_sparse", "cache", "cache_entries", "cache_window")
 
@@ -95,19 +93,3 @@ class Program:
 
 def states_of(calls: Sequence[Call]) -> list[State]:
     return list(dict.fromkeys(state for call in calls for state in call.states))
-
-
-def walk(argument: Any) -> Iterator[object]:
-    """The argument and all that it holds, down to matrices and tensors."""
-    yield argument
-    if isinstance(argument, tuple | list):
-        for each in argument:
-            yield from walk(each)
-    elif is_dataclass(argument) and not isinstance(argument, Matrix | Tensor):
-        for field in fields(argument):
-            yield from walk(getattr(argument, field.name))
-
-
-def find(kind: type[K], within: object) -> list[K]:
-    """Each once, in order of first use."""
-    return list(dict.fromkeys(each for each in walk(within) if isinstance(each, kind)))

@@ -16,9 +16,10 @@ from rorqual.backends.torch.device import Device, Work
 from rorqual.backends.torch.engram import Table
 from rorqual.backends.torch.operations import Pass
 from rorqual.backends.torch.parcels import Arrays, Parcel, upload
-from rorqual.backends.torch.program import Program, Value, find
+from rorqual.backends.torch.program import Program, Value
 from rorqual.backends.torch.traffic import Arrivals
 from rorqual.backends.torch.weights import Weights
+from rorqual.backends.traversal import find
 
 log = logging.getLogger(__name__)
 

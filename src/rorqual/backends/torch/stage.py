@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from blake3 import blake3
 from torch import Tensor
 
+from rorqual.backends.integrity import check_downloads
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.ops import Network
 from rorqual.backends.step import Chunk, Floats
@@ -16,6 +17,7 @@ from rorqual.backends.torch.parcels import download
 from rorqual.backends.torch.program import Program, Recording
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.weights import Weights
+from rorqual.backends.traversal import source_files
 
 
 class TorchStage:
@@ -28,6 +30,7 @@ class TorchStage:
         weights.load(program.calls)
         digest = weights.digest((program.calls, outputs))
         self.numerics_id = blake3(f"{numerics} {causal} {digest}".encode()).hexdigest(16)
+        check_downloads(source_files(program.calls), self.numerics_id)
         self._pages = list(range(-(-rows // PAGE_TOKENS)))
         cache = Cache.for_one_pass(program.states, len(self._pages), device)
         self._runner = Runner(program, device, weights, cache)

@@ -9,15 +9,16 @@ import torch
 from blake3 import blake3
 
 from rorqual.backends.blocks import BLOCK_TYPES, Array, read_finite, widen
+from rorqual.backends.integrity import MappedFile
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Matrix, Tensor
-from rorqual.backends.sparse import Ngrams
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import SCALE_BLOCK, Weight
-from rorqual.backends.torch.program import Value, find, walk
+from rorqual.backends.torch.program import Value
+from rorqual.backends.traversal import find, walk
+from rorqual.errors import StartupError
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_SAMPLED_ROWS = 1024  # Of a table that is too large to read for its digest.
 
 
 class _Form(NamedTuple):
@@ -35,12 +36,19 @@ class Weights:
         self._loaded: dict[Hashable, torch.Tensor] = {}
         self._matrices: dict[Matrix, Weight] = {}
         self._digests: dict[Tensor, bytes] = {}
+        # Of each map of the tensors that are read again later: vectors, and experts that move.
+        self._map_digests: dict[tuple[Tensor, int], bytes] = {}
 
     def __getitem__(self, matrix: Matrix) -> Weight:
         return self._matrices[matrix]
 
     def vector(self, tensor: Tensor) -> torch.Tensor:
-        return self.constant(tensor, lambda: _floats(tensor).reshape(-1))
+        return self.constant(tensor, lambda: self.floats(tensor).reshape(-1))
+
+    def floats(self, tensor: Tensor) -> Array:
+        """Read a small tensor, and refuse it if it is no longer the one that was digested."""
+        maps = list(self._pieces(tensor, _maps_of(tensor)))
+        return np.array(maps, np.float32).reshape(tensor.shape)
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> torch.Tensor:
         """It is made at first use, which is in the trial step at start."""
@@ -81,7 +89,7 @@ class Weights:
                 values[index, first:end] = _as_torch(array)
             first = end
         if matrix.biases:
-            joined = np.concatenate([_floats(each) for each in matrix.biases], axis=-1)
+            joined = np.concatenate([self.floats(each) for each in matrix.biases], axis=-1)
             bias = _as_torch(joined.reshape(matrix.experts, -1)[list(maps)]).to(where)
         return Weight(form.format, values, form.operand, scales, form.scale_rows, bias)
 
@@ -95,9 +103,8 @@ class Weights:
             elif isinstance(each, Matrix | Tensor):
                 for part in (*each.parts, *each.biases) if isinstance(each, Matrix) else [each]:
                     content.update(f"{part.dtype}{part.shape}".encode() + self._digest_of(part))
-            elif isinstance(each, Ngrams):
-                for table in each.map():
-                    content.update(table[:: -(-len(table) // _SAMPLED_ROWS)].tobytes())
+            elif isinstance(each, MappedFile):
+                content.update(each.digest_once())
             elif not (isinstance(each, tuple | list) or is_dataclass(each) or callable(each)):
                 content.update(f"{each!r},".encode())
         return content.hexdigest(16)
@@ -127,15 +134,17 @@ class Weights:
             else:
                 array = whole[index] if stack else whole
             if part not in self._digests:
-                content.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                content.update(_bytes_of(array))
+            elif (digest := self._map_digests.get((part, index))) and digest != _digest(array):
+                raise StartupError(f"the weights in {part.file} changed while they were in use")
             yield array
         if list(maps) == list(_maps_of(part)):
             self._digests.setdefault(part, content.digest())
 
     def _digest_of(self, tensor: Tensor) -> bytes:
         if tensor not in self._digests:
-            for _ in self._pieces(tensor, _maps_of(tensor)):
-                pass
+            for index, array in enumerate(self._pieces(tensor, _maps_of(tensor))):
+                self._map_digests[tensor, index] = _digest(array)
         return self._digests[tensor]
 
 
@@ -143,8 +152,12 @@ def _maps_of(tensor: Tensor) -> range:
     return range(tensor.shape[0] if len(tensor.shape) == 3 else 1)
 
 
-def _floats(tensor: Tensor) -> Array:
-    return read_finite(tensor).astype(np.float32)
+def _bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _digest(array: Array) -> bytes:
+    return blake3(_bytes_of(array)).digest()
 
 
 def _as_torch(array: Array) -> torch.Tensor:

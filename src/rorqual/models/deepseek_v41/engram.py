@@ -1,13 +1,16 @@
 """Engram: tables of n-grams, whose rows are added to the streams. They stay in their files."""
 
 import math
+import mmap
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from rorqual.backends.integrity import MappedFile
 from rorqual.backends.ops import Ops, T, Tensor
 from rorqual.backends.sparse import Ngrams
 from rorqual.errors import StartupError
@@ -46,7 +49,8 @@ class Engram:
             multipliers=multipliers_of(config, layer),
             moduli=moduli,
             dim=dim,
-            map=lambda: (values(), scales()),
+            map=lambda: (_table(values, rows), _table(scales, rows)),
+            files=(values, scales),
         )
 
     def __call__(self, ops: Ops[T], streams: T) -> T:
@@ -95,6 +99,11 @@ def read_classes(checkpoint: Checkpoint, config: Config) -> list[int]:
             f"and vocab_size is {config.vocab_size}"
         )
     return classes + [0] * (config.vocab_size - len(tokens))  # No text makes those that pad.
+
+
+def _table(file: MappedFile, rows: int) -> NDArray[np.uint8]:
+    file.memory.madvise(mmap.MADV_RANDOM)  # Or each row would bring its neighbours in too.
+    return np.frombuffer(file.memory, np.uint8, file.size, file.start).reshape(rows, -1)
 
 
 def _primes_from(least: int) -> Iterator[int]:
