@@ -1,6 +1,7 @@
 """gpt-oss's format, with a stand-in for its template and scripted replies."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rorqual.errors import RequestError
 from rorqual.prompt.codec import Codec
 from rorqual.prompt.conversation import JsonSchema, Message, Tool, ToolCall, ToolChoice
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Reasoning, Text
@@ -26,6 +28,12 @@ CALL = f"<|channel|>commentary to=functions.read <|constrain|>json<|message|>{AR
 
 def token(spelling):
     return family_codec("harmony").tokenizer.backend.token_to_id(spelling)
+
+
+@pytest.mark.parametrize("tools", [True, [{}], [{"function": {"parameters": 1}}]])
+def test_a_variable_of_any_shape_is_rendered_or_refused(tools):
+    with suppress(RequestError):
+        Talk("harmony").ids([user("Go.")], variables={"tools": tools})
 
 
 def test_channels_become_reasoning_and_text():

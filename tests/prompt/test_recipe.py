@@ -10,10 +10,10 @@ import tokenizers
 
 from benchmarks.airline import CORPUS, derive_tools, interleave, read_conversations
 from rorqual.api.formats import read_conversation
-from rorqual.errors import StartupError
+from rorqual.errors import RequestError, StartupError
 from rorqual.models.checkpoint import Checkpoint
 from rorqual.prompt.codec import Codec
-from rorqual.prompt.conversation import IMAGE, Conversation
+from rorqual.prompt.conversation import IMAGE, Conversation, Tool
 from rorqual.prompt.tokenizer import Tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, SMOLLM2_135M
 from tests.prompt.talk import READ, Talk, results, shared, user
@@ -115,6 +115,11 @@ def test_an_image_stands_where_the_publisher_puts_its_token(tokenizer):
     expected = recipe.DeepseekV41Encoding().render_conversation(theirs).prompt
     ours = backend.decode(chat.encode(conversation, 999).ids.tolist(), skip_special_tokens=False)
     assert ours == expected.replace(token, token * 3)
+
+
+def test_what_the_package_cannot_take_is_the_requests_error(codec):
+    with pytest.raises(RequestError, match="cannot render"):
+        Talk(codec=codec).ids([user("Hi")], tools=[Tool("f", parameters={"maximum": 10**40})])
 
 
 def test_a_template_wins_and_needs_no_package(tokenizer, monkeypatch):

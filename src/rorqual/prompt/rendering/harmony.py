@@ -1,6 +1,7 @@
 """Fitting a conversation to gpt-oss's template, and finding the turns in what it writes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rorqual.prompt.dialects.harmony import ASSISTANT, CHANNEL, END
@@ -14,7 +15,9 @@ Json = dict[str, Any]
 def adapt(variables: Json) -> Json:
     adapted = variables | {"messages": list(_messages(variables["messages"]))}
     if variables.get("tools"):
-        adapted["tools"] = [_tool(tool["function"]) for tool in variables["tools"]]
+        # A caller's own variable may have any shape, and is then the template's to refuse.
+        with suppress(AttributeError, LookupError, TypeError):
+            adapted["tools"] = [_tool(tool["function"]) for tool in variables["tools"]]
     # The model knows three efforts, and cannot go without reasoning.
     if variables.get("reasoning_effort") == "max":
         adapted["reasoning_effort"] = "high"

@@ -58,7 +58,7 @@ class Recipe:
                 response_schema=variables.get("response_format"),
             )
             text = self._encoding.render_conversation(conversation).prompt
-        except (TypeError, ValueError) as error:
+        except Exception as error:  # The package refuses a caller's values in many ways.
             raise RequestError(
                 f"the prompt format cannot render this: {error}", "messages"
             ) from None
