@@ -181,13 +181,17 @@ class TorchBackend:
 
     @contextmanager
     def _watch(self) -> Iterator[None]:
-        """Weights are copied to the device, but n-gram tables are read from their files."""
+        """Guard the launch of a step, or the wait for it."""
         with self._member.peers.failing_together() if self._member else nullcontext():
             self._check_files()
-            yield
+            try:
+                yield
+            except torch.OutOfMemoryError as error:  # Unlike a device's faults, this may pass.
+                raise MemoryError(str(error)) from None
             self._check_files()
 
     def _check_files(self) -> None:
+        """Weights are copied to the device, but n-gram tables are read from their files."""
         for file in self._mapped:
             file.check()
 

@@ -40,7 +40,7 @@ def starting(device: Device) -> Iterator[None]:
     try:
         with device.active():
             yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
             f"too little memory: {device.name} ran out while the model was loaded; "
             "lower --memory, free the device, or take a smaller model"
