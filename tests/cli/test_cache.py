@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
 import struct
+import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -111,6 +114,47 @@ def test_purge_takes_one_tenant_or_all_and_the_server_carries_on(server, store, 
     assert (server.names(), note.exists()) == ({"records/note.txt"}, True)
     server.request(talk(0))
     assert (server.held(talk(0)), server.catalog.stored_bytes) == (8, 2 * RECORD)
+
+
+@pytest.mark.parametrize("dry", ["", "--dry-run"])
+def test_a_misaimed_purge_fails_and_names_the_store(server, store, run, dry):
+    (other := store.parent / "other").mkdir()
+    run(f"purge --tenant anne {dry}", fails=f"no tenant 'anne' in {store}")
+    run(f"purge --tenant {'0' * 32} {dry}", fails=f"in {store}")
+    run(f"purge --store store --store other {dry}", fails=f"no server has used {other}")
+    assert (len(server.names()), server.names("purges/")) == (6, set())
+
+
+def test_purge_takes_the_id_that_stats_shows_and_may_be_repeated(server, store, run, capsys):
+    ann = tenant_id("ann").hex()
+    assert f"tenant {ann}: 2 records" in run("stats")
+    main(["keys", "add", "ann", "--keys", "keys.json"])
+    capsys.readouterr()
+    assert f"tenant {ann} (ann): 2 records" in run("stats --keys keys.json")
+    assert run("stats --keys keys.json --json")[0]["names"][ann] == "ann"
+    assert "deleted 2 records" in run(f"purge --tenant {ann}")
+    assert "deleted 0 records" in run("purge --tenant ann")
+
+
+def test_a_dry_run_changes_nothing(server, store, run):
+    before = set(store.rglob("*"))
+    assert "would delete 2 records" in run("purge --tenant ann --dry-run")
+    assert "would delete 6 records" in run("purge --dry-run")
+    assert set(store.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "typed", "asks", "left"),
+    [([], "\n", True, 6), ([], "\x04", True, 6), ([], "y\n", True, 0), (["--yes"], "", False, 0)],
+)
+def test_at_a_terminal_a_bare_purge_asks(server, monkeypatch, capsys, options, typed, asks, left):
+    keyboard, terminal = os.openpty()
+    with os.fdopen(keyboard, "wb", 0) as keys, os.fdopen(terminal) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        keys.write(typed.encode())
+        with pytest.raises(SystemExit) if left else nullcontext():
+            main(["cache", "purge", *options])
+    assert ("[y/N]" in capsys.readouterr().err, len(server.names())) == (asks, left)
 
 
 def test_purge_trusts_no_index_and_spares_foreign_files(server, store, run):

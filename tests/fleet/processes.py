@@ -99,11 +99,11 @@ def is_listening(host, port):
 
 
 @contextmanager
-def valkey(folder, port=None, host="127.0.0.1"):
+def valkey(folder, port=None, host="127.0.0.1", options=()):
     """Gives its URL. It keeps nothing over a restart."""
     port = port or free_ports(1)[0]
     command = [installed("valkey", "valkey-server"), "--bind", host, "--port", port, "--save", ""]
-    with started([*command, "--requirepass", "test"], folder / "valkey.log", cwd=folder):
+    with started([*command, *options, "--requirepass", "test"], folder / "valkey.log", cwd=folder):
         eventually(lambda: is_listening(host, port))
         yield f"valkey://:test@{host}:{port}"
 

@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+from valkey import Valkey
 
 from rorqual.cli import main
 from tests.checkpoints import write_tiny
-from tests.fleet.processes import LOOPBACK_RAY, events_in, living, ray_head, rorqual
+from tests.fleet.processes import LOOPBACK_RAY, events_in, living, ray_head, rorqual, valkey
 from tests.waiting import eventually
 
 SMALL = ["--threads", 1, "--memory", "64M"]
@@ -147,3 +148,27 @@ def test_workers_outlive_a_gateway_and_are_replaced_by_the_next_upgrade(model, t
         third.interrupt()
         assert third.process.wait(60) == 0
         eventually(lambda: not psutil.pid_exists(new["pid"]))
+
+
+def test_a_purge_reaches_the_gateway_the_workers_and_the_index(model, tmp_path):
+    def cached():
+        return fleet.post("/v1/completions", ASK)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    store = ["--store", str(tmp_path / "store")]
+    options = [model, *SMALL, *store, "--prefill", 1, "--decode", 1]
+    with (
+        valkey(tmp_path) as url,
+        Valkey.from_url(url) as index,
+        rorqual(tmp_path / "log", "fleet", *options, "--index", url) as fleet,
+    ):
+        stored = fleet.post("/v1/responses", {"input": "private", "max_output_tokens": 2})["id"]
+        assert (cached(), cached()) == (0, 196)
+        assert index.keys("*:prefix:*")
+        main(["cache", "purge", "--tenant", "default", *store])
+        assert not index.keys("*:prefix:*")
+        follow_up = {"input": "more", "previous_response_id": stored}
+        assert fleet.http.post("/v1/responses", json=follow_up).status_code == 400
+        eventually(lambda: fleet.metric("rorqual_store_stored_bytes", tier="memory") == 0)
+        assert not list((tmp_path / "store").glob("records/*/*/*"))
+        assert cached() == 0
+    assert "Traceback" not in fleet.log.read_text()

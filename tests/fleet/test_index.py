@@ -9,6 +9,8 @@ from rorqual.fleet.index import shared
 from rorqual.fleet.index.index import Index
 from rorqual.fleet.index.prefix import Prefixes
 from rorqual.request import Scope
+from rorqual.store.erasure import Selection
+from rorqual.store.keys import tenant_id
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
 from tests.fleet.fleets import CONTEXT, Fleet, Reply, until
@@ -99,3 +101,36 @@ async def test_a_wrong_password_is_refused_and_never_shown(tmp_path):
         async with indexes(url.replace(":test@", ":hunter2@")):
             pass
     assert "hunter2" not in str(raised.value)
+
+
+async def test_an_erased_tenant_leaves_both_indexes_whoever_noted_it(tmp_path):
+    ann, bob = ({"scope": Scope(name)} for name in ("ann", "bob"))
+    selection = Selection(frozenset([tenant_id("ann")]))
+    with valkey(tmp_path) as url:
+        async with indexes(url) as (one, other):
+            for index, worker in ((one, "here"), (other, "there")):
+                for scope in (ann, bob):
+                    index.note(prefixes(**scope).noted(0, 700), worker)
+            await other.settle()
+            await one.erase(selection)
+            assert await held(one, **ann) == {}
+            assert await held(one, **bob) == {"here": 672, "there": 672}
+    async with indexes(url) as (one, _):
+        with pytest.raises(OSError, match="does not answer"):
+            await one.erase(selection)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--cluster-enabled", "yes"], "cluster mode"),
+        (["--rename-command", "EVAL", ""], "unknown command"),
+        (["--min-replicas-to-write", "1"], "replicas"),
+    ],
+)
+async def test_a_server_that_would_refuse_the_work_stops_the_start(tmp_path, options, complaint):
+    port, bus = free_ports(2)
+    with valkey(tmp_path, port, options=[*options, "--cluster-port", bus]) as url:
+        with pytest.raises(StartupError, match=f"cannot be used: .*{complaint}"):
+            async with indexes(url):
+                pass

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import stat
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from dataclasses import dataclass
 import httpx
 import pytest
 
+from rorqual import LLM
 from rorqual.cli import main
 from rorqual.store.keys import tenant_id
+from rorqual.store.purging import purge
 from tests.driving import random_tokens
 from tests.store.serving import header_of
 from tests.waiting import eventually
@@ -81,7 +84,9 @@ def serve(tiny_dense, store, tmp_path):
 
 
 def rorqual(*words):
-    return json.loads(subprocess.check_output([*RORQUAL, *words, "--json"]))
+    return json.loads(
+        subprocess.check_output([*RORQUAL, *words, "--json"], stdin=subprocess.DEVNULL)
+    )
 
 
 def records(store, tenant=None):
@@ -231,3 +236,63 @@ def test_listening_beyond_loopback_needs_keys_or_consent(consent, monkeypatch, c
         main(["serve", "model", "--host", "0.0.0.0", *consent])
     expected = "it would have listened" if consent else "--api-key or --keys; or --allow-anonymous"
     assert expected in capsys.readouterr().err
+
+
+def respond(server, key=None, **fields):
+    body = {"input": "a private matter " * 9, "max_output_tokens": 2, "seed": 1}
+    return server.post("/v1/responses", body | fields, key)
+
+
+def test_a_purge_leaves_nothing_of_a_tenant_in_a_running_server(serve, store, tmp_path):
+    file = ["--keys", tmp_path / "keys.json"]
+    keys = {name: rorqual("keys", "add", name, *file)["key"] for name in ("ann", "bob")}
+    with serve(*file) as server:
+        ids = {name: respond(server, key).json()["id"] for name, key in keys.items()}
+        [(_, cold), _] = [server.ask(key=key) for key in keys.values()]
+        assert rorqual("cache", "purge", "--tenant", "ann")["stores"][0]["confirmed"] == 1
+        for name, status in (("ann", 400), ("bob", 200)):
+            assert respond(server, keys[name], previous_response_id=ids[name]).status_code == status
+        assert not records(store, "ann")
+        assert [server.ask(key=key) for key in keys.values()] == [(0, cold), (199, cold)]
+    with serve(*file) as server:
+        assert server.ask(key=keys["ann"]) == (STORED, cold)
+
+
+def test_a_paused_server_is_named_and_a_killed_one_is_passed_over(
+    serve, store, capsys, monkeypatch
+):
+    with serve() as server:
+        stored, (_, cold) = respond(server).json()["id"], server.ask()
+        server.process.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(purge, "SILENCE_SECONDS", purge.LEASE_SECONDS)
+        with pytest.raises(SystemExit):
+            main(["cache", "purge", "--tenant", "default"])
+        assert f"not confirmed by process {server.process.pid} on " in capsys.readouterr().err
+        server.process.send_signal(signal.SIGCONT)
+        assert respond(server, previous_response_id=stored).is_error
+        eventually(lambda: respond(server, previous_response_id=stored).status_code == 400)
+        assert not records(store)
+        assert server.ask() == (0, cold)
+        server.process.kill()
+        server.process.wait()
+    main(["cache", "purge", "--tenant", "default"])
+    assert not records(store)
+
+
+def test_a_purge_reaches_an_llm_and_the_ranks_of_its_group(tiny_moe, store):
+    with LLM(tiny_moe, threads=1, memory="16M", expert_parallel=2) as llm:
+        assert [llm.generate(PROMPT, max_tokens=1).cached_tokens for _ in range(2)] == [0, 199]
+        assert rorqual("cache", "purge")["stores"][0]["confirmed"] == 3
+        assert not records(store)
+        assert llm.generate(PROMPT, max_tokens=1).cached_tokens == 0
+
+
+def test_only_the_cache_of_a_stored_response_is_shortened(serve, store):
+    with serve() as server:
+        shortened = {"store": True, "prompt_cache_retention": "in_memory"}
+        stored = respond(server, **shortened).json()["id"]
+    assert [header_of(path).retention for path in records(store)] == [3 * DAY]
+    with serve() as server:
+        at_least = {"prompt_cache_options": {"ttl": "30m"}}
+        assert respond(server, previous_response_id=stored, **at_least).is_success
+    assert {header_of(path).retention for path in records(store)} == {3 * DAY}

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from rorqual.errors import OverloadedError
 from rorqual.notes import MemoryNotes
 from rorqual.options import StoreOptions
 from rorqual.request import Scope
@@ -153,3 +154,38 @@ def test_a_tier_that_hangs_costs_only_a_miss(tmp_path, monkeypatch):
         assert [store.notes.get(ANN, b"name", DAY) for _ in range(3)] == [None] * 3
         assert store.stats()[0].faults["slow"] == 3
         released.set()
+
+
+def test_a_vital_note_that_a_tier_cannot_give_is_not_called_missing(tmp_path):
+    def fail(real, *arguments):
+        raise OSError("no route")
+
+    with started(tmp_path) as store:
+        assert store.notes.get(ANN, b"name", DAY, vital=True) is None
+        [shelf] = store.shelves
+        shelf.tier = Wrapped(shelf.tier, get=fail)
+        assert store.notes.get(ANN, b"name", DAY) is None
+        with pytest.raises(OverloadedError, match="does not answer"):
+            store.notes.get(ANN, b"name", DAY, vital=True)
+
+
+def test_a_busy_tenant_does_not_push_out_a_vital_note(tmp_path):
+    with started(tmp_path, sizes=(100_000,)) as store:
+        store.notes.put(ANN, b"name", b"value", DAY, vital=True)
+        for number in range(30):
+            store.notes.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY)
+    assert get(tmp_path) == b"value"
+
+
+def test_a_note_whose_write_failed_is_written_at_its_next_use(tmp_path):
+    def fail(real, *arguments):
+        raise OSError("no route")
+
+    with started(tmp_path) as store:
+        [shelf] = store.shelves
+        tier, shelf.tier = shelf.tier, Wrapped(shelf.tier, put=fail)
+        store.notes.put(ANN, b"name", b"value", DAY)
+        store.flush()[0].result()
+        shelf.tier = tier
+        assert store.notes.get(ANN, b"name", DAY)
+    assert get(tmp_path) == b"value"
