@@ -130,7 +130,9 @@ async def test_an_erased_tenant_leaves_both_indexes_whoever_noted_it(tmp_path):
 )
 async def test_a_server_that_would_refuse_the_work_stops_the_start(tmp_path, options, complaint):
     port, bus = free_ports(2)
-    with valkey(tmp_path, port, options=[*options, "--cluster-port", bus]) as url:
-        with pytest.raises(StartupError, match=f"cannot be used: .*{complaint}"):
-            async with indexes(url):
-                pass
+    with (
+        valkey(tmp_path, port, options=[*options, "--cluster-port", bus]) as url,
+        pytest.raises(StartupError, match=f"cannot be used: .*{complaint}"),
+    ):
+        async with indexes(url):
+            pass

@@ -12,6 +12,7 @@ from rorqual.store.keys import tenant_id
 from rorqual.store.workers import Workers
 
 _ADMISSION_SECONDS = 10  # That a new request waits for an erasure of its tenant to end.
+_CATCH_UP_SECONDS = 0.25  # That it waits to see whether a tier that was out of reach is back.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +34,8 @@ class PurgeSource(Protocol):
     def in_doubt(self) -> bool:
         """Say whether the process may have missed a purge, and is about to find out."""
 
-    def catch_up(self) -> bool:
-        """Wait a moment for news if it is overdue, and say whether the process is up to date."""
+    def catch_up(self, patience: float) -> bool:
+        """Wait for news if it is overdue, and say whether the process is up to date."""
 
     def announce(self, tenant: str) -> None:
         """Make it known that this process holds something of the tenant."""
@@ -109,7 +110,7 @@ class Erasures:
     def admit(self, tenant: str) -> Permit:
         """Give a new request its permit, once any purge that came before it is carried out."""
         for source in self.sources:
-            source.catch_up()
+            source.catch_up(_CATCH_UP_SECONDS)
         with self._changed:
             if not self._changed.wait_for(lambda: not self._is_erasing(tenant), _ADMISSION_SECONDS):
                 raise OverloadedError("this tenant's data is being purged")

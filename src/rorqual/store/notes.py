@@ -29,7 +29,7 @@ class StoredNotes:
         erasures.subscribe(self._erase)
 
     def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
-        if vital and not all(lane.watcher.catch_up() for lane in self._lanes):
+        if vital and not all(lane.watcher.catch_up(PATIENCE) for lane in self._lanes):
             raise OverloadedError(_NO_ANSWER)  # The copy in memory may have been purged.
         permit = self._erasures.permit(scope.tenant)
         value = self._large.get(scope, name, retention) or self._small.get(scope, name, retention)
@@ -94,7 +94,7 @@ class StoredNotes:
 def _read(lane: Lane, scope: Scope, name: bytes) -> bytes | None:
     """Read a note from one tier, or raise `OSError` if that does not answer in time."""
     shelf = lane.shelf
-    if lane.watcher.is_current and (secret := lane.secret(scope.tenant)) is not None:
+    if (secret := lane.secret(scope.tenant)) is not None:
         chain = Chain.of_note(scope, name, secret)
         if shelf.pace.answers_at_once():  # A change of threads would cost more than the call.
             return shelf.read_note(chain)

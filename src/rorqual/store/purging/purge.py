@@ -67,18 +67,18 @@ def carry_out(tiers: Sequence[Tier], rounds: Sequence[Collection[Order]]) -> lis
     selection = log.selection_of(list(chain(*rounds)))
     results = {tier: Purged() for tier in tiers}
     _delete(results, selection)  # Beforehand too, since a full disk would take no order.
-    silent: set[Server] = set()
     for orders in rounds:
         for tier in reversed(tiers):  # A server applies a tier's orders to its nearer tiers.
             for order in orders:
                 tier.put(order.name, [])
-        roll_calls = [_RollCall(tier, silent) for tier in tiers]
+        roll_calls = [_RollCall(tier) for tier in tiers]
         while [each for each in roll_calls if not each.poll()]:
             time.sleep(_PAUSE_SECONDS)
         for each in roll_calls:
             results[each.tier].confirmed = each.confirmed
-            results[each.tier].unconfirmed += each.give_up()
-            silent |= each.waiting
+            results[each.tier].unconfirmed = each.give_up()
+        if any(each.waiting for each in roll_calls):
+            break
     _delete(results, selection)
     return list(results.values())
 
@@ -86,9 +86,9 @@ def carry_out(tiers: Sequence[Tier], rounds: Sequence[Collection[Order]]) -> lis
 class _RollCall:
     """A roll call asks each of a tier's servers to confirm, which it does by deleting its call."""
 
-    def __init__(self, tier: Tier, passed_over: set[Server]) -> None:
+    def __init__(self, tier: Tier) -> None:
         self.tier, self.confirmed = tier, 0
-        self.waiting = set(_running(tier)) - passed_over
+        self.waiting = set(_running(tier))
         self._id = secrets.token_hex(8)
         self._heard: set[Server] = set()
         for server in self.waiting:

@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -97,6 +98,7 @@ def open_calls(tier: Tier) -> set[str]:
     return {each.name for each in tier.list(CALLS)}
 
 
+@cache
 def _machine() -> str:
     facts = [socket.gethostname()]
     with suppress(OSError):

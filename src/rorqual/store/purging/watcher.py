@@ -89,12 +89,12 @@ class PurgeWatcher:
             self._wake.set()
         return self._polled_at < since and _clock() < since + _DOUBT_SECONDS
 
-    def catch_up(self) -> bool:
-        return self._await_poll(lambda: self.is_current)
+    def catch_up(self, patience: float) -> bool:
+        return self._await_poll(lambda: self.is_current, patience)
 
     def may_write(self) -> bool:
         """Say whether the process is up to date and registered, as a purge waits for no other."""
-        return self._await_poll(lambda: self.is_current and self._registered)
+        return self._await_poll(lambda: self.is_current and self._registered, _DOUBT_SECONDS)
 
     def announce(self, tenant: str) -> None:
         self._unannounced.add(tenant)
@@ -102,7 +102,7 @@ class PurgeWatcher:
 
     def generation(self, tenant: str) -> bytes | None:
         """Give what purges add to the tenant's keys here, or None if that cannot be known now."""
-        if not self.catch_up():
+        if not self.catch_up(0):
             return None
         if tenant not in (known := self._generations):
             known[tenant] = log.generation(self._known_orders(), tenant_id(tenant))
@@ -114,12 +114,12 @@ class PurgeWatcher:
         if os.getpid() == self._server.pid:
             self._thread.join(_CLOSE_SECONDS)
 
-    def _await_poll(self, condition: Callable[[], bool]) -> bool:
+    def _await_poll(self, condition: Callable[[], bool], patience: float) -> bool:
         """If the condition fails, give a fresh poll a moment to mend that."""
         if condition():
             return True
         asked = _clock()
-        deadline = (self._polling_since or asked) + _DOUBT_SECONDS  # A tier that hangs gets less.
+        deadline = (self._polling_since or asked) + patience  # A tier that hangs gets less.
         self._wake.set()
         while not condition() and (
             self.in_doubt() or (self._polled_at < asked and _clock() < deadline)
@@ -137,7 +137,9 @@ class PurgeWatcher:
             self._wake.clear()
             began = self._polling_since = _clock()
             if self._attempt("looking for purges", self._poll):
-                self._read_at, self._doubted_at = began, None
+                self._read_at = began
+                if _clock() < began + _DOUBT_SECONDS:  # A slow tier holds up requests only once.
+                    self._doubted_at = None
             self._polled_at, self._polling_since = began, None
             self._polled.set()
             self._attempt("noting a tenant", self._write_tenants)
