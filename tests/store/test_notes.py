@@ -169,11 +169,12 @@ def test_a_vital_note_that_a_tier_cannot_give_is_not_called_missing(tmp_path):
             store.notes.get(ANN, b"name", DAY, vital=True)
 
 
-def test_a_busy_tenant_does_not_push_out_a_vital_note(tmp_path):
+@pytest.mark.parametrize("vital", [False, True])
+def test_a_busy_tenant_does_not_push_out_a_vital_note(tmp_path, vital):
     with started(tmp_path, sizes=(100_000,)) as store:
         store.notes.put(ANN, b"name", b"value", DAY, vital=True)
         for number in range(30):
-            store.notes.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY)
+            store.notes.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY, vital)
     assert get(tmp_path) == b"value"
 
 

@@ -304,6 +304,9 @@ class Catalog:
             # Where even an empty store would leave the device short, emptying it helps nobody.
             if 0 < (short := limits.shortfall(self._tier, incoming)) <= stored:
                 target = min(target, (stored - short) * limits.LOW_WATER)
+            if target < math.inf:
+                level = self._clock() + _PROTECTED_SECONDS / 2
+                self._index.demote(level, stored * limits.PROTECTED_SHARE, _PROTECTED_SECONDS)
             self._finish(self._collector.collect(target, spare))
         finally:
             self._collecting.release()

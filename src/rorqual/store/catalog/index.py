@@ -129,6 +129,16 @@ class Index:
     def lowest(self, now: float, limit: int) -> list[Row]:
         return self._rows("WHERE stuck_until <= ? ORDER BY rank, depth DESC LIMIT ?", now, limit)
 
+    def demote(self, above: float, allowance: float, seconds: float) -> None:
+        """Lower the ranks above a level, for each tenant that has too many bytes up there."""
+        tenant = f"substr(id, 1, {KEY_BYTES})"
+        greedy = f"SELECT {tenant} FROM records WHERE rank > ?1 GROUP BY 1 HAVING sum(size) > ?2"
+        with self._transaction() as db:
+            update = (
+                f"UPDATE records SET rank = rank - ?3 WHERE rank > ?1 AND {tenant} IN ({greedy})"
+            )
+            db.execute(update, (above, allowance, seconds))
+
     def next_expiry(self, now: float) -> float:
         rows = self._rows("WHERE stuck_until <= ? ORDER BY expires LIMIT 1", now)
         return rows[0].expires if rows else float("inf")

@@ -7,6 +7,7 @@ from rorqual.store.tiers import Tier
 DEFAULT_SIZE = 50 * 2**30
 LOW_WATER = 0.95  # Of the cap. Collecting down to it makes collections few.
 HIGH_WATER = 1.05  # Up to here, writes go on while the collector catches up.
+PROTECTED_SHARE = 0.25  # A tenant whose stored responses take more of a tier loses their rank.
 
 _MOST_KEPT_FREE = 5 * 2**30
 
