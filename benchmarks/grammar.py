@@ -1,12 +1,16 @@
-"""What a grammar costs in decode speed. Run it on an idle machine."""
+"""What a grammar costs in decode speed and first tokens. Run it on an idle machine."""
 
 import argparse
 import asyncio
 import threading
 import time
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
+import psutil
 from llguidance import LLMatcher
 
 from benchmarks.report import Figure, Row, Runs, markdown
@@ -47,16 +51,30 @@ async def speed(service: Service, requests: list[Request]) -> float:
     return len(replies) * (len(steps) - 1) / (steps[-1] - steps[0])
 
 
-def engine_cpu_seconds() -> float:
-    """Of the thread that makes the masks. Unlike speed, it is steady on a shared machine."""
-    [thread] = (each for each in threading.enumerate() if each.name == "rorqual-engine")
-    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+async def first_token_seconds(service: Service, request: Request) -> float:
+    began = time.perf_counter()
+    events = service.generate(replace(request, max_tokens=1))
+    [arrival] = [time.perf_counter() async for event in events if isinstance(event, Token)]
+    return arrival - began
+
+
+def masking_cpu_seconds() -> Counter[int]:
+    """Of each thread and process that masks pass through. Unlike speed, CPU time is steady."""
+    names = ("rorqual-engine", "rorqual-loop")
+    ids = [each.native_id for each in threading.enumerate() if each.name in names]
+    ids += [each.pid for each in psutil.Process().children(recursive=True)]
+    seconds: Counter[int] = Counter()
+    for number in ids:
+        with suppress(OSError):  # An idle grammar's process may have just ended.
+            seconds[number] = int(Path(f"/proc/{number}/schedstat").read_text().split()[0]) / 1e9
+    return seconds
 
 
 def compare(service: Service, prompt: list[int], streams: int, pairs: int) -> Row:
     grammars = {"Free": None, "Schema": LLMatcher.grammar_from_json_schema(SCHEMA)}
     runs: dict[str, list[float]] = {name: [] for name in grammars}
     cpu: dict[str, list[float]] = {name: [] for name in grammars}  # Seconds for each token.
+    first: dict[str, list[float]] = {name: [] for name in grammars}
     for pair in range(pairs + 1):
         for name in reversed(grammars) if pair % 2 else grammars:
             scope = Scope(salt=f"{streams} {pair} {name}")  # So no KV or grammar is found cached.
@@ -65,17 +83,21 @@ def compare(service: Service, prompt: list[int], streams: int, pairs: int) -> Ro
             )
             samplings = (Sampling(seed=pair, choice=choice) for choice in range(streams))
             requests = [replace(request, sampling=sampling) for sampling in samplings]
-            before = engine_cpu_seconds()
+            first[name].append(asyncio.run(first_token_seconds(service, request)))
+            before = masking_cpu_seconds()
             runs[name].append(asyncio.run(speed(service, requests)))
-            cpu[name].append((engine_cpu_seconds() - before) / (streams * TOKENS))
+            cpu[name].append((masking_cpu_seconds() - before).total() / (streams * TOKENS))
         progress(", ".join(f"{name} {speeds[-1]:.1f}" for name, speeds in runs.items()))
     runs = {name: speeds[1:] for name, speeds in runs.items()}  # The first pair warms up.
     ratios = [held / free for free, held in zip(*runs.values(), strict=True)]
     speeds = {name: Runs(values, ".1f") for name, values in runs.items()}
     masking = median(cpu["Schema"]) - median(cpu["Free"])
+    added = [(held - free) * 1000 for free, held in zip(*first.values(), strict=True)]
+    progress(f"the first of these grammars added {added[0]:.0f} ms")
     return {"Streams": str(streams), **speeds, "Ratio": Runs(ratios, ".3f")} | {
         "µs of CPU for a mask": Figure(masking * 1e6, ".0f"),
         "Share of the time": Figure(masking * median(runs["Schema"]), ".1%"),
+        "ms that a new schema adds to the first token": Runs(added[1:], ".0f"),
     }
 
 

@@ -9,9 +9,10 @@ from rorqual.backends import opening
 from rorqual.backends.step import Block
 from rorqual.engine.drafting import Speculator
 from rorqual.engine.drafting.drafter import Rounds
+from rorqual.engine.grammar import Grammars
 from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
-from rorqual.errors import EngineError
+from rorqual.errors import RorqualError
 from rorqual.events import Finished, Prefilled, Prefilling, Token
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
@@ -24,6 +25,16 @@ from rorqual.store.store import Store
 def open_backend(model, **options):
     network, drafter = load_model(Checkpoint.open(str(model))), load_drafter(options.get("draft"))
     return closing(opening.open_backend(network, EngineOptions(**options), drafter))
+
+
+def patient_grammars(vocabulary, vocab_size):
+    """Grammars whose masks are never late, so that plans repeat exactly."""
+    return closing(Grammars(vocabulary, vocab_size, places=10_000, timeout=600))
+
+
+def constraint_for(grammars, request):
+    opened, _ = grammars.open(request)
+    return opened.result()
 
 
 def random_tokens(count, seed=0, vocab_size=300):
@@ -147,7 +158,7 @@ class Driver:
         self.replies = {}
 
     def add(self, request, pictures=()):
-        constraint = self.grammars.start(request) if request.grammar else None
+        constraint = constraint_for(self.grammars, request) if request.grammar else None
         sequence = Sequence(request, self.context, constraint, pictures)
         self.scheduler.add(sequence)
         return self.replies.setdefault(sequence, Reply(sequence))
@@ -165,7 +176,7 @@ class Driver:
                         reply.tokens.append(event)
                     case Finished():
                         reply.reason = event.reason
-                    case EngineError():
+                    case RorqualError():
                         reply.reason = str(event)
 
     def run(self, *requests):

@@ -31,7 +31,7 @@ class FairSemaphore:
     async def place(self, owner: Owned) -> AsyncIterator[None]:
         waiter = _Waiter(owner.tenant, owner.call, asyncio.Event())
         self._waiting.add(waiter, 1e-3)  # So that tenants take turns before any time is known.
-        self._grant()
+        self._grant(waiter)
         began = None
         try:
             await waiter.granted.wait()
@@ -46,14 +46,16 @@ class FairSemaphore:
             else:
                 self._waiting.remove(waiter)
 
-    def _grant(self) -> None:
-        while waiter := next(filter(self._may_enter, self._waiting.heads()), None):
+    def _grant(self, *newcomer: _Waiter) -> None:
+        while waiter := next(filter(self._may_enter, (*self._waiting.heads(), *newcomer)), None):
             self._waiting.serve(waiter)
             self._taken += 1
             self._holdings.add(waiter, 1)
             waiter.granted.set()
 
     def _may_enter(self, waiter: _Waiter) -> bool:
+        if waiter.granted.is_set():
+            return False
         if self._taken < self._places:
             return True
         return self._taken < 2 * self._places and self._holdings.is_owed(waiter, 1)

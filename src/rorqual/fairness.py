@@ -76,16 +76,18 @@ class FairQueue(Generic[J]):
         return job in self._waiting.get(job.tenant, OrderedDict()).get(job.call, ())
 
     def __iter__(self) -> Iterator[J]:
-        return (job for calls in self.by_tenant() for jobs in calls for job in jobs)
+        return (job for _, calls in self.by_tenant() for jobs in calls for job in jobs)
 
-    def by_tenant(self) -> Iterator[Iterable[Iterable[J]]]:
+    def by_tenant(self) -> Iterator[tuple[str, Iterable[Iterable[J]]]]:
         """Each tenant's calls, with their jobs, all in the order that they should be tried."""
         for tenant in sorted(self._waiting, key=self.usage.of):
-            yield self._waiting[tenant].values()
+            yield tenant, self._waiting[tenant].values()
 
     def heads(self) -> Iterator[J]:
         """The next job of each tenant's first few calls."""
-        return (next(iter(jobs)) for calls in self.by_tenant() for jobs in islice(calls, LOOKAHEAD))
+        return (
+            next(iter(jobs)) for _, calls in self.by_tenant() for jobs in islice(calls, LOOKAHEAD)
+        )
 
     def add(self, job: J, cost: float, *, first: bool = False) -> None:
         """`first` puts it ahead of its tenant's other jobs."""
@@ -136,6 +138,10 @@ class Holdings:
         self._crowded: set[Owner] = set()  # Calls with several jobs.
         for job, amount in amounts:
             self.add(job, amount)
+
+    @property
+    def total(self) -> int:
+        return self._tenants.total()
 
     def add(self, job: Owned, amount: int) -> None:
         self._change(Owner(job.tenant, job.call), amount, 1)

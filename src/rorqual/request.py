@@ -86,7 +86,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # Counts `output` too, and shrinks to fit the context.
     stop_tokens: frozenset[int] = frozenset()
-    grammar: str | None = None  # In llguidance's form. All of the output must follow it.
+    grammar: str | None = None  # All output must follow it. See `structured_output.compiler`.
     logprobs: int | None = None  # Report log-probabilities, with this many alternatives.
     score_prompt: bool = False  # Report the prompt's tokens too; none of it is then a hit.
     keep_logits: bool = False  # Attach the raw logits to every reported token.

@@ -12,8 +12,8 @@ from llguidance import LLMatcher
 
 from rorqual.backends.step import Chunk, Read, Step
 from rorqual.engine import Engine
-from rorqual.engine.grammar import Grammars, Vocabulary
-from rorqual.errors import EngineError, RequestError
+from rorqual.engine.grammar import Vocabulary
+from rorqual.errors import RequestError
 from rorqual.events import Finished, Token
 from rorqual.loading import open_pipeline
 from rorqual.options import EngineOptions, StoreOptions
@@ -21,7 +21,15 @@ from rorqual.request import Sampling, Scope
 from rorqual.service import ServiceInfo
 from rorqual.store.store import Store
 from tests.checkpoints import SMOLLM2_135M
-from tests.driving import Driver, alone, open_backend, random_tokens, request_for
+from tests.driving import (
+    Driver,
+    alone,
+    constraint_for,
+    open_backend,
+    patient_grammars,
+    random_tokens,
+    request_for,
+)
 
 END, OTHER_END = 2, 0
 MODEL_SIZE, TOKENIZER_SIZE = 320, 300
@@ -39,7 +47,8 @@ def tokenizer(tiny_dense):
 
 @pytest.fixture(scope="module")
 def grammars(tokenizer):
-    return Grammars(Vocabulary(tokenizer.to_str, END), MODEL_SIZE)
+    with patient_grammars(Vocabulary(tokenizer.to_str, END), MODEL_SIZE) as grammars:
+        yield grammars
 
 
 @pytest.fixture(scope="module")
@@ -198,23 +207,18 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_request(engine, serve, 
 
     events, error = asyncio.run(both())
     assert [event for event in events if isinstance(event, Token)] == serve(good).tokens
-    assert isinstance(error, EngineError)
+    assert isinstance(error, RequestError)
     assert message in str(error)
 
 
-def test_the_tokenizer_is_read_late_and_a_grammar_compiled_once_a_scope(tokenizer, monkeypatch):
-    read, compiled = [], []
-
-    def compile_(*args, **options):
-        compiled.append(args)
-        return LLMatcher(*args, **options)
-
-    monkeypatch.setattr("rorqual.engine.grammar.LLMatcher", compile_)
-    grammars = Grammars(Vocabulary(lambda: read.append(1) or tokenizer.to_str()), MODEL_SIZE)
-    assert not read
-    for tenant in ("ann", "ann", "bob", "ann"):
-        grammars.start(matching("a+", scope=Scope(tenant)))
-    assert (len(read), len(compiled)) == (1, 2)
+def test_the_tokenizer_is_read_late_and_a_grammar_compiled_once_a_scope(tokenizer):
+    read = []
+    vocabulary = Vocabulary(lambda: read.append(1) or tokenizer.to_str())
+    with patient_grammars(vocabulary, MODEL_SIZE) as grammars:
+        assert not read
+        for tenant in ("ann", "ann", "bob", "ann"):
+            asyncio.run(grammars.check(matching("a+", scope=Scope(tenant))))
+        assert (len(read), grammars.pool.compilations) == (1, 2)
 
 
 SCHEMA = {
@@ -257,5 +261,5 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
 
 
 def test_tokens_that_the_model_lacks_are_never_allowed(tokenizer):
-    constraint = Grammars(Vocabulary(tokenizer.to_str, END), 13).start(following("start: <[*]>"))
-    assert constraint.mask() == b"\xff\x1f"
+    with patient_grammars(Vocabulary(tokenizer.to_str, END), 13) as grammars:
+        assert constraint_for(grammars, following("start: <[*]>")).masks(0) == [b"\xff\x1f"]

@@ -22,6 +22,7 @@ def random_request(rng, earlier, context):
         stop_tokens=frozenset(rng.choice([[], [], [1]])),
         score_prompt=rng.random() < 0.15,
         scope=rng.choice([Scope(), Scope(), Scope(), Scope("other")]),
+        id=rng.choice("aabc"),
     )
 
 
@@ -84,7 +85,8 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
             ], seed
             hits += reply.cached
         scheduler, pool = driver.scheduler, driver.scheduler.pool
-        assert not (scheduler._due)
+        assert not (scheduler._shares._due)
+        assert not (scheduler._admission._furthest)
         assert not (scheduler._leaders)
         assert scheduler.windows.pool.held == 0
         assert len({pool.allocate() for _ in range(pool.capacity)}) == pool.capacity
@@ -173,7 +175,9 @@ def test_short_prompts_overtake_a_long_one_but_do_not_starve_it():
     driver.step()
     shorts = []
     while long.reason is None:
-        shorts.append(driver.add(request_for(random_tokens(16, seed=len(shorts) + 1), 1)))
+        shorts.append(
+            driver.add(request_for(random_tokens(16, seed=len(shorts) + 1), 1, id=str(len(shorts))))
+        )
         driver.step()
         assert len(shorts) < 25
     assert shorts[0].reason == "length"

@@ -16,7 +16,7 @@ from llguidance import LLMatcher
 from rorqual import LLM
 from rorqual.api.metrics import Metrics
 from rorqual.backends.step import Anchor, Chunk, Step
-from rorqual.engine.grammar import Grammars, Vocabulary
+from rorqual.engine.grammar import Vocabulary
 from rorqual.errors import StartupError
 from rorqual.models import load_model
 from rorqual.models.checkpoint import Checkpoint
@@ -31,6 +31,7 @@ from tests.driving import (
     alone,
     drafting,
     open_backend,
+    patient_grammars,
     random_tokens,
     request_for,
     verify_up_to,
@@ -72,7 +73,8 @@ def backends(tiny_dense, drafter):
 
 @pytest.fixture(scope="module")
 def grammars(tiny_dense):
-    return Grammars(Vocabulary((tiny_dense / "tokenizer.json").read_text, END), 320)
+    with patient_grammars(Vocabulary((tiny_dense / "tokenizer.json").read_text, END), 320) as it:
+        yield it
 
 
 def requests_of(sampling, count, **fields):

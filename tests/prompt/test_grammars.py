@@ -5,11 +5,12 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation, Grammar, JsonSchema, Regex, Tool, ToolChoice
 from rorqual.prompt.settings import Settings
+from rorqual.structured_output.compiler import compile_grammar
 from tests.prompt.families import NAMES, family_codec
 from tests.prompt.talk import EDIT, READ, TEXT, Talk, user
 
@@ -46,9 +47,13 @@ def grammar(family, **fields):
     return generation.replies[0].request.grammar
 
 
+def compiled(family, **fields):
+    return compile_grammar(vocabulary(family), grammar(family, **fields))
+
+
 def judge(family, **fields):
     """Says whether the masks let a text through, token by token, and then let the reply end."""
-    start = LLMatcher(vocabulary(family), grammar(family, **fields), log_level=0)
+    start = compiled(family, **fields)
     assert not start.is_error(), start.get_error()
 
     def allows(text):
@@ -90,7 +95,7 @@ def test_every_tool_choice(family):
 def test_whatever_the_grammar_allows_is_read_as_a_valid_call(family):
     schema = BOOKING | {"properties": BOOKING["properties"] | {"note": {"enum": ["<a>", 'b"\n']}}}
     fields = {"tools": [replace(BOOK, parameters=schema)], "tool_choice": ToolChoice("required")}
-    start = LLMatcher(vocabulary(family), grammar(family, **fields), log_level=0)
+    start = compiled(family, **fields)
     talk, random = Talk(family), np.random.default_rng(4)
     for _ in range(12):
         matcher, ids = start.deep_copy(), []
@@ -166,21 +171,21 @@ def test_a_format_beside_tools():
 def test_a_schema_that_cannot_be_enforced_is_named_to_the_keyword(part, path):
     schema = BOOKING | {"properties": BOOKING["properties"] | {"extra": part}}
     with pytest.raises(RequestError) as error:
-        grammar("qwen", tools=[EDIT, replace(BOOK, parameters=schema)])
+        compiled("qwen", tools=[EDIT, replace(BOOK, parameters=schema)])
     assert error.value.field == f"tools[1].parameters.properties.extra.{path}"
     message = str(error.value)
     assert all(word in message for word in ("'book'", "extra", repr(path.split(".")[-1])))
     assert "\n" not in message
     with pytest.raises(RequestError) as error:
-        grammar("qwen", format=JsonSchema(schema, "text.format"))
+        compiled("qwen", format=JsonSchema(schema, "text.format"))
     assert error.value.field == f"text.format.properties.extra.{path}"
 
 
 def test_dsml_cannot_enforce_what_spans_parameters():
     tool = replace(BOOK, parameters=BOOKING | {"minProperties": 3})
-    assert grammar("qwen", tools=[replace(BOOK, parameters={"minProperties": 1})])
+    assert compiled("qwen", tools=[replace(BOOK, parameters={"minProperties": 1})])
     with pytest.raises(RequestError, match="'book': the keyword 'minProperties'"):
-        grammar("dsml", tools=[tool])
+        compiled("dsml", tools=[tool])
 
 
 @pytest.mark.parametrize(
@@ -188,13 +193,13 @@ def test_dsml_cannot_enforce_what_spans_parameters():
 )
 def test_a_bad_pattern_or_grammar_is_refused_in_one_line(format_):
     with pytest.raises(RequestError, match=r"\Athe \w+ cannot be enforced: .+\Z") as error:
-        grammar("smollm2", format=format_)
+        compiled("smollm2", format=format_)
     assert error.value.field == format_.path
 
 
 def test_strict_arguments_must_be_an_object():
     with pytest.raises(RequestError, match="'book': the keyword 'type'"):
-        grammar("qwen", tools=[replace(BOOK, parameters={"type": "array"})])
+        compiled("qwen", tools=[replace(BOOK, parameters={"type": "array"})])
 
 
 @pytest.mark.parametrize("family", ["granite", "dsml"])

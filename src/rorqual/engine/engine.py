@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -32,6 +32,7 @@ from rorqual.errors import (
     UnsupportedError,
 )
 from rorqual.events import Accepted, Event, Finished, Prefilled
+from rorqual.fairness import QueuePlaces
 from rorqual.host import return_free_memory
 from rorqual.models.vision import Sighted
 from rorqual.options import EngineOptions
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 # Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
 # It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
 _PREPARED = 154 << 20
+_NEXT_IN_LINE = 16  # Replies that may have a matcher while they wait for a stream slot.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,18 +74,19 @@ class Engine:
         self.info = info
         self.failure: Future[str] = Future()  # Done, with the cause, if the back end is lost.
         self.limits = backend.limits
-        self._grammars = Grammars(vocabulary, info.vocab_size)
+        self._grammars = Grammars(
+            vocabulary, info.vocab_size, self.limits.step_reads + _NEXT_IN_LINE
+        )
         self.encoder = encoder
-        self._max_queue = max_queue
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        wake = partial(self._inbox.put, lambda: None)
-        self._loop = StepLoop(backend, store, wake, speculation=speculation)
+        self._wake = partial(self._inbox.put, lambda: None)
+        self._loop = StepLoop(backend, store, self._wake, speculation=speculation)
         self.cost = self._loop.cost
         self.token_bytes = backend.page_bytes / backend.limits.page_tokens
         self.handoff = Handoff(backend, self._loop, encoder, self._inbox.put)
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
-        self._queued: Counter[str] = Counter()  # By id, so that a request's choices count once.
+        self._queue = QueuePlaces(max_queue)
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="rorqual-engine", daemon=True)
         self._thread.start()
@@ -169,17 +172,23 @@ class Engine:
             self.encoder.check(request)
         elif request.images:
             raise UnsupportedError("images", "images: its model reads only text")
-        constraint = await self._grammars.constrain(request)
-        with contextlib.ExitStack() as running, contextlib.ExitStack() as queued:
-            self._join_queue(request)
+        async with contextlib.AsyncExitStack() as running:
+            queued = running.enter_context(contextlib.ExitStack())
+            first = self._join_queue(request)
             queued.callback(self._leave_queue, request)
-            if request.images:
-                yield Accepted()  # Encoding takes seconds.
+            if has_grammar := request.grammar is not None:
+                await self._grammars.check(request)
+            if waits := has_grammar or bool(request.images):  # For a matcher, or for the encoder.
+                yield Accepted()
             pictures = await self.encoder.pictures(request) if self.encoder else ()
+            constraint = None
+            if has_grammar:
+                constraint = await running.enter_async_context(self._grammars.constrain(request))
+                constraint.wake = self._wake
             sequence = Sequence(request, self.info.max_context, constraint, pictures)
-            messages = self._submit(sequence)
+            messages = self._submit(sequence, look_up=first)
             running.callback(self._inbox.put, partial(self._cancel, sequence))
-            if not request.images:
+            if not waits:
                 yield Accepted()
             event: Message | None = None
             while not isinstance(event, Finished):
@@ -197,6 +206,7 @@ class Engine:
                 return
             self._inbox.put(partial(self._erase, selects, done))
         done.result()
+        self._grammars.erase(selects)
 
     def close(self) -> None:
         """Stop now, and flush the store. Running requests fail."""
@@ -206,8 +216,9 @@ class Engine:
             self.encoder.close()
         self._inbox.put(None)
         self._thread.join()
+        self._grammars.close()
 
-    def _submit(self, sequence: Sequence) -> asyncio.Queue[Message]:
+    def _submit(self, sequence: Sequence, look_up: bool) -> asyncio.Queue[Message]:
         listener = _Listener(asyncio.get_running_loop(), asyncio.Queue())
         with self._lock:
             if self._closed:
@@ -215,21 +226,21 @@ class Engine:
             if self.failure.done():
                 raise OverloadedError(self.failure.result())
             self._listeners[sequence] = listener
-            self._loop.transfers.loader.expect(sequence)
+            if look_up:  # A call's other requests ask the store when their turn comes.
+                self._loop.transfers.loader.expect(sequence)
             self._inbox.put(partial(self._add, sequence))
         return listener.messages
 
-    def _join_queue(self, request: Request) -> None:
+    def _join_queue(self, request: Request) -> bool:
+        """Take a place in the queue. True if it is the first of its call there."""
         with self._lock:
-            if request.id not in self._queued and len(self._queued) >= self._max_queue:
-                raise OverloadedError(f"the queue is full: {self._max_queue} requests are waiting")
-            self._queued[request.id] += 1
+            first = request not in self._queue
+            self._queue.join(request)
+        return first
 
     def _leave_queue(self, request: Request) -> None:
         with self._lock:
-            self._queued[request.id] -= 1
-            if not self._queued[request.id]:
-                del self._queued[request.id]
+            self._queue.leave(request)
 
     # The rest runs on the engine's thread.
 

@@ -1,22 +1,30 @@
-"""Grammars, which decide the tokens that may come next. llguidance does the matching."""
+"""Structured output: which tokens a grammar allows next. The matching runs in a sandbox."""
 
 import asyncio
-import copy
+import contextlib
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections import abc
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import takewhile
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from typing import Any, TypeVar
 
 from rorqual.errors import EngineError, RequestError
-from rorqual.request import Request, Scope
+from rorqual.fair_semaphore import FairSemaphore
+from rorqual.loop_thread import LoopThread
+from rorqual.request import Request
+from rorqual.structured_output import protocol
+from rorqual.structured_output.client import Sandbox
+from rorqual.structured_output.pool import SandboxPool
+from rorqual.structured_output.protocol import Advance, Close, Open, Preview, Reply
 
-_CACHED = 64
-_COMPILERS = 2
-_LIMITS = LLParserLimits(verbose_errors=False)  # The long form quotes the reply.
+MASK_TIMEOUT = 0.02  # Seconds that a step waits for a mask, beyond its forward pass.
+_PROBATION = 16  # Tokens after a late mask, for which no step waits for that reply.
+
+T = TypeVar("T")
+Mask = bytes | RequestError  # Empty if the grammar is complete, with no stop token to say so.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,137 +33,179 @@ class Vocabulary:
     end_token: int | None = None  # None leaves llguidance to find it by its name.
 
 
-class _Bits:
-    def __init__(self, data: bytes, count: int) -> None:
-        length = -(-count // 8)
-        self._data = bytearray(data[:length].ljust(length, b"\0"))
-        self._data[-1] &= 0xFF >> -count % 8
-
-    def __getitem__(self, index: int) -> bool:
-        return bool(self._data[index // 8] >> index % 8 & 1)
-
-    def __setitem__(self, index: int, value: bool) -> None:
-        self._data[index // 8] ^= (self[index] != value) << index % 8
-
-    def __bytes__(self) -> bytes:
-        """Empty if no bit is set."""
-        return b"" if self._data == bytes(len(self._data)) else bytes(self._data)
-
-
 class Constraint:
-    """One reply's place in its grammar. `size` is the model's vocabulary, not the tokenizer's."""
+    """One reply's matcher, as the engine's thread uses it. No call waits past its timeout.
+
+    Each mask is asked for as soon as the token before it is known. If a step has to do without it,
+    the reply is `slow` for a while, and joins only steps whose mask is already there.
+    """
 
     def __init__(
-        self, matcher: LLMatcher, tokenizer: LLTokenizer, stops: frozenset[int], size: int
+        self, sandbox: Sandbox, matcher: int, first: Future[Reply], timeout: float
     ) -> None:
-        self._matcher, self._size = matcher, size
-        self._tokens, end = tokenizer.vocab_size, tokenizer.eos_token
-        self._ends = [end] if end < size else []
-        self._stops = [token for token in stops if 0 <= token < size]
+        self.wake: Callable[[], None] = lambda: None  # Called when a slow reply's mask has come.
+        self._sandbox, self._matcher, self._timeout = sandbox, matcher, timeout
+        self._next, self._asked_at = first, 0.0
+        self._preview: Future[Reply] | None = None
+        self._taken: list[int] = []
+        self._probation = 0
+
+    @property
+    def slow(self) -> bool:
+        return self._probation > 0
+
+    @property
+    def ready(self) -> bool:
+        return self._next.done()
 
     def take(self, token: int) -> None:
-        self._matcher.consume_token(token)  # The next mask reports a failure.
+        """Note a sampled token. `request_mask` must follow the last of a step."""
+        self._taken.append(token)
+
+    def request_mask(self) -> None:
+        tokens, self._taken = self._taken, []
+        self._next = self._sandbox.send(Advance(self._matcher, tokens))
+        self._asked_at = time.monotonic()
+        self._probation = max(self._probation - 1, 0)
+        if self.slow:
+            self._next.add_done_callback(lambda _: self.wake())
+
+    def request_preview(self, drafts: abc.Sequence[int]) -> None:
+        """Ask for the masks that follow these drafts too."""
+        self._preview = self._sandbox.send(Preview(self._matcher, list(drafts)))
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as there is no choice."""
-        return list(takewhile(self._size.__gt__, self._matcher.compute_ff_tokens()))
+        """The next tokens, as far as there is known to be no choice."""
+        reply = None if self.slow else _result(self._next, self._asked_at + self._timeout)
+        return reply.forced if reply else []
 
-    def allows(self, tokens: list[int]) -> int:
-        """How many of these may come next."""
-        known = list(takewhile(self._tokens.__gt__, tokens))
-        return self._matcher.validate_tokens(known)
+    def allows(self, token: int) -> bool:
+        """Whether the token is known to be allowed next."""
+        masks = self._next.result().masks if self.ready and not self.slow else []
+        return any(mask and mask[token // 8] >> token % 8 & 1 for mask in masks)
 
-    def masks(self, drafts: Sequence[int]) -> Iterator[bytes | EngineError]:
-        """The mask here, then after each draft, for as long as the drafts can be drawn."""
-        place = self
-        try:
-            yield (mask := place.mask())
-            for draft in drafts:
-                if not mask or not mask[draft // 8] >> draft % 8 & 1:
-                    return
-                if place is self:
-                    place = copy.copy(self)
-                    place._matcher = self._matcher.deep_copy()
-                place.take(draft)
-                yield (mask := place.mask())
-        except EngineError as error:
-            yield error
-
-    def mask(self) -> bytes:
-        """Empty if the grammar is complete and there is no stop token to say so."""
-        allowed = _Bits(self._matcher.compute_bitmask(), self._size)
-        if self._matcher.is_error():
-            raise EngineError(f"the grammar failed: {_reason(self._matcher)}")
-        complete = self._matcher.is_accepting()
-        for token in self._ends if complete else ():
-            allowed[token] = False  # Only the request says which tokens stop it.
-        for token in self._stops:
-            allowed[token] = complete or (allowed[token] and self._completes(token))
-        if not (mask := bytes(allowed)) and not complete:
-            raise EngineError("the grammar failed: it can only go on with a stop token")
-        return mask
-
-    def _completes(self, token: int) -> bool:
-        trial = self._matcher.deep_copy()
-        return trial.consume_token(token) and trial.is_accepting()
+    def masks(self, needed_at: float) -> list[Mask] | None:
+        """The next mask, then one after each draft that can be sampled. None if they are late."""
+        asked, self._preview = filter(None, (self._next, self._preview)), None
+        masks: list[Mask] = []
+        for future in asked:
+            if not (reply := _result(future, needed_at + self._timeout)):
+                self._probation = _PROBATION
+                future.add_done_callback(lambda _: self.wake())
+                return None
+            masks += reply.masks
+            if reply.error:
+                return [*masks, RequestError(reply.error, reply.field)]
+        return masks
 
 
 class Grammars:
-    """Compiles on its own threads, and keeps the grammars that were last used."""
+    """The grammars of a service. Any thread and event loop may call.
 
-    def __init__(self, vocabulary: Vocabulary | None, vocab_size: int) -> None:
-        self._vocabulary, self._vocab_size = vocabulary, vocab_size
-        self._compilers = ThreadPoolExecutor(_COMPILERS, "rorqual-grammar")
-        self._compiled = lru_cache(_CACHED)(self._compile)
-        self._loading = threading.Lock()
-        self._loaded: LLTokenizer | None = None
+    At most `places` replies have a matcher at once, which bounds the processes and their memory.
+    """
 
-    async def constrain(self, request: Request) -> Constraint | None:
-        if request.grammar is None:
-            return None
-        return await asyncio.wrap_future(self._compilers.submit(self.start, request))
+    def __init__(
+        self,
+        vocabulary: Vocabulary | None,
+        vocab_size: int,
+        places: int,
+        timeout: float = MASK_TIMEOUT,
+    ) -> None:
+        self._vocabulary, self._vocab_size, self._timeout = vocabulary, vocab_size, timeout
+        self.pool = SandboxPool(self._load)
+        self._places = FairSemaphore(places)
+        self._matchers = itertools.count()
+        self._lock = threading.Lock()  # Guards the next two.
+        self._thread: LoopThread | None = None  # It starts with the first grammar.
+        self._closed = False
 
-    def start(self, request: Request) -> Constraint:
-        """The request's grammar, after its output so far."""
-        matcher = self._compiled(request.scope, request.grammar).deep_copy()
-        output = list(request.output)
-        if output and output[-1] in request.stop_tokens:
-            output.pop()
-        if output and not matcher.consume_tokens(output):
-            raise RequestError(f"output does not follow the grammar: {_reason(matcher)}", "output")
-        return Constraint(matcher, self._tokenizer(), request.stop_tokens, self._vocab_size)
+    async def check(self, request: Request) -> None:
+        """Compile the request's grammar, or raise the `RequestError` that says why not."""
+        try:
+            await asyncio.wrap_future(self._submit(self._check(request)))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise EngineError("the engine was closed") from None
 
-    def _compile(self, scope: Scope, grammar: str) -> LLMatcher:
-        """Cached by scope, or the time taken would tell one tenant of another's schemas."""
-        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Only this shows that a grammar matches nothing at all.
-        if matcher.is_error():
-            raise RequestError(f"the grammar cannot be enforced: {_reason(matcher)}", "grammar")
-        return matcher
+    @contextlib.asynccontextmanager
+    async def constrain(self, request: Request) -> AsyncIterator[Constraint]:
+        opened, held = self.open(request)
+        try:
+            yield await asyncio.wrap_future(opened)
+        finally:
+            held.cancel()
 
-    def _tokenizer(self) -> LLTokenizer:
-        with self._loading:
-            if self._loaded is None:
-                self._loaded = _load(self._vocabulary)
-            return self._loaded
+    def open(self, request: Request) -> tuple[Future[Constraint], Future[None]]:
+        """Give the request's constraint to come, and a future to cancel when that is done with."""
+        opened: Future[Constraint] = Future()
+        opened.set_running_or_notify_cancel()
+        held = self._submit(self._hold(request, opened))
+
+        def pass_on_failure(held: Future[None]) -> None:
+            error = EngineError("the engine was closed") if held.cancelled() else held.exception()
+            with contextlib.suppress(InvalidStateError):  # It had opened.
+                opened.set_exception(error)
+
+        held.add_done_callback(pass_on_failure)
+        return opened, held
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """End the processes of the selected tenants' grammars. It waits for that."""
+        with contextlib.suppress(EngineError):
+            if self._thread:
+                self._submit(self.pool.erase(selects)).result()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if self._thread:
+            self._submit_now(self.pool.erase(lambda tenant: True)).result()
+            self._thread.close()
+            self._thread = None
+        self.pool.close()
+
+    async def _check(self, request: Request) -> None:
+        async with self._matcher(request) if request.output else self.pool.compiled(request):
+            pass
+
+    async def _hold(self, request: Request, opened: Future[Constraint]) -> None:
+        async with self._places.place(request), self._matcher(request) as constraint:
+            opened.set_result(constraint)
+            await asyncio.Future()
+
+    @contextlib.asynccontextmanager
+    async def _matcher(self, request: Request) -> AsyncIterator[Constraint]:
+        async with self.pool.compiled(request) as sandbox:
+            number = next(self._matchers)
+            first = sandbox.send(Open(number, list(request.output), request.stop_tokens))
+            try:
+                if (reply := await asyncio.wrap_future(first)).field == "output":
+                    raise RequestError(str(reply.error), reply.field)
+                yield Constraint(sandbox, number, first, self._timeout)
+            finally:
+                sandbox.send(Close(number))
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise EngineError("the engine is closed")
+            return self._submit_now(work)
+
+    def _submit_now(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        self._thread = self._thread or LoopThread()
+        return self._thread.submit(work)
+
+    def _load(self) -> protocol.Load:
+        if not (vocabulary := self._vocabulary):
+            raise RequestError("a grammar needs a tokenizer, and this engine has none", "grammar")
+        return protocol.Load(vocabulary.read(), vocabulary.end_token, self._vocab_size)
 
 
-def _load(vocabulary: Vocabulary | None) -> LLTokenizer:
-    if vocabulary is None:
-        raise RequestError("a grammar needs a tokenizer, and this engine has none", "grammar")
+def _result(future: Future[Reply], deadline: float) -> Reply | None:
     try:
-        return LLTokenizer(vocabulary.read(), eos_token=vocabulary.end_token)
-    except ValueError as error:
-        cause = _first_line(str(error))
-        raise RequestError(
-            f"grammars do not work with this tokenizer: {cause}", "grammar"
-        ) from None
-
-
-def _reason(matcher: LLMatcher) -> str:
-    reason = _first_line(matcher.get_error())
-    return "nothing can match it" if reason == "NoExtensionBias" else reason
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0][:300]
+        return future.result(max(deadline - time.monotonic(), 0))
+    except TimeoutError:
+        return None

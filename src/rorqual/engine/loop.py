@@ -76,7 +76,7 @@ class StepLoop:
         if previous and not first:
             events = self._settle(previous)
         if self._in_flight:
-            _send_masks(self._in_flight.plan, self._in_flight.launched)
+            self._send_masks(self._in_flight)
             advanced = self._in_flight.plan.advanced
             self.transfers.offers.follow(advanced)
             events += [(each, progress) for each in advanced if (progress := each.progress())]
@@ -98,7 +98,7 @@ class StepLoop:
     def close(self) -> None:
         """End every sequence, save what they have computed, and close store and back end."""
         try:
-            for sequence in self.scheduler.running + self.scheduler.waiting:
+            for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
                 self.scheduler.cancel(sequence)
             self.step()
         finally:
@@ -167,13 +167,15 @@ class StepLoop:
         if self.speculator:
             self.speculator.settled(flight.seconds)
 
-
-def _send_masks(plan: Plan, launched: Launched) -> None:
-    """They follow from the tokens just settled, and are made while the forward pass runs."""
-    if any(read.masked for read in plan.step.reads):
-        reads = zip(plan.readers, plan.step.reads, strict=True)
-        masks: list[bytes] = []
-        for index, (sequence, read) in enumerate(reads):
-            if index == len(masks):  # Otherwise it is a draft's, and came with the one before.
-                masks += sequence.masks() if read.masked else [b""]
-        launched.allow(masks)
+    def _send_masks(self, flight: _Flight) -> None:
+        """Masks follow from the tokens just settled, and are made while the forward pass runs."""
+        plan = flight.plan
+        if any(read.masked for read in plan.step.reads):
+            needed_at = time.monotonic() + self.cost.rows(plan.rows)
+            masks: list[bytes] = []
+            for index, (sequence, read) in enumerate(
+                zip(plan.readers, plan.step.reads, strict=True)
+            ):
+                if index == len(masks):  # Otherwise it is a draft's, and came with the one before.
+                    masks += sequence.masks(needed_at) if read.masked else [b""]
+            flight.launched.allow(masks)

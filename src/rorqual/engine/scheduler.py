@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rorqual.backends.step import Limits, Step
+from rorqual.engine.admission import Admission, Round
 from rorqual.engine.cost import CostModel
 from rorqual.engine.pages import Match, PagePool, common_prefix
 from rorqual.engine.sequence import Message, Sequence
+from rorqual.engine.step_shares import StepShares
 from rorqual.engine.windows import Start, Windows
 from rorqual.events import Token
 
@@ -72,21 +74,18 @@ class Scheduler:
         step_seconds: float,
     ) -> None:
         self.pool, self.windows = pool, windows
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []  # Those that hold pages, oldest first.
+        self._admission = Admission(limits.step_reads, limits.pages)
+        self.waiting, self.running = self._admission.waiting, self._admission.running
+        self._shares = StepShares(cost)
         self.preemptions = 0
         self._limits = limits
         self._tiers, self._drafts = tiers, drafts
         self._cost = cost
         self._step_seconds = step_seconds
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
-        # Time is counted in planned tokens. A prompt is due when it would be done if it were
-        # alone, so short ones overtake long ones, but not for ever.
-        self._clock = 0
-        self._due: dict[Sequence, int] = {}
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence, 1)
 
     def cancel(self, sequence: Sequence) -> None:
         """End a sequence now. What it has computed stays cached."""
@@ -102,7 +101,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         plan = Plan()
-        if self._make_room():
+        if self._make_room() and self.waiting:
             self._admit(plan.step)
         plan.advanced = self._fill(plan)
         # Last, so that no page that publishing frees is given out again within this step.
@@ -128,14 +127,16 @@ class Scheduler:
         return max(min(self._limits.step_reads, self._limits.step_tokens) - len(self.running), 0)
 
     def _make_room(self) -> bool:
-        """Give each sequence pages for its tokens, at the cost of the youngest. True if all fit."""
+        """Give each sequence pages for its tokens, at the cost of others. True if all fit."""
         all_fit = True
-        for sequence in self.running:  # Preemption shortens the list from its end.
+        for sequence in self.running.copy():
             while sequence.pages and sequence.remaining and self._reserve(sequence, 0, 0) < 0:
                 all_fit = False
                 if self._tiers.frees_pages_soon():
                     break  # It sits this step out.
-                self._preempt(self.running[-1])
+                self._admission.recount()
+                youngest = self.running[-1]
+                self._preempt(self._admission.gives_up_pages(youngest, 0) or youngest)
         return all_fit
 
     def _reserve(self, sequence: Sequence, drafts: int, spare: int) -> int:
@@ -150,11 +151,11 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """It starts again later like any request, and hits whatever of it is still cached."""
         self._remove(sequence)
-        self.waiting.insert(0, sequence)
+        self.waiting.add(sequence, 1, first=True)
         self.preemptions += 1
 
     def _remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
+        self._admission.remove(sequence)
         self._tiers.leaves(sequence)
         if self._drafts:
             self._drafts.leaves(sequence)
@@ -163,31 +164,50 @@ class Scheduler:
         sequence.pages = []
         sequence.computed = sequence.published = 0
         self._leaders.pop(sequence, None)
-        self._due.pop(sequence, None)
+        self._shares.leaves(sequence)
 
     def _admit(self, step: Step) -> None:
-        promised = 0  # Pages for those that the tiers delay, which keep their turn.
-        at = 0  # Those that start leave the queue, and a copy would cost each step its length.
-        while at < len(self.waiting) and len(self.running) < self._limits.step_reads:
-            sequence, at = self.waiting[at], at + 1
-            if sequence.drawing or self._still_follows(sequence):
-                continue
-            hit = self.pool.match(sequence.request.scope, sequence.tokens, sequence.hit_limit)
-            start = self.windows.start_for(sequence, hit)
-            has = hit.length if start.position == start.goal else start.position
-            if self._starts_following(sequence, has):
-                continue
-            # With a page to spare for each running sequence, it is not preempted straight away.
-            needed, spare = self._missing(sequence, hit.shared), len(self.running)
-            fits = needed + promised + spare <= self.pool.available(sparing=hit.shared)
-            if not fits or not self.windows.fits(sequence, start, spare):
-                self._tiers.frees_pages_soon()
-                return
-            if self._tiers.delays(sequence, hit, start):
-                promised += needed
+        self._admission.recount()
+        round_ = Round()
+        while any(self._try(each, round_, step) for each in self._admission.candidates(round_)):
+            pass
+
+    def _try(self, sequence: Sequence, round_: Round, step: Step) -> bool:
+        """Start the sequence or make room for it, or else note why it waits and return False."""
+        if sequence.drawing or self._still_follows(sequence):
+            round_.passed.add(sequence)
+            return False
+        admission = self._admission
+        hit = self.pool.match(sequence.request.scope, sequence.tokens, sequence.hit_limit)
+        start = self.windows.start_for(sequence, hit)
+        has = hit.length if start.position == start.goal else start.position
+        if self._starts_following(sequence, has):
+            round_.passed.add(sequence)
+            return False
+        needed = self._missing(sequence, hit.shared)
+        takes = needed + self.pool.available() - self.pool.available(sparing=hit.shared)
+        # With a page to spare for each running sequence, it is not preempted straight away.
+        spare = len(self.running)
+        fits = takes + round_.promised + spare <= self.pool.available()
+        evicted = admission.gives_up_slot(sequence) if admission.full else None
+        if (admission.full and not evicted) or not admission.may_start(sequence, takes):
+            round_.misfits.add(sequence)
+        elif not fits or not self.windows.fits(sequence, start, spare):
+            victim = admission.gives_up_pages(sequence, takes)
+            admission.block(sequence, takes, at_once=victim is not None)
+            returning = self._tiers.frees_pages_soon()
+            if not victim or (returning and admission.would_fit(takes)):
+                round_.misfits.add(sequence)
             else:
-                self._start(sequence, hit, start, step)
-                at -= 1
+                self._preempt(victim)
+        elif self._tiers.delays(sequence, hit, start):
+            round_.passed.add(sequence)
+            round_.promised += needed
+        else:
+            self._start(sequence, hit, start, step)
+            if evicted:
+                self._preempt(evicted)
+        return not round_.has_tried(sequence)
 
     def _start(self, sequence: Sequence, hit: Match, start: Start, step: Step) -> None:
         self.pool.hold(hit.shared)
@@ -200,9 +220,8 @@ class Scheduler:
         self.windows.begin(sequence, hit, start, step)
         if sequence.cached is None:
             sequence.cached = start.position
-        self._due[sequence] = self._clock + sequence.remaining
-        self.waiting.remove(sequence)
-        self.running.append(sequence)
+        self._shares.begins(sequence, self.running)
+        self._admission.start(sequence)
 
     def _starts_following(self, sequence: Sequence, hit: int) -> bool:
         """Wait for a running sequence that is about to compute the same tokens, if there is one."""
@@ -228,29 +247,46 @@ class Scheduler:
         return False
 
     def _fill(self, plan: Plan) -> list[Sequence]:
-        """Every stream gets its token. Longer stretches then share what is left of the time."""
-        ready = [each for each in self.running if each.remaining and self._has_pages(each)]
-        advanced = [sequence for sequence in ready if sequence.remaining == 1]
+        """Streams get their tokens. Longer stretches then share what is left of the time."""
+        ready = [
+            each
+            for each in self.running
+            if each.remaining and not each.awaits_mask and self._has_pages(each)
+        ]
         longer = [sequence for sequence in ready if sequence.remaining > 1]
+        # Steps of a large model must outlast the reading of its weights, or prompts would crawl.
+        budget = max(self._step_seconds - self._cost.fixed, 2 * self._cost.fixed)
+        streams = [sequence for sequence in ready if sequence.remaining == 1]
+        advanced = self._shares.streams(streams, budget)
         drafts = self._propose(advanced, plan.step)
         for sequence in advanced:
             self._advance(sequence, 1, plan, drafts.get(sequence, []))
-        if not longer:
-            return advanced
+        if longer:
+            counts = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
+            spent = sum(self._cost.chunk(count, context, count) for count, context in counts)
+            advanced += self._fill_prompts(longer, plan, max(budget - spent, budget / 2))
+        return advanced
 
-        # Steps of a large model must outlast the reading of its weights, or prompts would crawl.
-        budget = max(self._step_seconds - self._cost.fixed, 2 * self._cost.fixed)
-        counts = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
-        spent = sum(self._cost.chunk(count, context, count) for count, context in counts)
-        seconds = max(budget - spent, budget / 2)
-        for sequence in sorted(longer, key=self._due.__getitem__):
+    def _fill_prompts(self, prompts: list[Sequence], plan: Plan, seconds: float) -> list[Sequence]:
+        """Chunked prefill. Short prompts go first in half of the step, then all in fair order."""
+        prompts = sorted(prompts, key=self._shares.prompt_order)
+        short, time, rows = [], seconds / 2, (self._limits.step_tokens - plan.rows) / 2
+        for each in prompts:
+            cost = self._cost.chunk(each.remaining, each.computed, each.reads_in(each.remaining))
+            if cost <= time and each.remaining <= rows:
+                short.append(each)
+                time, rows = time - cost, rows - each.remaining
+        advanced = []
+        for sequence in dict.fromkeys(short + prompts):
             count = self._most_that_fit(sequence, plan, seconds)
             if count == 0:
                 break
             count = self.windows.cover(sequence, sequence.computed + count) - sequence.computed
-            seconds -= self._cost.chunk(count, sequence.computed, sequence.reads_in(count))
+            cost = self._cost.chunk(count, sequence.computed, sequence.reads_in(count))
+            self._shares.charge(sequence, cost)
             self._advance(sequence, count, plan, [])
             advanced.append(sequence)
+            seconds -= cost
             if seconds <= 0 or sequence.known > sequence.computed:
                 break
         return advanced
@@ -281,7 +317,7 @@ class Scheduler:
         plan.readers += [sequence] * (len(plan.step.reads) - len(plan.readers))
         plan.rows += count + len(drafts)
         plan.drafts += len(drafts)
-        self._clock += count
+        self._shares.planned(count)
 
     def _publish(self, sequence: Sequence) -> None:
         start, end = sequence.published, min(sequence.computed, sequence.known)

@@ -2,10 +2,11 @@
 
 from collections import abc
 from dataclasses import dataclass
+from functools import cached_property
 
 from rorqual.backends.step import LOOKBACK, Anchor, Chunk, Floats, Read, Step
 from rorqual.engine.grammar import Constraint
-from rorqual.errors import EngineError, RorqualError
+from rorqual.errors import RorqualError
 from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.request import Request
 
@@ -42,9 +43,10 @@ class Sequence:
         pictures: abc.Sequence[Picture] = (),
     ) -> None:
         self.request = request
+        self.tenant: str = request.tenant
+        self.call: abc.Hashable = request.call
         self.constraint = constraint
-        self.tokens = [*request.prompt, *request.output]
-        self.known = len(self.tokens)
+        self.known = len(request.prompt) + len(request.output)
         self.pages: list[int] = []
         self.window_pages: list[int] = []
         self.computed = 0  # Tokens whose KV launched steps have written, or will write.
@@ -54,11 +56,8 @@ class Sequence:
         self.cached: int | None = None  # The hit, when it was first admitted.
         self.finished = False
 
+        self._pictures = pictures
         self._given: dict[int, Floats] = {}
-        for picture in pictures:
-            mark = mark_of(picture.digest)
-            for position, row in zip(picture.positions, picture.rows, strict=True):
-                self.tokens[position], self._given[position] = mark, row
 
         allowance = max_context if request.max_tokens is None else request.max_tokens
         self._end = self.known if self._stopped() else min(self._prompt + allowance, max_context)
@@ -68,7 +67,17 @@ class Sequence:
         self._scores: list[Token] | None = []  # None once they are reported.
         self._drafts: list[int] = []  # Being verified.
         self._void_reads = 0  # Those that follow a rejected draft.
-        self._grammar_ends: dict[int, Finished | EngineError] = {}  # In place of these draws.
+        self._grammar_ends: dict[int, Finished | RorqualError] = {}  # In place of these draws.
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Made when first needed, so that a call's many choices take no room while they wait."""
+        tokens = [*self.request.prompt, *self.request.output]
+        for picture in self._pictures:
+            mark = mark_of(picture.digest)
+            for position, row in zip(picture.positions, picture.rows, strict=True):
+                tokens[position], self._given[position] = mark, row
+        return tokens
 
     @property
     def remaining(self) -> int:
@@ -80,8 +89,14 @@ class Sequence:
         return self.known < len(self.tokens)
 
     @property
+    def awaits_mask(self) -> bool:
+        """Whether it sits steps out, because its grammar is slow to say what may come next."""
+        constraint = self.constraint
+        return constraint is not None and constraint.slow and (self.drawing or not constraint.ready)
+
+    @property
     def most_drafts(self) -> int:
-        return self._draws_left - 1
+        return 0 if self.constraint and self.constraint.slow else self._draws_left - 1
 
     @property
     def hit_limit(self) -> int:
@@ -90,7 +105,7 @@ class Sequence:
 
     def ids(self, start: int, end: int) -> list[int]:
         """The tokens as the model reads them, without the marks of images."""
-        if not self._given or start >= self._prompt:
+        if not self._pictures or start >= self._prompt:
             return self.tokens[start:end]
         return [*self.request.prompt[start:end], *self.tokens[self._prompt : end]]
 
@@ -128,6 +143,8 @@ class Sequence:
             history = [*self.ids(0, end), *drafts] if self.request.sampling.penalises else []
             self._await_draw(~len(step.reads))
             self._drafts = list(drafts)
+            if drafts and self.constraint:
+                self.constraint.request_preview(drafts)
             for i in range(len(drafts) + 1):
                 step.reads.append(read := self._read(first_row + count - 1 + i, None))
                 read.masked = self.constraint is not None
@@ -140,15 +157,21 @@ class Sequence:
             return None
         return Prefilling(min(self.cached or 0, self._prompt), min(self.computed, self._prompt))
 
-    def masks(self) -> list[bytes]:
-        """For its newest draws, once it has received all the earlier ones."""
+    def masks(self, needed_at: float) -> list[bytes]:
+        """The masks for its newest draws, once it has received all the earlier ones.
+
+        If they are late, those draws are void, and a later step computes its last token again.
+        """
         masks = [b""] * (len(self._drafts) + 1)
-        if self.constraint and not self.finished and self.known < self._end:
-            for i, verdict in enumerate(self.constraint.masks(self._drafts)):
-                if isinstance(verdict, bytes) and verdict:
-                    masks[i] = verdict
-                else:
-                    self._grammar_ends[self.known + i] = verdict or Finished("stop")
+        if not self.constraint or self.finished or self.known >= self._end:
+            return masks
+        if (verdicts := self.constraint.masks(needed_at)) is None:
+            self._void_draws()
+        for i, verdict in enumerate(verdicts or ()):
+            if isinstance(verdict, bytes) and verdict:
+                masks[i] = verdict
+            else:
+                self._grammar_ends[self.known + i] = verdict or Finished("stop")
         return masks
 
     def receive(self, read: Read, token: Token) -> list[Message]:
@@ -170,13 +193,14 @@ class Sequence:
             self.tokens[self.known] = token.id
             self.known += 1
             events.append(token)
-        if self._drafts:
-            self._verify(token.id)
+        accepted = bool(self._drafts) and self._verify(token.id)
         if self._stopped() or self.known >= self._end:
             self.finished = True
             events.append(Finished("stop" if self._stopped() else "length"))
         elif self.constraint:
             self.constraint.take(token.id)
+            if not accepted:  # Otherwise this step has another token for it.
+                self.constraint.request_mask()
         return events
 
     @property
@@ -187,14 +211,21 @@ class Sequence:
         self.tokens.append(placeholder)
         self._draws_left -= 1
 
-    def _verify(self, drawn: int) -> None:
+    def _void_draws(self) -> None:
+        self._void_reads, self._drafts = len(self._drafts) + 1, []
+        self.tokens.pop()
+        self._draws_left += 1
+        self.computed -= 1
+
+    def _verify(self, drawn: int) -> bool:
         if drawn == self._drafts[0]:
             del self._drafts[0]
             self.computed += 1
             self._await_draw(-1)  # The next read brings it.
-        else:
-            self._void_reads = len(self._drafts)
-            self._drafts, self._grammar_ends = [], {}
+            return True
+        self._void_reads = len(self._drafts)
+        self._drafts, self._grammar_ends = [], {}
+        return False
 
     def _stopped(self) -> bool:
         return self.known > self._prompt and self.tokens[self.known - 1] in self.request.stop_tokens

@@ -112,9 +112,9 @@ class Speculator:
 
     def leaves(self, sequence: Sequence) -> None:
         self._followers.pop(sequence, None)
-        reply = sequence.tokens[len(sequence.request.prompt) : sequence.known]
-        if sequence.finished and len(reply) > 2:
-            self.replies.add(sequence.request.scope, reply)
+        start = len(sequence.request.prompt)
+        if sequence.finished and sequence.known > start + 2:
+            self.replies.add(sequence.request.scope, sequence.tokens[start : sequence.known])
 
     @property
     def drafting_seconds(self) -> float:
@@ -160,22 +160,22 @@ class Speculator:
         follower.guesses[source] = guess
 
     def _offer(self, sequence: Sequence, guess: Guess | None, least: float) -> _Offer:
-        """As much of the guess as the grammar allows, and as has a chance above `least`."""
+        """What the grammar forces, and as much of the guess as has a chance above `least`."""
         forced = sequence.constraint.forced() if sequence.constraint else []
         if not (forced or guess):
             return _NOTHING
         survivals = [1.0] * len(forced)
         if forced:
             self._followers[sequence].forces_until = sequence.known + len(forced) + _LULL
-        if not guess or guess.tokens[: len(forced)] != forced:
+        if not (guess and guess.tokens) or guess.tokens[: len(forced)] != forced:
             return _Offer("grammar", forced, survivals, len(forced))
         calibration, survival = self._followers[sequence].calibrations[guess.source], 1.0
         for claim in guess.claims[len(forced) :]:
             if (survival := survival * calibration.chance(claim)) <= least:
                 break
             survivals.append(survival)
-        if sequence.constraint and len(survivals) > len(forced):
-            del survivals[sequence.constraint.allows(guess.tokens[: len(survivals)]) :]
+        if sequence.constraint and not forced and not sequence.constraint.allows(guess.tokens[0]):
+            return _NOTHING
         return _Offer(guess.source, guess.tokens[: len(survivals)], survivals, len(forced))
 
     def _count(self, what: str, offer: _Offer, tokens: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rorqual.errors import OverloadedError
 from rorqual.fleet.gateway.members import Member
@@ -16,6 +17,8 @@ from rorqual.service import ServiceInfo
 
 ABSENCE_SECONDS = 120  # How long requests wait for a worker while there is none.
 
+Balancer = PrefillBalancer | DecodeBalancer
+
 
 class Claim:
     """A place on a worker, until it is closed."""
@@ -23,6 +26,7 @@ class Claim:
     def __init__(self, cohort: "Cohort", member: Member, load: Load, suspect: bool) -> None:
         self.member, self.link = member, member.link
         self.share = Share(load)
+        self.on_close: Callable[[], None] = lambda: None
         self._cohort, self._suspect = cohort, suspect
         member.shares.add(self.share)
         if suspect:
@@ -42,6 +46,7 @@ class Claim:
     def close(self) -> None:
         if self.share in self.member.shares:
             self.member.shares.remove(self.share)
+            self.on_close()
             self.acquit()
             self._cohort.update(self.member)
 
@@ -109,15 +114,15 @@ class Cohort:
             return self.prefill.wait(job, self.prefillers, self.costs)
         if skips_prefill(job) or not self.decoders:
             return 0
+        if self.decode.cut_in(job, self.decoders, self.costs):
+            return 0
         return float((self.decoders.seconds - self.decoders.longest).min())
 
     def claim_encoder(self, patches: int, barred: list[str]) -> Claim | None:
         address = choose_encoder(self.encoders, barred)
         return Claim(self, self.members[address], Load(patches=patches), False) if address else None
 
-    async def claim(
-        self, balancer: PrefillBalancer | DecodeBalancer, job: Job, needs: Needs
-    ) -> Claim | None:
+    async def claim(self, balancer: Balancer, job: Job, needs: Needs) -> Claim | None:
         """Wait for a place. None if the pool has emptied, and another must do."""
         job = replace(job, barred=self._barred(needs))
         granted = asyncio.get_running_loop().create_future()
@@ -125,6 +130,7 @@ class Cohort:
         balancer.add(job, self.costs)
         try:
             self._assign()
+            self._cut_in(balancer, [job])
             claim: Claim | None = await asyncio.shield(granted)
             return claim
         except asyncio.CancelledError:
@@ -171,18 +177,32 @@ class Cohort:
     def _assign(self) -> None:
         if not self._waiters:
             return
-        for job, address in self.prefill.assign(self.prefillers, self.costs):
-            self._grant(job, address, streams=0)
-        for job, address in self.decode.assign(self.decoders, self.costs):
-            self._grant(job, address, streams=1)
+        for balancer in (self.prefill, self.decode):
+            for job, address in balancer.assign(self._pool_of(balancer), self.costs):
+                self._grant(balancer, job, address)
+            self._cut_in(balancer, list(balancer.queue.heads()))
         if not self.prefillers:
             self._dismiss(self.prefill, lambda granted: granted.set_result(None))
         self._watch_absence()
 
-    def _grant(self, job: Job, address: str, streams: int) -> None:
+    def _cut_in(self, balancer: Balancer, jobs: list[Job]) -> None:
+        pool = self._pool_of(balancer)
+        for job in jobs:
+            if job in self._waiters and (address := balancer.cut_in(job, pool, self.costs)):
+                balancer.queue.serve(job)
+                self._grant(balancer, job, address)
+
+    def _pool_of(self, balancer: Balancer) -> Pool:
+        return self.prefillers if balancer is self.prefill else self.decoders
+
+    def _grant(self, balancer: Balancer, job: Job, address: str) -> None:
         waiter, seconds = self._waiters.pop(job), job.seconds(self.costs, address)
+        streams = 1 if balancer is self.decode else 0
         load = Load(seconds, seconds, streams, streams * job.tokens)
-        waiter.granted.set_result(Claim(self, self.members[address], load, waiter.needs.suspect))
+        claim = Claim(self, self.members[address], load, waiter.needs.suspect)
+        balancer.hold(job, load)
+        claim.on_close = partial(balancer.release, job, load)
+        waiter.granted.set_result(claim)
 
     def _watch_absence(self) -> None:
         def give_up() -> None:
@@ -199,7 +219,7 @@ class Cohort:
 
     def _dismiss(
         self,
-        balancer: PrefillBalancer | DecodeBalancer,
+        balancer: Balancer,
         tell: Callable[[asyncio.Future[Claim | None]], None],
     ) -> None:
         for job in [job for job in self._waiters if job in balancer.queue]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 
@@ -75,8 +75,8 @@ class Gateway:
             raise OverloadedError("no worker is ready", retry_after=5)
         request.check(cohort.info.vocab_size, cohort.info.max_context)
         if request.grammar:  # A bad one must be refused while the status is still open.
-            self._grammars = self._grammars or Grammars(self._vocabulary, cohort.info.vocab_size)
-            await self._grammars.constrain(request)
+            self._grammars = self._grammars or Grammars(self._vocabulary, cohort.info.vocab_size, 0)
+            await self._grammars.check(request)
         journey = Journey(request, cohort, self._fleet)
         job = await journey.survey()
         wait = 0 if request in self._queue else cohort.wait(job)
@@ -92,7 +92,14 @@ class Gateway:
                         queued.close()
                     yield event
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """Drop the selected tenants' grammars. Any thread may call."""
+        if self._grammars:
+            self._grammars.erase(selects)
+
     def close(self) -> None:
+        if self._grammars:
+            self._grammars.close()
         self.roster.close()
         self._sockets.close()
 

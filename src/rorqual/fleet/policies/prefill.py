@@ -1,13 +1,14 @@
 """Prompts wait here until an engine's quota has room, and go where they are done soonest."""
 
+import math
 from bisect import bisect
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.fairness import FairQueue
-from rorqual.fleet.policies.work import Costs, Job, Pool
+from rorqual.fairness import FairQueue, Holdings
+from rorqual.fleet.policies.work import Costs, Job, Load, Pool
 
 TIER_STARTS = (16 << 10, 64 << 10, 256 << 10)  # Tokens of context.
 QUOTA_SECONDS = 0.5  # A few steps, so that an engine never waits for its next prompt.
@@ -20,6 +21,10 @@ _HARM = 0.1
 
 def tier_of(tokens: int) -> int:
     return bisect(TIER_STARTS, tokens)
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
 
 
 class Tiers:
@@ -44,6 +49,7 @@ class PrefillBalancer:
     def __init__(self, quota: float = QUOTA_SECONDS) -> None:
         self.queue, self.tiers = FairQueue[Job](), Tiers()
         self._quota = quota
+        self._milliseconds = Holdings()
 
     def add(self, job: Job, costs: Costs) -> None:
         self.tiers.observe(tier_of(job.tokens), seconds := job.least_seconds(costs))
@@ -58,8 +64,22 @@ class PrefillBalancer:
             self.queue.serve(choice[0])
             yield choice
 
+    def hold(self, job: Job, load: Load) -> None:
+        self._milliseconds.add(job, _milliseconds(load.seconds))
+
+    def release(self, job: Job, load: Load) -> None:
+        self._milliseconds.remove(job, _milliseconds(load.seconds))
+
+    def cut_in(self, job: Job, pool: Pool, costs: Costs) -> str | None:
+        """A worker for a job that others have crowded out, whose steps it then shares."""
+        if not self._milliseconds.is_owed(job, _milliseconds(job.least_seconds(costs))):
+            return None
+        return pool.least(pool.seconds + pool.seconds_for(job, costs))
+
     def wait(self, job: Job, pool: Pool, costs: Costs) -> float:
         """About how long a new job would wait."""
+        if self.cut_in(job, pool, costs):
+            return 0
         ahead = self.queue.ahead_of(job.tenant, job.least_seconds(costs))
         return ahead / len(pool) + float((pool.seconds - pool.longest).min())
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 from rorqual.backends.step import Chunk, Read, Step
 from rorqual.engine.sequence import Message, Sequence
 from rorqual.events import Token
-from rorqual.request import Sampling, Scope
+from rorqual.request import DEFAULT_TENANT, Sampling, Scope
 from rorqual.traces.timeline import Arrival
 
 _READ = Read(0, Sampling())
@@ -65,6 +65,8 @@ class _Request(NamedTuple):
 class Outline(Sequence):
     """It draws `draws` more tokens for a call, on one worker."""
 
+    tenant, awaits_mask = DEFAULT_TENANT, False
+    call: Call
     remaining = hit_limit = 0  # Plain values, since the scheduler asks all the time.
 
     def __init__(self, call: Call, draws: int, block_tokens: int, page_tokens: int) -> None:

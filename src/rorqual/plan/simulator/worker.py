@@ -76,7 +76,7 @@ class Worker:
 
     def hand_over(self) -> None:
         """End every call here, finished or not. The steps that are running are lost."""
-        sequences = cast(list[Outline], self.scheduler.running + self.scheduler.waiting)
+        sequences = cast(list[Outline], [*self.scheduler.running, *self.scheduler.waiting])
         self._flights.clear()
         for sequence in sequences:
             self.scheduler.cancel(sequence)

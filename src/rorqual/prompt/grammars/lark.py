@@ -4,9 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Tool
 from rorqual.prompt.grammars.schemas import arguments_schema, with_options
 from rorqual.prompt.markup import Markup
+from rorqual.sizes import format_size
+
+MAX_BYTES = 4 << 20  # Of the schemas, patterns and grammars that hold one reply.
 
 _ANY = "/(?s:.*)/"
 
@@ -18,6 +22,8 @@ class Lark:
         self._markup = markup
         self._names: dict[tuple[str, str], str] = {}  # By kind and definition.
         self._inner: dict[str, str] = {}  # Names by the JSON of their grammar.
+        self._origins: list[Mapping[str, Any]] = []
+        self._bytes = 0
         # llguidance keeps a token out of text only if it is special or looks like a tag.
         self._leaky = [
             marker
@@ -29,7 +35,12 @@ class Lark:
         lines = (name + definition for (_, definition), name in self._names.items())
         main = {"lark_grammar": "\n".join((f"start: {start}", *lines))}
         inner = (json.loads(grammar) | {"name": name} for grammar, name in self._inner.items())
-        return json.dumps({"grammars": [main, *inner]})
+        origins = {"origins": self._origins} if self._origins else {}
+        return json.dumps({"grammars": [main, *inner], **origins})
+
+    def cite(self, grammar: Mapping[str, Any], owner: str, path: str) -> None:
+        """Note a part that the caller wrote, so that a refusal can name it."""
+        self._origins.append({"grammar": grammar, "owner": owner, "path": path})
 
     def rule(self, *alternatives: str) -> str:
         return self._define("rule", ": " + " | ".join(alternatives))
@@ -63,7 +74,12 @@ class Lark:
         return self.json(arguments_schema(tool))
 
     def inner(self, grammar: Mapping[str, Any]) -> str:
-        return "@" + self._inner.setdefault(json.dumps(grammar), f"inner{len(self._inner)}")
+        text = json.dumps(grammar)
+        self._bytes += len(text)
+        if self._bytes > MAX_BYTES:
+            limit = format_size(MAX_BYTES)
+            raise RequestError(f"the schemas and grammars are larger than the limit of {limit}")
+        return "@" + self._inner.setdefault(text, f"inner{len(self._inner)}")
 
     def _terminal(self, pattern: str, without: Sequence[str]) -> str:
         absent = (f" & ~({_ANY} {self.text(each)} {_ANY})" for each in (*without, *self._leaky))

@@ -1,17 +1,12 @@
 """The grammar of a whole reply: free reasoning, and then an answer or calls."""
 
-import json
 from collections.abc import Sequence
 
-from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
-
-from rorqual.errors import RequestError
 from rorqual.prompt.conversation import Conversation, Format, JsonSchema, Regex, Tool
 from rorqual.prompt.dialects import harmony
 from rorqual.prompt.dialects.dialect import Dialect
 from rorqual.prompt.grammars.lark import Lark
-from rorqual.prompt.grammars.schemas import check_schema, check_tool, last_line
+from rorqual.prompt.grammars.schemas import arguments_schema, origin_of
 from rorqual.prompt.markup import NO_MARKUP
 from rorqual.prompt.parser import Expectation
 
@@ -25,11 +20,11 @@ def is_constrained(conversation: Conversation, offered: Sequence[Tool]) -> bool:
 
 
 def reply_grammar(conversation: Conversation, expected: Expectation, dialect: Dialect) -> str:
-    """Raises `RequestError` for a schema, pattern or grammar that cannot be enforced."""
+    """Put the grammar together. Whether it can be enforced shows when a service compiles it."""
     lark, tools = Lark(expected.markup), list(expected.tools.values())
     for tool in tools:
         if tool.strict:
-            check_tool(tool)
+            lark.cite({"json_schema": arguments_schema(tool)}, *origin_of(tool))
     if expected.thinking is harmony.ANALYSIS:
         return lark.grammar(_messages(lark, conversation, expected, dialect))
 
@@ -95,18 +90,10 @@ def _reasoning(lark: Lark, expected: Expectation) -> str:
 def _format(lark: Lark, format_: Format) -> str:
     if isinstance(format_, JsonSchema):
         schema = {"type": "object"} if format_.schema is None else format_.schema
-        check_schema(schema, "the response's schema", format_.path)
+        lark.cite({"json_schema": schema}, "the response's schema", format_.path)
         return lark.json(schema)
-    kind = "regex" if isinstance(format_, Regex) else "grammar"
-    try:
-        if isinstance(format_, Regex):
-            [inner] = json.loads(LLMatcher.grammar_from_regex(format_.pattern))["grammars"]
-        else:
-            inner = {"lark_grammar": any_to_lark(format_.source)}
-    except Exception as error:  # The converter from GBNF raises nothing more specific.
-        complaint = str(error) or type(error).__name__
+    if isinstance(format_, Regex):
+        lark.cite(inner := {"regex": format_.pattern}, "the regex", format_.path)
     else:
-        complaint = LLMatcher.validate_grammar(json.dumps({"grammars": [inner]}))
-    if complaint:
-        raise RequestError(f"the {kind} cannot be enforced: {last_line(complaint)}", format_.path)
+        lark.cite(inner := {"source": format_.source}, "the grammar", format_.path)
     return lark.inner(inner)

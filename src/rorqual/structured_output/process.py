@@ -1,0 +1,103 @@
+"""A grammar's process: it compiles the grammar under limits, and then answers for its matchers."""
+
+import contextlib
+import resource
+import signal
+import socket
+import time
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+from msgspec.msgpack import Decoder
+
+from rorqual.errors import RequestError
+from rorqual.structured_output import protocol
+from rorqual.structured_output.compiler import compile_grammar
+from rorqual.structured_output.matcher import Matcher
+from rorqual.structured_output.protocol import Advance, Close, Command, Open, Preview, Reply
+
+# A grammar whose masks take more than this on average is costly, and must leave the cores to the
+# steps. It may be so far ahead of that allowance.
+_ALLOWANCE_SECONDS = 0.002
+_MOST_CREDIT_SECONDS = 0.2
+
+
+class GrammarProcess:
+    """The kernel ends it at a limit, since Python cannot interrupt llguidance.
+
+    When its masks prove costly, it receives SIGVTALRM, which the fork server learns of.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._matchers: dict[int, Matcher] = {}
+        self._memory_at_start = _data_bytes()
+        self._credit = _MOST_CREDIT_SECONDS
+
+    def serve(self, channel: socket.socket) -> None:
+        self._set_limits()
+        order = protocol.receive(channel, Decoder(protocol.Compile))
+        signal.setitimer(signal.ITIMER_PROF, order.seconds)
+        try:
+            start = compile_grammar(self._tokenizer, order.grammar)
+        except RequestError as error:
+            self._send(channel, Reply(error=str(error), field=error.field))
+            return
+        self._send(channel, Reply())
+        commands = Decoder(Command)
+        while command := protocol.receive(channel, commands):
+            self._send(channel, self._answer_in_time(command, start))
+
+    def _set_limits(self) -> None:
+        limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_STACK: protocol.STACK_BYTES}
+        if self._memory_at_start:
+            limits[resource.RLIMIT_DATA] = self._memory_at_start + protocol.MEMORY_BYTES
+        for kind, most in limits.items():
+            with contextlib.suppress(ValueError):  # The system's own limit is lower.
+                resource.setrlimit(kind, (most, most))
+
+    def _answer_in_time(self, command: Command, start: LLMatcher) -> Reply:
+        masks = len(command.drafts) if isinstance(command, Preview) else 1
+        tokens = len(command.output) if isinstance(command, Open) else 0
+        allowance = _ALLOWANCE_SECONDS * (masks + tokens)
+        signal.setitimer(signal.ITIMER_PROF, protocol.MASK_SECONDS + allowance)
+        signal.setitimer(signal.ITIMER_VIRTUAL, max(self._credit, 0) + allowance)
+        reply, began = Reply(), time.process_time()
+        try:
+            self._answer(command, start, reply)
+        except RequestError as error:
+            reply.error, reply.field = str(error), error.field
+        spent = time.process_time() - began
+        self._credit = min(self._credit + allowance - spent, _MOST_CREDIT_SECONDS)
+        return reply
+
+    def _answer(self, command: Command, start: LLMatcher, reply: Reply) -> None:
+        match command:
+            case Open():
+                matcher = Matcher(start, self._tokenizer, command.stop_tokens, self._vocab_size)
+                self._matchers[command.matcher] = matcher
+                matcher.resume(command.output)
+            case Advance():
+                matcher = self._matchers[command.matcher]
+                matcher.advance(command.tokens)
+            case Preview():
+                for mask in self._matchers[command.matcher].preview(command.drafts):
+                    signal.setitimer(signal.ITIMER_PROF, protocol.MASK_SECONDS)
+                    reply.masks.append(mask)
+                return
+            case Close():
+                del self._matchers[command.matcher]
+                return
+        reply.masks, reply.forced = [matcher.mask()], matcher.forced()
+
+    def _send(self, channel: socket.socket, reply: Reply) -> None:
+        reply.memory = _data_bytes() - self._memory_at_start
+        channel.sendall(protocol.frame(reply))
+
+
+def _data_bytes() -> int:
+    """The size of this process's heap and stack, or 0 where the system does not tell."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[5]) * resource.getpagesize()
+    except OSError:
+        return 0
