@@ -13,7 +13,7 @@ from benchmarks.vision import Answer, Question
 from rorqual import LLM, EngineError, RequestError
 from rorqual.api.chat_completions import History
 from rorqual.api.parsing import convert
-from rorqual.errors import OverloadedError
+from rorqual.errors import ErasedError, OverloadedError
 from rorqual.loading import open_pipeline
 from rorqual.models.smolvlm.tower import LoadedTower
 from rorqual.options import EngineOptions, StoreOptions
@@ -176,6 +176,20 @@ def test_while_an_image_is_encoded(pipeline, tower):
     assert pipeline.service.stats().waiting == 0
 
 
+def test_tenants_take_turns_at_the_encoder(pipeline, tower):
+    other = pipeline.for_tenant("another tenant")
+    images = [drawn(seed=seed) for seed in range(10, 14)]
+    requests = [request_for(pipeline, each, id_=str(i)) for i, each in enumerate(images[:3])]
+    requests.append(request_for(other, images[3], id_="other"))
+    tower.open.clear()
+    with ThreadPoolExecutor() as threads:
+        for count, request in enumerate(requests):
+            threads.submit(asyncio.run, events_of(pipeline, request))
+            eventually(lambda n=count: tower.files and len(pipeline.service.encoder._waiting) == n)
+        tower.open.set()
+    assert tower.files == [saved(images[i]) for i in (0, 3, 1, 2)]
+
+
 def test_an_image_that_was_begun_is_kept_for_the_retry(pipeline, tower):
     async def run():
         tower.open.clear()
@@ -188,6 +202,18 @@ def test_an_image_that_was_begun_is_kept_for_the_retry(pipeline, tower):
 
     asyncio.run(run())
     assert len(tower.files) == 1
+
+
+def test_an_image_that_was_begun_before_a_purge_is_not_kept(pipeline, tower):
+    tower.open.clear()
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(asyncio.run, events_of(pipeline, request_for(pipeline, ONE)))
+        eventually(lambda: tower.files)
+        pipeline.service.erase(pipeline.tenant.__eq__)
+        tower.open.set()
+    assert isinstance(first.exception(), ErasedError)
+    asyncio.run(events_of(pipeline, request_for(pipeline, ONE)))
+    assert len(tower.files) == 2
 
 
 def test_a_failure_ends_only_its_request(pipeline, tower):

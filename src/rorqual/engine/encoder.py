@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,8 @@ from blake3 import blake3
 
 from rorqual.backends.step import Backend
 from rorqual.engine.sequence import Picture, mark_of
-from rorqual.errors import EngineError, RequestError, RorqualError
+from rorqual.errors import EngineError, ErasedError, RequestError, RorqualError
+from rorqual.fairness import FairQueue
 from rorqual.images import decoding
 from rorqual.models.vision import LoadedTower, Tower
 from rorqual.notes import Notes
@@ -23,11 +25,21 @@ from rorqual.service import ServiceStats
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, slots=True)
+class _Job:
+    tenant: str
+    call: str
+    image: Image
+    note: tuple[Scope, bytes, float]
+    rows: Future[bytes] = field(default_factory=Future)
+    erased: bool = False
+
+
 class Encoder:
     """Safe to use from any thread and event loop.
 
-    Images are encoded one at a time, in the order that they came, and one that is in the notes
-    waits for none of them. One that has begun is finished even if its request leaves, so that a
+    Images are encoded one at a time, in fair turns, and one that is in the notes waits for none
+    of them. One that has begun is finished even if its request leaves, so that a
     client which gives up and tries again gets further.
     """
 
@@ -35,7 +47,9 @@ class Encoder:
         self.numerics_id = blake3(f"{tower.numerics} {decoding.version()}".encode()).hexdigest(16)
         self._tower, self._notes = tower, notes
         self._thread = ThreadPoolExecutor(1, "rorqual-encoder")
-        self._lock = threading.Lock()  # Guards the next two.
+        self._lock = threading.Lock()  # Guards the next four.
+        self._running: _Job | None = None
+        self._waiting = FairQueue[_Job]()
         self._counts = {"waiting": 0, "encoded": 0, "reused": 0}
         self._closed = False
 
@@ -82,6 +96,12 @@ class Encoder:
             reused_images=self._counts["reused"],
         )
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """Keep no rows of the selected tenants' images that are waiting or being encoded."""
+        with self._lock:
+            for job in filter(None, (self._running, *self._waiting)):
+                job.erased |= selects(job.tenant)
+
     def close(self) -> None:
         """Requests that wait for an image fail."""
         with self._lock:
@@ -90,7 +110,7 @@ class Encoder:
 
     async def _picture(self, image: Image, request: Request) -> Picture:
         note = self._note(image, request)
-        rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, *note)
+        rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, request)
         matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)
         return Picture(self._digest(image), image.positions, matrix)
 
@@ -106,18 +126,36 @@ class Encoder:
             self._count("reused")
         return rows
 
-    async def _queue(self, image: Image, scope: Scope, name: bytes, retention: float) -> bytes:
-        def work() -> bytes:
-            # A request before this one may have brought the same image.
-            if not (rows := self._find(scope, name, retention)):
-                self._notes.put(scope, name, rows := self._encode(image), retention)
-                self._count("encoded")
-            return rows
-
+    async def _queue(self, image: Image, request: Request) -> bytes:
+        job = _Job(request.tenant, request.call, image, self._note(image, request))
         with self._lock:
             self._check_open()
-            future = self._thread.submit(work)
-        return await asyncio.wrap_future(future)
+            self._waiting.add(job, len(image.positions))
+            self._thread.submit(self._run_next)
+        return await asyncio.wrap_future(job.rows)
+
+    def _run_next(self) -> None:
+        with self._lock:
+            self._waiting.serve(job := next(self._waiting.heads()))
+            self._running = job
+        try:
+            if job.rows.set_running_or_notify_cancel():
+                # A request before this one may have brought the same image.
+                job.rows.set_result(self._find(*job.note) or self._encode_and_keep(job))
+        except Exception as error:
+            job.rows.set_exception(error)
+        finally:
+            self._running = None
+
+    def _encode_and_keep(self, job: _Job) -> bytes:
+        rows = self._encode(job.image)
+        scope, name, retention = job.note
+        with self._lock:
+            if job.erased:
+                raise ErasedError
+            self._notes.put(scope, name, rows, retention)
+            self._counts["encoded"] += 1
+        return rows
 
     def _encode(self, image: Image) -> bytes:
         runs = []

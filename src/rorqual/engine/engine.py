@@ -200,6 +200,8 @@ class Engine:
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         """End the requests of the selected tenants and forget all of theirs. It waits for that."""
+        if self.encoder:
+            self.encoder.erase(selects)
         done: Future[None] = Future()
         with self._lock:
             if self._closed:
