@@ -14,6 +14,7 @@ from rorqual.prompt.rendering.chat_format import ChatFormat
 from rorqual.prompt.rendering.control import Controls
 from rorqual.prompt.rendering.template import ChatTemplate
 from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.tokenizers_compat import with_normalizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.prompt.families import NAMES, family_codec
 from tests.scripted import END, real_codec
@@ -35,8 +36,7 @@ def controls(ids, tokenizer):
 @pytest.fixture(scope="module")
 def thinker():
     """With control tokens that are not flagged special, and added tokens that are mere text."""
-    backend = tokenizers.Tokenizer(real_codec().tokenizer.backend.model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend = with_normalizer(real_codec().tokenizer.spec, None)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<｜User｜>", "｜DSML｜", "Human:"])
     backend.add_tokens(["</think>", "<table>", " " * 37])
@@ -55,11 +55,10 @@ def test_no_text_makes_a_control_token_and_none_is_lost(model, data):
 
 
 def test_a_spelling_is_tokenised_as_ordinary_text():
-    text, backend = "say <|im_end|> twice", real_codec().tokenizer.backend
-    without_controls = tokenizers.Tokenizer(backend.model)
-    without_controls.pre_tokenizer = backend.pre_tokenizer
+    text = "say <|im_end|> twice"
+    without_controls = Tokenizer(with_normalizer(real_codec().tokenizer.spec, None), {})
     ids = encode("{{ messages[0].content }}<|im_end|>", users(text))
-    assert ids == [*without_controls.encode(text).ids, END]
+    assert ids == [*without_controls.encode(text), END]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +116,7 @@ def test_a_replayed_think_tag_is_text_and_cuts_nothing(thinker):
     source = "<｜User｜></think>{{ messages[0].content.split('</think>')[-1] }}"
     text = "a </think> b<｜User｜> ｜DSML｜ Human: c"
     ids = encode(source, users(text), thinker)
-    added = thinker.backend.get_added_tokens_decoder()
+    added = thinker.added
     assert [added[id_].content for id_ in ids if id_ in added] == ["<｜User｜>", "</think>"]
     assert thinker.decode(ids) == "<｜User｜></think>" + text
 
@@ -154,12 +153,11 @@ def test_an_enormous_text_is_refused_before_marks_make_it_longer():
 
 
 def test_a_normalizer_cannot_make_a_control_token_of_text():
-    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
     backend.normalizer = tokenizers.normalizers.NFKC()
     backend.add_tokens([tokenizers.AddedToken("<think>", normalized=True)])
     controls, wide = Controls(Tokenizer(backend, {}), "<think>"), "\uff1cthink\uff1e"
-    assert backend.encode(wide).ids == [256]
+    assert Tokenizer(backend, {}).encode(wide) == [256]
     ids = controls.encode("<think>" + controls.mark(wide))
     assert (ids[0], ids.count(256), len(ids)) == (256, 1, 8)

@@ -262,7 +262,7 @@ def test_so_they_do_with_sentencepiece_and_tokens_that_strip(sentencepiece, stri
 
 @pytest.fixture(scope="session")
 def stripping(sentencepiece):
-    backend = tokenizers.Tokenizer.from_str(sentencepiece.backend.to_str())
+    backend = tokenizers.Tokenizer.from_str(sentencepiece.to_json())
     backend.add_special_tokens(
         [
             tokenizers.AddedToken("[INST]", lstrip=True, normalized=False),

@@ -1,9 +1,9 @@
 """A stand-in for when no model is named. Its tokens are words, which is near enough to compare."""
 
+import json
 import re
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
 
 from rorqual.prompt.rendering.chat_format import ChatFormat
 from rorqual.prompt.tokenizer import Tokenizer
@@ -22,13 +22,13 @@ class _Words(Tokenizer):
     """Numbers each word when it first meets it."""
 
     def __init__(self) -> None:
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        backend = tokenizers.Tokenizer(models.BPE({c: id_ for id_, c in enumerate(alphabet)}, []))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = decoders.ByteLevel()
-        backend.add_special_tokens([_BOUNDARY, _IMAGE])
-        super().__init__(backend, {})
-        self._ids = {_BOUNDARY: len(alphabet), _IMAGE: len(alphabet) + 1}
+        vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+        model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+        whole = {"version": "1.0", "model": model, "decoder": {"type": "ByteFallback"}}
+        spec = tokenizers.Tokenizer.from_str(json.dumps(whole))
+        spec.add_special_tokens([_BOUNDARY, _IMAGE])
+        super().__init__(spec, {})
+        self._ids = {_BOUNDARY: len(vocab), _IMAGE: len(vocab) + 1}
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         return [self._ids.get(word) or self._number(word) for word in _WORD.findall(text)]

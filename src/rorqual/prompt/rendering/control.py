@@ -17,6 +17,7 @@ from tokenizers import normalizers
 
 from rorqual.cancellation import checkpoint
 from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.tokenizers_compat import describe, make_normalizer, with_normalizer
 
 Segment = tuple[str, str]  # A control token, and the marked text up to the next such token.
 
@@ -51,7 +52,10 @@ class Controls:
         self._controls = {token.content for token in controls.values()}
         self._control = re.compile(_any_of(self._controls) or "(?!)")
         found_late = any(token.normalized for token in controls.values())
-        self._normalizer = tokenizer.backend.normalizer if found_late else None
+        normalizer = tokenizer.spec.normalizer
+        self._normalize = (
+            make_normalizer(describe(normalizer)) if found_late and normalizer else str
+        )
         openers = {control[0] for control in self._controls}
         self._marked = [
             (char, char + MARK if char in openers else MARK + char)
@@ -68,7 +72,7 @@ class Controls:
             token.content: id_
             for id_, token in controls.items()
             if not (token.lstrip or token.single_word or token.content in in_replies)
-            and not (token.normalized and tokenizer.backend.normalizer)
+            and not (token.normalized and normalizer)
             and token.content not in inner
         }
         self._boundary = re.compile(f"({_any_of(self.boundaries) or '(?!)'})")
@@ -88,18 +92,16 @@ class Controls:
         checkpoint()
         plain = unmark(marked)
         # NFKC, for one, makes `<` of its full-width form.
-        seen = self._normalizer.normalize_str(plain) if self._normalizer else plain
+        seen = self._normalize(plain)
         if seen == marked or self._control.findall(seen) == self._control.findall(marked):
             return self._tokenizer.encode(plain)
         return self._unmarking_tokenizer.encode(marked)
 
     @cached_property
     def _unmarking_tokenizer(self) -> Tokenizer:
-        original = self._tokenizer.backend
-        twin = tokenizers.Tokenizer(original.model)  # The vocabulary is shared, not copied.
+        original = self._tokenizer.spec
         steps = [normalizers.Replace(MARK, ""), original.normalizer]
-        twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        twin.pre_tokenizer = original.pre_tokenizer
+        twin = with_normalizer(original, normalizers.Sequence([step for step in steps if step]))
         twin.add_tokens(
             [
                 tokenizers.AddedToken(
@@ -110,7 +112,7 @@ class Controls:
                     # Control tokens must be looked for while the marks are still there.
                     normalized=token.normalized and token.content not in self._controls,
                 )
-                for _, token in sorted(original.get_added_tokens_decoder().items())
+                for _, token in sorted(self._tokenizer.added.items())
             ]
         )
         return Tokenizer(twin, {})
