@@ -268,6 +268,8 @@ class Engine:
             return
         try:
             self._loop.probe()
+        except MemoryError:
+            pass  # Another program may give the memory back.
         except Exception as error:
             self.failure.set_result(f"the back end has failed: {error}")
 
