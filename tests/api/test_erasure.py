@@ -10,10 +10,15 @@ from contextlib import closing
 import openai
 import pytest
 
+from rorqual.api.calls import Call
+from rorqual.api.responses import ResponsesExchange
+from rorqual.api.status.board import Board
 from rorqual.errors import ErasedError
 from rorqual.loading import Front
+from rorqual.prompt.conversation import Conversation, Message
 from rorqual.prompt.erasable import ErasableService
 from rorqual.prompt.gallery import Gallery
+from rorqual.prompt.settings import Settings
 from rorqual.request import Scope
 from rorqual.store.erasure import Erasures, Selection
 from rorqual.store.keys import tenant_id
@@ -92,6 +97,28 @@ def test_a_running_request_ends_and_leaves_nothing(store, service, http, stream)
     assert asking.result().status_code == (200 if stream else 400)
     assert not keeps_anything(service)
     assert http.get("/status").json()["requests"] == []
+
+
+def test_a_call_that_ends_only_after_the_erasure_leaves_nothing(store, service):
+    pipeline, call = service.pipeline(), Call()
+    board = Board(pipeline, None)
+    board.begins(call)
+    exchange = ResponsesExchange(pipeline, call.id, b'{"input": "private", "stream": true}')
+    unfinished = pipeline.prepare("id", [Conversation([Message("user", SECRET)])], Settings())
+
+    async def run():
+        async with exchange.generation as call.generation:
+            exchange.events(await call.generation.whole())
+        service.script = ["A whale", threading.Event()]
+        async with unfinished:
+            await unfinished.read()
+            await asyncio.to_thread(erase, store.erasures)
+
+    asyncio.run(run())
+    exchange.closing(None)
+    board.ends(call)
+    assert not keeps_anything(service)
+    assert board.shown_to(call)["requests"] == []
 
 
 def test_an_erasure_does_not_wait_for_a_reader_that_has_stopped_reading():
