@@ -49,12 +49,11 @@ async def open_fleet(
         stack.callback(gateway.close)
         loop = asyncio.get_running_loop()
 
-        async def erase(selection: Selection) -> None:
-            await index.erase(selection)
+        def erase_index(selection: Selection) -> None:
+            asyncio.run_coroutine_threadsafe(index.erase(selection), loop).result()
 
-        store.erasures.subscribe(
-            lambda selection: asyncio.run_coroutine_threadsafe(erase(selection), loop).result()
-        )
+        store.erasures.subscribe(erase_index)
+        store.erasures.subscribe(gateway.erase)
         token = secret.key("local ray").hex()
         launcher = Launcher(Connect(address=layout.ray_address, namespace=layout.name, token=token))
         stack.push_async_callback(launcher.close)
