@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -35,7 +36,7 @@ TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HEAD_START = 0.3  # Seconds, of the load over the bystander.
 BYSTANDER_TOKENS = 16
 TIMEOUT = 20  # Seconds for one of the bystander's requests, and for the server to fall idle.
-SAMPLE_SECONDS = 0.1
+SAMPLE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -198,8 +199,9 @@ class Memory:
             self._family.update(psutil.Process(self._server.process.pid).children(recursive=True))
         held = 0
         for process in self._family:
-            with suppress(psutil.Error):
-                held += (usage := process.memory_info()).rss - usage.shared
+            with suppress(OSError):  # Pages that forked processes share count once in all.
+                usage = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                held += sum(int(size) << 10 for size in re.findall(r"Pss_Anon: +(\d+)", usage))
         return held - self._kv
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from rorqual.engine import erasure
-from rorqual.errors import EngineError
+from rorqual.errors import EngineError, ErasedError
 from rorqual.request import Scope
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
@@ -19,7 +20,7 @@ from rorqual.store.tiers.memory import MemoryTier
 from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
 from tests.engine.fake_backend import FakeBackend, expected_ids
 from tests.engine.test_scheduler import random_request
-from tests.fleet.fleets import Reply, fake_engine
+from tests.fleet.fleets import CONTEXT, Paced, Reply, fake_engine, until
 
 ANN, BOB = Scope("ann"), Scope("bob")
 PROMPT = random_tokens(300)
@@ -126,3 +127,22 @@ def test_a_handoff_ends_and_leaves_no_page(side):
     backends[0].page_bytes = 1 << 18  # So that the prompt takes many messages.
     with closing(fake_engine(backends[0])) as one, closing(fake_engine(backends[1])) as other:
         asyncio.run(hand_off(one, other, (one, other)[side]))
+
+
+def test_a_request_that_arrives_during_an_erasure_fails_alone():
+    async def scenario(engine, backend):
+        backend.gate = threading.Event()
+        other = Reply(engine, request_for(PROMPT, 30, scope=BOB))
+        await until(lambda: engine.stats().running)
+        erasing = asyncio.create_task(asyncio.to_thread(engine.erase, is_ann))
+        await until(engine._inbox.qsize)
+        late = Reply(engine, request_for(PROMPT, scope=ANN, id="late"))
+        await until(lambda: late.events)
+        backend.gate.set()
+        await erasing
+        with pytest.raises(ErasedError):
+            await late
+        assert (await other).ids == expected_ids(other.request, CONTEXT)
+
+    with closing(fake_engine(backend := Paced())) as engine:
+        asyncio.run(scenario(engine, backend))

@@ -292,8 +292,11 @@ class Engine:
     def _cancel(self, sequence: Sequence) -> None:
         with self._lock:
             listener = self._listeners.pop(sequence, None)
-        if listener:
-            self._loop.scheduler.cancel(sequence)
+        scheduler = self._loop.scheduler
+        if listener and (sequence.pages or sequence in scheduler.waiting):
+            scheduler.cancel(sequence)
+        elif listener:  # It has finished, or an erasure came before it was added.
+            self._loop.transfers.loader.forget(sequence)
 
     def _erase(self, selects: Callable[[str], bool], done: Future[None]) -> None:
         try:
