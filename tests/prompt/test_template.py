@@ -158,9 +158,15 @@ def test_variables_cannot_make_a_template_fill_the_memory(source):
         ChatTemplate(source, {}).render({"long": "x" * 2**22, "many": [0] * 20, "deep": deep})
 
 
-@pytest.mark.parametrize("step", ["{{ b }}", "{% set c = b.x %}", "{% set c = b[0] %}"])
-def test_a_template_stops_when_its_time_is_up(step):
-    loops = "{% for a in many %}{% for b in many %}" + step + "{% endfor %}{% endfor %}"
-    render_all = functools.partial(ChatTemplate(loops, {}).render, {"many": [""] * 3000})
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in many %}{% for b in many %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(depth | default(0)) }}",
+    ],
+)
+def test_a_template_stops_when_its_time_is_up(source):
+    variables = {"many": [0] * 10_000, "depth": 20}
+    render_all = functools.partial(ChatTemplate(source, {}).render, variables)
     with pytest.raises(RequestError, match="seconds of processor time"):
         CancelScope(0.01).run(render_all)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol
 import jinja2
 import msgspec
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import EnvironmentAttribute, ExprStmt, For, Node, Scope
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -46,7 +46,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.compile_with_checkpoints(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"the chat template is invalid at line {error.lineno}: {error.message}"
@@ -113,20 +113,33 @@ def _join(pieces: Iterable[str]) -> str:
     kept, length = [], 0
     for piece in pieces:
         kept.append(piece)
-        _check_length(length := length + len(piece))
-        if not len(kept) % 1024:
-            checkpoint()
+        if (length := length + len(piece)) > MAX_CHARACTERS:
+            break
+    _check_length(length)
     return "".join(kept)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     """A caller's variables decide how long a template runs and how much it writes.
 
-    So whatever a loop can do with them is a checkpoint, and what makes text is bounded.
+    So each call and each turn of a loop is a checkpoint, and what makes text is bounded.
     """
 
     concat = staticmethod(_join)
     intercepted_binops = frozenset("*")
+
+    def compile_with_checkpoints(self, source: str) -> jinja2.Template:
+        tree = self.parse(source)
+        for loop in list(tree.find_all(For)):
+            loop.body.insert(
+                0, ExprStmt(EnvironmentAttribute("loop_checkpoint"), lineno=loop.lineno)
+            )
+        return self.from_string(tree)
+
+    @property
+    def loop_checkpoint(self) -> None:
+        """A property, since a call from a template would go through the sandbox's slow checks."""
+        checkpoint()
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for repeated, times in ((left, right), (right, left)):
@@ -138,13 +151,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         checkpoint()
         return super().is_safe_callable(obj)
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        checkpoint()
-        return super().getitem(obj, argument)
-
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Plain data skips the checks, which would take most of a template's time."""
-        checkpoint()
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_FACTS:
