@@ -37,6 +37,7 @@ HEAD_START = 0.3  # Seconds, of the load over the bystander.
 BYSTANDER_TOKENS = 16
 TIMEOUT = 20  # Seconds for one of the bystander's requests, and for the server to fall idle.
 SAMPLE_SECONDS = 0.2
+MAPPING = re.compile(r"\nSize: +(\d+)(?:.*\n)+?Anonymous: +(\d+)(?:.*\n)+?VmFlags:(.*)")
 
 
 @dataclass(frozen=True)
@@ -155,54 +156,52 @@ class Bystander:
 class Memory:
     """What a server's processes hold beside files and KV. Past the cap, they are killed."""
 
-    def __init__(self, server: Server, cap: int) -> None:
-        self.peak = 0.0  # Over what they held at `begin`.
+    def __init__(self, server: Server, pool_bytes: int, cap: int) -> None:
+        self.peak = 0  # Over what they hold now.
         self.was_capped = False
-        self._server, self._cap = server, cap
-        self._family = {psutil.Process(server.process.pid)}
-        self._kv = self._most_kv = self._base = 0.0
-
-    async def begin(self) -> None:
-        await self._ask_for_kv()
+        self._pool_bytes, self._cap = pool_bytes, cap
+        self._root = psutil.Process(server.process.pid)
+        self._family = {self._root, *self._root.children(recursive=True)}
+        self._engines = {each for each in self._family if self._kv_in(each)}
+        if not self._engines:
+            raise BenchmarkError("the KV pool was not found in the server's memory")
         self._base = self._held()
 
     async def watch(self) -> None:
-        async def follow_kv() -> None:  # Apart, since a server that is stuck does not answer.
-            with suppress(OSError, KeyError):
-                while True:
-                    await self._ask_for_kv()
-                    await asyncio.sleep(3 * SAMPLE_SECONDS)
-
-        self.peak, following = 0, asyncio.create_task(follow_kv())
-        try:
-            while self.peak <= self._cap:
-                self.peak = max(self.peak, await asyncio.to_thread(self._held) - self._base)
-                await asyncio.sleep(SAMPLE_SECONDS)
-            self.was_capped = True
-            self.kill()
-        finally:
-            following.cancel()
+        self.peak = 0
+        while self.peak <= self._cap:
+            self.peak = max(self.peak, await asyncio.to_thread(self._held) - self._base)
+            await asyncio.sleep(SAMPLE_SECONDS)
+        self.was_capped = True
+        self.kill()
 
     def kill(self) -> None:
-        for process in self._family:
+        for process in list(self._family):
             with suppress(psutil.Error):
                 process.kill()
 
-    async def _ask_for_kv(self) -> None:
-        """A page takes memory from when it is first written, which is after it is given out."""
-        figures = await metrics(self._server)
-        self._most_kv = max(self._most_kv, figures["kv_active_bytes"] + figures["kv_cached_bytes"])
-        self._kv = min(self._most_kv, figures["computed_tokens_total"] * TOKEN_BYTES)
-
-    def _held(self) -> float:
+    def _held(self) -> int:
         with suppress(psutil.Error):
-            self._family.update(psutil.Process(self._server.process.pid).children(recursive=True))
+            self._family.update(self._root.children(recursive=True))
         held = 0
-        for process in self._family:
+        for process in list(self._family):
             with suppress(OSError):  # Pages that forked processes share count once in all.
                 usage = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                held -= self._kv_in(process) if process in self._engines else 0
                 held += sum(int(size) << 10 for size in re.findall(r"Pss_Anon: +(\d+)", usage))
-        return held - self._kv
+        return held
+
+    def _kv_in(self, process: psutil.Process) -> int:
+        """The pool takes memory as it is first written. Its mapping is known by its size and flags.
+
+        The kernel may have merged it with a step's buffers, which then count as KV.
+        """
+        mappings = MAPPING.findall(Path(f"/proc/{process.pid}/smaps").read_text())
+        return sum(
+            int(held) * 1024
+            for size, held, flags in mappings  # In kB.
+            if " hg" in flags and 0.99 < int(size) * 1024 / self._pool_bytes < 1.2
+        )
 
 
 async def send(server: Server, load: Load, body: bytes, statuses: Counter[str]) -> None:
@@ -272,8 +271,7 @@ def started(fleet: bool, options: Sequence[str], cap: int) -> Iterator[tuple[Ser
         asyncio.run((bystander := Bystander()).stream(server))
         if bystander.failures:
             raise BenchmarkError("the bystander's request fails even without a load")
-        asyncio.run((memory := Memory(server, cap)).begin())
-        yield server, memory
+        yield server, Memory(server, kv, cap)
 
 
 def run(loads: Sequence[Load], fleet: bool, seconds: float, cap: int) -> Iterator[Row]:
