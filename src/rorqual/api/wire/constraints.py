@@ -12,7 +12,7 @@ from rorqual.api.wire.encoding import Json
 from rorqual.errors import RequestError, UnsupportedError
 from rorqual.prompt.conversation import Format, Grammar, JsonSchema, Regex
 
-Choices = Annotated[list[str], Meta(min_length=1)]
+Choices = Annotated[list[str], Meta(min_length=1, max_length=65_536)]
 
 
 class NamedSchema(msgspec.Struct):

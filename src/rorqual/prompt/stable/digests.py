@@ -89,9 +89,9 @@ def _call_meaning(call: ToolCall) -> str:
 
 
 def _number(text: str) -> float:
-    """JavaScript writes 1.0 back as 1."""
+    """JavaScript writes 1.0 back as 1, and uses an exponent from 1e21 up."""
     number = float(text)
-    return int(number) if number.is_integer() else number
+    return int(number) if number.is_integer() and abs(number) < 1e21 else number
 
 
 _ENCODER = json.JSONEncoder(sort_keys=True)
