@@ -20,12 +20,12 @@ from benchmarks.peers import IkLlamaCpp, LlamaCpp, OpenVino
 from benchmarks.quality import CORPUS
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.tools import BenchmarkError, progress, run
-from rorqual.bench.limits import Limits
-from rorqual.bench.workloads import WORKLOADS
-from rorqual.errors import RorqualError
-from rorqual.host import usable_cores
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import Isa
+from rorqual.core.errors import RorqualError
+from rorqual.core.options import Isa
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.workloads import WORKLOADS
+from rorqual.util.host import usable_cores
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"

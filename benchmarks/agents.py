@@ -13,9 +13,9 @@ from benchmarks.peers import LlamaCpp
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.server import Server, llama_server, serve
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.errors import RorqualError
-from rorqual.host import cache_folder
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import RorqualError
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.util.host import cache_folder
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONTEXT = 16384

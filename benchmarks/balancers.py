@@ -10,12 +10,12 @@ from pathlib import Path
 
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.tools import progress
-from rorqual.plan.profile import V41
-from rorqual.plan.simulator.demand import at_load, load_of
-from rorqual.plan.simulator.outcome import simulate
-from rorqual.plan.simulator.rivals import BALANCERS
-from rorqual.plan.simulator.world import Setup
-from rorqual.traces.timeline import Timeline
+from rorqual.tools.plan.profile import V41
+from rorqual.tools.simulator.baselines import BALANCERS
+from rorqual.tools.simulator.demand import at_load, load_of
+from rorqual.tools.simulator.outcome import simulate
+from rorqual.tools.simulator.world import Setup
+from rorqual.tools.traces.timeline import Timeline
 
 TOKEN_BYTES = (890, 128 << 10)
 # Copies for 64 + 64 workers, and the share of their requests that is run. After that share of

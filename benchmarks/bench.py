@@ -10,10 +10,10 @@ from unittest.mock import patch
 
 from benchmarks.peers import LlamaCpp, OpenVino
 from benchmarks.server import Server, serve
-from rorqual.bench.workloads import Workload
-from rorqual.host import cache_folder
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import Isa
+from rorqual.core.options import Isa
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import Workload
+from rorqual.util.host import cache_folder
 
 MB = 10**6
 WARM_UP = Workload(prompt=256, generated=8)

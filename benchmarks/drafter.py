@@ -20,22 +20,22 @@ import msgspec
 from benchmarks.airline import CORPUS
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.api.chat_completions.request import History
 from rorqual.backends import cpu
+from rorqual.core.events import Token
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Request, Sampling, Scope
+from rorqual.core.service import ServiceInfo
 from rorqual.engine import Engine
-from rorqual.engine.drafting import Speculator
-from rorqual.engine.drafting.drafter import Rounds
-from rorqual.engine.drafting.policy import Stream, most_tokens_a_second
 from rorqual.engine.loop import Speculation, speculate
-from rorqual.events import Token
-from rorqual.loading import open_codec
+from rorqual.engine.speculative import Speculator
+from rorqual.engine.speculative.drafter import DrafterRunner
+from rorqual.engine.speculative.policy import Stream, most_tokens_a_second
+from rorqual.frontend.conversation import Conversation
+from rorqual.loading import open_processor
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
-from rorqual.options import EngineOptions
-from rorqual.prompt.conversation import Conversation
-from rorqual.request import Request, Sampling, Scope
-from rorqual.service import ServiceInfo
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.store.store import Store
 
 
@@ -45,7 +45,7 @@ class WithoutLookup(Speculator):
         return self._offer(sequence, None, 0)
 
 
-class EveryRound(Rounds):
+class EveryRound(DrafterRunner):
     def choose(self, gains, prices):
         return list(gains)
 
@@ -54,7 +54,7 @@ def five_each(streams: Sequence[Stream], cost: object, room: int) -> list[int]:
     return [min(len(stream.survivals), 5) for stream in streams]
 
 
-def drafter_alone(rounds: type[Rounds], policy: object) -> Speculation:
+def drafter_alone(rounds: type[DrafterRunner], policy: object) -> Speculation:
     return lambda backend, cost: WithoutLookup(cost, rounds(backend, cost.fixed), policy)
 
 
@@ -62,7 +62,7 @@ def drafter_alone(rounds: type[Rounds], policy: object) -> Speculation:
 WAYS: dict[str, tuple[bool, Speculation | None]] = {
     "Off": (False, None),
     "Always five": (True, drafter_alone(EveryRound, five_each)),
-    "Scheduled": (True, drafter_alone(Rounds, most_tokens_a_second)),
+    "Scheduled": (True, drafter_alone(DrafterRunner, most_tokens_a_second)),
     "With lookup": (True, speculate),
 }
 
@@ -124,7 +124,7 @@ def tokens_per_round(engine: Engine, requests: list[Request]) -> float:
 
 def asking(question: str) -> Conversation:
     body = {"messages": [{"role": "user", "content": question}]}
-    return msgspec.convert(body, History).conversation()
+    return msgspec.convert(body, ChatHistory).conversation()
 
 
 def main() -> None:
@@ -137,14 +137,17 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=7)
     arguments = parser.parse_args()
 
-    codec, lines = open_codec(arguments.model), arguments.questions.read_text("utf-8").splitlines()
+    processor, lines = (
+        open_processor(arguments.model),
+        arguments.questions.read_text("utf-8").splitlines(),
+    )
     requests = [
         Request(
             id="",
-            prompt=codec.encode_chat(asking(json.loads(line)["question"]), 1024),
+            prompt=processor.encode_chat(asking(json.loads(line)["question"]), 1024),
             sampling=Sampling(temperature=0),
             max_tokens=128,
-            stop_tokens=frozenset(codec.defaults.stop_tokens),
+            stop_tokens=frozenset(processor.defaults.stop_tokens),
         )
         for line in lines[-arguments.last :]
     ]

@@ -18,19 +18,19 @@ from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.server import HOST, Server, free_port, serve
 from benchmarks.tools import BenchmarkError, progress
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.step import Chunk, Read, Step
-from rorqual.bench.workloads import Workload
+from rorqual.backends.expert_parallel.balancer import Counts
+from rorqual.backends.expert_parallel.member import Member
+from rorqual.backends.expert_parallel.placement import Placement, Shape, imbalance
+from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Request, Sampling
 from rorqual.engine import Engine
-from rorqual.host import cache_folder, usable_cores
-from rorqual.loading import open_codec
+from rorqual.loading import open_processor
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
-from rorqual.parallel.balancer import Counts
-from rorqual.parallel.member import Member
-from rorqual.parallel.placement import Placement, Shape, imbalance
-from rorqual.parallel.rank import Rank
-from rorqual.request import Request, Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import Workload
+from rorqual.util.host import cache_folder, usable_cores
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT, WINDOW = 512, 4096  # Tokens.
@@ -126,7 +126,7 @@ def in_equal_shares(placements: Sequence[Placement], chosen: Counts) -> Figure:
 
 def balance(model: str, windows: int, widths: Sequence[int]) -> list[Row]:
     length = windows * WINDOW
-    text = open_codec(model).tokenizer.encode(CORPUS.read_text("utf-8")[: 16 * length])
+    text = open_processor(model).tokenizer.encode(CORPUS.read_text("utf-8")[: 16 * length])
     if len(text) < 2 * length:
         raise BenchmarkError(f"the text has only {len(text)} tokens")
     with ranks(model, 1) as engines:
@@ -230,7 +230,7 @@ def overlap(model: str, pairs: int) -> list[Row]:
                     Chunk(tokens, 0, list(range(n * pages, (n + 1) * pages)))
                     for n, tokens in enumerate(chunks)
                 ]
-                reads = [Read(end - 1, Sampling()) for end in accumulate(map(len, chunks))]
+                reads = [LogitsRequest(end - 1, Sampling()) for end in accumulate(map(len, chunks))]
                 return cpu.launch(Step(placed, reads)).wait().seconds
 
             found: dict[str, list[tuple[float, float]]] = {}
@@ -245,7 +245,7 @@ def overlap(model: str, pairs: int) -> list[Row]:
                     found.setdefault(name, []).append((waiting / whole, halves / whole - 1))
             return found
 
-    text = open_codec(model).tokenizer.encode(
+    text = open_processor(model).tokenizer.encode(
         CORPUS.read_text("utf-8")[: 16 * PROMPT * (pairs + 1)]
     )
     rows: list[Row] = []

@@ -17,16 +17,16 @@ import numpy as np
 from benchmarks.bench import scratch_folder
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.tools import progress
-from rorqual import host
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.ops import Model, Tensor
-from rorqual.bench import timing
-from rorqual.bench.limits import measure_bandwidth, step_cost
-from rorqual.bench.workloads import Workload
+from rorqual.core.options import EngineOptions, WeightFormat
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.arrays import stored_bytes
-from rorqual.options import EngineOptions, WeightFormat
+from rorqual.models.loaders.arrays import stored_bytes
+from rorqual.tools.bench import timing
+from rorqual.tools.bench.limits import measure_bandwidth, step_cost
+from rorqual.tools.bench.workloads import Workload
+from rorqual.util import host
 
 DECODE, PREFILL = Workload(8, generated=32), Workload(256)
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

@@ -17,12 +17,12 @@ import numpy as np
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.server import Server, serve
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.bench.workloads import Workload
-from rorqual.errors import RorqualError
-from rorqual.fleet.policies.decode import DecodeBalancer
-from rorqual.fleet.policies.prefill import PrefillBalancer
-from rorqual.fleet.policies.work import Costs, Job, Load, Pool
-from rorqual.host import cache_folder
+from rorqual.core.errors import RorqualError
+from rorqual.distributed.policies.decode import DecodeBalancer
+from rorqual.distributed.policies.prefill import PrefillBalancer
+from rorqual.distributed.policies.work import Costs, Job, Load, LoadTable
+from rorqual.tools.bench.workloads import Workload
+from rorqual.util.host import cache_folder
 
 LONG = Workload(2048, generated=1)
 STREAM, STREAMS = Workload(16, generated=200), 4
@@ -119,7 +119,7 @@ def throughput(model: str, pairs: int) -> Iterator[Row]:
 
 def decisions(balancer: PrefillBalancer | DecodeBalancer, count: int = 20_000) -> float:
     """A second, with most workers busy and every prefix in the memory of 16."""
-    draw, pool, costs = random.Random(0), Pool(), Costs(1e-5, 1e-10, 1e-7, 0.02)
+    draw, pool, costs = random.Random(0), LoadTable(), Costs(1e-5, 1e-10, 1e-7, 0.02)
     for number in range(WORKERS):
         pool.add(str(number), 1e8)
     jobs = []

@@ -18,20 +18,20 @@ from statistics import median, quantiles
 
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.access.keyring import Keyring
-from rorqual.access.metering.ledger import Ledger
-from rorqual.access.metering.meter import Meter
-from rorqual.api.accounts import Accounts
-from rorqual.api.app import create_app
-from rorqual.api.gates import KeyGate
-from rorqual.api.listener import Listener
-from rorqual.api.server import Server
-from rorqual.options import StoreOptions
+from rorqual.core.options import StoreOptions
+from rorqual.server.app import create_app
+from rorqual.server.auth.checks import KeyAuth
+from rorqual.server.auth.keyring import Keyring
+from rorqual.server.http.listener import Listener
+from rorqual.server.http.server import HttpServer
+from rorqual.server.limits import Accounts
+from rorqual.server.metering.ledger import Ledger
+from rorqual.server.metering.meter import Meter
 from rorqual.store.store import Store
-from tests.api.crowd import check_crowd, crowd_script, hear_crowd
-from tests.api.sdks import APIS, Api, Responses, assistant, result, system, tool, user
 from tests.checkpoints import GRANITE_MOE
-from tests.scripted import ScriptedService, real_codec
+from tests.scripted import ScriptedService, real_processor
+from tests.server.crowd import check_crowd, crowd_script, hear_crowd
+from tests.server.sdks import APIS, Api, Responses, assistant, result, system, tool, user
 
 TOKENS = 100_000
 FOLLOW_UPS = 40
@@ -51,7 +51,7 @@ def arguments_at(turn: int) -> str:
 
 def serve(ready: Connection, folder: Path, crowded: bool) -> None:
     """With a key, a usage file and a store for the notes, as a real server has."""
-    service = ScriptedService(codec=real_codec(GRANITE_MOE), max_context=2**17)
+    service = ScriptedService(processor=real_processor(GRANITE_MOE), max_context=2**17)
 
     def call_a_tool(request):
         service.requests.clear()
@@ -62,10 +62,10 @@ def serve(ready: Connection, folder: Path, crowded: bool) -> None:
     store = Store.open(StoreOptions(locations=(str(folder / "store"),)))
     accounts = Accounts(Meter(Ledger(folder / "usage.db")))
     pipeline = replace(service.pipeline(), notes=store.notes)
-    app = create_app(pipeline, KeyGate(Keyring(["test"])), accounts)
+    app = create_app(pipeline, KeyAuth(Keyring(["test"])), accounts)
     listener = Listener.open("127.0.0.1", 0)
     gc.freeze()  # As `rorqual serve` does.
-    Server(app, listener, lambda: ready.send(listener.socket.getsockname())).run_until_stopped()
+    HttpServer(app, listener, lambda: ready.send(listener.socket.getsockname())).run_until_stopped()
 
 
 @contextmanager

@@ -15,11 +15,11 @@ from llguidance import LLMatcher
 
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.events import Token
+from rorqual.core.events import Token
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.request import Request, Sampling, Scope
+from rorqual.core.service import Service
 from rorqual.loading import open_pipeline
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.request import Request, Sampling, Scope
-from rorqual.service import Service
 
 TOKENS = 64
 PERSON = {
@@ -110,7 +110,7 @@ def main() -> None:
     no_store = StoreOptions(locations=())
     options = EngineOptions(draft="off")  # Forced tokens would hide what the masks cost.
     with open_pipeline(arguments.model, options, store_options=no_store) as pipeline:
-        prompt = pipeline.codec.tokenizer.encode("Ten people, as JSON:")
+        prompt = pipeline.processor.tokenizer.encode("Ten people, as JSON:")
         rows = [compare(pipeline.service, prompt, n, arguments.pairs) for n in arguments.streams]
     caption = "Tokens a second at temperature 1: medians, ± half the range of the runs."
     print(markdown("Grammar", caption, rows))

@@ -22,9 +22,9 @@ import psutil
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.server import HOST, TOKEN_IDS, Server, serve
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.errors import RorqualError
-from rorqual.host import cache_folder
-from rorqual.sizes import parse_size
+from rorqual.core.errors import RorqualError
+from rorqual.util.host import cache_folder
+from rorqual.util.units import parse_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_BYTES = 23_040  # Of its KV.

@@ -18,9 +18,9 @@ from benchmarks.peers import LlamaCpp
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.server import Server, llama_server, serve
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.errors import RorqualError
-from rorqual.host import cache_folder
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import RorqualError
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.util.host import cache_folder
 
 CHAT = "/v1/chat/completions"
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]

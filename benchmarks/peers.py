@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.quality import WINDOW, Sample
 from benchmarks.tools import BenchmarkError, progress, run, run_fully
-from rorqual.bench.workloads import Workload
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import Workload
 
 
 class LlamaCpp:

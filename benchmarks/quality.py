@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from benchmarks.tools import BenchmarkError
 from rorqual.backends.ops import Model
+from rorqual.core.events import Prefilled
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Request
+from rorqual.core.service import Service
 from rorqual.engine import Engine
-from rorqual.events import Prefilled
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
-from rorqual.request import Request
-from rorqual.service import Service
+from rorqual.models.loaders.checkpoint import Checkpoint
 
 CORPUS = Path(__file__).parents[2] / "shared/corpora/wikitext2_test.txt"
 WINDOW = 512

@@ -15,16 +15,16 @@ from blake3 import blake3
 
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.tools import progress
-from rorqual.errors import RorqualError
-from rorqual.options import StoreOptions
+from rorqual.core.errors import RorqualError
+from rorqual.core.options import StoreOptions
 from rorqual.store.catalog import Catalog
 from rorqual.store.catalog.policy import Policy, least_recently_used, likeliest_reused
 from rorqual.store.faults import Faults
 from rorqual.store.keys import KEY_BYTES, Chain, tenant_id
-from rorqual.store.shelf import Shelf
+from rorqual.store.tier_io import TierIo
 from rorqual.store.tiers.memory import MemoryTier
-from rorqual.traces import read_trace
-from rorqual.traces.timeline import CONVERSATION_SECONDS
+from rorqual.tools.traces import read_trace
+from rorqual.tools.traces.timeline import CONVERSATION_SECONDS
 
 POLICIES: dict[str, Policy] = {
     "lru": least_recently_used,
@@ -98,13 +98,13 @@ def replay(workload: Workload, policy: Policy, share: float | None) -> float:
     )
     segment, retention = max(RECORD_TOKENS // workload.block_tokens, 1), StoreOptions().retention
     hits = 0
-    with closing(Shelf(tier, catalog, faults)) as shelf:
+    with closing(TierIo(tier, catalog, faults)) as tier_io:
         for seconds, chain in workload.arrivals:
             now = start + seconds
             catalog.maintain()
-            extents = shelf.find(chain, segment)
+            extents = tier_io.find(chain, segment)
             hits += (reused := extents[-1].end if extents else 0)
-            shelf.save(chain, segment, _blank, retention, reused)
+            tier_io.save(chain, segment, _blank, retention, reused)
             catalog.maintain()
     return hits * workload.block_tokens / workload.input_tokens
 

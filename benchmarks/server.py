@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tools import BenchmarkError
-from rorqual.bench.workloads import Arrivals, Workload, generation_speed
+from rorqual.tools.bench.workloads import Arrivals, Workload, generation_speed
 
 HOST = "127.0.0.1"
 TOKEN_IDS = range(100, 30_000)  # Ordinary tokens in any real vocabulary.

@@ -20,12 +20,12 @@ from typing import Any
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.server import HOST, Server, serve
 from benchmarks.tools import BenchmarkError, progress, run
-from rorqual.plan.profile import V41
-from rorqual.plan.simulator.demand import at_load
-from rorqual.plan.simulator.outcome import simulate
-from rorqual.plan.simulator.rivals import BALANCERS
-from rorqual.plan.simulator.world import Setup
-from rorqual.traces.timeline import Timeline
+from rorqual.tools.plan.profile import V41
+from rorqual.tools.simulator.baselines import BALANCERS
+from rorqual.tools.simulator.demand import at_load
+from rorqual.tools.simulator.outcome import simulate
+from rorqual.tools.simulator.world import Setup
+from rorqual.tools.traces.timeline import Timeline
 
 WORKER = ["--threads", "1", "--draft", "off", "--memory", "2G"]
 FLEET = ["--prefill", "1", "--decode", "1"]

@@ -14,11 +14,11 @@ from unittest import mock
 
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.tools import BenchmarkError, progress, run
-from rorqual.request import Scope
+from rorqual.core.request import Scope
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.keys import Chain
-from rorqual.store.shelf import Shelf
+from rorqual.store.tier_io import TierIo
 from rorqual.store.tiers.directory import DirectoryTier
 
 RECORD_BLOCKS = 12
@@ -31,24 +31,24 @@ def chain(number: int) -> Chain:
     return Chain.of("benchmark", Scope(), [number] * CHAIN_BLOCKS, 1)
 
 
-def open_shelf(folder: Path, index: str = "index") -> Shelf:
+def open_tier_io(folder: Path, index: str = "index") -> TierIo:
     tier, faults = DirectoryTier(folder / "store"), Faults(str(folder))
     catalog = Catalog(
         tier, faults, size=None, daily_writes=None, index_folder=folder / index, background=False
     )
-    return Shelf(tier, catalog, faults)
+    return TierIo(tier, catalog, faults)
 
 
-def save(shelf: Shelf, blocks: Chain) -> None:
-    shelf.save(blocks, RECORD_BLOCKS, lambda a, b: [bytes((b - a) * BLOCK_BYTES)], 86400, 0)
+def save(tier_io: TierIo, blocks: Chain) -> None:
+    tier_io.save(blocks, RECORD_BLOCKS, lambda a, b: [bytes((b - a) * BLOCK_BYTES)], 86400, 0)
 
 
 def fill(folder: Path, chains: int) -> None:
-    with mock.patch("os.fsync"), closing(open_shelf(folder)) as shelf:
-        shelf.catalog.maintain()
+    with mock.patch("os.fsync"), closing(open_tier_io(folder)) as tier_io:
+        tier_io.catalog.maintain()
         for number in range(chains):
-            save(shelf, chain(number))
-        shelf.catalog.flush()
+            save(tier_io, chain(number))
+        tier_io.catalog.flush()
 
 
 def measure(folder: Path, chains: int) -> dict[str, float]:
@@ -60,29 +60,29 @@ def measure(folder: Path, chains: int) -> dict[str, float]:
         return time.perf_counter() - start, result
 
     def look_up(number: int, expected: int) -> float:
-        seconds, extents = timed(shelf.find, chain(number), RECORD_BLOCKS)
+        seconds, extents = timed(tier_io.find, chain(number), RECORD_BLOCKS)
         if sum(len(extent.keys) for extent in extents) != expected:
             raise BenchmarkError(f"chain {number} did not have {expected} blocks in the store")
         return seconds
 
-    def start() -> Shelf:
-        shelf = open_shelf(folder)
-        shelf.find(chain(0), RECORD_BLOCKS)
-        return shelf
+    def start() -> TierIo:
+        tier_io = open_tier_io(folder)
+        tier_io.find(chain(0), RECORD_BLOCKS)
+        return tier_io
 
-    start_up, shelf = timed(start)
+    start_up, tier_io = timed(start)
     sample = random.sample(range(chains), min(SAMPLES, chains))
     figures = {
         "Start-up, ms": start_up * 1e3,
         "Hit, µs": median(look_up(number, CHAIN_BLOCKS) for number in sample) * 1e6,
         "Miss, µs": median(look_up(chains + number, 0) for number in sample) * 1e6,
-        "Renewal, µs": median(timed(save, shelf, chain(number))[0] for number in sample) * 1e6,
+        "Renewal, µs": median(timed(save, tier_io, chain(number))[0] for number in sample) * 1e6,
     }
     figures["Memory, MB"] = peak_memory()
-    shelf.close()
-    with closing(open_shelf(folder, f"index-{os.getpid()}")) as shelf:
-        figures["Index rebuilt, s"] = timed(shelf.catalog.maintain)[0]
-        if shelf.catalog.stored_records != chains * CHAIN_BLOCKS // RECORD_BLOCKS:
+    tier_io.close()
+    with closing(open_tier_io(folder, f"index-{os.getpid()}")) as tier_io:
+        figures["Index rebuilt, s"] = timed(tier_io.catalog.maintain)[0]
+        if tier_io.catalog.stored_records != chains * CHAIN_BLOCKS // RECORD_BLOCKS:
             raise BenchmarkError("the rebuilt index lacks records")
     return figures | {"Memory then, MB": peak_memory()}
 

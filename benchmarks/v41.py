@@ -21,13 +21,13 @@ from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.tools import progress
 from benchmarks.v41_checkpoint import REAL, TEXT, write
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.events import Prefilled, Token
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.request import Request, Sampling
 from rorqual.engine import Engine
-from rorqual.events import Prefilled, Token
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.request import Request, Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.store.store import Store
 
 NARROW = TEXT | {
@@ -117,7 +117,7 @@ def decode_rows(model: object, contexts: Sequence[int]) -> list[Row]:
     for i, token in enumerate(tokens(size, 0)):
         for context in contexts:
             chunk = Chunk([token], context + i, pages, pages)
-            profiles[context].append(backend.profile(Step([chunk], [Read(0, GREEDY)])))
+            profiles[context].append(backend.profile(Step([chunk], [LogitsRequest(0, GREEDY)])))
 
     def milliseconds(each: list[dict[str, float]], name: str | None) -> float:
         named = ("select", "attend sparse")

@@ -25,15 +25,15 @@ from benchmarks.quality import Floats, kl, log_softmax
 from benchmarks.report import Figure, Row, Runs, markdown
 from benchmarks.server import Server, serve
 from benchmarks.tools import BenchmarkError, progress
-from rorqual.api.chat_completions import History
-from rorqual.api.parsing import convert
-from rorqual.bench.workloads import Workload
-from rorqual.errors import RorqualError
-from rorqual.events import Token
+from rorqual.core.errors import RorqualError
+from rorqual.core.events import Token
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.settings import Settings
 from rorqual.loading import open_pipeline
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.prompt.pipeline import Pipeline
-from rorqual.prompt.settings import Settings
+from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.parsing import convert
+from rorqual.tools.bench.workloads import Workload
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PICTURES = ("astronaut.png", "rocket.jpg", "page.png")  # Of those that scikit-image installs.
@@ -67,7 +67,7 @@ class Answer:
 
     @classmethod
     def of(cls, pipeline: Pipeline, question: Question, length: int = REPLY_TOKENS) -> "Answer":
-        chat = convert({"messages": question.messages}, History).conversation()
+        chat = convert({"messages": question.messages}, ChatHistory).conversation()
         settings = Settings(temperature=0, max_tokens=length, ignore_eos=True)
         [reply] = pipeline.prepare("answer", [chat], settings).replies
 
@@ -205,7 +205,9 @@ def agreement(
     with open_pipeline(model, options, store_options=StoreOptions(locations=())) as pipeline:
         for name, question in questions.items():
             answer = Answer.of(pipeline, question)
-            progress(f"{options.weights}, {name}: {pipeline.codec.tokenizer.decode(answer.tokens)}")
+            progress(
+                f"{options.weights}, {name}: {pipeline.processor.tokenizer.decode(answer.tokens)}"
+            )
             ours.append(answer.logits)
             theirs.append(reference.logits(question, answer))
     got, wanted = np.concatenate(ours), np.concatenate(theirs)

@@ -6,19 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from rorqual.backends import opening
-from rorqual.backends.step import Block
-from rorqual.engine.drafting import Speculator
-from rorqual.engine.drafting.drafter import Rounds
+from rorqual.backends.step import DraftBlock
+from rorqual.core.errors import RorqualError
+from rorqual.core.events import Finished, Prefilled, Prefilling, Token
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Request, Sampling
 from rorqual.engine.grammar import Grammars
 from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
-from rorqual.errors import RorqualError
-from rorqual.events import Finished, Prefilled, Prefilling, Token
+from rorqual.engine.speculative import Speculator
+from rorqual.engine.speculative.drafter import DrafterRunner
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
-from rorqual.options import EngineOptions
-from rorqual.request import Request, Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.store.store import Store
 
 
@@ -59,7 +59,7 @@ def verify_up_to(most):
     return policy
 
 
-class EveryRound(Rounds):
+class EveryRound(DrafterRunner):
     def choose(self, gains, prices):
         return list(gains)
 
@@ -89,7 +89,7 @@ class Adversary:
         return getattr(self.backend, name)
 
     def draft(self, anchors):
-        return [Block(self._spoil(anchor), [1.0] * 6) for anchor in anchors]
+        return [DraftBlock(self._spoil(anchor), [1.0] * 6) for anchor in anchors]
 
     def _spoil(self, anchor):
         truth = self.truths[anchor.sampling.seed]

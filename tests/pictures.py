@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from PIL import Image
 
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.frontend.text_processor import TextProcessor
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm import SmolVlm
-from rorqual.prompt.codec import Codec
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -91,14 +91,14 @@ def write_tiny_vlm(folder):
 
 
 @functools.cache
-def vision_codec(template=None):
+def vision_processor(template=None):
     """SmolVLM's, perhaps with another template."""
     checkpoint = Checkpoint.open(SMOLVLM)
     settings = checkpoint.config, checkpoint.generation_config
     layout = SmolVlm.image_layout(checkpoint)
     if template:
-        return Codec.build(vision_codec().tokenizer, template, *settings, layout)
-    return Codec.load(checkpoint.folder, *settings, None, layout)
+        return TextProcessor.build(vision_processor().tokenizer, template, *settings, layout)
+    return TextProcessor.load(checkpoint.folder, *settings, None, layout)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from rorqual.api.app import create_app
-from rorqual.api.gates import KeylessGate
-from rorqual.api.listener import Listener
-from rorqual.api.server import Server
-from rorqual.backends.step import Limits, Outcome, PartInfo
+from rorqual.backends.step import Limits, PartInfo, StepOutput
+from rorqual.core.events import Accepted, Finished, Prefilled, Token
+from rorqual.core.service import ServiceInfo, ServiceStats
 from rorqual.engine import Engine
-from rorqual.engine.grammar import Vocabulary
-from rorqual.events import Accepted, Finished, Prefilled, Token
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.prompt.codec import Codec
-from rorqual.prompt.pipeline import Pipeline
-from rorqual.service import ServiceInfo, ServiceStats
+from rorqual.engine.grammar import GrammarVocabulary
+from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.text_processor import TextProcessor
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.server.app import create_app
+from rorqual.server.auth.checks import KeylessAuth
+from rorqual.server.http.listener import Listener
+from rorqual.server.http.server import HttpServer
 from rorqual.store.store import Store
 from tests.checkpoints import SMOLLM2_135M
 
@@ -27,9 +27,9 @@ END = 2  # SmolLM2's <|im_end|>.
 
 
 @functools.cache
-def real_codec(model=SMOLLM2_135M):
+def real_processor(model=SMOLLM2_135M):
     checkpoint = Checkpoint.open(model)
-    return Codec.load(checkpoint.folder, checkpoint.config, checkpoint.generation_config)
+    return TextProcessor.load(checkpoint.folder, checkpoint.config, checkpoint.generation_config)
 
 
 def logprob_of(token_id, rank=0):
@@ -37,20 +37,20 @@ def logprob_of(token_id, rank=0):
     return float(np.float32(-(token_id + 1) / 70001 - rank))
 
 
-def tokens_of(script, request, codec):
+def tokens_of(script, request, processor):
     """The steps of `script`, or of `script(request)`, with text as tokens; then the end token."""
     for step in script(request) if callable(script) else script:
         yield from (
-            codec.tokenizer.encode(step, add_special=False) if isinstance(step, str) else [step]
+            processor.tokenizer.encode(step, add_special=False) if isinstance(step, str) else [step]
         )
-    yield min(codec.defaults.stop_tokens)
+    yield min(processor.defaults.stop_tokens)
 
 
 class _Scripted:
-    def __init__(self, script, codec, max_context):
+    def __init__(self, script, processor, max_context):
         self.script = script
-        self.codec = codec or real_codec()
-        size = self.codec.tokenizer.backend.get_vocab_size()
+        self.processor = processor or real_processor()
+        size = self.processor.tokenizer.backend.get_vocab_size()
         self.info = ServiceInfo(
             numerics_id="scripted", vocab_size=size, max_context=max_context, summary=""
         )
@@ -58,11 +58,11 @@ class _Scripted:
         self.open = 0
 
     def pipeline(self):
-        return Pipeline("scripted/model", self.codec, self)
+        return Pipeline("scripted/model", self.processor, self)
 
     def prompt_text(self):
         """Of the last request."""
-        return self.codec.tokenizer.decode(self.requests[-1].prompt)
+        return self.processor.tokenizer.decode(self.requests[-1].prompt)
 
 
 class ScriptedService(_Scripted):
@@ -72,8 +72,8 @@ class ScriptedService(_Scripted):
     `threading.Event` to wait for.
     """
 
-    def __init__(self, *script, codec=None, max_context=2048):
-        super().__init__(script, codec, max_context)
+    def __init__(self, *script, processor=None, max_context=2048):
+        super().__init__(script, processor, max_context)
         self.cached = lambda request: 0
         self.refuse = lambda request: None
         self.cancelled = []
@@ -93,7 +93,7 @@ class ScriptedService(_Scripted):
             yield Prefilled(self.cached(request), tuple(_token(id_, request) for id_ in scored))
             left = self.info.max_context if request.max_tokens is None else request.max_tokens
             reason = "length"
-            for step in tokens_of(self.script, request, self.codec):
+            for step in tokens_of(self.script, request, self.processor):
                 if not left:
                     break
                 await asyncio.sleep(0)
@@ -132,21 +132,21 @@ class ScriptedEngine(_Scripted):
     Tokens of the script that a grammar forbids are left out. `before_step` may hold up a step.
     """
 
-    def __init__(self, *script, codec=None, max_context=8192, step_tokens=2048):
-        super().__init__(script, codec, max_context)
+    def __init__(self, *script, processor=None, max_context=8192, step_tokens=2048):
+        super().__init__(script, processor, max_context)
         self.before_step = lambda: None
-        self._end = min(self.codec.defaults.stop_tokens)
+        self._end = min(self.processor.defaults.stop_tokens)
         self._plays = {}
         limits = Limits(pages=max_context, page_tokens=16, step_tokens=step_tokens, step_reads=64)
         backend = _ScriptedBackend(limits, self._choose, lambda: self.before_step())
-        vocabulary = Vocabulary(self.codec.tokenizer.backend.to_str, self._end)
+        vocabulary = GrammarVocabulary(self.processor.tokenizer.backend.to_str, self._end)
         self._engine = Engine(backend, Store(), self.info, 1024, vocabulary, speculation=None)
         self.stats, self.close = self._engine.stats, self._engine.close
 
     async def generate(self, request):
         # A back end knows a request only by its sampling, so the seed is made to tell them apart.
         sampling = replace(request.sampling, seed=len(self.requests) + 1)
-        self._plays[sampling.seed] = tokens_of(self.script, request, self.codec)
+        self._plays[sampling.seed] = tokens_of(self.script, request, self.processor)
         self.requests.append(request)
         self.open += 1
         try:
@@ -187,7 +187,7 @@ class _ScriptedStep:
 
     def wait(self):
         self._backend.before_step()
-        return Outcome(list(map(self._backend.choose, self._reads, self._masks)), 1e-5)
+        return StepOutput(list(map(self._backend.choose, self._reads, self._masks)), 1e-5)
 
 
 class RunningServer:
@@ -197,7 +197,7 @@ class RunningServer:
         self.url = listener.url
         self.address = listener.socket.getsockname()
         app = create_app(service.pipeline(), gate, accounts, **options)
-        self._server = Server(app, listener, ready.set)
+        self._server = HttpServer(app, listener, ready.set)
         self.thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self.thread.start()
         assert ready.wait(60)
@@ -209,7 +209,7 @@ class RunningServer:
 
 @contextmanager
 def serving(service, gate=None, accounts=None, **options):
-    server = RunningServer(service, gate or KeylessGate(), accounts, **options)
+    server = RunningServer(service, gate or KeylessAuth(), accounts, **options)
     try:
         yield server
     finally:

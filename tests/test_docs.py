@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from rorqual.api.metrics import Metrics
 from rorqual.cli import app
-from rorqual.service import ExpertStats, ServiceStats, WorkerStats
+from rorqual.core.service import ExpertStats, ServiceStats, WorkerStats
+from rorqual.server.metrics import Metrics
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from rorqual.errors import OverloadedError
-from rorqual.fair_semaphore import FairSemaphore
-from rorqual.fairness import FairQueue, Holdings, Owner, QueuePlaces, max_min_shares
+from rorqual.core.errors import OverloadedError
+from rorqual.core.fair_semaphore import FairSemaphore
+from rorqual.core.fairness import FairQueue, Holdings, Owner, QueuePlaces, max_min_shares
 
 
 class Job:

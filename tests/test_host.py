@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rorqual import host
+from rorqual.util import host
 
 GIB = 2**30
 

@@ -32,8 +32,8 @@ CITY = {
 }
 # transformers holds the suite to an old release of tokenizers, so these run again without it.
 TOKENIZER_TESTS = [
-    "tests/prompt/test_tokenizer.py",
-    "tests/prompt/test_control.py",
+    "tests/frontend/test_tokenizer.py",
+    "tests/frontend/test_control.py",
     "tests/cli/test_explain.py",
     "tests/models/test_gguf_text.py::test_byte_level",
     "tests/models/test_gguf_text.py::test_sentencepiece",

@@ -13,7 +13,7 @@ import rorqual
 from rorqual import LLM, ContextOverflowError, EngineError, RequestError, StartupError
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Text
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
-from tests.scripted import END, ScriptedService, logprob_of, real_codec
+from tests.scripted import END, ScriptedService, logprob_of, real_processor
 from tests.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -49,7 +49,7 @@ def test_the_public_names():
 
 def test_a_completion(llm, service):
     service.cached = lambda request: 1
-    ids = [*real_codec().tokenizer.encode("Hello there"), END]
+    ids = [*real_processor().tokenizer.encode("Hello there"), END]
     completion = llm.generate([5, 6, 7], logprobs=1)
     assert completion == rorqual.Completion(
         text="Hello there",
@@ -116,10 +116,10 @@ def test_a_stream_gives_its_text_and_then_its_error(llm, service):
 
 
 def test_it_works_inside_a_running_event_loop(llm):
-    async def notebook_cell():
+    async def metadata_cell():
         return llm.chat(HI).text, "".join(llm.stream("Hi"))
 
-    assert asyncio.run(notebook_cell()) == ("Hello there", "Hello there")
+    assert asyncio.run(metadata_cell()) == ("Hello there", "Hello there")
 
 
 def test_close_ends_running_and_later_calls(llm, service):

@@ -2,7 +2,7 @@ import asyncio
 import gc
 from contextlib import closing
 
-from rorqual.loop_thread import LoopThread
+from rorqual.util.loop_thread import LoopThread
 
 
 def test_work_that_only_the_thread_holds_is_not_collected():

@@ -4,17 +4,17 @@ from array import array
 
 import pytest
 
-from rorqual.errors import (
+from rorqual.core.errors import (
     ContextOverflowError,
     EngineError,
     OverloadedError,
     RequestError,
     UnsupportedError,
 )
-from rorqual.events import Accepted, Event, Finished, Prefilled, Prefilling, Token
-from rorqual.request import Image, Request, Sampling, Scope
-from rorqual.service import ServiceStats, TierStats
-from rorqual.wire import Fault, MalformedError, Wire
+from rorqual.core.events import Accepted, Event, Finished, Prefilled, Prefilling, Token
+from rorqual.core.request import Image, Request, Sampling, Scope
+from rorqual.core.service import ServiceStats, TierStats
+from rorqual.distributed.rpc.wire import Fault, MalformedError, Wire
 
 WIRE = Wire(Event | Request | ServiceStats | Fault)
 REQUEST = Request(

@@ -11,9 +11,9 @@ from benchmarks.bench import (
 )
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import serve
-from rorqual.bench.workloads import WORKLOADS
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import WORKLOADS
 
 MEMORY_ALLOWANCE = 300 * MB  # Beyond packed weights and KV.
 

@@ -19,11 +19,11 @@ from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import Server
 from benchmarks.tools import BenchmarkError
 from rorqual.backends.cpu import record
-from rorqual.bench.limits import Limits
-from rorqual.bench.workloads import Workload, generation_speed
+from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.workloads import Workload, generation_speed
 
 PROMPT = Workload(4096)
 CONTEXTS = (3_000, 30_000)

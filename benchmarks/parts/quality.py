@@ -12,10 +12,10 @@ from benchmarks.bench import (
 )
 from benchmarks.quality import Sample, perplexity, read_windows
 from benchmarks.report import Figure, Row, Runs
-from rorqual.bench.workloads import WORKLOADS
+from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import WORKLOADS
 
 
 def quality(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:

@@ -13,11 +13,11 @@ from benchmarks.bench import (
 )
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.tools import progress
-from rorqual.bench.limits import Limits
-from rorqual.bench.workloads import WORKLOADS
+from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.workloads import WORKLOADS
 
 # The other models and formats are timed on the first two workloads only.
 IN_FULL = ("HuggingFaceTB/SmolLM2-360M-Instruct", "q8")

@@ -11,8 +11,8 @@ from benchmarks.bench import (
 )
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.restart import Restart
-from rorqual.bench.workloads import Workload
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import Workload
 
 
 def restart(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:

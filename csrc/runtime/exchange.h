@@ -1,5 +1,5 @@
 // How the ranks of a group hand each other bytes in mid-step. It mirrors
-// rorqual.parallel.link.Mail.
+// rorqual.backends.expert_parallel.link.Mail.
 #pragma once
 
 #include <array>

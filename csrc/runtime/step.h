@@ -15,7 +15,7 @@
 
 namespace rorqual {
 
-// These mirror rorqual.backends.step and rorqual.request, which explain the fields.
+// These mirror rorqual.backends.step and rorqual.core.request, which explain the fields.
 struct Sampling {
   float temperature;
   int64_t top_k;

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rorqual.errors import (
+from rorqual.core.errors import (
     ContextOverflowError,
     EngineError,
     RequestError,

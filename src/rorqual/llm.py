@@ -13,13 +13,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 
-from rorqual.api.chat_completions import History
-from rorqual.api.parsing import convert
-from rorqual.errors import EngineError, RequestError
-from rorqual.images.local import with_image_urls
-from rorqual.loading import Place, Size, open_pipeline, read_store_options
-from rorqual.loop_thread import LoopThread
-from rorqual.options import (
+from rorqual.core.errors import EngineError, RequestError
+from rorqual.core.options import (
     BackendName,
     EngineOptions,
     Isa,
@@ -28,14 +23,19 @@ from rorqual.options import (
     Replay,
     WeightFormat,
 )
-from rorqual.prompt.conversation import Conversation, Format, ToolCall
-from rorqual.prompt.generation import Generation
-from rorqual.prompt.misses.miss import Miss
-from rorqual.prompt.parts import Part, Text
-from rorqual.prompt.pipeline import Prompt
-from rorqual.prompt.reply import Delta, Finish, Reply
-from rorqual.prompt.settings import Settings
-from rorqual.sizes import parse_size
+from rorqual.frontend.conversation import Conversation, Format
+from rorqual.frontend.generation import Generation
+from rorqual.frontend.miss_analysis.miss import Miss
+from rorqual.frontend.pipeline import Prompt
+from rorqual.frontend.reply import Delta, Finish, Reply
+from rorqual.frontend.settings import Settings
+from rorqual.images.local import with_image_urls
+from rorqual.loading import Place, Size, open_pipeline, read_store_options
+from rorqual.prompt.parts import Part, Text, ToolCall
+from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.parsing import convert
+from rorqual.util.loop_thread import LoopThread
+from rorqual.util.units import parse_size
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -68,7 +68,7 @@ class _Settings(TypedDict, total=False):
 
 # These belong to the conversation, and are read as the Chat Completions API reads them.
 _ENGINE = EngineOptions()
-_OF_CHAT = _Settings.__annotations__.keys() & set(History.__struct_fields__)
+_OF_CHAT = _Settings.__annotations__.keys() & set(ChatHistory.__struct_fields__)
 _OF_ANY_PROMPT = {"response_format", "structured_outputs", "chat_template_kwargs"}
 
 
@@ -305,7 +305,7 @@ def _raw(prompt: object) -> str | list[int]:
 
 def _conversation(messages: object, settings: _Settings) -> Conversation:
     fields = {name: value for name, value in settings.items() if name in _OF_CHAT}
-    return convert(fields | {"messages": with_image_urls(messages)}, History).conversation()
+    return convert(fields | {"messages": with_image_urls(messages)}, ChatHistory).conversation()
 
 
 def _raw_format(settings: _Settings) -> Format | None:

@@ -11,37 +11,37 @@ from typing import Self
 
 from blake3 import blake3
 
+from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.core.errors import StartupError
+from rorqual.core.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
+from rorqual.core.service import Service
+from rorqual.distributed.group.group import Group
+from rorqual.distributed.group.messages import Recipe
 from rorqual.engine import Engine
-from rorqual.engine.grammar import Vocabulary
-from rorqual.errors import StartupError
-from rorqual.group.group import Group
-from rorqual.group.messages import Recipe
+from rorqual.engine.grammar import GrammarVocabulary
+from rorqual.frontend.images import ImageLoader
+from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.text_processor import TextProcessor
 from rorqual.images.hosts import Hosts
 from rorqual.models import FAMILIES, family_of, load_model
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.dspark import load_drafter
-from rorqual.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
-from rorqual.parallel.rank import Rank
-from rorqual.prompt.codec import Codec
-from rorqual.prompt.gallery import Gallery
-from rorqual.prompt.pipeline import Pipeline
-from rorqual.service import Service
-from rorqual.sizes import parse_duration, parse_size
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.store.store import Store
+from rorqual.util.units import parse_duration, parse_size
 
 Place = str | os.PathLike[str]
 Size = int | str
 
 
 @dataclass(frozen=True)
-class Front:
+class ModelFrontend:
     """A model without its weights: all that stands in front of a service."""
 
     checkpoint: Checkpoint
     chat_template: Path | None
-    codec: Codec
+    processor: TextProcessor
     rules: frozenset[PrefixRule]
-    gallery: Gallery
+    image_loader: ImageLoader
 
     @classmethod
     def open(
@@ -55,8 +55,8 @@ class Front:
         hosts = Hosts([image_hosts] if isinstance(image_hosts, str) else image_hosts or ())
         checkpoint = Checkpoint.open(model)
         family_of(checkpoint)
-        codec = _load_codec(checkpoint, chat_template)
-        return cls(checkpoint, chat_template, codec, rules, Gallery(hosts))
+        processor = _load_processor(checkpoint, chat_template)
+        return cls(checkpoint, chat_template, processor, rules, ImageLoader(hosts))
 
     @property
     def name(self) -> str:
@@ -64,17 +64,17 @@ class Front:
 
     @property
     def sees(self) -> bool:
-        return bool(self.codec.chat and self.codec.chat.image_layout)
+        return bool(self.processor.chat and self.processor.chat.image_layout)
 
     @property
-    def vocabulary(self) -> Vocabulary:
-        end_token = min(self.codec.defaults.stop_tokens, default=None)
-        return Vocabulary(self.codec.tokenizer.to_json, end_token)
+    def vocabulary(self) -> GrammarVocabulary:
+        end_token = min(self.processor.defaults.stop_tokens, default=None)
+        return GrammarVocabulary(self.processor.tokenizer.to_json, end_token)
 
     def identity(self) -> str:
         """The same wherever token ids mean the same, to a model of the same shape."""
         config = json.dumps(self.checkpoint.config, sort_keys=True, default=str)
-        return blake3((config + self.codec.tokenizer.to_json()).encode()).hexdigest(16)
+        return blake3((config + self.processor.tokenizer.to_json()).encode()).hexdigest(16)
 
     def open_engine(
         self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
@@ -95,12 +95,12 @@ class Front:
     def pipeline(self, service: Service, store: Store, retention: float) -> Pipeline:
         pipeline = Pipeline(
             self.name,
-            self.codec,
+            self.processor,
             service,
             retention,
             notes=store.notes,
             rules=self.rules,
-            gallery=self.gallery,
+            image_loader=self.image_loader,
             erasures=store.erasures,
         )
         store.erasures.subscribe(pipeline.erase)
@@ -116,7 +116,7 @@ def open_pipeline(
     without_rules: Sequence[str] | None = None,
     image_hosts: Sequence[str] | None = None,
 ) -> Iterator[Pipeline]:
-    front = Front.open(model, chat_template, without_rules, image_hosts)
+    front = ModelFrontend.open(model, chat_template, without_rules, image_hosts)
     if options.expert_parallel == 1:
         engine, store = front.open_engine(options, store_options)
         with closing(engine):
@@ -130,15 +130,15 @@ def open_pipeline(
         yield front.pipeline(group, store, store_options.retention)
 
 
-def open_codec(model: str, chat_template: Path | None = None) -> Codec:
+def open_processor(model: str, chat_template: Path | None = None) -> TextProcessor:
     """A model's text side alone."""
-    return _load_codec(Checkpoint.open(model), chat_template)
+    return _load_processor(Checkpoint.open(model), chat_template)
 
 
-def _load_codec(checkpoint: Checkpoint, chat_template: Path | None) -> Codec:
+def _load_processor(checkpoint: Checkpoint, chat_template: Path | None) -> TextProcessor:
     family = FAMILIES.get(str(checkpoint.config.get("model_type")))
     images = family.image_layout(checkpoint) if family and hasattr(family, "image_layout") else None
-    return Codec.load(
+    return TextProcessor.load(
         checkpoint.folder, checkpoint.config, checkpoint.generation_config, chat_template, images
     )
 

@@ -8,8 +8,8 @@ import pytest
 
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import Format, KvFormat, Matrix, Program, Rows, Scores
-from rorqual.backends.step import Chunk, Read, Step
-from rorqual.request import Sampling
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.request import Sampling
 from tests.driving import open_backend
 
 ANY = Sampling()
@@ -39,20 +39,23 @@ def backend(tiny_moe):
         (Step([Chunk([1], 0, [10])]), "page"),
         (Step([Chunk([1], 32, [-1, 0])]), "page"),
         (Step([Chunk([1] * 513, 0, [0] * 17)]), "too many"),
-        (Step([Chunk([1] * 129, 0, [0] * 5)], [Read(i, ANY) for i in range(129)]), "many reads"),
-        (Step(ONE, [Read(1, ANY)]), "rows"),
-        (Step(ONE, [Read(-1, ANY)]), "rows"),
-        (Step([Chunk([1, 1], 0, [0])], [Read(0, ANY), Read(0, ANY)]), "rows"),
-        (Step(ONE, [Read(0, ANY, token=320)]), "token id"),
-        (Step(ONE, [Read(0, ANY, history=[-1])]), "token id"),
-        (Step(ONE, [Read(0, ANY, logprobs=-1)]), "negative"),
-        (Step(ONE, [Read(0, Sampling(logit_bias={320: 1}))]), "biased"),
+        (
+            Step([Chunk([1] * 129, 0, [0] * 5)], [LogitsRequest(i, ANY) for i in range(129)]),
+            "many reads",
+        ),
+        (Step(ONE, [LogitsRequest(1, ANY)]), "rows"),
+        (Step(ONE, [LogitsRequest(-1, ANY)]), "rows"),
+        (Step([Chunk([1, 1], 0, [0])], [LogitsRequest(0, ANY), LogitsRequest(0, ANY)]), "rows"),
+        (Step(ONE, [LogitsRequest(0, ANY, token=320)]), "token id"),
+        (Step(ONE, [LogitsRequest(0, ANY, history=[-1])]), "token id"),
+        (Step(ONE, [LogitsRequest(0, ANY, logprobs=-1)]), "negative"),
+        (Step(ONE, [LogitsRequest(0, Sampling(logit_bias={320: 1}))]), "biased"),
         (Step(ONE, copies=[(0, 10)]), "copied"),
         (Step(ONE, copies=[(-1, 0)]), "copied"),
     ],
 )
 def test_a_bad_step_is_refused(backend, step, message):
-    good = Step(ONE, [Read(0, ANY, keep_logits=True)])
+    good = Step(ONE, [LogitsRequest(0, ANY, keep_logits=True)])
     before = backend.launch(good).wait().tokens
     with pytest.raises(ValueError, match=message):
         backend.launch(step)

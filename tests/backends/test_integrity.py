@@ -12,24 +12,24 @@ import pytest
 
 from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.integrity import check_downloads
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.backends.torch.device import open_device
 from rorqual.backends.torch.program import Recording
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.traversal import find
 from rorqual.backends.weights import Matrix, Tensor
+from rorqual.core.errors import EngineError, StartupError
+from rorqual.core.events import Prefilled, Token
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.request import Sampling
 from rorqual.engine import Engine
-from rorqual.errors import EngineError, StartupError
-from rorqual.events import Prefilled, Token
 from rorqual.models import Checkpoint
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.request import Sampling
 from rorqual.store.store import Store
 from tests.driving import open_backend, random_tokens, request_for
 from tests.models.v41.tiny import write_v41
 from tests.parallel.ranks import OPTIONS, network, open_ranks, serve, served_alone
 
-STEP = Step([Chunk([3], 0, [0], [0])], [Read(0, Sampling(temperature=0))])
+STEP = Step([Chunk([3], 0, [0], [0])], [LogitsRequest(0, Sampling(temperature=0))])
 CHANGED = "changed while they were in use"
 BACKENDS = pytest.mark.parametrize("options", [{}, {"backend": "torch", "device": "cpu"}], ids=str)
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from rorqual.backends.step import Chunk, Read, Step
-from rorqual.request import Sampling
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.request import Sampling
 from tests.checkpoints import write_tiny
 from tests.driving import alone, open_backend, random_tokens, request_for
 
@@ -31,7 +31,7 @@ def draw(backend, samplings):
     for first in range(0, len(samplings), 128):
         some = samplings[first : first + 128]
         chunks = [Chunk(PROMPT, 0, [i]) for i in range(len(some))]
-        reads = [Read(3 * i + 2, sampling) for i, sampling in enumerate(some)]
+        reads = [LogitsRequest(3 * i + 2, sampling) for i, sampling in enumerate(some)]
         drawn += [token.id for token in backend.launch(Step(chunks, reads)).wait().tokens]
     return drawn
 

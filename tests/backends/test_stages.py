@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from rorqual.backends.ops import Attention
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.request import Sampling
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.request import Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.driving import open_backend, random_tokens
 
 HEADS, DIM = 3, 40
@@ -58,7 +58,7 @@ def test_attention_sees_exactly_its_keys(backend, window, length):
 def test_a_stage_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense):
     model, tokens = load_model(Checkpoint.open(str(tiny_dense))), random_tokens(70)
     whole = backend.stage(Network(lambda ops: [model.forward(ops).logits]), 70, causal=True)
-    read = Read(69, Sampling(), keep_logits=True)
+    read = LogitsRequest(69, Sampling(), keep_logits=True)
     [token] = backend.launch(Step([Chunk(tokens, 0, [0, 1, 2])], [read])).wait().tokens
     for _ in range(2):  # The first run is cut after every operation, and the second is not.
         assert whole.run(tokens)[0][-1].tobytes() == token.logits

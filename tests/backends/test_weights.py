@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 from blake3 import blake3
 
-from rorqual import host
 from rorqual.backends.cpu import KERNEL_VERSION, _native
 from rorqual.backends.cpu.packing import Packing
-from rorqual.errors import StartupError
-from rorqual.request import Sampling
+from rorqual.core.errors import StartupError
+from rorqual.core.request import Sampling
+from rorqual.util import host
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M, write_tiny
 from tests.driving import alone, open_backend, request_for
 

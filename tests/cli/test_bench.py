@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from rorqual.bench.limits import Limits
-from rorqual.bench.workloads import Workload, generation_speed
 from rorqual.cli import main
+from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
-from rorqual.options import EngineOptions
+from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.workloads import Workload, generation_speed
 
 
 def test_the_report(tiny_moe, capsys):

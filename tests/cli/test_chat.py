@@ -11,11 +11,10 @@ import threading
 import pytest
 
 from rorqual.cli import main
-from rorqual.cli.chat import _show
-from rorqual.cli.remote import stream_chat
-from rorqual.errors import EngineError
-from tests.prompt.families import family_codec
-from tests.scripted import ScriptedService, real_codec, serving
+from rorqual.cli.chat import _show, stream_chat
+from rorqual.core.errors import EngineError
+from tests.frontend.families import family_processor
+from tests.scripted import ScriptedService, real_processor, serving
 from tests.waiting import eventually
 
 
@@ -31,7 +30,7 @@ def chat(monkeypatch):
 
 
 def prompts(service):
-    return [real_codec().tokenizer.decode(request.prompt) for request in service.requests]
+    return [real_processor().tokenizer.decode(request.prompt) for request in service.requests]
 
 
 def test_each_piped_line_is_a_turn_of_one_conversation(chat, capsys):
@@ -98,7 +97,7 @@ def test_a_local_model(chat, capsys, tiny_dense):
 
 
 def test_reasoning_is_shown_only_at_a_terminal(chat, capsys):
-    with serving(ScriptedService("Hm.</think>Yes.", codec=family_codec("dsml"))) as server:
+    with serving(ScriptedService("Hm.</think>Yes.", processor=family_processor("dsml"))) as server:
         chat("one", "--url", server.url)
         assert capsys.readouterr().out == "Yes.\n"
         _show(stream_chat(server.url, None, [{"role": "user", "content": "one"}]), True)

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from rorqual.cli import main
-from rorqual.prompt.conversation import Conversation
+from rorqual.frontend.conversation import Conversation
 from tests.checkpoints import SMOLLM2_135M
-from tests.prompt.talk import assistant, shared, system, user
-from tests.scripted import real_codec
+from tests.frontend.talk import assistant, shared, system, user
+from tests.scripted import real_processor
 
 RULES = "Answer briefly, and never guess a price, a date or a name that you were not given. " * 3
 TURNS = [
@@ -54,7 +54,7 @@ def test_with_a_model_the_counts_are_exact(explain):
     def ids(time, turns):
         say = {"user": user, "assistant": assistant}
         messages = [system(at(time)), *(say[t["role"]](t["content"]) for t in TURNS[:turns])]
-        return real_codec().encode_chat(Conversation(messages), 999)
+        return real_processor().encode_chat(Conversation(messages), 999)
 
     first, second, third = ids("12:00", 1), ids("12:00", 3), ids("12:07", 5)
     token = shared(second, third)

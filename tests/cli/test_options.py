@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from rorqual.cli import app, main
-from rorqual.errors import StartupError
-from rorqual.options import EngineOptions
-from rorqual.sizes import parse_size
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
+from rorqual.util.units import parse_size
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from rorqual.traces import read_trace
+from rorqual.tools.traces import read_trace
 from tests.checkpoints import SMOLLM2_135M
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of Completions.

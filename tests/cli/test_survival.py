@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
+from tests.distributed.processes import Served, living, rorqual, started
 from tests.faulty import Faults
-from tests.fleet.processes import Served, living, rorqual, started
 from tests.waiting import eventually
 
 TEXT = "/v1/completions"
@@ -100,7 +100,11 @@ def test_a_rank_whose_back_end_is_lost_ends_and_the_others_serve(tiny_moe, tmp_p
     options = [tiny_moe, *SMALL[2:], "--expert-parallel", 2]
     with rorqual(tmp_path / "log", "serve", *options, env=faults.env) as server:
         expected = server.post(TEXT, ASK)["choices"]
-        ranks = [each for each in server.process.children() if "rorqual.group" in each.cmdline()]
+        ranks = [
+            each
+            for each in server.process.children()
+            if "rorqual.distributed.group" in each.cmdline()
+        ]
         faults.lose(ranks[0].pid)
         server.http.post(TEXT, json=ASK)
         eventually(lambda: server.metric("rorqual_expert_ranks") == 1)

@@ -6,12 +6,12 @@ from contextlib import closing
 
 import pytest
 
-from rorqual.access.keyring import Keyring
-from rorqual.api.gates import KeyGate
-from tests.api.dsml import calls, thought
+from rorqual.server.auth.checks import KeyAuth
+from rorqual.server.auth.keyring import Keyring
 from tests.clients.agents import KEY, claude, codex
-from tests.prompt.families import family_codec
+from tests.frontend.families import family_processor
 from tests.scripted import ScriptedEngine, serving
+from tests.server.dsml import calls, thought
 
 SECRET = "The whale's name is Migaloo."
 DONE = "I have read the note."
@@ -24,13 +24,13 @@ def family():
 
 @pytest.fixture
 def service(family):
-    with closing(ScriptedEngine(codec=family_codec(family), max_context=2**16)) as engine:
+    with closing(ScriptedEngine(processor=family_processor(family), max_context=2**16)) as engine:
         yield engine
 
 
 @pytest.fixture
 def url(service):
-    with serving(service, KeyGate(Keyring([KEY]))) as server:
+    with serving(service, KeyAuth(Keyring([KEY]))) as server:
         yield server.url
 
 
@@ -59,7 +59,7 @@ def check(run, service, turns):
     assert DONE in run.stdout
     assert len(service.requests) == len(turns)
     for (before, after), turn in zip(itertools.pairwise(service.requests), turns, strict=False):
-        reply = [token for piece in turn for token in service.codec.tokenizer.encode(piece)]
+        reply = [token for piece in turn for token in service.processor.tokenizer.encode(piece)]
         assert after.prompt[: len(before.prompt) + len(reply)] == [*before.prompt, *reply]
     assert service.stats().computed_tokens < len(service.requests[-1].prompt) + 50
 
@@ -75,7 +75,7 @@ def test_claude_code_reads_a_file(service, family, url, tmp_path, note):
 def test_claude_code_loads_a_deferred_tool(service, family, url, tmp_path):
     turns = play(service, family, ("ToolSearch", {"query": "select:CronList"}), ("CronList", {}))
     check(claude(url, tmp_path, "What is scheduled?"), service, turns)
-    first, *_, last = (service.codec.tokenizer.decode(each.prompt) for each in service.requests)
+    first, *_, last = (service.processor.tokenizer.decode(each.prompt) for each in service.requests)
     assert ('"name": "CronList"' in first, '"name": "CronList"' in last) == (False, True)
 
 

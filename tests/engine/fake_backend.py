@@ -3,8 +3,8 @@
 import pickle
 import random
 
-from rorqual.backends.step import Block, Limits, Outcome, PartInfo
-from rorqual.events import Token
+from rorqual.backends.step import DraftBlock, Limits, PartInfo, StepOutput
+from rorqual.core.events import Token
 
 VOCAB_SIZE = 4
 WINDOW_LAYERS = 3
@@ -108,7 +108,7 @@ class FakeBackend:
         assert [read.row for read in step.reads] == sorted({read.row for read in step.reads})
 
         self.previous = [self._read(read, states[read.row]) for read in step.reads]
-        return Done(Outcome(self.previous, self.rates[0] + self.rates[1] * len(states)))
+        return Done(StepOutput(self.previous, self.rates[0] + self.rates[1] * len(states)))
 
     def draft(self, anchors):
         self.blocks += len(anchors)
@@ -181,7 +181,7 @@ class FakeBackend:
             state = hash((state, tokens[-1]))
             lie = self.random.random() < self.lies
             tokens.append((choose(state, anchor.sampling, ()) + lie) % VOCAB_SIZE)
-        return Block(tokens[1:], [0.95] * block)
+        return DraftBlock(tokens[1:], [0.95] * block)
 
     def _read(self, read, state):
         drawn = choose(state, read.sampling, read.history)

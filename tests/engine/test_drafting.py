@@ -5,14 +5,14 @@ import random
 
 import pytest
 
+from rorqual.core.request import Sampling, Scope
 from rorqual.engine.cost import CostModel
-from rorqual.engine.drafting import Speculator, lookup
-from rorqual.engine.drafting.drafter import Rounds
-from rorqual.engine.drafting.guess import Calibration
-from rorqual.engine.drafting.lookup import Lookup, Replies
-from rorqual.engine.drafting.policy import Stream, most_tokens_a_second
 from rorqual.engine.loop import speculate
-from rorqual.request import Sampling, Scope
+from rorqual.engine.speculative import Speculator, lookup
+from rorqual.engine.speculative.drafter import DrafterRunner
+from rorqual.engine.speculative.guess import Calibration
+from rorqual.engine.speculative.lookup import NgramLookup, Replies
+from rorqual.engine.speculative.policy import Stream, most_tokens_a_second
 from tests.driving import Driver, random_tokens, request_for
 from tests.engine.fake_backend import FakeBackend
 
@@ -88,7 +88,7 @@ def test_calibration_follows_what_happens_and_a_sequence_its_own_luck():
 
 
 def guess_after(*pieces, replies=None):
-    follower = Lookup(sum(map(len, pieces)))
+    follower = NgramLookup(sum(map(len, pieces)))
     for piece in pieces:
         follower.extend(piece)
         guess = follower.guess(replies)
@@ -141,7 +141,7 @@ def seconds_with(lies, streams, drafter=True):
 
     def speculation(backend, cost):
         clock = lambda: 0.2 * backend.blocks  # noqa: E731
-        return Speculator(cost, Rounds(backend, cost.fixed, clock))
+        return Speculator(cost, DrafterRunner(backend, cost.fixed, clock))
 
     driver = Driver(backend, speculation=speculation if drafter else None)
     length = 1500 if streams == 1 else 150

@@ -11,16 +11,16 @@ import pytest
 
 from benchmarks.vision import Answer, Question
 from rorqual import LLM, EngineError, RequestError
-from rorqual.api.chat_completions import History
-from rorqual.api.parsing import convert
-from rorqual.errors import ErasedError, OverloadedError
+from rorqual.core.errors import ErasedError, OverloadedError
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.frontend.settings import Settings
 from rorqual.loading import open_pipeline
 from rorqual.models.smolvlm.tower import LoadedTower
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.prompt.settings import Settings
-from tests.api.sdks import APIS, user
-from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_codec
+from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.parsing import convert
+from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_processor
 from tests.scripted import serving
+from tests.server.sdks import APIS, user
 from tests.waiting import eventually
 
 ONE, OTHER, THIRD = (drawn(seed=seed) for seed in range(3))
@@ -70,7 +70,7 @@ def pipeline(shared_pipeline, request):
 
 
 def request_for(pipeline, *pieces, id_="id"):
-    chat = convert({"messages": [user(parts(*pieces))]}, History).conversation()
+    chat = convert({"messages": [user(parts(*pieces))]}, ChatHistory).conversation()
     return pipeline.prepare(id_, [chat], Settings(**EXACT)).replies[0].request
 
 
@@ -103,7 +103,7 @@ def test_an_image_is_encoded_once_and_gives_the_same_bits_however_served(tiny_vl
 def test_drafts_penalties_and_preemption_change_no_bit_of_replies_to_images(tiny_vlm):
     chats = [[user(parts("a b c", image, "a b c", ONE, "a b c"))] for image in (ONE, OTHER, THIRD)]
     # So few tokens are allowed that the reply repeats its prompt, which makes drafts.
-    bias = dict.fromkeys(vision_codec().tokenizer.encode("a b c"), 100)
+    bias = dict.fromkeys(vision_processor().tokenizer.encode("a b c"), 100)
     settings = EXACT | {"max_tokens": 250, "repetition_penalty": 1.1, "logit_bias": bias}
     with LLM(tiny_vlm, store="none", memory="4M", draft="off") as llm:
         alone = [llm.chat(chat, cache_salt=str(n), **settings) for n, chat in enumerate(chats)]

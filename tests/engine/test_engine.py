@@ -5,20 +5,20 @@ from contextlib import aclosing, closing
 
 import pytest
 
-from rorqual.engine import Engine
-from rorqual.errors import (
+from rorqual.core.errors import (
     ContextOverflowError,
     EngineError,
     OverloadedError,
     RequestError,
     StartupError,
 )
-from rorqual.events import Accepted, Finished, Prefilled, Prefilling, Token
+from rorqual.core.events import Accepted, Finished, Prefilled, Prefilling, Token
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
+from rorqual.core.service import ServiceInfo
+from rorqual.engine import Engine
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
-from rorqual.request import Sampling
-from rorqual.service import ServiceInfo
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.store.store import Store
 from tests.driving import request_for
 from tests.engine.fake_backend import FakeBackend, expected_ids

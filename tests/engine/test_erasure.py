@@ -9,18 +9,18 @@ from dataclasses import replace
 
 import pytest
 
+from rorqual.core.errors import EngineError, ErasedError
+from rorqual.core.request import Scope
 from rorqual.engine import erasure
-from rorqual.errors import EngineError, ErasedError
-from rorqual.request import Scope
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
-from rorqual.store.shelf import Shelf
 from rorqual.store.store import Store
+from rorqual.store.tier_io import TierIo
 from rorqual.store.tiers.memory import MemoryTier
+from tests.distributed.fleets import CONTEXT, Paced, Reply, fake_engine, until
 from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
 from tests.engine.fake_backend import FakeBackend, expected_ids
 from tests.engine.test_scheduler import random_request
-from tests.fleet.fleets import CONTEXT, Paced, Reply, fake_engine, until
 
 ANN, BOB = Scope("ann"), Scope("bob")
 PROMPT = random_tokens(300)
@@ -33,7 +33,7 @@ def is_ann(tenant):
 def store_on(tier):
     faults = Faults(tier.location)
     return closing(
-        Store([Shelf(tier, Catalog(tier, faults, size=None, daily_writes=None), faults)])
+        Store([TierIo(tier, Catalog(tier, faults, size=None, daily_writes=None), faults)])
     )
 
 

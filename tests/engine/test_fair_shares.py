@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from rorqual.core.request import Sampling, Scope
 from rorqual.engine.cost import CostModel
-from rorqual.request import Sampling, Scope
 from tests.driving import Driver, random_tokens, request_for
 from tests.engine.fake_backend import FakeBackend, expected_ids
 

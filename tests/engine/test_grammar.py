@@ -10,15 +10,15 @@ import pytest
 import tokenizers
 from llguidance import LLMatcher
 
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.errors import RequestError
+from rorqual.core.events import Finished, Token
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.request import Sampling, Scope
+from rorqual.core.service import ServiceInfo
 from rorqual.engine import Engine
-from rorqual.engine.grammar import Vocabulary
-from rorqual.errors import RequestError
-from rorqual.events import Finished, Token
+from rorqual.engine.grammar import GrammarVocabulary
 from rorqual.loading import open_pipeline
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.request import Sampling, Scope
-from rorqual.service import ServiceInfo
 from rorqual.store.store import Store
 from tests.checkpoints import SMOLLM2_135M
 from tests.driving import (
@@ -47,7 +47,7 @@ def tokenizer(tiny_dense):
 
 @pytest.fixture(scope="module")
 def grammars(tokenizer):
-    with patient_grammars(Vocabulary(tokenizer.to_str, END), MODEL_SIZE) as grammars:
+    with patient_grammars(GrammarVocabulary(tokenizer.to_str, END), MODEL_SIZE) as grammars:
         yield grammars
 
 
@@ -151,7 +151,7 @@ def test_the_next_step_is_queued_before_a_masked_token_is_read(backend, grammars
 
 
 def test_a_step_whose_masks_never_come_fails_and_holds_up_no_other(backend):
-    masked = Step([Chunk([5], 0, [0])], [Read(0, Sampling(), masked=True)])
+    masked = Step([Chunk([5], 0, [0])], [LogitsRequest(0, Sampling(), masked=True)])
     forgotten, short = backend.launch(masked), backend.launch(masked)
     short.allow([b"\x01"])
     sound = backend.launch(masked)
@@ -167,7 +167,7 @@ def test_a_step_whose_masks_never_come_fails_and_holds_up_no_other(backend):
 def engine(tiny_dense, tokenizer):
     info = ServiceInfo(numerics_id="", vocab_size=MODEL_SIZE, max_context=1000, summary="")
     with open_backend(tiny_dense) as backend:
-        vocabulary = Vocabulary(tokenizer.to_str, END)
+        vocabulary = GrammarVocabulary(tokenizer.to_str, END)
         with closing(Engine(backend, Store(), info, 10, vocabulary)) as engine:
             yield engine
 
@@ -213,7 +213,7 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_request(engine, serve, 
 
 def test_the_tokenizer_is_read_late_and_a_grammar_compiled_once_a_scope(tokenizer):
     read = []
-    vocabulary = Vocabulary(lambda: read.append(1) or tokenizer.to_str())
+    vocabulary = GrammarVocabulary(lambda: read.append(1) or tokenizer.to_str())
     with patient_grammars(vocabulary, MODEL_SIZE) as grammars:
         assert not read
         for tenant in ("ann", "ann", "bob", "ann"):
@@ -238,7 +238,7 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
     options, no_store = EngineOptions(memory=1 << 30), StoreOptions(locations=())
     grammar = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_pattern": " ?"})
     with open_pipeline(SMOLLM2_135M, options, store_options=no_store) as pipeline:
-        tokenizer, service = pipeline.codec.tokenizer, pipeline.service
+        tokenizer, service = pipeline.processor.tokenizer, pipeline.service
         prompt = tokenizer.encode("A person, as JSON:")
         plain = {"logprobs": None, "keep_logits": False}
         requests = [following(grammar, seed, prompt, **plain) for seed in range(200)]
@@ -261,5 +261,5 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
 
 
 def test_tokens_that_the_model_lacks_are_never_allowed(tokenizer):
-    with patient_grammars(Vocabulary(tokenizer.to_str, END), 13) as grammars:
+    with patient_grammars(GrammarVocabulary(tokenizer.to_str, END), 13) as grammars:
         assert constraint_for(grammars, following("start: <[*]>")).masks(0) == [b"\xff\x1f"]

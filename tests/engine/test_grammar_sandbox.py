@@ -12,12 +12,12 @@ import psutil
 import pytest
 from llguidance import LLMatcher
 
+from rorqual.core.errors import RequestError
+from rorqual.core.events import Token
+from rorqual.core.request import Scope
+from rorqual.core.service import ServiceInfo
 from rorqual.engine import Engine
-from rorqual.engine.grammar import Constraint, Vocabulary
-from rorqual.errors import RequestError
-from rorqual.events import Token
-from rorqual.request import Scope
-from rorqual.service import ServiceInfo
+from rorqual.engine.grammar import Constraint, GrammarVocabulary
 from rorqual.store.store import Store
 from rorqual.structured_output import pool
 from tests.checkpoints import write_tiny
@@ -41,7 +41,7 @@ AMBIGUOUS = "start: e\ne: e e | e e e | /[a-z ]/"
 
 @pytest.fixture
 def vocabulary(tiny_dense):
-    return Vocabulary((tiny_dense / "tokenizer.json").read_text, END)
+    return GrammarVocabulary((tiny_dense / "tokenizer.json").read_text, END)
 
 
 @pytest.fixture

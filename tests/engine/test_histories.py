@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from rorqual.engine.sequence import Picture
+from rorqual.engine.sequence import ImageEmbedding
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
-from rorqual.store.shelf import Shelf
 from rorqual.store.store import Store
+from rorqual.store.tier_io import TierIo
 from rorqual.store.tiers.memory import MemoryTier
 from tests.driving import Driver, drafting, verify_up_to
 from tests.engine.fake_backend import FakeBackend, expected_ids
@@ -24,7 +24,7 @@ SEEDS = range(5)
 def random_pictures(rng, request):
     positions = [at for at, token in enumerate(request.prompt) if token == IMAGE and at % 8 == 0]
     kinds = {at: rng.choice([1] * 9 + [2]) for at in positions}
-    return [Picture(bytes([kind]), [at], [100 + kind]) for at, kind in kinds.items()]
+    return [ImageEmbedding(bytes([kind]), [at], [100 + kind]) for at, kind in kinds.items()]
 
 
 def serve_and_check(rng, driver, earlier, totals):
@@ -77,7 +77,7 @@ def run_history(seed, replay, totals):
         )
         faults = Faults(tier.location)
         catalog = Catalog(tier, faults, size=None, daily_writes=None)
-        store = Store([Shelf(tier, catalog, faults, None, None)])
+        store = Store([TierIo(tier, catalog, faults, None, None)])
         try:
             speculation = rng.choice([None, drafting(verify_up_to(6))])
             driver = Driver(backend, rng.choice([0.1, 1e9]), store, speculation=speculation)

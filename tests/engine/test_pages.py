@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rorqual.engine.pages import PagePool, common_prefix
-from rorqual.request import Scope
+from rorqual.core.request import Scope
+from rorqual.engine.cache.prefix_cache import PrefixCache, common_prefix
 
 SIZE = 3
 sequences = st.lists(st.integers(0, 1), min_size=1, max_size=12)
@@ -20,7 +20,7 @@ def hit(pool, tokens):
 
 @given(st.lists(sequences, max_size=12), sequences)
 def test_a_match_is_the_longest_prefix_ever_cached(cached, wanted):
-    pool = PagePool(100, SIZE)
+    pool = PrefixCache(100, SIZE)
     for tokens in cached:
         cache(pool, tokens)
     assert hit(pool, wanted) == max((common_prefix(wanted, tokens) for tokens in cached), default=0)
@@ -31,7 +31,7 @@ def test_a_match_is_the_longest_prefix_ever_cached(cached, wanted):
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_chain():
-    pool = PagePool(7, SIZE)
+    pool = PrefixCache(7, SIZE)
     old, renewed = [1] * 9, [2] * 9
     for tokens in (renewed, old, renewed, [3] * 6):
         cache(pool, tokens)

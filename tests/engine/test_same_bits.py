@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rorqual.backends.cpu._native import available_isas
-from rorqual.request import Sampling
+from rorqual.core.request import Sampling
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.driving import Driver, alone, open_backend, random_tokens, request_for
 

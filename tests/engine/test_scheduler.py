@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rorqual.request import Sampling, Scope
+from rorqual.core.request import Sampling, Scope
 from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
 from tests.engine.fake_backend import VOCAB_SIZE, FakeBackend, expected_ids, state_of
 

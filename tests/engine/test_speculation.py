@@ -14,13 +14,13 @@ import torch
 from llguidance import LLMatcher
 
 from rorqual import LLM
-from rorqual.api.metrics import Metrics
 from rorqual.backends.step import Anchor, Chunk, Step
-from rorqual.engine.grammar import Vocabulary
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
+from rorqual.core.request import Sampling
+from rorqual.engine.grammar import GrammarVocabulary
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.request import Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.server.metrics import Metrics
 from rorqual.train.layout import read_drafter
 from tests import ggufs
 from tests.checkpoints import SMOLLM2_135M, write_tiny
@@ -73,7 +73,9 @@ def backends(tiny_dense, drafter):
 
 @pytest.fixture(scope="module")
 def grammars(tiny_dense):
-    with patient_grammars(Vocabulary((tiny_dense / "tokenizer.json").read_text, END), 320) as it:
+    with patient_grammars(
+        GrammarVocabulary((tiny_dense / "tokenizer.json").read_text, END), 320
+    ) as it:
         yield it
 
 

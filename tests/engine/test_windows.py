@@ -2,7 +2,7 @@
 
 import pytest
 
-from rorqual.request import Sampling
+from rorqual.core.request import Sampling
 from tests.driving import Driver, random_tokens, request_for
 from tests.engine.fake_backend import FakeBackend, expected_ids
 from tests.store.serving import Host

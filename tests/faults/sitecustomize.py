@@ -7,22 +7,22 @@ from pathlib import Path
 
 
 def inject(folder):
-    from rorqual.api import server
     from rorqual.backends.cpu import CpuBackend
-    from rorqual.prompt.codec import Codec
+    from rorqual.frontend.text_processor import TextProcessor
+    from rorqual.server.http import server
 
     def launch(backend, step, usual=CpuBackend.launch):
         if (folder / f"lost-{os.getpid()}").exists():
             raise RuntimeError("an illegal memory access was encountered")
         return usual(backend, step)
 
-    def encode_text(codec, text, *arguments, usual=Codec.encode_text, **options):
+    def encode_text(processor, text, *arguments, usual=TextProcessor.encode_text, **options):
         if text == "stuck":
             (folder / "stuck").touch()
             threading.Event().wait()
-        return usual(codec, text, *arguments, **options)
+        return usual(processor, text, *arguments, **options)
 
-    CpuBackend.launch, Codec.encode_text = launch, encode_text
+    CpuBackend.launch, TextProcessor.encode_text = launch, encode_text
     server._EXIT_SECONDS = float(os.environ.get("TEST_EXIT_SECONDS", server._EXIT_SECONDS))
 
 

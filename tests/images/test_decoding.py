@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.images.data_urls import data_url, read_data_url
 from rorqual.images.decoding import MAX_FILE_BYTES, decode
 from tests.pictures import drawn, saved
@@ -141,7 +141,7 @@ def test_base64_as_programs_write_it():
 
 
 def test_serving_text_does_not_import_pillow():
-    code = "import sys, rorqual.llm, rorqual.api.app; sys.exit('PIL' in sys.modules)"
+    code = "import sys, rorqual.llm, rorqual.server.app; sys.exit('PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from rorqual.errors import RequestError, StartupError
+from rorqual.core.errors import RequestError, StartupError
 from rorqual.images import fetching
 from rorqual.images.decoding import MAX_FILE_BYTES
 from rorqual.images.fetching import Downloads

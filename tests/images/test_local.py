@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.images import decoding, local
 from rorqual.images.data_urls import read_data_url
 from tests.pictures import drawn, saved

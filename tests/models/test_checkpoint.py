@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.shards import INDEX, WEIGHTS
+from rorqual.models.loaders.shards import INDEX, WEIGHTS
 from tests.checkpoints import write_tiny
 
 NORM = "model.norm.weight"

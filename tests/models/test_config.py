@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 import rorqual.models
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, load_model
 from rorqual.models.rope import RopeConfig, build_rope
 from tests.checkpoints import FAMILIES, FP8

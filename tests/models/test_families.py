@@ -15,10 +15,10 @@ import transformers
 
 import rorqual.models
 from benchmarks.quality import prompt_logits
+from rorqual.core.options import EngineOptions
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.shards import INDEX
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.shards import INDEX
 from tests.checkpoints import FAMILIES, FP8, WINDOW, write_multimodal_gemma, write_tiny
 from tests.driving import open_backend
 from tests.quantising import dequantise
@@ -246,7 +246,7 @@ def test_every_row_of_a_stored_head_is_compared_and_only_once(tmp_path, monkeypa
     weights["lm_head.weight"][2099, 5] += 1  # As when only a new token was trained.
     safetensors.torch.save_file(weights, file)
     assert not is_tied()
-    monkeypatch.setattr("rorqual.models.arrays._read_array", pytest.fail)
+    monkeypatch.setattr("rorqual.models.loaders.arrays._read_array", pytest.fail)
     assert not is_tied()
 
 

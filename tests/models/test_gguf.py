@@ -17,15 +17,15 @@ from rorqual import LLM
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.ops import Matrix
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
 from rorqual.engine import Engine
-from rorqual.errors import StartupError
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.gguf.file import GgufFile
-from rorqual.models.gguf.network import read_config
+from rorqual.models.loaders.gguf.file import GgufFile
+from rorqual.models.loaders.gguf.network import read_config
 from rorqual.models.rope import RopeConfig, build_rope
-from rorqual.options import EngineOptions
-from rorqual.request import Sampling
 from tests.checkpoints import write_tiny
 from tests.driving import alone, open_backend, random_tokens, request_for
 from tests.ggufs import SCALES, describe, random_blocks, write
@@ -73,7 +73,7 @@ def test_each_type_decodes_exactly_as_the_package_does(tmp_path, kind, isa):
     program.reads_only = True
     program.embed(rows, _native.Matrix(packed, packing.formats, 1, *shape, False, []), 1)
     program.sample(rows)
-    reads = [Read(row, Sampling(), keep_logits=True) for row in range(inputs)]
+    reads = [LogitsRequest(row, Sampling(), keep_logits=True) for row in range(inputs)]
     step = Step([Chunk(list(range(inputs)), 0, [])], reads)
     pages = _native.Pages(1, 64)
     results, _ = _native.Runner(program, _native.Machine(isa, 1), pages, pages).launch(step).wait()

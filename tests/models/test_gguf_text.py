@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import sentencepiece
 
+from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models import Checkpoint
-from rorqual.models.gguf.text import Vocabulary
-from rorqual.prompt.tokenizer import Tokenizer
+from rorqual.models.loaders.gguf.text import Vocabulary
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.ggufs import describe, tokenizer_settings, write
 

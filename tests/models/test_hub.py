@@ -20,7 +20,7 @@ COMMIT = "c0ffee00" * 5
 LOAD = """
 import sys
 from huggingface_hub import constants
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, load_model
 constants.DOWNLOAD_CHUNK_SIZE = 1024
 try:
@@ -39,7 +39,7 @@ print("fetched")
 """
 SERVE = """
 import sys
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from tests.driving import open_backend
 try:
     with open_backend(sys.argv[1], memory=2**24) as backend:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rorqual.request import Sampling
+from rorqual.core.request import Sampling
 from tests.checkpoints import FAMILIES, write_tiny
 from tests.driving import (
     Adversary,

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.quality import CORPUS, Sample
+from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint
-from rorqual.options import EngineOptions
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 
 WINDOWS = 2

@@ -13,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.packing import Packing
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint
 from tests.checkpoints import FP8, write_tiny
 from tests.driving import alone, open_backend, random_tokens, request_for

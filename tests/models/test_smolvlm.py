@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from benchmarks.vision import Answer, Question, Transformers, divergence, photograph
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.request import Image
 from rorqual.images.decoding import decode
 from rorqual.loading import open_pipeline
-from rorqual.models import hub
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.loaders import hub
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm import SmolVlm
 from rorqual.models.smolvlm.tower import Tower
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.request import Image
 from tests.pictures import SMOLVLM, drawn, real_processor, saved
 
 TOLERANCE = 2e-3  # Our keys and values have 16 bits, in the tower too.
@@ -132,7 +132,7 @@ def test_the_real_tower_agrees_with_transformers_in_8_bits(monkeypatch):
     question = Question(photograph("chelsea.png"), "Which animal is this? Describe it.", "low")
     with opened(SMOLVLM) as pipeline:
         answer = Answer.of(pipeline, question, 24)
-        assert "cat" in pipeline.codec.tokenizer.decode(answer.tokens).lower()
+        assert "cat" in pipeline.processor.tokenizer.decode(answer.tokens).lower()
     assert divergence(Transformers(SMOLVLM).logits(question, answer), answer.logits) < 0.001
 
 

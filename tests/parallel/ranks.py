@@ -5,13 +5,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.core.events import Token
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
 from rorqual.engine import Engine
-from rorqual.events import Token
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
-from rorqual.parallel.rank import Rank
-from rorqual.request import Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.driving import random_tokens, request_for
 from tests.seaweedfs import free_ports
 from tests.waiting import eventually

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rorqual import host
-from rorqual.fleet.policies.work import Load
-from rorqual.group.dealer import Dealer
-from rorqual.parallel.seats import Seat, take_seats
-from rorqual.request import Scope
+from rorqual.backends.expert_parallel.affinity import Seat, take_seats
+from rorqual.core.request import Scope
+from rorqual.distributed.group.data_parallel import DataParallelRouter
+from rorqual.distributed.policies.work import Load
+from rorqual.util import host
 from tests.driving import random_tokens, request_for
 
 
@@ -42,21 +42,21 @@ def test_every_core_has_one_rank_and_no_rank_splits_two_nodes(sizes, data):
 
 
 def test_requests_are_spread_although_their_template_is_the_same():
-    dealer, template = Dealer(4), random_tokens(40)
+    dp_router, template = DataParallelRouter(4), random_tokens(40)
     with ExitStack() as running:
         asked = [request_for(template + random_tokens(100, seed)) for seed in range(1, 13)]
-        tickets = [running.enter_context(dealer.deal(each, [])) for each in asked]
+        tickets = [running.enter_context(dp_router.deal(each, [])) for each in asked]
         assert Counter(each.rank for each in tickets) == dict.fromkeys(range(4), 3)
-        assert dealer.busy
-    assert not dealer.busy
+        assert dp_router.busy
+    assert not dp_router.busy
 
 
 def test_a_prefix_is_waited_for_while_it_is_computed_and_then_brought():
-    dealer, shared = Dealer(2), random_tokens(512)
+    dp_router, shared = DataParallelRouter(2), random_tokens(512)
     with ExitStack() as running:
 
         def deal(last, **fields):
-            return running.enter_context(dealer.deal(request_for([*shared, last], **fields), []))
+            return running.enter_context(dp_router.deal(request_for([*shared, last], **fields), []))
 
         first = [deal(last) for last in range(4)]
         assert [(each.rank, each.source) for each in first] == [(0, None)] * 4
@@ -66,12 +66,15 @@ def test_a_prefix_is_waited_for_while_it_is_computed_and_then_brought():
 
 
 def test_a_turn_goes_where_the_last_reply_was_written():
-    dealer, prompt, reply = Dealer(3), random_tokens(10), random_tokens(200, 1)
-    with dealer.deal(request_for([9]), []), dealer.deal(request_for(prompt), output := []) as first:
+    dp_router, prompt, reply = DataParallelRouter(3), random_tokens(10), random_tokens(200, 1)
+    with (
+        dp_router.deal(request_for([9]), []),
+        dp_router.deal(request_for(prompt), output := []) as first,
+    ):
         output += reply
     turn = request_for([*prompt, *reply, 5])
-    with dealer.deal(turn, []) as second:
-        assert second.rank == first.rank == dealer.holder(turn) == 1
+    with dp_router.deal(turn, []) as second:
+        assert second.rank == first.rank == dp_router.holder(turn) == 1
 
 
 def test_a_fleet_counts_the_load_of_a_group_by_the_rank():

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from rorqual.parallel.distributed import DistributedLink
-from rorqual.parallel.fixed import FixedExchange, Table, Tally
-from rorqual.parallel.placement import Shape
-from rorqual.parallel.rank import Rank
+from rorqual.backends.expert_parallel.distributed import DistributedLink
+from rorqual.backends.expert_parallel.fixed import FixedExchange, Table, Tally
+from rorqual.backends.expert_parallel.placement import Shape
+from rorqual.backends.expert_parallel.rank import Rank
 from tests.parallel.ranks import meeting, on_every_rank
 
 CPU = torch.device("cpu")

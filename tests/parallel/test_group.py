@@ -16,18 +16,18 @@ from unittest import mock
 import pytest
 from llguidance import LLMatcher
 
-from rorqual.errors import (
+from rorqual.core.errors import (
     ContextOverflowError,
     EngineError,
     OverloadedError,
     RequestError,
     StartupError,
 )
-from rorqual.events import Accepted, Finished, Prefilled, Token
-from rorqual.group.messages import LostError, call
-from rorqual.loading import open_codec, open_pipeline
-from rorqual.options import EngineOptions, StoreOptions
-from rorqual.request import Sampling, Scope
+from rorqual.core.events import Accepted, Finished, Prefilled, Token
+from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.request import Sampling, Scope
+from rorqual.distributed.group.messages import LostError, call
+from rorqual.loading import open_pipeline, open_processor
 from tests.checkpoints import GRANITE_MOE, write_tiny
 from tests.driving import random_tokens, request_for
 from tests.models.v41.tiny import write_v41
@@ -85,7 +85,7 @@ def serve_and_strike(group, asked, strike, after):
     async def together():
         return await asyncio.gather(*map(follow, asked))
 
-    with mock.patch("rorqual.group.group.call", unfinished):
+    with mock.patch("rorqual.distributed.group.group.call", unfinished):
         return asyncio.run(together())
 
 
@@ -126,7 +126,7 @@ def test_the_same_bits_through_a_rebalance_and_a_death(family, width, tmp_path):
 
 
 def test_granite_has_the_same_bits_through_a_rebalance_and_a_death():
-    encode = open_codec(GRANITE_MOE).tokenizer.encode
+    encode = open_processor(GRANITE_MOE).tokenizer.encode
     texts = ["The blue whale is a rorqual. " * 9, "def add(a, b):\n    return", "Paris is"]
     asked = [
         request_for(encode(text), 24, Sampling(temperature=0.3 * i, seed=i), id=str(i))
@@ -217,7 +217,7 @@ def test_ranks_have_their_own_cores_and_sleep_when_idle(group):
 
 
 def test_a_rank_that_hangs_is_killed(tiny_moe, monkeypatch):
-    monkeypatch.setattr("rorqual.group.team.BEAT_SECONDS", 0.15)
+    monkeypatch.setattr("rorqual.distributed.group.team.BEAT_SECONDS", 0.15)
     asked = requests(1, tokens=600)
     with open_group(tiny_moe, 2) as group:
 
@@ -261,7 +261,7 @@ def test_the_new_ranks_find_what_the_old_ones_stored(tiny_moe, tmp_path):
 
 
 def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path, monkeypatch):
-    monkeypatch.setattr("rorqual.group.group.RETRY_SECONDS", 1)
+    monkeypatch.setattr("rorqual.distributed.group.group.RETRY_SECONDS", 1)
     model, asked = write_tiny(tmp_path / "model", "granitemoe"), requests(1, tokens=600)
     cold = served_alone(model, asked)
     with open_group(model, 2) as group:
@@ -289,7 +289,7 @@ def test_a_request_under_which_ranks_keep_dying_is_given_up(tiny_moe, monkeypatc
 
     with open_group(tiny_moe, 4) as group:
         with monkeypatch.context() as patch:
-            patch.setattr("rorqual.group.group.call", kill_on_arrival)
+            patch.setattr("rorqual.distributed.group.group.call", kill_on_arrival)
             with pytest.raises(EngineError, match="failed on every try"):
                 serve([group], requests(1))
         assert serve([group], requests(1)) == served_alone(tiny_moe, requests(1))

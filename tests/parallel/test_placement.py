@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rorqual.errors import StartupError
-from rorqual.parallel.placement import Shape, imbalance, pack, replicate
+from rorqual.backends.expert_parallel.placement import Shape, imbalance, pack, replicate
+from rorqual.core.errors import StartupError
 
 # The example of DeepSeek's EPLB: 12 experts in 4 groups, on 2 nodes of 4 devices, in 16 slots.
 LOADS = [

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from rorqual.backends.cpu.shard import CpuShard
+from rorqual.backends.expert_parallel.balancer import Balancer
+from rorqual.backends.expert_parallel.placement import Placement, Shape, imbalance
+from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.step import Chunk, Step
+from rorqual.core.errors import EngineError, StartupError
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
 from rorqual.engine import Engine
-from rorqual.errors import EngineError, StartupError
-from rorqual.options import EngineOptions
-from rorqual.parallel.balancer import Balancer
-from rorqual.parallel.placement import Placement, Shape, imbalance
-from rorqual.parallel.rank import Rank
-from rorqual.request import Sampling
 from tests.checkpoints import write_tiny
 from tests.driving import random_tokens, request_for
 from tests.parallel.ranks import (
@@ -211,7 +211,7 @@ def test_refusals_at_start(tiny_dense, tiny_moe, monkeypatch):
     assert "max_context is 1000" in refusals(
         tiny_moe, [{"max_context": 1000, "memory": 1 << 18}] * 2
     )
-    monkeypatch.setattr("rorqual.host.available_memory", lambda: 600 << 20)
+    monkeypatch.setattr("rorqual.util.host.available_memory", lambda: 600 << 20)
     assert "too little memory" in refusals(tiny_moe, [{}] * 2)
 
 

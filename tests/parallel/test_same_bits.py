@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rorqual.backends.cpu.shard import CpuShard
-from rorqual.request import Sampling, Scope
+from rorqual.core.request import Sampling, Scope
 from tests.checkpoints import write_tiny
 from tests.driving import random_tokens, request_for
 from tests.models.v41.tiny import write_v41

@@ -3,11 +3,11 @@
 import errno
 import time
 
-from rorqual.request import Scope
+from rorqual.core.request import Scope
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.keys import RECORDS, Chain
-from rorqual.store.shelf import Shelf
+from rorqual.store.tier_io import TierIo
 from rorqual.store.tiers.directory import DirectoryTier
 
 SEGMENT = 4
@@ -80,7 +80,7 @@ class Host:
             background=background,
             **options,
         )
-        self.shelf = Shelf(tier, self.catalog, self.faults)
+        self.tier_io = TierIo(tier, self.catalog, self.faults)
         self._clock = options.get("clock")
 
     def request(self, tokens, retention=3 * DAY, tenant="default"):
@@ -92,10 +92,10 @@ class Host:
             return [bytes((end - first) * BLOCK_BYTES)]
 
         reused = self.held(tokens, tenant)
-        self.shelf.save(chain_of(tokens, tenant), SEGMENT, source, retention, reused)
+        self.tier_io.save(chain_of(tokens, tenant), SEGMENT, source, retention, reused)
 
     def extents(self, tokens, tenant="default"):
-        return self.shelf.find(chain_of(tokens, tenant), SEGMENT)
+        return self.tier_io.find(chain_of(tokens, tenant), SEGMENT)
 
     def held(self, tokens, tenant="default"):
         return sum(len(extent.keys) for extent in self.extents(tokens, tenant))

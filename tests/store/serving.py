@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from pathlib import Path
 
-from rorqual.options import StoreOptions
+from rorqual.core.options import StoreOptions
 from rorqual.store.record import Header
 from rorqual.store.store import Store
 from tests.driving import Driver, alone, random_tokens, request_for
@@ -21,8 +21,8 @@ class Host:
     def start(self, *, wrap=None, pages=None, speculation=None, **options):
         """`wrap` may put a misbehaving tier in place of each real one."""
         store = Store.open(StoreOptions(**{"locations": (self.location,)} | options))
-        for shelf in store.shelves if wrap else ():
-            shelf.tier = wrap(shelf.tier)
+        for tier_io in store.tier_ios if wrap else ():
+            tier_io.tier = wrap(tier_io.tier)
         driver = Driver(self.backend, store=store, pages=pages or 200, speculation=speculation)
         try:
             yield Run(driver, self.reference)

@@ -18,7 +18,7 @@ from rorqual.store.catalog import catalog, collector, journal, lease, limits
 from rorqual.store.catalog.policy import least_recently_used, likeliest_reused
 from rorqual.store.keys import record_name, tenant_id
 from rorqual.store.record import MAGIC
-from rorqual.store.shelf import Shelf
+from rorqual.store.tier_io import TierIo
 from rorqual.store.tiers.memory import MemoryTier
 from tests.store.hosts import DAY, RECORD, Clock, Disk, Host, talk
 from tests.waiting import eventually
@@ -303,7 +303,7 @@ def test_eviction_never_strands_a_record(start, seed):
             talks.append(base[: draw.choice([len(base), draw.randint(0, len(base))])])
             talks[-1] += [draw.randrange(3) for _ in range(draw.randint(1, 10))]
             host = draw.choice(hosts)
-            host.shelf = Shelf(tier, host.catalog, host.faults)  # It remembers no old headers.
+            host.tier_io = TierIo(tier, host.catalog, host.faults)  # It remembers no old headers.
             host.request(talks[-1], retention=draw.choice([200, 2000, DAY]))
             host.catalog.flush()
             host.wait(draw.choice([0, 2, 40]))
@@ -313,7 +313,7 @@ def test_eviction_never_strands_a_record(start, seed):
         assert pruner.stranded(talks) == set()
         for host in hosts:
             host.wait(catalog.IDLE_SYNC_SECONDS * draw.randrange(2))
-        pruner.shelf = Shelf(tier, pruner.catalog, pruner.faults)
+        pruner.tier_io = TierIo(tier, pruner.catalog, pruner.faults)
         assert pruner.stranded(talks) == set()
     assert deleted > 50
 

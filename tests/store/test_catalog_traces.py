@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.retention import POLICIES, load, replay
-from rorqual.traces import TracedRequest, TraceError, read_trace
+from rorqual.tools.traces import TracedRequest, TraceError, read_trace
 
 TRACES = Path(__file__).parents[3] / "shared/traces"
 needs_traces = pytest.mark.skipif(not TRACES.is_dir(), reason=f"the traces are not in {TRACES}")

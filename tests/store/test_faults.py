@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from rorqual.errors import StartupError
-from rorqual.request import Scope
+from rorqual.core.errors import StartupError
+from rorqual.core.request import Scope
 from rorqual.store import keys
 from rorqual.store.store import Store
 from rorqual.store.tiers.directory import DirectoryTier
@@ -312,7 +312,7 @@ def test_a_forged_record_with_sound_checksums_is_refused(host, key_file, monkeyp
 
     def open_without_cipher(cls, options):
         store = real_open(cls, options)
-        store.shelves[0]._cipher = None
+        store.tier_ios[0]._cipher = None
         return store
 
     with monkeypatch.context() as patch:

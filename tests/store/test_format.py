@@ -11,8 +11,8 @@ import pytest
 from blake3 import blake3
 from xxhash import xxh3_128_digest
 
-from rorqual.options import StoreOptions
-from rorqual.request import Scope
+from rorqual.core.options import StoreOptions
+from rorqual.core.request import Scope
 from rorqual.store import record
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
@@ -77,7 +77,7 @@ def test_every_chain_reads_whole(folder):
         lookup.done.result()
         assert lookup.extents[-1].end * BLOCK == len(tokens)
         for extent in lookup.extents:
-            sections = extent.shelf.read(extent, extent.first)
+            sections = extent.tier_io.read(extent, extent.first)
             assert sections == content(tokens, extent.first, extent.end)
         store.close()
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from rorqual.engine.transfers import loader, saver
-from rorqual.request import Sampling
+from rorqual.core.request import Sampling
+from rorqual.engine.connector import loader, saver
 from tests.driving import Driver, open_backend, random_tokens, request_for
 from tests.store.serving import PROMPT, STORED, Host, Wrapped, header_of
 

@@ -4,11 +4,11 @@ from contextlib import closing
 
 import pytest
 
-from rorqual.errors import OverloadedError
-from rorqual.notes import MemoryNotes
-from rorqual.options import StoreOptions
-from rorqual.request import Scope
-from rorqual.store import notes
+from rorqual.core.errors import OverloadedError
+from rorqual.core.metadata import MemoryMetadata
+from rorqual.core.options import StoreOptions
+from rorqual.core.request import Scope
+from rorqual.store import metadata
 from rorqual.store.catalog import Catalog, upkeep
 from rorqual.store.faults import Faults
 from rorqual.store.keys import tenant_id
@@ -47,7 +47,7 @@ def collect_after(folder, seconds):
 
 
 def test_memory_keeps_the_first_value_and_drops_the_least_recently_used():
-    memory = MemoryNotes(size=25_000)
+    memory = MemoryMetadata(size=25_000)
     for name in (b"a", b"b"):
         memory.put(ANN, name, name * 10_000, DAY)
     memory.put(ANN, b"a", b"changed", DAY)
@@ -59,7 +59,7 @@ def test_memory_keeps_the_first_value_and_drops_the_least_recently_used():
 
 def test_memory_forgets_what_has_been_idle():
     now = 0
-    memory = MemoryNotes(clock=lambda: now)
+    memory = MemoryMetadata(clock=lambda: now)
     memory.put(ANN, b"name", b"", 10)
     for now, expected in ((9, b""), (18, b""), (28, None)):
         assert memory.get(ANN, b"name", 10) == expected, now
@@ -138,19 +138,23 @@ def test_reading_a_note_again_leaves_the_tier_alone(tmp_path):
     put(tmp_path)
     asked = []
     with started(tmp_path) as store:
-        [shelf] = store.shelves
-        shelf.tier = Wrapped(shelf.tier, get=lambda real, *args: asked.append(args) or real(*args))
+        [tier_io] = store.tier_ios
+        tier_io.tier = Wrapped(
+            tier_io.tier, get=lambda real, *args: asked.append(args) or real(*args)
+        )
         assert all(store.notes.get(ANN, b"name", DAY) for _ in range(100))
     assert len(asked) == 2  # To read it, and to renew it.
 
 
 def test_a_tier_that_hangs_costs_only_a_miss(tmp_path, monkeypatch):
-    monkeypatch.setattr(notes, "PATIENCE", 0.05)
+    monkeypatch.setattr(metadata, "PATIENCE", 0.05)
     put(tmp_path)
     released = threading.Event()
     with started(tmp_path) as store:
-        [shelf] = store.shelves
-        shelf.tier = Wrapped(shelf.tier, get=lambda real, *args: released.wait() and real(*args))
+        [tier_io] = store.tier_ios
+        tier_io.tier = Wrapped(
+            tier_io.tier, get=lambda real, *args: released.wait() and real(*args)
+        )
         assert [store.notes.get(ANN, b"name", DAY) for _ in range(3)] == [None] * 3
         assert store.stats()[0].faults["slow"] == 3
         released.set()
@@ -162,8 +166,8 @@ def test_a_vital_note_that_a_tier_cannot_give_is_not_called_missing(tmp_path):
 
     with started(tmp_path) as store:
         assert store.notes.get(ANN, b"name", DAY, vital=True) is None
-        [shelf] = store.shelves
-        shelf.tier = Wrapped(shelf.tier, get=fail)
+        [tier_io] = store.tier_ios
+        tier_io.tier = Wrapped(tier_io.tier, get=fail)
         assert store.notes.get(ANN, b"name", DAY) is None
         with pytest.raises(OverloadedError, match="does not answer"):
             store.notes.get(ANN, b"name", DAY, vital=True)
@@ -183,10 +187,10 @@ def test_a_note_whose_write_failed_is_written_at_its_next_use(tmp_path):
         raise OSError("no route")
 
     with started(tmp_path) as store:
-        [shelf] = store.shelves
-        tier, shelf.tier = shelf.tier, Wrapped(shelf.tier, put=fail)
+        [tier_io] = store.tier_ios
+        tier, tier_io.tier = tier_io.tier, Wrapped(tier_io.tier, put=fail)
         store.notes.put(ANN, b"name", b"value", DAY)
         store.flush()[0].result()
-        shelf.tier = tier
+        tier_io.tier = tier
         assert store.notes.get(ANN, b"name", DAY)
     assert get(tmp_path) == b"value"

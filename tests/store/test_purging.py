@@ -12,9 +12,9 @@ from functools import cache
 import pytest
 
 from rorqual.cli import main
-from rorqual.errors import OverloadedError
-from rorqual.options import StoreOptions
-from rorqual.request import Scope
+from rorqual.core.errors import OverloadedError
+from rorqual.core.options import StoreOptions
+from rorqual.core.request import Scope
 from rorqual.store import store as store_module
 from rorqual.store.keys import tenant_id
 from rorqual.store.purging import log, purge, registry, watcher
@@ -33,7 +33,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(watcher, "_HURRIED_POLL_SECONDS", 0.02)
     monkeypatch.setattr(watcher, "_DOUBT_SECONDS", 60)
     monkeypatch.setattr(purge, "SILENCE_SECONDS", 60)
-    monkeypatch.setattr("rorqual.store.notes.PATIENCE", 60)
+    monkeypatch.setattr("rorqual.store.metadata.PATIENCE", 60)
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from rorqual.cli import main
+from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.train import fitting, run
 from rorqual.train.layout import read_drafter
 from rorqual.train.progress import Progress

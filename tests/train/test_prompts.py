@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from rorqual.errors import StartupError
-from rorqual.loading import open_codec
-from rorqual.prompt.codec import Codec
+from rorqual.core.errors import StartupError
+from rorqual.frontend.text_processor import TextProcessor
+from rorqual.loading import open_processor
 from rorqual.train.prompts import PromptFile
 
 PLAIN = "Café?\n{x} or [y]\n"
@@ -13,16 +13,18 @@ ASKED = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content":
 
 
 @pytest.fixture(scope="module")
-def codec(tiny_dense):
-    return open_codec(str(tiny_dense))
+def processor(tiny_dense):
+    return open_processor(str(tiny_dense))
 
 
 @pytest.fixture
-def read(tmp_path, codec):
-    def read(content, name="prompts.txt", codec=codec):
+def read(tmp_path, processor):
+    def read(content, name="prompts.txt", processor=processor):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [codec.tokenizer.decode(ids) for ids in PromptFile.read(path).tokenize(codec, 64)]
+        return [
+            processor.tokenizer.decode(ids) for ids in PromptFile.read(path).tokenize(processor, 64)
+        ]
 
     return read
 
@@ -46,8 +48,11 @@ def test_each_form_gives_the_same_prompts(read, content):
     ]
 
 
-def test_a_model_without_a_template_continues_the_text(read, codec):
-    assert read(PLAIN, codec=Codec(codec.tokenizer, None, codec.defaults)) == PLAIN.splitlines()
+def test_a_model_without_a_template_continues_the_text(read, processor):
+    assert (
+        read(PLAIN, processor=TextProcessor(processor.tokenizer, None, processor.defaults))
+        == PLAIN.splitlines()
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.weights import Tensor
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 Array = NDArray[Any]
 

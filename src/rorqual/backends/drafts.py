@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from rorqual.backends.layout import PAGE_TOKENS, State
 from rorqual.backends.ops import Drafter
-from rorqual.backends.step import Anchor, Block, Chunk, Read, Step
+from rorqual.backends.step import Anchor, Chunk, DraftBlock, LogitsRequest, Step
 
 
 def block_step(
@@ -30,12 +30,12 @@ def block_step(
         else:
             chunk.horizon = drafts_from(pages[: position // PAGE_TOKENS])
         step.chunks.append(chunk)
-        step.reads += [Read(len(step.reads) + k, anchor.sampling) for k in range(block)]
+        step.reads += [LogitsRequest(len(step.reads) + k, anchor.sampling) for k in range(block)]
     return step
 
 
-def read_blocks(drafter: Drafter, tokens: ArrayLike, log_odds: ArrayLike) -> list[Block]:
+def read_blocks(drafter: Drafter, tokens: ArrayLike, log_odds: ArrayLike) -> list[DraftBlock]:
     temperatures = drafter.markov.temperatures
     drawn, odds = (np.reshape(each, (-1, len(temperatures))) for each in (tokens, log_odds))
     confidences = np.nan_to_num(0.5 + 0.5 * np.tanh(odds / temperatures / 2))
-    return list(map(Block, drawn.tolist(), confidences.tolist()))
+    return list(map(DraftBlock, drawn.tolist(), confidences.tolist()))

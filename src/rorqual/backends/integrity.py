@@ -20,8 +20,8 @@ from typing import NamedTuple, Self
 
 from blake3 import blake3
 
-from rorqual.errors import EngineError, StartupError
-from rorqual.host import cache_folder, usable_cores
+from rorqual.core.errors import EngineError, StartupError
+from rorqual.util.host import cache_folder, usable_cores
 
 _READ_BYTES = 16 << 20
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from rorqual.backends.ops import Attention
 from rorqual.backends.sparse import Entries, Pairs, SparseAttention
 from rorqual.backends.step import Limits, Part, PartInfo
-from rorqual.errors import StartupError
-from rorqual.options import Replay
-from rorqual.sizes import format_size
+from rorqual.core.errors import StartupError
+from rorqual.core.options import Replay
+from rorqual.util.units import format_size
 
 State = Attention | SparseAttention | Entries | Pairs  # Each stands for its slice of the pages.
 

@@ -3,11 +3,11 @@
 from importlib.util import find_spec
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
-from rorqual.errors import StartupError
-from rorqual.options import EngineOptions
-from rorqual.parallel.member import Member
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
 
 
 def require_torch() -> None:

@@ -39,7 +39,7 @@ SILU = Activation()
 GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
-class Latent(NamedTuple):
+class Mla(NamedTuple):
     """Each token caches one row of `head_dim` channels, which all heads take as their key.
 
     The first channels, one for each of the norm's gains, are normalised and are also the value.
@@ -63,7 +63,7 @@ class Attention:
     query_norm: RmsNorm | None = None  # Of each head, before it turns.
     key_norm: RmsNorm | None = None
     sinks: Tensor | None = None  # For each head, the score of one more key, whose value is zero.
-    latent: Latent | None = None  # For `attend_latent`, which takes none of the three above.
+    latent: Mla | None = None  # For `attend_latent`, which takes none of the three above.
 
 
 class Routing(NamedTuple):

@@ -7,8 +7,8 @@ from enum import IntEnum
 from typing import Protocol
 
 from rorqual.backends.sparse import SparseAttention
-from rorqual.errors import StartupError
-from rorqual.options import Replay
+from rorqual.core.errors import StartupError
+from rorqual.core.options import Replay
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.ops import Network
-from rorqual.events import Token
-from rorqual.options import WeightFormat
-from rorqual.request import Sampling
+from rorqual.core.events import Token
+from rorqual.core.options import WeightFormat
+from rorqual.core.request import Sampling
 
 Floats = NDArray[np.float32]
 LOOKBACK = 7  # The most tokens before a chunk whose ids a model may read.
@@ -73,7 +73,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Read:
+class LogitsRequest:
     """A use of one token's logits: to choose the next token, or to score a given one."""
 
     row: int  # Counted over the step's chunks. Reads are in rising order.
@@ -89,7 +89,7 @@ class Read:
 @dataclass(slots=True)
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
+    reads: list[LogitsRequest] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Pages (from, to); done first.
     window_copies: list[tuple[int, int]] = field(default_factory=list)
 
@@ -107,13 +107,13 @@ class Anchor:
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class DraftBlock:
     tokens: list[int]
     confidences: list[float]  # That each is accepted, if those before it are.
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class StepOutput:
     tokens: list[Token]  # One for each read.
     seconds: float  # Of running, without the wait for earlier steps.
 
@@ -125,10 +125,10 @@ class Launched(Protocol):
         A step with masked reads fails unless this comes before `wait` and the next launch.
         """
 
-    def wait(self) -> Outcome: ...
+    def wait(self) -> StepOutput: ...
 
 
-class Stage(Protocol):
+class EncoderRunner(Protocol):
     numerics_id: str
 
     def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
@@ -149,7 +149,7 @@ class Backend(Protocol):
     def launch(self, step: Step) -> Launched:
         """Queue the step and return at once."""
 
-    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+    def draft(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         """Run the drafter behind the launched steps, and wait for it."""
 
     def stage(
@@ -159,7 +159,7 @@ class Backend(Protocol):
         *,
         causal: bool = False,
         weights: WeightFormat | None = None,
-    ) -> Stage:
+    ) -> EncoderRunner:
         """Load a network for up to `rows` tokens. By default, its weights follow the options."""
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:

@@ -17,7 +17,7 @@ from rorqual.cli.keys import keys
 from rorqual.cli.plan import plan
 from rorqual.cli.serve import serve
 from rorqual.cli.simulate import simulate
-from rorqual.errors import RorqualError
+from rorqual.core.errors import RorqualError
 
 
 def _version() -> str:

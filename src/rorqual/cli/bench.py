@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from rorqual.cli.options import ConfigFile, ModelOptions, Repeatable
 from rorqual.cli.tracing import TraceOptions, facts, print_facts
-from rorqual.errors import RorqualError, StartupError
-from rorqual.options import BackendName, EngineOptions
+from rorqual.core.errors import RorqualError, StartupError
+from rorqual.core.options import BackendName, EngineOptions
 
 if TYPE_CHECKING:
-    from rorqual.bench.report import Report
-    from rorqual.traces.timeline import Timeline
+    from rorqual.tools.bench.report import Report
+    from rorqual.tools.traces.timeline import Timeline
 
 _PATIENCE_SECONDS = 3600
 
@@ -75,7 +75,7 @@ def bench(
         _replay(model, api_key[0] if api_key else None, served_model, shape.read(trace), json)
         return
 
-    from rorqual.bench.report import measure
+    from rorqual.tools.bench.report import measure
 
     report = measure(model, options.for_engine(max_queue=1), workload, runs, profile, _announce)
     lines = [f"{report.model} with {report.summary}", *_lines(report, options.backend)]
@@ -88,7 +88,7 @@ def _verify(
     from rorqual.backends.opening import require_torch
 
     require_torch()
-    from rorqual.bench.verify.verdict import verify
+    from rorqual.tools.bench.verify.verdict import verify
 
     verdict = verify(model, options, workloads, runs, _announce)
     failures = verdict.failures()
@@ -108,10 +108,10 @@ def _announce(line: str) -> None:
 def _replay(
     url: str, secret: str | None, model: str | None, timeline: "Timeline", json: bool
 ) -> None:
-    from rorqual.bench.replay import find_dialect, replay
-    from rorqual.client import Client
-    from rorqual.plan.measures import Measures, waits
-    from rorqual.quantities import format_seconds
+    from rorqual.tools.bench.replay import find_dialect, replay
+    from rorqual.tools.client import Client
+    from rorqual.tools.plan.measures import Measures, waits
+    from rorqual.util.units import format_seconds
 
     client = Client(url, secret, _PATIENCE_SECONDS)
     dialect = find_dialect(client, model)

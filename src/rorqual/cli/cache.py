@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from cyclopts import App, Parameter
 
 from rorqual.cli.options import ConfigFile, Repeatable
-from rorqual.errors import RorqualError, StartupError
-from rorqual.request import DEFAULT_TENANT
-from rorqual.sizes import format_size, parse_size
+from rorqual.core.errors import RorqualError, StartupError
+from rorqual.core.request import DEFAULT_TENANT
+from rorqual.util.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from rorqual.store.catalog.upkeep import Problem, Pruned, Stats, Tally, Verified
@@ -222,8 +222,8 @@ def _shortcomings(results: Sequence["Purged"], left_out: Sequence[str]) -> Itera
 
 def _tenant_names(keys: Path | None, secrets: Sequence[str]) -> dict[str, str]:
     """Give the names that are known, by tenant id."""
-    from rorqual.access.file import KeyFile
-    from rorqual.access.key import Key
+    from rorqual.server.auth.key import Key
+    from rorqual.server.auth.keys_file import KeyFile
     from rorqual.store.keys import tenant_id
 
     known = [*(KeyFile(keys).read() if keys else ()), *map(Key.from_secret, secrets)]

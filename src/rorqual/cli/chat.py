@@ -1,15 +1,16 @@
 """`rorqual chat`"""
 
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from rorqual.cli.options import ChatOptions, ConfigFile, ModelOptions, StoreFlags
-from rorqual.errors import RorqualError, StartupError
+from rorqual.core.errors import RorqualError, StartupError
 from rorqual.prompt.parts import Part, Reasoning, Text
+from rorqual.tools.client import Client
 
 Messages = list[dict[str, str]]
 Parts = Generator[Part, None, None]
@@ -38,8 +39,6 @@ def chat(
     }
     with ExitStack() as stack:
         if talk.url and not model:
-            from rorqual.cli.remote import stream_chat
-
             secret = talk.api_key[0] if talk.api_key else None
             answer = partial(stream_chat, talk.url, secret, **settings)
         elif model and not talk.url:
@@ -102,3 +101,18 @@ def _typed_lines() -> Iterator[str]:
         while True:
             yield input("> ")
     print()
+
+
+def stream_chat(
+    url: str, secret: str | None, messages: Sequence[Mapping[str, str]], **settings: Any
+) -> Generator[Part, None, None]:
+    if not url.startswith(("http://", "https://")):
+        raise RorqualError(f"--url must begin with http:// or https://, unlike {url!r}")
+    body = {"messages": messages, **settings}
+    with closing(Client(url, secret).stream("chat/completions", body)) as chunks:
+        for chunk in chunks:
+            match chunk:
+                case {"choices": [{"delta": dict(delta)}]}:
+                    for kind, field in ((Reasoning, "reasoning_content"), (Text, "content")):
+                        if isinstance(text := delta.get(field), str) and text:
+                            yield kind(text)

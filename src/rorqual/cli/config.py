@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cyclopts import App, Argument, ArgumentCollection, Token
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 _LIST = list[str] | None  # The type of a repeatable option.
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.

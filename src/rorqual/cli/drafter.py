@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Group, Parameter
 
 from rorqual.cli.options import ConfigFile, ModelOptions
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.train.recipe import Recipe
 
 if TYPE_CHECKING:

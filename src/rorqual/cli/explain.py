@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rorqual.cli.options import ConfigFile, Repeatable, StoreFlags
-from rorqual.errors import RequestError, StartupError
-from rorqual.sizes import parse_duration
+from rorqual.core.errors import RequestError, StartupError
+from rorqual.util.units import parse_duration
 
 if TYPE_CHECKING:
-    from rorqual.prompt.misses.audit import Audit
+    from rorqual.frontend.miss_analysis.audit import Audit
 
 Report = dict[str, Any]
 
@@ -56,14 +56,14 @@ def explain(
     json
         Print JSON.
     """
-    from rorqual.loading import open_codec, read_rules
-    from rorqual.prompt.misses.audit import Audit
-    from rorqual.prompt.misses.estimate import estimating_format
+    from rorqual.frontend.miss_analysis.audit import Audit
+    from rorqual.frontend.miss_analysis.estimate import estimating_format
+    from rorqual.loading import open_processor, read_rules
 
     rules, seconds = read_rules(disable_rule), parse_duration("retention", retention)
     if chat_template and not model:
         raise StartupError("--chat-template needs --model, for its tokenizer")
-    chat = open_codec(model, chat_template).require_chat() if model else estimating_format()
+    chat = open_processor(model, chat_template).require_chat() if model else estimating_format()
     report = {"estimated": not model} | _report(requests, Audit(chat, rules, seconds))
     print(json_module.dumps(report, indent=2) if json else "\n".join(_lines(report)))
 

@@ -5,7 +5,6 @@ import contextlib
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from rorqual.cli.door import open_door
 from rorqual.cli.options import (
     AccessOptions,
     ConfigFile,
@@ -14,7 +13,8 @@ from rorqual.cli.options import (
     ServerOptions,
     StoreFlags,
 )
-from rorqual.errors import StartupError
+from rorqual.cli.server_setup import set_up_server
+from rorqual.core.errors import StartupError
 
 
 def fleet(
@@ -39,16 +39,20 @@ def fleet(
         raise StartupError("a fleet needs the extra `fleet`: run `make install`")
     import uvloop
 
-    from rorqual.cluster.opening import open_fleet
-    from rorqual.loading import Front, read_store_options
+    from rorqual.distributed.launch.opening import open_fleet
+    from rorqual.loading import ModelFrontend, read_store_options
 
     engine_options, layout = options.for_engine(server.max_queue), workers.layout()
     store_options = read_store_options(**asdict(storing))
 
     async def run() -> None:
         async with open_fleet(front, layout, engine_options, store_options) as (pipeline, siblings):
-            await door.server(pipeline, siblings, asyncio.get_running_loop()).serve_until_stopped()
+            await server_setup.server(
+                pipeline, siblings, asyncio.get_running_loop()
+            ).serve_until_stopped()
 
-    with open_door(server, access) as door, contextlib.suppress(KeyboardInterrupt):
-        front = Front.open(model, options.chat_template, options.disable_rule, server.image_host)
+    with set_up_server(server, access) as server_setup, contextlib.suppress(KeyboardInterrupt):
+        front = ModelFrontend.open(
+            model, options.chat_template, options.disable_rule, server.image_host
+        )
         uvloop.run(run())

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Literal
 
 from cyclopts import App, Parameter
 
-from rorqual.access.key import Key, digest, now
 from rorqual.cli.options import ConfigFile, Repeatable, UsageOptions
-from rorqual.errors import StartupError
-from rorqual.request import DEFAULT_TENANT
+from rorqual.core.errors import StartupError
+from rorqual.core.request import DEFAULT_TENANT
+from rorqual.server.auth.key import Key, digest, now
 
 if TYPE_CHECKING:
-    from rorqual.access.file import KeyFile
+    from rorqual.server.auth.keys_file import KeyFile
 
 keys = App(name="keys", help="Manage API keys. A running server follows at once.")
 
@@ -32,7 +32,7 @@ class KeysOptions:
     config: ConfigFile = None
 
     def file(self) -> "KeyFile":
-        from rorqual.access.file import KeyFile
+        from rorqual.server.auth.keys_file import KeyFile
 
         if self.keys is None:
             raise StartupError("name the keys file with --keys FILE or RORQUAL_KEYS")
@@ -158,9 +158,9 @@ def usage(
     until
         The end, which is left out.
     """
-    from rorqual.access.metering.ledger import Ledger
-    from rorqual.access.metering.prices import PriceSheet
-    from rorqual.access.metering.statement import Line, Statement
+    from rorqual.server.metering.ledger import Ledger
+    from rorqual.server.metering.prices import PriceSheet
+    from rorqual.server.metering.statement import Line, Statement
 
     prices = PriceSheet.read(files.prices) if files.prices else None
     start = _moment("since", since) if since else 0
@@ -205,7 +205,7 @@ def _change(file: "KeyFile", name: str, change: Callable[[Key], Key]) -> Key:
 
 
 def _moment(option: str, text: str) -> float:
-    from rorqual.access.metering.ledger import PERIOD_SECONDS
+    from rorqual.server.metering.ledger import PERIOD_SECONDS
 
     try:
         moment = datetime.fromisoformat(text)

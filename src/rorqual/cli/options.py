@@ -6,8 +6,8 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rorqual.errors import StartupError
-from rorqual.options import (
+from rorqual.core.errors import StartupError
+from rorqual.core.options import (
     BackendName,
     EngineOptions,
     FleetLayout,
@@ -16,7 +16,7 @@ from rorqual.options import (
     Replay,
     WeightFormat,
 )
-from rorqual.sizes import parse_duration, parse_size
+from rorqual.util.units import parse_duration, parse_size
 
 _ENGINE = EngineOptions()
 

@@ -10,21 +10,21 @@ from cyclopts import Group, Parameter
 
 from rorqual.cli.options import ConfigFile
 from rorqual.cli.pricing import DeviceOptions
-from rorqual.errors import StartupError
-from rorqual.quantities import (
+from rorqual.core.errors import StartupError
+from rorqual.util.units import (
     format_bytes,
     format_count,
     format_money,
     format_seconds,
     parse_amount,
+    parse_duration,
     parse_positive,
     parse_positive_share,
     parse_share,
 )
-from rorqual.sizes import parse_duration
 
 if TYPE_CHECKING:
-    from rorqual.plan.economics import Inputs, Plan
+    from rorqual.tools.plan.economics import Inputs, Plan
 
 
 @Parameter(name="*", group=Group("Traffic", sort_key=1))
@@ -77,7 +77,7 @@ def plan(
     json
         Print JSON.
     """
-    from rorqual.plan.economics import Inputs, by_hit_rate, make_plan
+    from rorqual.tools.plan.economics import Inputs, by_hit_rate, make_plan
 
     if not 1 <= gpus_per_machine <= 10**6:
         raise StartupError(f"--gpus-per-machine must be 1 to a million, not {gpus_per_machine}")
@@ -143,8 +143,8 @@ def _read_peak(options: TrafficOptions) -> dict[str, float]:
 
 
 def _traced(path: Path, retention: float) -> dict[str, float]:
-    from rorqual.plan.traffic import daily_traffic
-    from rorqual.traces.timeline import Timeline
+    from rorqual.tools.plan.economics import daily_traffic
+    from rorqual.tools.traces.timeline import Timeline
 
     fields = asdict(daily_traffic(Timeline.read(path), retention))
     if (factor := fields.pop("peak_factor")) > 1:

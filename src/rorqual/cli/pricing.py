@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 from cyclopts import Group, Parameter
 
-from rorqual.errors import StartupError
-from rorqual.plan.economics import V41_PRICES, Prices
-from rorqual.quantities import parse_amount
-from rorqual.sizes import parse_size
+from rorqual.core.errors import StartupError
+from rorqual.server.metering.prices import V41_PRICES, Prices
+from rorqual.util.units import parse_amount, parse_size
 
 if TYPE_CHECKING:
-    from rorqual.access.metering.prices import PriceSheet
-    from rorqual.plan.profile import Profile
+    from rorqual.server.metering.prices import PriceSheet
+    from rorqual.tools.plan.profile import Profile
 
 
 @Parameter(name="*", group=Group("Devices and prices", sort_key=2))
@@ -29,7 +28,7 @@ class DeviceOptions:
     """HIT,MISS,OUT for a million tokens, or a price sheet. By default V4.1's: 0.003,0.15,0.60."""
 
     def profile(self) -> "Profile":
-        from rorqual.plan.profile import V41, measured_profile
+        from rorqual.tools.plan.profile import V41, measured_profile
 
         profile = measured_profile(self.bench) if self.bench else V41
         if self.token_bytes is None:
@@ -49,7 +48,7 @@ class DeviceOptions:
 
 
 def read_sheet(text: str) -> "PriceSheet":
-    from rorqual.access.metering.prices import PriceSheet
+    from rorqual.server.metering.prices import PriceSheet
 
     if len(parts := text.split(",")) == 3:
         return PriceSheet.flat(parse_amount("--prices", part) for part in parts)

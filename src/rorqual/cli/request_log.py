@@ -8,11 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rorqual.api.formats import read_conversation
-from rorqual.errors import RequestError
-from rorqual.prompt.conversation import Conversation
-from rorqual.prompt.files import read_users_text
-from rorqual.request import DEFAULT_TENANT, Scope
+from rorqual.core.errors import RequestError
+from rorqual.core.request import DEFAULT_TENANT, Scope
+from rorqual.frontend.conversation import Conversation
+from rorqual.server.formats import read_conversation
+from rorqual.util.files import read_users_text
 
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _MILLISECONDS_FROM = 1e11  # As seconds, this is three thousand years away.

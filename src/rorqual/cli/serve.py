@@ -3,9 +3,9 @@
 from concurrent.futures import Future
 from dataclasses import asdict
 
-from rorqual.cli.door import open_door
 from rorqual.cli.options import AccessOptions, ConfigFile, ModelOptions, ServerOptions, StoreFlags
-from rorqual.errors import EngineError
+from rorqual.cli.server_setup import set_up_server
+from rorqual.core.errors import EngineError
 
 
 def serve(
@@ -26,7 +26,7 @@ def serve(
         A name on the Hugging Face hub, a folder or a GGUF file.
     """
     engine_options = options.for_engine(server.max_queue)
-    with open_door(server, access) as door:
+    with set_up_server(server, access) as server_setup:
         from rorqual.engine import Engine
         from rorqual.loading import open_pipeline, read_store_options
 
@@ -38,7 +38,7 @@ def serve(
             options.disable_rule,
             server.image_host,
         ) as pipeline:
-            http, service = door.server(pipeline), pipeline.service
+            http, service = server_setup.server(pipeline), pipeline.service
             # A group of ranks has no such end: it restarts its own processes.
             failure = service.failure if isinstance(service, Engine) else Future[str]()
             http.exit_on(failure)

@@ -14,15 +14,21 @@ from cyclopts import Group, Parameter
 from rorqual.cli.options import ConfigFile
 from rorqual.cli.pricing import DeviceOptions
 from rorqual.cli.tracing import Fact, TraceOptions, facts, print_facts
-from rorqual.errors import StartupError
-from rorqual.quantities import format_bytes, format_money, parse_positive, parse_seconds
-from rorqual.sizes import parse_duration, parse_size
+from rorqual.core.errors import StartupError
+from rorqual.util.units import (
+    format_bytes,
+    format_money,
+    parse_duration,
+    parse_positive,
+    parse_seconds,
+    parse_size,
+)
 
 if TYPE_CHECKING:
-    from rorqual.plan.profile import Losses, Profile
-    from rorqual.plan.simulator.outcome import Outcome
-    from rorqual.plan.simulator.sizing import Targets
-    from rorqual.plan.simulator.world import Setup
+    from rorqual.tools.plan.profile import Losses, Profile
+    from rorqual.tools.simulator.outcome import Outcome
+    from rorqual.tools.simulator.sizing import Targets
+    from rorqual.tools.simulator.world import Setup
 
 
 @Parameter(name="*", group=Group("Fleet", sort_key=0))
@@ -48,7 +54,7 @@ class SimulatedFleet:
     """How long the store keeps unused KV, such as 12h or 3d. By default, for ever."""
 
     def setup(self, profile: "Profile") -> "Setup":
-        from rorqual.plan.simulator.world import MOST_WORKERS, Setup
+        from rorqual.tools.simulator.world import MOST_WORKERS, Setup
 
         for flag, count, least in (
             ("--prefill", self.prefill, 0),
@@ -88,7 +94,7 @@ class LossOptions:
     a real fleet of the same size."""
 
     def read(self) -> "Losses":
-        from rorqual.plan.profile import Losses
+        from rorqual.tools.plan.profile import Losses
 
         if len(parts := self.slowdown.split(",")) != 2:
             raise StartupError("--slowdown takes PROMPTS,STREAMS, such as 1.1,1.5")
@@ -108,7 +114,7 @@ class TargetOptions:
     """The share of requests for which the targets must hold."""
 
     def read(self) -> "Targets | None":
-        from rorqual.plan.simulator.sizing import Targets
+        from rorqual.tools.simulator.sizing import Targets
 
         given = {"--first-token": self.first_token, "--per-token": self.per_token}
         first, later = (math.inf if t is None else parse_seconds(f, t) for f, t in given.items())
@@ -144,10 +150,10 @@ def simulate(
     json
         Print JSON.
     """
-    from rorqual.plan.simulator import outcome as running
-    from rorqual.plan.simulator.demand import at_load, load_of
-    from rorqual.plan.simulator.fitting import fit
-    from rorqual.plan.simulator.sizing import Search
+    from rorqual.tools.simulator import outcome as running
+    from rorqual.tools.simulator.demand import at_load, load_of
+    from rorqual.tools.simulator.fitting import fit
+    from rorqual.tools.simulator.sizing import Search
 
     setup, wanted = fleet.setup(device.profile()), targets.read()
     gpu_hour, prices = device.read_gpu_hour(), device.read_prices()
@@ -209,7 +215,7 @@ def _facts(outcome: "Outcome", summary: dict[str, Any]) -> Iterator[Fact]:
 
 
 def _write_page(path: Path, title: str, told: list[Fact], outcome: "Outcome") -> None:
-    from rorqual.plan.report import page
+    from rorqual.tools.plan.report import page
 
     try:
         path.write_text(page(title, told, outcome), encoding="utf-8", errors="replace")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from cyclopts import Group, Parameter
 
-from rorqual.errors import StartupError
-from rorqual.quantities import format_count, format_seconds, parse_positive
+from rorqual.core.errors import StartupError
+from rorqual.util.units import format_count, format_seconds, parse_positive
 
 if TYPE_CHECKING:
-    from rorqual.plan.measures import Measures
-    from rorqual.traces.timeline import Timeline
+    from rorqual.tools.plan.measures import Measures
+    from rorqual.tools.traces.timeline import Timeline
 
 _MOST_REQUESTS = 10**7  # More would take days, and more memory than most machines have.
 
@@ -32,7 +32,7 @@ class TraceOptions:
     """Divide every length by this, to suit a small machine. It must divide the trace's block."""
 
     def read(self, path: Path) -> "Timeline":
-        from rorqual.traces.timeline import Timeline
+        from rorqual.tools.traces.timeline import Timeline
 
         speed = parse_positive("--speed", self.speed)
         for name in ("requests", "multiply", "shrink"):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from rorqual.core.fairness import LOOKAHEAD, FairQueue, Holdings, Owned, Owner, may_overtake
 from rorqual.engine.sequence import Sequence
-from rorqual.fairness import LOOKAHEAD, FairQueue, Holdings, Owned, Owner, may_overtake
 
 _QUANTUM = 8  # Tokens that a preempted sequence gains before it gives way again.
 

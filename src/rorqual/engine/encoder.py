@@ -12,15 +12,15 @@ import numpy as np
 from blake3 import blake3
 
 from rorqual.backends.step import Backend
-from rorqual.engine.sequence import Picture, mark_of
-from rorqual.errors import EngineError, ErasedError, RequestError, RorqualError
-from rorqual.fairness import FairQueue
+from rorqual.core.errors import EngineError, ErasedError, RequestError, RorqualError
+from rorqual.core.fairness import FairQueue
+from rorqual.core.metadata import MetadataStore
+from rorqual.core.options import StoreOptions, WeightFormat
+from rorqual.core.request import Image, Request, Scope
+from rorqual.core.service import ServiceStats
+from rorqual.engine.sequence import ImageEmbedding, mark_of
 from rorqual.images import decoding
 from rorqual.models.vision import LoadedTower, Tower
-from rorqual.notes import Notes
-from rorqual.options import StoreOptions, WeightFormat
-from rorqual.request import Image, Request, Scope
-from rorqual.service import ServiceStats
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Encoder:
     client which gives up and tries again gets further.
     """
 
-    def __init__(self, tower: LoadedTower, notes: Notes) -> None:
+    def __init__(self, tower: LoadedTower, notes: MetadataStore) -> None:
         self.numerics_id = blake3(f"{tower.numerics} {decoding.version()}".encode()).hexdigest(16)
         self._tower, self._notes = tower, notes
         self._thread = ThreadPoolExecutor(1, "rorqual-encoder")
@@ -55,7 +55,7 @@ class Encoder:
 
     @classmethod
     def open(
-        cls, tower: Tower, backend: Backend, weights: WeightFormat | None, notes: Notes
+        cls, tower: Tower, backend: Backend, weights: WeightFormat | None, notes: MetadataStore
     ) -> Self:
         # In 4 bits a tower is hardly quicker, since it is not bound by memory, and is far worse.
         return cls(tower.load(backend, "q8" if weights == "q4" else weights), notes)
@@ -67,7 +67,7 @@ class Encoder:
                 complaint = f"an image has {len(image.positions)} positions for its {rows} rows"
                 raise RequestError(complaint, "images")
 
-    async def pictures(self, request: Request) -> list[Picture]:
+    async def pictures(self, request: Request) -> list[ImageEmbedding]:
         """One by one, so that requests take turns."""
         self._count("waiting")
         try:
@@ -108,11 +108,11 @@ class Encoder:
             self._closed = True
         self._thread.shutdown()
 
-    async def _picture(self, image: Image, request: Request) -> Picture:
+    async def _picture(self, image: Image, request: Request) -> ImageEmbedding:
         note = self._note(image, request)
         rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, request)
         matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)
-        return Picture(self._digest(image), image.positions, matrix)
+        return ImageEmbedding(self._digest(image), image.positions, matrix)
 
     def _digest(self, image: Image) -> bytes:
         return blake3(self.numerics_id.encode() + image.digest).digest()

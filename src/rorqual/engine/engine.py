@@ -14,16 +14,12 @@ from typing import Self
 
 from blake3 import blake3
 
+from rorqual.backends.expert_parallel.member import Member
+from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.opening import open_backend
 from rorqual.backends.ops import Drafter, Model, SelfDrafting
 from rorqual.backends.step import Backend
-from rorqual.engine import erasure
-from rorqual.engine.encoder import Encoder
-from rorqual.engine.grammar import Grammars, Vocabulary
-from rorqual.engine.handoff import Handoff
-from rorqual.engine.loop import Speculation, StepLoop, speculate
-from rorqual.engine.sequence import Message, Sequence
-from rorqual.errors import (
+from rorqual.core.errors import (
     EngineError,
     ErasedError,
     OverloadedError,
@@ -31,16 +27,20 @@ from rorqual.errors import (
     StartupError,
     UnsupportedError,
 )
-from rorqual.events import Accepted, Event, Finished, Prefilled
-from rorqual.fairness import QueuePlaces
-from rorqual.host import return_free_memory
-from rorqual.models.vision import Sighted
-from rorqual.options import EngineOptions
-from rorqual.parallel.member import Member
-from rorqual.parallel.rank import Rank
-from rorqual.request import Request
-from rorqual.service import ServiceInfo, ServiceStats
+from rorqual.core.events import Accepted, Event, Finished, Prefilled
+from rorqual.core.fairness import QueuePlaces
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Request
+from rorqual.core.service import ServiceInfo, ServiceStats
+from rorqual.engine import erasure
+from rorqual.engine.connector.peer import PeerTransfer
+from rorqual.engine.encoder import Encoder
+from rorqual.engine.grammar import Grammars, GrammarVocabulary
+from rorqual.engine.loop import Speculation, StepLoop, speculate
+from rorqual.engine.sequence import Message, Sequence
+from rorqual.models.vision import Multimodal
 from rorqual.store.store import Store
+from rorqual.util.host import return_free_memory
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Engine:
         store: Store,
         info: ServiceInfo,
         max_queue: int,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: GrammarVocabulary | None = None,
         speculation: Speculation | None = speculate,
         encoder: Encoder | None = None,
         member: Member | None = None,
@@ -83,7 +83,7 @@ class Engine:
         self._loop = StepLoop(backend, store, self._wake, speculation=speculation)
         self.cost = self._loop.cost
         self.token_bytes = backend.page_bytes / backend.limits.page_tokens
-        self.handoff = Handoff(backend, self._loop, encoder, self._inbox.put)
+        self.handoff = PeerTransfer(backend, self._loop, encoder, self._inbox.put)
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
         self._queue = QueuePlaces(max_queue)
@@ -97,7 +97,7 @@ class Engine:
         model: Model,
         options: EngineOptions,
         store: Store | None = None,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: GrammarVocabulary | None = None,
         drafter: Drafter | None = None,
         member: Member | None = None,
     ) -> Self:
@@ -123,7 +123,7 @@ class Engine:
                 f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
             )
         numerics_id, encoder = backend.numerics_id, None
-        if isinstance(model, Sighted):
+        if isinstance(model, Multimodal):
             encoder = Encoder.open(model.tower, backend, options.weights, store.notes)
             numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
         drafts = "no" if options.draft == "off" else "DSpark and lookup" if drafter else "lookup"
@@ -149,7 +149,7 @@ class Engine:
         model: Model,
         options: EngineOptions,
         store: Store | None = None,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: GrammarVocabulary | None = None,
         drafter: Drafter | None = None,
     ) -> Self:
         """One of a group that shares the experts. It returns when all of them have opened."""

@@ -11,14 +11,14 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rorqual.errors import EngineError, RequestError
-from rorqual.fair_semaphore import FairSemaphore
-from rorqual.loop_thread import LoopThread
-from rorqual.request import Request
+from rorqual.core.errors import EngineError, RequestError
+from rorqual.core.fair_semaphore import FairSemaphore
+from rorqual.core.request import Request
 from rorqual.structured_output import protocol
 from rorqual.structured_output.client import Sandbox
 from rorqual.structured_output.pool import SandboxPool
-from rorqual.structured_output.protocol import Advance, Close, Open, Preview, Reply
+from rorqual.structured_output.protocol import Advance, Close, Open, Preview, Result
+from rorqual.util.loop_thread import LoopThread
 
 MASK_TIMEOUT = 0.02  # Seconds that a step waits for a mask, beyond its forward pass.
 _PROBATION = 16  # Tokens after a late mask, for which no step waits for that reply.
@@ -28,7 +28,7 @@ Mask = bytes | RequestError  # Empty if the grammar is complete, with no stop to
 
 
 @dataclass(frozen=True, slots=True)
-class Vocabulary:
+class GrammarVocabulary:
     read: Callable[[], str]  # Gives the tokenizer.json. It is called for the first grammar.
     end_token: int | None = None  # None leaves llguidance to find it by its name.
 
@@ -41,12 +41,12 @@ class Constraint:
     """
 
     def __init__(
-        self, sandbox: Sandbox, matcher: int, first: Future[Reply], timeout: float
+        self, sandbox: Sandbox, matcher: int, first: Future[Result], timeout: float
     ) -> None:
         self.wake: Callable[[], None] = lambda: None  # Called when a slow reply's mask has come.
         self._sandbox, self._matcher, self._timeout = sandbox, matcher, timeout
         self._next, self._asked_at = first, 0.0
-        self._preview: Future[Reply] | None = None
+        self._preview: Future[Result] | None = None
         self._taken: list[int] = []
         self._probation = 0
 
@@ -107,7 +107,7 @@ class Grammars:
 
     def __init__(
         self,
-        vocabulary: Vocabulary | None,
+        vocabulary: GrammarVocabulary | None,
         vocab_size: int,
         places: int,
         timeout: float = MASK_TIMEOUT,
@@ -198,13 +198,13 @@ class Grammars:
         self._thread = self._thread or LoopThread()
         return self._thread.submit(work)
 
-    def _load(self) -> protocol.Load:
+    def _load(self) -> protocol.LoadVocabulary:
         if not (vocabulary := self._vocabulary):
             raise RequestError("a grammar needs a tokenizer, and this engine has none", "grammar")
-        return protocol.Load(vocabulary.read(), vocabulary.end_token, self._vocab_size)
+        return protocol.LoadVocabulary(vocabulary.read(), vocabulary.end_token, self._vocab_size)
 
 
-def _result(future: Future[Reply], deadline: float) -> Reply | None:
+def _result(future: Future[Result], deadline: float) -> Result | None:
     try:
         return future.result(max(deadline - time.monotonic(), 0))
     except TimeoutError:

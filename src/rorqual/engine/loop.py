@@ -4,18 +4,18 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rorqual.backends.step import Backend, Chunk, Launched, Read, Step
+from rorqual.backends.step import Backend, Chunk, Launched, LogitsRequest, Step
+from rorqual.core.request import Sampling
+from rorqual.core.service import ServiceStats, TierStats
+from rorqual.engine.cache.prefix_cache import PrefixCache
+from rorqual.engine.cache.sliding_window import Windows
+from rorqual.engine.connector import Connector
+from rorqual.engine.connector.context import TransferContext
 from rorqual.engine.cost import CostModel
-from rorqual.engine.drafting import Speculator
-from rorqual.engine.drafting.drafter import Rounds
-from rorqual.engine.pages import PagePool
-from rorqual.engine.scheduler import Plan, Scheduler
+from rorqual.engine.scheduler import Scheduler, StepPlan
 from rorqual.engine.sequence import Message, Sequence
-from rorqual.engine.transfers import Transfers
-from rorqual.engine.transfers.dock import Dock
-from rorqual.engine.windows import Windows
-from rorqual.request import Sampling
-from rorqual.service import ServiceStats, TierStats
+from rorqual.engine.speculative import Speculator
+from rorqual.engine.speculative.drafter import DrafterRunner
 from rorqual.store.store import Store
 
 STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are computed.
@@ -26,12 +26,14 @@ Speculation = Callable[[Backend, CostModel], Speculator]
 
 
 def speculate(backend: Backend, cost: CostModel) -> Speculator:
-    return Speculator(cost, Rounds(backend, cost.fixed) if backend.limits.draft_block else None)
+    return Speculator(
+        cost, DrafterRunner(backend, cost.fixed) if backend.limits.draft_block else None
+    )
 
 
 @dataclass(slots=True)
 class _Flight:
-    plan: Plan
+    plan: StepPlan
     launched: Launched
     paused: bool  # It was planned only when the step before had ended.
     seconds: float = 0
@@ -87,7 +89,7 @@ class StepLoop:
 
     def probe(self) -> float:
         """Time a step of one token. It overwrites a page, so none may be in use."""
-        step = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling())])
+        step = Step([Chunk([0], 0, [0], [0])], [LogitsRequest(0, Sampling())])
         return self._backend.launch(step).wait().seconds
 
     def reset(self) -> None:
@@ -132,10 +134,10 @@ class StepLoop:
 
     def _begin(self) -> None:
         limits = self._backend.limits
-        pool = PagePool(limits.pages, limits.page_tokens)
+        pool = PrefixCache(limits.pages, limits.page_tokens)
         windows = Windows(limits, pool, lambda *snapshot: self.transfers.snapped(*snapshot))
-        dock = Dock(self._store, self._backend, pool, windows, self._wake)
-        self.transfers = Transfers(dock, self.cost)
+        dock = TransferContext(self._store, self._backend, pool, windows, self._wake)
+        self.transfers = Connector(dock, self.cost)
         self.speculator = self._speculation(self._backend, self.cost) if self._speculation else None
         self.scheduler = Scheduler(
             limits, pool, windows, self.transfers, self.speculator, self.cost, self._step_seconds

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rorqual.backends.step import Limits, Step
+from rorqual.core.events import Token
 from rorqual.engine.admission import Admission, Round
+from rorqual.engine.cache.prefix_cache import PrefixCache, PrefixHit, common_prefix
+from rorqual.engine.cache.sliding_window import Start, Windows
 from rorqual.engine.cost import CostModel
-from rorqual.engine.pages import Match, PagePool, common_prefix
 from rorqual.engine.sequence import Message, Sequence
 from rorqual.engine.step_shares import StepShares
-from rorqual.engine.windows import Start, Windows
-from rorqual.events import Token
 
 _WORTH_WAITING = 16  # Shared tokens. Fewer are quicker to compute again than to wait a step for.
 
 
 @dataclass(slots=True)
-class Plan:
+class StepPlan:
     step: Step = field(default_factory=Step)
     readers: list[Sequence] = field(default_factory=list)  # One for each read.
     rows: int = 0
@@ -30,10 +30,10 @@ class Plan:
     drafts: int = 0  # Among the rows.
 
 
-class Tiers(Protocol):
+class KvConnector(Protocol):
     """Whatever keeps pages beyond the pool. It may hold and allocate pages in these calls."""
 
-    def delays(self, sequence: Sequence, hit: Match, start: Start) -> bool:
+    def delays(self, sequence: Sequence, hit: PrefixHit, start: Start) -> bool:
         """The sequence fits, and could compute from `start`. True if a longer hit may come."""
 
     def advanced(self, sequence: Sequence) -> None:
@@ -66,9 +66,9 @@ class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        pool: PagePool,
+        pool: PrefixCache,
         windows: Windows,
-        tiers: Tiers,
+        tiers: KvConnector,
         drafts: Drafts | None,
         cost: CostModel,
         step_seconds: float,
@@ -93,14 +93,14 @@ class Scheduler:
             sequence.finished = True
             self._remove(sequence)
 
-    def awaits(self, plan: Plan) -> bool:
+    def awaits(self, plan: StepPlan) -> bool:
         """Whether the next plan should be made only after this one is committed."""
         if plan.drafts or not self._drafts:
             return plan.drafts > 0
         return self._drafts.expects([s for s in self.running if s.remaining == 1], self._room)
 
-    def plan(self) -> Plan | None:
-        plan = Plan()
+    def plan(self) -> StepPlan | None:
+        plan = StepPlan()
         if self._make_room() and self.waiting:
             self._admit(plan.step)
         plan.advanced = self._fill(plan)
@@ -109,7 +109,7 @@ class Scheduler:
             self._publish(sequence)
         return plan if plan.advanced else None
 
-    def commit(self, plan: Plan, tokens: list[Token]) -> list[tuple[Sequence, Message]]:
+    def commit(self, plan: StepPlan, tokens: list[Token]) -> list[tuple[Sequence, Message]]:
         events: list[tuple[Sequence, Message]] = []
         alive = [sequence for sequence in dict.fromkeys(plan.readers) if not sequence.finished]
         for sequence, read, token in zip(plan.readers, plan.step.reads, tokens, strict=True):
@@ -209,12 +209,12 @@ class Scheduler:
                 self._preempt(evicted)
         return not round_.has_tried(sequence)
 
-    def _start(self, sequence: Sequence, hit: Match, start: Start, step: Step) -> None:
+    def _start(self, sequence: Sequence, hit: PrefixHit, start: Start, step: Step) -> None:
         self.pool.hold(hit.shared)
         fresh = [self.pool.allocate() for _ in range(self._missing(sequence, hit.shared))]
-        if hit.donor is not None:
+        if hit.copy_source is not None:
             # Even if it has just been evicted: copies come before all of a step's writes.
-            step.copies.append((hit.donor, fresh[0]))
+            step.copies.append((hit.copy_source, fresh[0]))
         sequence.pages = hit.shared + fresh
         sequence.computed, sequence.published = start.position, hit.length
         self.windows.begin(sequence, hit, start, step)
@@ -246,7 +246,7 @@ class Scheduler:
             del self._leaders[sequence]
         return False
 
-    def _fill(self, plan: Plan) -> list[Sequence]:
+    def _fill(self, plan: StepPlan) -> list[Sequence]:
         """Streams get their tokens. Longer stretches then share what is left of the time."""
         ready = [
             each
@@ -267,7 +267,9 @@ class Scheduler:
             advanced += self._fill_prompts(longer, plan, max(budget - spent, budget / 2))
         return advanced
 
-    def _fill_prompts(self, prompts: list[Sequence], plan: Plan, seconds: float) -> list[Sequence]:
+    def _fill_prompts(
+        self, prompts: list[Sequence], plan: StepPlan, seconds: float
+    ) -> list[Sequence]:
         """Chunked prefill. Short prompts go first in half of the step, then all in fair order."""
         prompts = sorted(prompts, key=self._shares.prompt_order)
         short, time, rows = [], seconds / 2, (self._limits.step_tokens - plan.rows) / 2
@@ -302,7 +304,7 @@ class Scheduler:
         spare = len(self.running)  # So that no draft causes a preemption.
         return self._drafts.propose(streams, self._room, lambda s, n: self._reserve(s, n, spare))
 
-    def _most_that_fit(self, sequence: Sequence, plan: Plan, seconds: float) -> int:
+    def _most_that_fit(self, sequence: Sequence, plan: StepPlan, seconds: float) -> int:
         def overflows(count: int) -> bool:
             reads = sequence.reads_in(count)
             # One token is always in time, so that the slowest machine still makes progress.
@@ -312,7 +314,7 @@ class Scheduler:
         most = min(sequence.remaining, self._limits.step_tokens - plan.rows)
         return bisect_right(range(1, most + 1), False, key=overflows)
 
-    def _advance(self, sequence: Sequence, count: int, plan: Plan, drafts: list[int]) -> None:
+    def _advance(self, sequence: Sequence, count: int, plan: StepPlan, drafts: list[int]) -> None:
         sequence.advance(count, plan.step, plan.rows, drafts)
         plan.readers += [sequence] * (len(plan.step.reads) - len(plan.readers))
         plan.rows += count + len(drafts)

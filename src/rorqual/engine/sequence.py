@@ -4,17 +4,17 @@ from collections import abc
 from dataclasses import dataclass
 from functools import cached_property
 
-from rorqual.backends.step import LOOKBACK, Anchor, Chunk, Floats, Read, Step
+from rorqual.backends.step import LOOKBACK, Anchor, Chunk, Floats, LogitsRequest, Step
+from rorqual.core.errors import RorqualError
+from rorqual.core.events import Event, Finished, Prefilled, Prefilling, Token
+from rorqual.core.request import Request
 from rorqual.engine.grammar import Constraint
-from rorqual.errors import RorqualError
-from rorqual.events import Event, Finished, Prefilled, Prefilling, Token
-from rorqual.request import Request
 
 Message = Event | RorqualError  # An error ends its sequence.
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class ImageEmbedding:
     """An encoded image: `rows[i]` takes the place of the prompt's token at `positions[i]`."""
 
     digest: bytes  # Of all that decides the rows. Only its first 16 bytes count.
@@ -40,7 +40,7 @@ class Sequence:
         request: Request,
         max_context: int,
         constraint: Constraint | None = None,
-        pictures: abc.Sequence[Picture] = (),
+        pictures: abc.Sequence[ImageEmbedding] = (),
     ) -> None:
         self.request = request
         self.tenant: str = request.tenant
@@ -174,7 +174,7 @@ class Sequence:
                 self._grammar_ends[self.known + i] = verdict or Finished("stop")
         return masks
 
-    def receive(self, read: Read, token: Token) -> list[Message]:
+    def receive(self, read: LogitsRequest, token: Token) -> list[Message]:
         """Take the result of its oldest outstanding read."""
         events: list[Message] = []
         if self._void_reads:
@@ -235,9 +235,9 @@ class Sequence:
             max(self._next_score, self.computed), min(self.computed + count, self._prompt - 1)
         )
 
-    def _read(self, row: int, given: int | None) -> Read:
+    def _read(self, row: int, given: int | None) -> LogitsRequest:
         request = self.request
         logprobs = request.logprobs if given is None else request.logprobs or 0
-        return Read(
+        return LogitsRequest(
             row, request.sampling, given, logprobs=logprobs, keep_logits=request.keep_logits
         )

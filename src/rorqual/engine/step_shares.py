@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from itertools import accumulate
 
+from rorqual.core.fairness import VirtualTime, max_min_shares
 from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
-from rorqual.fairness import Usage, max_min_shares
 
 
 class StepShares:
     def __init__(self, cost: CostModel) -> None:
         self._cost = cost
-        self._usage = Usage()  # Seconds of prompts.
+        self._usage = VirtualTime()  # Seconds of prompts.
         # Time is counted in planned tokens. A prompt is due when it would be done if its call were
         # alone, so short ones overtake long ones, but not for ever.
         self._clock = 0

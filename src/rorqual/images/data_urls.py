@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
-from rorqual.cancellation import checkpoint
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
+from rorqual.util.cancellation import checkpoint
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PIECE = re.compile(rb".{1,65536}[^%]*", re.DOTALL)  # It ends before an escape, never inside one.

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rorqual.cancellation import checkpoint
-from rorqual.errors import RequestError
-from rorqual.sizes import format_size
+from rorqual.core.errors import RequestError
+from rorqual.util.cancellation import checkpoint
+from rorqual.util.units import format_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels

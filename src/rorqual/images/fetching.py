@@ -9,11 +9,11 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import quote, urljoin, urlsplit
 
-from rorqual.cancellation import checkpoint
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.images.decoding import check_file_size
 from rorqual.images.hosts import Hosts
-from rorqual.sizes import format_size
+from rorqual.util.cancellation import checkpoint
+from rorqual.util.units import format_size
 
 SECONDS = 20.0
 MAX_TOTAL_BYTES = 64 << 20

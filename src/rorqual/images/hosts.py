@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 _ENTRY = re.compile(r"(?:((?:\*\.)?[\w-]+(?:\.[\w-]+)*)|\[([0-9a-f:.]+)\])(?::(\d{1,5}))?", re.A)
 _USUAL_PORTS = (80, 443)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rorqual.request import Image
+from rorqual.core.request import Image
 
 
 class ImageLayout(Protocol):

@@ -6,7 +6,7 @@ from base64 import b64encode
 from collections.abc import Mapping
 from pathlib import Path
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.images.data_urls import data_url
 from rorqual.images.decoding import MAX_FILE_BYTES, as_shown
 

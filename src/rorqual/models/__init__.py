@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from rorqual.backends.ops import Model
-from rorqual.errors import StartupError
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import StartupError
 from rorqual.models.deepseek_v3 import DeepseekV3
 from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.gemma3 import Gemma3, gemma3_without_vision
 from rorqual.models.gpt_oss import GptOss
 from rorqual.models.granite_moe import GraniteMoe
 from rorqual.models.llama import Llama
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.mistral import Mistral
 from rorqual.models.qwen2 import Qwen2
 from rorqual.models.qwen3 import Qwen3

@@ -20,11 +20,11 @@ from rorqual.backends.ops import (
     T,
     Tensor,
 )
-from rorqual.errors import StartupError
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import StartupError
 from rorqual.models.config import DecoderConfig
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import derived, have_equal_values, stacked
 from rorqual.models.rope import build_rope
-from rorqual.models.tensors import derived, have_equal_values, stacked
 
 _TABLE = "model.embed_tokens"
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
-from rorqual.errors import StartupError
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.models.quantised import Quantisation
+from rorqual.core.errors import StartupError
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.quantised import Quantisation
 from rorqual.models.rope import Count, Positive, RopeConfig
 
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]

@@ -5,8 +5,8 @@ from typing import Protocol, TypeVar
 
 from rorqual.backends.ops import Ops, Outputs, T
 from rorqual.models.blocks import Vocabulary, layer_name, read_norm
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
+from rorqual.models.loaders.checkpoint import Checkpoint
 
 C = TypeVar("C", bound=DecoderConfig)
 

@@ -3,13 +3,13 @@
 import math
 from typing import Any, ClassVar
 
-from rorqual.backends.ops import Attention, Latent, Matrix, Ops, RmsNorm, Routing, T, Tensor
+from rorqual.backends.ops import Attention, Matrix, Mla, Ops, RmsNorm, Routing, T, Tensor
 from rorqual.models.blocks import GatedMlp, Mixture, layer_name, read_experts, read_mlp
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import Allowed, DecoderConfig, Index, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import TILE, flattened, split_heads, transposed
 from rorqual.models.rope import Count, Positive, build_rope, yarn_gain
-from rorqual.models.tensors import TILE, flattened, split_heads, transposed
 
 _LATENT_EPSILON = 1e-6  # Whatever rms_norm_eps says, as in transformers.
 
@@ -108,7 +108,7 @@ class LatentAttention:
             head_dim=rank + turning,
             scale=config.attention_scale,
             rope=build_rope(config.rope, turning, config.max_position_embeddings),
-            latent=Latent(norm("kv_a_layernorm", rank), config.rope_interleave),
+            latent=Mla(norm("kv_a_layernorm", rank), config.rope_interleave),
         )
 
     def __call__(self, ops: Ops[T], x: T, residual: T) -> T:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.ops import Attention, MarkovHead, Matrix, Ops, Outputs, RmsNorm, T, Tensor
-from rorqual.errors import StartupError
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import StartupError
 from rorqual.models.config import Allowed, DecoderConfig, Index
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import columns, sample_rows
 from rorqual.models.rope import Count, Positive, build_rope
-from rorqual.models.tensors import columns, sample_rows
 
 ARCHITECTURE = "Qwen3DSparkModel"
 # The cosine between its embeddings and the target's. Fine-tuning or 4 bits leave about 0.99.

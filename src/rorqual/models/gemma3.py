@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import msgspec
 
 from rorqual.backends.ops import GELU, Ops, T, Tensor
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.models.blocks import SelfAttention, layer_name, read_mlp, read_norm
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import Allowed, WindowedConfig
 from rorqual.models.decoder import Decoder
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Positive, RopeConfig, Theta
 
 

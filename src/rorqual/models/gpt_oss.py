@@ -7,11 +7,11 @@ import numpy as np
 from rorqual.backends.blocks import Array
 from rorqual.backends.ops import Activation, Experts, Matrix, Tensor
 from rorqual.models.blocks import Mixture, SelfAttention, layer_name
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import Epsilon, WindowedConfig, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import derived, transposed
 from rorqual.models.rope import Count, Positive
-from rorqual.models.tensors import derived, transposed
 
 
 class Config(WindowedConfig, frozen=True, kw_only=True):

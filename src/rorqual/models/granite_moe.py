@@ -4,9 +4,9 @@ from functools import partial
 
 from rorqual.backends.ops import Experts, Matrix
 from rorqual.models.blocks import Mixture, SelfAttention, layer_name
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Positive
 
 

@@ -1,9 +1,9 @@
 """Llama 1 to 3, and the models that share their layout, such as SmolLM2."""
 
 from rorqual.models.blocks import SelfAttention, read_mlp
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import DecoderConfig
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
 
 
 class Config(DecoderConfig, frozen=True, kw_only=True):

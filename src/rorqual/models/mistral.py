@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from rorqual.models.blocks import SelfAttention, read_mlp
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import Allowed, WindowedConfig
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count
 
 

@@ -1,8 +1,8 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
 from rorqual.models.blocks import SelfAttention, read_mlp
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.qwen2 import QwenConfig
 from rorqual.models.rope import Count
 

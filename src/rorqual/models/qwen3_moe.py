@@ -4,9 +4,9 @@ from typing import Any
 
 from rorqual.backends.ops import Routing
 from rorqual.models.blocks import Mixture, SelfAttention, layer_name, read_experts, read_mlp
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import Index, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.qwen2 import QwenConfig
 from rorqual.models.rope import Count
 

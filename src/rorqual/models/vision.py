@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from rorqual.backends.step import Backend, Floats
+from rorqual.core.options import WeightFormat
+from rorqual.core.request import Image
 from rorqual.images.layout import ImageLayout
-from rorqual.models import hub
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.models.shards import read_json
-from rorqual.options import WeightFormat
-from rorqual.request import Image
+from rorqual.models.loaders import hub
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.shards import read_json
 
 
 class LoadedTower(Protocol):
@@ -29,7 +29,7 @@ class Tower(Protocol):
 
 
 @runtime_checkable
-class Sighted(Protocol):
+class Multimodal(Protocol):
     """A model whose `forward` takes the tower's rows through `Ops.given`.
 
     Its class also has `image_layout(checkpoint)`, which reads no weights. For a checkpoint without

@@ -1,1 +1,1 @@
-"""From conversations to token ids, and from a service's events back to text."""
+"""The public types of what `LLM.stream_parts` yields."""

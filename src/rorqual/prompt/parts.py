@@ -7,7 +7,23 @@ has no `CallEnd`, and is the last thing in its reply. No part holds an empty tex
 
 from dataclasses import dataclass
 
-from rorqual.prompt.conversation import ToolCall
+
+def full_name(namespace: str | None, name: str) -> str:
+    """What the model calls a tool."""
+    return f"{namespace}::{name}" if namespace else name
+
+
+@dataclass(slots=True)
+class ToolCall:
+    id: str  # May be empty.
+    name: str
+    arguments: str  # JSON as it was written, which may be broken. For a custom tool, its text.
+    namespace: str | None = None
+    custom: bool = False
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.namespace, self.name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from rorqual.secret_files import read_secret
+from rorqual.util.secret_files import read_secret
 
 Bytes = bytes | memoryview
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from rorqual.errors import ErasedError, OverloadedError
+from rorqual.core.errors import ErasedError, OverloadedError
+from rorqual.store.daemon_executor import DaemonExecutor
 from rorqual.store.keys import tenant_id
-from rorqual.store.workers import Workers
 
 _ADMISSION_SECONDS = 10  # That a new request waits for an erasure of its tenant to end.
 _CATCH_UP_SECONDS = 0.25  # That it waits to see whether a tier that was out of reach is back.
@@ -89,7 +89,7 @@ class Erasures:
         self._changed = threading.Condition()
         self._permits: dict[str, Permit] = {}
         self._running: list[Selection] = []
-        self._thread = Workers(1)
+        self._thread = DaemonExecutor(1)
         self._latest: Future[None] | None = None
 
     def subscribe(self, erase: Callable[[Selection], object]) -> None:

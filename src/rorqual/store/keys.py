@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from blake3 import blake3
 
-from rorqual.request import Scope
+from rorqual.core.request import Scope
 
 FORMAT_VERSION = 1
 KEY_BYTES = 16

@@ -7,23 +7,23 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Self
 
-from rorqual.errors import StartupError
-from rorqual.notes import Notes
-from rorqual.options import StoreOptions
-from rorqual.request import Scope
-from rorqual.service import TierStats
+from rorqual.core.errors import StartupError
+from rorqual.core.metadata import MetadataStore
+from rorqual.core.options import StoreOptions
+from rorqual.core.request import Scope
+from rorqual.core.service import TierStats
 from rorqual.store.catalog import Catalog
+from rorqual.store.daemon_executor import DaemonExecutor
 from rorqual.store.erasure import Erasures
 from rorqual.store.faults import Faults
 from rorqual.store.keys import Chain
-from rorqual.store.lane import Lane
-from rorqual.store.notes import PATIENCE, StoredNotes
+from rorqual.store.metadata import PATIENCE, StoredMetadata
 from rorqual.store.purging.registry import Server
 from rorqual.store.purging.watcher import PurgeWatcher
 from rorqual.store.record import MAX_BLOCKS
-from rorqual.store.shelf import Extent, Shelf, Source
+from rorqual.store.tier_executor import TierExecutor
+from rorqual.store.tier_io import Extent, Source, TierIo
 from rorqual.store.tiers import default_location, direct, open_tier
-from rorqual.store.workers import Workers
 
 RECORD_BYTES = 8 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
 
@@ -55,17 +55,20 @@ class Store:
 
     def __init__(
         self,
-        shelves: Sequence[Shelf] = (),
+        tier_ios: Sequence[TierIo] = (),
         retention: float = StoreOptions().retention,
         naming_key: bytes = b"",
     ) -> None:
-        self.shelves = shelves
+        self.tier_ios = tier_ios
         self.erasures, server = Erasures(), Server.new()
-        self._lanes = {shelf: Lane(shelf, naming_key, self.erasures, server) for shelf in shelves}
+        self._lanes = {
+            tier_io: TierExecutor(tier_io, naming_key, self.erasures, server)
+            for tier_io in tier_ios
+        }
         self._retention = retention
         self._naming_key = naming_key
-        self._finders = Workers(16)
-        self.notes: Notes = StoredNotes(list(self._lanes.values()), self.erasures)
+        self._finders = DaemonExecutor(16)
+        self.notes: MetadataStore = StoredMetadata(list(self._lanes.values()), self.erasures)
         watchers = [lane.watcher for lane in self._lanes.values()]
         self.erasures.sources += watchers
         PurgeWatcher.start(watchers)
@@ -86,21 +89,21 @@ class Store:
             from rorqual.store.cipher import Cipher  # Slow to import.
 
             cipher = Cipher.from_file(options.key_file)
-        shelves = []
+        tier_ios = []
         for index, tier in enumerate(tiers):
             size = options.sizes[index % len(options.sizes)] if options.sizes else None
             faults = Faults(tier.location)
             catalog = Catalog(tier, faults, size=size, daily_writes=options.daily_writes)
-            probers = Workers(16) if tier.kind == "s3" else None
-            shelves.append(Shelf(tier, catalog, faults, cipher, probers))
-        return cls(shelves, options.retention, cipher.naming_key if cipher else b"")
+            probers = DaemonExecutor(16) if tier.kind == "s3" else None
+            tier_ios.append(TierIo(tier, catalog, faults, cipher, probers))
+        return cls(tier_ios, options.retention, cipher.naming_key if cipher else b"")
 
     def __len__(self) -> int:
         return len(self._lanes)
 
     @property
     def summary(self) -> str:
-        places = " then ".join(shelf.tier.location for shelf in self._lanes)
+        places = " then ".join(tier_io.tier.location for tier_io in self._lanes)
         return f"{'encrypted ' * bool(self._naming_key)}store in {places}" if self else "no store"
 
     def prepare_to_load(self) -> int:
@@ -108,8 +111,11 @@ class Store:
         self._finders.start(min(len(self), 1))
         for lane in self._lanes.values():
             lane.readers.start(lane.reader_count)
-        stored = {shelf: shelf.catalog.stored_bytes for shelf in self._lanes}
-        if any(shelf.tier.kind == "directory" and stored[shelf] > RECORD_BYTES for shelf in stored):
+        stored = {tier_io: tier_io.catalog.stored_bytes for tier_io in self._lanes}
+        if any(
+            tier_io.tier.kind == "directory" and stored[tier_io] > RECORD_BYTES
+            for tier_io in stored
+        ):
             direct.prepare_buffers()
         return max(stored.values(), default=0)
 
@@ -120,11 +126,11 @@ class Store:
 
         def find() -> None:
             chain_in = _chains(geometry, scope, tokens)
-            for shelf, lane in self._lanes.items():
+            for tier_io, lane in self._lanes.items():
                 covered = lookup.extents[-1].end if lookup.extents else 0
                 lacks = covered < len(tokens) // geometry.block_tokens
-                if lacks and 2 * shelf.pace.latency() <= patience and (chain := chain_in(lane)):
-                    found = shelf.find(chain, geometry.segment, covered)
+                if lacks and 2 * tier_io.pace.latency() <= patience and (chain := chain_in(lane)):
+                    found = tier_io.find(chain, geometry.segment, covered)
                     lookup.extents = lookup.extents + [e for e in found if e.end > covered]
 
         lookup = Lookup(self._written_bytes())
@@ -144,13 +150,13 @@ class Store:
 
         def find() -> None:
             chain_in, best = _chains(geometry, scope, tokens), after
-            for shelf, lane in self._lanes.items():
-                if 2 * shelf.pace.latency() > patience or not (chain := chain_in(lane)):
+            for tier_io, lane in self._lanes.items():
+                if 2 * tier_io.pace.latency() > patience or not (chain := chain_in(lane)):
                     continue
                 end = len(chain.keys)
                 while end > best:
                     first = needs(end)
-                    found = shelf.find(chain.cut(first, end), 1)
+                    found = tier_io.find(chain.cut(first, end), 1)
                     if first + len(found) == end:
                         lookup.extents = [replace(e, first=first + e.first) for e in found]
                         best = end
@@ -164,8 +170,8 @@ class Store:
         return self._written_bytes() > lookup.written_before
 
     def seconds_to_load(self, extents: Sequence[Extent]) -> float:
-        readers = min(self._lanes[extents[0].shelf].reader_count, len(extents))
-        return sum(extent.shelf.pace.seconds_to_read(extent.size) for extent in extents) / readers
+        readers = min(self._lanes[extents[0].tier_io].reader_count, len(extents))
+        return sum(extent.tier_io.pace.seconds_to_read(extent.size) for extent in extents) / readers
 
     def load(
         self, extent: Extent, first: int, sink: Callable[[list[memoryview]], bool]
@@ -173,13 +179,13 @@ class Store:
         """True once the extent's blocks from `first` on are read, checked and taken by `sink`."""
 
         def read() -> bool:
-            sections = extent.shelf.read(extent, first)
+            sections = extent.tier_io.read(extent, first)
             return sections is not None and sink(sections)
 
-        return self._lanes[extent.shelf].readers.submit(read)
+        return self._lanes[extent.tier_io].readers.submit(read)
 
     def count_hit(self, extent: Extent, tokens: int) -> None:
-        self._lanes[extent.shelf].hit_tokens += tokens
+        self._lanes[extent.tier_io].hit_tokens += tokens
 
     def save(
         self,
@@ -198,10 +204,10 @@ class Store:
         chain_in, permit = _chains(geometry, scope, tokens), self.erasures.permit(scope.tenant)
         keep_for = self._retention if retention is None else retention
 
-        def write(lane: Lane) -> None:
+        def write(lane: TierExecutor) -> None:
             if permit.valid and (chain := chain_in(lane)):
                 chain, allowed = chain.cut(first), partial(lane.may_write, permit)
-                lane.shelf.save(chain, geometry.segment, source, keep_for, reused, allowed)
+                lane.tier_io.save(chain, geometry.segment, source, keep_for, reused, allowed)
 
         lanes = self._lanes.values() if keep_for > 0 else ()
         writes = (lane.write(partial(write, lane), 8 * len(tokens)) for lane in lanes)
@@ -209,23 +215,25 @@ class Store:
 
     def flush(self) -> list[Future[None]]:
         """They are done when the writes so far are. A tier that has become slow is left out."""
-        prompt = [lane for shelf, lane in self._lanes.items() if shelf.pace.latency() < PATIENCE]
+        prompt = [
+            lane for tier_io, lane in self._lanes.items() if tier_io.pace.latency() < PATIENCE
+        ]
         return [future for lane in prompt if (future := lane.write(lambda: None, 0))]
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.
         stats = []
-        for shelf, lane in self._lanes.items():
-            seen[kind := shelf.tier.kind] += 1
+        for tier_io, lane in self._lanes.items():
+            seen[kind := tier_io.tier.kind] += 1
             stats.append(
                 TierStats(
                     name=kind if seen[kind] == 1 else f"{kind}{seen[kind]}",
                     hit_tokens=lane.hit_tokens,
-                    read_bytes=shelf.pace.read_bytes,
-                    read_seconds=shelf.pace.read_seconds,
-                    written_bytes=shelf.written_bytes,
-                    stored_bytes=shelf.catalog.stored_bytes,
-                    faults=shelf.faults.counts(),
+                    read_bytes=tier_io.pace.read_bytes,
+                    read_seconds=tier_io.pace.read_seconds,
+                    written_bytes=tier_io.written_bytes,
+                    stored_bytes=tier_io.catalog.stored_bytes,
+                    faults=tier_io.faults.counts(),
                 )
             )
         return stats
@@ -238,12 +246,12 @@ class Store:
         self.erasures.close()
 
     def _written_bytes(self) -> int:
-        return sum(shelf.written_bytes for shelf in self._lanes)
+        return sum(tier_io.written_bytes for tier_io in self._lanes)
 
 
 def _chains(
     geometry: Geometry, scope: Scope, tokens: Sequence[int]
-) -> Callable[[Lane], Chain | None]:
+) -> Callable[[TierExecutor], Chain | None]:
     """Give a function for the tokens' keys in a tier, which has none while it is out of reach."""
     chain = cache(partial(Chain.of, geometry.numerics_id, scope, tokens, geometry.block_tokens))
     return lambda lane: None if (secret := lane.secret(scope.tenant)) is None else chain(secret)

@@ -99,16 +99,16 @@ class ForkServer:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    load = protocol.receive(control, Decoder(protocol.Load))
+    load = protocol.receive(control, Decoder(protocol.LoadVocabulary))
     try:
         tokenizer = LLTokenizer(load.tokenizer_json, eos_token=load.end_token)
     except ValueError as error:
-        control.sendall(protocol.frame(protocol.Reply(error=reason(str(error)))))
+        control.sendall(protocol.frame(protocol.Result(error=reason(str(error)))))
         return
     server = ForkServer(control, tokenizer, load.vocab_size)
     del load
     gc.freeze()  # A collection in a child would copy all pages that it shares with us.
-    control.sendall(protocol.frame(protocol.Reply()))
+    control.sendall(protocol.frame(protocol.Result()))
     try:
         server.run()
     finally:

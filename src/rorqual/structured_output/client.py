@@ -13,12 +13,12 @@ from concurrent.futures import Future
 
 import msgspec
 
-from rorqual.errors import OverloadedError, RequestError
-from rorqual.sizes import format_size
+from rorqual.core.errors import OverloadedError, RequestError
 from rorqual.structured_output import protocol
-from rorqual.structured_output.protocol import Reply
+from rorqual.structured_output.protocol import Result
+from rorqual.util.units import format_size
 
-_REPLIES = msgspec.msgpack.Decoder(Reply)
+_REPLIES = msgspec.msgpack.Decoder(Result)
 _CAUSES: dict[int, str] = {
     signal.SIGPROF: (
         f"it takes longer than the limits of {protocol.COMPILE_SECONDS:g} seconds to compile "
@@ -38,21 +38,21 @@ class Sandbox(asyncio.Protocol):
     def __init__(self, lifeline: socket.socket, grew: Callable[[], None]) -> None:
         self.memory = 0  # Bytes that it has gained.
         self.timed_out = False
-        self.failure: Reply | None = None
+        self.failure: Result | None = None
         self._lifeline, self._grew = lifeline, grew
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
         self._lock = threading.Lock()  # Guards `failure` and the next two.
         self._unsent: list[bytes] = []
-        self._awaited: deque[Future[Reply]] = deque()
+        self._awaited: deque[Future[Result]] = deque()
 
     @property
     def busy(self) -> bool:
         return bool(self._awaited)
 
-    def send(self, message: msgspec.Struct) -> Future[Reply]:
+    def send(self, message: msgspec.Struct) -> Future[Result]:
         """Queue a message, from any thread and without waiting."""
-        reply: Future[Reply] = Future()
+        reply: Future[Result] = Future()
         reply.set_running_or_notify_cancel()  # It keeps its place even if nobody waits for it.
         data = protocol.frame(message)
         with self._lock:
@@ -69,7 +69,7 @@ class Sandbox(asyncio.Protocol):
         with self._lock:
             if self.failure:
                 return
-            self.failure = Reply(error=f"the grammar cannot be enforced: {cause}", field="grammar")
+            self.failure = Result(error=f"the grammar cannot be enforced: {cause}", field="grammar")
             awaited, self._awaited = self._awaited, deque()
         self._loop.remove_reader(self._lifeline)
         self._lifeline.close()
@@ -113,10 +113,10 @@ class Sandbox(asyncio.Protocol):
             self._transport.write(b"".join(unsent))
 
 
-class ForkServer:
+class ForkServerClient:
     """The process that the grammars' processes are forked from. It starts for the first."""
 
-    def __init__(self, load: Callable[[], protocol.Load]) -> None:
+    def __init__(self, load: Callable[[], protocol.LoadVocabulary]) -> None:
         self._load = load
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None

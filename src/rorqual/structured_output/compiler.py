@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.structured_output.culprits import find_culprit, keyword_refusal
 
 # Ten to twenty-five times llguidance's own limits, which refuse an object of 500 optional

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 
 Schema = Mapping[str, Any]
 

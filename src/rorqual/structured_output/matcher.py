@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from llguidance import LLMatcher, LLTokenizer
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.structured_output.compiler import reason
 
 

@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from rorqual.errors import ErasedError, RequestError
-from rorqual.fair_semaphore import FairSemaphore
-from rorqual.fairness import Holdings, Owner
-from rorqual.request import Request, Scope
-from rorqual.sizes import format_size
+from rorqual.core.errors import ErasedError, RequestError
+from rorqual.core.fair_semaphore import FairSemaphore
+from rorqual.core.fairness import Holdings, Owner
+from rorqual.core.request import Request, Scope
 from rorqual.structured_output import protocol
-from rorqual.structured_output.client import ForkServer, Sandbox
+from rorqual.structured_output.client import ForkServerClient, Sandbox
+from rorqual.util.units import format_size
 
 MOST_IDLE = 16
 SHARED_BYTES = 256 << 20  # For what all processes have gained beyond `_OWN_BYTES` each.
@@ -44,9 +44,9 @@ class _Entry:
 class SandboxPool:
     """It belongs to one event loop."""
 
-    def __init__(self, load: Callable[[], protocol.Load]) -> None:
+    def __init__(self, load: Callable[[], protocol.LoadVocabulary]) -> None:
         self.compilations = 0
-        self._fork_server = ForkServer(load)
+        self._fork_server = ForkServerClient(load)
         self._lanes = [(seconds, FairSemaphore(places)) for seconds, places in _LANES]
         self._entries: OrderedDict[_Key, _Entry] = OrderedDict()  # The least recently used first.
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from llguidance import LLMatcher, LLTokenizer
 from msgspec.msgpack import Decoder
 
-from rorqual.errors import RequestError
+from rorqual.core.errors import RequestError
 from rorqual.structured_output import protocol
 from rorqual.structured_output.compiler import compile_grammar
 from rorqual.structured_output.matcher import Matcher
-from rorqual.structured_output.protocol import Advance, Close, Command, Open, Preview, Reply
+from rorqual.structured_output.protocol import Advance, Close, Command, Open, Preview, Result
 
 # A grammar whose masks take more than this on average is costly, and must leave the cores to the
 # steps. It may be so far ahead of that allowance.
@@ -41,9 +41,9 @@ class GrammarProcess:
         try:
             start = compile_grammar(self._tokenizer, order.grammar)
         except RequestError as error:
-            self._send(channel, Reply(error=str(error), field=error.field))
+            self._send(channel, Result(error=str(error), field=error.field))
             return
-        self._send(channel, Reply())
+        self._send(channel, Result())
         commands = Decoder(Command)
         while command := protocol.receive(channel, commands):
             self._send(channel, self._answer_in_time(command, start))
@@ -56,13 +56,13 @@ class GrammarProcess:
             with contextlib.suppress(ValueError):  # The system's own limit is lower.
                 resource.setrlimit(kind, (most, most))
 
-    def _answer_in_time(self, command: Command, start: LLMatcher) -> Reply:
+    def _answer_in_time(self, command: Command, start: LLMatcher) -> Result:
         masks = len(command.drafts) if isinstance(command, Preview) else 1
         tokens = len(command.output) if isinstance(command, Open) else 0
         allowance = _ALLOWANCE_SECONDS * (masks + tokens)
         signal.setitimer(signal.ITIMER_PROF, protocol.MASK_SECONDS + allowance)
         signal.setitimer(signal.ITIMER_VIRTUAL, max(self._credit, 0) + allowance)
-        reply, began = Reply(), time.process_time()
+        reply, began = Result(), time.process_time()
         try:
             self._answer(command, start, reply)
         except RequestError as error:
@@ -71,7 +71,7 @@ class GrammarProcess:
         self._credit = min(self._credit + allowance - spent, _MOST_CREDIT_SECONDS)
         return reply
 
-    def _answer(self, command: Command, start: LLMatcher, reply: Reply) -> None:
+    def _answer(self, command: Command, start: LLMatcher, reply: Result) -> None:
         match command:
             case Open():
                 matcher = Matcher(start, self._tokenizer, command.stop_tokens, self._vocab_size)
@@ -90,7 +90,7 @@ class GrammarProcess:
                 return
         reply.masks, reply.forced = [matcher.mask()], matcher.forced()
 
-    def _send(self, channel: socket.socket, reply: Reply) -> None:
+    def _send(self, channel: socket.socket, reply: Result) -> None:
         reply.memory = _data_bytes() - self._memory_at_start
         channel.sendall(protocol.frame(reply))
 

@@ -14,8 +14,8 @@ STACK_BYTES = 8 << 20
 HEADER_BYTES = 4  # The length of the message that follows.
 
 
-class Load(msgspec.Struct):
-    """The first message to the fork server. The `Reply` says whether the vocabulary is usable."""
+class LoadVocabulary(msgspec.Struct):
+    """The first message to the fork server. The `Result` says whether the vocabulary is usable."""
 
     tokenizer_json: str
     end_token: int | None
@@ -60,7 +60,7 @@ class Close(msgspec.Struct, tag=True):
 Command = Open | Advance | Preview | Close
 
 
-class Reply(msgspec.Struct, omit_defaults=True):
+class Result(msgspec.Struct, omit_defaults=True):
     """The answer to any message. Replies come in the order of their messages."""
 
     masks: list[bytes] = []  # An empty mask means that the grammar is complete.

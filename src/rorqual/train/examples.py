@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.ops import Model, Ops, T
-from rorqual.options import EngineOptions
+from rorqual.core.options import EngineOptions
 from rorqual.train.progress import Progress
 from rorqual.train.replies import Reply
 from rorqual.train.work import Work, write_whole

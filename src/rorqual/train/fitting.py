@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.train.examples import Example
 from rorqual.train.first_weights import initialise
 from rorqual.train.muon import Muon

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rorqual.api.chat_completions import History
-from rorqual.api.parsing import convert
-from rorqual.errors import RequestError, StartupError
-from rorqual.prompt.codec import Codec
-from rorqual.prompt.conversation import Conversation
-from rorqual.prompt.files import read_users_text
+from rorqual.core.errors import RequestError, StartupError
+from rorqual.frontend.conversation import Conversation
+from rorqual.frontend.text_processor import TextProcessor
+from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.parsing import convert
+from rorqual.util.files import read_users_text
 
 Tokens = tuple[int, ...]
 
@@ -40,12 +40,12 @@ class PromptFile:
                 by_line[number] = _read_entry(line)
         return cls(path, by_line)
 
-    def tokenize(self, codec: Codec, max_context: int) -> list[Tokens]:
+    def tokenize(self, processor: TextProcessor, max_context: int) -> list[Tokens]:
         """Each distinct prompt once, so that none is both trained on and held out."""
         distinct: dict[Tokens, None] = {}
         for number, prompt in self.by_line.items():
             with _blaming(self.path, number):
-                ids = _encode(prompt, codec, max_context)
+                ids = _encode(prompt, processor, max_context)
                 if len(ids) >= max_context:
                     raise RequestError(
                         f"its {len(ids)} tokens leave no room in a context of {max_context}"
@@ -104,15 +104,15 @@ def _conversation(messages: list[object], tools: object = None) -> Conversation:
         messages = messages[:-1]
     if not messages:
         raise RequestError("it has no message to answer")
-    conversation = convert({"messages": messages, "tools": tools}, History).conversation()
+    conversation = convert({"messages": messages, "tools": tools}, ChatHistory).conversation()
     if images := [each for message in conversation.messages for each in message.attachments]:
         raise RequestError(f"{images[0].path} is an image, but a drafter is trained on text")
     return conversation
 
 
-def _encode(prompt: str | Conversation, codec: Codec, limit: int) -> list[int]:
+def _encode(prompt: str | Conversation, processor: TextProcessor, limit: int) -> list[int]:
     if isinstance(prompt, Conversation):
-        return codec.encode_chat(prompt, limit)
-    if codec.chat is None:
-        return codec.encode_text(prompt, limit)
-    return codec.encode_chat(_conversation([{"role": "user", "content": prompt}]), limit)
+        return processor.encode_chat(prompt, limit)
+    if processor.chat is None:
+        return processor.encode_text(prompt, limit)
+    return processor.encode_chat(_conversation([{"role": "user", "content": prompt}]), limit)

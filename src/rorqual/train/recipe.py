@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 _BOUNDS = {
     "max_tokens": (2, 1 << 20),

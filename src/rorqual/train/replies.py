@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rorqual.backends.ops import Model
+from rorqual.core.events import Token
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Request, Sampling
 from rorqual.engine import Engine
-from rorqual.events import Token
-from rorqual.options import EngineOptions
-from rorqual.request import Request, Sampling
 from rorqual.train.progress import Progress
 from rorqual.train.prompts import Tokens
 from rorqual.train.work import Work, write_whole

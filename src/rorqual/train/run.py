@@ -8,13 +8,12 @@ from pathlib import Path
 
 import torch
 
-from rorqual import host
 from rorqual.backends.cpu import CpuBackend
-from rorqual.errors import StartupError
-from rorqual.loading import open_codec
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
+from rorqual.loading import open_processor
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.train.calibration import calibrate, calibration_errors
 from rorqual.train.examples import make_examples
 from rorqual.train.fitting import Fitting
@@ -26,6 +25,7 @@ from rorqual.train.replies import Reply, generate_replies
 from rorqual.train.rounds import markov_baseline, walk
 from rorqual.train.target import Target
 from rorqual.train.work import Work, digest, locked
+from rorqual.util import host
 
 LEAST_REPLIES = 10
 
@@ -65,14 +65,14 @@ def train_drafter(
     started = time.process_time()
     _refuse_to_overwrite(out)
     given, checkpoint = PromptFile.read(prompt_file), Checkpoint.open(model)
-    target, codec = Target.of(load_model(checkpoint)), open_codec(model, chat_template)
+    target, processor = Target.of(load_model(checkpoint)), open_processor(model, chat_template)
     numerics_id, context = _as_served(target, options)
-    prompts = given.tokenize(codec, context)
+    prompts = given.tokenize(processor, context)
     _require_enough(len(prompts), f"{prompt_file} has too few distinct prompts")
     torch.set_num_threads(options.threads or host.usable_cores())
     work = Work(out / _WORK, numerics_id)
     with locked(work.folder):
-        stops = codec.defaults.stop_tokens
+        stops = processor.defaults.stop_tokens
         replies = generate_replies(target.network, options, prompts, recipe.max_tokens, stops, work)
         # Shuffled, since files are often sorted by kind.
         replies = sorted((reply for reply in replies if reply.anchors), key=digest)

@@ -11,8 +11,8 @@ import torch
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import STEP_TOKENS, CpuBackend
 from rorqual.backends.ops import Matrix, Model, Ops, SelfDrafting, T
-from rorqual.errors import StartupError
-from rorqual.options import EngineOptions
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 _OURS = re.compile(r"[a-z]+-[0-9a-f]{32}(\.partial)?")
 

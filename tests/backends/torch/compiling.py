@@ -16,9 +16,9 @@ from rorqual.backends.torch import kernels
 from rorqual.backends.torch.backend import TorchBackend
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels.launching import Kernel
-from rorqual.bench.verify.kernels import REAL
+from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
-from rorqual.options import EngineOptions
+from rorqual.tools.bench.verify.kernels import REAL
 
 
 class Driver:

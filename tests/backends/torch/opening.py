@@ -4,9 +4,9 @@ import numpy as np
 
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.torch.backend import TorchBackend
+from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
 from rorqual.models.dspark import load_drafter
-from rorqual.options import EngineOptions
 from tests.models.v41.comparing import errors, logits_of
 
 

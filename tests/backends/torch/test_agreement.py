@@ -7,10 +7,10 @@ import pytest
 from rorqual import LLM
 from rorqual.backends.blocks import GGUF_TYPES, widen
 from rorqual.backends.cpu.recording import Recording
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.backends.torch import sparse
 from rorqual.backends.torch.device import open_device
-from rorqual.request import Sampling
+from rorqual.core.request import Sampling
 from tests.backends.torch.opening import distances, on_cpu, on_torch
 from tests.backends.torch.queued import Queued
 from tests.checkpoints import write_tiny
@@ -60,10 +60,12 @@ def test_it_draws_the_same_tokens_from_the_same_seeds(pair):
 def test_masks_arrive_after_the_forward_pass_and_tokens_carry_on(pair):
     def tokens(backend):
         chunks = [Chunk([5, 6], 0, [0]), Chunk([7], 0, [1])]
-        first = backend.launch(Step(chunks, [Read(1, Sampling(), masked=True), Read(2, GREEDY)]))
+        first = backend.launch(
+            Step(chunks, [LogitsRequest(1, Sampling(), masked=True), LogitsRequest(2, GREEDY)])
+        )
         first.allow([bytes(30) + b"\x06" + bytes(9), b""])
         carried = [Chunk([~1], 1, [1]), Chunk([~0], 2, [0])]
-        second = backend.launch(Step(carried, [Read(0, GREEDY), Read(1, GREEDY)]))
+        second = backend.launch(Step(carried, [LogitsRequest(0, GREEDY), LogitsRequest(1, GREEDY)]))
         return [token.id for each in (first, second) for token in each.wait().tokens]
 
     ours, theirs = map(tokens, pair)

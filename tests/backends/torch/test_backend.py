@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from rorqual.backends.step import Chunk, Read, Step
+from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.backends.torch import steps
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.operations import Pass
 from rorqual.backends.torch.weights import Weights
 from rorqual.cli import main
+from rorqual.core.errors import EngineError, StartupError
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
 from rorqual.engine import Engine
-from rorqual.errors import EngineError, StartupError
-from rorqual.options import EngineOptions
-from rorqual.request import Sampling
 from tests.backends.torch.opening import distances, on_cpu, on_torch
 from tests.backends.torch.queued import Queued
 from tests.checkpoints import write_tiny
@@ -33,7 +33,7 @@ from tests.parallel.ranks import (
 )
 
 PROMPT = random_tokens(65)
-LAST = Read(0, Sampling(), keep_logits=True)
+LAST = LogitsRequest(0, Sampling(), keep_logits=True)
 
 
 def test_the_numerics_id_follows_all_that_changes_bits(tiny_dense, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from rorqual import LLM
 from rorqual.backends.torch import kernels as triton_kernels
 from rorqual.backends.torch import plain
-from rorqual.bench.verify import kernels
 from rorqual.cli import main
+from rorqual.tools.bench.verify import kernels
 from tests.checkpoints import SMOLLM2_135M, write_tiny
 from tests.cli.test_serve import chat, serve
 

@@ -11,7 +11,7 @@ import torch
 from rorqual.backends.torch import formats
 from rorqual.backends.torch.kernels import attention, products
 from rorqual.backends.torch.kernels.launching import Kernel
-from rorqual.bench.verify.kernels import RAGGED
+from rorqual.tools.bench.verify.kernels import RAGGED
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from rorqual.backends.step import Anchor, Chunk, Step
 from rorqual.backends.torch.device import open_device
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.stage import TorchStage
+from rorqual.core.request import Sampling
 from rorqual.models import Checkpoint, load_model
-from rorqual.request import Sampling
 from tests.backends.torch.opening import distances, on_torch
 from tests.backends.torch.queued import Queued
 from tests.driving import (

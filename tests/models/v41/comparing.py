@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.checkpoint import Checkpoint
 
 TOLERANCE = 1e-5
 

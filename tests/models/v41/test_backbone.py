@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_lm.models import deepseek_v41
 
 from rorqual.backends.ops import Matrix
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.driving import Driver, random_tokens, request_for
 from tests.models.v41.comparing import TOLERANCE, backend_of, error, logits_of
 from tests.models.v41.tiny import BACKBONE, TINY, write_v41

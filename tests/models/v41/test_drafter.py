@@ -7,10 +7,10 @@ import pytest
 
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.cpu.recording import Recording
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
-from rorqual.request import Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
 from tests.models.v41.comparing import TOLERANCE
 

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.v41_checkpoint import REAL
 from rorqual.backends.ops import Tensor
 from rorqual.backends.sparse import Ngrams
-from rorqual.engine.sequence import Picture
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.engine.sequence import ImageEmbedding
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.engram import moduli_of, multipliers_of, read_classes
+from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.driving import Driver, random_tokens, request_for
 from tests.models.v41.comparing import TOLERANCE, backend_of, error, logits_of
 from tests.models.v41.reference import classes_of
@@ -35,7 +35,7 @@ def backend(whole_v41):
 def ours(backend):
     logits = []
     for prompt, rows in zip(TOKENS.tolist(), ROWS, strict=True):
-        driver, picture = Driver(backend, step_tokens=7), Picture(b"\1" * 32, IMAGES, rows)
+        driver, picture = Driver(backend, step_tokens=7), ImageEmbedding(b"\1" * 32, IMAGES, rows)
         reply = driver.add(request_for(prompt, 0, score_prompt=True), [picture])
         driver.run()
         assert [step.chunks[0].start for step in driver.steps] == [0, 7, 14, 21, 28]

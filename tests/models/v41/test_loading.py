@@ -10,14 +10,14 @@ import pytest
 from benchmarks.v41_checkpoint import ITEM_BYTES, REAL, weights_of
 from rorqual.backends.cpu import record
 from rorqual.backends.cpu.cache import lay_out
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
 from rorqual.models import deepseek_v41, load_model
-from rorqual.models.arrays import stored
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.engram import moduli_of, multipliers_of
-from rorqual.models.quantised import Joiner
-from rorqual.options import EngineOptions
+from rorqual.models.loaders.arrays import stored
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.quantised import Joiner
 from tests.models.v41.tiny import TINY_VISION, write_v41
 
 
@@ -142,6 +142,8 @@ FAULTS = {
 def test_a_fault_is_named_before_any_weight_is_read(tiny, tmp_path, message, monkeypatch):
     folder = shutil.copytree(tiny, tmp_path / "copy")
     FAULTS[message](folder)
-    monkeypatch.setattr("rorqual.models.arrays._read_array", lambda *_: pytest.fail("it read"))
+    monkeypatch.setattr(
+        "rorqual.models.loaders.arrays._read_array", lambda *_: pytest.fail("it read")
+    )
     with pytest.raises(StartupError, match=message):
         load_model(Checkpoint.open(str(folder)))

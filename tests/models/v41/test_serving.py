@@ -9,12 +9,12 @@ import pytest
 from rorqual import LLM
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.cpu._native import available_isas
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions
+from rorqual.core.request import Sampling
 from rorqual.engine import Engine
-from rorqual.errors import StartupError
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
-from rorqual.options import EngineOptions
-from rorqual.request import Sampling
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.train.target import Target
 from tests.driving import (
     Adversary,

@@ -11,11 +11,11 @@ import pytest
 
 from benchmarks.v41_checkpoint import VISION
 from rorqual import LLM, RequestError
+from rorqual.core.request import Image
 from rorqual.engine.sequence import Sequence
 from rorqual.models import load_model
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.sizing import Sizing, VisionConfig
-from rorqual.request import Image
+from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.models.v41.comparing import backend_of, errors
 from tests.models.v41.reference import canvas_size, exact_gelu
 from tests.pictures import drawn, parts, saved

@@ -9,7 +9,6 @@ from functools import partial
 
 from blake3 import blake3
 
-from rorqual import host
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import Cache, lay_out
@@ -19,18 +18,28 @@ from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.shard import CpuShard, expert_layers
 from rorqual.backends.cpu.stage import CpuStage, attend_in_bytes
 from rorqual.backends.cpu.weights import Weights, load_weights
+from rorqual.backends.expert_parallel.member import Member
+from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.ops import Attention, Drafter, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
-from rorqual.backends.step import Anchor, Block, Chunk, Outcome, Part, PartInfo, Read, Step
+from rorqual.backends.step import (
+    Anchor,
+    Chunk,
+    DraftBlock,
+    LogitsRequest,
+    Part,
+    PartInfo,
+    Step,
+    StepOutput,
+)
 from rorqual.backends.traversal import find, source_files
-from rorqual.errors import StartupError
-from rorqual.events import Token
-from rorqual.options import EngineOptions, WeightFormat
-from rorqual.parallel.member import Member
-from rorqual.parallel.placement import shapes_of
-from rorqual.request import Sampling
-from rorqual.sizes import format_size
+from rorqual.core.errors import StartupError
+from rorqual.core.events import Token
+from rorqual.core.options import EngineOptions, WeightFormat
+from rorqual.core.request import Sampling
+from rorqual.util import host
+from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +134,7 @@ class CpuBackend:
             seconds[name] += spent
         return seconds
 
-    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+    def draft(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         assert self._opened.drafting, "there is no drafter"
         return self._opened.drafting.run(anchors)
 
@@ -206,11 +215,11 @@ class _Launched:
     def allow(self, masks: list[bytes]) -> None:
         self.step.allow(masks)
 
-    def wait(self) -> Outcome:
+    def wait(self) -> StepOutput:
         with self.watch():
             results, seconds = self.step.wait()
             self.check_files()
-        return Outcome([Token(*result) for result in results], seconds)
+        return StepOutput([Token(*result) for result in results], seconds)
 
 
 def _name(content: bytes) -> str:
@@ -240,7 +249,7 @@ def _choose_isa(wanted: str | None) -> str:
 
 def _choose_reading(machine: _native.Machine, launch: Callable[[Step], _Launched]) -> None:
     """Time one token with each way of reading the weights, and keep the quicker."""
-    step = Step([Chunk([0], 0, [0], [0])], [Read(0, Sampling(temperature=0))])
+    step = Step([Chunk([0], 0, [0], [0])], [LogitsRequest(0, Sampling(temperature=0))])
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for trial in range(12):
         machine.interleaves = trial % 2 == 1

@@ -9,7 +9,7 @@ from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Matrix, RmsNorm, Rope, Routing, Tensor
 from rorqual.backends.sparse import Ngrams
-from rorqual.options import WeightFormat
+from rorqual.core.options import WeightFormat
 
 # For most matrices, and for the vocabulary's, whose errors go straight into the logits.
 _TARGETS = {

@@ -10,7 +10,7 @@ from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.drafts import block_step, read_blocks
 from rorqual.backends.ops import Drafter
-from rorqual.backends.step import Anchor, Block
+from rorqual.backends.step import Anchor, DraftBlock
 
 _ROWS = 128  # Of one pass.
 
@@ -38,7 +38,7 @@ class Drafting:
         self._cache = cache
         self._runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
 
-    def run(self, anchors: Sequence[Anchor]) -> list[Block]:
+    def run(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         most = _ROWS // self.block
         steps = [self._launch(anchors[i : i + most]) for i in range(0, len(anchors), most)]
         return [block for step in steps for block in self._read(step)]
@@ -47,6 +47,6 @@ class Drafting:
         step = block_step(self._drafter, self._states, anchors, self._cache.drafts_from)
         return self._runner.launch(step)
 
-    def _read(self, step: _native.Step) -> list[Block]:
+    def _read(self, step: _native.Step) -> list[DraftBlock]:
         tokens = [result[0] for result in step.wait()[0]]
         return read_blocks(self._drafter, tokens, np.frombuffer(step.emitted()[0], np.float32))

@@ -12,7 +12,7 @@ from rorqual.backends.blocks import BLOCK_TYPES, read_finite
 from rorqual.backends.cpu import _native, panels
 from rorqual.backends.cpu._native import PANEL, Format
 from rorqual.backends.ops import Matrix, Tensor
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 _SLAB_ELEMENTS = 1 << 20  # Rearranged at once: small enough to stay in the cache.
 _STORED_AS = {"Q8_0": "Q8", "Q5_0": "Q5", "Q4_0": "Q4", "IQ4_NL": "Q4_TABLE"}

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rorqual import host
 from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.calls import Call, Value
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.weights import Weights
+from rorqual.backends.expert_parallel.member import Member
+from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.ops import Routing
-from rorqual.errors import StartupError
-from rorqual.parallel.member import Member
-from rorqual.parallel.placement import Placement
-from rorqual.sizes import format_size
+from rorqual.core.errors import StartupError
+from rorqual.util import host
+from rorqual.util.units import format_size
 
 
 class _Layer(NamedTuple):

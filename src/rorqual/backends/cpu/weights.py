@@ -28,9 +28,9 @@ from blake3 import blake3
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.panels import Bytes
 from rorqual.backends.integrity import MappedFile
-from rorqual.errors import StartupError
-from rorqual.host import available_memory, cache_folder
-from rorqual.sizes import format_size
+from rorqual.core.errors import StartupError
+from rorqual.util.host import available_memory, cache_folder
+from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 

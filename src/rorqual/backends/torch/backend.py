@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from blake3 import blake3
 
-from rorqual import host
+from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import PAGE_TOKENS, Layout
 from rorqual.backends.ops import Attention, Drafter, Matrix, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
-from rorqual.backends.step import Anchor, Block, Chunk, Part, PartInfo, Read, Step
+from rorqual.backends.step import Anchor, Chunk, DraftBlock, LogitsRequest, Part, PartInfo, Step
 from rorqual.backends.torch import memory
 from rorqual.backends.torch.cache import Cache, slice_bytes
 from rorqual.backends.torch.device import Device, open_device
@@ -27,10 +27,10 @@ from rorqual.backends.torch.steps import Launched
 from rorqual.backends.torch.traffic import Traffic
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.traversal import find, source_files
-from rorqual.options import EngineOptions, WeightFormat
-from rorqual.parallel.member import Member
-from rorqual.request import Sampling
-from rorqual.sizes import format_size
+from rorqual.core.options import EngineOptions, WeightFormat
+from rorqual.core.request import Sampling
+from rorqual.util import host
+from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class TorchBackend:
 
         return self._member.lockstep.launch(start) if self._member else start()
 
-    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+    def draft(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         assert self._opened.drafting, "there is no drafter"
         with self.device.active():
             return self._opened.drafting.run(anchors)
@@ -216,7 +216,7 @@ def _trial(tokens: int, reads: int) -> Step:
     """It needs only the first page of each kind."""
     pages = [0] * -(-tokens // PAGE_TOKENS)
     sampling = Sampling(repetition_penalty=2)
-    wanted = [Read(row, sampling, logprobs=1) for row in range(tokens - reads, tokens)]
+    wanted = [LogitsRequest(row, sampling, logprobs=1) for row in range(tokens - reads, tokens)]
     return Step([Chunk([0] * tokens, 0, pages, pages)], wanted)
 
 

@@ -12,7 +12,7 @@ from rorqual.backends.sparse import Entries, Pairs, SparseAttention
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
 from rorqual.backends.torch.operands import SCALE_BLOCK
-from rorqual.options import KvFormat
+from rorqual.core.options import KvFormat
 
 
 def _arrays(state: State, kv: KvFormat) -> list[tuple[torch.dtype, tuple[int, ...]]]:

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual import host
 from rorqual.backends.torch import plain
 from rorqual.backends.torch.contract import Kernels
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
+from rorqual.util import host
 
 Work = Callable[[], object]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rorqual.backends.drafts import block_step, read_blocks
 from rorqual.backends.ops import Drafter, Matrix
-from rorqual.backends.step import Anchor, Block
+from rorqual.backends.step import Anchor, DraftBlock
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
@@ -39,7 +39,7 @@ class Drafting:
         self._device, self._weights, self._traffic = device, weights, traffic
         self._runner = Runner(self._program, device, weights, cache, _ROWS)
 
-    def run(self, anchors: Sequence[Anchor]) -> list[Block]:
+    def run(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         most = _ROWS // self.block
         drawn = [self._queue(anchors[i : i + most]) for i in range(0, len(anchors), most)]
         return [

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from rorqual.backends.torch.device import Device
-from rorqual.errors import RorqualError, StartupError
-from rorqual.sizes import format_size
+from rorqual.core.errors import RorqualError, StartupError
+from rorqual.util.units import format_size
 
 _WORKING_MEMORY = 256 << 20  # At least.
 _GPU_RESERVE = 1 << 30  # For graphs, long contexts' scores and an image encoder.

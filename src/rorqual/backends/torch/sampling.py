@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rorqual.backends.step import Read
+from rorqual.backends.step import LogitsRequest
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import Draws
 from rorqual.backends.torch.parcels import download, upload
-from rorqual.events import Token
-from rorqual.request import MAX_TOP_LOGPROBS, Sampling
+from rorqual.core.events import Token
+from rorqual.core.request import MAX_TOP_LOGPROBS, Sampling
 
 _COLDEST = 1e-6  # Lower temperatures are greedy.
 _WORDS = 2**64
@@ -22,7 +22,7 @@ _WORDS = 2**64
 def choose(
     device: Device,
     logits: Tensor,
-    reads: Sequence[Read],
+    reads: Sequence[LogitsRequest],
     positions: Sequence[int],
     own: Callable[[], Tensor],
     masks: Sequence[bytes] = (),
@@ -63,7 +63,9 @@ def choose(
 class Report:
     """What the reads ask to know, on its way to the host."""
 
-    def __init__(self, device: Device, logits: Tensor, tokens: Tensor, reads: Sequence[Read]):
+    def __init__(
+        self, device: Device, logits: Tensor, tokens: Tensor, reads: Sequence[LogitsRequest]
+    ):
         found = {"tokens": tokens}
         if any(read.logprobs is not None for read in reads):
             logprobs = device.kernels.log_softmax(logits)
@@ -98,7 +100,7 @@ class Report:
         return tokens
 
 
-def _uses(reads: Sequence[Read]) -> dict[str, NDArray[Any]]:
+def _uses(reads: Sequence[LogitsRequest]) -> dict[str, NDArray[Any]]:
     """Each token in a history counts a half, and one more for each use in the output."""
     places, uses = [], []
     for row, read in enumerate(reads):

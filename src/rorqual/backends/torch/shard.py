@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rorqual.backends.expert_parallel.distributed import DistributedLink
+from rorqual.backends.expert_parallel.fixed import FixedExchange, Table, Tally
+from rorqual.backends.expert_parallel.member import Member
+from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.ops import Experts
 from rorqual.backends.replay import Rows
 from rorqual.backends.torch.device import Device
@@ -18,11 +22,7 @@ from rorqual.backends.torch.operands import Weight
 from rorqual.backends.torch.operations import Pass, run_experts
 from rorqual.backends.torch.program import Program
 from rorqual.backends.torch.weights import Weights
-from rorqual.errors import StartupError
-from rorqual.parallel.distributed import DistributedLink
-from rorqual.parallel.fixed import FixedExchange, Table, Tally
-from rorqual.parallel.member import Member
-from rorqual.parallel.placement import Placement
+from rorqual.core.errors import StartupError
 
 
 class _Held(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rorqual.backends.step import Outcome, Step
+from rorqual.backends.step import Step, StepOutput
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Mark
@@ -49,13 +49,13 @@ class Launched:
             with self._device.active():
                 self._sample(masks)
 
-    def wait(self) -> Outcome:
+    def wait(self) -> StepOutput:
         if not self._end:
             raise ValueError("the step lacks a mask for each read")
         with self._watch():
             self._end.synchronize()
         tokens = [token for report in self._reports for token in report.tokens()]
-        return Outcome(tokens, self._start.elapsed_time(self._end) / 1000)
+        return StepOutput(tokens, self._start.elapsed_time(self._end) / 1000)
 
     def _sample(self, masks: Sequence[bytes]) -> None:
         if count := len(self._step.reads):

@@ -16,7 +16,7 @@ from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import SCALE_BLOCK, Weight
 from rorqual.backends.torch.program import Value
 from rorqual.backends.traversal import find, walk
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

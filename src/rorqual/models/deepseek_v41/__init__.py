@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from rorqual.backends.ops import Ops, Outputs, T
 from rorqual.models.blocks import read_norm
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.attention import Shared
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.drafter import Drafter
@@ -12,6 +11,7 @@ from rorqual.models.deepseek_v41.engram import Engram, read_classes
 from rorqual.models.deepseek_v41.layer import Layer, Streams
 from rorqual.models.deepseek_v41.sizing import Sizing
 from rorqual.models.deepseek_v41.tower import Tower
+from rorqual.models.loaders.checkpoint import Checkpoint
 
 
 class DeepseekV41:

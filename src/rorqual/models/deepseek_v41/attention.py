@@ -7,9 +7,9 @@ from typing import Generic
 from rorqual.backends.ops import Matrix, Ops, T
 from rorqual.backends.sparse import Entries, Pairs, Pool, SparseAttention
 from rorqual.models.blocks import read_norm
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.config import Config
-from rorqual.models.tensors import unflattened
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import unflattened
 
 
 @dataclass

@@ -7,8 +7,8 @@ import msgspec
 from rorqual.backends.ops import Rope
 from rorqual.backends.step import LOOKBACK
 from rorqual.models.config import Allowed, DecoderConfig, Epsilon, Index
+from rorqual.models.loaders.tensors import TILE
 from rorqual.models.rope import Count, Positive, RopeConfig, Theta, build_rope
-from rorqual.models.tensors import TILE
 
 
 class Config(DecoderConfig, frozen=True, kw_only=True):

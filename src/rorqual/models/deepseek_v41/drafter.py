@@ -7,11 +7,11 @@ import numpy as np
 
 from rorqual.backends.ops import MarkovHead, Matrix, Ops, Outputs, T
 from rorqual.models.blocks import read_norm
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.attention import Shared
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.layer import Layer, Streams
-from rorqual.models.tensors import columns
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import columns
 
 
 class Drafter:

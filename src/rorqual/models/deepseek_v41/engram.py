@@ -13,11 +13,11 @@ from tokenizers import Tokenizer
 from rorqual.backends.integrity import MappedFile
 from rorqual.backends.ops import Ops, T, Tensor
 from rorqual.backends.sparse import Ngrams
-from rorqual.errors import StartupError
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import StartupError
 from rorqual.models.deepseek_v41.config import Config
-from rorqual.models.tensors import TILE
-from rorqual.tokenizers_compat import compile_spec, make_normalizer
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import TILE
+from rorqual.util.tokenizers_compat import compile_spec, make_normalizer
 
 
 class Engram:

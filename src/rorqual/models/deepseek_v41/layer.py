@@ -8,10 +8,10 @@ from typing import Generic, Self
 from rorqual.backends.ops import Activation, Experts, Matrix, Ops, Routing, T, Tensor
 from rorqual.backends.sparse import Connection
 from rorqual.models.blocks import read_norm
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.deepseek_v41.attention import Attention, Shared
 from rorqual.models.deepseek_v41.config import Config
-from rorqual.models.tensors import stacked
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import stacked
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from rorqual.backends.step import Floats
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
+from rorqual.core.request import Image
 from rorqual.images.decoding import decode
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.config import Index
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Theta
 from rorqual.models.vision import read_beside
-from rorqual.request import Image
 
 Size = tuple[int, int]  # Width and height.
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from rorqual.backends.ops import Attention, Matrix, Ops, RmsNorm, Rope, T
 from rorqual.backends.step import Backend, Floats
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.options import WeightFormat
+from rorqual.core.request import Image
 from rorqual.models.deepseek_v41.sizing import Sizing, VisionConfig
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import derived
 from rorqual.models.rope import RopeConfig, build_rope
-from rorqual.models.tensors import derived
-from rorqual.options import WeightFormat
-from rorqual.request import Image
 
 _EPSILON = 1e-6
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from rorqual.backends.ops import Ops, T
-from rorqual.models.checkpoint import Checkpoint
 from rorqual.models.llama import Llama
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm.config import Config
 from rorqual.models.smolvlm.tiling import Tiling
 from rorqual.models.smolvlm.tower import Tower

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import msgspec
 from msgspec import Meta
 
-from rorqual.errors import StartupError
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.errors import StartupError
 from rorqual.models.config import Epsilon
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Positive
 from rorqual.models.vision import read_beside
 

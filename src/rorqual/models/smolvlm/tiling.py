@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
+from rorqual.core.request import Image
 from rorqual.images.decoding import decode
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm.config import Config, ProcessorConfig
-from rorqual.request import Image
 
 Size = tuple[int, int]  # Width and height.
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from rorqual.backends.ops import Attention, Matrix, Ops, T
 from rorqual.backends.step import Backend, Floats
-from rorqual.models.checkpoint import Checkpoint
+from rorqual.core.options import WeightFormat
+from rorqual.core.request import Image
+from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm.config import Config, VisionConfig
 from rorqual.models.smolvlm.tiling import Tiling
-from rorqual.options import WeightFormat
-from rorqual.request import Image
 
 
 class Norm:

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from rorqual import host
-from rorqual.sizes import format_size
 from rorqual.store.catalog import limits
 from rorqual.store.catalog.collector import Collector
 from rorqual.store.catalog.database import DatabaseError
 from rorqual.store.catalog.index import Deletion, Index, Row, id_of
 from rorqual.store.catalog.journal import Journal
-from rorqual.store.catalog.policy import Habits, Policy, Use, likeliest_reused
+from rorqual.store.catalog.policy import Policy, ReuseStatistics, Use, likeliest_reused
 from rorqual.store.catalog.scan import scan, sweep
 from rorqual.store.faults import Faults
 from rorqual.store.tiers import Tier
+from rorqual.util import host
+from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Catalog:
         # The writer's.
         self._chain: frozenset[bytes] = frozenset()  # The one that is being extended.
         self._reserved = self._faults_seen = 0
-        self._habits = Habits()
+        self._reuse_statistics = ReuseStatistics()
 
         # When each chore is next due.
         self._sync_at = self._collect_at = self._rebuild_at = clock()
@@ -128,7 +128,9 @@ class Catalog:
 
     def favour(self, entry: Entry, retention: float) -> None:
         """Add or renew a small record that chains depend on, ranked as high as any of them."""
-        self._renew([entry], retention, lambda _: Use(1, 1, math.inf, self._habits.usual_gap))
+        self._renew(
+            [entry], retention, lambda _: Use(1, 1, math.inf, self._reuse_statistics.usual_gap)
+        )
 
     def protect(self, entry: Entry, retention: float) -> None:
         """Add or renew a record that cannot be made again, ranked above all that can."""
@@ -224,7 +226,7 @@ class Catalog:
         last = self._index.get(id_of(hit[-1].name)) if hit else None
         uses, gap = (last.uses, max(now - last.used, 0)) if last else (0, 0.0)
         share = sum(entry.size for entry in hit) / sum(entry.size for entry in chain)
-        return self._habits.observe(share, uses, gap)
+        return self._reuse_statistics.observe(share, uses, gap)
 
     def _hasten(self, now: float, expires: float) -> None:
         collect_at = now if self.stored_bytes > (self._size or 0) else expires

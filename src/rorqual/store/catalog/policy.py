@@ -19,7 +19,7 @@ class Use(NamedTuple):
     usual_gap: float  # The mean of that over recent requests.
 
 
-class Habits:
+class ReuseStatistics:
     """How soon callers have lately come back."""
 
     def __init__(self) -> None:

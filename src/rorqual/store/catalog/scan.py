@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from rorqual.options import StoreOptions
+from rorqual.core.options import StoreOptions
 from rorqual.store.catalog import lease
 from rorqual.store.catalog.index import Index, Row, id_of, name_of
 from rorqual.store.faults import Faults

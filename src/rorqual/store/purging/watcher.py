@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from rorqual.store.daemon_executor import DaemonExecutor
 from rorqual.store.erasure import Erasures
 from rorqual.store.faults import Faults
 from rorqual.store.keys import tenant_id
@@ -14,7 +15,6 @@ from rorqual.store.purging import log, purge
 from rorqual.store.purging.log import Order
 from rorqual.store.purging.registry import HEARD, Server, clear_ended, open_calls
 from rorqual.store.tiers import Tier
-from rorqual.store.workers import Workers
 
 POLL_SECONDS = 2.0
 _HURRIED_POLL_SECONDS = 0.2  # After a call, since a purge may have a second round.
@@ -63,7 +63,7 @@ class PurgeWatcher:
         self._doubted_at: float | None = None
         self._polling_since: float | None = None
 
-        self._answering = Workers(1)
+        self._answering = DaemonExecutor(1)
         self._wake, self._polled, self._closing = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._run, name="rorqual-purges", daemon=True)
 

@@ -1,9 +1,9 @@
 """Places that hold immutable objects by name. They know nothing of what the objects mean."""
 
-from rorqual.errors import StartupError
-from rorqual.host import cache_folder
+from rorqual.core.errors import StartupError
 from rorqual.store.tiers.directory import DirectoryTier
 from rorqual.store.tiers.tier import Listed, Tier
+from rorqual.util.host import cache_folder
 
 __all__ = ["Listed", "Tier", "default_location", "open_tier"]
 

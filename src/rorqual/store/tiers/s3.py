@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from obstore import exceptions
 from obstore.store import S3Store
 
-from rorqual.errors import StartupError
+from rorqual.core.errors import StartupError
 from rorqual.store.tiers.tier import Bytes, Listed
 
 # The client takes the first source that has all its variables. With none, it asks the cloud's

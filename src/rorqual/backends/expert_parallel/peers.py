@@ -1,0 +1,90 @@
+"""A rank's messages to and from the others, and its knowledge that the group has broken."""
+
+import contextlib
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from queue import SimpleQueue
+
+from rorqual.backends.expert_parallel.link import Link
+from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.core.errors import EngineError
+
+_BELL, _PIECE = b"b", b"p"
+_NUMBER = struct.Struct("<q")
+
+
+class Peers:
+    def __init__(self, rank: Rank, link: Link) -> None:
+        self.rank = rank
+        self.broken: Future[str] = Future()  # With the first cause. A group never mends.
+        self.on_bell: Callable[[int], None] = lambda number: None
+        self._link = link
+        self._sending = threading.Lock()
+        self._pieces: dict[int, SimpleQueue[bytes | None]] = {r: SimpleQueue() for r in rank.others}
+        self._listeners = [
+            threading.Thread(target=self._listen, args=[other], name="rorqual-peer", daemon=True)
+            for other in rank.others
+        ]
+        for listener in self._listeners:
+            listener.start()
+
+    def ring(self, number: int) -> None:
+        self._tell_all(_BELL + _NUMBER.pack(number))
+
+    def gather(self, piece: bytes) -> list[bytes]:
+        """Every rank's, in order. All ranks make these calls in one order, one at a time."""
+        self._tell_all(_PIECE + piece)
+        pieces = []
+        for index in range(self.rank.width):
+            if (found := piece if index == self.rank.index else self._pieces[index].get()) is None:
+                raise self.error()
+            pieces.append(found)
+        return pieces
+
+    def highest(self, number: int) -> int:
+        return max(int(_NUMBER.unpack(each)[0]) for each in self.gather(_NUMBER.pack(number)))
+
+    def fail(self, cause: str) -> None:
+        """Break the group, for all its ranks."""
+        with contextlib.suppress(InvalidStateError):
+            self.broken.set_result(cause)
+            self._link.sever()
+            for pieces in self._pieces.values():
+                pieces.put(None)
+
+    def error(self) -> EngineError:
+        return EngineError(f"the group of ranks has broken: {self.broken.result()}")
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """For work that the others would wait for in vain if it failed."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(str(error).partition("\n")[0] or repr(error))
+            raise self.error() from error
+
+    def close(self) -> None:
+        self.fail(f"rank {self.rank.index} was closed")
+        for listener in self._listeners:
+            listener.join()
+
+    def _tell_all(self, message: bytes) -> None:
+        if self.broken.done():
+            raise self.error()
+        with self._sending, self.failing_together():
+            for other in self.rank.others:
+                self._link.send(other, message)
+
+    def _listen(self, other: int) -> None:
+        try:
+            while True:
+                message = self._link.receive(other)
+                if message.startswith(_BELL):
+                    self.on_bell(*_NUMBER.unpack_from(message, 1))
+                else:
+                    self._pieces[other].put(message[1:])
+        except (OSError, RuntimeError):
+            self.fail(f"the connection to rank {other} was lost")

@@ -1,0 +1,1 @@
+"""What all layers share: requests, events, errors, options, and the policy of fair shares."""

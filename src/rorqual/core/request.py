@@ -1,0 +1,148 @@
+"""What the engine is asked to do, in token ids."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from rorqual.core.errors import ContextOverflowError, RequestError
+
+MAX_TOP_LOGPROBS = 20
+DEFAULT_TENANT = "default"  # Everyone, where there are no keys.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How the next token is chosen.
+
+    The steps apply in this order: repetition, presence and frequency penalties, bias, the
+    grammar, temperature, top-k, top-p, min-p. The noise is a hash of (seed, choice, position,
+    token id).
+    """
+
+    temperature: float = 1.0  # 0 takes the likeliest token.
+    top_k: int = 0  # 0 keeps all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # Over prompt and output, as in transformers.
+    presence_penalty: float = 0.0  # These two see the output only, as at OpenAI.
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0  # Which of a request's `n` replies this is.
+
+    def __post_init__(self) -> None:
+        _check_range("temperature", self.temperature, 0, 100)
+        _check_range("top_k", self.top_k, 0, 2**63 - 1)
+        _check_range("top_p", self.top_p, 0, 1)
+        _check_range("min_p", self.min_p, 0, 1)
+        _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        _check_range("presence_penalty", self.presence_penalty, -2, 2)
+        _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        _check_range("seed", self.seed, -(2**63), 2**64 - 1)
+        _check_range("choice", self.choice, 0, 2**31 - 1)
+        for name in ("top_k", "seed", "choice"):
+            _check_integer(name, getattr(self, name))
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, -100, 100)
+
+    @property
+    def penalises(self) -> bool:
+        """Whether the choice depends on the tokens so far."""
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+class Scope(NamedTuple):
+    """Only requests of one scope share cached tokens, in any tier."""
+
+    tenant: str = DEFAULT_TENANT  # From the authenticated key, never from the request's body.
+    salt: str = ""  # The caller's own division of its tenant.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Image:
+    """A file that is known to decode. It stays a file until an encoder needs its pixels."""
+
+    file: bytes = field(repr=False)
+    coarse: bool = False  # It is shown in as few tokens as the model allows.
+    digest: bytes  # Of those two.
+    width: int  # When it is upright.
+    height: int
+    positions: Sequence[int] = field(default=(), repr=False)  # Of its rows in the prompt, rising.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One reply to generate. Sent again with `output` filled in, it carries on unchanged."""
+
+    id: str  # Shared by the requests of one call, which take one place in the queue.
+    prompt: Sequence[int]
+    images: Sequence[Image] = ()  # In the prompt's order.
+    output: Sequence[int] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # Counts `output` too, and shrinks to fit the context.
+    stop_tokens: frozenset[int] = frozenset()
+    grammar: str | None = None  # All output must follow it. See `structured_output.compiler`.
+    logprobs: int | None = None  # Report log-probabilities, with this many alternatives.
+    score_prompt: bool = False  # Report the prompt's tokens too; none of it is then a hit.
+    keep_logits: bool = False  # Attach the raw logits to every reported token.
+    scope: Scope = field(default_factory=Scope)
+    retention: float | None = None  # Idle seconds before the store drops it. None: its default.
+
+    @property
+    def tenant(self) -> str:
+        return self.scope.tenant
+
+    @property
+    def call(self) -> str:
+        return self.id
+
+    def most_tokens(self, max_context: int) -> int:
+        """`max_tokens`, shrunk to fit this context."""
+        room = max_context - len(self.prompt)
+        return room if self.max_tokens is None else min(self.max_tokens, room)
+
+    def check(self, vocab_size: int, max_context: int) -> None:
+        """Raise `RequestError` unless a model of this size can serve the request."""
+        if not self.prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if self.max_tokens is not None:
+            _check_range("max_tokens", self.max_tokens, 0, math.inf)
+            _check_integer("max_tokens", self.max_tokens)
+        if self.logprobs is not None:
+            _check_range("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+            _check_integer("logprobs", self.logprobs)
+        if (length := len(self.prompt) + len(self.output)) > max_context:
+            raise ContextOverflowError(length, max_context)
+        _check_ids("prompt", self.prompt, vocab_size)
+        _check_ids("output", self.output, vocab_size)
+        _check_ids("logit_bias", list(self.sampling.logit_bias), vocab_size)
+        edges = [-1, *(at for image in self.images for at in image.positions), len(self.prompt)]
+        if not all(map(operator.lt, edges, edges[1:])):
+            raise RequestError("the positions of images must rise, within the prompt", "images")
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not isinstance(value, int | float) or not low <= value <= high:  # NaN fails too.
+        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise RequestError(f"{name} must be {allowed}, not {value!r:.40}", name)
+
+
+def _check_integer(name: str, value: object) -> None:
+    if not isinstance(value, int):
+        raise RequestError(f"{name} must be an integer, not {value!r:.40}", name)
+
+
+def _check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+    with suppress(msgspec.ValidationError):  # Several times quicker than the loop that says why.
+        msgspec.convert(ids, list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]])
+        return
+    for token in ids:
+        if not isinstance(token, int) or not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{name} holds token id {token!r:.40}, but ids run from 0 to {vocab_size - 1}", name
+            )

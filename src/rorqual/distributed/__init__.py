@@ -1,0 +1,1 @@
+"""Serving from several processes: RPC, workers, the gateway, policies and launchers."""

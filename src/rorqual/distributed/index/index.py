@@ -1,0 +1,65 @@
+"""The two indexes as one, with the prompts that are being computed now."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from rorqual.distributed.index.local import LocalIndex, Sightings
+from rorqual.distributed.index.prefix import Key
+from rorqual.distributed.index.shared import SharedIndex
+from rorqual.store.erasure import Selection
+
+
+class Index:
+    def __init__(self, url: str | None = None, fleet: str = "") -> None:
+        self._local = LocalIndex()
+        self.shared = SharedIndex(url, fleet, self._local) if url else None
+        self._coming: dict[bytes, asyncio.Event] = {}
+        self._noting: set[asyncio.Task[None]] = set()
+
+    async def find(self, keys: Sequence[Key]) -> Sightings:
+        """`keys` come longest first."""
+        found = await self.shared.find(keys) if self.shared else {}
+        for worker, here in self._local.find(keys, time.monotonic()).items():
+            if worker not in found or here.tokens > found[worker].tokens:
+                found[worker] = here
+        return found
+
+    def note(self, keys: Sequence[Key], worker: str) -> None:
+        self._local.note(keys, worker, time.monotonic())
+        for _, key in keys:
+            if key in self._coming:
+                self._coming.pop(key).set()
+        if self.shared and keys:
+            self._noting.add(task := asyncio.create_task(self.shared.note(keys, worker)))
+            task.add_done_callback(self._noting.discard)
+
+    async def settle(self) -> None:
+        """Until other gateways can find what has been noted."""
+        if self._noting:
+            await asyncio.wait(self._noting)
+
+    async def erase(self, selection: Selection) -> None:
+        """Forget the tenants' prefixes. It raises `OSError` if the shared index is away."""
+        self._local.erase(selection)
+        if self.shared:
+            await self.settle()
+            await self.shared.erase(selection)
+
+    @contextlib.contextmanager
+    def expecting(self, keys: Sequence[Key]) -> Iterator[None]:
+        """Others may wait for these, until they are noted or this ends."""
+        own = {key: asyncio.Event() for _, key in keys if key not in self._coming}
+        self._coming.update(own)
+        try:
+            yield
+        finally:
+            for key, event in own.items():
+                if self._coming.get(key) is event:
+                    self._coming.pop(key).set()
+
+    def coming(self, keys: Sequence[Key], beyond: int) -> asyncio.Event | None:
+        """For the longest of these prefixes that another request is about to compute."""
+        expected = (self._coming.get(key) for tokens, key in keys if tokens > beyond)
+        return next(filter(None, expected), None)

@@ -1,0 +1,33 @@
+"""A request's part of a worker's load, as both the worker and its gateway count it."""
+
+from collections.abc import Iterable
+from functools import reduce
+
+from rorqual.core.events import Prefilled, Prefilling, Token
+from rorqual.distributed.messages import Reply
+from rorqual.distributed.policies.work import Costs, Load
+
+
+class Share:
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._grown = 0
+
+    @property
+    def load(self) -> Load:
+        return self._load._replace(tokens=self._load.tokens + self._grown * self._load.streams)
+
+    def follow(self, reply: Reply, prompt: int, costs: Costs) -> bool:
+        """True if the worker may now have room for another prompt."""
+        if isinstance(reply, Token):
+            self._grown += 1
+        elif isinstance(reply, Prefilling | Prefilled):
+            done = reply.done_tokens if isinstance(reply, Prefilling) else prompt
+            seconds = costs.computing(done, prompt)
+            self._load = self._load._replace(seconds=seconds, longest=seconds)
+            return True
+        return False
+
+
+def total(shares: Iterable[Share], start: Load) -> Load:
+    return reduce(Load.plus, (share.load for share in shares), start)

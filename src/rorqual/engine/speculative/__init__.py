@@ -1,0 +1,187 @@
+"""Speculation: where drafts come from, and which of them a step verifies."""
+
+from collections import Counter, abc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rorqual.core.service import DraftStats
+from rorqual.engine.cache.prefix_cache import common_prefix
+from rorqual.engine.cost import CostModel
+from rorqual.engine.sequence import Sequence
+from rorqual.engine.speculative.drafter import DrafterRunner
+from rorqual.engine.speculative.guess import Calibration, Guess
+from rorqual.engine.speculative.lookup import NgramLookup, Replies
+from rorqual.engine.speculative.policy import DraftCosts, Policy, Stream, most_tokens_a_second
+
+Reserve = Callable[[Sequence, int], int]  # Finds pages for up to so many drafts. Gives how many.
+
+_LULL = 16  # Tokens without a forced one, after which steps stop waiting for the grammar.
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    """Drafts for one sequence, of which a grammar forces the first `forced`."""
+
+    source: str = "grammar"
+    tokens: abc.Sequence[int] = ()
+    survivals: abc.Sequence[float] = ()
+    forced: int = 0
+
+
+_NOTHING = _Offer()
+
+
+@dataclass(slots=True)
+class _Follower:
+    lookup: NgramLookup
+    calibrations: dict[str, Calibration]
+    forces_until: int  # Its grammar is expected to force more tokens before this position.
+    guesses: dict[str, Guess | None] = field(default_factory=dict)  # The latest of each source.
+
+
+class Speculator:
+    """The scheduler's `Drafts`."""
+
+    def __init__(
+        self,
+        cost: CostModel,
+        rounds: DrafterRunner | None = None,
+        policy: Policy = most_tokens_a_second,
+    ) -> None:
+        self._cost, self._rounds, self._policy = cost, rounds, policy
+        self.replies = Replies()
+        self._followers: dict[Sequence, _Follower] = {}
+        self._calibrations = {"lookup": Calibration(), "drafter": Calibration()}
+        self._verifying: list[tuple[Sequence, int, _Offer, int]] = []
+        sources = ("lookup", "grammar", "drafter") if rounds else ("lookup", "grammar")
+        self._counts: dict[str, Counter[str]] = {source: Counter() for source in sources}
+
+    def expects(self, streams: list[Sequence], room: int) -> bool:
+        """Whether drafts are likely, once the tokens that are being drawn are known.
+
+        If not, the next step need not wait for them.
+        """
+        if not streams or not room:
+            return False
+        if any(
+            each.constraint and each.known < self._follow(each).forces_until for each in streams
+        ):
+            return True
+        prices = DraftCosts.of([each.computed for each in streams], self._cost)
+        if self._rounds and self._rounds.choose(dict.fromkeys(streams, 0.0), prices):
+            return True
+        ahead = [self._look_up(each, prices).survivals[each.drawing :] for each in streams]
+        asked = map(Stream, (each.computed for each in streams), ahead)
+        return any(ahead) and any(self._policy(list(asked), self._cost, room))
+
+    def propose(
+        self, streams: list[Sequence], room: int, reserve: Reserve
+    ) -> dict[Sequence, list[int]]:
+        ready = [each for each in streams if not each.drawing and each.most_drafts]
+        if not ready or not room:
+            return {}
+        prices = DraftCosts.of([each.computed for each in streams], self._cost)
+        offers = {each: self._look_up(each, prices) for each in ready}
+        if self._rounds and len(ready) == sum(each.most_drafts > 0 for each in streams):
+            self._improve(offers, self._rounds, prices, reserve)
+
+        survivals = {each: offers[each].survivals[: each.most_drafts] for each in ready}
+        asked = [Stream(each.computed, survivals.get(each, ())) for each in streams]
+        drafts = {}
+        for each, wanted in zip(streams, self._policy(asked, self._cost, room), strict=True):
+            if offer := offers.get(each):
+                self._count("drafted", offer, len(offer.tokens))
+            if offer and (count := wanted and reserve(each, wanted)):
+                drafts[each] = list(offer.tokens[:count])
+                self._verifying.append((each, each.known, offer, count))
+        return drafts
+
+    def settled(self, seconds: float) -> None:
+        """A step's tokens have been received."""
+        if self._rounds:
+            self._rounds.step_took(seconds)
+        waiting = []
+        for entry in self._verifying:
+            sequence, position, offer, count = entry
+            if drawn := sequence.tokens[position : min(sequence.known, position + count)]:
+                self._count("verified", offer, count)
+                self._count("accepted", offer, common_prefix(drawn, offer.tokens))
+            elif not sequence.finished:
+                waiting.append(entry)
+        self._verifying = waiting
+
+    def leaves(self, sequence: Sequence) -> None:
+        self._followers.pop(sequence, None)
+        start = len(sequence.request.prompt)
+        if sequence.finished and sequence.known > start + 2:
+            self.replies.add(sequence.request.scope, sequence.tokens[start : sequence.known])
+
+    @property
+    def drafting_seconds(self) -> float:
+        return self._rounds.spent if self._rounds else 0
+
+    def stats(self) -> tuple[DraftStats, ...]:
+        return tuple(DraftStats(source=name, **counts) for name, counts in self._counts.items())
+
+    def _look_up(self, sequence: Sequence, prices: DraftCosts) -> _Offer:
+        follower = self._follow(sequence)
+        if (lookup := follower.lookup).is_due(sequence.known, prices.draft):
+            lookup.extend(sequence.ids(lookup.length, sequence.known))
+            self._replace(sequence, "lookup", lookup.guess(self.replies.of(sequence.request.scope)))
+        guess = follower.guesses["lookup"] if lookup.length == sequence.known else None
+        return self._offer(sequence, guess, prices.draft)
+
+    def _improve(
+        self,
+        offers: dict[Sequence, _Offer],
+        rounds: DrafterRunner,
+        prices: DraftCosts,
+        reserve: Reserve,
+    ) -> None:
+        gains = {sequence: prices.gain(offer.survivals) for sequence, offer in offers.items()}
+        masks = rounds.block - 1
+        chosen = [each for each in rounds.choose(gains, prices) if reserve(each, masks) == masks]
+        for sequence, guess in zip(chosen, rounds.run(chosen) if chosen else (), strict=True):
+            self._replace(sequence, "drafter", guess)
+            offer = self._offer(sequence, guess, 0)
+            rounds.note(list(offer.survivals))
+            if prices.gain(offer.survivals) >= gains[sequence]:
+                offers[sequence] = offer
+
+    def _follow(self, sequence: Sequence) -> _Follower:
+        if sequence not in self._followers:
+            own = {name: Calibration(common) for name, common in self._calibrations.items()}
+            self._followers[sequence] = _Follower(
+                NgramLookup(sequence.known), own, sequence.known + _LULL
+            )
+        return self._followers[sequence]
+
+    def _replace(self, sequence: Sequence, source: str, guess: Guess | None) -> None:
+        follower = self._followers[sequence]
+        if old := follower.guesses.get(source):
+            end = min(old.position + len(old.tokens), sequence.known)
+            follower.calibrations[source].learn(old, sequence.tokens[old.position : end])
+        follower.guesses[source] = guess
+
+    def _offer(self, sequence: Sequence, guess: Guess | None, least: float) -> _Offer:
+        """What the grammar forces, and as much of the guess as has a chance above `least`."""
+        forced = sequence.constraint.forced() if sequence.constraint else []
+        if not (forced or guess):
+            return _NOTHING
+        survivals = [1.0] * len(forced)
+        if forced:
+            self._followers[sequence].forces_until = sequence.known + len(forced) + _LULL
+        if not (guess and guess.tokens) or guess.tokens[: len(forced)] != forced:
+            return _Offer("grammar", forced, survivals, len(forced))
+        calibration, survival = self._followers[sequence].calibrations[guess.source], 1.0
+        for claim in guess.claims[len(forced) :]:
+            if (survival := survival * calibration.chance(claim)) <= least:
+                break
+            survivals.append(survival)
+        if sequence.constraint and not forced and not sequence.constraint.allows(guess.tokens[0]):
+            return _NOTHING
+        return _Offer(guess.source, guess.tokens[: len(survivals)], survivals, len(forced))
+
+    def _count(self, what: str, offer: _Offer, tokens: int) -> None:
+        self._counts["grammar"][what] += (forced := min(tokens, offer.forced))
+        self._counts[offer.source][what] += tokens - forced

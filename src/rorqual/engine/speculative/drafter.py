@@ -1,0 +1,68 @@
+"""Drafts from a drafter, for as long as they are worth the time that it takes."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from rorqual.backends.step import Backend
+from rorqual.engine.cost import CostModel
+from rorqual.engine.sequence import Sequence
+from rorqual.engine.speculative.guess import Guess
+from rorqual.engine.speculative.policy import DraftCosts
+
+_SAMPLE = 48  # Recent blocks, by which the next are judged.
+_MARGIN = 1.1  # Gains are priced at the cheapest rows.
+_TRIAL_SHARE = 0.005  # Of the time, to notice when a drafter that does not pay begins to.
+
+
+class DrafterRunner:
+    def __init__(
+        self, backend: Backend, step_seconds: float, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.block = backend.limits.draft_block
+        self._backend, self._clock = backend, clock
+        self._cost = CostModel(step_seconds / 8)
+        self._recent = np.zeros((_SAMPLE, self.block))  # Survivals.
+        self._noted = 0
+        self.spent = 0.0  # Seconds.
+        self._savings = 0.0  # Seconds that trials may spend.
+
+    def step_took(self, seconds: float) -> None:
+        self._savings += _TRIAL_SHARE * seconds
+
+    def choose(self, gains: dict[Sequence, float], prices: DraftCosts) -> list[Sequence]:
+        """Whom to draft for, given what each gains from the drafts that it has already."""
+        if self._noted < _SAMPLE // 4:
+            return list(gains)[: _SAMPLE // 4]
+        usual = float(np.maximum(self._recent - prices.draft, 0).sum()) / min(self._noted, _SAMPLE)
+        needy = [sequence for sequence, gain in gains.items() if gain < usual]
+        price = prices.second * self._seconds(needy) + prices.pause
+        if sum(usual - gains[each] for each in needy) > _MARGIN * price:
+            return needy
+        trial = list(gains)[:1]
+        return trial if self._savings > self._seconds(trial) else []
+
+    def run(self, sequences: list[Sequence]) -> list[Guess]:
+        anchors = [each.anchor() for each in sequences]
+        began = self._clock()
+        blocks = self._backend.draft(anchors)
+        chunks = [(self.block, anchor.position) for anchor in anchors]
+        self._cost.observe(chunks, self.block * len(anchors), seconds := self._clock() - began)
+        self.spent += seconds
+        self._savings = 0
+        return [
+            Guess("drafter", anchor.position + 1, block.tokens, block.confidences)
+            for anchor, block in zip(anchors, blocks, strict=True)
+        ]
+
+    def note(self, survivals: list[float]) -> None:
+        """What a block was expected to be worth, once calibrated."""
+        self._recent[self._noted % _SAMPLE] = (survivals + [0.0] * self.block)[: self.block]
+        self._noted += 1
+
+    def _seconds(self, sequences: list[Sequence]) -> float:
+        rest = sum(
+            self._cost.attention(self.block, each.computed, self.block) for each in sequences
+        )
+        return self._cost.rows(self.block * len(sequences)) + rest

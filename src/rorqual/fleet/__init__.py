@@ -1,1 +1,0 @@
-"""Many engines behind one `Service`. All but `policies` need the extra `fleet`."""

@@ -1,0 +1,169 @@
+"""All the replies to one call, running together."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Self
+
+from rorqual.core.errors import EngineError, RequestError
+from rorqual.core.events import Event, Token
+from rorqual.core.service import Service
+from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
+from rorqual.frontend.reply import Delta, Reply
+from rorqual.frontend.scoring import ScoredPrompt
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    reasoning_tokens: int = 0  # Among the output tokens.
+
+
+class Generation:
+    """Entering submits every request, or raises the service's refusal. Leaving cancels the rest.
+
+    Events are taken in as they come, whatever the reader's pace: a stop string ends its request
+    at once, and a slow reader gets fewer, longer deltas.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        by_prompt: Sequence[Sequence[Reply]],
+        expected_hits: Sequence[ExpectedHit],
+    ) -> None:
+        self._expected_hits = expected_hits
+        self.by_prompt = by_prompt
+        self.max_unread_logprobs = math.inf  # The call fails if its replies come to hold more.
+        self._unread_logprobs = 0
+        self.replies = [reply for replies in by_prompt for reply in replies]
+        self._service = service
+        self._streams: list[AsyncGenerator[Event, None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._unread: dict[Reply, None] = {}  # An ordered set.
+        self._unfinished = len(self.replies)
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+        self._ended = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        try:
+            for reply, events in zip(self.replies, self._generate(), strict=True):
+                if self._streams:
+                    await asyncio.sleep(0)  # Checking many long prompts must not stall others.
+                self._streams.append(events)
+                await anext(events)
+                self._tasks.append(asyncio.create_task(self._follow(reply, events)))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running)
+        for events in self._streams:  # A task that was cancelled before it ran has closed nothing.
+            await events.aclose()
+        for reply in self.replies:
+            reply.end()
+
+    async def read(self) -> list[Delta]:
+        """Wait for what is new. The list is empty once every reply has been read to its end."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                return []
+            self._changed.clear()
+            await self._changed.wait()
+        deltas = [reply.read() for reply in self._unread]
+        self._unread.clear()
+        self._unread_logprobs = 0
+        return deltas
+
+    async def whole(self) -> list[Delta]:
+        """Wait for the end, and give every reply in one piece."""
+        if self._unfinished:
+            await self._ended.wait()
+        if self._error:
+            raise self._error
+        return [reply.read() for reply in self.replies]
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many replies share it, and as far as it is computed."""
+        prompt = cached = 0
+        for replies in self.by_prompt:
+            if (hit := _cached_tokens(replies)) is not None:
+                prompt += len(replies[0].request.prompt)
+                cached += hit
+            elif begun := [reply.progress for reply in replies if reply.progress.done_tokens]:
+                prompt += max(each.done_tokens for each in begun)
+                cached += min(each.cached_tokens for each in begun)
+        output = sum(reply.output_tokens for reply in self.replies)
+        return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
+
+    def first_token_seconds(self, since: float) -> list[float]:
+        return [reply.first_token_at - since for reply in self.replies if reply.output_tokens]
+
+    def per_token_seconds(self) -> list[float]:
+        """Each reply's mean."""
+        streams = (reply for reply in self.replies if reply.output_tokens > 1)
+        return [(s.last_token_at - s.first_token_at) / (s.output_tokens - 1) for s in streams]
+
+    def miss(self, prompt: int = 0) -> Miss | None:
+        """Why a chat's prompt lost tokens that were computed before, if it did.
+
+        A difference from an earlier request is known from the start. That the cache has let go of
+        tokens is known only once the prompt is computed.
+        """
+        cached = _cached_tokens(self.by_prompt[prompt])
+        return self._expected_hits[prompt].miss(cached, self._service.info.replayed)
+
+    def _generate(self) -> Iterator[AsyncGenerator[Event, None]]:
+        """Each reply's events. Its request is submitted when the first is asked for."""
+        for replies in self.by_prompt:
+            first, *others = requests = [reply.request for reply in replies]
+            if first.score_prompt:
+                prompt = ScoredPrompt(self._service)
+                yield prompt.lead(first)
+                yield from map(prompt.follow, others)
+            else:
+                yield from map(self._service.generate, requests)
+
+    def _count_logprobs(self, token: Token) -> None:
+        self._unread_logprobs += 1 + len(token.top)
+        if self._unread_logprobs > self.max_unread_logprobs:
+            raise RequestError(
+                f"over {self.max_unread_logprobs} log-probabilities are waiting to be sent, which "
+                "is the limit: ask for fewer, or stream the answer and read it as it comes",
+                "logprobs",
+            )
+
+    async def _follow(self, reply: Reply, events: AsyncGenerator[Event, None]) -> None:
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if isinstance(event, Token) and event.logprob is not None:
+                        self._count_logprobs(event)
+                    if reply.add(event):
+                        self._unread[reply] = None
+                        self._changed.set()
+                        if reply.finished:
+                            break
+                else:
+                    raise EngineError("the engine ended the reply without finishing it")
+            self._unfinished -= 1
+        except Exception as error:
+            self._error = self._error or error
+        self._changed.set()
+        if self._error or not self._unfinished:
+            self._ended.set()
+
+
+def _cached_tokens(replies: Sequence[Reply]) -> int | None:
+    """One reply computed their prompt; the others then found it."""
+    return min((r.cached_tokens for r in replies if r.cached_tokens is not None), default=None)

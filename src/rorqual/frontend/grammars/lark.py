@@ -1,0 +1,96 @@
+"""Putting a grammar together, rule by rule, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rorqual.core.errors import RequestError
+from rorqual.frontend.conversation import Tool
+from rorqual.frontend.grammars.schemas import arguments_schema, with_options
+from rorqual.frontend.markup import Markup
+from rorqual.util.units import format_size
+
+MAX_BYTES = 4 << 20  # Of the schemas, patterns and grammars that hold one reply.
+
+_ANY = "/(?s:.*)/"
+
+
+class Lark:
+    """Each method returns an expression for use in later rules."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._names: dict[tuple[str, str], str] = {}  # By kind and definition.
+        self._inner: dict[str, str] = {}  # Names by the JSON of their grammar.
+        self._origins: list[Mapping[str, Any]] = []
+        self._bytes = 0
+        # llguidance keeps a token out of text only if it is special or looks like a tag.
+        self._leaky = [
+            marker
+            for marker in markup.ids
+            if marker not in markup.special and marker[0] + marker[-1] != "<>"
+        ]
+
+    def grammar(self, start: str) -> str:
+        lines = (name + definition for (_, definition), name in self._names.items())
+        main = {"lark_grammar": "\n".join((f"start: {start}", *lines))}
+        inner = (json.loads(grammar) | {"name": name} for grammar, name in self._inner.items())
+        origins = {"origins": self._origins} if self._origins else {}
+        return json.dumps({"grammars": [main, *inner], **origins})
+
+    def cite(self, grammar: Mapping[str, Any], owner: str, path: str) -> None:
+        """Note a part that the caller wrote, so that a refusal can name it."""
+        self._origins.append({"grammar": grammar, "owner": owner, "path": path})
+
+    def rule(self, *alternatives: str) -> str:
+        return self._define("rule", ": " + " | ".join(alternatives))
+
+    def text(self, literal: str) -> str:
+        return json.dumps(literal, ensure_ascii=False) if literal else ""
+
+    def marker(self, markup: str) -> str:
+        return self._sequence(self._markup.split(markup))
+
+    def free_text(self, without: Sequence[str] = (), not_first: str = "") -> str:
+        """Any text without these markers, that begins with none of the signs in `not_first`."""
+        plain = [marker for marker in without if len(self._markup.split(marker)) == 1]
+        signs = "".join(f"\\x{ord(sign):02x}" for sign in not_first)
+        return self._terminal(rf"/(?s:\s*([^{signs}\s].*)?)/" if signs else _ANY, plain)
+
+    def through(self, marker: str, without: Sequence[str] = (), not_first: str = "") -> str:
+        """Free text, and then the marker."""
+        lead, *rest = self._markup.split(marker)
+        others = [each for each in without if each != marker]
+        text = f"{self.free_text(others, not_first)} {self.text(lead)}"
+        # The lexer is greedy and never goes back, so the marker's plain start is in the lexeme.
+        if rest:
+            return f"{self._define('TEXT', ': ' + text)} {self._sequence(['', *rest])}"
+        return self._define("rule", f"[lazy]: {text}")
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.inner({"json_schema": with_options(schema)})
+
+    def arguments(self, tool: Tool) -> str:
+        return self.json(arguments_schema(tool))
+
+    def inner(self, grammar: Mapping[str, Any]) -> str:
+        text = json.dumps(grammar)
+        self._bytes += len(text)
+        if self._bytes > MAX_BYTES:
+            limit = format_size(MAX_BYTES)
+            raise RequestError(f"the schemas and grammars are larger than the limit of {limit}")
+        return "@" + self._inner.setdefault(text, f"inner{len(self._inner)}")
+
+    def _terminal(self, pattern: str, without: Sequence[str]) -> str:
+        absent = (f" & ~({_ANY} {self.text(each)} {_ANY})" for each in (*without, *self._leaky))
+        return self._define("TEXT", f": {pattern}{''.join(absent)}")
+
+    def _sequence(self, split: Sequence[str]) -> str:
+        return " ".join(
+            f"<[{self._markup.ids[piece]}]>" if place % 2 else self.text(piece)
+            for place, piece in enumerate(split)
+        )
+
+    def _define(self, kind: str, definition: str) -> str:
+        """The case of `kind` makes it a rule or a terminal."""
+        return self._names.setdefault((kind, definition), f"{kind}{len(self._names)}")

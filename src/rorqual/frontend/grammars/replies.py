@@ -1,0 +1,101 @@
+"""The grammar of a whole reply: free reasoning, and then an answer or calls."""
+
+from collections.abc import Sequence
+
+from rorqual.frontend.conversation import Conversation, Format, JsonSchema, Regex, Tool
+from rorqual.frontend.grammars.lark import Lark
+from rorqual.frontend.grammars.schemas import arguments_schema, origin_of
+from rorqual.frontend.markup import NO_MARKUP
+from rorqual.frontend.reply_parser import Expectation
+from rorqual.frontend.tool_parsers import harmony
+from rorqual.frontend.tool_parsers.base import ToolParser
+
+_GAP = r"/\n{1,2}/?"  # What models put after their reasoning, and before their calls.
+
+
+def is_constrained(conversation: Conversation, offered: Sequence[Tool]) -> bool:
+    choice = conversation.tool_choice
+    limited = choice.mode != "auto" or choice.among is not None
+    return bool(conversation.format or (offered and limited) or any(t.strict for t in offered))
+
+
+def reply_grammar(
+    conversation: Conversation, expected: Expectation, tool_parser: ToolParser
+) -> str:
+    """Put the grammar together. Whether it can be enforced shows when a service compiles it."""
+    lark, tools = Lark(expected.markup), list(expected.tools.values())
+    for tool in tools:
+        if tool.strict:
+            lark.cite({"json_schema": arguments_schema(tool)}, *origin_of(tool))
+    if expected.thinking is harmony.ANALYSIS:
+        return lark.grammar(_messages(lark, conversation, expected, tool_parser))
+
+    answers = []
+    required = conversation.tool_choice.mode == "required"
+    not_first = "{" if tool_parser.bare else ""  # Such text would be read as a call.
+    if not tools:  # A model that is stopped only at an opener's end has already begun its call.
+        not_first = "<[{"
+    if conversation.format and not required:
+        answers.append(_format(lark, conversation.format))
+    elif not required:
+        answers.append(lark.free_text(tool_parser.openers, not_first))
+    if tools:
+        calls = tool_parser.rule(lark, tools, expected.parallel)
+        for opener in tool_parser.openers:
+            if required or conversation.format:
+                lead = f"{_GAP} {lark.marker(opener)}"
+            else:
+                lead = lark.through(opener, tool_parser.openers, not_first)
+            answers.append(f"{lead} {calls}")
+        if tool_parser.bare:
+            answers.append(calls)
+    return lark.grammar(f"{_reasoning(lark, expected)} {lark.rule(*answers)}")
+
+
+def text_grammar(format_: Format) -> str:
+    """For the continuation of a raw prompt."""
+    lark = Lark(NO_MARKUP)
+    return lark.grammar(_format(lark, format_))
+
+
+def _messages(
+    lark: Lark, conversation: Conversation, expected: Expectation, tool_parser: ToolParser
+) -> str:
+    """Harmony's: at most one of reasoning, and then the final one or a call."""
+    text = _format(lark, conversation.format) if conversation.format else lark.free_text()
+    if expected.start == "answer":  # A message is being continued.
+        return text
+    message = f"{lark.through(harmony.END)} {lark.marker(harmony.ASSISTANT)}"
+    commentary, answers = f"{harmony.CHANNEL}commentary", []
+    required = conversation.tool_choice.mode == "required"
+    if not required:
+        final = lark.marker(f"{harmony.CHANNEL}final")
+        answers.append(f"{final} {harmony.opening_of_body(lark)} {text}")
+    if tools := list(expected.tools.values()):
+        opener = lark.marker(f"{commentary} {harmony.RECIPIENT}")
+        preamble = f"({lark.marker(commentary + harmony.MESSAGE)} {message})?"
+        lead = "" if required or conversation.format else preamble
+        answers.append(f"{lead} {opener} {tool_parser.rule(lark, tools, expected.parallel)}")
+    if expected.start == "reasoning":
+        return f"{message} {lark.rule(*answers)}"
+    return f"({lark.marker(harmony.ANALYSIS.opener)} {message})? {lark.rule(*answers)}"
+
+
+def _reasoning(lark: Lark, expected: Expectation) -> str:
+    if not expected.thinking or expected.start == "answer":
+        return ""
+    rest = f"{lark.through(expected.thinking.closer)} {_GAP}"
+    opener = lark.marker(expected.thinking.opener)
+    return rest if expected.start == "reasoning" else f"({opener} {rest})?"
+
+
+def _format(lark: Lark, format_: Format) -> str:
+    if isinstance(format_, JsonSchema):
+        schema = {"type": "object"} if format_.schema is None else format_.schema
+        lark.cite({"json_schema": schema}, "the response's schema", format_.path)
+        return lark.json(schema)
+    if isinstance(format_, Regex):
+        lark.cite(inner := {"regex": format_.pattern}, "the regex", format_.path)
+    else:
+        lark.cite(inner := {"source": format_.source}, "the grammar", format_.path)
+    return lark.inner(inner)

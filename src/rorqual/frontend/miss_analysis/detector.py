@@ -1,0 +1,119 @@
+"""Comparing one request with its scope's recent ones, and then adding it to them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rorqual.core.request import Scope
+from rorqual.frontend.miss_analysis.causes import explain
+from rorqual.frontend.miss_analysis.fingerprint import PromptFingerprint
+from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
+from rorqual.frontend.miss_analysis.recent import RecentRequests, Served
+from rorqual.frontend.prefix_rules.digests import Digests, first_difference
+from rorqual.frontend.tokenizer import Tokenizer
+from rorqual.frontend.turn import Turn
+
+_CANDIDATES = 3  # Of each kind.
+_OPENING = 8  # Tokens with which a template opens a reply, and may not write once it is past.
+_PHRASE = 8  # Tokens in a row, which two unrelated texts seldom share.
+_LEAST_SHARED = 32  # Phrases. A template's own words between two messages make fewer.
+
+
+class MissDetector:
+    def __init__(
+        self, turn: Turn, tokenizer: Tokenizer, recent: RecentRequests, scope: Scope, now: float
+    ) -> None:
+        self._conversation, self._recent, self._scope = turn.conversation, recent, scope
+        self._fingerprint = PromptFingerprint.of(turn)
+        self._extended: PromptFingerprint | None = None  # This request makes that one needless.
+        self.expected_hit = self._compare(recent.of(scope), tokenizer, now)
+
+    def served(
+        self, now: float, retention: float, reply: tuple[Digests, Sequence[int]] | None = None
+    ) -> None:
+        """The prompt has been computed."""
+        fingerprint = self._fingerprint.with_reply(*reply) if reply else self._fingerprint
+        self._recent.add(self._scope, Served(fingerprint, now, retention), self._extended)
+
+    def _compare(self, recent: list[Served], tokenizer: Tokenizer, now: float) -> ExpectedHit:
+        new = self._fingerprint
+        common = {each: _common(each.fingerprint.ids, new.ids) for each in self._candidates(recent)}
+        if not common:
+            return ExpectedHit()
+        nearest, *_ = ranked = sorted(common, key=lambda each: -common[each])
+        reusable = common[nearest]
+        divergence = None
+        if reusable == len(nearest.fingerprint.ids):
+            self._extended = nearest.fingerprint
+        elif old := _retold([each.fingerprint for each in ranked], new, reusable):
+            token = _common(old.ids, new.ids)
+            cause, where = explain(old, new, token, self._conversation, tokenizer)
+            lost = min(len(old.ids), len(new.ids)) - reusable
+            if cause == "template" and lost <= _OPENING:
+                self._extended = old
+            else:
+                divergence = Miss(cause=cause, where=where, token=reusable, lost_tokens=lost)
+        overdue = now - nearest.at > nearest.retention
+        return ExpectedHit(reusable=reusable, overdue=overdue, divergence=divergence)
+
+    def _candidates(self, recent: list[Served]) -> list[Served]:
+        """Earlier turns and those that agree for longer; or else the most alike and the latest."""
+        chain = self._fingerprint.messages.links
+        links = set(chain)
+        if earlier := [each for each in recent if each.fingerprint.messages.links[-1] in links]:
+            earlier.sort(key=lambda each: -len(each.fingerprint.messages))
+            # The longest may be another conversation that began alike, and that this one outgrew.
+            past = len(earlier[0].fingerprint.messages.links)
+            further = [
+                e for e in recent if links & {*e.fingerprint.messages.links[past : past + 1]}
+            ]
+            further.sort(key=lambda each: -first_difference(each.fingerprint.messages.links, chain))
+            return earlier[:_CANDIDATES] + further[:_CANDIDATES]
+        meanings = set(self._fingerprint.messages.meanings)
+        alike = sorted(
+            recent, key=lambda each: -len(meanings.intersection(each.fingerprint.messages.meanings))
+        )
+        return alike[:_CANDIDATES] + recent[:_CANDIDATES]
+
+
+def _common(old: Sequence[int], new: Sequence[int]) -> int:
+    size = min(len(old), len(new))
+    differs = np.asarray(old)[:size] != np.asarray(new)[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def _retold(
+    candidates: list[PromptFingerprint], new: PromptFingerprint, token: int
+) -> PromptFingerprint | None:
+    """Only those that `new` follows for the most messages can be its own conversation."""
+    places = {
+        old: first_difference(old.messages.meanings, new.messages.meanings) for old in candidates
+    }
+    place = max(places.values())
+    own = (old for old in candidates if places[old] == place)
+    return next((old for old in own if _is_retold(old, new, place, token)), None)
+
+
+def _is_retold(old: PromptFingerprint, new: PromptFingerprint, place: int, token: int) -> bool:
+    """Whether `new` goes on to say again what `old` said, and is not merely another request."""
+    if min(len(old.ids), len(new.ids)) <= token:
+        return False
+    if place >= min(len(old.messages), len(new.messages)):
+        return True  # No message changed.
+    if place == len(old.messages) - 1 and old.answered:
+        return True  # The reply came back changed.
+    asked = old.messages.meanings[place + 1 : len(old.messages) - old.answered]
+    if asked and {*asked} <= {*new.messages.meanings[place:]}:
+        return True
+    earlier, later = _phrases(old.ids[token:]), _phrases(new.ids[token:])
+    shared = np.count_nonzero(np.isin(later, earlier))
+    return bool(shared >= max(_LEAST_SHARED, min(len(earlier), len(later)) / 2))
+
+
+def _phrases(ids: Sequence[int]) -> np.typing.NDArray[np.uint64]:
+    """A hash of each run of tokens."""
+    tokens = np.asarray(ids).astype(np.uint64)
+    hashes = np.zeros(max(0, len(tokens) - _PHRASE + 1), np.uint64)
+    for offset in range(_PHRASE):
+        hashes = hashes * np.uint64(1_000_003) + tokens[offset : offset + len(hashes)]
+    return hashes

@@ -1,0 +1,164 @@
+"""One reply, as it grows from a service's events."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal
+
+from rorqual.core.events import Event, Finished, Prefilled, Prefilling, Token
+from rorqual.core.request import Request
+from rorqual.frontend.detokenizer import Detokenizer
+from rorqual.frontend.reply_parser import ReplyParser
+from rorqual.frontend.stops import StopScanner
+from rorqual.prompt.parts import CallArguments, CallEnd, Part, Reasoning, Text, ToolCall
+
+# "tool_calls" means that there are calls and that every one is whole. A reply that ends inside a
+# call gives "length".
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a reply has gained since it was last read. Read only at its end, that is all of it."""
+
+    index: int
+    first: bool = False
+    parts: list[Part] = field(default_factory=list)  # Neighbours of one kind are joined.
+    tokens: list[Token] = field(default_factory=list)  # They may run ahead of the text.
+    prompt_scores: Sequence[Token] = ()  # In the first delta, if they were asked for.
+    finish: Finish | None = None
+    stop_string: str | None = None  # The one that ended the reply, with "stop".
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Those that were finished."""
+        return [part.call for part in self.parts if isinstance(part, CallEnd)]
+
+
+class Reply:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        detokenizer: Detokenizer,
+        parser: ReplyParser,
+        stops: StopScanner,
+        on_end: Callable[["Reply"], None] | None = None,
+    ) -> None:
+        """`on_end` is called once, before a reader can learn that the reply is finished."""
+        self.request = request
+        self.finished = False
+        self.cached_tokens: int | None = None  # Known once the prompt is computed.
+        self.progress = Prefilling(0, 0)
+        self.token_ids: list[int] = []
+        self.reasoning_tokens = 0  # Among the output tokens.
+        self.first_token_at = self.last_token_at = 0.0  # By time.monotonic().
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._stops = stops
+        self._on_end = on_end
+        self._parts: list[Part] = []
+        self._parts_read = 0
+        self._faithful = False
+        self._unread = Delta(index, first=True)
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.token_ids)
+
+    def add(self, event: Event) -> bool:
+        """Take in an event, and say whether it gave a reader something new."""
+        if isinstance(event, Token):
+            self._add_token(event)
+        elif isinstance(event, Prefilling):
+            self.progress = event
+        elif isinstance(event, Prefilled):
+            self.cached_tokens = event.cached_tokens
+            self._unread.prompt_scores = event.scores
+        elif isinstance(event, Finished):
+            self._faithful = True
+            self._add_parts(self._parser.close(truncated=event.reason == "length"))
+            self._finish(event.reason)
+        return self.finished or len(self._parts) > self._parts_read
+
+    def read(self) -> Delta:
+        delta, self._unread = self._unread, Delta(self._unread.index)
+        delta.parts = _joined(self._parts[self._parts_read :])
+        self._parts_read = len(self._parts)
+        return delta
+
+    def end(self) -> None:
+        """Nothing more will come, whether or not the reply is finished."""
+        on_end, self._on_end = self._on_end, None
+        if on_end:
+            on_end(self)
+
+    def whole(self) -> Delta | None:
+        """All that was said, if the reply is finished and its tokens say the same up to a stop."""
+        if not (self.finished and (self._faithful or self._stops.found)) or self._parser.cut_off:
+            return None
+        return Delta(self._unread.index, parts=self._parts, stop_string=self._stops.found)
+
+    def _add_token(self, token: Token) -> None:
+        self.last_token_at = time.monotonic()
+        if not self.token_ids:
+            self.first_token_at = self.last_token_at
+        self.token_ids.append(token.id)
+        self._unread.tokens.append(token)
+        if token.id in self.request.stop_tokens:
+            return
+        was_reasoning = self._parser.reasoning
+        self._add_parts(self._parser.add(self._detokenizer.add(token.id)))
+        self.reasoning_tokens += was_reasoning or self._parser.reasoning
+        if self._stops.found is not None or self._parser.done:
+            self._finish("stop")
+
+    def _add_parts(self, parts: Sequence[Part]) -> None:
+        """Stop strings count in the text alone."""
+        for part in parts:
+            if self._stops.found is not None:
+                return
+            if isinstance(part, Text):
+                self._add_text(self._stops.add(part.text))
+            else:
+                self._add_text(self._stops.flush())
+                self._parts.append(part)
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self._parts.append(Text(text))
+
+    def _finish(self, reason: Finish) -> None:
+        self._add_text(self._stops.flush())
+        if self._stops.found is not None:
+            reason = "stop"
+        elif self._parser.cut_off:
+            reason = "length"
+        if reason == "stop" and any(isinstance(part, CallEnd) for part in self._parts):
+            reason = "tool_calls"
+        self._unread.finish = reason
+        self._unread.stop_string = self._stops.found if reason == "stop" else None
+        self.finished = True
+        self.end()
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    if len(parts) < 2:
+        return parts
+    joined: list[Part] = []
+    for _, group in groupby(parts, type):
+        first, *rest = group
+        if isinstance(first, Text | Reasoning | CallArguments):
+            texts = (part.text for part in rest if isinstance(part, type(first)))
+            first = replace(first, text=first.text + "".join(texts))
+        joined.append(first)  # Starts and ends alternate, so they have no such neighbours.
+    return joined

@@ -1,0 +1,127 @@
+"""What a caller asks of its replies, and what the checkpoint says where the caller is silent."""
+
+import copy
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rorqual.core.errors import RequestError, StartupError
+from rorqual.core.request import Image, Request, Sampling, Scope
+from rorqual.frontend.conversation import Format
+from rorqual.frontend.tokenizer import Tokenizer
+from rorqual.util.cancellation import checkpoint
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_FROM_CALLER = (*_FROM_CHECKPOINT, "presence_penalty", "frequency_penalty", "logit_bias", "seed")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """`None` means the default. The fields are explained in `Sampling` and `Request`."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    format: Format | None = None  # For raw prompts; a conversation has its own.
+    logprobs: int | None = None
+    score_prompt: bool = False
+    cache_salt: str | None = None
+    retention: float = math.inf  # At most.
+
+    def stop_strings(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if len(stops) > MAX_STOPS:
+            raise RequestError(f"stop takes at most {MAX_STOPS} strings, not {len(stops)}", "stop")
+        if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise RequestError(f"stop takes strings of up to {MAX_STOP_LENGTH} characters", "stop")
+        return [stop for stop in stops if stop]
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+
+    @classmethod
+    def read(
+        cls, generation_config: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Tokenizer
+    ) -> "Defaults":
+        given = {name: generation_config.get(name) for name in _FROM_CHECKPOINT}
+        if generation_config.get("do_sample") is False:
+            given["temperature"] = 0.0
+        try:
+            sampling = _override(Sampling(), given)
+        except RequestError as error:
+            raise StartupError(f"generation_config.json: {error}") from None
+
+        eos = generation_config.get("eos_token_id")
+        eos = config.get("eos_token_id") if eos is None else eos
+        # Many chat models name their end-of-turn token only in the tokenizer's files.
+        named = tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))
+        ids = [
+            id_ for id_ in (*(eos if isinstance(eos, list) else [eos]), named) if id_ is not None
+        ]
+        if not all(isinstance(id_, int) for id_ in ids):
+            raise StartupError(f"eos_token_id must be a token id or a list of them, not {eos!r}")
+        return cls(sampling, frozenset(ids))
+
+    def requests(
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        settings: Settings,
+        scope: Scope,
+        retention: float,
+        grammar: str | None = None,
+        images: Sequence[Image] = (),
+    ) -> list[Request]:
+        """One request for each of the prompt's `n` replies."""
+        checkpoint()
+        given = {name: getattr(settings, name) for name in _FROM_CALLER}
+        if settings.seed is None:
+            given["seed"] = secrets.randbits(63)
+        sampling = _override(self.sampling, given)
+        return [
+            Request(
+                id=request_id,
+                prompt=prompt,
+                images=images,
+                sampling=_for_choice(sampling, choice),
+                max_tokens=settings.max_tokens,
+                stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
+                grammar=grammar,
+                logprobs=settings.logprobs,
+                score_prompt=settings.score_prompt,
+                scope=scope,
+                retention=retention,
+            )
+            for choice in range(settings.n)
+        ]
+
+
+def _for_choice(sampling: Sampling, choice: int) -> Sampling:
+    """Unlike `replace`, this does not check thousands of biases again for each choice."""
+    sampling = copy.copy(sampling)
+    object.__setattr__(sampling, "choice", choice)
+    return sampling
+
+
+def _override(sampling: Sampling, given: dict[str, Any]) -> Sampling:
+    if given["top_k"] == -1:  # vLLM's way to say "all".
+        given = given | {"top_k": 0}
+    return replace(sampling, **{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,193 @@
+"""Putting right what clients get wrong in a conversation, or saying why it cannot be served."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from rorqual.core.errors import RequestError
+from rorqual.frontend.conversation import Conversation, JsonSchema, Message, Tool
+from rorqual.frontend.tool_parsers.json_text import parse_json
+from rorqual.prompt.parts import ToolCall
+
+_NAME = re.compile(r"[\w.:/-]{1,256}")
+_NO_RESULT = Message("tool", "(no result)")
+
+
+def normalise(conversation: Conversation) -> Conversation:
+    """Afterwards the results that follow an assistant's turn answer its calls in their order."""
+    _check_tools(conversation.tools)
+    check_size(conversation)
+    if not conversation.messages:
+        raise RequestError("the conversation has no messages", "messages")
+    if conversation.continue_final:
+        _check_continuation(conversation)
+    messages: list[Message] = []
+    turn = 0  # Where the assistant's last turn is.
+    for message in map(_merged, _turns(conversation.messages)):
+        if message.role == "assistant":
+            _sort_results(messages, turn)
+            turn = len(messages)
+        messages.append(message)
+    _sort_results(messages, turn)
+    return replace(conversation, messages=messages)
+
+
+def offered_tools(conversation: Conversation) -> list[Tool]:
+    """All that the model has been shown."""
+    tools = {tool.full_name: tool for tool in conversation.tools if not tool.deferred}
+    for message in conversation.messages:
+        if message.loads:
+            _check_names(message.loads)
+            tools |= {tool.full_name: tool for tool in message.loads}
+    return list(tools.values())
+
+
+def callable_tools(conversation: Conversation, offered: Sequence[Tool]) -> dict[str, Tool]:
+    choice = conversation.tool_choice
+    tools = {tool.full_name: tool for tool in offered}
+    if choice.among is not None:
+        declared = {tool.full_name: tool for tool in conversation.tools} | tools
+        if unknown := [name for name in choice.among if name not in declared]:
+            complaint = f"tool_choice names {unknown[0][:60]!r}, which is not among the tools"
+            raise RequestError(complaint, "tool_choice")
+        tools = {name: declared[name] for name in choice.among}
+    if choice.mode == "required" and not tools:
+        raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+    return {} if choice.mode == "none" else tools
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Templates expect an object, with the keys in the order that they were written."""
+    if call.custom:
+        return {"input": call.arguments}
+    try:
+        given = parse_json(call.arguments.strip() or "{}")
+    except ValueError:
+        given = None
+    return given if isinstance(given, dict) else {"arguments": call.arguments}
+
+
+def _check_names(tools: Sequence[Tool]) -> None:
+    for tool in tools:
+        if not (tool.name and _NAME.fullmatch(tool.full_name)):
+            raise RequestError(
+                f"{tool.path}: a tool's name takes 1 to 256 letters, digits and any of _-.:/, "
+                f"not {tool.full_name[:60]!r}",
+                tool.path,
+            )
+
+
+def _check_tools(tools: Sequence[Tool]) -> None:
+    _check_names(tools)
+    seen = set()
+    for tool in tools:
+        if tool.full_name in seen:
+            raise RequestError(f"{tool.path}: two tools are named {tool.full_name!r}", tool.path)
+        seen.add(tool.full_name)
+
+
+def _check_continuation(conversation: Conversation) -> None:
+    last = conversation.messages[-1]
+    path = last.path or f"messages[{len(conversation.messages) - 1}]"
+    if last.role != "assistant" or last.tool_calls:
+        raise RequestError(f"{path}: only an assistant's text can be continued", path)
+    if last.content and conversation.format:
+        raise RequestError(f"{path}: a format cannot be enforced on a message already begun", path)
+
+
+def _turns(messages: Sequence[Message]) -> Iterator[list[Message]]:
+    """Some clients send a turn's reasoning, text and calls as a message each."""
+    turn = [messages[0]]
+    has_text = bool(messages[0].content)
+    for message in messages[1:]:
+        if turn[0].role == message.role == "assistant" and (message.tool_calls or not has_text):
+            turn.append(message)
+            has_text |= bool(message.content)
+        else:
+            yield turn
+            turn, has_text = [message], bool(message.content)
+    yield turn
+
+
+def _merged(turn: list[Message]) -> Message:
+    if len(turn) == 1:
+        return turn[0]
+    return replace(
+        turn[0],
+        content="".join(each.content for each in turn),
+        reasoning=next((each.reasoning for each in turn if each.reasoning), turn[-1].reasoning),
+        tool_calls=[call for each in turn for call in each.tool_calls],
+    )
+
+
+def _sort_results(messages: list[Message], turn: int) -> None:
+    """Many templates show no ids, so only its place says which call a result answers."""
+    if len(messages) > turn + 1 and len(calls := messages[turn].tool_calls) > 1:
+        later = messages[turn + 1 :]
+        results = [message for message in later if message.role == "tool"]
+        others = [message for message in later if message.role != "tool"]
+        messages[turn + 1 :] = [*_in_order(calls, results), *others]
+
+
+def _in_order(calls: Sequence[ToolCall], results: Sequence[Message]) -> Iterator[Message]:
+    """Results without a known id go to the calls that are left, in turn."""
+    unanswered: dict[str | None, list[int]] = {}
+    for place, call in reversed(list(enumerate(calls))):
+        unanswered.setdefault(call.id, []).append(place)
+    placed: dict[int, Message] = {}
+    strays = []
+    for result in results:
+        if places := unanswered.get(result.tool_call_id):
+            placed[places.pop()] = result
+        else:
+            strays.append(result)
+    rest = iter(strays)
+    for place in range(max(placed, default=-1) + 1):
+        yield placed.get(place) or next(rest, _NO_RESULT)
+    yield from rest
+
+
+MAX_VALUES = 2**17
+MAX_CHARACTERS = 2**24
+
+
+def check_size(conversation: Conversation) -> None:
+    """Refuse a conversation whose tools, variables or calls are far beyond any real one's."""
+    shown = _Budget("tools, schemas and template variables")
+    shown.spend(conversation.variables, "chat_template_kwargs")
+    if isinstance(format_ := conversation.format, JsonSchema):
+        shown.spend(format_.schema, format_.path)
+    # A few bytes load a tool by its name, and each load shows all of it again.
+    loads = [tool for message in conversation.messages for tool in message.loads]
+    for tool in (*conversation.tools, *loads):
+        shown.spend([tool.description, tool.parameters], tool.path)
+    for message in conversation.messages:
+        for call in message.tool_calls:
+            if len(call.arguments) > MAX_VALUES and not call.custom:
+                with suppress(ValueError):  # They are then shown as text.
+                    _Budget("a call's arguments").spend(parse_json(call.arguments), message.path)
+
+
+class _Budget:
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._values = self._characters = 0
+
+    def spend(self, value: object, path: str) -> None:
+        unseen = [value]
+        while unseen:
+            if isinstance(value := unseen.pop(), str):
+                self._characters += len(value)
+            elif isinstance(value, dict | list):
+                self._values += len(value)
+                if self._values > MAX_VALUES:
+                    raise self._excess(path, f"{MAX_VALUES} JSON values")
+                unseen += value
+                unseen += value.values() if isinstance(value, dict) else ()
+        if self._characters > MAX_CHARACTERS:
+            raise self._excess(path, f"{MAX_CHARACTERS} characters")
+
+    def _excess(self, path: str, limit: str) -> RequestError:
+        return RequestError(f"{path}: {self._subject} may hold {limit} at most", path)

@@ -1,0 +1,71 @@
+"""All that a checkpoint says about text: its tokenizer, chat template and sampling defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rorqual.core.errors import RequestError
+from rorqual.frontend.conversation import Conversation
+from rorqual.frontend.settings import Defaults
+from rorqual.frontend.templates.chat_format import ChatFormat
+from rorqual.frontend.templates.normalise import normalise
+from rorqual.frontend.templates.recipe import Recipe, speaks_recipe
+from rorqual.frontend.templates.template import find_template
+from rorqual.frontend.tokenizer import Tokenizer
+from rorqual.images.layout import ImageLayout
+from rorqual.util.files import read_text
+
+
+@dataclass(frozen=True, slots=True)
+class TextProcessor:
+    tokenizer: Tokenizer
+    chat: ChatFormat | None
+    defaults: Defaults
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        config: Mapping[str, Any],
+        generation_config: Mapping[str, Any],
+        chat_template: Path | None = None,
+        images: ImageLayout | None = None,
+    ) -> "TextProcessor":
+        tokenizer = Tokenizer.load(folder)
+        source = read_text(chat_template) if chat_template else find_template(folder)
+        return cls.build(tokenizer, source, config, generation_config, images)
+
+    @classmethod
+    def build(
+        cls,
+        tokenizer: Tokenizer,
+        template_source: str | None,
+        config: Mapping[str, Any],
+        generation_config: Mapping[str, Any],
+        images: ImageLayout | None = None,
+    ) -> "TextProcessor":
+        template = template_source or (Recipe() if speaks_recipe(tokenizer) else None)
+        chat = ChatFormat(template, tokenizer, images) if template else None
+        defaults = Defaults.read(generation_config, config, tokenizer)
+        if chat:
+            defaults = replace(defaults, stop_tokens=chat.stop_tokens(defaults.stop_tokens))
+        return cls(tokenizer, chat, defaults)
+
+    def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
+        """A raw prompt has no template but its author, so it may spell control tokens."""
+        self.tokenizer.refuse_enormous(text, limit)
+        return self.tokenizer.encode(text, add_special=add_special)
+
+    def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
+        """A conversation of text as it stands, without the rules that keep prefixes stable."""
+        return self.require_chat().encode(normalise(conversation), limit).ids.tolist()
+
+    def require_chat(self) -> ChatFormat:
+        if self.chat is None:
+            raise RequestError(
+                "this model has no chat template: give it one with --chat-template, "
+                "or send a plain prompt",
+                "messages",
+            )
+        return self.chat

@@ -1,0 +1,98 @@
+"""Text to token ids and back, as a checkpoint's tokenizer.json defines it."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+
+import tokenizers
+
+from rorqual.core.errors import ContextOverflowError, RequestError, StartupError
+from rorqual.frontend.pieces import Pieces
+from rorqual.util.files import read_object, read_text
+from rorqual.util.tokenizers_compat import Spec, added_tokens, compile_spec, encode
+
+_SAMPLE = 2**16  # Characters; some 30 ms of work.
+# Tokenising costs time and memory by the byte, but contexts and bills count tokens. So beyond its
+# first bytes, a text must make a token of so many. English has 4 or 5, and Tamil about 10.
+_FREE_BYTES = 2**18
+_BYTES_PER_TOKEN = 16
+
+
+class Tokenizer:
+    """A tokenizer turns text into token ids and back. It is safe to share between threads."""
+
+    def __init__(self, spec: Spec, named: dict[str, str], source: str | None = None) -> None:
+        """`source` is the JSON that `spec` was read from."""
+        self.spec = spec
+        self.backend = compile_spec(spec)
+        self.named = named  # Spellings by purpose: bos_token, eos_token and so on.
+        self.added = added_tokens(self.backend)
+        self.pieces = Pieces(self.backend, spec.decoder, self.added)
+        self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
+        self._source = (
+            source and source.encode()
+        )  # As a string it would take up to four times more.
+        self._one_long_text = threading.Lock()
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        path = folder / "tokenizer.json"
+        source = read_text(path)
+        named = {}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            for name, token in read_object(folder / file).items():
+                spelling = token.get("content") if isinstance(token, dict) else token
+                if name.endswith("_token") and isinstance(spelling, str):
+                    named[name] = spelling
+        try:
+            return cls(tokenizers.Tokenizer.from_str(source), named, source)
+        except StartupError:
+            raise
+        except Exception as error:  # The library raises nothing more specific.
+            raise StartupError(f"{path} is damaged: {error}") from None
+
+    def to_json(self) -> str:
+        """Give the tokenizer.json, which is the same with every release of the library."""
+        return self._source.decode() if self._source else str(self.spec.to_str())
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        """`add_special` adds what the tokenizer puts around a whole text, such as BOS."""
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError:  # Half a surrogate pair becomes U+FFFD.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            size = len(text.encode())
+        # The library may hold a hundred times a text's size, so long texts take turns.
+        with self._one_long_text if size > _FREE_BYTES else nullcontext():
+            return encode(self.backend, text, add_special=add_special)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """A whole text, with its special tokens spelled out."""
+        text = b"".join(self.pieces[id_] for id_ in ids).decode(errors="replace")
+        return text.removeprefix(" ") if self.pieces.leading_space else text
+
+    def refuse_enormous(self, text: str, limit: int) -> None:
+        """Refuse a text far beyond `limit` tokens, or one that is far larger than its tokens.
+
+        It is read a sample at a time, and no further than it takes to tell, since a text of many
+        megabytes would take seconds and gigabytes. An overflow has an estimated count.
+        """
+        if len(text) <= _FREE_BYTES and _size(text) <= _FREE_BYTES:
+            return
+        count = size = 0
+        for end in range(_SAMPLE, len(text), _SAMPLE):
+            sample = text[end - _SAMPLE : end]
+            count += len(self.encode(sample))
+            size += _size(sample)
+            if count > 1.25 * limit:  # The margin is for words that the samples cut in two.
+                raise ContextOverflowError(count * len(text) // end, limit)
+            if size > _FREE_BYTES + _BYTES_PER_TOKEN * count:
+                raise RequestError(
+                    f"the text is too large for its tokens: its first {size} bytes make {count}, "
+                    f"and the limit is {_FREE_BYTES} bytes plus {_BYTES_PER_TOKEN} for each token"
+                )
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogatepass"))

@@ -1,0 +1,93 @@
+"""Finding the end of a JSON value while it is being written."""
+
+import json
+import re
+from string import hexdigits
+from typing import Any, NoReturn
+
+from rorqual.frontend.scanner import Emit, Reading, Scanner
+from rorqual.frontend.tool_parsers.base import MalformedCallError
+
+_SCALAR = re.compile(r"[\w.+-]*")
+_BETWEEN = re.compile(r"[\w.+\-,: \t\r\n]*")
+_PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
+
+
+def parse_json(text: str) -> Any:
+    """Raises `ValueError` for all that is not strictly JSON."""
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def dump_json(value: object) -> str:
+    return _ENCODER.encode(value)
+
+
+def stream_value(scanner: Scanner, emit: Emit) -> Reading[None]:
+    """Pass on one value. Only its brackets and strings are checked."""
+    yield from scanner.skip_space()
+    if (yield from scanner.peek()) not in ("{", "[", '"'):
+        yield from scanner.run(_SCALAR, emit)
+        return
+    depth = 0
+    while True:
+        char = yield from scanner.next()
+        if char not in ("{", "}", "[", "]", '"'):
+            raise MalformedCallError
+        emit(char)
+        if char == '"':
+            yield from _stream_string(scanner, emit)
+        else:
+            depth += 1 if char in "{[" else -1
+        if not depth:
+            return
+        yield from scanner.run(_BETWEEN, emit)
+
+
+def read_value(scanner: Scanner) -> Reading[tuple[str, Any]]:
+    """One whole value, as it was written and as it reads."""
+    pieces: list[str] = []
+    yield from stream_value(scanner, pieces.append)
+    text = "".join(pieces)
+    try:
+        return text, parse_json(text)
+    except ValueError:
+        raise MalformedCallError from None
+
+
+def _stream_string(scanner: Scanner, emit: Emit) -> Reading[None]:
+    """Models leave line breaks and a pattern's backslashes unescaped, and the intent is clear."""
+    while True:
+        yield from scanner.run(_PLAIN, emit)
+        match (yield from scanner.next()):
+            case "":
+                raise MalformedCallError
+            case '"':
+                emit('"')
+                return
+            case "\\" if (yield from scanner.peek()) == "u":
+                emit((yield from _unicode_escape(scanner)))
+            case "\\" if (yield from scanner.peek()) in '"\\/bfnrt':
+                emit("\\" + (yield from scanner.next()))
+            case unescaped:
+                emit(dump_json(unescaped)[1:-1])
+
+
+def _unicode_escape(scanner: Scanner) -> Reading[str]:
+    """Without four hex digits, as in a Windows path, the backslash stands for itself."""
+    text = yield from scanner.next()
+    while len(text) < 5:
+        if not (char := (yield from scanner.peek())) or char not in hexdigits:
+            return "\\\\" + text
+        text += yield from scanner.next()
+    return "\\" + text
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)

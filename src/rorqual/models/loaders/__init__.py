@@ -1,0 +1,1 @@
+"""The readers of checkpoints: the hub, safetensors and GGUF."""

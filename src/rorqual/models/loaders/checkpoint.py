@@ -1,0 +1,107 @@
+"""A model's settings and weights, from a folder, a GGUF file or the hub."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from rorqual.backends.integrity import MappedFile
+from rorqual.backends.ops import Matrix, Tensor
+from rorqual.core.errors import StartupError
+from rorqual.models.loaders import hub
+from rorqual.models.loaders.gguf.opening import Gguf
+from rorqual.models.loaders.quantised import Joiner
+from rorqual.models.loaders.shards import Shards, read_json
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Safetensors are fetched at the first look-up, so a refused config costs no download."""
+
+    name: str  # As the user gave it.
+    folder: Path  # It holds the tokenizer and the chat template.
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    find: Callable[[str], Tensor | None]
+    config_name: str = "config.json"  # For errors.
+    find_stored: Callable[[str], Tensor | None] = lambda name: None  # Values apart from scales.
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        path = _local_path(name)
+        if path and not path.is_dir():
+            return cls._of_gguf(name, Gguf(path, lambda _: None))
+        if not path and ":" in name:
+            repo, _, file = name.partition(":")
+            sibling = PurePosixPath(file).with_name
+            path = hub.fetch_named_file(repo, file)
+            gguf = Gguf(path, lambda part: hub.fetch_named_file(repo, str(sibling(part))))
+            return cls._of_gguf(name, gguf)
+        folder = path or hub.fetch_description(name)
+        config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+        shards = Shards(name, folder, from_hub=path is None)
+        return cls(
+            name=name,
+            folder=folder,
+            config=config,
+            generation_config=read_json(generation) if generation.exists() else {},
+            find=Joiner(shards.get, config.get("quantization_config")).find,
+            find_stored=shards.get,
+        )
+
+    @classmethod
+    def _of_gguf(cls, name: str, gguf: Gguf) -> Self:
+        return cls(
+            name, gguf.folder, gguf.config, gguf.generation_config, gguf.tensors.get, "its header"
+        )
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if not (tensor := self.find(name)):
+            raise StartupError(f"{self.name}: the weights lack tensor {name}")
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self.name}: tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but {self.config_name} implies {list(shape)}"
+            )
+        return tensor
+
+    def bytes(self, name: str, kind: str, *shape: int) -> MappedFile:
+        """Give the place of a tensor of one-byte codes, which stays in its file."""
+        tensor = replace(self, find=self.find_stored).tensor(name, *shape)
+        if str(tensor.dtype) != kind:
+            raise StartupError(
+                f"{tensor.file}: tensor {name} is {tensor.dtype}, but must be {kind}"
+            )
+        return MappedFile(tensor.file, tensor.offset, math.prod(shape))
+
+    def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Matrix:
+        """Stack the linear modules that `outputs` names, which all read the same input."""
+        return Matrix(
+            tuple(self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()),
+            tuple(self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias),
+        )
+
+
+def _local_path(name: str) -> Path | None:
+    """The folder or file that `name` means, or None if it can only be a name on the hub."""
+    if not name.strip() or not name.isprintable():
+        raise StartupError(f"{name!r:.100} is neither a folder nor the name of a model")
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            if (files := sorted(path.glob("*.gguf"))) and not (path / "config.json").exists():
+                raise StartupError(f"{name} has no config.json; name a GGUF file, as in {files[0]}")
+            return path.absolute()
+        if path.is_file():
+            return path.absolute()
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"cannot open {name:.200}: {error}") from None
+    repo, colon, file = name.partition(":")
+    if repo.lower().endswith(".gguf"):
+        raise StartupError(f"there is no file {name}; one on the hub is named owner/repo:file")
+    if repo.startswith((".", "/", "~")) or repo.endswith("/") or repo.count("/") > 1:
+        raise StartupError(f"there is no folder {name}")
+    if colon and (not file.lower().endswith(".gguf") or {"", ".."} & set(file.split("/"))):
+        raise StartupError(f"{name}: after the colon, give the whole name of a .gguf file")
+    return None

@@ -1,0 +1,164 @@
+"""Reads one GGUF file. Every count is checked against the file's size before it is believed."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from blake3 import blake3
+
+from rorqual.backends.blocks import GGUF_TYPES
+from rorqual.backends.ops import Tensor
+from rorqual.core.errors import StartupError
+from rorqual.models.loaders.arrays import FLOAT_TYPES, stored, stored_bytes
+
+MAGIC = b"GGUF"
+_TYPE_NAMES = (  # By number. The bare numbers are retired.
+    "F32 F16 Q4_0 Q4_1 4 5 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS "
+    "IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 31 32 33 TQ1_0 "
+    "TQ2_0 36 37 38 MXFP4"
+)
+_TENSOR_TYPES = dict(enumerate(_TYPE_NAMES.split()))
+_SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_MOST_HEADER_BYTES = 256 << 20  # The largest vocabularies take about 15 MB.
+_MOST_ITEMS = 1 << 22
+
+
+class _DamagedError(Exception):
+    pass
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, 0
+
+    def take(self, size: int) -> bytes:
+        if self.at + size > len(self.data):
+            raise _DamagedError("its header runs past the end of the file")
+        if self.at + size > _MOST_HEADER_BYTES:
+            raise _DamagedError("its header is far too long")
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+
+    def count(self, of: str) -> range:
+        if (count := self.number("Q")) > min(_MOST_ITEMS, len(self.data) - self.at):
+            raise _DamagedError(f"it claims {count} {of}")
+        return range(count)
+
+    def string(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.number(_SCALARS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY or depth > 4:
+            raise _DamagedError(f"a value has the unknown type {kind}")
+        kind, items = self.number("I"), self.count("items in an array")
+        if kind in _SCALARS:
+            dtype = np.dtype(f"<{_SCALARS[kind]}")
+            return np.frombuffer(self.take(len(items) * dtype.itemsize), dtype).tolist()
+        return [self.value(kind, depth + 1) for _ in items]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    shape: tuple[int, ...]
+    kind: str
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + stored_bytes(self.kind, self.shape)
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metadata: dict[str, Any] = {}
+        try:
+            with path.open("rb") as file:
+                _check_magic(path, file.read(8))
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    entries = self._read_header(cursor := _Cursor(data))
+                    self.header_digest = blake3(data[: cursor.at]).digest()
+                    self._start = self._check_layout(entries, cursor.at, len(data))
+        except OSError as error:
+            raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        except _DamagedError as error:
+            raise StartupError(f"{path} is truncated or damaged: {error}") from None
+        self.tensors = {entry.name: self._tensor(entry) for entry in entries}
+
+    def _read_header(self, cursor: _Cursor) -> list[_Entry]:
+        cursor.take(8)
+        tensors, settings = cursor.count("tensors"), cursor.count("settings")
+        for _ in settings:
+            if (name := cursor.string()) in self.metadata:
+                raise _DamagedError(f"it sets {name!r:.80} twice")
+            self.metadata[name] = cursor.value(cursor.number("I"))
+        return [self._read_entry(cursor) for _ in tensors]
+
+    def _read_entry(self, cursor: _Cursor) -> _Entry:
+        name, axes = cursor.string(), cursor.number("I")
+        if not 1 <= axes <= 4:
+            raise _DamagedError(f"tensor {name!r:.80} has {axes} axes")
+        shape = tuple(reversed([cursor.number("Q") for _ in range(axes)]))
+        number = cursor.number("I")
+        kind = _TENSOR_TYPES.get(number, str(number))
+        if kind not in FLOAT_TYPES and (kind not in GGUF_TYPES or axes == 1):
+            raise StartupError(
+                f"{self.path}: tensor {name!r:.80} has type {kind}, which is not supported; "
+                f"matrices may be {', '.join([*FLOAT_TYPES, *GGUF_TYPES])}"
+            )
+        if 0 in shape or (kind in GGUF_TYPES and shape[-1] % GGUF_TYPES[kind].weights):
+            raise _DamagedError(f"tensor {name!r:.80} of type {kind} has shape {list(shape)}")
+        return _Entry(name, shape, kind, cursor.number("Q"))
+
+    def _check_layout(self, entries: list[_Entry], header: int, size: int) -> int:
+        """Where the tensors' data starts."""
+        alignment = self.metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+            raise _DamagedError(f"its alignment is {alignment!r:.40}")
+        start = header + -header % alignment
+        if len({entry.name for entry in entries}) < len(entries):
+            raise _DamagedError("two tensors have the same name")
+        ordered = sorted(entries, key=lambda entry: entry.offset)
+        for entry in ordered:
+            if start + entry.end > size:
+                raise _DamagedError(
+                    f"tensor {entry.name!r:.80} ends at byte {start + entry.end}, of {size}"
+                )
+        # A gap means that a tensor is not of the type or shape that it claims.
+        if ordered and ordered[0].offset:
+            raise _DamagedError(f"there is a gap before tensor {ordered[0].name!r:.80}")
+        for entry, following in pairwise(ordered):
+            if following.offset != entry.end + -entry.end % alignment:
+                raise _DamagedError(f"tensor {entry.name!r:.80} does not fit its place")
+        return start
+
+    def _tensor(self, entry: _Entry) -> Tensor:
+        start = self._start + entry.offset
+        return stored(entry.name, entry.shape, entry.kind, self.path, start, final=True)
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if start == b"version ":
+        raise StartupError(f"{path} is a Git LFS pointer; run `git lfs pull` there")
+    if len(start) < 8 and MAGIC.startswith(start[:4]):
+        raise _DamagedError(f"it has only {len(start)} bytes")
+    if not start.startswith(MAGIC):
+        raise StartupError(
+            f"{path} is a file, but not GGUF; for safetensors, give the folder of config.json"
+        )
+    if (version := int.from_bytes(start[4:], "little")) not in (2, 3):
+        found = "is big-endian" if version and version % 2**16 == 0 else f"has version {version}"
+        raise StartupError(f"{path} {found}; only little-endian GGUF 2 and 3 are supported")

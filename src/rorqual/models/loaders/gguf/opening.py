@@ -1,0 +1,104 @@
+"""From a GGUF file, which may be the first of several parts, to what a checkpoint holds."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from rorqual.backends.ops import Tensor
+from rorqual.core.errors import StartupError
+from rorqual.models.loaders.gguf import network, text
+from rorqual.models.loaders.gguf.file import GgufFile
+from rorqual.util.host import cache_folder
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class Gguf:
+    def __init__(self, path: Path, fetch_sibling: Callable[[str], object]) -> None:
+        file = GgufFile(path)
+        metadata, tensors = file.metadata, _tensors_of_all_parts(file, fetch_sibling)
+        try:
+            self.config = network.read_config(metadata, tensors)
+            self.tensors = network.rename_tensors(
+                tensors, self.config, metadata["general.architecture"]
+            )
+            vocabulary = text.Vocabulary.read(metadata)
+            if len(vocabulary.tokens) > self.config["vocab_size"]:
+                raise ValueError("its tokenizer has more tokens than its embedding has rows")
+            self.folder = _text_folder(
+                file, lambda: vocabulary.files(metadata.get("tokenizer.chat_template"))
+            )
+        except ValueError as error:
+            raise StartupError(f"{path}: {error}") from None
+        self.generation_config: dict[str, Any] = {"eos_token_id": vocabulary.end_ids} | {
+            name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()
+        }
+
+
+def _tensors_of_all_parts(first: GgufFile, fetch: Callable[[str], object]) -> dict[str, Tensor]:
+    tensors, count = dict(first.tensors), first.metadata.get("split.count", 1)
+    if count in (0, 1):
+        return tensors
+    named = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", first.path.name)
+    if not named or int(named[2]) != count:
+        raise StartupError(
+            f"{first.path} is one of {count!r:.20} parts; give the one named *-00001-of-*.gguf"
+        )
+    for number in range(2, count + 1):
+        fetch(name := f"{named[1]}-{number:05}-of-{named[2]}.gguf")
+        tensors |= GgufFile(first.path.with_name(name)).tensors
+    return tensors
+
+
+def _text_folder(file: GgufFile, files: Callable[[], Mapping[str, str]]) -> Path:
+    """Converting a large vocabulary takes seconds, so the result is cached."""
+    name = blake3(file.header_digest + b"%d" % text.VERSION).hexdigest(16)
+    folder = cache_folder() / "tokenizers" / name
+    if _is_sound(folder):
+        return folder
+    contents = files()
+    contents = {**contents, "digest": _digest([contents[each] for each in sorted(contents)])}
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = _write(contents, folder.parent)
+    except OSError:
+        return _write(contents, None)
+    if not _is_sound(folder):  # Another process may have been quicker.
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            return draft.rename(folder)
+    if not _is_sound(folder):
+        return draft
+    shutil.rmtree(draft)
+    return folder
+
+
+def _write(contents: Mapping[str, str], parent: Path | None) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="rorqual-", dir=parent))
+    for name, content in contents.items():
+        (folder / name).write_text(content, encoding="utf-8")
+    return folder
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        contents = [path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.json"))]
+        return (folder / "digest").read_text() == _digest(contents)
+    except (OSError, ValueError):
+        return False
+
+
+def _digest(contents: list[str]) -> str:
+    return blake3("\0".join(contents).encode()).hexdigest()

@@ -1,0 +1,183 @@
+"""Downloads from the Hugging Face hub into its usual cache, which other programs share.
+
+The client is imported late: a model in a folder should not pay for it.
+"""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rorqual.core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_GENERATION = "generation_config.json"
+_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
+DESCRIPTION = (_GENERATION, "chat_template.jinja", "special_tokens_map.json", *_TOKENIZER)
+
+
+def fetch_description(repo: str) -> Path:
+    """The folder with the model's config and tokenizer. Once cached, this needs no network."""
+    with _hub_errors(repo):
+        import huggingface_hub as client
+
+        config = client.try_to_load_from_cache(repo, "config.json")
+        if not isinstance(config, str):
+            # Without a network this fails at once, where a download would retry for 20 seconds.
+            client.get_hf_file_metadata(client.hf_hub_url(repo, "config.json"))
+            config = client.hf_hub_download(repo, "config.json")
+    folder = Path(config).parent
+    # Other programs fill this cache too, each with the files that it needs.
+    if unknown := [
+        file
+        for file in DESCRIPTION
+        if not client.try_to_load_from_cache(repo, file, revision=folder.name)
+    ]:
+        _complete(repo, folder, unknown)
+    return folder
+
+
+def _complete(repo: str, folder: Path, files: list[str]) -> None:
+    """Fetch files of which the cache knows nothing, not even that the repository lacks them."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        with _hub_errors(repo):  # This fails at once, where each download would be retried.
+            get_hf_file_metadata(hf_hub_url(repo, "config.json", revision=folder.name))
+    except StartupError:
+        # `hf download` leaves no note of what a repository lacks, and its copy must work offline.
+        if not all((folder / file).exists() for file in _TOKENIZER):
+            raise
+        if _GENERATION in files:
+            log.warning(
+                "the hub cannot be asked whether %s has a %s; if it has, its sampling defaults and "
+                "stop tokens are missing until a start that reaches the hub",
+                repo,
+                _GENERATION,
+            )
+        return
+    for file in files:
+        if not fetch_file(repo, folder, file):
+            _note_absence(folder, file)
+
+
+def fetch_named_file(repo: str, file: str) -> Path:
+    """One file of a repository that may hold nothing else. Once cached, this needs no network."""
+    with _hub_errors(repo):
+        import huggingface_hub as client
+
+        if isinstance(known := client.try_to_load_from_cache(repo, file), str):
+            return Path(known)
+        try:
+            commit = client.get_hf_file_metadata(client.hf_hub_url(repo, file)).commit_hash
+        except OSError as error:
+            if _status(error) != 404:
+                raise
+        else:
+            name = client.file_download.repo_folder_name(repo_id=repo, repo_type="model")
+            folder = Path(client.constants.HF_HUB_CACHE, name, "snapshots", commit or "main")
+            _download_resumably(repo, folder, file)
+            return Path(client.hf_hub_download(repo, file))
+    raise StartupError(f"the hub has no file {file} in {repo}")
+
+
+def fetch_file(repo: str, folder: Path, file: str) -> bool:
+    """Add a file of the same commit to the folder. False if the repository has none."""
+    with _hub_errors(repo):
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        if known := try_to_load_from_cache(repo, file, revision=folder.name):
+            return isinstance(known, str)
+        try:
+            if file.endswith(".safetensors"):
+                _download_resumably(repo, folder, file)
+            hf_hub_download(repo, file, revision=folder.name)
+        except OSError as error:
+            if _status(error) == 404:
+                return False
+            raise
+        return True
+
+
+def _note_absence(folder: Path, file: str) -> None:
+    """Leave the client's own mark, which it does not after a mirror's bare 404."""
+    mark = folder.parents[1] / ".no_exist" / folder.name / file
+    with suppress(OSError):
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def _download_resumably(repo: str, folder: Path, file: str) -> None:
+    """Put a large file where the client will find it. The client itself drops what it had."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import WeakFileLock, build_hf_headers
+
+    url = hf_hub_url(repo, file, revision=folder.name)
+    remote = get_hf_file_metadata(url)
+    digest, size = remote.etag or "", remote.size or 0
+    if not re.fullmatch("[0-9a-f]{64}", digest) or size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+        return  # Without a SHA-256, the joined pieces could not be checked.
+    blob = folder.parents[1] / "blobs" / digest
+    partial = blob.with_suffix(".incomplete")
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(blob.with_suffix(".lock")):
+        if blob.exists():
+            return
+        with partial.open("a+b") as stream:
+            if stream.tell() < size:
+                http_get(
+                    url,
+                    stream,
+                    resume_size=stream.tell(),
+                    expected_size=size,
+                    headers=build_hf_headers(),
+                    displayed_filename=file,
+                )
+            stream.seek(0)
+            intact = hashlib.file_digest(stream, "sha256").hexdigest() == digest
+        if not intact:
+            partial.unlink()
+            raise OSError(f"{file} arrived damaged; try again")
+        partial.rename(blob)
+
+
+def _status(error: Exception) -> int | None:
+    """Mirrors send a bare status, without the header by which the client picks its error class."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # It warns twice about every retry; we report the outcome.
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{repo} is gated: ask for access on its hub page, then set HF_TOKEN"
+        ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise StartupError(
+            f"{repo} has no config.json; if it holds GGUF files, name one as {repo}:FILE"
+        ) from None
+    except Exception as error:  # The client has no common base for its errors.
+        if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
+            raise StartupError(
+                f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+            ) from None
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        reason = " ".join(str(cause or error).split()) or type(cause or error).__name__
+        raise StartupError(
+            f"{repo} is not in the cache, and cannot be fetched from the hub: {reason:.300}"
+        ) from None
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,128 @@
+"""Tensors that are rearrangements of others. Like those, they read nothing until asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rorqual.backends.blocks import BLOCK_TYPES, Array, widen
+from rorqual.backends.integrity import FileVersion, remembered
+from rorqual.backends.ops import Tensor
+from rorqual.core.errors import StartupError
+
+TILE = 32  # An FP8 tensor has one scale for so many rows and columns.
+_SLAB_ROWS = 1024  # Widened at once.
+
+
+def derived(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Array], Array]) -> Tensor:
+    """`change` must treat each of a stack's matrices as it would treat one alone."""
+    item = tensor.item
+    return replace(
+        tensor,
+        shape=shape,
+        read=lambda: change(tensor.read()),
+        item=item and (lambda index: derived(item(index), shape[1:], change)),
+    )
+
+
+def stacked(matrices: Sequence[Tensor]) -> Tensor:
+    first = matrices[0]
+    if odd := [each for each in matrices if each.dtype != first.dtype]:
+        raise StartupError(
+            f"{odd[0].file}: tensor {odd[0].name} must have the type of {first.name}"
+        )
+    return replace(
+        first,
+        shape=(len(matrices), *first.shape),
+        read=lambda: np.stack([each.read() for each in matrices]),
+        item=matrices.__getitem__,
+    )
+
+
+def split_heads(tensor: Tensor, heads: int, cut: int) -> tuple[Tensor, Tensor]:
+    """Each head's rows before `cut`, and those from there, as [heads, rows, inputs]."""
+    size, inputs = tensor.shape[0] // heads, tensor.shape[1]
+    if tensor.dtype == "FP8" and (cut % TILE or size % TILE):
+        raise StartupError(
+            f"{tensor.file}: tensor {tensor.name} is FP8, "
+            f"so the parts of its heads must be multiples of {TILE} rows"
+        )
+
+    def part(start: int, end: int) -> Tensor:
+        shape = (heads, end - start, inputs)
+        return derived(
+            tensor, shape, lambda rows: rows.reshape(heads, size, -1)[:, start:end].copy()
+        )
+
+    return part(0, cut), part(cut, size)
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """A stack of matrices as one."""
+    count, rows, inputs = tensor.shape
+    return replace(
+        tensor, shape=(count * rows, inputs), read=lambda: np.concatenate(tensor.read()), item=None
+    )
+
+
+def unflattened(tensor: Tensor, count: int) -> Tensor:
+    """One matrix as a stack of so many."""
+    rows, inputs = tensor.shape[0] // count, tensor.shape[1]
+    return derived(tensor, (count, rows, inputs), lambda array: array.reshape(count, rows, -1))
+
+
+def columns(tensor: Tensor, first: int, count: int) -> Tensor:
+    """A map of concatenated rows is the sum of such maps of each."""
+    each = BLOCK_TYPES[tensor.dtype].weights if tensor.dtype in BLOCK_TYPES else 1
+    part = derived(
+        tensor,
+        (tensor.shape[0], count),
+        lambda a: a[:, first // each : (first + count) // each].copy(),
+    )
+    return replace(part, name=f"{tensor.name}[{first}:]")
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """Of floats or FP8."""
+
+    def transpose(array: Array) -> Array:
+        if tensor.dtype != "FP8":
+            return array.swapaxes(-1, -2)
+        values = array["values"].reshape(*array.shape[:-1], -1)
+        return fp8_blocks(values.swapaxes(-1, -2), array["scale"][..., ::TILE, :].swapaxes(-1, -2))
+
+    if tensor.dtype in BLOCK_TYPES and tensor.dtype != "FP8":
+        raise StartupError(f"{tensor.file}: tensor {tensor.name} cannot be {tensor.dtype}")
+    *stack, rows, inputs = tensor.shape
+    return derived(tensor, (*stack, inputs, rows), transpose)
+
+
+def sample_rows(matrix: Tensor, count: int) -> Array:
+    """About so many, evenly spaced, in float32. Unlike the functions above, this reads at once."""
+    rows = (matrix.map or matrix.read)()[:: max(matrix.shape[0] // count, 1)].copy()
+    return _as_floats(rows, matrix)
+
+
+def have_equal_values(a: Tensor, b: Tensor) -> bool:
+    """Compare all of two matrices of one shape. Only a first start has to read them."""
+
+    def compare() -> bytes:
+        left, right = a.read(), b.read()
+        slabs = (slice(row, row + _SLAB_ROWS) for row in range(0, len(left), _SLAB_ROWS))
+        same = all(np.array_equal(_as_floats(left[s], a), _as_floats(right[s], b)) for s in slabs)
+        return b"equal" if same else b"different"
+
+    files = [file for each in (a, b) for file in (each.file, each.scales_file) if file]
+    question = (a.name, b.name, [(file.resolve(), FileVersion.of(file)) for file in files])
+    return remembered(question, compare) == b"equal"
+
+
+def _as_floats(rows: Array, of: Tensor) -> Array:
+    return widen(rows, of.dtype) if of.dtype in BLOCK_TYPES else rows.astype(np.float32)
+
+
+def fp8_blocks(values: Array, tile_scales: Array) -> Array:
+    blocks = np.empty((*values.shape[:-1], values.shape[-1] // TILE), BLOCK_TYPES["FP8"].dtype)
+    blocks["scale"] = tile_scales.repeat(TILE, axis=-2)
+    blocks["values"] = values.reshape(*blocks.shape, TILE)
+    return blocks

@@ -1,0 +1,1 @@
+"""The HTTP server: authentication, limits, metering, and a folder for each API."""

@@ -1,0 +1,1 @@
+"""Authentication: API keys, their tenants, and the checks on a request."""

@@ -1,0 +1,138 @@
+"""A Chat Completions request as a conversation."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.core.errors import RequestError, UnsupportedError
+from rorqual.frontend.conversation import Conversation, Message, Role
+from rorqual.frontend.settings import Settings
+from rorqual.prompt.parts import ToolCall
+from rorqual.server.common.choices import Alternatives, ChoicesBody
+from rorqual.server.common.constraints import Constrained, OutputFormat
+from rorqual.server.common.content import (
+    MAX_MESSAGES,
+    Part,
+    Thinking,
+    as_text,
+    read_content,
+    read_thinking,
+    required,
+)
+from rorqual.server.common.encoding import Json
+from rorqual.server.common.sampling import Count
+from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
+
+
+class Invocation(msgspec.Struct):
+    name: str
+    arguments: Any = None
+    input: str = ""  # To a custom tool.
+
+
+class ToolCallSpec(msgspec.Struct):
+    id: str | None = None
+    function: Invocation | None = None
+    custom: Invocation | None = None
+
+    def read(self, path: str) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, self.custom.input, custom=True)
+        function = required(self.function, f"{path}.function")
+        return ToolCall(self.id or "", function.name, as_text(function.arguments))
+
+
+class ChatMessage(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[Part] | Json | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCallSpec] | None = None
+    function_call: Invocation | None = None
+    tool_call_id: str | None = None
+    prefix: bool | None = None  # DeepSeek's way to have a message continued.
+
+    def read(self, path: str) -> Message:
+        role: Role = "tool" if self.role == "function" else self.role
+        if isinstance(self.content, dict) and role != "tool":  # A result may be any JSON.
+            raise RequestError(f"{path}.content must be text or a list of parts", f"{path}.content")
+        calls = self.tool_calls or (
+            [ToolCallSpec(function=self.function_call)] if self.function_call else ()
+        )
+        text, attachments = read_content(self.content, role, f"{path}.content")
+        return Message(
+            role,
+            text,
+            # A result's name only repeats its call's, and the other formats have none.
+            name=None if role == "tool" else self.name,
+            reasoning=self.reasoning_content or self.reasoning or None,
+            tool_calls=[call.read(f"{path}.tool_calls[{n}]") for n, call in enumerate(calls)],
+            tool_call_id=self.tool_call_id,
+            path=path,
+            attachments=attachments,
+        )
+
+
+class ChatHistory(Constrained, kw_only=True):
+    """The fields that make the conversation. /tokenize and the Python API take them too."""
+
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    tools: list[ToolSpec] | None = None
+    tool_choice: GivenChoice = None
+    parallel_tool_calls: bool | None = None
+    functions: list[ToolSpec] | None = None
+    function_call: GivenChoice = None
+    thinking: Thinking | None = None
+    reasoning_effort: str | None = None
+    response_format: OutputFormat | None = None
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether it offers tools in the older way, which allows one call to a reply."""
+        return bool(self.functions and not self.tools)
+
+    def conversation(self) -> Conversation:
+        if self.has_functions:
+            tools = read_tools(self.functions, "functions")
+            choice = read_choice(self.function_call, False, "function_call")
+        else:
+            tools = read_tools(self.tools, "tools")
+            choice = read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice")
+        thinking, effort = read_thinking(self.thinking, self.reasoning_effort)
+        continues = bool(self.continue_final_message or self.messages[-1].prefix)
+        return Conversation(
+            [each.read(f"messages[{index}]") for index, each in enumerate(self.messages)],
+            self.chat_template_kwargs or {},
+            open_reply=continues or self.add_generation_prompt is not False,
+            continue_final=continues,
+            tools=tools,
+            tool_choice=choice,
+            thinking=thinking,
+            effort=effort,
+            format=self.format(self.response_format, "response_format"),
+        )
+
+
+class ChatBody(ChoicesBody, kw_only=True):
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    modalities: list[str] | None = None
+
+    def read(self) -> Settings:
+        if set(self.modalities or ()) - {"text"}:
+            raise UnsupportedError("modalities", "output other than text")
+        if self.top_logprobs and self.logprobs is False:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        limit = self.max_completion_tokens
+        return replace(
+            self.settings(self.max_tokens if limit is None else limit),
+            n=self.n or 1,
+            logprobs=self.top_logprobs or (0 if self.logprobs else None),
+        )

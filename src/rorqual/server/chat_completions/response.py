@@ -1,0 +1,84 @@
+"""A reply as a chat completion, or as its chunks."""
+
+from collections.abc import Iterator
+
+from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.reply import Delta
+from rorqual.prompt.parts import CallArguments, CallStart, ToolCall
+from rorqual.server.chat_completions.request import ChatBody, ChatHistory
+from rorqual.server.common.choices import ChoicesAdapter, finite, token_name, written
+from rorqual.server.common.encoding import Json
+from rorqual.server.parsing import parse
+
+
+class ChatAdapter(ChoicesAdapter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, pipeline: Pipeline, call_id: str, data: bytes) -> None:
+        history, body = parse(data, ChatHistory), parse(data, ChatBody)
+        settings = body.read()
+        super().__init__(pipeline, call_id, body, [history.conversation()], settings)
+        self._with_logprobs = settings.logprobs is not None
+        self._has_functions = history.has_functions
+        self._open_calls: dict[int, ToolCall] = {}  # By reply.
+
+    def choice(self, delta: Delta) -> Json:
+        # The role waits for the first text, so that the first chunk marks the first token.
+        message: Json = {"role": "assistant"} if delta.first else {}
+        # A whole answer leaves out a call that was cut off, lest the client run it.
+        calls = list(self._call_deltas(delta) if self.streamed else map(_call, delta.calls))
+        if (text := delta.text) or delta.first:
+            message["content"] = text or (None if calls else "")
+        if reasoning := delta.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls and self._has_functions:
+            message["function_call"] = calls[0].get("function")
+        elif calls:
+            message["tool_calls"] = calls
+        called_function = self._has_functions and delta.finish == "tool_calls"
+        return {
+            "index": delta.index,
+            "delta" if self.streamed else "message": message,
+            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "finish_reason": "function_call" if called_function else delta.finish,
+        }
+
+    def _call_deltas(self, delta: Delta) -> Iterator[Json]:
+        """One entry for each call, since clients misread an index that a chunk repeats."""
+        started = {part.index: part.call for part in delta.parts if isinstance(part, CallStart)}
+        texts = {part.index: part.text for part in delta.parts if isinstance(part, CallArguments)}
+        for index in sorted(started.keys() | texts.keys()):
+            entry: Json = {}
+            if index in started:
+                entry = _call(started[index])
+                self._open_calls[delta.index] = started[index]
+            kind, field = _spelling(self._open_calls[delta.index])
+            entry.setdefault(kind, {})[field] = texts.get(index, "")
+            yield {"index": index} | entry
+
+    def _logprobs(self, delta: Delta) -> Json:
+        stop_tokens = self.generation.replies[delta.index].request.stop_tokens
+        content = [
+            written(
+                self._entry(token.id, token.logprob)
+                | {"top_logprobs": [self._entry(*alternative) for alternative in token.top]}
+            )
+            for token in delta.tokens
+            if token.id not in stop_tokens  # It is no part of the content.
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float | None) -> Json:
+        piece = self.tokenizer.pieces[token_id]
+        return {"token": token_name(piece), "logprob": finite(logprob), "bytes": list(piece)}
+
+
+def _call(call: ToolCall) -> Json:
+    kind, field = _spelling(call)
+    return {"id": call.id, "type": kind, kind: {"name": call.name, field: call.arguments}}
+
+
+def _spelling(call: ToolCall) -> tuple[str, str]:
+    return ("custom", "input") if call.custom else ("function", "arguments")

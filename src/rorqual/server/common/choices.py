@@ -1,0 +1,149 @@
+"""What Chat Completions and Completions have in common: an envelope around a list of choices."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.core.errors import RequestError
+from rorqual.core.request import MAX_TOP_LOGPROBS
+from rorqual.frontend.pipeline import Pipeline, Prompt
+from rorqual.frontend.reply import Delta
+from rorqual.frontend.settings import Settings
+from rorqual.server.adapter import ApiAdapter
+from rorqual.server.common.encoding import Json, data_event, encode
+from rorqual.server.common.errors import openai_error
+from rorqual.server.common.sampling import Count, SamplingBody
+from rorqual.server.errors import Failure
+from rorqual.util.cancellation import checkpoint
+
+MAX_REPLIES = 256  # To one call: n times the number of prompts.
+# Each takes some 130 bytes until it is sent. A token's own counts, and so does each alternative.
+MAX_LOGPROBS = 2**21
+
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(SamplingBody, kw_only=True):
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_REPLIES)] | None = None
+    max_tokens: Count | None = None
+
+
+class ChoicesAdapter(ApiAdapter):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        call_id: str,
+        body: ChoicesBody,
+        prompts: Sequence[Prompt],
+        settings: Settings,
+    ) -> None:
+        if (replies := len(prompts) * settings.n) > MAX_REPLIES:
+            raise RequestError(
+                f"n times the number of prompts must be at most {MAX_REPLIES}, not {replies}",
+                "prompt",
+            )
+        self.generation = pipeline.prepare(call_id, prompts, settings)
+        self.generation.max_unread_logprobs = MAX_LOGPROBS
+        self._logprobs_per_token = 1 + (settings.logprobs or 0)
+        if settings.score_prompt:
+            self._check_scores()
+        self.streamed = bool(body.stream)
+        self.tokenizer = pipeline.processor.tokenizer
+        self._usage_asked = body.stream_options.include_usage if body.stream_options else None
+        self._unfinished = replies
+        self._envelope: Json = {
+            "id": f"{self.id_prefix}-{call_id}",
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": pipeline.model_name,
+            "system_fingerprint": pipeline.service.info.numerics_id,
+        }
+        if self._usage_asked:
+            self._envelope["usage"] = None
+
+    @abstractmethod
+    def choice(self, delta: Delta) -> Json: ...
+
+    def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
+        yield encode(self._envelope | {"usage": self._usage()})[:-1] + b',"choices":['
+        for number, reply in enumerate(replies):
+            yield (b"," if number else b"") + encode(self.choice(reply))
+        yield b"]}"
+
+    def work(self, delta: Delta) -> int:
+        return (len(delta.tokens) + len(delta.prompt_scores)) * self._logprobs_per_token
+
+    def events(self, deltas: Sequence[Delta]) -> bytes:
+        return b"".join([data_event(self._chunk(delta)) for delta in deltas])
+
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def closing(self, failure: Failure | None) -> bytes:
+        last = b""
+        if failure:
+            last = data_event(openai_error(failure))
+        elif self._usage_asked:
+            last = data_event(self._envelope | {"choices": [], "usage": self._usage()})
+        return last + b"data: [DONE]\n\n"
+
+    def _check_scores(self) -> None:
+        tokens = sum(len(reply.request.prompt) for reply in self.generation.replies)
+        if (count := tokens * self._logprobs_per_token) > MAX_LOGPROBS:
+            raise RequestError(
+                f"the answer would hold {count} log-probabilities of prompts, and the limit is "
+                f"{MAX_LOGPROBS}: that is their tokens, times n, times one more than logprobs",
+                "logprobs",
+            )
+
+    def _chunk(self, delta: Delta) -> Json:
+        chunk = self._envelope | {"choices": [self.choice(delta)]}
+        self._unfinished -= delta.finish is not None
+        # A client that did not ask for usage may not survive a chunk without choices.
+        if not self._unfinished and self._usage_asked is None:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "prompt_cache_hit_tokens": usage.cached_tokens,
+            "prompt_cache_miss_tokens": usage.prompt_tokens - usage.cached_tokens,
+        }
+
+
+def written(value: object) -> msgspec.Raw:
+    """One token's entry as JSON. Millions of them as objects would take gigabytes, and the GIL."""
+    checkpoint()
+    return msgspec.Raw(encode(value))
+
+
+def finite(logprob: float | None) -> float:
+    """JSON has no infinity; OpenAI writes -9999 for a token that cannot occur."""
+    return logprob if logprob is not None and logprob > -9999.0 else -9999.0
+
+
+def token_name(piece: bytes) -> str:
+    """Part of a character is written as OpenAI writes it, which keeps such tokens distinct."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,134 @@
+"""The Completions format."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+from rorqual.core.errors import RequestError, UnsupportedError
+from rorqual.core.events import Token
+from rorqual.frontend.detokenizer import Detokenizer
+from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.reply import Delta
+from rorqual.frontend.tokenizer import Tokenizer
+from rorqual.server.common.choices import (
+    Alternatives,
+    ChoicesAdapter,
+    ChoicesBody,
+    finite,
+    token_name,
+    written,
+)
+from rorqual.server.common.constraints import Constrained, OutputFormat
+from rorqual.server.common.encoding import Json
+from rorqual.server.parsing import parse
+
+DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
+
+
+class CompletionBody(ChoicesBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
+    suffix: str | None = None
+    best_of: int | None = None
+    response_format: OutputFormat | None = None
+
+    def prompts(self) -> Sequence[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = set(map(type, self.prompt))
+        if kinds <= {int}:
+            return [cast(list[int], self.prompt)]
+        if int in kinds:
+            raise RequestError("prompt must be text, token ids, or a list of either", "prompt")
+        return cast(list[str | list[int]], self.prompt)
+
+
+class CompletionsAdapter(ChoicesAdapter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, pipeline: Pipeline, call_id: str, data: bytes) -> None:
+        body = parse(data, CompletionBody)
+        if body.suffix:
+            raise UnsupportedError("suffix", "filling in the middle")
+        if (body.best_of or 1) > (body.n or 1):
+            raise UnsupportedError("best_of", "more candidates than n")
+        self._prompts = body.prompts()
+        self._echo = bool(body.echo)
+        self._settings = replace(
+            body.settings(DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens),
+            n=body.n or 1,
+            format=parse(data, Constrained).format(body.response_format, "response_format"),
+            logprobs=body.logprobs,
+            score_prompt=self._echo and body.logprobs is not None,
+        )
+        self._cursors: dict[int, _Cursor] = {}
+        super().__init__(pipeline, call_id, body, self._prompts, self._settings)
+
+    def choice(self, delta: Delta) -> Json:
+        echo = ""
+        if self._echo and delta.first:
+            prompt = self._prompts[delta.index // self._settings.n]
+            echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
+        return {
+            "index": delta.index,
+            "text": echo + delta.text,
+            "logprobs": None if self._settings.logprobs is None else self._logprobs(delta, echo),
+            "finish_reason": delta.finish,
+        }
+
+    def work(self, delta: Delta) -> int:
+        prompt = self.generation.replies[delta.index].request.prompt
+        return super().work(delta) + (len(prompt) if self._echo and delta.first else 0)
+
+    def _logprobs(self, delta: Delta, echo: str) -> Json:
+        tokens: list[Token] = []
+        offsets: list[int] = []
+        if delta.first:
+            self._cursors[delta.index] = _Cursor(self.tokenizer, len(echo))
+            if self._echo:
+                prompt = self.generation.replies[delta.index].request.prompt
+                tokens = [Token(prompt[0]), *delta.prompt_scores]  # Nothing predicts the first.
+                offsets = _offsets_in(echo, prompt, self.tokenizer)
+        # A stop token is listed too: evaluation harnesses count entries from the end.
+        tokens += delta.tokens
+        offsets += [self._cursors[delta.index].place(token.id) for token in delta.tokens]
+        return {
+            "tokens": [token_name(self.tokenizer.pieces[token.id]) for token in tokens],
+            "token_logprobs": [None if t.logprob is None else finite(t.logprob) for t in tokens],
+            "top_logprobs": [None if t.logprob is None else written(self._top(t)) for t in tokens],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: Token) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token_id, logprob in (*token.top, (token.id, token.logprob)):
+            top.setdefault(token_name(self.tokenizer.pieces[token_id]), finite(logprob))
+        return top
+
+
+class _Cursor:
+    """Where in the text each generated token begins."""
+
+    def __init__(self, tokenizer: Tokenizer, start: int) -> None:
+        self._detokenizer = Detokenizer(tokenizer, new_text=False)
+        self._offset = start
+
+    def place(self, token_id: int) -> int:
+        start = self._offset
+        self._offset += len(self._detokenizer.add(token_id))
+        return start
+
+
+def _offsets_in(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """What the tokenizer added to a prompt, such as BOS or a first space, takes no room."""
+    detokenizer = Detokenizer(tokenizer, new_text=False, show_special=True)
+    offsets, offset = [], 0
+    for token_id in ids:
+        offsets.append(offset)
+        piece = detokenizer.add(token_id)
+        if not text.startswith(piece, offset):
+            piece = "" if token_id in tokenizer.special_ids else piece.removeprefix(" ")
+        offset = min(offset + len(piece), len(text))
+    return offsets

@@ -1,0 +1,60 @@
+"""Telling the wire formats apart."""
+
+import msgspec
+
+from rorqual.core.metadata import MemoryMetadata
+from rorqual.core.request import Scope
+from rorqual.frontend.conversation import Conversation
+from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.common.encoding import Json
+from rorqual.server.messages import MessagesHistory
+from rorqual.server.parsing import parse
+from rorqual.server.responses import ResponsesHistory
+from rorqual.server.responses.store import ResponseStore
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+
+_ANTHROPIC_FIELDS = {"system", "stop_sequences", "output_config"}
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "document", "image")
+
+
+class _Turn(msgspec.Struct):
+    content: str | list[Json] | None = None
+
+
+class _Outline(msgspec.Struct):
+    messages: list[_Turn] | None = None
+    tools: list[Json] | None = None
+
+
+def read_conversation(body: bytes, path: str | None = None) -> Conversation:
+    """A request's conversation, without a server, and so without stored responses.
+
+    The route's path tells the format, or else the body's own shape does.
+    """
+    route = next((r for r in (CHAT, MESSAGES, RESPONSES) if r[3:] in (path or "")), None)
+    route = route or _guess_route(body)
+    if route == RESPONSES:
+        history, nothing = (
+            parse(body, ResponsesHistory),
+            ResponseStore(MemoryMetadata(), Scope(), 0),
+        )
+        return history.conversation(nothing, history.items(nothing))
+    if route == MESSAGES:
+        return parse(body, MessagesHistory).conversation()
+    return parse(body, ChatHistory).conversation()
+
+
+def _guess_route(body: bytes) -> str:
+    fields, outline = parse(body, dict[str, msgspec.Raw]), parse(body, _Outline)
+    if outline.messages is None:
+        return RESPONSES if fields.keys() & {"input", "previous_response_id"} else CHAT
+    blocks = [
+        b for turn in outline.messages if isinstance(turn.content, list) for b in turn.content
+    ]
+    is_anthropic = (
+        fields.keys() & _ANTHROPIC_FIELDS
+        or any("input_schema" in tool for tool in outline.tools or ())
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    )
+    return MESSAGES if is_anthropic else CHAT

@@ -1,0 +1,1 @@
+"""The HTTP transport: the socket, the protocol and its limits, and stopping."""

@@ -1,0 +1,103 @@
+"""A Messages request as a conversation."""
+
+import math
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.frontend.conversation import Conversation, Tool, ToolChoice
+from rorqual.frontend.settings import MAX_STOP_LENGTH, MAX_STOPS, Settings
+from rorqual.server.common.constraints import Constrained, OutputFormat
+from rorqual.server.common.content import MAX_MESSAGES, Thinking, read_thinking, required
+from rorqual.server.common.encoding import Json
+from rorqual.server.common.sampling import Count, SamplingBody, check_ttl
+from rorqual.server.messages.blocks import CacheControl, ContentBlock, ToolSpec, TurnReader
+
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+
+
+class Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class Choice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def read(self) -> ToolChoice:
+        parallel = not self.disable_parallel_tool_use
+        if self.type == "tool":
+            return ToolChoice("required", [required(self.name, "tool_choice.name")], parallel)
+        return ToolChoice("required" if self.type == "any" else self.type, None, parallel)
+
+
+class OutputConfig(msgspec.Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesHistory(Constrained, kw_only=True):
+    """The fields that make the conversation."""
+
+    messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[ContentBlock] | None = None
+    tools: list[ToolSpec] | None = None
+    tool_choice: Choice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # Its earlier place.
+    cache_control: CacheControl | None = None
+    chat_template_kwargs: Json | None = None
+
+    def conversation(self) -> Conversation:
+        tools = self._tools()
+        reader = TurnReader(tools)
+        messages = list(reader.read("system", self.system, "system")) if self.system else []
+        for index, turn in enumerate(self.messages):
+            messages += reader.read(turn.role, turn.content, f"messages[{index}]")
+        config = self.output_config or OutputConfig()
+        thinking, effort = read_thinking(self.thinking, config.effort)
+        last = messages[-1]
+        return Conversation(
+            messages,
+            self.chat_template_kwargs or {},
+            continue_final=last.role == "assistant" and not last.tool_calls,
+            tools=tools,
+            tool_choice=(self.tool_choice or Choice()).read(),
+            thinking=thinking,
+            effort=effort,
+            format=self.format(
+                config.format or self.output_format,
+                "output_config.format" if config.format else "output_format",
+            ),
+        )
+
+    def retention(self) -> float:
+        """Check the cache marks, which set no limit: every prefix is kept for the key's time."""
+        contents = [self.system, self.tools, *(turn.content for turn in self.messages)]
+        marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
+        for ttl in {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}:
+            check_ttl("cache_control.ttl", ttl)
+        return math.inf
+
+    def _tools(self) -> list[Tool]:
+        specs = self.tools or ()
+        tools = [spec.read(f"tools[{n}]") for n, spec in enumerate(specs) if not spec.is_hosted]
+        # No one would ever load the tools that wait for a hosted search.
+        if any((spec.type or "").startswith("tool_search_tool") for spec in specs):
+            return [replace(tool, deferred=False) for tool in tools]
+        return tools
+
+
+class MessagesBody(SamplingBody, kw_only=True):
+    max_tokens: Count | None = None
+    stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+
+    def read(self, retention: float) -> Settings:
+        settings = self.settings(self.max_tokens)
+        stop = self.stop_sequences or self.stop
+        return replace(settings, stop=stop, retention=min(settings.retention, retention))

@@ -1,0 +1,105 @@
+"""The usage file: an SQLite table of sums that only grow, which several servers may share."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rorqual.core.errors import StartupError
+from rorqual.util.host import state_folder
+
+VERSION = 1
+# Every time zone is a whole number of these from UTC, so any zone's peak hours can be priced later.
+PERIOD_SECONDS = 900
+
+_APPLICATION_ID = 0x52515553  # "RQUS", so that no other program's database is taken for ours.
+_BUSY_SECONDS = 5
+_SCHEMA = """
+CREATE TABLE usage (
+    period INTEGER NOT NULL, key TEXT NOT NULL, tenant TEXT NOT NULL,
+    requests INTEGER NOT NULL, hit INTEGER NOT NULL, miss INTEGER NOT NULL, output INTEGER NOT NULL,
+    PRIMARY KEY (period, key, tenant)
+) WITHOUT ROWID"""
+_ADD = """
+INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (period, key, tenant) DO UPDATE SET
+    requests = requests + excluded.requests, hit = hit + excluded.hit,
+    miss = miss + excluded.miss, output = output + excluded.output"""
+
+
+class Entry(NamedTuple):
+    period: int  # Its start, in Unix time.
+    key: str  # The key's name.
+    tenant: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    requests: int = 0
+    hit: int = 0
+    miss: int = 0
+    output: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.requests + other.requests,
+            self.hit + other.hit,
+            self.miss + other.miss,
+            self.output + other.output,
+        )
+
+
+class Ledger:
+    """Unlike a cache, it is never replaced: what cannot be used raises `StartupError`."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = (path or state_folder() / "usage.db").expanduser()
+
+    def add(self, tallies: Mapping[Entry, Tally]) -> None:
+        """All of them or none, and on the disk when it returns."""
+        rows = [(*entry, t.requests, t.hit, t.miss, t.output) for entry, t in tallies.items()]
+        with self._connect(create=True) as connection, connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if self._is_new(connection):
+                connection.execute(_SCHEMA)
+                connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                connection.execute(f"PRAGMA user_version = {VERSION}")
+            connection.executemany(_ADD, rows)
+
+    def read(self, since: float = 0, until: float = float("inf")) -> list[tuple[Entry, Tally]]:
+        """The periods that begin from `since` and before `until`."""
+        with self._connect(create=False) as connection:
+            query = "SELECT * FROM usage WHERE period >= ? AND period < ?"
+            is_new = self._is_new(connection)
+            rows = [] if is_new else connection.execute(query, (since, until)).fetchall()
+        return [(Entry(*row[:3]), Tally(*row[3:])) for row in rows]
+
+    @contextmanager
+    def _connect(self, *, create: bool) -> Iterator[sqlite3.Connection]:
+        """A connection lasts for one use, so the file may be moved away at any time."""
+        try:
+            if create:
+                self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+            self.path.stat()  # SQLite would make the file, or not say why it cannot.
+            with closing(sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None)) as opened:
+                yield opened
+        except (OSError, sqlite3.Error) as error:
+            raise self._unusable(getattr(error, "strerror", None) or error) from None
+
+    def _is_new(self, connection: sqlite3.Connection) -> bool:
+        owner, version, tables = connection.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and owner != _APPLICATION_ID:
+            raise self._unusable("it is another program's database")
+        if version > VERSION:
+            raise self._unusable(f"it has version {version}, which needs a newer Rorqual")
+        return not tables
+
+    def _unusable(self, reason: object) -> StartupError:
+        return StartupError(f"cannot use the usage file {self.path} (see --usage): {reason}")

@@ -1,0 +1,174 @@
+"""The price sheet: a TOML file of prices for a million tokens, with optional peak hours."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, tzinfo
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+from rorqual.core.errors import StartupError
+from rorqual.server.metering.ledger import PERIOD_SECONDS, Tally
+
+_KINDS = ("hit", "miss", "output")
+_DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_STEP = PERIOD_SECONDS // 60
+_DAY = 24 * 60
+_TIME = r"(\d{1,2}):([0-5]\d)"
+_HOURS = re.compile(rf"{_TIME}\s*[-\N{{EN DASH}}]\s*{_TIME}", re.ASCII)
+
+
+class Prices(NamedTuple):
+    """For a million tokens."""
+
+    hit: float
+    miss: float
+    output: float
+
+    def of(self, hit: float, miss: float, output: float) -> dict[str, float]:
+        """What so many tokens of each kind fetch."""
+        kinds = zip(self._fields, self, (hit, miss, output), strict=True)
+        return {kind: price * tokens / 1e6 for kind, price, tokens in kinds}
+
+
+V41_PRICES = Prices(0.003, 0.15, 0.60)
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    hit: Decimal
+    miss: Decimal
+    output: Decimal
+
+    def cost(self, tally: Tally) -> Decimal:
+        return (tally.hit * self.hit + tally.miss * self.miss + tally.output * self.output) / 10**6
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    rates: Rates
+    minutes: Collection[int]  # Of the day, at which a peak period begins.
+    days: Collection[int]  # Monday is 0.
+    holidays: Collection[date]
+    zone: tzinfo
+
+    def covers(self, period: int) -> bool:
+        local = datetime.fromtimestamp(period, self.zone)
+        return (
+            local.hour * 60 + local.minute in self.minutes
+            and local.weekday() in self.days
+            and local.date() not in self.holidays
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PriceSheet:
+    currency: str | None
+    rates: Rates
+    peak: Peak | None
+
+    @classmethod
+    def flat(cls, dollars: Iterable[float]) -> "PriceSheet":
+        return cls("USD", Rates(*(Decimal(str(each)) for each in dollars)), None)
+
+    @classmethod
+    def read(cls, path: Path) -> "PriceSheet":
+        try:
+            table = tomllib.loads(_text(path.expanduser().read_bytes()), parse_float=Decimal)
+            _check_names(table, "", (*_KINDS, "currency", "peak"))
+            currency, peak = table.get("currency"), table.get("peak")
+            if not (currency is None or (isinstance(currency, str) and currency.isprintable())):
+                raise ValueError('currency must be a name such as "USD"')
+            return cls(currency, _rates(table, ""), None if peak is None else _peak(peak))
+        except OSError as error:
+            raise StartupError(f"cannot read the price sheet {path}: {error.strerror}") from None
+        except tomllib.TOMLDecodeError as error:
+            raise StartupError(f"the price sheet {path} is not valid TOML: {error}") from None
+        except ValueError as error:
+            raise StartupError(f"cannot use the price sheet {path}: {error}") from None
+
+    def cost(self, period: int, tally: Tally) -> Decimal:
+        return (self.peak.rates if self.peak and self.peak.covers(period) else self.rates).cost(
+            tally
+        )
+
+
+def _text(data: bytes) -> str:
+    """Also as other systems save it, or as it is pasted from a page."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("it must be saved as UTF-8") from None
+    return "\n".join(text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
+
+
+def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) -> None:
+    """A misspelt name must not leave a price at its default."""
+    if unknown := table.keys() - known:
+        raise ValueError(f"{prefix + min(unknown)!r} is none of {', '.join(known)}")
+
+
+def _rates(table: Mapping[str, Any], prefix: str) -> Rates:
+    return Rates(*(_price(table.get(kind), prefix + kind) for kind in _KINDS))
+
+
+def _price(given: object, name: str) -> Decimal:
+    with suppress(InvalidOperation):
+        if 0 <= (price := Decimal(str(given))) < 10**15:
+            return price
+    found = "it is missing" if given is None else f"not {str(given)!r}"
+    raise ValueError(f"{name} must be the price of a million tokens, such as 0.30; {found}")
+
+
+def _peak(table: object) -> Peak:
+    if not isinstance(table, dict):
+        raise ValueError("peak must be one table, written [peak]")
+    _check_names(table, "peak.", (*_KINDS, "hours", "days", "holidays", "timezone"))
+    if not (hours := _listed(table.get("hours", []))):
+        raise ValueError('peak.hours is required, such as ["09:00-17:00"]')
+    return Peak(
+        _rates(table, "peak."),
+        {minute for span in hours for minute in _minutes(span)},
+        set(map(_weekday, _listed(table.get("days", list(_DAYS))))),
+        set(map(_date, _listed(table.get("holidays", [])))),
+        _zone(table.get("timezone", "UTC")),
+    )
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _minutes(span: object) -> list[int]:
+    if match := _HOURS.fullmatch(str(span).strip()):
+        start, end = (int(match[at]) * 60 + int(match[at + 1]) for at in (1, 3))
+        if start != end and start < _DAY >= end and not (start % _STEP or end % _STEP):
+            return [m % _DAY for m in range(start, end if end > start else end + _DAY, _STEP)]
+    raise ValueError(f'peak.hours takes whole quarter hours, like "09:00-17:15", not {span!r}')
+
+
+def _weekday(name: object) -> int:
+    for number, day in enumerate(_DAYS):
+        if str(name).strip().lower() in (day, day[:3]):
+            return number
+    raise ValueError(f'peak.days takes names like "mon", not {name!r}')
+
+
+def _date(day: object) -> date:
+    try:
+        return date.fromisoformat(str(day).strip())
+    except ValueError:
+        raise ValueError(f"peak.holidays takes dates like 2027-01-31, not {str(day)!r}") from None
+
+
+def _zone(name: object) -> tzinfo:
+    try:
+        return UTC if name == "UTC" else ZoneInfo(str(name))
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f'peak.timezone takes a name like "Europe/Oslo", not {name!r}') from None

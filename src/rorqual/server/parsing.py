@@ -1,0 +1,73 @@
+"""JSON to typed values, with errors that name the field."""
+
+import re
+from typing import TypeVar
+
+import msgspec
+
+from rorqual.core.errors import RequestError
+from rorqual.util.cancellation import checkpoint
+
+T = TypeVar("T")
+
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF = rb"%b(?!%b)|%b|\xed[\xa0-\xbf][\x80-\xbf]" % (_HIGH, _LOW, _LOW)
+# Whole pairs and escaped backslashes are passed over, so that what follows one is not misread.
+_SOUND = rb"[^\\\xed]{1,256}|\\\\|%b%b|(?!%b)." % (_HIGH, _LOW, _HALF)
+_PIECE = re.compile(rb"(?P<half>%b)|(?:%b){1,4096}+" % (_HALF, _SOUND), re.DOTALL)
+_COMPLAINT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
+
+
+def parse(body: bytes, shape: type[T]) -> T:
+    checkpoint()
+    try:
+        return _decode(body, shape)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise RequestError("the request body is nested too deeply") from None
+
+
+def convert(value: object, shape: type[T]) -> T:
+    """The same checks for values that come from Python."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from None
+
+
+def _decode(body: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.ValidationError:
+        raise
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # JavaScript clients cut strings in mid-character, and then replay them on every turn.
+        if (mended := _without_half_pairs(body)) == body:
+            raise
+        return msgspec.json.decode(mended, type=shape)
+
+
+def _without_half_pairs(body: bytes) -> bytearray:
+    """Piece by piece, since one search through megabytes would hold the GIL for a second."""
+    mended, at = bytearray(), 0
+    while at < len(body):
+        checkpoint()
+        piece = _PIECE.match(body, at)
+        assert piece  # The pattern takes any byte.
+        mended += "\ufffd".encode() if piece["half"] else piece[0]
+        at = piece.end()
+    return mended
+
+
+def _invalid(error: msgspec.ValidationError) -> RequestError:
+    match = _COMPLAINT.fullmatch(str(error))
+    assert match  # The pattern takes any text.
+    complaint, field = match.groups()
+    if missing := _MISSING.fullmatch(complaint):
+        field = f"{field}.{missing[1]}" if field else missing[1]
+        return RequestError(f"{field} is required", field)
+    return RequestError(f"{field or 'the request body'}: {complaint}", field or None)

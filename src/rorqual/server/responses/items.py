@@ -1,0 +1,122 @@
+"""The items of a Responses conversation, as messages."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from rorqual.core.errors import UnsupportedError
+from rorqual.frontend.conversation import Message
+from rorqual.prompt.parts import ToolCall
+from rorqual.server.common.content import Part, as_text, joined, read_content, required
+from rorqual.server.common.encoding import Json
+from rorqual.server.common.tools import TOOL_SEARCH, ToolSpec, read_tools
+
+
+class Item(msgspec.Struct, omit_defaults=True):
+    """The fields of every type of item. Stored responses hold these, so the names must stay."""
+
+    type: str | None = None
+    id: str | None = None
+    status: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: str | None = None
+    output: str | list[Part] | Json | None = None
+    tools: list[ToolSpec] | None = None
+    current_time: str | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        bare = self.type is None and self.role is None and self.content is None
+        return self.type == "item_reference" or (bare and self.id is not None)
+
+    @property
+    def is_unfinished_text(self) -> bool:
+        return self.role == "assistant" and self.status in ("in_progress", "incomplete")
+
+    def read(self, path: str) -> Message | None:
+        match self.type:
+            case None | "message":
+                role = required(self.role, f"{path}.role")
+                text, attachments = read_content(self.content, role, f"{path}.content")
+                return Message(role, text, path=path, attachments=attachments)
+            case "reasoning":
+                field = "content" if self.content else "summary"
+                text, _ = read_content(self.content or self.summary, "assistant", f"{path}.{field}")
+                return Message("assistant", "", reasoning=text, path=path) if text else None
+            case "function_call" | "custom_tool_call" | "tool_search_call":
+                return Message("assistant", "", tool_calls=[self._call(path)], path=path)
+            case "function_call_output" | "custom_tool_call_output":
+                text, attachments = read_content(self.output, "tool", f"{path}.output")
+                return Message(
+                    "tool", text, tool_call_id=self.call_id, path=path, attachments=attachments
+                )
+            case "tool_search_output":
+                found = read_tools(self.tools, f"{path}.tools")
+                return Message("tool", "", tool_call_id=self.call_id, loads=found, path=path)
+            case "additional_tools":
+                return Message(
+                    "developer", "", loads=read_tools(self.tools, f"{path}.tools"), path=path
+                )
+            case "current_time_reminder":
+                return Message("developer", f"The time is {self.current_time}.", path=path)
+            case kind if kind.endswith(("_call", "_call_output")) or kind.startswith("mcp_"):
+                return None  # The work of a hosted tool, which the model is not offered.
+        raise UnsupportedError(f"{path}.type", f"items of type {self.type!r:.40}")
+
+    def _call(self, path: str) -> ToolCall:
+        custom = self.type == "custom_tool_call"
+        return ToolCall(
+            self.call_id or "",
+            TOOL_SEARCH if self.type == "tool_search_call" else required(self.name, f"{path}.name"),
+            as_text(self.input if custom else self.arguments),
+            self.namespace,
+            custom,
+        )
+
+
+def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
+    """Each item comes with its path. Neighbouring items of the assistant's are one turn."""
+    turn: list[list[Message]] = []  # Each message, with those that carry it on.
+    unfinished = False
+    for path, item in items:
+        if not (message := item.read(path)):
+            continue
+        if message.role == "assistant":
+            if turn and unfinished and item.role:  # It carries on, perhaps in mid-word.
+                turn[-1].append(message)
+            else:
+                turn.append([message])
+            unfinished = item.is_unfinished_text
+            continue
+        if turn:
+            yield _merged(turn)
+            turn = []
+        yield message
+    if turn:
+        yield _merged(turn)
+
+
+def _continued(pieces: list[Message]) -> Message:
+    if len(pieces) == 1:
+        return pieces[0]
+    return replace(pieces[0], content="".join(each.content for each in pieces))
+
+
+def _merged(pieces: list[list[Message]]) -> Message:
+    turn = list(map(_continued, pieces))
+    if len(turn) == 1:
+        return turn[0]
+    return replace(
+        turn[0],
+        content=joined(each.content for each in turn if each.content),
+        reasoning=joined(each.reasoning for each in turn if each.reasoning) or None,
+        tool_calls=[call for each in turn for call in each.tool_calls],
+    )

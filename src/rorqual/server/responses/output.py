@@ -1,0 +1,196 @@
+"""A reply's parts as output items, and the events that tell of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import msgspec
+
+from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text, ToolCall
+from rorqual.server.common.encoding import Json
+from rorqual.server.common.tools import TOOL_SEARCH
+
+
+class Output:
+    def __init__(self, call_id: str, searches_tools: bool) -> None:
+        self._call_id = call_id
+        self._searches_tools = searches_tools
+        self._drafts: list[_Draft] = []
+        self._open: _Draft | None = None
+
+    def items(self) -> list[Json]:
+        return [draft.item() for draft in self._drafts]
+
+    def history(self) -> list[Json]:
+        """The items that a later turn builds on: all but a call that was cut off."""
+        kept = (d for d in self._drafts if d.status == "completed" or not isinstance(d, _Call))
+        return [draft.item() for draft in kept]
+
+    def add(self, part: Part) -> Iterator[Json]:
+        match part:
+            case Reasoning() | Text():
+                kind = _Reasoning if isinstance(part, Reasoning) else _Message
+                if not isinstance(self._open, kind):
+                    yield from self._begin(kind(self._call_id, len(self._drafts)))
+                yield from self._drafts[-1].extend(part.text)
+            case CallStart():
+                yield from self._begin(self._draft_call(part.call))
+            case CallArguments():
+                yield from self._drafts[-1].extend(part.text)
+            case CallEnd():
+                yield from self.close("completed")
+
+    def close(self, status: str) -> Iterator[Json]:
+        if draft := self._open:
+            self._open, draft.status = None, status
+            # Clients such as Codex take the calls that they run from this event.
+            if status == "completed" or not isinstance(draft, _Call):
+                yield from draft.end()
+                yield draft.item_event("done")
+
+    def _begin(self, draft: "_Draft") -> Iterator[Json]:
+        yield from self.close("completed")
+        self._drafts.append(draft)
+        self._open = draft
+        yield draft.item_event("added")
+        yield from draft.begin()
+
+    def _draft_call(self, call: ToolCall) -> "_Call":
+        kind = _CustomCall if call.custom else _Call
+        if self._searches_tools and call.full_name == TOOL_SEARCH:
+            kind = _ToolSearch
+        return kind(self._call_id, len(self._drafts), call)
+
+
+class _Draft(ABC):
+    """An item, as far as it is written."""
+
+    id_prefix: ClassVar[str]
+
+    def __init__(self, call_id: str, index: int) -> None:
+        self.status = "in_progress"
+        self._id = f"{self.id_prefix}_{call_id}_{index}"  # The archive finds an item by this.
+        self._index = index
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def item(self) -> Json:
+        return {"id": self._id, "status": self.status} | self.fields()
+
+    def item_event(self, kind: str) -> Json:
+        kind = f"response.output_item.{kind}"
+        return {"type": kind, "output_index": self._index, "item": self.item()}
+
+    def event(self, kind: str, **fields: object) -> Json:
+        place = {"item_id": self._id, "output_index": self._index}
+        return {"type": f"response.{kind}", **place, **fields}
+
+    def extend(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        return self.delta(text)
+
+    def begin(self) -> Iterator[Json]:
+        return iter(())
+
+    @abstractmethod
+    def fields(self) -> Json: ...
+
+    @abstractmethod
+    def delta(self, text: str) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def end(self) -> Iterator[Json]: ...
+
+
+class _Prose(_Draft):
+    """An item with one content part."""
+
+    part_type: ClassVar[str]
+    item_fields: ClassVar[Json]
+    part_fields: ClassVar[Json] = {}
+    event_fields: ClassVar[Json] = {}
+
+    def fields(self) -> Json:
+        return self.item_fields | {"content": [self._part()] if self._pieces else []}
+
+    def begin(self) -> Iterator[Json]:
+        yield self.event("content_part.added", content_index=0, part=self._part())
+
+    def delta(self, text: str) -> Iterator[Json]:
+        yield self.event(
+            f"{self.part_type}.delta", content_index=0, delta=text, **self.event_fields
+        )
+
+    def end(self) -> Iterator[Json]:
+        kind = f"{self.part_type}.done"
+        yield self.event(kind, content_index=0, text=self.text, **self.event_fields)
+        yield self.event("content_part.done", content_index=0, part=self._part())
+
+    def _part(self) -> Json:
+        return {"type": self.part_type, "text": self.text} | self.part_fields
+
+
+class _Reasoning(_Prose):
+    id_prefix = "rs"
+    part_type = "reasoning_text"
+    item_fields: ClassVar[Json] = {"type": "reasoning", "summary": []}
+
+
+class _Message(_Prose):
+    id_prefix = "msg"
+    part_type = "output_text"
+    item_fields: ClassVar[Json] = {"type": "message", "role": "assistant"}
+    part_fields: ClassVar[Json] = {"annotations": []}
+    event_fields: ClassVar[Json] = {"logprobs": []}
+
+
+class _Call(_Draft):
+    id_prefix = "fc"
+    item_type = "function_call"
+    field = "arguments"
+
+    def __init__(self, call_id: str, index: int, call: ToolCall) -> None:
+        super().__init__(call_id, index)
+        self._call = call
+
+    def fields(self) -> Json:
+        call = self._call
+        fields = {"type": self.item_type, "call_id": call.id, "name": call.name}
+        if call.namespace:
+            fields["namespace"] = call.namespace
+        return fields | {self.field: self.text}
+
+    def delta(self, text: str) -> Iterator[Json]:
+        yield self.event(f"{self.item_type}_{self.field}.delta", delta=text)
+
+    def end(self) -> Iterator[Json]:
+        yield self.event(f"{self.item_type}_{self.field}.done", **{self.field: self.text})
+
+
+class _CustomCall(_Call):
+    id_prefix = "ctc"
+    item_type = "custom_tool_call"
+    field = "input"
+
+
+class _ToolSearch(_Call):
+    """Its arguments are an object, so they come only when it is done."""
+
+    id_prefix = "tsc"
+
+    def fields(self) -> Json:
+        return {
+            "type": "tool_search_call",
+            "call_id": self._call.id,
+            "execution": "client",
+            "arguments": msgspec.Raw(self.text if self.status == "completed" else "{}"),
+        }
+
+    def delta(self, text: str) -> Iterator[Json]:
+        return iter(())
+
+    def end(self) -> Iterator[Json]:
+        return iter(())

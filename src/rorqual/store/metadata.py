@@ -1,0 +1,107 @@
+"""The front end's notes: in memory at once, and in every tier soon after."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from rorqual.core.errors import ErasedError, OverloadedError
+from rorqual.core.metadata import MemoryMetadata
+from rorqual.core.request import Scope
+from rorqual.store.erasure import Erasures, Permit, Selection
+from rorqual.store.keys import Chain
+from rorqual.store.tier_executor import TierExecutor
+
+PATIENCE = 1.0  # Seconds, for a tier's answer.
+_RENEW_SECONDS = 60  # A conversation reads all its notes on every turn; renew them less often.
+_RENEWALS_REMEMBERED = 1 << 16
+_LARGE_BYTES = 1 << 17
+_NO_ANSWER = "the store does not answer, so what it holds cannot be read now"
+
+
+class StoredMetadata:
+    def __init__(self, lanes: Sequence[TierExecutor], erasures: Erasures) -> None:
+        self._lanes, self._erasures = lanes, erasures
+        # Apart, or a few images would push out the notes of thousands of replies.
+        self._small, self._large = MemoryMetadata(), MemoryMetadata()
+        self._renewed: dict[int, float] = {}
+        erasures.subscribe(self._erase)
+
+    def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
+        if vital and not all(lane.watcher.catch_up(PATIENCE) for lane in self._lanes):
+            raise OverloadedError(_NO_ANSWER)  # The copy in memory may have been purged.
+        permit = self._erasures.permit(scope.tenant)
+        value = self._large.get(scope, name, retention) or self._small.get(scope, name, retention)
+        if value is None:
+            value = self._read(scope, name, vital)
+        if value is not None:
+            self._keep(scope, name, value, retention, vital, permit)
+        return value if permit.valid else None
+
+    def put(
+        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
+    ) -> None:
+        """Every tier that lacks the note gets it, and the others renew it."""
+        self._keep(scope, name, value, retention, vital, self._erasures.permit(scope.tenant))
+
+    def _read(self, scope: Scope, name: bytes, vital: bool) -> bytes | None:
+        all_answered = True
+        for lane in self._lanes:
+            try:
+                if (value := _read(lane, scope, name)) is not None:
+                    return value
+            except OSError:
+                all_answered = False
+        if vital and not all_answered:
+            raise OverloadedError(_NO_ANSWER)
+        return None
+
+    def _keep(
+        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool, permit: Permit
+    ) -> None:
+        key = hash((scope, name, retention))
+
+        def write(lane: TierExecutor) -> None:
+            secret, allowed = lane.secret(scope.tenant), partial(lane.may_write, permit)
+            chain = None if secret is None else Chain.of_note(scope, name, secret)
+            if not (chain and lane.tier_io.save_note(chain, value, retention, vital, allowed)):
+                self._renewed.pop(key, None)  # So that its next use tries again.
+
+        with suppress(ErasedError), permit.hold():
+            memory = self._small if len(value) < _LARGE_BYTES else self._large
+            memory.put(scope, name, value, retention)
+            if self._lanes and retention > 0 and self._is_due(key, retention):
+                for lane in self._lanes:
+                    if not lane.write(partial(write, lane), len(value)):
+                        self._renewed.pop(key, None)
+
+    def _is_due(self, key: int, retention: float) -> bool:
+        now = time.monotonic()
+        if now < self._renewed.get(key, -math.inf) + min(_RENEW_SECONDS, retention / 20):
+            return False
+        if len(self._renewed) >= _RENEWALS_REMEMBERED:
+            self._renewed.clear()
+        self._renewed[key] = now
+        return True
+
+    def _erase(self, selection: Selection) -> None:
+        self._small.erase(selection)
+        self._large.erase(selection)
+        self._renewed.clear()
+
+
+def _read(lane: TierExecutor, scope: Scope, name: bytes) -> bytes | None:
+    """Read a note from one tier, or raise `OSError` if that does not answer in time."""
+    tier_io = lane.tier_io
+    if (secret := lane.secret(scope.tenant)) is not None:
+        chain = Chain.of_note(scope, name, secret)
+        if tier_io.pace.answers_at_once():  # A change of threads would cost more than the call.
+            return tier_io.read_note(chain)
+        if tier_io.pace.latency() < PATIENCE:
+            reading = lane.readers.submit(tier_io.read_note, chain)
+            with suppress(TimeoutError):
+                return reading.result(PATIENCE)
+            reading.cancel()
+    tier_io.faults.report("slow", "a note was not waited for")
+    raise TimeoutError

@@ -1,0 +1,74 @@
+"""One tier's threads and counters. A slow tier holds up no other."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from rorqual.store.daemon_executor import DaemonExecutor
+from rorqual.store.erasure import Erasures, Permit
+from rorqual.store.purging.registry import Server
+from rorqual.store.purging.watcher import PurgeWatcher
+from rorqual.store.tier_io import TierIo
+
+# Three records at once keep a disk busy, and each needs a buffer. A network needs more.
+_READERS = {"directory": 3}
+_BACKLOG_BYTES = 64 << 20  # That the writes which wait may hold on to.
+_TASK_BYTES = 4096
+_FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothing.
+
+
+class TierExecutor:
+    def __init__(
+        self, tier_io: TierIo, naming_key: bytes, erasures: Erasures, server: Server
+    ) -> None:
+        self.tier_io, self._naming_key = tier_io, naming_key
+        self.watcher = PurgeWatcher(tier_io.tier, tier_io.faults, erasures, server, self._drain)
+        self.reader_count = _READERS.get(tier_io.tier.kind, 4)
+        self.readers = DaemonExecutor(self.reader_count)
+        self.hit_tokens = 0
+        self._writer = DaemonExecutor(1)
+        self._lock = threading.Lock()
+        self._backlog = 0
+
+    def secret(self, tenant: str) -> bytes | None:
+        """Give the secret in the tenant's keys, or None while the tier's purges are not known."""
+        generation = self.watcher.generation(tenant)
+        return None if generation is None else self._naming_key + generation
+
+    def may_write(self, permit: Permit) -> bool:
+        return self.watcher.may_write() and permit.valid
+
+    def write(self, task: Callable[[], None], size: int) -> Future[None] | None:
+        """Queue a task that holds on to `size` bytes, unless too many are waiting."""
+
+        def run() -> None:
+            try:
+                task()
+            finally:
+                with self._lock:
+                    self._backlog -= size + _TASK_BYTES
+
+        if self._backlog > _BACKLOG_BYTES:
+            self.tier_io.faults.report("behind", "too many writes are waiting; dropping new ones")
+            return None
+        with self._lock:
+            self._backlog += size + _TASK_BYTES
+        return self._writer.submit(run)
+
+    def close(self) -> None:
+        """Finish the writes, for as long as they make progress."""
+        last, before = self._writer.submit(lambda: None), None
+        while not last.done() and before != (
+            progress := (self._backlog, self.tier_io.written_bytes)
+        ):
+            before = progress
+            wait([last], _FLUSH_PATIENCE)
+        if not last.done():
+            self.tier_io.faults.report("unavailable", "gave up waiting for the last writes")
+        self.readers.shutdown()
+        self._writer.shutdown()
+        self.watcher.close()
+        self.tier_io.close()
+
+    def _drain(self) -> None:
+        self._writer.submit(self.tier_io.forget_headers).result()

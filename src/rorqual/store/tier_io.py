@@ -1,0 +1,277 @@
+"""Chains of blocks in one tier: finding, reading and writing their records.
+
+A chain is cut into segments at fixed multiples of blocks, and no record crosses a cut. A record is
+named after its first block and lists the rest, so wherever one record stops matching, the next
+block's key names the record that carries on. Nothing here needs the index.
+"""
+
+import contextlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from rorqual.store import record
+from rorqual.store.catalog import Catalog, Entry
+from rorqual.store.faults import Faults
+from rorqual.store.keys import KEY_BYTES, Chain, record_name
+from rorqual.store.record import Bytes, Header, RecordError
+from rorqual.store.tier_latency import TierLatency
+from rorqual.store.tiers import Tier
+
+if TYPE_CHECKING:
+    from rorqual.store.cipher import Cipher
+
+# Gives the sections of blocks [first, end), or None if they are no longer to be had.
+Source = Callable[[int, int], Sequence[Bytes] | None]
+
+# Says whether a record may be written, or kept now that it has been: a purge may come between.
+Allowed = Callable[[], bool]
+
+_REMEMBERED_RECORDS = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A record's leading blocks, which are blocks [first, end) of the chain that was sought."""
+
+    tier_io: "TierIo"
+    name: str
+    size: int  # Of the whole record.
+    first: int
+    keys: Sequence[bytes]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.keys)
+
+
+class TierIo:
+    def __init__(
+        self,
+        tier: Tier,
+        catalog: Catalog,
+        faults: Faults,
+        cipher: "Cipher | None" = None,
+        probers: Executor | None = None,
+    ) -> None:
+        """`probers` search several segments at once, where a tier is far away."""
+        self.tier, self.catalog, self.faults = tier, catalog, faults
+        self.pace = TierLatency()
+        self.written_bytes = 0
+        self._cipher = cipher
+        self._probers = probers
+        self._lock = threading.Lock()
+        self._remembered: OrderedDict[str, tuple[bytes, int]] = OrderedDict()  # Keys and size.
+
+    def find(self, chain: Chain, segment: int, start: int = 0) -> list[Extent]:
+        """The records that cover the chain without a gap, from the segment of block `start` on."""
+        try:
+            return self._find(chain, segment, start)
+        except OSError as error:
+            self.faults.report_error("looking for a record", error)
+            return []
+
+    def read(self, extent: Extent, first: int) -> list[memoryview] | None:
+        """Each section's bytes for blocks [first, extent.end), checked. None after any fault."""
+        try:
+            with self.pace.timing(extent.size):
+                data = self.tier.get(extent.name)
+            if data is None:
+                self.faults.report("vanished", f"{extent.name} went between look-up and load")
+                self._forget(extent.name)
+                return None
+            header, sections = record.decode(data, extent.name, self._cipher)
+        except OSError as error:
+            self.faults.report_error(f"reading {extent.name}", error)
+        except RecordError as error:
+            self._reject(extent.name, error)
+        else:
+            skip, wanted, held = first - extent.first, len(extent.keys), len(header.keys)
+            if header.keys[:wanted] == tuple(extent.keys):
+                views = [memoryview(section) for section in sections]
+                return [v[len(v) // held * skip : len(v) // held * wanted] for v in views]
+            self._forget(extent.name)  # Deleted, and written again with another ending.
+        return None
+
+    def save(
+        self,
+        chain: Chain,
+        segment: int,
+        source: Source,
+        retention: float,
+        reused: int | None,
+        allowed: Allowed = lambda: True,
+    ) -> None:
+        """Write what the tier lacks of the chain, and renew the rest.
+
+        `reused` is how many blocks the request hit, or None while it is still running.
+        """
+        extents: list[Extent] = []
+        try:
+            extents = self._find(chain, segment, 0)
+            if extents and extents[-1].end < len(chain.keys):
+                self._note(extents, retention, None)  # Or making room could take this very start.
+            while (first := extents[-1].end if extents else 0) < len(chain.keys):
+                end = min((first // segment + 1) * segment, len(chain.keys))
+                # Beyond a gap that is now filled, the rest may still be there.
+                extent = self._extent_at(chain, first, end) if first else None
+                extent = extent or self._write(chain, first, end, source, retention, allowed)
+                if not extent:
+                    break
+                extents.append(extent)
+        except OSError as error:
+            self.faults.report_error("writing a record", error)
+        if extents:
+            self._note(extents, retention, reused)
+
+    def read_note(self, chain: Chain) -> bytes | None:
+        """Give the note, or None if the tier lacks it. It raises `OSError` if it cannot tell."""
+        name = record_name(chain.tenant, chain.keys[0])
+        try:
+            with self.pace.timing():
+                data = self.tier.get(name)
+            if data is not None:
+                return b"".join(record.decode(data, name, self._cipher)[1])
+        except OSError as error:
+            self.faults.report_error(f"reading {name}", error)
+            raise
+        except RecordError as error:
+            self._reject(name, error)
+        return None
+
+    def save_note(
+        self, chain: Chain, value: bytes, retention: float, vital: bool, allowed: Allowed
+    ) -> bool:
+        """Write the note if the tier lacks it, renew it, and say whether the tier has it now."""
+        try:
+            extent = self._extent_at(chain, 0, 1)
+            if extent := extent or self._write(chain, 0, 1, lambda *_: [value], retention, allowed):
+                self._forget(extent.name)  # Whether it is there must be asked afresh each time.
+                renew = self.catalog.protect if vital else self.catalog.favour
+                renew(Entry(extent.name, extent.size, 0), retention)
+                return True
+        except OSError as error:
+            self.faults.report_error("writing a note", error)
+        return False
+
+    def forget_headers(self) -> None:
+        with self._lock:
+            self._remembered.clear()
+
+    def close(self) -> None:
+        if self._probers:
+            self._probers.shutdown(wait=False)
+        self.catalog.close()
+
+    def _note(self, extents: list[Extent], retention: float, reused: int | None) -> None:
+        self.catalog.note([Entry(e.name, e.size, e.first) for e in extents], retention, reused)
+
+    def _find(self, chain: Chain, segment: int, start: int) -> list[Extent]:
+        extents = self._walk(chain, segment, start)
+        # Memory may be out of date. Records go from the end of a chain, so the last one tells.
+        if extents and not self._is_there(extents[-1]):
+            for extent in extents:
+                self._forget(extent.name)
+            extents = self._walk(chain, segment, start)
+        return extents
+
+    def _is_there(self, extent: Extent) -> bool:
+        self._forget(extent.name)
+        described = self._describe(extent.name)
+        return described is not None and described[0].startswith(b"".join(extent.keys))
+
+    def _walk(self, chain: Chain, segment: int, start: int) -> list[Extent]:
+        def walk_segment(first: int) -> tuple[list[Extent], bool]:
+            found, end = [], min(first + segment, len(chain.keys))
+            while first < end and (extent := self._extent_at(chain, first, end)):
+                found.append(extent)
+                first = extent.end
+            return found, first == end
+
+        extents: list[Extent] = []
+        firsts, wave = range(start - start % segment, len(chain.keys), segment), 1
+        while firsts:
+            each = self._probers.map if self._probers and wave > 1 else map
+            for found, complete in each(walk_segment, firsts[:wave]):
+                extents += found
+                if not complete:
+                    return extents
+            firsts, wave = firsts[wave:], min(4 * wave, 16)
+        return extents
+
+    def _extent_at(self, chain: Chain, first: int, end: int) -> Extent | None:
+        name = record_name(chain.tenant, chain.keys[first])
+        if not (described := self._describe(name)):
+            return None
+        held, size = described
+        indices = range(first, end)
+        same = takewhile(lambda i: held.startswith(chain.keys[i], (i - first) * KEY_BYTES), indices)
+        return Extent(self, name, size, first, [chain.keys[i] for i in same])
+
+    def _describe(self, name: str) -> tuple[bytes, int] | None:
+        if described := self._remembered.get(name):
+            return described
+        with self.pace.timing():
+            data = self.tier.get(name, record.MAX_HEADER_BYTES)
+        if data is None:
+            return None
+        try:
+            header = Header.parse(data, name)
+        except RecordError as error:
+            self._reject(name, error)
+            return None
+        return self._remember(name, header.keys, header.record_size)
+
+    def _write(
+        self, chain: Chain, first: int, end: int, source: Source, retention: float, allowed: Allowed
+    ) -> Extent | None:
+        if not allowed():
+            return None
+        if (sections := source(first, end)) is None:
+            self.faults.report("behind", "blocks were needed for other requests before their write")
+            return None
+        header = Header(
+            kind=chain.kind,
+            tenant=chain.tenant,
+            depth=first,
+            keys=tuple(chain.keys[first:end]),
+            written_at=int(time.time()),
+            retention=int(retention),
+        )
+        parts = record.encode(header, sections, self._cipher)
+        size = sum(map(len, parts))
+        if not self.catalog.reserve(size):
+            return None
+        if not self.tier.put(header.name, parts):  # Another writer was first.
+            return self._extent_at(chain, first, end)
+        if not allowed():
+            self.tier.delete(header.name)
+            return None
+        self.written_bytes += size
+        self._remember(header.name, header.keys, size)
+        return Extent(self, header.name, size, first, header.keys)
+
+    def _remember(self, name: str, keys: Sequence[bytes], size: int) -> tuple[bytes, int]:
+        with self._lock:
+            described = self._remembered[name] = (b"".join(keys), size)
+            if len(self._remembered) > _REMEMBERED_RECORDS:
+                self._remembered.popitem(last=False)
+        return described
+
+    def _forget(self, name: str) -> None:
+        with self._lock:
+            self._remembered.pop(name, None)
+
+    def _reject(self, name: str, error: RecordError) -> None:
+        self.faults.report(error.kind, f"{name} is not used: {error}")
+        self._forget(name)
+        # Only a store of this version arrives at this name, so whatever lies here was once its
+        # record. Left alone, it would keep every longer chain out of the tier for good.
+        with contextlib.suppress(OSError):
+            self.tier.delete(name)
+            self.catalog.forget(name)

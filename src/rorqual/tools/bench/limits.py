@@ -1,0 +1,157 @@
+"""The speed that this machine's memory and arithmetic would allow."""
+
+import mmap
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from rorqual.backends.cpu import _native, record
+from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.weights import prefer_huge_pages
+from rorqual.backends.ops import SILU, Activation, Attention, Experts, Matrix, Model, Tensor
+from rorqual.core.options import EngineOptions
+from rorqual.tools.bench.sparse_cost import SparseCost
+from rorqual.tools.bench.workloads import Workload
+from rorqual.util import host
+
+_SCANNED_BYTES = 1 << 30  # Far beyond any cache, as a model's weights are.
+# Streams, and bytes of prefetching. Which is quickest differs from one CPU to the next.
+_WAYS_OF_READING = [(1, 0), (1, 4096), (1, 16384), (2, 0), (2, 2048), (4, 0), (4, 384), (7, 0)]
+_ROUNDS = 5_000_000
+_KV_BYTES = {"f16": 2, "q8": 34 / 32}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the machine does at its best, with the best instructions that we have kernels for."""
+
+    bandwidth: float  # Bytes a second.
+    float32: float  # Operations a second; a multiply-add is two.
+    int8: float
+
+    @classmethod
+    def measure(cls, threads: int) -> Self:
+        isa = _native.available_isas()[0]
+        rounds = _ROUNDS // (100 if isa == "portable" else 1)
+        with ThreadPoolExecutor(threads) as pool:
+            float32, int8 = (
+                max(
+                    _rate(pool, _native.spin, [(isa, integers, rounds)] * threads) for _ in range(5)
+                )
+                for integers in (False, True)
+            )
+        return cls(measure_bandwidth(threads), float32, int8)
+
+    def speed(self, model: Model, options: EngineOptions, workload: Workload) -> float:
+        """Tokens a second: a step takes as long as the slower of its reading and its arithmetic."""
+        step = step_cost(model, options, workload)
+        arithmetic = step.int8 / self.int8 + step.float32 / self.float32
+        return step.tokens / max(step.bytes / self.bandwidth, arithmetic)
+
+
+def measure_bandwidth(threads: int) -> float:
+    isa = _native.available_isas()[0]
+    memory = mmap.mmap(-1, min(_SCANNED_BYTES, host.available_memory() // 4), mmap.MAP_PRIVATE)
+    prefer_huge_pages(memory)
+    shares = np.array_split(np.frombuffer(memory, np.uint8), threads)
+
+    def scan(thread: int, streams: int, ahead: int) -> int:
+        _native.scan(isa, shares[thread], streams, ahead)
+        return len(shares[thread])
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda share: share.fill(1), shares))
+        jobs = ([(thread, *way) for thread in range(threads)] for way in _WAYS_OF_READING * 2)
+        return max(_rate(pool, scan, each) for each in jobs)
+
+
+def _rate(pool: ThreadPoolExecutor, work: Callable[..., int], jobs: list[Any]) -> float:
+    began = time.perf_counter()
+    return sum(pool.map(lambda job: work(*job), jobs)) / (time.perf_counter() - began)
+
+
+def step_cost(model: Model, options: EngineOptions, workload: Workload) -> "StepCost":
+    packings = {packing.matrix: packing for packing in record(model, options)[0].packings}
+    cost = partial(StepCost, packings, model.vocab_size, _KV_BYTES[options.kv])
+    if workload.generated:
+        step = cost(workload.streams, workload.streams, workload.prompt + workload.generated / 2)
+    else:
+        step = cost(workload.prompt, 1, workload.prompt / 2)
+    model.forward(step)
+    return step
+
+
+@dataclass
+class StepCost(SparseCost):
+    """Operations that only count what a step must read and compute."""
+
+    packings: dict[Matrix, Packing]
+    vocab_size: int
+    kv_bytes: float  # For each number.
+    tokens: int
+    sequences: int
+    context: float  # The keys that a token sees, on average.
+    bytes: float = 0
+    expert_bytes: float = 0  # They are among the bytes.
+    int8: float = 0
+    float32: float = 0
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> None:
+        """Too small to count."""
+
+    def given(self, width: int, otherwise: None = None) -> None:
+        """Too small to count."""
+
+    def cache(self, kv: None, attention: Attention) -> None:
+        """Too small to count."""
+
+    def rms_norm(self, x: None, gain: Tensor, epsilon: float, *, residual: None = None) -> None:
+        """Too small to count."""
+
+    def layer_norm(self, x: None, gain: Tensor, bias: Tensor, epsilon: float) -> None:
+        """Too small to count."""
+
+    def linear(self, x: None, w: Matrix, *, scale: float = 1.0, residual: None = None) -> None:
+        is_head = w.outputs == self.vocab_size
+        self._multiply(w, rows=w.experts * (self.sequences if is_head else self.tokens))
+
+    def gelu(self, x: None, w: Matrix) -> None:
+        self._multiply(w, self.tokens)
+
+    def exact_gelu(self, x: None) -> None:
+        """Too small to count."""
+
+    def swiglu(self, x: None, gate_up: Matrix, activation: Activation = SILU) -> None:
+        self._multiply(gate_up, self.tokens)
+
+    def attend(self, qkv: None, attention: Attention) -> None:
+        channels = min(self.context, attention.window or self.context) * attention.head_dim
+        self.float32 += 4 * self.tokens * attention.heads * channels
+        self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
+
+    def attend_latent(self, queries: None, turning: None, kv: None, attention: Attention) -> None:
+        channels = self.context * attention.head_dim
+        self.float32 += 4 * self.tokens * attention.heads * channels
+        self.bytes += self.kv_bytes * self.sequences * channels
+
+    def mix_experts(self, x: None, experts: Experts, *, scale: float = 1.0, residual: None) -> None:
+        touched = (
+            1 - (1 - experts.top_k / experts.down.experts) ** self.tokens
+        )  # If routing is even.
+        self._multiply(experts.router, self.tokens)
+        for w in (experts.gate_up, experts.down):
+            self._multiply(w, self.tokens * experts.top_k, touched)
+            self.expert_bytes += touched * self.packings[w].size
+
+    def _multiply(self, w: Matrix, rows: int, share_read: float = 1) -> None:
+        packing, operations = self.packings[w], 2 * rows * w.outputs * w.inputs
+        self.bytes += share_read * packing.size
+        if True in packing.reads_blocks:
+            self.int8 += operations
+        else:
+            self.float32 += operations

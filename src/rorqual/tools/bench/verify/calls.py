@@ -1,0 +1,173 @@
+"""A call of each kernel, at any shape. Every result has one row for each chosen row."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.ops import SILU, Activation, Routing
+from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
+from rorqual.backends.torch.operands import (
+    SCALE_BLOCK,
+    Balancing,
+    Draws,
+    Ending,
+    Heads,
+    Paged,
+    Router,
+    Slots,
+)
+from rorqual.backends.torch.operations import run_experts
+from rorqual.tools.bench.verify.inputs import Inputs, pages_for
+
+Results = Sequence[Tensor]
+
+
+def normalise(make: Inputs, width: int, centred: bool = False, adds: bool = False) -> Results:
+    norm = make.norm(width)._replace(bias=make.vector(width) if centred else None)
+    residual = make.rows(width) if adds else None
+    return [make.device.kernels.normalise(make.rows(width) + 0.5, norm, residual)]
+
+
+def product(
+    make: Inputs,
+    kind: str,
+    shape: tuple[int, int, int],
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Results:
+    maps, outputs, inputs = shape
+    w = make.weight(kind, *shape, bias=True)
+    residual = None if activation else make.rows(maps * outputs)
+    ending = Ending(activation, gated, 0.7, residual)
+    return [make.device.kernels.product(make.rows(maps * inputs), w, ending)]
+
+
+def route(make: Inputs, experts: int, top_k: int, routing: Routing) -> Results:
+    logits = make.noise(make.count, experts)
+    logits[::3] = logits[::3].round()  # Ties, where there is no bias.
+    biases = make.noise(2, experts) / 4
+    router, given = Router(routing, top_k, make.put(biases)), make.numbers(-1, 1, make.count)
+    return make.device.kernels.route(make.own(logits), router, make.own(given))
+
+
+def experts(make: Inputs, kind: str, shape: tuple[int, int, int], top_k: int) -> Results:
+    """The first expert has every row, and the last has none."""
+    (count, inner, width), kernels = shape, make.device.kernels
+    gate_up = make.weight(kind, count, 2 * inner, width, bias=True)
+    down = make.weight(kind, count, width, inner)
+    chosen = make.noise(make.count, count - 2).argsort()[:, :top_k] + 1
+    chosen[:, -1] = 0
+    x, picks = make.rows(width), make.own(chosen, torch.int32)
+    outputs = run_experts(kernels, x, picks, gate_up, down, SILU)
+    return [kernels.combine(outputs, make.rows(top_k), 1.5, 0.1 * make.rows(width))]
+
+
+def cache_heads(make: Inputs, shape: tuple[int, int, int], kv: str, normed: bool) -> Results:
+    heads, kv_heads, dim = shape
+    cache, slots = _room(make, 2 * kv_heads, dim, kv)
+    norms = (make.norm(dim), make.norm(dim)) if normed else (None, None)
+    qkv = make.rows((heads + 2 * kv_heads) * dim)
+    queries = make.device.kernels.cache_heads(qkv, make.angles(dim), norms, cache, slots)
+    return [queries, _written(cache, slots)]
+
+
+def cache_latent(make: Inputs, shape: tuple[int, int, int], kv: str, interleaved: bool) -> Results:
+    heads, rank, turning = shape
+    cache, slots = _room(make, 1, rank + turning, kv)
+    rows = (make.rows(heads * rank), make.rows(heads * turning), make.rows(rank + turning))
+    settings = (make.angles(turning), make.norm(rank), interleaved)
+    return [make.device.kernels.cache_latent(rows, *settings, cache, slots), _written(cache, slots)]
+
+
+def attend(
+    make: Inputs,
+    chunks: Sequence[range],
+    shape: tuple[int, int, int],
+    kv: str = "f16",
+    window: int | None = None,
+    value_dim: int | None = None,
+) -> Results:
+    """With a window it also has sinks. With `value_dim`, its keys hold its values."""
+    heads, kv_heads, dim = shape
+    cache = make.heads(pages_for(chunks), 1 if value_dim else 2 * kv_heads, dim, kv)
+    queries = make.own(make.noise(make.count, heads, dim).half(), make.half)
+    sight, sinks = make.sight(chunks, window), make.vector(heads) if window else None
+    settings = (2 / math.sqrt(dim), sinks, value_dim or dim)
+    return [make.device.kernels.attend(queries, cache, sight, make.tiles(chunks), *settings)]
+
+
+def pack(make: Inputs, heads: int, dim: int, turning: int, form: Form) -> Results:
+    x = make.noise(make.count, heads, dim) * 10.0 ** make.numbers(-6, 4, make.count, heads, 1)
+    x[::4] = (x[::4] * 4).round() / 4  # For ties and zeros.
+    return [make.device.kernels.pack(make.own(x), make.angles(turning), form)]
+
+
+def score(make: Inputs, chunks: Sequence[range], heads: int, dim: int) -> Results:
+    sight, most = make.sight(chunks, None), max(chunk.stop for chunk in chunks) // 2
+    keys = make.packed(INDEX, pages_for(chunks), PAGE_TOKENS // 2, dim)
+    queries = make.own(make.packed(INDEX, make.count, heads, dim))
+    numbers = make.put(torch.arange(most), torch.int32)
+    entries = torch.where(numbers < sight.ends[:, None] // 2, numbers, -1)
+    paged = Paged(keys, sight.tables, sight.chunks)
+    scores = make.device.kernels.score(queries, make.rows(heads), paged, entries)
+    return [scores.nan_to_num(neginf=0), scores.isinf()]
+
+
+def highest(make: Inputs, width: int, count: int) -> Results:
+    """Rows have from none to all of their scores, and every other has many ties."""
+    scores = make.noise(make.count, width)
+    scores[::2] = scores[::2].round()
+    present = torch.linspace(0, 1, make.count)[:, None] ** 3 * width
+    scores = scores.masked_fill(torch.arange(width) >= present, -math.inf)
+    return [make.device.kernels.highest(make.own(scores), count)]
+
+
+def attend_sparse(
+    make: Inputs, chunks: Sequence[range], shape: tuple[int, int, int], window: int, chosen: int
+) -> Results:
+    (heads, dim, turning), pages = shape, pages_for(chunks)
+    sight, rows = make.sight(chunks, window), make.packed(WINDOW, pages, PAGE_TOKENS, dim)
+    entries = Paged(make.packed(ENTRY, pages, PAGE_TOKENS, dim), sight.tables, sight.chunks)
+    numbers = make.own(make.numbers(0, max(chunk.stop for chunk in chunks), make.count, chosen))
+    numbers = torch.where(numbers < sight.ends[:, None], numbers, -1)
+    asked = (make.rows(heads * dim), make.angles(turning), rows, sight)
+    settings = ((entries, numbers) if chosen else None, 1 / math.sqrt(dim), make.vector(heads))
+    return [make.device.kernels.attend_sparse(*asked, *settings)]
+
+
+def streams(make: Inputs, count: int, width: int) -> Results:
+    kernels, x, size = make.device.kernels, make.rows(count * width), count * (count + 2)
+    balancing = Balancing(make.vector(size), make.vector(3), rounds=20, floor=1e-6, epsilon=1e-20)
+    return [
+        kernels.weigh_streams(x, make.rows(size), balancing),
+        kernels.inject(x, make.rows((count + 1) * width), make.norm(count * width)),
+    ]
+
+
+def draw(make: Inputs, size: int, masked: bool) -> Results:
+    def cycle(*values: float) -> Tensor:
+        return make.own(torch.tensor(values)[torch.arange(make.count) % len(values)])
+
+    logits, kernels = make.own(2 * make.noise(make.count, size)), make.device.kernels
+    keys = make.own(make.numbers(-(2**31), 2**31 - 1, make.count, 2))
+    filters = (cycle(0, 5, 1).int(), cycle(1.0, 0.6, 1.0, 0.9, 0.0), cycle(0.0, 0.0, 0.0, 0.2))
+    draws = Draws(cycle(1.5, 0.7, 1.0, 2.0, 1.0, 3.0, 0.0), *filters, keys)
+    masks = make.own(make.numbers(0, 256, make.count, -(-size // 8)), torch.uint8)
+    return [kernels.draw(logits, draws, masks if masked else None), kernels.log_softmax(logits)]
+
+
+def _room(make: Inputs, planes: int, dim: int, kv: str) -> tuple[Heads, Slots]:
+    pages = make.count // PAGE_TOKENS + 2
+    places = make.own(make.noise(pages * PAGE_TOKENS).argsort()[: make.count], torch.int32)
+    return make.heads(pages, planes, dim, kv), Slots(places // PAGE_TOKENS, places % PAGE_TOKENS)
+
+
+def _written(cache: Heads, slots: Slots) -> Tensor:
+    rows = cache.rows[slots.pages, :, slots.offsets].float()
+    if cache.scales is None:
+        return rows
+    scales = cache.scales[slots.pages, :, slots.offsets]
+    return rows * scales.repeat_interleave(SCALE_BLOCK, -1)[..., : rows.shape[2]]

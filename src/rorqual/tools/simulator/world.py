@@ -1,0 +1,83 @@
+"""What is simulated, and what all the workers of one run share."""
+
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal
+
+from rorqual.backends.step import Limits
+from rorqual.distributed.policies.work import Costs
+from rorqual.tools.plan.profile import V41, Profile
+from rorqual.tools.plan.store import BlockStore
+from rorqual.tools.simulator.memory import Directory
+from rorqual.tools.traces.timeline import Timeline
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = count()
+
+    def at(self, moment: float, action: Callable[[], object]) -> None:
+        """Actions of one moment run in the order that they were added."""
+        heapq.heappush(self._events, (max(moment, self.now), next(self._order), action))
+
+    def run(self) -> None:
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+MOST_WORKERS = 4096  # In a pool.
+
+# Pages are made larger than the engine's, since a run's time goes by their number. Hits stay
+# exact, and a request holds on average a thirtieth more memory than it would.
+_PAGES_IN_A_PROMPT = 16
+_FEWEST_PAGES = 128
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setup:
+    prefill: int  # With none, the decode workers compute the prompts too.
+    decode: int
+    most_prefill: int = 0  # Above those numbers, the scaler may add workers up to these.
+    most_decode: int = 0
+    profile: Profile = V41
+    balancer: str = "ours"
+    store_bytes: float = math.inf
+    retention: float = math.inf
+
+    def workers(self, role: Role) -> tuple[int, int]:
+        """The least and the most."""
+        if role == "prefill":
+            return self.prefill, max(self.prefill, self.most_prefill)
+        return self.decode, max(self.decode, self.most_decode)
+
+    def store(self, block_tokens: int) -> BlockStore:
+        return BlockStore(block_tokens, self.store_bytes / self.profile.token_bytes, self.retention)
+
+
+class World:
+    def __init__(self, timeline: Timeline, setup: Setup) -> None:
+        self.profile = profile = setup.profile
+        self.block_tokens = block = timeline.block_tokens
+        self.clock, self.store = Clock(), setup.store(block)
+        self.cost = profile.cost()
+        self.costs = Costs(profile.row, profile.pair, profile.token_bytes / profile.link)
+        self.loaded_tokens = 0
+
+        room = int(profile.memory / profile.token_bytes)
+        mean = timeline.input_tokens / len(timeline.arrivals)
+        page = min(mean / _PAGES_IN_A_PROMPT, room / _FEWEST_PAGES)
+        self.directory = Directory(max(round(page / block), 1), block)
+        self.limits = Limits(
+            pages=room // self.directory.page_tokens,
+            page_tokens=self.directory.page_tokens,
+            step_tokens=profile.step_tokens,
+            step_reads=profile.streams,
+        )

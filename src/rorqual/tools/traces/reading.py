@@ -1,0 +1,44 @@
+"""Opening a trace, whatever its format, compression and encoding."""
+
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from rorqual.tools.traces.json_lines import read_json_lines
+from rorqual.tools.traces.request import LineError, TracedRequest, TraceError
+from rorqual.tools.traces.table import read_table
+
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\xfd7": lzma.open, b"\x1f\x8b": gzip.open}
+
+
+def read_trace(path: Path) -> Iterator[TracedRequest]:
+    """The requests in file order. The file may be compressed with xz or gzip."""
+    try:
+        with _open(path) as file:
+            stripped = ((n, line.strip(" \r\n\ufeff\x1a")) for n, line in enumerate(file, 1))
+            lines = ((number, line) for number, line in stripped if line.strip())
+            if first := next(lines, None):
+                read = read_json_lines if first[1].lstrip().startswith(("{", "[")) else read_table
+                yield from read(chain([first], lines))
+    except LineError as error:
+        raise TraceError(f"{path}, {error}") from None
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
+        raise TraceError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[io.TextIOWrapper]:
+    """It is opened once, since it may be a pipe."""
+    with path.open("rb") as file:
+        unpack = _UNPACKERS.get(file.peek(2)[:2])
+        data = unpack(file) if unpack else file
+        is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8") as text:
+            yield text

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of inference: units, files, threads and the host."""
