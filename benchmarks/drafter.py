@@ -55,7 +55,9 @@ def five_each(streams: Sequence[Stream], cost: object, room: int) -> list[int]:
 
 
 def drafter_alone(rounds: type[DrafterRunner], policy: object) -> Speculation:
-    return lambda backend, cost: WithoutLookup(cost, rounds(backend, cost.fixed), policy)
+    return lambda backend, cache, cost: WithoutLookup(
+        cache, cost, rounds(backend, cost.fixed), policy
+    )
 
 
 # Whether each loads the drafter, and how it speculates.

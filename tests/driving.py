@@ -11,6 +11,7 @@ from rorqual.core.errors import RorqualError
 from rorqual.core.events import Finished, Prefilled, Prefilling, Token
 from rorqual.core.options import EngineOptions
 from rorqual.core.request import Request, Sampling
+from rorqual.engine.cache.block_pool import SnapshotPool
 from rorqual.engine.grammar import Grammars
 from rorqual.engine.loop import StepLoop
 from rorqual.engine.sequence import Sequence
@@ -67,9 +68,9 @@ class EveryRound(DrafterRunner):
 def drafting(policy):
     """A `speculation` that uses the drafter, if there is one, whether or not that pays."""
 
-    def speculation(backend, cost):
+    def speculation(backend, cache, cost):
         rounds = EveryRound(backend, cost.fixed) if backend.limits.draft_block else None
-        return Speculator(Flat(), rounds, policy)
+        return Speculator(cache, Flat(), rounds, policy)
 
     return speculation
 
@@ -152,6 +153,8 @@ class Driver:
         self.woken = threading.Event()
         self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds, speculation)
         self.scheduler = self.loop.scheduler
+        self.pool, snapshots = self.loop.state.prefix_cache, self.loop.state.snapshot_kinds
+        self.window_pool = snapshots[0].pool if snapshots else SnapshotPool(0)
         self.steps = limited.steps
         self.steps.clear()
         self.context = limited.limits.context
@@ -185,7 +188,7 @@ class Driver:
         for _ in range(100_000):
             self.woken.clear()
             self.step()
-            if self.loop.rest is None and not self.loop.transfers.dock.loans:
+            if self.loop.rest is None and not self.loop.transfers.pinned:
                 return replies
             self.woken.wait(0.05 if self.loop.rest is None else self.loop.rest)
         raise AssertionError("the scheduler makes no progress")

@@ -62,6 +62,25 @@ def test_a_tenant_that_fills_the_queue_shuts_out_only_itself():
         assert len(places) == 5
 
 
+def test_a_tenants_many_calls_leave_places_for_its_next_call_and_for_other_tenants():
+    async def scenario():
+        semaphore, inside = FairSemaphore(16), set()
+
+        async def hold(owner):
+            async with semaphore.place(owner):
+                inside.add(owner)
+                await asyncio.Future()
+
+        owners = [Owner("a", call) for call in range(3) for _ in range(40)]
+        late = [Owner("a", "next"), *(Owner(name, 0) for name in "bcdefghijklmnopqrstuvwxyz")]
+        tasks = [asyncio.create_task(hold(owner)) for owner in owners + late]
+        await asyncio.sleep(0.01)
+        assert inside.issuperset(late)
+        assert not any(task.done() for task in tasks)
+
+    asyncio.run(scenario())
+
+
 def test_a_crowded_out_caller_gets_a_place_at_once_and_places_never_leak():
     async def scenario():
         semaphore, inside, most = FairSemaphore(4), [], 0
@@ -76,10 +95,10 @@ def test_a_crowded_out_caller_gets_a_place_at_once_and_places_never_leak():
                 finally:
                     inside.remove(owner)
 
-        owners = [*[Owner("a", 0)] * 20, *[Owner("b", call) for call in range(20)], Owner("a", 1)]
+        owners = [*[Owner("a", 0)] * 20, Owner("a", 1), *[Owner("b", call) for call in range(20)]]
         tasks = [asyncio.create_task(hold(owner)) for owner in owners]
         await asyncio.sleep(0.01)
-        assert inside == [*[Owner("a", 0)] * 4, Owner("b", 0), Owner("b", 1), Owner("a", 1)]
+        assert inside == [*[Owner("a", 0)] * 4, Owner("a", 1), Owner("b", 0), Owner("b", 1)]
         random.Random(0).shuffle(tasks)
         for task in tasks:
             task.cancel()

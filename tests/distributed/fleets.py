@@ -173,8 +173,9 @@ class Fleet:
 
     async def audit(self):
         def holds_nothing(post):
-            scheduler, dock = post.engine._loop.scheduler, post.engine._loop.transfers.dock
-            return not (scheduler.pool.held or dock.windows.pool.held or dock.loans)
+            loop = post.engine._loop
+            pools = [kind.pool for kind in loop.state.kinds if kind.pool]
+            return not (any(pool.held for pool in pools) or loop.transfers.pinned)
 
         await until(lambda: all(post.dead or holds_nothing(post) for post in self.posts))
         members = [each for gateway in self.gateways for each in gateway.registry.members.values()]

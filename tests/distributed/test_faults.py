@@ -60,7 +60,7 @@ async def test_s15_a_peer_that_is_lost_in_mid_handoff_hangs_nobody(role, how):
     async with Fleet("decode") as fleet:
         await fleet.add("prefill", engine)
         reply = fleet.ask(long_request(max_tokens=20))
-        await until(lambda: fleet.posts[0].engine._loop.scheduler.pool.held)
+        await until(lambda: fleet.posts[0].engine._loop.state.prefix_cache.held)
         asyncio.get_running_loop().call_later(0.2, gate.set)
         await harm(fleet.of(role)[0], how)
         assert await is_right(reply)
@@ -86,13 +86,13 @@ async def test_s15_a_gateway_that_vanishes_strands_no_page():
     async with Fleet("decode") as fleet:
         await fleet.add("prefill", engine)
         reply = fleet.ask(long_request(max_tokens=1700))
-        await until(lambda: fleet.posts[0].engine._loop.scheduler.pool.held)
+        await until(lambda: fleet.posts[0].engine._loop.state.prefix_cache.held)
         for member in fleet.gateway.registry.members.values():
             member._watching.cancel()
             member.link._outbox._send = lambda data: None
             member.link._tasks[1].cancel()
         try:
-            await until(lambda: not fleet.posts[0].engine._loop.scheduler.pool.held, 20)
+            await until(lambda: not fleet.posts[0].engine._loop.state.prefix_cache.held, 20)
         finally:
             gate.set()
             reply.task.cancel()

@@ -192,5 +192,8 @@ class Done:
     def __init__(self, outcome):
         self.outcome = outcome
 
+    def allow(self, masks):
+        assert len(masks) == len(self.outcome.tokens)
+
     def wait(self):
         return self.outcome

@@ -139,9 +139,9 @@ def seconds_with(lies, streams, drafter=True):
     backend = FakeBackend(400, 32, 256, 128, rates=(1, 0.06), block=4, lies=lies)
     backend._context = lambda pages, n: backend._at(backend.memory, pages, n - 1)[1] if n else 0
 
-    def speculation(backend, cost):
+    def speculation(backend, cache, cost):
         clock = lambda: 0.2 * backend.blocks  # noqa: E731
-        return Speculator(cost, DrafterRunner(backend, cost.fixed, clock))
+        return Speculator(cache, cost, DrafterRunner(backend, cost.fixed, clock))
 
     driver = Driver(backend, speculation=speculation if drafter else None)
     length = 1500 if streams == 1 else 150

@@ -11,7 +11,6 @@ import pytest
 
 from rorqual.core.errors import EngineError, ErasedError
 from rorqual.core.request import Scope
-from rorqual.engine import erasure
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.store import Store
@@ -41,7 +40,7 @@ def erase_ann(driver):
     for sequence in driver.replies:
         if sequence.request.scope.tenant == "ann":
             driver.scheduler.cancel(sequence)
-    erasure.erase(driver.loop, is_ann)
+    driver.loop.erase(is_ann)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -61,7 +60,7 @@ def test_at_any_moment_nothing_of_the_tenant_is_left_and_others_replies_are_righ
                 time.sleep(0)
             erase_ann(driver)
             driver.run()
-        pool, replies = driver.scheduler.pool, driver.loop.speculator.replies
+        pool, replies = driver.pool, driver.loop.speculator.replies
         for sequence, reply in driver.replies.items():
             request = sequence.request
             if request.scope == BOB:
@@ -69,8 +68,8 @@ def test_at_any_moment_nothing_of_the_tenant_is_left_and_others_replies_are_righ
             else:
                 assert pool.match(request.scope, sequence.tokens, sequence.known).length == 0
                 assert replies.of(request.scope) is None
-        erasure.erase(driver.loop, lambda tenant: True)
-        windows = driver.scheduler.windows.pool
+        driver.loop.erase(lambda tenant: True)
+        windows = driver.window_pool
         assert (pool.held, pool.idle, windows.held, windows.idle) == (0, 0, 0, 0)
 
 
@@ -101,11 +100,11 @@ def test_a_load_that_has_begun_is_not_published():
     with store_on(tier) as store:
         driver = Driver(FakeBackend(), store=store)
         driver.add(request)
-        while not driver.scheduler.pool.held:
+        while not driver.pool.held:
             driver.step()
         erase_ann(driver)
         driver.run()
-    assert driver.scheduler.pool.idle == 0
+    assert driver.pool.idle == 0
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["sender", "receiver"])

@@ -57,7 +57,7 @@ def test_a_short_request_overtakes_one_that_does_not_fit(scope):
     longs = [call(driver, ANN, 200, 40)[0] for _ in range(4)]
     driver.step(16)  # By now, the long prompts are all overdue.
     assert len(driver.scheduler.running) == 3
-    assert not longs[3].sequence.pages
+    assert not longs[3].sequence.running
     [short] = call(driver, scope, 3, 3)
     assert steps_until(driver, lambda: short.tokens) <= 2
     finish_and_check(driver)
@@ -74,6 +74,19 @@ def test_an_endless_flow_of_short_requests_does_not_keep_a_large_one_out(scope):
         call(driver, scope, 8, 12)
         driver.step(2)
     assert large.reason == "length"
+    finish_and_check(driver)
+
+
+def test_a_prompt_that_needs_the_whole_cache_keeps_no_short_request_out():
+    driver = Driver(FakeBackend(pages=100))
+    [stream] = call(driver, ANN, 4, 80)
+    driver.step(3)
+    [whole] = call(driver, Scope("cy"), 392, 2)
+    driver.step(3)
+    [short] = call(driver, BOB, 3, 200)
+    assert steps_until(driver, lambda: short.tokens) <= 2
+    steps_until(driver, lambda: stream.reason)
+    assert steps_until(driver, lambda: whole.sequence.running) <= 2
     finish_and_check(driver)
 
 
@@ -95,7 +108,7 @@ def test_a_tenant_that_holds_all_pages_gives_some_up_and_still_finishes():
 def test_choices_that_have_grown_into_all_pages_give_way(scope):
     driver = Driver(FakeBackend(pages=100))
     call(driver, ANN, 4, 60, n=12)
-    steps_until(driver, lambda: driver.scheduler.pool.available() < 6)
+    steps_until(driver, lambda: driver.pool.available() < 6)
     [short] = call(driver, scope, 60, 30)
     assert steps_until(driver, lambda: short.tokens) <= 4
     assert steps_until(driver, lambda: short.reason) <= 31, "it was preempted in their place"

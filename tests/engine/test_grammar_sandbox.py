@@ -4,6 +4,8 @@ import asyncio
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -198,3 +200,17 @@ def test_late_masks_change_no_bit(tmp_path, grammars, monkeypatch, family, draft
     assert sum(late) > 20
     assert not drafts or driver.drafts("grammar").accepted
     assert [(r.scores, r.tokens) for r in replies] == [(r.scores, r.tokens) for r in expected]
+
+
+def test_closing_does_not_wait_for_a_forked_child_and_a_default_timeout_does_no_harm(tiny_dense):
+    script = """
+import multiprocessing, socket, sys, rorqual
+socket.setdefaulttimeout(30)
+llm = rorqual.LLM(sys.argv[1], store="none", memory="4M")
+text = llm.generate("a", max_tokens=9, structured_outputs={"regex": "yes|no"}).text
+with multiprocessing.get_context("fork").Pool(1):
+    llm.close()
+print(text)
+"""
+    command = [sys.executable, "-c", script, tiny_dense]
+    assert subprocess.check_output(command, text=True, timeout=120).strip() in ("yes", "no")

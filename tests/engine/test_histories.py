@@ -47,11 +47,10 @@ def serve_and_check(rng, driver, earlier, totals):
         expected = expected_ids(reply.sequence.request, driver.context, pictures)
         assert reply.ids == expected[: len(reply.ids) if reply.sequence in cancelled else None]
         earlier.append(known(reply))
-    scheduler = driver.scheduler
-    assert scheduler.pool.held == scheduler.windows.pool.held == 0
-    pool = scheduler.pool
+    assert driver.pool.held == driver.window_pool.held == 0
+    pool = driver.pool
     assert len({pool.allocate() for _ in range(pool.capacity)}) == pool.capacity
-    assert scheduler.windows.pool.idle == 0
+    assert driver.window_pool.idle == 0
     totals["rebuilt"] += sum(chunk.kept > chunk.start for s in driver.steps for chunk in s.chunks)
     totals["loaded"] += driver.loop.stats().tiers[1].hit_tokens
 

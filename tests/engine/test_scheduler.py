@@ -26,14 +26,13 @@ def random_request(rng, earlier, context):
     )
 
 
-def check_accounts(scheduler):
-    pool = scheduler.pool
-    assert pool.held == len({page for sequence in scheduler.running for page in sequence.pages})
-    assert pool.held + pool.idle + len(set(pool._free)) == pool._untouched <= pool.capacity
-    assert not any(sequence.pages for sequence in scheduler.waiting)
-    pool = scheduler.windows.pool
-    assert pool.held == len({p for each in scheduler.running for p in each.window_pages} - {-1})
-    assert pool.held + pool.idle + len(set(pool._free)) == pool._untouched <= pool.capacity
+def check_accounts(driver):
+    for kind in driver.loop.state.kinds:
+        if pool := kind.pool:
+            assert kind.tables.keys() == set(driver.scheduler.running)
+            assert pool.held == len({p for each in kind.tables.values() for p in each.pages} - {-1})
+            assert pool.held + pool.idle + len(set(pool._free)) == pool._untouched <= pool.capacity
+    assert not any(sequence.running for sequence in driver.scheduler.waiting)
 
 
 @pytest.mark.parametrize("first_seed", [0, 100])
@@ -67,7 +66,7 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
                 driver.scheduler.cancel(cancelled[-1])
             else:
                 driver.step()
-            check_accounts(driver.scheduler)
+            check_accounts(driver)
         driver.run()
 
         for reply in replies:
@@ -84,17 +83,17 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
                 (request.prompt[i], state_of(request.prompt[:i])) for i in scored
             ], seed
             hits += reply.cached
-        scheduler, pool = driver.scheduler, driver.scheduler.pool
+        scheduler, pool = driver.scheduler, driver.pool
         assert not (scheduler._shares._due)
         assert not (scheduler._admission._furthest)
         assert not (scheduler._leaders)
-        assert scheduler.windows.pool.held == 0
+        assert driver.window_pool.held == 0
         assert len({pool.allocate() for _ in range(pool.capacity)}) == pool.capacity
         assert not (pool._places)
         assert not (pool._children)
         preemptions += scheduler.preemptions
         copies += sum(len(step.copies) for step in driver.steps)
-        assert scheduler.windows.pool.idle == 0
+        assert driver.window_pool.idle == 0
         rebuilt += sum(chunk.horizon == chunk.start > 0 for s in driver.steps for chunk in s.chunks)
         for counts in driver.loop.stats().drafts:
             accepted += counts.accepted
@@ -150,7 +149,7 @@ def test_a_cancelled_sequence_is_in_no_later_step():
     driver.step(3)
     driver.scheduler.cancel(reply.sequence)
     driver.run()
-    assert (len(driver.steps), driver.scheduler.pool.held) == (3, 0)
+    assert (len(driver.steps), driver.pool.held) == (3, 0)
 
 
 @pytest.mark.parametrize("token_seconds", [0.001, 0.004])

@@ -99,7 +99,7 @@ def speculate(backends, source, requests, grammars=None):
         like = [7 if i % 11 == 10 else token for i, token in enumerate(reply.ids)]
         driver.run(request_for([9], len(like), output=like))
     replies = driver.run(*requests)
-    assert driver.scheduler.pool.held == 0
+    assert driver.pool.held == 0
     return cold, replies, driver
 
 

@@ -22,7 +22,7 @@ def ask(driver, prompt, max_tokens=6):
     [reply] = driver.run(request)
     assert reply.ids == expected_ids(request, driver.context)
     assert driver.computed - before == len(prompt) - reply.cached + max_tokens - 1
-    assert driver.scheduler.windows.pool.held == 0
+    assert driver.window_pool.held == 0
     return reply
 
 
@@ -31,9 +31,9 @@ def test_a_sequence_holds_no_more_as_its_context_grows():
     reply = driver.add(request_for(random_tokens(200), 100))
     while reply.reason is None:
         driver.step()
-        held.append(driver.scheduler.windows.pool.held)
+        held.append(driver.window_pool.held)
     assert max(held) == 4
-    assert driver.scheduler.windows.pool.idle <= 5 * 4  # Two intervals, the prompt and the reply.
+    assert driver.window_pool.idle <= 5 * 4  # Two intervals, the prompt and the reply.
 
 
 def test_a_context_far_longer_than_the_window_pages_is_served():
@@ -60,7 +60,7 @@ def test_a_branch_is_rebuilt_from_a_bounded_way_back_and_only_once():
 def test_a_branch_soon_after_an_interval_starts_there():
     driver, prompt = Driver(backend()), random_tokens(200)
     ask(driver, prompt)
-    assert ask(driver, [*prompt[:141], 999]).cached == driver.scheduler.windows.interval == 128
+    assert ask(driver, [*prompt[:141], 999]).cached == driver.loop.state.kinds[-1].interval == 128
 
 
 def test_prefixes_that_arrive_together_are_computed_once():
@@ -133,9 +133,9 @@ def test_a_request_that_leaves_during_a_load_strands_nothing(tmp_path):
     with host.start() as run:
         scheduler = run.driver.scheduler
         sequence = run.driver.add(request_for([*PROMPT, 999])).sequence
-        while not scheduler.windows.pool.held:
+        while not run.driver.window_pool.held:
             run.driver.step()
-        assert not sequence.pages
+        assert not sequence.running
         scheduler.cancel(sequence)
         run.driver.run()
-        assert scheduler.pool.held == scheduler.windows.pool.held == 0
+        assert run.driver.pool.held == run.driver.window_pool.held == 0

@@ -1,4 +1,6 @@
-"""The real models against transformers in float32, on the start of the benchmark's sample."""
+"""The real models against transformers in float32, on text that Python ships and on WikiText."""
+
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -13,7 +15,7 @@ WINDOWS = 2
 LLAMA_CPP_Q8_0 = {SMOLLM2_135M: 0.002919, GRANITE_MOE: 0.002758}
 LLAMA_CPP_Q4_0 = {SMOLLM2_135M: 0.1825, GRANITE_MOE: 0.1193}
 
-pytestmark = pytest.mark.skipif(not CORPUS.exists(), reason=f"the text {CORPUS} is absent")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=LLAMA_CPP_Q8_0)
@@ -23,7 +25,17 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def sample(name):
+    """llama.cpp's figures are for this very text."""
+    if not CORPUS.exists():
+        pytest.skip(f"the text {CORPUS} is absent")
     return Sample(Checkpoint.open(name), CORPUS, WINDOWS)
+
+
+def test_real_weights_agree_with_transformers_on_pythons_manual(name, tmp_path):
+    (text := tmp_path / "manual.txt").write_text(topics["objects"] + topics["naming"], "utf-8")
+    sample = Sample(Checkpoint.open(name), text, windows=1)
+    assert sample.mean_kl(EngineOptions(weights="stored")) < 0.001
+    assert sample.mean_kl(EngineOptions(weights="q8")) < 0.01
 
 
 def test_stored_weights_agree_with_transformers(sample):

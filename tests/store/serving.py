@@ -52,7 +52,7 @@ class Run:
         replies = self.driver.run(*requests)
         for request, reply in zip(requests, replies, strict=True):
             assert reply.tokens == alone(self.reference, request).tokens
-        assert self.driver.scheduler.pool.held == 0
+        assert self.driver.pool.held == 0
         return replies
 
     def tier(self, name="directory"):

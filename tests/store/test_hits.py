@@ -119,7 +119,7 @@ def test_other_requests_run_while_a_load_is_under_way(host, monkeypatch):
 
     with host.start(wrap=lambda tier: Wrapped(tier, get=get)) as run:
         loading, other = run.driver.add(request_for(PROMPT)), run.driver.add(request_for([1], 50))
-        while other.reason is None or not run.driver.loop.transfers.dock.loans:
+        while other.reason is None or not run.driver.loop.transfers.pinned:
             run.driver.step()
         assert loading.cached is None
         release.set()

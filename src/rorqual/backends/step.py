@@ -60,9 +60,9 @@ class Chunk:
     step start before the host has seen the last one's results.
     """
 
-    tokens: list[int]
+    tokens: Sequence[int]
     start: int  # The position of the first token.
-    pages: list[int]  # The sequence's, from its beginning.
+    pages: Sequence[int] = ()  # The sequence's block table, from its beginning.
     window_pages: Sequence[int] = ()  # Likewise, with any number for those out of sight.
     given: Mapping[int, Floats] = field(default_factory=dict)  # For `Ops.given`, by index.
     horizon: int = 0  # Windows, and mutual tokens, see nothing before this position.

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from rorqual.core.fairness import FairQueue, Holdings, Owned
 
+_FEW = 2
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Waiter:
@@ -20,7 +22,8 @@ class FairSemaphore:
     """Tenants are charged for the time that they hold places. It belongs to one event loop.
 
     A place cannot be taken back, so a caller that others have crowded out gets one beyond the
-    limit. At most twice the limit are ever held.
+    limit. Calls get a few each, up to half the limit again. Tenants get more, up to twice the
+    limit, and always their first.
     """
 
     def __init__(self, places: int) -> None:
@@ -58,4 +61,8 @@ class FairSemaphore:
             return False
         if self._taken < self._places:
             return True
-        return self._taken < 2 * self._places and self._holdings.is_owed(waiter, 1)
+        of_tenant, of_call = self._holdings.of(waiter)
+        if self._holdings.is_owed_by_others(waiter, 1):
+            return self._taken < 2 * self._places or not of_tenant
+        has_room = self._taken < 1.5 * self._places and of_call < _FEW
+        return has_room and self._holdings.is_owed(waiter, 1)

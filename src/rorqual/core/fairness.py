@@ -149,6 +149,15 @@ class Holdings:
     def remove(self, job: Owned, amount: int) -> None:
         self._change(Owner(job.tenant, job.call), -amount, -1)
 
+    def of(self, job: Owned) -> tuple[int, int]:
+        """Give what the job's tenant holds, and what its call does."""
+        return self._tenants[job.tenant], self._calls[Owner(job.tenant, job.call)]
+
+    def is_owed_by_others(self, claimant: Owned, amount: int) -> bool:
+        """Say whether another tenant gives way to the claimant."""
+        others = (Owner(tenant, None) for tenant in self._tenants)
+        return any(self.gives_way(each, claimant, amount) for each in others)
+
     def weight(self, job: Owned) -> tuple[int, int]:
         """A key that is greatest for the jobs that should give way first."""
         owner = Owner(job.tenant, job.call)
@@ -164,8 +173,9 @@ class Holdings:
 
     def is_owed(self, claimant: Owned, amount: int) -> bool:
         """Whether anyone gives way to the claimant."""
-        others = (Owner(tenant, None) for tenant in self._tenants)
-        return any(self.gives_way(each, claimant, amount) for each in (*others, *self._crowded))
+        return self.is_owed_by_others(claimant, amount) or any(
+            self.gives_way(each, claimant, amount) for each in self._crowded
+        )
 
     def _change(self, owner: Owner, amount: int, jobs: int) -> None:
         _add(self._tenants, owner.tenant, amount)
@@ -177,11 +187,13 @@ class Holdings:
 
 
 def may_overtake(size: int, blocked: int, overtaken: int, capacity: int) -> bool:
-    """Whether a job may start before one of size `blocked`, which does not fit yet.
+    """Say whether a short job leaves room for one that does not fit yet, beside earlier ones."""
+    return is_short(size, blocked) and overtaken + size + blocked <= capacity
 
-    Those that overtake leave room for it, so it starts once all that ran before it have ended.
-    """
-    return _MARGIN * size <= blocked and overtaken + size + blocked <= capacity
+
+def is_short(size: int, blocked: int) -> bool:
+    """Say whether a job is short enough to start before one that does not fit yet."""
+    return _MARGIN * size <= blocked
 
 
 K = TypeVar("K")

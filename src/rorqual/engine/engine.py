@@ -32,12 +32,12 @@ from rorqual.core.fairness import QueuePlaces
 from rorqual.core.options import EngineOptions
 from rorqual.core.request import Request
 from rorqual.core.service import ServiceInfo, ServiceStats
-from rorqual.engine import erasure
 from rorqual.engine.connector.peer import PeerTransfer
 from rorqual.engine.encoder import Encoder
 from rorqual.engine.grammar import Grammars, GrammarVocabulary
+from rorqual.engine.interfaces import Message
 from rorqual.engine.loop import Speculation, StepLoop, speculate
-from rorqual.engine.sequence import Message, Sequence
+from rorqual.engine.sequence import Sequence
 from rorqual.models.vision import Multimodal
 from rorqual.store.store import Store
 from rorqual.util.host import return_free_memory
@@ -229,7 +229,7 @@ class Engine:
                 raise OverloadedError(self.failure.result())
             self._listeners[sequence] = listener
             if look_up:  # A call's other requests ask the store when their turn comes.
-                self._loop.transfers.loader.expect(sequence)
+                self._loop.loader.expect(sequence)
             self._inbox.put(partial(self._add, sequence))
         return listener.messages
 
@@ -293,10 +293,10 @@ class Engine:
         with self._lock:
             listener = self._listeners.pop(sequence, None)
         scheduler = self._loop.scheduler
-        if listener and (sequence.pages or sequence in scheduler.waiting):
+        if listener and (sequence.running or sequence in scheduler.waiting):
             scheduler.cancel(sequence)
         elif listener:  # It has finished, or an erasure came before it was added.
-            self._loop.transfers.loader.forget(sequence)
+            self._loop.loader.forget(sequence)
 
     def _erase(self, selects: Callable[[str], bool], done: Future[None]) -> None:
         try:
@@ -305,7 +305,7 @@ class Engine:
             self._deliver([(sequence, ErasedError()) for sequence in theirs])
             for sequence in theirs:
                 self._cancel(sequence)
-            erasure.erase(self._loop, selects)
+            self._loop.erase(selects)
         except Exception as error:
             done.set_exception(error)
             raise

@@ -68,7 +68,7 @@ class Constraint:
         self._asked_at = time.monotonic()
         self._probation = max(self._probation - 1, 0)
         if self.slow:
-            self._next.add_done_callback(lambda _: self.wake())
+            self._wake_for(self._next)
 
     def request_preview(self, drafts: abc.Sequence[int]) -> None:
         """Ask for the masks that follow these drafts too."""
@@ -76,7 +76,9 @@ class Constraint:
 
     def forced(self) -> list[int]:
         """The next tokens, as far as there is known to be no choice."""
-        reply = None if self.slow else _result(self._next, self._asked_at + self._timeout)
+        reply = (
+            None if self.slow else self._sandbox.wait(self._next, self._asked_at + self._timeout)
+        )
         return reply.forced if reply else []
 
     def allows(self, token: int) -> bool:
@@ -89,14 +91,17 @@ class Constraint:
         asked, self._preview = filter(None, (self._next, self._preview)), None
         masks: list[Mask] = []
         for future in asked:
-            if not (reply := _result(future, needed_at + self._timeout)):
+            if not (reply := self._sandbox.wait(future, needed_at + self._timeout)):
                 self._probation = _PROBATION
-                future.add_done_callback(lambda _: self.wake())
+                self._wake_for(future)
                 return None
             masks += reply.masks
             if reply.error:
                 return [*masks, RequestError(reply.error, reply.field)]
         return masks
+
+    def _wake_for(self, future: Future[Result]) -> None:
+        self._sandbox.watch(future).add_done_callback(lambda _: self.wake())
 
 
 class Grammars:
@@ -181,11 +186,11 @@ class Grammars:
             number = next(self._matchers)
             first = sandbox.send(Open(number, list(request.output), request.stop_tokens))
             try:
-                if (reply := await asyncio.wrap_future(first)).field == "output":
+                if (reply := await asyncio.wrap_future(sandbox.watch(first))).field == "output":
                     raise RequestError(str(reply.error), reply.field)
                 yield Constraint(sandbox, number, first, self._timeout)
             finally:
-                sandbox.send(Close(number))
+                sandbox.watch(sandbox.send(Close(number)))
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         with self._lock:
@@ -202,10 +207,3 @@ class Grammars:
         if not (vocabulary := self._vocabulary):
             raise RequestError("a grammar needs a tokenizer, and this engine has none", "grammar")
         return protocol.LoadVocabulary(vocabulary.read(), vocabulary.end_token, self._vocab_size)
-
-
-def _result(future: Future[Result], deadline: float) -> Result | None:
-    try:
-        return future.result(max(deadline - time.monotonic(), 0))
-    except TimeoutError:
-        return None

@@ -1,4 +1,4 @@
-"""The step loop: it keeps the back end one step ahead of the host."""
+"""The step loop plans a step and launches it, while the back end still runs the one before."""
 
 import time
 from collections.abc import Callable
@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from rorqual.backends.step import Backend, Chunk, Launched, LogitsRequest, Step
 from rorqual.core.request import Sampling
 from rorqual.core.service import ServiceStats, TierStats
-from rorqual.engine.cache.prefix_cache import PrefixCache
-from rorqual.engine.cache.sliding_window import Windows
-from rorqual.engine.connector import Connector
-from rorqual.engine.connector.context import TransferContext
+from rorqual.engine.cache.manager import CacheManager
+from rorqual.engine.cache.state import ModelState
+from rorqual.engine.connector.loader import Loader
+from rorqual.engine.connector.pinned import TransferContext
+from rorqual.engine.connector.receiver import KvReceiver
+from rorqual.engine.connector.saver import Saver
+from rorqual.engine.connector.sender import KvSender
 from rorqual.engine.cost import CostModel
+from rorqual.engine.interfaces import Message
 from rorqual.engine.scheduler import Scheduler, StepPlan
-from rorqual.engine.sequence import Message, Sequence
+from rorqual.engine.sequence import Sequence
 from rorqual.engine.speculative import Speculator
 from rorqual.engine.speculative.drafter import DrafterRunner
 from rorqual.store.store import Store
@@ -22,18 +26,18 @@ STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are c
 _DEADLINE_SECONDS = 0.05  # How closely the deadlines of transfers are kept.
 
 
-Speculation = Callable[[Backend, CostModel], Speculator]
+Speculation = Callable[[Backend, CacheManager, CostModel], Speculator]
 
 
-def speculate(backend: Backend, cost: CostModel) -> Speculator:
+def speculate(backend: Backend, cache: CacheManager, cost: CostModel) -> Speculator:
     return Speculator(
-        cost, DrafterRunner(backend, cost.fixed) if backend.limits.draft_block else None
+        cache, cost, DrafterRunner(backend, cost.fixed) if backend.limits.draft_block else None
     )
 
 
 @dataclass(slots=True)
 class _Flight:
-    plan: StepPlan
+    plan: StepPlan[Sequence]
     launched: Launched
     paused: bool  # It was planned only when the step before had ended.
     seconds: float = 0
@@ -69,9 +73,10 @@ class StepLoop:
     def step(self) -> list[tuple[Sequence, Message]]:
         """Launch the next step, then settle the previous one, unless drafts need that first."""
         previous, self._moving = self._in_flight, bool(self._in_flight)
-        first = previous is not None and self.scheduler.awaits(previous.plan)
+        first = previous is not None and self._must_settle_first(previous.plan)
         events = self._settle(previous) if previous and first else []
-        self.transfers.poll()
+        for transfers in (self._saver, self.loader, self.receiver):
+            transfers.poll()
         plan = self.scheduler.plan()
         self._in_flight = _Flight(plan, self._backend.launch(plan.step), first) if plan else None
         self._moving |= bool(plan)
@@ -80,11 +85,11 @@ class StepLoop:
         if self._in_flight:
             self._send_masks(self._in_flight)
             advanced = self._in_flight.plan.advanced
-            self.transfers.offers.follow(advanced)
+            self.sender.follow(advanced)
             events += [(each, progress) for each in advanced if (progress := each.progress())]
         if previous:  # Only now, so that the back end does not wait for it.
             self._learn(previous)
-        self.transfers.dock.step_settled(another_is_running=bool(plan))
+        self.transfers.step_settled(another_is_running=bool(plan))
         return events
 
     def probe(self) -> float:
@@ -92,9 +97,20 @@ class StepLoop:
         step = Step([Chunk([0], 0, [0], [0])], [LogitsRequest(0, Sampling())])
         return self._backend.launch(step).wait().seconds
 
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        """Forget the selected tenants' transfers, pages and replies. Cancel their sequences first.
+
+        A step in flight may still write to those pages, but steps run in order, so they can be
+        reused. Other kinds of state go with the pages that they are found by.
+        """
+        for part in (self._saver, self.loader, self.sender, self.receiver, self.state.prefix_cache):
+            part.erase(selects)
+        if self.speculator:
+            self.speculator.replies.erase(selects)
+
     def reset(self) -> None:
         """Forget every sequence and page."""
-        self._revoke_loans()
+        self._revoke_pins()
         self._begin()
 
     def close(self) -> None:
@@ -105,20 +121,17 @@ class StepLoop:
             self.step()
         finally:
             self._store.close()
-            self._revoke_loans()
+            self._revoke_pins()
             self._backend.close()
 
     def stats(self) -> ServiceStats:
-        scheduler, page_bytes = self.scheduler, self._backend.page_bytes
-        window_bytes = self._backend.window_page_bytes if scheduler.windows else 0
-        held, idle, capacity = (
-            getattr(scheduler.pool, name) * page_bytes
-            + getattr(scheduler.windows.pool, name) * window_bytes
-            for name in ("held", "idle", "capacity")
-        )
-        memory = TierStats(
-            name="memory", hit_tokens=self.transfers.memory_hits, stored_bytes=held + idle
-        )
+        scheduler, sizes = self.scheduler, self.state.block_bytes
+        pools = [(kind.pool, sizes[kind.part]) for kind in self.state.kinds if kind.pool]
+        held = sum(pool.held * size for pool, size in pools)
+        idle = sum(pool.idle * size for pool, size in pools)
+        capacity = sum(pool.capacity * size for pool, size in pools)
+        hits = self._cache.memory_hits
+        memory = TierStats(name="memory", hit_tokens=hits, stored_bytes=held + idle)
         return ServiceStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -133,22 +146,29 @@ class StepLoop:
         )
 
     def _begin(self) -> None:
-        limits = self._backend.limits
-        pool = PrefixCache(limits.pages, limits.page_tokens)
-        windows = Windows(limits, pool, lambda *snapshot: self.transfers.snapped(*snapshot))
-        dock = TransferContext(self._store, self._backend, pool, windows, self._wake)
-        self.transfers = Connector(dock, self.cost)
-        self.speculator = self._speculation(self._backend, self.cost) if self._speculation else None
-        self.scheduler = Scheduler(
-            limits, pool, windows, self.transfers, self.speculator, self.cost, self._step_seconds
-        )
+        """Put the parts together. Each knows only those that are made before it."""
+        backend, cost = self._backend, self.cost
+        self.state = ModelState(backend)
+        self.transfers = TransferContext(self._store, backend, self.state, self._wake)
+        self.loader, self._saver = Loader(self.transfers, cost), Saver(self.transfers)
+        self.sender, self.receiver = KvSender(self.transfers), KvReceiver(self.transfers)
+        self._cache = cache = CacheManager(self.state, self.loader, self._saver)
+        self.speculator = self._speculation(backend, cache, cost) if self._speculation else None
+        self.scheduler = Scheduler(backend.limits, cache, self.speculator, cost, self._step_seconds)
         self._in_flight = None
         self._moving = False
         self._settled_at = 0.0  # By a clock that stands still while a drafter runs.
 
-    def _revoke_loans(self) -> None:
-        for loan in self.transfers.dock.loans:
-            loan.revoke()
+    def _revoke_pins(self) -> None:
+        for pinned in self.transfers.pinned:
+            pinned.revoke()
+
+    def _must_settle_first(self, launched: StepPlan[Sequence]) -> bool:
+        """Say whether the next plan needs this one's results: to verify drafts, or to make some."""
+        if launched.drafts or not self.speculator:
+            return launched.drafts > 0
+        streams = [each for each in self.scheduler.running if each.remaining == 1]
+        return self.speculator.look_ahead(streams, self.scheduler.room_for_drafts)
 
     def _settle(self, flight: _Flight) -> list[tuple[Sequence, Message]]:
         outcome = flight.launched.wait()
@@ -176,7 +196,7 @@ class StepLoop:
             needed_at = time.monotonic() + self.cost.rows(plan.rows)
             masks: list[bytes] = []
             for index, (sequence, read) in enumerate(
-                zip(plan.readers, plan.step.reads, strict=True)
+                zip(plan.receivers, plan.step.reads, strict=True)
             ):
                 if index == len(masks):  # Otherwise it is a draft's, and came with the one before.
                     masks += sequence.masks(needed_at) if read.masked else [b""]

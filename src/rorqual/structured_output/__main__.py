@@ -99,6 +99,7 @@ class ForkServer:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
+    control.setblocking(True)  # The server may have a default timeout.
     load = protocol.receive(control, Decoder(protocol.LoadVocabulary))
     try:
         tokenizer = LLTokenizer(load.tokenizer_json, eos_token=load.end_token)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,7 +20,8 @@ from rorqual.structured_output import protocol
 from rorqual.structured_output.protocol import Result
 from rorqual.util.units import format_size
 
-_REPLIES = msgspec.msgpack.Decoder(Result)
+_RESULTS = msgspec.msgpack.Decoder(Result)
+_READ_BYTES = 1 << 16
 _CAUSES: dict[int, str] = {
     signal.SIGPROF: (
         f"it takes longer than the limits of {protocol.COMPILE_SECONDS:g} seconds to compile "
@@ -32,85 +35,149 @@ _CAUSES: dict[int, str] = {
 }
 
 
-class Sandbox(asyncio.Protocol):
-    """One grammar's process. Once that has ended, every reply is an error that says why."""
+class Sandbox:
+    """One grammar's process. Once that has ended, every result is an error that says why.
 
-    def __init__(self, lifeline: socket.socket, grew: Callable[[], None]) -> None:
+    Any thread may call `send`, `wait` and `watch`. The engine's thread writes and reads the socket
+    itself, since a detour through the event loop would cost more than an ordinary mask does.
+    """
+
+    def __init__(
+        self, channel: socket.socket, lifeline: socket.socket, grew: Callable[[], None]
+    ) -> None:
         self.memory = 0  # Bytes that it has gained.
         self.timed_out = False
         self.failure: Result | None = None
-        self._lifeline, self._grew = lifeline, grew
+        self._channel, self._lifeline, self._grew = channel, lifeline, grew
         self._loop = asyncio.get_running_loop()
+        self._reading = threading.Lock()  # Guards reading, and the next three.
         self._received = bytearray()
-        self._lock = threading.Lock()  # Guards `failure` and the next two.
-        self._unsent: list[bytes] = []
+        self._readable = select.poll()
+        self._at_end = False
+        self._writing = threading.Lock()  # Guards writing, `failure` and the next two.
+        self._unsent = bytearray()
         self._awaited: deque[Future[Result]] = deque()
+        self._watched: list[Future[Result]] = []
+        channel.setblocking(False)
+        self._readable.register(channel, select.POLLIN)
+        lifeline.setblocking(False)
+        self._loop.add_reader(lifeline, self._learn_end)
 
     @property
     def busy(self) -> bool:
         return bool(self._awaited)
 
     def send(self, message: msgspec.Struct) -> Future[Result]:
-        """Queue a message, from any thread and without waiting."""
-        reply: Future[Result] = Future()
-        reply.set_running_or_notify_cancel()  # It keeps its place even if nobody waits for it.
-        data = protocol.frame(message)
-        with self._lock:
+        """Send a message without waiting. Its result comes once it is waited for or watched."""
+        result: Future[Result] = Future()
+        result.set_running_or_notify_cancel()  # It keeps its place even if nobody waits for it.
+        with self._writing:
             if self.failure:
-                reply.set_result(self.failure)
-                return reply
-            self._awaited.append(reply)
-            self._unsent.append(data)
-            if len(self._unsent) == 1:  # One wake serves all the messages of a step.
-                self._loop.call_soon_threadsafe(self._flush)
-        return reply
+                result.set_result(self.failure)
+                return result
+            self._awaited.append(result)
+            self._unsent += protocol.frame(message)
+            if not self._write():
+                self._loop.call_soon_threadsafe(self._write_later)
+        return result
+
+    def wait(self, result: Future[Result], deadline: float) -> Result | None:
+        """Wait for a result until a time on the monotonic clock."""
+        while not (result.done() or self._at_end):
+            with self._reading:
+                if result.done() or self._at_end:
+                    break
+                if not self._readable.poll(max(deadline - time.monotonic(), 0) * 1000):
+                    return None
+                self._read()
+        try:
+            return result.result(max(deadline - time.monotonic(), 0))
+        except TimeoutError:
+            return None
+
+    def watch(self, result: Future[Result]) -> Future[Result]:
+        """Have the event loop read until this result has come."""
+        if not result.done():
+            self._loop.call_soon_threadsafe(self._begin_watch, result)
+        return result
+
+    async def ask(self, message: msgspec.Struct) -> Result:
+        return await asyncio.wrap_future(self.watch(self.send(message)))
 
     def kill(self, cause: str = "it was stopped") -> None:
-        with self._lock:
-            if self.failure:
-                return
-            self.failure = Result(error=f"the grammar cannot be enforced: {cause}", field="grammar")
-            awaited, self._awaited = self._awaited, deque()
+        if self.failure:
+            return
         self._loop.remove_reader(self._lifeline)
-        self._lifeline.close()
-        self._transport.abort()
-        self.memory = 0
-        for reply in awaited:
-            reply.set_result(self.failure)
+        self._loop.remove_reader(self._channel)
+        self._loop.remove_writer(self._channel)
+        _hang_up(self._lifeline)
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)  # This ends another thread's wait.
+        with self._reading, self._writing:
+            self.failure = Result(error=f"the grammar cannot be enforced: {cause}", field="grammar")
+            self.memory, self._at_end = 0, True
+            self._channel.close()
+        while self._awaited:
+            self._awaited.popleft().set_result(self.failure)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport)
-        self._transport = transport
+    def _write(self) -> bool:
+        """Write what the socket takes, and say whether nothing is left."""
+        try:
+            del self._unsent[: self._channel.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # The lifeline will say why.
+            self._unsent.clear()
+        return not self._unsent
 
-    def data_received(self, data: bytes) -> None:
+    def _write_later(self) -> None:
+        with self._writing:
+            if not self.failure and self._write():
+                self._loop.remove_writer(self._channel)
+            elif not self.failure:
+                self._loop.add_writer(self._channel, self._write_later)
+
+    def _read(self) -> None:
         buffer, before = self._received, self.memory
-        buffer += data
-        while not self.failure and len(buffer) >= (
-            end := protocol.HEADER_BYTES + int.from_bytes(buffer[: protocol.HEADER_BYTES])
-        ):
-            reply = _REPLIES.decode(buffer[protocol.HEADER_BYTES : end])
+        try:
+            buffer += (data := self._channel.recv(_READ_BYTES))
+            self._at_end = not data
+        except BlockingIOError:
+            return
+        except OSError:
+            self._at_end = True
+        header = protocol.HEADER_BYTES
+        while len(buffer) >= (end := header + int.from_bytes(buffer[:header])):
+            result = _RESULTS.decode(buffer[header:end])
             del buffer[:end]
-            self.memory = reply.memory
-            self._awaited.popleft().set_result(reply)
+            self.memory = result.memory
+            self._awaited.popleft().set_result(result)
         if self.memory > before:
-            self._grew()
+            self._loop.call_soon_threadsafe(self._grew)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        if not self.failure:
-            self._loop.add_reader(self._lifeline, self._learn_cause)
+    def _begin_watch(self, result: Future[Result]) -> None:
+        if not self._at_end:
+            self._watched.append(result)
+            self._loop.add_reader(self._channel, self._read_watched)
 
-    def _learn_cause(self) -> None:
+    def _read_watched(self) -> None:
+        with self._reading:
+            self._read()
+        self._watched = [result for result in self._watched if not result.done()]
+        if self._at_end or not self._watched:
+            self._loop.remove_reader(self._channel)
+
+    def _learn_end(self) -> None:
         number = 0
         with contextlib.suppress(OSError):
             number = int.from_bytes(self._lifeline.recv(1))
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RD)
+        with self._reading:
+            while not self._at_end:  # Its last results may be why it ended.
+                self._read()
         self.timed_out = number == signal.SIGPROF
         self.kill(_CAUSES.get(number, "its process ended"))
-
-    def _flush(self) -> None:
-        with self._lock:
-            unsent, self._unsent = self._unsent, []
-        if not self._transport.is_closing():
-            self._transport.write(b"".join(unsent))
 
 
 class ForkServerClient:
@@ -132,18 +199,12 @@ class ForkServerClient:
                 socket.send_fds(control, [b"."], [their_channel.fileno(), their_lifeline.fileno()])
         except OSError as error:
             raise OverloadedError(f"no process could be started for a grammar: {error}") from None
-        try:
-            loop = asyncio.get_running_loop()
-            _, sandbox = await loop.create_connection(lambda: Sandbox(lifeline, grew), sock=channel)
-        except BaseException:
-            lifeline.close()
-            raise
-        return sandbox
+        return Sandbox(channel, lifeline, grew)
 
     def close(self) -> None:
         """End it and all its children. Any thread may call this once the loop has ended."""
         if self._control:
-            self._control.close()
+            _hang_up(self._control)
         if self._process:
             self._process.wait()
         self._started = self._process = self._control = None
@@ -181,4 +242,10 @@ class ForkServerClient:
         await loop.sock_sendall(self._control, load)
         if not (answer := await loop.sock_recv(self._control, 4096)):
             raise ConnectionError("the fork server ended as it started")
-        return _REPLIES.decode(answer[protocol.HEADER_BYTES :]).error
+        return _RESULTS.decode(answer[protocol.HEADER_BYTES :]).error
+
+
+def _hang_up(end: socket.socket) -> None:
+    """Close a socket so that its peer notices, even if a forked child of ours has it too."""
+    with end, contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)

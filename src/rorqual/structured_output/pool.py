@@ -17,9 +17,9 @@ from rorqual.util.units import format_size
 MOST_IDLE = 16
 SHARED_BYTES = 256 << 20  # For what all processes have gained beyond `_OWN_BYTES` each.
 _OWN_BYTES = 4 << 20  # An ordinary schema needs less.
-# Nearly every grammar compiles in the quick lane, so none waits behind those that need the slow.
-_QUICK_SECONDS = 0.25
-_LANES = ((_QUICK_SECONDS, 2), (protocol.COMPILE_SECONDS, 1))  # Seconds, and places.
+# A grammar that runs out of time in one lane starts again in the next. Nearly all compile in the
+# first, which a runaway therefore holds only briefly. Each has its seconds, and its places.
+_LANES = ((0.06, 2), (0.4, 2), (protocol.COMPILE_SECONDS, 1))
 _GRACE_SECONDS = 0.1  # For masks that were under way when their last reply ended.
 
 _Key = tuple[Scope, str | None]  # By scope, or timing would tell one tenant of another's schemas.
@@ -92,7 +92,7 @@ class SandboxPool:
                 sandbox = await self._fork_server.fork(self._trim)
                 try:
                     order = protocol.Compile(request.grammar or "", seconds)
-                    reply = await asyncio.wrap_future(sandbox.send(order))
+                    reply = await sandbox.ask(order)
                 except BaseException:
                     sandbox.kill()
                     raise

@@ -1,6 +1,7 @@
 """A grammar's process: it compiles the grammar under limits, and then answers for its matchers."""
 
 import contextlib
+import math
 import resource
 import signal
 import socket
@@ -20,6 +21,7 @@ from rorqual.structured_output.protocol import Advance, Close, Command, Open, Pr
 # steps. It may be so far ahead of that allowance.
 _ALLOWANCE_SECONDS = 0.002
 _MOST_CREDIT_SECONDS = 0.2
+_MEASURING_SECONDS = 0.01  # Of processor time, in which memory cannot grow by much.
 
 
 class GrammarProcess:
@@ -33,6 +35,7 @@ class GrammarProcess:
         self._matchers: dict[int, Matcher] = {}
         self._memory_at_start = _data_bytes()
         self._credit = _MOST_CREDIT_SECONDS
+        self._memory, self._measured_at = 0, -math.inf
 
     def serve(self, channel: socket.socket) -> None:
         self._set_limits()
@@ -91,7 +94,9 @@ class GrammarProcess:
         reply.masks, reply.forced = [matcher.mask()], matcher.forced()
 
     def _send(self, channel: socket.socket, reply: Result) -> None:
-        reply.memory = _data_bytes() - self._memory_at_start
+        if (now := time.process_time()) > self._measured_at + _MEASURING_SECONDS:
+            self._memory, self._measured_at = _data_bytes() - self._memory_at_start, now
+        reply.memory = self._memory
         channel.sendall(protocol.frame(reply))
 
 

@@ -1,4 +1,4 @@
-"""The pool of KV pages, which is also the prefix cache.
+"""The prefix cache: the pool of full-context KV pages, in which prefixes are found.
 
 Published pages form a tree for each scope: a page's parent holds the tokens just before it. Full
 pages are shared. A page that matches only in part is copied, so a hit is exact to the token.
@@ -17,16 +17,18 @@ Parent = int | Scope  # A page, or the scope at the root.
 
 @dataclass(frozen=True, slots=True)
 class PrefixHit:
+    """The longest prefix of some tokens that is in the cache."""
+
     length: int  # In tokens.
     shared: list[int]  # Full pages.
-    copy_source: int | None  # The page that starts with the remaining tokens, if any remain.
+    copy_source: int | None  # For copy-on-write: a page that starts with the rest, if any.
 
 
 class PrefixCache(BlockPool):
     def __init__(self, capacity: int, page_tokens: int) -> None:
         super().__init__(capacity)
         self.page_tokens = page_tokens
-        self.discarded: Callable[[int], None] = lambda page: None
+        self.on_discard: list[Callable[[int], None]] = []  # Each is told of a page that goes.
         self._places: dict[int, tuple[Parent, Tokens]] = {}
         # Sorted, so that the longest common prefix with any tokens lies next to their own place.
         self._children: dict[Parent, list[tuple[Tokens, int]]] = {}
@@ -54,9 +56,9 @@ class PrefixCache(BlockPool):
             held = tuple(tokens[index * size : min((index + 1) * size, end)])
             pages[index] = self._link(pages[index - 1] if index else scope, pages[index], held)
 
-    def release(self, slots: Iterable[int]) -> None:
+    def release(self, blocks: Iterable[int]) -> None:
         """Let go of a sequence's pages. The last goes first, so that eviction takes only leaves."""
-        super().release(list(slots)[::-1])
+        super().release(list(blocks)[::-1])
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         """Drop every page of the selected tenants. One that is still held is freed on release."""
@@ -70,12 +72,13 @@ class PrefixCache(BlockPool):
             else:
                 self._unlist(page)
 
-    def _is_worth_keeping(self, slot: int) -> bool:
-        return slot in self._places and not self._is_redundant(slot)
+    def _is_worth_keeping(self, block: int) -> bool:
+        return block in self._places and not self._is_redundant(block)
 
-    def _unlist(self, slot: int) -> None:
-        self._unlink(slot)
-        self.discarded(slot)
+    def _unlist(self, block: int) -> None:
+        self._unlink(block)
+        for tell in self.on_discard:
+            tell(block)
 
     def _link(self, parent: Parent, page: int, tokens: Tokens) -> int:
         self._unlink(page)

@@ -1,192 +1,160 @@
-"""The state of layers with a sliding window. It has no clock, thread or tensor.
+"""The state of layers with a sliding window.
 
 Such layers have pages of their own, which a sequence holds only for its last tokens. A window page
-is found through the ordinary page of the same tokens. Most are freed as the window moves on; those
-of a snapshot stay cached. A hit that finds none computes them again, exactly.
+is found through the full-context page of the same tokens. Most are freed as the window moves on;
+those of a snapshot stay cached. A hit that finds none computes them again, exactly.
 
-Under replay, a request makes its decoder's windows from the last tokens of its own prompt, so it
-starts no later than those, and snapshots reach back that much further.
+Under decoder replay, a request makes its decoder's windows from the last tokens of its own prompt.
+So it starts no later than those, and snapshots reach back that much further.
 """
 
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-from rorqual.backends.step import Limits, Step
-from rorqual.engine.cache.block_pool import BlockPool
-from rorqual.engine.cache.prefix_cache import PrefixCache, PrefixHit
+from rorqual.backends.step import Chunk, Limits, Step
+from rorqual.engine.cache.block_pool import NONE, SnapshotPool
+from rorqual.engine.cache.full_context import FullContext
+from rorqual.engine.cache.kind import Resume, SnapshotKind
+from rorqual.engine.cache.prefix_cache import PrefixHit
 from rorqual.engine.sequence import Sequence
-
-NONE = -1  # In place of a window page that is out of sight.
-
-
-class WindowPool(BlockPool):
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity)
-        self._kept: set[int] = set()
-        self._by_page: dict[int, int] = {}
-        self._owners: dict[int, int] = {}  # The reverse.
-
-    def of(self, page: int) -> int:
-        return self._by_page.get(page, NONE)
-
-    def attach(self, page: int, slot: int) -> None:
-        """If the page has one already, that has the same bits."""
-        if page not in self._by_page and slot not in self._owners:
-            self._by_page[page], self._owners[slot] = slot, page
-
-    def keep(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            if (slot := self.of(page)) != NONE:
-                self._kept.add(slot)
-                if slot in self._idle:
-                    self._idle.move_to_end(slot)
-
-    def forget(self, page: int) -> None:
-        """The ordinary page is gone."""
-        if (slot := self.of(page)) in self._idle:
-            self._discard(slot)
-        else:
-            self._unlist(slot)
-
-    def _is_worth_keeping(self, slot: int) -> bool:
-        return slot in self._kept
-
-    def _unlist(self, slot: int) -> None:
-        if slot in self._owners:
-            del self._by_page[self._owners.pop(slot)]
-            self._kept.discard(slot)
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
-    """Where a sequence with some hit begins to compute."""
-
-    position: int
-    goal: int  # Where it would begin if it had every snapshot.
+class _Resume(Resume):
     exact_from: int = 0  # If it begins with empty windows: where their pages become exact.
-    slots: tuple[int, ...] = ()  # Those that it shares, which end at its first page.
+    shared: tuple[int, ...] = ()  # The snapshot's pages, which end at its first page.
     copy_source: int = NONE
 
 
 @dataclass(slots=True)
-class _Trail:
+class _Table:
+    pages: list[int]  # From the sequence's start, with NONE for those out of sight.
     first: int  # The first page that it holds.
     exact: int  # The first page that others may use.
     seen: int  # Tokens for which pages are attached, and snapshots taken.
-    points: set[int] = field(default_factory=set)  # Where it takes a snapshot.
+    attention_start: int  # Where it began, if it had nothing before that.
+    points: set[int]  # Where it takes a snapshot.
 
 
-class Windows:
-    """Without window pages, it asks for nothing and lets every hit stand."""
+class SlidingWindow(SnapshotKind):
+    part = "window"
+    pool: SnapshotPool
 
-    def __init__(
-        self, limits: Limits, pages: PrefixCache, snapped: Callable[[Sequence, range], None]
-    ) -> None:
-        """`snapped` is told the full pages of each snapshot, while the sequence holds them."""
-        self.pool = WindowPool(limits.window_pages)
+    def __init__(self, limits: Limits, context: FullContext) -> None:
+        self.pool = SnapshotPool(limits.window_pages)
+        self.tables: dict[Sequence, _Table] = {}
         self.interval = max(1 << (8 * limits.window_back).bit_length(), 32 * limits.page_tokens)
-        self._size = limits.page_tokens
+        self._context, self._size = context, limits.page_tokens
         self._back, self._reach = limits.window_back, limits.window_reach
         self._replayed, self._approximate = limits.replayed, limits.approximate
-        self._snapped = snapped
-        self._trails: dict[Sequence, _Trail] = {}
-        pages.discarded = self.pool.forget
+        context.pool.on_discard.append(self.pool.forget)
 
-    def __bool__(self) -> bool:
-        return self.pool.capacity > 0
-
-    def start_for(self, sequence: Sequence, hit: PrefixHit) -> Start:
-        """The latest snapshot within the hit, unless starting with empty windows is quicker."""
-        if not self:
-            return Start(hit.length, hit.length)
-        latest = self._late_from(sequence) if self._replayed else hit.length
+    def find(self, sequence: Sequence, prefix: PrefixHit, latest: int) -> Resume:
+        """Find the latest snapshot, unless starting with empty windows is quicker."""
+        length, size = prefix.length, self._size
+        latest = min(latest, self._decoder_start(sequence)) if self._replayed else latest
         if self._approximate:
-            position = min(max(hit.length - self._replayed, 0), latest)
-            return Start(position, position, exact_from=sys.maxsize)
-        goal = position = hit.length if hit.length <= latest else latest - latest % self._size
-        exact_from = min(self._first_kept(hit.length), self.first_needed(goal)) * self._size
-        afresh = max(exact_from - self._reach, 0) // self._size * self._size
-        donor = (
-            self.pool.of(hit.copy_source)
-            if hit.copy_source is not None and goal == hit.length
-            else NONE
-        )
-        if donor == NONE:
-            position -= position % self._size
+            position = min(max(length - self._replayed, 0), latest)
+            return _Resume(position, position, exact_from=sys.maxsize)
+        goal = position = length if length <= latest else latest - latest % size
+        exact_from = min(self._first_kept(length), self.first_needed(goal)) * size
+        afresh = max(exact_from - self._reach, 0) // size * size
+        partial = prefix.copy_source if goal == length else None
+        source = NONE if partial is None else self.pool.of(partial)
+        if source == NONE:
+            position -= position % size
         while position > afresh:
             first = self.first_needed(position)
-            slots = [self.pool.of(page) for page in hit.shared[first : position // self._size]]
-            if NONE not in slots:
-                return Start(position, goal, 0, tuple(slots), donor)
-            position, donor = (first + slots.index(NONE)) * self._size, NONE
-        return Start(afresh, goal, exact_from if afresh else 0)
+            pages = [self.pool.of(page) for page in prefix.shared[first : position // size]]
+            if NONE not in pages:
+                return _Resume(position, goal, 0, tuple(pages), source)
+            position, source = (first + pages.index(NONE)) * size, NONE
+        return _Resume(afresh, goal, exact_from if afresh else 0)
+
+    def blocks_to_begin(self, sequence: Sequence, prefix: PrefixHit, resume: Resume) -> int:
+        assert isinstance(resume, _Resume)
+        fresh = self._first_end(sequence, resume) - resume.position // self._size
+        return fresh + self.pool.count_idle(resume.shared)
+
+    def has_room(self, sequence: Sequence) -> bool:
+        return len(self.tables[sequence].pages) * self._size > sequence.computed
+
+    def describe(self, sequence: Sequence, chunk: Chunk) -> None:
+        table = self.tables[sequence]
+        chunk.window_pages, chunk.horizon = table.pages.copy(), table.attention_start
+        chunk.late_from = self._decoder_start(sequence)
+
+    def begin(self, sequence: Sequence, prefix: PrefixHit, resume: Resume, step: Step) -> None:
+        assert isinstance(resume, _Resume)
+        at = resume.position // self._size
+        first = at - len(resume.shared)
+        self.pool.hold(resume.shared)
+        table = self.tables[sequence] = _Table(
+            pages=[NONE] * first + list(resume.shared),
+            first=first,
+            exact=max(first, resume.exact_from // self._size),
+            seen=resume.position - 1,
+            attention_start=resume.position if resume.exact_from else 0,
+            points={prefix.length, len(sequence.request.prompt)},  # Requests branch at these.
+        )
+        self.reserve(sequence, self._first_end(sequence, resume) * self._size, 0)
+        if resume.copy_source != NONE:
+            step.window_copies.append((resume.copy_source, table.pages[at]))
+
+    def reserve(self, sequence: Sequence, end: int, spare: int) -> int:
+        pages = self.tables[sequence].pages
+        while len(pages) * self._size < end and self.pool.available() > spare:
+            pages.append(self.pool.allocate())
+        return min(end, len(pages) * self._size)
+
+    def branch(self, sequence: Sequence, position: int) -> None:
+        self.tables[sequence].points.add(position)
+
+    def commit(self, sequence: Sequence) -> list[range]:
+        """Share what the sequence has computed, and take the snapshots that are due."""
+        table, context = self.tables[sequence], self._context.tables[sequence]
+        size, seen, end = self._size, table.seen, sequence.committed
+        # While windows are rebuilt, a full-context page may hold more tokens than its window page.
+        end_page = end // size if end < context.published else -(-end // size)
+        for index in range(max(seen // size, table.exact), end_page):
+            self.pool.attach(context.pages[index], table.pages[index])
+        intervals = range((seen // self.interval + 1) * self.interval, end + 1, self.interval)
+        points = sorted({*intervals, *(point for point in table.points if seen < point <= end)})
+        table.seen = end
+        return [blocks for point in points if (blocks := self._snapshot_at(sequence, point))]
+
+    def trim(self, sequence: Sequence) -> None:
+        table = self.tables[sequence]
+        self._release_before(table, self._first_kept(table.seen))
+
+    def snapshot(self, sequence: Sequence) -> list[range]:
+        return [self._snapshot_at(sequence, self.tables[sequence].seen)]
+
+    def release(self, sequence: Sequence) -> None:
+        table = self.tables.pop(sequence)
+        self._release_before(table, len(table.pages))
+
+    def blocks_at(self, end: int) -> range:
+        return range(self._first_kept(end), end // self._size)
 
     def first_needed(self, position: int) -> int:
-        """The first page that the token at this position sees."""
         return max(position - self._back, 0) // self._size
 
-    def kept_blocks(self, end: int) -> range:
-        """The full pages of a snapshot at this position."""
-        return range(self._first_kept(end), end // self._size) if self else range(0)
+    def cached(self, pages: list[int], indices: Iterable[int]) -> dict[int, int]:
+        found = {index: self.pool.of(pages[index]) for index in indices if index < len(pages)}
+        return {index: page for index, page in found.items() if page != NONE}
 
-    def fits(self, sequence: Sequence, start: Start, spare: int) -> bool:
-        fresh = self._first_end(sequence, start) - start.position // self._size
-        return not self or fresh + spare <= self.pool.available(sparing=start.slots)
+    def held(self, sequence: Sequence, indices: Iterable[int]) -> dict[int, int]:
+        return {index: self.tables[sequence].pages[index] for index in indices}
 
-    def begin(self, sequence: Sequence, hit: PrefixHit, start: Start, step: Step) -> None:
-        if not self:
-            return
-        at = start.position // self._size
-        first = at - len(start.slots)
-        self.pool.hold(start.slots)
-        sequence.window_pages = [NONE] * first + list(start.slots)
-        sequence.horizon = start.position if start.exact_from else 0
-        sequence.late_from = self._late_from(sequence)
-        self.cover(sequence, self._first_end(sequence, start) * self._size)
-        if start.copy_source != NONE:
-            step.window_copies.append((start.copy_source, sequence.window_pages[at]))
-        # Requests branch where a hit ends.
-        points = {hit.length, len(sequence.request.prompt)}
-        exact = max(first, start.exact_from // self._size)
-        self._trails[sequence] = _Trail(first, exact, start.position - 1, points)
+    def adopt(self, pages: list[int], blocks: Mapping[int, int], end: int) -> None:
+        for index, block in blocks.items():
+            self.pool.attach(pages[index], block)
+        self.pool.keep(pages[index] for index in self.blocks_at(end))
 
-    def branches(self, sequence: Sequence, position: int) -> None:
-        if self:
-            self._trails[sequence].points.add(position)
-
-    def cover(self, sequence: Sequence, end: int, spare: int = 0) -> int:
-        """Give it pages for the tokens before `end`, as far as there are any. Says how far."""
-        pages = sequence.window_pages
-        while self and len(pages) * self._size < end:
-            if self.pool.available() <= spare:
-                return len(pages) * self._size
-            pages.append(self.pool.allocate())
-        return end
-
-    def advanced(self, sequence: Sequence) -> None:
-        """Share what it has computed, take the snapshots that are due, and let the rest go."""
-        if not (trail := self._trails.get(sequence)):
-            return
-        size, end = self._size, min(sequence.computed, sequence.known)
-        # While windows are rebuilt, an ordinary page may hold more tokens than its window page.
-        end_page = end // size if end < sequence.published else -(-end // size)
-        for index in range(max(trail.seen // size, trail.exact), end_page):
-            self.pool.attach(sequence.pages[index], sequence.window_pages[index])
-        intervals = range((trail.seen // self.interval + 1) * self.interval, end + 1, self.interval)
-        for point in sorted({*intervals, *(p for p in trail.points if trail.seen < p <= end)}):
-            self._snapshot(sequence, trail, point)
-        trail.seen = end
-        self._release(sequence, trail, self._first_kept(end))
-
-    def leave(self, sequence: Sequence) -> None:
-        if trail := self._trails.pop(sequence, None):
-            self._snapshot(sequence, trail, trail.seen)
-            self._release(sequence, trail, len(sequence.window_pages))
-            sequence.window_pages = []
-
-    def _late_from(self, sequence: Sequence) -> int:
-        """A prompt's own log-probabilities need the decoder for every token."""
+    def _decoder_start(self, sequence: Sequence) -> int:
+        """Under replay, the first token that runs the decoder. A scored prompt needs it for all."""
         replays = self._replayed and not sequence.request.score_prompt
         return max(len(sequence.request.prompt) - self._replayed, 0) if replays else 0
 
@@ -194,25 +162,26 @@ class Windows:
         """A snapshot reaches back a page further, as a follow-up often changes the last tokens."""
         return self.first_needed((point // self._size - 1) * self._size - self._replayed)
 
-    def _first_end(self, sequence: Sequence, start: Start) -> int:
+    def _first_end(self, sequence: Sequence, resume: _Resume) -> int:
         """It begins with about as many pages as it will need, so that not too many are admitted."""
-        whole = -(-len(sequence.tokens) // self._size)
-        window = start.position // self._size - len(start.slots) + self._back // self._size + 3
-        return min(whole, max(window, start.position // self._size + 1))
+        whole, at = -(-sequence.length // self._size), resume.position // self._size
+        window = at - len(resume.shared) + self._back // self._size + 3
+        return min(whole, max(window, at + 1))
 
-    def _snapshot(self, sequence: Sequence, trail: _Trail, point: int) -> None:
-        first = max(self._first_kept(point), trail.first, trail.exact)
-        if point > 0 and first <= self.first_needed(point):
-            # These pages may have had the window pages of a twin, which has since moved on.
-            for index in range(first, point // self._size):
-                self.pool.attach(sequence.pages[index], sequence.window_pages[index])
-            self.pool.keep(sequence.pages[first : -(-point // self._size)])
-            end = point // self._size
-            if first < end and first <= self.first_needed(end * self._size):
-                self._snapped(sequence, range(first, end))
+    def _snapshot_at(self, sequence: Sequence, point: int) -> range:
+        """Keep the window at this point, and return its full pages if they are worth saving."""
+        table, pages = self.tables[sequence], self._context.tables[sequence].pages
+        first, end = max(self._first_kept(point), table.first, table.exact), point // self._size
+        if point <= 0 or first > self.first_needed(point):
+            return range(0)
+        # These pages may have had the window pages of a twin, which has since moved on.
+        for index in range(first, end):
+            self.pool.attach(pages[index], table.pages[index])
+        self.pool.keep(pages[first : -(-point // self._size)])
+        return range(first, end) if first <= self.first_needed(end * self._size) else range(0)
 
-    def _release(self, sequence: Sequence, trail: _Trail, end: int) -> None:
-        if trail.first < end:
-            self.pool.release(sequence.window_pages[trail.first : end])
-            sequence.window_pages[trail.first : end] = [NONE] * (end - trail.first)
-            trail.first = end
+    def _release_before(self, table: _Table, end: int) -> None:
+        if table.first < end:
+            self.pool.release(table.pages[table.first : end])
+            table.pages[table.first : end] = [NONE] * (end - table.first)
+            table.first = end

@@ -1,19 +1,20 @@
-"""Hits in the store, loaded while other requests run.
+"""The loader brings hits from the store into memory, while other requests run.
 
-A load only fills the prefix cache. The sequence that asked for it then starts like any other, with
-a hit in memory, so a load that fails or is given up leaves nothing to repair.
+A sequence's pages are loaded first, and then each kind's snapshot at their end. The sequence then
+starts like any other, with a hit in memory.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, takewhile
 
 from rorqual.backends.step import Part
-from rorqual.engine.cache.prefix_cache import PrefixHit
-from rorqual.engine.connector.context import TransferContext
+from rorqual.engine.cache.kind import SnapshotKind, StateKind
+from rorqual.engine.cache.state import CacheHit
+from rorqual.engine.connector.pinned import Destination, TransferContext
 from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
 from rorqual.store.store import Lookup
@@ -24,176 +25,240 @@ LEAST_PATIENCE = 1.0  # Seconds, for a look-up or a load that has begun.
 
 
 class _Load:
+    """The reading of one kind's records, with those of the kinds that lie in the same pages."""
+
     def __init__(
         self,
-        dock: TransferContext,
+        context: TransferContext,
+        kind: StateKind,
         sequence: Sequence,
-        hit: PrefixHit,
-        extents: list[Extent],
-        draft_extents: list[Extent],
+        hit: CacheHit,
+        found: Mapping[Part, list[Extent]],
         patience: float,
     ) -> None:
-        self._dock, self._extents, self._patience = dock, extents, patience
-        self.scope, self._hit = sequence.request.scope, hit
-        self._tokens = sequence.tokens[: extents[-1].end * dock.pool.page_tokens]
-        self._draft_extents = _within(draft_extents, len(hit.shared), extents[-1].end)
-        self._reads: list[Future[bool]] = []
-        self._draft_reads: list[Future[bool]] = []
+        self._context, self.kind, self._patience = context, kind, patience
+        extents, self._is_snapshot = found[kind.part], isinstance(kind, SnapshotKind)
+        tokens = sequence.tokens[: extents[-1].end * context.page_tokens]
+        wanted = {kind: [each.first for each in extents]} if isinstance(kind, SnapshotKind) else {}
+        scope = sequence.request.scope
+        self.destination = to = Destination(context, scope, tokens, hit.prefix, wanted, self._start)
+        if isinstance(kind, SnapshotKind):
+            self._extents = {kind.part: [each for each in extents if each.first in to.empty[kind]]}
+        else:
+            self._extents = {
+                p: _within(each, to.first, extents[-1].end) for p, each in found.items()
+            }
+        self._reads: dict[Part, list[Future[bool]]] = {}
         self._deadline = float("inf")
-        self.reached = hit.length  # Tokens in memory, once it has ended.
+        self.reached = hit.start if self._is_snapshot else hit.prefix.length  # Tokens.
+        self.gained = 0
         self.failed = False
-        dock.pool.hold(hit.shared)
-        fresh = [dock.pool.allocate() for _ in range(len(hit.shared), extents[-1].end)]
-        self._loan = dock.lend(hit.shared + fresh, self._start)
 
-    @property
-    def gained(self) -> int:
-        return self.reached - self._hit.length
+    def brings(self, sequence: Sequence, start: int) -> bool:
+        """Say whether it will help another sequence, which has the tokens before `start`."""
+        to, size = self.destination, self._context.page_tokens
+        end = len(to.tokens) if self._is_snapshot else (start // size + 1) * size
+        return to.scope == sequence.request.scope and to.tokens[:end] == sequence.tokens[:end]
 
-    def brings(self, sequence: Sequence, block: int) -> bool:
-        end = (block + 1) * self._dock.pool.page_tokens
-        return self.scope == sequence.request.scope and self._tokens[:end] == sequence.tokens[:end]
+    def is_over(self) -> bool:
+        done = all(read.done() for reads in self._reads.values() for read in reads)
+        return (bool(self._reads) and done) or time.monotonic() >= self._deadline
 
-    def try_to_end(self) -> bool:
-        done = bool(self._reads) and all(read.done() for read in self._reads)
-        whole = done and all(read.done() for read in self._draft_reads)
-        if not whole and time.monotonic() < self._deadline:
-            return False
-        self._loan.revoke()
-        pool = self._dock.pool
-        if "draft" in self._dock.geometries:
-            drafted = self._draft_extents[: len(list(takewhile(succeeded, self._draft_reads)))]
-            first = drafted[-1].end if drafted else len(self._hit.shared)
-            self._dock.backend.lack_drafts(self._loan.pages[first:])
-        landed = self._extents[: len(list(takewhile(succeeded, self._reads)))]
-        for extent in landed:
-            end = extent.end * pool.page_tokens
-            pool.publish(self.scope, self._loan.pages, self._tokens, self.reached, end)
-            self._dock.store.count_hit(extent, end - self.reached)
-            self.reached = end
-        self.failed = done and len(landed) < len(self._extents)
+    def finish(self) -> None:
+        """Cache what has been read."""
+        to, part = self.destination, self.kind.part
+        to.pinned.revoke()
+        done = all(read.done() for read in self._reads[part])
+        landed = self._landed(part)
+        self.failed = done and len(landed) < len(self._extents[part])
         if not done:
-            self._extents[-1].tier_io.faults.report(
-                "slow", "a load took longer than computing would"
-            )
-        self.close()
-        return True
+            complaint = "a load took longer than computing would"
+            self._extents[part][-1].tier_io.faults.report("slow", complaint)
+        if self._is_snapshot:
+            self.reached = len(to.tokens)
+            self.close(0, [each.first for each in landed])
+            return
+        for kind in self._context.state.paged_kinds:
+            if kind.optional:
+                first = max((each.end for each in self._landed(kind.part)), default=to.first)
+                self._context.backend.lack_drafts(to.pinned.pages[first:])
+        for extent in landed:
+            gain = extent.end * self._context.page_tokens - self.reached
+            self._context.store.count_hit(extent, gain)
+            self.reached, self.gained = self.reached + gain, self.gained + gain
+        self.close(self.reached if landed else 0, [])
 
-    def close(self) -> None:
-        for read in self._reads + self._draft_reads:
-            read.cancel()
-        self._dock.take_back(self._loan)
+    def close(self, end: int, blocks: list[int]) -> None:
+        for reads in self._reads.values():
+            for read in reads:
+                read.cancel()
+        self.destination.close(end, {self.kind.part: blocks})
+
+    def _landed(self, part: Part) -> list[Extent]:
+        return self._extents[part][: len(list(takewhile(_succeeded, self._reads[part])))]
 
     def _start(self) -> None:
-        if self._loan.revoked:
-            return
-        self._deadline = time.monotonic() + self._patience
-        self._reads = self._read("kv", self._extents)
-        self._draft_reads = self._read("draft", self._draft_extents)
+        if not self.destination.pinned.revoked:
+            self._deadline = time.monotonic() + self._patience
+            self._reads = {part: self._read(part) for part in self._extents}
+            self._context.wake()  # There may be no reads to wait for.
 
-    def _read(self, part: Part, extents: list[Extent]) -> list[Future[bool]]:
-        reads, first = [], len(self._hit.shared)
-        for extent in extents:
-            place = partial(self._loan.write, part, first, extent.end)
-            reads.append(self._dock.store.load(extent, first, place))
+    def _read(self, part: Part) -> list[Future[bool]]:
+        reads, first = [], 0 if self._is_snapshot else self.destination.first
+        for extent in self._extents[part]:
+            first = max(first, extent.first)  # Records may overlap.
+            place = partial(self.destination.pinned.write, part, first, extent.end)
+            reads.append(self._context.store.load(extent, first, place))
             first = extent.end
-        self._dock.watch(reads)
+        self._context.watch(reads)
         return reads
 
 
 @dataclass(eq=False)
 class _Search:
-    lookup: Lookup
-    draft_lookup: Lookup | None
+    """One sequence's attempts to find and load one kind."""
+
+    lookups: dict[Part, Lookup]
     tries: int = 1
     deadline: float | None = None  # Set when the sequence's turn comes.
     load: _Load | None = None
-    gained: int = 0  # By earlier tries.
+    refused: bool = False  # What the store has is not worth loading.
+    gained_earlier: int = 0
+
+    @property
+    def gained(self) -> int:
+        return self.gained_earlier + (self.load.gained if self.load else 0)
 
 
 class Loader:
-    def __init__(self, dock: TransferContext, cost: CostModel) -> None:
-        self._dock, self._cost = dock, cost
-        self._block = dock.pool.page_tokens
-        self._searches: dict[Sequence, _Search] = {}
+    """The one way from the store to the cache, for every kind of state."""
+
+    def __init__(self, context: TransferContext, cost: CostModel) -> None:
+        self._context, self._cost, self._size = context, cost, context.page_tokens
+        self._searches: dict[Sequence, dict[StateKind, _Search]] = {}
         self._loads: list[_Load] = []
+        self._fetching: set[Sequence] = set()
 
     def expect(self, sequence: Sequence) -> None:
         """Start a new sequence's look-up ahead of its turn. Any thread may call this."""
-        if self._dock.store and sequence.hit_limit >= self._block:
-            self._search(sequence)
+        if self._context.store and sequence.hit_limit >= self._size:
+            self._search(self._context.state.context, sequence, 0, sequence.hit_limit)
 
-    def delays(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        lacks_a_block = len(hit.shared) < sequence.hit_limit // self._block
-        return lacks_a_block and bool(self._dock.store) and self._awaits_store(sequence, hit)
+    def fetch(self, sequence: Sequence, hit: CacheHit) -> None:
+        """Take the next step in getting what the store has beyond this hit."""
+        state, size = self._context.state, self._size
+        gaps: list[tuple[StateKind, int, int]] = []
+        if len(hit.prefix.shared) < sequence.hit_limit // size:
+            gaps.append((state.context, hit.prefix.length, sequence.hit_limit))
+        for kind in state.snapshot_kinds:
+            if (start := hit.resumes[kind].position) < (goal := hit.goal - hit.goal % size):
+                gaps.append((kind, start, goal))
+        store = self._context.store
+        if store.erasures.must_wait(sequence.tenant) or (
+            store and any(self._pursue(sequence, hit, *gap) for gap in gaps)
+        ):
+            self._fetching.add(sequence)
+        else:
+            self._fetching.discard(sequence)
+
+    def is_fetching(self, sequence: Sequence) -> bool:
+        """Say whether, as of its last `fetch`, a longer hit may still come."""
+        return sequence in self._fetching
 
     def forget(self, sequence: Sequence) -> int:
-        """Gives the tokens that were loaded for it."""
-        search = self._searches.pop(sequence, None)
-        return _gained(search) if search else 0
+        """Drop the sequence's searches, and return the tokens that were loaded for it."""
+        self._fetching.discard(sequence)
+        return sum(search.gained for search in self._searches.pop(sequence, {}).values())
 
     def poll(self) -> None:
-        self._loads = [load for load in self._loads if not load.try_to_end()]
+        for load in [load for load in self._loads if load.is_over()]:
+            self._loads.remove(load)
+            load.finish()
 
     def erase(self, selects: Callable[[str], bool]) -> None:
-        for load in [load for load in self._loads if selects(load.scope.tenant)]:
+        for load in [load for load in self._loads if selects(load.destination.scope.tenant)]:
             self._loads.remove(load)
-            load.close()
+            load.close(0, [])
 
-    def _awaits_store(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        if any(load.brings(sequence, len(hit.shared)) for load in self._loads):
+    def _pursue(
+        self, sequence: Sequence, hit: CacheHit, kind: StateKind, start: int, goal: int
+    ) -> bool:
+        """Look up or load a kind's state for these tokens. Return whether that is under way."""
+        if any(load.kind is kind and load.brings(sequence, start) for load in self._loads):
             return True
-        search = self._searches.get(sequence)
-        if search is None or self._should_repeat(search, hit):
-            search = self._search(sequence)
-        if search.load:
+        search = self._searches.get(sequence, {}).get(kind)
+        if search is None or self._should_repeat(kind, search, start):
+            search = self._search(kind, sequence, start, goal)
+        if search.load or search.refused:
             return False
         if search.deadline is None:
-            computing = self._computing(hit.length, sequence.hit_limit)
-            search.deadline = time.monotonic() + max(computing, LEAST_PATIENCE)
-        lookups = (search.lookup, search.draft_lookup or search.lookup)
-        if not all(each.done.done() for each in lookups) and time.monotonic() < search.deadline:
+            search.deadline = time.monotonic() + max(self._computing(start, goal), LEAST_PATIENCE)
+        answered = all(each.done.done() for each in search.lookups.values())
+        if not answered and time.monotonic() < search.deadline:
             return True
-        if extents := self._worth_loading(search.lookup.extents, hit):
-            computing = self._computing(hit.length, extents[-1].end * self._block)
-            drafts = search.draft_lookup.extents if search.draft_lookup else []
-            patience = max(computing, LEAST_PATIENCE)
-            search.load = _Load(self._dock, sequence, hit, extents, drafts, patience)
+        found = {part: lookup.extents for part, lookup in search.lookups.items()}
+        found[kind.part] = extents = self._worth_loading(kind, found[kind.part], start, goal)
+        if extents:
+            patience = max(self._computing(start, extents[-1].end * self._size), LEAST_PATIENCE)
+            search.load = _Load(self._context, kind, sequence, hit, found, patience)
             self._loads.append(search.load)
+        search.refused = not extents and isinstance(kind, SnapshotKind)
         return bool(extents)
 
-    def _should_repeat(self, search: _Search, hit: PrefixHit) -> bool:
+    def _should_repeat(self, kind: StateKind, search: _Search, start: int) -> bool:
         if load := search.load:
             # Another tier may have a sound copy of a damaged record, and running sequences may
             # have taken what was loaded.
-            lost = load.failed or hit.length < load.reached
-            return lost and search.tries <= len(self._dock.store)
-        return search.deadline is None and self._dock.store.wrote_since(search.lookup)
+            lost = load.failed or start < load.reached
+            return lost and search.tries <= len(self._context.store)
+        lookup = search.lookups[kind.part]
+        return search.deadline is None and self._context.store.wrote_since(lookup)
 
-    def _search(self, sequence: Sequence) -> _Search:
-        dock, tokens = self._dock, sequence.tokens[: sequence.hit_limit]
-        patience = max(self._computing(0, len(tokens)), NEGLIGIBLE)
-        lookups = {
-            part: dock.store.look_up(geometry, sequence.request.scope, tokens, patience)
-            for part, geometry in dock.geometries.items()
-            if part != "window"
-        }
-        search = _Search(lookups["kv"], lookups.get("draft"))
-        if (earlier := self._searches.get(sequence)) and earlier.load:
-            search.tries, search.gained = earlier.tries + 1, _gained(earlier)
-        self._searches[sequence] = search
-        dock.watch(lookup.done for lookup in lookups.values())
+    def _search(self, kind: StateKind, sequence: Sequence, start: int, goal: int) -> _Search:
+        context, size = self._context, self._size
+        store, scope, tokens = context.store, sequence.request.scope, sequence.tokens[:goal]
+        if isinstance(kind, SnapshotKind):
+            patience = max(self._computing(start, goal), NEGLIGIBLE)
+            lookups = {
+                kind.part: store.look_up_last(
+                    context.geometries[kind.part],
+                    scope,
+                    tokens,
+                    patience,
+                    needs=lambda end: kind.first_needed(end * size),
+                    after=start // size,
+                )
+            }
+        else:
+            patience = max(self._computing(0, goal), NEGLIGIBLE)
+            lookups = {
+                each.part: store.look_up(context.geometries[each.part], scope, tokens, patience)
+                for each in context.state.paged_kinds
+            }
+        searches, search = self._searches.setdefault(sequence, {}), _Search(lookups)
+        if (earlier := searches.get(kind)) and earlier.load:
+            search.tries, search.gained_earlier = earlier.tries + 1, earlier.gained
+        searches[kind] = search
+        context.watch(lookup.done for lookup in lookups.values())
         return search
 
-    def _worth_loading(self, extents: list[Extent], hit: PrefixHit) -> list[Extent]:
+    def _worth_loading(
+        self, kind: StateKind, extents: list[Extent], start: int, goal: int
+    ) -> list[Extent]:
+        """Choose the records that are quicker to load than to compute, tier by tier."""
+        if not isinstance(kind, SnapshotKind):
+            extents = [extent for extent in extents if extent.end > start // self._size]
+        elif extents and not (
+            start < extents[-1].end * self._size <= goal and len(extents) <= kind.pool.available()
+        ):
+            return []
         chosen: list[Extent] = []
-        start, useful = hit.length, (extent for extent in extents if extent.end > len(hit.shared))
-        for tier_io, group in groupby(useful, lambda extent: extent.tier_io):
+        for tier, group in groupby(extents, lambda extent: extent.tier_io):
             of_one_tier = list(group)
-            end = of_one_tier[-1].end * self._block
-            loading = self._dock.store.seconds_to_load(of_one_tier)
+            end = of_one_tier[-1].end * self._size
+            loading = self._context.store.seconds_to_load(of_one_tier)
             if loading > max(self._computing(start, end), NEGLIGIBLE):
-                tier_io.faults.report("slow", "computing is quicker than loading")
+                tier.faults.report("slow", "computing is quicker than loading")
                 break
             chosen, start = chosen + of_one_tier, end
         return chosen
@@ -207,9 +272,5 @@ def _within(extents: list[Extent], first: int, end: int) -> list[Extent]:
     return [replace(each, keys=each.keys[: end - each.first]) for each in overlapping]
 
 
-def _gained(search: _Search) -> int:
-    return search.gained + (search.load.gained if search.load else 0)
-
-
-def succeeded(read: Future[bool]) -> bool:
+def _succeeded(read: Future[bool]) -> bool:
     return read.done() and not read.exception() and read.result()

@@ -1,7 +1,11 @@
-"""A request's KV, from one engine's memory to another's. The copying is off the engine's thread."""
+"""Transfers of a request's KV between two engines, as disaggregated prefill and draining need.
+
+The copying is done off the engine's thread, from pages that the sender and receiver have pinned.
+"""
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,17 +15,19 @@ from weakref import WeakValueDictionary
 from rorqual.backends.step import Backend, Part
 from rorqual.core.errors import EngineError
 from rorqual.core.request import Request
-from rorqual.engine.connector.pinned import PinnedPages
-from rorqual.engine.connector.receiver import Receive, ReservedPages
+from rorqual.engine.connector.pinned import Destination, PinnedPages
+from rorqual.engine.connector.receiver import Receive
 from rorqual.engine.connector.sender import ReadyPages, Send
 from rorqual.engine.encoder import Encoder
 from rorqual.engine.loop import StepLoop
 
-_PARCEL_BYTES = 1 << 20  # Small, so that no copy keeps a core from a stream for long.
+_CHUNK_BYTES = 1 << 20  # Small, so that no copy keeps a core from a stream for long.
 
 
 @dataclass(frozen=True, slots=True)
 class PullRequest:
+    """What the receiving engine asks for."""
+
     first: int  # Block.
     parts: Mapping[Part, str]  # By id, since the two engines may have different drafters.
 
@@ -57,60 +63,57 @@ class PeerTransfer:
         parts = [part for part, name in wanted.parts.items() if self._ids.get(part) == name]
         if "kv" not in parts:
             return
-        lots: asyncio.Queue[ReadyPages] = asyncio.Queue()
-        offers = self._loop.transfers.offers
-        offer = Send(request, self._tokens(request), follows, _posting(lots))
-        self._command(partial(offers.open, offer))
+        sender, queue = self._loop.sender, asyncio.Queue[ReadyPages]()
+        send = Send(request, self._tokens(request), follows, _posting(queue))
+        self._command(partial(sender.open, send))
         try:
             first, last = wanted.first, False
-            most = max(_PARCEL_BYTES // self._backend.page_bytes, 1)
-            of_pages: list[Part] = [part for part in parts if part != "window"]
+            most = max(_CHUNK_BYTES // self._backend.page_bytes, 1)
+            paged = [kind.part for kind in self._loop.state.paged_kinds if kind.part in parts]
             while not last:
-                lot = await lots.get()
-                while first * self._size < lot.end:
-                    end = min(first + most, -(-lot.end // self._size))
-                    sections = await _read(lot.loan, of_pages, first, end)
-                    yield KvChunk(first, min(end * self._size, lot.end), sections)
+                ready = await queue.get()
+                while first * self._size < ready.end:
+                    end = min(first + most, -(-ready.end // self._size))
+                    sections = await _read(ready.pinned, paged, first, end)
+                    yield KvChunk(first, min(end * self._size, ready.end), sections)
                     first = end
-                if lot.window_loan and "window" in parts:
-                    for index, block in enumerate(lot.window_blocks):
-                        sections = await _read(lot.window_loan, ["window"], index, index + 1)
-                        yield KvChunk(block, (block + 1) * self._size, sections)
-                self._command(partial(offers.take_back, lot))
-                last = lot.last
+                for kind, blocks in ready.pinned.snapshots.items():
+                    for index in blocks if kind.part in parts else ():
+                        sections = await _read(ready.pinned, [kind.part], index, index + 1)
+                        yield KvChunk(index, (index + 1) * self._size, sections)
+                self._command(partial(sender.unpin, ready.pinned))
+                last = ready.last
         finally:
-            self._command(partial(offers.close, offer))
+            self._command(partial(sender.close, send))
 
     async def receive(
         self, request: Request, export: Callable[[PullRequest], AsyncGenerator[Any, None]]
     ) -> None:
         """Cache what another engine exports. However this ends, what has arrived is kept."""
-        rooms: asyncio.Queue[ReservedPages | None] = asyncio.Queue()
-        intake = Receive(request.scope, self._tokens(request), _posting(rooms))
+        receiver, queue = self._loop.receiver, asyncio.Queue[Destination | None]()
+        receive = Receive(request.scope, self._tokens(request), _posting(queue))
         # The choices of one call would each bring the same prompt.
-        async with self._turns.setdefault(hash((request.scope, *intake.tokens)), asyncio.Lock()):
-            intakes = self._loop.transfers.intakes
-            self._command(partial(intakes.open, intake))
-            end = 0
-            window_blocks: list[int] = []
+        async with self._turns.setdefault(hash((request.scope, *receive.tokens)), asyncio.Lock()):
+            self._command(partial(receiver.open, receive))
+            end, arrived = 0, defaultdict[Part, list[int]](list)
             try:
-                if not (room := await rooms.get()):
+                if not (to := await queue.get()):
                     return
-                end = room.first * self._size
-                async with contextlib.aclosing(
-                    export(PullRequest(room.first, self._ids))
-                ) as parcels:
-                    async for parcel in parcels:
-                        if "window" not in parcel.parts:
-                            await asyncio.to_thread(self._place, room, parcel, end, intake)
-                            self.received_tokens += parcel.end - end
-                            end = parcel.end
-                        elif parcel.first in room.window_blocks:
-                            await asyncio.to_thread(self._place_window, room, parcel)
-                            window_blocks.append(parcel.first)
+                end = to.first * self._size
+                empty = {kind.part: indices for kind, indices in to.empty.items()}
+                async with contextlib.aclosing(export(PullRequest(to.first, self._ids))) as chunks:
+                    async for chunk in chunks:
+                        if not (part := next(filter(chunk.parts.__contains__, empty), None)):
+                            await asyncio.to_thread(self._place, to, chunk, end)
+                            self.received_tokens += chunk.end - end
+                            end = chunk.end
+                        elif (index := chunk.first) in empty[part]:
+                            block = (part, index, index + 1, chunk.parts[part])
+                            await asyncio.to_thread(_write, to.pinned, *block)
+                            arrived[part].append(index)
             finally:
                 # Commands keep their order, so a request that is submitted next finds it all.
-                self._command(partial(intakes.close, intake, end, window_blocks))
+                self._command(partial(receiver.close, receive, end, arrived))
 
     def _tokens(self, request: Request) -> list[int]:
         tokens = [*request.prompt, *request.output]
@@ -121,33 +124,32 @@ class PeerTransfer:
                     tokens[position] = mark
         return tokens
 
-    def _place(self, room: ReservedPages, parcel: KvChunk, start: int, intake: Receive) -> None:
-        most = min(len(intake.tokens), len(room.loan.pages) * self._size)
-        if not parcel.first * self._size == start < parcel.end <= most or "kv" not in parcel.parts:
+    def _place(self, to: Destination, chunk: KvChunk, start: int) -> None:
+        follows = chunk.first * self._size == start < chunk.end <= len(to.tokens)
+        if not follows or "kv" not in chunk.parts:
             raise EngineError("a worker sent other pages than were asked for")
-        end = -(-parcel.end // self._size)
-        for part, sections in parcel.parts.items():
-            _write(room.loan, part, parcel.first, end, sections)
-        if "draft" in self._ids and "draft" not in parcel.parts:
-            room.loan.lack_drafts(parcel.first, end)
-
-    def _place_window(self, room: ReservedPages, parcel: KvChunk) -> None:
-        index = room.window_blocks.index(parcel.first)
-        _write(room.window_loan, "window", index, index + 1, parcel.parts["window"])
+        end = -(-chunk.end // self._size)
+        for kind in self._loop.state.paged_kinds:
+            if kind.part in chunk.parts:
+                _write(to.pinned, kind.part, chunk.first, end, chunk.parts[kind.part])
+            else:
+                to.pinned.lack_drafts(chunk.first, end)
 
 
 async def _read(
-    loan: PinnedPages, parts: list[Part], first: int, end: int
+    pinned: PinnedPages, parts: list[Part], first: int, end: int
 ) -> dict[Part, list[memoryview]]:
-    read = await asyncio.to_thread(lambda: {part: loan.read(part, first, end) for part in parts})
+    read = await asyncio.to_thread(lambda: {part: pinned.read(part, first, end) for part in parts})
     if None in read.values():
         raise EngineError("the engine took its pages back")
     return {part: sections or [] for part, sections in read.items()}
 
 
-def _write(loan: PinnedPages, part: Part, first: int, end: int, sections: list[memoryview]) -> None:
+def _write(
+    pinned: PinnedPages, part: Part, first: int, end: int, sections: list[memoryview]
+) -> None:
     try:
-        if not loan.write(part, first, end, sections):
+        if not pinned.write(part, first, end, sections):
             raise EngineError("the engine took its pages back")
     except ValueError as error:
         raise EngineError(f"a worker sent pages of another shape: {error}") from None

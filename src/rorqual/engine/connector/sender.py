@@ -1,101 +1,88 @@
-"""Pages on their way to another engine, lent as soon as the steps that write them have run."""
+"""The KV sender pins pages for another engine, as soon as the steps that write them have run."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 from rorqual.core.request import Request
-from rorqual.engine.cache.sliding_window import NONE
-from rorqual.engine.connector.context import TransferContext
-from rorqual.engine.connector.pinned import PinnedPages
+from rorqual.engine.connector.pinned import PinnedPages, TransferContext
 from rorqual.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
 class ReadyPages:
-    """Pages that may now be read: the prefix's from its start, and those of a snapshot."""
+    """Pages that may now be read. The last of a send also have the snapshots at their end."""
 
-    loan: PinnedPages
+    pinned: PinnedPages
     end: int  # In tokens.
-    window_loan: PinnedPages | None
-    window_blocks: list[int]
     last: bool
 
 
 @dataclass(eq=False)
 class Send:
+    """One prefix that another engine has asked for."""
+
     request: Request
     tokens: list[int]
     follows: bool  # It waits for the tokens that this request has yet to compute.
     post: Callable[[ReadyPages], None]
-    end: int = 0  # Of what has been lent.
+    end: int = 0  # Of what has been pinned.
 
 
 class KvSender:
-    def __init__(self, dock: TransferContext) -> None:
-        self._dock = dock
+    def __init__(self, context: TransferContext) -> None:
+        self._context = context
         self._following: list[Send] = []
-        self._loans: dict[PinnedPages, Send] = {}
+        self._pinned: dict[PinnedPages, Send] = {}
 
-    def open(self, offer: Send) -> None:
-        hit = self._dock.pool.match(offer.request.scope, offer.tokens, len(offer.tokens))
+    def open(self, send: Send) -> None:
+        hit = self._context.pool.match(send.request.scope, send.tokens, len(send.tokens))
         pages = hit.shared + ([] if hit.copy_source is None else [hit.copy_source])
-        whole = hit.length == len(offer.tokens) and NONE not in self._snapshot(pages, hit.length)
-        if offer.follows and not whole:
-            self._following.append(offer)
-        self._lend(offer, pages, hit.length, last=whole or not offer.follows)
+        whole = hit.length == len(send.tokens) and all(
+            len(kind.cached(pages, indices := kind.blocks_at(hit.length))) == len(indices)
+            for kind in self._context.state.snapshot_kinds
+        )
+        if send.follows and not whole:
+            self._following.append(send)
+        self._pin(send, pages, hit.length, last=whole or not send.follows)
 
     def follow(self, advanced: Iterable[Sequence]) -> None:
-        """Call it when a step has been planned for these."""
-        for offer in self._following.copy():
+        """Send on what a step that was just planned will compute for these sequences."""
+        tables = self._context.state.context.tables
+        for send in self._following.copy():
             for sequence in advanced:
-                end = min(sequence.published, len(offer.tokens))
-                same_call = sequence.request.id == offer.request.id
-                if same_call and sequence.tokens[:end] == offer.tokens[:end]:
-                    self._lend(offer, sequence.pages, end, last := end == len(offer.tokens))
+                if sequence.call != send.request.call or not (table := tables.get(sequence)):
+                    continue
+                end = min(table.published, len(send.tokens))
+                if sequence.tokens[:end] == send.tokens[:end]:
+                    self._pin(send, table.pages, end, last := end == len(send.tokens))
                     if last:
-                        self._following.remove(offer)
+                        self._following.remove(send)
                         break
 
-    def take_back(self, lot: ReadyPages) -> None:
-        for loan in filter(None, (lot.window_loan, lot.loan)):
-            if self._loans.pop(loan, None):
-                self._dock.take_back(loan)
+    def unpin(self, pinned: PinnedPages) -> None:
+        if self._pinned.pop(pinned, None):
+            self._context.unpin(pinned)
 
-    def close(self, offer: Send) -> None:
-        if offer in self._following:
-            self._following.remove(offer)
-        for loan in [loan for loan, owner in self._loans.items() if owner is offer]:
-            del self._loans[loan]
-            self._dock.take_back(loan)
+    def close(self, send: Send) -> None:
+        if send in self._following:
+            self._following.remove(send)
+        for pinned in [pinned for pinned, owner in self._pinned.items() if owner is send]:
+            self.unpin(pinned)
 
     def erase(self, selects: Callable[[str], bool]) -> None:
-        """Take back the selected tenants' pages, and end the offers that wait for more."""
-        for offer in {*self._following, *self._loans.values()}:
-            if selects(offer.request.scope.tenant):
-                self.close(offer)
-                self._lend(offer, [], 0, last=True)
+        """Take back the selected tenants' pages, and end the sends that wait for more."""
+        for send in {*self._following, *self._pinned.values()}:
+            if selects(send.request.tenant):
+                self.close(send)
+                self._pin(send, [], 0, last=True)
 
-    def _lend(self, offer: Send, pages: list[int], end: int, last: bool) -> None:
-        dock, size = self._dock, self._dock.pool.page_tokens
-        # A window page that is not full has state that is no part of its export.
-        end -= end % size if dock.windows or not last else 0
-        if end <= offer.end and not last:
+    def _pin(self, send: Send, pages: list[int], end: int, last: bool) -> None:
+        kinds, size = self._context.state.snapshot_kinds, self._context.page_tokens
+        if kinds or not last:  # A snapshot's block that is not full cannot be exported.
+            end -= end % size
+        if end <= send.end and not last:
             return
-        offer.end, pages = end, pages[: -(-end // size)]
-        slots = self._snapshot(pages, end) if last else []
-        kept = dock.windows.kept_blocks(end)
-        blocks = [block for block, slot in zip(kept, slots, strict=False) if slot != NONE]
-        window_loan = None
-        if slots := [slot for slot in slots if slot != NONE]:
-            dock.windows.pool.hold(slots)
-            window_loan = dock.lend(slots, lambda: None, "window")
-            self._loans[window_loan] = offer
-        dock.pool.hold(pages)  # From the start, since only leaves may be evicted.
-        loan = dock.lend(pages, lambda: post())
-        post = partial(offer.post, ReadyPages(loan, end, window_loan, blocks, last))
-        self._loans[loan] = offer
-
-    def _snapshot(self, pages: list[int], end: int) -> list[int]:
-        windows = self._dock.windows
-        return [windows.pool.of(pages[block]) for block in windows.kept_blocks(end)]
+        send.end, pages = end, pages[: -(-end // size)]
+        snapshots = {kind: kind.cached(pages, kind.blocks_at(end)) for kind in kinds if last}
+        pinned = self._context.pin(pages, snapshots, lambda: send.post(ready))
+        ready, self._pinned[pinned] = ReadyPages(pinned, end, last), send

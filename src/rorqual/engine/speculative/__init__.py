@@ -1,10 +1,10 @@
 """Speculation: where drafts come from, and which of them a step verifies."""
 
 from collections import Counter, abc
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rorqual.core.service import DraftStats
+from rorqual.engine.cache.manager import CacheManager
 from rorqual.engine.cache.prefix_cache import common_prefix
 from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
@@ -12,8 +12,6 @@ from rorqual.engine.speculative.drafter import DrafterRunner
 from rorqual.engine.speculative.guess import Calibration, Guess
 from rorqual.engine.speculative.lookup import NgramLookup, Replies
 from rorqual.engine.speculative.policy import DraftCosts, Policy, Stream, most_tokens_a_second
-
-Reserve = Callable[[Sequence, int], int]  # Finds pages for up to so many drafts. Gives how many.
 
 _LULL = 16  # Tokens without a forced one, after which steps stop waiting for the grammar.
 
@@ -44,20 +42,22 @@ class Speculator:
 
     def __init__(
         self,
+        cache: CacheManager,
         cost: CostModel,
-        rounds: DrafterRunner | None = None,
+        drafter: DrafterRunner | None = None,
         policy: Policy = most_tokens_a_second,
     ) -> None:
-        self._cost, self._rounds, self._policy = cost, rounds, policy
+        self._cache = cache
+        self._cost, self._drafter, self._policy = cost, drafter, policy
         self.replies = Replies()
         self._followers: dict[Sequence, _Follower] = {}
         self._calibrations = {"lookup": Calibration(), "drafter": Calibration()}
         self._verifying: list[tuple[Sequence, int, _Offer, int]] = []
-        sources = ("lookup", "grammar", "drafter") if rounds else ("lookup", "grammar")
+        sources = ("lookup", "grammar", "drafter") if drafter else ("lookup", "grammar")
         self._counts: dict[str, Counter[str]] = {source: Counter() for source in sources}
 
-    def expects(self, streams: list[Sequence], room: int) -> bool:
-        """Whether drafts are likely, once the tokens that are being drawn are known.
+    def look_ahead(self, streams: list[Sequence], room: int) -> bool:
+        """Look drafts up, and say whether some are likely once the tokens being sampled are known.
 
         If not, the next step need not wait for them.
         """
@@ -68,22 +68,20 @@ class Speculator:
         ):
             return True
         prices = DraftCosts.of([each.computed for each in streams], self._cost)
-        if self._rounds and self._rounds.choose(dict.fromkeys(streams, 0.0), prices):
+        if self._drafter and self._drafter.choose(dict.fromkeys(streams, 0.0), prices):
             return True
-        ahead = [self._look_up(each, prices).survivals[each.drawing :] for each in streams]
+        ahead = [self._look_up(each, prices).survivals[each.awaits_token :] for each in streams]
         asked = map(Stream, (each.computed for each in streams), ahead)
         return any(ahead) and any(self._policy(list(asked), self._cost, room))
 
-    def propose(
-        self, streams: list[Sequence], room: int, reserve: Reserve
-    ) -> dict[Sequence, list[int]]:
-        ready = [each for each in streams if not each.drawing and each.most_drafts]
+    def propose(self, streams: list[Sequence], room: int, spare: int) -> dict[Sequence, list[int]]:
+        ready = [each for each in streams if not each.awaits_token and each.most_drafts]
         if not ready or not room:
             return {}
         prices = DraftCosts.of([each.computed for each in streams], self._cost)
         offers = {each: self._look_up(each, prices) for each in ready}
-        if self._rounds and len(ready) == sum(each.most_drafts > 0 for each in streams):
-            self._improve(offers, self._rounds, prices, reserve)
+        if self._drafter and len(ready) == sum(each.most_drafts > 0 for each in streams):
+            self._improve(offers, self._drafter, prices, spare)
 
         survivals = {each: offers[each].survivals[: each.most_drafts] for each in ready}
         asked = [Stream(each.computed, survivals.get(each, ())) for each in streams]
@@ -91,21 +89,21 @@ class Speculator:
         for each, wanted in zip(streams, self._policy(asked, self._cost, room), strict=True):
             if offer := offers.get(each):
                 self._count("drafted", offer, len(offer.tokens))
-            if offer and (count := wanted and reserve(each, wanted)):
+            if offer and (count := wanted and self._reserve(each, wanted, spare)):
                 drafts[each] = list(offer.tokens[:count])
                 self._verifying.append((each, each.known, offer, count))
         return drafts
 
     def settled(self, seconds: float) -> None:
         """A step's tokens have been received."""
-        if self._rounds:
-            self._rounds.step_took(seconds)
+        if self._drafter:
+            self._drafter.step_took(seconds)
         waiting = []
         for entry in self._verifying:
             sequence, position, offer, count = entry
-            if drawn := sequence.tokens[position : min(sequence.known, position + count)]:
+            if sampled := sequence.tokens[position : min(sequence.known, position + count)]:
                 self._count("verified", offer, count)
-                self._count("accepted", offer, common_prefix(drawn, offer.tokens))
+                self._count("accepted", offer, common_prefix(sampled, offer.tokens))
             elif not sequence.finished:
                 waiting.append(entry)
         self._verifying = waiting
@@ -118,10 +116,15 @@ class Speculator:
 
     @property
     def drafting_seconds(self) -> float:
-        return self._rounds.spent if self._rounds else 0
+        return self._drafter.spent if self._drafter else 0
 
     def stats(self) -> tuple[DraftStats, ...]:
         return tuple(DraftStats(source=name, **counts) for name, counts in self._counts.items())
+
+    def _reserve(self, sequence: Sequence, drafts: int, spare: int) -> int:
+        """Find pages for up to so many drafts, and return for how many."""
+        following = sequence.computed + 1
+        return self._cache.reserve(sequence, following + drafts, spare) - following
 
     def _look_up(self, sequence: Sequence, prices: DraftCosts) -> _Offer:
         follower = self._follow(sequence)
@@ -134,17 +137,23 @@ class Speculator:
     def _improve(
         self,
         offers: dict[Sequence, _Offer],
-        rounds: DrafterRunner,
+        drafter: DrafterRunner,
         prices: DraftCosts,
-        reserve: Reserve,
+        spare: int,
     ) -> None:
         gains = {sequence: prices.gain(offer.survivals) for sequence, offer in offers.items()}
-        masks = rounds.block - 1
-        chosen = [each for each in rounds.choose(gains, prices) if reserve(each, masks) == masks]
-        for sequence, guess in zip(chosen, rounds.run(chosen) if chosen else (), strict=True):
+        masks = drafter.block - 1
+        chosen = [
+            each
+            for each in drafter.choose(gains, prices)
+            if self._reserve(each, masks, spare) == masks
+        ]
+        for sequence, guess in zip(
+            chosen, drafter.run(chosen, self._cache) if chosen else (), strict=True
+        ):
             self._replace(sequence, "drafter", guess)
             offer = self._offer(sequence, guess, 0)
-            rounds.note(list(offer.survivals))
+            drafter.note(list(offer.survivals))
             if prices.gain(offer.survivals) >= gains[sequence]:
                 offers[sequence] = offer
 

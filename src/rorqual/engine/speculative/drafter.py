@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rorqual.backends.step import Backend
+from rorqual.backends.step import Anchor, Backend, Chunk
+from rorqual.engine.cache.manager import CacheManager
 from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
 from rorqual.engine.speculative.guess import Guess
@@ -43,8 +44,8 @@ class DrafterRunner:
         trial = list(gains)[:1]
         return trial if self._savings > self._seconds(trial) else []
 
-    def run(self, sequences: list[Sequence]) -> list[Guess]:
-        anchors = [each.anchor() for each in sequences]
+    def run(self, sequences: list[Sequence], cache: CacheManager) -> list[Guess]:
+        anchors = [_anchor(each, cache) for each in sequences]
         began = self._clock()
         blocks = self._backend.draft(anchors)
         chunks = [(self.block, anchor.position) for anchor in anchors]
@@ -66,3 +67,10 @@ class DrafterRunner:
             self._cost.attention(self.block, each.computed, self.block) for each in sequences
         )
         return self._cost.rows(self.block * len(sequences)) + rest
+
+
+def _anchor(sequence: Sequence, cache: CacheManager) -> Anchor:
+    cache.describe(sequence, chunk := Chunk(sequence.ids(sequence.computed, sequence.known), 0))
+    [token], sampling = chunk.tokens, sequence.request.sampling
+    start = max(chunk.horizon, chunk.late_from)
+    return Anchor(token, sequence.computed, [*chunk.pages], sampling, chunk.window_pages, start)

@@ -78,7 +78,7 @@ class Fleet:
             crew.note_load(worker)
         elif worker in self._retiring and not worker.streams:
             crew.paid.add(self._retiring.pop(worker), now)
-            worker.memory.forget_all()
+            worker.cache.forget_all()
         for call in ended:
             self.progressed(call, call.arrival.input_tokens)
             if call.produced < call.arrival.output_tokens:

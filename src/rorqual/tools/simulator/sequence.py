@@ -3,19 +3,18 @@
 All counts are exact, and no work here grows with the number of tokens.
 """
 
-from collections import abc
-from collections.abc import Iterator
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
-from typing import Any, NamedTuple, cast
+from typing import Self
 
 from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.core.events import Token
 from rorqual.core.request import DEFAULT_TENANT, Sampling, Scope
-from rorqual.engine.sequence import Message, Sequence
+from rorqual.engine.cache.prefix_cache import common_prefix
+from rorqual.engine.interfaces import Message
 from rorqual.tools.traces.timeline import Arrival
 
-_READ = LogitsRequest(0, Sampling())
+_LOGITS = LogitsRequest(0, Sampling())
 
 
 @dataclass(eq=False, slots=True)
@@ -31,98 +30,86 @@ class SimulatedRequest:
     done_at: float = 0
 
 
-class Tokens:
-    """Two stretches are equal if their blocks are."""
+class SimulatedSequence:
+    """The scheduler's `Schedulable`: it samples so many more tokens of a request, on one worker."""
 
-    __slots__ = ("_named", "block_tokens", "blocks", "length", "space")
+    def __init__(
+        self, request: SimulatedRequest, samples: int, block_tokens: int, page_tokens: int
+    ) -> None:
+        self.request, self.block_tokens = request, block_tokens
+        self.tenant = DEFAULT_TENANT
+        self.call: Hashable = request
+        self.scope = Scope(salt=str(request.arrival.space))
+        self.length = self.known = request.arrival.input_tokens + request.produced
+        # Plain values in place of properties, since the scheduler asks all the time.
+        self.computed, self.remaining, self.hit_limit = 0, self.length, self.length - 1
+        if request.produced:  # Only whole pages are handed over.
+            self.hit_limit -= self.hit_limit % page_tokens
+        self.running = self.finished = self.awaits_mask = False
+        self.cached: int | None = None
+        self._samples_left, self._end = samples, self.known + samples
 
-    def __init__(self, call: SimulatedRequest, block_tokens: int) -> None:
-        self.space, self.blocks, self.block_tokens = call.arrival.space, call.blocks, block_tokens
-        self.length = call.arrival.input_tokens + call.produced
-        self._named = len(call.arrival.blocks)
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, stretch: slice) -> list[int]:
-        end = min(stretch.stop, self.length)
-        return self.blocks[stretch.start // self.block_tokens : -(-end // self.block_tokens)]
-
-    def __iter__(self) -> Iterator[int]:
-        each = map(repeat, self.blocks, repeat(self.block_tokens))
-        return islice(chain.from_iterable(each), self.length)
+    @property
+    def awaits_token(self) -> bool:
+        return self.known < self.length
 
     def blocks_in(self, tokens: int) -> int:
         """A block that others may share counts once it is whole, and one of its own at once."""
         whole, rest = divmod(tokens, self.block_tokens)
-        return whole + (rest > 0 and whole >= self._named)
+        return whole + 1 if rest and whole >= len(self.request.arrival.blocks) else whole
 
+    def shared_prefix(self, other: Self, start: int, least: int) -> int:
+        ours, theirs, size = self.request.blocks, other.request.blocks, self.block_tokens
+        stretch = slice(start // size, -(-least // size))
+        if self.scope != other.scope or ours[stretch] != theirs[stretch]:
+            return 0
+        shared = min(common_prefix(ours, theirs) * size, self.length, other.length)
+        return shared if shared >= least else 0
 
-class _Request(NamedTuple):
-    scope: Scope
+    def logits_in(self, count: int) -> int:
+        return 1 if count == self.remaining else 0
 
+    def start(self, position: int) -> None:
+        self.running = True
+        self.cached = position if self.cached is None else self.cached
+        self._move_to(position)
 
-class SimulatedSequence(Sequence):
-    """It draws `draws` more tokens for a call, on one worker."""
-
-    tenant, awaits_mask = DEFAULT_TENANT, False
-    call: SimulatedRequest
-    remaining = hit_limit = 0  # Plain values, since the scheduler asks all the time.
-
-    def __init__(
-        self, call: SimulatedRequest, draws: int, block_tokens: int, page_tokens: int
-    ) -> None:
-        self.call, self.text = call, Tokens(call, block_tokens)
-        self.tokens = cast(Any, self.text)
-        self.request = cast(Any, _Request(Scope(salt=str(call.arrival.space))))
-        self.known = self.remaining = self.text.length
-        self.hit_limit = self.known - 1
-        if call.produced:  # Only whole pages are handed over.
-            self.hit_limit -= self.hit_limit % page_tokens
-        self.pages, self.window_pages = [], []
-        self.published = self._computed = 0
-        self.cached, self.finished = None, False
-        self._draws_left, self._end = draws, self.known + draws
-
-    @property
-    def computed(self) -> int:
-        return self._computed
-
-    @computed.setter
-    def computed(self, tokens: int) -> None:
-        self._computed = tokens
-        self.remaining = self.text.length - tokens if self._draws_left else 0
-
-    def reads_in(self, count: int) -> int:
-        return count == self.remaining
-
-    def advance(
-        self, count: int, step: Step, first_row: int, drafts: abc.Sequence[int] = ()
-    ) -> None:
-        step.chunks.append(Chunk(cast(Any, range(count)), self._computed, self.pages))
+    def advance(self, count: int, step: Step, first_row: int, drafts: Sequence[int]) -> Chunk:
+        step.chunks.append(chunk := Chunk(range(count), self.computed))
         if count == self.remaining:
-            step.reads.append(_READ)
-            self._draw(1)
-        self.computed += count
+            step.reads.append(_LOGITS)
+            self._sample(1)
+        self._move_to(self.computed + count)
+        return chunk
 
-    def receive(self, read: LogitsRequest, token: Token) -> list[Message]:
+    def receive(self, request: LogitsRequest, token: Token) -> list[Message]:
         self.known += 1
-        self.call.produced += 1
+        self.request.produced += 1
         self.hit_limit = self.known - 1
         self.finished = self.known == self._end
         return [token]
 
-    def most_repeats(self, page_tokens: int) -> int:
-        """Further steps in which it needs nothing but its next token."""
-        room = len(self.pages) * page_tokens - self._computed
-        return min(self._draws_left, room) if self.remaining == 1 else 0
+    def finish(self) -> None:
+        self.finished = True
+
+    def stop(self) -> None:
+        self.running = False
+        self._move_to(0)
+
+    def most_repeats(self, room: int) -> int:
+        """Count further steps in which it needs only its next token, with pages for `room`."""
+        return min(self._samples_left, room - self.computed) if self.remaining == 1 else 0
 
     def repeat(self, steps: int) -> None:
-        self._draw(steps)
-        self.computed += steps
+        self._sample(steps)
+        self._move_to(self.computed + steps)
         self.known += steps
-        self.call.produced += steps
+        self.request.produced += steps
 
-    def _draw(self, count: int) -> None:
-        self.text.length += count
-        self._draws_left -= count
+    def _sample(self, count: int) -> None:
+        self.length += count
+        self._samples_left -= count
+
+    def _move_to(self, position: int) -> None:
+        self.computed = position
+        self.remaining = self.length - position if self._samples_left else 0

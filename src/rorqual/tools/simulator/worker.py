@@ -3,15 +3,13 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 from rorqual.core.events import Token
 from rorqual.distributed.policies.work import Load
-from rorqual.engine.cache.sliding_window import Windows
 from rorqual.engine.loop import STEP_SECONDS
 from rorqual.engine.scheduler import Scheduler, StepPlan
-from rorqual.tools.simulator.link import Link
-from rorqual.tools.simulator.memory import Memory
+from rorqual.tools.simulator.cache import SimulatedCache
 from rorqual.tools.simulator.sequence import SimulatedRequest, SimulatedSequence
 from rorqual.tools.simulator.spans import Spans
 from rorqual.tools.simulator.world import Role, World
@@ -20,7 +18,7 @@ _TOKEN = Token(0)
 
 
 class Gateway(Protocol):
-    def progressed(self, call: SimulatedRequest, done: int) -> None:
+    def progressed(self, request: SimulatedRequest, done: int) -> None:
         """So many tokens of its prompt can now be fetched."""
 
     def stepped(self, worker: "Worker", ended: list[SimulatedRequest]) -> None:
@@ -31,7 +29,7 @@ class Gateway(Protocol):
 class _Flight:
     """A step. One that has only streams is repeated until something changes, as one event."""
 
-    plan: StepPlan
+    plan: StepPlan[SimulatedSequence]
     start: float
     seconds: float
     repeats: int
@@ -48,12 +46,8 @@ class Worker:
         self, number: int, role: Role, world: World, gateway: Gateway, busy: Spans
     ) -> None:
         self.name, self.role = str(number), role
-        self.memory = Memory(world.limits.pages, world.directory, number)
-        pool, link = cast(Any, self.memory), cast(Any, Link(world, self.memory, self._wake))
-        windows = Windows(world.limits, pool, lambda *snapshot: None)
-        self.scheduler = Scheduler(
-            world.limits, pool, windows, link, None, world.cost, STEP_SECONDS
-        )
+        self.cache = SimulatedCache(world, number, self._wake)
+        self.scheduler = Scheduler(world.limits, self.cache, None, world.cost, STEP_SECONDS)
         self._world, self._gateway, self._busy = world, gateway, busy
         self._flights: deque[_Flight] = deque()
         self._prompts: dict[SimulatedSequence, float] = {}  # The seconds that each still needs.
@@ -64,21 +58,21 @@ class Worker:
         seconds = self._prompts.values() if timed else ()
         return Load(sum(seconds), max(seconds, default=0), self.streams, self._tokens)
 
-    def add(self, call: SimulatedRequest, seconds: float) -> None:
+    def add(self, request: SimulatedRequest, seconds: float) -> None:
         """`seconds` is what the balancer expects its prompt to take."""
-        draws = 1 if self.role == "prefill" else call.arrival.output_tokens - call.produced
+        samples = 1 if self.role == "prefill" else request.arrival.output_tokens - request.produced
         world = self._world
-        sequence = SimulatedSequence(call, draws, world.block_tokens, world.profile.page_tokens)
+        sequence = SimulatedSequence(
+            request, samples, world.block_tokens, world.profile.page_tokens
+        )
         self._prompts[sequence] = seconds
-        self._count(call, 1)
+        self._count(request, 1)
         self.scheduler.add(sequence)
         self._wake()
 
     def hand_over(self) -> None:
         """End every call here, finished or not. The steps that are running are lost."""
-        sequences = cast(
-            list[SimulatedSequence], [*self.scheduler.running, *self.scheduler.waiting]
-        )
+        sequences = [*self.scheduler.running, *self.scheduler.waiting]
         self._flights.clear()
         for sequence in sequences:
             self.scheduler.cancel(sequence)
@@ -100,19 +94,19 @@ class Worker:
             if not (plan := self.scheduler.plan()):
                 return
             repeats = self._most_repeats(plan)
-            seconds = world.cost.rows(plan.rows) + world.cost.attention(0, 0, len(plan.readers))
+            seconds = world.cost.rows(plan.rows) + world.cost.attention(0, 0, len(plan.receivers))
             for chunk in plan.step.chunks:
                 seconds += world.cost.attention(len(chunk.tokens), chunk.start + repeats // 2)
             start = flights[-1].end if flights else world.clock.now
             flights.append(flight := _Flight(plan, start, seconds, repeats))
             self._schedule(flight)
 
-    def _most_repeats(self, plan: StepPlan) -> int:
+    def _most_repeats(self, plan: StepPlan[SimulatedSequence]) -> int:
         """Only a step in which every running sequence has one token would be planned again."""
         if not plan.rows == len(plan.advanced) == len(self.scheduler.running):
             return 0
-        size = self.memory.page_tokens
-        return min(each.most_repeats(size) for each in cast(list[SimulatedSequence], plan.advanced))
+        size, pages = self.cache.page_tokens, self.cache.pages
+        return min(each.most_repeats(len(pages(each)) * size) for each in plan.advanced)
 
     def _schedule(self, flight: _Flight) -> None:
         moment = flight.start + flight.seconds * max(flight.repeats, 1)
@@ -121,34 +115,39 @@ class Worker:
     def _reach(self, flight: _Flight, repeats: int) -> None:
         if repeats != flight.repeats or flight not in self._flights:  # It was cut short.
             return
-        now, readers = self._world.clock.now, cast(list[SimulatedSequence], flight.plan.readers)
+        now, receivers = self._world.clock.now, flight.plan.receivers
         self._busy.add(flight.start, now)
-        for sequence in readers:
-            if not (call := sequence.call).produced:
-                call.first_at, call.cached = flight.start + flight.seconds, sequence.cached or 0
+        for sequence in receivers:
+            if not (request := sequence.request).produced:
+                request.first_at, request.cached = (
+                    flight.start + flight.seconds,
+                    sequence.cached or 0,
+                )
         if not repeats:
-            self._settle(self._flights.popleft().plan, readers)
+            self._settle(self._flights.popleft().plan, receivers)
             return
-        for sequence in readers:  # Only its last time is left, which is a step like any other.
+        for sequence in receivers:  # Only its last time is left, which is a step like any other.
             sequence.repeat(repeats)
         flight.start, flight.repeats = now, 0
         self._schedule(flight)
         self._launch()
 
-    def _settle(self, plan: StepPlan, readers: list[SimulatedSequence]) -> None:
-        self.scheduler.commit(plan, [_TOKEN] * len(readers))
+    def _settle(
+        self, plan: StepPlan[SimulatedSequence], receivers: list[SimulatedSequence]
+    ) -> None:
+        self.scheduler.commit(plan, [_TOKEN] * len(receivers))
         if self._prompts:
             self._follow_prompts(plan)
         self._launch()
-        self._report([each for each in readers if each.finished])
+        self._report([each for each in receivers if each.finished])
 
-    def _follow_prompts(self, plan: StepPlan) -> None:
-        advanced = cast(list[SimulatedSequence], plan.advanced)
+    def _follow_prompts(self, plan: StepPlan[SimulatedSequence]) -> None:
+        advanced = plan.advanced
         for sequence, chunk in zip(advanced, plan.step.chunks, strict=True):
             if sequence in self._prompts:
                 done = chunk.start + len(chunk.tokens)
-                self._gateway.progressed(sequence.call, done)
-                if done < sequence.known and sequence not in plan.readers:
+                self._gateway.progressed(sequence.request, done)
+                if done < sequence.known and sequence not in plan.receivers:
                     self._prompts[sequence] = self._world.costs.computing(done, sequence.known)
                 else:
                     del self._prompts[sequence]
@@ -156,9 +155,9 @@ class Worker:
     def _report(self, ended: list[SimulatedSequence]) -> None:
         for sequence in ended:
             self._prompts.pop(sequence, None)
-            self._count(sequence.call, -1)
-        self._gateway.stepped(self, [each.call for each in ended])
+            self._count(sequence.request, -1)
+        self._gateway.stepped(self, [each.request for each in ended])
 
-    def _count(self, call: SimulatedRequest, change: int) -> None:
+    def _count(self, request: SimulatedRequest, change: int) -> None:
         self.streams += change
-        self._tokens += change * call.arrival.input_tokens
+        self._tokens += change * request.arrival.input_tokens

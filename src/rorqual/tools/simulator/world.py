@@ -11,7 +11,7 @@ from rorqual.backends.step import Limits
 from rorqual.distributed.policies.work import Costs
 from rorqual.tools.plan.profile import V41, Profile
 from rorqual.tools.plan.store import BlockStore
-from rorqual.tools.simulator.memory import Directory
+from rorqual.tools.simulator.directory import Directory
 from rorqual.tools.traces.timeline import Timeline
 
 
