@@ -19,10 +19,14 @@ seaweedfs := seaweedfs=4.18
 valkey := valkey-server=9.1
 CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
-.PHONY: serve test lint bench install pins
+.PHONY: serve check test lint bench install pins
 
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
+
+# The quick loop. Tests that are marked slow need a download, a service, a build or much time.
+check: lint
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 test: install $(SERVICES:%=$(VENV)/%) $(VENV)/clients
 	$(BIN)/python -m pytest $(ARGS)
