@@ -61,7 +61,7 @@ def serve(ready: Connection, folder: Path, crowded: bool) -> None:
     service.script = crowd_script(service, STREAMS, WORDS) if crowded else call_a_tool
     store = Store.open(StoreOptions(locations=(str(folder / "store"),)))
     accounts = Accounts(Meter(Ledger(folder / "usage.db")))
-    pipeline = replace(service.pipeline(), notes=store.notes)
+    pipeline = replace(service.pipeline(), metadata=store.metadata)
     app = create_app(pipeline, KeyAuth(Keyring(["test"])), accounts)
     listener = Listener.open("127.0.0.1", 0)
     gc.freeze()  # As `rorqual serve` does.

@@ -98,7 +98,7 @@ class ModelFrontend:
             self.processor,
             service,
             retention,
-            notes=store.notes,
+            metadata=store.metadata,
             rules=self.rules,
             image_loader=self.image_loader,
             erasures=store.erasures,

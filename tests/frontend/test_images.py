@@ -132,7 +132,7 @@ def test_images_follow_their_messages_when_those_are_moved(rules):
 def test_a_scope_decodes_an_image_once(decoded):
     pipeline = pipeline_for()
     first = request(pipeline, user(parts(ONE, ONE)))
-    restarted = replace(pipeline_for(), notes=pipeline.notes)
+    restarted = replace(pipeline_for(), metadata=pipeline.metadata)
     assert request(pipeline, user(parts(ONE, ONE))).images == first.images
     assert request(restarted, user(parts(ONE, ONE))).images == first.images
     assert len(decoded) == 1

@@ -108,8 +108,8 @@ def test_only_the_same_reply_in_the_same_place_and_scope_is_recalled():
     salted = Settings(cache_salt="salt")
     assert talk.pipeline.tokenize(Conversation(replayed), salted) == fresh.ids(replayed)
     assert talk.pipeline.for_tenant("b").tokenize(Conversation(replayed)) == fresh.ids(replayed)
-    assert without("replay", notes=talk.pipeline.notes).ids(replayed) == fresh.ids(replayed)
-    granite = Talk("granite", notes=talk.pipeline.notes, clock=lambda: EVE)
+    assert without("replay", metadata=talk.pipeline.metadata).ids(replayed) == fresh.ids(replayed)
+    granite = Talk("granite", metadata=talk.pipeline.metadata, clock=lambda: EVE)
     assert granite.ids(replayed) == Talk("granite", clock=lambda: EVE).ids(replayed)
 
 
@@ -123,7 +123,7 @@ def test_a_call_is_recalled_however_its_arguments_are_respelled(family):
         message = replace(said.message, tool_calls=[replace(call, id="new", arguments=arguments)])
         return by.ids([user("Hi"), message, *results(said)], tools=[EDIT], thinking=False)
 
-    restarted = Talk(family, notes=talk.pipeline.notes)
+    restarted = Talk(family, metadata=talk.pipeline.metadata)
     for arguments in (call.arguments, '{"a":[1,2],"z":1}', '{\n "z": 1.0,\n "a": [ 1, 2 ]}'):
         assert extends(replay(arguments), said)
         assert extends(replay(arguments, restarted), said)
@@ -200,10 +200,10 @@ def test_a_history_from_elsewhere_is_looked_for_once():
             self.reads += 1
             return super().get(*arguments)
 
-    talk, messages = Talk(notes=Counting()), [user("Hi"), assistant("Hello\n\nb")] * 20
+    talk, messages = Talk(metadata=Counting()), [user("Hi"), assistant("Hello\n\nb")] * 20
     talk.ids(messages)
     talk.ids(messages + messages[:2])
-    assert talk.pipeline.notes.reads == 21
+    assert talk.pipeline.metadata.reads == 21
     said = talk.ask(messages[:1], *ODD)
     assert extends(talk.ids(messages[:3]), said)
 
@@ -212,7 +212,7 @@ def test_a_running_conversation_keeps_its_date_and_a_new_one_gets_todays():
     notes, messages = MemoryMetadata(), [user("Hi")]
 
     def on(day):
-        return Talk("granite", notes=notes, clock=lambda: EVE + timedelta(day))
+        return Talk("granite", metadata=notes, clock=lambda: EVE + timedelta(day))
 
     for day in (0, 0.01, 1.5, 4, 6):
         assert "March 09, 2031" in on(day).text(messages)
@@ -222,7 +222,7 @@ def test_a_running_conversation_keeps_its_date_and_a_new_one_gets_todays():
     assert "March 10, 2031" in on(0.01).text(messages[:1])
     assert "March 10, 2031" in on(0.01).text(messages[:3])
     assert "March 29, 2031" in on(20).text(messages)
-    off = without("date", "granite", notes=notes, clock=lambda: EVE + timedelta(6))
+    off = without("date", "granite", metadata=notes, clock=lambda: EVE + timedelta(6))
     assert "March 15, 2031" in off.text(messages)
 
 

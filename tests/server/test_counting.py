@@ -19,7 +19,7 @@ def notes():
 @pytest.fixture
 def service(notes):
     service = ScriptedService()
-    pipeline = replace(service.pipeline(), notes=notes)
+    pipeline = replace(service.pipeline(), metadata=notes)
     service.pipeline = lambda: pipeline
     return service
 

@@ -80,7 +80,7 @@ def test_stored_items_can_be_named_by_their_ids(responses, service):
 
 
 def test_a_history_that_is_sent_whole_every_time_is_stored_once(service):
-    pipeline = replace(service.pipeline(), notes=MemoryMetadata(size=500_000))
+    pipeline = replace(service.pipeline(), metadata=MemoryMetadata(size=500_000))
     service.pipeline = lambda: pipeline
     history, answers = [], []
     with serving(service) as server, Responses(server.url) as api:
@@ -138,7 +138,7 @@ def test_a_response_is_found_only_under_its_salt(responses):
 def test_the_first_layout_of_a_stored_response_is_still_read(service):
     pipeline = service.pipeline()
     note = b'{"previous":null,"runs":[],"input":[{"role":"user","content":"Whale?"}],"output":[]}'
-    pipeline.notes.put(Scope(), b"response/1:abc", note, 60)
+    pipeline.metadata.put(Scope(), b"response/1:abc", note, 60)
     service.pipeline = lambda: pipeline
     with serving(service) as server, Responses(server.url) as api:
         api.ask(user("more"), extra={"previous_response_id": "resp_abc"})

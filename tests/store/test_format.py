@@ -58,7 +58,7 @@ def write_sample(folder):
         store.close()
     for scope, name, value, key_file in NOTES:
         store = open_store(folder, key_file)
-        store.notes.put(scope, name, value, CENTURY)
+        store.metadata.put(scope, name, value, CENTURY)
         store.close()
 
 
@@ -85,7 +85,7 @@ def test_every_chain_reads_whole(folder):
 def test_every_note_is_found(folder):
     for scope, name, value, key_file in NOTES:
         store = open_store(folder, key_file)
-        assert store.notes.get(scope, name, CENTURY) == value
+        assert store.metadata.get(scope, name, CENTURY) == value
         store.close()
 
 

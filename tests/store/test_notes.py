@@ -26,12 +26,12 @@ def started(*places, **options):
 
 def put(place, scope=ANN, name=b"name", value=b"a secret value", retention=DAY, **options):
     with started(place, **options) as store:
-        store.notes.put(scope, name, value, retention)
+        store.metadata.put(scope, name, value, retention)
 
 
 def get(*places, scope=ANN, name=b"name", retention=DAY, **options):
     with started(*places, **options) as store:
-        return store.notes.get(scope, name, retention)
+        return store.metadata.get(scope, name, retention)
 
 
 def files(folder):
@@ -68,9 +68,9 @@ def test_memory_forgets_what_has_been_idle():
 @pytest.mark.parametrize("retention", [0, DAY])
 def test_without_a_store_a_note_lasts_for_the_process(retention):
     with started() as store:
-        store.notes.put(ANN, b"name", b"value", retention)
-        assert store.notes.get(ANN, b"name", retention) == b"value"
-        assert store.notes.get(Scope("bob"), b"name", retention) is None
+        store.metadata.put(ANN, b"name", b"value", retention)
+        assert store.metadata.get(ANN, b"name", retention) == b"value"
+        assert store.metadata.get(Scope("bob"), b"name", retention) is None
 
 
 def test_a_note_outlives_its_process_within_its_scope(tmp_path):
@@ -102,9 +102,9 @@ def test_a_damaged_note_is_a_miss_and_can_be_put_again(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"secret", b"public"))
     [problem] = upkeep.verify(open_tier(str(tmp_path)), delete=False).problems
     with started(tmp_path) as store:
-        assert store.notes.get(ANN, b"name", DAY) is None
+        assert store.metadata.get(ANN, b"name", DAY) is None
         assert store.stats()[0].faults[problem.kind] == 1
-        store.notes.put(ANN, b"name", b"again", DAY)
+        store.metadata.put(ANN, b"name", b"again", DAY)
     assert get(tmp_path) == b"again"
 
 
@@ -129,7 +129,7 @@ def test_notes_expire_unless_they_are_read(tmp_path):
 def test_notes_keep_within_the_size_cap(tmp_path):
     with started(tmp_path, sizes=(100_000,)) as store:
         for number in range(30):
-            store.notes.put(ANN, b"%d" % number, bytes(10_000), DAY)
+            store.metadata.put(ANN, b"%d" % number, bytes(10_000), DAY)
     assert 50_000 < sum(path.stat().st_size for path in files(tmp_path)) <= 105_000
     assert get(tmp_path, name=b"29")
 
@@ -142,7 +142,7 @@ def test_reading_a_note_again_leaves_the_tier_alone(tmp_path):
         tier_io.tier = Wrapped(
             tier_io.tier, get=lambda real, *args: asked.append(args) or real(*args)
         )
-        assert all(store.notes.get(ANN, b"name", DAY) for _ in range(100))
+        assert all(store.metadata.get(ANN, b"name", DAY) for _ in range(100))
     assert len(asked) == 2  # To read it, and to renew it.
 
 
@@ -155,7 +155,7 @@ def test_a_tier_that_hangs_costs_only_a_miss(tmp_path, monkeypatch):
         tier_io.tier = Wrapped(
             tier_io.tier, get=lambda real, *args: released.wait() and real(*args)
         )
-        assert [store.notes.get(ANN, b"name", DAY) for _ in range(3)] == [None] * 3
+        assert [store.metadata.get(ANN, b"name", DAY) for _ in range(3)] == [None] * 3
         assert store.stats()[0].faults["slow"] == 3
         released.set()
 
@@ -165,20 +165,20 @@ def test_a_vital_note_that_a_tier_cannot_give_is_not_called_missing(tmp_path):
         raise OSError("no route")
 
     with started(tmp_path) as store:
-        assert store.notes.get(ANN, b"name", DAY, vital=True) is None
+        assert store.metadata.get(ANN, b"name", DAY, vital=True) is None
         [tier_io] = store.tier_ios
         tier_io.tier = Wrapped(tier_io.tier, get=fail)
-        assert store.notes.get(ANN, b"name", DAY) is None
+        assert store.metadata.get(ANN, b"name", DAY) is None
         with pytest.raises(OverloadedError, match="does not answer"):
-            store.notes.get(ANN, b"name", DAY, vital=True)
+            store.metadata.get(ANN, b"name", DAY, vital=True)
 
 
 @pytest.mark.parametrize("vital", [False, True])
 def test_a_busy_tenant_does_not_push_out_a_vital_note(tmp_path, vital):
     with started(tmp_path, sizes=(100_000,)) as store:
-        store.notes.put(ANN, b"name", b"value", DAY, vital=True)
+        store.metadata.put(ANN, b"name", b"value", DAY, vital=True)
         for number in range(30):
-            store.notes.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY, vital)
+            store.metadata.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY, vital)
     assert get(tmp_path) == b"value"
 
 
@@ -189,8 +189,8 @@ def test_a_note_whose_write_failed_is_written_at_its_next_use(tmp_path):
     with started(tmp_path) as store:
         [tier_io] = store.tier_ios
         tier, tier_io.tier = tier_io.tier, Wrapped(tier_io.tier, put=fail)
-        store.notes.put(ANN, b"name", b"value", DAY)
+        store.metadata.put(ANN, b"name", b"value", DAY)
         store.flush()[0].result()
         tier_io.tier = tier
-        assert store.notes.get(ANN, b"name", DAY)
+        assert store.metadata.get(ANN, b"name", DAY)
     assert get(tmp_path) == b"value"

@@ -66,13 +66,13 @@ def start(monkeypatch):
 
 
 def keep(store, scope, name=b"name"):
-    store.notes.put(scope, name, b"value", DAY)
+    store.metadata.put(scope, name, b"value", DAY)
     for write in store.flush():
         write.result()
 
 
 def has(store, scope):
-    return store.notes.get(scope, b"name", DAY, vital=True) is not None
+    return store.metadata.get(scope, b"name", DAY, vital=True) is not None
 
 
 def stored(place, tenant="ann"):
@@ -142,7 +142,7 @@ def test_a_purge_of_a_near_tier_alone_fails_and_names_the_far_one(start, tmp_pat
 
 def test_a_tenant_that_is_only_in_memory_can_be_purged(start, tmp_path):
     server = start(tmp_path, notes=False)
-    server.notes.put(ANN, b"name", b"value", 0)
+    server.metadata.put(ANN, b"name", b"value", 0)
     eventually(lambda: purge.knows(open_tier(str(tmp_path)), tenant_id("ann")))
     main(["cache", "purge", "--tenant", "ann", "--store", str(tmp_path)])
     assert not has(server, ANN)
@@ -160,7 +160,7 @@ def test_a_write_that_was_under_way_does_not_outlast_the_purge(start, tmp_path):
     server = start(tmp_path, notes=False, put=put)
     permit = server.erasures.permit("ann")
     for name in (b"begun", b"queued"):
-        server.notes.put(ANN, name, b"value", DAY)
+        server.metadata.put(ANN, name, b"value", DAY)
     assert began.wait(60)
     with ThreadPoolExecutor() as threads:
         purging = threads.submit(purge_ann, tmp_path)
@@ -180,7 +180,7 @@ def test_a_server_that_was_cut_off_is_named_and_serves_nothing_erased(start, imp
         assert name.startswith(f"process {os.getpid()} on ")
     with pytest.raises(OverloadedError, match="the store does not answer"):
         has(server, ANN)
-    server.notes.put(ANN, b"late", b"value", DAY)
+    server.metadata.put(ANN, b"late", b"value", DAY)
     outage.on = False
     eventually(lambda: server.erasures.sources[0].is_current)
     server.erasures.admit("ann")

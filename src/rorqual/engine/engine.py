@@ -124,7 +124,7 @@ class Engine:
             )
         numerics_id, encoder = backend.numerics_id, None
         if isinstance(model, Multimodal):
-            encoder = Encoder.open(model.tower, backend, options.weights, store.notes)
+            encoder = Encoder.open(model.tower, backend, options.weights, store.metadata)
             numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
         drafts = "no" if options.draft == "off" else "DSpark and lookup" if drafter else "lookup"
         info = ServiceInfo(

@@ -62,7 +62,7 @@ class Pipeline:
     service: Service
     retention: float = StoreOptions().retention  # A request may ask for less, never for more.
     tenant: str = DEFAULT_TENANT
-    notes: MetadataStore = field(default_factory=MemoryMetadata)
+    metadata: MetadataStore = field(default_factory=MemoryMetadata)
     rules: Collection[PrefixRule] = PREFIX_RULES
     clock: Callable[[], datetime] = datetime.now
     image_loader: ImageLoader = field(default_factory=ImageLoader)
@@ -161,7 +161,7 @@ class Pipeline:
     def _turn(self, conversation: Conversation, scope: Scope, retention: float, limit: int) -> Turn:
         chat = self.processor.require_chat()
         model = digest(digest(b"", self.service.info.numerics_id), chat.template.source)
-        metadata = ScopedMetadata(self.notes, self._absent, scope, retention, model)
+        metadata = ScopedMetadata(self.metadata, self._absent, scope, retention, model)
         conversation = self.image_loader.show(conversation, chat.image_layout, metadata, limit)
         return Turn(conversation, chat, self.rules, metadata, self._histories, limit, self.clock())
 

@@ -68,7 +68,7 @@ class Store:
         self._retention = retention
         self._naming_key = naming_key
         self._finders = DaemonExecutor(16)
-        self.notes: MetadataStore = StoredMetadata(list(self._lanes.values()), self.erasures)
+        self.metadata: MetadataStore = StoredMetadata(list(self._lanes.values()), self.erasures)
         watchers = [lane.watcher for lane in self._lanes.values()]
         self.erasures.sources += watchers
         PurgeWatcher.start(watchers)

@@ -12,7 +12,7 @@ _PATIENCE = 0.5  # Seconds that a request may spend on notes that turn out not t
 
 @dataclass(slots=True)
 class ScopedMetadata:
-    notes: MetadataStore
+    store: MetadataStore
     absent: Memo[bool]  # Or a history from elsewhere would be sought in every tier on every turn.
     scope: Scope
     retention: float
@@ -20,7 +20,7 @@ class ScopedMetadata:
     _wasted: float = 0
 
     def get(self, name: bytes) -> bytes | None:
-        return self.notes.get(self.scope, name, self.retention)
+        return self.store.get(self.scope, name, self.retention)
 
     def get_if_likely(self, name: bytes) -> bytes | None:
         """Once a note was missed, only this process can make it appear."""
@@ -34,6 +34,6 @@ class ScopedMetadata:
         return None
 
     def put(self, name: bytes, value: bytes) -> None:
-        self.notes.put(self.scope, name, value, self.retention)
+        self.store.put(self.scope, name, value, self.retention)
         if self.absent.get((self.scope, name)):
             self.absent.put((self.scope, name), False, len(self.scope.salt))

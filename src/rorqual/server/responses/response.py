@@ -116,7 +116,7 @@ def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
 
 
 def _archive(pipeline: Pipeline, settings: Settings) -> ResponseStore:
-    return ResponseStore(pipeline.notes, *pipeline.custody(settings))
+    return ResponseStore(pipeline.metadata, *pipeline.custody(settings))
 
 
 def _lifecycle(kind: str, response: Json) -> Json:
