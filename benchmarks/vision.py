@@ -31,7 +31,7 @@ from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import Settings
 from rorqual.loading import open_pipeline
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
 from rorqual.tools.bench.workloads import Workload
 
@@ -68,7 +68,7 @@ class Answer:
     @classmethod
     def of(cls, pipeline: Pipeline, question: Question, length: int = REPLY_TOKENS) -> "Answer":
         chat = convert({"messages": question.messages}, ChatHistory).conversation()
-        settings = Settings(temperature=0, max_tokens=length, ignore_eos=True)
+        settings = Settings.of(temperature=0, max_tokens=length, ignore_eos=True)
         [reply] = pipeline.prepare("answer", [chat], settings).replies
 
         async def generate() -> list[Token]:

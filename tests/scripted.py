@@ -191,12 +191,12 @@ class _ScriptedStep:
 
 
 class RunningServer:
-    def __init__(self, service, gate, accounts, **options):
+    def __init__(self, service, auth, accounts, **options):
         listener = Listener.open("127.0.0.1", 0)
         ready = threading.Event()
         self.url = listener.url
         self.address = listener.socket.getsockname()
-        app = create_app(service.pipeline(), gate, accounts, **options)
+        app = create_app(service.pipeline(), auth, accounts, **options)
         self._server = HttpServer(app, listener, ready.set)
         self.thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self.thread.start()
@@ -208,8 +208,8 @@ class RunningServer:
 
 
 @contextmanager
-def serving(service, gate=None, accounts=None, **options):
-    server = RunningServer(service, gate or KeylessAuth(), accounts, **options)
+def serving(service, auth=None, accounts=None, **options):
+    server = RunningServer(service, auth or KeylessAuth(), accounts, **options)
     try:
         yield server
     finally:

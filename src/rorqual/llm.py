@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from rorqual.core.errors import EngineError, RequestError
 from rorqual.core.options import (
@@ -23,6 +23,7 @@ from rorqual.core.options import (
     Replay,
     WeightFormat,
 )
+from rorqual.core.request import SAMPLING_FIELDS
 from rorqual.frontend.conversation import Conversation, Format
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.miss_analysis.miss import Miss
@@ -32,7 +33,7 @@ from rorqual.frontend.settings import Settings
 from rorqual.images.local import with_image_urls
 from rorqual.loading import Place, Size, open_pipeline, read_store_options
 from rorqual.prompt.parts import Part, Text, ToolCall
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
 from rorqual.util.loop_thread import LoopThread
 from rorqual.util.units import parse_size
@@ -41,34 +42,13 @@ T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 
 
-class _Settings(TypedDict, total=False):
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    logprobs: int | None
-    cache_salt: str | None
-    response_format: Mapping[str, Any] | None
-    structured_outputs: Mapping[str, Any] | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    reasoning_effort: str | None
-    continue_final_message: bool | None
-
-
-# These belong to the conversation, and are read as the Chat Completions API reads them.
 _ENGINE = EngineOptions()
-_OF_CHAT = _Settings.__annotations__.keys() & set(ChatHistory.__struct_fields__)
+# The keywords of a call. These belong to the conversation, and are read as in Chat Completions.
+_OF_CHAT = {
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"),
+    *("response_format", "structured_outputs", "chat_template_kwargs"),
+}
+_OF_REPLY = {*SAMPLING_FIELDS, "max_tokens", "stop", "ignore_eos", "logprobs", "cache_salt"}
 _OF_ANY_PROMPT = {"response_format", "structured_outputs", "chat_template_kwargs"}
 
 
@@ -162,14 +142,12 @@ class LLM:
             self._close = weakref.finalize(self, _close_in, self._pid, stack.pop_all())
 
     @overload
-    def generate(  # type: ignore[overload-overlap]  # A str is also a sequence of str.
-        self, prompt: str | Sequence[int], **settings: Unpack[_Settings]
-    ) -> Completion: ...
+    def generate(self, prompt: str | Sequence[int], **settings: Any) -> Completion: ...
     @overload
     def generate(
-        self, prompt: Sequence[str | Sequence[int]], **settings: Unpack[_Settings]
+        self, prompt: Sequence[str | Sequence[int]], **settings: Any
     ) -> list[Completion]: ...
-    def generate(self, prompt: Any, **settings: Unpack[_Settings]) -> Completion | list[Completion]:
+    def generate(self, prompt: Any, **settings: Any) -> Completion | list[Completion]:
         """Continue a text or a list of token ids; or each of a list of such prompts."""
         single = not isinstance(prompt, list | tuple) or _starts_with(prompt, int)
         prompts = [_raw(each) for each in ([prompt] if single else prompt)]
@@ -177,12 +155,10 @@ class LLM:
         return completions[0] if single else completions
 
     @overload
-    def chat(self, messages: str | Messages, **settings: Unpack[_Settings]) -> Completion: ...
+    def chat(self, messages: str | Messages, **settings: Any) -> Completion: ...
     @overload
-    def chat(
-        self, messages: Sequence[Messages], **settings: Unpack[_Settings]
-    ) -> list[Completion]: ...
-    def chat(self, messages: Any, **settings: Unpack[_Settings]) -> Completion | list[Completion]:
+    def chat(self, messages: Sequence[Messages], **settings: Any) -> list[Completion]: ...
+    def chat(self, messages: Any, **settings: Any) -> Completion | list[Completion]:
         """Answer messages in OpenAI's shape, or one user's text; or each of a list of chats."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
@@ -192,7 +168,7 @@ class LLM:
         return completions[0] if single else completions
 
     def stream(
-        self, prompt: str | Sequence[int] | Messages, **settings: Unpack[_Settings]
+        self, prompt: str | Sequence[int] | Messages, **settings: Any
     ) -> Generator[str, None, None]:
         """The text of one reply, as it comes. Closing or dropping the generator cancels it.
 
@@ -201,7 +177,7 @@ class LLM:
         return _text_of(self.stream_parts(prompt, **settings))
 
     def stream_parts(
-        self, prompt: str | Sequence[int] | Messages, **settings: Unpack[_Settings]
+        self, prompt: str | Sequence[int] | Messages, **settings: Any
     ) -> Generator[Part, None, None]:
         """As `stream`, with reasoning and tool calls too."""
         is_chat = _starts_with(prompt, Mapping)
@@ -226,18 +202,18 @@ class LLM:
                 "call it from threads, or make an LLM in each process"
             )
 
-    def _prepare(self, prompts: Sequence[Prompt], settings: _Settings) -> Generation:
-        if unknown := settings.keys() - _Settings.__annotations__.keys():
+    def _prepare(self, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> Generation:
+        if unknown := settings.keys() - _OF_CHAT - _OF_REPLY:
             raise TypeError(f"unknown setting {min(unknown)!r}")
         self._check_process()
         if not self._close.alive:
             raise EngineError("this LLM is closed")
-        given: dict[str, Any] = {k: v for k, v in settings.items() if k not in _OF_CHAT}
+        given = {name: value for name, value in settings.items() if name in _OF_REPLY}
         if not all(isinstance(prompt, Conversation) for prompt in prompts):
             given["format"] = _raw_format(settings)
-        return self._pipeline.prepare(secrets.token_hex(12), prompts, Settings(**given))
+        return self._pipeline.prepare(secrets.token_hex(12), prompts, Settings.of(**given))
 
-    def _complete(self, prompts: Sequence[Prompt], settings: _Settings) -> list[Completion]:
+    def _complete(self, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> list[Completion]:
         generation = self._prepare(prompts, settings)
 
         async def run() -> list[Delta]:
@@ -303,12 +279,12 @@ def _raw(prompt: object) -> str | list[int]:
     return list(prompt)
 
 
-def _conversation(messages: object, settings: _Settings) -> Conversation:
+def _conversation(messages: object, settings: Mapping[str, Any]) -> Conversation:
     fields = {name: value for name, value in settings.items() if name in _OF_CHAT}
     return convert(fields | {"messages": with_image_urls(messages)}, ChatHistory).conversation()
 
 
-def _raw_format(settings: _Settings) -> Format | None:
+def _raw_format(settings: Mapping[str, Any]) -> Format | None:
     for name in sorted(_OF_CHAT - _OF_ANY_PROMPT):
         if settings.get(name):
             raise RequestError(f"{name} needs messages, not a raw prompt", name)

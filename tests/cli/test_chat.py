@@ -56,6 +56,13 @@ def test_the_servers_errors_end_a_piped_chat(chat, capsys, typed, complaint):
     assert complaint in capsys.readouterr().err
 
 
+def test_a_socks_proxy_for_other_programs_is_ignored(chat, capsys, monkeypatch):
+    with serving(ScriptedService("Hello.")) as server:
+        monkeypatch.setenv("all_proxy", server.url.replace("http", "socks5"))
+        chat("hi", "--url", server.url)
+    assert capsys.readouterr().out == "Hello.\n"
+
+
 def test_a_server_that_is_not_there(chat, capsys):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))

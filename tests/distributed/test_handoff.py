@@ -11,7 +11,7 @@ from rorqual.core.request import Sampling, Scope
 from rorqual.distributed.messages import Fetch, prefix_of
 from rorqual.frontend.settings import Settings
 from rorqual.loading import ModelFrontend
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
 from rorqual.store.store import Store
 from tests.checkpoints import write_tiny
@@ -153,7 +153,9 @@ async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
     async with Fleet("encode", "encode", "prefill", "decode", engine=engine) as fleet:
         pipeline = ModelFrontend.open(str(tiny_vlm)).pipeline(fleet.gateway, Store(), 60)
         chat = convert({"messages": [user(parts(drawn(), "and", drawn(seed=1)))]}, ChatHistory)
-        generation = pipeline.prepare("id", [chat.conversation()], Settings(max_tokens=6, seed=1))
+        generation = pipeline.prepare(
+            "id", [chat.conversation()], Settings.of(max_tokens=6, seed=1)
+        )
         request = replace(generation.replies[0].request, keep_logits=True)
         first, again = await fleet.ask(request), await fleet.ask(request)
         assert [post.engine.stats().encoded_images for post in fleet.posts] == [1, 1, 0, 0]

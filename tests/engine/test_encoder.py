@@ -16,7 +16,7 @@ from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.frontend.settings import Settings
 from rorqual.loading import open_pipeline
 from rorqual.models.smolvlm.tower import LoadedTower
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
 from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_processor
 from tests.scripted import serving
@@ -71,7 +71,7 @@ def pipeline(shared_pipeline, request):
 
 def request_for(pipeline, *pieces, id_="id"):
     chat = convert({"messages": [user(parts(*pieces))]}, ChatHistory).conversation()
-    return pipeline.prepare(id_, [chat], Settings(**EXACT)).replies[0].request
+    return pipeline.prepare(id_, [chat], Settings.of(**EXACT)).replies[0].request
 
 
 async def events_of(pipeline, request):

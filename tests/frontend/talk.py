@@ -36,7 +36,7 @@ class Said:
 
 
 async def ask_soon(pipeline, conversation, **settings):
-    async with pipeline.prepare("id", [conversation], Settings(**settings)) as generation:
+    async with pipeline.prepare("id", [conversation], Settings.of(**settings)) as generation:
         [whole] = await generation.whole()
     [reply] = generation.replies
     request, cached = reply.request, reply.cached_tokens

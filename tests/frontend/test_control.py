@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rorqual.core.errors import ContextOverflowError
 from rorqual.frontend.conversation import Conversation, Message, Tool
 from rorqual.frontend.templates.chat_format import ChatFormat
-from rorqual.frontend.templates.control import Controls
+from rorqual.frontend.templates.control import ControlTokens
 from rorqual.frontend.templates.template import ChatTemplate
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.prompt.parts import ToolCall
@@ -162,7 +162,7 @@ def test_a_normalizer_cannot_make_a_control_token_of_text():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
     backend.normalizer = tokenizers.normalizers.NFKC()
     backend.add_tokens([tokenizers.AddedToken("<think>", normalized=True)])
-    controls, wide = Controls(Tokenizer(backend, {}), "<think>"), "\uff1cthink\uff1e"
+    controls, wide = ControlTokens(Tokenizer(backend, {}), "<think>"), "\uff1cthink\uff1e"
     assert Tokenizer(backend, {}).encode(wide) == [256]
     ids = controls.encode("<think>" + controls.mark(wide))
     assert (ids[0], ids.count(256), len(ids)) == (256, 1, 8)

@@ -10,7 +10,7 @@ from tests.scripted import ScriptedService
 
 
 def prepare(service, prompts=("hi",), **settings):
-    return service.pipeline().prepare("id", prompts, Settings(**settings))
+    return service.pipeline().prepare("id", prompts, Settings.of(**settings))
 
 
 def test_a_slow_reader_gets_longer_deltas_and_holds_nothing_up():

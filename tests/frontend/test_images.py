@@ -14,11 +14,10 @@ from rorqual.core.request import Scope
 from rorqual.frontend import images as image_loader
 from rorqual.frontend.conversation import IMAGE, Message
 from rorqual.frontend.images import MAX_IMAGES
-from rorqual.frontend.miss_analysis.audit import Audit
-from rorqual.frontend.miss_analysis.estimate import estimating_format
+from rorqual.frontend.miss_analysis.audit import Audit, estimating_format
 from rorqual.frontend.prefix_rules.digests import Digests
 from rorqual.frontend.settings import Settings
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.frontend.talk import ask_soon, shared
@@ -47,7 +46,9 @@ def pipeline_for(template=None):
 
 def request(pipeline, *messages, **settings):
     return (
-        pipeline.prepare("id", [conversation(*messages)], Settings(**settings)).replies[0].request
+        pipeline.prepare("id", [conversation(*messages)], Settings.of(**settings))
+        .replies[0]
+        .request
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from rorqual.core.options import PREFIX_RULES
 from rorqual.frontend.conversation import Message
+from rorqual.frontend.miss_analysis.detector import MissDetector
 from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
 from rorqual.frontend.miss_analysis.recent import RecentRequests
 from rorqual.prompt.parts import ToolCall
@@ -128,7 +129,7 @@ def test_one_scope_learns_nothing_of_another():
 
 def test_recent_requests_are_bounded():
     recent = RecentRequests(size=20_000, per_scope=4)
-    talk, chat = Talk(_recent=recent), [user("Hi")]
+    talk, chat = Talk(miss_detector=MissDetector(recent)), [user("Hi")]
     for _ in range(5):
         chat += [talk.ask(chat).message, user("More")]
     scope = talk.service.requests[0].scope
@@ -147,6 +148,17 @@ def crowd(talk):
     """More requests than are taken as candidates for being the latest."""
     for number in range(5):
         talk.ask([user(f"Unrelated {number}.")])
+
+
+def test_the_same_tokens_are_served_without_the_detector():
+    def converse(talk):
+        first = talk.ask([system("At 12:00:01."), *HISTORY], "Fi", "ne.")
+        rest = [*HISTORY, first.message, user("More")]
+        return [first, *(talk.ask([system(f"At 12:00:0{n}."), *rest]) for n in (1, 2))]
+
+    observed, unobserved = converse(Talk()), converse(Talk(miss_detector=None))
+    assert observed[-1].miss.cause == "timestamp"
+    assert unobserved == [replace(said, miss=None) for said in observed]
 
 
 def test_a_conversation_is_found_behind_later_ones_by_its_messages():

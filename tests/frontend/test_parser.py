@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rorqual.frontend.conversation import Tool, ToolChoice
-from rorqual.frontend.reply_parser import Expectation, ReplyParser
+from rorqual.frontend.reply_parser import ReplyParser, ReplySpec
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Reasoning, Text
 from tests.frontend.families import NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, Talk, user
@@ -78,7 +78,7 @@ def parse(family, pieces, truncated=False):
     start = "reasoning" if family == "dsml" else "either"
     tools = {tool.name: tool for tool in TOOLS}
     parser = ReplyParser(
-        Expectation(chat.markup, chat.traits.thinking, start, chat.traits.tool_parser, tools)
+        ReplySpec(chat.markup, chat.traits.thinking, start, chat.traits.tool_parser, tools)
     )
     parts = [part for piece in pieces for part in parser.add(piece)]
     parts += parser.close(truncated=truncated)
@@ -183,7 +183,7 @@ def test_a_tagged_value_has_the_type_that_its_schema_gives(schema, text, value):
 def test_text_and_arguments_are_passed_on_as_they_come():
     pieces = ["Look.\n<tool_", 'call>\n{"name": "edit", "argum', 'ents": {"new": "ab']
     chat = family_processor("smollm2").chat
-    parser = ReplyParser(Expectation(chat.markup, tool_parser=chat.traits.tool_parser))
+    parser = ReplyParser(ReplySpec(chat.markup, tool_parser=chat.traits.tool_parser))
     first, second, third = map(parser.add, pieces)
     assert first == [Text("Look.")]
     assert [type(part) for part in second] == [CallStart]
@@ -202,7 +202,7 @@ def test_text_and_arguments_are_passed_on_as_they_come():
         (call("read", '{"path": "</tool_call><think>"}'), '{"path": "</tool_call><think>"}'),
     ],
 )
-def test_slips_are_mended_where_the_intent_is_clear(written, arguments):
+def test_slips_are_repaired_where_the_intent_is_clear(written, arguments):
     whole = reply("qwen", hermes(written))
     assert (made(whole), whole.text) == ([("read", arguments)], "")
 
@@ -296,7 +296,7 @@ def test_custom_tools_and_namespaces():
         (r'"{\"path\": \"a\ud83d\"}"', "a\ufffd"),  # As a string, with half a pair.
     ],
 )
-def test_broken_unicode_escapes_are_mended(written, path):
+def test_broken_unicode_escapes_are_repaired(written, path):
     text = hermes(call("read", written))
     parts, cut_off = whole = parse("smollm2", [text])
     assert (json.loads(dict(parts)[CallArguments]), cut_off) == ({"path": path}, False)

@@ -11,7 +11,7 @@ def defaults(config=None, **generation_config):
 
 
 def sampling(defaults, **settings):
-    return defaults.requests("id", [1], Settings(seed=0, **settings), Scope(), 0)[0].sampling
+    return defaults.requests("id", [1], Settings.of(seed=0, **settings), Scope(), 0)[0].sampling
 
 
 def test_the_checkpoint_speaks_where_the_caller_is_silent():

@@ -16,10 +16,10 @@ from rorqual.frontend.conversation import Conversation, Tool
 from rorqual.frontend.prefix_rules.histories import Histories
 from rorqual.frontend.settings import Settings
 from rorqual.frontend.templates.chat_format import ChatFormat
-from rorqual.frontend.templates.layout import Layout
+from rorqual.frontend.templates.variables import VariableBuilder
 from rorqual.frontend.text_processor import TextProcessor
 from rorqual.frontend.tokenizer import Tokenizer
-from rorqual.util.lru import Memo
+from rorqual.util.lru import ScopedLru
 from tests.frontend.families import NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, TEXT, Talk, assistant, results, system, user
 
@@ -277,16 +277,16 @@ def stripping(sentencepiece):
     return Tokenizer(backend, {})
 
 
-def test_a_memo_is_bounded_and_keeps_what_is_used():
-    memo = Memo(20_000)
-    memo.put("used", 1, 700)
-    memo.put("huge", 1, 20_000)
+def test_an_lru_cache_is_bounded_and_keeps_what_is_used():
+    cache = ScopedLru(20_000)
+    cache.put("used", 1, 700)
+    cache.put("huge", 1, 20_000)
     for number in range(100):
-        memo.put(number, number + 1, 700)
-        assert memo.get("used")
-    assert not memo.get("huge")
-    assert sum(memo.get(number) is not None for number in range(100)) <= 20
-    assert memo.get(0) is None
+        cache.put(number, number + 1, 700)
+        assert cache.get("used")
+    assert not cache.get("huge")
+    assert sum(cache.get(number) is not None for number in range(100)) <= 20
+    assert cache.get(0) is None
 
 
 @pytest.mark.parametrize("family", NAMES)
@@ -295,8 +295,8 @@ def test_resuming_from_the_last_turn_changes_no_token(family, monkeypatch):
     talk, random = Talk(family, clock=lambda: EVE), Random(5)
     afresh = replace(talk.pipeline, _histories=Histories(size=0))
     laid_out = []
-    add = Layout._add_assistant
-    monkeypatch.setattr(Layout, "_add_assistant", lambda *a: laid_out.append(1) or add(*a))
+    add = VariableBuilder._add_assistant
+    monkeypatch.setattr(VariableBuilder, "_add_assistant", lambda *a: laid_out.append(1) or add(*a))
     messages, tools, spared = [system("Be brief."), user("Hi")], [EDIT], 0
     for step in range(40):
         conversation = Conversation(messages, tools=tools)

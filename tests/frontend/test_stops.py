@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rorqual.frontend.stops import StopScanner
+from rorqual.frontend.detokenizer import StopScanner
 
 
 def scan(stops, pieces):

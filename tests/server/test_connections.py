@@ -12,7 +12,7 @@ import pytest
 
 from rorqual.core.errors import EngineError
 from rorqual.server import streaming
-from rorqual.server.http import stalls
+from rorqual.server.http import protocol
 from tests.scripted import serving
 from tests.server.crowd import check_crowd, crowd_script, hear_crowd
 from tests.waiting import eventually
@@ -123,7 +123,7 @@ def test_a_client_that_does_not_read_holds_up_nothing(server, service, http):
 
 def test_a_client_that_never_reads_is_dropped(server, service, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "rorqual")
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(protocol, "STALL_SECONDS", 0.05)
     service.script = [" word" * 2000, threading.Event()]
     with send(server, n=12, logprobs=20, max_tokens=2001, stream=True):
         eventually(lambda: "499 client_disconnected" in caplog.text)

@@ -18,7 +18,7 @@ from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.settings import Settings
 from rorqual.loading import ModelFrontend
 from rorqual.server.context import RequestContext
-from rorqual.server.responses import ResponsesAdapter
+from rorqual.server.responses.request import parse_request
 from rorqual.server.status.board import StatusBoard
 from rorqual.store.erasure import Erasures, Selection
 from rorqual.store.keys import tenant_id
@@ -105,19 +105,20 @@ def test_a_call_that_ends_only_after_the_erasure_leaves_nothing(store, service):
     pipeline, call = service.pipeline(), RequestContext()
     board = StatusBoard(pipeline, None)
     board.begins(call)
-    exchange = ResponsesAdapter(pipeline, call.id, b'{"input": "private", "stream": true}')
+    parsed = parse_request(pipeline, call.id, b'{"input": "private", "stream": true}')
+    adapter = parsed.make_adapter(pipeline.prepare(call.id, parsed.prompts, parsed.settings))
     unfinished = pipeline.prepare("id", [Conversation([Message("user", SECRET)])], Settings())
 
     async def run():
-        async with exchange.generation as call.generation:
-            exchange.events(await call.generation.whole())
+        async with adapter.generation as call.generation:
+            adapter.events(await call.generation.whole())
         service.script = ["A whale", threading.Event()]
         async with unfinished:
             await unfinished.read()
             await asyncio.to_thread(erase, store.erasures)
 
     asyncio.run(run())
-    exchange.closing(None)
+    adapter.closing(None)
     board.ends(call)
     assert not keeps_anything(service)
     assert board.shown_to(call)["requests"] == []

@@ -18,7 +18,7 @@ from rorqual.server.auth.keyring import Keyring
 from rorqual.server.common import choices
 from rorqual.server.completions import CompletionsAdapter
 from rorqual.server.fair_pools import FairBudget, FairThreadPool
-from rorqual.server.http import heads
+from rorqual.server.http import protocol
 from rorqual.util.cancellation import checkpoint
 from tests.scripted import serving
 from tests.server.sdks import APIS, events_of, user
@@ -243,7 +243,7 @@ def test_headers_are_bounded_in_size(server, http):
 
 @pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\n\r\nGET /hea"])
 def test_headers_are_bounded_in_time(server, monkeypatch, sent):
-    monkeypatch.setattr(heads, "HEAD_SECONDS", 0.2)
+    monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.2)
     with connect(server, sent) as connection:
         assert all_of(connection).count(b"HTTP/1.1") == sent.count(b"\r\n\r\n")
 
@@ -264,9 +264,9 @@ def test_pipelining_does_not_hide_that_a_client_has_left(server, service):
 
 
 def test_a_large_answer_is_written_no_faster_than_it_is_read(server, http, monkeypatch):
-    def choice(exchange, delta):
+    def choice(adapter, delta):
         written.append(threading.current_thread())
-        return usual(exchange, delta)
+        return usual(adapter, delta)
 
     written, usual = [], CompletionsAdapter.choice
     monkeypatch.setattr(CompletionsAdapter, "choice", choice)
@@ -294,7 +294,7 @@ def test_detokenising_is_bounded(http):
     assert (response.status_code, "262144" in response.text) == (400, True)
 
 
-def test_half_a_pair_is_mended_anywhere_in_a_large_body(http):
+def test_half_a_pair_is_repaired_anywhere_in_a_large_body(http):
     text = rb"\ud83d\ude38\\" * 5000 + rb"\ud83d"
     tokens = http.post("/tokenize", content=b'{"prompt": "%b"}' % text).json()["tokens"]
     served = http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]

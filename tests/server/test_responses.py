@@ -8,7 +8,7 @@ from rorqual.core.metadata import MemoryMetadata
 from rorqual.core.request import Scope
 from rorqual.server.auth.checks import KeyAuth
 from rorqual.server.auth.keyring import Keyring
-from rorqual.server.responses import store as archive
+from rorqual.server.responses import store as response_store
 from tests.frontend.families import family_processor
 from tests.scripted import ScriptedService, serving
 from tests.server.dsml import calls, thought
@@ -95,7 +95,7 @@ def test_a_history_that_is_sent_whole_every_time_is_stored_once(service):
 
 
 def test_a_request_cannot_name_stored_items_without_bound(responses, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_READ_BYTES", 2**14)
+    monkeypatch.setattr(response_store, "MAX_READ_BYTES", 2**14)
     reference = {"id": responses.ask(user("hi")).raw.output[1].id}
     with pytest.raises(openai.BadRequestError, match="come to over 16K"):
         responses.send({"model": "any", "input": [reference] * 100})

@@ -36,7 +36,7 @@ def test_a_replay_hits_what_its_trace_shares_and_its_log_says_the_same(
 ):
     with (
         closing(TraceLog(path := tmp_path / "log.jsonl")) as log,
-        serving(engine, KeyAuth(Keyring(["test"])), watchers=[log]) as server,
+        serving(engine, KeyAuth(Keyring(["test"])), observers=[log]) as server,
     ):
         line = f"bench {server.url} --trace {write_trace(TRACE)} --api-key test"
         result, again = report(line), report(line, "--shrink", 2)
@@ -59,7 +59,7 @@ def record(path, *calls):
     """Each call is a key and a body."""
     with (
         closing(TraceLog(path)) as log,
-        serving(ScriptedService(*[7] * 70), KeyAuth(Keyring("ab")), watchers=[log]) as server,
+        serving(ScriptedService(*[7] * 70), KeyAuth(Keyring("ab")), observers=[log]) as server,
         httpx.Client(base_url=server.url, trust_env=False) as http,
     ):
         return [

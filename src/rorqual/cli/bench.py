@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rorqual.tools.bench.report import Report
     from rorqual.tools.traces.timeline import Timeline
 
-_PATIENCE_SECONDS = 3600
+_TIMEOUT_SECONDS = 3600
 
 
 def bench(
@@ -113,7 +113,7 @@ def _replay(
     from rorqual.tools.plan.measures import Measures, waits
     from rorqual.util.units import format_seconds
 
-    client = Client(url, secret, _PATIENCE_SECONDS)
+    client = Client(url, secret, _TIMEOUT_SECONDS)
     dialect = find_dialect(client, model)
     span = format_seconds(timeline.seconds)
     print(f"Sending {len(timeline.arrivals):,} requests over {span}", file=sys.stderr)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result", bound="Tally")
 
-cache = App(name="cache", help="Inspect and tidy the KV store. Safe beside a running server.")
+cache = App(name="cache", help="Inspect and prune the KV store. Safe beside a running server.")
 
 
 @Parameter(name="*")

@@ -10,7 +10,6 @@ from typing import Any
 from rorqual.cli.options import ChatOptions, ConfigFile, ModelOptions, StoreFlags
 from rorqual.core.errors import RorqualError, StartupError
 from rorqual.prompt.parts import Part, Reasoning, Text
-from rorqual.tools.client import Client
 
 Messages = list[dict[str, str]]
 Parts = Generator[Part, None, None]
@@ -106,6 +105,8 @@ def _typed_lines() -> Iterator[str]:
 def stream_chat(
     url: str, secret: str | None, messages: Sequence[Mapping[str, str]], **settings: Any
 ) -> Generator[Part, None, None]:
+    from rorqual.tools.client import Client
+
     if not url.startswith(("http://", "https://")):
         raise RorqualError(f"--url must begin with http:// or https://, unlike {url!r}")
     body = {"messages": messages, **settings}

@@ -8,6 +8,7 @@ from pathlib import Path
 from cyclopts import App, Argument, ArgumentCollection, Token
 
 from rorqual.core.errors import StartupError
+from rorqual.util.files import read_text
 
 _LIST = list[str] | None  # The type of a repeatable option.
 _RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.
@@ -73,9 +74,7 @@ def _from_file(path: Path) -> Settings:
     from rorqual.cli import app  # Which imports this module.
 
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        table = tomllib.loads(read_text(path))
     except ValueError as error:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
     # One file may serve every command, so a key is unknown only if no command has it.

@@ -56,8 +56,7 @@ def explain(
     json
         Print JSON.
     """
-    from rorqual.frontend.miss_analysis.audit import Audit
-    from rorqual.frontend.miss_analysis.estimate import estimating_format
+    from rorqual.frontend.miss_analysis.audit import Audit, estimating_format
     from rorqual.loading import open_processor, read_rules
 
     rules, seconds = read_rules(disable_rule), parse_duration("retention", retention)

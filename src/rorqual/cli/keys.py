@@ -159,8 +159,7 @@ def usage(
         The end, which is left out.
     """
     from rorqual.server.metering.ledger import Ledger
-    from rorqual.server.metering.prices import PriceSheet
-    from rorqual.server.metering.statement import Line, Statement
+    from rorqual.server.metering.prices import PriceSheet, Statement, StatementLine
 
     prices = PriceSheet.read(files.prices) if files.prices else None
     start = _moment("since", since) if since else 0
@@ -170,7 +169,7 @@ def usage(
     statement = Statement.of(Ledger(files.usage).read(start, end), prices)
     currency = prices.currency if prices else None
 
-    def record(line: Line) -> dict[str, object]:
+    def record(line: StatementLine) -> dict[str, object]:
         return {
             "requests": line.tally.requests,
             "hit_tokens": line.tally.hit,
@@ -179,7 +178,7 @@ def usage(
             "cost": float(line.cost) if prices else None,
         }
 
-    def row(key: str, tenant: str, line: Line) -> list[str]:
+    def row(key: str, tenant: str, line: StatementLine) -> list[str]:
         cost = [f"{line.cost:.6f}"] if prices else []
         return [key, tenant, *map(str, astuple(line.tally)), *cost]
 

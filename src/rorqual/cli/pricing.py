@@ -1,4 +1,4 @@
-"""What a device does and costs, and what tokens fetch: options that several commands share."""
+"""These options, which several commands share, give a device's speed and cost, and prices."""
 
 from dataclasses import astuple, dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reading a file of requests, as proxies, batch jobs and people save them."""
+"""Reads a file of requests, as proxies, batch jobs and people save them."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from rorqual.core.errors import RequestError
 from rorqual.core.request import DEFAULT_TENANT, Scope
 from rorqual.frontend.conversation import Conversation
 from rorqual.server.formats import read_conversation
-from rorqual.util.files import read_users_text
+from rorqual.util.files import read_text
 
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _MILLISECONDS_FROM = 1e11  # As seconds, this is three thousand years away.
@@ -26,8 +26,8 @@ class Logged:
 
 
 def read_entries(path: Path) -> Iterator[tuple[int, object]]:
-    """Each JSON value with its line, or a `RequestError` in place of one that is damaged."""
-    text, decoder = read_users_text(path), json.JSONDecoder()
+    """Yield each JSON value with its line, or a `RequestError` in place of a damaged one."""
+    text, decoder = read_text(path), json.JSONDecoder()
     at = counted = 0
     line = 1
     if text.lstrip().startswith("[") and text.rstrip().endswith("]"):

@@ -1,4 +1,4 @@
-"""The HTTP side of `serve` and `fleet`. It opens before the model loads, so mistakes show early."""
+"""Sets up HTTP for `serve` and `fleet` before the model loads, so that mistakes show early."""
 
 import asyncio
 import gc
@@ -34,12 +34,12 @@ class ServerSetup:
     meter: "Meter | None"
     concurrency: int | None
     prices: "PriceSheet | None"
-    watchers: list["RequestObserver"]
+    observers: list["RequestObserver"]
 
     def server(
         self,
         pipeline: "Pipeline",
-        siblings: "PeerGateways | None" = None,
+        peers: "PeerGateways | None" = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> "HttpServer":
         from rorqual.server.app import create_app
@@ -53,8 +53,8 @@ class ServerSetup:
             url, summary = self.listener.url, pipeline.service.info.summary
             print(f"Serving {pipeline.model_name} at {url} with {summary}", flush=True)
 
-        accounts = Accounts(self.meter, self.concurrency, siblings)
-        app = create_app(pipeline, self.auth, accounts, self.prices, self.watchers)
+        accounts = Accounts(self.meter, self.concurrency, peers)
+        app = create_app(pipeline, self.auth, accounts, self.prices, self.observers)
         return HttpServer(app, self.listener, announce, loop)
 
 
@@ -78,12 +78,12 @@ def set_up_server(server: ServerOptions, access: AccessOptions) -> Iterator[Serv
             raise StartupError(f"max-concurrent must be 1 or more, not {access.max_concurrent}")
         metered = str(access.usage) != "none" and (access.usage or access.has_keys)
         meter = stack.enter_context(closing(Meter(Ledger(access.usage)))) if metered else None
-        watchers: list[RequestObserver] = []
+        observers: list[RequestObserver] = []
         if server.trace_log:
             from rorqual.tools.traces.recorder import TraceLog
 
-            watchers.append(stack.enter_context(closing(TraceLog(server.trace_log))))
-        yield ServerSetup(listener, auth, meter, access.max_concurrent, prices, watchers)
+            observers.append(stack.enter_context(closing(TraceLog(server.trace_log))))
+        yield ServerSetup(listener, auth, meter, access.max_concurrent, prices, observers)
 
 
 def _auth(access: AccessOptions, host: str) -> "Auth":

@@ -1,4 +1,4 @@
-"""What `simulate` and `bench --trace` share: how a trace is reshaped, and how its run is told."""
+"""Reshapes a trace and reports its run, for both `simulate` and `bench --trace`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,84 +1,80 @@
-"""What the front end remembers between requests, such as a reply's tokens."""
+"""Metadata is what the front end remembers between requests, such as a reply's tokens."""
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Protocol
+
+from cachetools import LRUCache
 
 from rorqual.core.request import Scope
 
-_ENTRY_BYTES = 400  # What Python spends on a note beside its value.
-_UNSTORED_SECONDS = 3600  # A retention of 0 keeps a note off the tiers, but not out of use.
+_ENTRY_BYTES = 400  # What Python spends on an entry beside its value.
+_UNSTORED_SECONDS = 3600  # A retention of 0 keeps an entry off the tiers, but not out of use.
 
 
 class MetadataStore(Protocol):
-    """Values by name, kept with a tenant's KV: any gateway finds them, and a purge removes them.
+    """This keeps named values with a tenant's KV: any gateway finds them, and a purge removes them.
 
-    A note never changes. Most can be made again, and may be lost at any time. A `vital` one, such
-    as a stored response, cannot, so it is the last to make room. Any thread may call.
+    An entry never changes. Most can be made again, and may be lost at any time. A `vital` one, such
+    as a stored response, cannot, so it is the last to be evicted. Any thread may call.
     """
 
     def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
-        """Find a note and renew it. This may wait for a tier, so keep it off the event loop.
+        """Find an entry and renew it. This may wait for a tier, so keep it off the event loop.
 
-        A tier that does not answer is a miss, but for a vital note it is an `OverloadedError`.
+        A tier that does not answer is a miss, but for a vital entry it is an `OverloadedError`.
         """
 
     def put(
         self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
     ) -> None:
-        """Return at once. This process finds the note from now on, and others soon."""
+        """Add an entry without waiting. This process finds it from now on, and others soon."""
 
 
 @dataclass(slots=True)
-class _Held:
+class _Entry:
     value: bytes
     size: int
     expires: float
 
 
 class MemoryMetadata:
-    """Notes that last no longer than the process. The least recently used make room."""
+    """This `MetadataStore` lasts no longer than the process, and evicts the least recently used."""
 
     def __init__(self, size: int = 64 << 20, clock: Callable[[], float] = time.monotonic) -> None:
-        self._size = self._room = size
         self._clock = clock
         self._lock = threading.Lock()
-        self._held: OrderedDict[tuple[Scope, bytes], _Held] = OrderedDict()
+        self._entries: LRUCache[tuple[Scope, bytes], _Entry] = LRUCache(size, attrgetter("size"))
 
     def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
         with self._lock:
-            held = self._renew((scope, name), retention)
-        return held.value if held else None
+            entry = self._renew((scope, name), retention)
+        return entry.value if entry else None
 
     def put(
         self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
     ) -> None:
         size = len(scope.salt) + len(name) + len(value) + _ENTRY_BYTES
         with self._lock:
-            if self._renew((scope, name), retention) or size > self._size:
-                return
-            self._held[scope, name] = _Held(value, size, self._expiry(retention))
-            self._room -= size
-            while self._room < 0:
-                self._room += self._held.popitem(last=False)[1].size
+            if not self._renew((scope, name), retention) and size <= self._entries.maxsize:
+                self._entries[scope, name] = _Entry(value, size, self._expiry(retention))
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         with self._lock:
-            for key in [key for key in self._held if selects(key[0].tenant)]:
-                self._room += self._held.pop(key).size
+            for key in [key for key in self._entries if selects(key[0].tenant)]:
+                del self._entries[key]
 
-    def _renew(self, key: tuple[Scope, bytes], retention: float) -> _Held | None:
-        if not (held := self._held.get(key)):
+    def _renew(self, key: tuple[Scope, bytes], retention: float) -> _Entry | None:
+        if not (entry := self._entries.get(key)):
             return None
-        if held.expires <= self._clock():
-            self._room += self._held.pop(key).size
+        if entry.expires <= self._clock():
+            del self._entries[key]
             return None
-        held.expires = max(held.expires, self._expiry(retention))
-        self._held.move_to_end(key)
-        return held
+        entry.expires = max(entry.expires, self._expiry(retention))
+        return entry
 
     def _expiry(self, retention: float) -> float:
         return self._clock() + (retention or _UNSTORED_SECONDS)

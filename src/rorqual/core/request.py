@@ -4,8 +4,8 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -15,38 +15,38 @@ MAX_TOP_LOGPROBS = 20
 DEFAULT_TENANT = "default"  # Everyone, where there are no keys.
 
 
+def _ranged(default: float, low: float, high: float, *, in_checkpoint: bool = False) -> Any:
+    """Declare a sampling parameter, its range, and whether a checkpoint may give its default."""
+    return field(default=default, metadata={"range": (low, high), "in_checkpoint": in_checkpoint})
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """How the next token is chosen.
+    """These are the sampling parameters. The HTTP APIs and `LLM` take their fields from here.
 
     The steps apply in this order: repetition, presence and frequency penalties, bias, the
     grammar, temperature, top-k, top-p, min-p. The noise is a hash of (seed, choice, position,
-    token id).
+    token id). The C++ bindings read the attributes by name.
     """
 
-    temperature: float = 1.0  # 0 takes the likeliest token.
-    top_k: int = 0  # 0 keeps all.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0  # Over prompt and output, as in transformers.
-    presence_penalty: float = 0.0  # These two see the output only, as at OpenAI.
-    frequency_penalty: float = 0.0
+    temperature: float = _ranged(1.0, 0, 100, in_checkpoint=True)  # 0 takes the likeliest token.
+    top_k: int = _ranged(0, 0, 2**63 - 1, in_checkpoint=True)  # 0 keeps all.
+    top_p: float = _ranged(1.0, 0, 1, in_checkpoint=True)
+    min_p: float = _ranged(0.0, 0, 1, in_checkpoint=True)
+    # This one sees prompt and output, as in transformers.
+    repetition_penalty: float = _ranged(1.0, 0.01, 100, in_checkpoint=True)
+    presence_penalty: float = _ranged(0.0, -2, 2)  # These two see the output only, as at OpenAI.
+    frequency_penalty: float = _ranged(0.0, -2, 2)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = 0
-    choice: int = 0  # Which of a request's `n` replies this is.
+    seed: int = _ranged(0, -(2**63), 2**64 - 1)
+    choice: int = _ranged(0, 0, 2**31 - 1)  # Which of a prompt's `n` replies this is.
 
     def __post_init__(self) -> None:
-        _check_range("temperature", self.temperature, 0, 100)
-        _check_range("top_k", self.top_k, 0, 2**63 - 1)
-        _check_range("top_p", self.top_p, 0, 1)
-        _check_range("min_p", self.min_p, 0, 1)
-        _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        _check_range("presence_penalty", self.presence_penalty, -2, 2)
-        _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
-        _check_range("seed", self.seed, -(2**63), 2**64 - 1)
-        _check_range("choice", self.choice, 0, 2**31 - 1)
-        for name in ("top_k", "seed", "choice"):
-            _check_integer(name, getattr(self, name))
+        for each in fields(self):
+            if "range" in each.metadata:
+                _check_range(each.name, getattr(self, each.name), *each.metadata["range"])
+            if each.type is int:
+                _check_integer(each.name, getattr(self, each.name))
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100)
 
@@ -56,8 +56,12 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+# Those that a caller may set, by name. The front end numbers the choices.
+SAMPLING_FIELDS = {each.name: each for each in fields(Sampling) if each.name != "choice"}
+
+
 class Scope(NamedTuple):
-    """Only requests of one scope share cached tokens, in any tier."""
+    """A scope is a tenant and a salt. Only requests of one scope share cached tokens."""
 
     tenant: str = DEFAULT_TENANT  # From the authenticated key, never from the request's body.
     salt: str = ""  # The caller's own division of its tenant.
@@ -65,7 +69,7 @@ class Scope(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Image:
-    """A file that is known to decode. It stays a file until an encoder needs its pixels."""
+    """This is a file that is known to decode. It stays a file until an encoder needs its pixels."""
 
     file: bytes = field(repr=False)
     coarse: bool = False  # It is shown in as few tokens as the model allows.
@@ -77,7 +81,7 @@ class Image:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    """One reply to generate. Sent again with `output` filled in, it carries on unchanged."""
+    """A request asks for one reply. Sent again with `output` filled in, it carries on."""
 
     id: str  # Shared by the requests of one call, which take one place in the queue.
     prompt: Sequence[int]
@@ -102,7 +106,7 @@ class Request:
         return self.id
 
     def most_tokens(self, max_context: int) -> int:
-        """`max_tokens`, shrunk to fit this context."""
+        """Give `max_tokens`, shrunk to fit this context."""
         room = max_context - len(self.prompt)
         return room if self.max_tokens is None else min(self.max_tokens, room)
 

@@ -1,7 +1,7 @@
-"""A chat as every wire format is translated to it.
+"""A conversation is the chat that every API's request is parsed into.
 
-A translator copies what the client sent. Mending it (missing ids, broken arguments, results out of
-order) and keeping its prefix stable happen later, once for all formats.
+An API's parser copies what the client sent. Normalising it (missing ids, broken arguments, results
+out of order) and keeping its prefix stable happen later, once for all APIs.
 """
 
 import secrets
@@ -12,7 +12,7 @@ from typing import Any, Literal
 from rorqual.core.request import Image
 from rorqual.prompt.parts import ToolCall, full_name
 
-# Marks an image's place in a message's text. It is drawn anew by each process, so no one's text
+# Marks an image's place in a message's text. It is random in each process, so no one's text
 # holds it. Once the image has been read, its digest follows in hex.
 IMAGE = f"image{secrets.token_hex(12)}"
 
@@ -22,7 +22,7 @@ Effort = Literal["low", "medium", "high", "max"]
 
 @dataclass(frozen=True, slots=True)
 class JsonSchema:
-    """JSON that the schema accepts. Without a schema, any JSON object."""
+    """This format is JSON that the schema accepts or, without a schema, any JSON object."""
 
     schema: Mapping[str, Any] | None = None
     path: str = field(default="response_format", compare=False)  # In the request, for errors.
@@ -82,7 +82,7 @@ class ToolChoice:
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
-    """An image as the client sent it."""
+    """An attachment is an image as the client sent it."""
 
     url: str  # To fetch, or a data URL. Empty if the client gave neither.
     coarse: bool = False
@@ -102,9 +102,7 @@ class Message:
     tool_call_id: str | None = None  # The call that a tool's message answers.
     loads: Sequence[Tool] = ()  # Tools that are shown here, and can be called from here on.
     path: str = field(default="", compare=False)  # In the request. By default, "messages[i]".
-    attachments: Sequence[
-        Attachment
-    ] = ()  # One for each IMAGE in the content, until they are read.
+    attachments: Sequence[Attachment] = ()  # One for each IMAGE in the content, until loaded.
 
 
 @dataclass(frozen=True, slots=True)

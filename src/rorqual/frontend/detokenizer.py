@@ -1,13 +1,17 @@
-"""Tokens to text, one at a time."""
+"""Turns a reply's tokens into text as they come, and finds the stop strings in that text."""
 
 import codecs
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 
 from rorqual.frontend.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character; if the tokens end there, they are lost."""
+    """A detokenizer turns tokens into text, one at a time.
+
+    It holds back the bytes of an unfinished character; if the tokens end there, they are lost.
+    """
 
     def __init__(
         self,
@@ -37,3 +41,41 @@ class Detokenizer:
             self._strip = False
             return text.removeprefix(" ")
         return text
+
+
+class StopScanner:
+    """This cuts the text before the stop string that is complete first, however it is divided."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = sorted(stops)
+        self._held = ""
+        self.found: str | None = None
+
+    def add(self, text: str) -> str:
+        """Add text, and return what can no longer become part of a stop string."""
+        if not self._stops:
+            return text
+        held, text = len(self._held), self._held + text
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops  # None ends in what was held, so most of that need not be read.
+            if (at := text.find(stop, max(held - len(stop) + 1, 0))) >= 0
+        ]
+        if matches:
+            end, start = min(matches)
+            self.found, self._held = text[start:end], ""
+            return text[:start]
+        safe = 0
+        while not self._begins_a_stop(text[safe:]):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """Return what was held back for a stop string that never came."""
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

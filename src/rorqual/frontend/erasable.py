@@ -1,4 +1,4 @@
-"""A service whose requests end when their tenant is purged, wherever they have got to."""
+"""Ends a tenant's running requests when it is purged, wherever they have got to."""
 
 import asyncio
 import types
@@ -19,7 +19,7 @@ _PAUSE_SECONDS = 0.01
 
 @dataclass(frozen=True, slots=True)
 class ErasableService:
-    """This is a `Service` as one call sees it, under that call's permit."""
+    """This is a `Service` as one generation sees it, under that generation's permit."""
 
     service: Service
     erasures: Erasures

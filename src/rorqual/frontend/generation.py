@@ -1,7 +1,6 @@
-"""All the replies to one call, running together."""
+"""Submits a request's replies to the service, and gathers their events."""
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -24,21 +23,23 @@ class Usage:
 
 
 class Generation:
-    """Entering submits every request, or raises the service's refusal. Leaving cancels the rest.
+    """A generation is all the replies to one API request, running together.
 
-    Events are taken in as they come, whatever the reader's pace: a stop string ends its request
-    at once, and a slow reader gets fewer, longer deltas.
+    Entering it submits them, or raises the service's refusal. Leaving cancels those that still run.
+    Events are taken in as they come, whatever the reader's pace: a stop string ends its reply at
+    once, and a slow reader gets fewer, longer deltas.
     """
 
     def __init__(
         self,
         service: Service,
         by_prompt: Sequence[Sequence[Reply]],
-        expected_hits: Sequence[ExpectedHit],
+        expected_hits: Sequence[ExpectedHit | None],
+        max_unread_logprobs: float,
     ) -> None:
         self._expected_hits = expected_hits
         self.by_prompt = by_prompt
-        self.max_unread_logprobs = math.inf  # The call fails if its replies come to hold more.
+        self._max_unread_logprobs = max_unread_logprobs
         self._unread_logprobs = 0
         self.replies = [reply for replies in by_prompt for reply in replies]
         self._service = service
@@ -94,7 +95,7 @@ class Generation:
         return [reply.read() for reply in self.replies]
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many replies share it, and as far as it is computed."""
+        """Count the tokens. A prompt counts once for all its replies, as far as it is computed."""
         prompt = cached = 0
         for replies in self.by_prompt:
             if (hit := _cached_tokens(replies)) is not None:
@@ -106,25 +107,25 @@ class Generation:
         output = sum(reply.output_tokens for reply in self.replies)
         return Usage(prompt, cached, output, sum(reply.reasoning_tokens for reply in self.replies))
 
-    def first_token_seconds(self, since: float) -> list[float]:
+    def ttft_seconds(self, since: float) -> list[float]:
         return [reply.first_token_at - since for reply in self.replies if reply.output_tokens]
 
-    def per_token_seconds(self) -> list[float]:
-        """Each reply's mean."""
+    def tpot_seconds(self) -> list[float]:
+        """Give each reply's mean time per output token."""
         streams = (reply for reply in self.replies if reply.output_tokens > 1)
         return [(s.last_token_at - s.first_token_at) / (s.output_tokens - 1) for s in streams]
 
     def miss(self, prompt: int = 0) -> Miss | None:
-        """Why a chat's prompt lost tokens that were computed before, if it did.
+        """Say why a chat's prompt lost tokens that were computed before, if it did.
 
         A difference from an earlier request is known from the start. That the cache has let go of
         tokens is known only once the prompt is computed.
         """
-        cached = _cached_tokens(self.by_prompt[prompt])
-        return self._expected_hits[prompt].miss(cached, self._service.info.replayed)
+        expected, cached = self._expected_hits[prompt], _cached_tokens(self.by_prompt[prompt])
+        return expected.miss(cached, self._service.info.replayed) if expected else None
 
     def _generate(self) -> Iterator[AsyncGenerator[Event, None]]:
-        """Each reply's events. Its request is submitted when the first is asked for."""
+        """Yield each reply's events. Its request is submitted when the first is asked for."""
         for replies in self.by_prompt:
             first, *others = requests = [reply.request for reply in replies]
             if first.score_prompt:
@@ -136,10 +137,10 @@ class Generation:
 
     def _count_logprobs(self, token: Token) -> None:
         self._unread_logprobs += 1 + len(token.top)
-        if self._unread_logprobs > self.max_unread_logprobs:
+        if self._unread_logprobs > self._max_unread_logprobs:
             raise RequestError(
-                f"over {self.max_unread_logprobs} log-probabilities are waiting to be sent, which "
-                "is the limit: ask for fewer, or stream the answer and read it as it comes",
+                f"over {self._max_unread_logprobs} log-probabilities are waiting to be sent, which"
+                " is the limit: ask for fewer, or stream the answer and read it as it comes",
                 "logprobs",
             )
 
@@ -165,5 +166,5 @@ class Generation:
 
 
 def _cached_tokens(replies: Sequence[Reply]) -> int | None:
-    """One reply computed their prompt; the others then found it."""
+    """Give the hit of the reply that computed the prompt, since the others then found it."""
     return min((r.cached_tokens for r in replies if r.cached_tokens is not None), default=None)

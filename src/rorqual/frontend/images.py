@@ -1,4 +1,4 @@
-"""From the images that a client sent to those that a model is shown."""
+"""Turns the images that a client sent into those that a model is shown."""
 
 import re
 import struct
@@ -16,7 +16,7 @@ from rorqual.images.decoding import decode
 from rorqual.images.fetching import Downloads
 from rorqual.images.hosts import Hosts
 from rorqual.images.layout import ImageLayout
-from rorqual.util.lru import Memo
+from rorqual.util.lru import ScopedLru
 
 MAX_IMAGES = 512
 
@@ -25,23 +25,23 @@ _SIZE = struct.Struct("<II")
 
 
 class ImageLoader:
-    """A scope's image is decoded once, to learn its size and that it is sound.
+    """The loader decodes each of a scope's images once, to learn its size and that it is sound.
 
     Nothing is shared between scopes, or the time taken would tell of another tenant's images.
     """
 
     def __init__(self, hosts: Hosts | None = None, size: int = 128 << 20) -> None:
         self.hosts = hosts or Hosts()
-        self._by_url: Memo[Image] = Memo(size)
+        self._by_url: ScopedLru[Image] = ScopedLru(size)
 
-    def show(
+    def load(
         self,
         conversation: Conversation,
         layout: ImageLayout | None,
         metadata: ScopedMetadata,
         limit: int,
     ) -> Conversation:
-        """With its attachments turned into images. This may wait for notes and downloads."""
+        """Turn the attachments into images. This may wait for the store and for downloads."""
         attachments = [each for message in conversation.messages for each in message.attachments]
         if not attachments:
             return conversation
@@ -93,7 +93,7 @@ def _examine(file: bytes, coarse: bool, metadata: ScopedMetadata) -> Image:
 
 
 def _without_images(message: Message) -> str:
-    """A user can take back a picture, but a tool's result is sent again on every turn."""
+    """Refuse a user's image. A tool's gets a placeholder, since it comes back every turn."""
     if message.role != "tool":
         raise UnsupportedError(message.attachments[0].path, "images: its model reads only text")
     return message.content.replace(IMAGE, "[Unsupported Image]")

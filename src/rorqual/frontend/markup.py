@@ -1,4 +1,4 @@
-"""The markers inside a model's replies, and how to tell them from text that looks the same."""
+"""Tells the markers in a model's replies, such as </think>, from text that looks the same."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ class Markup:
         self._shown = self._spelled | {ord(self._stand_in[marker]): "" for marker in self.special}
 
     def split(self, markup: str) -> list[str]:
-        """Plain stretches at the even places, and the spellings of tokens between them."""
+        """Split into plain text at the even places, and the spellings of tokens between them."""
         return self._pattern.split(markup)
 
     def as_parsed(self, markup: str) -> str:
@@ -42,7 +42,7 @@ class Markup:
         return text if text.isascii() else text.translate(self._spelled)
 
     def show(self, text: str) -> str:
-        """Special tokens are hidden, as in any reply."""
+        """Spell the markers out, but hide special tokens, as in any reply."""
         return text if text.isascii() else text.translate(self._shown)
 
 

@@ -1,7 +1,7 @@
-"""The bytes that each token stands for.
+"""Finds the bytes that each token stands for.
 
-The tokenizers library decodes to text only, which loses a token that holds part of a character.
-So its description of the decoder is applied here, token by token.
+The tokenizers library decodes to text only, which loses a token that holds part of a character. So
+its description of the decoder is applied here, token by token.
 """
 
 import re
@@ -22,7 +22,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Pieces(dict[int, bytes]):
-    """Filled on demand, since most of a vocabulary is never used and start-up should be quick."""
+    """This maps token ids to bytes. It is filled on demand, so that start-up is quick."""
 
     def __init__(
         self, tokenizer: Compiled, decoder: object, added: Mapping[int, AddedToken]

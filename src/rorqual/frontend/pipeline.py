@@ -1,4 +1,4 @@
-"""From prompts to replies. Every wire format and the Python API go through here."""
+"""The pipeline turns prompts into a generation. Every API, and `LLM`, goes through it."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -11,8 +11,9 @@ from rorqual.core.metadata import MemoryMetadata, MetadataStore
 from rorqual.core.options import PREFIX_RULES, PrefixRule, StoreOptions
 from rorqual.core.request import DEFAULT_TENANT, Image, Scope
 from rorqual.core.service import Service
+from rorqual.frontend.chat_prompt import ChatPrompt, render_chat, reply_spec
 from rorqual.frontend.conversation import Conversation, Format
-from rorqual.frontend.detokenizer import Detokenizer
+from rorqual.frontend.detokenizer import Detokenizer, StopScanner
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.grammars.replies import text_grammar
@@ -20,24 +21,22 @@ from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.markup import NO_MARKUP
 from rorqual.frontend.miss_analysis.detector import MissDetector
 from rorqual.frontend.miss_analysis.miss import ExpectedHit
-from rorqual.frontend.miss_analysis.recent import RecentRequests
+from rorqual.frontend.prefix_rules import replay
 from rorqual.frontend.prefix_rules.digests import digest
 from rorqual.frontend.prefix_rules.histories import Histories
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.frontend.reply import Reply
-from rorqual.frontend.reply_parser import Expectation, ReplyParser
+from rorqual.frontend.reply_parser import ReplyParser, ReplySpec
 from rorqual.frontend.settings import Settings
-from rorqual.frontend.stops import StopScanner
 from rorqual.frontend.text_processor import TextProcessor
-from rorqual.frontend.turn import Turn
 from rorqual.store.erasure import Erasures, Permit
-from rorqual.util.lru import Memo
+from rorqual.util.lru import ScopedLru
 
 Prompt = Conversation | str | Sequence[int]
 
 
-class Custody(NamedTuple):
-    """Custody says for whom a call's data is kept, for how long at most, and by what right."""
+class CacheAccess(NamedTuple):
+    """This says whose cache a request uses, how long its data is kept, and under which permit."""
 
     scope: Scope
     retention: float
@@ -45,18 +44,20 @@ class Custody(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Prepared:
+class _Rendered:
     ids: Sequence[int]
-    expected: Expectation
-    new_text: bool = False
-    grammar: str | None = None
-    expected_hit: ExpectedHit = field(default_factory=ExpectedHit)
-    on_end: Callable[[Reply], None] | None = None
+    spec: ReplySpec
+    grammar: str | None
     images: Sequence[Image] = ()
+    new_text: bool = False  # The reply begins a text, and does not continue one.
+    on_end: Callable[[Reply], None] | None = None
+    expected_hit: ExpectedHit | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Pipeline:
+    """A pipeline is one model's front end, and the service that computes its tokens."""
+
     model_name: str
     processor: TextProcessor
     service: Service
@@ -67,111 +68,108 @@ class Pipeline:
     clock: Callable[[], datetime] = datetime.now
     image_loader: ImageLoader = field(default_factory=ImageLoader)
     erasures: Erasures = field(default_factory=Erasures)
-    _absent: Memo[bool] = field(default_factory=lambda: Memo(32 << 20))
+    miss_detector: MissDetector | None = field(default_factory=MissDetector)  # It only observes.
+    _absent: ScopedLru[bool] = field(default_factory=lambda: ScopedLru(32 << 20))
     _histories: Histories = field(default_factory=Histories)
-    _recent: RecentRequests = field(default_factory=RecentRequests)
 
     def for_tenant(self, tenant: str, retention: float | None = None) -> Self:
         retention = self.retention if retention is None else retention
         return replace(self, tenant=tenant, retention=retention)
 
-    def prepare(self, call_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
-        """Tokenise and check, but start nothing. This may be slow, and may run on any thread."""
-        stops = settings.stop_strings()
-        scope, retention, permit = custody = self._cache_custody(settings)
+    def prepare(self, request_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
+        """Render and check the prompts, but submit nothing. It may be slow, on any thread."""
+        stops, tokenizer = settings.stop_strings(), self.processor.tokenizer
+        scope, retention, permit = access = self._admit_prompt(settings)
         with permit.hold():
-            prepared = [
-                self._prepare_chat(prompt, custody)
+            rendered = [
+                self._render_chat(prompt, access)
                 if isinstance(prompt, Conversation)
-                else self._prepare_raw(prompt, settings.format)
+                else self._render_raw(prompt, settings.format)
                 for prompt in prompts
             ]
-        by_prompt = []
-        for number, each in enumerate(prepared):
+        by_prompt: list[list[Reply]] = []
+        for number, each in enumerate(rendered):
             requests = self.processor.defaults.requests(
-                call_id, each.ids, settings, scope, retention, each.grammar, each.images
+                request_id, each.ids, settings, scope, retention, each.grammar, each.images
             )
-            by_prompt.append(
-                [
-                    Reply(
-                        index,
-                        request,
-                        self._detokenizer(each),
-                        ReplyParser(each.expected),
-                        StopScanner(stops),
-                        each.on_end,
-                    )
-                    for index, request in enumerate(requests, number * settings.n)
-                ]
-            )
+            by_prompt.append(replies := [])
+            for index, request in enumerate(requests, number * settings.n):
+                stand_ins = each.spec.markup.stand_ins
+                text = Detokenizer(tokenizer, new_text=each.new_text, stand_ins=stand_ins)
+                parser = ReplyParser(each.spec)
+                replies.append(Reply(index, request, text, parser, StopScanner(stops), each.on_end))
         service = ErasableService(self.service, self.erasures, permit)
-        return Generation(service, by_prompt, [each.expected_hit for each in prepared])
+        expected_hits = [each.expected_hit for each in rendered]
+        return Generation(service, by_prompt, expected_hits, settings.max_unread_logprobs)
 
-    def tokenize(
-        self, conversation: Conversation, settings: Settings | None = None
-    ) -> Sequence[int]:
-        """The ids that `prepare` would give, even well beyond the context."""
-        limit = max(2**18, 2 * self.service.info.max_context)
-        scope, retention, permit = self._cache_custody(settings or Settings())
-        with permit.hold():
-            return self._turn(conversation, scope, retention, limit).ids.tolist()
+    def tokenize(self, chat: Conversation, settings: Settings | None = None) -> Sequence[int]:
+        """Give the ids that `prepare` would submit, even well beyond the context."""
+        access = self._admit_prompt(settings or Settings())
+        with access.permit.hold():
+            prompt = self._render(chat, self._scoped_metadata(access), self.max_counted_tokens)
+        return prompt.encoded.ids.tolist()
 
-    def custody(self, settings: Settings) -> Custody:
-        """Admit a call. This may wait for a purge, so keep it off the event loop."""
+    @property
+    def max_counted_tokens(self) -> int:
+        """This is well beyond the context, since callers count tokens to learn how much to cut."""
+        return max(2**18, 2 * self.service.info.max_context)
+
+    def admit(self, settings: Settings) -> CacheAccess:
+        """Admit a request to its tenant's cache. This may wait for a purge to end."""
         scope = Scope(self.tenant, settings.cache_salt or "")
-        return Custody(scope, self.retention, self.erasures.admit(self.tenant))
+        return CacheAccess(scope, self.retention, self.erasures.admit(self.tenant))
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         """Forget all that the front end has cached for the selected tenants."""
-        for cache in (self._absent, self._histories, self._recent, self.image_loader):
-            cache.erase(selects)
-        if self.processor.chat:
-            self.processor.chat.erase(selects)
+        caches = self._absent, self._histories, self.miss_detector, self.image_loader
+        for cache in (*caches, self.processor.chat):
+            if cache is not None:
+                cache.erase(selects)
 
-    def _cache_custody(self, settings: Settings) -> Custody:
-        """A request may shorten the time for its cached prompt, but not for a stored response."""
-        return self.custody(settings)._replace(retention=min(self.retention, settings.retention))
+    def _admit_prompt(self, settings: Settings) -> CacheAccess:
+        # A request may shorten the retention of its prompt, but not of a stored response.
+        return self.admit(settings)._replace(retention=min(self.retention, settings.retention))
 
-    def _prepare_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Prepared:
+    def _render_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Rendered:
         if isinstance(prompt, str):
             prompt = self.processor.encode_text(prompt, self.service.info.max_context)
         self._check_length(prompt)
-        grammar = text_grammar(format_) if format_ else None
-        return _Prepared(prompt, Expectation(NO_MARKUP), grammar=grammar)
+        return _Rendered(prompt, ReplySpec(NO_MARKUP), text_grammar(format_) if format_ else None)
 
-    def _prepare_chat(self, chat: Conversation, custody: Custody) -> _Prepared:
-        scope, retention, permit = custody
-        turn = self._turn(chat, scope, retention, self.service.info.max_context)
-        self._check_length(turn.ids)
-        expected, grammar = turn.expect()
-        watch = MissDetector(
-            turn, self.processor.tokenizer, self._recent, scope, self.clock().timestamp()
+    def _render_chat(self, conversation: Conversation, access: CacheAccess) -> _Rendered:
+        chat, metadata = self.processor.require_chat(), self._scoped_metadata(access)
+        prompt = self._render(conversation, metadata, self.service.info.max_context)
+        self._check_length(prompt.encoded.ids)
+        spec, grammar = reply_spec(prompt, chat)
+        compared = self.miss_detector and self.miss_detector.compare(
+            prompt, chat.tokenizer, access.scope, self.clock()
         )
 
         def on_end(reply: Reply) -> None:
-            if reply.cached_tokens is not None:
-                with suppress(ErasedError), permit.hold():
-                    watch.served(self.clock().timestamp(), retention, turn.remember(reply))
+            if reply.cached_tokens is None:  # The prompt was never computed.
+                return
+            with suppress(ErasedError), access.permit.hold():
+                turn = replay.generated_turn(reply, prompt.conversation, prompt.digests, chat)
+                if turn and "replay" in self.rules and chat.ends_turns:
+                    replay.remember(turn, prompt.encoded, metadata)
+                if compared:
+                    compared.record(self.clock(), access.retention, turn)
 
-        new_text = not chat.continue_final
-        return _Prepared(
-            turn.ids.tolist(), expected, new_text, grammar, watch.expected_hit, on_end, turn.images
-        )
+        ids, new_text = prompt.encoded.ids.tolist(), not conversation.continue_final
+        expected_hit = compared.expected_hit if compared else None
+        return _Rendered(ids, spec, grammar, prompt.images, new_text, on_end, expected_hit)
 
-    def _turn(self, conversation: Conversation, scope: Scope, retention: float, limit: int) -> Turn:
+    def _render(self, given: Conversation, metadata: ScopedMetadata, limit: int) -> ChatPrompt:
         chat = self.processor.require_chat()
-        model = digest(digest(b"", self.service.info.numerics_id), chat.template.source)
-        metadata = ScopedMetadata(self.metadata, self._absent, scope, retention, model)
-        conversation = self.image_loader.show(conversation, chat.image_layout, metadata, limit)
-        return Turn(conversation, chat, self.rules, metadata, self._histories, limit, self.clock())
+        loaded = self.image_loader.load(given, chat.image_layout, metadata, limit)
+        return render_chat(loaded, chat, self.rules, metadata, self._histories, limit, self.clock())
 
-    def _detokenizer(self, prepared: _Prepared) -> Detokenizer:
-        stand_ins = prepared.expected.markup.stand_ins
-        return Detokenizer(
-            self.processor.tokenizer, new_text=prepared.new_text, stand_ins=stand_ins
-        )
+    def _scoped_metadata(self, access: CacheAccess) -> ScopedMetadata:
+        template = self.processor.require_chat().template
+        model = digest(digest(b"", self.service.info.numerics_id), template.source)
+        return ScopedMetadata(self.metadata, self._absent, access.scope, access.retention, model)
 
     def _check_length(self, ids: Sequence[int]) -> None:
-        """The service would say so too, but only after all the prompts are tokenised."""
+        # The service would say so too, but only after all the prompts are tokenised.
         if len(ids) > (limit := self.service.info.max_context):
             raise ContextOverflowError(len(ids), limit)

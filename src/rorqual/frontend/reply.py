@@ -1,4 +1,4 @@
-"""One reply, as it grows from a service's events."""
+"""Builds one reply from a service's events: detokenises, parses and looks for stop strings."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,9 +8,8 @@ from typing import Literal
 
 from rorqual.core.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.core.request import Request
-from rorqual.frontend.detokenizer import Detokenizer
+from rorqual.frontend.detokenizer import Detokenizer, StopScanner
 from rorqual.frontend.reply_parser import ReplyParser
-from rorqual.frontend.stops import StopScanner
 from rorqual.prompt.parts import CallArguments, CallEnd, Part, Reasoning, Text, ToolCall
 
 # "tool_calls" means that there are calls and that every one is whole. A reply that ends inside a
@@ -20,7 +19,7 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 @dataclass(slots=True)
 class Delta:
-    """What a reply has gained since it was last read. Read only at its end, that is all of it."""
+    """A delta is what a reply has gained since it was last read, which may be all of it."""
 
     index: int
     first: bool = False
@@ -40,11 +39,13 @@ class Delta:
 
     @property
     def calls(self) -> list[ToolCall]:
-        """Those that were finished."""
+        """These are the calls that were finished."""
         return [part.call for part in self.parts if isinstance(part, CallEnd)]
 
 
 class Reply:
+    """A reply is the output of one engine request, which a reader takes in deltas."""
+
     def __init__(
         self,
         index: int,
@@ -97,13 +98,13 @@ class Reply:
         return delta
 
     def end(self) -> None:
-        """Nothing more will come, whether or not the reply is finished."""
+        """Tell `on_end` that nothing more will come, whether or not the reply is finished."""
         on_end, self._on_end = self._on_end, None
         if on_end:
             on_end(self)
 
     def whole(self) -> Delta | None:
-        """All that was said, if the reply is finished and its tokens say the same up to a stop."""
+        """Give all that was said, if the reply is finished and its tokens say the same."""
         if not (self.finished and (self._faithful or self._stops.found)) or self._parser.cut_off:
             return None
         return Delta(self._unread.index, parts=self._parts, stop_string=self._stops.found)

@@ -1,4 +1,4 @@
-"""A reply's text, taken apart into reasoning, answer and calls as it arrives."""
+"""Parses a reply's text into reasoning, answer and tool calls, as it arrives."""
 
 import re
 import secrets
@@ -24,8 +24,8 @@ Start = Literal["reasoning", "either", "answer"]
 
 
 @dataclass(frozen=True, slots=True)
-class Expectation:
-    """What a reply may hold. By default, it is all text."""
+class ReplySpec:
+    """This says what a reply may hold. By default, it is all text."""
 
     markup: Markup
     thinking: Thinking | None = None
@@ -41,16 +41,16 @@ class _SurplusCallError(Exception):
 
 
 class ReplyParser:
-    """Gives the same parts, once neighbours are joined, however the text is divided."""
+    """The parser gives the same parts, once neighbours are joined, however text is divided."""
 
-    def __init__(self, expected: Expectation) -> None:
-        self.reasoning = expected.start == "reasoning"
+    def __init__(self, spec: ReplySpec) -> None:
+        self.reasoning = spec.start == "reasoning"
         self.calls = 0  # Finished ones.
         self.cut_off = False  # The reply ended inside a call, or the call's arguments broke.
         self.done = False  # Nothing that follows would count.
-        self._expected = expected
-        self._markup = expected.markup
-        self._scanner = Scanner(expected.markup.as_parsed)
+        self._spec = spec
+        self._markup = spec.markup
+        self._scanner = Scanner(spec.markup.as_parsed)
         self._parts: list[Part] = []
         self._newlines = ""  # Held back, since those before a marker are dropped.
         self._spoke = self._truncated = False
@@ -72,11 +72,11 @@ class ReplyParser:
         return self.add("")
 
     def start(self, name: str) -> Tool:
-        tool = self._expected.tools.get(name)
+        tool = self._spec.tools.get(name)
         # A call to an unknown tool is the client's to refuse. Without an opener it is just JSON.
         if not (tool or (self._opener and _NAME.fullmatch(name))):
             raise MalformedCallError
-        if self.calls and not self._expected.parallel:
+        if self.calls and not self._spec.parallel:
             raise _SurplusCallError
         tool = tool or Tool(name)
         call_id = f"call_{self.calls:03}_{secrets.token_hex(10)}"
@@ -112,14 +112,14 @@ class ReplyParser:
 
     def _read(self) -> Reading[None]:
         with suppress(_SurplusCallError):
-            if self._expected.thinking is harmony.ANALYSIS:
+            if self._spec.thinking is harmony.ANALYSIS:
                 yield from self._read_messages()
             else:
                 yield from self._answer((yield from self._reason()))
         self.done = True
 
     def _read_messages(self) -> Reading[None]:
-        """Harmony's, for as long as they are the assistant's, and as far as the first call."""
+        """Read Harmony's messages while they are the assistant's, as far as the first call."""
         scanner, said = self._scanner, set[harmony.Kind]()
         kind = yield from self._first_kind()
         while kind and kind != "call":
@@ -131,7 +131,7 @@ class ReplyParser:
                 return
             kind = yield from harmony.read_header(scanner)
         self.reasoning = False
-        if kind and (tool_parser := self._expected.tool_parser):
+        if kind and (tool_parser := self._spec.tool_parser):
             self._opener = harmony.RECIPIENT
             try:
                 yield from tool_parser.read(scanner, self)
@@ -141,8 +141,8 @@ class ReplyParser:
         yield from scanner.until((harmony.END,))
 
     def _first_kind(self) -> Reading[harmony.Kind | None]:
-        if self._expected.start != "either":
-            return self._expected.start
+        if self._spec.start != "either":
+            return self._spec.start
         self._scanner.mark()
         has_header = yield from self._scanner.take(harmony.CHANNEL, " to=")
         self._scanner.rewind()
@@ -162,13 +162,13 @@ class ReplyParser:
         return emit
 
     def _reason(self) -> Reading[str | None]:
-        """Returns the opener of calls, if that is what ended the reasoning."""
+        """Read the reasoning. Return the opener of calls, if that is what ended it."""
         scanner, thinking, tool_parser = (
             self._scanner,
-            self._expected.thinking,
-            self._expected.tool_parser,
+            self._spec.thinking,
+            self._spec.tool_parser,
         )
-        if thinking and self._expected.start == "either":
+        if thinking and self._spec.start == "either":
             scanner.mark()
             yield from scanner.skip_space()
             self.reasoning = bool((yield from scanner.take(thinking.opener)))
@@ -187,15 +187,15 @@ class ReplyParser:
     def _answer(self, opener: str | None) -> Reading[None]:
         scanner, thinking, tool_parser = (
             self._scanner,
-            self._expected.thinking,
-            self._expected.tool_parser,
+            self._spec.thinking,
+            self._spec.tool_parser,
         )
         openers = tool_parser.openers if tool_parser else ()
         if tool_parser and opener is None:
             opener = yield from self._leading_opener(tool_parser)
         # A stray end of reasoning is dropped, if it is known not to be text.
         strays = [thinking.closer] if thinking and thinking.closer in self._markup.ids else []
-        markers = () if self._expected.formatted else (*openers, *strays)
+        markers = () if self._spec.formatted else (*openers, *strays)
         emit = self._emitter(Text) if tool_parser else self._say
         while True:
             if tool_parser and opener is not None and opener not in strays:

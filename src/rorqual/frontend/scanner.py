@@ -1,7 +1,7 @@
-"""Reading text that is still arriving, as if it were all there.
+"""Lets a parser read text that is still arriving, as if it were all there.
 
-A reader is a generator that yields when it needs more text. It never sees where one piece ended
-and the next began, so its result cannot depend on that.
+A reader is a generator that yields when it needs more text. It never sees where one piece ended and
+the next began, so its result cannot depend on that.
 """
 
 import re
@@ -43,7 +43,7 @@ class Scanner:
             self._at, self._mark = self._mark, None
 
     def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
+        """Give the next character, or nothing at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]

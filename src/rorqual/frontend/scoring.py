@@ -1,4 +1,4 @@
-"""A prompt whose own log-probabilities are computed once, for all of its choices."""
+"""Computes a prompt's own log-probabilities once, for all of its choices."""
 
 import asyncio
 from collections.abc import AsyncGenerator

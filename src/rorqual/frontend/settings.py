@@ -1,14 +1,14 @@
-"""What a caller asks of its replies, and what the checkpoint says where the caller is silent."""
+"""Merges what a caller asks for with the checkpoint's defaults, into engine requests."""
 
 import copy
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from rorqual.core.errors import RequestError, StartupError
-from rorqual.core.request import Image, Request, Sampling, Scope
+from rorqual.core.request import SAMPLING_FIELDS, Image, Request, Sampling, Scope
 from rorqual.frontend.conversation import Format
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.util.cancellation import checkpoint
@@ -16,32 +16,30 @@ from rorqual.util.cancellation import checkpoint
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-_FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_FROM_CALLER = (*_FROM_CHECKPOINT, "presence_penalty", "frequency_penalty", "logit_bias", "seed")
+_FROM_CHECKPOINT = [name for name, f in SAMPLING_FIELDS.items() if f.metadata.get("in_checkpoint")]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """`None` means the default. The fields are explained in `Sampling` and `Request`."""
+    """Settings are what a caller asks of its replies, in any API. `None` means the default."""
 
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # By the fields of `Sampling`.
     n: int = 1
     max_tokens: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
     format: Format | None = None  # For raw prompts; a conversation has its own.
     logprobs: int | None = None
     score_prompt: bool = False
+    max_unread_logprobs: float = math.inf  # The generation fails if more wait for their reader.
     cache_salt: str | None = None
     retention: float = math.inf  # At most.
+
+    @classmethod
+    def of(cls, **keywords: Any) -> Self:
+        """Make settings from keywords, among which are the sampling parameters."""
+        sampling = {name: keywords.pop(name) for name in SAMPLING_FIELDS if name in keywords}
+        return cls(sampling=sampling, **keywords)
 
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
@@ -54,6 +52,8 @@ class Settings:
 
 @dataclass(frozen=True, slots=True)
 class Defaults:
+    """These are the checkpoint's sampling parameters and stop tokens."""
+
     sampling: Sampling
     stop_tokens: frozenset[int]
 
@@ -90,10 +90,10 @@ class Defaults:
         grammar: str | None = None,
         images: Sequence[Image] = (),
     ) -> list[Request]:
-        """One request for each of the prompt's `n` replies."""
+        """Make one request for each of the prompt's `n` replies."""
         checkpoint()
-        given = {name: getattr(settings, name) for name in _FROM_CALLER}
-        if settings.seed is None:
+        given = dict(settings.sampling)
+        if given.get("seed") is None:
             given["seed"] = secrets.randbits(63)
         sampling = _override(self.sampling, given)
         return [
@@ -115,13 +115,13 @@ class Defaults:
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:
-    """Unlike `replace`, this does not check thousands of biases again for each choice."""
+    """Number a copy. Unlike `replace`, this does not check thousands of biases again."""
     sampling = copy.copy(sampling)
     object.__setattr__(sampling, "choice", choice)
     return sampling
 
 
 def _override(sampling: Sampling, given: dict[str, Any]) -> Sampling:
-    if given["top_k"] == -1:  # vLLM's way to say "all".
+    if given.get("top_k") == -1:  # vLLM's way to say "all".
         given = given | {"top_k": 0}
     return replace(sampling, **{name: value for name, value in given.items() if value is not None})

@@ -1,4 +1,4 @@
-"""All that a checkpoint says about text: its tokenizer, chat template and sampling defaults."""
+"""The text processor is a checkpoint's tokenizer, chat template and sampling defaults."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.settings import Defaults
 from rorqual.frontend.templates.chat_format import ChatFormat
+from rorqual.frontend.templates.deepseek import DeepSeekTemplate, is_deepseek_v41
 from rorqual.frontend.templates.normalise import normalise
-from rorqual.frontend.templates.recipe import Recipe, speaks_recipe
 from rorqual.frontend.templates.template import find_template
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.images.layout import ImageLayout
@@ -45,7 +45,7 @@ class TextProcessor:
         generation_config: Mapping[str, Any],
         images: ImageLayout | None = None,
     ) -> "TextProcessor":
-        template = template_source or (Recipe() if speaks_recipe(tokenizer) else None)
+        template = template_source or (DeepSeekTemplate() if is_deepseek_v41(tokenizer) else None)
         chat = ChatFormat(template, tokenizer, images) if template else None
         defaults = Defaults.read(generation_config, config, tokenizer)
         if chat:
@@ -53,12 +53,12 @@ class TextProcessor:
         return cls(tokenizer, chat, defaults)
 
     def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
-        """A raw prompt has no template but its author, so it may spell control tokens."""
+        """Tokenise a raw prompt. It has no template, so it may spell control tokens."""
         self.tokenizer.refuse_enormous(text, limit)
         return self.tokenizer.encode(text, add_special=add_special)
 
     def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
-        """A conversation of text as it stands, without the rules that keep prefixes stable."""
+        """Tokenise a conversation of text, without the rules that keep prefixes stable."""
         return self.require_chat().encode(normalise(conversation), limit).ids.tolist()
 
     def require_chat(self) -> ChatFormat:

@@ -1,4 +1,4 @@
-"""Text to token ids and back, as a checkpoint's tokenizer.json defines it."""
+"""Turns text into token ids and back, as a checkpoint's tokenizer.json defines it."""
 
 import threading
 from collections.abc import Iterable
@@ -30,9 +30,7 @@ class Tokenizer:
         self.added = added_tokens(self.backend)
         self.pieces = Pieces(self.backend, spec.decoder, self.added)
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
-        self._source = (
-            source and source.encode()
-        )  # As a string it would take up to four times more.
+        self._source = source and source.encode()  # A string would be up to four times larger.
         self._one_long_text = threading.Lock()
 
     @classmethod
@@ -68,7 +66,7 @@ class Tokenizer:
             return encode(self.backend, text, add_special=add_special)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """A whole text, with its special tokens spelled out."""
+        """Decode a whole text, with its special tokens spelled out."""
         text = b"".join(self.pieces[id_] for id_ in ids).decode(errors="replace")
         return text.removeprefix(" ") if self.pieces.leading_space else text
 

@@ -1,4 +1,4 @@
-"""Files that are written into a URL."""
+"""Reads and writes data URLs."""
 
 import binascii
 import re
@@ -17,12 +17,12 @@ def is_data_url(url: str) -> bool:
 
 
 def data_url(base64: str) -> str:
-    """Some clients put a whole URL where only its data belongs."""
+    """Make a data URL. Some clients put a whole URL where only its data belongs."""
     return base64 if is_data_url(base64) else f"data:;base64,{base64}"
 
 
 def read_data_url(url: str) -> bytes:
-    """Line breaks, either alphabet, percent escapes and lost padding are all taken."""
+    """Decode a data URL, even with line breaks, percent escapes or lost padding."""
     head, _, data = url.encode(errors="replace").partition(b",")
     if not head.lower().endswith(b"base64"):
         raise RequestError("an image's data URL must have the form data:image/png;base64,DATA")

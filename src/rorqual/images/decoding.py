@@ -1,4 +1,4 @@
-"""An image's file as upright RGB pixels. Pillow is imported late, since text needs none of it."""
+"""Decodes an image's file to upright RGB pixels. Pillow is imported late, as text needs none."""
 
 import io
 import threading
@@ -40,7 +40,7 @@ def check_file_size(size: int) -> None:
 
 
 def decode(file: bytes) -> "Pixels":
-    """The first frame, on white. The format is told by the content, whatever it was called."""
+    """Decode the first frame, on white. The content tells the format, whatever it was called."""
     check_file_size(len(file))
     with _explained():
         from PIL import Image
@@ -52,14 +52,14 @@ def decode(file: bytes) -> "Pixels":
 
 
 def as_shown(image: "Pixels") -> "Pixels":
-    """The same for an image that the caller opened or drew."""
+    """Do as `decode` does, for an image that the caller opened or drew."""
     with _explained():
         _check_size(image)
         return _shown(image)
 
 
 def version() -> str:
-    """Another release may round a pixel differently."""
+    """Name the decoder's release, since another may round a pixel differently."""
     import PIL
 
     return f"Pillow {PIL.__version__}"

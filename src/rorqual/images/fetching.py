@@ -1,13 +1,12 @@
-"""Downloading the images that a request names, and nothing else."""
+"""Downloads the images that a request names, from the hosts that the operator allows."""
 
 import re
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from urllib.parse import quote, urljoin, urlsplit
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from rorqual.core.errors import RequestError
 from rorqual.images.decoding import check_file_size
@@ -15,15 +14,20 @@ from rorqual.images.hosts import Hosts
 from rorqual.util.cancellation import checkpoint
 from rorqual.util.units import format_size
 
+if TYPE_CHECKING:  # It is imported late, since most servers fetch nothing.
+    import httpx2
+
 SECONDS = 20.0
 MAX_TOTAL_BYTES = 64 << 20
 MAX_REDIRECTS = 3
 
-_PIECE_BYTES = 1 << 16
-_SCHEMES = {"http": (HTTPConnection, 80), "https": (HTTPSConnection, 443)}
+_USUAL_PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[a-z0-9_.:-]{1,253}")
-_REDIRECTS = (301, 302, 303, 307, 308)
-_HEADERS = {"Accept": "image/png, image/jpeg, image/gif, image/webp", "User-Agent": "rorqual"}
+_HEADERS = {
+    "Accept": "image/png, image/jpeg, image/gif, image/webp",
+    "Accept-Encoding": "identity",
+    "User-Agent": "rorqual",
+}
 
 
 def check_total_size(size: int) -> None:
@@ -32,7 +36,7 @@ def check_total_size(size: int) -> None:
 
 
 class Downloads:
-    """Those of one request, which share its time and bytes. No proxy or credential is used."""
+    """These are one request's downloads, which share its limits of time and bytes."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
@@ -45,53 +49,64 @@ class Downloads:
             check_total_size(sum(map(len, self._files.values())))
         return self._files[url]
 
-    def _follow(self, url: str) -> bytes:
-        for _ in range(MAX_REDIRECTS + 1):
-            checkpoint()
-            try:
-                with self._open(url) as response:
-                    location = response.getheader("location")
-                    if response.status not in _REDIRECTS or not location:
+    def _follow(self, location: str) -> bytes:
+        import httpx2
+
+        url = httpx2.URL()
+        try:
+            for _ in range(MAX_REDIRECTS + 1):
+                checkpoint()
+                with self._open(url := url.join(location)) as response:
+                    if not response.has_redirect_location:
                         return _read(response)
-                url = urljoin(url, location)
-            except (OSError, HTTPException, ValueError) as error:
-                # What a server said is not for the caller, who may have no access to it.
-                reason = getattr(error, "strerror", None) or "the URL or the answer is malformed"
-                raise RequestError(f"cannot fetch the image: {reason}") from None
+                    location = response.headers["location"]
+        except httpx2.NetworkError as error:
+            raise RequestError(f"cannot fetch the image: {error}") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError):
+            # These quote the server, whose words are not for a caller that may have no access.
+            message = "cannot fetch the image: the URL or the answer is malformed"
+            raise RequestError(message) from None
         raise RequestError(f"cannot fetch the image: over {MAX_REDIRECTS} redirects")
 
     @contextmanager
-    def _open(self, url: str) -> Iterator[HTTPResponse]:
-        parts = urlsplit(url)
-        host = parts.hostname or ""
-        if parts.scheme not in _SCHEMES or not _HOST.fullmatch(host) or "@" in parts.netloc:
+    def _open(self, url: "httpx2.URL") -> Iterator["httpx2.Response"]:
+        """Send a GET through a bare transport, which has no proxy, cookie or credential."""
+        import httpx2
+
+        host = url.raw_host.decode()
+        if url.scheme not in _USUAL_PORTS or not _HOST.fullmatch(host) or url.userinfo:
             raise RequestError("an image's URL must be data:, or http(s):// without a user name")
-        kind, usual_port = _SCHEMES[parts.scheme]
-        port = usual_port if parts.port is None else parts.port
-        if not self._hosts.allow(host, port):
+        if not self._hosts.allow(host, _USUAL_PORTS[url.scheme] if url.port is None else url.port):
             raise RequestError(
-                f"images are not fetched from {parts.netloc}: send the image as base64, "
+                f"images are not fetched from {url.netloc.decode()}: send the image as base64, "
                 "or allow its host with --image-host"
             )
-        target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
-        with closing(kind(host, port)) as connection, self._in_time(connection):
-            connection.request("GET", quote(target, "%/?:@!$&'()*+,;=[]"), headers=_HEADERS)
-            with connection.getresponse() as response:
+        # Loading the system's certificates takes time, and plain HTTP has no use for them.
+        transport = httpx2.HTTPTransport(verify=url.scheme == "https")
+        with transport, self._in_time() as extensions:
+            request = httpx2.Request("GET", url, headers=_HEADERS, extensions=extensions)
+            with closing(transport.handle_request(request)) as response:
                 yield response
 
     @contextmanager
-    def _in_time(self, connection: HTTPConnection) -> Iterator[None]:
-        """Connect. A socket's timeout alone would never end an answer that trickles in."""
+    def _in_time(self) -> Iterator[dict[str, Any]]:
+        """Give the request extensions that end a download when the time is used up.
+
+        The library's timeouts are for each read, and would never end an answer that trickles in.
+        """
+
+        def trace(event: str, info: dict[str, Any]) -> None:
+            if event == "connection.connect_tcp.complete":
+                # A copy, since TLS takes the socket over.
+                own = timers.enter_context(info["return_value"].get_extra_info("socket").dup())
+                timer = threading.Timer(deadline - time.monotonic(), _hang_up, [own])
+                timer.start()
+                timers.callback(timer.cancel)
+
         deadline = time.monotonic() + self._seconds
-        connection.timeout = self._seconds
         try:
-            connection.connect()
-            timer = threading.Timer(deadline - time.monotonic(), _hang_up, [connection.sock])
-            timer.start()
-            try:
-                yield
-            finally:
-                timer.cancel()
+            with ExitStack() as timers:
+                yield {"timeout": {"connect": self._seconds}, "trace": trace}
         finally:
             self._seconds = deadline - time.monotonic()
             if self._seconds <= 0:
@@ -103,15 +118,18 @@ def _hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _read(response: HTTPResponse) -> bytes:
-    if response.status != 200:
-        raise RequestError(f"cannot fetch the image: its server answered {response.status}")
-    check_file_size(response.length or 0)
+def _read(response: "httpx2.Response") -> bytes:
+    import httpx2
+
+    if response.status_code != 200:
+        raise RequestError(f"cannot fetch the image: its server answered {response.status_code}")
+    check_file_size(int(response.headers.get("content-length", 0)))
     file = bytearray()
-    while piece := response.read1(_PIECE_BYTES):
-        checkpoint()
-        file += piece
-        check_file_size(len(file))
-    if response.length:
-        raise RequestError("cannot fetch the image: its server broke off")
+    try:
+        for piece in response.iter_raw():  # Never unpacked, so a small answer stays small.
+            checkpoint()
+            file += piece
+            check_file_size(len(file))
+    except httpx2.RemoteProtocolError:
+        raise RequestError("cannot fetch the image: its server broke off") from None
     return bytes(file)

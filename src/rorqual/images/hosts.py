@@ -1,4 +1,4 @@
-"""Where the operator lets images come from."""
+"""Checks the hosts from which the operator lets images be fetched."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ _USUAL_PORTS = (80, 443)
 
 
 class Hosts:
-    """Names and addresses, each perhaps with a port. `*.example.com` is any name under it."""
+    """These are names and addresses, perhaps with ports. `*.example.com` is any name under it."""
 
     def __init__(self, entries: Iterable[str] = ()) -> None:
         self._allowed: set[tuple[str, int]] = set()

@@ -1,4 +1,4 @@
-"""All that the front end knows of a family's way with images."""
+"""An image layout is all that the front end knows of how a model family takes images."""
 
 from typing import Protocol
 
@@ -11,4 +11,4 @@ class ImageLayout(Protocol):
         """The special token that a chat template writes for an image."""
 
     def spell(self, image: Image) -> str:
-        """What takes its place, with the token once for each row that the encoder gives."""
+        """Give the text in an image's place, with the token once for each of its embeddings."""

@@ -1,4 +1,4 @@
-"""Images as a Python program holds them."""
+"""Turns the images that a Python program holds into data URLs."""
 
 import io
 import os

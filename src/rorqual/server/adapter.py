@@ -1,39 +1,54 @@
-"""What the transport needs of a wire format."""
+"""An API is two things: a function that parses its requests, and an adapter that writes answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from rorqual.frontend.generation import Generation
+from rorqual.frontend.pipeline import Pipeline, Prompt
 from rorqual.frontend.reply import Delta
+from rorqual.frontend.settings import Settings
 from rorqual.server.errors import Failure
 
 
-class ApiAdapter(ABC):
-    """One parsed call, and the bytes of its answer. It touches no socket."""
+class ParsedRequest(NamedTuple):
+    """This is a request's body in the terms that all APIs share."""
 
-    generation: Generation
-    streamed: bool
+    prompts: Sequence[Prompt]
+    settings: Settings
+    make_adapter: Callable[[Generation], "ApiAdapter"]
+
+
+RequestParser = Callable[[Pipeline, str, bytes], ParsedRequest]  # Takes the request's id and body.
+
+
+class ApiAdapter(ABC):
+    """An adapter writes one generation as the bytes of its API's answer. It touches no socket."""
+
+    def __init__(self, generation: Generation, streamed: bool) -> None:
+        self.generation = generation
+        self.streamed = streamed
 
     @abstractmethod
     def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
-        """The JSON body of an answer that is not streamed, in pieces that end between values."""
+        """Give the JSON body of an unstreamed answer, in pieces that end between values."""
 
     def work(self, delta: Delta) -> int:
-        """About how many tokens and log-probabilities must be written for it."""
+        """Estimate how many tokens and log-probabilities must be written for a delta."""
         return len(delta.tokens)
 
     def opening(self) -> bytes:
-        """The events that go out with a stream's headers."""
+        """Give the events that go out with a stream's headers."""
         return b""
 
     @abstractmethod
     def events(self, deltas: Sequence[Delta]) -> bytes:
-        """The server-sent events for what is new."""
+        """Give the server-sent events for what is new."""
 
     @abstractmethod
     def heartbeat(self) -> bytes:
-        """Sent while a stream has nothing else to say."""
+        """Give what is sent while a stream has nothing else to say."""
 
     @abstractmethod
     def closing(self, failure: Failure | None) -> bytes:
-        """The events that end a stream."""
+        """Give the events that end a stream."""

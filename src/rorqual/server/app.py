@@ -1,6 +1,7 @@
-"""The routes."""
+"""The routes, and the one function that every generating request goes through."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -11,24 +12,25 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from rorqual.frontend.pipeline import Pipeline
-from rorqual.server.adapter import ApiAdapter
+from rorqual.server import completions
+from rorqual.server.adapter import ApiAdapter, RequestParser
 from rorqual.server.auth.checks import Auth
 from rorqual.server.body_reader import BodyReader
-from rorqual.server.chat_completions import ChatAdapter
+from rorqual.server.chat_completions import request as chat_completions
 from rorqual.server.common.encoding import Json, encode
-from rorqual.server.completions import CompletionsAdapter
 from rorqual.server.context import ContextMiddleware, RequestObserver, error_response
+from rorqual.server.disconnects import cancel_on_disconnect
 from rorqual.server.errors import HttpError
 from rorqual.server.fair_pools import FairThreadPool
 from rorqual.server.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.server.limits import Accounts
-from rorqual.server.messages import MessagesAdapter, count_tokens
+from rorqual.server.messages import request as messages
 from rorqual.server.metering.prices import PriceSheet
 from rorqual.server.metrics import CONTENT_TYPE, Metrics
-from rorqual.server.responses import ResponsesAdapter, input_tokens
+from rorqual.server.responses import request as responses
 from rorqual.server.status.board import StatusBoard
 from rorqual.server.status.page import page
 from rorqual.server.streaming import GenerationResponse
@@ -37,40 +39,68 @@ from rorqual.server.tokenize import detokenize, tokenize
 _WRITING_THREADS = 4  # For large answers.
 
 
+@dataclass(frozen=True)
+class Handlers:
+    """These serve the POST routes, whose work on a body runs off the event loop."""
+
+    pipeline: Pipeline
+    bodies: BodyReader
+    writers: FairThreadPool
+
+    async def generate(self, parse: RequestParser, request: Request, send: Send) -> None:
+        """Serve one request to any generating API: parse, render, submit and stream."""
+        context, pipeline = request.scope["context"], self._tenants_pipeline(request)
+
+        def prepare(body: bytes) -> ApiAdapter:
+            # 1. Parse the body into prompts and settings.
+            parsed = parse(pipeline, context.id, body)
+            # 2. Render the prompts to token ids, with an engine request for each reply.
+            generation = pipeline.prepare(context.id, parsed.prompts, parsed.settings)
+            return parsed.make_adapter(generation)
+
+        async with self.bodies.read(request, prepare) as adapter:
+            response = GenerationResponse(adapter, context, send, self.writers)
+            async with AsyncExitStack() as running, cancel_on_disconnect(request.receive):
+                # 3. Submit them. A refusal is raised here, before any status has been sent.
+                context.generation = await running.enter_async_context(adapter.generation)
+                # 4. Stream the replies. Leaving this block cancels those that still run.
+                last = await response.stream()
+            await response.finish(last)
+
+    async def compute(
+        self, work: Callable[[Pipeline, bytes], Json], request: Request, send: Send
+    ) -> None:
+        """Serve a request that needs only the tokenizer and the template."""
+        pipeline = self._tenants_pipeline(request)
+        async with self.bodies.read(request, lambda body: encode(work(pipeline, body))) as answer:
+            response = Response(answer, media_type="application/json")
+            await response(request.scope, request.receive, send)
+
+    def _tenants_pipeline(self, request: Request) -> Pipeline:
+        # The APIs are handed only this, so that none can drop or choose the tenant.
+        if key := request.scope["context"].key:
+            return self.pipeline.for_tenant(key.tenant, key.retention_seconds())
+        return self.pipeline
+
+
 def create_app(
     pipeline: Pipeline,
     auth: Auth,
     accounts: Accounts | None = None,
     prices: PriceSheet | None = None,
-    watchers: Sequence[RequestObserver] = (),
+    observers: Sequence[RequestObserver] = (),
 ) -> Starlette:
     metrics, board = Metrics(pipeline.service), StatusBoard(pipeline, prices)
-    intake, writers = BodyReader(), FairThreadPool(_WRITING_THREADS)
+    handlers = Handlers(pipeline, BodyReader(), FairThreadPool(_WRITING_THREADS))
+    accounts, observers = accounts or Accounts(), [board, *observers]
     model = _describe_model(pipeline)
     paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
 
-    def callers_pipeline(request: Request) -> Pipeline:
-        """Wire formats are handed only this, so that none can drop or choose the tenant."""
-        key = request.scope["call"].key
-        return pipeline.for_tenant(key.tenant, key.retention_seconds()) if key else pipeline
+    def generating(path: str, parse: RequestParser) -> Route:
+        return Route(path, _Asgi(partial(handlers.generate, parse)), methods=["POST"])
 
-    def generating(path: str, wire_format: Callable[[Pipeline, str, bytes], ApiAdapter]) -> Route:
-        async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
-            request = Request(scope, receive)
-            parse = partial(wire_format, callers_pipeline(request), scope["call"].id)
-            async with intake.take_in(request, parse) as adapter:
-                await GenerationResponse(adapter, writers)(scope, receive, send)
-
-        return Route(path, _Asgi(endpoint), methods=["POST"])
-
-    def computing(path: str, compute: Callable[[Pipeline, bytes], Json]) -> Route:
-        async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
-            request = Request(scope, receive)
-            own = callers_pipeline(request)
-            async with intake.take_in(request, lambda data: encode(compute(own, data))) as body:
-                await Response(body, media_type="application/json")(scope, receive, send)
-
-        return Route(path, _Asgi(endpoint), methods=["POST"])
+    def computing(path: str, work: Callable[[Pipeline, bytes], Json]) -> Route:
+        return Route(path, _Asgi(partial(handlers.compute, work)), methods=["POST"])
 
     def fixed(path: str, content: Json) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -78,11 +108,11 @@ def create_app(
 
         return Route(path, endpoint)
 
-    async def front(request: Request) -> Response:
+    async def status_page(request: Request) -> Response:
         return page()
 
     async def status(request: Request) -> Response:
-        body = encode(board.shown_to(request.scope["call"]))
+        body = encode(board.shown_to(request.scope["context"]))
         return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 
     async def health(request: Request) -> Response:
@@ -99,41 +129,39 @@ def create_app(
 
     return Starlette(
         routes=[
-            generating(CHAT, ChatAdapter),
-            generating(RESPONSES, ResponsesAdapter),
-            generating(MESSAGES, MessagesAdapter),
-            generating("/v1/completions", CompletionsAdapter),
-            computing(f"{RESPONSES}/input_tokens", input_tokens),
-            computing(f"{MESSAGES}/count_tokens", count_tokens),
+            generating(CHAT, chat_completions.parse_request),
+            generating(RESPONSES, responses.parse_request),
+            generating(MESSAGES, messages.parse_request),
+            generating("/v1/completions", completions.parse_request),
+            computing(f"{RESPONSES}/input_tokens", responses.input_tokens),
+            computing(f"{MESSAGES}/count_tokens", messages.count_tokens),
             computing("/tokenize", tokenize),
             computing("/detokenize", detokenize),
             fixed("/v1/models", {"object": "list", "data": [model], **paging}),
             fixed("/v1/models/{name:path}", model),
-            Route("/", front),
+            Route("/", status_page),
             Route("/status", status),
             Route("/health", health),
             Route("/metrics", scrape),
             Route("/fleet", fleet),
         ],
-        middleware=[
-            Middleware(ContextMiddleware, auth, accounts or Accounts(), metrics, [board, *watchers])
-        ],
+        middleware=[Middleware(ContextMiddleware, auth, accounts, metrics, observers)],
         exception_handlers={404: _no_route, 405: _no_route},
     )
 
 
 @dataclass(frozen=True)
 class _Asgi:
-    """An endpoint that sends its own answer. Starlette expects any function to return one."""
+    """This wraps a handler that sends its own answer, which Starlette allows no function to do."""
 
-    app: ASGIApp
+    handle: Callable[[Request, Send], Awaitable[None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)
+        await self.handle(Request(scope, receive), send)
 
 
 def _describe_model(pipeline: Pipeline) -> Json:
-    """With OpenAI's fields and then Anthropic's, since they share the route."""
+    """Describe the model with OpenAI's fields and Anthropic's, since they share the route."""
     now = datetime.now(UTC)
     return {
         "id": pipeline.model_name,
@@ -153,7 +181,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     code = "not_found" if error.status_code == 404 else "method_not_allowed"
     message = f"there is no route for {request.method} {request.scope['path']}"
-    failure = request.scope["call"].fail(HttpError(error.status_code, code, message))
+    failure = request.scope["context"].fail(HttpError(error.status_code, code, message))
     response = error_response(failure, request.scope)
     response.headers.update(error.headers or {})
     return response

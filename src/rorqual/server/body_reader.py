@@ -1,4 +1,4 @@
-"""Taking in a request's body without letting its size hurt other requests.
+"""Reads a request's body, and works on it, without letting its size hurt other requests.
 
 Bodies are sorted by size into classes, each with threads and memory of its own, so that a small one
 never waits behind large ones. Within a class, tenants have fair shares.
@@ -46,13 +46,13 @@ class _SizeClass:
 
 
 class BodyReader:
-    """The way in for every body. It belongs to the running event loop."""
+    """The reader admits every request's body. It belongs to the running event loop."""
 
     def __init__(self) -> None:
         self._classes = [_SizeClass(*each) for each in _CLASSES]
 
     @asynccontextmanager
-    async def take_in(self, request: Request, work: Callable[[bytes], T]) -> AsyncIterator[T]:
+    async def read(self, request: Request, work: Callable[[bytes], T]) -> AsyncIterator[T]:
         """Read the body and do `work` on another thread. Its memory counts until the block ends."""
         async with AsyncExitStack() as admitted:
             yield await self._prepare(request, work, admitted)
@@ -60,9 +60,9 @@ class BodyReader:
     async def _prepare(
         self, request: Request, work: Callable[[bytes], T], admitted: AsyncExitStack
     ) -> T:
-        tenant = request.scope["call"].tenant
+        tenant = request.scope["context"].tenant
         async with AsyncExitStack() as buffered:
-            size_class, body = await self._read(request, buffered)
+            size_class, body = await self._receive(request, buffered)
             threads = size_class.download_threads if _URL.search(body) else size_class.threads
             async with cancel_on_disconnect(request.receive):
                 await admitted.enter_async_context(size_class.admitted.hold(tenant, len(body)))
@@ -71,9 +71,11 @@ class BodyReader:
                 except RecursionError:
                     raise RequestError("the request body is nested too deeply") from None
 
-    async def _read(self, request: Request, buffered: AsyncExitStack) -> tuple[_SizeClass, bytes]:
-        """Nothing is read until there is room. Without a stated length, a body rises in class."""
-        tenant, body = request.scope["call"].tenant, _Body()
+    async def _receive(
+        self, request: Request, buffered: AsyncExitStack
+    ) -> tuple[_SizeClass, bytes]:
+        """Read the body once there is room. One of unknown length rises in class as it grows."""
+        tenant, body = request.scope["context"].tenant, _Body()
         length = int(request.headers.get("content-length", "0").lstrip("0") or 0)
         async with aclosing(request.stream()) as chunks:
             for size_class in self._classes:
@@ -89,7 +91,7 @@ class BodyReader:
 
 
 class _Body:
-    """A body as far as it has been read."""
+    """This is a body as far as it has been read."""
 
     def __init__(self) -> None:
         self._data = bytearray()
@@ -124,7 +126,7 @@ class _Body:
         return data
 
     def _add(self, chunk: bytes) -> None:
-        """Parsing holds the GIL, and millions of tiny values would hold it for seconds."""
+        """Count values as they come: parsing millions of them would hold the GIL for seconds."""
         self._data += chunk
         self._brackets += chunk.count(b"[") + chunk.count(b"{")
         self._commas += chunk.count(b",")

@@ -1,16 +1,20 @@
-"""The Completions format."""
+"""Parses and answers OpenAI's Completions API."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import cast
 
 from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.core.events import Token
 from rorqual.frontend.detokenizer import Detokenizer
+from rorqual.frontend.generation import Generation
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
+from rorqual.frontend.settings import Settings
 from rorqual.frontend.tokenizer import Tokenizer
+from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.choices import (
+    MAX_LOGPROBS,
+    MAX_REPLIES,
     Alternatives,
     ChoicesAdapter,
     ChoicesBody,
@@ -44,37 +48,62 @@ class CompletionBody(ChoicesBody, kw_only=True):
         return cast(list[str | list[int]], self.prompt)
 
 
+def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+    body = parse(data, CompletionBody)
+    if body.suffix:
+        raise UnsupportedError("suffix", "filling in the middle")
+    if (body.best_of or 1) > (body.n or 1):
+        raise UnsupportedError("best_of", "more candidates than n")
+    prompts = body.prompts()
+    settings = body.settings(
+        DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+        format=parse(data, Constrained).format(body.response_format, "response_format"),
+        logprobs=body.logprobs,
+        score_prompt=bool(body.echo) and body.logprobs is not None,
+    )
+    if (replies := len(prompts) * settings.n) > MAX_REPLIES:
+        message = f"n times the number of prompts must be at most {MAX_REPLIES}, not {replies}"
+        raise RequestError(message, "prompt")
+
+    def make_adapter(generation: Generation) -> CompletionsAdapter:
+        tokens = sum(len(reply.request.prompt) for reply in generation.replies)
+        if settings.score_prompt and (count := tokens * (1 + (body.logprobs or 0))) > MAX_LOGPROBS:
+            raise RequestError(
+                f"the answer would hold {count} log-probabilities of prompts, and the limit is "
+                f"{MAX_LOGPROBS}: that is their tokens, times n, times one more than logprobs",
+                "logprobs",
+            )
+        return CompletionsAdapter(pipeline, request_id, body, settings, generation, prompts)
+
+    return ParsedRequest(prompts, settings, make_adapter)
+
+
 class CompletionsAdapter(ChoicesAdapter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, pipeline: Pipeline, call_id: str, data: bytes) -> None:
-        body = parse(data, CompletionBody)
-        if body.suffix:
-            raise UnsupportedError("suffix", "filling in the middle")
-        if (body.best_of or 1) > (body.n or 1):
-            raise UnsupportedError("best_of", "more candidates than n")
-        self._prompts = body.prompts()
-        self._echo = bool(body.echo)
-        self._settings = replace(
-            body.settings(DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens),
-            n=body.n or 1,
-            format=parse(data, Constrained).format(body.response_format, "response_format"),
-            logprobs=body.logprobs,
-            score_prompt=self._echo and body.logprobs is not None,
-        )
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        request_id: str,
+        body: CompletionBody,
+        settings: Settings,
+        generation: Generation,
+        prompts: Sequence[str | list[int]],
+    ) -> None:
+        super().__init__(pipeline, request_id, body, settings, generation)
+        self._prompts, self._echo = prompts, bool(body.echo)
         self._cursors: dict[int, _Cursor] = {}
-        super().__init__(pipeline, call_id, body, self._prompts, self._settings)
 
     def choice(self, delta: Delta) -> Json:
         echo = ""
         if self._echo and delta.first:
-            prompt = self._prompts[delta.index // self._settings.n]
+            prompt = self._prompts[delta.index // self.settings.n]
             echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
         return {
             "index": delta.index,
             "text": echo + delta.text,
-            "logprobs": None if self._settings.logprobs is None else self._logprobs(delta, echo),
+            "logprobs": None if self.settings.logprobs is None else self._logprobs(delta, echo),
             "finish_reason": delta.finish,
         }
 
@@ -109,7 +138,7 @@ class CompletionsAdapter(ChoicesAdapter):
 
 
 class _Cursor:
-    """Where in the text each generated token begins."""
+    """A cursor finds where in the text each generated token begins."""
 
     def __init__(self, tokenizer: Tokenizer, start: int) -> None:
         self._detokenizer = Detokenizer(tokenizer, new_text=False)
@@ -122,7 +151,7 @@ class _Cursor:
 
 
 def _offsets_in(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer added to a prompt, such as BOS or a first space, takes no room."""
+    """Find each token in a prompt. What the tokenizer added, such as BOS, takes no room."""
     detokenizer = Detokenizer(tokenizer, new_text=False, show_special=True)
     offsets, offset = [], 0
     for token_id in ids:

@@ -1,4 +1,4 @@
-"""Around every HTTP request: its id, admission, error response, log line and metrics."""
+"""This middleware gives every HTTP request its id, auth, error response, log line and metrics."""
 
 import logging
 import secrets
@@ -20,8 +20,7 @@ from rorqual.core.request import DEFAULT_TENANT
 from rorqual.frontend.generation import Generation
 from rorqual.server.auth.checks import Auth
 from rorqual.server.auth.key import Key
-from rorqual.server.common.errors import anthropic_error, openai_error
-from rorqual.server.errors import Failure
+from rorqual.server.errors import Failure, anthropic_error, openai_error
 from rorqual.server.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.server.limits import Accounts
 from rorqual.server.metrics import Metrics
@@ -32,13 +31,13 @@ log = logging.getLogger(__name__)
 # Polled for ever, so logged only when they fail.
 _PROBES = ("/health", "/status", "/metrics", "/fleet")
 _OPENAI_ONLY = (CHAT, RESPONSES, "/v1/completions")
-_BUFFERED_BYTES = 2**16  # Of an answer, which may stay in memory after its call has ended.
+_BUFFERED_BYTES = 2**16  # Of an answer, which may stay in memory after its request has ended.
 _CLIENT_LEFT = Failure(499, "client_disconnected", "the client disconnected")
 
 
 @dataclass(slots=True)
 class RequestContext:
-    """What is known of a request. Routes find it in `scope["call"]`."""
+    """This holds what is known of one request. Routes find it in `scope["context"]`."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived_at: float = field(default_factory=time.monotonic)
@@ -61,11 +60,11 @@ class RequestContext:
 
 
 class RequestObserver(Protocol):
-    """It is told of each call that the gate admits."""
+    """An observer is told when each authenticated request begins and ends."""
 
-    def begins(self, call: RequestContext) -> None: ...
+    def begins(self, context: RequestContext) -> None: ...
 
-    def ends(self, call: RequestContext) -> None: ...
+    def ends(self, context: RequestContext) -> None: ...
 
 
 class ContextMiddleware:
@@ -75,82 +74,80 @@ class ContextMiddleware:
         auth: Auth,
         accounts: Accounts,
         metrics: Metrics,
-        watchers: Sequence[RequestObserver],
+        observers: Sequence[RequestObserver],
     ) -> None:
         self._app = app
-        self._watchers = watchers
+        self._observers = observers
         self._auth = auth
         self._accounts = accounts
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watchers: Sequence[RequestObserver] = ()
-        call = scope["call"] = RequestContext()
-        place = AsyncExitStack()
+        observers: Sequence[RequestObserver] = ()
+        context = scope["context"] = RequestContext()
+        slot = AsyncExitStack()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                call.status = message["status"]
-                ids = [(name, call.id.encode()) for name in (b"x-request-id", b"request-id")]
+                context.status = message["status"]
+                ids = [(name, context.id.encode()) for name in (b"x-request-id", b"request-id")]
                 message["headers"] = [*message["headers"], *ids]  # OpenAI's, and Anthropic's.
             elif not message.get("more_body"):
                 if len(body := message["body"]) > _BUFFERED_BYTES:
-                    # The last byte waits for the rest to be read, and the call lasts so long.
+                    # The last byte waits for the rest to be read, and the request lasts as long.
                     await send(_unfinished(body[:-1]))
                     message["body"] = body[-1:]
-                await place.aclose()  # The caller's next request may come at once.
+                await slot.aclose()  # The caller's next request may come at once.
             await send(message)
 
         try:
-            call.key = self._auth.admit(scope["path"], Headers(scope=scope))
-            for watcher in (watchers := self._watchers):
-                watcher.begins(call)
-            async with place:
+            context.key = self._auth.admit(scope["path"], Headers(scope=scope))
+            for observer in (observers := self._observers):
+                observer.begins(context)
+            async with slot:
                 if scope["method"] == "POST":
-                    await place.enter_async_context(self._accounts.running(call.key))
+                    await slot.enter_async_context(self._accounts.running(context.key))
                 await self._app(scope, receive, send_with_id)
         except Exception as error:
-            response = error_response(call.fail(error), scope)
+            response = error_response(context.fail(error), scope)
             traceback.clear_frames(error.__traceback__)  # They hold the body, perhaps in a cycle.
-            if call.status is None:
+            if context.status is None:
                 await response(scope, receive, send_with_id)
             elif isinstance(error, RorqualError):
                 # The connection is then dropped, so that no client takes this for a success.
                 await send(_unfinished(response.body))
         finally:
-            self._record(call, scope)
-            for watcher in watchers:
-                watcher.ends(call)
+            self._record(context, scope)
+            for observer in observers:
+                observer.ends(context)
 
-    def _record(self, call: RequestContext, scope: Scope) -> None:
-        status = call.failure.status if call.failure else call.status or 500
+    def _record(self, context: RequestContext, scope: Scope) -> None:
+        status = context.failure.status if context.failure else context.status or 500
         route = scope["route"].path if "route" in scope else "other"
         self._metrics.count_request(route, status)
         if status == 200 and route in _PROBES:
             return
         # The path is the caller's text, so it is quoted. Error messages may cite a prompt.
-        words = [call.id, scope["method"], quote(scope["path"][:200]), str(status)]
-        if call.failure:
-            words.append(call.failure.code)
-        if call.key:
-            words.append(f"tenant={call.key.tenant}")
-        if call.generation:
-            self._accounts.charge(call.key, call.generation.usage())
-            self._metrics.count_generation(call.generation, call.arrived_at)
-            words += _describe(call.generation, call.arrived_at)
-        words.append(f"time={time.monotonic() - call.arrived_at:.3f}s")
+        words = [context.id, scope["method"], quote(scope["path"][:200]), str(status)]
+        if context.failure:
+            words.append(context.failure.code)
+        if context.key:
+            words.append(f"tenant={context.key.tenant}")
+        if context.generation:
+            self._accounts.charge(context.key, context.generation.usage())
+            self._metrics.count_generation(context.generation, context.arrived_at)
+            words += _describe(context.generation, context.arrived_at)
+        words.append(f"time={time.monotonic() - context.arrived_at:.3f}s")
         log.log(logging.ERROR if status == 500 else logging.INFO, "%s", " ".join(words))
 
 
 def error_response(failure: Failure, scope: Scope) -> Response:
-    """In the shape that the path calls for or, where the APIs share a path, the caller."""
-    path = scope["path"]
-    if (path, failure.status) == ("/", 401) and "text/html" in Headers(scope=scope).get(
-        "accept", ""
-    ):
+    """Write a failure in the shape of the path's API or, on a shared path, the caller's."""
+    path, headers = scope["path"], Headers(scope=scope)
+    if (path, failure.status) == ("/", 401) and "text/html" in headers.get("accept", ""):
         return page(failure.status, failure.headers)  # A browser cannot send a key until it asks.
     is_anthropic = path.startswith(MESSAGES) or (
-        "anthropic-version" in Headers(scope=scope) and not path.startswith(_OPENAI_ONLY)
+        "anthropic-version" in headers and not path.startswith(_OPENAI_ONLY)
     )
     shape = anthropic_error if is_anthropic else openai_error
     return JSONResponse(shape(failure), failure.status, failure.headers)
@@ -167,6 +164,6 @@ def _describe(generation: Generation, arrived_at: float) -> list[str]:
     ]
     if miss := generation.miss():
         words.append(f"miss={miss.cause} lost={miss.lost_tokens}")
-    if waits := generation.first_token_seconds(arrived_at):
+    if waits := generation.ttft_seconds(arrived_at):
         words.append(f"first_token={min(waits):.3f}s")
     return words

@@ -1,4 +1,4 @@
-"""Ending a request's work when its client leaves."""
+"""Ends a request's work when its client leaves."""
 
 import asyncio
 from collections.abc import AsyncIterator

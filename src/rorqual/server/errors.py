@@ -1,4 +1,4 @@
-"""What went wrong with a call, in terms that every wire format can put in its own shape."""
+"""Turns an exception into a failure, and a failure into OpenAI's or Anthropic's error body."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,24 @@ from rorqual.core.errors import (
     RorqualError,
     UnsupportedError,
 )
+from rorqual.server.common.encoding import Json
 
 RETRY_AFTER_SECONDS = 1
 _MAX_MESSAGE = 500  # Messages may quote the request, which may be huge.
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class HttpError(RequestError):
-    """A request refused before its content mattered."""
+    """The request was refused before its content mattered."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
@@ -24,7 +35,7 @@ class HttpError(RequestError):
 
 
 class MissingError(RequestError):
-    """A stored thing that the request names is not there. Another tenant's is not there either."""
+    """The request names a stored thing that its tenant does not have."""
 
     def __init__(self, field: str, code: str) -> None:
         super().__init__(f"{field}: not found; it was not stored, or it has expired", field)
@@ -33,6 +44,8 @@ class MissingError(RequestError):
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """A failure is an error as the client is told of it, in any API."""
+
     status: int
     code: str
     message: str
@@ -65,3 +78,23 @@ class Failure:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
         return {"retry-after": str(self.retry_after)} if self.status in (429, 503) else {}
+
+
+def openai_error(failure: Failure) -> Json:
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    return {
+        "error": {
+            "message": failure.message,
+            "type": "rate_limit_error" if failure.status == 429 else kind,
+            "param": failure.field,
+            "code": failure.code,
+        }
+    }
+
+
+def anthropic_error(failure: Failure) -> Json:
+    kind = _ANTHROPIC_TYPES.get(failure.status, "invalid_request_error")
+    message = failure.message
+    if failure.field and failure.field not in message:  # This shape has no other place for it.
+        message = f"{failure.field[:200]}: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}

@@ -1,4 +1,4 @@
-"""The front end's threads and memory, shared among tenants by what they use."""
+"""Shares the front end's threads and memory among tenants, by what each has used."""
 
 import asyncio
 import time
@@ -89,14 +89,14 @@ class FairBudget:
 
 
 class FairThreadPool:
-    """Threads that tenants share fairly, for work that ends with whoever awaits it."""
+    """Tenants share these threads fairly. Work on them ends when its awaiter is cancelled."""
 
     def __init__(self, threads: int) -> None:
         self._threads = FairBudget(threads)
-        self._executor = ThreadPoolExecutor(threads, "rorqual-front")
+        self._executor = ThreadPoolExecutor(threads, "rorqual-frontend")
 
     async def run(self, tenant: str, work: Callable[[], T]) -> T:
-        """Cancelling this drops work that waits, and stops running work at its next checkpoint."""
+        """Run the work. Cancelling drops it, or stops it at its next checkpoint if it runs."""
 
         def release(_: object) -> None:
             with suppress(RuntimeError):  # The server has stopped.

@@ -1,4 +1,4 @@
-"""What each key is running now, and what it has used."""
+"""Limits how many requests each key runs at once, and charges it for their tokens."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -14,32 +14,32 @@ from rorqual.server.metering.meter import Meter
 
 
 class PeerGateways(Protocol):
-    """The other gateways of a fleet."""
+    """These are the other gateways of a fleet."""
 
     async def count(self, name: str, running: int, limit: int = 0) -> bool:
         """Say how many of a key's requests run here. False if those of all pass the limit."""
 
     async def settle(self) -> None:
-        """Until they can find what this one has learnt, so that any may take the next turn."""
+        """Wait until they can find this one's metadata, so that any may take the next turn."""
 
 
 class Accounts:
-    """Without keys, all callers share one account. Only the event loop may call."""
+    """This has an account for each key, or one for all callers. Only the event loop may call."""
 
     def __init__(
         self,
         meter: Meter | None = None,
         concurrency: int | None = None,
-        siblings: PeerGateways | None = None,
+        peers: PeerGateways | None = None,
     ) -> None:
-        self._siblings = siblings
+        self._peers = peers
         self._meter = meter
         self._concurrency = concurrency  # For keys with no limit of their own.
         self._running: Counter[str] = Counter()
 
     @asynccontextmanager
     async def running(self, key: Key | None) -> AsyncIterator[None]:
-        """Take one of the key's places, or raise a 429."""
+        """Take one of the key's concurrency slots, or raise a 429."""
         name = key.name if key else DEFAULT_TENANT
         limit = (key.concurrency if key else None) or self._concurrency
         self._running[name] += 1
@@ -50,10 +50,10 @@ class Accounts:
             yield
         finally:
             self._running[name] -= 1
-            if self._siblings:
+            if self._peers:
                 if limit:
-                    await self._siblings.count(name, self._running[name])
-                await self._siblings.settle()
+                    await self._peers.count(name, self._running[name])
+                await self._peers.settle()
 
     def charge(self, key: Key | None, usage: Usage) -> None:
         if self._meter:
@@ -66,4 +66,4 @@ class Accounts:
     async def _is_within(self, name: str, limit: int) -> bool:
         if (running := self._running[name]) > limit:
             return False
-        return not self._siblings or await self._siblings.count(name, running, limit)
+        return not self._peers or await self._peers.count(name, running, limit)

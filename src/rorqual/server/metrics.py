@@ -1,4 +1,4 @@
-"""Prometheus metrics. A call is counted when it ends, which keeps them off each token's path."""
+"""These are the Prometheus metrics. A request is counted at its end, and not token by token."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,7 @@ _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)
 class Metrics:
     def __init__(self, service: Service) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_Load(service))
+        registry.register(_ServiceCollector(service))
         ProcessCollector(registry=registry)
         self._requests = Counter(
             "rorqual_requests", "HTTP requests.", ["route", "status"], registry=registry
@@ -35,13 +35,13 @@ class Metrics:
         self._lost = Counter(
             "rorqual_cache_lost_tokens", "The tokens that they lost.", ["cause"], registry=registry
         )
-        self._first_token = Histogram(
+        self._ttft = Histogram(
             "rorqual_time_to_first_token_seconds",
             "From a request's arrival to a reply's first token.",
             buckets=_SECONDS,
             registry=registry,
         )
-        self._per_token = Histogram(
+        self._tpot = Histogram(
             "rorqual_time_per_output_token_seconds",
             "A reply's mean time from one token to the next.",
             buckets=_SECONDS,
@@ -59,17 +59,17 @@ class Metrics:
         if miss := generation.miss():
             self._misses.labels(miss.cause).inc()
             self._lost.labels(miss.cause).inc(miss.lost_tokens)
-        for seconds in generation.first_token_seconds(arrived_at):
-            self._first_token.observe(seconds)
-        for seconds in generation.per_token_seconds():
-            self._per_token.observe(seconds)
+        for seconds in generation.ttft_seconds(arrived_at):
+            self._ttft.observe(seconds)
+        for seconds in generation.tpot_seconds():
+            self._tpot.observe(seconds)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
 
-class _Load(Collector):
-    """The service's own figures, read when they are scraped."""
+class _ServiceCollector(Collector):
+    """This collector reads the service's own figures when they are scraped."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -136,7 +136,7 @@ def _by_source(sources: Sequence[DraftStats]) -> Iterator[Metric]:
     for field, meaning in (
         ("drafted", "Tokens that were proposed."),
         ("verified", "Those of them that a step computed."),
-        ("accepted", "Those of them that the model drew too."),
+        ("accepted", "Those of them that the model sampled too."),
     ):
         family = CounterMetricFamily(f"rorqual_{field}_tokens", meaning, labels=["source"])
         for each in sources:

@@ -1,4 +1,4 @@
-"""JSON to typed values, with errors that name the field."""
+"""Parses JSON into typed values, with errors that name the field."""
 
 import re
 from typing import TypeVar
@@ -32,7 +32,7 @@ def parse(body: bytes, shape: type[T]) -> T:
 
 
 def convert(value: object, shape: type[T]) -> T:
-    """The same checks for values that come from Python."""
+    """Check a value that comes from Python as `parse` checks JSON."""
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
@@ -46,21 +46,21 @@ def _decode(body: bytes, shape: type[T]) -> T:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError):
         # JavaScript clients cut strings in mid-character, and then replay them on every turn.
-        if (mended := _without_half_pairs(body)) == body:
+        if (repaired := _without_half_pairs(body)) == body:
             raise
-        return msgspec.json.decode(mended, type=shape)
+        return msgspec.json.decode(repaired, type=shape)
 
 
 def _without_half_pairs(body: bytes) -> bytearray:
-    """Piece by piece, since one search through megabytes would hold the GIL for a second."""
-    mended, at = bytearray(), 0
+    """Replace lone surrogates piece by piece, since one search would hold the GIL too long."""
+    repaired, at = bytearray(), 0
     while at < len(body):
         checkpoint()
         piece = _PIECE.match(body, at)
         assert piece  # The pattern takes any byte.
-        mended += "\ufffd".encode() if piece["half"] else piece[0]
+        repaired += "\ufffd".encode() if piece["half"] else piece[0]
         at = piece.end()
-    return mended
+    return repaired
 
 
 def _invalid(error: msgspec.ValidationError) -> RequestError:

@@ -1,17 +1,15 @@
-"""Sending an answer as it is generated, for as long as the client stays."""
+"""Sends an answer as it is generated, for as long as the client stays."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack
 from functools import partial
 from urllib.parse import quote
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from rorqual.frontend.reply import Delta
 from rorqual.server.adapter import ApiAdapter
 from rorqual.server.context import RequestContext
-from rorqual.server.disconnects import cancel_on_disconnect
 from rorqual.server.fair_pools import FairThreadPool
 
 HEARTBEAT_SECONDS = 10.0
@@ -28,32 +26,34 @@ _EVENT_STREAM = [
 
 
 class GenerationResponse:
-    """One answer on its way to its client."""
+    """This is the HTTP response to a generation: server-sent events, or one JSON body."""
 
-    def __init__(self, adapter: ApiAdapter, writers: FairThreadPool) -> None:
-        self._adapter, self._writers = adapter, writers
+    def __init__(
+        self, adapter: ApiAdapter, context: RequestContext, send: Send, writers: FairThreadPool
+    ) -> None:
+        self._adapter, self._context, self._send, self._writers = adapter, context, send, writers
         self._started = False
-        self._quiet = True  # Nothing was written since the last beat.
+        self._quiet = True  # Nothing was written since the last heartbeat.
         self._writing = asyncio.Lock()  # Events are numbered, so none may overtake another.
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._call: RequestContext = scope["call"]
-        self._send = send
-        async with AsyncExitStack() as running, cancel_on_disconnect(receive):
-            # A refusal is raised here, while the status is still open.
-            self._call.generation = await running.enter_async_context(self._adapter.generation)
-            answer = asyncio.create_task(
-                self._stream() if self._adapter.streamed else self._whole()
-            )
-            running.callback(_abandon, answer)
+    async def stream(self) -> bytes:
+        """Send the answer as it is generated, with heartbeats. Return its last bytes, unsent."""
+        answer = asyncio.create_task(self._events() if self._adapter.streamed else self._whole())
+        try:
             while not (await asyncio.wait([answer], timeout=HEARTBEAT_SECONDS))[0]:
                 await self._beat()
-            last = answer.result()
+            return answer.result()
+        finally:
+            if not answer.cancel():
+                answer.exception()  # Or asyncio would log it, if the client has just left.
+
+    async def finish(self, last: bytes) -> None:
+        """End the response with the bytes that `stream` returned."""
         if not self._started:
             await self._start([*_JSON, (b"content-length", b"%d" % len(last))])
         await self._write(last, more=False)
 
-    async def _stream(self) -> bytes:
+    async def _events(self) -> bytes:
         adapter = self._adapter
         await self._start(_EVENT_STREAM)
         async with self._writing:
@@ -67,7 +67,7 @@ class GenerationResponse:
                     else:
                         await self._write_large(adapter.events([delta]) for delta in deltas)
         except Exception as error:
-            return adapter.closing(self._call.fail(error))
+            return adapter.closing(self._context.fail(error))
         return adapter.closing(None)
 
     async def _whole(self) -> bytes:
@@ -94,7 +94,7 @@ class GenerationResponse:
             await self._write(batch)
 
     async def _next_batch(self, pieces: Iterator[bytes]) -> bytes:
-        return await self._writers.run(self._call.tenant, partial(_batch, pieces))
+        return await self._writers.run(self._context.tenant, partial(_batch, pieces))
 
     async def _beat(self) -> None:
         """Keep the idle timers of clients and proxies from firing."""
@@ -117,16 +117,10 @@ class GenerationResponse:
 
 
 def _batch(pieces: Iterator[bytes]) -> bytes:
-    """The next pieces, until they fill a batch. A shorter one is the last."""
+    """Join the next pieces until they fill a batch. A shorter batch is the last."""
     batch = bytearray()
     for piece in pieces:
         batch += piece
         if len(batch) >= _BATCH_BYTES:
             break
     return bytes(batch)
-
-
-def _abandon(task: asyncio.Task[bytes]) -> None:
-    """Cancel it, or take its error, which asyncio would log if its client has just left."""
-    if not task.cancel():
-        task.exception()

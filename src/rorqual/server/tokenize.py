@@ -1,10 +1,10 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""Answers /tokenize and /detokenize, in vLLM's shapes."""
 
 import msgspec
 
 from rorqual.core.errors import RequestError
 from rorqual.frontend.pipeline import Pipeline
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.common.choices import token_name
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.sampling import SamplingBody
@@ -27,8 +27,8 @@ def tokenize(pipeline: Pipeline, data: bytes) -> Json:
         settings = parse(data, SamplingBody).settings(None)
         ids = pipeline.tokenize(parse(data, ChatHistory).conversation(), settings)
     else:
-        add_special = body.add_special_tokens is not False
-        ids = processor.encode_text(body.prompt, _most_tokens(pipeline), add_special=add_special)
+        limit, add_special = pipeline.max_counted_tokens, body.add_special_tokens is not False
+        ids = processor.encode_text(body.prompt, limit, add_special=add_special)
     pieces = processor.tokenizer.pieces
     return {
         "count": len(ids),
@@ -41,13 +41,8 @@ def tokenize(pipeline: Pipeline, data: bytes) -> Json:
 def detokenize(pipeline: Pipeline, data: bytes) -> Json:
     ids = parse(data, DetokenizeBody).tokens
     vocab_size = pipeline.service.info.vocab_size
-    if len(ids) > (limit := _most_tokens(pipeline)):
+    if len(ids) > (limit := pipeline.max_counted_tokens):
         raise RequestError(f"tokens takes at most {limit} ids, not {len(ids)}", "tokens")
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         raise RequestError(f"tokens must be ids from 0 to {vocab_size - 1}", "tokens")
     return {"prompt": pipeline.processor.tokenizer.decode(ids)}
-
-
-def _most_tokens(pipeline: Pipeline) -> int:
-    """Well beyond the context, since callers count tokens to learn how much to cut."""
-    return max(2**18, 2 * pipeline.service.info.max_context)

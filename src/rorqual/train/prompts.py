@@ -9,9 +9,9 @@ from pathlib import Path
 from rorqual.core.errors import RequestError, StartupError
 from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.text_processor import TextProcessor
-from rorqual.server.chat_completions import ChatHistory
+from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
-from rorqual.util.files import read_users_text
+from rorqual.util.files import read_text
 
 Tokens = tuple[int, ...]
 
@@ -64,7 +64,7 @@ def _blaming(path: Path, line: int) -> Iterator[None]:
 
 def _read_lines(path: Path) -> dict[int, str]:
     """Those that are not blank, by their numbers."""
-    text = read_users_text(path)
+    text = read_text(path)
     if "\0" in text:
         raise StartupError(f"{path} is not a text file")
     # Not `splitlines`, which also splits at characters that a JSON string may hold.

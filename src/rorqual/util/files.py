@@ -1,4 +1,4 @@
-"""Reading small files: those beside a checkpoint's weights, and those that users name."""
+"""Reads small text files: those that users name, and those beside a checkpoint's weights."""
 
 import json
 from pathlib import Path
@@ -7,17 +7,22 @@ from typing import Any
 from rorqual.core.errors import StartupError
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, name: str | None = None) -> str:
+    """Read a file in any Unicode encoding, with any line endings. Errors call it `name`."""
     try:
-        return path.read_text(encoding="utf-8")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"cannot read {path}: it is not UTF-8 text") from None
+        raise StartupError(f"cannot read {name or path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        message = f"{name or path}: line {line} is not UTF-8; save the file as UTF-8"
+        raise StartupError(message) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """A JSON object, which is empty if the file is absent."""
+    """Read a JSON object. An absent file gives an empty one."""
     if not path.exists():
         return {}
     try:
@@ -27,16 +32,3 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} is damaged: it holds no JSON object")
     return value
-
-
-def read_users_text(path: Path) -> str:
-    """In any Unicode encoding, and with any line endings."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

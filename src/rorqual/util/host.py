@@ -1,4 +1,4 @@
-"""What this process may use of the machine, inside a container too."""
+"""Finds what this process may use of the machine, inside a container too."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the CPU affinity, capped by the control group's quota."""
+    """Count the physical cores within the CPU affinity, up to the control group's quota."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     # Two threads of one core share its arithmetic units, so they count once.
@@ -28,7 +28,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def cores_by_node(root: Path = Path("/")) -> list[list[list[int]]]:
-    """The CPUs within the affinity, by NUMA node and by physical core. Empty if unknown."""
+    """List the CPUs within the affinity, by NUMA node and physical core. Empty if unknown."""
     nodes: dict[str, dict[str | int, list[int]]] = {}
     for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
@@ -39,7 +39,7 @@ def cores_by_node(root: Path = Path("/")) -> list[list[list[int]]]:
 
 
 def allow_many_connections() -> None:
-    """Each takes a file descriptor, and most systems start a process with only 1,024."""
+    """Raise the limit on open files, which on most systems starts at only 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -52,7 +52,7 @@ def return_free_memory() -> None:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping or passing the control group's limit."""
+    """Give the bytes that can be taken without swapping or passing the group's limit."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = _fields(root / "proc/meminfo").get("MemAvailable:", total // 1024) * 1024
     for group in _control_groups(root, "memory"):
@@ -64,19 +64,19 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def cache_folder() -> Path:
-    """Where Rorqual keeps what it can make again."""
+    """Give the folder for what Rorqual can make again."""
     if chosen := os.environ.get("RORQUAL_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rorqual"
 
 
 def state_folder() -> Path:
-    """Where Rorqual keeps what it cannot."""
+    """Give the folder for what Rorqual cannot make again."""
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "rorqual"
 
 
 def short_temporary_folder() -> str:
-    """For socket files, whose whole paths may have only about 100 bytes."""
+    """Give a folder for socket files, whose whole paths may have only about 100 bytes."""
     usual = tempfile.gettempdir()
     return usual if len(usual) < 20 else "/tmp"
 

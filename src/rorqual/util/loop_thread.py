@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own, for callers that are not asynchronous."""
+"""Runs an event loop on a thread of its own, for callers that are not asynchronous."""
 
 import asyncio
 import threading

@@ -1,7 +1,11 @@
-"""Results that are worth keeping, but not for ever."""
+"""An LRU cache for what the front end derives from tenants' requests."""
 
+import threading
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 from rorqual.core.request import Scope
 
@@ -11,39 +15,28 @@ Key = tuple[Scope, *tuple[Hashable, ...]]
 _ENTRY_BYTES = 300  # What Python spends on an entry beside its text.
 
 
-class Memo(Generic[V]):
-    """Holds about `size` bytes, and forgets what has gone unused the longest.
-
-    Two generations stand in for an exact order, so that a hit is one look-up and threads need no
-    lock. A race can only lose an entry.
-    """
+class ScopedLru(Generic[V]):
+    """This cache holds up to `size` bytes, and can erase a tenant's entries. Threads share it."""
 
     def __init__(self, size: int) -> None:
-        self._half = self._room = size // 2
-        self._young: dict[Key, tuple[V, int]] = {}
-        self._old: dict[Key, tuple[V, int]] = {}
+        self._entries: LRUCache[Key, tuple[V, int]] = LRUCache(size, getsizeof=itemgetter(1))
+        self._lock = threading.Lock()
 
     def get(self, key: Key) -> V | None:
-        if entry := self._young.get(key):
-            return entry[0]
-        if entry := self._old.get(key):
-            self.put(key, *entry)
-            return entry[0]
-        return None
+        with self._lock:
+            entry = self._entries.get(key)
+        return entry[0] if entry else None
 
     def put(self, key: Key, value: V, size: int = 0) -> None:
-        if size > self._half:
-            return
-        self._old.pop(key, None)
-        replaced = self._young.get(key)
-        self._room -= size - replaced[1] if replaced else size + _ENTRY_BYTES
-        if self._room < 0:
-            self._old, self._young = self._young, {}
-            self._room = self._half - size - _ENTRY_BYTES
-        self._young[key] = value, size
+        """Add an entry, whose value and key take `size` bytes."""
+        if size < self._entries.maxsize // 2:  # Or one entry would push out most of the others.
+            with self._lock:
+                self._entries[key] = value, size + _ENTRY_BYTES
 
     def erase(self, selects: Callable[[str], bool]) -> None:
-        for generation in (self._young, self._old):
-            for key in generation.copy():
-                if selects(key[0].tenant):
-                    generation.pop(key, None)
+        with self._lock:
+            keys = list(self._entries)
+        for key in keys:  # Outside the lock, since `selects` hashes each name.
+            if selects(key[0].tenant):
+                with self._lock:
+                    self._entries.pop(key, None)

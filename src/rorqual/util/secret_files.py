@@ -1,4 +1,4 @@
-"""Secrets that operators keep in files."""
+"""Reads the secrets that operators keep in files."""
 
 from pathlib import Path
 

@@ -60,7 +60,7 @@ def test_a_keyring_follows_additions_and_revocations_at_once(keys, path):
     assert keyring.find([second]) is None
 
 
-def test_a_file_that_breaks_admits_nobody_until_it_is_mended(path, caplog):
+def test_a_file_that_breaks_admits_nobody_until_it_is_repaired(path, caplog):
     keyring = Keyring(["given"], written(path, TEXT))
     written(path, TEXT[:-2])
     assert [keyring.find([SECRET]) for _ in range(3)] == [None] * 3

@@ -6,7 +6,7 @@ from tests.server.dsml import CONTROL_TEXT, calls, thought
 from tests.server.sdks import Messages, assistant, result, tool, user
 
 
-def test_c08_hosted_custom_and_namespaced_tools(responses, service):
+def test_hosted_custom_and_namespaced_tools(responses, service):
     patch = '*** Begin Patch\n+ say "hi"\\n\n*** End Patch\n'
     query = {"type": "function", "name": "query", "parameters": {"type": "object"}}
     tools = [
@@ -43,7 +43,7 @@ OK = [{"type": "output_text", "text": "ok"}]
         ({"type": "message", "role": "assistant", "content": []}, ""),
     ],
 )
-def test_c09_history_without_ids_status_or_type(responses, chat_api, service, item, text):
+def test_history_without_ids_status_or_type(responses, chat_api, service, item, text):
     responses.send({"model": "any", "input": [user("hi"), item, user("more")]})
     chat_api.ask(user("hi"), assistant(text), user("more"))
     assert service.requests[0].prompt == service.requests[1].prompt
@@ -59,7 +59,7 @@ def test_c09_history_without_ids_status_or_type(responses, chat_api, service, it
         ({"type": "nonsense"}, "input[1].type"),
     ],
 )
-def test_c09_invalid_input_gets_one_short_error(responses, item, path):
+def test_invalid_input_gets_one_short_error(responses, item, path):
     with pytest.raises(openai.BadRequestError) as refusal:
         responses.send({"model": "any", "input": [user("hi"), item]})
     assert refusal.value.param == path
@@ -67,7 +67,7 @@ def test_c09_invalid_input_gets_one_short_error(responses, item, path):
     assert len(refusal.value.body["message"]) < 120
 
 
-def test_c10_betas_and_unknown_fields(messages, service):
+def test_betas_and_unknown_fields_are_ignored(messages, service):
     service.script = [thought("hmm"), "ok"]
     fields = {
         "model": "claude-anything",
@@ -93,7 +93,7 @@ def test_c10_betas_and_unknown_fields(messages, service):
 HUGE = {"type": "string", "maxLength": 524288, "pattern": "\\S"}
 
 
-def test_c11_a_loose_tool_with_a_huge_schema_is_not_compiled(api, service):
+def test_a_loose_tool_with_a_huge_schema_is_not_compiled(api, service):
     tools = [tool(f"tool_{number}", a={"type": "string"}) for number in range(29)]
     tools += [tool("note", body={"type": "object", "properties": {"text": HUGE}})]
     service.script = [calls(("note", {"body": {"text": "hi"}}))]
@@ -102,7 +102,7 @@ def test_c11_a_loose_tool_with_a_huge_schema_is_not_compiled(api, service):
     assert service.requests[0].grammar is None
 
 
-def test_c11_a_strict_schema_that_cannot_be_enforced_is_named(api):
+def test_a_strict_schema_that_cannot_be_enforced_is_named(api):
     tagger = tool("tagger", labels={"type": "array", "uniqueItems": True}) | {"strict": True}
     with pytest.raises(api.sdk.BadRequestError) as refusal:
         api.ask(user("hi"), tools=[tool("other"), tagger])
@@ -112,7 +112,7 @@ def test_c11_a_strict_schema_that_cannot_be_enforced_is_named(api):
     assert "tools[1]" in refusal.value.response.text
 
 
-def test_c12_control_tokens_in_text_stay_text(api, service):
+def test_control_tokens_in_text_stay_text(api, service):
     tokenizer = service.processor.tokenizer
     control = set(tokenizer.backend.get_added_tokens_decoder())
 
@@ -127,7 +127,7 @@ def test_c12_control_tokens_in_text_stay_text(api, service):
     assert "a </think> b" in service.prompt_text()
 
 
-def test_c13_an_overflow_is_recognisable_and_gives_both_numbers(api, service):
+def test_an_overflow_is_recognisable_and_gives_both_numbers(api, service):
     fits = api.ask(user(" word" * 8000)).prompt_tokens
     with pytest.raises(api.sdk.APIError) as refusal:
         api.ask(user(" word" * 9000))
@@ -140,7 +140,7 @@ def test_c13_an_overflow_is_recognisable_and_gives_both_numbers(api, service):
     assert len(service.requests) == 1
 
 
-def test_c13_an_allowance_beyond_the_context_is_shortened(api, service):
+def test_an_allowance_beyond_the_context_is_shortened(api, service):
     service.script = [" on" * 500]
     answer = api.ask(user(" word" * 8150), max_tokens=20_000, thinking=False)
     assert (answer.finish, answer.prompt_tokens + answer.output_tokens) == ("length", 8192)

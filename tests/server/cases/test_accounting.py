@@ -37,7 +37,7 @@ def held(service, when=lambda: True):
         go.set()
 
 
-def test_c21_usage_tells_hits_from_misses(api, service):
+def test_usage_tells_hits_from_misses(api, service):
     api.ask(user("!"))
     ids = service.requests[0].prompt
     before = ids.index(*service.processor.tokenizer.encode("!"))
@@ -54,7 +54,7 @@ def test_c21_usage_tells_hits_from_misses(api, service):
         assert (usage.prompt_cache_hit_tokens, usage.prompt_cache_miss_tokens) == (900, 100)
 
 
-def test_c22_a_waiting_client_gets_headers_and_heartbeats(api, service, monkeypatch):
+def test_a_waiting_client_gets_headers_and_heartbeats(api, service, monkeypatch):
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.01)
     beats = {
         Chat: ": keep-alive",
@@ -69,7 +69,7 @@ def test_c22_a_waiting_client_gets_headers_and_heartbeats(api, service, monkeypa
     assert service.stats().computed_tokens <= STEP
 
 
-def test_c22_the_sdk_reads_the_same_answer_after_heartbeats(api, service, monkeypatch):
+def test_the_sdk_reads_the_same_answer_after_heartbeats(api, service, monkeypatch):
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.005)
     first = api.ask(user("hi"))
     service.before_step = lambda: threading.Event().wait(0.05)
@@ -105,7 +105,7 @@ def at_rest(service):
 @pytest.mark.parametrize(
     ("stop_at", "most"), [(300, 300 + 3 * STEP), (1100, 1103)], ids=["prefill", "decode"]
 )
-def test_c23_leaving_stops_the_work_and_a_retry_carries_on(api, service, stop_at, most):
+def test_leaving_stops_the_work_and_a_retry_carries_on(api, service, stop_at, most):
     service.script = [" on" * 3000]
     history = user(" word" * 1000)
     with held(service, lambda: service.stats().computed_tokens >= stop_at) as reached:
@@ -119,7 +119,7 @@ def test_c23_leaving_stops_the_work_and_a_retry_carries_on(api, service, stop_at
     assert service.stats().computed_tokens <= most + retried
 
 
-def test_c23_leaving_the_queue_costs_nothing(api, service):
+def test_leaving_the_queue_costs_nothing(api, service):
     with held(service) as reached:
         ahead = threading.Thread(target=api.ask, args=[user("hi")])
         ahead.start()

@@ -19,7 +19,7 @@ def through(answer):
     return answer.prompt_tokens + answer.output_tokens - 1
 
 
-def test_c01_a_billing_line_is_dropped_from_the_system_text_only(api, service):
+def test_a_billing_line_is_dropped_from_the_system_text_only(api, service):
     for number in (11111, 22222):
         api.ask(system(f"{BILLING.format(number)}\nBe brief."), user("hi"))
     api.ask(system("Be brief."), user("hi"))
@@ -29,7 +29,7 @@ def test_c01_a_billing_line_is_dropped_from_the_system_text_only(api, service):
     assert BILLING.format(11111) in service.prompt_text()
 
 
-def test_c01_a_billing_block(messages, service):
+def test_a_billing_block_is_dropped(messages, service):
     for number in (11111, 22222):
         texts = (BILLING.format(number), "Be brief.")
         messages.ask(user("hi"), extra={"system": [{"type": "text", "text": t} for t in texts]})
@@ -38,7 +38,7 @@ def test_c01_a_billing_block(messages, service):
 
 
 @pytest.mark.parametrize("family", ["dsml", "granite", "mistral"])  # The last has no such role.
-def test_c02_later_system_messages_stay_in_place(api, service):
+def test_later_system_messages_stay_in_place(api, service):
     history = [user("hello"), system("900 tokens left")]
     first = api.ask(*history, thinking=False)
     second = api.ask(*history, first, user("more"), system("800 tokens left"), thinking=False)
@@ -52,7 +52,7 @@ def test_c02_later_system_messages_stay_in_place(api, service):
 
 
 @EVERY_KIND_OF_TEMPLATE
-def test_c03_a_reply_keeps_the_tokens_that_were_generated(api, service):
+def test_a_reply_keeps_the_tokens_that_were_generated(api, service):
     encode = service.processor.tokenizer.encode
     service.script = ["a", "\n", "\n", "b", "e", "e"]
     generated = [token for piece in service.script for token in encode(piece)]
@@ -67,7 +67,7 @@ def test_c03_a_reply_keeps_the_tokens_that_were_generated(api, service):
     assert service.requests[2].prompt[first.prompt_tokens :][: len(afresh)] == afresh
 
 
-def test_c04_reasoning_gives_the_same_tokens_however_it_is_spelled(server, service, streamed):
+def test_reasoning_gives_the_same_tokens_however_it_is_spelled(server, service, streamed):
     turn = assistant("", ("c1", "read", '{"path": "a.py"}'), reasoning="check a.py")
     renamed = {("reasoning" if k == "reasoning_content" else k): v for k, v in turn.items()}
     for kind, spelled in [*((kind, turn) for kind in APIS), (Chat, renamed)]:
@@ -77,7 +77,7 @@ def test_c04_reasoning_gives_the_same_tokens_however_it_is_spelled(server, servi
     assert "<think>check a.py</think>" in service.prompt_text()
 
 
-def test_c04_reasoning_that_a_client_drops_is_restored(api, service):
+def test_reasoning_that_a_client_drops_is_restored(api, service):
     service.script = [thought("check a.py"), calls(("read", {"path": "a.py"}))]
     options = {"tools": [READ], "thinking": True}
     first = api.ask(user("fix it"), **options)
@@ -95,7 +95,7 @@ def test_c04_reasoning_that_a_client_drops_is_restored(api, service):
 
 
 @EVERY_KIND_OF_TEMPLATE
-def test_c05_tools_in_another_order_hit_and_a_changed_one_does_not(api, service):
+def test_tools_in_another_order_hit_and_a_changed_one_does_not(api, service):
     first = api.ask(user("hi"), tools=[READ, WRITE])
     assert api.ask(user("hi"), tools=[WRITE, READ]).cached_tokens == first.prompt_tokens - 1
     api.ask(user("hi"), tools=[READ, WRITE | {"description": "Overwrites."}])
@@ -103,7 +103,7 @@ def test_c05_tools_in_another_order_hit_and_a_changed_one_does_not(api, service)
 
 
 @pytest.mark.parametrize("kind", APIS)
-def test_c05_an_operator_can_keep_the_clients_order(service, kind, streamed):
+def test_an_operator_can_keep_the_clients_order(service, kind, streamed):
     pipeline = replace(service.pipeline(), rules=set(PREFIX_RULES) - {"tool-order"})
     service.pipeline = lambda: pipeline
     with serving(service) as server, kind(server.url, streamed) as api:
@@ -112,7 +112,7 @@ def test_c05_an_operator_can_keep_the_clients_order(service, kind, streamed):
 
 
 @pytest.mark.parametrize("family", ["granite"])
-def test_c06_arguments_keep_their_order_and_any_equal_spelling_hits(api, service):
+def test_arguments_keep_their_order_and_any_equal_spelling_hits(api, service):
     written = '{"path":"a","old":"x","new":"y"}'
     edit = tool("edit", new=STRING, old=STRING, path=STRING)
     service.script = ['<|tool_call|>[{"name":"edit","arguments":', written, "}]"]
@@ -130,7 +130,7 @@ def test_c06_arguments_keep_their_order_and_any_equal_spelling_hits(api, service
     assert service.prompt_text().index('"xx"') < service.prompt_text().index('"yy"')
 
 
-def test_c07_other_requests_in_between_cost_a_conversation_nothing(api, service):
+def test_other_requests_in_between_cost_a_conversation_nothing(api, service):
     history = [system("You are an agent. " * 300), user("Begin. " * 500)]
     first = api.ask(*history, thinking=False)
     for number in range(4):

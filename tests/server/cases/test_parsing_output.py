@@ -18,7 +18,7 @@ def cut_at_random(text, rate, seed):
     return [piece.replace("\1", MARK) for piece in "".join(marked).split("\0") if piece]
 
 
-def test_c14_a_call_survives_any_chunking(api, service):
+def test_a_call_survives_any_chunking(api, service):
     written = "On it." + calls(("bash", {"command": "make 2>&1"}))
     for seed, rate in enumerate([0, 0.1, 0.2, 0.3, 0.5, 0.7, 1]):
         service.script = cut_at_random(written, rate, seed)
@@ -26,13 +26,13 @@ def test_c14_a_call_survives_any_chunking(api, service):
         assert (answer.text, answer.called) == ("On it.", [("bash", {"command": "make 2>&1"})])
 
 
-def test_c15_white_space_in_a_parameter_survives(api, service):
+def test_white_space_in_a_parameter_survives(api, service):
     service.script = [calls(("bash", {"command": "  return 1\n"}))]
     answer = api.ask(user("hi"), tools=[BASH], thinking=False)
     assert answer.called == [("bash", {"command": "  return 1\n"})]
 
 
-def test_c16_a_call_that_is_cut_off_is_never_presented_as_finished(api, service):
+def test_a_call_that_is_cut_off_is_never_presented_as_finished(api, service):
     service.script = ["On it.", calls(("bash", {"command": "rm -r build/" + "old/" * 20}))]
     whole = api.ask(user("hi"), tools=[BASH], thinking=False)
     assert whole.finish == "tool_calls"
@@ -40,7 +40,7 @@ def test_c16_a_call_that_is_cut_off_is_never_presented_as_finished(api, service)
     assert (cut.finish, cut.text, cut.calls) == ("length", "On it.", [])
 
 
-def test_c16_in_each_apis_own_words(chat_api, responses, messages, service):
+def test_each_api_reports_a_cut_off_call_in_its_own_words(chat_api, responses, messages, service):
     service.script = [calls(("bash", {"command": "old/" * 200}))]
     options = {"tools": [BASH], "thinking": False, "max_tokens": 100}
     assert chat_api.ask(user("hi"), **options).raw.choices[0].finish_reason == "length"
@@ -58,7 +58,7 @@ def test_c16_in_each_apis_own_words(chat_api, responses, messages, service):
 TWICE = [("bash", {"command": "ls"}), ("bash", {"command": "pwd"})]
 
 
-def test_c17_two_calls_to_one_tool(api, service):
+def test_two_calls_to_one_tool_stay_apart(api, service):
     service.script = [calls(*TWICE)]
     answer = api.ask(user("hi"), tools=[BASH], thinking=False)
     assert (answer.called, answer.finish) == (TWICE, "tool_calls")
@@ -66,7 +66,7 @@ def test_c17_two_calls_to_one_tool(api, service):
 
 
 @pytest.mark.parametrize("streamed", [True])
-def test_c17_each_calls_first_delta_introduces_it(chat_api, service):
+def test_each_calls_first_delta_introduces_it(chat_api, service):
     service.script = [calls(*TWICE)]
     body = chat_api.body(user("hi"), tools=[BASH], thinking=False)
     choices = [chunk.choices[0] for chunk in chat_api.resource.create(**body, stream=True)]
@@ -82,7 +82,7 @@ def test_c17_each_calls_first_delta_introduces_it(chat_api, service):
 
 
 @pytest.mark.parametrize("family", ["granite"])
-def test_c18_a_character_arrives_whole_or_not_at_all(api, service):
+def test_a_character_arrives_whole_or_not_at_all(api, service):
     tokenizer = service.processor.tokenizer
     by_bytes = {tokenizer.pieces[id_]: id_ for id_ in range(service.info.vocab_size)}
     head, tail = by_bytes["😸".encode()[:3]], by_bytes["😸".encode()[3:]]
@@ -93,7 +93,7 @@ def test_c18_a_character_arrives_whole_or_not_at_all(api, service):
     assert (answer.text, answer.finish) == ("a", "stop")
 
 
-def test_c19_a_stop_string_across_tokens(api, service):
+def test_a_stop_string_across_tokens(api, service):
     service.script = ["ok E", "ND N", "OW more", " and more" * 2000]
     answer = api.ask(user("hi"), stop=["END NOW"], thinking=False)
     assert (answer.text, answer.finish, service.open) == ("ok ", "stop", 0)
@@ -105,7 +105,7 @@ def test_c19_a_stop_string_across_tokens(api, service):
     assert api.ask(user("hi"), stop=["END NOW"], thinking=False).text == "ok END"
 
 
-def test_c20_a_schema_binds_the_answer_and_not_the_reasoning(api, service):
+def test_a_schema_binds_the_answer_and_not_the_reasoning(api, service):
     schema = tool("any", legs={"type": "integer"})["parameters"] | {"additionalProperties": False}
     service.script = [thought("A whale has {no} legs."), "Sure!", '{"legs":', "none", "0}", "Bye!"]
     answer = api.ask(user("hi"), schema=schema, thinking=True)

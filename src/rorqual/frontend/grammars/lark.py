@@ -1,4 +1,4 @@
-"""Putting a grammar together, rule by rule, in llguidance's dialect of Lark."""
+"""Builds a grammar rule by rule, in the Lark syntax of llguidance."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _ANY = "/(?s:.*)/"
 
 
 class Lark:
-    """Each method returns an expression for use in later rules."""
+    """This builds one grammar. Each method returns an expression for use in later rules."""
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
@@ -39,7 +39,7 @@ class Lark:
         return json.dumps({"grammars": [main, *inner], **origins})
 
     def cite(self, grammar: Mapping[str, Any], owner: str, path: str) -> None:
-        """Note a part that the caller wrote, so that a refusal can name it."""
+        """Record a part that the caller wrote, so that a refusal can name it."""
         self._origins.append({"grammar": grammar, "owner": owner, "path": path})
 
     def rule(self, *alternatives: str) -> str:
@@ -52,13 +52,13 @@ class Lark:
         return self._sequence(self._markup.split(markup))
 
     def free_text(self, without: Sequence[str] = (), not_first: str = "") -> str:
-        """Any text without these markers, that begins with none of the signs in `not_first`."""
+        """Match any text without these markers, that begins with no sign of `not_first`."""
         plain = [marker for marker in without if len(self._markup.split(marker)) == 1]
         signs = "".join(f"\\x{ord(sign):02x}" for sign in not_first)
         return self._terminal(rf"/(?s:\s*([^{signs}\s].*)?)/" if signs else _ANY, plain)
 
     def through(self, marker: str, without: Sequence[str] = (), not_first: str = "") -> str:
-        """Free text, and then the marker."""
+        """Match free text, and then the marker."""
         lead, *rest = self._markup.split(marker)
         others = [each for each in without if each != marker]
         text = f"{self.free_text(others, not_first)} {self.text(lead)}"

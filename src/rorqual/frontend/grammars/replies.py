@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: free reasoning, and then an answer or calls."""
+"""Builds the grammar of a whole reply: free reasoning, and then an answer or tool calls."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from rorqual.frontend.conversation import Conversation, Format, JsonSchema, Rege
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import arguments_schema, origin_of
 from rorqual.frontend.markup import NO_MARKUP
-from rorqual.frontend.reply_parser import Expectation
+from rorqual.frontend.reply_parser import ReplySpec
 from rorqual.frontend.tool_parsers import harmony
 from rorqual.frontend.tool_parsers.base import ToolParser
 
@@ -19,16 +19,14 @@ def is_constrained(conversation: Conversation, offered: Sequence[Tool]) -> bool:
     return bool(conversation.format or (offered and limited) or any(t.strict for t in offered))
 
 
-def reply_grammar(
-    conversation: Conversation, expected: Expectation, tool_parser: ToolParser
-) -> str:
+def reply_grammar(conversation: Conversation, spec: ReplySpec, tool_parser: ToolParser) -> str:
     """Put the grammar together. Whether it can be enforced shows when a service compiles it."""
-    lark, tools = Lark(expected.markup), list(expected.tools.values())
+    lark, tools = Lark(spec.markup), list(spec.tools.values())
     for tool in tools:
         if tool.strict:
             lark.cite({"json_schema": arguments_schema(tool)}, *origin_of(tool))
-    if expected.thinking is harmony.ANALYSIS:
-        return lark.grammar(_messages(lark, conversation, expected, tool_parser))
+    if spec.thinking is harmony.ANALYSIS:
+        return lark.grammar(_messages(lark, conversation, spec, tool_parser))
 
     answers = []
     required = conversation.tool_choice.mode == "required"
@@ -40,7 +38,7 @@ def reply_grammar(
     elif not required:
         answers.append(lark.free_text(tool_parser.openers, not_first))
     if tools:
-        calls = tool_parser.rule(lark, tools, expected.parallel)
+        calls = tool_parser.rule(lark, tools, spec.parallel)
         for opener in tool_parser.openers:
             if required or conversation.format:
                 lead = f"{_GAP} {lark.marker(opener)}"
@@ -49,21 +47,21 @@ def reply_grammar(
             answers.append(f"{lead} {calls}")
         if tool_parser.bare:
             answers.append(calls)
-    return lark.grammar(f"{_reasoning(lark, expected)} {lark.rule(*answers)}")
+    return lark.grammar(f"{_reasoning(lark, spec)} {lark.rule(*answers)}")
 
 
 def text_grammar(format_: Format) -> str:
-    """For the continuation of a raw prompt."""
+    """Build the grammar for the continuation of a raw prompt."""
     lark = Lark(NO_MARKUP)
     return lark.grammar(_format(lark, format_))
 
 
 def _messages(
-    lark: Lark, conversation: Conversation, expected: Expectation, tool_parser: ToolParser
+    lark: Lark, conversation: Conversation, spec: ReplySpec, tool_parser: ToolParser
 ) -> str:
-    """Harmony's: at most one of reasoning, and then the final one or a call."""
+    """Match Harmony's messages: at most one of reasoning, and then the final one or a call."""
     text = _format(lark, conversation.format) if conversation.format else lark.free_text()
-    if expected.start == "answer":  # A message is being continued.
+    if spec.start == "answer":  # A message is being continued.
         return text
     message = f"{lark.through(harmony.END)} {lark.marker(harmony.ASSISTANT)}"
     commentary, answers = f"{harmony.CHANNEL}commentary", []
@@ -71,22 +69,22 @@ def _messages(
     if not required:
         final = lark.marker(f"{harmony.CHANNEL}final")
         answers.append(f"{final} {harmony.opening_of_body(lark)} {text}")
-    if tools := list(expected.tools.values()):
+    if tools := list(spec.tools.values()):
         opener = lark.marker(f"{commentary} {harmony.RECIPIENT}")
         preamble = f"({lark.marker(commentary + harmony.MESSAGE)} {message})?"
         lead = "" if required or conversation.format else preamble
-        answers.append(f"{lead} {opener} {tool_parser.rule(lark, tools, expected.parallel)}")
-    if expected.start == "reasoning":
+        answers.append(f"{lead} {opener} {tool_parser.rule(lark, tools, spec.parallel)}")
+    if spec.start == "reasoning":
         return f"{message} {lark.rule(*answers)}"
     return f"({lark.marker(harmony.ANALYSIS.opener)} {message})? {lark.rule(*answers)}"
 
 
-def _reasoning(lark: Lark, expected: Expectation) -> str:
-    if not expected.thinking or expected.start == "answer":
+def _reasoning(lark: Lark, spec: ReplySpec) -> str:
+    if not spec.thinking or spec.start == "answer":
         return ""
-    rest = f"{lark.through(expected.thinking.closer)} {_GAP}"
-    opener = lark.marker(expected.thinking.opener)
-    return rest if expected.start == "reasoning" else f"({opener} {rest})?"
+    rest = f"{lark.through(spec.thinking.closer)} {_GAP}"
+    opener = lark.marker(spec.thinking.opener)
+    return rest if spec.start == "reasoning" else f"({opener} {rest})?"
 
 
 def _format(lark: Lark, format_: Format) -> str:

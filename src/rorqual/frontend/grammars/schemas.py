@@ -1,4 +1,4 @@
-"""The JSON Schemas that hold a call's arguments."""
+"""Derives the JSON Schemas that a tool call's arguments must follow."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -42,7 +42,7 @@ def is_any_string(schema: Schema) -> bool:
 
 
 def parameters_of(tool: Tool) -> Iterator[Parameter]:
-    """For a dialect that writes each parameter by itself."""
+    """List a tool's parameters, for a tool parser whose model writes each by itself."""
     if not (tool.custom or tool.strict):
         yield Parameter(None, {})
         return
@@ -64,7 +64,7 @@ def parameters_of(tool: Tool) -> Iterator[Parameter]:
 
 
 def _alone(child: object, root: Schema) -> Schema:
-    """A part of a schema, with the definitions that it may refer to."""
+    """Give a part of a schema, with the definitions that it may refer to."""
     if not isinstance(child, Mapping):
         return {}
     if "$ref" not in json.dumps(child):
@@ -73,7 +73,7 @@ def _alone(child: object, root: Schema) -> Schema:
 
 
 def origin_of(tool: Tool) -> tuple[str, str]:
-    """The tool in words, and the path of its schema."""
+    """Give the tool in words, and the path of its schema."""
     return f"tool {tool.full_name!r}", f"{tool.path}.parameters"
 
 

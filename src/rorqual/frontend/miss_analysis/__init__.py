@@ -1,1 +1,1 @@
-"""Why a request found less in the cache than its tenant's recent requests had left there."""
+"""Explains why a request found less in the cache than its tenant's recent requests left there."""

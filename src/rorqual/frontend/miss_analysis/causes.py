@@ -1,4 +1,4 @@
-"""Naming the place where a request left an earlier one, and the likely reason."""
+"""Names the place where a request left an earlier one, and the likely reason."""
 
 import re
 from collections.abc import Sequence
@@ -75,7 +75,7 @@ def _changed_field(
 
 
 def _quoted_message(text: str, messages: Sequence[Message]) -> str:
-    """The message that `text` shows first, where the messages themselves have not changed."""
+    """Find the message that `text` shows first, where no message itself has changed."""
     openings = (message.content.strip()[:24] for message in messages)
     found = [(text.find(words), place) for place, words in enumerate(openings) if words]
     _, place = min((each for each in found if each[0] >= 0), default=(0, None))

@@ -1,17 +1,20 @@
-"""Comparing one request with its scope's recent ones, and then adding it to them."""
+"""The miss detector compares a prompt with its scope's recent ones. It changes no request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 
 import numpy as np
 
 from rorqual.core.request import Scope
+from rorqual.frontend.chat_prompt import ChatPrompt
 from rorqual.frontend.miss_analysis.causes import explain
 from rorqual.frontend.miss_analysis.fingerprint import PromptFingerprint
 from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
 from rorqual.frontend.miss_analysis.recent import RecentRequests, Served
-from rorqual.frontend.prefix_rules.digests import Digests, first_difference
+from rorqual.frontend.prefix_rules.digests import first_difference
+from rorqual.frontend.prefix_rules.replay import GeneratedTurn
 from rorqual.frontend.tokenizer import Tokenizer
-from rorqual.frontend.turn import Turn
 
 _CANDIDATES = 3  # Of each kind.
 _OPENING = 8  # Tokens with which a template opens a reply, and may not write once it is past.
@@ -19,61 +22,72 @@ _PHRASE = 8  # Tokens in a row, which two unrelated texts seldom share.
 _LEAST_SHARED = 32  # Phrases. A template's own words between two messages make fewer.
 
 
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """A comparison holds what one prompt should find in the cache, and can record that prompt."""
+
+    expected_hit: ExpectedHit
+    _recent: RecentRequests
+    _scope: Scope
+    _fingerprint: PromptFingerprint
+    _extends: PromptFingerprint | None  # The earlier request whose place this one takes.
+
+    def record(self, now: datetime, retention: float, turn: GeneratedTurn | None = None) -> None:
+        """Add the prompt to the recent ones, once it has been computed."""
+        whole = self._fingerprint.with_reply(turn.digests, turn.ids) if turn else self._fingerprint
+        self._recent.add(self._scope, Served(whole, now.timestamp(), retention), self._extends)
+
+
+@dataclass(frozen=True, slots=True)
 class MissDetector:
-    def __init__(
-        self, turn: Turn, tokenizer: Tokenizer, recent: RecentRequests, scope: Scope, now: float
-    ) -> None:
-        self._conversation, self._recent, self._scope = turn.conversation, recent, scope
-        self._fingerprint = PromptFingerprint.of(turn)
-        self._extended: PromptFingerprint | None = None  # This request makes that one needless.
-        self.expected_hit = self._compare(recent.of(scope), tokenizer, now)
+    """The detector finds where a prompt leaves the earlier request that it should extend."""
 
-    def served(
-        self, now: float, retention: float, reply: tuple[Digests, Sequence[int]] | None = None
-    ) -> None:
-        """The prompt has been computed."""
-        fingerprint = self._fingerprint.with_reply(*reply) if reply else self._fingerprint
-        self._recent.add(self._scope, Served(fingerprint, now, retention), self._extended)
+    recent: RecentRequests = field(default_factory=RecentRequests)
 
-    def _compare(self, recent: list[Served], tokenizer: Tokenizer, now: float) -> ExpectedHit:
-        new = self._fingerprint
-        common = {each: _common(each.fingerprint.ids, new.ids) for each in self._candidates(recent)}
+    def compare(
+        self, prompt: ChatPrompt, tokenizer: Tokenizer, scope: Scope, now: datetime
+    ) -> Comparison:
+        new = PromptFingerprint.of(prompt)
+        candidates = _candidates(self.recent.of(scope), new)
+        common = {each: _common(each.fingerprint.ids, new.ids) for each in candidates}
         if not common:
-            return ExpectedHit()
+            return Comparison(ExpectedHit(), self.recent, scope, new, None)
         nearest, *_ = ranked = sorted(common, key=lambda each: -common[each])
-        reusable = common[nearest]
-        divergence = None
+        reusable, divergence, extends = common[nearest], None, None
         if reusable == len(nearest.fingerprint.ids):
-            self._extended = nearest.fingerprint
+            extends = nearest.fingerprint
         elif old := _retold([each.fingerprint for each in ranked], new, reusable):
             token = _common(old.ids, new.ids)
-            cause, where = explain(old, new, token, self._conversation, tokenizer)
+            cause, where = explain(old, new, token, prompt.conversation, tokenizer)
             lost = min(len(old.ids), len(new.ids)) - reusable
             if cause == "template" and lost <= _OPENING:
-                self._extended = old
+                extends = old
             else:
                 divergence = Miss(cause=cause, where=where, token=reusable, lost_tokens=lost)
-        overdue = now - nearest.at > nearest.retention
-        return ExpectedHit(reusable=reusable, overdue=overdue, divergence=divergence)
+        overdue = now.timestamp() - nearest.at > nearest.retention
+        expected = ExpectedHit(reusable=reusable, overdue=overdue, divergence=divergence)
+        return Comparison(expected, self.recent, scope, new, extends)
 
-    def _candidates(self, recent: list[Served]) -> list[Served]:
-        """Earlier turns and those that agree for longer; or else the most alike and the latest."""
-        chain = self._fingerprint.messages.links
-        links = set(chain)
-        if earlier := [each for each in recent if each.fingerprint.messages.links[-1] in links]:
-            earlier.sort(key=lambda each: -len(each.fingerprint.messages))
-            # The longest may be another conversation that began alike, and that this one outgrew.
-            past = len(earlier[0].fingerprint.messages.links)
-            further = [
-                e for e in recent if links & {*e.fingerprint.messages.links[past : past + 1]}
-            ]
-            further.sort(key=lambda each: -first_difference(each.fingerprint.messages.links, chain))
-            return earlier[:_CANDIDATES] + further[:_CANDIDATES]
-        meanings = set(self._fingerprint.messages.meanings)
-        alike = sorted(
-            recent, key=lambda each: -len(meanings.intersection(each.fingerprint.messages.meanings))
-        )
-        return alike[:_CANDIDATES] + recent[:_CANDIDATES]
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        self.recent.erase(selects)
+
+
+def _candidates(recent: list[Served], new: PromptFingerprint) -> list[Served]:
+    """Pick earlier turns and those that agree for longer; or else the most alike and the latest."""
+    chain = new.messages.links
+    links = set(chain)
+    if earlier := [each for each in recent if each.fingerprint.messages.links[-1] in links]:
+        earlier.sort(key=lambda each: -len(each.fingerprint.messages))
+        # The longest may be another conversation that began alike, and that this one outgrew.
+        past = len(earlier[0].fingerprint.messages.links)
+        further = [e for e in recent if links & {*e.fingerprint.messages.links[past : past + 1]}]
+        further.sort(key=lambda each: -first_difference(each.fingerprint.messages.links, chain))
+        return earlier[:_CANDIDATES] + further[:_CANDIDATES]
+    meanings = set(new.messages.meanings)
+    alike = sorted(
+        recent, key=lambda each: -len(meanings.intersection(each.fingerprint.messages.meanings))
+    )
+    return alike[:_CANDIDATES] + recent[:_CANDIDATES]
 
 
 def _common(old: Sequence[int], new: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""The report on one miss."""
+"""Describes a cache miss, and the hit that was expected."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -19,7 +19,7 @@ _SLACK = 64  # The cache may round a hit down to whole pages.
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Miss:
-    """It holds none of the prompt's text, so it is safe to log."""
+    """This reports one miss. It holds none of the prompt's text, so it is safe to log."""
 
     cause: Cause
     where: str  # A path in the request, such as "messages[3].content" or "tools[2]"; or "".
@@ -34,7 +34,7 @@ class Miss:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExpectedHit:
-    """What earlier requests promise a prompt, before the cache has been asked."""
+    """This is what earlier requests computed of a prompt, before the cache has been asked."""
 
     reusable: int = 0  # Its first tokens, which they computed.
     overdue: bool = False  # Those have been idle for longer than they are kept.

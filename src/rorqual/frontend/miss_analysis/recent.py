@@ -1,4 +1,4 @@
-"""Each scope's latest requests, in bounded memory."""
+"""Keeps the fingerprints of each scope's latest requests, in bounded memory."""
 
 import threading
 from collections import OrderedDict
@@ -24,7 +24,7 @@ class RecentRequests:
         self._scopes: OrderedDict[Scope, dict[PromptFingerprint, Served]] = OrderedDict()
 
     def of(self, scope: Scope) -> list[Served]:
-        """The newest first."""
+        """List a scope's requests, the newest first."""
         with self._lock:
             return list(reversed(self._scopes.get(scope, {}).values()))
 
@@ -40,8 +40,8 @@ class RecentRequests:
             if len(held) > self._per_scope:
                 self._drop(scope, next(iter(held)))
             while self._room < 0:
-                idlest, sketches = next(iter(self._scopes.items()))
-                self._drop(idlest, next(iter(sketches)))
+                idlest, oldest_first = next(iter(self._scopes.items()))
+                self._drop(idlest, next(iter(oldest_first)))
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Taking out of a conversation what changes from request to request without meaning anything."""
+"""Removes from a conversation what changes from request to request without meaning anything."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from rorqual.core.options import PrefixRule
 from rorqual.frontend.conversation import Conversation, Message, Tool
 from rorqual.frontend.prefix_rules.digests import digest, sorted_json
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
-from rorqual.frontend.templates.layout import is_system
+from rorqual.frontend.templates.variables import is_system
 
 _BILLING = "x-anthropic-billing-header:"
 # Some proxies join blocks with nothing between them, so the line may end at its last field.
@@ -30,7 +30,7 @@ def canonicalise(conversation: Conversation, rules: Collection[PrefixRule]) -> C
 
 
 def as_first_spelled(tools: list[Tool], metadata: ScopedMetadata) -> list[Tool]:
-    """The same schemas, with their keys in the order that this scope first sent them.
+    """Give the same schemas, with their keys in the order that this scope first sent them.
 
     Sorting would be as stable, but a model reads meaning into the order that an author chose.
     """

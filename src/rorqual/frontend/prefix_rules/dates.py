@@ -1,4 +1,4 @@
-"""Showing a conversation the date on which it began, for as long as it runs."""
+"""The `date` rule shows a conversation the date on which it began, for as long as it runs."""
 
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
@@ -13,9 +13,9 @@ _TURNS_BACK = 2
 def pinned_moment(
     messages: Sequence[Message], links: Sequence[bytes], metadata: ScopedMetadata, now: datetime
 ) -> datetime:
-    """Each prompt leaves a note for the next, which holds the moment that it was shown.
+    """Give the moment that the last turn was shown, and store it for the next.
 
-    The note's name has the day of the request in it. So a conversation that begins today gets
+    The entry's name has the day of the request in it. So a conversation that begins today gets
     today's date, even if one began with the same words yesterday.
     """
     turns = [place for place, message in enumerate(messages) if message.role == "assistant"]

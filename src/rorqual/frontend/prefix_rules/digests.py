@@ -1,4 +1,4 @@
-"""Names for what a conversation means, whatever way it was spelled."""
+"""Hashes what a conversation means, however it was spelled."""
 
 import json
 from array import array
@@ -13,7 +13,7 @@ from rorqual.prompt.parts import ToolCall
 
 @dataclass(frozen=True, slots=True)
 class Digests:
-    """Of a list of messages. The arrays hold one hash for each, good only within this process."""
+    """These are the hashes of a list of messages. The arrays hold only within this process."""
 
     links: list[bytes]  # A first link, and then a name for the conversation as far as each.
     meanings: "array[int]"
@@ -28,7 +28,7 @@ class Digests:
         return len(self.meanings)
 
     def then(self, place: int, messages: Sequence[Message]) -> "Digests":
-        """With these in place of the messages from `place` on."""
+        """Give the digests with these messages in place of those from `place` on."""
         new = Digests(
             self.links[: place + 1],
             self.meanings[:place],
@@ -67,7 +67,7 @@ def definition(tool: Tool) -> tuple[object, ...]:
 
 
 def _meaning(message: Message) -> str:
-    """Without reasoning and ids, which clients drop, and the white space that they trim."""
+    """Spell a message without the reasoning and ids that clients drop, or the space they trim."""
     if message.role == "assistant":
         calls = "".join([_call_meaning(call) for call in message.tool_calls])
         # Each wire format has its own way to join the text on both sides of calls.

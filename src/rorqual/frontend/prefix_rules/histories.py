@@ -1,4 +1,4 @@
-"""The work done for a conversation's last turn, so that its next pays only for what is new."""
+"""Caches the rendering of a conversation's last turn, so that the next pays only for new text."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from rorqual.frontend.conversation import Message
 from rorqual.frontend.prefix_rules.digests import Digests, first_difference
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.frontend.templates.chat_format import Encoded, Recalled
-from rorqual.util.lru import Key, Memo
+from rorqual.util.lru import Key, ScopedLru
 
 _OPENING = 8  # Messages that tell one conversation from another. A shorter one is cheap anyway.
-_TRUSTED_SECONDS = 3600  # Then a history's notes are read again, which renews them.
+_TRUSTED_SECONDS = 3600  # Then a history's metadata is read again, which renews it.
 _MESSAGE_BYTES = 1200  # What Python spends on a message in all its forms, beside the text.
 
 
@@ -20,19 +20,19 @@ class History:
     digests: Digests
     recalled: Mapping[int, Recalled]
     encoded: Encoded
-    checked_at: float  # When all its notes were last read.
+    checked_at: float  # When all its metadata was last read.
 
 
 class Histories:
-    """Losing one costs only time: its tokens follow from its messages and their notes."""
+    """This is that cache. A loss costs only time: tokens follow from messages and metadata."""
 
     def __init__(self, size: int = 128 << 20) -> None:
-        self._held: Memo[History] = Memo(size)
+        self._held: ScopedLru[History] = ScopedLru(size)
 
     def find(
         self, messages: Sequence[Message], first_link: bytes, metadata: ScopedMetadata, now: float
     ) -> tuple[History | None, int]:
-        """An earlier turn, and the place of the assistant's message from which to do it anew."""
+        """Find an earlier turn, and the assistant's message from which to render anew."""
         history = self._held.get(_key(messages, first_link, metadata))
         trusted = min(_TRUSTED_SECONDS, metadata.retention / 4 or _TRUSTED_SECONDS)
         if not history or not 0 <= now - history.checked_at < trusted:

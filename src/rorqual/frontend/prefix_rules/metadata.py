@@ -1,19 +1,21 @@
-"""The notes of one scope about one model, as one request sees them."""
+"""Gives one request its view of the metadata store: one scope's entries about one model."""
 
 import time
 from dataclasses import dataclass
 
 from rorqual.core.metadata import MetadataStore
 from rorqual.core.request import Scope
-from rorqual.util.lru import Memo
+from rorqual.util.lru import ScopedLru
 
-_PATIENCE = 0.5  # Seconds that a request may spend on notes that turn out not to exist.
+_MAX_WASTED = 0.5  # Seconds that a request may spend on entries that turn out not to exist.
 
 
 @dataclass(slots=True)
 class ScopedMetadata:
     store: MetadataStore
-    absent: Memo[bool]  # Or a history from elsewhere would be sought in every tier on every turn.
+    absent: ScopedLru[
+        bool
+    ]  # Or a history from elsewhere would be sought in every tier on every turn.
     scope: Scope
     retention: float
     model: bytes  # A digest of the model and its template.
@@ -23,11 +25,11 @@ class ScopedMetadata:
         return self.store.get(self.scope, name, self.retention)
 
     def get_if_likely(self, name: bytes) -> bytes | None:
-        """Once a note was missed, only this process can make it appear."""
+        """Find an entry, unless it was missed before and this process has not put it since."""
         if self.absent.get((self.scope, name)):
             return None
         began = time.monotonic()
-        if self._wasted < _PATIENCE and (value := self.get(name)) is not None:
+        if self._wasted < _MAX_WASTED and (value := self.get(name)) is not None:
             return value
         self._wasted += time.monotonic() - began
         self.absent.put((self.scope, name), True, len(self.scope.salt))

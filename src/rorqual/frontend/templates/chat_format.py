@@ -1,4 +1,4 @@
-"""One model's way with conversations."""
+"""Renders a conversation with one model's chat template, and tokenises it segment by segment."""
 
 import re
 from array import array
@@ -13,16 +13,16 @@ from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.markup import Markup
 from rorqual.frontend.reply_parser import Start
 from rorqual.frontend.templates import convention, harmony
-from rorqual.frontend.templates.control import MARK, Controls, Segment, random_word, unmark
+from rorqual.frontend.templates.control import MARK, ControlTokens, Segment, random_word, unmark
 from rorqual.frontend.templates.images import ImageFormat
-from rorqual.frontend.templates.layout import Layout, Tagged, Turns, insert_tag
 from rorqual.frontend.templates.template import ChatTemplate, Clock, Template
 from rorqual.frontend.templates.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
+from rorqual.frontend.templates.variables import Tagged, Turns, VariableBuilder, insert_tag
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.frontend.tool_parsers import HARMONY
 from rorqual.frontend.tool_parsers.harmony import END, STOPS
 from rorqual.images.layout import ImageLayout
-from rorqual.util.lru import Memo
+from rorqual.util.lru import ScopedLru
 
 _SEGMENT_BYTES = 64 << 20
 _TURN, _REASONING, _CUT = random_word(), random_word(), random_word()
@@ -31,7 +31,7 @@ _TAG = re.compile(rf"{_TURN}\d{{{_PLACE_DIGITS}}}|{_REASONING}")
 
 
 class Recalled(NamedTuple):
-    """An assistant's turn as the model generated it."""
+    """This is an assistant's turn as the model generated it."""
 
     reasoning: str
     ids: bytes  # Packed. They are the whole segment, from the control token that opens the turn.
@@ -39,6 +39,8 @@ class Recalled(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """This is a tokenised conversation, with what its next turn needs to resume from it."""
+
     ids: "array[int]"
     last: Segment  # The reply will complete it.
     opening: bytes  # Its ids, packed.
@@ -58,7 +60,7 @@ def pack(ids: Sequence[int]) -> bytes:
 
 
 class ChatFormat:
-    """Safe to share between threads."""
+    """A chat format is a template, with what probing found out about it. Threads may share it."""
 
     def __init__(
         self, template: str | Template, tokenizer: Tokenizer, images: ImageLayout | None = None
@@ -71,11 +73,11 @@ class ChatFormat:
         self.images = images and ImageFormat(images, self.template, tokenizer)
         in_replies = (*self.traits.tool_parser.markup, *(self.traits.thinking or ()))
         self.markup = Markup(tokenizer.added, in_replies)
-        self.controls = Controls(
+        self.controls = ControlTokens(
             tokenizer, " ".join((template.source, *convention.MARKUP)), in_replies
         )
         self.boundary_ids = frozenset(self.controls.boundaries.values())
-        self._segments: Memo[bytes] = Memo(_SEGMENT_BYTES)
+        self._segments: ScopedLru[bytes] = ScopedLru(_SEGMENT_BYTES)
 
         sample = try_render(self.template, (QUESTION, ANSWER, FOLLOW_UP))
         turn = "".join(text for _, text in self._split(sample) if ANSWER["content"] in text)
@@ -85,7 +87,7 @@ class ChatFormat:
         self.begins_turns = QUESTION["content"] not in turn
 
     def stop_tokens(self, named: frozenset[int]) -> frozenset[int]:
-        """The checkpoint's, and what ends a turn, which a checkpoint may leave out."""
+        """Add what ends a turn to the checkpoint's stop tokens, which may leave it out."""
         added = self.tokenizer.added.items()
         if self.traits.tool_parser is HARMONY:  # Its turns end as no reply does.
             stops = {id_ for id_, token in added if token.content in STOPS}
@@ -107,15 +109,15 @@ class ChatFormat:
         clock: Clock = datetime.now,
         resume: tuple[Encoded, int] | None = None,
     ) -> Encoded:
-        """`limit` only serves to refuse an enormous conversation without tokenising it.
+        """Render and tokenise a conversation.
 
-        `resume` is an earlier result and a place. Before that, it had the same messages, and the
-        same of them were recalled.
+        `limit` only serves to refuse an enormous one without tokenising it. `resume` is an earlier
+        result and a place before which it had the same messages, and the same of them recalled.
         """
         recalled = recalled or {}
         earlier, first = resume or (None, 0)
-        layout = Layout(self.traits, self._bounded_mark(limit))
-        text, turns, images = self._render(layout, conversation, recalled, clock, earlier, first)
+        builder = VariableBuilder(self.traits, self._bounded_mark(limit))
+        text, turns, images = self._render(builder, conversation, recalled, clock, earlier, first)
         ids, done = array("I"), 0
         if earlier and earlier.is_settled_in(text):
             ids = earlier.ids[: len(earlier.ids) - len(earlier.opening) // ids.itemsize]
@@ -152,14 +154,14 @@ class ChatFormat:
 
     def _render(
         self,
-        layout: Layout,
+        builder: VariableBuilder,
         conversation: Conversation,
         recalled: Mapping[int, Recalled],
         clock: Clock,
         earlier: Encoded | None,
         first: int,
     ) -> tuple[str, Turns, list[str]]:
-        """With the caller's text marked, and the recalled turns tagged."""
+        """Render the template, with the caller's text marked and the recalled turns tagged."""
 
         def tagged(place: int) -> Tagged | None:
             if not (turn := recalled.get(place)):
@@ -170,8 +172,8 @@ class ChatFormat:
         if conversation.continue_final:
             conversation = self._with_cut(conversation)
         try:
-            variables = layout.opening(conversation)
-            turns = layout.turns(
+            variables = builder.opening(conversation)
+            turns = builder.turns(
                 conversation.messages, tagged, earlier.turns if earlier else None, first
             )
         except RecursionError:

@@ -1,9 +1,9 @@
-"""Tokenising a rendered conversation so that only the template makes control tokens.
+"""Tokenises a rendered conversation so that only the template makes control tokens.
 
 A template may trim, join, split or quote what it is given, so its output cannot be traced back to
-its input. Instead, the caller's strings get a mark beside each character that gives a control
-token its shape, such as `<` and `|`. No spelling that borrows such a character is still whole in
-the output. The marks are removed after control tokens have been looked for.
+its input. Instead, the caller's strings get a mark beside each character that gives a control token
+its shape, such as `<` and `|`. No spelling that borrows such a character is still whole in the
+output. The marks are removed after control tokens have been looked for.
 """
 
 import re
@@ -34,8 +34,8 @@ def unmark(text: str) -> str:
     return text.replace(MARK, "")
 
 
-class Controls:
-    """Gives harmless text exactly the ids of the plainly rendered template."""
+class ControlTokens:
+    """This marks a caller's text. Harmless text gets the ids of the plainly rendered template."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, in_replies: Collection[str] = ()) -> None:
         """`source` is the template's, and `in_replies` are the markers inside a model's turn."""
@@ -119,7 +119,7 @@ class Controls:
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern shaped as a trie, so that a thousand control tokens cost no more than ten."""
+    """Make a pattern shaped as a trie, so that a thousand control tokens cost no more than ten."""
     branches = [
         re.escape(first) + _any_of(word[1:] for word in group) if first else ""
         for first, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1])

@@ -1,4 +1,4 @@
-"""The built-in wording for what a template cannot show."""
+"""This is the built-in wording for what a template cannot show."""
 
 import re
 from collections.abc import Iterable

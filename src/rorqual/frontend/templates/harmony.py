@@ -1,4 +1,4 @@
-"""Fitting a conversation to gpt-oss's template, and finding the turns in what it writes."""
+"""Fits a conversation to gpt-oss's template, and finds the turns in what that writes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

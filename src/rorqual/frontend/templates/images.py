@@ -1,4 +1,4 @@
-"""Showing images to a chat template, and finding them again in its output and its tokens."""
+"""Shows images to a chat template, and finds them again in its output and its tokens."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class ImageFormat:
     def render(
         self, variables: Json, clock: Clock, images: Mapping[str, Image]
     ) -> tuple[str, list[str]]:
-        """The text with every image spelled out, and their digests in its order."""
+        """Give the text with every image spelled out, and their digests in its order."""
         messages, shown = [], []
         for message in variables["messages"]:
             if IMAGE in message["content"]:
@@ -39,9 +39,8 @@ class ImageFormat:
                 message = message | {"content": self._content(pieces[::2])}
             messages.append(message)
         text = self._template.render(variables | {"messages": messages}, clock)
-        first, *rest = text.split(
-            self.layout.token
-        )  # The caller's text is marked, and stays whole.
+        # The caller's text is marked, and stays whole.
+        first, *rest = text.split(self.layout.token)
         if len(rest) != len(shown):
             complaint = f"the chat template shows {len(rest)} of these {len(shown)} images"
             raise RequestError(complaint, "messages")
@@ -58,7 +57,7 @@ class ImageFormat:
         return placed
 
     def _content(self, texts: Sequence[str]) -> str | list[Json]:
-        """With an image between each text and the next."""
+        """Make a message's content, with an image between each text and the next."""
         if not self._takes_parts:
             return self.layout.token.join(texts)
         parts = [part for text in texts for part in (_PART, {"type": "text", "text": text})]

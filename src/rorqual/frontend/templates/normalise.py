@@ -1,4 +1,4 @@
-"""Putting right what clients get wrong in a conversation, or saying why it cannot be served."""
+"""Corrects what clients get wrong in a conversation, or says why it cannot be served."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _NO_RESULT = Message("tool", "(no result)")
 
 
 def normalise(conversation: Conversation) -> Conversation:
-    """Afterwards the results that follow an assistant's turn answer its calls in their order."""
+    """Check a conversation, merge split turns, and sort results into the order of their calls."""
     _check_tools(conversation.tools)
     check_size(conversation)
     if not conversation.messages:
@@ -35,7 +35,7 @@ def normalise(conversation: Conversation) -> Conversation:
 
 
 def offered_tools(conversation: Conversation) -> list[Tool]:
-    """All that the model has been shown."""
+    """List all the tools that the model has been shown."""
     tools = {tool.full_name: tool for tool in conversation.tools if not tool.deferred}
     for message in conversation.messages:
         if message.loads:

@@ -1,4 +1,4 @@
-"""A model's chat template, run as transformers runs it."""
+"""Runs a model's Jinja chat template as transformers runs it."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sized
@@ -35,7 +35,7 @@ class Template(Protocol):
 
 
 class ChatTemplate:
-    """Templates come with downloaded checkpoints, so they run in a sandbox."""
+    """This is a Jinja template. It comes with a download, so it runs in a sandbox."""
 
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         self.source = source
@@ -81,7 +81,7 @@ class ChatTemplate:
 
 
 def find_template(folder: Path) -> str | None:
-    """The source of a checkpoint's template, if it has one."""
+    """Give the source of a checkpoint's template, if it has one."""
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
     holder = read_object(folder / "chat_template.json")  # An image processor's, in older folders.

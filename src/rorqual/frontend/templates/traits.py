@@ -1,4 +1,4 @@
-"""What a chat template can do, found by trying it."""
+"""Finds out what a chat template can show, and which tool parser it needs, by trying it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.markup import NO_MARKUP, THINKING, Thinking
-from rorqual.frontend.reply_parser import Expectation, ReplyParser
+from rorqual.frontend.reply_parser import ReplyParser, ReplySpec
 from rorqual.frontend.templates.template import Template
 from rorqual.frontend.tool_parsers import DEEPSEEK_V3, DEEPSEEK_V3_1, HARMONY, HERMES, TOOL_PARSERS
 from rorqual.frontend.tool_parsers.base import ToolParser
@@ -46,7 +46,7 @@ _TOOL = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traits:
-    """Whatever the template cannot show is written into its messages' text."""
+    """These say what a template can show. The rest is written into its messages' text."""
 
     tool_parser: ToolParser
     thinking: Thinking | None
@@ -121,7 +121,7 @@ def try_render(
     tools: bool = False,
     open_reply: bool = True,
 ) -> str:
-    """Nothing, if the template refuses."""
+    """Render sample messages, or give nothing if the template refuses them."""
     variables = {"messages": list(messages), "add_generation_prompt": open_reply}
     try:
         return template.render(variables | {"tools": [_TOOL] if tools else None})
@@ -134,7 +134,7 @@ def _calling(count: int) -> Json:
 
 
 def _find_tool_parser(rendered: str, source: str) -> ToolParser | None:
-    """The dialect that reads back a call as the template wrote it."""
+    """Find the tool parser that reads back a call as the template wrote it."""
     if "Jackal" not in rendered:
         return next((each for each in TOOL_PARSERS if each.openers[0] in source), None)
     head = rendered.partition("Jackal")[0]
@@ -145,7 +145,7 @@ def _find_tool_parser(rendered: str, source: str) -> ToolParser | None:
         ):
             continue
         tools = {"gannet": Tool("gannet")}
-        parser = ReplyParser(Expectation(NO_MARKUP, tool_parser=tool_parser, tools=tools))
+        parser = ReplyParser(ReplySpec(NO_MARKUP, tool_parser=tool_parser, tools=tools))
         ends = [part for part in parser.add(rendered[start:]) if isinstance(part, CallEnd)]
         if ends and parse_json(ends[0].call.arguments) == _ARGUMENTS:
             return tool_parser

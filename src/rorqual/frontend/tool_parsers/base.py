@@ -1,4 +1,4 @@
-"""What every way of spelling tool calls must offer."""
+"""Defines the interface of tool parsers, and the steps that they share."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -7,7 +7,7 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
 
-Call = tuple[str, Mapping[str, Any]]  # A name and its arguments.
+WrittenCall = tuple[str, Mapping[str, Any]]  # A name and its arguments.
 
 
 class MalformedCallError(Exception):
@@ -15,10 +15,12 @@ class MalformedCallError(Exception):
 
 
 class CallSink(Protocol):
+    """A sink receives each call from a tool parser as it is read."""
+
     def start(self, name: str) -> Tool: ...
 
     def arguments(self, text: str) -> None:
-        """The next stretch of a JSON object."""
+        """Take the next stretch of a JSON object."""
 
     def end(self) -> None: ...
 
@@ -29,11 +31,11 @@ class ToolParser(Protocol):
 
     @property
     def openers(self) -> Sequence[str]:
-        """What begins calls. The first is the one that is written."""
+        """These begin calls. The first is the one that is written."""
 
     @property
     def markup(self) -> Sequence[str]:
-        """Every spelling in calls that a tokenizer may have a control token for."""
+        """These are the spellings in calls that a tokenizer may have a control token for."""
 
     @property
     def bare(self) -> bool:
@@ -43,14 +45,14 @@ class ToolParser(Protocol):
     def ends_reasoning(self) -> bool:
         """Whether an opener counts in reasoning too. Most models only draft calls there."""
 
-    def write(self, calls: Sequence[Call]) -> str:
-        """For templates that cannot."""
+    def write(self, calls: Sequence[WrittenCall]) -> str:
+        """Write calls as the model would, for a template that cannot."""
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
         """Consume the calls that follow an opener."""
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """A grammar for all that follows the first opener."""
+        """Build the grammar of all that follows the first opener."""
 
 
 def expect(scanner: Scanner, *choices: str) -> Reading[str]:
@@ -64,7 +66,7 @@ def expect(scanner: Scanner, *choices: str) -> Reading[str]:
 
 
 def before(scanner: Scanner, *markers: str) -> Reading[tuple[str, str]]:
-    """The text before the next marker, and that marker."""
+    """Read the text before the next marker, and that marker."""
     pieces: list[str] = []
     if not (marker := (yield from scanner.until(markers, pieces.append))):
         raise MalformedCallError

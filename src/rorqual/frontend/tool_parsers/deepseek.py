@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Call, CallSink, expect
+from rorqual.frontend.tool_parsers.base import CallSink, WrittenCall, expect
 from rorqual.frontend.tool_parsers.json_text import dump_json, stream_value
 
 _OPENER, _CLOSER, _CALL, _CALL_END, _SEPARATOR = (
@@ -19,14 +19,14 @@ _WORD = re.compile(r"[\w.:/-]*")
 
 
 @dataclass(frozen=True, slots=True)
-class DeepSeekCalls:
+class DeepSeekToolParser:
     name: str
     fenced: bool  # Before V3.1: `function`, the separator, the name, and a block of Markdown.
     openers = (_OPENER,)
     markup = (_OPENER, _CLOSER, _CALL, _CALL_END, _SEPARATOR)
     bare = ends_reasoning = False
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         before, between, after, joint = self._frame()
         written = (f"{before}{name}{between}{dump_json(given)}{after}" for name, given in calls)
         return _OPENER + joint.join(written) + _CLOSER

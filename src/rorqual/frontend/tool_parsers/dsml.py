@@ -7,14 +7,20 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Call, CallSink, MalformedCallError, before, expect
+from rorqual.frontend.tool_parsers.base import (
+    CallSink,
+    MalformedCallError,
+    WrittenCall,
+    before,
+    expect,
+)
 from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json
 
 TOKEN = "\uff5cDSML\uff5c"
 _RAW, _JSON = '" string="true">', '" string="false">'
 
 
-class Dsml:
+class DsmlToolParser:
     markup = (TOKEN,)
     bare = False
     ends_reasoning = True
@@ -29,7 +35,7 @@ class Dsml:
         self._parameter = f'<{TOKEN}{space}parameter name="'
         self._parameter_end = f"</{TOKEN}{space}parameter>"
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         lines = [*self.openers]
         for name, arguments in calls:
             lines.append(f'{self._call}{name}">')

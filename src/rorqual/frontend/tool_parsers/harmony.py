@@ -12,7 +12,7 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.markup import Thinking
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Call, CallSink, MalformedCallError
+from rorqual.frontend.tool_parsers.base import CallSink, MalformedCallError, WrittenCall
 from rorqual.frontend.tool_parsers.json_text import dump_json, stream_value
 
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
@@ -27,13 +27,13 @@ Kind = Literal["reasoning", "answer", "call"]
 _NAME = re.compile(r"[\w.:/-]*")
 
 
-class Harmony:
+class HarmonyToolParser:
     name = "harmony"
     openers = (RECIPIENT,)  # It counts only in a header.
     markup = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
     bare = ends_reasoning = False
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         return f"{STOPS[1]}{ASSISTANT}".join(
             f"{CHANNEL}commentary {RECIPIENT}{name} {CONSTRAIN}json{MESSAGE}{dump_json(given)}"
             for name, given in calls

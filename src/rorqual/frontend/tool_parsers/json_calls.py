@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Call, CallSink, MalformedCallError, expect
+from rorqual.frontend.tool_parsers.base import CallSink, MalformedCallError, WrittenCall, expect
 from rorqual.frontend.tool_parsers.json_text import dump_json, read_value, stream_value
 
 _SEPARATORS = re.compile(r"[,; \t\r\n]*")
@@ -16,7 +16,7 @@ _KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
 
 @dataclass(frozen=True, slots=True)
-class JsonCalls:
+class JsonToolParser:
     """The fields say what is written and enforced. Reading takes any of these forms."""
 
     name: str
@@ -32,7 +32,7 @@ class JsonCalls:
     def markup(self) -> Sequence[str]:
         return (*self.openers, self.closer) if self.closer else self.openers
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         objects = [dump_json({"name": name, self.arguments_key: given}) for name, given in calls]
         opener, pad = "" if self.bare else self.openers[0], self.padding
         if self.closer:

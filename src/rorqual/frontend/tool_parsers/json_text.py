@@ -1,4 +1,4 @@
-"""Finding the end of a JSON value while it is being written."""
+"""Finds the end of a JSON value while it is being written."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def stream_value(scanner: Scanner, emit: Emit) -> Reading[None]:
 
 
 def read_value(scanner: Scanner) -> Reading[tuple[str, Any]]:
-    """One whole value, as it was written and as it reads."""
+    """Read one whole value, and give both its text and what it means."""
     pieces: list[str] = []
     yield from stream_value(scanner, pieces.append)
     text = "".join(pieces)

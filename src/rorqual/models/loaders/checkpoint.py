@@ -1,4 +1,4 @@
-"""A model's settings and weights, from a folder, a GGUF file or the hub."""
+"""Opens a model's settings and weights, from a folder, a GGUF file or the hub."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,10 @@ from rorqual.models.loaders.shards import Shards, read_json
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """Safetensors are fetched at the first look-up, so a refused config costs no download."""
+    """A checkpoint is a model's files.
+
+    Safetensors are fetched at the first look-up, so a refused config costs no download.
+    """
 
     name: str  # As the user gave it.
     folder: Path  # It holds the tokenizer and the chat template.
@@ -84,7 +87,7 @@ class Checkpoint:
 
 
 def _local_path(name: str) -> Path | None:
-    """The folder or file that `name` means, or None if it can only be a name on the hub."""
+    """Give the folder or file that `name` means, or None if it can only be on the hub."""
     if not name.strip() or not name.isprintable():
         raise StartupError(f"{name!r:.100} is neither a folder nor the name of a model")
     try:

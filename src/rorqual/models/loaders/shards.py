@@ -1,4 +1,4 @@
-"""The safetensors files of a folder, which are fetched from the hub as they are needed."""
+"""Finds tensors in a folder's safetensors files, which are fetched from the hub when needed."""
 
 import json
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class Shards:
         return {name: shards[file] for name, file in files.items()}
 
     def _fetch(self, file: str) -> bool:
-        """Whether the checkpoint has this file, which is then in the folder."""
+        """Say whether the checkpoint has this file, which is then in the folder."""
         try:
             if (self.folder / file).exists():
                 return True
@@ -67,7 +67,7 @@ class Shards:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding and with or without a byte-order mark."""
+    """Read a JSON object, in any Unicode encoding and with or without a byte-order mark."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Who may call. A gate sees only a request's path and headers, before any of its body is read."""
+"""Decides who may call, from a request's path and headers, before any of its body is read."""
 
 import ipaddress
 import logging
@@ -20,14 +20,14 @@ _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5}
 
 class Auth(Protocol):
     def admit(self, path: str, headers: Headers) -> Key | None:
-        """The caller's key, if one is needed. A refusal is an `HttpError`."""
+        """Give the caller's key, if one is needed. A refusal is an `HttpError`."""
 
     def describe(self) -> None:
         """Tell the log who may call."""
 
 
 class KeyAuth:
-    """A web page has no key, so Host and Origin need no check here."""
+    """This admits callers with a key. A web page has none, so Host and Origin need no check."""
 
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
@@ -47,7 +47,7 @@ class KeyAuth:
 
 
 class KeylessAuth:
-    """Admits any program, but no web page from elsewhere.
+    """This admits any program, but no web page from elsewhere.
 
     Such a page shows in Origin, or in Host if it has pointed a domain of its own at this server.
     """
@@ -92,13 +92,13 @@ def _offered(headers: Headers) -> Iterator[str]:
 
 
 def _host(authority: str) -> str:
-    """Without its port or brackets. Empty if it is malformed."""
+    """Strip the port and brackets from an authority. A malformed one gives an empty host."""
     match = _AUTHORITY.fullmatch(authority.strip().lower())
     return (match[1] or match[2]) if match else ""
 
 
 def _is_no_domain(host: str) -> bool:
-    """An address, or a bare name such as a container's: nothing that a stranger can register."""
+    """Say whether no stranger can register the host: it is an address, or a bare name."""
     try:
         ipaddress.ip_address(host)
     except ValueError:

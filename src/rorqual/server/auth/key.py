@@ -1,4 +1,4 @@
-"""What is known of an API key. The secret itself is never kept."""
+"""Describes an API key. The secret itself is never kept."""
 
 import hashlib
 import re
@@ -42,7 +42,7 @@ class Key:
     def generate(
         cls, name: str, tenant: str, retention: str | None = None, concurrency: int | None = None
     ) -> tuple[Self, str]:
-        """A new key, and its secret."""
+        """Make a new key, and give its secret too."""
         secret = f"rq_{secrets.token_hex(32)}"
         key = cls(
             name=name,
@@ -56,7 +56,7 @@ class Key:
 
     @classmethod
     def from_secret(cls, secret: str) -> Self:
-        """A key given as an option. It is a tenant by itself, with the same name everywhere."""
+        """Describe a key given as an option. It is a tenant, of the same name everywhere."""
         # People choose weak secrets, and the name is logged: so each guess is made costly.
         tag = hashlib.scrypt(
             checked(secret).encode(), salt=b"rorqual tenant 1", n=2**14, r=8, p=1, dklen=12

@@ -1,4 +1,4 @@
-"""The keys that a running server accepts."""
+"""Finds the key that a secret belongs to."""
 
 import hmac
 import logging
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Keyring:
-    """Keys given as options, and those in a file as it is at the moment of asking."""
+    """A keyring holds the keys given as options, and those in a file as it is at each look-up."""
 
     def __init__(self, secrets: Iterable[str] = (), path: Path | None = None) -> None:
         self._given = [Key.from_secret(secret) for secret in secrets]
@@ -29,7 +29,7 @@ class Keyring:
         self._filed()
 
     def find(self, secrets: Iterable[str]) -> Key | None:
-        """The key of the first secret that has one."""
+        """Give the key of the first secret that has one."""
         # The file comes first, so that it can revoke a secret that is given as an option too.
         keys = [*self._filed(), *self._given]
         for sha256 in map(digest, secrets):
@@ -46,7 +46,7 @@ class Keyring:
         except StartupError as error:
             # The last good keys are not kept: the edit that broke the file may have revoked one.
             if self._last_seen != str(error):
-                log.error("%s; its keys are refused until it is mended", error)
+                log.error("%s; its keys are refused until it is repaired", error)
             self._last_seen = str(error)
             return ()
         if self._last_seen is not keys:

@@ -1,4 +1,4 @@
-"""The keys file: versioned JSON, private to its owner and only ever replaced whole."""
+"""The keys file is versioned JSON, private to its owner and only ever replaced whole."""
 
 import fcntl
 import json
@@ -25,7 +25,7 @@ class KeyFile:
         self._parsed: tuple[bytes, Sequence[Key]] | None = None
 
     def read(self) -> Sequence[Key]:
-        """The keys as they are now, revoked ones too. It is cheap enough for every request."""
+        """Read the keys as they are now, revoked ones too. It is cheap enough for each request."""
         # Content is compared, since time stamps are too coarse to show every change.
         data = self._content()
         if not self._parsed or self._parsed[0] != data:
@@ -37,7 +37,7 @@ class KeyFile:
 
     @contextmanager
     def edit(self, *, create: bool = False) -> Iterator[list[Key]]:
-        """The keys, to change in place. They are saved unless the block raises."""
+        """Give the keys to change in place, and save them unless the block raises."""
         target = Path(os.path.realpath(self.path))  # A link stays a link.
         try:
             if create:

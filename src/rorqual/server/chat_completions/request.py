@@ -1,6 +1,6 @@
-"""A Chat Completions request as a conversation."""
+"""Parses a Chat Completions request into a conversation and its settings."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,14 +8,17 @@ from msgspec import Meta
 
 from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.frontend.conversation import Conversation, Message, Role
+from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import Settings
 from rorqual.prompt.parts import ToolCall
+from rorqual.server.adapter import ParsedRequest
+from rorqual.server.chat_completions.response import ChatAdapter
 from rorqual.server.common.choices import Alternatives, ChoicesBody
 from rorqual.server.common.constraints import Constrained, OutputFormat
 from rorqual.server.common.content import (
     MAX_MESSAGES,
-    Part,
-    Thinking,
+    ContentPart,
+    ThinkingConfig,
     as_text,
     read_content,
     read_thinking,
@@ -24,6 +27,14 @@ from rorqual.server.common.content import (
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.sampling import Count
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
+from rorqual.server.parsing import parse
+
+
+def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+    history, body = parse(data, ChatHistory), parse(data, ChatBody)
+    settings = body.read()
+    adapter = partial(ChatAdapter, pipeline, request_id, body, settings, history.has_functions)
+    return ParsedRequest([history.conversation()], settings, adapter)
 
 
 class Invocation(msgspec.Struct):
@@ -46,7 +57,7 @@ class ToolCallSpec(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | Json | None = None
+    content: str | list[ContentPart] | Json | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -77,7 +88,7 @@ class ChatMessage(msgspec.Struct):
 
 
 class ChatHistory(Constrained, kw_only=True):
-    """The fields that make the conversation. /tokenize and the Python API take them too."""
+    """These fields make the conversation. /tokenize and the Python API take them too."""
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     chat_template_kwargs: Json | None = None
@@ -88,7 +99,7 @@ class ChatHistory(Constrained, kw_only=True):
     parallel_tool_calls: bool | None = None
     functions: list[ToolSpec] | None = None
     function_call: GivenChoice = None
-    thinking: Thinking | None = None
+    thinking: ThinkingConfig | None = None
     reasoning_effort: str | None = None
     response_format: OutputFormat | None = None
 
@@ -131,8 +142,7 @@ class ChatBody(ChoicesBody, kw_only=True):
         if self.top_logprobs and self.logprobs is False:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         limit = self.max_completion_tokens
-        return replace(
-            self.settings(self.max_tokens if limit is None else limit),
-            n=self.n or 1,
+        return self.settings(
+            self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs or (0 if self.logprobs else None),
         )

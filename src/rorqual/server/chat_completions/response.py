@@ -1,14 +1,14 @@
-"""A reply as a chat completion, or as its chunks."""
+"""Writes replies as a chat completion, or as its chunks."""
 
 from collections.abc import Iterator
 
+from rorqual.frontend.generation import Generation
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
+from rorqual.frontend.settings import Settings
 from rorqual.prompt.parts import CallArguments, CallStart, ToolCall
-from rorqual.server.chat_completions.request import ChatBody, ChatHistory
-from rorqual.server.common.choices import ChoicesAdapter, finite, token_name, written
+from rorqual.server.common.choices import ChoicesAdapter, ChoicesBody, finite, token_name, written
 from rorqual.server.common.encoding import Json
-from rorqual.server.parsing import parse
 
 
 class ChatAdapter(ChoicesAdapter):
@@ -16,12 +16,17 @@ class ChatAdapter(ChoicesAdapter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, pipeline: Pipeline, call_id: str, data: bytes) -> None:
-        history, body = parse(data, ChatHistory), parse(data, ChatBody)
-        settings = body.read()
-        super().__init__(pipeline, call_id, body, [history.conversation()], settings)
-        self._with_logprobs = settings.logprobs is not None
-        self._has_functions = history.has_functions
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        request_id: str,
+        body: ChoicesBody,
+        settings: Settings,
+        has_functions: bool,
+        generation: Generation,
+    ) -> None:
+        super().__init__(pipeline, request_id, body, settings, generation)
+        self._has_functions = has_functions
         self._open_calls: dict[int, ToolCall] = {}  # By reply.
 
     def choice(self, delta: Delta) -> Json:
@@ -41,12 +46,12 @@ class ChatAdapter(ChoicesAdapter):
         return {
             "index": delta.index,
             "delta" if self.streamed else "message": message,
-            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "logprobs": None if self.settings.logprobs is None else self._logprobs(delta),
             "finish_reason": "function_call" if called_function else delta.finish,
         }
 
     def _call_deltas(self, delta: Delta) -> Iterator[Json]:
-        """One entry for each call, since clients misread an index that a chunk repeats."""
+        """Give one entry for each call, since clients misread an index that a chunk repeats."""
         started = {part.index: part.call for part in delta.parts if isinstance(part, CallStart)}
         texts = {part.index: part.text for part in delta.parts if isinstance(part, CallArguments)}
         for index in sorted(started.keys() | texts.keys()):

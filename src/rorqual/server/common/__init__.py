@@ -1,1 +1,1 @@
-"""What several wire formats have in common."""
+"""These modules hold what several APIs have in common."""

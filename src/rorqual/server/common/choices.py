@@ -1,23 +1,22 @@
-"""What Chat Completions and Completions have in common: an envelope around a list of choices."""
+"""Chat Completions and Completions both answer with an envelope around a list of choices."""
 
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
 
-from rorqual.core.errors import RequestError
 from rorqual.core.request import MAX_TOP_LOGPROBS
-from rorqual.frontend.pipeline import Pipeline, Prompt
+from rorqual.frontend.generation import Generation
+from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
 from rorqual.frontend.settings import Settings
 from rorqual.server.adapter import ApiAdapter
 from rorqual.server.common.encoding import Json, data_event, encode
-from rorqual.server.common.errors import openai_error
 from rorqual.server.common.sampling import Count, SamplingBody
-from rorqual.server.errors import Failure
+from rorqual.server.errors import Failure, openai_error
 from rorqual.util.cancellation import checkpoint
 
 MAX_REPLIES = 256  # To one call: n times the number of prompts.
@@ -36,6 +35,9 @@ class ChoicesBody(SamplingBody, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_REPLIES)] | None = None
     max_tokens: Count | None = None
 
+    def settings(self, max_tokens: int | None, **more: Any) -> Settings:
+        return super().settings(max_tokens, n=self.n or 1, max_unread_logprobs=MAX_LOGPROBS, **more)
+
 
 class ChoicesAdapter(ApiAdapter):
     id_prefix: ClassVar[str]
@@ -45,27 +47,19 @@ class ChoicesAdapter(ApiAdapter):
     def __init__(
         self,
         pipeline: Pipeline,
-        call_id: str,
+        request_id: str,
         body: ChoicesBody,
-        prompts: Sequence[Prompt],
         settings: Settings,
+        generation: Generation,
     ) -> None:
-        if (replies := len(prompts) * settings.n) > MAX_REPLIES:
-            raise RequestError(
-                f"n times the number of prompts must be at most {MAX_REPLIES}, not {replies}",
-                "prompt",
-            )
-        self.generation = pipeline.prepare(call_id, prompts, settings)
-        self.generation.max_unread_logprobs = MAX_LOGPROBS
+        super().__init__(generation, bool(body.stream))
+        self.settings = settings
         self._logprobs_per_token = 1 + (settings.logprobs or 0)
-        if settings.score_prompt:
-            self._check_scores()
-        self.streamed = bool(body.stream)
         self.tokenizer = pipeline.processor.tokenizer
         self._usage_asked = body.stream_options.include_usage if body.stream_options else None
-        self._unfinished = replies
+        self._unfinished = len(generation.replies)
         self._envelope: Json = {
-            "id": f"{self.id_prefix}-{call_id}",
+            "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object if self.streamed else self.whole_object,
             "created": int(time.time()),
             "model": pipeline.model_name,
@@ -100,15 +94,6 @@ class ChoicesAdapter(ApiAdapter):
             last = data_event(self._envelope | {"choices": [], "usage": self._usage()})
         return last + b"data: [DONE]\n\n"
 
-    def _check_scores(self) -> None:
-        tokens = sum(len(reply.request.prompt) for reply in self.generation.replies)
-        if (count := tokens * self._logprobs_per_token) > MAX_LOGPROBS:
-            raise RequestError(
-                f"the answer would hold {count} log-probabilities of prompts, and the limit is "
-                f"{MAX_LOGPROBS}: that is their tokens, times n, times one more than logprobs",
-                "logprobs",
-            )
-
     def _chunk(self, delta: Delta) -> Json:
         chunk = self._envelope | {"choices": [self.choice(delta)]}
         self._unfinished -= delta.finish is not None
@@ -131,18 +116,18 @@ class ChoicesAdapter(ApiAdapter):
 
 
 def written(value: object) -> msgspec.Raw:
-    """One token's entry as JSON. Millions of them as objects would take gigabytes, and the GIL."""
+    """Encode one token's entry now. As objects, millions would take gigabytes, and the GIL."""
     checkpoint()
     return msgspec.Raw(encode(value))
 
 
 def finite(logprob: float | None) -> float:
-    """JSON has no infinity; OpenAI writes -9999 for a token that cannot occur."""
+    """Write a token that cannot occur as -9999, as OpenAI does, since JSON has no infinity."""
     return logprob if logprob is not None and logprob > -9999.0 else -9999.0
 
 
 def token_name(piece: bytes) -> str:
-    """Part of a character is written as OpenAI writes it, which keeps such tokens distinct."""
+    """Name a token. Part of a character is written as at OpenAI, so that it stays distinct."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""What a reply's text must be, in OpenAI's, Anthropic's and vLLM's spellings."""
+"""Parses the format that a reply must follow, in OpenAI's, Anthropic's and vLLM's spellings."""
 
 import re
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ class StructuredOutputs(msgspec.Struct):
 
 
 class Constrained(msgspec.Struct, kw_only=True):
-    """vLLM's fields, old and new, which every format takes beside its own."""
+    """These are vLLM's fields, old and new, which every API takes beside its own."""
 
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | Json | None = None

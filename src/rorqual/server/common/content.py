@@ -1,4 +1,4 @@
-"""Reading the parts of a conversation alike, so that every format gives the same tokens."""
+"""Reads the content of messages alike, so that every API gives the same tokens."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -28,8 +28,8 @@ class ImageUrl(msgspec.Struct, omit_defaults=True):
     detail: str | None = None
 
 
-class Part(msgspec.Struct, omit_defaults=True):
-    """A piece of content in either of OpenAI's formats."""
+class ContentPart(msgspec.Struct, omit_defaults=True):
+    """This is one part of a message's content, in either of OpenAI's APIs."""
 
     type: str = "text"
     text: str | None = None
@@ -58,7 +58,7 @@ class Content(NamedTuple):
         return cls(text, [piece for piece in pieces if isinstance(piece, Attachment)] or ())
 
 
-class Thinking(msgspec.Struct):
+class ThinkingConfig(msgspec.Struct):
     type: str | None = None
 
 
@@ -72,7 +72,7 @@ def joined(texts: Iterable[str]) -> str:
     return "\n".join(texts)
 
 
-def read_content(content: str | list[Part] | Json | None, role: Role, path: str) -> Content:
+def read_content(content: str | list[ContentPart] | Json | None, role: Role, path: str) -> Content:
     if isinstance(content, list):
         return Content.of([_piece(part, role, f"{path}[{n}]") for n, part in enumerate(content)])
     if content is None and role in ("assistant", "tool"):
@@ -81,7 +81,7 @@ def read_content(content: str | list[Part] | Json | None, role: Role, path: str)
 
 
 def as_text(value: Any) -> str:
-    """Clients send arguments and results as JSON values too. Keys keep their order."""
+    """Give arguments or a result as text, if they came as JSON. Keys keep their order."""
     if value is None:
         return ""
     return value if isinstance(value, str) else encode(value).decode()
@@ -94,25 +94,27 @@ def attachment(url: str | None, role: Role, path: str, detail: str | None = None
 
 
 def stand_in(kind: str, role: Role, path: str) -> str:
-    """For content that no model here can read.
+    """Give a placeholder for a tool's content that no model here can read, or refuse a user's.
 
-    A user can take back a file. What a tool returned is sent again on every turn, so to refuse
-    it would end the conversation.
+    A user can take back a file. What a tool returned is sent again on every turn, so to refuse it
+    would end the conversation.
     """
     if role != "tool":
         raise UnsupportedError(path, f"content of type {kind[:40]!r}")
     return "[Unsupported Content]"
 
 
-def read_thinking(switch: Thinking | None, effort: str | None) -> tuple[bool | None, Effort | None]:
-    """The switch wins over the effort. Names of both come and go, so none is refused."""
+def read_thinking(
+    switch: ThinkingConfig | None, effort: str | None
+) -> tuple[bool | None, Effort | None]:
+    """Read the switch and the effort. The switch wins, and no unknown name is refused."""
     level = None if effort in (None, "none") else _EFFORTS.get(effort or "", "medium")
     if switch and switch.type:
         return (False, None) if switch.type == "disabled" else (True, level)
     return (None if effort is None else effort != "none"), level
 
 
-def _piece(part: Part, role: Role, path: str) -> Piece:
+def _piece(part: ContentPart, role: Role, path: str) -> Piece:
     if part.type == "refusal":
         return part.refusal or ""
     if part.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):

@@ -1,4 +1,4 @@
-"""JSON and server-sent events as bytes."""
+"""Encodes JSON and server-sent events."""
 
 from typing import Any
 

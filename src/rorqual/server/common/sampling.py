@@ -1,12 +1,13 @@
-"""The fields that every generating route spells alike."""
+"""Parses the fields that every generating route spells alike."""
 
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from rorqual.core.errors import RequestError, StartupError
+from rorqual.core.request import SAMPLING_FIELDS
 from rorqual.frontend.settings import Settings
 from rorqual.util.units import parse_duration
 
@@ -20,21 +21,23 @@ class PromptCacheOptions(msgspec.Struct):
     prewarm: bool | None = None
 
 
-class SamplingBody(msgspec.Struct, kw_only=True):
-    """Null means the default everywhere. `model` is ignored, like every field not named."""
+if TYPE_CHECKING:
+    _SamplingFields = msgspec.Struct
+else:
+    _SamplingFields = msgspec.defstruct(
+        "_SamplingFields",
+        [(name, each.type | None, None) for name, each in SAMPLING_FIELDS.items()],
+        kw_only=True,
+    )
+
+
+class SamplingBody(_SamplingFields, kw_only=True):
+    """These are the fields of every generating route. Null is the default; others are ignored."""
 
     stream: bool | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
-    seed: int | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: PromptCacheOptions | None = None
@@ -43,24 +46,17 @@ class SamplingBody(msgspec.Struct, kw_only=True):
     def prewarm(self) -> bool:
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
-    def settings(self, max_tokens: int | None) -> Settings:
+    def settings(self, max_tokens: int | None, **more: Any) -> Settings:
         if self.prompt_cache_options:
             check_ttl("prompt_cache_options.ttl", self.prompt_cache_options.ttl)
         return Settings(
             max_tokens=0 if self.prewarm else max_tokens,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
+            sampling={name: getattr(self, name) for name in SAMPLING_FIELDS},
             cache_salt=self.cache_salt,
             retention=retention_seconds("prompt_cache_retention", self.prompt_cache_retention),
+            **more,
         )
 
 

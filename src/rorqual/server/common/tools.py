@@ -1,4 +1,4 @@
-"""Tools and the choice among them in OpenAI's formats.
+"""Parses tools, and the choice among them, in OpenAI's APIs.
 
 Chat Completions nests what Responses writes flat. Proxies mix the two, so both are read anywhere.
 """
@@ -41,28 +41,28 @@ class ToolSpec(msgspec.Struct, omit_defaults=True):
         return self.type == TOOL_SEARCH and self.execution == "client"
 
 
-class Choice(msgspec.Struct):
+class ToolChoiceSpec(msgspec.Struct):
     type: str | None = None
-    function: "Choice | None" = None
-    custom: "Choice | None" = None
-    allowed_tools: "Choice | None" = None
+    function: "ToolChoiceSpec | None" = None
+    custom: "ToolChoiceSpec | None" = None
+    allowed_tools: "ToolChoiceSpec | None" = None
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: "list[Choice] | None" = None
+    tools: "list[ToolChoiceSpec] | None" = None
 
     def full_name(self, path: str) -> str:
         named = self.function or self.custom or self
         return full_name(named.namespace, required(named.name, f"{path}.name"))
 
 
-GivenChoice = Literal["auto", "none", "required", "any"] | Choice | None
+GivenChoice = Literal["auto", "none", "required", "any"] | ToolChoiceSpec | None
 
 _CALLABLE = (None, "function", "custom")
 
 
 def read_tools(specs: Sequence[ToolSpec] | None, path: str) -> list[Tool]:
-    """Hosted tools, such as web search, are left out."""
+    """Read the tools that the model can call. Hosted ones, such as web search, are left out."""
     # No one would ever load the tools that wait for a hosted search.
     defers = not any(spec.type == TOOL_SEARCH and not spec.is_tool_search for spec in specs or ())
     return list(_tools(specs or (), path, None, defers))
@@ -70,7 +70,7 @@ def read_tools(specs: Sequence[ToolSpec] | None, path: str) -> list[Tool]:
 
 def read_choice(given: GivenChoice, parallel: bool | None, path: str) -> ToolChoice:
     parallel = parallel is not False
-    if not isinstance(given, Choice):
+    if not isinstance(given, ToolChoiceSpec):
         return ToolChoice("required" if given == "any" else given or "auto", None, parallel)
     if given.type in _CALLABLE:
         return ToolChoice("required", [given.full_name(path)], parallel)
@@ -113,7 +113,7 @@ def _tools(
 
 
 def _description(tool: ToolSpec) -> str:
-    """A custom tool's grammar is often all that says what its text looks like."""
+    """Describe a tool. A custom one's grammar is often all that says what its text is like."""
     description = tool.description or ""
     if tool.format and (grammar := tool.format.grammar or tool.format).definition:
         description += f"\n\nThe input follows this {grammar.syntax} grammar:\n{grammar.definition}"

@@ -1,4 +1,4 @@
-"""The listening socket and its TLS, set up before the model loads so that mistakes show at once."""
+"""Opens the listening socket and its TLS before the model loads, so that mistakes show at once."""
 
 import ipaddress
 import os

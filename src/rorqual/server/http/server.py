@@ -1,4 +1,4 @@
-"""Running the app under uvicorn, and stopping without cutting a reply short."""
+"""Runs the app under uvicorn, and stops it without cutting a reply short."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from rorqual.server.http.listener import BACKLOG, Listener
-from rorqual.server.http.stalls import StallGuardedHttp
+from rorqual.server.http.protocol import StallGuardedHttp
 from rorqual.util.host import allow_many_connections
 
 log = logging.getLogger(__name__)

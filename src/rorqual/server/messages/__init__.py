@@ -1,6 +1,1 @@
-"""Anthropic's Messages format."""
-
-from rorqual.server.messages.request import MessagesHistory
-from rorqual.server.messages.response import MessagesAdapter, count_tokens
-
-__all__ = ["MessagesAdapter", "MessagesHistory", "count_tokens"]
+"""Anthropic's Messages API."""

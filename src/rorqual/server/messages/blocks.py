@@ -1,4 +1,4 @@
-"""Tools and content blocks, as a Messages request writes them."""
+"""Parses the tools and content blocks of a Messages request."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -66,7 +66,7 @@ class Source(msgspec.Struct):
 
 
 class ContentBlock(msgspec.Struct, gc=False):
-    """The fields of every type of block, so that an unknown type is no parsing error."""
+    """This has the fields of every type of block, so that an unknown type still parses."""
 
     type: str = "text"
     text: str | None = None
@@ -88,7 +88,7 @@ Given = str | list[ContentBlock] | Json | None
 
 
 class TurnReader:
-    """Turns as messages. It knows the request's tools, which a block may load by name."""
+    """This reads turns as messages. It knows the request's tools, which a block may load."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}

@@ -1,29 +1,51 @@
-"""A Messages request as a conversation."""
+"""Parses a Messages request into a conversation and its settings."""
 
-import math
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from rorqual.frontend.conversation import Conversation, Tool, ToolChoice
+from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import MAX_STOP_LENGTH, MAX_STOPS, Settings
+from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.constraints import Constrained, OutputFormat
-from rorqual.server.common.content import MAX_MESSAGES, Thinking, read_thinking, required
+from rorqual.server.common.content import MAX_MESSAGES, ThinkingConfig, read_thinking, required
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.sampling import Count, SamplingBody, check_ttl
 from rorqual.server.messages.blocks import CacheControl, ContentBlock, ToolSpec, TurnReader
+from rorqual.server.messages.response import MessagesAdapter
+from rorqual.server.parsing import parse
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 
-class Turn(msgspec.Struct):
+def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+    conversation, settings, streamed = _read(data)
+    adapter = partial(MessagesAdapter, pipeline.model_name, request_id, streamed)
+    return ParsedRequest([conversation], settings, adapter)
+
+
+def count_tokens(pipeline: Pipeline, data: bytes) -> Json:
+    conversation, settings, _ = _read(data)
+    return {"input_tokens": len(pipeline.tokenize(conversation, settings))}
+
+
+def _read(data: bytes) -> tuple[Conversation, Settings, bool]:
+    history, body = parse(data, MessagesHistory), parse(data, MessagesBody)
+    history.check_cache_marks()
+    settings = replace(body.settings(body.max_tokens), stop=body.stop_sequences or body.stop)
+    return history.conversation(), settings, bool(body.stream)
+
+
+class MessageParam(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[ContentBlock]
 
 
-class Choice(msgspec.Struct):
+class ToolChoiceSpec(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -41,13 +63,13 @@ class OutputConfig(msgspec.Struct):
 
 
 class MessagesHistory(Constrained, kw_only=True):
-    """The fields that make the conversation."""
+    """These fields make the conversation."""
 
-    messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[MessageParam], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[ContentBlock] | None = None
     tools: list[ToolSpec] | None = None
-    tool_choice: Choice | None = None
-    thinking: Thinking | None = None
+    tool_choice: ToolChoiceSpec | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # Its earlier place.
     cache_control: CacheControl | None = None
@@ -67,7 +89,7 @@ class MessagesHistory(Constrained, kw_only=True):
             self.chat_template_kwargs or {},
             continue_final=last.role == "assistant" and not last.tool_calls,
             tools=tools,
-            tool_choice=(self.tool_choice or Choice()).read(),
+            tool_choice=(self.tool_choice or ToolChoiceSpec()).read(),
             thinking=thinking,
             effort=effort,
             format=self.format(
@@ -76,13 +98,12 @@ class MessagesHistory(Constrained, kw_only=True):
             ),
         )
 
-    def retention(self) -> float:
+    def check_cache_marks(self) -> None:
         """Check the cache marks, which set no limit: every prefix is kept for the key's time."""
         contents = [self.system, self.tools, *(turn.content for turn in self.messages)]
         marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
         for ttl in {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}:
             check_ttl("cache_control.ttl", ttl)
-        return math.inf
 
     def _tools(self) -> list[Tool]:
         specs = self.tools or ()
@@ -96,8 +117,3 @@ class MessagesHistory(Constrained, kw_only=True):
 class MessagesBody(SamplingBody, kw_only=True):
     max_tokens: Count | None = None
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
-
-    def read(self, retention: float) -> Settings:
-        settings = self.settings(self.max_tokens)
-        stop = self.stop_sequences or self.stop
-        return replace(settings, stop=stop, retention=min(settings.retention, retention))

@@ -1,34 +1,28 @@
-"""A reply as a message, or as its events."""
+"""Writes a reply as an Anthropic message, or as its events."""
 
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.generation import Generation
 from rorqual.frontend.reply import Delta
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text, ToolCall
 from rorqual.server.adapter import ApiAdapter
 from rorqual.server.common.encoding import Json, encode, named_event
-from rorqual.server.common.errors import anthropic_error
-from rorqual.server.errors import Failure
-from rorqual.server.messages.request import MessagesBody, MessagesHistory
-from rorqual.server.parsing import parse
+from rorqual.server.errors import Failure, anthropic_error
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "cm9ycXVhbA=="  # Clients keep only thinking that has one. It is never checked.
 
 
 class MessagesAdapter(ApiAdapter):
-    def __init__(self, pipeline: Pipeline, call_id: str, data: bytes) -> None:
-        history, body = parse(data, MessagesHistory), parse(data, MessagesBody)
-        settings = body.read(history.retention())
-        self.generation = pipeline.prepare(call_id, [history.conversation()], settings)
-        self.streamed = bool(body.stream)
+    def __init__(self, model: str, request_id: str, streamed: bool, generation: Generation) -> None:
+        super().__init__(generation, streamed)
         self._envelope = {
-            "id": f"msg_{call_id}",
+            "id": f"msg_{request_id}",
             "type": "message",
             "role": "assistant",
-            "model": pipeline.model_name,
+            "model": model,
         }
         self._blocks = _Blocks()
         self._started = False
@@ -59,7 +53,7 @@ class MessagesAdapter(ApiAdapter):
         return named_event(last) + named_event({"type": "message_stop"})
 
     def _start(self) -> Iterator[Json]:
-        """It waits for the prompt to be computed, to report the hit, unless a heartbeat is due."""
+        """Yield `message_start` once. To report the hit, it waits for a token or heartbeat."""
         if not self._started:
             self._started = True
             message = self._message([])
@@ -80,14 +74,8 @@ class MessagesAdapter(ApiAdapter):
         }
 
 
-def count_tokens(pipeline: Pipeline, data: bytes) -> Json:
-    history = parse(data, MessagesHistory)
-    settings = parse(data, MessagesBody).read(history.retention())
-    return {"input_tokens": len(pipeline.tokenize(history.conversation(), settings))}
-
-
 class _Blocks:
-    """Parts as the events of content blocks.
+    """This writes a reply's parts as the events of content blocks.
 
     A call that is cut off gets no `content_block_stop`, on which clients would run it.
     """

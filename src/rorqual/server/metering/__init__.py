@@ -1,1 +1,1 @@
-"""What each key has used, and what that costs. docs/metering.md gives the rules."""
+"""Counts what each key has used, and prices it. docs/metering.md gives the rules."""

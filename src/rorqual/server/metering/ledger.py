@@ -1,4 +1,4 @@
-"""The usage file: an SQLite table of sums that only grow, which several servers may share."""
+"""The usage file is an SQLite table of sums that only grow, which several servers may share."""
 
 import os
 import sqlite3
@@ -52,13 +52,13 @@ class Tally:
 
 
 class Ledger:
-    """Unlike a cache, it is never replaced: what cannot be used raises `StartupError`."""
+    """A ledger reads and adds to the usage file. It never replaces one that it cannot use."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = (path or state_folder() / "usage.db").expanduser()
 
     def add(self, tallies: Mapping[Entry, Tally]) -> None:
-        """All of them or none, and on the disk when it returns."""
+        """Add all the tallies or none. They are on the disk when this returns."""
         rows = [(*entry, t.requests, t.hit, t.miss, t.output) for entry, t in tallies.items()]
         with self._connect(create=True) as connection, connection:
             connection.execute("BEGIN IMMEDIATE")
@@ -69,7 +69,7 @@ class Ledger:
             connection.executemany(_ADD, rows)
 
     def read(self, since: float = 0, until: float = float("inf")) -> list[tuple[Entry, Tally]]:
-        """The periods that begin from `since` and before `until`."""
+        """Read the periods that begin from `since` and before `until`."""
         with self._connect(create=False) as connection:
             query = "SELECT * FROM usage WHERE period >= ? AND period < ?"
             is_new = self._is_new(connection)

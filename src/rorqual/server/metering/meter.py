@@ -1,4 +1,4 @@
-"""Counting usage without waiting for the disk."""
+"""Counts usage without waiting for the disk."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ PAUSE_SECONDS = 0.25  # Between writes. It bounds both the disk's work and what 
 
 
 class Meter:
-    """Sums wait in memory for a thread to write them, for as long as the file is out of order."""
+    """A meter holds sums in memory until its thread can write them to the ledger."""
 
     def __init__(self, ledger: Ledger, clock: Callable[[], float] = time.time) -> None:
         ledger.add({})  # At the start, a bad file is an error.

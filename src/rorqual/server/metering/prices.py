@@ -1,11 +1,10 @@
-"""The price sheet: a TOML file of prices for a million tokens, with optional peak hours."""
+"""Reads a TOML sheet of prices, with optional peak hours, and prices usage by it."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from rorqual.core.errors import StartupError
-from rorqual.server.metering.ledger import PERIOD_SECONDS, Tally
+from rorqual.server.metering.ledger import PERIOD_SECONDS, Entry, Tally
+from rorqual.util.files import read_text
 
 _KINDS = ("hit", "miss", "output")
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -24,14 +24,14 @@ _HOURS = re.compile(rf"{_TIME}\s*[-\N{{EN DASH}}]\s*{_TIME}", re.ASCII)
 
 
 class Prices(NamedTuple):
-    """For a million tokens."""
+    """These are the prices of a million tokens."""
 
     hit: float
     miss: float
     output: float
 
     def of(self, hit: float, miss: float, output: float) -> dict[str, float]:
-        """What so many tokens of each kind fetch."""
+        """Give the revenue from so many tokens of each kind."""
         kinds = zip(self._fields, self, (hit, miss, output), strict=True)
         return {kind: price * tokens / 1e6 for kind, price, tokens in kinds}
 
@@ -78,34 +78,47 @@ class PriceSheet:
 
     @classmethod
     def read(cls, path: Path) -> "PriceSheet":
-        try:
-            table = tomllib.loads(_text(path.expanduser().read_bytes()), parse_float=Decimal)
+        text = read_text(path.expanduser(), f"the price sheet {path}")
+        try:  # Text that is pasted from a page may hold no-break spaces.
+            table = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "), parse_float=Decimal)
             _check_names(table, "", (*_KINDS, "currency", "peak"))
             currency, peak = table.get("currency"), table.get("peak")
             if not (currency is None or (isinstance(currency, str) and currency.isprintable())):
                 raise ValueError('currency must be a name such as "USD"')
             return cls(currency, _rates(table, ""), None if peak is None else _peak(peak))
-        except OSError as error:
-            raise StartupError(f"cannot read the price sheet {path}: {error.strerror}") from None
         except tomllib.TOMLDecodeError as error:
             raise StartupError(f"the price sheet {path} is not valid TOML: {error}") from None
         except ValueError as error:
             raise StartupError(f"cannot use the price sheet {path}: {error}") from None
 
     def cost(self, period: int, tally: Tally) -> Decimal:
-        return (self.peak.rates if self.peak and self.peak.covers(period) else self.rates).cost(
-            tally
-        )
+        rates = self.peak.rates if self.peak and self.peak.covers(period) else self.rates
+        return rates.cost(tally)
 
 
-def _text(data: bytes) -> str:
-    """Also as other systems save it, or as it is pasted from a page."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError("it must be saved as UTF-8") from None
-    return "\n".join(text.replace("\N{NO-BREAK SPACE}", " ").splitlines())
+@dataclass(slots=True)
+class StatementLine:
+    tally: Tally = field(default_factory=Tally)
+    cost: Decimal = Decimal(0)  # It stays 0 without prices.
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    """A statement is a ledger's periods, summed by key."""
+
+    lines: dict[tuple[str, str], StatementLine]  # By key and tenant, in that order.
+    total: StatementLine
+
+    @classmethod
+    def of(cls, periods: Iterable[tuple[Entry, Tally]], prices: PriceSheet | None) -> "Statement":
+        lines: dict[tuple[str, str], StatementLine] = {}
+        total = StatementLine()
+        for entry, tally in periods:
+            cost = prices.cost(entry.period, tally) if prices else 0
+            for line in (lines.setdefault((entry.key, entry.tenant), StatementLine()), total):
+                line.tally += tally
+                line.cost += cost
+        return cls({name: lines[name] for name in sorted(lines)}, total)
 
 
 def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) -> None:

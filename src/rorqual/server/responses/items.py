@@ -1,4 +1,4 @@
-"""The items of a Responses conversation, as messages."""
+"""Parses the items of a Responses conversation into messages."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,26 +9,26 @@ import msgspec
 from rorqual.core.errors import UnsupportedError
 from rorqual.frontend.conversation import Message
 from rorqual.prompt.parts import ToolCall
-from rorqual.server.common.content import Part, as_text, joined, read_content, required
+from rorqual.server.common.content import ContentPart, as_text, joined, read_content, required
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.tools import TOOL_SEARCH, ToolSpec, read_tools
 
 
 class Item(msgspec.Struct, omit_defaults=True):
-    """The fields of every type of item. Stored responses hold these, so the names must stay."""
+    """This has the fields of every type of item. They are stored, so their names must stay."""
 
     type: str | None = None
     id: str | None = None
     status: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: Any = None
     input: str | None = None
-    output: str | list[Part] | Json | None = None
+    output: str | list[ContentPart] | Json | None = None
     tools: list[ToolSpec] | None = None
     current_time: str | None = None
 

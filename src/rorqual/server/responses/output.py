@@ -1,4 +1,4 @@
-"""A reply's parts as output items, and the events that tell of them."""
+"""Writes a reply's parts as output items, and as the events that tell of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,64 +12,64 @@ from rorqual.server.common.tools import TOOL_SEARCH
 
 
 class Output:
-    def __init__(self, call_id: str, searches_tools: bool) -> None:
-        self._call_id = call_id
+    def __init__(self, request_id: str, searches_tools: bool) -> None:
+        self._request_id = request_id
         self._searches_tools = searches_tools
-        self._drafts: list[_Draft] = []
-        self._open: _Draft | None = None
+        self._items: list[_OutputItem] = []
+        self._open: _OutputItem | None = None
 
     def items(self) -> list[Json]:
-        return [draft.item() for draft in self._drafts]
+        return [output.item() for output in self._items]
 
     def history(self) -> list[Json]:
-        """The items that a later turn builds on: all but a call that was cut off."""
-        kept = (d for d in self._drafts if d.status == "completed" or not isinstance(d, _Call))
-        return [draft.item() for draft in kept]
+        """Give the items that a later turn builds on: all but a call that was cut off."""
+        kept = (d for d in self._items if d.status == "completed" or not isinstance(d, _Call))
+        return [output.item() for output in kept]
 
     def add(self, part: Part) -> Iterator[Json]:
         match part:
             case Reasoning() | Text():
                 kind = _Reasoning if isinstance(part, Reasoning) else _Message
                 if not isinstance(self._open, kind):
-                    yield from self._begin(kind(self._call_id, len(self._drafts)))
-                yield from self._drafts[-1].extend(part.text)
+                    yield from self._begin(kind(self._request_id, len(self._items)))
+                yield from self._items[-1].extend(part.text)
             case CallStart():
-                yield from self._begin(self._draft_call(part.call))
+                yield from self._begin(self._call_item(part.call))
             case CallArguments():
-                yield from self._drafts[-1].extend(part.text)
+                yield from self._items[-1].extend(part.text)
             case CallEnd():
                 yield from self.close("completed")
 
     def close(self, status: str) -> Iterator[Json]:
-        if draft := self._open:
-            self._open, draft.status = None, status
+        if output := self._open:
+            self._open, output.status = None, status
             # Clients such as Codex take the calls that they run from this event.
-            if status == "completed" or not isinstance(draft, _Call):
-                yield from draft.end()
-                yield draft.item_event("done")
+            if status == "completed" or not isinstance(output, _Call):
+                yield from output.end()
+                yield output.item_event("done")
 
-    def _begin(self, draft: "_Draft") -> Iterator[Json]:
+    def _begin(self, output: "_OutputItem") -> Iterator[Json]:
         yield from self.close("completed")
-        self._drafts.append(draft)
-        self._open = draft
-        yield draft.item_event("added")
-        yield from draft.begin()
+        self._items.append(output)
+        self._open = output
+        yield output.item_event("added")
+        yield from output.begin()
 
-    def _draft_call(self, call: ToolCall) -> "_Call":
+    def _call_item(self, call: ToolCall) -> "_Call":
         kind = _CustomCall if call.custom else _Call
         if self._searches_tools and call.full_name == TOOL_SEARCH:
             kind = _ToolSearch
-        return kind(self._call_id, len(self._drafts), call)
+        return kind(self._request_id, len(self._items), call)
 
 
-class _Draft(ABC):
-    """An item, as far as it is written."""
+class _OutputItem(ABC):
+    """This is an output item, as far as it has been written."""
 
     id_prefix: ClassVar[str]
 
-    def __init__(self, call_id: str, index: int) -> None:
+    def __init__(self, request_id: str, index: int) -> None:
         self.status = "in_progress"
-        self._id = f"{self.id_prefix}_{call_id}_{index}"  # The archive finds an item by this.
+        self._id = f"{self.id_prefix}_{request_id}_{index}"  # The store finds an item by this.
         self._index = index
         self._pieces: list[str] = []
 
@@ -105,8 +105,8 @@ class _Draft(ABC):
     def end(self) -> Iterator[Json]: ...
 
 
-class _Prose(_Draft):
-    """An item with one content part."""
+class _Prose(_OutputItem):
+    """This is an item with one content part."""
 
     part_type: ClassVar[str]
     item_fields: ClassVar[Json]
@@ -147,13 +147,13 @@ class _Message(_Prose):
     event_fields: ClassVar[Json] = {"logprobs": []}
 
 
-class _Call(_Draft):
+class _Call(_OutputItem):
     id_prefix = "fc"
     item_type = "function_call"
     field = "arguments"
 
-    def __init__(self, call_id: str, index: int, call: ToolCall) -> None:
-        super().__init__(call_id, index)
+    def __init__(self, request_id: str, index: int, call: ToolCall) -> None:
+        super().__init__(request_id, index)
         self._call = call
 
     def fields(self) -> Json:
@@ -177,7 +177,7 @@ class _CustomCall(_Call):
 
 
 class _ToolSearch(_Call):
-    """Its arguments are an object, so they come only when it is done."""
+    """This is a call to a tool search. Its arguments are an object, so they come at the end."""
 
     id_prefix = "tsc"
 

@@ -1,6 +1,8 @@
-"""A Responses request as a conversation."""
+"""Parses a Responses request into a conversation and its settings."""
 
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -8,14 +10,58 @@ from msgspec import Meta
 
 from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.frontend.conversation import Conversation, Message
+from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import Settings
+from rorqual.images.fetching import Downloads
+from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.constraints import Constrained, OutputFormat
-from rorqual.server.common.content import MAX_MESSAGES, Thinking, read_thinking, required
-from rorqual.server.common.encoding import Json
+from rorqual.server.common.content import MAX_MESSAGES, ThinkingConfig, read_thinking, required
+from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.sampling import Count, SamplingBody
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
+from rorqual.server.parsing import parse
 from rorqual.server.responses.items import Item, read_items
-from rorqual.server.responses.store import ResponseStore
+from rorqual.server.responses.output import Output
+from rorqual.server.responses.response import ResponsesAdapter
+from rorqual.server.responses.store import PackedInput, ResponseStore, inline_images
+
+
+def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+    history, body = parse(data, ResponsesHistory), parse(data, ResponsesBody)
+    settings = body.read()
+    store = ResponseStore(pipeline.metadata, *pipeline.admit(settings))
+    items = history.items(store)
+    if body.store is not False and pipeline.processor.require_chat().images:
+        items = inline_images(items, Downloads(pipeline.image_loader.hosts))
+    conversation = history.conversation(store, items)
+    save = None
+    if body.store is not False:
+        if conversation.continue_final and items:  # So that a later turn joins the reply to it.
+            items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
+        save = partial(store.save, request_id, PackedInput.of(history.previous_response_id, items))
+    fixed = _echo(history, body, settings) | {
+        "id": f"resp_{request_id}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": pipeline.model_name,
+        "system_fingerprint": pipeline.service.info.numerics_id,
+    }
+    adapter = partial(
+        ResponsesAdapter,
+        streamed=bool(body.stream),
+        prewarm=body.prewarm,
+        fixed=fixed,
+        output=Output(request_id, any(tool.is_tool_search for tool in history.tools or ())),
+        save=save,
+    )
+    return ParsedRequest([conversation], settings, adapter)
+
+
+def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
+    history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read()
+    store = ResponseStore(pipeline.metadata, *pipeline.admit(settings))
+    ids = pipeline.tokenize(history.conversation(store, history.items(store)), settings)
+    return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
 
 class ReasoningOptions(msgspec.Struct):
@@ -27,7 +73,7 @@ class TextOptions(msgspec.Struct):
 
 
 class ResponsesHistory(Constrained, kw_only=True):
-    """The fields that make the conversation."""
+    """These fields make the conversation."""
 
     input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
@@ -35,7 +81,7 @@ class ResponsesHistory(Constrained, kw_only=True):
     tools: list[ToolSpec] | None = None
     tool_choice: GivenChoice = None
     parallel_tool_calls: bool | None = None
-    thinking: Thinking | None = None
+    thinking: ThinkingConfig | None = None
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
     chat_template_kwargs: Json | None = None
@@ -43,18 +89,18 @@ class ResponsesHistory(Constrained, kw_only=True):
     conversation_: Any = msgspec.field(default=None, name="conversation")
     prompt: Any = None
 
-    def items(self, archive: ResponseStore) -> list[Item]:
-        """The request's own, with references looked up."""
+    def items(self, store: ResponseStore) -> list[Item]:
+        """Give the request's own items, with references looked up."""
         if isinstance(self.input, str):
             return [Item(role="user", content=self.input)]
         return [
-            archive.item(required(item.id, f"input[{n}].id"), f"input[{n}].id")
+            store.item(required(item.id, f"input[{n}].id"), f"input[{n}].id")
             if item.is_reference
             else item
             for n, item in enumerate(self.input or ())
         ]
 
-    def conversation(self, archive: ResponseStore, items: Sequence[Item]) -> Conversation:
+    def conversation(self, store: ResponseStore, items: Sequence[Item]) -> Conversation:
         if self.conversation_:
             raise UnsupportedError("conversation", "stored conversations; use previous_response_id")
         if isinstance(self.prompt, dict):
@@ -62,7 +108,7 @@ class ResponsesHistory(Constrained, kw_only=True):
         messages = (
             [Message("system", self.instructions, path="instructions")] if self.instructions else []
         )
-        earlier = archive.history(self.previous_response_id)
+        earlier = store.history(self.previous_response_id)
         messages += read_items(
             [("previous_response_id", item) for item in earlier]
             + [(f"input[{index}]", item) for index, item in enumerate(items)]
@@ -82,7 +128,7 @@ class ResponsesHistory(Constrained, kw_only=True):
             effort=effort,
             format=self.format(self.text.format if self.text else None, "text.format"),
         )
-        archive.permit.check()  # What was read from the archive may have been purged since.
+        store.permit.check()  # What was read from the store may have been purged since.
         return conversation
 
     def _continues(self, items: Sequence[Item]) -> bool:
@@ -109,3 +155,23 @@ class ResponsesBody(SamplingBody, kw_only=True):
         if "message.output_text.logprobs" in (self.include or ()):
             raise UnsupportedError("include", "log-probabilities in Responses")
         return self.settings(self.max_output_tokens)
+
+
+def _echo(history: ResponsesHistory, body: ResponsesBody, settings: Settings) -> Json:
+    """Give the fields that a response repeats of its request, encoded once, off the event loop."""
+    echo = {
+        "instructions": history.instructions,
+        "previous_response_id": history.previous_response_id,
+        "parallel_tool_calls": history.parallel_tool_calls is not False,
+        "tools": body.tools or [],
+        "tool_choice": body.tool_choice or "auto",
+        "reasoning": body.reasoning,
+        "text": body.text or {"format": {"type": "text"}},
+        "temperature": settings.sampling["temperature"],
+        "top_p": settings.sampling["top_p"],
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": body.metadata or {},
+        "store": body.store is not False,
+        "truncation": "disabled",
+    }
+    return {name: msgspec.Raw(encode(value)) for name, value in echo.items()}

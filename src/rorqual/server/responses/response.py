@@ -1,49 +1,33 @@
-"""A reply as a response, or as its events."""
+"""Writes a reply as a response, or as its events."""
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import msgspec
-
-from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.generation import Generation
 from rorqual.frontend.reply import Delta
-from rorqual.frontend.settings import Settings
-from rorqual.images.fetching import Downloads
 from rorqual.server.adapter import ApiAdapter
 from rorqual.server.common.encoding import Json, encode, named_event
 from rorqual.server.errors import Failure
-from rorqual.server.parsing import parse
 from rorqual.server.responses.output import Output
-from rorqual.server.responses.request import ResponsesBody, ResponsesHistory
-from rorqual.server.responses.store import PackedInput, ResponseStore, inline_images
 
 
 class ResponsesAdapter(ApiAdapter):
-    def __init__(self, pipeline: Pipeline, call_id: str, data: bytes) -> None:
-        history, body = parse(data, ResponsesHistory), parse(data, ResponsesBody)
-        settings = body.read()
-        self._archive = _archive(pipeline, settings)
-        items = history.items(self._archive)
-        if body.store is not False and pipeline.processor.require_chat().images:
-            items = inline_images(items, Downloads(pipeline.image_loader.hosts))
-        conversation = history.conversation(self._archive, items)
-        self.generation = pipeline.prepare(call_id, [conversation], settings)
-        self.streamed = bool(body.stream)
-        self._call_id = call_id
-        previous = history.previous_response_id
-        if conversation.continue_final and items:  # So that a later turn joins the reply to it.
-            items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
-        self._input_to_store = None if body.store is False else PackedInput.of(previous, items)
-        self._prewarm = body.prewarm
-        self._output = Output(call_id, any(tool.is_tool_search for tool in history.tools or ()))
+    def __init__(
+        self,
+        generation: Generation,
+        *,
+        streamed: bool,
+        prewarm: bool,
+        fixed: Json,
+        output: Output,
+        save: Callable[[list[Json]], None] | None,
+    ) -> None:
+        """`fixed` holds the fields that never change, and `save` stores the output items."""
+        super().__init__(generation, streamed)
+        self._prewarm, self._output, self._save = prewarm, output, save
         self._numbers = itertools.count()
-        self._response: Json = _echo(history, body) | {
-            "id": f"resp_{call_id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": pipeline.model_name,
-            "system_fingerprint": pipeline.service.info.numerics_id,
+        self._response: Json = fixed | {
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -83,9 +67,9 @@ class ResponsesAdapter(ApiAdapter):
         return events
 
     def _finish(self) -> Json:
-        """It is stored before the client hears of its end, so the next turn cannot miss it."""
-        if self._input_to_store:
-            self._archive.save(self._call_id, self._input_to_store, self._output.history())
+        """Store the response and give it whole, so that the client's next turn cannot miss it."""
+        if self._save:
+            self._save(self._output.history())
         usage, whole = self.generation.usage(), self._status == "completed"
         return self._response | {
             "status": self._status,
@@ -108,36 +92,5 @@ class ResponsesAdapter(ApiAdapter):
         return b"".join([named_event(e | {"sequence_number": next(self._numbers)}) for e in events])
 
 
-def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
-    history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read()
-    archive = _archive(pipeline, settings)
-    ids = pipeline.tokenize(history.conversation(archive, history.items(archive)), settings)
-    return {"object": "response.input_tokens", "input_tokens": len(ids)}
-
-
-def _archive(pipeline: Pipeline, settings: Settings) -> ResponseStore:
-    return ResponseStore(pipeline.metadata, *pipeline.custody(settings))
-
-
 def _lifecycle(kind: str, response: Json) -> Json:
     return {"type": f"response.{kind}", "response": response}
-
-
-def _echo(history: ResponsesHistory, body: ResponsesBody) -> Json:
-    """What a response repeats of its request. It is encoded once, off the event loop."""
-    echo = {
-        "instructions": history.instructions,
-        "previous_response_id": history.previous_response_id,
-        "parallel_tool_calls": history.parallel_tool_calls is not False,
-        "tools": body.tools or [],
-        "tool_choice": body.tool_choice or "auto",
-        "reasoning": body.reasoning,
-        "text": body.text or {"format": {"type": "text"}},
-        "temperature": body.temperature,
-        "top_p": body.top_p,
-        "max_output_tokens": body.max_output_tokens,
-        "metadata": body.metadata or {},
-        "store": body.store is not False,
-        "truncation": "disabled",
-    }
-    return {name: msgspec.Raw(encode(value)) for name, value in echo.items()}

@@ -1,8 +1,8 @@
-"""Stored responses, for `previous_response_id` and item references.
+"""Stores responses, for `previous_response_id` and item references.
 
-Each is a note of its own items and the id of the response before it. Clients that send their whole
-history every time have it stored too, so long inputs are kept in runs named by their content.
-Either way, a conversation takes room in proportion to its length. Reading it renews all of it.
+Each is a metadata entry with its own items and the id of the response before it. Clients that send
+their whole history every time have it stored too, so long inputs are kept in runs named by their
+content. Either way, a conversation takes room in proportion to its length. Reading renews it all.
 """
 
 import re
@@ -20,7 +20,7 @@ from rorqual.core.metadata import MetadataStore
 from rorqual.core.request import Scope
 from rorqual.images.data_urls import data_url, is_data_url
 from rorqual.images.fetching import Downloads, check_total_size
-from rorqual.server.common.content import ImageUrl, Part
+from rorqual.server.common.content import ContentPart, ImageUrl
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.errors import MissingError
 from rorqual.server.responses.items import Item
@@ -44,7 +44,7 @@ class _Stored(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class PackedInput:
-    """Made beforehand, since `save` runs on the event loop."""
+    """This is a request's input, encoded beforehand since `save` runs on the event loop."""
 
     previous: str | None
     runs: Sequence[tuple[str, bytes]]
@@ -62,16 +62,16 @@ _decode_run = msgspec.json.Decoder(list[Item]).decode
 
 
 class ResponseStore:
-    """One scope's, for one request. Reading may wait for the store; writing does not."""
+    """This is one request's view of its scope's responses. Only reading may wait."""
 
     def __init__(
-        self, notes: MetadataStore, scope: Scope, retention: float, permit: Permit | None = None
+        self, metadata: MetadataStore, scope: Scope, retention: float, permit: Permit | None = None
     ) -> None:
-        self._notes, self._scope, self._retention = notes, scope, retention
+        self._metadata, self._scope, self._retention = metadata, scope, retention
         self.permit = permit or Permit()
         self._bytes_read = 0
 
-    def save(self, call_id: str, input_: PackedInput, output: list[Json]) -> None:
+    def save(self, request_id: str, input_: PackedInput, output: list[Json]) -> None:
         stored = {
             "previous": input_.previous,
             "runs": [digest for digest, _ in input_.runs],
@@ -81,10 +81,10 @@ class ResponseStore:
         with suppress(ErasedError), self.permit.hold():
             for digest, run in input_.runs:
                 self._put(_RUN + digest, run)
-            self._put(_RESPONSE + call_id, encode(stored))
+            self._put(_RESPONSE + request_id, encode(stored))
 
     def history(self, response_id: str | None) -> list[Item]:
-        """Every item up to the end of that response."""
+        """Give every item up to the end of that response."""
         missing = MissingError("previous_response_id", "previous_response_not_found")
         newest_first: list[list[Item]] = []
         while response_id:
@@ -109,16 +109,18 @@ class ResponseStore:
         return _decode_response(self._get(_RESPONSE + match[1], missing))
 
     def _get(self, name: str, missing: MissingError) -> bytes:
-        if not (note := self._notes.get(self._scope, name.encode(), self._retention, vital=True)):
+        if not (
+            value := self._metadata.get(self._scope, name.encode(), self._retention, vital=True)
+        ):
             raise missing
-        self._bytes_read += len(note)
+        self._bytes_read += len(value)
         if self._bytes_read > MAX_READ_BYTES:
             limit, field = format_size(MAX_READ_BYTES), missing.field
             raise RequestError(f"{field}: the stored responses named come to over {limit}", field)
-        return note
+        return value
 
-    def _put(self, name: str, note: bytes) -> None:
-        self._notes.put(self._scope, name.encode(), note, self._retention, vital=True)
+    def _put(self, name: str, value: bytes) -> None:
+        self._metadata.put(self._scope, name.encode(), value, self._retention, vital=True)
 
 
 def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
@@ -142,7 +144,7 @@ def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
     return inlined
 
 
-def _inlined(part: Part, inline: Callable[[str], str], path: str) -> Part:
+def _inlined(part: ContentPart, inline: Callable[[str], str], path: str) -> ContentPart:
     if not (image := part.image) or not image.url or is_data_url(url := image.url.strip()):
         return part
     try:

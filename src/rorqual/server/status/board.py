@@ -1,4 +1,4 @@
-"""Each tenant's own requests, beside the load of the whole service."""
+"""Gathers the status page's figures: each tenant's own requests, and the service's load."""
 
 import math
 import time
@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 
-from rorqual.core.request import DEFAULT_TENANT
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.server.common.encoding import Json
@@ -26,14 +25,14 @@ class _Tenant:
     running: dict[str, RequestContext] = field(default_factory=dict)
     ended: Tally = field(default_factory=Tally)
     money_saved: Decimal = Decimal()
-    first_token: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED))
-    per_token: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED))
+    ttft: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED))
+    tpot: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED))
     requests: deque[Json] = field(default_factory=lambda: deque(maxlen=_LISTED))
     misses: deque[Json] = field(default_factory=lambda: deque(maxlen=_LISTED))
 
 
 class StatusBoard:
-    """It keeps no text of any request, and does nothing between them."""
+    """The board observes requests as they begin and end. It keeps none of their text."""
 
     def __init__(self, pipeline: Pipeline, prices: PriceSheet | None) -> None:
         self._model, self._service = pipeline.model_name, pipeline.service
@@ -44,14 +43,14 @@ class StatusBoard:
         self._token_seconds = math.inf
         pipeline.erasures.subscribe(self._erase)
 
-    def begins(self, call: RequestContext) -> None:
-        self._tenants[_tenant_of(call)].running[call.id] = call
+    def begins(self, context: RequestContext) -> None:
+        self._tenants[context.tenant].running[context.id] = context
 
-    def ends(self, call: RequestContext) -> None:
-        tenant = self._tenants[_tenant_of(call)]
-        if not tenant.running.pop(call.id, None):  # Its tenant was purged while it ran.
+    def ends(self, context: RequestContext) -> None:
+        tenant = self._tenants[context.tenant]
+        if not tenant.running.pop(context.id, None):  # Its tenant was purged while it ran.
             tenant = _Tenant()
-        if not (generation := call.generation):
+        if not (generation := context.generation):
             return
         now, tally = time.time(), _tally(generation)
         tenant.ended += tally
@@ -60,20 +59,20 @@ class StatusBoard:
         as_misses, as_hits = Tally(miss=tally.hit), Tally(hit=tally.hit)
         tenant.money_saved += self._prices.cost(period, as_misses)
         tenant.money_saved -= self._prices.cost(period, as_hits)
-        waits = generation.first_token_seconds(call.arrived_at)
-        tenant.first_token += waits
-        tenant.per_token += generation.per_token_seconds()
+        waits = generation.ttft_seconds(context.arrived_at)
+        tenant.ttft += waits
+        tenant.tpot += generation.tpot_seconds()
         if tally.miss and len(waits) == len(generation.replies):
             self._token_seconds = min(self._token_seconds, max(waits) / tally.miss)
-        entry = {"id": call.id, "at": now}
-        outcome = {"failure": call.failure and call.failure.code, **asdict(tally)}
+        entry = {"id": context.id, "at": now}
+        outcome = {"failure": context.failure and context.failure.code, **asdict(tally)}
         tenant.requests.appendleft(entry | outcome | {"first_token": min(waits, default=None)})
         if miss := generation.miss():
             tenant.misses.appendleft(entry | asdict(miss))
 
     def shown_to(self, viewer: RequestContext) -> Json:
-        tenant, stats = self._tenants[_tenant_of(viewer)], self._service.stats()
-        running = [call.generation for call in tenant.running.values() if call.generation]
+        tenant, stats = self._tenants[viewer.tenant], self._service.stats()
+        running = [context.generation for context in tenant.running.values() if context.generation]
         speed = self._token_seconds if self._token_seconds < math.inf else 0
         hits = Counter({tier.name: tier.hit_tokens for tier in stats.tiers})
         # In a fleet, a prompt is found again by its decode worker. So tiers give only shares.
@@ -91,8 +90,8 @@ class StatusBoard:
                 "currency": self._prices.currency,
                 "own_prices": self._prices is not _V41_SHEET,
             },
-            "first_token_seconds": percentiles(tenant.first_token),
-            "per_token_seconds": percentiles(tenant.per_token),
+            "first_token_seconds": percentiles(tenant.ttft),
+            "per_token_seconds": percentiles(tenant.tpot),
             "requests": list(tenant.requests),
             "misses": list(tenant.misses),
             "hit_rate_by_tier": {name: tokens * scale for name, tokens in hits.items()},
@@ -102,10 +101,6 @@ class StatusBoard:
     def _erase(self, selects: Callable[[str], bool]) -> None:
         for name in filter(selects, self._tenants.copy()):
             del self._tenants[name]
-
-
-def _tenant_of(call: RequestContext) -> str:
-    return call.key.tenant if call.key else DEFAULT_TENANT
 
 
 def _tally(generation: Generation) -> Tally:

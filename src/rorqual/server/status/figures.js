@@ -1,6 +1,6 @@
 // The figures, and the key that they may need.
 
-const PAUSE_MS = 1000, PATIENCE_MS = 10000, POINTS = 120, SMOOTHED = 3;
+const PAUSE_MS = 1000, TIMEOUT_MS = 10000, POINTS = 120, SMOOTHED = 3;
 const CAUSES = {
   timestamp: "a date or time differs",
   id: "an id or counter differs",
@@ -108,7 +108,7 @@ function showState(text, isFault) {
 }
 
 async function refresh(own) {
-  const status = await (await call("status", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+  const status = await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
   if (own !== viewing) return;
   show(byId("model"), status.model);
   show(byId("summary"), status.summary);
@@ -137,7 +137,7 @@ function askForKey(complaint) {
   byId("key").focus();
 }
 
-async function watch(key) {
+async function poll(key) {
   for (const own = useKey(key); own === viewing; ) {
     try {
       if (!document.hidden) await refresh(own);
@@ -154,8 +154,8 @@ byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   const key = byId("key").value.trim();
   byId("key").value = "";
-  if (/^[!-~]+$/.test(key)) watch(key);
+  if (/^[!-~]+$/.test(key)) poll(key);
   else askForKey("an API key is ASCII without spaces");
 });
 byId("forget").addEventListener("click", () => askForKey(""));
-watch(sessionStorage.getItem("key") ?? "");
+poll(sessionStorage.getItem("key") ?? "");

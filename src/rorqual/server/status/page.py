@@ -1,4 +1,4 @@
-"""The page itself: one response, which holds no figure and may load nothing else."""
+"""Serves the status page as one response, which holds no figure and may load nothing else."""
 
 from base64 import b64encode
 from collections.abc import Mapping

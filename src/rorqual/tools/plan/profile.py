@@ -9,7 +9,7 @@ import msgspec
 from rorqual.core.errors import StartupError
 from rorqual.engine.cost import CostModel
 from rorqual.engine.loop import STEP_SECONDS
-from rorqual.util.files import read_users_text
+from rorqual.util.files import read_text
 
 
 class Losses(NamedTuple):
@@ -116,7 +116,7 @@ class _Report(msgspec.Struct):
 def measured_profile(path: Path) -> Profile:
     """From what `rorqual bench MODEL --json` printed. Without its 4k workloads, context is free."""
     try:
-        report = msgspec.json.decode(read_users_text(path), type=_Report)
+        report = msgspec.json.decode(read_text(path), type=_Report)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise StartupError(f"{path} is no result of `rorqual bench --json`: {error}") from None
     speeds = {name: each.tokens_per_second for name, each in report.workloads.items()}

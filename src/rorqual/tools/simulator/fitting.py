@@ -16,7 +16,7 @@ from rorqual.tools.plan.profile import Losses
 from rorqual.tools.simulator.outcome import simulate
 from rorqual.tools.simulator.world import Setup
 from rorqual.tools.traces.timeline import Timeline
-from rorqual.util.files import read_users_text
+from rorqual.util.files import read_text
 
 _FIRST_STRIDE = 1.25  # Each round takes the root of the last.
 _ROUNDS = 4
@@ -39,7 +39,7 @@ class _Replay(msgspec.Struct):
 def fit(timeline: Timeline, setup: Setup, replayed: Path) -> Losses:
     """They match the median per-token time, and each first-token time as nearly as they can."""
     try:
-        real = msgspec.json.decode(read_users_text(replayed), type=_Replay)
+        real = msgspec.json.decode(read_text(replayed), type=_Replay)
     except (msgspec.MsgspecError, RecursionError) as error:
         complaint = f"--fit: {replayed} is no result of `rorqual bench --trace --json`: {error}"
         raise StartupError(complaint) from None

@@ -1,4 +1,4 @@
-"""Traces that name their prefix blocks: the Mooncake and WEKA formats, and our own log."""
+"""Reads the traces that name their prefix blocks: Mooncake's, WEKA's and `--trace-log`'s."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated
@@ -14,8 +14,8 @@ _Block = Annotated[int, msgspec.Meta(gt=0, le=MOST_TOKENS)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e14)]
 
 
-class Line(msgspec.Struct):
-    """Mooncake's. The last two fields are those that `serve --trace-log` adds."""
+class TraceLine(msgspec.Struct):
+    """This is a line of Mooncake's format. `serve --trace-log` adds the last two fields."""
 
     timestamp: _Time  # Milliseconds.
     input_length: _Count
@@ -44,7 +44,7 @@ def read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[TracedRequest]
             if "requests" in fields:
                 yield from _turns(msgspec.convert(fields, _Weka, strict=False), filled)
             else:
-                request = _request(msgspec.convert(fields, Line, strict=False))
+                request = _request(msgspec.convert(fields, TraceLine, strict=False))
                 if filled == 1 and 1e9 < request.seconds * 1000 < 4e9:
                     raise LineError(number, "timestamp looks like Unix seconds; give milliseconds")
                 yield request
@@ -54,7 +54,7 @@ def read_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[TracedRequest]
             raise LineError(number, f"{error}; a trace has one JSON object on each line") from None
 
 
-def _request(line: Line) -> TracedRequest:
+def _request(line: TraceLine) -> TracedRequest:
     block, wanted = line.block_size, line.input_length // line.block_size
     whole = line.hash_ids[:wanted]
     completed = (line.input_length + line.output_length) // block - wanted

@@ -1,8 +1,8 @@
-"""Opening a trace, whatever its format, compression and encoding."""
+"""Opens a trace, whatever its format, compression and encoding."""
 
-import codecs
 import gzip
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\xfd7": lzma.open, b"\x1f\x8b":
 
 
 def read_trace(path: Path) -> Iterator[TracedRequest]:
-    """The requests in file order. The file may be compressed with xz or gzip."""
+    """Yield the requests in file order. The file may be compressed with xz or gzip."""
     try:
         with _open(path) as file:
             stripped = ((n, line.strip(" \r\n\ufeff\x1a")) for n, line in enumerate(file, 1))
@@ -35,10 +35,9 @@ def read_trace(path: Path) -> Iterator[TracedRequest]:
 
 @contextmanager
 def _open(path: Path) -> Iterator[io.TextIOWrapper]:
-    """It is opened once, since it may be a pipe."""
+    """Open the file as text, and only once, since it may be a pipe."""
     with path.open("rb") as file:
         unpack = _UNPACKERS.get(file.peek(2)[:2])
         data = unpack(file) if unpack else file
-        is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8") as text:
+        with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4])) as text:
             yield text

@@ -1,4 +1,4 @@
-"""`--trace-log`: a line for each prompt, with its time, its lengths and ids for its blocks."""
+"""Writes `--trace-log`: a line for each prompt, with its time, lengths and ids for its blocks."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from blake3 import blake3
 from rorqual.core.errors import StartupError
 from rorqual.core.request import Request
 from rorqual.server.context import RequestContext
-from rorqual.tools.traces.json_lines import Line
+from rorqual.tools.traces.json_lines import TraceLine
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,10 @@ _Entry = tuple[float, Request, Sequence[int], int]  # Its arrival, one reply, an
 
 
 class TraceLog:
-    """The ids' key is never written, so nobody can test a guess at a prompt against them."""
+    """This observer logs each request.
+
+    The ids' key is never written, so nobody can test a guess at a prompt against them.
+    """
 
     def __init__(self, path: Path) -> None:
         try:
@@ -42,12 +45,12 @@ class TraceLog:
         self._thread = threading.Thread(target=self._run, name="rorqual-trace", daemon=True)
         self._thread.start()
 
-    def begins(self, call: RequestContext) -> None:
+    def begins(self, context: RequestContext) -> None:
         pass
 
-    def ends(self, call: RequestContext) -> None:
-        arrived = time.time() - (time.monotonic() - call.arrived_at)
-        for replies in call.generation.by_prompt if call.generation else ():
+    def ends(self, context: RequestContext) -> None:
+        arrived = time.time() - (time.monotonic() - context.arrived_at)
+        for replies in context.generation.by_prompt if context.generation else ():
             if self._entries.qsize() >= _BACKLOG:
                 self._complain("the disk is too slow")
             elif replies[0].cached_tokens is not None:  # The prompt was computed.
@@ -71,8 +74,10 @@ class TraceLog:
             os.ftruncate(self._file, os.fstat(self._file).st_size - written)
             self._complain("the disk is full")
 
-    def _line(self, arrived: float, request: Request, reply: Sequence[int], output: int) -> Line:
-        # A reply's last token is drawn, but never computed.
+    def _line(
+        self, arrived: float, request: Request, reply: Sequence[int], output: int
+    ) -> TraceLine:
+        # A reply's last token is sampled, but never computed.
         tokens = array("Q", [*request.prompt, *reply[:-1]])
         for image in request.images:
             for position in image.positions:
@@ -83,7 +88,7 @@ class TraceLog:
             ids.append(int.from_bytes(chain.digest(7), "little") >> 3)  # Exact in any JSON reader.
         length = len(request.prompt)
         asked, answered = ids[: length // BLOCK_TOKENS], tuple(ids[length // BLOCK_TOKENS :])
-        return Line(round(arrived * 1000), length, output, asked, BLOCK_TOKENS, answered)
+        return TraceLine(round(arrived * 1000), length, output, asked, BLOCK_TOKENS, answered)
 
     def _complain(self, cause: str) -> None:
         if cause not in self._complaints:

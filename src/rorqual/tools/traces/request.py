@@ -1,4 +1,4 @@
-"""What every format of trace is read into."""
+"""Every format of trace is read into these types."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Azure's traces: a table of times and lengths, as published or as a spreadsheet saves it."""
+"""Reads Azure's traces: a table of times and lengths, as published or saved by a spreadsheet."""
 
 import csv
 import re

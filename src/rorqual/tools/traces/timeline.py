@@ -1,4 +1,4 @@
-"""A trace as arrivals on one clock, ready to be replayed or simulated."""
+"""A timeline is a trace as arrivals on one clock, ready to be replayed or simulated."""
 
 import math
 from collections import defaultdict
@@ -69,7 +69,7 @@ class Timeline:
         return replace(self, arrivals=arrivals)
 
     def shrunk(self, factor: int) -> Self:
-        """The factor must divide the block. Prompts then share the same blocks as before."""
+        """Divide all lengths by a factor of the block size. Prompts share the same blocks still."""
         block = self.block_tokens // factor
 
         def shrink(each: Arrival) -> Arrival:
@@ -82,7 +82,7 @@ class Timeline:
         return replace(self, arrivals=list(map(shrink, self.arrivals)), block_tokens=block)
 
     def multiplied(self, copies: int) -> Self:
-        """As many times the callers. Copies share no block, and start at different moments."""
+        """Run several copies at once, which share no block and start at different moments."""
         spaces = max(each.space for each in self.arrivals) + 1
         spread = self.arrivals[len(self.arrivals) // 2].seconds / 5
         arrivals = [

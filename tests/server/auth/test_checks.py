@@ -7,9 +7,9 @@ from rorqual.server.auth.keyring import Keyring
 from rorqual.server.errors import HttpError
 
 
-def status(gate, headers, path="/v1/models"):
+def status(auth, headers, path="/v1/models"):
     try:
-        gate.admit(path, Headers(headers))
+        auth.admit(path, Headers(headers))
     except HttpError as error:
         return error.status
     return 200
@@ -55,7 +55,7 @@ def test_a_key_comes_in_either_header(headers, expected):
 )
 def test_without_keys_only_known_hosts_pass(host, on_loopback, networked):
     gates = (KeylessAuth(["proxy.example"], networked=wide) for wide in (False, True))
-    assert [status(gate, {"host": host}) for gate in gates] == [on_loopback, networked]
+    assert [status(auth, {"host": host}) for auth in gates] == [on_loopback, networked]
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_without_keys_only_known_hosts_pass(host, on_loopback, networked):
     ],
 )
 def test_without_keys_pages_from_elsewhere_are_refused(origin, expected):
-    gate = KeylessAuth(["proxy.example"], networked=True)
-    assert status(gate, {"host": "192.0.2.7:8000", "origin": origin}) == expected
+    auth = KeylessAuth(["proxy.example"], networked=True)
+    assert status(auth, {"host": "192.0.2.7:8000", "origin": origin}) == expected
 
 
 @pytest.mark.parametrize("name", ["*", "https://llm.example", ""])

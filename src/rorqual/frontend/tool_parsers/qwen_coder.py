@@ -10,7 +10,13 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Call, CallSink, MalformedCallError, before, expect
+from rorqual.frontend.tool_parsers.base import (
+    CallSink,
+    MalformedCallError,
+    WrittenCall,
+    before,
+    expect,
+)
 from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
@@ -19,13 +25,13 @@ _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # As the template writes them.
 
 
-class TaggedCalls:
+class QwenCoderToolParser:
     name = "qwen-coder"
     openers = (_OPENER,)
     markup = (_OPENER, _CLOSER)
     bare = ends_reasoning = False
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         lines = []
         for name, arguments in calls:
             lines += [_OPENER, f"{_FUNCTION}{name}>"]

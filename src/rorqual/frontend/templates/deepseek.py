@@ -1,4 +1,4 @@
-"""DeepSeek-V4.1's prompt format. It has no template: the publisher's own package writes it."""
+"""Renders DeepSeek-V4.1's prompts, which have no template, with the publisher's own package."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -14,12 +14,12 @@ _SYSTEM = "<\uff5cSystem\uff5c>"
 _EFFORTS = {"medium": "high"}
 
 
-def speaks_recipe(tokenizer: Tokenizer) -> bool:
+def is_deepseek_v41(tokenizer: Tokenizer) -> bool:
     return {DSML, _SYSTEM} <= {token.content for token in tokenizer.added.values()}
 
 
-class Recipe:
-    """A `Template`."""
+class DeepSeekTemplate:
+    """This is a `Template` around the deepseek-recipe package."""
 
     def __init__(self) -> None:
         try:

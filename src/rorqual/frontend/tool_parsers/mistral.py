@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Call, CallSink, expect
+from rorqual.frontend.tool_parsers.base import CallSink, WrittenCall, expect
 from rorqual.frontend.tool_parsers.json_text import dump_json, stream_value
 
 _OPENER, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _WORD = re.compile(r"[\w.:/-]*")
 
 
-class NamedCalls:
+class MistralToolParser:
     name = "mistral-named"
     openers = (_OPENER,)
     markup = (_OPENER, _ID, _ARGUMENTS)
     bare = ends_reasoning = False
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         return "".join(f"{_OPENER}{name}{_ARGUMENTS}{dump_json(given)}" for name, given in calls)
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:

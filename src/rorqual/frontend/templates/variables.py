@@ -1,4 +1,4 @@
-"""A conversation as the variables of one template, with all of the caller's text marked."""
+"""Turns a conversation into a template's variables, with all of the caller's text marked."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -12,28 +12,28 @@ from rorqual.util.cancellation import checkpoint
 
 
 class Tagged(NamedTuple):
-    """Words that go into an assistant's message, to find it again in the template's output."""
+    """These words go into an assistant's message, to find it again in the template's output."""
 
     tag: str
     reasoning: str  # In place of the message's own, with any tag already in it.
 
 
 def insert_tag(text: str, tag: str) -> str:
-    """Behind the first character that no template would trim."""
+    """Put the tag behind the first character that no template would trim."""
     at = len(text) - len(text.lstrip()) + 1
     return text[:at] + tag + text[at:]
 
 
 class Turns(NamedTuple):
-    """A template's messages from the assistant's first on, which later ones leave as they are."""
+    """These are a template's messages from the assistant's first on. Later ones change none."""
 
     messages: list[Json]
     # By the place of an assistant's message, or of the end: the messages and calls before it.
     counts: dict[int, tuple[int, int]]
 
 
-class Layout:
-    """For one use."""
+class VariableBuilder:
+    """A builder makes the variables for one rendering."""
 
     def __init__(self, traits: Traits, mark: Callable[[str], str]) -> None:
         self._traits = traits
@@ -44,7 +44,7 @@ class Layout:
         self._joinable = False  # The last message was made a user's, and may take in more.
 
     def opening(self, conversation: Conversation) -> Json:
-        """All the variables, with the messages before the assistant's first."""
+        """Give all the variables, with the messages before the assistant's first."""
         tools = [self._definition(tool) for tool in conversation.tools if not tool.deferred]
         system = list(takewhile(is_system, conversation.messages))
         texts = [(self._role(message), self._text(message)) for message in system]
@@ -204,7 +204,7 @@ def _is_not_assistant(message: Message) -> bool:
 
 
 def _settings(conversation: Conversation) -> Json:
-    """Under each of the names that templates know them by."""
+    """Give thinking, effort and format under each of the names that templates know them by."""
     settings: Json = {}
     if (thinking := conversation.wants_thinking) is not None:
         settings |= {"enable_thinking": thinking, "thinking": thinking}
