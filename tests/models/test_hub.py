@@ -14,6 +14,8 @@ import pytest
 from tests.checkpoints import write_tiny
 from tests.ggufs import describe, write
 
+pytestmark = pytest.mark.slow
+
 REPO = "someone/tiny"
 COMMIT = "c0ffee00" * 5
 # The client reads its settings when it is imported, so each load is a process of its own.
@@ -55,12 +57,32 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        if self.path.startswith("/api/models/"):
+            return self.describe()
         body = self.send_head()
         if self.file == hub.stalls:
             self.wfile.write(body[: len(body) // 2])
             hub.closing.wait(60)
         else:
             self.wfile.write(bytes(len(body)) if self.file == hub.garbles else body)
+        return None
+
+    def describe(self):
+        """Answer a question about a repository's commit, or about its files."""
+        hub, path = self.server, self.path.removeprefix("/api/models/")
+        hub.requests.append(("API", path, 0))
+        hub.agents.add(self.headers["User-Agent"])
+        files = [
+            {"type": "file", "path": n, "size": len(f), "oid": ""} for n, f in hub.files.items()
+        ]
+        body = json.dumps(files if "/tree/" in path else {"id": REPO, "sha": COMMIT}).encode()
+        found = path.startswith((REPO, "someone/gated"))  # Anyone may list a gated one.
+        self.send_response(200 if found else 404)
+        if not (found or hub.is_mirror):
+            self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
     def send_head(self):
         hub = self.server

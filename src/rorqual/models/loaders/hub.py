@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from rorqual.core.errors import StartupError
@@ -15,57 +16,62 @@ from rorqual.core.errors import StartupError
 log = logging.getLogger(__name__)
 
 _GENERATION = "generation_config.json"
-_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
-DESCRIPTION = (_GENERATION, "chat_template.jinja", "special_tokens_map.json", *_TOKENIZER)
+_ESSENTIAL = ("config.json", "tokenizer_config.json", "tokenizer.json")
+DESCRIPTION = (*_ESSENTIAL, _GENERATION, "chat_template.jinja", "special_tokens_map.json")
 
 
 def fetch_description(repo: str) -> Path:
-    """The folder with the model's config and tokenizer. Once cached, this needs no network."""
+    """Give the folder with the model's config and tokenizer. Once cached, this needs no network."""
     with _hub_errors(repo):
         import huggingface_hub as client
 
         config = client.try_to_load_from_cache(repo, "config.json")
-        if not isinstance(config, str):
-            # Without a network this fails at once, where a download would retry for 20 seconds.
-            client.get_hf_file_metadata(client.hf_hub_url(repo, "config.json"))
-            config = client.hf_hub_download(repo, "config.json")
-    folder = Path(config).parent
-    # Other programs fill this cache too, each with the files that it needs.
-    if unknown := [
-        file
-        for file in DESCRIPTION
-        if not client.try_to_load_from_cache(repo, file, revision=folder.name)
-    ]:
-        _complete(repo, folder, unknown)
+        folder = Path(config).parent if isinstance(config, str) else None
+        # Other programs fill this cache too, each with only the files that it needs.
+        if not folder:
+            folder = _download_description(repo, None)
+        elif _unknown(repo, folder):
+            with suppress(client.errors.LocalEntryNotFoundError):
+                _download_description(repo, folder.name)
+        # Without the hub, the client gives what it has. That must do, if it can be served.
+        unknown = _unknown(repo, folder)
+        if missing := unknown.intersection(_ESSENTIAL):
+            raise OSError(f"the hub is out of reach or offline, and {min(missing)} is missing")
+    if not (folder / "config.json").exists():
+        message = f"{repo} has no config.json; if it holds GGUF files, name one as {repo}:FILE"
+        raise StartupError(message)
+    if _GENERATION in unknown:
+        log.warning(
+            "the hub cannot be asked whether %s has a %s; if it has, its sampling defaults and "
+            "stop tokens are missing until a start that reaches the hub",
+            repo,
+            _GENERATION,
+        )
     return folder
 
 
-def _complete(repo: str, folder: Path, files: list[str]) -> None:
-    """Fetch files of which the cache knows nothing, not even that the repository lacks them."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+def _download_description(repo: str, commit: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
-    try:
-        with _hub_errors(repo):  # This fails at once, where each download would be retried.
-            get_hf_file_metadata(hf_hub_url(repo, "config.json", revision=folder.name))
-    except StartupError:
-        # `hf download` leaves no note of what a repository lacks, and its copy must work offline.
-        if not all((folder / file).exists() for file in _TOKENIZER):
-            raise
-        if _GENERATION in files:
-            log.warning(
-                "the hub cannot be asked whether %s has a %s; if it has, its sampling defaults and "
-                "stop tokens are missing until a start that reaches the hub",
-                repo,
-                _GENERATION,
-            )
-        return
-    for file in files:
-        if not fetch_file(repo, folder, file):
-            _note_absence(folder, file)
+    with disable_progress_bars():
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=list(DESCRIPTION)))
+
+
+def _unknown(repo: str, folder: Path) -> set[str]:
+    """Give the files of the description that are not cached, and that the commit may have."""
+    import huggingface_hub as client
+
+    find = partial(client.try_to_load_from_cache, repo, revision=folder.name)
+    files = {file for file in DESCRIPTION if not find(file)}
+    if files:
+        with suppress(client.errors.CachedRepoTreeNotFoundError):
+            files &= {each.path for each in client.get_cached_repo_tree(repo, revision=folder.name)}
+    return files
 
 
 def fetch_named_file(repo: str, file: str) -> Path:
-    """One file of a repository that may hold nothing else. Once cached, this needs no network."""
+    """Fetch one file of a repository that may hold nothing else, unless it is cached."""
     with _hub_errors(repo):
         import huggingface_hub as client
 
@@ -85,7 +91,7 @@ def fetch_named_file(repo: str, file: str) -> Path:
 
 
 def fetch_file(repo: str, folder: Path, file: str) -> bool:
-    """Add a file of the same commit to the folder. False if the repository has none."""
+    """Add a file of the same commit to the folder. Return False if the repository has none."""
     with _hub_errors(repo):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
@@ -102,16 +108,11 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
         return True
 
 
-def _note_absence(folder: Path, file: str) -> None:
-    """Leave the client's own mark, which it does not after a mirror's bare 404."""
-    mark = folder.parents[1] / ".no_exist" / folder.name / file
-    with suppress(OSError):
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
-
-
 def _download_resumably(repo: str, folder: Path, file: str) -> None:
-    """Put a large file where the client will find it. The client itself drops what it had."""
+    """Put a large file where the client will find it, and check it against its SHA-256.
+
+    The client's own downloads start over after an interruption, and check only the size.
+    """
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import WeakFileLock, build_hf_headers
@@ -122,12 +123,12 @@ def _download_resumably(repo: str, folder: Path, file: str) -> None:
     if not re.fullmatch("[0-9a-f]{64}", digest) or size > constants.MAX_HTTP_DOWNLOAD_SIZE:
         return  # Without a SHA-256, the joined pieces could not be checked.
     blob = folder.parents[1] / "blobs" / digest
-    partial = blob.with_suffix(".incomplete")
+    unfinished = blob.with_suffix(".incomplete")
     blob.parent.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(blob.with_suffix(".lock")):
         if blob.exists():
             return
-        with partial.open("a+b") as stream:
+        with unfinished.open("a+b") as stream:
             if stream.tell() < size:
                 http_get(
                     url,
@@ -140,13 +141,13 @@ def _download_resumably(repo: str, folder: Path, file: str) -> None:
             stream.seek(0)
             intact = hashlib.file_digest(stream, "sha256").hexdigest() == digest
         if not intact:
-            partial.unlink()
+            unfinished.unlink()
             raise OSError(f"{file} arrived damaged; try again")
-        partial.rename(blob)
+        unfinished.rename(blob)
 
 
 def _status(error: Exception) -> int | None:
-    """Mirrors send a bare status, without the header by which the client picks its error class."""
+    """Give an error's HTTP status, since mirrors omit the header that picks its class."""
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     return getattr(response, "status_code", None)
 
@@ -164,10 +165,6 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except errors.GatedRepoError:
         raise StartupError(
             f"{repo} is gated: ask for access on its hub page, then set HF_TOKEN"
-        ) from None
-    except errors.RemoteEntryNotFoundError:
-        raise StartupError(
-            f"{repo} has no config.json; if it holds GGUF files, name one as {repo}:FILE"
         ) from None
     except Exception as error:  # The client has no common base for its errors.
         if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
