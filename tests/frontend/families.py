@@ -216,8 +216,24 @@ def family_processor(name):
         return TextProcessor.load(
             checkpoint.folder, checkpoint.config, checkpoint.generation_config
         )
-    family = FAMILIES[name]
     backend = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    return _stand_in(FAMILIES[name], backend)
+
+
+@functools.cache
+def bytewise_processor(name):
+    """Give a family whose tokens are single bytes, which needs no download."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    return _stand_in(FAMILIES[name], backend)
+
+
+def _stand_in(family, backend):
     backend.add_special_tokens(family.special)
     backend.add_tokens([tokenizers.AddedToken(each, normalized=False) for each in family.added])
     tokenizer = Tokenizer(backend, {"eos_token": family.special[0]})
