@@ -13,6 +13,8 @@ BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 CORE := CMakeLists.txt $(shell find csrc)
 PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
 	--disable-pip-version-check --constraint constraints.txt
+# Most tests keep one core busy, so two processes each take whole files.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # From conda-forge, each in a folder of its name.
 SERVICES := seaweedfs valkey
 seaweedfs := seaweedfs=4.18
@@ -26,10 +28,10 @@ serve: $(VENV)/.base
 
 # The quick loop. Tests that are marked slow need a download, a service, a build or much time.
 check: lint
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m "not slow" $(ARGS)
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(ARGS)
 
 test: install $(SERVICES:%=$(VENV)/%) $(VENV)/clients
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

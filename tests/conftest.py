@@ -24,6 +24,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("repeatable")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that build C++ go first, so that no process is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_install.py", "test_native_checks.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def rorqual_cache(tmp_path_factory):
     """Keep the user's own cache, options and credentials out of the tests."""

@@ -17,7 +17,8 @@ import pytest
 KEY, SECRET = "test-key", "test-secret"
 
 # Above those of Ray's workers. Runs that share a machine begin at different places.
-_PORTS = islice(cycle(range(20_000, 32_000)), os.getpid() * 101 % 12_000, None)
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4  # Each has ports of its own.
+_PORTS = islice(cycle(range(20_000 + _WORKER, 32_000, 4)), os.getpid() * 101 % 3000, None)
 
 
 def installed(package, program):

@@ -17,7 +17,7 @@ from rorqual.tools.plan.store import BlockStore, hits
 from rorqual.tools.simulator.baselines import BALANCERS
 from rorqual.tools.simulator.demand import at_load, load_of
 from rorqual.tools.simulator.outcome import simulate
-from rorqual.tools.simulator.worker import Worker
+from rorqual.tools.simulator.worker import SimulatedWorker
 from rorqual.tools.simulator.world import Setup
 from rorqual.tools.traces.timeline import Arrival, Timeline
 from tests.browser import chromium
@@ -108,7 +108,7 @@ def test_scarce_memory_preempts_and_what_cannot_fit_is_refused(report, write_tra
 def test_repeated_steps_take_as_long_as_single_ones(monkeypatch):
     timeline, setup = timeline_of(chats(8, gap=0.05)), Setup(prefill=1, decode=1)
     quick = simulate(timeline, setup).served
-    monkeypatch.setattr(Worker, "_most_repeats", lambda worker, plan: 0)
+    monkeypatch.setattr(SimulatedWorker, "_most_repeats", lambda worker, plan: 0)
     for one, other in zip(quick, simulate(timeline, setup).served, strict=True):
         assert tuple(one) == approx(tuple(other), abs=1e-4)
 

@@ -56,8 +56,8 @@ class Limits:
 class Chunk:
     """Consecutive tokens of one sequence.
 
-    A negative token, `~i`, stands for the result of read `i` of the previous step. That lets a
-    step start before the host has seen the last one's results.
+    A negative token, `~i`, stands for the result of logits request `i` of the previous step.
+    That lets a step start before the host has seen the last one's results.
     """
 
     tokens: Sequence[int]
@@ -76,7 +76,7 @@ class Chunk:
 class LogitsRequest:
     """A use of one token's logits: to choose the next token, or to score a given one."""
 
-    row: int  # Counted over the step's chunks. Reads are in rising order.
+    row: int  # Counted over the step's chunks. Requests are in rising order.
     sampling: Sampling
     token: int | None = None
     history: Sequence[int] = ()  # For penalties: the tokens before the row's own.
@@ -114,15 +114,15 @@ class DraftBlock:
 
 @dataclass(frozen=True, slots=True)
 class StepOutput:
-    tokens: list[Token]  # One for each read.
+    tokens: list[Token]  # One for each logits request.
     seconds: float  # Of running, without the wait for earlier steps.
 
 
 class Launched(Protocol):
     def allow(self, masks: list[bytes]) -> None:
-        """Give each read the tokens that it may choose, as bits from the lowest, or b"" for all.
+        """Give each request the tokens that it may choose, as bits from the lowest, or b"" for all.
 
-        A step with masked reads fails unless this comes before `wait` and the next launch.
+        A step with masked requests fails unless this comes before `wait` and the next launch.
         """
 
     def wait(self) -> StepOutput: ...

@@ -53,20 +53,20 @@ class CostModel:
         at = bisect(_STARTS, count) - 1
         return self._at_starts[at] + self._row_rates[at] * (count - _STARTS[at])
 
-    def attention(self, tokens: int, context: int, reads: int = 0) -> float:
+    def attention(self, tokens: int, context: int, logits: int = 0) -> float:
         """The rest of a chunk's time."""
         pairs, keys = _attended(tokens, context)
-        return self._pair * pairs + self._key * keys + self._read * reads
+        return self._pair * pairs + self._key * keys + self._read * logits
 
-    def chunk(self, tokens: int, context: int, reads: int = 0) -> float:
+    def chunk(self, tokens: int, context: int, logits: int = 0) -> float:
         """What a chunk adds to a large step."""
-        return self._row_rates[-1] * tokens + self.attention(tokens, context, reads)
+        return self._row_rates[-1] * tokens + self.attention(tokens, context, logits)
 
-    def observe(self, chunks: Iterable[tuple[int, int]], reads: int, seconds: float) -> None:
+    def observe(self, chunks: Iterable[tuple[int, int]], logits: int, seconds: float) -> None:
         """Each chunk is (tokens, context)."""
         works = ((tokens, *_attended(tokens, context)) for tokens, context in chunks)
         rows, pairs, keys = map(sum, zip(*works, strict=True))
-        parts = np.exp(self._logs) * (1, *_stretched(rows), pairs, keys, reads)
+        parts = np.exp(self._logs) * (1, *_stretched(rows), pairs, keys, logits)
         predicted = parts.sum()
         shares = parts / predicted
         pull = self._doubt @ shares

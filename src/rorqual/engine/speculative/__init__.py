@@ -67,10 +67,10 @@ class Speculator:
             each.constraint and each.known < self._follow(each).forces_until for each in streams
         ):
             return True
-        prices = DraftCosts.of([each.computed for each in streams], self._cost)
-        if self._drafter and self._drafter.choose(dict.fromkeys(streams, 0.0), prices):
+        costs = DraftCosts.of([each.computed for each in streams], self._cost)
+        if self._drafter and self._drafter.choose(dict.fromkeys(streams, 0.0), costs):
             return True
-        ahead = [self._look_up(each, prices).survivals[each.awaits_token :] for each in streams]
+        ahead = [self._look_up(each, costs).survivals[each.awaits_token :] for each in streams]
         asked = map(Stream, (each.computed for each in streams), ahead)
         return any(ahead) and any(self._policy(list(asked), self._cost, room))
 
@@ -78,10 +78,10 @@ class Speculator:
         ready = [each for each in streams if not each.awaits_token and each.most_drafts]
         if not ready or not room:
             return {}
-        prices = DraftCosts.of([each.computed for each in streams], self._cost)
-        offers = {each: self._look_up(each, prices) for each in ready}
+        costs = DraftCosts.of([each.computed for each in streams], self._cost)
+        offers = {each: self._look_up(each, costs) for each in ready}
         if self._drafter and len(ready) == sum(each.most_drafts > 0 for each in streams):
-            self._improve(offers, self._drafter, prices, spare)
+            self._improve(offers, self._drafter, costs, spare)
 
         survivals = {each: offers[each].survivals[: each.most_drafts] for each in ready}
         asked = [Stream(each.computed, survivals.get(each, ())) for each in streams]
@@ -126,26 +126,26 @@ class Speculator:
         following = sequence.computed + 1
         return self._cache.reserve(sequence, following + drafts, spare) - following
 
-    def _look_up(self, sequence: Sequence, prices: DraftCosts) -> _Offer:
+    def _look_up(self, sequence: Sequence, costs: DraftCosts) -> _Offer:
         follower = self._follow(sequence)
-        if (lookup := follower.lookup).is_due(sequence.known, prices.draft):
+        if (lookup := follower.lookup).is_due(sequence.known, costs.draft):
             lookup.extend(sequence.ids(lookup.length, sequence.known))
             self._replace(sequence, "lookup", lookup.guess(self.replies.of(sequence.request.scope)))
         guess = follower.guesses["lookup"] if lookup.length == sequence.known else None
-        return self._offer(sequence, guess, prices.draft)
+        return self._offer(sequence, guess, costs.draft)
 
     def _improve(
         self,
         offers: dict[Sequence, _Offer],
         drafter: DrafterRunner,
-        prices: DraftCosts,
+        costs: DraftCosts,
         spare: int,
     ) -> None:
-        gains = {sequence: prices.gain(offer.survivals) for sequence, offer in offers.items()}
+        gains = {sequence: costs.gain(offer.survivals) for sequence, offer in offers.items()}
         masks = drafter.block - 1
         chosen = [
             each
-            for each in drafter.choose(gains, prices)
+            for each in drafter.choose(gains, costs)
             if self._reserve(each, masks, spare) == masks
         ]
         for sequence, guess in zip(
@@ -154,7 +154,7 @@ class Speculator:
             self._replace(sequence, "drafter", guess)
             offer = self._offer(sequence, guess, 0)
             drafter.note(list(offer.survivals))
-            if prices.gain(offer.survivals) >= gains[sequence]:
+            if costs.gain(offer.survivals) >= gains[sequence]:
                 offers[sequence] = offer
 
     def _follow(self, sequence: Sequence) -> _Follower:

@@ -32,13 +32,13 @@ class DrafterRunner:
     def step_took(self, seconds: float) -> None:
         self._savings += _TRIAL_SHARE * seconds
 
-    def choose(self, gains: dict[Sequence, float], prices: DraftCosts) -> list[Sequence]:
+    def choose(self, gains: dict[Sequence, float], costs: DraftCosts) -> list[Sequence]:
         """Whom to draft for, given what each gains from the drafts that it has already."""
         if self._noted < _SAMPLE // 4:
             return list(gains)[: _SAMPLE // 4]
-        usual = float(np.maximum(self._recent - prices.draft, 0).sum()) / min(self._noted, _SAMPLE)
+        usual = float(np.maximum(self._recent - costs.draft, 0).sum()) / min(self._noted, _SAMPLE)
         needy = [sequence for sequence, gain in gains.items() if gain < usual]
-        price = prices.second * self._seconds(needy) + prices.pause
+        price = costs.second * self._seconds(needy) + costs.pause
         if sum(usual - gains[each] for each in needy) > _MARGIN * price:
             return needy
         trial = list(gains)[:1]

@@ -1,6 +1,6 @@
 """How many drafts each stream verifies. It has no clock, thread or tensor.
 
-A draft is accepted only if the target draws it too, so no choice made here can change a reply.
+A draft is accepted only if the target samples it too, so no choice made here can change a reply.
 That is why the search may look past a dip, which rejection sampling forbids.
 """
 

@@ -14,13 +14,13 @@ _LEAST_MATCH = 0.5  # Of a prompt, for its holder to be preferred.
 _MOST_EXCESS = 4  # Requests beyond twice the mean, at which a holder is passed over.
 
 
-class Balancer(Protocol):
+class SimulatedBalancer(Protocol):
     def add(self, job: Job, costs: Costs) -> None: ...
 
     def assign(self, pool: LoadTable, costs: Costs) -> Iterator[tuple[Job, str]]: ...
 
 
-class Router:
+class BaselineRouter:
     """It sends each request on at once, and knows a worker's load only by its streams."""
 
     def __init__(self, choose: Callable[[Job, LoadTable, int], int]) -> None:
@@ -63,7 +63,7 @@ _RIVALS = {
 BALANCERS = ("ours", *_RIVALS)
 
 
-def make_balancer(name: str, role: Role, streams: int) -> Balancer:
+def make_balancer(name: str, role: Role, streams: int) -> SimulatedBalancer:
     if name in _RIVALS:
-        return Router(_RIVALS[name])
+        return BaselineRouter(_RIVALS[name])
     return PrefillBalancer() if role == "prefill" else DecodeBalancer(streams)

@@ -99,8 +99,8 @@ def _stretches(seconds: Floats, work: Floats, setup: Setup) -> tuple[Floats, Flo
 
 def _in_turn(timeline: Timeline, seconds: Floats, alone: Floats) -> Floats:
     answered: dict[int, float] = {}
-    moments = []
+    timestamps = []
     for each, at, takes in zip(timeline.arrivals, seconds.tolist(), alone.tolist(), strict=True):
-        moments.append(moment := max(at, answered.get(each.space, 0)))
+        timestamps.append(moment := max(at, answered.get(each.space, 0)))
         answered[each.space] = moment + takes
-    return np.array(moments)
+    return np.array(timestamps)

@@ -9,11 +9,11 @@ from rorqual.core.request import DEFAULT_TENANT
 from rorqual.distributed.policies.decode import skips_prefill
 from rorqual.distributed.policies.scaling import Scaler
 from rorqual.distributed.policies.work import Job, LoadTable
-from rorqual.tools.simulator.baselines import Router, make_balancer
+from rorqual.tools.simulator.baselines import BaselineRouter, make_balancer
 from rorqual.tools.simulator.leaders import Leaders
 from rorqual.tools.simulator.sequence import SimulatedRequest
 from rorqual.tools.simulator.spans import Spans
-from rorqual.tools.simulator.worker import Worker
+from rorqual.tools.simulator.worker import SimulatedWorker
 from rorqual.tools.simulator.world import ROLES, Role, Setup, World
 from rorqual.tools.traces.timeline import Arrival, Timeline
 
@@ -22,32 +22,32 @@ _STARTING_SECONDS = 30  # Assumed, for a new worker.
 _RETIRING_SECONDS = 60  # Then it hands over what it is running.
 
 
-class Crew:
+class SimulatedPool:
     """The workers of one role."""
 
     def __init__(self, role: Role, setup: Setup) -> None:
         self.balancer = make_balancer(setup.balancer, role, setup.profile.streams)
         self.pool, self.scaler = LoadTable(), Scaler(*setup.workers(role))
-        self.hired: dict[Worker, float] = {}  # Since when. Some may still be starting.
+        self.started: dict[SimulatedWorker, float] = {}  # Since when. Some may still be starting.
         self.waiting: dict[Job, SimulatedRequest] = {}
         self.busy, self.paid = Spans(), Spans()
 
-    def note_load(self, worker: Worker) -> None:
+    def note_load(self, worker: SimulatedWorker) -> None:
         """A router reads no seconds, and lets a worker's queue grow without bound."""
-        self.pool.set(worker.name, worker.load(timed=not isinstance(self.balancer, Router)))
+        self.pool.set(worker.name, worker.load(timed=not isinstance(self.balancer, BaselineRouter)))
 
 
-class Fleet:
+class FleetSimulation:
     def __init__(self, timeline: Timeline, setup: Setup) -> None:
         self.world = World(timeline, setup)
-        self.crews = {role: Crew(role, setup) for role in ROLES}
-        self.workers: list[Worker] = []
-        self.calls: list[SimulatedRequest] = []
+        self.pools = {role: SimulatedPool(role, setup) for role in ROLES}
+        self.workers: list[SimulatedWorker] = []
+        self.requests: list[SimulatedRequest] = []
         self.refused = 0  # Requests that no worker's memory could hold.
         self._timeline, self._setup = timeline, setup
         self._leaders = Leaders(timeline.block_tokens)
         self._turns: dict[int, deque[Arrival]] = {}  # Those that await a reply, by conversation.
-        self._retiring: dict[Worker, float] = {}
+        self._retiring: dict[SimulatedWorker, float] = {}
         self._unfinished = len(timeline.arrivals)
         self._own_ids = count(-1, -1)
         self._uncached_seconds = 0.0  # Since the scaler's last look.
@@ -62,31 +62,31 @@ class Fleet:
         self._await(iter(self._timeline.arrivals))
         clock.run()
         assert not self._unfinished, "a simulated request was never finished"
-        end = max((call.done_at for call in self.calls), default=0)
-        for crew in self.crews.values():
-            for since in crew.hired.values():
-                crew.paid.add(min(since, end), end)
+        end = max((request.done_at for request in self.requests), default=0)
+        for role_pool in self.pools.values():
+            for since in role_pool.started.values():
+                role_pool.paid.add(min(since, end), end)
 
-    def progressed(self, call: SimulatedRequest, done: int) -> None:
+    def progressed(self, request: SimulatedRequest, done: int) -> None:
         clock = self.world.clock
-        for follower in self._leaders.released(call, done):
+        for follower in self._leaders.released(request, done):
             clock.at(clock.now, partial(self._submit, follower))
 
-    def stepped(self, worker: Worker, ended: list[SimulatedRequest]) -> None:
-        crew, now = self.crews[worker.role], self.world.clock.now
-        if worker.name in crew.pool:
-            crew.note_load(worker)
+    def stepped(self, worker: SimulatedWorker, ended: list[SimulatedRequest]) -> None:
+        role_pool, now = self.pools[worker.role], self.world.clock.now
+        if worker.name in role_pool.pool:
+            role_pool.note_load(worker)
         elif worker in self._retiring and not worker.streams:
-            crew.paid.add(self._retiring.pop(worker), now)
+            role_pool.paid.add(self._retiring.pop(worker), now)
             worker.cache.forget_all()
-        for call in ended:
-            self.progressed(call, call.arrival.input_tokens)
-            if call.produced < call.arrival.output_tokens:
-                self._submit(call)
+        for request in ended:
+            self.progressed(request, request.arrival.input_tokens)
+            if request.produced < request.arrival.output_tokens:
+                self._submit(request)
             else:
-                call.done_at, call.blocks = now, []
-                self._finish(call.arrival)
-        self._dispatch(crew)
+                request.done_at, request.blocks = now, []
+                self._finish(request.arrival)
+        self._dispatch(role_pool)
 
     def _await(self, arrivals: Iterator[Arrival]) -> None:
         if arrival := next(arrivals, None):
@@ -115,65 +115,69 @@ class Fleet:
             self._finish(arrival)
             return
         own = islice(self._own_ids, tokens // self.world.block_tokens + 1 - len(arrival.blocks))
-        self.calls.append(call := SimulatedRequest(arrival, [*arrival.blocks, *own]))
+        self.requests.append(request := SimulatedRequest(arrival, [*arrival.blocks, *own]))
         self.world.clock.at(
-            arrival.seconds + self.world.profile.overhead, partial(self._submit, call)
+            arrival.seconds + self.world.profile.overhead, partial(self._submit, request)
         )
 
-    def _submit(self, call: SimulatedRequest) -> None:
-        world, space = self.world, call.arrival.space
-        tokens = call.arrival.input_tokens + call.produced
-        blocks = call.blocks[: tokens // world.block_tokens]
+    def _submit(self, request: SimulatedRequest) -> None:
+        world, space = self.world, request.arrival.space
+        tokens = request.arrival.input_tokens + request.produced
+        blocks = request.blocks[: tokens // world.block_tokens]
         held = world.directory.held(space, blocks)
         stored = world.store.find(world.clock.now, space, blocks) * world.block_tokens
-        call.found = tokens - 1 if call.produced else max([call.found, *held.values()])
-        job = Job(DEFAULT_TENANT, tokens, max(call.found, stored), held)
-        if not call.produced and self._leaders.holds_back(call, job.found):
+        request.found = tokens - 1 if request.produced else max([request.found, *held.values()])
+        job = Job(DEFAULT_TENANT, tokens, max(request.found, stored), held)
+        if not request.produced and self._leaders.holds_back(request, job.found):
             return
         self._uncached_seconds += job.least_seconds(world.costs)
-        prefills = len(self.crews["prefill"].pool) and not skips_prefill(job)
-        crew = self.crews["prefill" if prefills else "decode"]
-        crew.waiting[job] = call
-        crew.balancer.add(job, world.costs)
-        self._dispatch(crew)
+        prefills = len(self.pools["prefill"].pool) and not skips_prefill(job)
+        role_pool = self.pools["prefill" if prefills else "decode"]
+        role_pool.waiting[job] = request
+        role_pool.balancer.add(job, world.costs)
+        self._dispatch(role_pool)
 
-    def _dispatch(self, crew: Crew) -> None:
+    def _dispatch(self, role_pool: SimulatedPool) -> None:
         costs = self.world.costs
-        for job, name in crew.balancer.assign(crew.pool, costs) if crew.waiting else ():
+        for job, name in (
+            role_pool.balancer.assign(role_pool.pool, costs) if role_pool.waiting else ()
+        ):
             worker = self.workers[int(name)]
-            worker.add(crew.waiting.pop(job), job.seconds(costs, name))
-            crew.note_load(worker)
+            worker.add(role_pool.waiting.pop(job), job.seconds(costs, name))
+            role_pool.note_load(worker)
 
     def _scale(self) -> None:
-        clock, decode = self.world.clock, self.crews["decode"]
+        clock, decode = self.world.clock, self.pools["decode"]
         if not self._unfinished:
             return
         streams = decode.pool.streams.sum() + len(decode.waiting)
         demands = self._uncached_seconds / _SCALING_SECONDS, streams / self.world.profile.streams
         self._uncached_seconds = 0
         for role, demand in zip(ROLES, demands, strict=True):
-            crew = self.crews[role]
-            wanted = crew.scaler.observe(clock.now, demand)
-            while len(crew.hired) < wanted:
+            role_pool = self.pools[role]
+            wanted = role_pool.scaler.observe(clock.now, demand)
+            while len(role_pool.started) < wanted:
                 clock.at(clock.now + _STARTING_SECONDS, partial(self._join, self._hire(role)))
-            while len(crew.hired) > wanted:
-                self._retire(min(reversed(crew.hired), key=lambda each: each.streams))
+            while len(role_pool.started) > wanted:
+                self._retire(min(reversed(role_pool.started), key=lambda each: each.streams))
         clock.at(clock.now + _SCALING_SECONDS, self._scale)
 
-    def _hire(self, role: Role) -> Worker:
-        crew = self.crews[role]
-        self.workers.append(worker := Worker(len(self.workers), role, self.world, self, crew.busy))
-        crew.hired[worker] = self.world.clock.now
+    def _hire(self, role: Role) -> SimulatedWorker:
+        role_pool = self.pools[role]
+        self.workers.append(
+            worker := SimulatedWorker(len(self.workers), role, self.world, self, role_pool.busy)
+        )
+        role_pool.started[worker] = self.world.clock.now
         return worker
 
-    def _join(self, worker: Worker) -> None:
-        crew = self.crews[worker.role]
-        crew.pool.add(worker.name, self.world.limits.context)
-        self._dispatch(crew)
+    def _join(self, worker: SimulatedWorker) -> None:
+        role_pool = self.pools[worker.role]
+        role_pool.pool.add(worker.name, self.world.limits.context)
+        self._dispatch(role_pool)
 
-    def _retire(self, worker: Worker) -> None:
-        crew, clock = self.crews[worker.role], self.world.clock
-        self._retiring[worker] = crew.hired.pop(worker)
-        crew.pool.remove(worker.name)
+    def _retire(self, worker: SimulatedWorker) -> None:
+        role_pool, clock = self.pools[worker.role], self.world.clock
+        self._retiring[worker] = role_pool.started.pop(worker)
+        role_pool.pool.remove(worker.name)
         clock.at(clock.now + _RETIRING_SECONDS, worker.hand_over)
         self.stepped(worker, [])

@@ -17,17 +17,20 @@ class Leaders:
             SimulatedRequest, tuple[list[int], list[SimulatedRequest]]
         ] = {}  # Its blocks and its followers.
 
-    def holds_back(self, call: SimulatedRequest, found: int) -> bool:
+    def holds_back(self, request: SimulatedRequest, found: int) -> bool:
         """If not, the call leads for all that follows the tokens that were found."""
-        coming, first = self._coming[call.arrival.space], found // self._block
-        missing = call.blocks[first : call.arrival.input_tokens // self._block]
+        coming, first = self._coming[request.arrival.space], found // self._block
+        missing = request.blocks[first : request.arrival.input_tokens // self._block]
         if missing and (leader := coming.get(missing[0])):
             shared = bisect_left(missing, True, key=lambda block: coming.get(block) is not leader)
             if shared * self._block > SHORT_SUFFIX:
-                call.found = (first + shared) * self._block
-                self._led[leader][1].append(call)
+                request.found = (first + shared) * self._block
+                self._led[leader][1].append(request)
                 return True
-        self._led[call] = [each for each in missing if coming.setdefault(each, call) is call], []
+        self._led[request] = (
+            [each for each in missing if coming.setdefault(each, request) is request],
+            [],
+        )
         return False
 
     def released(self, leader: SimulatedRequest, done: int) -> list[SimulatedRequest]:

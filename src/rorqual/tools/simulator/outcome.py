@@ -9,7 +9,7 @@ from typing import Any
 from rorqual.core.errors import StartupError
 from rorqual.server.metering.prices import Prices
 from rorqual.tools.plan.measures import Measures, Served
-from rorqual.tools.simulator.fleet import Fleet
+from rorqual.tools.simulator.fleet import FleetSimulation
 from rorqual.tools.simulator.spans import Spans
 from rorqual.tools.simulator.world import ROLES, Role, Setup
 from rorqual.tools.traces.timeline import Timeline
@@ -55,13 +55,14 @@ class Outcome:
 
 
 def simulate(timeline: Timeline, setup: Setup) -> Outcome:
-    fleet = Fleet(timeline, setup)
+    fleet = FleetSimulation(timeline, setup)
     with _uncollected():
         fleet.run()
-    if not fleet.calls:
+    if not fleet.requests:
         raise StartupError("no request of the trace fits in a worker's --memory")
     served = [
-        Served(*call.arrival[:3], call.cached, call.first_at, call.done_at) for call in fleet.calls
+        Served(*request.arrival[:3], request.cached, request.first_at, request.done_at)
+        for request in fleet.requests
     ]
     world, token_bytes = fleet.world, setup.profile.token_bytes
     return Outcome(
@@ -69,8 +70,8 @@ def simulate(timeline: Timeline, setup: Setup) -> Outcome:
         served=served,
         measures=Measures.of(served),
         refused=fleet.refused,
-        busy={role: crew.busy for role, crew in fleet.crews.items()},
-        paid={role: crew.paid for role, crew in fleet.crews.items()},
+        busy={role: role_pool.busy for role, role_pool in fleet.pools.items()},
+        paid={role: role_pool.paid for role, role_pool in fleet.pools.items()},
         loaded_bytes=world.loaded_tokens * token_bytes,
         stored_bytes=world.store.most_held * world.block_tokens * token_bytes,
         preemptions=sum(worker.scheduler.preemptions for worker in fleet.workers),

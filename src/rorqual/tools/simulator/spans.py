@@ -25,8 +25,8 @@ class Spans:
     def mean_between(self, edges: NDArray[np.float64]) -> NDArray[np.float64]:
         """How many are open, on average, from each edge to the next."""
 
-        def since(moments: "array[float]") -> NDArray[np.float64]:
-            ordered = np.sort(moments)
+        def since(timestamps: "array[float]") -> NDArray[np.float64]:
+            ordered = np.sort(timestamps)
             passed = np.searchsorted(ordered, edges)
             return np.asarray(passed * edges - np.append(0.0, ordered.cumsum())[passed])
 

@@ -17,11 +17,11 @@ from rorqual.tools.simulator.world import Role, World
 _TOKEN = Token(0)
 
 
-class Gateway(Protocol):
+class WorkerListener(Protocol):
     def progressed(self, request: SimulatedRequest, done: int) -> None:
         """So many tokens of its prompt can now be fetched."""
 
-    def stepped(self, worker: "Worker", ended: list[SimulatedRequest]) -> None:
+    def stepped(self, worker: "SimulatedWorker", ended: list[SimulatedRequest]) -> None:
         """The worker's load has changed, and it has done its part for these calls."""
 
 
@@ -39,11 +39,11 @@ class _Flight:
         return self.start + self.seconds * (1 + self.repeats)
 
 
-class Worker:
+class SimulatedWorker:
     """Like the engine's loop, it plans each step while the one before is running."""
 
     def __init__(
-        self, number: int, role: Role, world: World, gateway: Gateway, busy: Spans
+        self, number: int, role: Role, world: World, gateway: WorkerListener, busy: Spans
     ) -> None:
         self.name, self.role = str(number), role
         self.cache = SimulatedCache(world, number, self._wake)
