@@ -50,7 +50,7 @@ def arguments_at(turn: int) -> str:
 
 
 def serve(ready: Connection, folder: Path, crowded: bool) -> None:
-    """With a key, a usage file and a store for the notes, as a real server has."""
+    """With a key, a usage file and a store for the metadata, as a real server has."""
     service = ScriptedService(processor=real_processor(GRANITE_MOE), max_context=2**17)
 
     def call_a_tool(request):

@@ -164,7 +164,7 @@ class ScriptedEngine(_Scripted):
 
 
 class _ScriptedBackend:
-    page_bytes = 1
+    page_bytes, window_page_bytes = 1, 0
     numerics_id = summary = "scripted"
 
     def __init__(self, limits, choose, before_step):

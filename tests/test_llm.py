@@ -47,6 +47,7 @@ def test_the_public_names():
     }
 
 
+@pytest.mark.slow
 def test_a_completion(llm, service):
     service.cached = lambda request: 1
     ids = [*real_processor().tokenizer.encode("Hello there"), END]
@@ -65,6 +66,7 @@ def test_a_completion(llm, service):
     assert llm.generate("Hi").logprobs is None
 
 
+@pytest.mark.slow
 def test_a_list_runs_together_and_keeps_its_order(llm, service):
     together = threading.Event()
 
@@ -78,12 +80,14 @@ def test_a_list_runs_together_and_keeps_its_order(llm, service):
     assert llm.generate([]) == []
 
 
+@pytest.mark.slow
 def test_the_forms_of_a_chat(llm, service):
     answers = [llm.chat("Hi"), llm.chat(HI), *llm.chat([HI, HI])]
     assert [*map(str, answers), "".join(llm.stream(HI))] == ["Hello there"] * 5
     assert len({tuple(request.prompt) for request in service.requests}) == 1
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(llm):
     with pytest.raises(TypeError, match="unknown setting 'max_new_tokens'"):
         llm.generate("Hi", max_new_tokens=1)
@@ -99,6 +103,7 @@ def test_mistakes_are_named(llm):
         llm.generate(["Hi", " a" * 3000])
 
 
+@pytest.mark.slow
 def test_closing_a_stream_cancels_it(llm, service):
     service.script = ["Hello", threading.Event()]
     stream = llm.stream("Hi")
@@ -107,6 +112,7 @@ def test_closing_a_stream_cancels_it(llm, service):
     eventually(lambda: service.cancelled)
 
 
+@pytest.mark.slow
 def test_a_stream_gives_its_text_and_then_its_error(llm, service):
     service.script = ["Hello", EngineError("a kernel failed")]
     stream = llm.stream("Hi")
@@ -115,6 +121,7 @@ def test_a_stream_gives_its_text_and_then_its_error(llm, service):
         next(stream)
 
 
+@pytest.mark.slow
 def test_it_works_inside_a_running_event_loop(llm):
     async def metadata_cell():
         return llm.chat(HI).text, "".join(llm.stream("Hi"))
@@ -122,6 +129,7 @@ def test_it_works_inside_a_running_event_loop(llm):
     assert asyncio.run(metadata_cell()) == ("Hello there", "Hello there")
 
 
+@pytest.mark.slow
 def test_close_ends_running_and_later_calls(llm, service):
     service.script = [threading.Event()]
     unstarted = llm.stream("Hi")
@@ -155,12 +163,14 @@ def test_bad_options(tiny_dense):
             LLM(tiny_dense, **options)
 
 
+@pytest.mark.slow
 def test_more_prompts_than_a_servers_queue_holds(tiny_dense):
     with LLM(tiny_dense, memory="16M") as llm:
         completions = llm.generate([[3 + n % 300] for n in range(1500)], max_tokens=1, seed=0)
     assert [each.token_ids for each in completions[:300]] * 5 == [c.token_ids for c in completions]
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_alike_in_a_batch_in_threads_and_streamed():
     prompts = ["Once upon a time", "def add(a, b):", "The sea"]
     settings = {"seed": 3, "max_tokens": 12}
@@ -171,6 +181,7 @@ def test_a_real_model_answers_alike_in_a_batch_in_threads_and_streamed():
     assert len(set(batch)) == 3
 
 
+@pytest.mark.slow
 def test_tool_calls_whole_and_streamed(llm, service):
     service.script = ['Wait.\n<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}']
     completion = llm.chat(HI, tools=TOOLS)
@@ -189,6 +200,7 @@ def test_tool_calls_whole_and_streamed(llm, service):
         llm.generate("Hi", tools=TOOLS)
 
 
+@pytest.mark.slow
 def test_each_chat_of_a_list_has_its_own_miss(llm):
     def chat(time):
         return [{"role": "system", "content": f"It is {time}."}, *HI]
@@ -208,6 +220,7 @@ def test_a_rule_can_be_switched_off(tiny_dense, tmp_path):
     assert sizes[0] < sizes[1] == sizes[2]
 
 
+@pytest.mark.slow
 def test_a_real_model_keeps_to_formats():
     schema = {"properties": {"n": {"type": "integer", "maximum": 9, "minimum": 1}}}
     schema |= {"type": "object", "required": ["n"], "additionalProperties": False}
@@ -218,6 +231,7 @@ def test_a_real_model_keeps_to_formats():
         assert raw.text in (" Yes", " No")
 
 
+@pytest.mark.slow
 def test_granite_calls_a_tool_and_uses_the_result_even_after_a_restart(tmp_path):
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     settings = {"tools": TOOLS, "temperature": 0, "max_tokens": 40}
@@ -233,6 +247,7 @@ def test_granite_calls_a_tool_and_uses_the_result_even_after_a_restart(tmp_path)
     assert second.cached_tokens >= computed // 32 * 32 > first.prompt_tokens  # Whole pages.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "ranks"), [("tiny_dense", 1), ("tiny_moe", 2)])
 def test_a_forked_child_is_told_why_it_cannot_call_and_harms_nothing(request, model, ranks):
     program = f"""if True:

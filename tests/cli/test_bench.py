@@ -8,6 +8,8 @@ from rorqual.models import Checkpoint, load_model
 from rorqual.tools.bench.limits import Limits
 from rorqual.tools.bench.workloads import Workload, generation_speed
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_report(tiny_moe, capsys):
     main(["bench", str(tiny_moe), "--runs", "2", "--profile", "--json"])

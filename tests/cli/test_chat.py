@@ -17,6 +17,8 @@ from tests.frontend.families import family_processor
 from tests.scripted import ScriptedService, real_processor, serving
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def chat(monkeypatch):

@@ -15,6 +15,8 @@ from tests.cli.test_serve import STORY, chat, serve
 from tests.engine.test_grammar_sandbox import AMBIGUOUS, RUNAWAY, linked_definitions
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "é" * 70
 RULES = [f'r{i}: "a" r{i + 1}?' for i in range(3000)]
 OPTIONAL = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(500)}}

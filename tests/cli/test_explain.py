@@ -50,6 +50,7 @@ def explain(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_with_a_model_the_counts_are_exact(explain):
     def ids(time, turns):
         say = {"user": user, "assistant": assistant}
@@ -72,6 +73,7 @@ def test_with_a_model_the_counts_are_exact(explain):
     }
 
 
+@pytest.mark.slow
 def test_without_one_they_are_said_to_be_estimates(explain):
     printed = explain(lines(LOG))
     assert printed.startswith("line 3: timestamp in instructions")

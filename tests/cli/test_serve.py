@@ -15,7 +15,8 @@ import pytest
 from rorqual.tools.traces import read_trace
 from tests.checkpoints import SMOLLM2_135M
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of Completions.
+# The SDK warns that Completions is deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 STORY = [{"role": "user", "content": "Tell me a story."}]

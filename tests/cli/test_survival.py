@@ -15,6 +15,8 @@ from tests.distributed.processes import Served, living, rorqual, started
 from tests.faulty import Faults
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 TEXT = "/v1/completions"
 SMALL = ["--threads", 1, "--memory", "64M", "--store", "none"]
 ASK = {"prompt": [3, 4, 5], "max_tokens": 4, "seed": 1, "logprobs": 0}

@@ -13,6 +13,8 @@ from tests.frontend.families import family_processor
 from tests.scripted import ScriptedEngine, serving
 from tests.server.dsml import calls, thought
 
+pytestmark = pytest.mark.slow
+
 SECRET = "The whale's name is Migaloo."
 DONE = "I have read the note."
 

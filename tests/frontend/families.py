@@ -9,7 +9,7 @@ import tokenizers
 from rorqual.frontend.text_processor import TextProcessor
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models.loaders.checkpoint import Checkpoint
-from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
+from tests.checkpoints import CHAT_TEMPLATE, GRANITE_MOE, SMOLLM2_135M
 
 
 class Family(NamedTuple):
@@ -221,16 +221,16 @@ def family_processor(name):
 
 
 @functools.cache
-def bytewise_processor(name):
-    """Give a family whose tokens are single bytes, which needs no download."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, [])
-    )
+def bytewise_processor(name="smollm2"):
+    """Give a stand-in whose tokens are single bytes, so that it needs no download."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # With the ids that SmolLM2 has.
+    pieces = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-    return _stand_in(FAMILIES[name], backend)
+    backend.add_special_tokens(special)
+    families = FAMILIES | {"smollm2": Family(CHAT_TEMPLATE, ["<|im_end|>"])}
+    return _stand_in(families[name], backend)
 
 
 def _stand_in(family, backend):

@@ -20,6 +20,8 @@ from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.frontend.families import NAMES, family_processor
 from tests.scripted import END, real_processor
 
+pytestmark = pytest.mark.slow
+
 
 def users(*contents):
     return Conversation([Message("user", content) for content in contents])

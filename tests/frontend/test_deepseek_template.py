@@ -18,6 +18,8 @@ from rorqual.server.formats import read_conversation
 from tests.checkpoints import CHAT_TEMPLATE, SMOLLM2_135M
 from tests.frontend.talk import READ, Talk, results, shared, user
 
+pytestmark = pytest.mark.slow
+
 KINDS = recipe.SpecialToken
 SPECIAL = [
     k.default_str() for k in (KINDS.Bos, KINDS.Eos, KINDS.System, KINDS.User, KINDS.Assistant)

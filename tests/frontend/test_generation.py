@@ -6,7 +6,10 @@ import pytest
 from rorqual.core.errors import EngineError, OverloadedError
 from rorqual.core.events import Accepted
 from rorqual.frontend.settings import Settings
+from tests.frontend.families import bytewise_processor
 from tests.scripted import ScriptedService
+
+PROCESSOR = bytewise_processor()
 
 
 def prepare(service, prompts=("hi",), **settings):
@@ -14,7 +17,7 @@ def prepare(service, prompts=("hi",), **settings):
 
 
 def test_a_slow_reader_gets_longer_deltas_and_holds_nothing_up():
-    service = ScriptedService("one two three four STOP never")
+    service = ScriptedService("one two three four STOP never", processor=PROCESSOR)
 
     async def read_late():
         async with prepare(service, stop=" STOP") as generation:
@@ -28,7 +31,7 @@ def test_a_slow_reader_gets_longer_deltas_and_holds_nothing_up():
 
 
 def test_a_refusal_withdraws_the_requests_before_it():
-    service = ScriptedService(threading.Event())
+    service = ScriptedService(threading.Event(), processor=PROCESSOR)
     service.refuse = lambda request: request.sampling.choice == 2 and OverloadedError("full")
 
     async def enter():
@@ -40,7 +43,7 @@ def test_a_refusal_withdraws_the_requests_before_it():
 
 
 def test_leaving_at_once_cancels():
-    service = ScriptedService("never read")
+    service = ScriptedService("never read", processor=PROCESSOR)
 
     async def leave():
         async with prepare(service):
@@ -51,7 +54,7 @@ def test_leaving_at_once_cancels():
 
 
 def test_one_failure_ends_the_call_without_waiting_for_the_rest():
-    service = ScriptedService()
+    service = ScriptedService(processor=PROCESSOR)
     service.script = lambda r: [EngineError("broke") if r.sampling.choice else threading.Event()]
 
     async def run():
@@ -69,7 +72,7 @@ def test_a_service_that_falls_silent_is_an_error_and_no_finished_reply():
             yield Accepted()
 
     async def run():
-        async with prepare(Silent()) as generation:
+        async with prepare(Silent(processor=PROCESSOR)) as generation:
             await generation.whole()
 
     with pytest.raises(EngineError, match="without finishing"):

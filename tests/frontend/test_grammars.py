@@ -14,6 +14,8 @@ from rorqual.structured_output.compiler import compile_grammar
 from tests.frontend.families import NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, TEXT, Talk, user
 
+pytestmark = pytest.mark.slow
+
 BOOKING = {
     "type": "object",
     "properties": {

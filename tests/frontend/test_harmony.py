@@ -18,6 +18,8 @@ from tests.frontend.talk import EDIT, READ, Talk, assistant, results, system, us
 from tests.frontend.test_grammars import BAD, BOOKING, GOOD, LOOSE, judge, written
 from tests.frontend.test_parser import made, parse, reply
 
+pytestmark = pytest.mark.slow
+
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"
 PREAMBLE = f"<|channel|>commentary<|message|>On it.{NEXT}"

@@ -25,6 +25,8 @@ from tests.pictures import drawn, image_part, parts, real_processor, saved, visi
 from tests.scripted import ScriptedService
 from tests.server.sdks import assistant, result, system, user
 
+pytestmark = pytest.mark.slow
+
 ONE, OTHER = drawn(), drawn(seed=1)
 IMAGE_ID = 49190
 ONLY_PARTS = (

@@ -11,6 +11,8 @@ from rorqual.frontend.miss_analysis.recent import RecentRequests
 from rorqual.prompt.parts import ToolCall
 from tests.frontend.talk import EDIT, READ, Talk, assistant, shared, system, user
 
+pytestmark = pytest.mark.slow
+
 POLICY = " ".join(f"Rule {number} is about {word}." for number, word in enumerate("abcdefghij" * 2))
 HISTORY = [user("Where is my bag?"), assistant("In Oslo."), user("Send it home.")]
 NOON = datetime(2031, 3, 9, 12)

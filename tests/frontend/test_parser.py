@@ -14,6 +14,8 @@ from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Reasoning, T
 from tests.frontend.families import NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, Talk, user
 
+pytestmark = pytest.mark.slow
+
 TOOLS = [READ, EDIT]
 A, B = '{"path": "a"}', '{"path": "b", "new": "  x\\n"}'
 DSML = (
@@ -91,7 +93,7 @@ def parse(family, pieces, truncated=False):
 
 
 @pytest.mark.parametrize(("family", "text"), TWO_CALLS)
-def test_parallel_calls_in_each_dialect(family, text):
+def test_parallel_calls_in_each_syntax(family, text):
     whole = reply(family, text)
     assert (made(whole), whole.text, whole.finish) == ([("read", A), ("edit", B)], "", "tool_calls")
     assert [type(part) for part in whole.parts] == [CallStart, CallArguments, CallEnd] * 2
@@ -151,7 +153,7 @@ def test_every_chunking_gives_the_same_parts(family, text, data):
         max_size=3,
     )
 )
-def test_a_dialect_reads_what_it_writes(family, arguments):
+def test_a_tool_parser_reads_what_it_writes(family, arguments):
     chat = family_processor(family).chat
     text = chat.markup.as_parsed(chat.traits.tool_parser.write([("edit", arguments)] * 2))
     parts, _ = parse(family, text)

@@ -5,6 +5,8 @@ from rorqual.core.request import Sampling, Scope
 from rorqual.frontend.settings import Defaults, Settings
 from tests.scripted import END, real_processor
 
+pytestmark = pytest.mark.slow
+
 
 def defaults(config=None, **generation_config):
     return Defaults.read(generation_config, config or {}, real_processor().tokenizer)

@@ -23,6 +23,8 @@ from rorqual.util.lru import ScopedLru
 from tests.frontend.families import NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, TEXT, Talk, assistant, results, system, user
 
+pytestmark = pytest.mark.slow
+
 ODD = ("He", "llo", "\n", "\n", "b")  # No tokenizer would divide it so.
 BILLING = "x-anthropic-billing-header: cc_version=2.1.1.aaa; cch=11111;"
 EVE = datetime(2031, 3, 9, 23, 59)
@@ -209,10 +211,10 @@ def test_a_history_from_elsewhere_is_looked_for_once():
 
 
 def test_a_running_conversation_keeps_its_date_and_a_new_one_gets_todays():
-    notes, messages = MemoryMetadata(), [user("Hi")]
+    metadata, messages = MemoryMetadata(), [user("Hi")]
 
     def on(day):
-        return Talk("granite", metadata=notes, clock=lambda: EVE + timedelta(day))
+        return Talk("granite", metadata=metadata, clock=lambda: EVE + timedelta(day))
 
     for day in (0, 0.01, 1.5, 4, 6):
         assert "March 09, 2031" in on(day).text(messages)
@@ -222,7 +224,7 @@ def test_a_running_conversation_keeps_its_date_and_a_new_one_gets_todays():
     assert "March 10, 2031" in on(0.01).text(messages[:1])
     assert "March 10, 2031" in on(0.01).text(messages[:3])
     assert "March 29, 2031" in on(20).text(messages)
-    off = without("date", "granite", metadata=notes, clock=lambda: EVE + timedelta(6))
+    off = without("date", "granite", metadata=metadata, clock=lambda: EVE + timedelta(6))
     assert "March 15, 2031" in off.text(messages)
 
 

@@ -41,6 +41,7 @@ def render(source, *messages, **variables):
     return tokenizer.decode(ChatFormat(source, tokenizer).encode(conversation, 8192).ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("open_reply", [True, False])
 @pytest.mark.parametrize("chat", CHATS)
 @pytest.mark.parametrize("model", [SMOLLM2_135M, GRANITE_MOE])
@@ -56,12 +57,14 @@ def test_real_templates_give_the_ids_of_transformers(model, chat, open_reply):
     assert real_processor(model).encode_chat(conversation, 8192) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOLLM2_135M, GRANITE_MOE])
 def test_raw_prompts_give_the_ids_of_transformers(model):
     text = "<|im_start|>a  123<|end_of_text|>\n\n1 é"
     assert real_processor(model).encode_text(text, 8192) == reference(model).encode(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -84,17 +87,20 @@ def test_the_template_language_is_that_of_transformers(source):
     assert template.render(variables) == expected
 
 
+@pytest.mark.slow
 def test_a_developer_is_the_system_unless_the_template_knows_better():
     source = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}"
     assert render(source, Message("developer", "x")) == "system x"
     assert render(source + "{# 'developer' #}", Message("developer", "x")) == "developer x"
 
 
+@pytest.mark.slow
 def test_variables_cannot_replace_messages_or_special_tokens():
     source = "{{ bos_token }}{{ messages[0].content }}{{ mood }}"
     assert render(source, bos_token="x", messages=[], mood="!") == "<s>hi!"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [
@@ -129,6 +135,7 @@ def test_where_a_template_is_found(tmp_path):
     assert find_template(tmp_path) == "F"
 
 
+@pytest.mark.slow
 @given(
     value=st.recursive(
         st.text(st.characters()) | st.integers() | st.floats() | st.booleans() | st.none(),

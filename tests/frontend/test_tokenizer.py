@@ -25,6 +25,7 @@ def stream(tokenizer, ids, new_text=True):
     return [detokenizer.add(id_) for id_ in ids]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOLLM2_135M, GRANITE_MOE])
 def test_every_token_has_the_bytes_that_the_library_decodes(model):
     tokenizer = real_processor(model).tokenizer
@@ -34,6 +35,7 @@ def test_every_token_has_the_bytes_that_the_library_decodes(model):
     assert tokenizer.pieces[len(ids) + 5] == b""
 
 
+@pytest.mark.slow
 @given(TEXT)
 def test_streamed_byte_level_text_equals_the_input(text):
     tokenizer = real_processor().tokenizer
@@ -67,11 +69,13 @@ def test_bos_is_added_on_request_and_nothing_is_cut_or_padded(sentencepiece):
     assert sentencepiece.named == {"bos_token": "<s>", "eos_token": "</s>"}
 
 
+@pytest.mark.slow
 def test_half_a_surrogate_pair_is_a_replacement_character():
     tokenizer = real_processor().tokenizer
     assert tokenizer.encode("a\ud83d b \ud83d\ude38") == tokenizer.encode("a\ufffd b 😸")
 
 
+@pytest.mark.slow
 def test_an_enormous_text_is_refused_from_a_sample(monkeypatch):
     tokenizer, seen = real_processor().tokenizer, []
     encode = tokenizer.encode
@@ -82,6 +86,7 @@ def test_an_enormous_text_is_refused_from_a_sample(monkeypatch):
     assert sum(map(len, seen)) < 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [8192, 2**18])
 @pytest.mark.parametrize("unit", [" ", "-", "\n        ", "a", "😸"])
 @pytest.mark.parametrize("as_chat", [False, True])
@@ -96,11 +101,13 @@ def test_no_text_is_tokenised_far_beyond_the_limit(unit, limit, as_chat, monkeyp
     assert sum(sizes) < (2**19 if unit in " -" else 2**17 + 12 * limit)
 
 
+@pytest.mark.slow
 def test_words_do_not_pay_for_a_stretch_of_spaces_that_comes_before_them():
     with pytest.raises(RequestError, match="too large for its tokens"):
         real_processor().encode_text(" " * 2**20 + " word" * 2**17, 2**18)
 
 
+@pytest.mark.slow
 def test_long_texts_take_turns_and_short_ones_do_not_wait(monkeypatch):
     tokenizer, seen = real_processor().tokenizer, []
 
@@ -116,6 +123,7 @@ def test_long_texts_take_turns_and_short_ones_do_not_wait(monkeypatch):
     assert seen == [True, [7]]
 
 
+@pytest.mark.slow
 def test_grammars_can_read_the_tokenizer():
     tokenizer, text = real_processor().tokenizer, '{"city": "Paris"}'
     theirs = LLTokenizer(tokenizer.to_json(), eos_token=END)
@@ -128,11 +136,13 @@ def test_a_normalizer_runs_alone():
     assert normalize("\uff1c\ufb01N É語<0x41> ") == "<fin é語<0x41> "
 
 
+@pytest.mark.slow
 def test_a_long_text_of_few_tokens_is_not_refused():
     processor, text = real_processor(), " responsibilities" * 20_000
     assert len(processor.encode_text(text, 20_000)) == 20_000
 
 
+@pytest.mark.slow
 def test_bad_tokenizer_files_are_named(tmp_path):
     with pytest.raises(StartupError, match=r"cannot read .*tokenizer\.json"):
         Tokenizer.load(tmp_path)

@@ -10,6 +10,8 @@ from rorqual.prompt.parts import ToolCall
 from tests.frontend.families import FAMILIES, family_processor
 from tests.frontend.talk import READ, Talk, assistant, system, user
 
+pytestmark = pytest.mark.slow
+
 CALLED = [
     Message("assistant", "", tool_calls=[ToolCall("a", "read", '{"path": "Oak"}')]),
     Message("tool", "Elm", tool_call_id="a"),
@@ -27,7 +29,7 @@ def processor(source, family="qwen"):
     ("family", "head"),
     [("deepseek-v3", "function<｜tool▁sep｜>{}\n```json\n"), ("deepseek-v3.1", "{}<｜tool▁sep｜>")],
 )
-def test_deepseek_is_told_of_tools_and_shown_calls_in_its_own_dialect(family, head):
+def test_deepseek_is_told_of_tools_and_shown_calls_in_its_own_syntax(family, head):
     text = Talk(family).text([user("Go."), *CALLED], tools=[READ])
     told, _, history = text.partition("<｜User｜>")
     opener = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"

@@ -14,6 +14,8 @@ from tests.checkpoints import GRANITE_MOE
 from tests.frontend.families import FAMILIES, NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, Talk, assistant, system, user
 
+pytestmark = pytest.mark.slow
+
 CALLS = [ToolCall("a", "read", '{"path":"Ash"}'), ToolCall("b", "edit", '{"z": "Birch", "a": 1}')]
 
 
@@ -34,7 +36,7 @@ def with_template(source):
     return Talk(processor=TextProcessor.build(family_processor("qwen").tokenizer, source, {}, {}))
 
 
-def test_the_dialect_follows_from_the_template():
+def test_the_tool_parser_follows_from_the_template():
     tool_parsers = {name: family_processor(name).chat.traits.tool_parser.name for name in NAMES}
     assert tool_parsers == {name: name for name in NAMES} | {"smollm2": "hermes", "qwen": "hermes"}
 

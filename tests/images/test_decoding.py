@@ -140,6 +140,7 @@ def test_base64_as_programs_write_it():
             read_data_url(data_url(data))
 
 
+@pytest.mark.slow
 def test_serving_text_does_not_import_pillow():
     code = "import sys, rorqual.llm, rorqual.server.app; sys.exit('PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,13 +1,20 @@
 import httpx
 import pytest
 
+from tests.frontend.families import bytewise_processor, family_processor
 from tests.scripted import ScriptedService, serving
 from tests.server.sdks import APIS, Chat, Messages, Responses, openai_client
 
 
 @pytest.fixture
-def service():
-    return ScriptedService("Hello there, world!")
+def make_processor(request):
+    """Only a slow test may download, so only it gets a real vocabulary. The others get bytes."""
+    return family_processor if request.node.get_closest_marker("slow") else bytewise_processor
+
+
+@pytest.fixture
+def service(make_processor):
+    return ScriptedService("Hello there, world!", processor=make_processor("smollm2"))
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ def prompt_text(service):
     return real_processor().tokenizer.decode(service.requests[-1].prompt)
 
 
+@pytest.mark.slow
 def test_a_reply_with_its_usage(chat, service):
     service.cached = lambda request: 16
     answer = chat()
@@ -62,6 +63,7 @@ def test_answers_pass_the_sdks_strict_validation(http):
     assert [reason for reason in reasons if reason] == [reasons[-1]] == ["stop"]
 
 
+@pytest.mark.slow
 def test_text_is_sent_while_the_reply_is_still_running(client, service):
     go = threading.Event()
     service.script = ["Hello", go, " again"]
@@ -97,6 +99,7 @@ def test_null_means_the_default_and_a_seed_is_drawn(http, service):
     assert (first.max_tokens, first.stop_tokens, first.logprobs) == (None, {END}, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "text"), [(0, ""), (2, "Hello there")])
 def test_max_tokens(chat, limit, text):
     answer = chat(max_tokens=limit)
@@ -104,6 +107,7 @@ def test_max_tokens(chat, limit, text):
     assert answer.usage.completion_tokens == limit
 
 
+@pytest.mark.slow
 def test_n_replies_share_a_seed_and_count_the_prompt_once(chat, service):
     service.script = lambda request: [" no" * request.sampling.choice, " yes"]
     service.cached = lambda request: 20 if request.sampling.choice else 4
@@ -129,6 +133,7 @@ def test_text_held_for_a_stop_string_is_released_at_the_end(chat, service):
     assert chat(stop="END NOW").choices[0].message.content == "ok END"
 
 
+@pytest.mark.slow
 def test_a_character_split_over_tokens_arrives_whole_or_not_at_all(chat, service):
     service.script = ["a", "😸"]
     assert len(real_processor().tokenizer.encode("😸")) > 1
@@ -142,6 +147,7 @@ def test_special_tokens_are_not_text(chat, service):
     assert (answer.choices[0].message.content, answer.usage.completion_tokens) == ("ab", 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_logprobs_are_exact_and_their_bytes_spell_the_content(client, service, stream):
     service.script = ["Hi 😸!"]
@@ -159,6 +165,7 @@ def test_logprobs_are_exact_and_their_bytes_spell_the_content(client, service, s
     assert entries[-2].token.startswith("bytes:\\x")
 
 
+@pytest.mark.slow
 def test_a_history_with_parts_developers_and_past_tool_calls(chat, service):
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{"}}
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two<|im_end|>"}]
@@ -182,6 +189,7 @@ def test_a_result_may_be_a_json_object(client, service):
     assert '{"a":1}' in service.prompt_text()
 
 
+@pytest.mark.slow
 def test_the_sdks_own_message_can_be_sent_back(chat, service):
     chat([*HI, chat().choices[0].message.model_dump(), *HI])
     assert "assistant\nHello there, world!<|im_end|>" in prompt_text(service)
@@ -199,6 +207,7 @@ def test_tools_that_may_not_be_called_are_no_obstacle(client):
 CALL = '<tool_call>\n{"name": "f", "arguments": {"input": "a\\"b"}}\n</tool_call>'
 
 
+@pytest.mark.slow
 def test_the_older_way_to_offer_functions(chat, service):
     service.script = [CALL]
     [choice] = chat(functions=[{"name": "f"}]).choices
@@ -210,6 +219,7 @@ def test_the_older_way_to_offer_functions(chat, service):
     assert f"{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\n42" in prompt_text(service)
 
 
+@pytest.mark.slow
 def test_a_custom_tool_gets_raw_text_and_shows_its_grammar(client, service):
     service.script = [CALL]
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a.b"}}
@@ -229,6 +239,7 @@ def test_each_of_several_replies_has_its_own_calls(chat, service):
     assert first.id != second.id
 
 
+@pytest.mark.slow
 def test_deepseeks_way_to_continue_a_message(chat, service):
     chat([*HI, {"role": "assistant", "content": "Well,", "prefix": True}])
     assert prompt_text(service).endswith("assistant\nWell,")

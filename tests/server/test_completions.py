@@ -4,7 +4,8 @@ import pytest
 
 from tests.scripted import END, logprob_of, real_processor
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of Completions.
+# The SDK warns that Completions is deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 
 def encode(text):

@@ -57,6 +57,7 @@ def test_headers_go_out_before_the_first_token(server, service):
     assert head.endswith(b"\r\n\r\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stream", "beat"), [(True, b": keep-alive\n\n"), (False, b"\n")])
 def test_a_waiting_client_hears_heartbeats(quick_heartbeats, http, service, stream, beat):
     go = threading.Event()
@@ -80,6 +81,7 @@ def test_the_sdk_reads_past_heartbeats(quick_heartbeats, client, service, stream
     assert "".join(part.choices[0].text for part in (answer if stream else [answer])) == "Hello"
 
 
+@pytest.mark.slow
 def test_an_engine_error_is_a_500_or_an_error_event(client, service):
     service.script = ["Hello", EngineError("a kernel failed")]
     with pytest.raises(openai.InternalServerError, match="a kernel failed"):
@@ -107,6 +109,7 @@ def test_a_bug_is_logged_and_not_shown(http, service, caplog):
     assert "KeyError" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_nothing(server, service, http):
     service.script = [" word" * 2000]
     fields = {"n": 12, "logprobs": 20, "max_tokens": 2000, "stream": True}  # Many megabytes.
@@ -142,6 +145,7 @@ def test_concurrent_streams_keep_their_own_text(client, service):
         assert list(pool.map(repeat, texts)) == texts
 
 
+@pytest.mark.slow
 def test_a_thousand_streams_at_once_lose_no_event(service):
     service.script = crowd_script(service, streams=1000, words=8)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -152,6 +156,7 @@ def test_a_thousand_streams_at_once_lose_no_event(service):
     assert (len(bodies), min(events, tokens) > 8000) == (1000, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["h2c", "websocket"])
 def test_an_offer_to_upgrade_is_declined_and_the_request_served(http, protocol):
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": protocol}

@@ -29,6 +29,8 @@ from tests.scripted import ScriptedService
 from tests.server.sdks import assistant, tool, user
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "narwhal-" * 3
 
 

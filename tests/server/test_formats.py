@@ -33,6 +33,8 @@ from tests.server.sdks import (
 )
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 READ, WRITE = tool("read", path={"type": "string"}), tool("write", text={"type": "string"})
 HISTORY = [
     system("Be brief."),

@@ -12,6 +12,8 @@ from rorqual.cli import main
 from tests.checkpoints import GRANITE_MOE
 from tests.server.sdks import APIS, Responses, result, tool, user
 
+pytestmark = pytest.mark.slow
+
 WEATHER = tool("get_weather", "Get the current weather in a city.", city={"type": "string"})
 OPTIONS = {"tools": [WEATHER], "max_tokens": 80}
 GREEDY = {"temperature": 0}

@@ -13,6 +13,8 @@ from tests.scripted import ScriptedService
 from tests.server.sdks import APIS, Chat, Messages, Responses, assistant, result, user
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 ONE, OTHER = drawn(), drawn(40, 200, seed=1)
 CALL = assistant("", ("c1", "screenshot", "{}"))
 HISTORY = user(parts("Is this", ONE, "shown?")), CALL, result("c1", parts("Here:", OTHER))

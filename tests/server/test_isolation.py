@@ -263,6 +263,7 @@ def test_pipelining_does_not_hide_that_a_client_has_left(server, service):
     eventually(lambda: service.cancelled)
 
 
+@pytest.mark.slow
 def test_a_large_answer_is_written_no_faster_than_it_is_read(server, http, monkeypatch):
     def choice(adapter, delta):
         written.append(threading.current_thread())
@@ -349,6 +350,7 @@ def test_loading_one_tool_again_and_again_is_bounded(http, schema, limit):
     assert (response.status_code, limit in response.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_json_of_too_many_values_is_refused_wherever_it_stands(http):
     wide = dict.fromkeys(map(str, range(2**17 + 1)), 0)
     call = {"function": {"name": "f", "arguments": json.dumps(wide)}}

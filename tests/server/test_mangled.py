@@ -8,6 +8,8 @@ from tests.frontend.families import family_processor
 from tests.scripted import ScriptedService
 from tests.server.sdks import APIS, assistant, result, system, tool, user
 
+pytestmark = pytest.mark.slow
+
 ABSENT = object()
 WRONG = [ABSENT, None, "", -1, [], [None], {}]
 

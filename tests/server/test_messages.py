@@ -3,7 +3,6 @@ import itertools
 import anthropic
 import pytest
 
-from tests.frontend.families import family_processor
 from tests.scripted import ScriptedService
 from tests.server.dsml import calls, thought
 from tests.server.sdks import Messages, assistant, events_of, result, system, tool, user
@@ -13,8 +12,8 @@ LATER = {"name": "later", "description": "Waits.", "input_schema": {}, "defer_lo
 
 
 @pytest.fixture
-def service():
-    return ScriptedService("ok", processor=family_processor("dsml"))
+def service(make_processor):
+    return ScriptedService("ok", processor=make_processor("dsml"))
 
 
 @pytest.fixture

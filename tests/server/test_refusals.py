@@ -101,6 +101,7 @@ def test_a_malformed_body(http, route):
         assert complaint in error_of(http.post(route, content=body))["message"]
 
 
+@pytest.mark.slow
 def test_arguments_too_deep_to_parse_are_served_as_text(http, service):
     call = {"function": {"name": "f", "arguments": "[" * 2000}}
     body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
@@ -112,6 +113,7 @@ def test_invalid_utf8(http):
     assert "UTF-8" in error_of(http.post(TEXT, content=b'{"prompt": "\xff"}'))["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("written", "served"),
     [
@@ -126,6 +128,7 @@ def test_half_a_surrogate_pair_is_served(http, service, written, served):
     assert real_processor().tokenizer.decode(service.requests[0].prompt) == served
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overflow_gives_both_numbers(client, stream):
     with pytest.raises(openai.BadRequestError, match="3000 tokens > 2048 maximum") as refusal:
@@ -162,6 +165,7 @@ def test_a_body_over_the_limit_whether_declared_or_not(http):
     assert http.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_body_of_too_many_values(http):
     for prompt in ([[]] * 300_000, [1] * 3_000_000):
         assert "too many" in error_of(http.post(TEXT, json={"prompt": prompt}), 413)["message"]
@@ -191,6 +195,7 @@ def test_unknown_routes_and_methods(http):
     assert wrong_method.headers["allow"] == "POST"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [("{{ raise_exception('no ' + why) }}", "no way"), ("", "no chat template")],

@@ -9,7 +9,6 @@ from rorqual.core.request import Scope
 from rorqual.server.auth.checks import KeyAuth
 from rorqual.server.auth.keyring import Keyring
 from rorqual.server.responses import store as response_store
-from tests.frontend.families import family_processor
 from tests.scripted import ScriptedService, serving
 from tests.server.dsml import calls, thought
 from tests.server.sdks import Responses, events_of, result, tool, user
@@ -19,8 +18,8 @@ CALLING = [thought("Let me see."), "On it.", calls(("read", {"path": "a"}))]
 
 
 @pytest.fixture
-def service():
-    return ScriptedService(thought("Hm."), "ok", processor=family_processor("dsml"))
+def service(make_processor):
+    return ScriptedService(thought("Hm."), "ok", processor=make_processor("dsml"))
 
 
 def after(answer):
@@ -163,6 +162,7 @@ def test_prewarming(responses, service):
     )
 
 
+@pytest.mark.slow
 def test_an_incomplete_last_message_is_continued(responses, service):
     service.script = ["It is a", " whale."]
     cut = responses.ask(user("hi"), thinking=False, max_tokens=3)

@@ -1,6 +1,7 @@
 import logging
 import re
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.scripted import END
@@ -24,10 +25,12 @@ def test_tokenize_and_back(http):
     assert http.post("/detokenize", json={"tokens": []}).json() == {"prompt": ""}
 
 
+@pytest.mark.slow
 def test_tokenize_counts_beyond_the_context(http):
     assert http.post("/tokenize", json={"prompt": " word" * 5000}).json()["count"] == 5000
 
 
+@pytest.mark.slow
 def test_tokenize_gives_the_prompt_of_a_chat(http, service):
     http.post("/v1/chat/completions", json={"messages": HI})
     tokens = http.post("/tokenize", json={"messages": HI}).json()["tokens"]
@@ -36,6 +39,7 @@ def test_tokenize_gives_the_prompt_of_a_chat(http, service):
     assert closed["tokens"] == tokens[:-4]
 
 
+@pytest.mark.slow
 def test_metrics(http, service):
     service.cached = lambda request: 2
     for stream in (False, True):
@@ -63,6 +67,7 @@ def test_metrics(http, service):
     assert {key: samples.get(key) for key in expected} == expected
 
 
+@pytest.mark.slow
 def test_one_log_line_for_each_request_and_no_text_of_the_callers(http, caplog):
     caplog.set_level(logging.INFO, "rorqual")
     assert http.get("/health").json() == {"status": "ok"}

@@ -17,6 +17,8 @@ from tests.models.v41.tiny import write_v41
 from tests.scripted import serving
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 TEXT = "/v1/completions"
 PROMPT = random_tokens(400, vocab_size=200)
 SCORED = {"prompt": PROMPT, "logprobs": 2, "max_tokens": 4, "ignore_eos": True, "seed": 1}

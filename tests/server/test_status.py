@@ -27,6 +27,7 @@ def status(http, requests, **options):
     return eventually(ended)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_peak", [False, True])
 def test_what_hits_saved(service, at_peak):
     prices = PriceSheet("EUR", Rates(Decimal(1), Decimal(11), Decimal(50)), None)
@@ -52,6 +53,7 @@ def test_what_hits_saved(service, at_peak):
     }
 
 
+@pytest.mark.slow
 def test_a_running_reply_counts_as_it_goes(http, service):
     service.script = ["Hello there", going_on := threading.Event(), "!"]
     with http.stream("POST", "/v1/completions", json=PROMPT | {"stream": True}) as reply:

@@ -15,6 +15,8 @@ from rorqual.server.auth.keyring import Keyring
 from tests.browser import chromium
 from tests.scripted import ScriptedEngine, ScriptedService, serving
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script><b>&amp;</b>'
 
 expect.set_options(timeout=30_000)

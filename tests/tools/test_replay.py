@@ -17,6 +17,8 @@ from rorqual.tools.traces.recorder import TraceLog
 from rorqual.tools.traces.timeline import Timeline
 from tests.scripted import ScriptedEngine, ScriptedService, serving
 
+pytestmark = pytest.mark.slow
+
 TRACE = [(0, 200, 8, [1, 2, 3]), (0.2, 300, 4, [1, 2, 4, 5]), (0.4, 330, 6, [1, 2, 4, 5, 6])]
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.server.dsml import CONTROL_TEXT, calls, thought
 from tests.server.sdks import Messages, assistant, result, tool, user
 
+pytestmark = pytest.mark.slow
+
 
 def test_hosted_custom_and_namespaced_tools(responses, service):
     patch = '*** Begin Patch\n+ say "hi"\\n\n*** End Patch\n'

@@ -11,6 +11,8 @@ from tests.scripted import ScriptedEngine
 from tests.server.sdks import Chat, Messages, Responses, user
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 STEP = 64
 
 

@@ -7,6 +7,8 @@ import pytest
 from tests.frontend.test_harmony import CALL, FINAL, PREAMBLE, THOUGHT
 from tests.server.sdks import result, tool, user
 
+pytestmark = pytest.mark.slow
+
 READ = tool("read", path={"type": "string"})
 
 

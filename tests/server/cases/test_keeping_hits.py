@@ -8,6 +8,8 @@ from tests.scripted import serving
 from tests.server.dsml import calls, thought
 from tests.server.sdks import APIS, Chat, assistant, result, system, tool, user
 
+pytestmark = pytest.mark.slow
+
 STRING = {"type": "string"}
 READ, WRITE = tool("read", path=STRING), tool("write", path=STRING, text=STRING)
 BILLING = "x-anthropic-billing-header: cc_version=2.1.1.aaa; cch={};"

@@ -6,6 +6,8 @@ import pytest
 from tests.server.dsml import calls, thought
 from tests.server.sdks import Messages, tool, user
 
+pytestmark = pytest.mark.slow
+
 STRING = {"type": "string"}
 BASH = tool("bash", command=STRING)
 MARK = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"

@@ -15,6 +15,8 @@ from tests.scripted import ScriptedEngine, ScriptedService, serving
 from tests.server.sdks import APIS, user
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def keys(tmp_path, capsys):
@@ -42,10 +44,10 @@ def ledger(tmp_path):
 
 @pytest.fixture
 def server(service, secrets, ledger, tmp_path):
-    gate = KeyAuth(Keyring(path=tmp_path / "keys.json"))
+    auth = KeyAuth(Keyring(path=tmp_path / "keys.json"))
     with (
         closing(Meter(ledger, lambda: 0)) as meter,
-        serving(service, gate, Accounts(meter, 1)) as it,
+        serving(service, auth, Accounts(meter, 1)) as it,
     ):
         yield it
 

@@ -45,6 +45,7 @@ def test_usage_adds_up_by_quarter_hour_across_restarts(ledger):
     assert ledger.path.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_file_and_are_killed_lose_nothing_that_was_written(ledger):
     command = [sys.executable, "-c", WRITER, ledger.path]
     writers = {name: subprocess.Popen([*command, name], stdout=subprocess.PIPE) for name in "abc"}
