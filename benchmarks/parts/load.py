@@ -18,7 +18,8 @@ from benchmarks.bench import (
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import Server
 from benchmarks.tools import BenchmarkError
-from rorqual.backends.cpu import record
+from rorqual.backends.cpu import lower
+from rorqual.backends.tracer import trace
 from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -70,7 +71,8 @@ def scaling(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
     jobs = [Workload(16, 64, streams) for streams in CROWDS]
     if model.max_context > max(CONTEXTS):
         jobs += [Workload(context, 64) for context in CONTEXTS]
-    weights = sum(packing.size for packing in record(model, options)[0].packings)
+    graph, _ = trace(model.forward)
+    weights = sum(packing.size for packing in lower(graph, model.vocab_size, options).packings)
     for job in jobs:
         limits = Limits.measure(bench.threads)
         with bench.serve(checkpoint, "none") as server:

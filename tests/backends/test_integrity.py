@@ -14,9 +14,8 @@ from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.integrity import check_downloads
 from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.backends.torch.device import open_device
-from rorqual.backends.torch.program import Recording
 from rorqual.backends.torch.weights import Weights
-from rorqual.backends.traversal import find
+from rorqual.backends.tracer import find, trace
 from rorqual.backends.weights import Matrix, Tensor
 from rorqual.core.errors import EngineError, StartupError
 from rorqual.core.events import Prefilled, Token
@@ -148,11 +147,11 @@ def test_every_row_of_an_ngram_table_counts(tmp_path, options, monkeypatch):
 def test_what_torch_reads_late_must_be_what_it_digested(tiny_moe, tmp_path):
     """Experts are read when they move to a rank, and vectors at their first use."""
     folder = shutil.copytree(tiny_moe, tmp_path / "model")
-    network(folder).forward((recording := Recording()).ops)
-    experts = next(each for each in find(Matrix, recording.calls) if each.experts > 1)
-    gain = find(Tensor, recording.calls)[0]
+    graph, _ = trace(network(folder).forward)
+    experts = next(each for each in find(Matrix, graph) if each.experts > 1)
+    gain = find(Tensor, graph)[0]
     weights = Weights(open_device("cpu", 0))
-    weights.digest(recording.calls)
+    weights.digest(graph)
     for tensor in (experts.parts[0], gain):
         flip(tensor.file, tensor.offset)
     weights.read(experts, [1, 2])

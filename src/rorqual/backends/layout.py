@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from rorqual.backends.ops import Attention
-from rorqual.backends.sparse import Entries, Pairs, SparseAttention
+from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Limits, Part, PartInfo
 from rorqual.core.errors import StartupError
 from rorqual.core.options import Replay
 from rorqual.util.units import format_size
 
-State = Attention | SparseAttention | Entries | Pairs  # Each stands for its slice of the pages.
+State = (
+    Attention | SparseAttention | CompressedKv | CompressorState
+)  # Each stands for its slice of the pages.
 
 PAGE_TOKENS = 32
 _MOST_PAGES = 1 << 24
@@ -22,12 +24,12 @@ class Layout:
         target: Sequence[State],
         drafter: Sequence[State],
         slice_bytes: Callable[[State], int],
-        replays: bool,
+        decoder_replay: bool,
     ) -> None:
         def is_shared(state: State) -> bool:
             """Under replay, a decoder's windows depend on where the prompt ended."""
             late = isinstance(state, SparseAttention) and state.in_decoder
-            return not isinstance(state, Pairs) and not (late and replays)
+            return not isinstance(state, CompressorState) and not (late and decoder_replay)
 
         windows = [each for each in (*target, *drafter) if each.window]
         self.parts: dict[Part, list[State]] = {

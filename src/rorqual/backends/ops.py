@@ -4,17 +4,25 @@ A back end's value `T` is a [tokens, width] matrix over all the tokens of a step
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from rorqual.backends.sparse import SparseOps
+from rorqual.backends.sparse import (
+    CompressedKv,
+    CompressorState,
+    HyperConnection,
+    Ngrams,
+    Pool,
+    SparseAttention,
+)
 from rorqual.backends.weights import Dtype as Dtype
 from rorqual.backends.weights import Matrix as Matrix
 from rorqual.backends.weights import Rope as Rope
 from rorqual.backends.weights import Tensor as Tensor
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
 
 
 class RmsNorm(NamedTuple):
@@ -40,14 +48,14 @@ GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 class Mla(NamedTuple):
-    """Each token caches one row of `head_dim` channels, which all heads take as their key.
+    """Multi-head latent attention: a token caches one row, which all heads take as their key.
 
     The first channels, one for each of the norm's gains, are normalised and are also the value.
-    The others turn.
+    RoPE applies to the others.
     """
 
     norm: RmsNorm
-    interleaved: bool  # Channels 2i and 2i + 1 turn together.
+    interleaved: bool  # RoPE pairs channels 2i and 2i + 1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,15 +63,15 @@ class Attention:
     """One layer's attention. Each instance owns a slice of every page, or of every window page."""
 
     heads: int
-    kv_heads: int
+    kv_heads: int  # Fewer than `heads` for GQA.
     head_dim: int
     scale: float
     rope: Rope | None
     window: int | None = None  # The keys that a token sees, its own among them.
-    query_norm: RmsNorm | None = None  # Of each head, before it turns.
+    query_norm: RmsNorm | None = None  # Of each head, before RoPE.
     key_norm: RmsNorm | None = None
     sinks: Tensor | None = None  # For each head, the score of one more key, whose value is zero.
-    latent: Mla | None = None  # For `attend_latent`, which takes none of the three above.
+    mla: Mla | None = None  # For `attend_mla`, which takes none of the three above.
 
 
 class Routing(NamedTuple):
@@ -90,8 +98,14 @@ class Experts:
     activation: Activation = SILU
 
 
-class Ops(SparseOps[T], Protocol[T]):
-    """No operation lets one token's result depend on the rest of the step."""
+def writes_state(operation: F) -> F:
+    """Declare that an operation writes to the cache, and so runs for every row of a step."""
+    vars(operation)["writes_state"] = True
+    return operation
+
+
+class Ops(Protocol[T]):
+    """The operations. None lets one token's result depend on the rest of the step."""
 
     def embed(self, table: Matrix, scale: float = 1.0) -> T:
         """The table's row for each token, times `scale`."""
@@ -115,22 +129,86 @@ class Ops(SparseOps[T], Protocol[T]):
     def swiglu(self, x: T, gate_up: Matrix, activation: Activation = SILU) -> T:
         """By default, silu(gate(x)) * up(x)."""
 
+    @writes_state
     def attend(self, qkv: T, attention: Attention) -> T:
-        """Rotate queries and keys, cache keys and values, and attend over the cache."""
+        """Apply RoPE to queries and keys, cache keys and values, and attend over the cache."""
 
-    def attend_latent(self, queries: T, turning: T, kv: T, attention: Attention) -> T:
-        """Each head's query is its share of `queries`, then its share of `turning`."""
+    @writes_state
+    def attend_mla(self, queries: T, rope_queries: T, kv: T, attention: Attention) -> T:
+        """Attend with MLA. A head's query is its share of `queries`, then of `rope_queries`."""
 
+    @writes_state
     def cache(self, kv: T, attention: Attention) -> None:
         """As `attend`, for tokens that have no queries."""
 
     def mix_experts(self, x: T, experts: Experts, *, scale: float = 1.0, residual: T) -> T:
         """residual + scale * the mix of each token's experts."""
 
+    # The rest are DeepSeek-V4.1's.
+
+    def spread_streams(self, x: T, count: int) -> T:
+        """Copy x into `count` residual streams."""
+
+    def weigh_streams(self, streams: T, connection: HyperConnection) -> T:
+        """Compute the hyper-connection's weights for each token."""
+
+    def merge_streams(self, streams: T, shares: T | tuple[float, ...], count: int) -> T:
+        """Sum the streams, by fixed shares or by those of a hyper-connection's weights."""
+
+    def update_streams(self, streams: T, y: T, weights: T) -> T:
+        """Mix the streams, and add a sublayer's output `y` to each."""
+
+    @writes_state
+    def compress(self, x: T, state: CompressorState) -> T:
+        """Pool each pair of tokens by the softmax of their gates, into the second token's row.
+
+        A row of `x` is a value and then its gate. The first token of a pair gets zeros.
+        """
+
+    @writes_state
+    def cache_entries(self, rows: T, keys: T, compressed: CompressedKv) -> None:
+        """Cache an entry for each token that ends a group, with RoPE at the group's start."""
+
+    def select(
+        self,
+        queries: T,
+        weights: T,
+        compressed: CompressedKv,
+        count: int,
+        pool: Pool | None = None,
+        within: T | None = None,
+    ) -> tuple[T, T]:
+        """Select the entries with the highest Σ weight * max(0, query · key).
+
+        Among equals, the earliest win. With a `pool`, it searches `within` an earlier indexer's
+        blocks, or else chooses the blocks itself. Only then may its second result be used.
+        """
+
+    @writes_state
+    def attend_sparse(
+        self,
+        queries: T,
+        kv: T,
+        attention: SparseAttention,
+        compressed: CompressedKv | None = None,
+        selection: T | None = None,
+    ) -> T:
+        """Cache `kv` in the window, and attend over the window and the selected entries."""
+
+    @writes_state
+    def cache_window(self, kv: T, attention: SparseAttention) -> None:
+        """As `attend_sparse`, for tokens that have no queries."""
+
+    def look_up(self, ngrams: Ngrams) -> T:
+        """The table's rows for the n-grams that end at each token."""
+
+    def inject(self, streams: T, keys_and_value: T, gain: Tensor, epsilon: float) -> T:
+        """Add the value to each stream, as far as that matches its key. Images pass unchanged."""
+
 
 @dataclass(frozen=True)
 class Outputs(Generic[T]):
-    """A back end computes a value only for the tokens that need it."""
+    """The results of a forward pass. A back end computes each only for the tokens that need it."""
 
     logits: T
     final: T  # What the heads read.
@@ -148,16 +226,17 @@ class Model(Protocol):
 
 
 class Network(Protocol):
-    """What a stage runs: it takes one whole sequence at a time, and keeps nothing."""
+    """What an encoder runner runs: it takes one whole sequence at a time, and keeps no state."""
 
     def forward(self, ops: Ops[T]) -> Sequence[T]: ...
 
 
 @dataclass(frozen=True, eq=False)
 class MarkovHead:
-    """With e = table[the token before], a draft is drawn from its logits + head(e).
+    """The part of a drafter that makes each draft depend on the one before it.
 
-    The log-odds that it is accepted, if those before it are, are confidence · (final, e, 1).
+    With e = table[the token before], a draft is sampled from its logits + head(e). The log-odds
+    that it is accepted, if those before it are, are confidence · (final, e, 1).
     """
 
     table: Matrix
@@ -182,7 +261,7 @@ class Drafter(Protocol):
         """Cache its context. This runs as part of each of the target's steps."""
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
-        """Over the last token and then masks, which see the context and each other."""
+        """Run a block: the last token and then masks, which see the context and each other."""
 
 
 @runtime_checkable

@@ -1,24 +1,22 @@
-"""The operations that DeepSeek-V4.1 adds: residual streams, sparse attention and n-gram tables.
+"""What DeepSeek-V4.1's operations take: hyper-connections, sparse attention and n-gram tables.
 
-RoPE here turns neighbouring channels together, at the end of a row. A cache has one format whatever
-the options say: FP8 for windows, and FP4 for entries and their index keys.
+RoPE here rotates pairs of neighbouring channels, at the end of a row. Whatever the options say,
+windows are cached as FP8, and compressed KV and its index keys as FP4.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from rorqual.backends.integrity import MappedFile
 from rorqual.backends.weights import Matrix, Rope, Tensor
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, eq=False)
-class Connection:
-    """How one sublayer meets n streams, which lie side by side in a row.
+class HyperConnection:
+    """Connects one sublayer to n residual streams (mHC), which lie side by side in a row.
 
     Its weights are n shares for the next sublayer's input, n gains for this one's output, and an
     n by n matrix that mixes the streams. They come from base + scale * map(the normed streams).
@@ -33,16 +31,16 @@ class Connection:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
-    """Where the first token of a pair waits for the second. No full page needs it."""
+class CompressorState:
+    """Holds the first token of a pair until the second arrives. No full page needs it."""
 
     dim: int
     window: int = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Entries:
-    """A compressed cache: a row and an index key for each `ratio` tokens."""
+class CompressedKv:
+    """A cache with one entry for each `ratio` tokens. An entry is a row and an index key."""
 
     ratio: int
     dim: int
@@ -53,7 +51,7 @@ class Entries:
 
 @dataclass(frozen=True, eq=False)
 class SparseAttention:
-    """All heads read the same rows, as keys and as values: a window, and chosen entries."""
+    """Attention over a window and selected entries. All heads share each row as key and value."""
 
     dim: int
     scale: float
@@ -72,7 +70,7 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Ngrams:
-    """A token has a row for each modulus, shared out among its 2-grams, 3-grams and so on.
+    """An Engram table. A token has a row for each modulus, from its 2-grams, 3-grams and so on.
 
     An n-gram's hash is the xor of its tokens' classes times the multipliers, newest first. Each
     modulus has a stretch of the table to itself.
@@ -85,53 +83,3 @@ class Ngrams:
     dim: int
     map: Callable[[], tuple[NDArray[Any], NDArray[Any]]]  # E4M3 rows and E8M0 scales, left on disk.
     files: tuple[MappedFile, ...] = ()  # Where those lie.
-
-
-class SparseOps(Protocol[T]):
-    def spread_streams(self, x: T, count: int) -> T: ...
-
-    def weigh_streams(self, streams: T, connection: Connection) -> T: ...
-
-    def merge_streams(self, streams: T, shares: T | tuple[float, ...], count: int) -> T:
-        """Their sum, by these shares or by those of a connection's weights."""
-
-    def update_streams(self, streams: T, y: T, weights: T) -> T: ...
-
-    def compress(self, x: T, pairs: Pairs) -> T:
-        """For a pair's second token, both values pooled by the softmax of their gates; else zeros.
-
-        A row of `x` is a value and then its gate.
-        """
-
-    def cache_entries(self, rows: T, keys: T, entries: Entries) -> None:
-        """From each token that completes a group, turned by the group's first position."""
-
-    def select(
-        self,
-        queries: T,
-        weights: T,
-        entries: Entries,
-        count: int,
-        pool: Pool | None = None,
-        within: T | None = None,
-    ) -> tuple[T, T | None]:
-        """The entries with the highest Σ weight * max(0, query · key), the earliest among equals.
-
-        With a `pool`, it searches `within` one, or else also gives one.
-        """
-
-    def attend_sparse(
-        self,
-        queries: T,
-        kv: T,
-        attention: SparseAttention,
-        chosen: tuple[Entries, T] | None = None,
-    ) -> T: ...
-
-    def cache_window(self, kv: T, attention: SparseAttention) -> None:
-        """As `attend_sparse`, for tokens that have no queries."""
-
-    def look_up(self, ngrams: Ngrams) -> T: ...
-
-    def inject(self, streams: T, keys_and_value: T, gain: Tensor, epsilon: float) -> T:
-        """Add the value to each stream, as far as that matches its key. Images pass unchanged."""

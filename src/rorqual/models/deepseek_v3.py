@@ -108,7 +108,7 @@ class LatentAttention:
             head_dim=rank + turning,
             scale=config.attention_scale,
             rope=build_rope(config.rope, turning, config.max_position_embeddings),
-            latent=Mla(norm("kv_a_layernorm", rank), config.rope_interleave),
+            mla=Mla(norm("kv_a_layernorm", rank), config.rope_interleave),
         )
 
     def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
@@ -117,7 +117,7 @@ class LatentAttention:
             down, norm = self.narrow
             x = ops.rms_norm(ops.linear(x, down), *norm)
         queries = ops.linear(ops.linear(x, self.still), self.to_latent)
-        mixed = ops.attend_latent(queries, ops.linear(x, self.turning), kv, self.attention)
+        mixed = ops.attend_mla(queries, ops.linear(x, self.turning), kv, self.attention)
         return ops.linear(ops.linear(mixed, self.from_latent), self.out, residual=residual)
 
 

@@ -1,9 +1,7 @@
 """What a drafter takes from its target: the two tables of the vocabulary, and the layers' count."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +9,7 @@ import torch
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import STEP_TOKENS, CpuBackend
 from rorqual.backends.ops import Matrix, Model, Ops, SelfDrafting, T
+from rorqual.backends.tracer import embedding_of, trace
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 
@@ -25,19 +24,18 @@ class Target:
 
     @classmethod
     def of(cls, network: Model) -> "Target":
-        """Found by watching a forward pass, so that every family has them alike."""
+        """Find the tables in the model's graph, which works for every family."""
         if isinstance(network, SelfDrafting):
             raise StartupError("this family of models takes only the drafter in its own checkpoint")
-        trace = _Trace()
-        outputs = network.forward(cast(Ops[_Call], trace))
-        embed, last = next(call for call in trace.calls if call.name == "embed"), outputs.logits
+        graph, outputs = trace(network.forward)
+        last = next(node for node in graph if outputs.logits in node.results)
         if last.name != "linear" or last.arguments[1].biases:
             raise StartupError("a drafter needs a model whose logits are a plain linear map")
-        scale = last.options.get("scale", 1.0)
-        return cls(network, len(outputs.layers), embed.arguments[0], last.arguments[1], scale)
+        _, head, scale, _ = last.arguments
+        return cls(network, len(outputs.layers), embedding_of(graph), head, scale)
 
     def tables(self, options: EngineOptions) -> tuple[torch.Tensor, torch.Tensor]:
-        """The embedding, and the head with the scale of the logits in it."""
+        """Read the embedding, and the head with the scale of the logits in it."""
         embedding = self._read(self.embedding, options)
         head = embedding if self.head is self.embedding else self._read(self.head, options)
         return embedding, head if self.logit_scale == 1 else head * self.logit_scale
@@ -58,24 +56,3 @@ class _Lookup:
 
     def forward(self, ops: Ops[T]) -> list[T]:
         return [ops.embed(self.table)]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Call:
-    name: str
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-
-class _Trace:
-    """Operations whose results are their own calls."""
-
-    def __init__(self) -> None:
-        self.calls: list[_Call] = []
-
-    def __getattr__(self, name: str) -> Callable[..., _Call]:
-        def note(*arguments: Any, **options: Any) -> _Call:
-            self.calls.append(_Call(name, arguments, options))
-            return self.calls[-1]
-
-        return note

@@ -6,7 +6,6 @@ import pytest
 
 from rorqual import LLM
 from rorqual.backends.blocks import GGUF_TYPES, widen
-from rorqual.backends.cpu.recording import Recording
 from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.backends.torch import sparse
 from rorqual.backends.torch.device import open_device
@@ -125,8 +124,7 @@ def blocks_of(backend):
 
 @pytest.mark.parametrize("own", [True, False], ids=["V4.1's", "a separate one"])
 def test_a_drafter_proposes_the_same_blocks(own, v41, tiny_dense, drafter, monkeypatch):
-    unrounded = lambda _, *rest: Recording("stored", *rest)  # noqa: E731
-    monkeypatch.setattr("rorqual.backends.cpu.drafting.Recording", unrounded)
+    monkeypatch.setattr("rorqual.backends.cpu.drafting._WEIGHTS", "stored")
     folder, draft = (v41, None) if own else (tiny_dense, drafter)
     ours, theirs = (blocks_of(each(folder, draft=draft)) for each in (on_torch, on_cpu))
     alike = [

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.cpu.recording import Recording
 from rorqual.core.options import EngineOptions
 from rorqual.core.request import Sampling
 from rorqual.models import load_model
@@ -46,8 +45,7 @@ def serve(folder):
 def ours(whole_v41):
     """Without the rounding of its weights to 8 bits, which would hide small faults."""
     with pytest.MonkeyPatch.context() as patch:
-        unrounded = lambda _, *rest: Recording("stored", *rest)  # noqa: E731
-        patch.setattr("rorqual.backends.cpu.drafting.Recording", unrounded)
+        patch.setattr("rorqual.backends.cpu.drafting._WEIGHTS", "stored")
         return serve(whole_v41)
 
 

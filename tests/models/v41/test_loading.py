@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks.v41_checkpoint import ITEM_BYTES, REAL, weights_of
-from rorqual.backends.cpu import record
+from rorqual.backends.cpu._native import KvFormat
 from rorqual.backends.cpu.cache import lay_out
+from rorqual.backends.tracer import states_of, trace
 from rorqual.core.errors import StartupError
-from rorqual.core.options import EngineOptions
 from rorqual.models import deepseek_v41, load_model
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.engram import moduli_of, multipliers_of
@@ -51,8 +51,8 @@ def test_the_plan_accounts_for_every_published_tensor(real):
 
 @pytest.mark.parametrize(("replays", "windows"), [(False, 40), (True, 20)])
 def test_a_token_takes_890_bytes_and_528_in_each_window(real, replays, windows):
-    recording, _ = record(real[0], EngineOptions())
-    layout = lay_out(recording.states, [], recording.kv, replays)
+    graph, _ = trace(real[0].forward)
+    layout = lay_out(states_of(graph), [], KvFormat.F16, replays)
     sizes = {
         part: sum(layout.places[each].stop - layout.places[each].start for each in states) / 32
         for part, states in layout.parts.items()

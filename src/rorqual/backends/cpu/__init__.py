@@ -1,4 +1,4 @@
-"""The CPU back end: a recorded model, replayed by the kernels in csrc/ on their own threads."""
+"""The CPU back end: a traced model, lowered to the kernels in csrc/ and run on their threads."""
 
 import logging
 from collections import Counter
@@ -13,15 +13,15 @@ from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import Cache, lay_out
 from rorqual.backends.cpu.drafting import Drafting
+from rorqual.backends.cpu.encoder import CpuEncoderRunner
+from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.packing import Packing
-from rorqual.backends.cpu.recording import Recording
-from rorqual.backends.cpu.shard import CpuShard, expert_layers
-from rorqual.backends.cpu.stage import CpuStage, attend_in_bytes
+from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import MappedFile, check_downloads
-from rorqual.backends.ops import Attention, Drafter, Model, Network
+from rorqual.backends.ops import Attention, Drafter, Experts, Matrix, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
 from rorqual.backends.step import (
     Anchor,
@@ -33,7 +33,15 @@ from rorqual.backends.step import (
     Step,
     StepOutput,
 )
-from rorqual.backends.traversal import find, source_files
+from rorqual.backends.tracer import (
+    Graph,
+    find,
+    prune,
+    source_files,
+    states_of,
+    trace,
+    trace_drafter,
+)
 from rorqual.core.errors import StartupError
 from rorqual.core.events import Token
 from rorqual.core.options import EngineOptions, WeightFormat
@@ -43,8 +51,8 @@ from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 
-# Raise it with any change to the bits of a logit, a KV page or a packed weight.
-KERNEL_VERSION = 1
+# Raise it with any change to the bits of a logit, a KV page or a packed weight, or to a digest.
+KERNEL_VERSION = 2
 
 STEP_TOKENS = 512
 STEP_READS = 128
@@ -64,42 +72,46 @@ class CpuBackend:
         self._mapped: list[MappedFile] = []
         self._isa = _choose_isa(options.isa)
         self._threads = threads = options.threads or host.usable_cores()
-        recording, weight_format = record(model, options)
-        replay, replayed = choose_replay(recording.states, options.replay)
-        drafting = Drafting(drafter, recording) if drafter else None
-        packings = recording.packings + (drafting.packings if drafting else [])
+        graph, outputs = trace(model.forward)
+        target, states = lower(graph, model.vocab_size, options), states_of(graph)
+        target.sample(outputs.logits)
+        replay, replayed = choose_replay(states, options.replay)
+        drafting = None
+        if drafter:
+            drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers), target)
+        packings = target.packings + (drafting.packings if drafting else [])
         weight_bytes = sum(packing.size for packing in packings)
-        self._member, shard = member, member and CpuShard(member, recording.calls)
+        self._member, shard = member, member and CpuShard(member, target.nodes)
         if shard:
             kv_bytes, fit = shard.share_memory(weight_bytes, options.memory, _WORKING_MEMORY)
         else:
             kv_bytes, fit = _share_memory(weight_bytes, options.memory)
-        weights = self._load(recording.packings, fit=fit)
+        weights = self._load(target.packings, fit=fit)
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
-        exact = _name(numerics + program.digest(recording.calls, weights.digest))
+        exact = _name(numerics + program.digest(target.nodes, weights.digest))
         self.numerics_id = _name(f"{exact} replay {replay}".encode()) if replayed else exact
-        check_downloads(source_files(recording.calls), exact)
-        self._mapped += find(MappedFile, recording.calls)
+        check_downloads(source_files(graph), exact)
+        self._mapped += find(MappedFile, graph)
 
-        calls, arrays, drafter_id = recording.calls, weights.arrays, None
+        nodes, arrays, drafter_id = target.nodes, weights.arrays, None
         if shard:
-            calls = shard.spread(calls, weights, self.numerics_id, STEP_TOKENS)
+            nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
         with _refusing_bad_shapes():
-            context = drafting.context.states if drafting else []
-            layout = lay_out(recording.states, context, recording.kv, bool(replayed))
+            context = drafting.states if drafting else []
+            layout = lay_out(states, context, target.kv, bool(replayed))
             cache = Cache(layout, kv_bytes)
             machine = _native.Machine(self._isa, threads)
             if drafting:
                 own = self._load(drafting.packings, fit=fit)
-                calls, arrays = calls + drafting.context.calls, arrays | own.arrays
+                nodes, arrays = nodes + drafting.context, arrays | own.arrays
                 drafter_id = _name(drafting.digest(own))
                 check_downloads(source_files(drafting.packings), drafter_id)
                 drafting.start(own, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
-            built = program.build(calls, arrays, cache.slices, *shape, bool(replayed))
+            built = program.build(nodes, arrays, cache.slices, *shape, bool(replayed))
             runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
         self._open: _Open | None = _Open(machine, cache, runner, drafting)
-        self._operations = [call.label for call in calls]
+        self._operations = [program.label(node) for node in nodes]
         if shard:
             shard.start(runner)
         if fit:  # Otherwise it would time the disk.
@@ -112,10 +124,11 @@ class CpuBackend:
         )
         block = drafting.block if drafting else 0
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, replay, replayed, block)
-        kv_format = options.kv if isinstance(recording.states[0], Attention) else "FP4 and FP8"
+        kv_format = options.kv if isinstance(states[0], Attention) else "FP4 and FP8"
+        _, weight_format = _weight_format(graph, options.weights)
         self.summary = (
             f"{weight_format} weights ({format_size(weight_bytes)}), "
-            f"{self._isa} kernels on {threads} thread{'s' * (threads > 1)}, "
+            f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}, "
             f"{kv_format} KV cache (up to {format_size(cache.size)})" + REPLAY_SUMMARIES[replay]
         )
 
@@ -145,19 +158,22 @@ class CpuBackend:
         *,
         causal: bool = False,
         weights: WeightFormat | None = None,
-    ) -> CpuStage:
-        def fill(recording: Recording) -> None:
-            recording.emit(network.forward(recording))
-
-        recording, name = _record(fill, weights or self._options.weights, _native.KvFormat.F16, 0)
-        if name == "q8" and not causal:
-            attend_in_bytes(recording)
-        packed = self._load(recording.packings)
+    ) -> CpuEncoderRunner:
+        graph, outputs = trace(network.forward)
+        graph = prune(graph, outputs)
+        weights, _ = _weight_format(graph, weights or self._options.weights)
+        byte_attention = weights == "q8" and not causal
+        lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
+        lowering.lower(graph)
+        lowering.emit(outputs)
+        packed = self._load(lowering.packings)
         with _refusing_bad_shapes():
             machine, check = self._opened.machine, self._check_files
-            stage = CpuStage(recording, packed, machine, rows, causal, KERNEL_VERSION, check)
-        check_downloads(source_files(recording.calls), stage.numerics_id)
-        return stage
+            runner = CpuEncoderRunner(
+                lowering, packed, machine, rows, causal, KERNEL_VERSION, check
+            )
+        check_downloads(source_files(graph), runner.numerics_id)
+        return runner
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         self._check_files()
@@ -259,46 +275,37 @@ def _choose_reading(machine: _native.Machine, launch: Callable[[Step], _Launched
     machine.interleaves = min(seconds[True]) < min(seconds[False])
 
 
-def record(model: Model, options: EngineOptions) -> tuple[Recording, str]:
-    """The recording, and the name of its weights' format."""
-
-    def fill(recording: Recording) -> None:
-        outputs = model.forward(recording)
-        recording.layers = outputs.layers
-        recording.sample(outputs.logits)
-
-    return _record(fill, options.weights, _native.KvFormat[options.kv.upper()], model.vocab_size)
+def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:
+    """Lower a model's graph with the formats that the options name. It loads no weights."""
+    weights, _ = _weight_format(graph, options.weights)
+    lowering = Lowering(weights, _native.KvFormat[options.kv.upper()], vocab_size)
+    lowering.lower(graph)
+    return lowering
 
 
 def check_width(model: Model, ranks: int) -> None:
     """Refuse a group that the model cannot take, on any back end. It loads no weights."""
-    recording, _ = record(model, EngineOptions(weights="stored"))
-    shapes_of(expert_layers(recording.calls), ranks)
+    graph, _ = trace(model.forward)
+    shapes_of([(each.down.experts, each.routing.groups) for each in find(Experts, graph)], ranks)
 
 
-def _record(
-    fill: Callable[[Recording], None],
-    weights: WeightFormat | None,
-    kv: _native.KvFormat,
-    vocab_size: int,
-) -> tuple[Recording, str]:
-    fill(stored := Recording("stored", kv, vocab_size))
-    tensors = [part for packing in stored.packings for part in packing.matrix.parts]
-    wanted = weights or ("stored" if any(each.final for each in tensors) else "q8")
+def _weight_format(graph: Graph, wanted: WeightFormat | None) -> tuple[WeightFormat, str]:
+    """Choose the weights' format, and give its name for the summary too."""
+    tensors = [part for matrix in find(Matrix, graph) for part in matrix.parts]
+    wanted = wanted or ("stored" if any(each.final for each in tensors) else "q8")
     types = [name for name, _ in Counter(each.dtype for each in tensors).most_common()]
     if wanted == "stored":
-        return stored, f"stored {'/'.join(types)}"
+        return wanted, f"stored {'/'.join(types)}"
     if quantised := [name for name in types if name in BLOCK_TYPES]:
         raise StartupError(
             f"weights is {wanted}, but this checkpoint is already quantised ({quantised[0]}); "
             "leave the option out, or use an unquantised checkpoint"
         )
-    fill(recording := Recording(wanted, kv, vocab_size))
-    return recording, wanted
+    return wanted, wanted
 
 
 def _share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:
-    """The bytes of the KV cache, and whether the weights fit beside it."""
+    """Give the bytes of the KV cache, and whether the weights fit beside it."""
     available = host.available_memory()
     room = available - _WORKING_MEMORY
     fit = weight_bytes < room - room // 64  # Or there would be next to nothing for the cache.

@@ -107,7 +107,7 @@ class Pages:
     def bytes(self) -> NDArray[np.uint8]: ...
 
 class Program:
-    """It also has a method for each function of csrc/ops/ops.h, which a recording calls by name."""
+    """It has a method for each function of csrc/ops/ops.h, which lowered nodes call by name."""
 
     reads_only: bool
     late_only: bool

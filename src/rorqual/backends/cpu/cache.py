@@ -9,7 +9,7 @@ from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import PAGE_TOKENS, KvFormat
 from rorqual.backends.layout import Layout, State
 from rorqual.backends.ops import Attention
-from rorqual.backends.sparse import Entries, Pairs, SparseAttention
+from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Part
 
 
@@ -17,19 +17,19 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
     match state:
         case Attention():
             both = _native.slice_bytes(state.kv_heads, state.head_dim, kv)
-            return both // 2 if state.latent else both  # Its keys are its values.
+            return both // 2 if state.mla else both  # Its keys are its values.
         case SparseAttention():
             return _native.window_bytes(state.dim)
-        case Entries():
+        case CompressedKv():
             return _native.entries_bytes(state.ratio, state.dim, state.index_dim)
-        case Pairs():
+        case CompressorState():
             return _native.pending_bytes(state.dim)
 
 
 def lay_out(
-    target: Sequence[State], drafter: Sequence[State], kv: KvFormat, replays: bool
+    target: Sequence[State], drafter: Sequence[State], kv: KvFormat, decoder_replay: bool
 ) -> Layout:
-    return Layout(target, drafter, lambda state: slice_bytes(state, kv), replays)
+    return Layout(target, drafter, lambda state: slice_bytes(state, kv), decoder_replay)
 
 
 class Cache:

@@ -1,4 +1,4 @@
-"""A drafter on the CPU: calls that join the target's steps, and a program of its own."""
+"""A drafter on the CPU: nodes that join the target's steps, and a program of its own."""
 
 from collections.abc import Sequence
 
@@ -6,35 +6,35 @@ import numpy as np
 
 from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import Cache
-from rorqual.backends.cpu.recording import Recording
+from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.drafts import block_step, read_blocks
 from rorqual.backends.ops import Drafter
 from rorqual.backends.step import Anchor, DraftBlock
+from rorqual.backends.tracer import DrafterGraphs, states_of
+from rorqual.core.options import WeightFormat
 
+_WEIGHTS: WeightFormat = "q8"  # Whatever the target's are.
 _ROWS = 128  # Of one pass.
 
 
 class Drafting:
-    def __init__(self, drafter: Drafter, target: Recording) -> None:
-        [table] = next(call.packings for call in target.calls if call.name == "embed")
-        drafter.check(table.matrix, len(target.layers))
-        self.block = len(drafter.markov.temperatures)
-        self._drafter = drafter
-        self.context = Recording("q8", target.kv, target.vocab_size)
-        drafter.remember(self.context, target.layers)
-        self._blocks = Recording("q8", target.kv, target.vocab_size)
-        outputs = drafter.forward(self._blocks)
-        self._blocks.draft(outputs.logits, outputs.final, drafter.markov)
-        self._states = self.context.states
-        self.packings = list(dict.fromkeys(self.context.packings + self._blocks.packings))
+    def __init__(self, drafter: Drafter, graphs: DrafterGraphs, target: Lowering) -> None:
+        context = Lowering(_WEIGHTS, target.kv, target.vocab_size, buffers=target.buffers)
+        context.lower(graphs.context)
+        self._blocks = Lowering(_WEIGHTS, target.kv, target.vocab_size)
+        self._blocks.lower(graphs.block)
+        self._blocks.draft(graphs.outputs, drafter.markov)
+        self._drafter, self.block = drafter, len(drafter.markov.temperatures)
+        self.context, self.states = context.nodes, states_of(graphs.context)
+        self.packings = list(dict.fromkeys(context.packings + self._blocks.packings))
 
     def digest(self, weights: Weights) -> bytes:
-        return program.digest(self.context.calls + self._blocks.calls, weights.digest)
+        return program.digest(self.context + self._blocks.nodes, weights.digest)
 
     def start(self, weights: Weights, cache: Cache, machine: _native.Machine) -> None:
         shape = (_ROWS, _ROWS, self._blocks.vocab_size)
-        built = program.build(self._blocks.calls, weights.arrays, cache.slices, *shape)
+        built = program.build(self._blocks.nodes, weights.arrays, cache.slices, *shape)
         self._cache = cache
         self._runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
 
@@ -44,7 +44,7 @@ class Drafting:
         return [block for step in steps for block in self._read(step)]
 
     def _launch(self, anchors: Sequence[Anchor]) -> _native.Step:
-        step = block_step(self._drafter, self._states, anchors, self._cache.drafts_from)
+        step = block_step(self._drafter, self.states, anchors, self._cache.drafts_from)
         return self._runner.launch(step)
 
     def _read(self, step: _native.Step) -> list[DraftBlock]:

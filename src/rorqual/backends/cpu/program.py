@@ -1,7 +1,8 @@
-"""From recorded calls to a native program, and to a digest of what that computes."""
+"""Builds a native program from lowered nodes, and digests what it computes."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from blake3 import blake3
@@ -9,40 +10,38 @@ from numpy.typing import NDArray
 
 from rorqual.backends.blocks import read_finite
 from rorqual.backends.cpu import _native
-from rorqual.backends.cpu.calls import Argument, Call, Value
+from rorqual.backends.cpu.lowering import Buffer
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
-from rorqual.backends.replay import Rows, rows_served
-from rorqual.backends.sparse import Entries, Ngrams, Pairs, SparseAttention
-
-_LASTING = ("attend", "attend_latent", "attend_sparse", "cache_entries", "emit", "prefetch")
+from rorqual.backends.sparse import CompressedKv, CompressorState, Ngrams, SparseAttention
+from rorqual.backends.tracer import Graph, Node, RowSet, row_sets
 
 
 def build(
-    calls: Sequence[Call],
+    nodes: Graph,
     arrays: Mapping[Packing, NDArray[np.uint8]],
     slices: Mapping[State, _native.Slice],
     rows: int,
     reads: int,
     vocab_size: int,
-    replays: bool = False,
+    decoder_replay: bool = False,
 ) -> _native.Program:
     program = _native.Program(rows, reads, vocab_size)
-    served = rows_served(calls, _LASTING, replays)
-    buffers = _assign_buffers(calls, [reads if each is Rows.READ else rows for each in served])
+    sets = row_sets(nodes, decoder_replay)
+    memory = _allocate(nodes, [reads if each is RowSet.READ else rows for each in sets])
 
-    def convert(argument: Argument) -> object:
+    def convert(argument: Any) -> object:
         match argument:
-            case Value():
-                return buffers[argument]
+            case Buffer():
+                return memory[argument]
             case Packing():
                 return matrix(argument, arrays[argument])
             case Tensor():
                 return read_finite(argument).astype(np.float32).tolist()
-            case Attention() | SparseAttention() | Pairs():
+            case Attention() | SparseAttention() | CompressorState():
                 return slices[argument]
-            case Entries():
+            case CompressedKv():
                 return _native.Entries(
                     slices[argument], argument.ratio, argument.dim, argument.index_dim
                 )
@@ -55,9 +54,9 @@ def build(
                 return getattr(_native, type(argument).__name__)(*map(convert, argument))
         return argument
 
-    for call, each in zip(calls, served, strict=True):
-        program.reads_only, program.late_only = each is Rows.READ, each is Rows.LATE
-        getattr(program, call.name)(*map(convert, call.arguments))
+    for node, each in zip(nodes, sets, strict=True):
+        program.reads_only, program.late_only = each is RowSet.READ, each is RowSet.LATE
+        getattr(program, node.name)(*map(convert, node.arguments))
     return program
 
 
@@ -66,48 +65,58 @@ def matrix(packing: Packing, packed: NDArray[np.uint8]) -> _native.Matrix:
     return _native.Matrix(packed, packing.formats, *shape, packing.bias().tolist())
 
 
-def digest(calls: Sequence[Call], of_weights: bytes) -> bytes:
-    content = blake3(of_weights)
-    numbers: dict[Value | Packing | Entries, int] = {}
+def label(node: Node) -> str:
+    """Name a node for a profile."""
+    if node.name == "linear":
+        w = node.arguments[2]
+        kind = "gated linear" if w.gated else "linear"
+        return f"{kind} {w.matrix.inputs} to {w.outputs}"
+    return node.name.replace("_", " ")
 
-    def describe(argument: Argument) -> bytes:
+
+def digest(nodes: Graph, of_weights: bytes) -> bytes:
+    """Digest all that decides the nodes' bits, given the digest of their packed matrices."""
+    content = blake3(of_weights)
+    numbers: dict[object, int] = {}
+
+    def number(argument: object) -> bytes:
+        return b"#%d," % numbers.setdefault(argument, len(numbers))
+
+    def describe(argument: object) -> bytes:
+        if isinstance(argument, State):
+            return number(argument) + describe(argument.window)
         match argument:
-            case Value():
-                return b"#%d" % numbers.setdefault(argument, len(numbers))
+            case Buffer():
+                return number(argument)
             case Packing():
-                number = b"#%d" % numbers.setdefault(argument, len(numbers))
-                return number + argument.layout.encode() + argument.bias().tobytes()
+                return number(argument) + argument.layout.encode() + argument.bias().tobytes()
             case Tensor():
                 return read_finite(argument).astype(np.float32).tobytes()
-            case Attention() | SparseAttention() | Pairs():
-                return b"window %d," % argument.window if argument.window else b""
-            case Entries():
-                return b"#%d" % numbers.setdefault(argument, len(numbers))
             case Ngrams():
-                hashing = repr((argument.pad, argument.multipliers, argument.moduli)).encode()
-                tables = (file.digest_once() for file in argument.files)
-                return b"".join([describe(argument.classes), hashing, *tables])
-            case Activation() | RmsNorm() | Routing():
+                hashing = (argument.classes, argument.pad, argument.multipliers, argument.moduli)
+                return describe(hashing) + b"".join(file.digest_once() for file in argument.files)
+            case tuple():
                 return b"(%b)" % b"".join(map(describe, argument))
         return f"{argument!r},".encode()
 
-    for call in calls:
-        content.update(call.name.encode() + b"".join(map(describe, call.arguments)))
+    for node in nodes:
+        content.update(node.name.encode() + describe(node.arguments))
     return content.digest()
 
 
-def _assign_buffers(calls: Sequence[Call], rows: Sequence[int]) -> dict[Value, _native.Rows]:
-    """Values whose lives do not overlap share a buffer, which keeps them in the cache."""
-    last_use = {value: index for index, call in enumerate(calls) for value in call.values}
+def _allocate(nodes: Graph, rows: Sequence[int]) -> dict[Buffer, _native.Rows]:
+    """Give memory to each buffer. Those whose lives do not overlap share it, so it stays cached."""
+    uses = [dict.fromkeys(a for a in node.arguments if isinstance(a, Buffer)) for node in nodes]
+    last_use = {buffer: index for index, used in enumerate(uses) for buffer in used}
     spare: dict[tuple[int, int, bool, bool], list[_native.Rows]] = defaultdict(list)
-    buffers, shapes = {}, {}
-    for index, call in enumerate(calls):
-        for value in call.values:
-            if value not in buffers:
-                capacity = value.rows_per_token * rows[index]
-                shape = shapes[value] = (capacity, value.width, value.floats, value.blocks)
-                buffers[value] = spare[shape].pop() if spare[shape] else _native.Rows(*shape)
-        for value in dict.fromkeys(call.values):
-            if last_use[value] == index:
-                spare[shapes[value]].append(buffers[value])
-    return buffers
+    memory, shapes = {}, {}
+    for index, used in enumerate(uses):
+        for buffer in used:
+            if buffer not in memory:
+                capacity = buffer.rows_per_token * rows[index]
+                shape = shapes[buffer] = (capacity, buffer.width, buffer.floats, buffer.blocks)
+                memory[buffer] = spare[shape].pop() if spare[shape] else _native.Rows(*shape)
+        for buffer in used:
+            if last_use[buffer] == index:
+                spare[shapes[buffer]].append(memory[buffer])
+    return memory

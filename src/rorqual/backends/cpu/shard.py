@@ -1,20 +1,21 @@
-"""One rank's share of the experts, and the calls that reach the others'.
+"""One rank's share of the experts, and the nodes that reach the others'.
 
 A rank copies its experts out of the packed file into memory of its own, and lets go of the file's
 pages. To move an expert is to do so on another rank, so no weights cross the network.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from rorqual.backends.cpu import _native, program
-from rorqual.backends.cpu.calls import Call, Value
+from rorqual.backends.cpu.lowering import Buffer
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.ops import Routing
+from rorqual.backends.tracer import Graph, Node, find
 from rorqual.core.errors import StartupError
 from rorqual.util import host
 from rorqual.util.units import format_size
@@ -27,38 +28,31 @@ class _Layer(NamedTuple):
     groups: int
 
     @classmethod
-    def of(cls, call: Call) -> "_Layer":
-        top_k = call.values[3].rows_per_token
-        routing = next((each for each in call.arguments if isinstance(each, Routing)), Routing())
-        gate_up, down = call.packings
+    def of(cls, node: Node) -> "_Layer":
+        [routing] = find(Routing, node)
+        gate_up, down, top_k = node.arguments[3:6]
         return cls(gate_up, down, top_k, routing.groups)
 
     @property
     def experts(self) -> int:
         return self.down.matrix.experts
 
-    def sent(self, ranks: int) -> Value:
+    def sent(self, ranks: int) -> Buffer:
         """Rows travel only in the form that the experts read, which for most is 8-bit blocks."""
-        return Value(self.gate_up.matrix.inputs, ranks).as_input_of(self.gate_up)
-
-
-def expert_layers(calls: Sequence[Call]) -> list[tuple[int, int]]:
-    """Each layer's number of experts, and of its router's groups."""
-    layers = (_Layer.of(call) for call in calls if call.name == "mix_experts")
-    return [(each.experts, each.groups) for each in layers]
+        return Buffer(self.gate_up.matrix.inputs, ranks).as_input_of(self.gate_up)
 
 
 class CpuShard:
-    def __init__(self, member: Member, calls: Sequence[Call]) -> None:
+    def __init__(self, member: Member, nodes: Graph) -> None:
         self._member = member
-        self._layers = [_Layer.of(call) for call in calls if call.name == "mix_experts"]
-        self._shapes = member.shapes(expert_layers(calls))
+        self._layers = [_Layer.of(node) for node in nodes if node.name == "mix_experts"]
+        self._shapes = member.shapes([(each.experts, each.groups) for each in self._layers])
         self.expert_bytes = [
             (each.gate_up.size + each.down.size) // each.experts for each in self._layers
         ]
 
     def share_memory(self, weights: int, wanted: int | None, working: int) -> tuple[int, bool]:
-        """The bytes of this rank's KV cache, and whether the packed file fits in memory too."""
+        """Give the bytes of this rank's KV cache, and whether the packed file fits in memory."""
         ranks, available = self._member.ranks_on_host, host.available_memory()
         held = weights + sum(  # The ranks on a machine share all but the experts.
             size * (shape.slots // shape.ranks * ranks - shape.experts)
@@ -73,10 +67,8 @@ class CpuShard:
             )
         return wanted or spare // 2, weights < spare * ranks
 
-    def spread(
-        self, calls: Sequence[Call], weights: Weights, numerics_id: str, tokens: int
-    ) -> list[Call]:
-        """The same calls, with each mixture spread over the group."""
+    def spread(self, nodes: Graph, weights: Weights, numerics_id: str, tokens: int) -> Graph:
+        """Give the same nodes, with each mixture spread over the group."""
         self._member.agree(numerics_id)
         rank = self._member.rank
         sizes = (
@@ -95,7 +87,7 @@ class CpuShard:
             for number, layer in enumerate(self._layers)
         ]
         parts = zip(self._layers, self._shares, strict=True)
-        return [self._spread(c, *next(parts)) if c.name == "mix_experts" else c for c in calls]
+        return [self._spread(c, *next(parts)) if c.name == "mix_experts" else c for c in nodes]
 
     def start(self, runner: _native.Runner) -> None:
         self._runner = runner
@@ -123,11 +115,11 @@ class CpuShard:
         self._runner.finish()
         del self._runner, self._shares, self._weights, self.exchange
 
-    def _spread(self, call: Call, layer: _Layer, share: _native.Share) -> Call:
+    def _spread(self, node: Node, layer: _Layer, share: _native.Share) -> Node:
         ranks = self._member.rank.width
-        hidden, outputs = call.values[3:5]
+        hidden, outputs = node.arguments[6:8]
         wider = {
             each: replace(each, rows_per_token=ranks * layer.top_k) for each in (hidden, outputs)
         }
-        arguments = (wider.get(a, a) if isinstance(a, Value) else a for a in call.arguments)
-        return Call("spread_experts", (share, layer.sent(ranks), *arguments), call.out)
+        arguments = (wider.get(a, a) if isinstance(a, Buffer) else a for a in node.arguments)
+        return Node("spread_experts", (share, layer.sent(ranks), *arguments), node.results)

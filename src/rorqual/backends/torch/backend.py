@@ -1,4 +1,4 @@
-"""`Backend`, from the parts beside this file."""
+"""The PyTorch back end: a traced model, run by Triton kernels or by plain PyTorch."""
 
 import logging
 from collections import Counter
@@ -19,14 +19,13 @@ from rorqual.backends.torch import memory
 from rorqual.backends.torch.cache import Cache, slice_bytes
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.drafting import Drafting
-from rorqual.backends.torch.program import Program, Recording, states_of
-from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.encoder import TorchEncoderRunner
+from rorqual.backends.torch.runner import Program, Runner
 from rorqual.backends.torch.shard import TorchShard
-from rorqual.backends.torch.stage import TorchStage
 from rorqual.backends.torch.steps import Launched
 from rorqual.backends.torch.traffic import Traffic
 from rorqual.backends.torch.weights import Weights
-from rorqual.backends.traversal import find, source_files
+from rorqual.backends.tracer import find, source_files, states_of, trace, trace_drafter
 from rorqual.core.options import EngineOptions, WeightFormat
 from rorqual.core.request import Sampling
 from rorqual.util import host
@@ -34,8 +33,8 @@ from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 
-# Raise it with any change to the bits of a logit or a KV page.
-KERNEL_VERSION = 1
+# Raise it with any change to the bits of a logit or a KV page, or to a digest.
+KERNEL_VERSION = 2
 
 _HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
 
@@ -58,29 +57,31 @@ class TorchBackend:
         self._numerics = f"torch {KERNEL_VERSION} {device.identity}"
         tokens, reads = _HOST_STEP if device.is_host else _DEVICE_STEP
 
-        outputs = model.forward((recording := Recording()).ops)
-        calls, states = recording.calls, states_of(recording.calls)
+        graph, outputs = trace(model.forward)
+        states = states_of(graph)
         replay, replayed = choose_replay(states, options.replay)
-        drafting = Drafting(drafter, calls, outputs.layers) if drafter else None
+        drafting = None
+        if drafter:
+            drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers))
         context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
-        program = Program(calls + context, [outputs.logits], bool(replayed))
+        program = Program(graph + context, [outputs.logits], bool(replayed))
         layout = Layout(
             states, drafter_states, lambda s: slice_bytes(s, options.kv), bool(replayed)
         )
 
         with memory.starting(device):
-            weights, used = Weights(device), (calls, drafting and drafting.used)
+            weights, used = Weights(device), (graph, drafting and drafting.used)
             shard = TorchShard(member, program, device, weights) if member else None
             spread = shard.matrices if shard else set()
             weight_bytes = sum(weights.size(m) for m in find(Matrix, used) if m not in spread)
             weight_bytes += shard.held_bytes if shard else 0
             memory.check_room(device, weight_bytes, options.memory)
             weights.load(used, without=spread)
-            exact = _name(f"{self._numerics} {options.kv} {weights.digest(calls)}")
+            exact = _name(f"{self._numerics} {options.kv} {weights.digest(graph)}")
             self.numerics_id = _name(f"{exact} replay {replay}") if replayed else exact
             drafter_id = weights.digest(used) if drafting else None
             check_downloads(source_files(used), f"{exact} {drafter_id}")
-            self._mapped = find(MappedFile, calls)
+            self._mapped = find(MappedFile, graph)
             if shard:
                 shard.start(self.numerics_id)
 
@@ -111,7 +112,7 @@ class TorchBackend:
         )
         block = drafting.block if drafting else 0
         self.limits = layout.limits(size, tokens, reads, replay, replayed, block)
-        types = Counter(part.dtype for each in find(Matrix, calls) for part in each.parts)
+        types = Counter(part.dtype for each in find(Matrix, graph) for part in each.parts)
         kv_format = options.kv if isinstance(states[0], Attention) else "FP4 and FP8"
         held = counts[0] * self.page_bytes + counts[1] * self.window_page_bytes
         self.summary = (
@@ -149,10 +150,10 @@ class TorchBackend:
         *,
         causal: bool = False,
         weights: WeightFormat | None = None,
-    ) -> TorchStage:
-        """Its weights stay as stored, like all others here."""
+    ) -> TorchEncoderRunner:
+        """Load an encoder. Its weights stay as stored, like all others here."""
         with memory.starting(self.device):
-            return TorchStage(network, self.device, rows, causal, self._numerics)
+            return TorchEncoderRunner(network, self.device, rows, causal, self._numerics)
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         self._check_files()
@@ -213,7 +214,7 @@ class _Open:
 
 
 def _trial(tokens: int, reads: int) -> Step:
-    """It needs only the first page of each kind."""
+    """Make a trial step, which needs only the first page of each kind."""
     pages = [0] * -(-tokens // PAGE_TOKENS)
     sampling = Sampling(repetition_penalty=2)
     wanted = [LogitsRequest(row, sampling, logprobs=1) for row in range(tokens - reads, tokens)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rorqual.backends.layout import PAGE_TOKENS, Layout, State
 from rorqual.backends.ops import Attention
-from rorqual.backends.sparse import Entries, Pairs, SparseAttention
+from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
 from rorqual.backends.torch.operands import SCALE_BLOCK
@@ -19,16 +19,16 @@ def _arrays(state: State, kv: KvFormat) -> list[tuple[torch.dtype, tuple[int, ..
     """What a page holds for it, end to end."""
     match state:
         case Attention():
-            rows, dim = (1 if state.latent else 2 * state.kv_heads, PAGE_TOKENS), state.head_dim
+            rows, dim = (1 if state.mla else 2 * state.kv_heads, PAGE_TOKENS), state.head_dim
             if kv == "f16":
                 return [(torch.float16, (*rows, dim))]
             return [(torch.int8, (*rows, dim)), (torch.float16, (*rows, -(-dim // SCALE_BLOCK)))]
         case SparseAttention():
             return [(torch.uint8, (PAGE_TOKENS, WINDOW.row_bytes(state.dim)))]
-        case Entries():
+        case CompressedKv():
             widths = (ENTRY.row_bytes(state.dim), INDEX.row_bytes(state.index_dim))
             return [(torch.uint8, (PAGE_TOKENS // state.ratio, width)) for width in widths]
-        case Pairs():
+        case CompressorState():
             return [(torch.float32, (PAGE_TOKENS // 2, 2 * state.dim))]
 
 

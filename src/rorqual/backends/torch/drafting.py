@@ -1,4 +1,4 @@
-"""A drafter: calls that join the target's steps, and a program of its own."""
+"""A drafter on PyTorch: nodes that join the target's steps, and a program of its own."""
 
 from collections.abc import Sequence
 
@@ -6,34 +6,28 @@ import torch
 from torch import Tensor
 
 from rorqual.backends.drafts import block_step, read_blocks
-from rorqual.backends.ops import Drafter, Matrix
+from rorqual.backends.ops import Drafter
 from rorqual.backends.step import Anchor, DraftBlock
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import Ending
 from rorqual.backends.torch.parcels import upload_ids
-from rorqual.backends.torch.program import Call, Program, Recording, Value, states_of
-from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.runner import Program, Runner
 from rorqual.backends.torch.sampling import choose
 from rorqual.backends.torch.traffic import Traffic
 from rorqual.backends.torch.weights import Weights
-from rorqual.backends.traversal import find
+from rorqual.backends.tracer import DrafterGraphs, states_of
 
 _ROWS = 256  # Of one pass.
 
 
 class Drafting:
-    def __init__(self, drafter: Drafter, target: Sequence[Call], layers: Sequence[Value]) -> None:
-        [table] = find(Matrix, next(call for call in target if call.name == "embed"))
-        drafter.check(table, len(layers))
-        context, blocks = Recording(), Recording()
-        drafter.remember(context.ops, layers)
-        outputs = drafter.forward(blocks.ops)
+    def __init__(self, drafter: Drafter, graphs: DrafterGraphs) -> None:
         self._drafter, self.block = drafter, len(drafter.markov.temperatures)
-        self._program = Program(blocks.calls, [outputs.logits, outputs.final], replays=False)
-        self.context, self.states = context.calls, states_of(context.calls)
-        self.used = (context.calls, blocks.calls, drafter.markov)
+        self._program = Program(graphs.block, [graphs.outputs.logits, graphs.outputs.final])
+        self.context, self.states = graphs.context, states_of(graphs.context)
+        self.used = (graphs.context, graphs.block, drafter.markov)
 
     def start(self, device: Device, weights: Weights, cache: Cache, traffic: Traffic) -> None:
         self._device, self._weights, self._traffic = device, weights, traffic

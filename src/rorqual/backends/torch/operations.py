@@ -1,4 +1,4 @@
-"""`Ops` on tensors. A `Recording` has put every argument in order."""
+"""Implements `Ops` on tensors. Each method takes a traced node's arguments."""
 
 import numpy as np
 import torch
@@ -51,20 +51,20 @@ class Pass(SparsePass):
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         return self._attend(self.cache(qkv, attention), attention, attention.head_dim)
 
-    def attend_latent(
-        self, queries: Tensor, turning: Tensor, kv: Tensor, attention: Attention
+    def attend_mla(
+        self, queries: Tensor, rope_queries: Tensor, kv: Tensor, attention: Attention
     ) -> Tensor:
-        assert attention.latent
+        assert attention.mla
         assert attention.rope
-        norm, angles = self._norm(attention.latent.norm), self._turns(attention.rope)
+        norm, angles = self._norm(attention.mla.norm), self._turns(attention.rope)
         place = (self._heads(attention), self._slots(attention.window))
         joined = self._kernels.cache_latent(
-            (queries, turning, kv), angles, norm, attention.latent.interleaved, *place
+            (queries, rope_queries, kv), angles, norm, attention.mla.interleaved, *place
         )
         return self._attend(joined, attention, len(norm.gain))
 
     def cache(self, qkv: Tensor, attention: Attention) -> Tensor:
-        """Gives the queries, if there are any."""
+        """Cache keys and values, and give the queries, if there are any."""
         norms = (attention.query_norm, attention.key_norm)
         query_norm, key_norm = (self._norm(each) if each else None for each in norms)
         angles = self._turns(attention.rope) if attention.rope else None
@@ -103,7 +103,7 @@ class Pass(SparsePass):
 def run_experts(
     kernels: Kernels, x: Tensor, chosen: Tensor, gate_up: Weight, down: Weight, f: Activation
 ) -> Tensor:
-    """A row for each choice. One of -1 is not computed."""
+    """Give a row for each choice of an expert. A choice of -1 is not computed."""
     groups = kernels.group(chosen, down.maps)
     hidden = kernels.grouped_product(x, gate_up, groups, Ending(f, gated=True))
     return kernels.grouped_product(hidden, down, groups, Ending())

@@ -1,4 +1,4 @@
-"""Queues a program's forward passes: call by call, or for streams as one captured graph."""
+"""Queues a program's forward passes: node by node, or for decoding as one CUDA graph."""
 
 import contextlib
 import logging
@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rorqual.backends.replay import Rows
 from rorqual.backends.sparse import Ngrams
 from rorqual.backends.torch.batch import Batch, Indexing, Shape
 from rorqual.backends.torch.cache import Cache
@@ -16,12 +15,26 @@ from rorqual.backends.torch.device import Device, Work
 from rorqual.backends.torch.engram import Table
 from rorqual.backends.torch.operations import Pass
 from rorqual.backends.torch.parcels import Arrays, Parcel, upload
-from rorqual.backends.torch.program import Program, Value
 from rorqual.backends.torch.traffic import Arrivals
 from rorqual.backends.torch.weights import Weights
-from rorqual.backends.traversal import find
+from rorqual.backends.tracer import Graph, Node, RowSet, Value, find, row_sets, states_of
 
 log = logging.getLogger(__name__)
+
+
+class Program:
+    """A graph with each node's rows, and the values that can be freed once the node has run."""
+
+    def __init__(
+        self, graph: Graph, outputs: Sequence[Value], decoder_replay: bool = False
+    ) -> None:
+        self.graph, self.outputs, self.states = graph, outputs, states_of(graph)
+        self.rows = row_sets(graph, decoder_replay)
+        last_use = {value: node for node in graph for value in (*node.values, *node.results)}
+        self.spent: dict[Node, list[Value]] = {node: [] for node in graph}
+        for value, node in last_use.items():
+            if value not in outputs:
+                self.spent[node].append(value)
 
 
 class Spread(Protocol):
@@ -45,7 +58,7 @@ class Runner:
         """Passes of up to `graph_rows` that read every row are captured, if the device can."""
         self._program, self._device, self._weights, self._cache = program, device, weights, cache
         self._spread = spread
-        tables = [Table(each) for each in find(Ngrams, program.calls)]
+        tables = [Table(each) for each in find(Ngrams, program.graph)]
         self.needs_ids = bool(tables)  # On the host, where no token may be a placeholder.
         windows = {state.window for state in program.states if state.window}
         self._indexing = Indexing(cache, windows, tables)
@@ -58,12 +71,12 @@ class Runner:
         self._warned = False
 
     def forward(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
-        """The outputs, if any row is read. They last until the next pass."""
-        streams = len(batch.reads) == batch.rows <= self._graph_rows
+        """Queue a pass, and give its outputs if any row is read. They last until the next pass."""
+        decodes = len(batch.reads) == batch.rows <= self._graph_rows
         try:
             given = any(chunk.given for chunk in batch.chunks)
-            if self._capture and streams and not (given or arrivals):  # A graph cannot wait midway.
-                rounded = self._replay(*self._indexing.lay_out(batch, rounded=True))
+            if self._capture and decodes and not (given or arrivals):  # A graph cannot wait midway.
+                rounded = self._run_graph(*self._indexing.lay_out(batch, rounded=True))
                 return [each[: batch.rows] for each in rounded]
             return self.whole(batch, arrivals)
         except torch.OutOfMemoryError:
@@ -101,16 +114,16 @@ class Runner:
         self._device.release()  # PyTorch gives nothing back during a capture.
         self._capture = self._capture and self._device.capturing()
 
-    def _replay(self, shape: Shape, arrays: Arrays) -> list[Tensor]:
+    def _run_graph(self, shape: Shape, arrays: Arrays) -> list[Tensor]:
         assert self._capture
         key = (shape, arrays["tables"].shape)
         if key in self._graphs:
-            parcel, replay = self._graphs[key]
+            parcel, launch = self._graphs[key]
             parcel.fill(arrays)
-            replay()
+            launch()
             return self._results
 
-        # The first of its shape runs call by call, which compiles whatever the capture needs.
+        # The first of its shape runs node by node, which compiles whatever the capture needs.
         parcel = Parcel(self._device, arrays)
         outputs = self._run(shape, parcel.fill(arrays), {})
         if not self._results:
@@ -127,26 +140,27 @@ class Runner:
         program, counts = self._program, shape.counts
         inputs = {**inputs, "tokens": self.resolved(inputs["tokens"])}
         shared = (self._device.kernels, self._weights, self._cache, inputs)
-        views = [Pass(*shared, counts[rows], shape.longest, rows is Rows.LATE) for rows in Rows]
+        views = [Pass(*shared, counts[rows], shape.longest, rows is RowSet.LATE) for rows in RowSet]
         if self._spread:
             self._spread.begin(counts)
         values: dict[Value, Any] = {}
-        for call, rows in zip(program.calls, program.rows, strict=True):
+        for node, rows in zip(program.graph, program.rows, strict=True):
             count, out = counts[rows], None
-            for mark in (mark for state in call.states for mark in arrivals.pop(state, ())):
+            for mark in (mark for state in node.states for mark in arrivals.pop(state, ())):
                 mark.wait()
             arguments = [
                 _first(values[each], count) if isinstance(each, Value) else each
-                for each in call.arguments
+                for each in node.arguments
             ]
-            if self._spread and call.name == "mix_experts":
+            if self._spread and node.name == "mix_experts":
                 out = self._spread.mix(views[rows] if count else None, *arguments)
             elif count:
-                out = getattr(views[rows], call.name)(*arguments)
-            values[call.out] = out
-            for value in program.spent[call]:
+                out = getattr(views[rows], node.name)(*arguments)
+            for index, result in enumerate(node.results):
+                values[result] = out[index] if isinstance(out, tuple) else out
+            for value in program.spent[node]:
                 del values[value]
-        reads = counts[Rows.READ]
+        reads = counts[RowSet.READ]
         return [values[each][:reads] for each in program.outputs] if reads else []
 
 

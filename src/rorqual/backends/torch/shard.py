@@ -16,12 +16,12 @@ from rorqual.backends.expert_parallel.fixed import FixedExchange, Table, Tally
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.ops import Experts
-from rorqual.backends.replay import Rows
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import Weight
 from rorqual.backends.torch.operations import Pass, run_experts
-from rorqual.backends.torch.program import Program
+from rorqual.backends.torch.runner import Program
 from rorqual.backends.torch.weights import Weights
+from rorqual.backends.tracer import RowSet
 from rorqual.core.errors import StartupError
 
 
@@ -34,7 +34,7 @@ class _Held(NamedTuple):
 @dataclass
 class _Layer:
     experts: Experts
-    rows: Rows
+    rows: RowSet
     tally: Tally
     held: _Held | None = None
     prepared: _Held | None = None
@@ -49,8 +49,8 @@ class TorchShard:
                 raise StartupError("each rank needs a GPU of its own; lower --expert-parallel")
         self._layers = [
             _Layer(each, rows, Tally(each.down.experts, device.where))
-            for call, rows in zip(program.calls, program.rows, strict=True)
-            for each in call.arguments
+            for node, rows in zip(program.graph, program.rows, strict=True)
+            for each in node.arguments
             if isinstance(each, Experts)
         ]
         self._layer_of = {layer.experts: layer for layer in self._layers}
@@ -95,7 +95,7 @@ class TorchShard:
 
     def serve(self) -> Callable[[], object]:
         with self._device.active():
-            self.begin([0] * len(Rows))
+            self.begin([0] * len(RowSet))
             for layer in self._layers:
                 self._serve(layer.experts)
             return self._device.mark().synchronize

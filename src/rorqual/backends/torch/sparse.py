@@ -1,6 +1,7 @@
-"""`SparseOps` on tensors."""
+"""Implements DeepSeek-V4.1's part of `Ops` on tensors."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,14 @@ from torch.nn.functional import pad
 
 from rorqual.backends import weights as stored
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.sparse import Connection, Entries, Ngrams, Pairs, Pool, SparseAttention
+from rorqual.backends.sparse import (
+    CompressedKv,
+    CompressorState,
+    HyperConnection,
+    Ngrams,
+    Pool,
+    SparseAttention,
+)
 from rorqual.backends.torch import formats
 from rorqual.backends.torch.engram import name_of
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
@@ -23,7 +31,7 @@ class SparsePass(View):
     def spread_streams(self, x: Tensor, count: int) -> Tensor:
         return x.float().repeat(1, count)
 
-    def weigh_streams(self, streams: Tensor, connection: Connection) -> Tensor:
+    def weigh_streams(self, streams: Tensor, connection: HyperConnection) -> Tensor:
         raw = self._kernels.product(streams, self._weights[connection.map], Ending())
         base, scale = map(self._weights.vector, (connection.base, connection.scale))
         balancing = Balancing(base, scale, connection.rounds, connection.floor, connection.epsilon)
@@ -42,8 +50,8 @@ class SparsePass(View):
         terms = (x[:, None] * row for x, row in zip(streams.chunk(count, 1), mix, strict=True))
         return sum(terms, gains * y[:, None]).flatten(1)
 
-    def compress(self, x: Tensor, pairs: Pairs) -> Tensor:
-        [waiting], (pages, offsets) = self._cache.views[pairs], self._slots(pairs.window)
+    def compress(self, x: Tensor, state: CompressorState) -> Tensor:
+        [waiting], (pages, offsets) = self._cache.views[state], self._slots(state.window)
         second = offsets % 2 == 1
         waiting[pages.masked_fill(second, self._cache.window_spare), offsets // 2] = x
         (a, a_gate), (b, b_gate) = waiting[pages, offsets // 2].chunk(2, 1), x.chunk(2, 1)
@@ -51,10 +59,10 @@ class SparsePass(View):
         paired = second & (self._each("positions") > self._each("horizons"))
         return pooled.masked_fill(~paired[:, None], 0)
 
-    def cache_entries(self, rows: Tensor, keys: Tensor, entries: Entries) -> None:
-        (pages, offsets), ratio = self._slots(None), entries.ratio
+    def cache_entries(self, rows: Tensor, keys: Tensor, compressed: CompressedKv) -> None:
+        (pages, offsets), ratio = self._slots(None), compressed.ratio
         place = (pages.masked_fill((offsets + 1) % ratio != 0, self._cache.spare), offsets // ratio)
-        angles, views = self._turns(entries.rope, ratio), self._cache.views[entries]
+        angles, views = self._turns(compressed.rope, ratio), self._cache.views[compressed]
         for view, x, form in zip(views, (rows, keys), (ENTRY, INDEX), strict=True):
             view[place] = self._kernels.pack(x[:, None], angles, form)[:, 0]
 
@@ -62,18 +70,17 @@ class SparsePass(View):
         self,
         queries: Tensor,
         weights: Tensor,
-        entries: Entries,
+        compressed: CompressedKv,
         count: int,
         pool: Pool | None,
         within: Tensor | None,
-    ) -> Tensor:
-        """The chosen entries, and then the blocks of any pool that it makes."""
-        kernels, keys = self._kernels, self._paged(entries, 1)
-        heads = queries.unflatten(1, (-1, entries.index_dim))
-        packed = kernels.pack(heads, self._turns(entries.rope), INDEX)
-        visible = (self._each("positions")[:, None] + 1) // entries.ratio
+    ) -> tuple[Tensor, Tensor | None]:
+        kernels, keys = self._kernels, self._paged(compressed, 1)
+        heads = queries.unflatten(1, (-1, compressed.index_dim))
+        packed = kernels.pack(heads, self._turns(compressed.rope), INDEX)
+        visible = (self._each("positions")[:, None] + 1) // compressed.ratio
         size = pool.block_size if pool else 1
-        width = keys.tables.shape[1] * PAGE_TOKENS // entries.ratio
+        width = keys.tables.shape[1] * PAGE_TOKENS // compressed.ratio
         numbers = torch.arange(max(width, size), dtype=torch.int32, device=queries.device)
 
         def search(some: slice) -> Tensor:
@@ -94,17 +101,19 @@ class SparsePass(View):
             return torch.cat([places, blocks], 1)
 
         step = max(_MOST_SCORES // width // _ALIGNED_ROWS, 1) * _ALIGNED_ROWS
-        return torch.cat([search(slice(at, at + step)) for at in range(0, len(queries), step)])
-
-    def columns(self, x: Tensor, first: int, end: int | None) -> Tensor:
-        return x[:, first:end].clone(memory_format=torch.contiguous_format)
+        found = torch.cat([search(slice(at, at + step)) for at in range(0, len(queries), step)])
+        if not pool or within is not None:
+            return found, None
+        # Copies, since a view of one row would count as contiguous but be misaligned.
+        copy = partial(Tensor.clone, memory_format=torch.contiguous_format)
+        return copy(found[:, :count]), copy(found[:, count:])
 
     def attend_sparse(
         self,
         queries: Tensor,
         kv: Tensor,
         attention: SparseAttention,
-        entries: Entries | None,
+        compressed: CompressedKv | None,
         selection: Tensor,
     ) -> Tensor:
         self.cache_window(kv, attention)
@@ -113,7 +122,7 @@ class SparsePass(View):
             self._turns(attention.rope),
             self._cache.views[attention][0],
             self._sight(attention.window),
-            (self._paged(entries, 0), selection) if entries else None,
+            (self._paged(compressed, 0), selection) if compressed else None,
             attention.scale,
             self._weights.vector(attention.sinks),
         )
@@ -133,6 +142,6 @@ class SparsePass(View):
         injected = self._kernels.inject(streams, keys_and_value, norm)
         return torch.where(self._each("given")[:, None] >= 0, streams, injected)
 
-    def _paged(self, entries: Entries, which: int) -> Paged:
-        rows = self._cache.views[entries][which]
+    def _paged(self, compressed: CompressedKv, which: int) -> Paged:
+        rows = self._cache.views[compressed][which]
         return Paged(rows, self._inputs["tables"], self._each("chunks"))

@@ -14,8 +14,7 @@ from rorqual.backends.layout import State
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import SCALE_BLOCK, Weight
-from rorqual.backends.torch.program import Value
-from rorqual.backends.traversal import find, walk
+from rorqual.backends.tracer import Value, find, walk
 from rorqual.core.errors import StartupError
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -51,7 +50,7 @@ class Weights:
         return np.array(maps, np.float32).reshape(tensor.shape)
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> torch.Tensor:
-        """It is made at first use, which is in the trial step at start."""
+        """Give a constant on the device. It is made at first use, in the trial step at start."""
         if key not in self._loaded:
             self._loaded[key] = _as_torch(make()).to(self._device.where)
         return self._loaded[key]
@@ -63,13 +62,13 @@ class Weights:
         return matrix.experts * (matrix.outputs * row + matrix.outputs // form.scale_rows * scales)
 
     def load(self, used: object, without: Collection[Matrix] = ()) -> None:
-        """Every matrix within some calls."""
+        """Load every matrix within some graphs."""
         for matrix in find(Matrix, used):
             if matrix not in self._matrices and matrix not in without:
                 self._matrices[matrix] = self.read(matrix, range(matrix.experts))
 
     def read(self, matrix: Matrix, maps: Sequence[int]) -> Weight:
-        """Some maps of a stack. The host holds one at a time, where the checkpoint allows."""
+        """Read some maps of a stack. The host holds one at a time, where the checkpoint allows."""
         form, where, count = self._form(matrix), self._device.where, len(maps)
         values = torch.empty(count, matrix.outputs, form.width, dtype=form.stored, device=where)
         scales = bias = None
@@ -94,7 +93,7 @@ class Weights:
         return Weight(form.format, values, form.operand, scales, form.scale_rows, bias)
 
     def digest(self, used: object) -> str:
-        """Of some calls, with their settings and weights."""
+        """Digest some graphs, with their settings and weights."""
         content = blake3()
         numbers: dict[object, int] = {}
         for each in walk(used):
@@ -124,7 +123,7 @@ class Weights:
         return _Form("floats", operand, operand, matrix.inputs)
 
     def _pieces(self, part: Tensor, maps: Sequence[int]) -> Iterator[Array]:
-        """Whoever reads them all leaves the tensor's digest."""
+        """Read some maps of a tensor. Reading them all also records its digest."""
         stack, content = len(part.shape) == 3, blake3()
         whole = None if stack and part.item else read_finite(part)
         for index in maps:

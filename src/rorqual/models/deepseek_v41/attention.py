@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from rorqual.backends.ops import Matrix, Ops, T
-from rorqual.backends.sparse import Entries, Pairs, Pool, SparseAttention
+from rorqual.backends.sparse import CompressedKv, CompressorState, Pool, SparseAttention
 from rorqual.models.blocks import read_norm
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -16,8 +16,8 @@ from rorqual.models.loaders.tensors import unflattened
 class Shared(Generic[T]):
     """What the layers so far have left for those above them, in one forward pass."""
 
-    entries: Entries | None = None
-    chosen: tuple[Entries, T] | None = None
+    entries: CompressedKv | None = None
+    chosen: tuple[CompressedKv, T] | None = None
     pool: T | None = None
 
 
@@ -26,11 +26,11 @@ class Compressor:
         dim, index_dim = config.head_size, config.index_head_dim
         parts = ("wkv", "wgate")[:ratio]
         self.kv = weights.linear(config.hidden_size, {f"{name}.compressor.{p}": dim for p in parts})
-        self.pairs = Pairs(dim) if ratio == 2 else None
+        self.pairs = CompressorState(dim) if ratio == 2 else None
         self.norm = read_norm(weights, config, f"{name}.compressor.norm", dim)
         self.key = weights.linear(dim, {f"{name}.indexer.wk": index_dim})
         self.key_norm = read_norm(weights, config, f"{name}.indexer.k_norm", index_dim)
-        self.entries = Entries(ratio, dim, index_dim, config.turning(ratio))
+        self.entries = CompressedKv(ratio, dim, index_dim, config.turning(ratio))
 
     def __call__(self, ops: Ops[T], x: T, shared: Shared[T]) -> None:
         x = ops.linear(x, self.kv)
@@ -57,7 +57,8 @@ class Indexer:
         asked = (ops.linear(narrow, self.queries), ops.linear(x, self.weights), shared.entries)
         selection, pool = ops.select(*asked, self.count, self.pool, shared.pool)
         shared.chosen = shared.entries, selection
-        shared.pool = shared.pool if pool is None else pool
+        if self.pool and shared.pool is None:
+            shared.pool = pool
 
 
 class Attention:
@@ -95,9 +96,9 @@ class Attention:
             self.compressor(ops, x, shared)
         if self.indexer:
             self.indexer(ops, x, narrow, shared)
-        chosen = shared.chosen if self.ratio else None
+        chosen = shared.chosen if self.ratio and shared.chosen else (None, None)
         queries = ops.linear(narrow, self.queries)
-        mixed = ops.attend_sparse(queries, self.row(ops, x), self.attention, chosen)
+        mixed = ops.attend_sparse(queries, self.row(ops, x), self.attention, *chosen)
         return ops.linear(ops.linear(mixed, self.grouped), self.out)
 
     def row(self, ops: Ops[T], x: T) -> T:

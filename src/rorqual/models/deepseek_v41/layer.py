@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, Self
 
 from rorqual.backends.ops import Activation, Experts, Matrix, Ops, Routing, T, Tensor
-from rorqual.backends.sparse import Connection
+from rorqual.backends.sparse import HyperConnection
 from rorqual.models.blocks import read_norm
 from rorqual.models.deepseek_v41.attention import Attention, Shared
 from rorqual.models.deepseek_v41.config import Config
@@ -33,7 +33,7 @@ class Sublayer:
         count, name = config.hc_mult, f"{layer}.hc_{kind}"
         outputs = count * (count + 2)
         self.norm = read_norm(weights, config, f"{layer}.{kind}_norm")
-        self.connection = Connection(
+        self.connection = HyperConnection(
             map=Matrix((weights.tensor(f"{name}_fn", outputs, count * config.hidden_size),)),
             base=weights.tensor(f"{name}_base", outputs),
             scale=weights.tensor(f"{name}_scale", 3),

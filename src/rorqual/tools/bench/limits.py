@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from rorqual.backends.cpu import _native, record
+from rorqual.backends.cpu import _native, lower
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.weights import prefer_huge_pages
-from rorqual.backends.ops import SILU, Activation, Attention, Experts, Matrix, Model, Tensor
+from rorqual.backends.ops import Matrix, Model
+from rorqual.backends.tracer import Node, trace
 from rorqual.core.options import EngineOptions
-from rorqual.tools.bench.sparse_cost import SparseCost
 from rorqual.tools.bench.workloads import Workload
 from rorqual.util import host
 
@@ -76,19 +76,21 @@ def _rate(pool: ThreadPoolExecutor, work: Callable[..., int], jobs: list[Any]) -
 
 
 def step_cost(model: Model, options: EngineOptions, workload: Workload) -> "StepCost":
-    packings = {packing.matrix: packing for packing in record(model, options)[0].packings}
+    graph, _ = trace(model.forward)
+    packings = {each.matrix: each for each in lower(graph, model.vocab_size, options).packings}
     cost = partial(StepCost, packings, model.vocab_size, _KV_BYTES[options.kv])
     if workload.generated:
         step = cost(workload.streams, workload.streams, workload.prompt + workload.generated / 2)
     else:
         step = cost(workload.prompt, 1, workload.prompt / 2)
-    model.forward(step)
+    for node in graph:
+        step.add(node)
     return step
 
 
 @dataclass
-class StepCost(SparseCost):
-    """Operations that only count what a step must read and compute."""
+class StepCost:
+    """The bytes that a step must read, and the arithmetic that it must do."""
 
     packings: dict[Matrix, Packing]
     vocab_size: int
@@ -100,58 +102,49 @@ class StepCost(SparseCost):
     expert_bytes: float = 0  # They are among the bytes.
     int8: float = 0
     float32: float = 0
+    _selected: float = 0  # The entries that the last indexer selected.
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> None:
-        """Too small to count."""
-
-    def given(self, width: int, otherwise: None = None) -> None:
-        """Too small to count."""
-
-    def cache(self, kv: None, attention: Attention) -> None:
-        """Too small to count."""
-
-    def rms_norm(self, x: None, gain: Tensor, epsilon: float, *, residual: None = None) -> None:
-        """Too small to count."""
-
-    def layer_norm(self, x: None, gain: Tensor, bias: Tensor, epsilon: float) -> None:
-        """Too small to count."""
-
-    def linear(self, x: None, w: Matrix, *, scale: float = 1.0, residual: None = None) -> None:
-        is_head = w.outputs == self.vocab_size
-        self._multiply(w, rows=w.experts * (self.sequences if is_head else self.tokens))
-
-    def gelu(self, x: None, w: Matrix) -> None:
-        self._multiply(w, self.tokens)
-
-    def exact_gelu(self, x: None) -> None:
-        """Too small to count."""
-
-    def swiglu(self, x: None, gate_up: Matrix, activation: Activation = SILU) -> None:
-        self._multiply(gate_up, self.tokens)
-
-    def attend(self, qkv: None, attention: Attention) -> None:
-        channels = min(self.context, attention.window or self.context) * attention.head_dim
-        self.float32 += 4 * self.tokens * attention.heads * channels
-        self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
-
-    def attend_latent(self, queries: None, turning: None, kv: None, attention: Attention) -> None:
-        channels = self.context * attention.head_dim
-        self.float32 += 4 * self.tokens * attention.heads * channels
-        self.bytes += self.kv_bytes * self.sequences * channels
-
-    def mix_experts(self, x: None, experts: Experts, *, scale: float = 1.0, residual: None) -> None:
-        touched = (
-            1 - (1 - experts.top_k / experts.down.experts) ** self.tokens
-        )  # If routing is even.
-        self._multiply(experts.router, self.tokens)
-        for w in (experts.gate_up, experts.down):
-            self._multiply(w, self.tokens * experts.top_k, touched)
-            self.expert_bytes += touched * self.packings[w].size
+    def add(self, node: Node) -> None:
+        """Count one node. The operations that are not named here are too small to count."""
+        match node.name, node.arguments:
+            case "linear", (_, w, *_):
+                is_head = w.outputs == self.vocab_size
+                self._multiply(w, rows=w.experts * (self.sequences if is_head else self.tokens))
+            case "gelu" | "swiglu", (_, w, *_):
+                self._multiply(w, self.tokens)
+            case "weigh_streams", (_, connection):
+                self._multiply(connection.map, self.tokens)
+            case "mix_experts", (_, experts, *_):
+                # The share of the experts that a step reads, if routing is even.
+                touched = 1 - (1 - experts.top_k / experts.down.experts) ** self.tokens
+                self._multiply(experts.router, self.tokens)
+                for w in (experts.gate_up, experts.down):
+                    self._multiply(w, self.tokens * experts.top_k, touched)
+                    self.expert_bytes += touched * self.packings[w].size
+            case "attend", (_, attention):
+                channels = min(self.context, attention.window or self.context) * attention.head_dim
+                self.float32 += 4 * self.tokens * attention.heads * channels
+                self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
+            case "attend_mla", (*_, attention):
+                channels = self.context * attention.head_dim
+                self.float32 += 4 * self.tokens * attention.heads * channels
+                self.bytes += self.kv_bytes * self.sequences * channels
+            case "select", (_, _, compressed, count, pool, _):
+                keys = self.context / compressed.ratio
+                self._selected = min(count, keys)
+                if pool:  # It may spare later indexers some keys.
+                    keys = min(keys, pool.blocks * pool.block_size)
+                self.bytes += self.sequences * keys * compressed.index_dim * 17 / 32
+            case "attend_sparse", (_, _, attention, compressed, _):
+                window = min(self.context, attention.window)
+                entries, heads = self._selected if compressed else 0, attention.sinks.shape[0]
+                self.float32 += 4 * self.tokens * heads * attention.dim * (window + entries)
+                self.bytes += self.sequences * attention.dim * (window * 33 / 32 + entries * 9 / 16)
 
     def _multiply(self, w: Matrix, rows: int, share_read: float = 1) -> None:
         packing, operations = self.packings[w], 2 * rows * w.outputs * w.inputs
         self.bytes += share_read * packing.size
-        if True in packing.reads_blocks:
+        if any(packing.reads_blocks):
             self.int8 += operations
         else:
             self.float32 += operations

@@ -1,4 +1,4 @@
-"""A network that runs beside the engine's steps, on the same threads."""
+"""Runs an encoder, such as a vision tower, beside the engine's steps, on the same threads."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,31 +8,19 @@ from blake3 import blake3
 
 from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import slice_bytes
-from rorqual.backends.cpu.calls import Call
-from rorqual.backends.cpu.panels import BLOCK
-from rorqual.backends.cpu.recording import Recording
+from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.weights import Weights
 from rorqual.backends.ops import Attention
 from rorqual.backends.step import Chunk, Floats, Step
+from rorqual.backends.tracer import states_of
 
-_SLICE_SECONDS = 0.06  # How long a stream may wait for it.
-
-
-def attend_in_bytes(recording: Recording) -> None:
-    """Give plain attention the precision of 8-bit products, and so their speed."""
-    for index, call in enumerate(recording.calls):
-        for attention in (each for each in call.arguments if isinstance(each, Attention)):
-            heads, dim, scale = attention.heads, attention.head_dim, attention.scale
-            plain = Attention(heads, heads, dim, scale, rope=None)
-            if dim % BLOCK == 0 and vars(attention) == vars(plain):
-                arguments = (*call.arguments[:2], heads, scale)
-                recording.calls[index] = Call("attend_in_bytes", arguments, call.out)
+_SLICE_SECONDS = 0.06  # How long a decode step may wait for the encoder.
 
 
-class CpuStage:
+class CpuEncoderRunner:
     def __init__(
         self,
-        recording: Recording,
+        lowering: Lowering,
         weights: Weights,
         machine: _native.Machine,
         rows: int,
@@ -40,24 +28,24 @@ class CpuStage:
         version: int,
         check_files: Callable[[], None],
     ) -> None:
-        calls, attentions = recording.calls, recording.states
+        nodes, attentions = lowering.nodes, states_of(lowering.nodes)
         self.numerics_id = blake3(
-            f"cpu {version} {causal}".encode() + program.digest(calls, weights.digest)
+            f"cpu {version} {causal}".encode() + program.digest(nodes, weights.digest)
         ).hexdigest(16)
         if not all(isinstance(each, Attention) for each in attentions):
-            raise ValueError("a stage has only plain attention")
+            raise ValueError("an encoder has only plain attention")
         # A layer's keys are of no use once it is done, so all layers take the same slice.
         slices = {each: _native.Slice(each.window or 0, 0) for each in attentions}
-        page_bytes = max((slice_bytes(each, recording.kv) for each in attentions), default=64)
+        page_bytes = max((slice_bytes(each, lowering.kv) for each in attentions), default=64)
         self._pages = list(range(-(-rows // _native.PAGE_TOKENS)))
         pages = _native.Pages(len(self._pages), page_bytes)
-        tables = (p.outputs for c in calls if c.name == "embed" for p in c.packings)
+        tables = (node.arguments[1].matrix.outputs for node in nodes if node.name == "embed")
         ids = min(tables, default=rows + 1)  # Without a table, an id can only be a grid's width.
-        built = program.build(calls, weights.arrays, slices, rows, 1, ids)
+        built = program.build(nodes, weights.arrays, slices, rows, 1, ids)
         self._runner = _native.Runner(built, machine, pages, pages)
         self._causal, self._check_files = causal, check_files
-        self._last_given = max((i for i, c in enumerate(calls) if c.name == "given"), default=-1)
-        self._seconds_per_row = [float("inf")] * len(calls)  # Of each operation, when it last ran.
+        self._last_given = max((i for i, c in enumerate(nodes) if c.name == "given"), default=-1)
+        self._seconds_per_row = [float("inf")] * len(nodes)  # Of each operation, when it last ran.
         self._lock = threading.Lock()
 
     def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:

@@ -1,4 +1,4 @@
-"""A network that runs beside the engine's steps, on a lane of its own."""
+"""Runs an encoder, such as a vision tower, beside the engine's steps, on its own CUDA stream."""
 
 import threading
 from collections.abc import Sequence
@@ -14,23 +14,21 @@ from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.parcels import download
-from rorqual.backends.torch.program import Program, Recording
-from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.runner import Program, Runner
 from rorqual.backends.torch.weights import Weights
-from rorqual.backends.traversal import source_files
+from rorqual.backends.tracer import prune, source_files, trace
 
 
-class TorchStage:
+class TorchEncoderRunner:
     def __init__(
         self, network: Network, device: Device, rows: int, causal: bool, numerics: str
     ) -> None:
-        recording, weights = Recording(), Weights(device)
-        outputs = network.forward(recording.ops)
-        program = Program(recording.calls, outputs, replays=False)
-        weights.load(program.calls)
-        digest = weights.digest((program.calls, outputs))
+        graph, outputs = trace(network.forward)
+        program, weights = Program(prune(graph, outputs), outputs), Weights(device)
+        weights.load(program.graph)
+        digest = weights.digest((program.graph, outputs))
         self.numerics_id = blake3(f"{numerics} {causal} {digest}".encode()).hexdigest(16)
-        check_downloads(source_files(program.calls), self.numerics_id)
+        check_downloads(source_files(program.graph), self.numerics_id)
         self._pages = list(range(-(-rows // PAGE_TOKENS)))
         cache = Cache.for_one_pass(program.states, len(self._pages), device)
         self._runner = Runner(program, device, weights, cache)
