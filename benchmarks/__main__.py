@@ -23,7 +23,7 @@ from benchmarks.tools import BenchmarkError, progress, run
 from rorqual.core.errors import RorqualError
 from rorqual.core.options import Isa
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.workloads import WORKLOADS
 from rorqual.util.host import usable_cores
 
@@ -117,7 +117,7 @@ def main() -> None:
     if "limits" in arguments.parts:
         limits = {
             name: Figure(value / 1e9, ".1f")
-            for name, value in vars(Limits.measure(bench.threads)).items()
+            for name, value in vars(Roofline.measure(bench.threads)).items()
         }
         show("limits", "GB read a second, and G operations a second.", [limits])
     for part, models in PARTS.items():

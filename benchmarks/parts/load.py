@@ -23,7 +23,7 @@ from rorqual.backends.tracer import trace
 from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.workloads import Workload, generation_speed
 
 PROMPT = Workload(4096)
@@ -74,7 +74,7 @@ def scaling(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
     graph, _ = trace(model.forward)
     weights = sum(packing.size for packing in lower(graph, model.vocab_size, options).packings)
     for job in jobs:
-        limits = Limits.measure(bench.threads)
+        limits = Roofline.measure(bench.threads)
         with bench.serve(checkpoint, "none") as server:
             server.speed(WARM_UP)
             sent, replies = server.run(job)

@@ -16,7 +16,7 @@ from benchmarks.tools import progress
 from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.workloads import WORKLOADS
 
 # The other models and formats are timed on the first two workloads only.
@@ -52,7 +52,7 @@ def _race(
         # Turn about, so that a machine that drifts favours nobody.
         for engine in reversed(engines) if pair % 2 else engines:
             if engine == "Rorqual":  # Neighbours on a shared host move the limit too.
-                limits.append(Limits.measure(bench.threads).speed(model, options, workload))
+                limits.append(Roofline.measure(bench.threads).speed(model, options, workload))
             runs[engine].append(engines[engine](workload))
         latest = ", ".join(f"{engine} {runs[engine][-1]:.1f}" for engine in engines)
         progress(f"{name} {pair + 1}/{bench.pairs}: {latest}, limit {limits[-1]:.0f}")

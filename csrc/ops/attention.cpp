@@ -21,7 +21,7 @@ struct AttendHeads : Attend {
     std::fill(std::copy_n(x, dim, out), out + head.padded_dim, 0.0f);
   }
 
-  // Normalises, turns and scales a query or a key.
+  // Applies the norm, RoPE and the scale to a query or a key.
   void prepare(const Kernels& kernels, int row, int head_index, const std::optional<RmsNorm>& norm,
                float factor, float* out) const {
     const float* x = qkv->floats(row) + head_index * dim;

@@ -54,7 +54,7 @@ void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies
 // The bytes of a page that such a layer takes.
 size_t slice_bytes(int kv_heads, int head_dim, KvFormat format);
 
-// Null angles turn nothing. With no `out` and no heads, it only caches keys and values.
+// Null angles mean no RoPE. With no `out` and no heads, it only caches keys and values.
 void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
             int head_dim, float scale, KvFormat format, Slice slice,
             std::optional<RmsNorm> query_norm = {}, std::optional<RmsNorm> key_norm = {},
@@ -64,7 +64,7 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
 void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, float scale);
 
 // All heads read one cached row a token: that of `kv`, whose first channels are normalised and
-// serve as the value too, and whose last are turned. `queries` and `turning` hold each head's
+// serve as the value too, and whose last take RoPE. `queries` and `turning` hold each head's
 // channels for those two. It takes half the slice_bytes of one head as wide as `kv`.
 void attend_latent(Program& program, RowsRef out, RowsRef queries, RowsRef turning, RowsRef kv,
                    RowsRef angles, int heads, float scale, KvFormat format, Slice slice,
@@ -79,9 +79,9 @@ void emit(Program& program, RowsRef x);
 // Turns logits into the step's results.
 void sample(Program& program, RowsRef logits);
 
-// The same for chunks of `block` rows, all read. Each chunk's rows are drawn in order, from their
-// logits plus head(e), where e is the table's row for the token before. It emits the product of
-// each (state, e, 1) with `confidence`. `embedded` and `bias` are working space.
+// The same for chunks of `block` rows, all read. Each chunk's rows are sampled in order, from
+// their logits plus head(e), where e is the table's row for the token before. It emits the product
+// of each (state, e, 1) with `confidence`. `embedded` and `bias` are working space.
 void draft(Program& program, RowsRef logits, RowsRef states, int block, MatrixRef table,
            MatrixRef head, std::vector<float> confidence, RowsRef embedded, RowsRef bias);
 

@@ -81,7 +81,7 @@ inline uint8_t round_for_index(const float* x, uint8_t* codes) {
   return scale;
 }
 
-// Turns neighbouring channels together, among the last of `dim`. `direction` is 1, or -1 to undo
+// RoPE on pairs of neighbouring channels, in the last of `dim`. `direction` is 1, or -1 to undo
 // it.
 inline void turn_tail(float* x, int dim, const float* angles, int turning, float direction = 1) {
   x += dim - turning;

@@ -138,7 +138,7 @@ struct AttendSparse : Op {
                                partials + heads * stride);
     for (int h = first_head; h < end_head; ++h, partials += stride) {
       pass.kernels.add_scaled(nullptr, partials, 1 / partials[dim + 1], dim, partials);
-      turn_tail(partials, dim, angles->floats(row), angles->width, -1);  // Values were turned too.
+      turn_tail(partials, dim, angles->floats(row), angles->width, -1);  // Values had RoPE too.
       out->write(pass.kernels, row, h * dim, partials, dim);
     }
   }

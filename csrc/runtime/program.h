@@ -1,4 +1,4 @@
-// A model's recorded operations, and the runner that replays them for each step.
+// A model's lowered operations, and the runner that runs them for each step.
 #pragma once
 
 #include <memory>

@@ -191,13 +191,13 @@ def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cach
     assert not list(cache.iterdir())
 
 
-# Machines share cached KV on the strength of the numerics id. If a change moves these digests on
-# purpose, raise KERNEL_VERSION and replace the table.
+# Machines share cached KV on the strength of the numerics id. Each row has a digest of the logits,
+# and the id. If a change moves either on purpose, raise KERNEL_VERSION and replace the table.
 PINNED = {
-    (1, SMOLLM2_135M, "q8"): "6b116acd86f0a49d",
-    (1, SMOLLM2_135M, "stored"): "1567c62a3dccf058",
-    (1, SMOLLM2_135M, "q4+q8"): "dfc62dd070dc9400",
-    (1, GRANITE_MOE, "q8"): "21d3e002c077a03e",
+    (2, SMOLLM2_135M, "q8"): ("8e1e8ce4bc7cbd33", "ea19a65c8071b0ea980b6f53d59a79e6"),
+    (2, SMOLLM2_135M, "stored"): ("87795061782011cc", "01326ba67506c9a986f3f11915a05544"),
+    (2, SMOLLM2_135M, "q4+q8"): ("5861852c502736f9", "a5801833f1d64f69360a3bd5cbbd73f9"),
+    (2, GRANITE_MOE, "q8"): ("08d8a0c569177d36", "61a486b6e79f5e416cc662ef58e7ef67"),
 }
 
 
@@ -206,7 +206,7 @@ def test_bits_are_those_pinned_for_the_kernel_version(model, weights):
     request = request_for([i * i % 9973 for i in range(260)], 4, Sampling(seed=1, top_p=0.9))
     formats = dict(zip(("weights", "kv"), weights.split("+"), strict=False))
     with open_backend(model, **formats) as backend:
-        digest = blake3(backend.numerics_id.encode())
+        digest = blake3()
         for token in alone(backend, request).tokens:
             digest.update(token.logits + repr(token).encode())
-    assert digest.hexdigest(8) == PINNED[KERNEL_VERSION, model, weights]
+    assert (digest.hexdigest(8), backend.numerics_id) == PINNED[KERNEL_VERSION, model, weights]

@@ -5,7 +5,7 @@ import pytest
 from rorqual.cli import main
 from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
-from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.workloads import Workload, generation_speed
 
 pytestmark = pytest.mark.slow
@@ -39,9 +39,9 @@ def test_limits_count_what_a_step_must_do(tiny_dense):
     model, options = load_model(Checkpoint.open(str(tiny_dense))), EngineOptions()
     layers, head = 2 * 128 * (256 + 128 + 3 * 192), 128 * 320
     read = (layers + head) * 34 / 32 + 2 * 100 * 2 * 64 * 2  # Layers, keys, K and V, channels, f16.
-    assert Limits(read, 1e30, 1e30).speed(model, options, Workload(99, 2)) == pytest.approx(1)
+    assert Roofline(read, 1e30, 1e30).speed(model, options, Workload(99, 2)) == pytest.approx(1)
     seconds = 2 * (10 * layers + head) / 7 + 2 * 10 * 5 * 128 * 4 / 3
-    assert Limits(1e30, 3, 7).speed(model, options, Workload(10)) == pytest.approx(10 / seconds)
+    assert Roofline(1e30, 3, 7).speed(model, options, Workload(10)) == pytest.approx(10 / seconds)
 
 
 def test_generation_is_timed_from_the_last_first_token():
@@ -59,6 +59,6 @@ def test_generation_is_timed_from_the_last_first_token():
     ],
 )
 def test_only_workloads_that_fit_are_timed(tiny_dense, capsys, monkeypatch, option, timed):
-    monkeypatch.setattr(Limits, "measure", lambda threads: Limits(1, 1, 1))
+    monkeypatch.setattr(Roofline, "measure", lambda threads: Roofline(1, 1, 1))
     main(["bench", str(tiny_dense), "--runs=1", "--profile", "--json", option])
     assert list(json.loads(capsys.readouterr().out)["workloads"]) == timed

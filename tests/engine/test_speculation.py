@@ -221,7 +221,7 @@ def test_our_kernels_draft_what_the_trained_network_does(backends, tiny_dense, d
             layers = model.forward(ops).layers
             return [layers[i] for i in network.shape.target_layer_ids]
 
-    features = np.concatenate(backend.stage(Features(), 290, causal=True).run(tokens), 1)
+    features = np.concatenate(backend.load_encoder(Features(), 290, causal=True).run(tokens), 1)
     blocks, pages = [], list(range(10))
     for position in positions:
         backend.launch(Step([Chunk(tokens[:position], 0, pages)])).wait()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rorqual.frontend.tokenizer import Tokenizer
-from rorqual.models.loaders.gguf.text import Vocabulary
+from rorqual.models.loaders.gguf.text import GgufTokenizer
 
 
 @pytest.fixture(scope="session", params=["prepend", "metaspace"])
@@ -13,7 +13,7 @@ def sentencepiece(request, tmp_path_factory):
     merges = [("▁", "a"), ("▁", "b"), ("▁a", "b"), ("a", "b"), ("▁", "▁"), ("s", ">")]
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abs<>/é", *map("".join, merges)]
     types = [3] * len(special) + [1] * len(pieces)
-    stored = Vocabulary(model="llama", tokens=special + pieces, token_type=types, bos_token_id=1)
+    stored = GgufTokenizer(model="llama", tokens=special + pieces, token_type=types, bos_token_id=1)
     # As JSON, since the library's classes differ from release to release.
     whole = json.loads(stored.files(None)["tokenizer.json"])
     whole["model"]["merges"] = merges

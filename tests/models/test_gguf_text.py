@@ -9,7 +9,7 @@ import sentencepiece
 
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models import Checkpoint
-from rorqual.models.loaders.gguf.text import Vocabulary
+from rorqual.models.loaders.gguf.text import GgufTokenizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.ggufs import describe, tokenizer_settings, write
 
@@ -19,7 +19,7 @@ TEXTS = [LICENCE, *("".join(random.Random(i).choices(PARTS, k=30)) for i in rang
 
 
 def converted(settings, folder):
-    for name, content in Vocabulary(**settings).files(None).items():
+    for name, content in GgufTokenizer(**settings).files(None).items():
         (folder / name).write_text(content)
     return Tokenizer.load(folder)
 
@@ -36,7 +36,7 @@ def test_byte_level(model, pre, tmp_path):
 
 def test_deepseeks_distilled_qwen_splits_as_qwen2(tiny_dense):
     qwen, distilled = (
-        Vocabulary(**tokenizer_settings(tiny_dense, pre)).files(None)
+        GgufTokenizer(**tokenizer_settings(tiny_dense, pre)).files(None)
         for pre in ("qwen2", "deepseek-r1-qwen")
     )
     assert distilled == qwen
@@ -84,8 +84,8 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_dense, tmp_path, mon
 def test_granite_splits_as_its_own_tokenizer_whatever_the_converter_named(tmp_path):
     folder = Checkpoint.open(GRANITE_MOE).folder
     settings = {f"tokenizer.ggml.{k}": v for k, v in tokenizer_settings(folder, "refact").items()}
-    vocabulary = Vocabulary.read(settings | {"granitemoe.context_length": 131072})
+    vocabulary = GgufTokenizer.read(settings | {"granitemoe.context_length": 131072})
     (tmp_path / "tokenizer.json").write_text(vocabulary.files(None)["tokenizer.json"])
     text = "x =   12\n    3"
     assert Tokenizer.load(tmp_path).encode(text) == Tokenizer.load(folder).encode(text)
-    assert Vocabulary.read(settings).pre == "refact"
+    assert GgufTokenizer.read(settings).pre == "refact"

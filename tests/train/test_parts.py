@@ -11,13 +11,13 @@ from rorqual.train.calibration import calibrate, calibration_errors
 from rorqual.train.examples import Example
 from rorqual.train.fitting import Fitting
 from rorqual.train.muon import orthogonalise
-from rorqual.train.network import Drafter, Shape
-from rorqual.train.objective import Vocabulary
+from rorqual.train.network import Drafter, DrafterConfig
+from rorqual.train.objective import CandidateSampler
 from rorqual.train.recipe import Recipe
 from rorqual.train.replies import Reply
 from rorqual.train.rounds import Rounds, markov_baseline, walk
 
-SHAPE = Shape(
+SHAPE = DrafterConfig(
     vocab_size=50,
     hidden_size=32,
     intermediate_size=48,
@@ -83,7 +83,7 @@ def test_a_sample_of_the_vocabulary_stands_for_all_of_it():
     torch.manual_seed(0)
     replies = [Reply(tuple(torch.randint(3000, (400,)).tolist()), 10) for _ in range(9)]
     vocabulary, masses = (
-        Vocabulary(replies, 20_000, 19_999),
+        CandidateSampler(replies, 20_000, 19_999),
         torch.rand(20_000) + torch.arange(20_000) / 1e4,
     )
     samples = [vocabulary.sample(torch.tensor(replies[0].tokens)) for _ in range(100)]

@@ -1,1 +1,1 @@
-"""What runs a model: `ops` faces the models, `step` faces the engine."""
+"""Back ends run a model. Models are written against `ops`, and the engine calls `step`."""

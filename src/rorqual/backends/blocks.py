@@ -32,7 +32,7 @@ class BlockType:
 
 
 def _fields(data: Array, width: int, run: int) -> Array:
-    """Each `run` bytes give their lowest `width` bits, then the next lowest, and so on."""
+    """Unpack bit fields: each `run` bytes give their lowest `width` bits, then the next lowest."""
     runs = data.reshape(*data.shape[:-1], -1, 1, run)
     shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
     fields: Array = (runs >> shifts) & np.uint8(2**width - 1)
@@ -88,13 +88,19 @@ def _is_finite_fp8(blocks: Array) -> bool:
 
 
 def is_finite(floats: Array) -> bool:
-    """Each sign's extreme has the highest bits, which are far quicker to find for short floats."""
+    """Say whether all values are finite.
+
+    Short floats are checked by their bits, which is quicker.
+    """
     extremes = (floats.view(f"{kind}{floats.itemsize}").max(keepdims=True) for kind in "iu")
     return all(np.isfinite(each.view(floats.dtype)).all() for each in extremes)
 
 
 def read_finite(tensor: Tensor) -> Array:
-    """The kernels would round or clamp a NaN away, and serve a damaged model without a sign."""
+    """Read a tensor, and refuse NaN or infinity.
+
+    The kernels would round or clamp them away, and serve a damaged model without a sign.
+    """
     array, blocks = tensor.read(), BLOCK_TYPES.get(tensor.dtype)
     if not (blocks.is_finite(array) if blocks else is_finite(array)):
         raise StartupError(f"{tensor.file} is damaged: tensor {tensor.name} holds NaN or infinity")
@@ -102,7 +108,7 @@ def read_finite(tensor: Tensor) -> Array:
 
 
 def _layout(**sizes: int | None) -> np.dtype[Any]:
-    """Fields of so many bytes. None is a float16."""
+    """Give the dtype of a block whose fields have so many bytes. None is a float16."""
     return np.dtype([(name, "u1", size) if size else (name, "<f2") for name, size in sizes.items()])
 
 
@@ -149,7 +155,7 @@ _LEVELS = {
 
 
 def widen(blocks: Array, dtype: str) -> Array:
-    """Rows of blocks as rows of float32."""
+    """Dequantise rows of blocks to float32."""
     numbers = BLOCK_TYPES[dtype].split(blocks)
     values: Array = _LEVELS[dtype].astype(np.float32)[numbers.codes]
     scale, *least = (each.astype(np.float32)[..., None, None] for each in numbers.scales)

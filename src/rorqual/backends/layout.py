@@ -27,7 +27,10 @@ class Layout:
         decoder_replay: bool,
     ) -> None:
         def is_shared(state: State) -> bool:
-            """Under replay, a decoder's windows depend on where the prompt ended."""
+            """Say whether other requests can reuse a window.
+
+            Under decoder replay, a decoder's windows depend on where the prompt ended.
+            """
             late = isinstance(state, SparseAttention) and state.in_decoder
             return not isinstance(state, CompressorState) and not (late and decoder_replay)
 
@@ -50,16 +53,16 @@ class Layout:
             for part, states in self.parts.items()
             if states or part == "kv"
         }
-        # A drafter's block sees a whole window before it.
-        backs: dict[State, int] = {
-            each: (each.window or 0) - (each not in drafter) for each in windows
-        }
+        # How far back each window sees. A target's window counts the token itself, while a
+        # drafter's block sees a whole window before it.
+        backs: dict[State, int] = {each: each.window - 1 for each in target if each.window}
+        backs |= {each: each.window for each in drafter if each.window}
         self.window_back = max(backs.values(), default=0)
         self.window_reach = sum([backs[e] for e in self.parts["window"] if e in target][:-1])
         self._windows_hold_drafts = bool(set(drafter) & set(self.parts["window"]))
 
     def count_pages(self, size: int) -> tuple[int, int]:
-        """The pages and the window pages that share so many bytes."""
+        """Divide so many bytes into counts of pages and of window pages."""
         page_bytes, window_bytes, window_count = self.page_bytes, self.window_page_bytes, 0
         if window_bytes:
             share = (0.5 if self.parts["kv"] else 0.9) * size
@@ -76,7 +79,7 @@ class Layout:
     def limits(
         self, size: int, tokens: int, reads: int, replay: Replay, replayed: int, draft_block: int
     ) -> Limits:
-        """Of a cache of `size` bytes, and of steps with so many tokens and reads."""
+        """Give the limits of a cache of `size` bytes, and of steps of so many tokens and reads."""
         pages, window_pages = self.count_pages(size)
         return Limits(
             pages=pages,
@@ -94,16 +97,17 @@ class Layout:
     def name_parts(
         self, exact_id: str, numerics_id: str, replay: Replay, drafter_id: str | None
     ) -> dict[Part, PartInfo]:
-        """`exact_id` is what the numerics id would be without replay."""
+        """Give each part's id and size. `exact_id` is the numerics id without decoder replay."""
+        window_id = f"{numerics_id} window"
         ids = {
             # Replaying the decoder changes logits, but not the pages that other turns share.
             "kv": numerics_id if replay == "both" else exact_id,
-            "window": f"{numerics_id} window" + f" {drafter_id}" * self._windows_hold_drafts,
+            "window": f"{window_id} {drafter_id}" if self._windows_hold_drafts else window_id,
             "draft": f"{numerics_id} draft {drafter_id}",
         }
         return {part: PartInfo(ids[part], size) for part, size in self.part_bytes.items()}
 
 
 def _spread(size: int) -> int:
-    """An odd multiple of 8 KiB, or one layer's keys would all meet in a few cache sets."""
+    """Round up to an odd multiple of 8 KiB, or one layer's keys would share a few cache sets."""
     return (-(-size // 8192) | 1) * 8192

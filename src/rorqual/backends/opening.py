@@ -1,4 +1,4 @@
-"""The back end that the options name."""
+"""Opens the back end that the options name."""
 
 from importlib.util import find_spec
 

@@ -152,7 +152,7 @@ class Backend(Protocol):
     def draft(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         """Run the drafter behind the launched steps, and wait for it."""
 
-    def stage(
+    def load_encoder(
         self,
         network: Network,
         rows: int,

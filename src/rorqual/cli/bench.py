@@ -13,7 +13,7 @@ from rorqual.core.errors import RorqualError, StartupError
 from rorqual.core.options import BackendName, EngineOptions
 
 if TYPE_CHECKING:
-    from rorqual.tools.bench.report import Report
+    from rorqual.tools.bench.report import BenchReport
     from rorqual.tools.traces.timeline import Timeline
 
 _TIMEOUT_SECONDS = 3600
@@ -134,7 +134,7 @@ def _replay(
         print_facts(("", f"{count:,}: {cause}") for cause, count in result.causes.items())
 
 
-def _lines(report: "Report", backend: BackendName) -> Iterator[str]:
+def _lines(report: "BenchReport", backend: BackendName) -> Iterator[str]:
     limits = report.limits
     rates = f"in 8 bits and {limits.float32 / 1e9:.0f} G in float32"
     yield (

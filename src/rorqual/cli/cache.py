@@ -18,11 +18,11 @@ from rorqual.core.request import DEFAULT_TENANT
 from rorqual.util.units import format_size, parse_size
 
 if TYPE_CHECKING:
-    from rorqual.store.catalog.upkeep import Problem, Pruned, Stats, Tally, Verified
+    from rorqual.store.catalog.upkeep import Problem, Pruned, RecordCount, Stats, Verified
     from rorqual.store.purging.purge import Purged
     from rorqual.store.tiers import Tier
 
-Result = TypeVar("Result", bound="Tally")
+Result = TypeVar("Result", bound="RecordCount")
 
 cache = App(name="cache", help="Inspect and prune the KV store. Safe beside a running server.")
 
@@ -157,7 +157,7 @@ def purge(
             yield f"confirmed by {count:,} running process{'es' * (count > 1)}"
         yield from map(_describe, result.problems)
 
-    def dry_lines(found: "Tally") -> Iterator[str]:
+    def dry_lines(found: "RecordCount") -> Iterator[str]:
         yield f"would delete {_amount(found.records, found.bytes)}"
 
     tiers = _open(options)

@@ -15,7 +15,7 @@ from rorqual.core.errors import StartupError
 from rorqual.train.recipe import Recipe
 
 if TYPE_CHECKING:
-    from rorqual.train.run import Report
+    from rorqual.train.run import TrainingReport
 
 drafter = App(name="drafter", help="Make drafters for speculative decoding.")
 
@@ -66,7 +66,7 @@ def train(
     print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(_lines(report)))
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def _lines(report: "TrainingReport") -> Iterator[str]:
     yield (
         f"Wrote {report.drafter}, trained on {report.training_tokens:,} tokens "
         f"of {report.training_replies:,} replies."

@@ -24,7 +24,7 @@ from rorqual.util.units import (
 )
 
 if TYPE_CHECKING:
-    from rorqual.tools.plan.economics import Inputs, Plan
+    from rorqual.tools.plan.economics import Plan, PlanInputs
 
 
 @Parameter(name="*", group=Group("Traffic", sort_key=1))
@@ -77,7 +77,7 @@ def plan(
     json
         Print JSON.
     """
-    from rorqual.tools.plan.economics import Inputs, by_hit_rate, make_plan
+    from rorqual.tools.plan.economics import PlanInputs, by_hit_rate, make_plan
 
     if not 1 <= gpus_per_machine <= 10**6:
         raise StartupError(f"--gpus-per-machine must be 1 to a million, not {gpus_per_machine}")
@@ -85,7 +85,7 @@ def plan(
     for name, text in (("prefill_rate", prefill_rate), ("decode_rate", decode_rate)):
         if text is not None:
             profile = profile.overridden(name, parse_positive(_flag(name), text))
-    given = Inputs(
+    given = PlanInputs(
         prefill_rate=profile.prefill_rate,
         decode_rate=profile.decode_rate,
         token_bytes=profile.token_bytes,
@@ -156,7 +156,7 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _summary(given: "Inputs", plan: "Plan") -> Iterator[str]:
+def _summary(given: "PlanInputs", plan: "Plan") -> Iterator[str]:
     count, money, even = format_count, format_money, plan.break_even
     yield (
         f"Traffic     {count(given.input_tokens)} tokens in ({plan.hit_rate:.1%} cached) and "

@@ -42,8 +42,8 @@ def read_norm(
     return RmsNorm(gain, config.rms_norm_eps)
 
 
-class Vocabulary:
-    """Both ends of a model: the embedding table, and the head that may be tied to it."""
+class Embeddings:
+    """The embedding table, and the output head that may be tied to it."""
 
     def __init__(self, weights: Checkpoint, config: DecoderConfig) -> None:
         def read(name: str) -> Matrix:
@@ -74,7 +74,7 @@ def _differ(head: Matrix, table: Matrix) -> bool:
 
 
 class SelfAttention:
-    """Grouped-query attention, with the window and the RoPE that the config gives this layer."""
+    """Grouped-query attention (GQA), with the window and RoPE that the config gives a layer."""
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ def read_mlp(
     bias: bool = False,
     activation: Activation = SILU,
 ) -> GatedMlp:
-    """A layer's only one."""
+    """Read a dense layer's MLP."""
     name, widths = f"{layer_name(index)}.mlp", (config.hidden_size, config.intermediate_size)
     return GatedMlp(weights, name, *widths, bias=bias, activation=activation)
 
@@ -158,7 +158,7 @@ def read_experts(
     top_k: int,
     routing: Routing,
 ) -> Experts:
-    """They may be stored one by one, or all in two tensors."""
+    """Read a layer's experts, which may be stored one by one or fused in two tensors."""
 
     def each(module: str, *shape: int) -> Tensor:
         names = (f"{name}.experts.{expert}.{module}.weight" for expert in range(count))

@@ -43,7 +43,7 @@ FIXED: Allowed = {
 
 
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The names and defaults are those of transformers."""
+    """A decoder's settings, with the names and defaults of transformers."""
 
     fixed: ClassVar[Allowed] = {}  # The family's own, beside FIXED.
     layer_kinds: ClassVar[set[str]] = {"full_attention"}
@@ -82,7 +82,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Gives the settings that have several spellings under those of the fields."""
+        """Rename the settings that have several spellings to those of the fields."""
         return config
 
     def __post_init__(self) -> None:
@@ -113,7 +113,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_context(self) -> int:
-        """Qwen's instructions add YaRN to a config, and leave max_position_embeddings as it was."""
+        """The longest context.
+
+        Qwen's instructions add YaRN to a config, and leave max_position_embeddings as it was.
+        """
         rope, stated = self.rope, self.max_position_embeddings
         if rope.kind != "yarn" or not rope.factor:
             return stated
@@ -132,7 +135,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> RopeConfig:
-        """With the values that older configs keep at the top level filled in.
+        """RoPE's settings, including those that older configs keep at the top level.
 
         A rope_scaling that was added to a newer config leaves its theta as it was.
         """
@@ -148,7 +151,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
-    """For families in which some layers, or all, see only the latest tokens."""
+    """The settings of families in which some layers, or all, have a sliding window."""
 
     layer_kinds = {"full_attention", "sliding_attention"}
 
@@ -170,7 +173,10 @@ class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
         return self.slides_by_default(layer)
 
     def window(self, layer: int) -> int | None:
-        """One that no context can fill is none, which spares its snapshots."""
+        """Give a layer's window.
+
+        One that no context can fill is None, which spares its snapshots.
+        """
         size = self.sliding_window if self.slides(layer) else None
         return size if size and size < self.max_context else None
 

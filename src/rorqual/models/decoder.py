@@ -1,10 +1,10 @@
-"""What all families are: embeddings, a stack of layers, and a head."""
+"""The decoder that all families are built on: embeddings, a stack of layers, and a head."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from rorqual.backends.ops import Ops, Outputs, T
-from rorqual.models.blocks import Vocabulary, layer_name, read_norm
+from rorqual.models.blocks import Embeddings, layer_name, read_norm
 from rorqual.models.config import DecoderConfig
 from rorqual.models.loaders.checkpoint import Checkpoint
 
@@ -22,7 +22,7 @@ class Branch(Protocol):
 
 
 class PreNormLayer:
-    """Each branch reads the norm of the layer's stream, and adds to that stream."""
+    """A layer whose branches each read the norm of the residual stream, and add to it."""
 
     def __init__(
         self, weights: Checkpoint, config: DecoderConfig, index: int, attention: Branch, mlp: Branch
@@ -45,7 +45,7 @@ class Decoder:
     ) -> None:
         self.vocab_size = config.vocab_size
         self.max_context = config.max_context
-        self.vocabulary = Vocabulary(weights, config)
+        self.vocabulary = Embeddings(weights, config)
         self.layers = [read_layer(weights, config, i) for i in range(config.num_hidden_layers)]
 
     def embed(self, ops: Ops[T]) -> T:

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, experts chosen by groups, and one that all tokens share."""
+"""DeepSeek-V3 and R1: MLA, experts chosen by groups, and one that all tokens share."""
 
 import math
 from typing import Any, ClassVar
@@ -62,7 +62,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
 
     @property
     def head_size(self) -> int:
-        """As far as it turns."""
+        """The channels of a head that RoPE applies to."""
         return self.qk_rope_head_dim
 
     @property
@@ -73,8 +73,8 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
         return gain * gain / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
 
 
-class LatentAttention:
-    """A head's key and value are linear maps of the one row that a token caches.
+class MlaAttention:
+    """Multi-head latent attention: a head's key and value are linear maps of one cached row.
 
     Neither is ever made. The key's map goes backwards onto the query, and the value's is applied
     to the mix of rows.
@@ -83,7 +83,7 @@ class LatentAttention:
     def __init__(self, weights: Checkpoint, config: Config, index: int) -> None:
         name, bias = f"{layer_name(index)}.self_attn", config.attention_bias
         hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
-        still, turning, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
 
         def norm(module: str, width: int) -> RmsNorm:
             return RmsNorm(weights.tensor(f"{name}.{module}.weight", width), _LATENT_EPSILON)
@@ -96,18 +96,18 @@ class LatentAttention:
         if width := config.q_lora_rank:
             down = weights.linear(hidden, {f"{name}.q_a_proj": width}, bias=bias)
             self.narrow = down, norm("q_a_layernorm", width)
-        queries = split("q_b_proj" if width else "q_proj", width or hidden, still, turning)
-        self.still, self.turning = (Matrix((flattened(each),)) for each in queries)
-        self.kv = weights.linear(hidden, {f"{name}.kv_a_proj_with_mqa": rank + turning}, bias=bias)
-        keys, values = split("kv_b_proj", rank, still, value)
+        queries = split("q_b_proj" if width else "q_proj", width or hidden, nope, rope)
+        self.nope, self.rope = (Matrix((flattened(each),)) for each in queries)
+        self.kv = weights.linear(hidden, {f"{name}.kv_a_proj_with_mqa": rank + rope}, bias=bias)
+        keys, values = split("kv_b_proj", rank, nope, value)
         self.to_latent, self.from_latent = Matrix((transposed(keys),)), Matrix((values,))
         self.out = weights.linear(heads * value, {f"{name}.o_proj": hidden}, bias=bias)
         self.attention = Attention(
             heads,
             kv_heads=1,
-            head_dim=rank + turning,
+            head_dim=rank + rope,
             scale=config.attention_scale,
-            rope=build_rope(config.rope, turning, config.max_position_embeddings),
+            rope=build_rope(config.rope, rope, config.max_position_embeddings),
             mla=Mla(norm("kv_a_layernorm", rank), config.rope_interleave),
         )
 
@@ -116,13 +116,13 @@ class LatentAttention:
         if self.narrow:
             down, norm = self.narrow
             x = ops.rms_norm(ops.linear(x, down), *norm)
-        queries = ops.linear(ops.linear(x, self.still), self.to_latent)
-        mixed = ops.attend_mla(queries, ops.linear(x, self.turning), kv, self.attention)
+        queries = ops.linear(ops.linear(x, self.nope), self.to_latent)
+        mixed = ops.attend_mla(queries, ops.linear(x, self.rope), kv, self.attention)
         return ops.linear(ops.linear(mixed, self.from_latent), self.out, residual=residual)
 
 
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    attention = LatentAttention(weights, config, index)
+    attention = MlaAttention(weights, config, index)
     if index < config.first_k_dense_replace:
         return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
     name, top_k = f"{layer_name(index)}.mlp", config.num_experts_per_tok

@@ -22,7 +22,7 @@ _LEAST_LIKENESS = 0.9
 
 
 class Config(DecoderConfig, frozen=True, kw_only=True):
-    """It is a copy of the target's, with the drafter's own settings laid over it."""
+    """A copy of the target's config, with the drafter's own settings laid over it."""
 
     fixed: ClassVar[Allowed] = {
         "markov_head_type": ("vanilla",),
@@ -155,7 +155,7 @@ class DSpark:
 
 
 def load_drafter(draft: str | None) -> DSpark | None:
-    """The drafter that the `draft` option names, if it names one."""
+    """Load the drafter that the `draft` option names, if it names one."""
     if draft in (None, "off", "lookup"):
         return None
     try:

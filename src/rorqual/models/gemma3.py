@@ -38,7 +38,7 @@ class Config(WindowedConfig, frozen=True, kw_only=True):
 
     @classmethod
     def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """transformers 5 writes RoPE's parameters for each kind of layer."""
+        """Read RoPE's parameters, which transformers 5 writes for each kind of layer."""
         ropes = config.get("rope_parameters") or {}
         if not isinstance(ropes, dict) or ropes.keys() - cls.layer_kinds:
             raise ValueError("rope_parameters must have an entry for each of the layer_types")
@@ -88,7 +88,7 @@ class Gemma3(Decoder):
 
 
 def gemma3_without_vision(checkpoint: Checkpoint) -> Gemma3:
-    """The text model of a multimodal checkpoint, under any of the names that it is saved with."""
+    """Load a multimodal checkpoint's text model, under any of the names that it is saved with."""
 
     def find(name: str) -> Tensor | None:
         inner = name.removeprefix("model.")

@@ -73,7 +73,7 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
 
 
 def _gates_first(tensor: Tensor, axis: int) -> Tensor:
-    """The checkpoint's gate and up outputs take turns."""
+    """Put the gate outputs before the up outputs, which alternate in the checkpoint."""
 
     def reorder(array: Array) -> Array:
         return array.take(np.arange(array.shape[axis]).reshape(-1, 2).T.ravel(), axis)

@@ -30,7 +30,7 @@ class QwenConfig(WindowedConfig, frozen=True, kw_only=True):
 class Config(QwenConfig, frozen=True, kw_only=True):
     @classmethod
     def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Some configs describe the three biases so. The output never has one."""
+        """Accept configs that spell out the three biases. The output never has one."""
         return super().arrange(config) | {"attention_bias": False}
 
     @property

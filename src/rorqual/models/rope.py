@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings, with their scalings for long contexts.
+"""The frequencies of rotary position embeddings (RoPE), with their scalings for long contexts.
 
 The last bits of libm's `pow` and `log` differ between machines, so those two are decimal. The rest
 is exactly rounded float32, in the order of transformers, which the models were trained with.
@@ -100,17 +100,17 @@ def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
 
 
 def _llama3_kept(config: RopeConfig, frequencies: Floats, trained: int) -> Floats:
-    """The share of each frequency left unscaled, by its turns over the trained context."""
+    """Give each frequency's unscaled share, by its rotations over the trained context."""
     wavelengths = np.reciprocal(frequencies) * math.tau
-    turns = np.reciprocal(wavelengths) * trained
-    return _ramp(turns, config.low_freq_factor or 0, config.high_freq_factor or 0)
+    rotations = np.reciprocal(wavelengths) * trained
+    return _ramp(rotations, config.low_freq_factor or 0, config.high_freq_factor or 0)
 
 
 def _yarn_kept(config: RopeConfig, head_dim: int, log_theta: Decimal, trained: int) -> Floats:
-    """The share of each frequency left unscaled, by its index."""
+    """Give each frequency's unscaled share, by its index."""
 
-    def pair_that_makes(turns: float) -> float:
-        return float(head_dim * Decimal(trained / (turns * math.tau)).ln() / (2 * log_theta))
+    def pair_that_makes(rotations: float) -> float:
+        return float(head_dim * Decimal(trained / (rotations * math.tau)).ln() / (2 * log_theta))
 
     low, high = pair_that_makes(config.beta_fast or 32), pair_that_makes(config.beta_slow or 1)
     if config.truncate:
@@ -120,7 +120,7 @@ def _yarn_kept(config: RopeConfig, head_dim: int, log_theta: Decimal, trained: i
 
 
 def yarn_gain(factor: float, weight: float) -> float:
-    """How much YaRN sharpens attention, to make up for a context so many times longer."""
+    """Give how much YaRN sharpens attention, to make up for a context so many times longer."""
     return 1 + 0.1 * weight * float(Decimal(max(factor, 1)).ln(_EXACT))
 
 
@@ -133,5 +133,5 @@ def _yarn_amplitude(config: RopeConfig, factor: float) -> float:
 
 
 def _ramp(x: Floats, low: float, high: float) -> Floats:
-    """0 up to `low`, 1 from `high`, and a straight line between."""
+    """Give 0 up to `low`, 1 from `high`, and a straight line between."""
     return np.clip((x - low) / (high - low or 0.001), 0, 1)

@@ -1,4 +1,4 @@
-"""What a family that reads images has beside its language model."""
+"""The interface of a multimodal model's vision tower."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +21,7 @@ class LoadedTower(Protocol):
     def layout(self) -> ImageLayout: ...
 
     def encode(self, image: Image) -> Iterator[Floats]:
-        """The image's rows, a run at a time, so that the caller may stop between them."""
+        """Yield the image's embeddings in runs, so that the caller may stop between them."""
 
 
 class Tower(Protocol):
@@ -41,7 +41,10 @@ class Multimodal(Protocol):
 
 
 def read_beside(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
-    """A JSON file that only vision models have, and so is fetched late. Empty if it is absent."""
+    """Read a JSON file that only vision models have, and so is fetched late.
+
+    The result is empty if the file is absent.
+    """
     path = checkpoint.folder / file
     if not path.exists() and not Path(checkpoint.name).expanduser().exists():
         hub.fetch_file(checkpoint.name, checkpoint.folder, file)

@@ -33,7 +33,7 @@ class Cipher:
             return None
 
     def _for_record(self, salt: bytes) -> AESGCM:
-        """Each record has its own key, so nonces can simply count its sections."""
+        """Derive a record's own key, so that nonces can simply count its sections."""
         return AESGCM(blake3(salt, key=self._key).digest())
 
 

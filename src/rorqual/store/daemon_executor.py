@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class DaemonExecutor(Executor):
-    """Unlike `ThreadPoolExecutor`, it lets the process exit while a hung mount holds a thread."""
+    """A thread pool that lets the process exit while a hung mount holds one of its threads."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -37,7 +37,7 @@ class DaemonExecutor(Executor):
                 self._idle.release()
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
-        """The threads end after the tasks submitted so far. It never waits."""
+        """End the threads after the tasks submitted so far, without waiting for them."""
         for _ in range(self._count):
             self._tasks.put(None)
 

@@ -33,7 +33,10 @@ class Chain:
     def of(
         cls, numerics_id: str, scope: Scope, tokens: Sequence[int], block: int, secret: bytes = b""
     ) -> "Chain":
-        """With a secret, nobody can confirm a guess at a prompt from the names of its records."""
+        """Derive a sequence's keys.
+
+        With a secret, nobody can confirm a guess at a prompt from the names of its records.
+        """
         key = _digest(
             b"rorqual kv",
             struct.pack("<II", FORMAT_VERSION, block),
@@ -65,12 +68,15 @@ def tenant_prefix(tenant: bytes) -> str:
 
 
 def record_name(tenant: bytes, key: bytes) -> str:
-    """A record is named after its first block."""
+    """Give a record's name in a tier, which comes from its first block's key."""
     return f"{tenant_prefix(tenant)}{key[:1].hex()}/{key.hex()}"
 
 
 def _blocks(tokens: Sequence[int], block: int) -> Iterator[bytes]:
-    """An image's tokens are its digest, so a block that holds any has wider numbers."""
+    """Give each block's bytes.
+
+    An image's tokens are its digest, so a block that holds any has wider numbers.
+    """
     narrow = struct.Struct(f"<{block}I")
     for end in range(block, len(tokens) + 1, block):
         try:

@@ -21,15 +21,15 @@ _NO_ANSWER = "the store does not answer, so what it holds cannot be read now"
 
 
 class StoredMetadata:
-    def __init__(self, lanes: Sequence[TierExecutor], erasures: Erasures) -> None:
-        self._lanes, self._erasures = lanes, erasures
+    def __init__(self, executors: Sequence[TierExecutor], erasures: Erasures) -> None:
+        self._executors, self._erasures = executors, erasures
         # Apart, or a few images would push out the notes of thousands of replies.
         self._small, self._large = MemoryMetadata(), MemoryMetadata()
         self._renewed: dict[int, float] = {}
         erasures.subscribe(self._erase)
 
     def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
-        if vital and not all(lane.watcher.catch_up(PATIENCE) for lane in self._lanes):
+        if vital and not all(executor.watcher.catch_up(PATIENCE) for executor in self._executors):
             raise OverloadedError(_NO_ANSWER)  # The copy in memory may have been purged.
         permit = self._erasures.permit(scope.tenant)
         value = self._large.get(scope, name, retention) or self._small.get(scope, name, retention)
@@ -47,9 +47,9 @@ class StoredMetadata:
 
     def _read(self, scope: Scope, name: bytes, vital: bool) -> bytes | None:
         all_answered = True
-        for lane in self._lanes:
+        for executor in self._executors:
             try:
-                if (value := _read(lane, scope, name)) is not None:
+                if (value := _read(executor, scope, name)) is not None:
                     return value
             except OSError:
                 all_answered = False
@@ -62,18 +62,18 @@ class StoredMetadata:
     ) -> None:
         key = hash((scope, name, retention))
 
-        def write(lane: TierExecutor) -> None:
-            secret, allowed = lane.secret(scope.tenant), partial(lane.may_write, permit)
+        def write(executor: TierExecutor) -> None:
+            secret, allowed = executor.secret(scope.tenant), partial(executor.may_write, permit)
             chain = None if secret is None else Chain.of_note(scope, name, secret)
-            if not (chain and lane.tier_io.save_note(chain, value, retention, vital, allowed)):
+            if not (chain and executor.tier_io.save_note(chain, value, retention, vital, allowed)):
                 self._renewed.pop(key, None)  # So that its next use tries again.
 
         with suppress(ErasedError), permit.hold():
             memory = self._small if len(value) < _LARGE_BYTES else self._large
             memory.put(scope, name, value, retention)
-            if self._lanes and retention > 0 and self._is_due(key, retention):
-                for lane in self._lanes:
-                    if not lane.write(partial(write, lane), len(value)):
+            if self._executors and retention > 0 and self._is_due(key, retention):
+                for executor in self._executors:
+                    if not executor.write(partial(write, executor), len(value)):
                         self._renewed.pop(key, None)
 
     def _is_due(self, key: int, retention: float) -> bool:
@@ -91,15 +91,15 @@ class StoredMetadata:
         self._renewed.clear()
 
 
-def _read(lane: TierExecutor, scope: Scope, name: bytes) -> bytes | None:
+def _read(executor: TierExecutor, scope: Scope, name: bytes) -> bytes | None:
     """Read a note from one tier, or raise `OSError` if that does not answer in time."""
-    tier_io = lane.tier_io
-    if (secret := lane.secret(scope.tenant)) is not None:
+    tier_io = executor.tier_io
+    if (secret := executor.secret(scope.tenant)) is not None:
         chain = Chain.of_note(scope, name, secret)
-        if tier_io.pace.answers_at_once():  # A change of threads would cost more than the call.
+        if tier_io.latency.answers_at_once():  # A change of threads would cost more than the call.
             return tier_io.read_note(chain)
-        if tier_io.pace.latency() < PATIENCE:
-            reading = lane.readers.submit(tier_io.read_note, chain)
+        if tier_io.latency.seconds() < PATIENCE:
+            reading = executor.readers.submit(tier_io.read_note, chain)
             with suppress(TimeoutError):
                 return reading.result(PATIENCE)
             reading.cancel()

@@ -33,7 +33,7 @@ class RecordError(Exception):
 
 
 class ForeignRecordError(RecordError):
-    """Not written by a store, so never collected."""
+    """The object was not written by a store, so it is never deleted."""
 
     kind = "foreign"
 
@@ -109,7 +109,7 @@ class Header:
 
 
 def encode(header: Header, sections: Sequence[Bytes], cipher: "Cipher | None") -> list[Bytes]:
-    """The parts of a record. Each section holds one layer of every block."""
+    """Give the parts of a record. Each section holds one layer of every block."""
     if _header_length(len(header.keys), len(sections)) > MAX_HEADER_BYTES:
         raise ValueError("a record has too many blocks and sections")
     if cipher:
@@ -152,5 +152,8 @@ def _header_length(blocks: int, sections: int) -> int:
 
 
 def _checksum(data: Bytes) -> bytes:
-    """It finds damage, not forgery, so it may be quick: BLAKE3 took longer than the disk."""
+    """Give a checksum that finds damage, not forgery.
+
+    A cryptographic hash would be slower than the disk.
+    """
     return xxh3_128_digest(data)

@@ -51,7 +51,7 @@ class Lookup:
 
 
 class Store:
-    """With no tiers, it finds and keeps no KV, and notes only in memory."""
+    """The KV store. With no tiers it keeps no KV, and keeps metadata only in memory."""
 
     def __init__(
         self,
@@ -61,15 +61,15 @@ class Store:
     ) -> None:
         self.tier_ios = tier_ios
         self.erasures, server = Erasures(), Server.new()
-        self._lanes = {
+        self._executors = {
             tier_io: TierExecutor(tier_io, naming_key, self.erasures, server)
             for tier_io in tier_ios
         }
         self._retention = retention
         self._naming_key = naming_key
         self._finders = DaemonExecutor(16)
-        self.metadata: MetadataStore = StoredMetadata(list(self._lanes.values()), self.erasures)
-        watchers = [lane.watcher for lane in self._lanes.values()]
+        self.metadata: MetadataStore = StoredMetadata(list(self._executors.values()), self.erasures)
+        watchers = [executor.watcher for executor in self._executors.values()]
         self.erasures.sources += watchers
         PurgeWatcher.start(watchers)
 
@@ -99,19 +99,20 @@ class Store:
         return cls(tier_ios, options.retention, cipher.naming_key if cipher else b"")
 
     def __len__(self) -> int:
-        return len(self._lanes)
+        return len(self._executors)
 
     @property
     def summary(self) -> str:
-        places = " then ".join(tier_io.tier.location for tier_io in self._lanes)
-        return f"{'encrypted ' * bool(self._naming_key)}store in {places}" if self else "no store"
+        places = " then ".join(tier_io.tier.location for tier_io in self._executors)
+        kind = "encrypted store" if self._naming_key else "store"
+        return f"{kind} in {places}" if self else "no store"
 
     def prepare_to_load(self) -> int:
         """Get ready for a quick first load. Gives the most bytes that it could bring."""
         self._finders.start(min(len(self), 1))
-        for lane in self._lanes.values():
-            lane.readers.start(lane.reader_count)
-        stored = {tier_io: tier_io.catalog.stored_bytes for tier_io in self._lanes}
+        for executor in self._executors.values():
+            executor.readers.start(executor.reader_count)
+        stored = {tier_io: tier_io.catalog.stored_bytes for tier_io in self._executors}
         if any(
             tier_io.tier.kind == "directory" and stored[tier_io] > RECORD_BYTES
             for tier_io in stored
@@ -122,14 +123,21 @@ class Store:
     def look_up(
         self, geometry: Geometry, scope: Scope, tokens: Sequence[int], patience: float
     ) -> Lookup:
-        """Match on metadata alone. Tiers that take over `patience` seconds are not asked."""
+        """Find a prefix by record headers.
+
+        Tiers that take over `patience` seconds are not asked.
+        """
 
         def find() -> None:
             chain_in = _chains(geometry, scope, tokens)
-            for tier_io, lane in self._lanes.items():
+            for tier_io, executor in self._executors.items():
                 covered = lookup.extents[-1].end if lookup.extents else 0
                 lacks = covered < len(tokens) // geometry.block_tokens
-                if lacks and 2 * tier_io.pace.latency() <= patience and (chain := chain_in(lane)):
+                if (
+                    lacks
+                    and 2 * tier_io.latency.seconds() <= patience
+                    and (chain := chain_in(executor))
+                ):
                     found = tier_io.find(chain, geometry.segment, covered)
                     lookup.extents = lookup.extents + [e for e in found if e.end > covered]
 
@@ -150,8 +158,8 @@ class Store:
 
         def find() -> None:
             chain_in, best = _chains(geometry, scope, tokens), after
-            for tier_io, lane in self._lanes.items():
-                if 2 * tier_io.pace.latency() > patience or not (chain := chain_in(lane)):
+            for tier_io, executor in self._executors.items():
+                if 2 * tier_io.latency.seconds() > patience or not (chain := chain_in(executor)):
                     continue
                 end = len(chain.keys)
                 while end > best:
@@ -170,22 +178,27 @@ class Store:
         return self._written_bytes() > lookup.written_before
 
     def seconds_to_load(self, extents: Sequence[Extent]) -> float:
-        readers = min(self._lanes[extents[0].tier_io].reader_count, len(extents))
-        return sum(extent.tier_io.pace.seconds_to_read(extent.size) for extent in extents) / readers
+        readers = min(self._executors[extents[0].tier_io].reader_count, len(extents))
+        return (
+            sum(extent.tier_io.latency.seconds_to_read(extent.size) for extent in extents) / readers
+        )
 
     def load(
         self, extent: Extent, first: int, sink: Callable[[list[memoryview]], bool]
     ) -> Future[bool]:
-        """True once the extent's blocks from `first` on are read, checked and taken by `sink`."""
+        """Load the extent's blocks from `first` on.
+
+        The future is True once `sink` has taken them.
+        """
 
         def read() -> bool:
             sections = extent.tier_io.read(extent, first)
             return sections is not None and sink(sections)
 
-        return self._lanes[extent.tier_io].readers.submit(read)
+        return self._executors[extent.tier_io].readers.submit(read)
 
     def count_hit(self, extent: Extent, tokens: int) -> None:
-        self._lanes[extent.tier_io].hit_tokens += tokens
+        self._executors[extent.tier_io].hit_tokens += tokens
 
     def save(
         self,
@@ -204,33 +217,37 @@ class Store:
         chain_in, permit = _chains(geometry, scope, tokens), self.erasures.permit(scope.tenant)
         keep_for = self._retention if retention is None else retention
 
-        def write(lane: TierExecutor) -> None:
-            if permit.valid and (chain := chain_in(lane)):
-                chain, allowed = chain.cut(first), partial(lane.may_write, permit)
-                lane.tier_io.save(chain, geometry.segment, source, keep_for, reused, allowed)
+        def write(executor: TierExecutor) -> None:
+            if permit.valid and (chain := chain_in(executor)):
+                chain, allowed = chain.cut(first), partial(executor.may_write, permit)
+                executor.tier_io.save(chain, geometry.segment, source, keep_for, reused, allowed)
 
-        lanes = self._lanes.values() if keep_for > 0 else ()
-        writes = (lane.write(partial(write, lane), 8 * len(tokens)) for lane in lanes)
+        executors = self._executors.values() if keep_for > 0 else ()
+        writes = (
+            executor.write(partial(write, executor), 8 * len(tokens)) for executor in executors
+        )
         return list(filter(None, writes))
 
     def flush(self) -> list[Future[None]]:
-        """They are done when the writes so far are. A tier that has become slow is left out."""
+        """Give futures that end with the writes so far. A tier that has become slow is left out."""
         prompt = [
-            lane for tier_io, lane in self._lanes.items() if tier_io.pace.latency() < PATIENCE
+            executor
+            for tier_io, executor in self._executors.items()
+            if tier_io.latency.seconds() < PATIENCE
         ]
-        return [future for lane in prompt if (future := lane.write(lambda: None, 0))]
+        return [future for executor in prompt if (future := executor.write(lambda: None, 0))]
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.
         stats = []
-        for tier_io, lane in self._lanes.items():
+        for tier_io, executor in self._executors.items():
             seen[kind := tier_io.tier.kind] += 1
             stats.append(
                 TierStats(
                     name=kind if seen[kind] == 1 else f"{kind}{seen[kind]}",
-                    hit_tokens=lane.hit_tokens,
-                    read_bytes=tier_io.pace.read_bytes,
-                    read_seconds=tier_io.pace.read_seconds,
+                    hit_tokens=executor.hit_tokens,
+                    read_bytes=tier_io.latency.read_bytes,
+                    read_seconds=tier_io.latency.read_seconds,
                     written_bytes=tier_io.written_bytes,
                     stored_bytes=tier_io.catalog.stored_bytes,
                     faults=tier_io.faults.counts(),
@@ -240,13 +257,13 @@ class Store:
 
     def close(self) -> None:
         """Finish the writes, for as long as they make progress."""
-        for lane in self._lanes.values():
-            lane.close()
+        for executor in self._executors.values():
+            executor.close()
         self._finders.shutdown()
         self.erasures.close()
 
     def _written_bytes(self) -> int:
-        return sum(tier_io.written_bytes for tier_io in self._lanes)
+        return sum(tier_io.written_bytes for tier_io in self._executors)
 
 
 def _chains(
@@ -254,4 +271,6 @@ def _chains(
 ) -> Callable[[TierExecutor], Chain | None]:
     """Give a function for the tokens' keys in a tier, which has none while it is out of reach."""
     chain = cache(partial(Chain.of, geometry.numerics_id, scope, tokens, geometry.block_tokens))
-    return lambda lane: None if (secret := lane.secret(scope.tenant)) is None else chain(secret)
+    return lambda executor: (
+        None if (secret := executor.secret(scope.tenant)) is None else chain(secret)
+    )

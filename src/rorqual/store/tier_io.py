@@ -9,8 +9,9 @@ import contextlib
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -20,8 +21,62 @@ from rorqual.store.catalog import Catalog, Entry
 from rorqual.store.faults import Faults
 from rorqual.store.keys import KEY_BYTES, Chain, record_name
 from rorqual.store.record import Bytes, Header, RecordError
-from rorqual.store.tier_latency import TierLatency
 from rorqual.store.tiers import Tier
+
+_MEMORY_SECONDS = 60  # A tier that is passed over is not measured, so verdicts must lapse.
+_PROMPT_SECONDS = 0.002
+
+
+class TierLatency:
+    """How quick a tier has lately been, so that a slow one can be passed over.
+
+    Threads update it without a lock: a lost sample does no harm.
+    """
+
+    def __init__(self) -> None:
+        self.read_bytes, self.read_seconds = 0, 0.0
+        self._latency = self._seconds_per_byte = 0.0
+        self._measured_at = {False: 0.0, True: 0.0}
+        self._open: dict[object, float] = {}
+
+    @contextmanager
+    def timing(self, size: int = 0) -> Iterator[None]:
+        """Time a look at metadata, or a read of `size` bytes."""
+        token, start = object(), time.monotonic()
+        if not size:
+            self._open[token] = start
+        try:
+            yield
+        finally:
+            self._open.pop(token, None)
+            self._learn(size, start, time.monotonic())
+
+    def seconds(self) -> float:
+        """Give the latency. Calls that are still out count, so a hung tier is noticed at once."""
+        now = time.monotonic()
+        recent = self._latency if now - self._measured_at[False] < _MEMORY_SECONDS else 0.0
+        return max(recent, now - min(self._open.copy().values(), default=now))
+
+    def answers_at_once(self) -> bool:
+        """Say whether the tier has answered at once within the last second."""
+        return time.monotonic() - self._measured_at[False] < 1 and self.seconds() < _PROMPT_SECONDS
+
+    def seconds_to_read(self, size: int) -> float:
+        recent = time.monotonic() - self._measured_at[True] < _MEMORY_SECONDS
+        return self.seconds() + size * self._seconds_per_byte * recent
+
+    def _learn(self, size: int, start: float, end: float) -> None:
+        # The first sample after a pause stands alone; later ones are averaged in.
+        weight = 0.25 if end - self._measured_at[bool(size)] < _MEMORY_SECONDS else 1.0
+        self._measured_at[bool(size)] = end
+        if size:
+            self.read_bytes += size
+            self.read_seconds += end - start
+            sample = max(end - start - self._latency, 0) / size
+            self._seconds_per_byte += weight * (sample - self._seconds_per_byte)
+        else:
+            self._latency += weight * (end - start - self._latency)
+
 
 if TYPE_CHECKING:
     from rorqual.store.cipher import Cipher
@@ -61,7 +116,7 @@ class TierIo:
     ) -> None:
         """`probers` search several segments at once, where a tier is far away."""
         self.tier, self.catalog, self.faults = tier, catalog, faults
-        self.pace = TierLatency()
+        self.latency = TierLatency()
         self.written_bytes = 0
         self._cipher = cipher
         self._probers = probers
@@ -69,7 +124,7 @@ class TierIo:
         self._remembered: OrderedDict[str, tuple[bytes, int]] = OrderedDict()  # Keys and size.
 
     def find(self, chain: Chain, segment: int, start: int = 0) -> list[Extent]:
-        """The records that cover the chain without a gap, from the segment of block `start` on."""
+        """Find records that cover the chain without a gap, from the segment of block `start` on."""
         try:
             return self._find(chain, segment, start)
         except OSError as error:
@@ -77,9 +132,9 @@ class TierIo:
             return []
 
     def read(self, extent: Extent, first: int) -> list[memoryview] | None:
-        """Each section's bytes for blocks [first, extent.end), checked. None after any fault."""
+        """Read and check each section for blocks [first, extent.end). Give None after any fault."""
         try:
-            with self.pace.timing(extent.size):
+            with self.latency.timing(extent.size):
                 data = self.tier.get(extent.name)
             if data is None:
                 self.faults.report("vanished", f"{extent.name} went between look-up and load")
@@ -133,7 +188,7 @@ class TierIo:
         """Give the note, or None if the tier lacks it. It raises `OSError` if it cannot tell."""
         name = record_name(chain.tenant, chain.keys[0])
         try:
-            with self.pace.timing():
+            with self.latency.timing():
                 data = self.tier.get(name)
             if data is not None:
                 return b"".join(record.decode(data, name, self._cipher)[1])
@@ -216,7 +271,7 @@ class TierIo:
     def _describe(self, name: str) -> tuple[bytes, int] | None:
         if described := self._remembered.get(name):
             return described
-        with self.pace.timing():
+        with self.latency.timing():
             data = self.tier.get(name, record.MAX_HEADER_BYTES)
         if data is None:
             return None

@@ -21,7 +21,7 @@ def calibrate(drafter: Drafter, rounds: Rounds) -> None:
 
 
 def calibration_errors(drafter: Drafter, rounds: Rounds) -> list[float]:
-    """The expected calibration error of the survival probability, at each draft position."""
+    """Give the expected calibration error of the survival probability, at each draft position."""
     logits = drafter.confidence_head(rounds.confidence_inputs) / drafter.temperatures
     return _errors(logits.sigmoid().cumprod(1).T, rounds.survived.T).tolist()
 
@@ -29,7 +29,7 @@ def calibration_errors(drafter: Drafter, rounds: Rounds) -> list[float]:
 def _refit(head: ConfidenceHead, rounds: Rounds) -> None:
     """Correct the head by a logistic regression on real rounds.
 
-    It is too sure: it learned on replies that the drafter had seen, and from anchors drawn at
+    It is too sure: it learned on replies that the drafter had seen, and from anchors sampled at
     random, where a real one mostly follows a failed draft. No temperature lowers every confidence.
     """
     reached = torch.arange(rounds.survived.shape[1]) <= rounds.accepted[:, None]
@@ -54,7 +54,7 @@ def _refit(head: ConfidenceHead, rounds: Rounds) -> None:
 
 
 def _fit_temperatures(logits: Tensor, survived: Tensor) -> Tensor:
-    """From left to right, each minimises the error of its position's survival."""
+    """Fit each position's temperature in turn, to minimise the error of its survival."""
     grid, survival, chosen = torch.tensor(_TEMPERATURES), torch.ones(len(logits)), []
     for column, outcomes in zip(logits.T, survived.T, strict=True):
         tried = survival * (column / grid[:, None]).sigmoid()
@@ -65,7 +65,7 @@ def _fit_temperatures(logits: Tensor, survived: Tensor) -> Tensor:
 
 
 def _errors(chances: Tensor, outcomes: Tensor) -> Tensor:
-    """For each row: how far chances and outcomes are apart, within bins of like chances."""
+    """Give each row's gap between chances and outcomes, within bins of like chances."""
     bins = (chances * _BINS).long().clamp(max=_BINS - 1)
     gaps = torch.zeros(len(chances), _BINS).scatter_add(1, bins, chances - outcomes)
     return gaps.abs().sum(1) / chances.shape[1]

@@ -14,7 +14,7 @@ from rorqual.backends.ops import Model, Ops, T
 from rorqual.core.options import EngineOptions
 from rorqual.train.progress import Progress
 from rorqual.train.replies import Reply
-from rorqual.train.work import Work, write_whole
+from rorqual.train.work import WorkFolder, write_whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ def make_examples(
     options: EngineOptions,
     replies: Sequence[Reply],
     layer_ids: Sequence[int],
-    work: Work,
+    work: WorkFolder,
 ) -> list[Example]:
     examples = [Example(reply, work.path("states", reply, layer_ids)) for reply in replies]
     missing = [example for example in examples if not example.path.exists()]
@@ -53,9 +53,9 @@ def make_examples(
         return examples
     with closing(CpuBackend(network, options)) as backend:
         longest = max(len(example.reply.tokens) for example in missing)
-        stage = backend.stage(_Taps(network, layer_ids), longest, causal=True)
+        runner = backend.load_encoder(_Taps(network, layer_ids), longest, causal=True)
         for example in missing:
-            *layers, final = map(torch.from_numpy, stage.run(list(example.reply.tokens[:-1])))
+            *layers, final = map(torch.from_numpy, runner.run(list(example.reply.tokens[:-1])))
             states = {"features": torch.cat(layers, 1), "final": final[example.reply.start :]}
             # Not float16, whose range some models' states exceed.
             halved = {name: each.bfloat16() for name, each in states.items()}

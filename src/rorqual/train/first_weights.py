@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rorqual.train.network import Drafter, Layer, MarkovHead
-from rorqual.train.objective import Vocabulary, markov_loss
+from rorqual.train.objective import CandidateSampler, markov_loss
 from rorqual.train.replies import Reply
 
 _PASSES, _PAIRS, _MOST_STEPS = 2, 1024, 2000
@@ -19,9 +19,9 @@ _FAST_PAIRS = 8  # Of a head's rotating channels: those that tell neighbours apa
 
 
 def initialise(
-    drafter: Drafter, replies: Sequence[Reply], vocabulary: Vocabulary, features: Tensor
+    drafter: Drafter, replies: Sequence[Reply], vocabulary: CandidateSampler, features: Tensor
 ) -> None:
-    """`features` is a sample of those that training will give."""
+    """Set the drafter's first weights. `features` is a sample of those that training will give."""
     head = drafter.lm_head.weight
     centred = head - head.mean(0)
     inputs, outputs = drafter.markov_head.markov_w1.weight, drafter.markov_head.markov_w2.weight
@@ -47,9 +47,9 @@ def _look_back(drafter: Drafter, features: Tensor, counts: Tensor) -> None:
     """
     shape, layer = drafter.shape, drafter.layers[0]
     assert isinstance(layer, Layer)
-    drawn = counts.float().multinomial(len(features), replacement=True)
-    drawn[::4] = shape.mask_token_id
-    rows = layer.input_layernorm(drafter.embed_tokens(drawn))
+    sampled = counts.float().multinomial(len(features), replacement=True)
+    sampled[::4] = shape.mask_token_id
+    rows = layer.input_layernorm(drafter.embed_tokens(sampled))
     context = drafter.hidden_norm(drafter.fc(features))
     back, half = -drafter.angles(torch.tensor([1]))[0, 0], shape.head_dim // 2
     fast = 4.0 * (torch.arange(half) < _FAST_PAIRS).repeat(2)
@@ -62,13 +62,13 @@ def _look_back(drafter: Drafter, features: Tensor, counts: Tensor) -> None:
 
 
 def _constant_of(rows: Tensor) -> Tensor:
-    """The weights whose product with every row is nearest to 1. They stand in for a bias."""
+    """Find the weights whose product with every row is nearest to 1. They stand in for a bias."""
     moments = rows.T @ rows / len(rows) + torch.eye(rows.shape[1])
     weights: Tensor = torch.linalg.solve(moments, rows.mean(0))
     return weights
 
 
-def _fit_markov(markov: MarkovHead, replies: Sequence[Reply], vocabulary: Vocabulary) -> None:
+def _fit_markov(markov: MarkovHead, replies: Sequence[Reply], vocabulary: CandidateSampler) -> None:
     pairs = torch.tensor([pair for each in replies for pair in pairwise(each.tokens[each.start :])])
     order = torch.cat([torch.randperm(len(pairs)) for _ in range(_PASSES)])
     batches = torch.split(order, _PAIRS)[:_MOST_STEPS]

@@ -13,7 +13,7 @@ from rorqual.train.examples import Example
 from rorqual.train.first_weights import initialise
 from rorqual.train.muon import Muon
 from rorqual.train.network import Drafter
-from rorqual.train.objective import ANCHORS, Vocabulary, score
+from rorqual.train.objective import ANCHORS, CandidateSampler, score
 from rorqual.train.progress import Progress
 from rorqual.train.recipe import Recipe
 from rorqual.train.work import write_whole
@@ -27,12 +27,12 @@ _SAMPLE = 32  # Replies.
 
 
 class Fitting:
-    """Each step is seeded by its number, so a resumed run repeats an unbroken one."""
+    """The training loop. Steps are seeded by number, so a resumed run repeats an unbroken one."""
 
     def __init__(self, drafter: Drafter, examples: Sequence[Example], recipe: Recipe) -> None:
         self._drafter, self._seed = drafter, recipe.seed
         self._replies, shape = [each.reply for each in examples], drafter.shape
-        self._vocabulary = Vocabulary(self._replies, shape.vocab_size, shape.mask_token_id)
+        self._vocabulary = CandidateSampler(self._replies, shape.vocab_size, shape.mask_token_id)
         # Not the first token, whose states are far larger than any other's.
         sample = torch.cat([example.load()[0][1:] for example in examples[:_SAMPLE]])
         # It evens out the channels, whose sizes differ a hundredfold, and ends up within `fc`.

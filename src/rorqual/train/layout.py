@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from rorqual.train.network import Drafter, Shape
+from rorqual.train.network import Drafter, DrafterConfig
 from rorqual.train.objective import ANCHORS
 from rorqual.train.work import write_whole
 
@@ -28,7 +28,7 @@ _FIXED = {
 
 
 def round_as_stored(drafter: Drafter) -> None:
-    """So that what is measured is what is written."""
+    """Round the weights as the file will, so that what is measured is what is written."""
     for weight in drafter.parameters():
         weight.data = weight.data.bfloat16().float()
 
@@ -47,10 +47,10 @@ def write_drafter(drafter: Drafter, folder: Path, target_model: str) -> None:
 
 
 def read_drafter(folder: Path) -> Drafter:
-    """What `write_drafter` wrote, in float32: the reference for the kernels."""
+    """Read what `write_drafter` wrote, in float32: the reference for the kernels."""
     config = json.loads((folder / CONFIG).read_bytes())
     config["target_layer_ids"] = tuple(config["target_layer_ids"])
-    shape = Shape(**{field.name: config[field.name] for field in fields(Shape)})
+    shape = DrafterConfig(**{field.name: config[field.name] for field in fields(DrafterConfig)})
     weights = safetensors.torch.load_file(folder / WEIGHTS)
     tables = (weights[f"{name}.weight"].float() for name in ("embed_tokens", "lm_head"))
     drafter = Drafter(shape, *tables)

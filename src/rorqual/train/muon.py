@@ -27,7 +27,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values near 1, by Newton-Schulz iteration."""
+    """Keep the singular vectors and bring the singular values near 1, by Newton-Schulz."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     a, b, c = _QUINTIC

@@ -8,8 +8,8 @@ from torch.nn.functional import silu
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Shape:
-    """The names are those of config.json."""
+class DrafterConfig:
+    """The drafter's sizes, under the names of config.json."""
 
     vocab_size: int
     hidden_size: int
@@ -38,7 +38,7 @@ class _Places:
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DrafterConfig) -> None:
         super().__init__()
         self.shape = shape
         queries = shape.num_attention_heads * shape.head_dim
@@ -77,7 +77,7 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DrafterConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
         self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
@@ -89,7 +89,7 @@ class Mlp(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DrafterConfig) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.self_attn = Attention(shape)
@@ -103,14 +103,14 @@ class Layer(nn.Module):
 
 
 class MarkovHead(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DrafterConfig) -> None:
         super().__init__()
         self.markov_w1 = nn.Embedding(shape.vocab_size, shape.markov_rank, sparse=True)
         self.markov_w2 = nn.Linear(shape.markov_rank, shape.vocab_size, bias=False)
 
 
 class ConfidenceHead(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DrafterConfig) -> None:
         super().__init__()
         self.proj = nn.Linear(shape.hidden_size + shape.markov_rank, 1)
 
@@ -122,7 +122,7 @@ class ConfidenceHead(nn.Module):
 class Drafter(nn.Module):
     temperatures: Tensor  # Of the confidences, one for each draft position.
 
-    def __init__(self, shape: Shape, embedding: Tensor, head: Tensor) -> None:
+    def __init__(self, shape: DrafterConfig, embedding: Tensor, head: Tensor) -> None:
         """The two tables are the target's, [vocabulary, hidden], and are never trained."""
         super().__init__()
         self.shape = shape
@@ -164,7 +164,7 @@ class Drafter(nn.Module):
         return states @ self.lm_head.weight.T
 
     def markov_bias(self, previous: Tensor) -> Tensor:
-        """What is added to the base logits of the token that follows each of `previous`."""
+        """Give what is added to the base logits of the token that follows each of `previous`."""
         bias: Tensor = self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
         return bias
 
@@ -176,11 +176,11 @@ class Drafter(nn.Module):
         return logits
 
     def confidences(self, states: Tensor, previous: Tensor) -> Tensor:
-        """[..., block]: the chance that a draft is accepted, if those before it are."""
+        """Give [..., block]: the chance that a draft is accepted, if those before it are."""
         return (self.confidence_logits(states, previous) / self.temperatures).sigmoid()
 
     def draft(self, states: Tensor, anchors: Tensor) -> Tensor:
-        """[anchors, 1 + block]: each anchor, and then the likeliest tokens from left to right."""
+        """Give [anchors, 1 + block]: each anchor, and then the likeliest tokens in order."""
         tokens = [anchors]
         for logits in self.base_logits(states).unbind(1):
             tokens.append((logits + self.markov_bias(tokens[-1])).argmax(-1))

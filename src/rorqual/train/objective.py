@@ -10,10 +10,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from rorqual.train.network import Drafter, MarkovHead
 from rorqual.train.replies import Reply
 
-ANCHORS = 64  # Drawn from a reply each time that it is seen.
+ANCHORS = 64  # Sampled from a reply each time that it is seen.
 
 _CROSS_ENTROPY, _DISTANCE = 0.1, 0.9
-_COMMON, _DRAWN = 768, 512
+_COMMON, _SAMPLED = 768, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +21,14 @@ class Candidates:
     """The tokens whose logits are computed. A whole head would cost several times all the rest."""
 
     ids: Tensor  # Rising, as far as `certain`.
-    certain: int  # So many were taken for sure, and the others drawn.
+    certain: int  # So many were taken for sure, and the others sampled.
     log_weights: Tensor  # For how many tokens each one stands.
 
     def places(self, tokens: Tensor) -> Tensor:
         return torch.searchsorted(self.ids[: self.certain], tokens.contiguous())
 
 
-class Vocabulary:
+class CandidateSampler:
     def __init__(self, replies: Sequence[Reply], size: int, mask_token: int) -> None:
         generated = torch.tensor(
             [each for reply in replies for each in reply.tokens[reply.start :]]
@@ -39,20 +39,20 @@ class Vocabulary:
         self._always[mask_token] = True  # Where the tables are tied, a row favours its own input.
 
     def sample(self, tokens: Tensor) -> Candidates:
-        """The common tokens and the given ones, and a draw that stands for all the others.
+        """Take the common tokens and the given ones, and a sample that stands for all others.
 
         Weighted so, the sum of a softmax is unbiased, and tokens that no reply holds are kept down.
         """
         taken = self._always.index_fill(0, tokens, True)
         certain, others = taken.nonzero()[:, 0], (~taken).nonzero()[:, 0]
-        if len(others) <= _DRAWN:
+        if len(others) <= _SAMPLED:
             return Candidates(torch.arange(len(taken)), len(taken), torch.zeros(len(taken)))
-        # Half the draws go by frequency, since those tokens are the likelier mistakes.
+        # Half the samples go by frequency, since those tokens are the likelier mistakes.
         counts = self.counts[others] + 1e-9
         chances = (counts / counts.sum() + 1 / len(others)) / 2
-        drawn = chances.multinomial(_DRAWN, replacement=True)
-        log_weights = torch.cat([torch.zeros(len(certain)), -(_DRAWN * chances[drawn]).log()])
-        return Candidates(torch.cat([certain, others[drawn]]), len(certain), log_weights)
+        sampled = chances.multinomial(_SAMPLED, replacement=True)
+        log_weights = torch.cat([torch.zeros(len(certain)), -(_SAMPLED * chances[sampled]).log()])
+        return Candidates(torch.cat([certain, others[sampled]]), len(certain), log_weights)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +64,7 @@ class Score:
 
 
 def score(
-    drafter: Drafter, reply: Reply, features: Tensor, final: Tensor, vocabulary: Vocabulary
+    drafter: Drafter, reply: Reply, features: Tensor, final: Tensor, vocabulary: CandidateSampler
 ) -> Score:
     block, tokens = drafter.shape.block_size, torch.tensor(reply.tokens)
     positions = reply.start + torch.randperm(len(reply.anchors))[:ANCHORS]
@@ -95,8 +95,8 @@ def score(
     return Score((weights * losses).sum(), int(accepted.sum()))
 
 
-def markov_loss(markov: MarkovHead, pairs: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """The cross-entropy of the head alone, on [count, 2] tokens and their successors."""
+def markov_loss(markov: MarkovHead, pairs: Tensor, vocabulary: CandidateSampler) -> Tensor:
+    """Give the cross-entropy of the head alone, on [count, 2] tokens and their successors."""
     previous, following = pairs.unbind(1)
     candidates = vocabulary.sample(following)
     logits = _bias(markov, previous, candidates) + candidates.log_weights

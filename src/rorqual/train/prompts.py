@@ -41,7 +41,7 @@ class PromptFile:
         return cls(path, by_line)
 
     def tokenize(self, processor: TextProcessor, max_context: int) -> list[Tokens]:
-        """Each distinct prompt once, so that none is both trained on and held out."""
+        """Tokenize each distinct prompt once, so that none is both trained on and held out."""
         distinct: dict[Tokens, None] = {}
         for number, prompt in self.by_line.items():
             with _blaming(self.path, number):

@@ -25,7 +25,7 @@ class Recipe:
     markov_rank: int = 64
     """The width of the Markov head, which is read once for every drafted token."""
     epochs: int = 3
-    """Passes over the replies. Each draws new anchors from them."""
+    """Passes over the replies. Each samples new anchors from them."""
     seed: int = 0
     """Decides the first weights, and the order of training."""
 

@@ -14,7 +14,7 @@ from rorqual.core.request import Request, Sampling
 from rorqual.engine import Engine
 from rorqual.train.progress import Progress
 from rorqual.train.prompts import Tokens
-from rorqual.train.work import Work, write_whole
+from rorqual.train.work import WorkFolder, write_whole
 
 _STREAMS = 48
 
@@ -36,7 +36,7 @@ def generate_replies(
     prompts: Sequence[Tokens],
     max_tokens: int,
     stop_tokens: frozenset[int],
-    work: Work,
+    work: WorkFolder,
 ) -> list[Reply]:
     settings = max_tokens, sorted(stop_tokens), options.max_context, options.backend
     paths = [work.path("reply", prompt, settings) for prompt in prompts]

@@ -33,7 +33,7 @@ class Rounds:
 
 
 def walk(drafter: Drafter, examples: Sequence[Example], what: str) -> Rounds:
-    """With greedy drafts from the whole vocabulary, all of which are verified."""
+    """Walk the replies with greedy drafts from the whole vocabulary, verifying them all."""
     progress = Progress(what, len(examples))
     inputs, accepted = [], []
     for first in range(0, len(examples), _TOGETHER):
@@ -55,7 +55,7 @@ def walk(drafter: Drafter, examples: Sequence[Example], what: str) -> Rounds:
 
 
 def markov_baseline(trained_on: Sequence[Reply], replies: Sequence[Reply], block: int) -> float:
-    """Tokens per round for a Markov head alone.
+    """Give tokens per round for a Markov head alone.
 
     It drafts each token's commonest successor, as a head of full rank does once it has converged.
     """

@@ -18,13 +18,13 @@ from rorqual.train.calibration import calibrate, calibration_errors
 from rorqual.train.examples import make_examples
 from rorqual.train.fitting import Fitting
 from rorqual.train.layout import CONFIG, WEIGHTS, round_as_stored, write_drafter
-from rorqual.train.network import Drafter, Shape
+from rorqual.train.network import Drafter, DrafterConfig
 from rorqual.train.prompts import PromptFile
 from rorqual.train.recipe import Recipe
 from rorqual.train.replies import Reply, generate_replies
 from rorqual.train.rounds import markov_baseline, walk
 from rorqual.train.target import Target
-from rorqual.train.work import Work, digest, locked
+from rorqual.train.work import WorkFolder, digest, locked
 from rorqual.util import host
 
 LEAST_REPLIES = 10
@@ -35,8 +35,8 @@ _HEAD_DIM = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
-    """The figures are for greedy replies that served neither training nor calibration."""
+class TrainingReport:
+    """The figures of a run, on greedy replies that served neither training nor calibration."""
 
     model: str
     drafter: str
@@ -61,7 +61,7 @@ def train_drafter(
     options: EngineOptions,
     chat_template: Path | None = None,
     keep_work: bool = False,
-) -> Report:
+) -> TrainingReport:
     started = time.process_time()
     _refuse_to_overwrite(out)
     given, checkpoint = PromptFile.read(prompt_file), Checkpoint.open(model)
@@ -70,7 +70,7 @@ def train_drafter(
     prompts = given.tokenize(processor, context)
     _require_enough(len(prompts), f"{prompt_file} has too few distinct prompts")
     torch.set_num_threads(options.threads or host.usable_cores())
-    work = Work(out / _WORK, numerics_id)
+    work = WorkFolder(out / _WORK, numerics_id)
     with locked(work.folder):
         stops = processor.defaults.stop_tokens
         replies = generate_replies(target.network, options, prompts, recipe.max_tokens, stops, work)
@@ -99,7 +99,7 @@ def train_drafter(
 
     errors = calibration_errors(drafter, rounds)
     trained_on, tested_on = ([each.reply for each in part] for part in (training, test))
-    return Report(
+    return TrainingReport(
         model=model,
         drafter=str(out),
         training_replies=len(training),
@@ -117,7 +117,7 @@ def train_drafter(
 
 
 def _as_served(target: Target, options: EngineOptions) -> tuple[str, int]:
-    """The numerics id, which covers every weight and its format, and the longest context."""
+    """Give the numerics id, which covers every weight and its format, and the longest context."""
     with closing(CpuBackend(target.network, options)) as backend:
         fits = min(target.network.max_context, backend.limits.context)
         return backend.numerics_id, options.max_context or fits
@@ -135,12 +135,12 @@ def _require_enough(count: int, complaint: str) -> None:
         raise StartupError(f"{complaint}: {count}, where at least {LEAST_REPLIES} are needed")
 
 
-def _choose_shape(target: Target, recipe: Recipe, replies: Sequence[Reply]) -> Shape:
+def _choose_shape(target: Target, recipe: Recipe, replies: Sequence[Reply]) -> DrafterConfig:
     vocab_size, hidden = target.network.vocab_size, target.head.inputs
     heads, used = max(1, hidden // _HEAD_DIM), {each for reply in replies for each in reply.tokens}
     # DeepSpec cannot read the last layer's output, so the deepest is the one before.
     deepest = max(0, target.layers - 2)
-    return Shape(
+    return DrafterConfig(
         vocab_size=vocab_size,
         hidden_size=hidden,
         intermediate_size=hidden,

@@ -45,9 +45,9 @@ class Target:
         if part.dtype not in BLOCK_TYPES:
             return torch.from_numpy(part.read().astype(np.float32))
         with closing(CpuBackend(self.network, options)) as backend:  # Its kernels decode blocks.
-            stage = backend.stage(_Lookup(table), STEP_TOKENS, causal=True)
+            runner = backend.load_encoder(_Lookup(table), STEP_TOKENS, causal=True)
             parts = torch.split(torch.arange(table.outputs), STEP_TOKENS)
-            return torch.cat([torch.tensor(stage.run(ids.tolist())[0]) for ids in parts])
+            return torch.cat([torch.tensor(runner.run(ids.tolist())[0]) for ids in parts])
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,8 @@ _OURS = re.compile(r"[a-z]+-[0-9a-f]{32}(\.partial)?")
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
-    """A file is named by a digest of all that it depends on, and is whole or absent.
+class WorkFolder:
+    """Holds results, each named by a digest of its inputs. A file is whole or absent.
 
     So a run with other prompts or options reuses what still holds, and overwrites nothing.
     """
@@ -29,7 +29,7 @@ class Work:
         return self.folder / f"{kind}-{digest(self.target, *inputs)}"
 
     def remove(self) -> None:
-        """Only our own files, since the folder may have been there before."""
+        """Remove only our own files, since the folder may have been there before."""
         for path in self.folder.iterdir():
             if _OURS.fullmatch(path.name):
                 path.unlink()

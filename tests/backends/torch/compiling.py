@@ -44,8 +44,8 @@ class Absent(Device):
     def copy(self, source, target):
         target.zero_()
 
-    def mark(self):
-        return Device(torch.device("cpu")).mark()
+    def record_event(self):
+        return Device(torch.device("cpu")).record_event()
 
 
 def compile_real_shapes():

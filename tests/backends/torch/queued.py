@@ -1,4 +1,4 @@
-"""A stand-in for a GPU's queues: lanes that run as late as they may, and graphs that replay."""
+"""A stand-in for a GPU's queues: streams that run as late as they may, and captured graphs."""
 
 import threading
 from collections import deque
@@ -11,29 +11,29 @@ from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels.launching import Kernel
 
 
-class LateLane:
+class LateStream:
     def __init__(self):
         self.queue, self.done, self.lock = deque(), 0, threading.RLock()
 
     def __call__(self, work):
         with self.lock:
             self.queue.append(work)
-            return LateMark(self, self.done + len(self.queue))
+            return LateEvent(self, self.done + len(self.queue))
 
 
 @dataclass
-class LateMark:
-    lane: LateLane
+class LateEvent:
+    stream: LateStream
     number: int
 
     def query(self):
-        return self.lane.done >= self.number
+        return self.stream.done >= self.number
 
     def wait(self):
-        with self.lane.lock:
+        with self.stream.lock:
             while not self.query():
-                self.lane.queue.popleft()()
-                self.lane.done += 1
+                self.stream.queue.popleft()()
+                self.stream.done += 1
 
     synchronize = wait
 
@@ -75,11 +75,11 @@ class Graph(TorchDispatchMode):
 class Queued(Device):
     def __init__(self, device):
         super().__init__(device.where, device.kernels)
-        self.lanes, self.graphs = [], []
+        self.streams, self.graphs = [], []
 
-    def lane(self):
-        self.lanes.append(LateLane())
-        return self.lanes[-1]
+    def new_stream(self):
+        self.streams.append(LateStream())
+        return self.streams[-1]
 
     def capturing(self):
         def capture(work):

@@ -137,10 +137,10 @@ def test_a_drafter_proposes_the_same_blocks(own, v41, tiny_dense, drafter, monke
 def test_pages_without_the_drafters_context_are_out_of_its_sight(tiny_dense, drafter):
     backend = on_torch(tiny_dense, Queued(open_device("cpu")), draft=drafter)
     backend.launch(Step([Chunk(random_tokens(100), 0, [4, 2, 0, 1])])).wait()
-    traffic = backend._opened.traffic
-    assert traffic.drafts_from([4, 2, 0]) == 0
+    copier = backend._opened.copier
+    assert copier.drafts_from([4, 2, 0]) == 0
     backend.lack_drafts([2])
-    assert traffic.drafts_from([4, 2, 0]) == 64
+    assert copier.drafts_from([4, 2, 0]) == 64
 
 
 @pytest.mark.parametrize("name", ["tiny_vlm", "v41"])

@@ -1,4 +1,4 @@
-"""Its ids, its traffic with the store, and what it does when something is missing."""
+"""Its ids, its copies to and from the store, and what it does when something is missing."""
 
 import subprocess
 import sys
@@ -60,22 +60,22 @@ def test_plain_pytorch_says_that_it_makes_no_promise(tiny_dense, interpreter, ca
 
 @pytest.fixture
 def loading(tiny_dense):
-    """A back end with pages 7 and 3 on their way, its lane, and what must follow from them."""
+    """A back end with pages 7 and 3 on their way, its stream, and what must follow from them."""
     backend = on_torch(tiny_dense, device := Queued(open_device("cpu")))
     backend.launch(Step([Chunk(PROMPT[:64], 0, [0, 1])])).wait()
     expected = backend.launch(Step([Chunk(PROMPT[64:], 64, [0, 1, 2])], [LAST])).wait().tokens
-    sections, [lane] = [bytearray(each) for each in backend.export_pages([0, 1])], device.lanes
+    sections, [stream] = [bytearray(each) for each in backend.export_pages([0, 1])], device.streams
     backend.import_pages([7, 3], [memoryview(each) for each in sections])
     for each in sections:  # The store uses its buffers again at once.
         each[:] = bytes(len(each))
-    assert len(lane.queue) == 2
-    return backend, lane, expected
+    assert len(stream.queue) == 2
+    return backend, stream, expected
 
 
 def test_layers_arrive_under_the_forward_pass(loading, monkeypatch):
-    (backend, lane, expected), attend, outstanding = loading, Pass.attend, []
+    (backend, stream, expected), attend, outstanding = loading, Pass.attend, []
     monkeypatch.setattr(
-        Pass, "attend", lambda *a: outstanding.append(len(lane.queue)) or attend(*a)
+        Pass, "attend", lambda *a: outstanding.append(len(stream.queue)) or attend(*a)
     )
     step = Step([Chunk(PROMPT[64:], 64, [7, 3, 4])], [LAST])
     assert backend.launch(step).wait().tokens == expected
@@ -83,10 +83,10 @@ def test_layers_arrive_under_the_forward_pass(loading, monkeypatch):
 
 
 def test_only_steps_that_use_a_load_wait_for_it(loading):
-    backend, lane, expected = loading
+    backend, stream, expected = loading
     step = Step([Chunk(PROMPT[64:], 64, [0, 1, 2])], [LAST])
     assert backend.launch(step).wait().tokens == expected
-    assert len(lane.queue) == 2
+    assert len(stream.queue) == 2
     step = Step([Chunk(PROMPT[64:], 64, [8, 9, 2])], [LAST], copies=[(7, 8), (3, 9)])
     assert backend.launch(step).wait().tokens == expected
 

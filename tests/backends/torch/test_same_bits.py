@@ -9,8 +9,8 @@ import torch
 
 from rorqual.backends.step import Anchor, Chunk, Step
 from rorqual.backends.torch.device import open_device
+from rorqual.backends.torch.encoder import TorchEncoderRunner
 from rorqual.backends.torch.runner import Runner
-from rorqual.backends.torch.stage import TorchStage
 from rorqual.core.request import Sampling
 from rorqual.models import Checkpoint, load_model
 from tests.backends.torch.opening import distances, on_torch
@@ -124,7 +124,7 @@ def test_an_image_encoder_agrees_with_plain_pytorch(interpreter, tmp_path):
     network = load_model(Checkpoint.open(str(folder))).tower.transformer
     patches = np.random.default_rng(0).standard_normal((6, 48), np.float32)
     [ours], [plain] = (
-        TorchStage(network, device, 6, False, "").run([3] * 6, patches)
+        TorchEncoderRunner(network, device, 6, False, "").run([3] * 6, patches)
         for device in (Queued(interpreter), open_device("cpu"))
     )
     assert errors(ours, plain).max() < 1e-3

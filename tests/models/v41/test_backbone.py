@@ -107,7 +107,7 @@ def test_fp4_experts_have_their_values_as_floats(folder, tmp_path):
     name, shape = "layers.2.ffn.experts.3.w1.weight", (32, 64)
     packed = Checkpoint.open(str(write_v41(tmp_path, **BACKBONE))).tensor(name, *shape)
     network = SimpleNamespace(forward=lambda ops: [ops.linear(ops.given(64), Matrix((packed,)))])
-    [columns] = backend_of(folder).stage(network, 64).run([0] * 64, np.eye(64))
+    [columns] = backend_of(folder).load_encoder(network, 64).run([0] * 64, np.eye(64))
     floats = Checkpoint.open(str(folder)).tensor(name, *shape).read().astype(np.float32)
     assert packed.dtype == "MXFP4"
     np.testing.assert_allclose(columns.T, floats, rtol=1e-6)

@@ -86,7 +86,7 @@ def test_the_kernel_finds_known_rows_in_tables_of_the_real_length(
     classes = Tensor("classes", (64,), "F32", tmp_path, lambda: np.arange(64, dtype=np.float32))
     ngrams = Ngrams(classes, 2, multipliers_of(config, layer), moduli, 32, lambda: (values, scales))
     network = SimpleNamespace(forward=lambda ops: [ops.look_up(ngrams)])
-    [found] = backend.stage(network, 63).run([10, 20, 30, 40])
+    [found] = backend.load_encoder(network, 63).run([10, 20, 30, 40])
     assert {column: x for column, x in enumerate(found[3, ::32]) if x} == {0: 1, 8: 2, 23: 4}
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from benchmarks.v41_checkpoint import ITEM_BYTES, REAL, weights_of
 from rorqual.backends.cpu._native import KvFormat
-from rorqual.backends.cpu.cache import lay_out
+from rorqual.backends.cpu.cache import slice_bytes
+from rorqual.backends.layout import Layout
 from rorqual.backends.tracer import states_of, trace
 from rorqual.core.errors import StartupError
 from rorqual.models import deepseek_v41, load_model
@@ -52,7 +53,7 @@ def test_the_plan_accounts_for_every_published_tensor(real):
 @pytest.mark.parametrize(("replays", "windows"), [(False, 40), (True, 20)])
 def test_a_token_takes_890_bytes_and_528_in_each_window(real, replays, windows):
     graph, _ = trace(real[0].forward)
-    layout = lay_out(states_of(graph), [], KvFormat.F16, replays)
+    layout = Layout(states_of(graph), [], lambda state: slice_bytes(state, KvFormat.F16), replays)
     sizes = {
         part: sum(layout.places[each].stop - layout.places[each].start for each in states) / 32
         for part, states in layout.parts.items()

@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native, program
-from rorqual.backends.cpu.cache import Cache, lay_out
+from rorqual.backends.cpu.cache import Cache, slice_bytes
 from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.encoder import CpuEncoderRunner
 from rorqual.backends.cpu.lowering import Lowering
@@ -21,6 +21,7 @@ from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import MappedFile, check_downloads
+from rorqual.backends.layout import Layout
 from rorqual.backends.ops import Attention, Drafter, Experts, Matrix, Model, Network
 from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
 from rorqual.backends.step import (
@@ -98,7 +99,7 @@ class CpuBackend:
             nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
         with _refusing_bad_shapes():
             context = drafting.states if drafting else []
-            layout = lay_out(states, context, target.kv, bool(replayed))
+            layout = Layout(states, context, partial(slice_bytes, kv=target.kv), bool(replayed))
             cache = Cache(layout, kv_bytes)
             machine = _native.Machine(self._isa, threads)
             if drafting:
@@ -134,11 +135,11 @@ class CpuBackend:
 
     def launch(self, step: Step) -> "_Launched":
         start = partial(self._opened.runner.launch, step)
-        watch = self._member.peers.failing_together if self._member else nullcontext
-        with watch():
+        guard = self._member.peers.failing_together if self._member else nullcontext
+        with guard():
             self._check_files()  # One that has shrunk would crash the kernels.
         launched = self._member.lockstep.launch(start) if self._member else start()
-        return _Launched(launched, watch, self._check_files)
+        return _Launched(launched, guard, self._check_files)
 
     def profile(self, step: Step) -> dict[str, float]:
         """Run a step, and give the seconds of each kind of operation."""
@@ -151,7 +152,7 @@ class CpuBackend:
         assert self._opened.drafting, "there is no drafter"
         return self._opened.drafting.run(anchors)
 
-    def stage(
+    def load_encoder(
         self,
         network: Network,
         rows: int,
@@ -225,14 +226,14 @@ class _Open:
 @dataclass(frozen=True, slots=True)
 class _Launched:
     step: _native.Step
-    watch: Callable[[], AbstractContextManager[None]]
+    guard: Callable[[], AbstractContextManager[None]]
     check_files: Callable[[], None]
 
     def allow(self, masks: list[bytes]) -> None:
         self.step.allow(masks)
 
     def wait(self) -> StepOutput:
-        with self.watch():
+        with self.guard():
             results, seconds = self.step.wait()
             self.check_files()
         return StepOutput([Token(*result) for result in results], seconds)

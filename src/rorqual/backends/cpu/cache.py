@@ -26,12 +26,6 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
             return _native.pending_bytes(state.dim)
 
 
-def lay_out(
-    target: Sequence[State], drafter: Sequence[State], kv: KvFormat, decoder_replay: bool
-) -> Layout:
-    return Layout(target, drafter, lambda state: slice_bytes(state, kv), decoder_replay)
-
-
 class Cache:
     def __init__(self, layout: Layout, size: int) -> None:
         page_bytes, window_bytes = layout.page_bytes, layout.window_page_bytes
@@ -60,12 +54,12 @@ class Cache:
             layer[:count, ::4096] = 0
 
     def clear_drafts(self, pages: list[int]) -> None:
-        """Zeros are the mark, so it follows the page through copies and through the store."""
+        """Zero the drafter's context, which marks it as missing even in copies and in the store."""
         for layer in self._layers["draft"]:
             layer[pages] = 0
 
     def drafts_from(self, pages: list[int]) -> int:
-        """The position after the last of these pages that lacks the drafter's context."""
+        """Give the position after the last of these pages that lacks the drafter's context."""
         for layer in self._layers["draft"][:1]:
             for cleared in np.flatnonzero(layer[:, :8].view(np.uint64)[pages, 0] == 0)[-1:]:
                 return (int(cleared) + 1) * PAGE_TOKENS

@@ -33,7 +33,7 @@ class _Run:
 
     @property
     def panel_count(self) -> int:
-        """Of each expert."""
+        """The number of panels in each expert."""
         return self.sections * _padded(self.outputs) // PANEL
 
     def pack(self, isa: str) -> panels.Bytes:
@@ -67,11 +67,11 @@ class Packing:
 
     @property
     def outputs(self) -> int:
-        return self.matrix.outputs // (1 + self.gated)
+        return self.matrix.outputs // 2 if self.gated else self.matrix.outputs
 
     @property
     def formats(self) -> list[Format]:
-        """Of each of an expert's panels."""
+        """The format of each of an expert's panels."""
         return [run.format for run in self._runs for _ in range(run.panel_count)]
 
     @property
@@ -87,14 +87,17 @@ class Packing:
 
     @cached_property
     def reads_blocks(self) -> frozenset[bool]:
-        """For each kind of input that it takes: whether that is 8-bit blocks, or floats."""
+        """The forms of input that it takes: True for 8-bit blocks, and False for floats."""
         return frozenset(run.format in panels.CODE_BITS for run in self._runs)
 
     def describe(self) -> str:
         return f"{[(part.name, part.shape) for part in self.matrix.parts]} {self.layout}"
 
     def pieces(self) -> list["Packing"]:
-        """What packs into the same bytes, in order. All experts at once might not fit in memory."""
+        """Split it into packings that give the same bytes, in order.
+
+        All experts at once might not fit in memory.
+        """
         items = [part.item for part in self.matrix.parts if part.item]
         if len(items) < len(self.matrix.parts):
             return [self]
@@ -131,7 +134,7 @@ class Packing:
 
 
 def _in_panels(rows: NDArray[Any], outputs: int) -> NDArray[Any]:
-    """[..., n * outputs, width] as [panels, PANEL, width]."""
+    """Reshape [..., n * outputs, width] as [panels, PANEL, width]."""
     width = rows.shape[-1]
     return _pad(rows.reshape(-1, outputs, width), axis=1).reshape(-1, PANEL, width)
 

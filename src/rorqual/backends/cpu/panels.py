@@ -55,7 +55,7 @@ def from_numbers(numbers: Numbers, format: Format) -> Bytes:
 
 
 def _narrowed(codes: Bytes, bits: int) -> Bytes:
-    """Codes<8> that hold shorter codes, as Codes<bits>."""
+    """Repack Codes<8> that hold shorter codes as Codes<bits>."""
     if bits == 8:
         return codes
     # No shift carries a bit that matters across bytes, so eight of them move at once.

@@ -38,7 +38,7 @@ class _Layer(NamedTuple):
         return self.down.matrix.experts
 
     def sent(self, ranks: int) -> Buffer:
-        """Rows travel only in the form that the experts read, which for most is 8-bit blocks."""
+        """Give the buffer of rows for other ranks, in the form that the experts read."""
         return Buffer(self.gate_up.matrix.inputs, ranks).as_input_of(self.gate_up)
 
 

@@ -20,10 +20,10 @@ from rorqual.backends.torch.cache import Cache, slice_bytes
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.drafting import Drafting
 from rorqual.backends.torch.encoder import TorchEncoderRunner
+from rorqual.backends.torch.kv_copier import KvCopier
 from rorqual.backends.torch.runner import Program, Runner
 from rorqual.backends.torch.shard import TorchShard
 from rorqual.backends.torch.steps import Launched
-from rorqual.backends.torch.traffic import Traffic
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import find, source_files, states_of, trace, trace_drafter
 from rorqual.core.options import EngineOptions, WeightFormat
@@ -88,7 +88,7 @@ class TorchBackend:
             def open_with(counts: tuple[int, int]) -> _Open:
                 cache = Cache.of(layout, counts, device, options.kv)
                 runner = Runner(program, device, weights, cache, reads, shard)
-                return _Open(cache, Traffic(device, cache, layout), runner, drafting)
+                return _Open(cache, KvCopier(device, cache, layout), runner, drafting)
 
             if not device.is_host and not member:
                 # PyTorch keeps the memory that this step needs, so what is then free is to spare.
@@ -102,7 +102,7 @@ class TorchBackend:
             )
             self._open = opened = open_with(counts := layout.count_pages(size))
             if drafting:
-                drafting.start(device, weights, opened.cache, opened.traffic)
+                drafting.start(device, weights, opened.cache, opened.copier)
             if not member:  # A group has its first step once all its ranks are ready.
                 self.launch(_trial(1, 1)).wait()
 
@@ -131,9 +131,14 @@ class TorchBackend:
         opened = self._opened
 
         def start() -> Launched:
-            with self._watch(), self.device.active():
-                parts = (self.device, opened.runner, opened.cache, opened.traffic.arrivals(step))
-                opened.last = Launched(step, *parts, opened.last, self._watch)
+            with self._guard(), self.device.active():
+                parts = (
+                    self.device,
+                    opened.runner,
+                    opened.cache,
+                    opened.copier.pending_loads(step),
+                )
+                opened.last = Launched(step, *parts, opened.last, self._guard)
                 return opened.last
 
         return self._member.lockstep.launch(start) if self._member else start()
@@ -143,7 +148,7 @@ class TorchBackend:
         with self.device.active():
             return self._opened.drafting.run(anchors)
 
-    def stage(
+    def load_encoder(
         self,
         network: Network,
         rows: int,
@@ -157,15 +162,15 @@ class TorchBackend:
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         self._check_files()
-        return self._opened.traffic.read(pages, part)
+        return self._opened.copier.read(pages, part)
 
     def import_pages(
         self, pages: list[int], sections: Sequence[memoryview], part: Part = "kv"
     ) -> None:
-        self._opened.traffic.write(pages, sections, part)
+        self._opened.copier.write(pages, sections, part)
 
     def lack_drafts(self, pages: list[int]) -> None:
-        self._opened.traffic.clear_drafts(pages)
+        self._opened.copier.clear_drafts(pages)
 
     def prepare_pages(self, count: int) -> None:
         if self.device.is_host:
@@ -175,13 +180,13 @@ class TorchBackend:
         if self._member:
             self._member.close()
         if self._open:
-            self._open.traffic.finish()
-            self.device.mark().synchronize()
+            self._open.copier.finish()
+            self.device.record_event().synchronize()
         self._open = None
         self.device.release()
 
     @contextmanager
-    def _watch(self) -> Iterator[None]:
+    def _guard(self) -> Iterator[None]:
         """Guard the launch of a step, or the wait for it."""
         with self._member.peers.failing_together() if self._member else nullcontext():
             self._check_files()
@@ -192,7 +197,7 @@ class TorchBackend:
             self._check_files()
 
     def _check_files(self) -> None:
-        """Weights are copied to the device, but n-gram tables are read from their files."""
+        """Raise if an n-gram table has changed. Unlike weights, those are read from their files."""
         for file in self._mapped:
             file.check()
 
@@ -207,7 +212,7 @@ class _Open:
     """All that holds the device's memory."""
 
     cache: Cache
-    traffic: Traffic
+    copier: KvCopier
     runner: Runner
     drafting: Drafting | None
     last: Launched | None = None

@@ -1,4 +1,4 @@
-"""A step as arrays. The host works out every index, so that the device is never asked."""
+"""Lays a step out as arrays. The host computes every index, so it never waits for the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.step import LOOKBACK, Chunk
 from rorqual.backends.torch.cache import Cache
-from rorqual.backends.torch.engram import Table
+from rorqual.backends.torch.engram import NgramTable
 from rorqual.backends.torch.operands import TILE_TOKENS
 
 _ROW_STEP = 16
 _LEAST_TABLE = 8
 
 
-class Shape(NamedTuple):
-    """All that the host reads while it queues a pass, besides the arrays' shapes."""
+class BatchShape(NamedTuple):
+    """The sizes that the host reads while it queues a pass, besides the arrays' shapes."""
 
-    counts: tuple[int, int, int]  # By `Rows`.
+    counts: tuple[int, int, int]  # By `RowSet`.
     longest: int  # No chunk has more tokens.
 
 
@@ -35,7 +35,7 @@ class Batch:
         return sum(len(chunk.tokens) for chunk in self.chunks)
 
     def halves(self) -> tuple["Batch", "Batch"] | None:
-        """Which compute the same, one after the other. Mutual tokens stay together."""
+        """Split it into two batches that compute the same. A bidirectional chunk stays whole."""
         if len(self.chunks) > 1:
             middle = len(self.chunks) // 2
             first, second = self.chunks[:middle], self.chunks[middle:]
@@ -62,13 +62,16 @@ def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
 
 
 class Indexing:
-    """For one program. Rows that are read come first and in order, and then the other late ones."""
+    """Computes a batch's block tables and indices, with its rows in the order of `RowSet`."""
 
-    def __init__(self, cache: Cache, windows: set[int], tables: Sequence[Table]) -> None:
+    def __init__(self, cache: Cache, windows: set[int], tables: Sequence[NgramTable]) -> None:
         self._cache, self._windows, self._tables = cache, sorted(windows), tables
 
-    def lay_out(self, batch: Batch, rounded: bool) -> tuple[Shape, dict[str, NDArray[Any]]]:
-        """If `rounded`, every row is read, and sizes are raised to one of a few."""
+    def lay_out(self, batch: Batch, rounded: bool) -> tuple[BatchShape, dict[str, NDArray[Any]]]:
+        """Give the batch's arrays.
+
+        If `rounded`, pad them to a shape that a CUDA graph can reuse.
+        """
         chunks, reads, cache = list(batch.chunks), list(batch.reads), self._cache
         longest = max(len(chunk.tokens) for chunk in chunks)
         width = max(_pages_of(chunk) for chunk in chunks)
@@ -96,8 +99,8 @@ class Indexing:
         numbers = np.full(rows, -1)
         numbers[[place for place, _ in given]] = np.arange(len(given))
         height = rows if rounded else len(chunks)
-        tables = {"tables": _table([c.pages for c in chunks], height, width, cache.spare)}
-        pages = tables["tables"][own, positions // PAGE_TOKENS]
+        tables = {"block tables": _table([c.pages for c in chunks], height, width, cache.spare)}
+        pages = tables["block tables"][own, positions // PAGE_TOKENS]
         by_row = {
             "tokens": np.concatenate([chunk.tokens for chunk in chunks]),
             "positions": positions,
@@ -129,11 +132,11 @@ class Indexing:
             arrays["given rows"] = np.array([row for _, row in given], np.float32)
         for table in self._tables:
             arrays[table.name] = np.concatenate([table.rows(c) for c in chunks])[order]
-        return Shape((len(reads), int((kinds < 2).sum()), rows), longest), arrays
+        return BatchShape((len(reads), int((kinds < 2).sum()), rows), longest), arrays
 
 
 def tile_bounds(lengths: Sequence[int]) -> list[tuple[int, int]]:
-    """The first row and the count of each tile, for chunks of these lengths."""
+    """Give the first row and the count of each tile, for chunks of these lengths."""
     return [
         (end - count + at, min(TILE_TOKENS, count - at))
         for end, count in zip(accumulate(lengths), lengths, strict=True)

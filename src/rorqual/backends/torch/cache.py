@@ -16,7 +16,7 @@ from rorqual.core.options import KvFormat
 
 
 def _arrays(state: State, kv: KvFormat) -> list[tuple[torch.dtype, tuple[int, ...]]]:
-    """What a page holds for it, end to end."""
+    """Give the type and shape of each array that a page holds for a state, end to end."""
     match state:
         case Attention():
             rows, dim = (1 if state.mla else 2 * state.kv_heads, PAGE_TOKENS), state.head_dim
@@ -41,7 +41,10 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
 
 
 class Cache:
-    """Each kind of page has one to spare, its last, for the writes of rows that cache nothing."""
+    """The KV pages on the device.
+
+    The last of each kind takes the writes of rows that cache nothing.
+    """
 
     def __init__(
         self, pages: Tensor, window_pages: Tensor, places: Mapping[State, slice], kv: KvFormat
@@ -65,12 +68,15 @@ class Cache:
     def of(cls, layout: Layout, counts: tuple[int, int], device: Device, kv: KvFormat) -> "Cache":
         sizes = zip(counts, (layout.page_bytes, layout.window_page_bytes), strict=True)
         pages, window_pages = (device.zeros(count + 1, size) for count, size in sizes)
-        device.mark().synchronize()  # Other lanes may write at once.
+        device.record_event().synchronize()  # Other streams may write at once.
         return cls(pages, window_pages, layout.places, kv)
 
     @classmethod
     def for_one_pass(cls, states: Sequence[State], count: int, device: Device) -> "Cache":
-        """A layer's keys are of no use once it is done, so all layers take the same slice."""
+        """Make a cache for an encoder.
+
+        All layers share one slice, since no keys outlive their layer.
+        """
         places = {state: slice(slice_bytes(state, "f16")) for state in states}
         pages = device.zeros(count + 1, max((each.stop for each in places.values()), default=0))
         return cls(pages, pages, places, "f16")

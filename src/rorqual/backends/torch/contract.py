@@ -10,15 +10,15 @@ from torch import Tensor
 
 from rorqual.backends.torch.formats import Form
 from rorqual.backends.torch.operands import (
-    Balancing,
-    Draws,
-    Ending,
+    Epilogue,
     Groups,
     Heads,
+    KeyRanges,
     Norm,
     Paged,
     Router,
-    Sight,
+    SamplingTensors,
+    Sinkhorn,
     Slots,
     Tiles,
     Weight,
@@ -28,17 +28,17 @@ from rorqual.backends.torch.operands import (
 class Kernels(Protocol):
     def normalise(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor: ...
 
-    def product(self, x: Tensor, w: Weight, ending: Ending) -> Tensor:
-        """Each map of a stack has its own share of x and of the result."""
+    def product(self, x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
+        """Multiply x by a weight. Each map of a stack has its own share of x and of the result."""
 
     def route(self, logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts, the best first, and their weights. `given` is -1 for a token."""
+        """Give each row's experts, best first, and their weights. `given` is -1 for a token."""
 
     def group(self, experts: Tensor, count: int) -> Groups:
         """Sort pairs by their experts. Those outside range(count) are left out."""
 
-    def grouped_product(self, x: Tensor, w: Weight, groups: Groups, ending: Ending) -> Tensor:
-        """A row for each pair that is in a group. Consecutive pairs share out the rows of x."""
+    def grouped_product(self, x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
+        """Multiply each (row, expert) pair of a group. Consecutive pairs share a row of x."""
 
     def combine(self, outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> Tensor:
         """residual + scale * the sum of a row's outputs times their shares, in that order."""
@@ -51,12 +51,12 @@ class Kernels(Protocol):
         cache: Heads,
         slots: Slots,
     ) -> Tensor:
-        """Normalise and turn queries and keys. Cache keys and values, and give the queries.
+        """Apply norms and RoPE to queries and keys, cache keys and values, and give the queries.
 
         A row of `angles` is cosines and then sines. Queries are [rows, heads, dim].
         """
 
-    def cache_latent(
+    def cache_mla(
         self,
         rows: tuple[Tensor, Tensor, Tensor],
         angles: Tensor,
@@ -65,13 +65,13 @@ class Kernels(Protocol):
         cache: Heads,
         slots: Slots,
     ) -> Tensor:
-        """The same for the three rows of `Ops.attend_latent`."""
+        """Do the same for the three rows of `Ops.attend_mla`."""
 
     def attend(
         self,
         queries: Tensor,
         cache: Heads,
-        sight: Sight,
+        ranges: KeyRanges,
         tiles: Tiles,
         scale: float,
         sinks: Tensor | None,
@@ -79,31 +79,36 @@ class Kernels(Protocol):
     ) -> Tensor: ...
 
     def pack(self, x: Tensor, angles: Tensor, form: Form) -> Tensor:
-        """Turn the end of each of [rows, heads, dim], and round it to bytes."""
+        """Apply RoPE to the end of each of [rows, heads, dim], and quantise it to bytes."""
 
     def score(self, queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Tensor:
-        """Of packed queries, for each row's `entries`. An entry of -1 scores -infinity."""
+        """Score each row's `entries` against its packed queries.
+
+        An entry of -1 scores -infinity.
+        """
 
     def highest(self, scores: Tensor, count: int) -> Tensor:
-        """The places of so many of the highest above -infinity, in rising order, and then -1."""
+        """Give the places of the `count` best scores above -infinity, rising, and then -1."""
 
     def attend_sparse(
         self,
         queries: Tensor,
         angles: Tensor,
         window: Tensor,
-        sight: Sight,
+        ranges: KeyRanges,
         chosen: tuple[Paged, Tensor] | None,
         scale: float,
         sinks: Tensor,
     ) -> Tensor: ...
 
-    def weigh_streams(self, streams: Tensor, raw: Tensor, balancing: Balancing) -> Tensor:
-        """`raw` is the connection's map of the streams, before their norm."""
+    def weigh_streams(self, streams: Tensor, raw: Tensor, sinkhorn: Sinkhorn) -> Tensor:
+        """Give a hyper-connection's weights. `raw` is its map of the streams, before their norm."""
 
     def inject(self, streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor: ...
 
-    def draw(self, logits: Tensor, draws: Draws, masks: Tensor | None) -> Tensor:
-        """A token for each row. A mask has a bit for each token that is allowed."""
+    def sample_tokens(
+        self, logits: Tensor, params: SamplingTensors, masks: Tensor | None
+    ) -> Tensor:
+        """Sample a token for each row. A mask has a bit for each token that is allowed."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...

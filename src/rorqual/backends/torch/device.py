@@ -24,24 +24,24 @@ from rorqual.util import host
 Work = Callable[[], object]
 
 
-class Mark(Protocol):
-    """A point in a queue of work."""
+class Event(Protocol):
+    """A point in a stream of work, with the methods of a CUDA event."""
 
     def query(self) -> bool:
-        """Whether it has been reached."""
+        """Say whether it has been reached."""
 
     def wait(self) -> None:
-        """Hold back what is queued next, but not the host."""
+        """Make the current stream wait for it, but not the host."""
 
     def synchronize(self) -> None:
-        """Hold back the host."""
+        """Make the host wait for it."""
 
     def elapsed_time(self, later: Any, /) -> float:
-        """In milliseconds."""
+        """Give the milliseconds from it to a later event."""
 
 
-Lane = Callable[[Work], Mark]  # Queues work in order, beside the steps.
-Capture = Callable[[Work], Work]  # Notes what the work would queue, and gives what queues it.
+Stream = Callable[[Work], Event]  # Queues work in order, on a CUDA stream beside that of the steps.
+Capture = Callable[[Work], Work]  # Captures the work as a CUDA graph, and gives its launcher.
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,12 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """All about it that changes bits."""
+        """The facts about the device that change bits."""
         triton = version("triton") if self.same_bits else "plain"
         return f"{self.where.type} {torch.__version__} {triton}"
 
     def operand(self, stored: torch.dtype) -> torch.dtype:
-        """The type in which weights are multiplied. A CPU would round its sums to 16 bits."""
+        """Give the type in which weights are multiplied. A CPU would round its sums to 16 bits."""
         return torch.float32 if self.is_host and not self.same_bits else stored
 
     def free_bytes(self) -> int:
@@ -102,42 +102,45 @@ class Device:
             torch.accelerator.empty_cache()
 
     def active(self) -> AbstractContextManager[object]:
-        """Kernels are launched within this, on any thread."""
+        """Make the device current, so that this thread can launch kernels."""
         return nullcontext()
 
     def zeros(self, rows: int, width: int) -> Tensor:
-        """Of bytes. The host's take no memory until they are written."""
+        """Allocate zeroed bytes. The host's take no memory until they are written."""
         if self.is_host:
             return torch.from_numpy(np.zeros((rows, width), np.uint8))
         return torch.zeros(rows, width, dtype=torch.uint8, device=self.where)
 
     def staging(self, size: int) -> Tensor:
-        """Bytes on the host, which can be copied to or from the device without a wait."""
+        """Allocate host bytes that can be copied to or from the device without a wait."""
         return torch.empty(size, dtype=torch.uint8)
 
     def copy(self, source: Tensor, target: Tensor) -> None:
-        """To or from `staging`. It is done by the next mark."""
+        """Copy to or from a `staging` buffer. The copy is complete at the next event."""
         target.copy_(source)
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         if not self.is_host:
             torch.accelerator.synchronize(self.where)
         return _Passed()
 
-    def lane(self) -> Lane:
-        def queue(work: Work) -> Mark:
+    def new_stream(self) -> Stream:
+        def queue(work: Work) -> Event:
             work()
-            return self.mark()
+            return self.record_event()
 
         return queue
 
     def capturing(self) -> Capture | None:
-        """Its captures share their working memory, so they must run one after another."""
+        """Give a function that captures CUDA graphs, if the device has them.
+
+        Its graphs share their working memory, so they must run one after another.
+        """
         return None
 
 
 class Cuda(Device):
-    """The host only queues work."""
+    """A CUDA device, for which the host only queues work."""
 
     def __init__(self, where: torch.device) -> None:
         self._capability = torch.cuda.get_device_capability(where)
@@ -167,23 +170,23 @@ class Cuda(Device):
     def copy(self, source: Tensor, target: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.where))
         return event
 
-    def lane(self) -> Lane:
+    def new_stream(self) -> Stream:
         stream = torch.cuda.Stream(self.where)
 
-        def queue(work: Work) -> Mark:
+        def queue(work: Work) -> Event:
             with self.active(), torch.cuda.stream(stream):
                 work()
-                return self.mark()
+                return self.record_event()
 
         return queue
 
     def capturing(self) -> Capture | None:
-        # PyTorch hands its streams out in turn. With a priority, this one is never a lane's.
+        # PyTorch hands its streams out in turn. With a priority, this one is never `new_stream`'s.
         stream, pool = torch.cuda.Stream(self.where, priority=-1), torch.cuda.graph_pool_handle()
 
         def capture(work: Work) -> Work:
@@ -201,7 +204,7 @@ class Cuda(Device):
 
 
 def open_device(name: str | None, rank: int = 0) -> Device:
-    """By default, the machine's accelerator if it has one. Ranks take its GPUs in turn."""
+    """Open the named device, by default the accelerator. Ranks take its GPUs in turn."""
     if name == "interpreter":
         return Device(torch.device("cpu"), _triton_kernels(interpreted=True))
     present = torch.accelerator.current_accelerator(check_available=True)

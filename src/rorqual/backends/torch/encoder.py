@@ -11,9 +11,9 @@ from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.ops import Network
 from rorqual.backends.step import Chunk, Floats
 from rorqual.backends.torch.batch import Batch
+from rorqual.backends.torch.buffers import download
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.parcels import download
 from rorqual.backends.torch.runner import Program, Runner
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import prune, source_files, trace
@@ -32,9 +32,9 @@ class TorchEncoderRunner:
         self._pages = list(range(-(-rows // PAGE_TOKENS)))
         cache = Cache.for_one_pass(program.states, len(self._pages), device)
         self._runner = Runner(program, device, weights, cache)
-        self._device, self._lane, self._causal = device, device.lane(), causal
+        self._device, self._stream, self._causal = device, device.new_stream(), causal
         self._lock = threading.Lock()
-        device.mark().synchronize()  # Its lane would not wait for the weights.
+        device.record_event().synchronize()  # Its stream would not wait for the weights.
 
     def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
         rows = {} if given is None else dict(enumerate(given))
@@ -46,5 +46,5 @@ class TorchEncoderRunner:
             results.extend(download(self._device, each.float()) for each in outputs)
 
         with self._lock:
-            self._lane(work).synchronize()
+            self._stream(work).synchronize()
         return [each.numpy().copy() for each in results]  # Pinned memory is scarce.

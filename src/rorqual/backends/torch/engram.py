@@ -10,18 +10,18 @@ from rorqual.backends.step import Chunk
 
 
 def name_of(ngrams: Ngrams) -> str:
-    """Of its rows, among a step's arrays."""
+    """Give the name of a table's rows among a step's arrays."""
     return f"ngrams {id(ngrams)}"
 
 
-class Table:
+class NgramTable:
     def __init__(self, ngrams: Ngrams) -> None:
         self.name = name_of(ngrams)
         self._ngrams, self._tables = ngrams, ngrams.map()
         self._classes = ngrams.classes.read().astype(np.uint64)
 
     def rows(self, chunk: Chunk) -> NDArray[np.uint8]:
-        """[tokens, moduli, bytes]: E4M3 values, and then their scales."""
+        """Fetch [tokens, moduli, bytes]: E4M3 values, and then their scales."""
         numbers = self._numbers(chunk)
         return np.concatenate([table[numbers].view(np.uint8) for table in self._tables], axis=-1)
 

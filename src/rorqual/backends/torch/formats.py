@@ -31,7 +31,7 @@ INDEX = Form(4, 32, 6 * 2.0**-126, powers=True)
 
 
 def from_e4m3(codes: Tensor) -> Tensor:
-    """Its bits are those of a float16 that is 256 times smaller, subnormals included."""
+    """Decode FP8, whose bits are those of a float16 256 times smaller, subnormals included."""
     bits = codes.view(torch.int8).to(torch.int16) << 7 & ~0x4000
     return bits.view(torch.float16).float() * 256
 
@@ -47,7 +47,7 @@ def from_e8m0(exponents: Tensor) -> Tensor:
 
 
 def scaled(values: Tensor, scales: Tensor) -> Tensor:
-    """Each scale serves an equal stretch of the last axis."""
+    """Apply scales, each of which serves an equal stretch of the last axis."""
     return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
 
 

@@ -27,7 +27,7 @@ def check_room(device: Device, weights: int, wanted: int | None) -> None:
 
 
 def cache_bytes(device: Device, sharers: int, reserve: int = 0) -> int:
-    """By default, from what is free once the weights and the largest step have their memory."""
+    """Size the KV cache by what is free once the weights and the largest step have theirs."""
     free = max(device.free_bytes() - reserve, 0)
     if device.where.type != "cuda":  # The host may need the rest.
         return max(free - _WORKING_MEMORY, 0) // 2 // sharers
@@ -36,7 +36,7 @@ def cache_bytes(device: Device, sharers: int, reserve: int = 0) -> int:
 
 @contextmanager
 def starting(device: Device) -> Iterator[None]:
-    """Whatever the device refuses at start is said in one line."""
+    """Turn whatever the device refuses at start into a one-line `StartupError`."""
     try:
         with device.active():
             yield

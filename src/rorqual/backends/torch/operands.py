@@ -37,7 +37,7 @@ class Weight:
         return self.values.shape[2] * (2 if self.format == "MXFP4" else 1)
 
     def floats(self, maps: int | slice, outputs: Tensor | None = None) -> Tensor:
-        """The numbers of some maps, or of some of their rows, in `dtype`."""
+        """Dequantise some maps, or some of their rows, to `dtype`."""
         values = self.values[maps] if outputs is None else self.values[maps, outputs]
         if self.scales is None:
             return values.to(self.dtype)
@@ -49,8 +49,8 @@ class Weight:
         return formats.scaled(formats.from_e2m1(values), formats.from_e8m0(scales)).to(self.dtype)
 
 
-class Ending(NamedTuple):
-    """What follows a product's bias: residual + scale * activation(it)."""
+class Epilogue(NamedTuple):
+    """What follows a product and its bias: residual + scale * activation(the product)."""
 
     activation: Activation | None = None
     gated: bool = False
@@ -64,8 +64,8 @@ class Norm(NamedTuple):
     bias: Tensor | None = None  # With one, the mean is taken out first.
 
 
-class Balancing(NamedTuple):
-    """All of a `Connection` but its map."""
+class Sinkhorn(NamedTuple):
+    """The parameters of a `HyperConnection`, without its map."""
 
     base: Tensor
     scale: Tensor
@@ -88,7 +88,7 @@ class Groups(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Where each row is cached. Those that are not to be have a spare page."""
+    """The slot mapping: where each row is cached. Rows that cache nothing have the spare page."""
 
     pages: Tensor
     offsets: Tensor
@@ -105,10 +105,10 @@ class Heads(NamedTuple):
         return max(self.rows.shape[1] // 2, 1)
 
 
-class Sight(NamedTuple):
-    """The positions that each row sees, and their pages."""
+class KeyRanges(NamedTuple):
+    """The positions that each row attends to, and the block tables that hold them."""
 
-    tables: Tensor  # [chunks, pages]
+    block_tables: Tensor  # [chunks, pages]
     chunks: Tensor  # Each row's.
     begins: Tensor
     ends: Tensor
@@ -127,12 +127,12 @@ class Paged(NamedTuple):
     """Packed rows. Number i of a sequence is in its page i // rows.shape[1]."""
 
     rows: Tensor  # [pages, rows in a page, bytes]
-    tables: Tensor
+    block_tables: Tensor
     chunks: Tensor
 
 
-class Draws(NamedTuple):
-    """How each row's token is chosen."""
+class SamplingTensors(NamedTuple):
+    """Each row's sampling parameters."""
 
     temperatures: Tensor  # 0 takes the likeliest.
     top_k: Tensor  # 0 keeps all.

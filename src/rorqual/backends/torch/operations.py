@@ -1,18 +1,67 @@
 """Implements `Ops` on tensors. Each method takes a traced node's arguments."""
 
+import math
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rorqual.backends import weights as stored
 from rorqual.backends.blocks import Array
-from rorqual.backends.ops import GELU, Activation, Attention, Experts, Matrix, RmsNorm
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.ops import GELU, Activation, Attention, Experts, Matrix, RmsNorm, Rope
+from rorqual.backends.sparse import (
+    CompressedKv,
+    CompressorState,
+    HyperConnection,
+    Ngrams,
+    Pool,
+    SparseAttention,
+)
+from rorqual.backends.torch import formats
+from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.contract import Kernels
-from rorqual.backends.torch.operands import TILE_TOKENS, Ending, Heads, Norm, Router, Tiles, Weight
-from rorqual.backends.torch.sparse import SparsePass
+from rorqual.backends.torch.engram import name_of
+from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
+from rorqual.backends.torch.operands import (
+    TILE_TOKENS,
+    Epilogue,
+    Heads,
+    KeyRanges,
+    Norm,
+    Paged,
+    Router,
+    Sinkhorn,
+    Slots,
+    Tiles,
+    Weight,
+)
+from rorqual.backends.torch.weights import Weights
+
+_MOST_SCORES = 1 << 25  # At once. A long context would take gigabytes for a whole step.
+_ALIGNED_ROWS = 16
 
 
-class Pass(SparsePass):
+class Pass:
+    """Runs operations on the first `rows` rows of a step, which are one `RowSet`."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        weights: Weights,
+        cache: Cache,
+        inputs: Mapping[str, Tensor],
+        rows: int,
+        longest: int,
+        late: bool,
+    ) -> None:
+        self._kernels, self._weights, self._cache = kernels, weights, cache
+        self._inputs, self._rows, self._longest, self._late = inputs, rows, longest, late
+        self._angles: dict[tuple[Rope, int], Tensor] = {}
+
     def embed(self, table: Matrix, scale: float) -> Tensor:
         rows = self._weights[table].floats(0, self._each("tokens")).float()
         return rows if scale == 1 else rows * scale
@@ -37,16 +86,16 @@ class Pass(SparsePass):
         return self._kernels.normalise(x, norm, None)
 
     def linear(self, x: Tensor, w: Matrix, scale: float, residual: Tensor | None) -> Tensor:
-        return self._kernels.product(x, self._weights[w], Ending(scale=scale, residual=residual))
+        return self._kernels.product(x, self._weights[w], Epilogue(scale=scale, residual=residual))
 
     def gelu(self, x: Tensor, w: Matrix) -> Tensor:
-        return self._kernels.product(x, self._weights[w], Ending(GELU))
+        return self._kernels.product(x, self._weights[w], Epilogue(GELU))
 
     def exact_gelu(self, x: Tensor) -> Tensor:
         return torch.nn.functional.gelu(x)
 
     def swiglu(self, x: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
-        return self._kernels.product(x, self._weights[gate_up], Ending(activation, gated=True))
+        return self._kernels.product(x, self._weights[gate_up], Epilogue(activation, gated=True))
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         return self._attend(self.cache(qkv, attention), attention, attention.head_dim)
@@ -56,9 +105,9 @@ class Pass(SparsePass):
     ) -> Tensor:
         assert attention.mla
         assert attention.rope
-        norm, angles = self._norm(attention.mla.norm), self._turns(attention.rope)
+        norm, angles = self._norm(attention.mla.norm), self._rope(attention.rope)
         place = (self._heads(attention), self._slots(attention.window))
-        joined = self._kernels.cache_latent(
+        joined = self._kernels.cache_mla(
             (queries, rope_queries, kv), angles, norm, attention.mla.interleaved, *place
         )
         return self._attend(joined, attention, len(norm.gain))
@@ -67,7 +116,7 @@ class Pass(SparsePass):
         """Cache keys and values, and give the queries, if there are any."""
         norms = (attention.query_norm, attention.key_norm)
         query_norm, key_norm = (self._norm(each) if each else None for each in norms)
-        angles = self._turns(attention.rope) if attention.rope else None
+        angles = self._rope(attention.rope) if attention.rope else None
         place = (self._heads(attention), self._slots(attention.window))
         return self._kernels.cache_heads(qkv, angles, (query_norm, key_norm), *place)
 
@@ -85,19 +134,173 @@ class Pass(SparsePass):
                 [self._weights.floats(each) if each else none for each in both], np.float32
             )
 
-        logits = self._kernels.product(x, self._weights[experts.router], Ending())
+        logits = self._kernels.product(x, self._weights[experts.router], Epilogue())
         router = Router(experts.routing, experts.top_k, self._weights.constant(experts, biases))
         return self._kernels.route(logits, router, self._each("given"))
+
+    # The rest are DeepSeek-V4.1's.
+
+    def spread_streams(self, x: Tensor, count: int) -> Tensor:
+        return x.float().repeat(1, count)
+
+    def weigh_streams(self, streams: Tensor, connection: HyperConnection) -> Tensor:
+        raw = self._kernels.product(streams, self._weights[connection.map], Epilogue())
+        base, scale = map(self._weights.vector, (connection.base, connection.scale))
+        sinkhorn = Sinkhorn(base, scale, connection.rounds, connection.floor, connection.epsilon)
+        return self._kernels.weigh_streams(streams, raw, sinkhorn)
+
+    def merge_streams(
+        self, streams: Tensor, shares: Tensor | tuple[float, ...], count: int
+    ) -> Tensor:
+        factors = shares if isinstance(shares, tuple) else shares[:, :count].chunk(count, 1)
+        first, *rest = (x * factors[i] for i, x in enumerate(streams.chunk(count, 1)))
+        return sum(rest, first)  # In order, which a reduction would not promise.
+
+    def update_streams(self, streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        count = streams.shape[1] // y.shape[1]
+        gains, *mix = weights[:, count:, None].chunk(count + 1, 1)
+        terms = (x[:, None] * row for x, row in zip(streams.chunk(count, 1), mix, strict=True))
+        return sum(terms, gains * y[:, None]).flatten(1)
+
+    def compress(self, x: Tensor, state: CompressorState) -> Tensor:
+        [waiting], (pages, offsets) = self._cache.views[state], self._slots(state.window)
+        second = offsets % 2 == 1
+        waiting[pages.masked_fill(second, self._cache.window_spare), offsets // 2] = x
+        (a, a_gate), (b, b_gate) = waiting[pages, offsets // 2].chunk(2, 1), x.chunk(2, 1)
+        pooled = a * (a_gate - b_gate).sigmoid() + b * (b_gate - a_gate).sigmoid()
+        paired = second & (self._each("positions") > self._each("horizons"))
+        return pooled.masked_fill(~paired[:, None], 0)
+
+    def cache_entries(self, rows: Tensor, keys: Tensor, compressed: CompressedKv) -> None:
+        (pages, offsets), ratio = self._slots(None), compressed.ratio
+        place = (pages.masked_fill((offsets + 1) % ratio != 0, self._cache.spare), offsets // ratio)
+        angles, views = self._rope(compressed.rope, ratio), self._cache.views[compressed]
+        for view, x, form in zip(views, (rows, keys), (ENTRY, INDEX), strict=True):
+            view[place] = self._kernels.pack(x[:, None], angles, form)[:, 0]
+
+    def select(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        compressed: CompressedKv,
+        count: int,
+        pool: Pool | None,
+        within: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        kernels, keys = self._kernels, self._paged(compressed, 1)
+        heads = queries.unflatten(1, (-1, compressed.index_dim))
+        packed = kernels.pack(heads, self._rope(compressed.rope), INDEX)
+        visible = (self._each("positions")[:, None] + 1) // compressed.ratio
+        size = pool.block_size if pool else 1
+        width = keys.block_tables.shape[1] * PAGE_TOKENS // compressed.ratio
+        numbers = torch.arange(max(width, size), dtype=torch.int32, device=queries.device)
+
+        def search(some: slice) -> Tensor:
+            asked = numbers[None, :width]
+            if within is not None:  # A block of -1 gives numbers below 0.
+                asked = (within[some, : -(-width // size), None] * size + numbers[:size]).flatten(1)
+            asked = torch.where((asked >= 0) & (asked < visible[some]), asked, -1)
+            own = keys._replace(chunks=keys.chunks[some])
+            scores = kernels.score(packed[some], weights[some], own, asked)
+            places = kernels.highest(scores, count)
+            if within is not None:
+                return asked.gather(1, places.clamp(min=0).long()).masked_fill(places < 0, -1)
+            if not pool:
+                return places
+            best = pad(scores, (0, -width % size), value=-math.inf).unflatten(1, (-1, size)).amax(2)
+            newest = numbers[: best.shape[1]] == (visible[some] - 1) // size  # It is always in.
+            blocks = kernels.highest(best.masked_fill(newest, math.inf), pool.blocks)
+            return torch.cat([places, blocks], 1)
+
+        step = max(_MOST_SCORES // width // _ALIGNED_ROWS, 1) * _ALIGNED_ROWS
+        found = torch.cat([search(slice(at, at + step)) for at in range(0, len(queries), step)])
+        if not pool or within is not None:
+            return found, None
+        # Copies, since a view of one row would count as contiguous but be misaligned.
+        copy = partial(Tensor.clone, memory_format=torch.contiguous_format)
+        return copy(found[:, :count]), copy(found[:, count:])
+
+    def attend_sparse(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        attention: SparseAttention,
+        compressed: CompressedKv | None,
+        selection: Tensor,
+    ) -> Tensor:
+        self.cache_window(kv, attention)
+        return self._kernels.attend_sparse(
+            queries,
+            self._rope(attention.rope),
+            self._cache.views[attention][0],
+            self._ranges(attention.window),
+            (self._paged(compressed, 0), selection) if compressed else None,
+            attention.scale,
+            self._weights.vector(attention.sinks),
+        )
+
+    def cache_window(self, kv: Tensor, attention: SparseAttention) -> None:
+        packed = self._kernels.pack(kv[:, None], self._rope(attention.rope), WINDOW)
+        self._cache.views[attention][0][tuple(self._slots(attention.window))] = packed[:, 0]
+
+    def look_up(self, ngrams: Ngrams) -> Tensor:
+        """Decode the rows that the host has fetched."""
+        return formats.unpack(self._each(name_of(ngrams)), ngrams.dim, WINDOW).flatten(1)
+
+    def inject(
+        self, streams: Tensor, keys_and_value: Tensor, gain: stored.Tensor, epsilon: float
+    ) -> Tensor:
+        norm = Norm(self._weights.vector(gain), epsilon)
+        injected = self._kernels.inject(streams, keys_and_value, norm)
+        return torch.where(self._each("given")[:, None] >= 0, streams, injected)
 
     def _attend(self, queries: Tensor, attention: Attention, value_dim: int) -> Tensor:
         tiles = Tiles(self._inputs["order"], self._inputs["tiles"], min(self._longest, TILE_TOKENS))
         sinks = self._weights.vector(attention.sinks) if attention.sinks else None
-        cache, sight = self._heads(attention), self._sight(attention.window)
-        return self._kernels.attend(queries, cache, sight, tiles, attention.scale, sinks, value_dim)
+        cache, ranges = self._heads(attention), self._ranges(attention.window)
+        return self._kernels.attend(
+            queries, cache, ranges, tiles, attention.scale, sinks, value_dim
+        )
 
     def _heads(self, attention: Attention) -> Heads:
         rows, *scales = self._cache.views[attention]
         return Heads(rows, scales[0] if scales else None)
+
+    def _paged(self, compressed: CompressedKv, which: int) -> Paged:
+        rows = self._cache.views[compressed][which]
+        return Paged(rows, self._inputs["block tables"], self._each("chunks"))
+
+    def _each(self, name: str) -> Tensor:
+        """Give the step's array of this name, for this pass's rows."""
+        return self._inputs[name][: self._rows]
+
+    def _slots(self, window: int | None) -> Slots:
+        return Slots(self._each("window pages" if window else "pages"), self._each("offsets"))
+
+    def _ranges(self, window: int | None) -> KeyRanges:
+        tables = self._inputs["window tables" if window else "block tables"]
+        begins = self._each(f"begins {window or 0}")
+        if self._late:
+            begins = begins.maximum(self._each("late begins"))
+        reach = window + self._longest if window else tables.shape[1] * PAGE_TOKENS
+        return KeyRanges(tables, self._each("chunks"), begins, self._each("ends"), reach)
+
+    def _norm(self, norm: RmsNorm) -> Norm:
+        return Norm(self._weights.vector(norm.gain), norm.epsilon)
+
+    def _rope(self, rope: Rope, every: int = 1) -> Tensor:
+        """Give RoPE's cosines and then sines, at the start of each row's group of `every`."""
+        if (rope, every) not in self._angles:
+            places = [self._each("positions")]
+            if every > 1:
+                places = [places[0] // every * every]
+            if rope.planar:
+                width = self._each("tokens").clamp(min=1)
+                places = [places[0] // width, places[0] % width]
+            rates = self._weights.constant(rope, lambda: np.array(rope.frequencies, np.float32))
+            angles = torch.cat([each[:, None].float() * rates for each in places], 1)
+            self._angles[rope, every] = torch.cat([angles.cos(), angles.sin()], 1) * rope.amplitude
+        return self._angles[rope, every]
 
 
 def run_experts(
@@ -105,5 +308,5 @@ def run_experts(
 ) -> Tensor:
     """Give a row for each choice of an expert. A choice of -1 is not computed."""
     groups = kernels.group(chosen, down.maps)
-    hidden = kernels.grouped_product(x, gate_up, groups, Ending(f, gated=True))
-    return kernels.grouped_product(hidden, down, groups, Ending())
+    hidden = kernels.grouped_product(x, gate_up, groups, Epilogue(f, gated=True))
+    return kernels.grouped_product(hidden, down, groups, Epilogue())

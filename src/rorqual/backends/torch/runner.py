@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from rorqual.backends.sparse import Ngrams
-from rorqual.backends.torch.batch import Batch, Indexing, Shape
+from rorqual.backends.torch.batch import Batch, BatchShape, Indexing
+from rorqual.backends.torch.buffers import Arrays, InputBuffer, upload
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Work
-from rorqual.backends.torch.engram import Table
+from rorqual.backends.torch.engram import NgramTable
+from rorqual.backends.torch.kv_copier import PendingLoads
 from rorqual.backends.torch.operations import Pass
-from rorqual.backends.torch.parcels import Arrays, Parcel, upload
-from rorqual.backends.torch.traffic import Arrivals
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import Graph, Node, RowSet, Value, find, row_sets, states_of
 
@@ -37,8 +37,8 @@ class Program:
                 self.spent[node].append(value)
 
 
-class Spread(Protocol):
-    """Experts that are spread over a group. It has a part in every round, even without rows."""
+class ShardedExperts(Protocol):
+    """A rank's share of a group's experts. It joins every exchange, even without rows."""
 
     def begin(self, counts: Sequence[int]) -> None: ...
 
@@ -53,107 +53,109 @@ class Runner:
         weights: Weights,
         cache: Cache,
         graph_rows: int = 0,
-        spread: Spread | None = None,
+        shard: ShardedExperts | None = None,
     ) -> None:
         """Passes of up to `graph_rows` that read every row are captured, if the device can."""
         self._program, self._device, self._weights, self._cache = program, device, weights, cache
-        self._spread = spread
-        tables = [Table(each) for each in find(Ngrams, program.graph)]
+        self._shard = shard
+        tables = [NgramTable(each) for each in find(Ngrams, program.graph)]
         self.needs_ids = bool(tables)  # On the host, where no token may be a placeholder.
         windows = {state.window for state in program.states if state.window}
         self._indexing = Indexing(cache, windows, tables)
         # The last step's tokens, for which placeholders stand.
         self.carried = torch.zeros(max(graph_rows, 1), dtype=torch.int32, device=device.where)
         self._graph_rows = graph_rows
-        self._capture = device.capturing() if graph_rows and not spread else None
-        self._graphs: dict[Hashable, tuple[Parcel, Work]] = {}
+        self._capture = device.capturing() if graph_rows and not shard else None
+        self._graphs: dict[Hashable, tuple[InputBuffer, Work]] = {}
         self._results: list[Tensor] = []  # Every graph leaves its outputs here.
         self._warned = False
 
-    def forward(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
+    def forward(self, batch: Batch, pending: PendingLoads) -> list[Tensor]:
         """Queue a pass, and give its outputs if any row is read. They last until the next pass."""
         decodes = len(batch.reads) == batch.rows <= self._graph_rows
         try:
             given = any(chunk.given for chunk in batch.chunks)
-            if self._capture and decodes and not (given or arrivals):  # A graph cannot wait midway.
+            if self._capture and decodes and not (given or pending):  # A graph cannot wait midway.
                 rounded = self._run_graph(*self._indexing.lay_out(batch, rounded=True))
                 return [each[: batch.rows] for each in rounded]
-            return self.whole(batch, arrivals)
+            return self.whole(batch, pending)
         except torch.OutOfMemoryError:
-            if self._spread:  # The other ranks are in the middle of this pass.
+            if self._shard:  # The other ranks are in the middle of this pass.
                 raise
         # Only here, outside the handler, is the failed pass's memory free again.
         self._make_room()
-        return self._in_halves(batch, arrivals)
+        return self._in_halves(batch, pending)
 
     def resolved(self, tokens: Tensor) -> Tensor:
         return torch.where(tokens < 0, self.carried[(~tokens).clamp(min=0)], tokens)
 
-    def whole(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
+    def whole(self, batch: Batch, pending: PendingLoads) -> list[Tensor]:
         shape, arrays = self._indexing.lay_out(batch, rounded=False)
-        return self._run(shape, upload(self._device, arrays), arrivals)
+        return self._run(shape, upload(self._device, arrays), pending)
 
-    def _in_halves(self, batch: Batch, arrivals: Arrivals) -> list[Tensor]:
-        """A pass can be repeated in pieces, since no row's result depends on its batch."""
+    def _in_halves(self, batch: Batch, pending: PendingLoads) -> list[Tensor]:
+        """Run a pass again in pieces, which is exact since no row depends on its batch."""
         if not (halves := batch.halves()):
-            return self.whole(batch, arrivals)
+            return self.whole(batch, pending)
         results = []
         for half in halves:
             outputs = None
             with contextlib.suppress(torch.OutOfMemoryError):
-                outputs = self.whole(half, arrivals)
-            results.append(self._in_halves(half, arrivals) if outputs is None else outputs)
+                outputs = self.whole(half, pending)
+            results.append(self._in_halves(half, pending) if outputs is None else outputs)
         return [torch.cat(parts) for parts in zip(*filter(None, results), strict=True)]
 
     def _make_room(self) -> None:
         if not self._warned:
             log.warning("the device is short of memory, so steps run in pieces; lower --memory")
         self._warned = True
-        self._device.mark().synchronize()
+        self._device.record_event().synchronize()
         self._graphs.clear()
         self._device.release()  # PyTorch gives nothing back during a capture.
         self._capture = self._capture and self._device.capturing()
 
-    def _run_graph(self, shape: Shape, arrays: Arrays) -> list[Tensor]:
+    def _run_graph(self, shape: BatchShape, arrays: Arrays) -> list[Tensor]:
         assert self._capture
-        key = (shape, arrays["tables"].shape)
+        key = (shape, arrays["block tables"].shape)
         if key in self._graphs:
-            parcel, launch = self._graphs[key]
-            parcel.fill(arrays)
+            buffer, launch = self._graphs[key]
+            buffer.fill(arrays)
             launch()
             return self._results
 
         # The first of its shape runs node by node, which compiles whatever the capture needs.
-        parcel = Parcel(self._device, arrays)
-        outputs = self._run(shape, parcel.fill(arrays), {})
+        buffer = InputBuffer(self._device, arrays)
+        outputs = self._run(shape, buffer.fill(arrays), {})
         if not self._results:
             self._results = [each.new_empty(self._graph_rows, each.shape[1]) for each in outputs]
 
         def work() -> None:
-            for room, each in zip(self._results, self._run(shape, parcel.tensors, {}), strict=True):
+            for room, each in zip(self._results, self._run(shape, buffer.tensors, {}), strict=True):
                 room[: len(each)] = each
 
-        self._graphs[key] = parcel, self._capture(work)
+        self._graphs[key] = buffer, self._capture(work)
         return outputs
 
-    def _run(self, shape: Shape, inputs: Mapping[str, Tensor], arrivals: Arrivals) -> list[Tensor]:
+    def _run(
+        self, shape: BatchShape, inputs: Mapping[str, Tensor], pending: PendingLoads
+    ) -> list[Tensor]:
         program, counts = self._program, shape.counts
         inputs = {**inputs, "tokens": self.resolved(inputs["tokens"])}
         shared = (self._device.kernels, self._weights, self._cache, inputs)
         views = [Pass(*shared, counts[rows], shape.longest, rows is RowSet.LATE) for rows in RowSet]
-        if self._spread:
-            self._spread.begin(counts)
+        if self._shard:
+            self._shard.begin(counts)
         values: dict[Value, Any] = {}
         for node, rows in zip(program.graph, program.rows, strict=True):
             count, out = counts[rows], None
-            for mark in (mark for state in node.states for mark in arrivals.pop(state, ())):
-                mark.wait()
+            for event in (event for state in node.states for event in pending.pop(state, ())):
+                event.wait()
             arguments = [
                 _first(values[each], count) if isinstance(each, Value) else each
                 for each in node.arguments
             ]
-            if self._spread and node.name == "mix_experts":
-                out = self._spread.mix(views[rows] if count else None, *arguments)
+            if self._shard and node.name == "mix_experts":
+                out = self._shard.mix(views[rows] if count else None, *arguments)
             elif count:
                 out = getattr(views[rows], node.name)(*arguments)
             for index, result in enumerate(node.results):

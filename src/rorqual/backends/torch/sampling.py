@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rorqual.backends.step import LogitsRequest
+from rorqual.backends.torch.buffers import download, upload
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.operands import Draws
-from rorqual.backends.torch.parcels import download, upload
+from rorqual.backends.torch.operands import SamplingTensors
 from rorqual.core.events import Token
 from rorqual.core.request import MAX_TOP_LOGPROBS, Sampling
 
@@ -27,12 +27,11 @@ def choose(
     own: Callable[[], Tensor],
     masks: Sequence[bytes] = (),
 ) -> Tensor:
-    """The token for each of these positions. `own` gives those just before, for penalties."""
+    """Sample the token at each position. `own` gives those just before, for penalties."""
     size, samplings = logits.shape[1], [read.sampling for read in reads]
-    warm = [read.token is None and read.sampling.temperature >= _COLDEST for read in reads]
     keys = np.array(list(map(_noise_key, samplings, positions)), np.uint64)
     arrays: dict[str, NDArray[Any]] = {
-        "temperatures": _floats([s.temperature * w for s, w in zip(samplings, warm, strict=True)]),
+        "temperatures": _floats([_temperature(read) for read in reads]),
         "top_k": _integers([each.top_k if each.top_k < size else 0 for each in samplings]),
         "top_p": _floats([each.top_p for each in samplings]),
         "min_p": _floats([each.min_p for each in samplings]),
@@ -55,13 +54,13 @@ def choose(
     if biases:
         place = tuple(sent["biased"])
         logits = logits.index_put(place, logits[place] + sent["biases"])
-    draws = Draws(*(sent[name] for name in Draws._fields))
-    tokens = device.kernels.draw(logits, draws, sent.get("masks"))
+    params = SamplingTensors(*(sent[name] for name in SamplingTensors._fields))
+    tokens = device.kernels.sample_tokens(logits, params, sent.get("masks"))
     return torch.where(sent["scored"] >= 0, sent["scored"], tokens) if "scored" in sent else tokens
 
 
-class Report:
-    """What the reads ask to know, on its way to the host."""
+class SampledTokens:
+    """Tokens, with any logits and log-probabilities asked for, on their way to the host."""
 
     def __init__(
         self, device: Device, logits: Tensor, tokens: Tensor, reads: Sequence[LogitsRequest]
@@ -81,7 +80,7 @@ class Report:
         self._found = {name: download(device, each) for name, each in found.items()}
 
     def tokens(self) -> list[Token]:
-        """Once it has arrived."""
+        """Give the tokens, once the step's last event has been reached."""
         found, tokens = {name: each.numpy() for name, each in self._found.items()}, []
         for row, read in enumerate(self._reads):
             top: tuple[tuple[int, float], ...] = ()
@@ -100,8 +99,16 @@ class Report:
         return tokens
 
 
+def _temperature(read: LogitsRequest) -> float:
+    temperature = read.sampling.temperature
+    return temperature if read.token is None and temperature >= _COLDEST else 0
+
+
 def _uses(reads: Sequence[LogitsRequest]) -> dict[str, NDArray[Any]]:
-    """Each token in a history counts a half, and one more for each use in the output."""
+    """Give the arrays for penalties.
+
+    Each token in a history counts a half, and one more for each use in the output.
+    """
     places, uses = [], []
     for row, read in enumerate(reads):
         ids, inverse = np.unique(_integers(read.history), return_inverse=True)

@@ -66,7 +66,7 @@ class TorchShard:
         )
 
     def working_bytes(self, tokens: int) -> int:
-        """For the buffers of a full step, and a layer's second copy while its experts move."""
+        """Estimate a full step's buffers, and a layer's second copy while its experts move."""
         return max(
             shape.ranks * tokens * e.top_k * (8 * e.gate_up.inputs + 2 * e.down.inputs)
             + size * (shape.slots // shape.ranks)
@@ -98,7 +98,7 @@ class TorchShard:
             self.begin([0] * len(RowSet))
             for layer in self._layers:
                 self._serve(layer.experts)
-            return self._device.mark().synchronize
+            return self._device.record_event().synchronize
 
     def counts(self) -> tuple[list[list[int]], list[int]]:
         tallies = [layer.tally for layer in self._layers]
@@ -115,7 +115,7 @@ class TorchShard:
         own.held, own.prepared = own.prepared, None
 
     def finish(self) -> None:
-        self._device.mark().synchronize()
+        self._device.record_event().synchronize()
         self._layers, self._layer_of = [], {}
         del self._exchange, self._weights
 

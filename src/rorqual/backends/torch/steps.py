@@ -9,14 +9,14 @@ from torch import Tensor
 
 from rorqual.backends.step import Step, StepOutput
 from rorqual.backends.torch.batch import Batch
+from rorqual.backends.torch.buffers import upload_ids
 from rorqual.backends.torch.cache import Cache
-from rorqual.backends.torch.device import Device, Mark
-from rorqual.backends.torch.parcels import upload_ids
+from rorqual.backends.torch.device import Device, Event
+from rorqual.backends.torch.kv_copier import PendingLoads
 from rorqual.backends.torch.runner import Runner
-from rorqual.backends.torch.sampling import Report, choose
-from rorqual.backends.torch.traffic import Arrivals
+from rorqual.backends.torch.sampling import SampledTokens, choose
 
-Watch = Callable[[], AbstractContextManager[None]]
+Guard = Callable[[], AbstractContextManager[None]]
 
 
 class Launched:
@@ -26,21 +26,21 @@ class Launched:
         device: Device,
         runner: Runner,
         cache: Cache,
-        arrivals: Arrivals,
+        pending: PendingLoads,
         previous: "Launched | None",
-        watch: Watch,
+        guard: Guard,
     ) -> None:
         if runner.needs_ids and previous:
             step = _with_ids(step, previous)
-        self._step, self._device, self._runner, self._watch = step, device, runner, watch
-        self._reports: Sequence[Report] = ()
-        self._end: Mark | None = None
-        self._start = device.mark()
+        self._step, self._device, self._runner, self._guard = step, device, runner, guard
+        self._sampled: Sequence[SampledTokens] = ()
+        self._end: Event | None = None
+        self._start = device.record_event()
         for pages, copies in ((cache.pages, step.copies), (cache.window_pages, step.window_copies)):
             for source, target in copies:
                 pages[target] = pages[source]
         batch = Batch(step.chunks, [read.row for read in step.reads])
-        self._outputs = runner.forward(batch, arrivals)
+        self._outputs = runner.forward(batch, pending)
         if not any(read.masked for read in step.reads):
             self._sample(())
 
@@ -52,21 +52,21 @@ class Launched:
     def wait(self) -> StepOutput:
         if not self._end:
             raise ValueError("the step lacks a mask for each read")
-        with self._watch():
+        with self._guard():
             self._end.synchronize()
-        tokens = [token for report in self._reports for token in report.tokens()]
+        tokens = [token for part in self._sampled for token in part.tokens()]
         return StepOutput(tokens, self._start.elapsed_time(self._end) / 1000)
 
     def _sample(self, masks: Sequence[bytes]) -> None:
         if count := len(self._step.reads):
-            tokens, self._reports = zip(*self._draw(self._outputs.pop(), masks, 0), strict=True)
+            tokens, self._sampled = zip(*self._choose(self._outputs.pop(), masks, 0), strict=True)
             torch.cat(tokens, out=self._runner.carried[:count])
-        self._end = self._device.mark()
+        self._end = self._device.record_event()
 
-    def _draw(
+    def _choose(
         self, logits: Tensor, masks: Sequence[bytes], first: int
-    ) -> list[tuple[Tensor, Report]]:
-        """For the reads from `first` on: at once, or in halves if memory is short."""
+    ) -> list[tuple[Tensor, SampledTokens]]:
+        """Sample for the reads from `first` on: at once, or in halves if memory is short."""
         device, reads = self._device, self._step.reads[first : first + len(logits)]
         rows = [(c.start + i + 1, t) for c in self._step.chunks for i, t in enumerate(c.tokens)]
         positions, ids = zip(*(rows[read.row] for read in reads), strict=True)
@@ -76,22 +76,22 @@ class Launched:
 
         try:
             tokens = choose(device, logits, reads, positions, own, masks[first:][: len(reads)])
-            return [(tokens, Report(device, logits, tokens, reads))]
+            return [(tokens, SampledTokens(device, logits, tokens, reads))]
         except torch.OutOfMemoryError:
             if len(reads) == 1:
                 raise
         middle = len(reads) // 2
         early, late = logits[:middle], logits[middle:]
-        return self._draw(early, masks, first) + self._draw(late, masks, first + middle)
+        return self._choose(early, masks, first) + self._choose(late, masks, first + middle)
 
 
 def _with_ids(step: Step, previous: Launched) -> Step:
-    """Waits for the step before, if this one has placeholders."""
+    """Replace any placeholders by their tokens, which waits for the step before."""
     if all(token >= 0 for chunk in step.chunks for token in chunk.tokens):
         return step
-    drawn = previous.wait().tokens
+    sampled = previous.wait().tokens
     chunks = [
-        replace(chunk, tokens=[each if each >= 0 else drawn[~each].id for each in chunk.tokens])
+        replace(chunk, tokens=[each if each >= 0 else sampled[~each].id for each in chunk.tokens])
         for chunk in step.chunks
     ]
     return replace(step, chunks=chunks)

@@ -1,4 +1,4 @@
-"""Every layer attends to its window. Most also read the best entries of a cache that they share."""
+"""DeepSeek-V4.1's attention: a window in every layer, and in most the best of a compressed KV."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Compressor:
         self.norm = read_norm(weights, config, f"{name}.compressor.norm", dim)
         self.key = weights.linear(dim, {f"{name}.indexer.wk": index_dim})
         self.key_norm = read_norm(weights, config, f"{name}.indexer.k_norm", index_dim)
-        self.entries = CompressedKv(ratio, dim, index_dim, config.turning(ratio))
+        self.entries = CompressedKv(ratio, dim, index_dim, config.rope_for(ratio))
 
     def __call__(self, ops: Ops[T], x: T, shared: Shared[T]) -> None:
         x = ops.linear(x, self.kv)
@@ -40,7 +40,7 @@ class Compressor:
 
 
 class Indexer:
-    """Its scores lack their constant factor, which changes no rank."""
+    """Selects entries of the compressed KV. Its scores omit a constant, which changes no rank."""
 
     def __init__(self, weights: Checkpoint, config: Config, name: str, layer: int) -> None:
         heads, self.count = config.index_n_heads, config.index_topk
@@ -78,7 +78,7 @@ class Attention:
         self.attention = SparseAttention(
             dim,
             scale=1 / math.sqrt(dim),
-            rope=config.turning(self.ratio),
+            rope=config.rope_for(self.ratio),
             sinks=weights.tensor(f"{name}.attn_sink", heads),
             window=config.sliding_window,
             in_decoder=layer >= config.decoder_from > 0,

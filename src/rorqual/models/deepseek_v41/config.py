@@ -103,8 +103,8 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     def has_drafter(self) -> bool:
         return bool(self.num_nextn_predict_layers and self.dspark_block_size)
 
-    def turning(self, ratio: int) -> Rope:
-        """Only layers with a compressed cache take YaRN, and without its change of amplitude."""
+    def rope_for(self, ratio: int) -> Rope:
+        """Build a layer's RoPE. Only those with compressed KV take YaRN, without its amplitude."""
         theta = self.compress_rope_theta if ratio else self.rope.rope_theta
         rope = msgspec.structs.replace(self.rope if ratio else RopeConfig(), rope_theta=theta)
         return Rope(

@@ -46,10 +46,10 @@ class Drafter:
         )
 
     def check(self, table: Matrix, layers: int) -> None:
-        """It comes with its target."""
+        """Accept the target, since both come from one checkpoint."""
 
     def remember(self, ops: Ops[T], layers: Sequence[T]) -> None:
-        """From the mean of the streams as they enter some layers."""
+        """Cache the context, from the mean of the streams as they enter some layers."""
         x: T | None = None
         for layer, part in self._sources:
             mean = ops.merge_streams(

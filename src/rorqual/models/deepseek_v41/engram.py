@@ -59,7 +59,7 @@ class Engram:
 
 
 def multipliers_of(config: Config, layer: int) -> tuple[int, ...]:
-    """Odd, and small enough that no product with a class passes 63 bits."""
+    """Give a layer's hash multipliers: odd, and such that no product passes 63 bits."""
     bound = max((2**63 - 1) // config.engram_compressed_vocab_size // 2, 1)
     drawn = np.random.default_rng(10007 * layer).integers(0, bound, config.engram_max_ngram_size)
     return tuple(2 * int(value) + 1 for value in drawn)
@@ -71,7 +71,7 @@ def moduli_of(config: Config, nth: int) -> tuple[int, ...]:
 
 
 def read_classes(checkpoint: Checkpoint, config: Config) -> list[int]:
-    """For each token, the number of its text once case, accents and spacing are set aside."""
+    """Give each token a number for its text, with case, accents and spacing set aside."""
     path = checkpoint.folder / "tokenizer.json"
     try:
         tokenizer = compile_spec(Tokenizer.from_file(str(path)))

@@ -19,7 +19,7 @@ from rorqual.models.vision import read_beside
 Size = tuple[int, int]  # Width and height.
 
 _GREY, _BICUBIC = 127, 3
-_MOST_PATCHES = 1 << 16  # The most rows that a back end's stage takes.
+_MOST_PATCHES = 1 << 16  # The most rows that an encoder runner takes.
 
 
 class VisionConfig(msgspec.Struct, frozen=True):
@@ -79,7 +79,10 @@ class Sizing:
         return self.token * self._tokens(self.grid(image))
 
     def grid(self, image: Image) -> Size:
-        """In patches. A coarse image has the least area that the model is shown."""
+        """Give the grid's size in patches.
+
+        A coarse image has the least area that the model takes.
+        """
         config, width, height = self.config, image.width, image.height
         if width * height < config.min_pixels or (image.coarse and config.min_pixels):
             scale = math.sqrt(config.min_pixels / (width * height))
@@ -89,7 +92,7 @@ class Sizing:
         return grid if fits else self._largest_grid(width, height)
 
     def pixels(self, image: Image) -> Floats:
-        """[height, width, 3], from -1 to 1. The image keeps its shape, in the middle of grey."""
+        """Give [height, width, 3], from -1 to 1. The image keeps its shape, centred on grey."""
         width, height = (side * self.config.patch_size for side in self.grid(image))
         if image.width / image.height > width / height:
             across, down = width, max(1, round(image.height / image.width * width))
@@ -102,12 +105,15 @@ class Sizing:
         return canvas / np.float32(127.5) - np.float32(1)
 
     def _tokens(self, grid: Size) -> int:
-        """One for each cell and each line's end, and two around them."""
+        """Count an image's tokens: one for each cell and each line's end, and two around them."""
         across, down = (math.ceil(side / self.config.downsample_ratio) for side in grid)
         return down * (across + 1) + 2
 
     def _largest_grid(self, width: int, height: int) -> Size:
-        """The arithmetic has the publisher's order, since a last bit can cost a line of patches."""
+        """Find the largest grid that fits the limit on tokens.
+
+        The arithmetic has the publisher's order, since a last bit can cost a line of patches.
+        """
         ratio, patch = self.config.downsample_ratio, self.config.patch_size
         room, tallness = self.config.max_image_tokens - 2, height / width
         across = math.sqrt(room / tallness + 0.25) - 0.5  # In cells, with which it fills the room.
@@ -121,6 +127,9 @@ class Sizing:
 
 
 def _tower_was_dropped(checkpoint: Checkpoint) -> bool:
-    """Conversions often keep its settings. The index tells, with no need to fetch the weights."""
+    """Say whether a conversion kept the tower's settings but not its weights.
+
+    The index tells, with no need to fetch the weights.
+    """
     names = read_beside(checkpoint, "model.safetensors.index.json").get("weight_map")
     return isinstance(names, dict) and not any(name.startswith("vision.") for name in names)

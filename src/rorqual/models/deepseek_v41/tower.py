@@ -66,7 +66,7 @@ class Aligner:
         return [ops.linear(hidden, self.second)]
 
 
-class Marks:
+class Separators:
     """The rows for an image's start, for the end of each line of cells, and for its end."""
 
     def __init__(self, weights: Checkpoint, width: int) -> None:
@@ -82,7 +82,7 @@ class Tower:
         config, self.layout, self.width = layout.config, layout, width
         self.transformer = Transformer(checkpoint, config)
         self.aligner = Aligner(checkpoint, config.hidden_size * config.downsample_ratio**2, width)
-        self.marks = Marks(checkpoint, width)
+        self.separators = Separators(checkpoint, width)
 
     def load(self, backend: Backend, weights: WeightFormat | None) -> "LoadedTower":
         return LoadedTower(self, backend, weights)
@@ -91,16 +91,20 @@ class Tower:
 class LoadedTower:
     def __init__(self, tower: Tower, backend: Backend, weights: WeightFormat | None) -> None:
         config, self.layout, self.width = tower.layout.config, tower.layout, tower.width
-        self._transformer = backend.stage(tower.transformer, config.most_patches, weights=weights)
+        self._transformer = backend.load_encoder(
+            tower.transformer, config.most_patches, weights=weights
+        )
         # It has a fiftieth of the work at most, so rounding it would gain little.
-        self._aligner = backend.stage(tower.aligner, config.max_image_tokens, weights="stored")
-        marks = backend.stage(tower.marks, 3, weights="stored")
-        [self._marks] = marks.run(range(3))
-        stages = (self._transformer, self._aligner, marks)
-        self.numerics = " ".join([*(stage.numerics_id for stage in stages), str(config)])
+        self._aligner = backend.load_encoder(
+            tower.aligner, config.max_image_tokens, weights="stored"
+        )
+        separators = backend.load_encoder(tower.separators, 3, weights="stored")
+        [self._separators] = separators.run(range(3))
+        runners = (self._transformer, self._aligner, separators)
+        self.numerics = " ".join([*(runner.numerics_id for runner in runners), str(config)])
 
     def encode(self, image: Image) -> Iterator[Floats]:
-        start, newline, end = np.split(self._marks, 3)
+        start, newline, end = np.split(self._separators, 3)
         config = self.layout.config
         patches = _squares(self.layout.pixels(image), config.patch_size)
         down, across, _ = patches.shape
@@ -115,7 +119,10 @@ class LoadedTower:
 
 
 def _squares(plane: Floats, side: int) -> Floats:
-    """[height, width, channels] as [down, across, (channel, y, x)]. Zeros fill the last ones."""
+    """Reshape [height, width, channels] as [down, across, (channel, y, x)].
+
+    Zeros fill the last ones.
+    """
     plane = np.pad(plane, [*((0, -size % side) for size in plane.shape[:2]), (0, 0)])
     down, across = plane.shape[0] // side, plane.shape[1] // side
     split = plane.reshape(down, side, across, side, -1)

@@ -25,7 +25,7 @@ BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8", "I8")  # In safetensors, the parts of 
 def stored(
     name: str, shape: tuple[int, ...], kind: str, path: Path, offset: int, *, final: bool = False
 ) -> Tensor:
-    """The tensor whose bytes start at `offset`."""
+    """Describe the tensor whose bytes start at `offset`."""
 
     def item(index: int) -> Tensor:
         start = offset + index * stored_bytes(kind, shape[1:])
@@ -43,7 +43,7 @@ def stored_bytes(kind: str, shape: tuple[int, ...]) -> int:
 
 
 def _layout(kind: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """Of the array that holds such a tensor."""
+    """Give the layout of the array that holds such a tensor."""
     if blocks := GGUF_TYPES.get(kind):
         return blocks.dtype, (*shape[:-1], shape[-1] // blocks.weights)
     return np.dtype(np.uint8) if kind in BYTE_TYPES else FLOAT_TYPES[kind], shape

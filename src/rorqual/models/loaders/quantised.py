@@ -34,7 +34,7 @@ class Quantisation:
 
     @classmethod
     def read(cls, given: object) -> "Quantisation":
-        """From a `quantization_config`. Raises `ValueError`."""
+        """Read a `quantization_config`, or raise `ValueError`."""
         settings: dict[str, Any] = dict(given) if isinstance(given, dict) else {}
         method = settings.pop("quant_method", None)
         if not isinstance(method, str) or method not in _METHODS:
@@ -110,7 +110,7 @@ class Joiner:
         return _joined(pairs, exponents, (*rows, 32 * count), "MXFP4", _mxfp4_blocks)
 
     def _packed_fp4(self, pairs: Tensor) -> Tensor:
-        """DeepSeek's way of storing MXFP4."""
+        """Read MXFP4 as DeepSeek stores it."""
         if len(pairs.shape) != 2 or pairs.shape[1] % 16:
             raise StartupError(f"{pairs.file}: tensor {pairs.name} is not rows of FP4 blocks")
         rows, count = pairs.shape[0], pairs.shape[1] // 16

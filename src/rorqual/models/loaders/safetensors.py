@@ -63,7 +63,7 @@ class Shard:
         return stored(name, entry.shape, entry.dtype, self._path, self._start + begin)
 
     def _check_layout(self, size: int) -> None:
-        """The tensors must fill the file end to end."""
+        """Check that the tensors fill the file end to end."""
         filled = 0
         for begin, end in sorted(entry.data_offsets for entry in self._entries.values()):
             if begin != filled or end < begin:

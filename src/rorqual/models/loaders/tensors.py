@@ -15,7 +15,7 @@ _SLAB_ROWS = 1024  # Widened at once.
 
 
 def derived(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Array], Array]) -> Tensor:
-    """`change` must treat each of a stack's matrices as it would treat one alone."""
+    """Derive a tensor by `change`, which must treat each matrix of a stack as one alone."""
     item = tensor.item
     return replace(
         tensor,
@@ -40,7 +40,7 @@ def stacked(matrices: Sequence[Tensor]) -> Tensor:
 
 
 def split_heads(tensor: Tensor, heads: int, cut: int) -> tuple[Tensor, Tensor]:
-    """Each head's rows before `cut`, and those from there, as [heads, rows, inputs]."""
+    """Split each head's rows at `cut`, into two of [heads, rows, inputs]."""
     size, inputs = tensor.shape[0] // heads, tensor.shape[1]
     if tensor.dtype == "FP8" and (cut % TILE or size % TILE):
         raise StartupError(
@@ -58,7 +58,7 @@ def split_heads(tensor: Tensor, heads: int, cut: int) -> tuple[Tensor, Tensor]:
 
 
 def flattened(tensor: Tensor) -> Tensor:
-    """A stack of matrices as one."""
+    """View a stack of matrices as one."""
     count, rows, inputs = tensor.shape
     return replace(
         tensor, shape=(count * rows, inputs), read=lambda: np.concatenate(tensor.read()), item=None
@@ -66,13 +66,13 @@ def flattened(tensor: Tensor) -> Tensor:
 
 
 def unflattened(tensor: Tensor, count: int) -> Tensor:
-    """One matrix as a stack of so many."""
+    """View one matrix as a stack of so many."""
     rows, inputs = tensor.shape[0] // count, tensor.shape[1]
     return derived(tensor, (count, rows, inputs), lambda array: array.reshape(count, rows, -1))
 
 
 def columns(tensor: Tensor, first: int, count: int) -> Tensor:
-    """A map of concatenated rows is the sum of such maps of each."""
+    """Take some of a matrix's inputs. A map of concatenated rows is the sum of such maps."""
     each = BLOCK_TYPES[tensor.dtype].weights if tensor.dtype in BLOCK_TYPES else 1
     part = derived(
         tensor,
@@ -83,7 +83,7 @@ def columns(tensor: Tensor, first: int, count: int) -> Tensor:
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """Of floats or FP8."""
+    """Transpose a tensor of floats or FP8."""
 
     def transpose(array: Array) -> Array:
         if tensor.dtype != "FP8":
@@ -98,7 +98,7 @@ def transposed(tensor: Tensor) -> Tensor:
 
 
 def sample_rows(matrix: Tensor, count: int) -> Array:
-    """About so many, evenly spaced, in float32. Unlike the functions above, this reads at once."""
+    """Read about so many evenly spaced rows in float32. Unlike the others, this reads at once."""
     rows = (matrix.map or matrix.read)()[:: max(matrix.shape[0] // count, 1)].copy()
     return _as_floats(rows, matrix)
 

@@ -76,7 +76,7 @@ class ProcessorConfig(msgspec.Struct, frozen=True):
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        """transformers 5 moved these from a file of their own into the processor's."""
+        """Read the settings from their own file or, as in transformers 5, the processor's."""
         file = "processor_config.json"
         if not (given := read_beside(checkpoint, file).get("image_processor")):
             file = "preprocessor_config.json"

@@ -45,7 +45,10 @@ class Tiling:
         return "\n".join(filter(None, ("".join(lines), f"{_AROUND}{_WHOLE}{rows}{_AROUND}")))
 
     def tiles(self, image: Image) -> Iterator[NDArray[np.uint8]]:
-        """Each is [side, side, 3]. Every step resamples, so fewer steps would give other pixels."""
+        """Cut the image into tiles of [side, side, 3].
+
+        Every step resamples, so fewer steps would give other pixels.
+        """
         side, resample = self._side, self.processor.resample
         across, down = self._grid(image)
         pixels = decode(image.file).resize(self._fitted(image), resample)
@@ -67,7 +70,7 @@ class Tiling:
         return self.processor.max_image_size.longest_edge
 
     def _fitted(self, image: Image) -> Size:
-        """With the longer side at its set length, and the other even."""
+        """Give the size with the longer side at its set length, and the other even."""
         long = self.processor.size.longest_edge
         width, height = _scaled((image.width, image.height), long)
         if image.width >= image.height:
@@ -83,7 +86,10 @@ class Tiling:
 
 
 def _scaled(size: Size, long: int) -> Size:
-    """It rounds just as transformers does, since a pixel more can mean another row of tiles."""
+    """Scale a size.
+
+    It rounds just as transformers does, since a pixel more can mean another row of tiles.
+    """
     width, height = size
     aspect = width / height
     return (long, int(long / aspect)) if width >= height else (int(long * aspect), long)

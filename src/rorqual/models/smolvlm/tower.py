@@ -43,7 +43,7 @@ class Layer:
 
 
 class Siglip:
-    """Its tokens are the patches' positions."""
+    """The SigLIP encoder, whose token ids are the patches' positions."""
 
     def __init__(self, weights: Checkpoint, config: VisionConfig, name: str) -> None:
         hidden, patch = config.hidden_size, config.patch_size
@@ -93,11 +93,13 @@ class Tower:
 class LoadedTower:
     def __init__(self, tower: Tower, backend: Backend, weights: WeightFormat | None) -> None:
         self.width, self.layout, self._config = tower.width, tower.layout, tower.config
-        self._siglip = backend.stage(
+        self._siglip = backend.load_encoder(
             tower.siglip, tower.config.vision_config.grid**2, weights=weights
         )
         # It has a two-hundredth of the work, so rounding it would gain nothing.
-        self._connector = backend.stage(tower.connector, tower.layout.tile_rows, weights="stored")
+        self._connector = backend.load_encoder(
+            tower.connector, tower.layout.tile_rows, weights="stored"
+        )
         self.numerics = f"{self._siglip.numerics_id} {self._connector.numerics_id} {self.layout}"
 
     def encode(self, image: Image) -> Iterator[Floats]:
@@ -112,7 +114,7 @@ class LoadedTower:
 
 
 def _squares(plane: Floats, side: int) -> Floats:
-    """[height, width, channels] as [squares, side * side, channels], all in reading order."""
+    """Reshape [height, width, channels] to [squares, side * side, channels], in reading order."""
     height, width, channels = plane.shape
     split = plane.reshape(height // side, side, width // side, side, channels)
     return split.swapaxes(1, 2).reshape(-1, side * side, channels)

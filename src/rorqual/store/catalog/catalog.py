@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
 
 class Catalog:
-    """No method raises for a fault of the tier or the index; each reports it to `faults`."""
+    """Tracks a tier's records and deletes the old ones. Faults go to `faults`, and never raise."""
 
     def __init__(
         self,
@@ -96,13 +96,13 @@ class Catalog:
 
     @property
     def size(self) -> int:
-        """The cap. The default asks the device, which the constructor must not wait for."""
+        """Give the cap. The default asks the device, which the constructor must not wait for."""
         if self._size is None:
             self._size = limits.default_size(self._tier)
         return self._size
 
     def reserve(self, size: int) -> bool:
-        """Whether a record of this size may be written now. If so, it counts as written.
+        """Say whether a record of this size may be written now. If so, it counts as written.
 
         Note a chain as running before extending it, and making room will spare it.
         """
@@ -137,7 +137,7 @@ class Catalog:
         self._renew([entry], retention, None, head_start=_PROTECTED_SECONDS)
 
     def forget(self, name: str) -> None:
-        """The record has been deleted. It waits for nothing, since a request may be calling."""
+        """Note that a record was deleted. This never waits, since a request may be calling."""
         self._forgotten.append(Deletion(id_of(name), self._clock()))
         self._wake.set()
 
@@ -341,7 +341,7 @@ class Catalog:
             self._sync_at = min(self._sync_at, self._clock() + BUSY_SYNC_SECONDS)
 
     def _with_index(self, action: Callable[[], object]) -> bool:
-        """After a fault there is a new index to try."""
+        """Run an action on the index, and after a fault try again on the new index."""
         for _ in range(2):
             with suppress(DatabaseError):
                 action()

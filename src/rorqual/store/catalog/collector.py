@@ -15,7 +15,7 @@ STUCK_SECONDS = 600  # Before an undeletable record is tried again.
 
 
 class Collector:
-    """For one thread at a time. Methods yield after each bounded step."""
+    """Deletes records, for one thread at a time. Its methods yield after each bounded step."""
 
     def __init__(
         self, tier: Tier, index: Index, journal: Journal, faults: Faults, clock: Callable[[], float]
@@ -66,7 +66,7 @@ class Collector:
         return victims[:BATCH]
 
     def _delete(self, victims: list[Row]) -> bool:
-        """False if a whole batch could not be deleted."""
+        """Delete a batch of records, and give False if none of it could be deleted."""
         gone, stuck = [], []
         for row in victims:
             name = name_of(row.id)

@@ -115,7 +115,7 @@ class Database:
 
 
 def _create_private(path: Path) -> None:
-    """SQLite gives its other files the same mode."""
+    """Create the file for its owner alone. SQLite gives its other files the same mode."""
     for folder in reversed(path.parents):
         if not folder.is_dir():
             folder.mkdir(0o700, exist_ok=True)

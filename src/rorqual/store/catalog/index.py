@@ -55,7 +55,7 @@ class Deletion(NamedTuple):
     at: float
 
 
-class State(NamedTuple):
+class IndexState(NamedTuple):
     owner: bytes  # Tells this index from all others.
     records: int
     bytes: int
@@ -74,10 +74,12 @@ def name_of(record: bytes) -> str:
 class Index:
     def __init__(self, path: Path | None, faults: Faults) -> None:
         self._database = Database(path, _SCHEMA, SCHEMA_VERSION, faults)
-        self.state = State(b"", 0, 0, None)  # As of the last transaction, so it is read at once.
+        self.state = IndexState(
+            b"", 0, 0, None
+        )  # As of the last transaction, so it is read at once.
         self.learned = 0  # Rows from journals and scans.
 
-    def refresh(self) -> State:
+    def refresh(self) -> IndexState:
         with self._transaction(write=False):
             pass
         return self.state
@@ -91,7 +93,10 @@ class Index:
         return next(iter(self._rows("WHERE id = ?", record)), None)
 
     def renew(self, chain: Sequence[Row]) -> None:
-        """Here `uses` is what to add, and a row that adds none leaves the last use as it was."""
+        """Renew records.
+
+        Here `uses` is what to add, and a row that adds none leaves the last use as it was.
+        """
         with self._transaction() as db:
             # No rank or expiry ever falls, and none is left below a descendant's.
             rows, expires, rank = [], 0.0, 0.0
@@ -154,7 +159,7 @@ class Index:
         return self._rows("WHERE id > ? ORDER BY id LIMIT ?", after, limit)
 
     def untold(self, limit: int) -> tuple[dict[Row, int], list[Deletion]]:
-        """Each row comes with its count of changes, which `mark_told` takes back."""
+        """Give the rows that no journal has yet, each with the count that `mark_told` takes."""
         with self._transaction(write=False) as db:
             deletions = db.execute("SELECT * FROM untold_deletions LIMIT ?", (limit,)).fetchall()
             select = f"SELECT {_ROW}, untold FROM records WHERE untold > 0 LIMIT ?"
@@ -178,7 +183,7 @@ class Index:
             self.learned += db.executemany(_MERGE, [(*row, 0) for row in rows]).rowcount
 
     def journals(self) -> dict[str, bool]:
-        """Those that were read or written here, and whether each has been folded."""
+        """Give the journals that were read or written here, and whether each has been folded."""
         with self._transaction(write=False) as db:
             return dict(db.execute("SELECT name, folded FROM journals"))
 
@@ -217,7 +222,7 @@ class Index:
             db.executemany("DELETE FROM records WHERE id = ?", [(record,) for record in records])
 
     def end_scan(self, owner: bytes, now: float) -> None:
-        """It does not count if the index was replaced since `owner` began it."""
+        """Record a finished scan, unless the index was replaced since `owner` began it."""
         with self._transaction() as db:
             db.execute("DROP TABLE IF EXISTS temp.seen")
             db.execute("UPDATE state SET scanned = ? WHERE owner = ?", (now, owner))
@@ -237,4 +242,4 @@ class Index:
         with self._database.transaction(write=write) as db:
             yield db
             state = db.execute("SELECT owner, records, bytes, scanned FROM state").fetchone()
-            self.state = State(*state)
+            self.state = IndexState(*state)

@@ -32,7 +32,10 @@ _DAY = 24 * 3600
 
 
 class Journal:
-    """Methods raise `OSError` for the tier. Those that yield do so after each bounded step."""
+    """Writes and reads a tier's journals.
+
+    Methods raise `OSError` for the tier. Those that yield do so after each bounded step.
+    """
 
     def __init__(
         self, tier: Tier, index: Index, faults: Faults, clock: Callable[[], float]
@@ -63,7 +66,7 @@ class Journal:
             yield
 
     def foldable(self) -> list[str]:
-        """The settled journals, once they are many or old."""
+        """Give the settled journals, once they are many or old."""
         now = self._clock()
         unfolded = (name for name, folded in self._index.journals().items() if not folded)
         settled = sorted(name for name in unfolded if _time_of(name) < now - SETTLE_SECONDS)

@@ -20,7 +20,7 @@ def default_size(tier: Tier) -> int:
 
 
 def shortfall(tier: Tier, size: int = 0) -> int:
-    """By how many bytes a write of `size` would cut into the device's reserve."""
+    """Give by how many bytes a write of `size` would cut into the device's reserve."""
     if not (space := tier.space()):
         return 0
     free, total = space

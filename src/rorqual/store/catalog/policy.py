@@ -44,5 +44,8 @@ def least_recently_used(use: Use) -> float:
 
 
 def likeliest_reused(use: Use) -> float:
-    """Callers who have come back tend to come back again, at about their own pace."""
+    """Give the head start, in seconds, of a request's records.
+
+    Callers who have come back tend to come back again, after about the same gap.
+    """
     return math.sqrt(use.hit_share) * (use.usual_gap + min(use.gap, 2 * use.usual_gap))

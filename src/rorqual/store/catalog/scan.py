@@ -23,7 +23,7 @@ _NO_RANK = 0.0
 
 
 def scan(tier: Tier, index: Index, faults: Faults, now: float) -> Iterator[None]:
-    """It yields after each bounded step, and deletes nothing."""
+    """Reconcile the index with the tier. It yields after each bounded step, and deletes nothing."""
     index.begin_scan()
     owner = index.state.owner
     listing = (each for each in tier.list(RECORDS) if RECORD_NAME.fullmatch(each.name))

@@ -16,7 +16,7 @@ _FLUSH_EVERY = 4096  # Deletions.
 
 
 @dataclass
-class Tally:
+class RecordCount:
     records: int = 0
     bytes: int = 0
 
@@ -34,22 +34,22 @@ class Problem:
 
 
 @dataclass
-class Stats(Tally):
-    tenants: dict[str, Tally] = field(default_factory=dict)  # By id.
+class Stats(RecordCount):
+    tenants: dict[str, RecordCount] = field(default_factory=dict)  # By id.
     names: dict[str, str] = field(default_factory=dict)  # Of those tenants, where they are known.
     free_bytes: int | None = None
 
 
 @dataclass
-class Verified(Tally):
-    """The tally is of sound records."""
+class Verified(RecordCount):
+    """The count of sound records, and the problems with the others."""
 
     problems: list[Problem] = field(default_factory=list)
 
 
 @dataclass
-class Pruned(Tally):
-    """The tally is of what is left."""
+class Pruned(RecordCount):
+    """The counts of the records that are left, and of those that were deleted."""
 
     deleted_records: int = 0
     deleted_bytes: int = 0
@@ -58,8 +58,8 @@ class Pruned(Tally):
 
 
 @dataclass
-class Deleted(Tally):
-    """The tally is of what was deleted."""
+class Deleted(RecordCount):
+    """The count of deleted records, and the problems with any that remain."""
 
     problems: list[Problem] = field(default_factory=list)
 
@@ -68,7 +68,7 @@ def stats(tier: Tier) -> Stats:
     found = Stats(free_bytes=space[0] if (space := tier.space()) else None)
     for name, size, _ in _records(tier):
         found.add(size)
-        found.tenants.setdefault(name.split("/")[1], Tally()).add(size)
+        found.tenants.setdefault(name.split("/")[1], RecordCount()).add(size)
     return found
 
 
@@ -100,7 +100,10 @@ def verify(tier: Tier, *, delete: bool) -> Verified:
 
 
 def prune(tier: Tier, size: int | None) -> Pruned:
-    """Without a size there is no cap: the default might be far below the servers' own."""
+    """Delete what has expired, and then what exceeds the size.
+
+    Without a size there is no cap: the default might be far below the servers' own.
+    """
     before, faults = stats(tier), Faults(tier.location)
     with _catalog(tier, faults, size) as catalog:
         finished = catalog.prune()
@@ -115,9 +118,9 @@ def prune(tier: Tier, size: int | None) -> Pruned:
     )
 
 
-def count(tier: Tier, tenants: Collection[bytes] | None) -> Tally:
+def count(tier: Tier, tenants: Collection[bytes] | None) -> RecordCount:
     """Count the records of these tenants, or of all."""
-    found = Tally()
+    found = RecordCount()
     for _, size, _ in _records_of(tier, tenants):
         found.add(size)
     return found

@@ -13,7 +13,7 @@ def default_location() -> str:
 
 
 def open_tier(location: str) -> Tier:
-    """A folder or an s3:// URL. Nothing is contacted or created yet."""
+    """Open a folder or an s3:// URL. Nothing is contacted or created yet."""
     if location.startswith("s3://"):
         try:
             from rorqual.store.tiers.s3 import S3Tier

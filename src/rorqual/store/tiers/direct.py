@@ -67,7 +67,7 @@ def _transfer(descriptor: int, size: int, move: Callable[[int], int]) -> int:
 
 
 def _borrow(size: int) -> memoryview:
-    """An aligned buffer of whole blocks. It is reused once the last view of it has gone."""
+    """Give an aligned buffer of whole blocks. It is reused once the last view of it has gone."""
     size += -size % _ALIGNMENT
     if size > _BUFFER_BYTES:
         return memoryview(_map(size))

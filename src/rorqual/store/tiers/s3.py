@@ -51,9 +51,8 @@ class S3Tier:
         except (exceptions.BaseError, ValueError) as error:
             raise StartupError(f"cannot use {url}: {_first_line(error)}") from None
         host = address.netloc.rpartition("@")[2]
-        self.location = f"s3://{bucket}/{prefix.strip('/')}".rstrip("/") + f" at {host}" * bool(
-            host
-        )
+        place = f"s3://{bucket}/{prefix.strip('/')}".rstrip("/")
+        self.location = f"{place} at {host}" if host else place
 
     def get(self, name: str, limit: int | None = None) -> Bytes | None:
         with suppress(FileNotFoundError), _as_os_error():

@@ -13,22 +13,22 @@ class Listed(NamedTuple):
 
 
 class Tier(Protocol):
-    """Safe for many threads and processes. Every failure is an `OSError`."""
+    """Holds objects by name, for many threads and processes. Every failure is an `OSError`."""
 
     kind: str  # "memory", "directory" or "s3".
     location: str  # The same for all who share the tier on this host. It holds no secret.
 
     def get(self, name: str, limit: int | None = None) -> Bytes | None:
-        """An object, or at most its first `limit` bytes. `None` if there is none."""
+        """Read an object, or at most its first `limit` bytes. Give None if there is none."""
 
     def put(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Create an object, whole and durable or not at all. False if the name is taken."""
 
     def delete(self, name: str) -> None:
-        """It is no fault if the object is gone already."""
+        """Delete an object. It is no fault if it is gone already."""
 
     def list(self, prefix: str) -> Iterator[Listed]:
-        """Every object under a prefix that ends in "/", lazily and in no particular order."""
+        """Yield every object under a prefix that ends in "/", lazily and in no particular order."""
 
     def space(self) -> tuple[int, int] | None:
-        """The free and total bytes of the device, where there is one."""
+        """Give the free and total bytes of the device, where there is one."""

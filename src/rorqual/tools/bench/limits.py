@@ -27,7 +27,7 @@ _KV_BYTES = {"f16": 2, "q8": 34 / 32}
 
 
 @dataclass(frozen=True)
-class Limits:
+class Roofline:
     """What the machine does at its best, with the best instructions that we have kernels for."""
 
     bandwidth: float  # Bytes a second.
@@ -48,7 +48,7 @@ class Limits:
         return cls(measure_bandwidth(threads), float32, int8)
 
     def speed(self, model: Model, options: EngineOptions, workload: Workload) -> float:
-        """Tokens a second: a step takes as long as the slower of its reading and its arithmetic."""
+        """Give tokens a second, if a step takes the longer of its reading and its arithmetic."""
         step = step_cost(model, options, workload)
         arithmetic = step.int8 / self.int8 + step.float32 / self.float32
         return step.tokens / max(step.bytes / self.bandwidth, arithmetic)

@@ -1,4 +1,4 @@
-"""A trace sent to a server at its own pace, as made-up prompts that share what its blocks share."""
+"""Replays a trace against a server, with made-up prompts that share what its blocks share."""
 
 import secrets
 import threading
@@ -81,7 +81,10 @@ class Replayed:
 
 
 def replay(timeline: Timeline, client: Client, dialect: Dialect) -> Replayed:
-    """Only a conversation's turn waits for a reply. No run shares a prefix with an earlier one."""
+    """Send each request at its time.
+
+    Only a conversation's turn waits for a reply. No run shares a prefix with an earlier one.
+    """
     result, key, threads = Replayed(), secrets.token_bytes(32), list[threading.Thread]()
     last_turns: dict[int, threading.Thread] = {}
     began = time.monotonic()

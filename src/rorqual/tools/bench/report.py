@@ -14,13 +14,13 @@ from rorqual.models import load_model
 from rorqual.models.dspark import load_drafter
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.bench import timing
-from rorqual.tools.bench.limits import Limits
+from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.workloads import WORKLOADS, Workload
 from rorqual.util import host
 
 
 @dataclass(frozen=True)
-class Result:
+class WorkloadResult:
     tokens_per_second: float  # The median.
     runs: list[float]
     limit: float
@@ -29,7 +29,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     """What the engine held and took on at once, for `rorqual plan` and `rorqual simulate`."""
 
     kv_bytes: int
@@ -39,21 +39,21 @@ class Room:
     streams: int
 
     @classmethod
-    def of(cls, engine: Engine) -> "Room":
+    def of(cls, engine: Engine) -> "Capacity":
         limits, size = engine.limits, engine.stats().kv_bytes_capacity
         tokens = limits.pages * limits.page_tokens
         return cls(size, tokens, limits.page_tokens, limits.step_tokens, limits.step_reads)
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     model: str
     summary: str
     numerics_id: str
-    limits: Limits
-    workloads: dict[str, Result]
+    limits: Roofline
+    workloads: dict[str, WorkloadResult]
     skipped: list[str]  # Too large for the context or the KV cache.
-    room: Room
+    room: Capacity
 
 
 def check_workloads(workloads: Sequence[str] | None, runs: int) -> None:
@@ -72,7 +72,7 @@ def measure(
     runs: int,
     with_profile: bool,
     announce: Callable[[str], object],
-) -> Report:
+) -> BenchReport:
     check_workloads(workloads, runs)
     if with_profile and options.backend != "cpu":
         raise StartupError("profile is for the cpu back end; for torch, use --verify")
@@ -84,7 +84,7 @@ def measure(
     counted = replace(options, weights="stored") if options.backend == "torch" else options
     results, skipped = {}, []
     with closing(Engine.open(model, options, drafter=drafter)) as engine:
-        room = Room.of(engine)
+        room = Capacity.of(engine)
         if _fits(warm_up := Workload(min(256, engine.info.max_context // 2)), engine):
             timing.speed(engine, warm_up)
         for label in dict.fromkeys(workloads or WORKLOADS):
@@ -95,7 +95,7 @@ def measure(
             announce(f"Timing {label}")
             speeds = [timing.speed(engine, workload) for _ in range(runs)]
             limit = limits.speed(model, counted, workload)
-            results[label] = Result(median(speeds), speeds, limit, median(speeds) / limit)
+            results[label] = WorkloadResult(median(speeds), speeds, limit, median(speeds) / limit)
     if with_profile:
         with closing(CpuBackend(model, options)) as backend:
             for label, result in results.items():
@@ -103,12 +103,12 @@ def measure(
                 seconds = timing.profile(backend, model.vocab_size, WORKLOADS[label])
                 results[label] = replace(result, seconds_per_token=seconds)
     info = engine.info
-    return Report(name, info.summary, info.numerics_id, limits, results, skipped, room)
+    return BenchReport(name, info.summary, info.numerics_id, limits, results, skipped, room)
 
 
-def _limits(options: EngineOptions) -> Limits:
+def _limits(options: EngineOptions) -> Roofline:
     if options.backend == "cpu":
-        return Limits.measure(options.threads or host.usable_cores())
+        return Roofline.measure(options.threads or host.usable_cores())
     require_torch()
     from rorqual.backends.torch.device import open_device
     from rorqual.tools.bench.verify.speed import measure_limits
@@ -117,7 +117,10 @@ def _limits(options: EngineOptions) -> Limits:
 
 
 def _fits(workload: Workload, engine: Engine) -> bool:
-    """The context must hold the last token too, and the cache a spare page for each stream."""
+    """Say whether the engine has room for a workload.
+
+    The context must hold the last token too, and the cache a spare page for each stream.
+    """
     tokens, limits = workload.prompt + workload.generated, engine.limits
     pages = workload.streams * (tokens + limits.page_tokens) / limits.page_tokens
     return 0 < tokens < engine.info.max_context and pages <= limits.pages

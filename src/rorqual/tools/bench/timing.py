@@ -18,7 +18,7 @@ _GREEDY = Sampling(temperature=0)
 
 
 def speed(service: Service, workload: Workload) -> float:
-    """Tokens a second in one run, on random tokens that miss the cache."""
+    """Measure tokens a second in one run, on random tokens that miss the cache."""
 
     async def stream() -> Arrivals:
         request = Request(
@@ -42,7 +42,7 @@ def speed(service: Service, workload: Workload) -> float:
 
 
 def profile(backend: CpuBackend, vocab_size: int, workload: Workload) -> dict[str, float]:
-    """Each kind of operation's seconds for one timed token, the slowest first."""
+    """Measure each kind of operation's seconds for one timed token, the slowest first."""
     limits = backend.limits
     pages = (workload.prompt + workload.generated) // limits.page_tokens + 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
-    """With `generated` tokens, only their generation is timed; without, only the prompt."""
+    """A timed job. With `generated` tokens only decode is timed, and otherwise only prefill."""
 
     prompt: int
     generated: int = 0
@@ -26,7 +26,7 @@ Arrivals = list[tuple[float, int]]
 
 
 def generation_speed(replies: Sequence[Arrivals]) -> float:
-    """Tokens a second, from when every stream has begun until the last has ended."""
+    """Give tokens a second, from when every stream has begun until the last has ended."""
     start = max(reply[0][0] for reply in replies)
     end = max(reply[-1][0] for reply in replies)
     tokens = sum(count for reply in replies for at, count in reply if at > start)

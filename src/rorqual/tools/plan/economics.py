@@ -14,7 +14,7 @@ HIT_RATES = (0.0, 0.5, 0.8, 0.9, 0.96, 0.99)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Inputs:
+class PlanInputs:
     input_tokens: float  # A day's.
     output_tokens: float
     hit_rate: float
@@ -70,8 +70,8 @@ class Plan:
     break_even: BreakEven
 
 
-def make_plan(given: Inputs) -> Plan:
-    """Pools are sized for the peak hours, and paid for all day."""
+def make_plan(given: PlanInputs) -> Plan:
+    """Plan pools that are sized for the peak hours, and paid for all day."""
     hit = given.input_tokens * given.hit_rate
     miss, output = given.input_tokens - hit, given.output_tokens
     tokens = given.input_tokens + output
@@ -118,7 +118,7 @@ def make_plan(given: Inputs) -> Plan:
 
 
 def _least_paying(loads: list[float], share: float) -> float | None:
-    """The least multiple of the traffic that pays for its whole machines, each at `share` of it."""
+    """Find the least multiple of the traffic that pays for whole machines, each at `share`."""
     machines = sum(map(bool, loads))
     for _ in range(10_000):  # With next to no margin, it may never come out even.
         needed = sum(_whole(load * machines * share) for load in loads)
@@ -128,8 +128,8 @@ def _least_paying(loads: list[float], share: float) -> float | None:
     return None
 
 
-def by_hit_rate(given: Inputs) -> list[Plan]:
-    """A fleet of a given size grows and shrinks with its work."""
+def by_hit_rate(given: PlanInputs) -> list[Plan]:
+    """Make the plan at other hit rates. A fleet of a given size grows and shrinks with its work."""
     busy = make_plan(given).busy_gpu_seconds
 
     def at(hit_rate: float) -> Plan:
@@ -142,7 +142,7 @@ def by_hit_rate(given: Inputs) -> list[Plan]:
 
 
 def _whole(count: float) -> int:
-    """Rounding errors buy no machine."""
+    """Round up, but not for a mere rounding error."""
     return math.ceil(count * (1 - 1e-12))
 
 
@@ -150,15 +150,15 @@ _HOUR = 3600
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
+class DailyTraffic:
     input_tokens: float
     output_tokens: float
     hit_rate: float | None  # None if the trace names no blocks.
     peak_factor: float  # Its busiest hour, over the mean.
 
 
-def daily_traffic(timeline: Timeline, retention: float) -> Traffic:
-    """The trace's mean rate, kept up for a day, with a store that has room for all."""
+def daily_traffic(timeline: Timeline, retention: float) -> DailyTraffic:
+    """Extend the trace's mean rate to a day, with a store that has room for all."""
     if not timeline.seconds:
         raise TraceError("the trace's requests all come at one moment, which gives no daily rate")
     days, input_tokens = timeline.seconds / DAY, timeline.input_tokens
@@ -170,4 +170,4 @@ def daily_traffic(timeline: Timeline, retention: float) -> Traffic:
     for each in timeline.arrivals:
         by_hour[each.seconds // _HOUR] += each.input_tokens
     peak_factor = max(max(by_hour.values()) / (input_tokens / days / 24), 1)
-    return Traffic(input_tokens / days, timeline.output_tokens / days, hit_rate, peak_factor)
+    return DailyTraffic(input_tokens / days, timeline.output_tokens / days, hit_rate, peak_factor)

@@ -55,7 +55,7 @@ def first_token_seconds(served: Sequence[Served]) -> list[float]:
 
 
 def waits(served: Sequence[Served]) -> list[tuple[int, float]]:
-    """Each request's input tokens and first-token time, in the order that they were sent."""
+    """Give each request's input tokens and TTFT, in the order that they were sent."""
     return [
         (each.input_tokens, each.first_at - each.arrived_at)
         for each in sorted(served, key=itemgetter(0))

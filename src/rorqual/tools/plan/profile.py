@@ -13,7 +13,7 @@ from rorqual.util.files import read_text
 
 
 class Losses(NamedTuple):
-    """A fleet's, beside `rorqual bench`, which times one engine with nothing around it."""
+    """How much slower a fleet is than `rorqual bench`, which times one engine alone."""
 
     prompts: float = 1  # Arithmetic takes so many times as long,
     streams: float = 1  # and so does reading memory, which workers and the front end share.
@@ -31,7 +31,7 @@ class Profile:
     early_row: float  # and in a small one, where reading the weights may hide it.
     pair: float  # A token attends to another.
     key: float  # A chunk fetches an earlier token's KV.
-    read: float  # A token is drawn.
+    read: float  # A token is sampled.
     overhead: float = 0  # A request spends this outside the engines, before its first token.
 
     token_bytes: float
@@ -59,7 +59,10 @@ class Profile:
 
 
 def _v41() -> Profile:
-    """The rates and the mean context are DeepSeek's. How the time divides is assumed."""
+    """Give the built-in profile.
+
+    The rates and the mean context are DeepSeek's. How the time divides is assumed.
+    """
     prefill_rate, decode_rate, stream_rate, context = 60_000, 14_000, 230, 77_000
     step, attention_share = 0.002, 0.2
     token = working_share(step) / prefill_rate
@@ -85,7 +88,7 @@ def _v41() -> Profile:
 
 
 def working_share(step: float) -> float:
-    """Of a full step's time, what the scheduler gives to tokens."""
+    """Give the share of a full step's time that the scheduler gives to tokens."""
     return max(1 - step / STEP_SECONDS, 2 / 3)
 
 
@@ -99,7 +102,7 @@ class _Result(msgspec.Struct):
     tokens_per_second: Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
 
 
-class _Room(msgspec.Struct):
+class _Capacity(msgspec.Struct):
     kv_bytes: _Size
     kv_tokens: _Size
     page_tokens: _Size
@@ -107,16 +110,19 @@ class _Room(msgspec.Struct):
     streams: _Size
 
 
-class _Report(msgspec.Struct):
+class _BenchReport(msgspec.Struct):
     model: str
     workloads: dict[str, _Result]
-    room: _Room
+    room: _Capacity
 
 
 def measured_profile(path: Path) -> Profile:
-    """From what `rorqual bench MODEL --json` printed. Without its 4k workloads, context is free."""
+    """Read what `rorqual bench MODEL --json` printed.
+
+    Without its 4k workloads, context is taken to cost nothing.
+    """
     try:
-        report = msgspec.json.decode(read_text(path), type=_Report)
+        report = msgspec.json.decode(read_text(path), type=_BenchReport)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise StartupError(f"{path} is no result of `rorqual bench --json`: {error}") from None
     speeds = {name: each.tokens_per_second for name, each in report.workloads.items()}

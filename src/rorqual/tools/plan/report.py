@@ -92,7 +92,7 @@ Format = Callable[[float], str]
 def chart(
     title: str, x: ArrayLike, lines: Mapping[str, ArrayLike], x_format: Format, y_format: Format
 ) -> str:
-    """Both axes start at 0. A line passes over values that are not finite."""
+    """Draw a line chart whose axes start at 0. A line skips values that are not finite."""
     xs, series = np.asarray(x, float), [np.asarray(each, float) for each in lines.values()]
     x_ticks = _ticks(xs.max())
     y_ticks = _ticks(max(ys[np.isfinite(ys)].max(initial=0) for ys in series))
@@ -122,7 +122,7 @@ def chart(
 
 
 def _ticks(most: float) -> list[float]:
-    """Round numbers from 0, of which the last is at least `most`."""
+    """Give round numbers from 0, of which the last is at least `most`."""
     most = most if most > 0 else 1
     power = 10.0 ** math.floor(math.log10(most / 5))
     step = next(power * each for each in (1, 2, 2.5, 5, 10) if power * each * 5.001 >= most)

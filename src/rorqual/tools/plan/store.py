@@ -26,7 +26,7 @@ class _Record:
 
 
 class BlockStore:
-    """Times are those of the simulation, and never go back."""
+    """A simulated store. Its times are those of the simulation, and never go back."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class BlockStore:
         self._records: OrderedDict[_Record, None] = OrderedDict()  # The next to expire is first.
 
     def find(self, now: float, space: int, blocks: Sequence[int]) -> int:
-        """How many of the first blocks it has. It has none without those before it."""
+        """Count the leading blocks that it has."""
         while (
             self._records and (oldest := next(iter(self._records))).renewed + self._retention < now
         ):
@@ -52,7 +52,7 @@ class BlockStore:
         return bisect_left(blocks, True, key=lambda block: block not in held)
 
     def save(self, now: float, space: int, blocks: Sequence[int], reused: int | None) -> None:
-        """`reused` is how many blocks the request hit, or None while it is still running."""
+        """Save blocks. `reused` is how many the request hit, or None while it is still running."""
         if not (blocks and self._room and self._retention):
             return
         held, found = self._spaces[space], self.find(now, space, blocks)
@@ -97,14 +97,14 @@ class BlockStore:
 
 
 def _chain(record: _Record | None) -> Iterator[_Record]:
-    """From its end. A trace whose ids do not stand for whole prefixes may leave gaps in it."""
+    """Walk a chain from its end. It may have gaps if the trace's ids are not of whole prefixes."""
     while record and record.blocks:
         yield record
         record = record.parent
 
 
 def hits(timeline: Timeline, store: BlockStore) -> list[int]:
-    """The tokens that each request would find, if every one were computed the moment it came."""
+    """Give the tokens that each request would find, if all were computed as they came."""
     found = []
     for each in timeline.arrivals:
         whole = each.input_tokens // timeline.block_tokens

@@ -5,16 +5,16 @@ shapes alone, nothing is added atomically, and one compiled kernel serves every 
 """
 
 from rorqual.backends.torch.kernels.attention import attend
-from rorqual.backends.torch.kernels.caching import cache_heads, cache_latent
+from rorqual.backends.torch.kernels.caching import cache_heads, cache_mla
 from rorqual.backends.torch.kernels.indexer import highest, score
 from rorqual.backends.torch.kernels.products import grouped_product, product
 from rorqual.backends.torch.kernels.routing import combine, group, route
 from rorqual.backends.torch.kernels.rows import inject, normalise, weigh_streams
-from rorqual.backends.torch.kernels.sampling import draw, log_softmax
+from rorqual.backends.torch.kernels.sampling import log_softmax, sample_tokens
 from rorqual.backends.torch.kernels.sparse import attend_sparse, pack
 
 __all__ = [
-    "attend", "attend_sparse", "cache_heads", "cache_latent", "combine", "draw", "group",
-    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "route",
+    "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "group", "grouped_product",
+    "highest", "inject", "log_softmax", "normalise", "pack", "product", "route", "sample_tokens",
     "score", "weigh_streams",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from torch import Tensor
 from rorqual.backends.torch.kernels.caching import PAGE_TOKENS, SCALE_BLOCK, shape_of
 from rorqual.backends.torch.kernels.formats import load_rows, spread, store_rows
 from rorqual.backends.torch.kernels.launching import NARROW, Kernel, blocks, dot, inline, padded
-from rorqual.backends.torch.operands import Heads, Sight, Tiles
+from rorqual.backends.torch.operands import Heads, KeyRanges, Tiles
 
 SPAN = tl.constexpr(256)
 NOTHING = tl.constexpr(-1e30)  # The peak of no keys. Two infinities would differ by NaN.
@@ -27,7 +27,7 @@ _TAIL = tl.constexpr(4)  # A partial result ends with its peak and total, and st
 def attend(
     queries: Tensor,
     cache: Heads,
-    sight: Sight,
+    ranges: KeyRanges,
     tiles: Tiles,
     scale: float,
     sinks: Tensor | None,
@@ -38,16 +38,16 @@ def attend(
     group, width = heads // cache.kv_heads, padded(value_dim, SCALE_BLOCK.value)
     height, keys = (64, 64) if width <= 128 else (16, 32)  # Two sums must fit the registers.
     grid = (len(tiles.bounds), cache.kv_heads * blocks(tiles.longest * group, height))
-    everything = sight.tables.shape[1] * PAGE_TOKENS.value
-    spans = min(blocks(sight.reach, SPAN.value) + 1, blocks(everything, SPAN.value))
+    everything = ranges.block_tables.shape[1] * PAGE_TOKENS.value
+    spans = min(blocks(ranges.reach, SPAN.value) + 1, blocks(everything, SPAN.value))
     floats = rows * heads * spans * (width + _TAIL.value)
     apart = spans > 1 and math.prod(grid) < BUSY and floats <= _MOST_PARTIAL_FLOATS
     partials = queries.new_empty(floats if apart else 1, dtype=torch.float32)
     shape = {"HEADS": heads, "VALUE_DIM": value_dim, "WIDTH": width}
     _attend(
         (*grid, spans if apart else 1),
-        *(out, partials, queries, *cache, sinks, *sight[:4], tiles.order, tiles.bounds),
-        *(sight.tables.shape[1], spans, int(apart), scale * LOG2_E.value),
+        *(out, partials, queries, *cache, sinks, *ranges[:4], tiles.order, tiles.bounds),
+        *(ranges.block_tables.shape[1], spans, int(apart), scale * LOG2_E.value),
         KV_HEADS=cache.kv_heads,
         SHARED=cache.rows.shape[1] == 1,
         REST_WIDTH=padded(dim - value_dim, SCALE_BLOCK.value),
@@ -60,7 +60,9 @@ def attend(
     )
     if apart:
         grid = (rows, blocks(heads, 4))
-        _merge_spans(grid, out, partials, sinks, sight.begins, sight.ends, spans, HEIGHT=4, **shape)
+        _merge_spans(
+            grid, out, partials, sinks, ranges.begins, ranges.ends, spans, HEIGHT=4, **shape
+        )
     return out
 
 
@@ -178,7 +180,7 @@ def _merge_spans(
 def begin_softmax(
     sinks: tl.tensor, head: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weighted sum of values, the highest score, and the sum of weights relative to that."""
+    """Start an online softmax: the weighted values, the top score, and the sum of weights."""
     if sinks is None:
         peak, total = tl.full(head.shape, NOTHING, tl.float32), tl.zeros(head.shape, tl.float32)
     else:

@@ -38,7 +38,7 @@ def cache_heads(
     return queries
 
 
-def cache_latent(
+def cache_mla(
     rows: tuple[Tensor, Tensor, Tensor],
     angles: Tensor,
     norm: Norm,
@@ -49,14 +49,14 @@ def cache_latent(
     rank, dim = len(norm.gain), cache.rows.shape[3]
     count, heads = len(angles), rows[0].shape[1] // rank
     queries = angles.new_empty(count, heads, dim, dtype=HALF)
-    _cache_latent(
+    _cache_mla(
         (count, blocks(heads, AT_ONCE.value)),
         *(queries, *rows, angles, *cache, *slots, norm.gain, norm.epsilon),
         HEADS=heads,
         RANK=rank,
         INTERLEAVED=interleaved,
         WIDTH=padded(rank),
-        TURNING_WIDTH=padded(dim - rank, SCALE_BLOCK.value),
+        ROPE_WIDTH=padded(dim - rank, SCALE_BLOCK.value),
         **shape_of(cache),
     )
     return queries
@@ -92,24 +92,24 @@ def _cache_heads(
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     live, is_query = head < HEADS + 2 * KV_HEADS, head < HEADS
-    turns = head < HEADS + KV_HEADS
+    rotates = head < HEADS + KV_HEADS
     x = load_rows(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, live, DIM, WIDTH)
     if query_gain is not None:
         x = tl.where(is_query[:, None], _normed(x, query_gain, query_epsilon, DIM), x)
     if key_gain is not None:
-        x = tl.where((turns & ~is_query)[:, None], _normed(x, key_gain, key_epsilon, DIM), x)
+        x = tl.where((rotates & ~is_query)[:, None], _normed(x, key_gain, key_epsilon, DIM), x)
     if angles is not None:
-        x = tl.where(turns[:, None], _turned(x, angles + row * DIM, DIM, False), x)
+        x = tl.where(rotates[:, None], _rotated(x, angles + row * DIM, DIM, False), x)
     store_rows(queries + (row * HEADS + head) * DIM, _within_half(x), is_query, DIM)
     page, slot = tl.load(pages + row), (head - HEADS) * PAGE_TOKENS + tl.load(offsets + row)
     _write(cache, scales, x, page, slot, live & ~is_query, 0, DIM, DIM, PAGE_STRIDE, SCALES_STRIDE)
 
 
 @Kernel
-def _cache_latent(
+def _cache_mla(
     queries: tl.tensor,
     still: tl.tensor,
-    turning: tl.tensor,
+    rope_part: tl.tensor,
     kv: tl.tensor,
     angles: tl.tensor,
     cache: tl.tensor,
@@ -122,7 +122,7 @@ def _cache_latent(
     RANK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     WIDTH: tl.constexpr,
-    TURNING_WIDTH: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     SCALES_STRIDE: tl.constexpr,
@@ -132,8 +132,8 @@ def _cache_latent(
     query, live, angles = row * HEADS + head, head < HEADS, angles + row * REST
     x = load_rows(still + query * RANK, live, RANK, WIDTH)
     store_rows(queries + query * DIM, _within_half(x), live, RANK)
-    tail = load_rows(turning + query * REST, live, REST, TURNING_WIDTH)
-    tail = _turned(tail, angles, REST, INTERLEAVED)
+    tail = load_rows(rope_part + query * REST, live, REST, ROPE_WIDTH)
+    tail = _rotated(tail, angles, REST, INTERLEAVED)
     store_rows(queries + query * DIM + RANK, _within_half(tail), live, REST)
 
     one = tl.arange(0, 1)
@@ -141,7 +141,7 @@ def _cache_latent(
     page, slot = tl.load(pages + row), tl.load(offsets + row) + one
     key = _normed(load_rows(source, mine, RANK, WIDTH), gain, epsilon, RANK)
     _write(cache, scales, key, page, slot, mine, 0, RANK, DIM, PAGE_STRIDE, SCALES_STRIDE)
-    end = _turned(load_rows(source + RANK, mine, REST, TURNING_WIDTH), angles, REST, INTERLEAVED)
+    end = _rotated(load_rows(source + RANK, mine, REST, ROPE_WIDTH), angles, REST, INTERLEAVED)
     _write(cache, scales, end, page, slot, mine, RANK, REST, DIM, PAGE_STRIDE, SCALES_STRIDE)
 
 
@@ -152,10 +152,10 @@ def _normed(x: tl.tensor, gain: tl.tensor, epsilon: tl.tensor, DIM: tl.constexpr
 
 
 @inline
-def _turned(
+def _rotated(
     x: tl.tensor, angles: tl.tensor, DIM: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
-    """Every pair's first channel, and then every pair's second."""
+    """Apply RoPE. Give every pair's first channel, and then every pair's second."""
     at = tl.arange(0, x.shape[1])[None, :]
     pair = at % (DIM // 2)
     first = tl.broadcast_to(2 * pair if INTERLEAVED else pair, x.shape)
@@ -184,7 +184,7 @@ def _write(
     PAGE_STRIDE: tl.constexpr,
     SCALES_STRIDE: tl.constexpr,
 ) -> None:
-    """COUNT channels from FIRST on. A slot counts the page's rows through all its planes."""
+    """Write cOUNT channels from FIRST on. A slot counts the page's rows through all its planes."""
     page = page.to(tl.int64)
     if scales is None:
         x = _within_half(x)

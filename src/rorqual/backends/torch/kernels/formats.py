@@ -43,7 +43,7 @@ def to_e2m1(x: tl.tensor) -> tl.tensor:
 
 @inline
 def spread(scales: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Each column so many times over."""
+    """Repeat each column so many times."""
     repeated = tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], BLOCK))
     return tl.reshape(repeated, (scales.shape[0], scales.shape[1] * BLOCK))
 
@@ -57,7 +57,7 @@ def block_peaks(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 def load_rows(
     rows: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The first COUNT elements from each of the live pointers, among zeros."""
+    """Load the first COUNT elements at each live pointer, and zeros elsewhere."""
     at = tl.arange(0, WIDTH)[None, :]
     return tl.load(rows[:, None] + at, live[:, None] & (at < COUNT), 0)
 
@@ -78,7 +78,7 @@ def unpack(
     BLOCK: tl.constexpr,
     POWERS: tl.constexpr,
 ) -> tl.tensor:
-    """Rows in a `Form`. BF16 holds all their values exactly."""
+    """Decode rows of a `Form`. BF16 holds all their values exactly."""
     codes = load_rows(rows, live, DIM * BITS // 8, WIDTH * BITS // 8)
     scales = load_rows(rows + DIM * BITS // 8, live, DIM // BLOCK, WIDTH // BLOCK)
     values = from_e4m3(codes) if BITS == 8 else from_e2m1(codes)

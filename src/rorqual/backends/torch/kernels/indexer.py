@@ -20,7 +20,7 @@ def score(queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Ten
     out = weights.new_empty(rows, width)
     _score(
         (rows, blocks(width, KEYS.value)),
-        *(out, queries, weights, *keys, keys.tables.shape[1], entries, width),
+        *(out, queries, weights, *keys, keys.block_tables.shape[1], entries, width),
         HEADS=heads,
         HEIGHT=padded(heads, 16),
         DIM=dim,
@@ -70,7 +70,7 @@ def _score(
 
 @Kernel
 def _highest(out: tl.tensor, scores: tl.tensor, width: tl.int32, COUNT: tl.constexpr) -> None:
-    """It bisects on a floor, with floats numbered in their order."""
+    """Find the top scores by bisecting on a floor, with floats numbered in their order."""
     out, scores = out + tl.program_id(0) * COUNT, scores + tl.program_id(0) * width
     low, high = tl.full((), -0x7F7FFFFF, tl.int64), tl.full((), 0x7F800000, tl.int64)
     reaching, above = _count_from(scores, width, _numbered(low)), 0

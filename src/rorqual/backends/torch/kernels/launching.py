@@ -21,7 +21,7 @@ _TURN = threading.Lock() if INTERPRETED else nullcontext()  # The interpreter's 
 
 
 class Kernel:
-    """Its `tl.int32` arguments may vary with the batch, and its constants must not.
+    """A Triton kernel. Its `tl.int32` arguments may vary with the batch, but not its constants.
 
     Triton would compile again for a number that is 1 or a multiple of 16, and might then lay a sum
     out otherwise. Nor may it choose where to fuse a multiplication with an addition.
@@ -39,7 +39,7 @@ class Kernel:
 
 
 def inline(function: F) -> F:
-    """A function for kernels to call."""
+    """Declare a function that kernels can call."""
     return cast(F, triton.jit(function))
 
 
@@ -49,7 +49,10 @@ if INTERPRETED:
     def dot(
         a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = None
     ) -> tl.tensor:
-        """Tensor cores treat all rows alike, but the interpreter's BLAS does not."""
+        """Multiply two tiles.
+
+        Tensor cores treat all rows alike, but the interpreter's BLAS does not.
+        """
         products = tl.sum(a[:, :, None] * b[None, :, :], 1)
         return products if total is None else total + products
 
@@ -62,5 +65,5 @@ def blocks(size: int, block: int) -> int:
 
 
 def padded(size: int, least: int = 1) -> int:
-    """A tile's sides are powers of two."""
+    """Round a tile's side up to a power of two."""
     return max(1 << (size - 1).bit_length(), least)

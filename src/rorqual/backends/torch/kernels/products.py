@@ -20,7 +20,7 @@ from rorqual.backends.torch.kernels.launching import (
     inline,
     padded,
 )
-from rorqual.backends.torch.operands import Ending, Groups, Weight
+from rorqual.backends.torch.operands import Epilogue, Groups, Weight
 
 # One tile for all batches: another might use other instructions, which may round otherwise.
 ROWS, COLUMNS = tl.constexpr(64), tl.constexpr(128)
@@ -32,23 +32,23 @@ _SUMMED_ROWS = 8
 _PRECISIONS = {torch.float32: "tf32x3", torch.float16: "tf32"}
 
 
-def product(x: Tensor, w: Weight, ending: Ending) -> Tensor:
+def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
     rows, columns = len(x), blocks(w.outputs, COLUMNS.value)
     tiles = blocks(rows, ROWS.value)
-    out = _result(x, rows * w.maps, w, ending)
+    out = _result(x, rows * w.maps, w, epilogue)
     wanted = blocks(_PROGRAMS, columns) if w.maps == 1 else 1
     stretch = _LEAST_STRETCH * blocks(w.inputs, _LEAST_STRETCH * wanted)
     stretches = blocks(w.inputs, stretch)
     if stretches == 1 or tiles * columns >= BUSY:
-        _launch((tiles, columns, w.maps), out, None, x, w, None, ending, stretch)
+        _launch((tiles, columns, w.maps), out, None, x, w, None, epilogue, stretch)
         return out.view(rows, -1)
     sums = x.new_empty(stretches, rows, columns * COLUMNS.value, dtype=torch.float32)
     _launch(
-        (tiles, columns, stretches), None, sums, x, w, None, Ending(gated=ending.gated), stretch
+        (tiles, columns, stretches), None, sums, x, w, None, Epilogue(gated=epilogue.gated), stretch
     )
     _add_stretches(
         (blocks(rows, _SUMMED_ROWS), columns),
-        *(out, sums, rows, w.bias, *_ending(ending)),
+        *(out, sums, rows, w.bias, *_epilogue(epilogue)),
         OUTPUTS=w.outputs,
         STRETCHES=stretches,
         HEIGHT=_SUMMED_ROWS,
@@ -56,24 +56,24 @@ def product(x: Tensor, w: Weight, ending: Ending) -> Tensor:
     return out
 
 
-def grouped_product(x: Tensor, w: Weight, groups: Groups, ending: Ending) -> Tensor:
+def grouped_product(x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
     pairs = len(groups.order)
-    out = _result(x, pairs, w, ending)
+    out = _result(x, pairs, w, epilogue)
     # Only the device knows the groups, so there are programs for as many tiles as there can be.
     tiles = min(pairs, w.maps + pairs // ROWS.value)
-    _launch((tiles, blocks(w.outputs, COLUMNS.value)), out, None, x, w, groups, ending, w.inputs)
+    _launch((tiles, blocks(w.outputs, COLUMNS.value)), out, None, x, w, groups, epilogue, w.inputs)
     return out
 
 
-def _result(x: Tensor, rows: int, w: Weight, ending: Ending) -> Tensor:
-    """An activation's result goes into another product."""
-    dtype = NARROW if ending.activation else torch.float32
-    return x.new_empty(rows, w.outputs // (1 + ending.gated), dtype=dtype)
+def _result(x: Tensor, rows: int, w: Weight, epilogue: Epilogue) -> Tensor:
+    """Allocate the output. An activation's is narrow, since it goes into another product."""
+    dtype = NARROW if epilogue.activation else torch.float32
+    return x.new_empty(rows, w.outputs // 2 if epilogue.gated else w.outputs, dtype=dtype)
 
 
-def _ending(ending: Ending) -> tuple[object, ...]:
-    activation = ending.activation and tuple(map(float, ending.activation))
-    return activation, ending.scale, ending.residual, ending.gated
+def _epilogue(epilogue: Epilogue) -> tuple[object, ...]:
+    activation = epilogue.activation and tuple(map(float, epilogue.activation))
+    return activation, epilogue.scale, epilogue.residual, epilogue.gated
 
 
 def _launch(
@@ -83,7 +83,7 @@ def _launch(
     x: Tensor,
     w: Weight,
     groups: Groups | None,
-    ending: Ending,
+    epilogue: Epilogue,
     stretch: int,
 ) -> None:
     precision = _PRECISIONS.get(w.dtype)
@@ -91,7 +91,7 @@ def _launch(
         grid,
         *(out, sums, x if precision else x.to(NARROW), w.values, w.scales),
         *(groups or (None, None)),
-        *(len(x), len(groups.order) // len(x) if groups else 1, w.bias, *_ending(ending)),
+        *(len(x), len(groups.order) // len(x) if groups else 1, w.bias, *_epilogue(epilogue)),
         MAPS=w.maps,
         ALL_MAPS=padded(w.maps),
         OUTPUTS=w.outputs,
@@ -194,7 +194,7 @@ def _add_stretches(
 def _tile_of_group(
     order: tl.tensor, loads: tl.tensor, MAPS: tl.constexpr, ALL_MAPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, its pairs, and which of those are real."""
+    """Give this program's expert, its pairs, and which of those are real."""
     experts = tl.arange(0, ALL_MAPS)
     load = tl.load(loads + experts, experts < MAPS, 0)
     tiles = (load + ROWS - 1) // ROWS
@@ -207,7 +207,10 @@ def _tile_of_group(
 
 @inline
 def _output_of(column: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """Gates and their ups take turns, so that a tile has both. Spare columns repeat the last."""
+    """Give each column's output.
+
+    Gates alternate with their ups, so that a tile has both. Spare columns repeat the last.
+    """
     column = tl.minimum(column, OUTPUTS - 1)
     return column // 2 + column % 2 * (OUTPUTS // 2) if GATED else column
 

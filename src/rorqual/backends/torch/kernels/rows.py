@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.backends.torch.kernels.launching import NARROW, Kernel, inline, padded
-from rorqual.backends.torch.operands import Balancing, Norm
+from rorqual.backends.torch.operands import Norm, Sinkhorn
 
 
 def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
@@ -17,8 +17,8 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     return out
 
 
-def weigh_streams(streams: Tensor, raw: Tensor, balancing: Balancing) -> Tensor:
-    base, scale, rounds, floor, epsilon = balancing
+def weigh_streams(streams: Tensor, raw: Tensor, sinkhorn: Sinkhorn) -> Tensor:
+    base, scale, rounds, floor, epsilon = sinkhorn
     out, (rows, width), count = torch.empty_like(raw), streams.shape, math.isqrt(len(base) + 1) - 1
     _weigh_streams(
         (rows,),
@@ -46,7 +46,7 @@ def inject(streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor:
 
 @inline
 def inverse_size(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Of the last axis, which has zeros beyond its WIDTH."""
+    """Give 1 / RMS over the last axis, which has zeros beyond its WIDTH."""
     return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon)
 
 

@@ -5,15 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.backends.torch.kernels.launching import Kernel, inline, padded
-from rorqual.backends.torch.operands import Draws
+from rorqual.backends.torch.operands import SamplingTensors
 
 NEVER = tl.constexpr(float("-inf"))
 _MOST_AT_ONCE = 8192
 
 
-def draw(logits: Tensor, draws: Draws, masks: Tensor | None) -> Tensor:
+def sample_tokens(logits: Tensor, params: SamplingTensors, masks: Tensor | None) -> Tensor:
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
-    _draw((len(logits),), tokens, torch.empty_like(logits), logits, masks, *draws, **_shape(logits))
+    _sample(
+        (len(logits),), tokens, torch.empty_like(logits), logits, masks, *params, **_shape(logits)
+    )
     return tokens
 
 
@@ -29,7 +31,7 @@ def _shape(logits: Tensor) -> dict[str, int]:
 
 
 @Kernel
-def _draw(
+def _sample(
     tokens: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
@@ -105,7 +107,7 @@ def _allowed(logits: tl.tensor, masks: tl.tensor, at: tl.tensor, SIZE: tl.conste
 def _better(
     best: tl.tensor, token: tl.tensor, scores: tl.tensor, at: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The highest so far, the lowest id among equals."""
+    """Keep the highest so far, the lowest id among equals."""
     highest = tl.max(scores)
     found = tl.min(tl.where(scores == highest, at, 0x7FFFFFFF))
     return tl.maximum(best, highest), tl.where(highest > best, found, token)
@@ -119,7 +121,7 @@ def _tally(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The count or the sum of the weights that reach the floor. It never rises with the floor."""
+    """Count or sum the weights that reach the floor. The result never rises with the floor."""
     sums = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, SIZE, BLOCK):
         at = first + tl.arange(0, BLOCK)
@@ -136,7 +138,10 @@ def _highest_floor(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Whose tally reaches the goal, up to 1. Positive floats sort as their bits."""
+    """Find the highest floor, up to 1, whose tally reaches the goal.
+
+    Positive floats sort as their bits.
+    """
     low, high = tl.full((), 0, tl.int32), tl.full((), 0x3F800000, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2
@@ -147,7 +152,7 @@ def _highest_floor(
 
 @inline
 def _noise(token: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Exponentially distributed, as -log(1 - u)."""
+    """Give exponentially distributed noise, as -log(1 - u)."""
     low, high = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
     bits = _scramble(_scramble(token.to(tl.uint32) ^ low) + high)
     u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)

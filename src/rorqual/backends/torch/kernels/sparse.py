@@ -20,7 +20,7 @@ from rorqual.backends.torch.kernels.launching import (
     inline,
     padded,
 )
-from rorqual.backends.torch.operands import Paged, Sight
+from rorqual.backends.torch.operands import KeyRanges, Paged
 
 HEIGHT, KEYS = tl.constexpr(16), tl.constexpr(32)
 
@@ -36,7 +36,7 @@ def pack(x: Tensor, angles: Tensor, form: Form) -> Tensor:
         AT_ONCE=height,
         DIM=dim,
         WIDTH=padded(dim),
-        TURNING=angles.shape[1],
+        ROPE_DIM=angles.shape[1],
         BITS=form.bits,
         BLOCK=form.block,
         POWERS=form.powers,
@@ -48,23 +48,23 @@ def attend_sparse(
     queries: Tensor,
     angles: Tensor,
     window: Tensor,
-    sight: Sight,
+    ranges: KeyRanges,
     chosen: tuple[Paged, Tensor] | None,
     scale: float,
     sinks: Tensor,
 ) -> Tensor:
     out, dim = torch.empty_like(queries, dtype=NARROW), queries.shape[1] // len(sinks)
     # Without entries, the window stands in for their pages, and none is read.
-    entries, numbers = chosen or (Paged(window, sight.tables, sight.chunks), None)
+    entries, numbers = chosen or (Paged(window, ranges.block_tables, ranges.chunks), None)
     _attend_sparse(
         (len(queries), blocks(len(sinks), HEIGHT.value)),
         *(out, queries, angles, sinks, scale * LOG2_E.value),
-        *(window, *sight[:4], sight.tables.shape[1]),
-        *(entries.rows, entries.tables, entries.tables.shape[1], numbers),
+        *(window, *ranges[:4], ranges.block_tables.shape[1]),
+        *(entries.rows, entries.block_tables, entries.block_tables.shape[1], numbers),
         HEADS=len(sinks),
         DIM=dim,
         WIDTH=padded(dim),
-        TURNING=angles.shape[1],
+        ROPE_DIM=angles.shape[1],
         CHOSEN=0 if numbers is None else numbers.shape[1],
         IN_WINDOW=paging(window, WINDOW),
         IN_ENTRIES=paging(entries.rows, ENTRY),
@@ -105,7 +105,7 @@ def _pack(
     AT_ONCE: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    TURNING: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     POWERS: tl.constexpr,
@@ -113,7 +113,7 @@ def _pack(
     head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     row, live = tl.program_id(0) * HEADS + head, head < HEADS
     x = load_rows(rows + row * DIM, live, DIM, WIDTH).to(tl.float32)
-    x = _turn_tail(x, angles + tl.program_id(0) * TURNING, 1.0, DIM, TURNING)
+    x = _rotate_tail(x, angles + tl.program_id(0) * ROPE_DIM, 1.0, DIM, ROPE_DIM)
     steps = tl.div_rn(tl.maximum(formats.block_peaks(x, BLOCK), least), top)
     if POWERS:
         scales = tl.minimum(tl.maximum((steps.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 1), 253)
@@ -152,16 +152,16 @@ def _attend_sparse(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    TURNING: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     CHOSEN: tl.constexpr,
     IN_WINDOW: tl.constexpr,
     IN_ENTRIES: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     query, live, chunk = row * HEADS + head, head < HEADS, tl.load(chunks + row)
-    angles += row * TURNING
+    angles += row * ROPE_DIM
     q = load_rows(queries + query * DIM, live, DIM, WIDTH)
-    q = _turn_tail(q, angles, 1.0, DIM, TURNING).to(OPERAND)
+    q = _rotate_tail(q, angles, 1.0, DIM, ROPE_DIM).to(OPERAND)
     mix, peak, total = begin_softmax(sinks, head, live, WIDTH)
 
     table, end = window_tables + chunk * window_table_width, tl.load(ends + row)
@@ -179,21 +179,22 @@ def _attend_sparse(
             scores = dot(q, tl.trans(k)) * scale
             mix, peak, total = add_keys(mix, peak, total, scores, (entry >= 0)[None, :], k)
 
-    mix = _turn_tail(mix / total[:, None], angles, -1.0, DIM, TURNING)  # Values were turned too.
+    # The values had RoPE too, which this undoes.
+    mix = _rotate_tail(mix / total[:, None], angles, -1.0, DIM, ROPE_DIM)
     store_rows(out + query * DIM, mix, live, DIM)
 
 
 @inline
-def _turn_tail(
+def _rotate_tail(
     x: tl.tensor,
     angles: tl.tensor,
     DIRECTION: tl.constexpr,
     DIM: tl.constexpr,
-    TURNING: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
 ) -> tl.tensor:
     a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - TURNING) // 2
-    turns = (pair >= 0) & (pair < TURNING // 2)
-    cosine = tl.load(angles + pair, turns, 1.0)
-    sine = tl.load(angles + TURNING // 2 + pair, turns, 0.0) * DIRECTION
+    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - ROPE_DIM) // 2
+    rotates = (pair >= 0) & (pair < ROPE_DIM // 2)
+    cosine = tl.load(angles + pair, rotates, 1.0)
+    sine = tl.load(angles + ROPE_DIM // 2 + pair, rotates, 0.0) * DIRECTION
     return tl.interleave(a * cosine - b * sine, a * sine + b * cosine)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, Norm, Sight, Slots, Tiles
+from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, KeyRanges, Norm, Slots, Tiles
 from rorqual.backends.torch.plain.rows import normalise
 
 _LARGEST_HALF = 65504
@@ -23,7 +23,7 @@ def cache_heads(
     def prepared(x: Tensor, norm: Norm | None) -> Tensor:
         x = normalise(x, norm, None) if norm else x
         first, second = x.chunk(2, -1)
-        return x if angles is None else torch.cat(turned(first, second, angles), -1)
+        return x if angles is None else torch.cat(rotated(first, second, angles), -1)
 
     heads = qkv.unflatten(1, (-1, cache.rows.shape[3]))
     queries, keys, values = heads.tensor_split([-2 * cache.kv_heads, -cache.kv_heads], 1)
@@ -31,7 +31,7 @@ def cache_heads(
     return prepared(queries, norms[0])
 
 
-def cache_latent(
+def cache_mla(
     rows: tuple[Tensor, Tensor, Tensor],
     angles: Tensor,
     norm: Norm,
@@ -39,17 +39,17 @@ def cache_latent(
     cache: Heads,
     slots: Slots,
 ) -> Tensor:
-    def joined(still: Tensor, turning: Tensor) -> Tensor:
-        pairs = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
-        return torch.cat([still, *turned(pairs[0], pairs[1], angles)], -1)
+    def joined(nope: Tensor, rope: Tensor) -> Tensor:
+        pairs = (rope[..., 0::2], rope[..., 1::2]) if interleaved else rope.chunk(2, -1)
+        return torch.cat([nope, *rotated(pairs[0], pairs[1], angles)], -1)
 
-    (queries, turning, kv), rank = rows, len(norm.gain)
+    (queries, rope, kv), rank = rows, len(norm.gain)
     _write(joined(normalise(kv[:, None, :rank], norm, None), kv[:, None, rank:]), cache, slots)
-    return joined(queries.unflatten(1, (-1, rank)), turning.unflatten(1, (-1, angles.shape[1])))
+    return joined(queries.unflatten(1, (-1, rank)), rope.unflatten(1, (-1, angles.shape[1])))
 
 
-def turned(a: Tensor, b: Tensor, angles: Tensor, direction: int = 1) -> tuple[Tensor, Tensor]:
-    """Both are [rows, heads, channels]."""
+def rotated(a: Tensor, b: Tensor, angles: Tensor, direction: int = 1) -> tuple[Tensor, Tensor]:
+    """Apply RoPE to the pairs of channels in `a` and `b`, each [rows, heads, channels]."""
     cosines, sines = angles[:, None].chunk(2, -1)
     sines = sines * direction
     return a * cosines - b * sines, a * sines + b * cosines
@@ -58,29 +58,29 @@ def turned(a: Tensor, b: Tensor, angles: Tensor, direction: int = 1) -> tuple[Te
 def attend(
     queries: Tensor,
     cache: Heads,
-    sight: Sight,
+    ranges: KeyRanges,
     tiles: Tiles,
     scale: float,
     sinks: Tensor | None,
     value_dim: int,
 ) -> Tensor:
     out = queries.new_empty(*queries.shape[:2], value_dim)
-    order, begins, ends = (each.tolist() for each in (tiles.order, sight.begins, sight.ends))
+    order, begins, ends = (each.tolist() for each in (tiles.order, ranges.begins, ranges.ends))
     for first, count in (tile for tile in tiles.bounds.tolist() if tile[1]):
         rows, earliest, latest = tiles.order[first:][:count], order[first], order[first + count - 1]
         positions = torch.arange(begins[earliest], ends[latest], device=out.device)
-        planes = _read(cache, sight.tables[sight.chunks[earliest]], positions).to(out.dtype)
+        planes = _read(cache, ranges.block_tables[ranges.chunks[earliest]], positions).to(out.dtype)
         keys, values = planes[:, : cache.kv_heads], planes[:, -cache.kv_heads :, :value_dim]
         grouped = queries[rows].unflatten(1, (cache.kv_heads, -1))
         scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2) * scale
-        seen = (sight.begins[rows, None] <= positions) & (positions < sight.ends[rows, None])
+        seen = (ranges.begins[rows, None] <= positions) & (positions < ranges.ends[rows, None])
         weights = shares_of(scores, seen, sinks).unflatten(1, (cache.kv_heads, -1))
         out[rows] = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
     return out.flatten(1)
 
 
 def shares_of(scores: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
-    """The softmax of [rows, heads, keys], over the keys that each row has `seen`."""
+    """Give the softmax of [rows, heads, keys], over the keys that each row has `seen`."""
     scores = scores.masked_fill(~seen[:, None], -math.inf)
     if sinks is None:
         return scores.softmax(-1)

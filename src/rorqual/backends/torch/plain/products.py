@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from rorqual.backends.torch.operands import Ending, Groups, Router, Weight
+from rorqual.backends.torch.operands import Epilogue, Groups, Router, Weight
 from rorqual.backends.torch.plain.rows import widened
 
 
-def product(x: Tensor, w: Weight, ending: Ending) -> Tensor:
+def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
     shares = x.unflatten(1, (w.maps, -1)).transpose(0, 1)
-    y = _mapped(shares, w, slice(None), ending).transpose(0, 1).flatten(1)
-    y = y if ending.scale == 1 else y * ending.scale
-    return y if ending.residual is None else ending.residual + y
+    y = _mapped(shares, w, slice(None), epilogue).transpose(0, 1).flatten(1)
+    y = y if epilogue.scale == 1 else y * epilogue.scale
+    return y if epilogue.residual is None else epilogue.residual + y
 
 
 def route(logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ def route(logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor
 
 
 def falling(values: Tensor) -> Tensor:
-    """Places by falling value, the earliest among equals."""
+    """Sort places by falling value, the earliest among equals."""
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
@@ -46,12 +46,13 @@ def group(experts: Tensor, count: int) -> Groups:
     return Groups(experts.where(experts >= 0, count).argsort(stable=True).int(), loads.int())
 
 
-def grouped_product(x: Tensor, w: Weight, groups: Groups, ending: Ending) -> Tensor:
+def grouped_product(x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
     pairs, loads = len(groups.order), groups.loads.tolist()
-    out = widened(x.new_zeros(pairs, w.outputs // (1 + ending.gated), dtype=w.dtype))
+    outputs = w.outputs // 2 if epilogue.gated else w.outputs
+    out = widened(x.new_zeros(pairs, outputs, dtype=w.dtype))
     for expert, mine in enumerate(torch.split(groups.order[: sum(loads)], loads)):
         if len(mine):
-            out[mine] = _mapped(x[mine // (pairs // len(x))], w, expert, ending)
+            out[mine] = _mapped(x[mine // (pairs // len(x))], w, expert, epilogue)
     return out
 
 
@@ -59,14 +60,14 @@ def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> 
     return residual + scale * (outputs.unflatten(0, shares.shape) * shares[..., None]).sum(1)
 
 
-def _mapped(x: Tensor, w: Weight, maps: int | slice, ending: Ending) -> Tensor:
+def _mapped(x: Tensor, w: Weight, maps: int | slice, epilogue: Epilogue) -> Tensor:
     y = widened(x.to(w.dtype) @ w.floats(maps).mT)
     if w.bias is not None:
         y = y + w.bias[maps, None]
-    if not ending.activation:
+    if not epilogue.activation:
         return y
-    slope, cubic, limit, shift = ending.activation
-    gate, *up = y.chunk(1 + ending.gated, -1)
+    slope, cubic, limit, shift = epilogue.activation
+    gate, *up = y.chunk(2 if epilogue.gated else 1, -1)
     gate = gate.clamp(max=limit) if up else gate
     y = gate * (gate * (slope + cubic * gate * gate)).sigmoid()
     return y * (up[0].clamp(-limit, limit) + shift) if up else y

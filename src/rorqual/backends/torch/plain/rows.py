@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from rorqual.backends.torch.operands import Balancing, Norm
+from rorqual.backends.torch.operands import Norm, Sinkhorn
 
 
 def widened(x: Tensor) -> Tensor:
@@ -22,8 +22,8 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     return x if residual is None else residual + x
 
 
-def weigh_streams(streams: Tensor, raw: Tensor, balancing: Balancing) -> Tensor:
-    base, scale, rounds, floor, epsilon = balancing
+def weigh_streams(streams: Tensor, raw: Tensor, sinkhorn: Sinkhorn) -> Tensor:
+    base, scale, rounds, floor, epsilon = sinkhorn
     n = math.isqrt(len(base) + 1) - 1
     scales = torch.cat([scale[0].expand(n), scale[1].expand(n), scale[2].expand(n * n)])
     logits = raw * _inverse_size(streams, epsilon) * scales + base

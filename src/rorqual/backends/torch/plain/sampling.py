@@ -5,41 +5,41 @@ import math
 import torch
 from torch import Tensor
 
-from rorqual.backends.torch.operands import Draws
+from rorqual.backends.torch.operands import SamplingTensors
 
 _WORD = 2**32 - 1
 
 
-def draw(logits: Tensor, draws: Draws, masks: Tensor | None) -> Tensor:
+def sample_tokens(logits: Tensor, params: SamplingTensors, masks: Tensor | None) -> Tensor:
     tokens = torch.arange(logits.shape[1], device=logits.device)
     if masks is not None:
         logits = logits.masked_fill(masks[:, tokens // 8] >> tokens % 8 & 1 == 0, -math.inf)
     best = logits.argmax(-1)
-    if not draws.temperatures.any():
+    if not params.temperatures.any():
         return best.int()
     # The best token has weight 1, and every filter is a floor under the weights. Ties are kept.
-    weights = ((logits - logits.amax(-1, keepdim=True)) / draws.temperatures[:, None]).exp()
-    floors = draws.min_p
-    if draws.top_k.any() or (draws.top_p < 1).any():
-        floors = floors.maximum(_floors(weights, draws))
-    scores = (weights / _noise(tokens, draws.keys)).where(weights >= floors[:, None], 0)
-    return scores.argmax(-1).where(draws.temperatures > 0, best).int()
+    weights = ((logits - logits.amax(-1, keepdim=True)) / params.temperatures[:, None]).exp()
+    floors = params.min_p
+    if params.top_k.any() or (params.top_p < 1).any():
+        floors = floors.maximum(_floors(weights, params))
+    scores = (weights / _noise(tokens, params.keys)).where(weights >= floors[:, None], 0)
+    return scores.argmax(-1).where(params.temperatures > 0, best).int()
 
 
 def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1)
 
 
-def _floors(weights: Tensor, draws: Draws) -> Tensor:
+def _floors(weights: Tensor, params: SamplingTensors) -> Tensor:
     ranked = weights.sort(descending=True).values
-    by_count = ranked.gather(1, (draws.top_k[:, None].long() - 1) % ranked.shape[1])
+    by_count = ranked.gather(1, (params.top_k[:, None].long() - 1) % ranked.shape[1])
     sums = ranked.where(ranked >= by_count, 0).cumsum(-1)
-    short = (sums < draws.top_p[:, None] * sums[:, -1:]).sum(-1, keepdim=True)
-    return ranked.gather(1, short).where(draws.top_p[:, None] < 1, by_count)[:, 0]
+    short = (sums < params.top_p[:, None] * sums[:, -1:]).sum(-1, keepdim=True)
+    return ranked.gather(1, short).where(params.top_p[:, None] < 1, by_count)[:, 0]
 
 
 def _noise(tokens: Tensor, keys: Tensor) -> Tensor:
-    """Exponentially distributed."""
+    """Give exponentially distributed noise."""
     low, high = (keys.long() & _WORD).chunk(2, -1)
     bits = _scramble(_scramble(tokens ^ low) + high & _WORD)
     uniform = (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=1 - 2**-24)

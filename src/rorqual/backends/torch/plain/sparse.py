@@ -8,15 +8,15 @@ from torch.nn.functional import pad
 
 from rorqual.backends.torch import formats
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
-from rorqual.backends.torch.operands import Paged, Sight
-from rorqual.backends.torch.plain.heads import shares_of, turned
+from rorqual.backends.torch.operands import KeyRanges, Paged
+from rorqual.backends.torch.plain.heads import rotated, shares_of
 from rorqual.backends.torch.plain.products import falling
 
 _GATHERED = 1 << 16  # Cached rows that are widened at once.
 
 
 def pack(x: Tensor, angles: Tensor, form: Form) -> Tensor:
-    return formats.pack(_turn_tail(x, angles), form)
+    return formats.pack(_rotate_tail(x, angles), form)
 
 
 def score(queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Tensor:
@@ -39,16 +39,16 @@ def attend_sparse(
     queries: Tensor,
     angles: Tensor,
     window: Tensor,
-    sight: Sight,
+    ranges: KeyRanges,
     chosen: tuple[Paged, Tensor] | None,
     scale: float,
     sinks: Tensor,
 ) -> Tensor:
-    heads = _turn_tail(queries.unflatten(1, (len(sinks), -1)), angles)
-    widest = int((sight.ends - sight.begins).max())
-    positions = sight.begins[:, None] + torch.arange(widest, device=heads.device)
-    positions = positions.where(positions < sight.ends[:, None], -1)
-    sources = [(Paged(window, sight.tables, sight.chunks), positions, WINDOW)]
+    heads = _rotate_tail(queries.unflatten(1, (len(sinks), -1)), angles)
+    widest = int((ranges.ends - ranges.begins).max())
+    positions = ranges.begins[:, None] + torch.arange(widest, device=heads.device)
+    positions = positions.where(positions < ranges.ends[:, None], -1)
+    sources = [(Paged(window, ranges.block_tables, ranges.chunks), positions, WINDOW)]
     sources += [(*chosen, ENTRY)] if chosen else []
     seen = torch.cat([numbers >= 0 for _, numbers, _ in sources], 1)
     mixes, count = [], max(_GATHERED // seen.shape[1], 1)
@@ -59,17 +59,17 @@ def attend_sparse(
         ]
         rows = torch.cat(parts, 1).to(heads.dtype)
         mixes.append(shares_of(heads[some] @ rows.mT * scale, seen[some], sinks) @ rows)
-    return _turn_tail(torch.cat(mixes), angles, -1).flatten(1)  # The values were turned too.
+    return _rotate_tail(torch.cat(mixes), angles, -1).flatten(1)  # The values were rotated too.
 
 
 def _gather(paged: Paged, numbers: Tensor, dim: int, form: Form) -> Tensor:
-    """Zeros for -1."""
+    """Gather paged rows by their numbers, with zeros for -1."""
     each, known = paged.rows.shape[1], numbers.clamp(min=0)
-    pages = paged.tables[paged.chunks[:, None], known // each].where(numbers >= 0, 0)
+    pages = paged.block_tables[paged.chunks[:, None], known // each].where(numbers >= 0, 0)
     return formats.unpack(paged.rows[pages, known % each] * (numbers >= 0)[..., None], dim, form)
 
 
-def _turn_tail(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
+def _rotate_tail(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
     still, tail = x.tensor_split([x.shape[2] - angles.shape[1]], -1)
-    pairs = turned(tail[..., 0::2], tail[..., 1::2], angles, direction)
+    pairs = rotated(tail[..., 0::2], tail[..., 1::2], angles, direction)
     return torch.cat([still, torch.stack(pairs, -1).flatten(-2)], -1)

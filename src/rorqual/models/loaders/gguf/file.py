@@ -124,7 +124,7 @@ class GgufFile:
         return _Entry(name, shape, kind, cursor.number("Q"))
 
     def _check_layout(self, entries: list[_Entry], header: int, size: int) -> int:
-        """Where the tensors' data starts."""
+        """Check the tensors' places, and give where their data starts."""
         alignment = self.metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise _DamagedError(f"its alignment is {alignment!r:.40}")

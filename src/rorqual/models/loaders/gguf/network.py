@@ -110,7 +110,7 @@ _MISTRAL_WINDOW = 4096
 
 
 def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Raises `ValueError`. The values are checked by the family that reads them."""
+    """Give the settings as a config, or raise `ValueError`. The family checks the values."""
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise ValueError(
@@ -151,7 +151,7 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> d
 def rename_tensors(
     tensors: Mapping[str, Tensor], config: Mapping[str, Any], architecture: str
 ) -> dict[str, Tensor]:
-    """Raises `ValueError` for any that would go unused: the model would be another one."""
+    """Give tensors transformers' names. Raise `ValueError` for any that would go unused."""
     renamed, layers = {}, config["num_hidden_layers"]
     layout = ARCHITECTURES[architecture]
     parts = layout.modules
@@ -177,12 +177,12 @@ def rename_tensors(
 
 
 def _is_first_mistral(config: Mapping[str, Any]) -> bool:
-    """The converter leaves out its window, beyond which it was never trained to attend."""
+    """Say whether this is Mistral 7B v0.1, whose window the converter leaves out."""
     return all(config.get(name) == value for name, value in _FIRST_MISTRAL.items())
 
 
 def _implied(architecture: str, config: Mapping[str, Any], head_dim: int) -> dict[str, Any]:
-    """The family, and the settings that llama.cpp knows by the architecture alone."""
+    """Give the family, and the settings that llama.cpp knows by the architecture alone."""
     implied: dict[str, Any] = {"model_type": ARCHITECTURES[architecture].model_type}
     match architecture:
         case "llama" if config.get("sliding_window"):
@@ -229,7 +229,7 @@ def _rope_scaling(
 
 
 def _with_halves_apart(tensor: Tensor, head_dim: int) -> Tensor:
-    """GGUF puts the two channels that turn together side by side; we put them half a head apart."""
+    """Reorder RoPE's pairs of channels from side by side, as in GGUF, to half a head apart."""
 
     def read() -> NDArray[Any]:
         rows = tensor.read()

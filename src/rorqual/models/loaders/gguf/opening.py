@@ -34,7 +34,7 @@ class Gguf:
             self.tensors = network.rename_tensors(
                 tensors, self.config, metadata["general.architecture"]
             )
-            vocabulary = text.Vocabulary.read(metadata)
+            vocabulary = text.GgufTokenizer.read(metadata)
             if len(vocabulary.tokens) > self.config["vocab_size"]:
                 raise ValueError("its tokenizer has more tokens than its embedding has rows")
             self.folder = _text_folder(
@@ -63,7 +63,7 @@ def _tensors_of_all_parts(first: GgufFile, fetch: Callable[[str], object]) -> di
 
 
 def _text_folder(file: GgufFile, files: Callable[[], Mapping[str, str]]) -> Path:
-    """Converting a large vocabulary takes seconds, so the result is cached."""
+    """Give a folder with the converted tokenizer. It is cached, since converting takes seconds."""
     name = blake3(file.header_digest + b"%d" % text.VERSION).hexdigest(16)
     folder = cache_folder() / "tokenizers" / name
     if _is_sound(folder):

@@ -51,7 +51,7 @@ _SPLITTINGS = {
 }
 
 
-class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
+class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     """The settings under tokenizer.ggml."""
 
     model: str
@@ -70,8 +70,8 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
     add_space_prefix: bool | None = None
 
     @classmethod
-    def read(cls, metadata: Mapping[str, Any]) -> "Vocabulary":
-        """Raises `ValueError`, as do the methods."""
+    def read(cls, metadata: Mapping[str, Any]) -> "GgufTokenizer":
+        """Read the settings. This and the other methods raise `ValueError` for bad ones."""
         prefix = "tokenizer.ggml."
         given = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
         # The converter takes Granite's rule for Refact's, which sets digits apart. Granite 3.1,

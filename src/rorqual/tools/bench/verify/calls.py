@@ -11,12 +11,12 @@ from rorqual.backends.ops import SILU, Activation, Routing
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
 from rorqual.backends.torch.operands import (
     SCALE_BLOCK,
-    Balancing,
-    Draws,
-    Ending,
+    Epilogue,
     Heads,
     Paged,
     Router,
+    SamplingTensors,
+    Sinkhorn,
     Slots,
 )
 from rorqual.backends.torch.operations import run_experts
@@ -41,8 +41,8 @@ def product(
     maps, outputs, inputs = shape
     w = make.weight(kind, *shape, bias=True)
     residual = None if activation else make.rows(maps * outputs)
-    ending = Ending(activation, gated, 0.7, residual)
-    return [make.device.kernels.product(make.rows(maps * inputs), w, ending)]
+    epilogue = Epilogue(activation, gated, 0.7, residual)
+    return [make.device.kernels.product(make.rows(maps * inputs), w, epilogue)]
 
 
 def route(make: Inputs, experts: int, top_k: int, routing: Routing) -> Results:
@@ -54,7 +54,7 @@ def route(make: Inputs, experts: int, top_k: int, routing: Routing) -> Results:
 
 
 def experts(make: Inputs, kind: str, shape: tuple[int, int, int], top_k: int) -> Results:
-    """The first expert has every row, and the last has none."""
+    """Run experts, of which the first has every row and the last has none."""
     (count, inner, width), kernels = shape, make.device.kernels
     gate_up = make.weight(kind, count, 2 * inner, width, bias=True)
     down = make.weight(kind, count, width, inner)
@@ -74,12 +74,12 @@ def cache_heads(make: Inputs, shape: tuple[int, int, int], kv: str, normed: bool
     return [queries, _written(cache, slots)]
 
 
-def cache_latent(make: Inputs, shape: tuple[int, int, int], kv: str, interleaved: bool) -> Results:
-    heads, rank, turning = shape
-    cache, slots = _room(make, 1, rank + turning, kv)
-    rows = (make.rows(heads * rank), make.rows(heads * turning), make.rows(rank + turning))
-    settings = (make.angles(turning), make.norm(rank), interleaved)
-    return [make.device.kernels.cache_latent(rows, *settings, cache, slots), _written(cache, slots)]
+def cache_mla(make: Inputs, shape: tuple[int, int, int], kv: str, interleaved: bool) -> Results:
+    heads, rank, rope_dim = shape
+    cache, slots = _room(make, 1, rank + rope_dim, kv)
+    rows = (make.rows(heads * rank), make.rows(heads * rope_dim), make.rows(rank + rope_dim))
+    settings = (make.angles(rope_dim), make.norm(rank), interleaved)
+    return [make.device.kernels.cache_mla(rows, *settings, cache, slots), _written(cache, slots)]
 
 
 def attend(
@@ -90,34 +90,37 @@ def attend(
     window: int | None = None,
     value_dim: int | None = None,
 ) -> Results:
-    """With a window it also has sinks. With `value_dim`, its keys hold its values."""
+    """Run attention. With a window it has sinks, and with `value_dim` its keys hold its values."""
     heads, kv_heads, dim = shape
     cache = make.heads(pages_for(chunks), 1 if value_dim else 2 * kv_heads, dim, kv)
     queries = make.own(make.noise(make.count, heads, dim).half(), make.half)
-    sight, sinks = make.sight(chunks, window), make.vector(heads) if window else None
+    ranges, sinks = make.ranges(chunks, window), make.vector(heads) if window else None
     settings = (2 / math.sqrt(dim), sinks, value_dim or dim)
-    return [make.device.kernels.attend(queries, cache, sight, make.tiles(chunks), *settings)]
+    return [make.device.kernels.attend(queries, cache, ranges, make.tiles(chunks), *settings)]
 
 
-def pack(make: Inputs, heads: int, dim: int, turning: int, form: Form) -> Results:
+def pack(make: Inputs, heads: int, dim: int, rope_dim: int, form: Form) -> Results:
     x = make.noise(make.count, heads, dim) * 10.0 ** make.numbers(-6, 4, make.count, heads, 1)
     x[::4] = (x[::4] * 4).round() / 4  # For ties and zeros.
-    return [make.device.kernels.pack(make.own(x), make.angles(turning), form)]
+    return [make.device.kernels.pack(make.own(x), make.angles(rope_dim), form)]
 
 
 def score(make: Inputs, chunks: Sequence[range], heads: int, dim: int) -> Results:
-    sight, most = make.sight(chunks, None), max(chunk.stop for chunk in chunks) // 2
+    ranges, most = make.ranges(chunks, None), max(chunk.stop for chunk in chunks) // 2
     keys = make.packed(INDEX, pages_for(chunks), PAGE_TOKENS // 2, dim)
     queries = make.own(make.packed(INDEX, make.count, heads, dim))
     numbers = make.put(torch.arange(most), torch.int32)
-    entries = torch.where(numbers < sight.ends[:, None] // 2, numbers, -1)
-    paged = Paged(keys, sight.tables, sight.chunks)
+    entries = torch.where(numbers < ranges.ends[:, None] // 2, numbers, -1)
+    paged = Paged(keys, ranges.block_tables, ranges.chunks)
     scores = make.device.kernels.score(queries, make.rows(heads), paged, entries)
     return [scores.nan_to_num(neginf=0), scores.isinf()]
 
 
 def highest(make: Inputs, width: int, count: int) -> Results:
-    """Rows have from none to all of their scores, and every other has many ties."""
+    """Select top scores.
+
+    Rows have from none to all of their scores, and every other has many ties.
+    """
     scores = make.noise(make.count, width)
     scores[::2] = scores[::2].round()
     present = torch.linspace(0, 1, make.count)[:, None] ** 3 * width
@@ -128,35 +131,38 @@ def highest(make: Inputs, width: int, count: int) -> Results:
 def attend_sparse(
     make: Inputs, chunks: Sequence[range], shape: tuple[int, int, int], window: int, chosen: int
 ) -> Results:
-    (heads, dim, turning), pages = shape, pages_for(chunks)
-    sight, rows = make.sight(chunks, window), make.packed(WINDOW, pages, PAGE_TOKENS, dim)
-    entries = Paged(make.packed(ENTRY, pages, PAGE_TOKENS, dim), sight.tables, sight.chunks)
+    (heads, dim, rope_dim), pages = shape, pages_for(chunks)
+    ranges, rows = make.ranges(chunks, window), make.packed(WINDOW, pages, PAGE_TOKENS, dim)
+    entries = Paged(make.packed(ENTRY, pages, PAGE_TOKENS, dim), ranges.block_tables, ranges.chunks)
     numbers = make.own(make.numbers(0, max(chunk.stop for chunk in chunks), make.count, chosen))
-    numbers = torch.where(numbers < sight.ends[:, None], numbers, -1)
-    asked = (make.rows(heads * dim), make.angles(turning), rows, sight)
+    numbers = torch.where(numbers < ranges.ends[:, None], numbers, -1)
+    asked = (make.rows(heads * dim), make.angles(rope_dim), rows, ranges)
     settings = ((entries, numbers) if chosen else None, 1 / math.sqrt(dim), make.vector(heads))
     return [make.device.kernels.attend_sparse(*asked, *settings)]
 
 
 def streams(make: Inputs, count: int, width: int) -> Results:
     kernels, x, size = make.device.kernels, make.rows(count * width), count * (count + 2)
-    balancing = Balancing(make.vector(size), make.vector(3), rounds=20, floor=1e-6, epsilon=1e-20)
+    sinkhorn = Sinkhorn(make.vector(size), make.vector(3), rounds=20, floor=1e-6, epsilon=1e-20)
     return [
-        kernels.weigh_streams(x, make.rows(size), balancing),
+        kernels.weigh_streams(x, make.rows(size), sinkhorn),
         kernels.inject(x, make.rows((count + 1) * width), make.norm(count * width)),
     ]
 
 
-def draw(make: Inputs, size: int, masked: bool) -> Results:
+def sample_tokens(make: Inputs, size: int, masked: bool) -> Results:
     def cycle(*values: float) -> Tensor:
         return make.own(torch.tensor(values)[torch.arange(make.count) % len(values)])
 
     logits, kernels = make.own(2 * make.noise(make.count, size)), make.device.kernels
     keys = make.own(make.numbers(-(2**31), 2**31 - 1, make.count, 2))
     filters = (cycle(0, 5, 1).int(), cycle(1.0, 0.6, 1.0, 0.9, 0.0), cycle(0.0, 0.0, 0.0, 0.2))
-    draws = Draws(cycle(1.5, 0.7, 1.0, 2.0, 1.0, 3.0, 0.0), *filters, keys)
+    params = SamplingTensors(cycle(1.5, 0.7, 1.0, 2.0, 1.0, 3.0, 0.0), *filters, keys)
     masks = make.own(make.numbers(0, 256, make.count, -(-size // 8)), torch.uint8)
-    return [kernels.draw(logits, draws, masks if masked else None), kernels.log_softmax(logits)]
+    return [
+        kernels.sample_tokens(logits, params, masks if masked else None),
+        kernels.log_softmax(logits),
+    ]
 
 
 def _room(make: Inputs, planes: int, dim: int, kv: str) -> tuple[Heads, Slots]:

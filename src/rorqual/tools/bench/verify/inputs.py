@@ -9,7 +9,7 @@ from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.torch import formats
 from rorqual.backends.torch.batch import tile_bounds
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, Norm, Sight, Tiles, Weight
+from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, KeyRanges, Norm, Tiles, Weight
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -31,7 +31,7 @@ class Inputs:
         return torch.randint(low, end, shape, generator=self._random, dtype=torch.int32)
 
     def own(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """The chosen of all rows."""
+        """Keep only the chosen rows."""
         return self.put(x[self._chosen], dtype)
 
     def rows(self, *shape: int) -> Tensor:
@@ -71,8 +71,8 @@ class Inputs:
     def packed(self, form: formats.Form, *shape: int) -> Tensor:
         return self.put(formats.pack(self.noise(*shape), form))
 
-    def sight(self, chunks: Sequence[range], window: int | None) -> Sight:
-        """For rows at these positions. Each chunk has pages of its own, in no order."""
+    def ranges(self, chunks: Sequence[range], window: int | None) -> KeyRanges:
+        """Make key ranges for these positions. Each chunk has pages of its own, in no order."""
         width = pages_for(chunks) // len(chunks)
         tables = self.noise(len(chunks) * width).argsort().view(-1, width)
         owners = torch.tensor([index for index, chunk in enumerate(chunks) for _ in chunk])
@@ -80,7 +80,7 @@ class Inputs:
         begins = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
         reach = window + max(map(len, chunks)) if window else width * PAGE_TOKENS
         own = (self.own(each, torch.int32) for each in (owners, begins, ends))
-        return Sight(self.put(tables, torch.int32), next(own), next(own), next(own), reach)
+        return KeyRanges(self.put(tables, torch.int32), next(own), next(own), next(own), reach)
 
     def tiles(self, chunks: Sequence[range]) -> Tiles:
         owners = [index for index, chunk in enumerate(chunks) for _ in chunk][self._chosen]

@@ -17,11 +17,11 @@ P = ParamSpec("P")
 
 # Of a row's norm. On a GPU a few roundings to BF16, each of up to 2^-8, follow each other.
 _FLOAT32, _TIPPED, _BF16 = 1e-5, 2e-3, 2e-2
-_CACHING = (calls.cache_heads, calls.cache_latent)  # Noise may tip a value to its neighbour.
+_CACHING = (calls.cache_heads, calls.cache_mla)  # Noise may tip a value to its neighbour.
 
 
 @dataclass(frozen=True)
-class Finding:
+class KernelResult:
     name: str
     error: float  # In the worst row. Integers that differ count as 1.
     tolerance: float
@@ -41,7 +41,7 @@ class Case:
     def run(self, device: Device, chosen: slice = slice(None)) -> calls.Results:
         return self.call(Inputs(device, self.rows, chosen))
 
-    def check(self, name: str, device: Device) -> Finding:
+    def check(self, name: str, device: Device) -> KernelResult:
         def results(on: Device, chosen: slice = slice(None)) -> list[Tensor]:
             with on.active():
                 return [each.cpu() for each in self.run(on, chosen)]
@@ -54,7 +54,7 @@ class Case:
             for single, batched in zip(results(device, row), ours, strict=True)
         )
         tolerance = self.tolerance if device.is_host else _BF16
-        return Finding(name, max(map(_error, ours, theirs)), tolerance, same)
+        return KernelResult(name, max(map(_error, ours, theirs)), tolerance, same)
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
@@ -108,8 +108,8 @@ RAGGED = {
     "MXFP4 experts": _case(64, calls.experts, "MXFP4", (4, 96, 160), 2),
     "RoPE and cache write": _case(5, calls.cache_heads, (5, 1, 18), "f16", normed=False),
     "norm, RoPE and q8 write": _case(5, calls.cache_heads, (6, 3, 80), "q8", normed=True),
-    "latent write": _case(5, calls.cache_latent, (9, 48, 8), "f16", interleaved=True),
-    "latent q8 write": _case(5, calls.cache_latent, (3, 64, 16), "q8", interleaved=False),
+    "latent write": _case(5, calls.cache_mla, (9, 48, 8), "f16", interleaved=True),
+    "latent q8 write": _case(5, calls.cache_mla, (3, 64, 16), "q8", interleaved=False),
     "attention": _paged(calls.attend, _EDGES, (3, 1, 18)),
     "q8 attention": _paged(calls.attend, _FEW, (2, 2, 80), "q8"),
     "attention with a window and sinks": _paged(calls.attend, _EDGES, (4, 2, 32), window=40),
@@ -124,8 +124,8 @@ RAGGED = {
     "sparse attention": _paged(calls.attend_sparse, _FEW, (17, 96, 16), 33, 35),
     "sparse attention, window only": _paged(calls.attend_sparse, _FEW, (4, 64, 16), 24, 0),
     "residual streams": _case(3, calls.streams, 3, 96),
-    "sampling": _case(21, calls.draw, 301, masked=False),
-    "sampling under masks": _case(5, calls.draw, 8193, masked=True),
+    "sampling": _case(21, calls.sample_tokens, 301, masked=False),
+    "sampling under masks": _case(5, calls.sample_tokens, 8193, masked=True),
 }
 
 # Those of real models, with rows enough to fill a GPU, where a row alone takes another path.
@@ -139,7 +139,7 @@ REAL = {
     "BF16 experts of 1024": _case(300, calls.experts, "BF16", (16, 512, 1024), 8),
     "MXFP4 experts of 2880": _case(300, calls.experts, "MXFP4", (6, 1440, 2880), 4),
     "write of 8 heads of 128": _case(300, calls.cache_heads, (32, 8, 128), "q8", normed=True),
-    "latent write of 576": _case(300, calls.cache_latent, (128, 512, 64), "f16", interleaved=True),
+    "latent write of 576": _case(300, calls.cache_mla, (128, 512, 64), "f16", interleaved=True),
     "attention, 32 heads of 64": _paged(calls.attend, _LONG, (32, 32, 64)),
     "q8 attention, 32 heads of 128": _paged(calls.attend, _LONG, (32, 8, 128), "q8", window=1024),
     "attention, 8 heads of 256": _paged(calls.attend, _LONG, (8, 4, 256)),
@@ -150,5 +150,5 @@ REAL = {
     "top 512": _case(64, calls.highest, 100_000, 512),
     "sparse attention of 512": _paged(calls.attend_sparse, _FEW, (64, 512, 64), 128, 512),
     "4 streams of 5120": _case(300, calls.streams, 4, 5120),
-    "sampling from 129280": _case(21, calls.draw, 129280, masked=True),
+    "sampling from 129280": _case(21, calls.sample_tokens, 129280, masked=True),
 }

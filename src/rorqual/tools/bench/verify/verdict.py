@@ -7,9 +7,9 @@ from rorqual.backends.torch.device import open_device
 from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.tools.bench.report import Report, check_workloads, measure
+from rorqual.tools.bench.report import BenchReport, check_workloads, measure
 from rorqual.tools.bench.verify import kernels, serving, speed
-from rorqual.tools.bench.verify.kernels import Finding
+from rorqual.tools.bench.verify.kernels import KernelResult
 
 _LARGE, _SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,10 +19,10 @@ class Verdict:
     model: str
     device: str
     promises_same_bits: bool
-    kernels: list[Finding]
+    kernels: list[KernelResult]
     serving: serving.Serving
-    races: list[speed.Race]
-    speed: Report | None
+    races: list[speed.Comparison]
+    speed: BenchReport | None
 
     def failures(self) -> list[str]:
         failed = [f"{each.name} disagrees" for each in self.kernels if not each.agrees]

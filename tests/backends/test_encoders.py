@@ -26,10 +26,10 @@ def backend(tiny_dense):
         yield backend
 
 
-def attention_stage(backend, window, causal):
+def attention_encoder(backend, window, causal):
     attention = Attention(HEADS, 1, DIM, scale=0.4, rope=None, window=window)
     network = Network(lambda ops: [ops.attend(ops.given((HEADS + 2) * DIM), attention)])
-    return backend.stage(network, 800, causal=causal)
+    return backend.load_encoder(network, 800, causal=causal)
 
 
 def plain_attention(qkv, visible):
@@ -47,44 +47,44 @@ def test_attention_sees_exactly_its_keys(backend, window, length):
     qkv = np.random.default_rng(0).normal(size=(length, (HEADS + 2) * DIM)).astype(np.float16)
     back = np.subtract.outer(np.arange(length), np.arange(length))
     if window == "mutual":
-        stage, visible = attention_stage(backend, None, causal=False), True
+        encoder, visible = attention_encoder(backend, None, causal=False), True
     else:
-        stage = attention_stage(backend, window, causal=True)
+        encoder = attention_encoder(backend, window, causal=True)
         visible = (back >= 0) & (back < (window or length))
-    [ours] = stage.run([0] * length, qkv)
+    [ours] = encoder.run([0] * length, qkv)
     np.testing.assert_allclose(ours, plain_attention(qkv, visible), atol=2e-5)
 
 
-def test_a_stage_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense):
+def test_an_encoder_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense):
     model, tokens = load_model(Checkpoint.open(str(tiny_dense))), random_tokens(70)
-    whole = backend.stage(Network(lambda ops: [model.forward(ops).logits]), 70, causal=True)
+    whole = backend.load_encoder(Network(lambda ops: [model.forward(ops).logits]), 70, causal=True)
     read = LogitsRequest(69, Sampling(), keep_logits=True)
     [token] = backend.launch(Step([Chunk(tokens, 0, [0, 1, 2])], [read])).wait().tokens
     for _ in range(2):  # The first run is cut after every operation, and the second is not.
         assert whole.run(tokens)[0][-1].tobytes() == token.logits
 
 
-def test_a_stage_refuses_rows_that_do_not_fit(backend):
-    stage = attention_stage(backend, None, causal=False)
+def test_an_encoder_refuses_rows_that_do_not_fit(backend):
+    encoder = attention_encoder(backend, None, causal=False)
     for given in (None, np.zeros((2, 7)), np.zeros((1, (HEADS + 2) * DIM))):
         with pytest.raises(ValueError, match="missing or does not fit"):
-            stage.run([0, 0], given)
+            encoder.run([0, 0], given)
 
 
-def byte_stage(backend, heads, dim, **settings):
+def byte_encoder(backend, heads, dim, **settings):
     attention = Attention(heads, heads, dim, scale=dim**-0.5, rope=None, **settings)
     network = Network(lambda ops: [ops.attend(ops.given(3 * heads * dim), attention)])
-    return backend.stage(network, 800, weights="q8")
+    return backend.load_encoder(network, 800, weights="q8")
 
 
-def error_of(stage, length, heads, dim, sharpness=1.0):
+def error_of(encoder, length, heads, dim, sharpness=1.0):
     """The largest over rows, as a share of the row's length."""
     qkv = np.random.default_rng(0).normal(size=(length, 3, heads, dim)).astype(np.float16)
     qkv[:, 0] *= sharpness
     queries, keys, values = qkv.astype(np.float64).transpose(1, 2, 0, 3)
     weights = np.exp(queries @ keys.mT * dim**-0.5)
     wanted = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(length, -1)
-    [ours] = stage.run([0] * length, qkv.reshape(length, -1))
+    [ours] = encoder.run([0] * length, qkv.reshape(length, -1))
     return max(np.linalg.norm(ours - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
 
 
@@ -92,10 +92,10 @@ def error_of(stage, length, heads, dim, sharpness=1.0):
 @pytest.mark.parametrize(("heads", "dim"), [(3, 64), (1, 160)])
 @pytest.mark.parametrize("sharpness", [0.1, 1, 2])
 def test_with_8_bit_weights_attention_has_8_bits(backend, heads, dim, length, sharpness):
-    error = error_of(byte_stage(backend, heads, dim), length, heads, dim, sharpness)
+    error = error_of(byte_encoder(backend, heads, dim), length, heads, dim, sharpness)
     assert 1e-5 < error < 0.05
 
 
 def test_attention_that_is_not_plain_keeps_its_floats(backend):
-    assert error_of(byte_stage(backend, 2, 40), 70, 2, 40) < 1e-5
-    assert error_of(byte_stage(backend, 2, 64, window=100), 70, 2, 64) < 1e-5
+    assert error_of(byte_encoder(backend, 2, 40), 70, 2, 40) < 1e-5
+    assert error_of(byte_encoder(backend, 2, 64, window=100), 70, 2, 64) < 1e-5

@@ -1,4 +1,4 @@
-"""Many small arrays cross between host and device as one buffer."""
+"""Copies many small arrays between host and device as one buffer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,8 +16,8 @@ _ALIGNMENT = 16  # Triton would compile a kernel again for a pointer with less.
 _TYPES = {"int32": torch.int32, "float32": torch.float32, "uint8": torch.uint8}
 
 
-class Parcel:
-    """Room on the device for arrays of these shapes."""
+class InputBuffer:
+    """A buffer on the device for arrays of these shapes, which a CUDA graph can keep reading."""
 
     def __init__(self, device: Device, arrays: Arrays) -> None:
         self._device, self._places, size = device, {}, 0
@@ -40,7 +40,7 @@ class Parcel:
 
 
 def upload(device: Device, arrays: Arrays) -> dict[str, Tensor]:
-    return Parcel(device, arrays).fill(arrays)
+    return InputBuffer(device, arrays).fill(arrays)
 
 
 def upload_ids(device: Device, ids: Sequence[int]) -> Tensor:
@@ -48,7 +48,7 @@ def upload_ids(device: Device, ids: Sequence[int]) -> Tensor:
 
 
 def download(device: Device, tensor: Tensor) -> Tensor:
-    """It holds the values once the next mark is reached."""
+    """Start a copy to the host. The result holds the values once the next event is reached."""
     staged = device.staging(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
     device.copy(tensor, staged)
     return staged
