@@ -7,7 +7,7 @@ import pytest
 from rorqual import LLM
 from rorqual.backends.blocks import GGUF_TYPES, widen
 from rorqual.backends.step import Chunk, LogitsRequest, Step
-from rorqual.backends.torch import sparse
+from rorqual.backends.torch import operations
 from rorqual.backends.torch.device import open_device
 from rorqual.core.request import Sampling
 from tests.backends.torch.opening import distances, on_cpu, on_torch
@@ -92,7 +92,7 @@ def test_plain_pytorch_in_bf16_as_on_an_accelerator(family, tmp_path):
 
 @pytest.mark.parametrize("replay", ["off", "decoder", "both"])
 def test_v41_in_chunks_and_after_a_hit(v41, replay, monkeypatch):
-    monkeypatch.setattr(sparse, "_MOST_SCORES", 1)  # So that rows are scored a few at a time.
+    monkeypatch.setattr(operations, "_MOST_SCORES", 1)  # So that rows are scored a few at a time.
 
     def replies(backend):
         driver = Driver(backend, step_tokens=45)
