@@ -3,17 +3,14 @@
 import asyncio
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 
 from benchmarks.constraints import fuzz
 from tests.checkpoints import SMOLLM2_135M
 from tests.cli.test_serve import STORY, chat, serve
 from tests.engine.test_grammar_sandbox import AMBIGUOUS, RUNAWAY, linked_definitions
-from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +23,7 @@ OPTIONAL = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i i
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("constraints") / "log"
     with serve(log, SMOLLM2_135M, "--store", "none") as (process, client):
-        yield psutil.Process(process.pid), client
+        yield client
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
     text = log.read_text()
@@ -35,8 +32,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    yield server[1]
-    answer = chat(server[1], STORY, extra_body={"guided_regex": "yes|no"})
+    yield server
+    answer = chat(server, STORY, extra_body={"guided_regex": "yes|no"})
     assert answer.choices[0].message.content in ("yes", "no")
 
 
@@ -91,20 +88,13 @@ def test_one_keyword_among_hundreds_of_linked_definitions_is_named(client):
         constrained(client, guided_json=schema)
 
 
-def test_a_stream_runs_beside_slow_masks_whose_work_ends_with_their_client(server, client):
-    def costly():
-        return [each for each in server[0].children(recursive=True) if each.nice() == 15]
-
-    before, fields = costly(), {"guided_grammar": AMBIGUOUS, "ignore_eos": True}
-    with (
-        chat(client, STORY, max_tokens=2000, n=64, stream=True, extra_body=fields),
-        ThreadPoolExecutor() as threads,
-    ):
-        [process] = eventually(lambda: set(costly()).difference(before))
-        other = threads.submit(chat, client, STORY, max_tokens=40, extra_body={"ignore_eos": True})
-        assert other.result(120).usage.completion_tokens == 40
-        assert process.is_running()
-    eventually(lambda: not process.is_running())
+def test_a_stream_runs_beside_costly_masks_which_end_at_their_limit(client):
+    fields = {"guided_grammar": AMBIGUOUS, "ignore_eos": True}
+    with chat(client, STORY, max_tokens=2000, n=64, stream=True, extra_body=fields) as costly:
+        other = chat(client, STORY, max_tokens=40, extra_body={"ignore_eos": True})
+        assert other.usage.completion_tokens == 40
+        with pytest.raises(openai.APIError, match="50 ms a token"):
+            list(costly)
 
 
 def test_generated_constraints_are_served_or_refused(client):

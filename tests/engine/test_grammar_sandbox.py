@@ -143,16 +143,28 @@ def test_grammars_work_again_after_the_fork_server_was_killed(grammars):
     check(grammars, matching("b"))
 
 
-def test_a_grammar_with_costly_masks_loses_its_priority(backend, grammars):
+def test_a_grammar_with_costly_masks_loses_its_priority_and_then_fails(backend, grammars):
     def priorities():
         return sorted(each.nice() for each in fork_server(grammars).children())
 
     assert alone(backend, matching(WORDS), grammars=grammars).reason == "stop"
     driver = Driver(backend, grammars=grammars)
     costly = driver.add(following(AMBIGUOUS, stop_tokens=(), max_tokens=900))
-    while priorities() != [os.nice(0), 15]:
+    while priorities() != [os.nice(0), 10]:
         assert not costly.reason
         driver.step()
+    driver.run()
+    assert "limits of 3 seconds to compile and 50 ms a token" in costly.reason
+
+
+def test_a_process_that_is_still_busy_when_its_last_reply_leaves_is_killed(grammars):
+    opened, held = grammars.open(matching("a+"))
+    constraint = opened.result()
+    [process] = fork_server(grammars).children()
+    process.send_signal(signal.SIGSTOP)
+    constraint.request_mask()
+    held.cancel()
+    eventually(lambda: not process.is_running())
 
 
 def test_a_stream_goes_on_while_anothers_mask_never_comes(

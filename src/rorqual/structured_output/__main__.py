@@ -21,7 +21,7 @@ from rorqual.structured_output import protocol
 from rorqual.structured_output.compiler import reason
 from rorqual.structured_output.process import GrammarProcess
 
-_COSTLY_NICENESS = 15  # It then gets about 3% of a core that the steps want.
+_COSTLY_NICENESS = 10  # It then gets about a tenth of a core that the steps want.
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,7 @@ _READ_BYTES = 1 << 16
 _CAUSES: dict[int, str] = {
     signal.SIGPROF: (
         f"it takes longer than the limits of {protocol.COMPILE_SECONDS:g} seconds to compile "
-        f"and {protocol.MASK_SECONDS:g} for one token"
+        f"and {protocol.MEAN_MASK_SECONDS * 1000:g} ms a token, on average"
     ),
     signal.SIGABRT: f"it needs more memory than the limit of {format_size(protocol.MEMORY_BYTES)}",
     signal.SIGSEGV: (

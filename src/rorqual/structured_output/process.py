@@ -17,11 +17,24 @@ from rorqual.structured_output.compiler import compile_grammar
 from rorqual.structured_output.matcher import Matcher
 from rorqual.structured_output.protocol import Advance, Close, Command, Open, Preview, Result
 
-# A grammar whose masks take more than this on average is costly, and must leave the cores to the
-# steps. It may be so far ahead of that allowance.
-_ALLOWANCE_SECONDS = 0.002
-_MOST_CREDIT_SECONDS = 0.2
+# A grammar whose masks take longer than this on average is costly, and must yield to the steps.
+_ORDINARY_SECONDS = 0.002
+_ORDINARY_BURST_SECONDS = 0.2
 _MEASURING_SECONDS = 0.01  # Of processor time, in which memory cannot grow by much.
+
+
+class _Budget:
+    """A token bucket of processor time, whose timer fires when it is empty."""
+
+    def __init__(self, timer: int, per_mask: float, burst: float) -> None:
+        self._timer, self._per_mask, self._burst, self._left = timer, per_mask, burst, burst
+
+    def grant(self, masks: int) -> None:
+        self._left += masks * self._per_mask
+        signal.setitimer(self._timer, self._left)
+
+    def charge(self, seconds: float) -> None:
+        self._left = min(max(self._left - seconds, 0), self._burst)
 
 
 class GrammarProcess:
@@ -34,7 +47,10 @@ class GrammarProcess:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._matchers: dict[int, Matcher] = {}
         self._memory_at_start = _data_bytes()
-        self._credit = _MOST_CREDIT_SECONDS
+        self._budgets = [
+            _Budget(signal.ITIMER_PROF, protocol.MEAN_MASK_SECONDS, protocol.MASK_SECONDS),
+            _Budget(signal.ITIMER_VIRTUAL, _ORDINARY_SECONDS, _ORDINARY_BURST_SECONDS),
+        ]
         self._memory, self._measured_at = 0, -math.inf
 
     def serve(self, channel: socket.socket) -> None:
@@ -60,18 +76,18 @@ class GrammarProcess:
                 resource.setrlimit(kind, (most, most))
 
     def _answer_in_time(self, command: Command, start: LLMatcher) -> Result:
-        masks = len(command.drafts) if isinstance(command, Preview) else 1
-        tokens = len(command.output) if isinstance(command, Open) else 0
-        allowance = _ALLOWANCE_SECONDS * (masks + tokens)
-        signal.setitimer(signal.ITIMER_PROF, protocol.MASK_SECONDS + allowance)
-        signal.setitimer(signal.ITIMER_VIRTUAL, max(self._credit, 0) + allowance)
+        drafts = len(command.drafts) if isinstance(command, Preview) else 0
+        resumed = len(command.output) if isinstance(command, Open) else 0
+        for budget in self._budgets:
+            budget.grant(1 + drafts + resumed)
         reply, began = Result(), time.process_time()
         try:
             self._answer(command, start, reply)
         except RequestError as error:
             reply.error, reply.field = str(error), error.field
         spent = time.process_time() - began
-        self._credit = min(self._credit + allowance - spent, _MOST_CREDIT_SECONDS)
+        for budget in self._budgets:
+            budget.charge(spent)
         return reply
 
     def _answer(self, command: Command, start: LLMatcher, reply: Result) -> None:
@@ -85,7 +101,6 @@ class GrammarProcess:
                 matcher.advance(command.tokens)
             case Preview():
                 for mask in self._matchers[command.matcher].preview(command.drafts):
-                    signal.setitimer(signal.ITIMER_PROF, protocol.MASK_SECONDS)
                     reply.masks.append(mask)
                 return
             case Close():

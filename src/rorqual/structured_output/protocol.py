@@ -7,7 +7,8 @@ import msgspec
 
 # Time is CPU time, so that a busy machine fails no grammar.
 COMPILE_SECONDS = 3.0
-MASK_SECONDS = 1.0
+MEAN_MASK_SECONDS = 0.05
+MASK_SECONDS = 1.0  # How far masks may be ahead of that mean.
 MEMORY_BYTES = 192 << 20  # Beyond what the process has from its start.
 STACK_BYTES = 8 << 20
 
