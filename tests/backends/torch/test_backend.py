@@ -103,7 +103,7 @@ def test_a_full_cache_preempts(tmp_path):
 def test_sampling_that_runs_out_of_memory_is_repeated_in_pieces(tiny_dense, monkeypatch):
     penalised = (Sampling(seed=i, repetition_penalty=2) for i in range(3))
     asked = [request_for(random_tokens(3, i), 5, each) for i, each in enumerate(penalised)]
-    backend, report, sizes = on_torch(tiny_dense), steps.Report, set()
+    backend, report, sizes = on_torch(tiny_dense), steps.SampledTokens, set()
     expected = Driver(backend).run(*asked)
 
     def short_of_memory(device, logits, *rest):
@@ -112,7 +112,7 @@ def test_sampling_that_runs_out_of_memory_is_repeated_in_pieces(tiny_dense, monk
             raise torch.OutOfMemoryError
         return report(device, logits, *rest)
 
-    monkeypatch.setattr(steps, "Report", short_of_memory)
+    monkeypatch.setattr(steps, "SampledTokens", short_of_memory)
     assert [r.tokens for r in Driver(backend).run(*asked)] == [r.tokens for r in expected]
     assert sizes == {1, 2, 3}
 
