@@ -79,7 +79,9 @@ def ranks(
     )
 
     def open_rank(index: int) -> Engine:
-        member = _FittedMember(Rank(index=index, width=width, meeting=folder), options, loads)
+        member = _FittedMember(
+            Rank(index=index, world_size=width, init_method=folder), options, loads
+        )
         return Engine.open(load_model(Checkpoint.open(model)), options, member=member)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(width) as threads:
@@ -220,7 +222,7 @@ def overlap(model: str, pairs: int) -> list[Row]:
 
     def measure(index: int, meeting: str) -> dict[str, list[tuple[float, float]]]:
         options = EngineOptions(threads=1, memory=256 << 20, rebalance_steps=0)
-        member = Member(Rank(index=index, width=2, meeting=meeting), options)
+        member = Member(Rank(index=index, world_size=2, init_method=meeting), options)
         with closing(CpuBackend(load_model(Checkpoint.open(model)), options, None, member)) as cpu:
             member.lockstep.expect_steps(True)
             pages = -(-PROMPT // cpu.limits.page_tokens)

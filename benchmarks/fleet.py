@@ -47,7 +47,7 @@ def single(model: str, core: int) -> Iterator[Server]:
 
 @contextmanager
 def fleet(model: str, *roles: str) -> Iterator[Server]:
-    """The gateway, Ray and this client have no core of their own."""
+    """The gateway and this client have no core of their own."""
     with serve(model, [*OPTIONS, *roles], cache_folder(), "fleet") as server:
         workers = json.loads(server.get("/fleet"))["workers"]
         for core, worker in enumerate(reversed(workers)):  # Prefill gets the first.

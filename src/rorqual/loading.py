@@ -1,9 +1,10 @@
 """From a model's name to a running pipeline. The commands and `LLM` both start here."""
 
+import asyncio
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,11 @@ from blake3 import blake3
 
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.core.errors import StartupError
-from rorqual.core.options import PREFIX_RULES, EngineOptions, PrefixRule, StoreOptions
+from rorqual.core.options import PREFIX_RULES, EngineOptions, FleetLayout, PrefixRule, StoreOptions
 from rorqual.core.service import Service
-from rorqual.distributed.group.group import Group
-from rorqual.distributed.group.messages import Recipe
+from rorqual.distributed.fleet import OtherGateways, open_fleet
+from rorqual.distributed.group.service import GroupService
+from rorqual.distributed.spec import WorkerSpec
 from rorqual.engine import Engine
 from rorqual.engine.grammar import GrammarVocabulary
 from rorqual.frontend.images import ImageLoader
@@ -72,7 +74,7 @@ class ModelFrontend:
         return GrammarVocabulary(self.processor.tokenizer.to_json, end_token)
 
     def identity(self) -> str:
-        """The same wherever token ids mean the same, to a model of the same shape."""
+        """Give a digest that is equal wherever token ids mean the same, to a model of one shape."""
         config = json.dumps(self.checkpoint.config, sort_keys=True, default=str)
         return blake3((config + self.processor.tokenizer.to_json()).encode()).hexdigest(16)
 
@@ -91,6 +93,15 @@ class ModelFrontend:
             raise
         store.erasures.subscribe(engine.erase)
         return engine, store
+
+    def worker_spec(self, options: EngineOptions, storing: StoreOptions) -> WorkerSpec:
+        return WorkerSpec(
+            engine_factory=f"{__name__}:{open_worker_engine.__name__}",
+            model=self.name,
+            chat_template=self.chat_template and Path(self.chat_template),
+            engine=options,
+            store=storing,
+        )
 
     def pipeline(self, service: Service, store: Store, retention: float) -> Pipeline:
         pipeline = Pipeline(
@@ -122,12 +133,32 @@ def open_pipeline(
         with closing(engine):
             yield front.pipeline(engine, store, store_options.retention)
         return
-    network = load_model(front.checkpoint)
     load_drafter(options.draft)  # Or each rank would have to start before a bad one was refused.
-    recipe = Recipe.of(model, options, store_options, front.vocabulary)
-    # The ranks open the store too; this one is for notes.
-    with closing(Store.open(store_options)) as store, closing(Group(network, recipe)) as group:
+    spec = front.worker_spec(options, store_options)
+    # The ranks open the store too; this one is for metadata.
+    with closing(Store.open(store_options)) as store, closing(GroupService(spec)) as group:
         yield front.pipeline(group, store, store_options.retention)
+
+
+@asynccontextmanager
+async def open_fleet_pipeline(
+    front: ModelFrontend, layout: FleetLayout, options: EngineOptions, storing: StoreOptions
+) -> AsyncIterator[tuple[Pipeline, OtherGateways | None]]:
+    if options.replay == "both":
+        raise StartupError("a fleet refuses replay both: a request that moves would change")
+    if "encode" in layout.workers and not front.sees:
+        raise StartupError(f"encode workers are for images, and {front.name} reads only text")
+    spec, identity = front.worker_spec(options, storing), await asyncio.to_thread(front.identity)
+    with closing(Store.open(storing)) as store:  # For metadata, and to hear of purges.
+        async with open_fleet(layout, spec, identity, front.vocabulary, store) as (gateway, others):
+            yield front.pipeline(gateway, store, storing.retention), others
+
+
+def open_worker_engine(spec: WorkerSpec) -> tuple[Engine, str]:
+    """Open the engine of a worker or a rank, in its own process. Give the model's identity too."""
+    front = ModelFrontend.open(spec.model, spec.chat_template)
+    identity = front.identity()
+    return front.open_engine(spec.engine, spec.store, spec.rank)[0], identity
 
 
 def open_processor(model: str, chat_template: Path | None = None) -> TextProcessor:

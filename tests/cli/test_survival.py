@@ -57,7 +57,7 @@ def test_a_log_that_nobody_reads_loses_lines_and_no_request(tiny_dense, tmp_path
 def test_a_child_process_does_not_wait_for_the_log_either():
     program = """if True:
         import subprocess, sys
-        from rorqual import logs
+        from rorqual.util import logs
         with logs.relay() as log:
             chatter = "print(('x' * 99 + chr(10)) * 30_000)"
             subprocess.run([sys.executable, "-c", chatter], stdout=log)
@@ -105,7 +105,7 @@ def test_a_rank_whose_back_end_is_lost_ends_and_the_others_serve(tiny_moe, tmp_p
         ranks = [
             each
             for each in server.process.children()
-            if "rorqual.distributed.group" in each.cmdline()
+            if "rorqual.distributed.launch" in each.cmdline()
         ]
         faults.lose(ranks[0].pid)
         server.http.post(TEXT, json=ASK)

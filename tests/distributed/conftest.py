@@ -3,8 +3,6 @@ import inspect
 
 import pytest
 
-from rorqual.distributed.gateway import handoff
-from rorqual.distributed.rpc import frames
 from rorqual.engine.connector import loader
 
 
@@ -21,12 +19,4 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture
 def patient(monkeypatch):
     """For tests that count computed tokens, since KV that is late is computed instead."""
-    monkeypatch.setattr(handoff, "_LEAST_PATIENCE", 60)
     monkeypatch.setattr(loader, "LEAST_PATIENCE", 60)
-
-
-@pytest.fixture
-def quick_beats(monkeypatch):
-    """Silence is noticed in two seconds."""
-    monkeypatch.setattr(frames, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(frames, "SILENT_BEATS", 40)

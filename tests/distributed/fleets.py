@@ -1,4 +1,4 @@
-"""A fleet on one event loop: real engines and sockets, and the test in place of Ray."""
+"""A fleet on one event loop: real engines and sockets, and the test in place of a launcher."""
 
 import asyncio
 import itertools
@@ -10,27 +10,21 @@ from pathlib import Path
 from rorqual.core.events import Finished, Prefilled, Token
 from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.service import ServiceInfo
-from rorqual.distributed.gateway.gateway import AdmissionLimits, Gateway
+from rorqual.distributed.gateway.gateway import Gateway, GatewayOptions
 from rorqual.distributed.gateway.registry import Listed
 from rorqual.distributed.index.index import Index
-from rorqual.distributed.launch.orders import Name, WorkerSpec
+from rorqual.distributed.rpc.curve import CurveTransport
+from rorqual.distributed.rpc.protocol import Heartbeat
 from rorqual.distributed.secret import Secret, users_secret
+from rorqual.distributed.spec import WorkerName, WorkerSpec
 from rorqual.distributed.worker import Worker
 from rorqual.engine import Engine
 from rorqual.store.store import Store
 from tests.engine.fake_backend import FakeBackend
 
 CONTEXT = 2000
-SPEC = WorkerSpec(
-    role="all",
-    model="model",
-    chat_template=None,
-    engine=EngineOptions(),
-    store=StoreOptions(),
-    secret_file="",
-    secret_check="",
-    drain_seconds=0,
-)
+QUICK_BEATS = Heartbeat(0.05, 40)  # Silence is noticed in two seconds.
+SPEC = WorkerSpec(engine_factory="", model="model", engine=EngineOptions(), store=StoreOptions())
 
 
 class Paced(FakeBackend):
@@ -115,9 +109,10 @@ async def served_alone(engine, request):
 
 
 class Post:
-    def __init__(self, name, role, engine, secret):
+    def __init__(self, name, role, engine, secret, **intervals):
         self.name, self.role, self.engine = name, role, engine
-        self.worker = Worker(engine, role, "model", secret, "127.0.0.1")
+        self.transport = CurveTransport(secret, heartbeat=QUICK_BEATS)
+        self.worker = Worker(engine, role, "model", self.transport, **intervals)
         self.dead = False
 
     @property
@@ -136,11 +131,12 @@ class Post:
         if not self.dead:
             self.dead = True
             await self.worker.close()
+            self.transport.close()
             await asyncio.to_thread(self.engine.close)
 
     def freeze(self):
         """Its connections stay open, and nothing passes."""
-        self.worker.rpc_server._tasks[0].cancel()
+        self.worker.rpc_server._endpoint._reading.cancel()
         for peer in self.worker.rpc_server._peers.values():
             peer.outbox._send = lambda data: None
 
@@ -148,11 +144,13 @@ class Post:
 class Fleet:
     """Leaving it checks that no worker has kept a page."""
 
-    def __init__(self, *roles, engine=fake_engine, vocabulary=None, **admission):
+    def __init__(self, *roles, engine=fake_engine, vocabulary=None, **options):
         self.secret = Secret(Path(users_secret()))
         self.posts, self.gateways = [], []
         self._roles, self._engine, self._vocabulary = roles, engine, vocabulary
-        self._admission = AdmissionLimits(**admission)
+        # KV that is late is computed instead, which would spoil the counts of computed tokens.
+        self._options = GatewayOptions(**{"fetch_seconds": 60} | options)
+        self._transports = []
         self._numbers = itertools.count()
 
     async def __aenter__(self):
@@ -168,6 +166,8 @@ class Fleet:
         finally:
             for gateway in self.gateways:
                 gateway.close()
+            for transport in self._transports:
+                transport.close()
             for post in self.posts:
                 await post.kill()
 
@@ -178,18 +178,21 @@ class Fleet:
             return not (any(pool.held for pool in pools) or loop.transfers.pinned)
 
         await until(lambda: all(post.dead or holds_nothing(post) for post in self.posts))
-        members = [each for gateway in self.gateways for each in gateway.registry.members.values()]
-        await until(lambda: not any(member.shares for member in members))
+        workers = [each for gateway in self.gateways for each in gateway.registry.workers.values()]
+        await until(lambda: not any(handle.requests for handle in workers))
 
     async def add_gateway(self, index=None):
-        gateway = Gateway("model", self.secret, index or Index(), self._admission, self._vocabulary)
+        self._transports.append(transport := CurveTransport(self.secret, heartbeat=QUICK_BEATS))
+        index, key = index or Index(), self.secret.key("index")
+        gateway = Gateway("model", transport, index, key, self._options, self._vocabulary)
         self.gateways.append(gateway)
         await self._list()
         return gateway
 
-    async def add(self, role, engine=None, name=None):
-        name = name or str(Name(role, 1, next(self._numbers), "test"))
-        self.posts.append(post := Post(name, role, engine or self._engine(), self.secret))
+    async def add(self, role, engine=None, name=None, **intervals):
+        name = name or str(WorkerName(role, 1, next(self._numbers), "test"))
+        post = Post(name, role, engine or self._engine(), self.secret, **intervals)
+        self.posts.append(post)
         await self._list()
         return post
 
@@ -208,5 +211,5 @@ class Fleet:
         listing = {post.name: Listed(post.role, post.worker.rpc_server.address) for post in living}
         for gateway in self.gateways:
             gateway.registry.update(listing)
-        members = [g.registry.members[post.name] for g in self.gateways for post in living]
-        await until(lambda: all(each.reported for each in members))
+        workers = [g.registry.workers[post.name] for g in self.gateways for post in living]
+        await until(lambda: all(each.reported for each in workers))

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import psutil
@@ -20,10 +21,6 @@ from tests.waiting import eventually
 
 RAY = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "test-token", "RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK_RAY = RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_RAY_COMMAND = (
-    "from rorqual.distributed.launch.rays import leave_out_services; leave_out_services();"
-    "from ray.scripts.scripts import main; main()"
-)
 
 
 def events_in(stream):
@@ -58,11 +55,13 @@ def started(command, log, env=(), **options):
 class Served:
     """`rorqual serve` or `rorqual fleet`."""
 
-    def __init__(self, process, log):
+    def __init__(self, process, log, network=None):
         self.process, self.log = process, log
         ready = re.fullmatch(r"Serving \S+ at (\S+) with .+\n", process.stdout.readline())
         assert ready, log.read_text()
         self.url = ready[1]
+        if network:
+            self.url = f"http://127.0.0.1:{network.expose(urlsplit(self.url).port)}"
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=300)
 
     def workers(self, role=None, state="ready"):
@@ -85,33 +84,52 @@ class Served:
 
 
 @contextmanager
-def rorqual(log, *arguments, env=(), within=()):
-    command = [*within, sys.executable, "-m", "rorqual", *arguments, "--port", 0]
+def rorqual(log, *arguments, env=(), within=(), network=None):
+    """In a `PrivateNetwork`, it is reached through a forwarded port."""
+    command = [
+        *(network.within if network else within),
+        sys.executable,
+        "-m",
+        "rorqual",
+        *arguments,
+        "--port",
+        0,
+    ]
     with started(command, log, env, stdout=subprocess.PIPE, text=True) as process:
-        served = Served(process, log)
+        served = Served(process, log, network)
         with served.http, process.stdout:
             yield served
 
 
-def is_listening(host, port):
-    with suppress(OSError), socket.create_connection((host, port), 1):
-        return True
-
-
 @contextmanager
-def valkey(folder, port=None, host="127.0.0.1", options=()):
+def valkey(folder, port=None, host="127.0.0.1", options=(), within=()):
     """Gives its URL. It keeps nothing over a restart."""
     port = port or free_ports(1)[0]
-    command = [installed("valkey", "valkey-server"), "--bind", host, "--port", port, "--save", ""]
-    with started([*command, *options, "--requirepass", "test"], folder / "valkey.log", cwd=folder):
-        eventually(lambda: is_listening(host, port))
+    command = [*within, installed("valkey", "valkey-server"), "--bind", host, "--port", port]
+    (log := folder / "valkey.log").write_text("")
+    with started([*command, "--save", "", *options, "--requirepass", "test"], log, cwd=folder):
+        eventually(lambda: "Ready to accept connections" in log.read_text())
         yield f"valkey://:test@{host}:{port}"
 
 
 @contextmanager
-def ray_node(folder, *options, env=LOOPBACK_RAY, within=()):
+def ray_node(folder, *options, within, env=LOOPBACK_RAY):
+    """`within` must enter a namespace with no way out: Ray probes cloud metadata addresses."""
+    routes = subprocess.check_output([*within, "ip", "route", "show", "default"])
+    own = subprocess.check_output([*within, "readlink", "/proc/self/ns/net"], text=True)
+    assert not routes
+    assert own.strip() != str(Path("/proc/self/ns/net").readlink())
     log = folder / f"ray-{time.monotonic_ns()}.log"
-    command = [*within, sys.executable, "-u", "-c", _RAY_COMMAND, "start", "--block", *options]
+    command = [
+        *within,
+        sys.executable,
+        "-u",
+        "-m",
+        "ray.scripts.scripts",
+        "start",
+        "--block",
+        *options,
+    ]
     command += ["--disable-usage-stats", "--object-store-memory", 80 << 20]
     command += ["--dashboard-agent-listen-port", 0, "--min-worker-port", 0, "--max-worker-port", 0]
     with started(command, log, env | {"RAY_enable_worker_prestart": "0"}) as process:
@@ -124,9 +142,9 @@ def ray_node(folder, *options, env=LOOPBACK_RAY, within=()):
 
 @contextmanager
 def ray_head(folder, *options, host="127.0.0.1", **how):
-    """Gives its address."""
+    """Gives its address and its process."""
     [port] = free_ports(1)
     with tempfile.TemporaryDirectory(dir="/tmp") as short:
         head = ["--head", "--node-ip-address", host, "--port", port, "--temp-dir", short]
-        with ray_node(folder, *head, "--include-dashboard", "false", *options, **how):
-            yield f"{host}:{port}"
+        with ray_node(folder, *head, "--include-dashboard", "false", *options, **how) as process:
+            yield f"{host}:{port}", process

@@ -1,9 +1,10 @@
-"""`rorqual fleet` from its start to its end."""
+"""`rorqual fleet` on one machine, from its start to its end."""
 
-import signal
+import os
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from valkey import Valkey
 
 from rorqual.cli import main
 from tests.checkpoints import write_tiny
-from tests.distributed.processes import LOOPBACK_RAY, events_in, living, ray_head, rorqual, valkey
+from tests.distributed.processes import events_in, living, rorqual, valkey
 from tests.waiting import eventually
 
 SMALL = ["--threads", 1, "--memory", "64M"]
@@ -62,6 +63,7 @@ def test_bad_options_are_refused_in_one_line(model, capsys, options, complaint):
     assert complaint in line
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_load_says_why(model):
     command = [sys.executable, "-m", "rorqual", "fleet", model, "--all", "1", "--port", "0"]
     ended = subprocess.run([*command, "--max-context", "99999"], capture_output=True, text=True)
@@ -69,16 +71,13 @@ def test_a_worker_that_cannot_load_says_why(model):
     assert ended.stderr == "rorqual: max_context is 99999, but the model has 16384\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_finishes_streams_saves_the_store_and_leaves_no_process(model, tmp_path):
     options = [model, *SMALL, "--store", tmp_path / "store"]
     with rorqual(tmp_path / "log", "fleet", *options, "--prefill", 1, "--decode", 2) as fleet:
         family = fleet.process.children(recursive=True)
-        listening = [c for each in family for c in each.net_connections() if c.status == "LISTEN"]
-        assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
-        [raylet] = [each for each in family if each.name() == "raylet"]
-        assert raylet.environ()["RAY_AUTH_MODE"] == "token"
-        assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
-        assert not [each for each in family if "dashboard.py" in " ".join(each.cmdline())]
+        assert len(family) == 3
+        assert not [connection for each in family for connection in each.net_connections("inet")]
         with streaming(fleet, 4000) as finish:
             idle = eventually(lambda: [w for w in fleet.workers("decode") if not w["running"]])
             psutil.Process(idle[-1]["pid"]).suspend()
@@ -90,66 +89,30 @@ def test_ctrl_c_finishes_streams_saves_the_store_and_leaves_no_process(model, tm
     assert list((tmp_path / "store").glob("records/*/*/*"))
 
 
-def test_s17_a_local_fleet_outlives_its_ray_but_not_its_gateway(model, tmp_path):
-    with rorqual(tmp_path / "log", "fleet", model, *SMALL, "--all", 1) as fleet:
+@pytest.mark.slow
+def test_a_local_fleet_needs_no_extra_and_outlives_a_worker_but_not_its_gateway(model, tmp_path):
+    for extra in ("ray", "zmq", "valkey", "psutil"):
+        (tmp_path / f"{extra}.py").write_text("raise ImportError")
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))}
+    with rorqual(tmp_path / "log", "fleet", model, *SMALL, "--all", 1, env=env) as fleet:
         expected = fleet.post("/v1/completions", ASK)["choices"]
-        [head] = [p for p in fleet.process.children(recursive=True) if p.name() == "gcs_server"]
-        [before] = fleet.workers()
-        head.suspend()
-        with streaming(fleet, 6000) as finish:
-            assert len(finish()) == 6000
-        assert fleet.post("/v1/completions", ASK)["choices"] == expected
-        assert fleet.workers()[0]["pid"] == before["pid"]
-
-        first_ray = fleet.process.children(recursive=True)
-        head.parent().kill()
+        [before] = fleet.process.children()
+        before.kill()
         eventually(lambda: fleet.http.get("/health").status_code == 503)
-        eventually(lambda: [w for w in fleet.workers() if w["pid"] != before["pid"]], 120)
+        eventually(lambda: [w for w in fleet.workers() if w["pid"] != before.pid], 120)
         assert fleet.http.get("/health").status_code == 200
         assert fleet.post("/v1/completions", ASK)["choices"] == expected
 
-        family = first_ray + fleet.process.children(recursive=True)
+        [worker] = fleet.process.children()
+        sockets = Path(worker.cmdline()[-1])
+        assert sockets.stat().st_mode & 0o077 == 0
+        worker.suspend()
         fleet.process.kill()
-        eventually(lambda: not living(family))
+        eventually(lambda: not living([worker]))
+        assert not sockets.exists()
 
 
-def test_workers_outlive_a_gateway_and_are_replaced_by_the_next_upgrade(model, tmp_path):
-    with ExitStack() as stack:
-        address = stack.enter_context(ray_head(tmp_path, "--num-cpus", 2))
-        command = ["fleet", model, *SMALL, "--store", "none", "--all", 1, "--ray-address", address]
-
-        def gateway(*options):
-            running = rorqual(tmp_path / "log", *command, *options, env=LOOPBACK_RAY)
-            return stack.enter_context(running)
-
-        first = gateway("--keep-workers")
-        [old], answer = first.workers(), first.post("/v1/completions", ASK)
-        first.process.send_signal(signal.SIGTERM)
-        assert first.process.wait(60) == 0
-
-        second = gateway()
-        assert second.workers()[0]["pid"] == old["pid"]
-        assert second.post("/v1/completions", ASK)["usage"]["prompt_cache_hit_tokens"] == 196
-
-        with streaming(second, 16000) as finish:
-            third = gateway("--kv", "q8")
-            scores = finish()
-        assert len(scores) == 16000
-        assert scores[:9] == answer["choices"][0]["logprobs"]["token_logprobs"]
-        eventually(lambda: not psutil.pid_exists(old["pid"]), 120)
-        [new] = eventually(third.workers, 120)
-        assert new["numerics_id"] != old["numerics_id"]
-        assert eventually(second.workers)[0]["pid"] == new["pid"]
-        assert second.post("/v1/completions", ASK)["system_fingerprint"] == new["numerics_id"]
-
-        second.interrupt()  # It is no longer in charge.
-        assert second.process.wait(60) == 0
-        assert third.workers()[0]["pid"] == new["pid"]
-        third.interrupt()
-        assert third.process.wait(60) == 0
-        eventually(lambda: not psutil.pid_exists(new["pid"]))
-
-
+@pytest.mark.slow
 def test_a_purge_reaches_the_gateway_the_workers_and_the_index(model, tmp_path):
     def cached():
         return fleet.post("/v1/completions", ASK)["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import kubernetes_validate
+import pytest
 import yaml
 
 from rorqual.cli import app
@@ -29,6 +30,7 @@ def test_the_dockerfile():
     assert all((DEPLOY.parent / name).exists() for names in copied for name in names)
 
 
+@pytest.mark.slow
 def test_the_manifest_s_pods_and_service():
     groups = [CLUSTER["spec"]["headGroupSpec"], *CLUSTER["spec"]["workerGroupSpecs"]]
     pods = [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in groups]
@@ -44,6 +46,7 @@ def test_the_manifest_s_command():
     assert workers == {g["groupName"]: g["replicas"] for g in CLUSTER["spec"]["workerGroupSpecs"]}
 
 
+@pytest.mark.slow
 def test_the_scrape_config(tmp_path):
     (tmp_path / "api-key").write_text("test")
     config = shutil.copy(DEPLOY / "prometheus.yml", tmp_path)

@@ -1,6 +1,7 @@
 """Workers die, freeze, retire and are replaced, and no stream shows it."""
 
 import asyncio
+import math
 import random
 import threading
 import time
@@ -9,13 +10,9 @@ import pytest
 
 from rorqual.core.errors import EngineError, OverloadedError, RequestError
 from rorqual.core.request import Sampling, Scope
-from rorqual.distributed import worker
-from rorqual.distributed.gateway import worker_pool
 from tests.distributed.fleets import CONTEXT, Fleet, Paced, Reply, crawling, fake_engine, until
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
-
-pytestmark = pytest.mark.usefixtures("quick_beats")
 
 PROMPT = random_tokens(200)
 
@@ -41,6 +38,7 @@ async def harm(post, how):
 
 
 @pytest.mark.parametrize("how", ["kill", "freeze"])
+@pytest.mark.slow
 async def test_a_stream_outlives_its_decoder(how):
     async with Fleet("prefill", "decode", "decode") as fleet:
         with crawling():
@@ -55,9 +53,10 @@ async def test_a_stream_outlives_its_decoder(how):
 
 @pytest.mark.parametrize("how", ["kill", "freeze"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-async def test_s15_a_peer_that_is_lost_in_mid_handoff_hangs_nobody(role, how):
+@pytest.mark.slow
+async def test_a_peer_that_is_lost_in_mid_handoff_hangs_nobody(role, how):
     engine, gate = gated()
-    async with Fleet("decode") as fleet:
+    async with Fleet("decode", fetch_seconds=5) as fleet:
         await fleet.add("prefill", engine)
         reply = fleet.ask(long_request(max_tokens=20))
         await until(lambda: fleet.posts[0].engine._loop.state.prefix_cache.held)
@@ -66,7 +65,8 @@ async def test_s15_a_peer_that_is_lost_in_mid_handoff_hangs_nobody(role, how):
         assert await is_right(reply)
 
 
-async def test_s15_requests_that_are_cancelled_at_any_moment_strand_no_page():
+@pytest.mark.slow
+async def test_requests_that_are_cancelled_at_any_moment_strand_no_page():
     draw = random.Random(0)
     async with Fleet("prefill", "decode", engine=lambda: fake_engine(windowed())) as fleet:
         for seed in range(40):
@@ -81,16 +81,17 @@ def windowed():
     return Paced(window=24, window_pages=200)
 
 
-async def test_s15_a_gateway_that_vanishes_strands_no_page():
+@pytest.mark.slow
+async def test_a_gateway_that_vanishes_strands_no_page():
     engine, gate = gated()
     async with Fleet("decode") as fleet:
         await fleet.add("prefill", engine)
         reply = fleet.ask(long_request(max_tokens=1700))
         await until(lambda: fleet.posts[0].engine._loop.state.prefix_cache.held)
-        for member in fleet.gateway.registry.members.values():
-            member._watching.cancel()
-            member.link._outbox._send = lambda data: None
-            member.link._tasks[1].cancel()
+        for handle in fleet.gateway.registry.workers.values():
+            handle._watching.cancel()
+            handle.client._outbox._send = lambda data: None
+            handle.client._silence = -math.inf
         try:
             await until(lambda: not fleet.posts[0].engine._loop.state.prefix_cache.held, 20)
         finally:
@@ -98,11 +99,11 @@ async def test_s15_a_gateway_that_vanishes_strands_no_page():
             reply.task.cancel()
 
 
-async def test_an_engine_that_takes_no_step_is_given_up(monkeypatch):
-    monkeypatch.setattr(worker, "STALL_SECONDS", 0.5)
+@pytest.mark.slow
+async def test_an_engine_that_takes_no_step_is_given_up():
     backend = Paced()
     async with Fleet() as fleet:
-        await fleet.add("all", fake_engine(backend))
+        await fleet.add("all", fake_engine(backend), stall_seconds=0.5)
         with crawling():
             reply = fleet.ask(long_request(max_tokens=500))
             await until(lambda: reply.ids)
@@ -115,22 +116,23 @@ async def test_an_engine_that_takes_no_step_is_given_up(monkeypatch):
         assert fleet.moves["failover"] == 1
 
 
-async def test_a_pause_of_the_whole_machine_makes_no_engine_seem_frozen(monkeypatch):
-    monkeypatch.setattr(worker, "STALL_SECONDS", 1.5)
+@pytest.mark.slow
+async def test_a_pause_of_the_whole_machine_makes_no_engine_seem_frozen():
     engine, gate = gated()
     async with Fleet() as fleet:
-        post = await fleet.add("all", engine)
-        member, reply = fleet.gateway.registry.members[post.name], fleet.ask(long_request(0, 5))
+        post = await fleet.add("all", engine, stall_seconds=1.5)
+        handle, reply = fleet.gateway.registry.workers[post.name], fleet.ask(long_request(0, 5))
         await until(lambda: post.running)
         time.sleep(2)
-        stale = member.report
-        await until(lambda: member.report is not stale or not member.alive)
+        stale = handle.report
+        await until(lambda: handle.report is not stale or not handle.alive)
         gate.set()
         assert await is_right(reply)
         assert not fleet.moves
 
 
 @pytest.mark.usefixtures("patient")
+@pytest.mark.slow
 async def test_a_retiring_worker_hands_over_its_streams_with_their_kv():
     async with Fleet("all") as fleet:
         with crawling(206):
@@ -146,6 +148,7 @@ async def test_a_retiring_worker_hands_over_its_streams_with_their_kv():
         assert old.computed + new.computed <= 3 * (499 + 8)  # A step or two may be under way.
 
 
+@pytest.mark.slow
 async def test_a_retiring_worker_finishes_what_it_can_and_gets_no_more():
     async with Fleet("all") as fleet:
         reply = fleet.ask(long_request())
@@ -153,13 +156,14 @@ async def test_a_retiring_worker_finishes_what_it_can_and_gets_no_more():
         old = fleet.posts[0]
         old.worker.retire(600)
         await fleet.add("all")
-        await until(lambda: len(fleet.gateway.worker_pool.members) == 1)
+        await until(lambda: len(fleet.gateway.pool.workers) == 1)
         assert await is_right(fleet.ask(long_request(1, 5)))
         assert await is_right(reply)
         assert (old.computed, fleet.moves) == (499, {})
         await old.worker.retired.wait()
 
 
+@pytest.mark.slow
 async def test_a_request_that_kills_workers_fails_alone():
     loop, deaths = asyncio.get_running_loop(), []
 
@@ -210,9 +214,8 @@ async def test_a_stream_waits_for_a_worker_of_its_own_numerics():
         assert upgraded.computed == 204
 
 
-async def test_with_no_worker_left_streams_fail_in_the_end_and_others_are_refused(monkeypatch):
-    monkeypatch.setattr(worker_pool, "ABSENCE_SECONDS", 0.2)
-    async with Fleet("all") as fleet:
+async def test_with_no_worker_left_streams_fail_in_the_end_and_others_are_refused():
+    async with Fleet("all", absence_seconds=0.2) as fleet:
         with crawling():
             reply = fleet.ask(long_request())
             await until(lambda: reply.ids)
@@ -277,7 +280,7 @@ async def test_gateways_see_each_other_s_load():
         other = await fleet.add_gateway()
         with crawling():
             first = fleet.ask(long_request(0, 1500))
-            await until(lambda: sum(m.load.streams for m in other.registry.members.values()))
+            await until(lambda: sum(m.load.streams for m in other.registry.workers.values()))
             second = Reply(other, long_request(1, 1500))
             await until(lambda: first.ids and second.ids)
             assert [post.running for post in fleet.posts] == [1, 1]
@@ -285,6 +288,7 @@ async def test_gateways_see_each_other_s_load():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 async def test_memory_too_small_for_the_traffic_changes_nothing(seed):
     def small():
         backend = Paced(pages=60, **[{}, {"window": 24, "window_pages": 40}][seed % 2])
@@ -315,7 +319,7 @@ async def test_choices_of_one_prompt_run_together(length):
 
 async def test_requests_that_wait_for_a_decoder_fill_the_queue():
     async with Fleet("prefill", "decode", max_queue=2) as fleet:
-        fleet.gateway.worker_pool.decode._most, replies = 1, []
+        fleet.gateway.pool.decode._most, replies = 1, []
         with crawling():
             for seed, begun in enumerate((2, 1, 1)):
                 replies.append(reply := fleet.ask(long_request(seed, 1700)))
@@ -326,6 +330,7 @@ async def test_requests_that_wait_for_a_decoder_fill_the_queue():
             reply.task.cancel()
 
 
+@pytest.mark.slow
 async def test_a_stream_avoids_a_worker_with_too_small_a_context_and_is_never_cut_short():
     async with Fleet("all") as fleet:
         with crawling():

@@ -23,7 +23,7 @@ from tests.models.v41.tiny import write_v41
 from tests.pictures import drawn, parts
 from tests.server.sdks import user
 
-pytestmark = pytest.mark.usefixtures("quick_beats", "patient")
+pytestmark = pytest.mark.usefixtures("patient")
 
 PROMPT = random_tokens(333)
 
@@ -166,9 +166,9 @@ async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
 async def test_a_decoder_that_comes_after_the_prompt_was_evicted_does_not_wait_for_it():
     request = request_for(PROMPT, 1)
     async with Fleet("prefill", "decode", engine=lambda: fake_engine(Paced(pages=70))) as fleet:
-        prefill, decode = (fleet.gateway.registry.members[post.name] for post in fleet.posts)
+        prefill, decode = (fleet.gateway.registry.workers[post.name] for post in fleet.posts)
         for each in (request, request_for(random_tokens(900, 1), 1)):
             await fleet.ask(each)
         async with asyncio.timeout(60):
-            await decode.link.finish(Fetch(prefix_of(request), prefill.address, follows=True))
+            await decode.client.finish(Fetch(prefix_of(request), prefill.address, follows=True))
         assert 0 < fleet.posts[1].received < len(PROMPT)

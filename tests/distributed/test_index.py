@@ -6,7 +6,6 @@ import pytest
 
 from rorqual.core.errors import StartupError
 from rorqual.core.request import Scope
-from rorqual.distributed.index import shared
 from rorqual.distributed.index.index import Index
 from rorqual.distributed.index.prefix import Prefixes
 from rorqual.store.erasure import Selection
@@ -17,18 +16,14 @@ from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
 from tests.seaweedfs import free_ports
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random_tokens(1000)
-
-
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    monkeypatch.setattr(shared, "_PATIENCE", 5)
-    monkeypatch.setattr(shared, "_KEEPING_SECONDS", 0.05)
 
 
 @asynccontextmanager
 async def indexes(url, names=("fleet", "fleet")):
-    opened = [Index(url, name) for name in names]
+    opened = [Index(url, name, timeout=5, period=0.05) for name in names]
     try:
         for index in opened:
             await index.shared.start()
@@ -65,7 +60,7 @@ async def test_a_prefix_is_found_by_other_gateways_of_its_fleet_scope_and_numeri
             assert await held(other, secret=b"t" * 32) == {}
 
 
-async def test_s17_a_fleet_serves_while_its_index_is_away_and_then_rebuilds_it(tmp_path):
+async def test_a_fleet_serves_while_its_index_is_away_and_then_rebuilds_it(tmp_path):
     [port], request = free_ports(1), request_for(PROMPT, 5)
     async with Fleet("prefill", "decode") as fleet:
         with valkey(tmp_path, port) as url:

@@ -5,10 +5,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.distributed.networks import private_network
 from tests.distributed.processes import LOOPBACK_RAY, ray_head, rorqual, valkey
 from tests.pictures import SMOLVLM, drawn, image_part, parts
 from tests.server.sdks import Chat, Messages, Responses, openai_client, tool, user
 from tests.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 FACTS = "".join(f"Whale number {n} is {n * 7 % 31} metres long. " for n in range(12))
 EXACT = {"seed": 5, "logprobs": True, "top_logprobs": 3, "max_tokens": 24}
@@ -35,18 +38,18 @@ def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     model = [SMOLVLM, "--threads", 1, "--memory", "128M", "--max-concurrent", 3]
     with ExitStack() as stack:
-        address = stack.enter_context(ray_head(folder, "--num-cpus", 3))
+        # It comes first, and from outside the private network, since it may have to download.
+        command = ["serve", *model, "--store", "none", "--draft", "off"]
+        servers = [stack.enter_context(rorqual(folder / "single.log", *command))]
+        within = (network := stack.enter_context(private_network())).within
+        address, _ = stack.enter_context(ray_head(folder, "--num-cpus", 3, within=within))
         fleet = ["fleet", *model, "--store", folder / "store", "--ray-address", address]
-        fleet += ["--index", stack.enter_context(valkey(folder))]
-        commands = [
-            ["serve", *model, "--store", "none", "--draft", "off"],
-            [*fleet, "--encode", 1, "--prefill", 1, "--decode", 1],
-            fleet,
-        ]
-        yield [
-            stack.enter_context(rorqual(folder / f"{n}.log", *command, env=LOOPBACK_RAY))
-            for n, command in enumerate(commands)
-        ]
+        fleet += ["--index", stack.enter_context(valkey(folder, within=within))]
+        for n, counts in enumerate((["--encode", 1, "--prefill", 1, "--decode", 1], [])):
+            log = folder / f"gateway{n}.log"
+            running = rorqual(log, *fleet, *counts, env=LOOPBACK_RAY, network=network)
+            servers.append(stack.enter_context(running))
+        yield servers
 
 
 def chat(server, *messages, **fields):
@@ -105,12 +108,15 @@ def test_two_gateways_take_turns(servers, kind):
             with kind(server.url, streamed=number % 2) as api:
                 answers.append(api.ask(*history, max_tokens=40, extra={"temperature": 0}))
             history.append(answers[-1])
-        return [(each.text, each.prompt_tokens, each.cached_tokens) for each in answers]
+        # A turn hits all of the last but its final token, which is not needed as an input. That is
+        # computed only if it was a stop token and the next step had been launched ahead, which
+        # depends on drafts and timing.
+        for last, answer in itertools.pairwise(answers):
+            missed = last.prompt_tokens + last.output_tokens - answer.cached_tokens
+            assert missed in ((0, 1) if last.finish == "stop" else (1,))
+        return [(each.text, each.prompt_tokens, each.output_tokens) for each in answers]
 
-    expected = converse(servers[0])
-    found = converse(*servers[1:])
-    assert [each[:2] for each in found] == [each[:2] for each in expected]
-    assert [each[2] for each in found[1:]] == [each[2] for each in expected[1:]]
+    assert converse(*servers[1:]) == converse(servers[0])
 
 
 def test_a_stored_response_is_found_by_the_other_gateway_at_once(servers):

@@ -20,6 +20,8 @@ from tests.seaweedfs import environment, free_ports, running_seaweedfs
 from tests.server.sdks import assistant, user
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", "60"))
 CLIENTS = 6
 ROLES = {"encode": 1, "prefill": 1, "decode": 2}

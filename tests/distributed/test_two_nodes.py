@@ -1,7 +1,6 @@
 """Two machines, as network namespaces on a hub that has S3 and Valkey and no way out."""
 
 import itertools
-import os
 import subprocess
 import sys
 from collections import Counter
@@ -11,22 +10,21 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.distributed.networks import UNSHARE, need_namespaces
 from tests.distributed.processes import RAY, ray_head, ray_node, rorqual, started, valkey
 from tests.seaweedfs import environment, installed, running_seaweedfs
 from tests.server.sdks import Chat, user
 from tests.waiting import eventually
 
 HUB = "10.0.0.1"
-PRIVATE = ["unshare", "--map-root-user", "--net"]
 
 
+@pytest.mark.slow
 def test_they_serve_one_conversation_in_turn_and_hit_each_other_s_cache(tiny_dense, tmp_path):
     installed("valkey", "valkey-server"), installed("seaweedfs", "weed")
-    if subprocess.run(" ".join([*PRIVATE, "ip link"]), shell=True, capture_output=True).returncode:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("this needs network namespaces, and the command `ip`")
+    need_namespaces()
     command = [
-        *PRIVATE,
+        *UNSHARE,
         sys.executable,
         "-m",
         "tests.distributed.test_two_nodes",
@@ -88,7 +86,7 @@ def converse(gateways, salt, settle=lambda gateway: None):
 
 
 def apart(nodes, options):
-    """Each is a fleet with a Ray of its own, and no packet passes between them."""
+    """Each is a local fleet, and no packet passes between them."""
 
     computed = Counter()
 
@@ -120,7 +118,9 @@ def together(nodes, options, secret):
 
     with ExitStack() as stack:
         resources, where = how(first, "prefill")
-        head = stack.enter_context(ray_head(first.folder, *resources, host=first.address, **where))
+        head, _ = stack.enter_context(
+            ray_head(first.folder, *resources, host=first.address, **where)
+        )
         resources, where = how(second, "decode")
         joining = ["--address", head, "--node-ip-address", second.address]
         stack.enter_context(ray_node(second.folder, *joining, *resources, **where))

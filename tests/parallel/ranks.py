@@ -74,9 +74,9 @@ def on_every_rank(width, work):
 
 
 @contextmanager
-def open_ranks(model, width, link="memory", patience=60, **options):
+def open_ranks(model, width, link="memory", timeout=60, **options):
     def open_rank(index):
-        rank = Rank(index=index, width=width, meeting=place, patience=patience)
+        rank = Rank(index=index, world_size=width, init_method=place, timeout=timeout)
         return Engine.open_rank(rank, network(model), EngineOptions(**OPTIONS | options))
 
     with meeting(link) as place:

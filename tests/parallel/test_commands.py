@@ -19,6 +19,8 @@ from tests.checkpoints import write_tiny
 from tests.driving import random_tokens
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TOKENS = 500
 

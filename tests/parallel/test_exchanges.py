@@ -19,7 +19,8 @@ PLACEMENT = Shape(experts=EXPERTS, ranks=WIDTH, redundant=4).place([90, 1, 1, 50
 def together(work, link="gloo"):
     with meeting(link) as place:
         ranks = [
-            Rank(index=index, width=WIDTH, meeting=place, patience=30) for index in range(WIDTH)
+            Rank(index=index, world_size=WIDTH, init_method=place, timeout=30)
+            for index in range(WIDTH)
         ]
         links = on_every_rank(WIDTH, lambda index: DistributedLink(ranks[index]))
         results = on_every_rank(WIDTH, lambda index: work(links[index]))
@@ -80,7 +81,7 @@ def test_fixed_buffers_bring_every_result_home(dtype, link):
 class Nowhere:
     """A link whose collectives move nothing."""
 
-    rank = Rank(index=1, width=WIDTH, meeting="")
+    rank = Rank(index=1, world_size=WIDTH, init_method="")
 
     def group(self, *_):
         return self

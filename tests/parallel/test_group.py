@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -26,17 +26,25 @@ from rorqual.core.errors import (
 from rorqual.core.events import Accepted, Finished, Prefilled, Token
 from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Sampling, Scope
-from rorqual.distributed.group.messages import LostError, call
-from rorqual.loading import open_pipeline, open_processor
+from rorqual.distributed.group.service import GroupService
+from rorqual.distributed.group.supervisor import RankGroup
+from rorqual.distributed.policies.restart import RestartPolicy
+from rorqual.distributed.rpc.client import LostError
+from rorqual.distributed.rpc.protocol import Heartbeat
+from rorqual.loading import ModelFrontend, open_processor
 from tests.checkpoints import GRANITE_MOE, write_tiny
 from tests.driving import random_tokens, request_for
 from tests.models.v41.tiny import write_v41
 from tests.parallel.ranks import requests, serve, served_alone
 from tests.waiting import eventually
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
+]
 
 NO_STORE = StoreOptions(locations=())
+submit = RankGroup.submit
 
 
 def fresh_stats(group):
@@ -45,11 +53,12 @@ def fresh_stats(group):
 
 
 @contextmanager
-def open_group(model, width, store=NO_STORE, **options):
+def open_group(model, width, store=NO_STORE, timing=None, **options):
     options = EngineOptions(**{"expert_parallel": width, "memory": 1 << 27} | options)
-    with open_pipeline(str(model), options, store_options=store) as pipeline:
-        yield pipeline.service
-        pids = pipeline.service.pids
+    spec = ModelFrontend.open(str(model)).worker_spec(options, store)
+    with closing(GroupService(spec, **timing or {})) as group:
+        yield group
+        pids = group.pids
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
@@ -61,13 +70,14 @@ def serve_and_strike(group, asked, strike, after):
     """`strike` is called when the first reply has so many tokens."""
     first_call = True
 
-    async def unfinished(address, question):
+    async def unfinished(ranks, *arguments):
         """Ranks run ahead of their reader. If they beat the strike, their last token is lost."""
         nonlocal first_call
         left, first_call = asked[0].max_tokens if first_call else math.inf, False
-        async with aclosing(call(address, question)) as events:
+        async with aclosing(submit(ranks, *arguments)) as events:
             async for event in events:
                 if not (left := left - isinstance(event, Token)):
+                    ranks._report_loss()
                     raise LostError
                 yield event
 
@@ -85,7 +95,7 @@ def serve_and_strike(group, asked, strike, after):
     async def together():
         return await asyncio.gather(*map(follow, asked))
 
-    with mock.patch("rorqual.distributed.group.group.call", unfinished):
+    with mock.patch.object(RankGroup, "submit", unfinished):
         return asyncio.run(together())
 
 
@@ -216,10 +226,10 @@ def test_ranks_have_their_own_cores_and_sleep_when_idle(group):
         assert {frozenset(os.sched_getaffinity(task)) for task in kernels} == {frozenset(own)}
 
 
-def test_a_rank_that_hangs_is_killed(tiny_moe, monkeypatch):
-    monkeypatch.setattr("rorqual.distributed.group.team.BEAT_SECONDS", 0.15)
+def test_a_rank_that_hangs_is_killed(tiny_moe):
+    timing = {"heartbeat": Heartbeat(0.1, 20), "policy": RestartPolicy(answer_seconds=2)}
     asked = requests(1, tokens=600)
-    with open_group(tiny_moe, 2) as group:
+    with open_group(tiny_moe, 2, timing=timing) as group:
 
         def freeze():  # The rank that is home to the request, so that no other waits for it.
             os.kill(group.pids[0], signal.SIGSTOP)
@@ -242,7 +252,7 @@ def test_figures_do_not_wait_for_a_rank_or_for_the_groups_own_thread(group):
 def test_figures_follow_a_request_unasked(group):
     before = fresh_stats(group).computed_tokens
     serve([group], [request_for(random_tokens(50, 99), 1)])
-    eventually(lambda: sum(rank.stats.computed_tokens for rank in group._team.ranks) > before)
+    eventually(lambda: group._report.stats.computed_tokens > before)
 
 
 def test_the_new_ranks_find_what_the_old_ones_stored(tiny_moe, tmp_path):
@@ -260,11 +270,10 @@ def test_the_new_ranks_find_what_the_old_ones_stored(tiny_moe, tmp_path):
         assert fresh_stats(group).tiers[1].written_bytes >= written  # Counts outlive their ranks.
 
 
-def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path, monkeypatch):
-    monkeypatch.setattr("rorqual.distributed.group.group.RETRY_SECONDS", 1)
+def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path):
     model, asked = write_tiny(tmp_path / "model", "granitemoe"), requests(1, tokens=600)
     cold = served_alone(model, asked)
-    with open_group(model, 2) as group:
+    with open_group(model, 2, timing={"policy": RestartPolicy(retry_seconds=1)}) as group:
 
         def replace_the_model_and_kill():
             model.rename(tmp_path / "kept")
@@ -282,14 +291,14 @@ def test_a_group_that_cannot_restart_refuses_until_it_can(tmp_path, monkeypatch)
 
 
 def test_a_request_under_which_ranks_keep_dying_is_given_up(tiny_moe, monkeypatch):
-    async def kill_on_arrival(address, question):
+    async def kill_on_arrival(ranks, *arguments):
         os.kill(group.pids[0], signal.SIGKILL)
-        async for reply in call(address, question):
+        async for reply in submit(ranks, *arguments):
             yield reply
 
     with open_group(tiny_moe, 4) as group:
         with monkeypatch.context() as patch:
-            patch.setattr("rorqual.distributed.group.group.call", kill_on_arrival)
+            patch.setattr(RankGroup, "submit", kill_on_arrival)
             with pytest.raises(EngineError, match="failed on every try"):
                 serve([group], requests(1))
         assert serve([group], requests(1)) == served_alone(tiny_moe, requests(1))

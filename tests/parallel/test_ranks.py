@@ -142,7 +142,7 @@ def test_a_rank_that_leaves_fails_the_others_requests(tiny_moe, link):
 
 @both_links
 def test_a_rank_that_hangs_is_not_waited_for(tiny_moe, link):
-    with open_ranks(tiny_moe, 2, link, patience=3) as (first, second):
+    with open_ranks(tiny_moe, 2, link, timeout=3) as (first, second):
         serve([second], requests(1))
         on_its_thread(second, lambda engine: engine.member.broken.result(60))
         second.member.lockstep.expect_steps(True)
@@ -192,7 +192,7 @@ def test_a_rank_lets_go_of_the_other_experts(tmp_path, rorqual_cache):
 
 def refusals(model, each_ranks_options):
     def open_rank(index):
-        rank = Rank(index=index, width=width, meeting=place)
+        rank = Rank(index=index, world_size=width, init_method=place)
         options = EngineOptions(**OPTIONS | each_ranks_options[index])
         with closing(Engine.open_rank(rank, network(model), options)):
             pass
@@ -219,7 +219,7 @@ def test_refusals_at_start(tiny_dense, tiny_moe, monkeypatch):
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_rank_that_nobody_meets(tiny_moe, link, index):
     with meeting(link) as place:
-        rank = Rank(index=index, width=2, meeting=place, patience=0.3)
+        rank = Rank(index=index, world_size=2, init_method=place, timeout=0.3)
         with pytest.raises(
             StartupError, match=f"^rank {index} could not meet its group at [^\n]*$"
         ):

@@ -35,21 +35,24 @@ def fleet(
     model
         A name on the Hugging Face hub, a folder or a GGUF file.
     """
-    if not all(map(find_spec, ("ray", "zmq", "valkey", "psutil"))):
-        raise StartupError("a fleet needs the extra `fleet`: run `make install`")
+    engine_options, layout = options.for_engine(server.max_queue), workers.layout()
+    needed = [
+        *(["ray", "zmq"] if layout.ray_address else []),
+        *(["valkey"] if layout.index else []),
+    ]
+    if not all(map(find_spec, needed)):
+        raise StartupError("--ray-address and --index need the extra `fleet`: run `make install`")
     import uvloop
 
-    from rorqual.distributed.launch.opening import open_fleet
-    from rorqual.loading import ModelFrontend, read_store_options
+    from rorqual.loading import ModelFrontend, open_fleet_pipeline, read_store_options
 
-    engine_options, layout = options.for_engine(server.max_queue), workers.layout()
     store_options = read_store_options(**asdict(storing))
 
     async def run() -> None:
-        async with open_fleet(front, layout, engine_options, store_options) as (pipeline, siblings):
-            await server_setup.server(
-                pipeline, siblings, asyncio.get_running_loop()
-            ).serve_until_stopped()
+        opened = open_fleet_pipeline(front, layout, engine_options, store_options)
+        async with opened as (pipeline, others):
+            http = server_setup.server(pipeline, others, asyncio.get_running_loop())
+            await http.serve_until_stopped()
 
     with set_up_server(server, access) as server_setup, contextlib.suppress(KeyboardInterrupt):
         front = ModelFrontend.open(

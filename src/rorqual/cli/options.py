@@ -32,7 +32,8 @@ class ModelOptions:
     device: str | None = None
     """For torch: cuda, cuda:1, mps, npu or cpu. By default the machine's accelerator, if any."""
     threads: int | None = None
-    """Compute threads. By default, the cores that this process may use."""
+    """Compute threads of the server, or of each worker of a fleet; its ranks share them. By
+    default, the cores that it may use."""
     isa: Isa | None = None
     """The kernels' instruction set. By default, the best that this CPU has."""
     weights: WeightFormat | None = None
@@ -41,7 +42,8 @@ class ModelOptions:
     kv: KvFormat = _ENGINE.kv
     """The format of the KV cache: 16-bit floats, or 8 bits at about half the size."""
     memory: str | None = None
-    """KV held in memory, such as 512M or 20G. By default, a share of what is free."""
+    """KV held in memory by the server, or by each worker of a fleet, such as 512M or 20G; its
+    ranks share it. By default, a share of what is free."""
     max_context: int | None = None
     """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
     draft: str | None = None
@@ -145,7 +147,7 @@ class FleetOptions:
     decode_expert_parallel: int | None = None
     """The same for decode workers."""
     ray_address: str | None = None
-    """The HOST:PORT of a Ray cluster's head, or auto. By default, a local Ray is started."""
+    """The HOST:PORT of a Ray cluster's head, or auto. By default, workers run on this machine."""
     fleet_name: str = "rorqual"
     """Tells fleets apart that share a cluster or an index."""
     fleet_secret: Path | None = None
@@ -170,9 +172,9 @@ class FleetOptions:
                 raise StartupError(f"max-{role} is {most}, so {role} must be from 1 to that")
             if least:
                 workers[role] = (least, most or least)
-        widths = {"prefill": self.prefill_expert_parallel, "decode": self.decode_expert_parallel}
+        sizes = {"prefill": self.prefill_expert_parallel, "decode": self.decode_expert_parallel}
         return FleetLayout(
-            widths={role: width for role, width in widths.items() if width is not None},
+            world_sizes={role: size for role, size in sizes.items() if size is not None},
             workers=workers,
             name=self.fleet_name,
             ray_address=self.ray_address,

@@ -87,6 +87,8 @@ class StoreOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FleetLayout:
+    """Which workers a fleet has, and where they run."""
+
     workers: Mapping[str, tuple[int, int]]  # The least and the most, by role.
     name: str
     ray_address: str | None
@@ -95,17 +97,17 @@ class FleetLayout:
     max_wait: float  # Seconds.
     drain_seconds: float
     keep_workers: bool
-    widths: Mapping[str, int] = field(default_factory=dict)  # For roles with their own, in ranks.
+    world_sizes: Mapping[str, int] = field(default_factory=dict)  # Of roles with their own.
 
     def __post_init__(self) -> None:
         if (self.workers or not self.ray_address) and {"decode", "all"}.isdisjoint(self.workers):
             raise StartupError("a fleet needs workers: give --prefill N --decode N, or --all N")
         if not re.fullmatch(r"[\w.-]{1,64}", self.name, re.ASCII):
             raise StartupError(f"fleet-name takes letters, digits, . - and _, not {self.name!r}")
-        for role, width in self.widths.items():
-            if width < 1:
-                raise StartupError(f"{role}-expert-parallel must be 1 or more, not {width}")
+        for role, ranks in self.world_sizes.items():
+            if ranks < 1:
+                raise StartupError(f"{role}-expert-parallel must be 1 or more, not {ranks}")
         if self.keep_workers and not self.ray_address:
-            raise StartupError("keep-workers needs --ray-address: a local Ray ends with its fleet")
+            raise StartupError("keep-workers needs --ray-address: local workers end with the fleet")
         if self.ray_address is not None and not re.fullmatch(r"auto|[^/]+:\d+", self.ray_address):
             raise StartupError(f"ray-address must be HOST:PORT or auto, not {self.ray_address!r}")

@@ -1,4 +1,4 @@
-"""What gateways and workers say to each other. Each call is answered by a stream of replies."""
+"""The calls that a worker answers, each with a stream of replies."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -11,34 +11,37 @@ from rorqual.engine.connector.peer import KvChunk, PullRequest
 
 Role = Literal["encode", "prefill", "decode", "all"]
 
+_NO_LOAD = Load()
+
 
 @dataclass(frozen=True, slots=True)
 class Watch:
-    """Answered by a `Report` now and then, for ever."""
+    """Asks for a `WorkerReport` now and at every heartbeat, for as long as the engine works."""
 
 
 @dataclass(frozen=True, slots=True)
 class Generate:
-    """Answered by events, or by `Moved` in place of the rest of them."""
+    """Submits a request. The replies are its events, or `Moved` in place of the rest of them."""
 
     request: Request
-    load: Load  # As the gateway counts it, for other gateways to see.
-    rows_from: tuple[str | None, ...] = ()  # For each image, a worker that has encoded it.
+    load: Load = _NO_LOAD  # As the gateway counts it, for other gateways to see.
+    embeddings_from: tuple[str | None, ...] = ()  # For each image, a worker that has encoded it.
 
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Bring the request's KV from another worker's memory."""
+    """Tells a worker to pull a request's KV from the memory of the worker at `source`."""
 
     request: Request
     source: str
     follows: bool  # The source is still computing it.
-    load: Load = Load()  # noqa: RUF009 (it is a tuple)
+    load: Load = _NO_LOAD
+    in_turn: bool = False  # After other such fetches, which may bring the same prefix.
 
 
 @dataclass(frozen=True, slots=True)
 class Export:
-    """The other side of `Fetch`, answered by parcels."""
+    """Asks the source of a `Fetch` for the KV. The replies are chunks of it."""
 
     request: Request
     wanted: PullRequest
@@ -47,28 +50,31 @@ class Export:
 
 @dataclass(frozen=True, slots=True)
 class Encode:
-    """Encode the request's images, and keep their rows."""
+    """Tells a worker to encode a request's images, and to keep their embeddings."""
 
     request: Request
     load: Load
 
 
 @dataclass(frozen=True, slots=True)
-class AskRows:
-    """Answered by the `Rows` of the request's one image, if they are known."""
+class GetEmbedding:
+    """Asks for the `Embedding` of a request's one image. There is no reply if it is unknown."""
 
     request: Request
 
 
 @dataclass(frozen=True, slots=True)
 class Retire:
-    """Take no new work, hand over what still runs after so many seconds, and close."""
+    """Tells a worker to take no new work, and to hand over what still runs after `seconds`."""
 
     seconds: float
+    waits: bool = False  # The call ends only once the worker has retired.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
+class WorkerReport:
+    """A worker's state, which is all that a gateway knows of it."""
+
     role: Role
     model: str
     host: str
@@ -78,7 +84,7 @@ class Report:
     costs: Costs
     others: Load  # What all but this gateway have given it.
     capacity: int  # Tokens of KV in memory.
-    remembers: float  # Seconds for which an idle prefix lasts in that memory.
+    cache_seconds: float  # How long an idle prefix lasts in that memory.
     stores: bool
     work: float  # Seconds of prompts and images that it has been given, from the start.
     received_tokens: int
@@ -87,21 +93,21 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class Embedding:
     data: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Moved:
-    """The worker is retiring. It keeps the request's KV for another to fetch."""
+    """Says that the worker is retiring. It keeps the request's KV for another to fetch."""
 
 
-Call = Watch | Generate | Fetch | Export | Encode | AskRows | Retire
-Reply = Event | Report | KvChunk | Rows | Moved
+RpcCall = Watch | Generate | Fetch | Export | Encode | GetEmbedding | Retire
+RpcReply = Event | WorkerReport | KvChunk | Embedding | Moved
 
 
 def prefix_of(request: Request) -> Request:
-    """No more of a request than names its KV."""
+    """Strip a request down to what names its KV."""
     return Request(
         id=request.id,
         prompt=request.prompt,

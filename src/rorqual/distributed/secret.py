@@ -24,7 +24,7 @@ class Secret:
 
 
 def users_secret() -> Path:
-    """Made on first use, so that one user's gateways on one machine agree without being told."""
+    """Give the user's own secret file, which is made on first use."""
     path = state_folder() / "fleet-secret"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,7 @@ class CpuShard:
         if spare < (wanted or held // 64 // ranks):
             raise StartupError(
                 f"too little memory: {format_size(available)} is available, but the weights of "
-                f"{ranks} of {self._member.rank.width} ranks take {format_size(held)}, "
+                f"{ranks} of {self._member.rank.world_size} ranks take {format_size(held)}, "
                 f"and each {format_size(working + (wanted or 0))} more"
             )
         return wanted or spare // 2, weights < spare * ranks
@@ -74,12 +74,12 @@ class CpuShard:
         sizes = (
             _native.box_bytes(tokens, layer.top_k, sent.width, sent.floats, sent.blocks)
             for layer in self._layers
-            for sent in [layer.sent(rank.width)]
+            for sent in [layer.sent(rank.world_size)]
         )
         with self._member.peers.failing_together():
             mail = self._member.link.mail([max(leg) for leg in zip(*sizes, strict=True)])
         self.exchange = _native.Exchange(
-            rank.index, mail.outboxes, mail.inboxes, mail.carry, mail.sockets, rank.patience
+            rank.index, mail.outboxes, mail.inboxes, mail.carry, mail.sockets, rank.timeout
         )
         self._weights = weights
         self._shares = [
@@ -116,7 +116,7 @@ class CpuShard:
         del self._runner, self._shares, self._weights, self.exchange
 
     def _spread(self, node: Node, layer: _Layer, share: _native.Share) -> Node:
-        ranks = self._member.rank.width
+        ranks = self._member.rank.world_size
         hidden, outputs = node.arguments[6:8]
         wider = {
             each: replace(each, rows_per_token=ranks * layer.top_k) for each in (hidden, outputs)

@@ -1,4 +1,4 @@
-"""Which of a machine's cores each of its ranks takes. It is pure."""
+"""CPU affinity: which of a machine's cores each of its ranks takes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -7,15 +7,15 @@ T = TypeVar("T")
 Core = Sequence[int]  # Its hardware threads.
 
 
-class Seat(NamedTuple):
+class Affinity(NamedTuple):
     cpus: tuple[int, ...]  # Empty if it is not pinned.
     threads: int
 
 
-def take_seats(nodes: Sequence[Sequence[Core]], ranks: int, threads: int) -> list[Seat]:
-    """No rank has a part of two NUMA nodes. `threads` are shared out like the cores."""
+def assign_cores(nodes: Sequence[Sequence[Core]], ranks: int, threads: int) -> list[Affinity]:
+    """Share out the cores, and the `threads` like them. No rank has parts of two NUMA nodes."""
     if ranks > (cores := sum(map(len, nodes))):
-        return [Seat((), max(threads // ranks, 1))] * ranks
+        return [Affinity((), max(threads // ranks, 1))] * ranks
     if ranks < len(nodes):
         shares = [[core for node in own for core in node] for own in _split(nodes, ranks)]
     else:
@@ -24,7 +24,9 @@ def take_seats(nodes: Sequence[Sequence[Core]], ranks: int, threads: int) -> lis
             counts[max(range(len(nodes)), key=lambda n: len(nodes[n]) / (counts[n] + 1))] += 1
         shares = [s for node, count in zip(nodes, counts, strict=True) for s in _split(node, count)]
     return [
-        Seat(tuple(cpu for core in share for cpu in core), max(len(share) * threads // cores, 1))
+        Affinity(
+            tuple(cpu for core in share for cpu in core), max(len(share) * threads // cores, 1)
+        )
         for share in shares
     ]
 

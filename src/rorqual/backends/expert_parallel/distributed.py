@@ -32,8 +32,8 @@ _LABEL = 16  # Bytes before a parcel: its length, and that of its sender's longe
 class DistributedLink:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self._patience = timedelta(seconds=rank.patience)
-        self._store = _open_store(rank, self._patience)
+        self._timeout = timedelta(seconds=rank.timeout)
+        self._store = _open_store(rank, self._timeout)
         self._gloo: list[Any] = []
         self._nccl: list[Any] = []
         self._messages = self.group("messages")
@@ -41,17 +41,17 @@ class DistributedLink:
     def group(self, name: str, device: torch.device | None = None) -> Any:
         """A further process group, for tensors on that device. All ranks call it together."""
         store = distributed.PrefixStore(name, self._store)
-        place = (store, self.rank.index, self.rank.width)
+        place = (store, self.rank.index, self.rank.world_size)
         if device is not None and device.type == "cuda":
             if self.rank.bind in ("127.0.0.1", "::1"):  # NCCL would prefer any other interface.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             options = distributed.ProcessGroupNCCL.Options()
-            options._timeout = self._patience
+            options._timeout = self._timeout
             self._nccl.append(distributed.ProcessGroupNCCL(*place, options))
             return self._nccl[-1]
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self.rank.bind)]
-        options._timeout, options._threads = self._patience, 1
+        options._timeout, options._threads = self._timeout, 1
         self._gloo.append(distributed.ProcessGroupGloo(*place, options))
         return self._gloo[-1]
 
@@ -59,7 +59,7 @@ class DistributedLink:
         for piece in (_FRAME.pack(len(message), message), message[_FRAME.size - 8 :]):
             if piece:
                 tensor = torch.frombuffer(bytearray(piece), dtype=torch.uint8)
-                self._messages.send([tensor], rank, _MESSAGE).wait(self._patience)
+                self._messages.send([tensor], rank, _MESSAGE).wait(self._timeout)
 
     def receive(self, rank: int) -> bytes:
         length, start = _FRAME.unpack(self._receive(rank, _FRAME.size))
@@ -68,7 +68,8 @@ class DistributedLink:
 
     def mail(self, sizes: Sequence[int]) -> Mail:
         outboxes, inboxes = (
-            [list(np.zeros((self.rank.width, size), np.uint8)) for size in sizes] for _ in range(2)
+            [list(np.zeros((self.rank.world_size, size), np.uint8)) for size in sizes]
+            for _ in range(2)
         )
         for sent, received in zip(outboxes, inboxes, strict=True):
             received[self.rank.index] = sent[self.rank.index]
@@ -118,7 +119,7 @@ class Carrier:
             self._swap_unannounced(parcels, self._inboxes[leg])
 
     def _swap_unannounced(self, parcels: list[Bytes], inboxes: list[Bytes]) -> None:
-        room, width = self._room, self._rank.width
+        room, width = self._room, self._rank.world_size
         out, into = np.zeros((2, width, _LABEL + room), np.uint8)
         out[:, :_LABEL].view(np.int64)[:] = [(len(p), max(map(len, parcels))) for p in parcels]
         for row, parcel in zip(out, parcels, strict=True):
@@ -146,16 +147,16 @@ class Carrier:
         ).wait()
 
 
-def _open_store(rank: Rank, patience: timedelta) -> Any:
-    address = urlsplit(rank.meeting)
+def _open_store(rank: Rank, timeout: timedelta) -> Any:
+    address = urlsplit(rank.init_method)
     if address.scheme != "tcp":
-        store = distributed.FileStore(str(Path(rank.meeting) / "store"), rank.width)
-        store.set_timeout(patience)
+        store = distributed.FileStore(str(Path(rank.init_method) / "store"), rank.world_size)
+        store.set_timeout(timeout)
         return store
     host, port, listener = address.hostname or "", address.port or 0, None
     if rank.index == 0:  # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in rank.bind else socket.AF_INET
         listener = socket.create_server((rank.bind, port), family=family).detach()
     return distributed.TCPStore(
-        host, port, rank.width, rank.index == 0, patience, master_listen_fd=listener
+        host, port, rank.world_size, rank.index == 0, timeout, master_listen_fd=listener
     )

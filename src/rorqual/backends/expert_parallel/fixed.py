@@ -47,7 +47,7 @@ class FixedExchange:
     """All ranks make the same calls in the same order, also those that have no tokens."""
 
     def __init__(self, link: DistributedLink, device: torch.device) -> None:
-        self._index, self._width = link.rank.index, link.rank.width
+        self._index, self._width = link.rank.index, link.rank.world_size
         self._hosts, self._devices = link.group("capacities"), link.group("rows", device)
 
     def capacities(self, *tokens: int) -> list[int]:

@@ -26,7 +26,7 @@ class LocalLink:
         self._rank = rank
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         try:
-            self._meet(Path(rank.meeting), time.monotonic() + rank.patience)
+            self._meet(Path(rank.init_method), time.monotonic() + rank.timeout)
         except BaseException:
             self.close()
             raise
@@ -40,7 +40,7 @@ class LocalLink:
 
     def mail(self, sizes: Sequence[int]) -> Mail:
         """The memory has no name, so it goes with the last rank. Only what is written is taken."""
-        index, width = self._rank.index, self._rank.width
+        index, width = self._rank.index, self._rank.world_size
         pitches = [size + -size % mmap.PAGESIZE for size in sizes]
         with self._shared_file(total := width * width * sum(pitches)) as file:
             memory = np.frombuffer(mmap.mmap(file.fileno(), total), np.uint8)
@@ -62,7 +62,7 @@ class LocalLink:
 
     def _meet(self, folder: Path, deadline: float) -> None:
         """Each rank calls those before it."""
-        index, width = self._rank.index, self._rank.width
+        index, width = self._rank.index, self._rank.world_size
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(folder / str(index)))
             listener.listen(len(_USES) * width)

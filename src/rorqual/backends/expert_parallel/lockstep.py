@@ -82,7 +82,9 @@ class Lockstep:
         with contextlib.suppress(EngineError):
             self._peers.ring(_LEAVING)
             with self._changed:
-                self._await(lambda: self._leavers == self._peers.rank.width - 1, _FAREWELL_SECONDS)
+                self._await(
+                    lambda: self._leavers == self._peers.rank.world_size - 1, _FAREWELL_SECONDS
+                )
 
     def _start(self, start: Callable[[], T]) -> T:
         began = False

@@ -37,7 +37,7 @@ class Member:
 
     def shapes(self, layers: Sequence[tuple[int, int]]) -> list[Shape]:
         """Given each layer's number of experts, and of its router's groups."""
-        return shapes_of(layers, self.rank.width, self._options.redundant_experts, self._nodes)
+        return shapes_of(layers, self.rank.world_size, self._options.redundant_experts, self._nodes)
 
     def agree(self, numerics_id: str) -> None:
         """Ranks that differ would compute wrong results, or wait for each other for ever."""
@@ -71,7 +71,7 @@ class Member:
         balancer = self.balancer
         layers = list(zip(balancer.placements, self._sizes, strict=True))
         return ExpertStats(
-            ranks=self.rank.width,
+            ranks=self.rank.world_size,
             imbalance=balancer.imbalance,
             held_bytes=sum(len(each.held_by(self.rank.index)) * size for each, size in layers),
             total_bytes=sum(len(each.holders) * size for each, size in layers),
@@ -95,7 +95,7 @@ class Member:
 
 def _connect(rank: Rank, shares_memory: bool) -> Link:
     try:
-        if shares_memory and not rank.meeting.startswith("tcp://"):
+        if shares_memory and not rank.init_method.startswith("tcp://"):
             return LocalLink(rank)
         from rorqual.backends.expert_parallel.distributed import DistributedLink
 
@@ -107,5 +107,5 @@ def _connect(rank: Rank, shares_memory: bool) -> Link:
     except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise StartupError(
-            f"rank {rank.index} could not meet its group at {rank.meeting}: {cause}"
+            f"rank {rank.index} could not meet its group at {rank.init_method}: {cause}"
         ) from None

@@ -37,7 +37,7 @@ class Peers:
         """Every rank's, in order. All ranks make these calls in one order, one at a time."""
         self._tell_all(_PIECE + piece)
         pieces = []
-        for index in range(self.rank.width):
+        for index in range(self.rank.world_size):
             if (found := piece if index == self.rank.index else self._pieces[index].get()) is None:
                 raise self.error()
             pieces.append(found)

@@ -12,85 +12,90 @@ from rorqual.core.fairness import QueuePlaces
 from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Request
 from rorqual.core.service import ServiceInfo, ServiceStats
-from rorqual.distributed.gateway.images import Encodings
+from rorqual.distributed.gateway.images import ImageRouter
 from rorqual.distributed.gateway.registry import WorkerHandle, WorkerRegistry
 from rorqual.distributed.gateway.router import RequestRouter, RoutingContext
 from rorqual.distributed.gateway.worker_pool import WorkerPool
 from rorqual.distributed.index.index import Index
-from rorqual.distributed.rpc.sockets import Sockets
-from rorqual.distributed.secret import Secret
+from rorqual.distributed.rpc.protocol import Transport
 from rorqual.engine.grammar import Grammars, GrammarVocabulary
 
 _LONGEST_RETRY_AFTER = 60
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class AdmissionLimits:
+class GatewayOptions:
     max_queue: int = EngineOptions().max_queue
     max_wait: float = math.inf  # Seconds before a prompt would be begun.
     retention: float = StoreOptions().retention
+    absence_seconds: float = 120  # How long running requests wait while there is no worker.
+    fetch_seconds: float = 5  # The least that a request waits for KV from another worker.
 
 
 class Gateway:
-    """It belongs to the running event loop. Give its `registry` the cluster's list of workers."""
+    """The `Service` of a fleet, on the running event loop. Tell its `registry` of the workers."""
 
     def __init__(
         self,
         model: str,
-        secret: Secret,
+        transport: Transport,
         index: Index,
-        admission: AdmissionLimits,
+        index_key: bytes,
+        options: GatewayOptions,
         vocabulary: GrammarVocabulary | None = None,
     ) -> None:
-        self._sockets = Sockets(secret)
-        self.registry = WorkerRegistry(self._sockets, self._changed)
-        self.worker_pool: WorkerPool | None = None  # The one that new requests go to.
+        self.registry = WorkerRegistry(transport, self._changed)
+        self.pool: WorkerPool | None = None  # The one that new requests go to.
         self.wanted: dict[str, int] = {}
-        self._model, self._admission, self._vocabulary = model, admission, vocabulary
-        self._worker_pools: dict[str, WorkerPool] = {}
-        self._queue = QueuePlaces(admission.max_queue)
+        self._model, self._options, self._vocabulary = model, options, vocabulary
+        self._pools: dict[str, WorkerPool] = {}
+        self._queue = QueuePlaces(options.max_queue)
         self._grammars: Grammars | None = None
-        key, retention = secret.key("index"), admission.retention
-        self._fleet = RoutingContext(self.registry, index, Encodings(), key, retention, Counter())
+        self._context = RoutingContext(
+            self.registry,
+            index,
+            ImageRouter(),
+            index_key,
+            options.fetch_seconds,
+            options.retention,
+            Counter(),
+        )
 
     @property
     def info(self) -> ServiceInfo:
-        assert self.worker_pool, "no worker has reported"
-        return self.worker_pool.info
+        assert self.pool, "no worker has reported"
+        return self.pool.info
 
     def stats(self) -> ServiceStats:
-        queued = sum(
-            len(c.prefill.queue) + len(c.decode.queue) for c in self._worker_pools.values()
-        )
+        queued = sum(len(p.prefill.queue) + len(p.decode.queue) for p in self._pools.values())
         stats = self.registry.stats()
-        moves = dict(self._fleet.moves)
+        moves = dict(self._context.moves)
         return replace(
             stats,
             waiting=stats.waiting + queued,
-            outage=None if self.worker_pool and self.worker_pool.decoders else "no worker is ready",
+            outage=None if self.pool and self.pool.decoders else "no worker is ready",
             wanted_workers=self.wanted,
             moves=moves,
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        if not (worker_pool := self.worker_pool) or not worker_pool.decoders:
+        if not (pool := self.pool) or not pool.decoders:
             raise OverloadedError("no worker is ready", retry_after=5)
-        request.check(worker_pool.info.vocab_size, worker_pool.info.max_context)
+        request.check(pool.info.vocab_size, pool.info.max_context)
         if request.grammar:  # A bad one must be refused while the status is still open.
-            self._grammars = self._grammars or Grammars(
-                self._vocabulary, worker_pool.info.vocab_size, 0
-            )
+            self._grammars = self._grammars or Grammars(self._vocabulary, pool.info.vocab_size, 0)
             await self._grammars.check(request)
-        router = RequestRouter(request, worker_pool, self._fleet)
+        router = RequestRouter(request, pool, self._context)
         job = await router.survey()
-        wait = 0 if request in self._queue else worker_pool.wait(job)
-        if (excess := wait - self._admission.max_wait) > 0:
+        wait = 0 if request in self._queue else pool.wait(job)
+        if (excess := wait - self._options.max_wait) > 0:
             complaint = f"the fleet is overloaded: this prompt would wait {wait:.0f} seconds"
             raise OverloadedError(complaint, _retry_after(excess))
         with ExitStack() as queued:
             queued.enter_context(self._queue.place(request, _retry_after(wait / 2)))
             yield Accepted()
-            async with aclosing(router.events(job)) as events:
+            await router.encode_images()
+            async with aclosing(router.events()) as events:
                 async for event in events:
                     if router.is_streaming:
                         queued.close()
@@ -105,24 +110,23 @@ class Gateway:
         if self._grammars:
             self._grammars.close()
         self.registry.close()
-        self._sockets.close()
 
-    def _changed(self, member: WorkerHandle) -> None:
-        if not member.reported or member.report.model != self._model:
+    def _changed(self, worker: WorkerHandle) -> None:
+        if not worker.reported or worker.report.model != self._model:
             return
-        report = member.report
-        if not (worker_pool := self._worker_pools.get(report.info.numerics_id)):
-            worker_pool = self._worker_pools[report.info.numerics_id] = WorkerPool(
-                report.info, report.costs
+        report = worker.report
+        if not (pool := self._pools.get(report.info.numerics_id)):
+            pool = self._pools[report.info.numerics_id] = WorkerPool(
+                report.info, report.costs, self._options.absence_seconds
             )
-        worker_pool.update(member)
-        worker_pool.learn(member)
+        pool.update(worker)
+        pool.learn(worker)
         # Of equals the latest, which is where an upgrade is going.
-        self.worker_pool = max(reversed(self._worker_pools.values()), key=_strength)
+        self.pool = max(reversed(self._pools.values()), key=_strength)
 
 
-def _strength(worker_pool: WorkerPool) -> tuple[bool, int]:
-    return bool(worker_pool.decoders), len(worker_pool.members)
+def _strength(pool: WorkerPool) -> tuple[bool, int]:
+    return bool(pool.decoders), len(pool.workers)
 
 
 def _retry_after(seconds: float) -> int:

@@ -1,4 +1,4 @@
-"""From a prefill worker to a decode worker."""
+"""The handoff of a request's KV from a prefill worker to a decode worker."""
 
 import asyncio
 import contextlib
@@ -10,24 +10,17 @@ from rorqual.distributed.gateway.worker_pool import Needs, Reservation, WorkerPo
 from rorqual.distributed.messages import Fetch, prefix_of
 from rorqual.distributed.policies.work import Job, Load
 
-_LEAST_PATIENCE = 5.0
-
-
-def patience(worker_pool: WorkerPool, job: Job) -> float:
-    """Seconds to wait for KV from another worker."""
-    return max(worker_pool.costs.computing(0, job.tokens), _LEAST_PATIENCE)
-
 
 class Handoff:
-    """Finds a decode worker, which reads the KV while the prefill worker is computing it."""
+    """Reserves a decode worker, which reads the KV while the prefill worker is computing it."""
 
     def __init__(
-        self, worker_pool: WorkerPool, source: Reservation, request: Request, job: Job, needs: Needs
+        self, pool: WorkerPool, source: Reservation, request: Request, job: Job, needs: Needs
     ) -> None:
-        self._worker_pool, self._source, self._job = worker_pool, source, job
+        self._pool, self._source, self._job = pool, source, job
         self._computing = True
-        self._claiming = asyncio.create_task(
-            worker_pool.claim(worker_pool.decode, replace(job, found=job.tokens), needs)
+        self._reserving = asyncio.create_task(
+            pool.reserve(pool.decode, replace(job, found=job.tokens), needs)
         )
         self._fetching = asyncio.create_task(self._fetch(prefix_of(request)))
 
@@ -36,27 +29,31 @@ class Handoff:
 
     def __exit__(self, *exception: object) -> None:
         self._fetching.cancel()
-        self._claiming.cancel()
-        self._claiming.add_done_callback(_close_claim)
+        self._reserving.cancel()
+        self._reserving.add_done_callback(_release)
 
-    async def complete(self) -> Reservation | None:
-        """Call it when the prompt is computed. What has not arrived is loaded or computed."""
+    async def complete(self, timeout: float) -> Reservation | None:
+        """Once the prompt is computed, wait for its KV to arrive, for `timeout` at most."""
         self._computing = False
         self._source.close()
-        claim = await self._claiming
-        await asyncio.wait([self._fetching], timeout=patience(self._worker_pool, self._job))
+        reservation = await self._reserving
+        await asyncio.wait([self._fetching], timeout=timeout)
         self._fetching.cancel()
-        return claim
+        return reservation
 
     async def _fetch(self, request: Request) -> None:
         with contextlib.suppress(RorqualError):
-            claim = await asyncio.shield(self._claiming)
-            if claim and claim.member is not self._source.member:
+            reservation = await asyncio.shield(self._reserving)
+            if reservation and reservation.worker is not self._source.worker:
                 load = Load(streams=1, tokens=self._job.tokens)
-                source = self._source.member.address
-                await claim.link.finish(Fetch(request, source, self._computing, load))
+                source = self._source.worker.address
+                await reservation.client.finish(Fetch(request, source, self._computing, load))
 
 
-def _close_claim(claiming: asyncio.Task[Reservation | None]) -> None:
-    if not claiming.cancelled() and not claiming.exception() and (claim := claiming.result()):
-        claim.close()
+def _release(reserving: asyncio.Task[Reservation | None]) -> None:
+    if (
+        not reserving.cancelled()
+        and not reserving.exception()
+        and (reservation := reserving.result())
+    ):
+        reservation.close()

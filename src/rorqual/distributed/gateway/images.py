@@ -1,4 +1,4 @@
-"""Sends images to the encode pool. Their rows go from there straight to the worker that asks."""
+"""Sends images to the encode pool. Their embeddings go straight to the worker that asks."""
 
 import asyncio
 from collections import OrderedDict
@@ -13,43 +13,38 @@ _REMEMBERED = 1 << 14
 _TRIES = 2
 
 
-class Encodings:
+class ImageRouter:
+    """Remembers which encoder has each image, since every turn of a chat brings them again."""
+
     def __init__(self) -> None:
-        # Each gives the worker that has the rows. Every turn of a chat brings its images again.
         self._known: OrderedDict[tuple[Scope, bytes], asyncio.Task[str | None]] = OrderedDict()
 
-    async def prepare(self, request: Request, worker_pool: WorkerPool) -> list[str | None]:
-        """Where there is no encoder, the worker that computes the prompt does it."""
-        tasks = [self._task(image, request, worker_pool) for image in request.images]
+    async def encode(self, request: Request, pool: WorkerPool) -> list[str | None]:
+        """Have each image encoded, and give its encoder's address, or None if there is none."""
+        tasks = [self._task(image, request, pool) for image in request.images]
         return await asyncio.gather(*map(asyncio.shield, tasks))
 
-    def _task(
-        self, image: Image, request: Request, worker_pool: WorkerPool
-    ) -> asyncio.Task[str | None]:
+    def _task(self, image: Image, request: Request, pool: WorkerPool) -> asyncio.Task[str | None]:
         task = self._known.pop(name := (request.scope, image.digest), None)
-        if not task or (
-            task.done() and (task.exception() or task.result() not in worker_pool.members)
-        ):
+        if not task or (task.done() and (task.exception() or task.result() not in pool.workers)):
             alone = Request(id=request.id, prompt=(), images=[image], scope=request.scope)
-            task = asyncio.create_task(
-                _encode(replace(alone, retention=request.retention), worker_pool)
-            )
+            task = asyncio.create_task(_encode(replace(alone, retention=request.retention), pool))
         self._known[name] = task
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
         return task
 
 
-async def _encode(request: Request, worker_pool: WorkerPool) -> str | None:
+async def _encode(request: Request, pool: WorkerPool) -> str | None:
     failed: list[str] = []
-    while claim := worker_pool.claim_encoder(len(request.images[0].positions), failed):
+    while reservation := pool.reserve_encoder(len(request.images[0].positions), failed):
         try:
-            await claim.link.finish(Encode(request, claim.share.load))
-            return claim.member.address
+            await reservation.client.finish(Encode(request, reservation.counted.load))
+            return reservation.worker.address
         except EngineError:
-            failed.append(claim.member.address)
+            failed.append(reservation.worker.address)
             if len(failed) == _TRIES:
                 raise EngineError("an image failed on every encoder that it was sent to") from None
         finally:
-            claim.close()
+            reservation.close()
     return None

@@ -1,51 +1,53 @@
-"""The workers as one gateway knows them: by their own reports, whatever the cluster says."""
+"""The workers as one gateway knows them: by their own reports, whatever their launcher says."""
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from rorqual.core.errors import RorqualError
 from rorqual.core.service import ServiceStats, WorkerStats, add_up, counts_of
-from rorqual.distributed.messages import Report, Role, Watch
+from rorqual.distributed.messages import Role, Watch, WorkerReport
 from rorqual.distributed.policies.work import Load
-from rorqual.distributed.rpc import frames
+from rorqual.distributed.request_load import RequestLoad, total
 from rorqual.distributed.rpc.client import RpcClient
-from rorqual.distributed.rpc.sockets import Sockets
-from rorqual.distributed.tally import Share, total
+from rorqual.distributed.rpc.protocol import Transport
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Listed:
-    """What the cluster says of a worker."""
+    """A worker as its launcher lists it."""
 
     role: Role
     address: str | None = None  # None until it has loaded its model.
 
 
 class WorkerHandle:
-    """One process. When the cluster restarts a worker, that is a new member."""
+    """A gateway's connection to one process. A worker that is restarted gets a new handle."""
 
-    report: Report  # The latest, once it has `reported`.
+    report: WorkerReport  # The latest, once it has `reported`.
 
     def __init__(
-        self, name: str, address: str, sockets: Sockets, changed: Callable[["WorkerHandle"], None]
+        self,
+        name: str,
+        address: str,
+        transport: Transport,
+        changed: Callable[["WorkerHandle"], None],
     ) -> None:
         self.name, self.address = name, address
-        self.shares: set[Share] = set()
+        self.requests: set[RequestLoad] = set()
         self.reported = False
-        self.lost_at: float | None = time.monotonic()
-        self.link = RpcClient(sockets, address)
-        self._sockets, self._changed = sockets, changed
+        self._lost = True
+        self.client = RpcClient(transport, address)
+        self._transport, self._changed = transport, changed
         self._watching = asyncio.create_task(self._watch())
 
     @property
     def alive(self) -> bool:
-        return self.lost_at is None and not self.link.broken
+        return not self._lost and not self.client.broken
 
     @property
     def ready(self) -> bool:
@@ -53,79 +55,81 @@ class WorkerHandle:
 
     @property
     def load(self) -> Load:
-        load, ranks = total(self.shares, self.report.others), len(self.report.rank_pids)
+        load, ranks = total(self.requests, self.report.others), len(self.report.rank_pids)
         return load.per_rank(ranks) if ranks else load
 
-    def mark(self, report: Report) -> None:
-        self.report, self.reported, self.lost_at = report, True, None
+    def mark(self, report: WorkerReport) -> None:
+        self.report, self.reported, self._lost = report, True, False
         self._changed(self)
 
     def close(self) -> None:
         self._watching.cancel()
-        self.link.close("was removed")
+        self.client.close("was removed")
         self._changed(self)
 
     async def _watch(self) -> None:
         while True:
             with contextlib.suppress(RorqualError):
-                async for report in self.link.call(Watch()):
-                    if isinstance(report, Report):
+                async for report in self.client.call(Watch()):
+                    if isinstance(report, WorkerReport):
                         self.mark(report)
-            self.link.close("stopped taking steps")
-            if self.lost_at is None:
-                self.lost_at = time.monotonic()
+            self.client.close("stopped taking steps")
+            if not self._lost:
+                self._lost = True
                 if not self.report.retiring:
-                    log.warning("worker %s %s", self.name, self.link.broken)
+                    log.warning("worker %s %s", self.name, self.client.broken)
                 self._changed(self)
-            await asyncio.sleep(frames.BEAT_SECONDS)
-            self.link = RpcClient(self._sockets, self.address)
+            await asyncio.sleep(self._transport.heartbeat.seconds)
+            self.client = RpcClient(self._transport, self.address)
 
 
 class WorkerRegistry:
-    def __init__(self, sockets: Sockets, changed: Callable[[WorkerHandle], None]) -> None:
+    """Keeps a handle for each listed worker, and calls `changed` when the state of one changes."""
+
+    def __init__(self, transport: Transport, changed: Callable[[WorkerHandle], None]) -> None:
         self.listing: Mapping[str, Listed] = {}
-        self.members: dict[str, WorkerHandle] = {}  # By name.
+        self.workers: dict[str, WorkerHandle] = {}  # By name.
         self.by_address: dict[str, WorkerHandle] = {}
-        self._sockets, self._changed = sockets, changed
+        self._transport, self._changed = transport, changed
         self._past = ServiceStats()
 
     def stats(self) -> ServiceStats:
-        reported = [each for each in self.members.values() if each.reported]
-        parts = [m.report.stats if m.alive else counts_of(m.report.stats) for m in reported]
+        reported = [each for each in self.workers.values() if each.reported]
+        parts = [w.report.stats if w.alive else counts_of(w.report.stats) for w in reported]
         workers = tuple(self._describe(*each) for each in sorted(self.listing.items()))
         return replace(add_up([self._past, *parts]), workers=workers)
 
     def update(self, listing: Mapping[str, Listed]) -> None:
-        """A worker that answers stays, even if the cluster has forgotten it."""
-        kept = {name: self.listing[name] for name, each in self.members.items() if each.alive}
+        """Take the launcher's list. A worker that answers stays, even if it is not listed."""
+        kept = {name: self.listing[name] for name, each in self.workers.items() if each.alive}
         self.listing = {**listing, **kept}
-        for name, member in list(self.members.items()):
+        for name, worker in list(self.workers.items()):
             listed = self.listing.get(name)
-            if not listed or listed.address not in (None, member.address):
-                self._remove(member)
+            if not listed or listed.address not in (None, worker.address):
+                self._remove(worker)
         for name, listed in self.listing.items():
-            if listed.address and name not in self.members:
+            if listed.address and name not in self.workers:
                 if stale := self.by_address.get(listed.address):
                     self._remove(stale)
-                member = WorkerHandle(name, listed.address, self._sockets, self._changed)
-                self.members[name] = self.by_address[member.address] = member
+                worker = WorkerHandle(name, listed.address, self._transport, self._changed)
+                self.workers[name] = self.by_address[worker.address] = worker
 
     def close(self) -> None:
-        for member in list(self.members.values()):
-            self._remove(member)
+        for worker in list(self.workers.values()):
+            self._remove(worker)
 
-    def _remove(self, member: WorkerHandle) -> None:
-        del self.members[member.name], self.by_address[member.address]
-        member.close()
-        if member.reported:
-            self._past = add_up([self._past, counts_of(member.report.stats)])
+    def _remove(self, worker: WorkerHandle) -> None:
+        del self.workers[worker.name], self.by_address[worker.address]
+        worker.close()
+        if worker.reported:
+            self._past = add_up([self._past, counts_of(worker.report.stats)])
 
     def _describe(self, name: str, listed: Listed) -> WorkerStats:
-        if not (member := self.members.get(name)) or not member.reported:
+        if not (worker := self.workers.get(name)) or not worker.reported:
             return WorkerStats(name=name, role=listed.role, state="starting")
-        if not member.alive:
-            return WorkerStats(name=name, role=listed.role, state="lost", host=member.report.host)
-        report, stats = member.report, member.report.stats
+        if not worker.alive:
+            return WorkerStats(name=name, role=listed.role, state="lost", host=worker.report.host)
+        report, stats = worker.report, worker.report.stats
         return WorkerStats(
             name=name,
             role=listed.role,

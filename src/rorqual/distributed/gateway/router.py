@@ -1,7 +1,7 @@
-"""One request's way through the fleet.
+"""Routes one request through a fleet: to a prefill worker, a decode worker, and on if they go.
 
-Handoff, draining and failover are the same thing here: the request is submitted again with its
-tokens so far. Before that, the next worker is told where their KV is, which only saves it time.
+Each attempt submits the request with its tokens so far. Before that, the worker is told where their
+KV is, which only saves it time.
 """
 
 import asyncio
@@ -14,15 +14,15 @@ from dataclasses import dataclass, replace
 from rorqual.core.errors import EngineError, OverloadedError, RorqualError
 from rorqual.core.events import Accepted, Event, Finished, Prefilled, Prefilling, Token
 from rorqual.core.request import Request
-from rorqual.distributed.gateway.handoff import Handoff, patience
-from rorqual.distributed.gateway.images import Encodings
+from rorqual.distributed.failover import Failover
+from rorqual.distributed.gateway.handoff import Handoff
+from rorqual.distributed.gateway.images import ImageRouter
 from rorqual.distributed.gateway.registry import WorkerRegistry
 from rorqual.distributed.gateway.worker_pool import Needs, Reservation, WorkerPool
 from rorqual.distributed.index.index import Index
 from rorqual.distributed.index.prefix import Prefixes
 from rorqual.distributed.messages import Fetch, Generate, Moved, prefix_of
 from rorqual.distributed.policies.decode import SHORT_SUFFIX
-from rorqual.distributed.policies.retry import RetryPolicy
 from rorqual.distributed.policies.work import Job
 from rorqual.distributed.rpc.client import LostError
 
@@ -31,135 +31,135 @@ _BUSY_SECONDS = 0.25  # Before trying again where other gateways have filled a w
 
 @dataclass(frozen=True, slots=True)
 class RoutingContext:
-    """What journeys share."""
+    """What the routers of one gateway's requests counted."""
 
     registry: WorkerRegistry
     index: Index
-    encodings: Encodings
-    secret: bytes
+    images: ImageRouter
+    index_key: bytes
+    fetch_seconds: float  # The least that a request waits for KV from another worker.
     retention: float
     moves: Counter[str]
 
 
 class RequestRouter:
-    def __init__(self, request: Request, worker_pool: WorkerPool, fleet: RoutingContext) -> None:
-        # Workers may differ in their memory, which must not decide where a reply ends.
-        self._most = request.most_tokens(worker_pool.info.max_context)
-        self._request = replace(request, max_tokens=self._most)
-        self._worker_pool, self._fleet = worker_pool, fleet
-        self._output = list(request.output)
-        self._prefixes = Prefixes(request, worker_pool.info.numerics_id, fleet.secret)
-        self._rows_from: list[str | None] = [None] * len(request.images)
-        self._retry_policy = RetryPolicy()
-        self._prefilled = self._finished = False
+    def __init__(self, request: Request, pool: WorkerPool, context: RoutingContext) -> None:
+        self._failover = Failover(request, pool.info.max_context)
+        self._request, self._pool, self._context = request, pool, context
+        self._output, self._most = self._failover.output, self._failover.max_tokens
+        self._job: Job | None = None  # From the last `survey`, until an attempt has used it.
+        self._prefixes = Prefixes(request, pool.info.numerics_id, context.index_key)
+        self._embeddings_from: list[str | None] = [None] * len(request.images)
         self._leading = ExitStack()  # Others wait for its prompt until this closes.
         self.is_streaming = False  # From the worker that is to finish it, so it waits no more.
 
     async def survey(self) -> Job:
-        """Where its tokens are, as far as the index knows."""
+        """Look up where the request's tokens are, as far as the index knows."""
         self._prefixes.continue_with(self._output)
-        request, members = self._request, self._fleet.registry.by_address
-        job = Job(request.tenant, len(request.prompt) + len(self._output), call=request.id)
+        request, workers = self._request, self._context.registry.by_address
+        tokens = len(request.prompt) + len(self._output)
+        self._job = job = Job(request.tenant, tokens, call=request.id)
         if request.score_prompt:
             return job
-        retention = self._fleet.retention if request.retention is None else request.retention
-        stores = any(each.report.stores for each in self._worker_pool.members.values())
+        retention = self._context.retention if request.retention is None else request.retention
+        stores = any(each.report.stores for each in self._pool.workers.values())
         job.held = held = {}
-        for address, seen in (await self._fleet.index.find(self._prefixes.sought())).items():
-            member = members.get(address)
-            if member and member.alive and seen.age <= member.report.remembers:
+        for address, seen in (await self._context.index.find(self._prefixes.sought())).items():
+            worker = workers.get(address)
+            if worker and worker.alive and seen.age <= worker.report.cache_seconds:
                 held[address] = seen.tokens
             if address in held or (stores and seen.age < retention):
                 job.found = max(job.found, seen.tokens)
         return job
 
-    async def events(self, job: Job) -> AsyncGenerator[Event, None]:
-        """All that follow `Accepted`."""
+    async def encode_images(self) -> None:
         if self._request.images:
-            self._rows_from = await self._fleet.encodings.prepare(self._request, self._worker_pool)
-            job = await self.survey()
-        while True:
-            try:
-                async with aclosing(self._attempt(await self._let_others_lead(job))) as events:
-                    async for event in events:
-                        yield event
-            except EngineError as error:
-                self._fleet.moves["failover"] += 1
-                if not self._retry_policy.may_retry():
-                    cause = "its workers died" if isinstance(error, LostError) else error
-                    raise EngineError(f"the request failed on every try: {cause}") from None
-            if self._finished:
-                return
-            job = await self.survey()
+            self._embeddings_from = await self._context.images.encode(self._request, self._pool)
+            self._job = None
+
+    def events(self) -> AsyncGenerator[Event, None]:
+        """Stream all the events that follow `Accepted`."""
+        return self._failover.events(self._attempt)
 
     async def _let_others_lead(self, job: Job) -> Job:
-        """Two workers would each compute a prefix that two requests share."""
+        """Wait for a request that is computing this one's prefix, so that it is computed once."""
         while not self._request.score_prompt and (
-            coming := self._fleet.index.coming(self._prefixes.sought(), job.found + SHORT_SUFFIX)
+            coming := self._context.index.coming(self._prefixes.sought(), job.found + SHORT_SUFFIX)
         ):
             await coming.wait()
             job = await self.survey()
         return job
 
-    async def _attempt(self, job: Job) -> AsyncGenerator[Event, None]:
-        worker_pool, suspect = self._worker_pool, self._retry_policy.isolates
-        separate = worker_pool.needs_prefill(job)
+    async def _attempt(self) -> AsyncGenerator[Event, None]:
+        job, self._job = await self._let_others_lead(self._job or await self.survey()), None
+        pool, suspect = self._pool, self._failover.is_suspect
+        separate = pool.needs_prefill(job)
         # Under replay, scoring a prompt changes its reply, so no later worker could leave it out.
         hands_off = separate and self._most > len(self._output) + 1
         hands_off &= not self._request.score_prompt
         with ExitStack() as stack:
             expected = [] if suspect else self._prefixes.noted(job.found + 1, job.tokens - 1)
-            stack.enter_context(self._leading).enter_context(self._fleet.index.expecting(expected))
-            needs = Needs(len(self._request.prompt) + self._most, suspect)
-            claim = await worker_pool.claim(
-                worker_pool.prefill if separate else worker_pool.decode, job, needs
+            stack.enter_context(self._leading).enter_context(
+                self._context.index.expecting(expected)
             )
-            if not claim:
+            needs = Needs(len(self._request.prompt) + self._most, suspect)
+            reservation = await pool.reserve(pool.prefill if separate else pool.decode, job, needs)
+            if not reservation:
                 return
-            stack.callback(claim.close)
-            await self._bring(claim, job)
+            stack.callback(reservation.close)
+            await self._fetch(reservation, job)
             if hands_off:
                 handoff = stack.enter_context(
-                    Handoff(worker_pool, claim, self._so_far(), job, needs)
+                    Handoff(pool, reservation, self._failover.so_far(), job, needs)
                 )
-                async with aclosing(self._leg(claim, job, len(self._output) + 1)) as events:
+                async with aclosing(
+                    self._submit(reservation, job, len(self._output) + 1)
+                ) as events:
                     async for event in events:
                         yield event
                 whole = len(self._request.prompt) + len(self._output) > job.tokens
-                if self._finished or not whole or not (claim := await handoff.complete()):
+                if self._failover.finished or not whole:
                     return
-                self._fleet.moves["handoff"] += 1
-            async with aclosing(self._leg(claim, job, self._most)) as events:
+                if not (reservation := await handoff.complete(self._fetch_timeout(job))):
+                    return
+                self._context.moves["handoff"] += 1
+            async with aclosing(self._submit(reservation, job, self._most)) as events:
                 async for event in events:
                     yield event
 
-    async def _bring(self, claim: Reservation, job: Job) -> None:
-        """From the worker that has most of the prefix, if that is quicker than computing."""
-        costs, has = self._worker_pool.costs, job.held.get(claim.member.address, 0)
+    async def _fetch(self, reservation: Reservation, job: Job) -> None:
+        """Fetch the prefix from the worker that has most of it, if that beats computing it."""
+        costs, has = self._pool.costs, job.held.get(reservation.worker.address, 0)
         source = max(job.held, key=job.held.__getitem__, default=None)
         if source and costs.loading(has, job.held[source]) < costs.computing(has, job.held[source]):
             with contextlib.suppress(RorqualError, TimeoutError):
-                async with asyncio.timeout(patience(self._worker_pool, job)):
-                    await claim.link.finish(Fetch(prefix_of(self._so_far()), source, False))
+                async with asyncio.timeout(self._fetch_timeout(job)):
+                    await reservation.client.finish(
+                        Fetch(prefix_of(self._failover.so_far()), source, False)
+                    )
 
-    async def _leg(self, claim: Reservation, job: Job, most: int) -> AsyncGenerator[Event, None]:
-        """What one worker adds. It ends early if the request must go elsewhere."""
-        if claim.link.broken:  # Before the request came, so through no fault of its own.
+    async def _submit(
+        self, reservation: Reservation, job: Job, most: int
+    ) -> AsyncGenerator[Event, None]:
+        """Stream what one worker adds. It ends early if the request must go elsewhere."""
+        if reservation.client.broken:  # Before the request came, so through no fault of its own.
             return
-        request, address = replace(self._so_far(), max_tokens=most), claim.member.address
+        request, address = (
+            replace(self._failover.so_far(), max_tokens=most),
+            reservation.worker.address,
+        )
         prompt, noted, done = len(request.prompt), job.held.get(address, 0), 0
-        call = Generate(request, claim.share.load, tuple(self._rows_from))
+        call = Generate(request, reservation.counted.load, tuple(self._embeddings_from))
         try:
-            async with aclosing(claim.link.call(call)) as replies:
+            async with aclosing(reservation.client.call(call)) as replies:
                 async for reply in replies:
-                    claim.follow(reply, prompt)
+                    reservation.follow(reply, prompt)
                     match reply:
                         case Token():
-                            self._output.append(reply.id)
-                            done = prompt + len(self._output) - 1
+                            done = prompt + len(self._output)
                             if most == self._most:
-                                self._retry_policy.progressed()
-                                claim.acquit()
+                                self._failover.progressed()
+                                reservation.clear_suspicion()
                                 self.is_streaming = True
                             yield reply
                         case Prefilling() | Prefilled():
@@ -169,24 +169,25 @@ class RequestRouter:
                                 self._leading.close()
                             if done > noted + SHORT_SUFFIX or done == prompt:
                                 noted = self._note(address, noted, done)
-                            if not self._prefilled:
-                                self._prefilled = isinstance(reply, Prefilled)
-                                yield reply
+                            yield reply
                         case Finished("length") if len(self._output) < most:
                             raise EngineError("no worker is left whose context holds it")
                         case Finished() if reply.reason == "stop" or most == self._most:
-                            self._finished = True
                             noted = self._note(address, noted, done)
                             yield reply
                         case Moved():
-                            self._fleet.moves["drain"] += 1
-                            claim.member.mark(replace(claim.member.report, retiring=True))
+                            self._context.moves["drain"] += 1
+                            reservation.worker.mark(
+                                replace(reservation.worker.report, retiring=True)
+                            )
                         case Accepted():
-                            self._rows_from = [address] * len(request.images)
+                            self._embeddings_from = [address] * len(request.images)
         except OverloadedError:
             await asyncio.sleep(_BUSY_SECONDS)
-        except LostError:
-            done = 0  # What it computed has gone with it.
+        except EngineError as error:
+            self._context.moves["failover"] += 1
+            if isinstance(error, LostError):  # What it computed has gone with it.
+                done = 0
             raise
         finally:
             if done > noted:
@@ -194,8 +195,8 @@ class RequestRouter:
 
     def _note(self, address: str, start: int, end: int) -> int:
         self._prefixes.continue_with(self._output)
-        self._fleet.index.note(self._prefixes.noted(start, end), address)
+        self._context.index.note(self._prefixes.noted(start, end), address)
         return end
 
-    def _so_far(self) -> Request:
-        return replace(self._request, output=self._output.copy())
+    def _fetch_timeout(self, job: Job) -> float:
+        return max(self._pool.costs.computing(0, job.tokens), self._context.fetch_seconds)

@@ -1,4 +1,4 @@
-"""The workers of one numerics id, between which a request may move. It runs the balancers."""
+"""The workers of one numerics id, between which a request may move, and the queues for them."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -8,52 +8,50 @@ from functools import partial
 from rorqual.core.errors import OverloadedError
 from rorqual.core.service import ServiceInfo
 from rorqual.distributed.gateway.registry import WorkerHandle
-from rorqual.distributed.messages import Reply
+from rorqual.distributed.messages import RpcReply
 from rorqual.distributed.policies.decode import DecodeBalancer, choose_decoder, skips_prefill
 from rorqual.distributed.policies.prefill import PrefillBalancer
 from rorqual.distributed.policies.work import Costs, Job, Load, LoadTable, choose_encoder
-from rorqual.distributed.tally import Share
-
-ABSENCE_SECONDS = 120  # How long requests wait for a worker while there is none.
+from rorqual.distributed.request_load import RequestLoad
 
 Balancer = PrefillBalancer | DecodeBalancer
 
 
 class Reservation:
-    """A place on a worker, until it is closed."""
+    """A request's place on a worker, which counts as that worker's load until it is closed."""
 
-    def __init__(
-        self, worker_pool: "WorkerPool", member: WorkerHandle, load: Load, suspect: bool
-    ) -> None:
-        self.member, self.link = member, member.link
-        self.share = Share(load)
+    def __init__(self, pool: "WorkerPool", worker: WorkerHandle, load: Load, suspect: bool) -> None:
+        self.worker, self.client = worker, worker.client
+        self.counted = RequestLoad(load)
         self.on_close: Callable[[], None] = lambda: None
-        self._worker_pool, self._suspect = worker_pool, suspect
-        member.shares.add(self.share)
+        self._pool, self._suspect = pool, suspect
+        worker.requests.add(self.counted)
         if suspect:
-            worker_pool.suspected.add(member.address)
-        worker_pool.weigh(member)
+            pool.suspected.add(worker.address)
+        pool.weigh(worker)
 
-    def follow(self, reply: Reply, prompt: int) -> None:
-        if self.share.follow(reply, prompt, self._worker_pool.costs):
-            self._worker_pool.update(self.member)
+    def follow(self, reply: RpcReply, prompt: int) -> None:
+        if self.counted.follow(reply, prompt, self._pool.costs):
+            self._pool.update(self.worker)
 
-    def acquit(self) -> None:
+    def clear_suspicion(self) -> None:
         if self._suspect:
             self._suspect = False
-            self._worker_pool.suspected.discard(self.member.address)
-            self._worker_pool.update(self.member)
+            self._pool.suspected.discard(self.worker.address)
+            self._pool.update(self.worker)
 
     def close(self) -> None:
-        if self.share in self.member.shares:
-            self.member.shares.remove(self.share)
+        if self.counted in self.worker.requests:
+            self.worker.requests.remove(self.counted)
             self.on_close()
-            self.acquit()
-            self._worker_pool.update(self.member)
+            self.clear_suspicion()
+            self._pool.update(self.worker)
 
 
 @dataclass(frozen=True, slots=True)
 class Needs:
+    """What limits the workers that a request may go to."""
+
     context: int  # Tokens, at its end. A worker that joined after it began may have too few.
     suspect: bool
 
@@ -65,37 +63,40 @@ class _Waiter:
 
 
 class WorkerPool:
-    def __init__(self, info: ServiceInfo, costs: Costs) -> None:
-        self.info, self.costs = info, costs
-        self.members: dict[str, WorkerHandle] = {}  # Those that are ready, by address.
+    """Runs the balancers over its workers' loads, and grants reservations as they decide."""
+
+    def __init__(self, info: ServiceInfo, costs: Costs, absence_seconds: float) -> None:
+        """Requests wait for `absence_seconds` while there is no worker."""
+        self.info, self.costs, self._absence_seconds = info, costs, absence_seconds
+        self.workers: dict[str, WorkerHandle] = {}  # Those that are ready, by address.
         self.encoders, self.prefillers, self.decoders = LoadTable(), LoadTable(), LoadTable()
         self.prefill, self.decode = PrefillBalancer(), DecodeBalancer()
         self.suspected: set[str] = set()  # Workers with a request that may have killed others.
         self._waiters: dict[Job, _Waiter] = {}
         self._absence: asyncio.TimerHandle | None = None
 
-    def update(self, member: WorkerHandle) -> None:
-        """Call it whenever a worker's state or load has changed."""
-        if self._admits(member) != (self.members.get(member.address) is member):
-            if self._admits(member):
-                self.members[member.address] = member
+    def update(self, worker: WorkerHandle) -> None:
+        """Take note of a worker's new state or load, and start the jobs that now fit."""
+        if self._admits(worker) != (self.workers.get(worker.address) is worker):
+            if self._admits(worker):
+                self.workers[worker.address] = worker
             else:
-                del self.members[member.address]
+                del self.workers[worker.address]
             self._regroup()
-        self.weigh(member)
+        self.weigh(worker)
         self._assign()
 
-    def weigh(self, member: WorkerHandle) -> None:
-        if self.members.get(member.address) is member:
-            load = member.load
-            for pool in (self.encoders, self.prefillers, self.decoders):
-                if member.address in pool:
-                    pool.set(member.address, load)
+    def weigh(self, worker: WorkerHandle) -> None:
+        if self.workers.get(worker.address) is worker:
+            load = worker.load
+            for table in (self.encoders, self.prefillers, self.decoders):
+                if worker.address in table:
+                    table.set(worker.address, load)
 
-    def learn(self, member: WorkerHandle) -> None:
-        """Costs are a running mean over the workers that compute most prompts."""
-        if member.address in (pool := self.prefillers or self.decoders):
-            new, old, count = member.report.costs, self.costs, len(pool)
+    def learn(self, worker: WorkerHandle) -> None:
+        """Update the costs, a running mean over the workers that compute most prompts."""
+        if worker.address in (table := self.prefillers or self.decoders):
+            new, old, count = worker.report.costs, self.costs, len(table)
             self.costs = replace(
                 old,
                 token=old.token + (new.token - old.token) / count,
@@ -107,10 +108,10 @@ class WorkerPool:
         if skips_prefill(job) or not self.prefillers:
             return False
         likely = choose_decoder(job, self.decoders, self.costs)
-        return not likely or self.members[likely].report.role == "decode"
+        return not likely or self.workers[likely].report.role == "decode"
 
     def wait(self, job: Job) -> float:
-        """About how long it would be until a new job's prompt was begun."""
+        """Estimate how long it would be until a new job's prompt was begun."""
         if self.needs_prefill(job):
             return self.prefill.wait(job, self.prefillers, self.costs)
         if skips_prefill(job) or not self.decoders:
@@ -119,16 +120,16 @@ class WorkerPool:
             return 0
         return float((self.decoders.seconds - self.decoders.longest).min())
 
-    def claim_encoder(self, patches: int, barred: list[str]) -> Reservation | None:
+    def reserve_encoder(self, patches: int, barred: list[str]) -> Reservation | None:
         address = choose_encoder(self.encoders, barred)
         return (
-            Reservation(self, self.members[address], Load(patches=patches), False)
+            Reservation(self, self.workers[address], Load(patches=patches), False)
             if address
             else None
         )
 
-    async def claim(self, balancer: Balancer, job: Job, needs: Needs) -> Reservation | None:
-        """Wait for a place. None if the pool has emptied, and another must do."""
+    async def reserve(self, balancer: Balancer, job: Job, needs: Needs) -> Reservation | None:
+        """Wait for a place. Give None if no prefill worker is left, so a decoder must do."""
         job = replace(job, barred=self._barred(needs))
         granted = asyncio.get_running_loop().create_future()
         self._waiters[job] = _Waiter(granted, needs)
@@ -136,8 +137,8 @@ class WorkerPool:
         try:
             self._assign()
             self._cut_in(balancer, [job])
-            claim: Reservation | None = await asyncio.shield(granted)
-            return claim
+            reservation: Reservation | None = await asyncio.shield(granted)
+            return reservation
         except asyncio.CancelledError:
             if granted.done() and not granted.exception() and (unused := granted.result()):
                 unused.close()
@@ -149,33 +150,33 @@ class WorkerPool:
     def _barred(self, needs: Needs) -> Collection[str]:
         if needs.context <= self.info.max_context:
             return self.suspected if needs.suspect else ()
-        small = {a for a, m in self.members.items() if m.report.info.max_context < needs.context}
-        pools = filter(None, (self.prefillers, self.decoders))
-        return small.difference(*(pool.names for pool in pools if small.issuperset(pool.names)))
+        small = {a for a, w in self.workers.items() if w.report.info.max_context < needs.context}
+        tables = filter(None, (self.prefillers, self.decoders))
+        return small.difference(*(each.names for each in tables if small.issuperset(each.names)))
 
-    def _admits(self, member: WorkerHandle) -> bool:
-        return member.ready and member.report.info.numerics_id == self.info.numerics_id
+    def _admits(self, worker: WorkerHandle) -> bool:
+        return worker.ready and worker.report.info.numerics_id == self.info.numerics_id
 
     def _regroup(self) -> None:
         def of(*roles: str) -> list[str]:
-            return [name for name, each in self.members.items() if each.report.role in roles]
+            return [name for name, each in self.workers.items() if each.report.role in roles]
 
         # Any engine can serve a stream, so the prefill pool stands in for a lost decode pool.
         streaming = of("decode", "all") or of("prefill")
-        for pool, wanted in (
+        for table, wanted in (
             (self.encoders, of("encode")),
             (self.prefillers, of("prefill")),
             (self.decoders, streaming),
         ):
-            for address in set(pool.names).difference(wanted):
-                pool.remove(address)
+            for address in set(table.names).difference(wanted):
+                table.remove(address)
             for address in wanted:
-                if address not in pool:
-                    pool.add(address, self.members[address].report.capacity)
-                    pool.set(address, self.members[address].load)
+                if address not in table:
+                    table.add(address, self.workers[address].report.capacity)
+                    table.set(address, self.workers[address].load)
         if streaming:
-            context = min(self.members[each].report.info.max_context for each in self.members)
-            self.info = replace(self.members[streaming[0]].report.info, max_context=context)
+            context = min(self.workers[each].report.info.max_context for each in self.workers)
+            self.info = replace(self.workers[streaming[0]].report.info, max_context=context)
         for job, waiter in self._waiters.items():
             job.barred = self._barred(waiter.needs)
 
@@ -183,7 +184,7 @@ class WorkerPool:
         if not self._waiters:
             return
         for balancer in (self.prefill, self.decode):
-            for job, address in balancer.assign(self._pool_of(balancer), self.costs):
+            for job, address in balancer.assign(self._table_of(balancer), self.costs):
                 self._grant(balancer, job, address)
             self._cut_in(balancer, list(balancer.queue.heads()))
         if not self.prefillers:
@@ -191,23 +192,23 @@ class WorkerPool:
         self._watch_absence()
 
     def _cut_in(self, balancer: Balancer, jobs: list[Job]) -> None:
-        pool = self._pool_of(balancer)
+        table = self._table_of(balancer)
         for job in jobs:
-            if job in self._waiters and (address := balancer.cut_in(job, pool, self.costs)):
+            if job in self._waiters and (address := balancer.cut_in(job, table, self.costs)):
                 balancer.queue.serve(job)
                 self._grant(balancer, job, address)
 
-    def _pool_of(self, balancer: Balancer) -> LoadTable:
+    def _table_of(self, balancer: Balancer) -> LoadTable:
         return self.prefillers if balancer is self.prefill else self.decoders
 
     def _grant(self, balancer: Balancer, job: Job, address: str) -> None:
         waiter, seconds = self._waiters.pop(job), job.seconds(self.costs, address)
         streams = 1 if balancer is self.decode else 0
         load = Load(seconds, seconds, streams, streams * job.tokens)
-        claim = Reservation(self, self.members[address], load, waiter.needs.suspect)
+        reservation = Reservation(self, self.workers[address], load, waiter.needs.suspect)
         balancer.hold(job, load)
-        claim.on_close = partial(balancer.release, job, load)
-        waiter.granted.set_result(claim)
+        reservation.on_close = partial(balancer.release, job, load)
+        waiter.granted.set_result(reservation)
 
     def _watch_absence(self) -> None:
         def give_up() -> None:
@@ -220,7 +221,7 @@ class WorkerPool:
             self._absence.cancel()
             self._absence = None
         elif not self.decoders and not self._absence:
-            self._absence = asyncio.get_running_loop().call_later(ABSENCE_SECONDS, give_up)
+            self._absence = asyncio.get_running_loop().call_later(self._absence_seconds, give_up)
 
     def _dismiss(
         self,

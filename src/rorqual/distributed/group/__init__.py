@@ -1,1 +1,1 @@
-"""A group of ranks on this machine, each a process, that serves as one."""
+"""A group of ranks that share a model's experts: a `Service`, or one worker of a fleet."""

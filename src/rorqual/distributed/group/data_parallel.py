@@ -1,4 +1,4 @@
-"""Which rank is home to a request: it keeps the request's KV and runs its attention."""
+"""Chooses a request's rank, which keeps its KV and runs its attention."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,51 +13,56 @@ _WORTH_SHARING = 64  # Tokens. A shorter prefix, such as a template's, must not 
 
 
 @dataclass(eq=False)
-class Ticket:
+class Assignment:
+    """A running request's rank."""
+
     rank: int
     source: int | None  # A rank from which to bring the request's KV first.
     tokens: int
-    coming: set[bytes]  # Prefixes that it has yet to compute.
+    pending: set[bytes]  # Prefixes that it has yet to compute.
 
 
 class DataParallelRouter:
-    """Ranks step together, so the one with most streams sets everybody's pace."""
+    """Evens out the ranks' streams: they step together, so the busiest sets everybody's pace."""
 
-    def __init__(self, width: int) -> None:
-        self._tickets: list[set[Ticket]] = [set() for _ in range(width)]
+    def __init__(self, world_size: int) -> None:
+        self._running: list[set[Assignment]] = [set() for _ in range(world_size)]
         self._index, self._secret = LocalIndex(), os.urandom(32)
 
     @property
     def busy(self) -> bool:
-        return any(self._tickets)
+        return any(self._running)
 
     @contextmanager
-    def deal(
+    def route(
         self, request: Request, output: Sequence[int], home: int | None = None
-    ) -> Iterator[Ticket]:
-        """`output` may grow meanwhile. Clear the ticket's `coming` once the prompt is computed."""
+    ) -> Iterator[Assignment]:
+        """Assign a request to a rank, or to `home`, for as long as it runs.
+
+        `output` may grow meanwhile. Clear `pending` once the prompt is computed.
+        """
         prefixes, tokens = self._prefixes(request, output), len(request.prompt) + len(output)
         held = self._held(sought := [] if request.score_prompt else prefixes.sought())
         longest = {key for length, key in sought if length == max(held)}
         rank = self._choose(held, longest) if home is None else home
         source = held.index(max(held)) if max(held) > held[rank] else None
         if source is None:  # It may be only on its way to this rank, for an earlier request.
-            source = next((t.source for t in self._tickets[rank] if longest & t.coming), None)
+            source = next((a.source for a in self._running[rank] if longest & a.pending), None)
 
         noted = prefixes.noted(0, tokens - 1)
         self._index.note(noted, str(rank), 0)
-        ticket = Ticket(rank, source, tokens, {key for at, key in noted if at > held[rank]})
-        self._tickets[rank].add(ticket)
+        assignment = Assignment(rank, source, tokens, {key for at, key in noted if at > held[rank]})
+        self._running[rank].add(assignment)
         try:
-            yield ticket
+            yield assignment
         finally:
-            self._tickets[rank].remove(ticket)
+            self._running[rank].remove(assignment)
             prefixes.continue_with(output)
             computed = len(request.prompt) + len(output) - 1
             self._index.note(prefixes.noted(tokens, computed), str(rank), 0)
 
     def holder(self, request: Request) -> int:
-        """The rank that was given the longest of its prefixes."""
+        """Find the rank that was given the longest of a request's prefixes."""
         held = self._held(self._prefixes(request, request.output).sought())
         return held.index(max(held))
 
@@ -68,18 +73,18 @@ class DataParallelRouter:
 
     def _held(self, sought: Sequence[Key]) -> list[int]:
         found = self._index.find(sought, 0)
-        return [found[n].tokens if n in found else 0 for n in map(str, range(len(self._tickets)))]
+        return [found[n].tokens if n in found else 0 for n in map(str, range(len(self._running)))]
 
     def _choose(self, held: list[int], longest: set[bytes]) -> int:
         def crowding(rank: int) -> tuple[int, int, int]:
-            tickets = self._tickets[rank]
-            return len(tickets), -held[rank], sum(each.tokens for each in tickets)
+            running = self._running[rank]
+            return len(running), -held[rank], sum(each.tokens for each in running)
 
         ranks = sorted(range(len(held)), key=crowding)
         least, holder = ranks[0], max(ranks, key=held.__getitem__)
         if held[holder] - held[least] < _WORTH_SHARING:
             return least
         # What is still to be computed cannot be brought, and a copy is worth more than one stream.
-        pending = any(longest & each.coming for each in self._tickets[holder])
-        nearly_even = len(self._tickets[holder]) <= len(self._tickets[least]) + 1
-        return holder if pending or nearly_even else least
+        computing = any(longest & each.pending for each in self._running[holder])
+        nearly_even = len(self._running[holder]) <= len(self._running[least]) + 1
+        return holder if computing or nearly_even else least

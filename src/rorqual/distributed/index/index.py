@@ -1,4 +1,4 @@
-"""The two indexes as one, with the prompts that are being computed now."""
+"""The prefix index of a gateway: its own, the shared one, and the prompts being computed now."""
 
 import asyncio
 import contextlib
@@ -7,19 +7,23 @@ from collections.abc import Iterator, Sequence
 
 from rorqual.distributed.index.local import LocalIndex, Sightings
 from rorqual.distributed.index.prefix import Key
-from rorqual.distributed.index.shared import SharedIndex
 from rorqual.store.erasure import Selection
 
 
 class Index:
-    def __init__(self, url: str | None = None, fleet: str = "") -> None:
+    def __init__(self, url: str | None = None, fleet: str = "", **intervals: float) -> None:
+        """With a `url`, it is shared through Valkey. The `intervals` are `SharedIndex`'s."""
         self._local = LocalIndex()
-        self.shared = SharedIndex(url, fleet, self._local) if url else None
+        self.shared = None
+        if url:
+            from rorqual.distributed.index.shared import SharedIndex  # It needs the extra `fleet`.
+
+            self.shared = SharedIndex(url, fleet, self._local, **intervals)
         self._coming: dict[bytes, asyncio.Event] = {}
         self._noting: set[asyncio.Task[None]] = set()
 
     async def find(self, keys: Sequence[Key]) -> Sightings:
-        """`keys` come longest first."""
+        """Find the workers that hold any of these prefixes, which come longest first."""
         found = await self.shared.find(keys) if self.shared else {}
         for worker, here in self._local.find(keys, time.monotonic()).items():
             if worker not in found or here.tokens > found[worker].tokens:
@@ -36,7 +40,7 @@ class Index:
             task.add_done_callback(self._noting.discard)
 
     async def settle(self) -> None:
-        """Until other gateways can find what has been noted."""
+        """Wait until other gateways can find what has been noted."""
         if self._noting:
             await asyncio.wait(self._noting)
 
@@ -49,7 +53,7 @@ class Index:
 
     @contextlib.contextmanager
     def expecting(self, keys: Sequence[Key]) -> Iterator[None]:
-        """Others may wait for these, until they are noted or this ends."""
+        """Let others wait for these prefixes, until they are noted or the block ends."""
         own = {key: asyncio.Event() for _, key in keys if key not in self._coming}
         self._coming.update(own)
         try:
@@ -60,6 +64,6 @@ class Index:
                     self._coming.pop(key).set()
 
     def coming(self, keys: Sequence[Key], beyond: int) -> asyncio.Event | None:
-        """For the longest of these prefixes that another request is about to compute."""
+        """Give an event for the longest of these prefixes that another request will compute."""
         expected = (self._coming.get(key) for tokens, key in keys if tokens > beyond)
         return next(filter(None, expected), None)

@@ -1,4 +1,4 @@
-"""What this gateway has seen itself. With no Valkey, it is the whole index."""
+"""The prefixes that one process has seen itself. With no Valkey, they are the whole index."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ class LocalIndex:
             del self._holders[key]
 
     def entries(self) -> Iterator[tuple[bytes, str, float]]:
-        """Newest first. It may change while they are read."""
+        """Give the entries, newest first. The index may change while they are read."""
         for key in reversed(list(self._holders)):
             for worker, then in list(self._holders.get(key, {}).items()):
                 yield key, worker, then

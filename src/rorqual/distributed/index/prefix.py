@@ -21,7 +21,7 @@ def tenant_of(key: bytes) -> bytes:
 
 
 class Prefixes:
-    """With the fleet's secret in them, keys confirm no guess at a prompt."""
+    """One request's keys. With the fleet's secret in them, they confirm no guess at a prompt."""
 
     def __init__(self, request: Request, numerics_id: str, secret: bytes) -> None:
         self._start = blake3(msgspec.msgpack.encode((numerics_id, request.scope)), key=secret)
@@ -37,13 +37,13 @@ class Prefixes:
         self._tokens.extend(output[len(self._tokens) - self._prompt :])
 
     def sought(self) -> list[Key]:
-        """Longest first. The last token is left out, since it is always computed."""
+        """Give the keys to look up, longest first. They omit the last token, which is computed."""
         end = (len(self._tokens) - 1) // BLOCK * BLOCK
         tail = range(end, max(end - _TAIL, 0), -BLOCK)
         return self._keys({*_landmarks(0, end), *tail})[::-1]
 
     def noted(self, start: int, end: int) -> list[Key]:
-        """For a worker that had the tokens before `start`, and now has those before `end`."""
+        """Give the keys to note for a worker that has gone from `start` tokens to `end`."""
         end = min(end, len(self._tokens)) // BLOCK * BLOCK
         return self._keys({*_landmarks(start, end), end} - {0})
 

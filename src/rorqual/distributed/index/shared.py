@@ -20,8 +20,6 @@ from rorqual.store.erasure import Selection
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 0.5  # Seconds.
-_KEEPING_SECONDS = 1.0
 _COUNT_SECONDS = 10  # How long a dead gateway's requests still count.
 _KEY_SECONDS = 7 * 24 * 3600
 _BATCH = 1000
@@ -63,9 +61,13 @@ return 1"""
 
 
 class SharedIndex:
-    """It belongs to the running event loop."""
+    """The prefixes and the counts of running requests in Valkey. It belongs to the running loop."""
 
-    def __init__(self, url: str, fleet: str, local: LocalIndex) -> None:
+    def __init__(
+        self, url: str, fleet: str, local: LocalIndex, timeout: float = 0.5, period: float = 1.0
+    ) -> None:
+        """Valkey has `timeout` seconds for each answer, and is checked every `period` seconds."""
+        self._timeout, self._period = timeout, period
         try:
             pool = BlockingConnectionPool.from_url(url, max_connections=16)
             self._place = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path
@@ -82,7 +84,7 @@ class SharedIndex:
 
     async def start(self) -> None:
         try:
-            async with asyncio.timeout(10 * _PATIENCE):
+            async with asyncio.timeout(10 * self._timeout):
                 await self._check_server()
                 self._epoch = await self._read_epoch()
         except AuthenticationError:
@@ -122,7 +124,7 @@ class SharedIndex:
     async def _delete(self, pattern: bytes) -> None:
         cursor = None
         while cursor != 0:
-            async with asyncio.timeout(10 * _PATIENCE):
+            async with asyncio.timeout(10 * self._timeout):
                 cursor, names = await self._valkey.scan(cursor or 0, pattern, 10 * _BATCH)
                 if names:
                     await self._valkey.unlink(*names)
@@ -146,7 +148,7 @@ class SharedIndex:
         if self._epoch is None or not keys:
             return None
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(self._timeout):
                 return await self._command("EVAL", script, len(keys), *keys, *arguments)
         except (ValkeyError, OSError) as error:
             if self._epoch is not None:
@@ -158,16 +160,16 @@ class SharedIndex:
         return await self._valkey.execute_command(*words)  # type: ignore[no-untyped-call]
 
     async def _read_epoch(self) -> bytes:
-        """It changes when Valkey has lost its data."""
+        """Read a value that changes when Valkey has lost its data."""
         await self._command("SET", key := self._prefix + b"epoch", secrets.token_hex(8), "NX")
         return bytes(await self._command("GET", key) or b"")
 
     async def _keep(self) -> None:
         refusal: type | None = None  # Each kind is logged once.
         while True:
-            await asyncio.sleep(_KEEPING_SECONDS)
+            await asyncio.sleep(self._period)
             try:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(self._timeout):
                     if (epoch := await self._read_epoch()) != self._epoch:
                         await self._check_server()
             except ResponseError as error:

@@ -1,1 +1,1 @@
-"""A fleet's processes: Ray places, restarts and lists the workers that a manager asks for."""
+"""Starts the processes of workers and ranks: directly on this machine, or through Ray."""

@@ -1,35 +1,43 @@
-"""The loop that tells a gateway and its manager what Ray knows, and Ray what they want."""
+"""The loop that gives a launcher its manager's orders, and tells the gateway of the workers."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from typing import Protocol
 
 from rorqual.core.errors import StartupError
-from rorqual.distributed.gateway.gateway import Gateway
-from rorqual.distributed.gateway.registry import Listed
-from rorqual.distributed.launch.launcher import Launcher
+from rorqual.distributed.gateway.registry import Listed, WorkerRegistry
 from rorqual.distributed.launch.manager import Manager
-from rorqual.distributed.launch.orders import Name, Orders
+from rorqual.distributed.spec import Orders, WorkerName, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1.0
-_HURRIED_SECONDS = 0.2  # While starting and stopping.
+_HURRIED_SECONDS = 0.1  # While workers are being started or stopped.
 _AWAY_SECONDS = 5  # Between tries to reach Ray.
 _REMINDER_SECONDS = 30
 _DISMISSAL_SECONDS = 120
 
 
+class Launcher(Protocol):
+    """What runs a fleet's workers: `LocalLauncher` or `RayLauncher`."""
+
+    async def apply(self, orders: Orders) -> dict[str, WorkerStatus]:
+        """Carry out the orders, and list all workers by name. It may raise `StartupError`."""
+
+    async def close(self) -> None: ...
+
+
 class Reconciler:
-    def __init__(self, gateway: Gateway, manager: Manager, launcher: Launcher) -> None:
-        self._gateway, self._manager, self._launcher = gateway, manager, launcher
+    def __init__(self, registry: WorkerRegistry, manager: Manager, launcher: Launcher) -> None:
+        self._registry, self._manager, self._launcher = registry, manager, launcher
         self._orders = Orders()
-        self._keeping: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[None] | None = None
         self._round: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Returns once the gateway can serve."""
+        """Start the workers, and return once the gateway can serve."""
         reminded = time.monotonic()
         await self._go_round(0)
         while not self._manager.is_ready():
@@ -37,14 +45,15 @@ class Reconciler:
             if time.monotonic() - reminded > _REMINDER_SECONDS:
                 reminded = time.monotonic()
                 log.info("waiting for %s", self._awaited())
-        self._keeping = asyncio.create_task(self._keep())
+        self._running = asyncio.create_task(self._run())
 
     async def stop(self, dismiss: bool) -> None:
-        if self._keeping:
-            self._keeping.cancel()
+        """End the loop. With `dismiss`, first retire this gateway's workers."""
+        if self._running:
+            self._running.cancel()
         with contextlib.suppress(StartupError, TimeoutError):
-            async with asyncio.timeout(_AWAY_SECONDS):  # Or Ray is away, and can stop nobody.
-                await asyncio.shield(self._round) if self._round else None
+            if self._round:  # If that takes long, Ray is away, and can stop nobody.
+                await asyncio.wait_for(asyncio.shield(self._round), _AWAY_SECONDS)
             if dismiss:
                 self._orders = Orders(stop=self._orders.stop)
                 self._manager.dismiss()
@@ -53,22 +62,23 @@ class Reconciler:
                         await self._go_round(_HURRIED_SECONDS)
 
     def _awaited(self) -> str:
-        registry = self._gateway.registry
-        if silent := [name for name, member in registry.members.items() if not member.reported]:
+        workers = self._registry.workers
+        if silent := [name for name, worker in workers.items() if not worker.reported]:
             return f"{', '.join(silent)} to answer, which takes a route and the same --fleet-secret"
-        if late := [name for name in registry.listing if name not in registry.members]:
+        if late := [name for name in self._registry.listing if name not in workers]:
             return f"{', '.join(late)} to get a node and load"
         return "a decode worker of this model and --fleet-name"
 
-    async def _keep(self) -> None:
+    async def _run(self) -> None:
         away = False
         while True:
+            pause = _HURRIED_SECONDS if self._orders.start else _ROUND_SECONDS
             try:
-                await self._go_round(_AWAY_SECONDS if away else _ROUND_SECONDS)
+                await self._go_round(_AWAY_SECONDS if away else pause)
                 away = False
-            except StartupError as error:
+            except (StartupError, OSError) as error:
                 if not away:
-                    log.warning("%s; serving on with the workers that do", error)
+                    log.warning("%s; serving on with the workers that answer", error)
                 away = True
 
     async def _go_round(self, pause: float) -> None:
@@ -77,9 +87,7 @@ class Reconciler:
         await asyncio.shield(self._round)
 
     async def _exchange(self) -> None:
-        seats = (await self._launcher.ask(self._orders)).seats
-        names = filter(None, map(Name.parse, seats))
-        self._gateway.registry.update(
-            {str(name): Listed(name.role, seats[str(name)].address) for name in names}
-        )
-        self._orders = self._manager.plan(seats)
+        statuses = await self._launcher.apply(self._orders)
+        names = filter(None, map(WorkerName.parse, statuses))
+        self._registry.update({str(n): Listed(n.role, statuses[str(n)].address) for n in names})
+        self._orders = self._manager.plan(statuses)

@@ -1,4 +1,4 @@
-"""Streams go where they even out both the number of streams and the length of their KV."""
+"""The decode balancer, which evens out both the number of streams and the length of their KV."""
 
 from collections.abc import Iterator
 
@@ -47,7 +47,7 @@ class DecodeBalancer:
         self.queue.add(job, 1)
 
     def assign(self, pool: LoadTable, costs: Costs) -> Iterator[tuple[Job, str]]:
-        """Jobs that can start now. Add each to its worker's load before taking the next."""
+        """Give the jobs that can start. Add each to its worker's load before taking the next."""
         while choice := self._next(pool, costs):
             self.queue.serve(choice[0])
             yield choice
@@ -61,7 +61,7 @@ class DecodeBalancer:
         self._tokens.remove(job, load.tokens)
 
     def cut_in(self, job: Job, pool: LoadTable, costs: Costs) -> str | None:
-        """A worker for a job that others have crowded out. The worker's scheduler makes room."""
+        """Choose a worker for a job that others have crowded out. Its scheduler makes room."""
         owed = self._streams.is_owed(job, 1) or self._tokens.is_owed(job, job.tokens)
         return choose_decoder(job, pool, costs, None) if owed else None
 

@@ -1,4 +1,4 @@
-"""Prompts wait here until an engine's quota has room, and go where they are done soonest."""
+"""The prefill balancer: prompts wait until a quota has room, and go where they end soonest."""
 
 import math
 from bisect import bisect
@@ -28,7 +28,7 @@ def _milliseconds(seconds: float) -> int:
 
 
 class LengthClasses:
-    """Long contexts get engines of their own, as many as their share of the recent compute."""
+    """Gives each tier of context length as many engines as its share of the recent compute."""
 
     def __init__(self) -> None:
         self.demand = np.zeros(len(TIER_STARTS) + 1)
@@ -38,7 +38,7 @@ class LengthClasses:
         self.demand[tier] += seconds
 
     def engines(self, tier: int, count: int) -> slice:
-        """Tiers lie side by side, so a change moves few engines. Neighbours may share one."""
+        """Give a tier's engines. Tiers lie side by side, so that a change moves few engines."""
         total = self.demand.sum() or 1.0
         start = self.demand[:tier].sum() / total * count
         first = min(int(start + 1e-9), count - 1)
@@ -56,7 +56,7 @@ class PrefillBalancer:
         self.queue.add(job, seconds)
 
     def assign(self, pool: LoadTable, costs: Costs) -> Iterator[tuple[Job, str]]:
-        """Jobs that can start now. Add each to its worker's load before taking the next."""
+        """Give the jobs that can start. Add each to its worker's load before taking the next."""
         while len(pool) and (pool.seconds - pool.longest).min() < self._quota:
             choices = ((job, self._choose(job, pool, costs)) for job in self.queue.heads())
             if not (choice := next(((job, name) for job, name in choices if name), None)):
@@ -71,13 +71,13 @@ class PrefillBalancer:
         self._milliseconds.remove(job, _milliseconds(load.seconds))
 
     def cut_in(self, job: Job, pool: LoadTable, costs: Costs) -> str | None:
-        """A worker for a job that others have crowded out, whose steps it then shares."""
+        """Choose a worker for a job that others have crowded out, whose steps it then shares."""
         if not self._milliseconds.is_owed(job, _milliseconds(job.least_seconds(costs))):
             return None
         return pool.least(pool.seconds + pool.seconds_for(job, costs))
 
     def wait(self, job: Job, pool: LoadTable, costs: Costs) -> float:
-        """About how long a new job would wait."""
+        """Estimate how long a new job would wait."""
         if self.cut_in(job, pool, costs):
             return 0
         ahead = self.queue.ahead_of(job.tenant, job.least_seconds(costs))
@@ -95,7 +95,7 @@ class PrefillBalancer:
         return pool.least(np.where(pulling, ahead + own + _HARM * passed, np.inf))
 
     def _may_pull(self, job: Job, pool: LoadTable) -> NDArray[np.bool_]:
-        """The engines of its tier, and any that would otherwise be idle."""
+        """Mark the engines of the job's tier, and any that would otherwise be idle."""
         allowed: NDArray[np.bool_] = pool.seconds == 0
         allowed[self.tiers.engines(tier_of(job.tokens), len(pool))] = True
         return allowed

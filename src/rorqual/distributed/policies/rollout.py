@@ -1,10 +1,10 @@
-"""Which workers to start and which to retire, so that a fleet becomes what is wanted."""
+"""Which old workers to retire, as a new generation rolls out."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
-class Post(NamedTuple):
+class Replica(NamedTuple):
     """A worker that is not leaving already."""
 
     name: str
@@ -16,10 +16,14 @@ class Post(NamedTuple):
         return self.ready and self.role in ("decode", "all")
 
 
-def replaced(
-    old: Sequence[Post], new: Sequence[Post], wanted: Mapping[str, int], crowded: bool, busy: bool
-) -> list[Post]:
-    """The old workers that may retire now. In a `crowded` cluster, one goes to make room.
+def to_retire(
+    old: Sequence[Replica],
+    new: Sequence[Replica],
+    wanted: Mapping[str, int],
+    crowded: bool,
+    busy: bool,
+) -> list[Replica]:
+    """Choose the old workers that may retire now. In a `crowded` cluster, one goes to make room.
 
     A request cannot move to other numerics. So while any old worker is `busy`, even one that is
     leaving, the last that can stream stays, unless nothing else could make room.

@@ -8,7 +8,7 @@ _AIM = 0.8  # Of the workers' quota. Above it, there is never a scale-in.
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    """Seconds."""
+    """How quickly a scaler reacts, in seconds."""
 
     smoothing: float = 15
     between_rises: float = 30  # A new worker must have had time to start.
@@ -16,7 +16,7 @@ class Pace:
 
 
 class Scaler:
-    """A change at most doubles the workers, or retires a quarter of them."""
+    """Follows one role's demand. A change at most doubles its workers, or retires a quarter."""
 
     def __init__(self, least: int, most: int, pace: Pace = Pace()) -> None:
         self.wanted = self._least = least
@@ -26,7 +26,7 @@ class Scaler:
         self._changed_at = self._needed_at = -math.inf
 
     def observe(self, now: float, demand: float) -> int:
-        """`demand` is in workers at their full quota. Gives the number that is wanted."""
+        """Take the demand, in workers at their full quota, and give the number that is wanted."""
         elapsed = math.inf if self._seen_at is None else now - self._seen_at
         self._demand += (demand - self._demand) * -math.expm1(-elapsed / self._pace.smoothing)
         self._seen_at = now

@@ -12,7 +12,7 @@ Column = NDArray[np.float64]
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """Seconds, on one worker."""
+    """What tokens cost on one worker, in seconds."""
 
     token: float  # To compute a prompt's token, beside its attention.
     pair: float  # For each query and key.
@@ -26,12 +26,14 @@ class Costs:
         return self.latency + (end - start) * self.loaded_token
 
     def reaching(self, start: int, end: int) -> float:
-        """To have these tokens, which are to be had elsewhere, by the quicker way."""
+        """Give the time to load or to compute these tokens, whichever is quicker."""
         return min(self.computing(start, end), self.loading(start, end)) if start < end else 0
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """A request as the balancers see it."""
+
     tenant: str
     tokens: int  # Its whole context.
     found: int = 0  # The longest prefix that the store or any worker has.
@@ -40,11 +42,11 @@ class Job:
     call: Hashable = field(default_factory=object)  # Shared by the jobs of one call.
 
     def least_seconds(self, costs: Costs) -> float:
-        """The compute that no worker can spare it."""
+        """Give the time for the tokens that nobody has cached."""
         return costs.computing(self.found, self.tokens)
 
     def seconds(self, costs: Costs, worker: str | None = None) -> float:
-        """Until its first token, alone on this worker, or on one that holds none of it."""
+        """Give its TTFT alone on this worker, or else on one that holds none of it."""
         held = self.held.get(worker, 0) if worker else 0
         return costs.reaching(held, self.found) + self.least_seconds(costs)
 
@@ -68,7 +70,7 @@ class Load(NamedTuple):
         )
 
     def per_rank(self, ranks: int) -> "Load":
-        """A group's ranks take whole requests, so it has room for as long as one of them has."""
+        """Give a group's load as that of one rank, since it has room while any rank has."""
         seconds, counts = self.seconds / ranks, (self.streams // ranks, self.tokens // ranks)
         return Load(seconds, min(self.longest, seconds), *counts, self.patches)
 
@@ -106,11 +108,11 @@ class LoadTable:
         self._table[:-1, self._places[name]] = load
 
     def places(self, names: Collection[str]) -> list[int]:
-        """The columns of those that are in this pool."""
+        """Give the columns of those workers that are in this table."""
         return [self._places[name] for name in names if name in self._places]
 
     def seconds_for(self, job: Job, costs: Costs) -> Column:
-        """The job's own time on each worker, which is infinite where it is barred."""
+        """Give the job's own time on each worker, which is infinite where it is barred."""
         seconds = np.full(len(self), job.seconds(costs))
         by_length: dict[int, float] = {}  # Every worker may hold the same opening.
         for name, held in job.held.items():
@@ -122,7 +124,7 @@ class LoadTable:
         return seconds
 
     def least(self, scores: Column) -> str | None:
-        """The worker with the lowest score, unless all are infinite."""
+        """Give the worker with the lowest score, unless all are infinite."""
         if not len(self) or scores[best := scores.argmin()] == np.inf:
             return None
         return self.names[best]

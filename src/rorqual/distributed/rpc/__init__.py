@@ -1,1 +1,1 @@
-"""Calls between processes: typed messages over ZeroMQ, encrypted and authenticated by CURVE."""
+"""RPC between processes: one protocol of typed calls, over a local or an encrypted transport."""

@@ -1,20 +1,17 @@
-"""The caller's end of a connection. It delivers everything in order, or else breaks for good."""
+"""The RPC client. It delivers everything in order, or else breaks for good."""
 
 import asyncio
+import errno
 import itertools
 from collections.abc import AsyncGenerator
 
-import zmq
-
-from rorqual.core.errors import EngineError
-from rorqual.distributed.messages import Call, Reply
-from rorqual.distributed.rpc import frames
-from rorqual.distributed.rpc.frames import CALLS, REPLIES, Frame, Kind, Outbox
-from rorqual.distributed.rpc.sockets import Sockets
+from rorqual.core.errors import EngineError, OverloadedError, RorqualError
+from rorqual.distributed.messages import RpcCall, RpcReply
+from rorqual.distributed.rpc import protocol
+from rorqual.distributed.rpc.protocol import CALLS, REPLIES, Frame, Kind, Outbox, Transport
 from rorqual.distributed.rpc.wire import Fault, MalformedError
 
-_TROUBLE = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
-_IDLE_BEATS = 120
+_IDLE_BEATS = 120  # Then an unused client closes.
 
 
 class LostError(EngineError):
@@ -22,26 +19,22 @@ class LostError(EngineError):
 
 
 class RpcClient:
-    def __init__(self, sockets: Sockets, address: str) -> None:
-        self.address = address
-        self.broken: str | None = None  # Why.
-        self._socket = sockets.caller(address)
-        self._monitor = self._socket.get_monitor_socket(_TROUBLE)
-        self._outbox = Outbox(lambda data: self.broken or self._socket.send(data, copy=False))
+    """One connection to a worker. It belongs to the running event loop."""
+
+    def __init__(self, transport: Transport, address: str) -> None:
+        self.broken: str | None = None  # The cause.
+        self._error: type[RorqualError] = LostError
         self._calls: dict[int, asyncio.Queue[Frame]] = {}
         self._numbers = itertools.count(1)
         self._silence = 0
-        chores = (self._read(), self._beat(), self._watch())
-        self._tasks = [asyncio.create_task(chore) for chore in chores]
-        try:
-            self._socket.connect(address)
-        except zmq.ZMQError as error:
-            self.close(f"has no usable address: {error}")
+        self._connection = transport.connect(address, self._receive, self._lose)
+        self._outbox = Outbox(self._connection.send)
+        self._beating = asyncio.create_task(self._beat(transport.heartbeat))
 
-    async def call(self, call: Call) -> AsyncGenerator[Reply, None]:
-        """Closing the generator cancels the call."""
+    async def call(self, call: RpcCall) -> AsyncGenerator[RpcReply, None]:
+        """Stream the replies to a call. Closing the generator cancels it."""
         if self.broken:
-            raise LostError(f"a worker {self.broken}")
+            raise self._failure()
         number, ended = next(self._numbers), False
         self._outbox.put(Kind.CALL, number, CALLS.encode(call))
         inbox = self._calls[number] = asyncio.Queue()
@@ -50,82 +43,89 @@ class RpcClient:
                 if isinstance(reply := self._decode(frame), Fault):
                     raise reply.error()
                 yield reply
-                if len(frame.body) > frames.BULK_BYTES:
-                    self._outbox.put(Kind.TAKEN, number)
+                if len(frame.body) > protocol.BULK_BYTES:
+                    self._outbox.put(Kind.ACK, number)
             ended = True
             if frame.kind != Kind.END:
-                raise LostError(f"a worker {self.broken}")
+                raise self._failure()
         finally:
             del self._calls[number]
             if not ended and not self.broken:
                 self._outbox.put(Kind.CANCEL, number)
 
-    async def finish(self, call: Call) -> list[Reply]:
+    async def finish(self, call: RpcCall) -> list[RpcReply]:
+        """Wait for all the replies to a call."""
         return [reply async for reply in self.call(call)]
 
-    def close(self, why: str = "was disconnected") -> None:
+    def close(self, cause: str = "was disconnected") -> None:
         if self.broken:
             return
         self._outbox.flush()
-        self.broken = why
-        for task in self._tasks:
-            task.cancel()
+        self.broken = cause
+        self._beating.cancel()
         for inbox in self._calls.values():
             inbox.put_nowait(Frame(Kind.DROPPED))
-        self._socket.disable_monitor()
-        self._monitor.close()
-        self._socket.close()
+        self._connection.close()
 
-    def _decode(self, frame: Frame) -> Reply | Fault:
+    def _failure(self) -> RorqualError:
+        return self._error(f"a worker {self.broken}")
+
+    def _decode(self, frame: Frame) -> RpcReply | Fault:
         try:
             return REPLIES.decode(frame.body)
         except MalformedError:
             self.close("sent a malformed reply")
-            raise LostError(f"a worker {self.broken}") from None
+            raise self._failure() from None
 
-    async def _read(self) -> None:
+    def _receive(self, _: object, message: memoryview) -> None:
+        self._silence = 0
         try:
-            while not self.broken:
-                self._take((await self._socket.recv(copy=False)).buffer)
+            for frame in protocol.unpack(message):
+                if frame.kind == Kind.DROPPED:  # All of them, so no call may be tried here again.
+                    self.close("dropped its calls")
+                elif inbox := self._calls.get(frame.call):
+                    inbox.put_nowait(frame)
         except MalformedError:
             self.close("sent a malformed frame")
 
-    def _take(self, data: memoryview) -> None:
-        self._silence = 0
-        for frame in frames.unpack(data):
-            if frame.kind == Kind.DROPPED:  # For all of them, so no call may be tried here again.
-                self.close("dropped its calls")
-            elif inbox := self._calls.get(frame.call):
-                inbox.put_nowait(frame)
+    def _lose(self, _: object, error: Exception | None) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            self._error = OverloadedError  # We are out of descriptors: the worker is not at fault.
+        self.close(f"cannot be reached: {error}" if error else "closed its connection")
 
-    async def _beat(self) -> None:
+    async def _beat(self, heartbeat: protocol.Heartbeat) -> None:
         idle = 0
-        while self._silence <= frames.SILENT_BEATS and idle < _IDLE_BEATS:
-            await asyncio.sleep(frames.BEAT_SECONDS)
-            idle = 0 if self._calls else idle + 1
-            if self._calls:
-                self._silence += 1
-                self._outbox.put(Kind.PING)
-        self.close("fell silent")
-
-    async def _watch(self) -> None:
-        await self._monitor.recv_multipart()
-        self.close("closed its connection")
+        try:
+            while self._silence <= heartbeat.silent_beats and idle < _IDLE_BEATS:
+                await asyncio.sleep(heartbeat.seconds)
+                idle = 0 if self._calls else idle + 1
+                if self._calls:
+                    self._silence += 1
+                    self._outbox.put(Kind.PING)
+            self.close("fell silent")
+        except asyncio.CancelledError:  # Its event loop may be ending.
+            self.close()
+            raise
 
 
 class RpcClients:
-    """One for each address, made when it is needed."""
+    """A client for each address and event loop, made when it is first needed."""
 
-    def __init__(self, sockets: Sockets) -> None:
-        self._sockets = sockets
-        self._links: dict[str, RpcClient] = {}
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._clients: dict[tuple[asyncio.AbstractEventLoop, str], RpcClient] = {}
 
     def to(self, address: str) -> RpcClient:
-        if address not in self._links or self._links[address].broken:
-            self._links = {known: link for known, link in self._links.items() if not link.broken}
-            self._links[address] = RpcClient(self._sockets, address)
-        return self._links[address]
+        client = self._clients.get(key := (asyncio.get_running_loop(), address))
+        if not client or client.broken:
+            for known, each in self._clients.copy().items():
+                if each.broken and (known[0] is key[0] or known[0].is_closed()):
+                    self._clients.pop(known, None)
+            client = self._clients[key] = RpcClient(self._transport, address)
+        return client
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
+        """Close those of the running event loop. The others end with their worker."""
+        for (loop, _), client in self._clients.copy().items():
+            if loop is asyncio.get_running_loop():
+                client.close()

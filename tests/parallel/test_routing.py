@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rorqual.backends.expert_parallel.affinity import Seat, take_seats
+from rorqual.backends.expert_parallel.affinity import Affinity, assign_cores
 from rorqual.core.request import Scope
 from rorqual.distributed.group.data_parallel import DataParallelRouter
 from rorqual.distributed.policies.work import Load
@@ -23,58 +23,62 @@ def test_two_sockets_with_two_threads_on_each_core(tmp_path, monkeypatch):
             (folder / name).mkdir(parents=True)
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
     nodes = host.cores_by_node(tmp_path)
-    assert take_seats(nodes, 2, 4) == [Seat((0, 4, 2, 6), 2), Seat((1, 5, 3, 7), 2)]
-    assert take_seats(nodes, 3, 4) == [Seat((0, 4), 1), Seat((2, 6), 1), Seat((1, 5, 3, 7), 2)]
-    assert take_seats(nodes, 5, 4) == [Seat((), 1)] * 5
+    assert assign_cores(nodes, 2, 4) == [Affinity((0, 4, 2, 6), 2), Affinity((1, 5, 3, 7), 2)]
+    assert assign_cores(nodes, 3, 4) == [
+        Affinity((0, 4), 1),
+        Affinity((2, 6), 1),
+        Affinity((1, 5, 3, 7), 2),
+    ]
+    assert assign_cores(nodes, 5, 4) == [Affinity((), 1)] * 5
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.data())
 def test_every_core_has_one_rank_and_no_rank_splits_two_nodes(sizes, data):
     nodes = [[[10 * node + core] for core in range(size)] for node, size in enumerate(sizes)]
     ranks = data.draw(st.integers(1, sum(sizes)))
-    seats = take_seats(nodes, ranks, sum(sizes))
-    assert len(seats) == ranks
-    assert sorted(cpu for seat in seats for cpu in seat.cpus) == [c for n in nodes for [c] in n]
-    for seat in seats:
-        own = Counter(cpu // 10 for cpu in seat.cpus)
+    shares = assign_cores(nodes, ranks, sum(sizes))
+    assert len(shares) == ranks
+    assert sorted(cpu for share in shares for cpu in share.cpus) == [c for n in nodes for [c] in n]
+    for share in shares:
+        own = Counter(cpu // 10 for cpu in share.cpus)
         assert len(own) == 1 or all(count == sizes[node] for node, count in own.items())
-        assert seat.threads == len(seat.cpus)
+        assert share.threads == len(share.cpus)
 
 
 def test_requests_are_spread_although_their_template_is_the_same():
-    dp_router, template = DataParallelRouter(4), random_tokens(40)
+    router, template = DataParallelRouter(4), random_tokens(40)
     with ExitStack() as running:
         asked = [request_for(template + random_tokens(100, seed)) for seed in range(1, 13)]
-        tickets = [running.enter_context(dp_router.deal(each, [])) for each in asked]
-        assert Counter(each.rank for each in tickets) == dict.fromkeys(range(4), 3)
-        assert dp_router.busy
-    assert not dp_router.busy
+        assignments = [running.enter_context(router.route(each, [])) for each in asked]
+        assert Counter(each.rank for each in assignments) == dict.fromkeys(range(4), 3)
+        assert router.busy
+    assert not router.busy
 
 
 def test_a_prefix_is_waited_for_while_it_is_computed_and_then_brought():
-    dp_router, shared = DataParallelRouter(2), random_tokens(512)
+    router, shared = DataParallelRouter(2), random_tokens(512)
     with ExitStack() as running:
 
-        def deal(last, **fields):
-            return running.enter_context(dp_router.deal(request_for([*shared, last], **fields), []))
+        def route(last, **fields):
+            return running.enter_context(router.route(request_for([*shared, last], **fields), []))
 
-        first = [deal(last) for last in range(4)]
+        first = [route(last) for last in range(4)]
         assert [(each.rank, each.source) for each in first] == [(0, None)] * 4
-        first[0].coming.clear()
-        assert [(each.rank, each.source) for each in map(deal, range(2))] == [(1, 0)] * 2
-        assert deal(0, scope=Scope(tenant="another")).source is None
+        first[0].pending.clear()
+        assert [(each.rank, each.source) for each in map(route, range(2))] == [(1, 0)] * 2
+        assert route(0, scope=Scope(tenant="another")).source is None
 
 
 def test_a_turn_goes_where_the_last_reply_was_written():
-    dp_router, prompt, reply = DataParallelRouter(3), random_tokens(10), random_tokens(200, 1)
+    router, prompt, reply = DataParallelRouter(3), random_tokens(10), random_tokens(200, 1)
     with (
-        dp_router.deal(request_for([9]), []),
-        dp_router.deal(request_for(prompt), output := []) as first,
+        router.route(request_for([9]), []),
+        router.route(request_for(prompt), output := []) as first,
     ):
         output += reply
     turn = request_for([*prompt, *reply, 5])
-    with dp_router.deal(turn, []) as second:
-        assert second.rank == first.rank == dp_router.holder(turn) == 1
+    with router.route(turn, []) as second:
+        assert second.rank == first.rank == router.holder(turn) == 1
 
 
 def test_a_fleet_counts_the_load_of_a_group_by_the_rank():

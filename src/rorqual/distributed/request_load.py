@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from functools import reduce
 
 from rorqual.core.events import Prefilled, Prefilling, Token
-from rorqual.distributed.messages import Reply
+from rorqual.distributed.messages import RpcReply
 from rorqual.distributed.policies.work import Costs, Load
 
 
-class Share:
+class RequestLoad:
+    """The load of one request, which changes as its replies come."""
+
     def __init__(self, load: Load) -> None:
         self._load = load
         self._grown = 0
@@ -17,8 +19,8 @@ class Share:
     def load(self) -> Load:
         return self._load._replace(tokens=self._load.tokens + self._grown * self._load.streams)
 
-    def follow(self, reply: Reply, prompt: int, costs: Costs) -> bool:
-        """True if the worker may now have room for another prompt."""
+    def follow(self, reply: RpcReply, prompt: int, costs: Costs) -> bool:
+        """Count a reply, and tell whether the worker may now have room for another prompt."""
         if isinstance(reply, Token):
             self._grown += 1
         elif isinstance(reply, Prefilling | Prefilled):
@@ -29,5 +31,5 @@ class Share:
         return False
 
 
-def total(shares: Iterable[Share], start: Load) -> Load:
-    return reduce(Load.plus, (share.load for share in shares), start)
+def total(requests: Iterable[RequestLoad], start: Load) -> Load:
+    return reduce(Load.plus, (each.load for each in requests), start)
