@@ -136,7 +136,8 @@ class Post:
 
     def freeze(self):
         """Its connections stay open, and nothing passes."""
-        self.worker.rpc_server._endpoint._reading.cancel()
+        self.worker.rpc_server._take = lambda peer, frame: None
+        self.worker.rpc_server._tasks[1].cancel()  # Nor does it drop its clients.
         for peer in self.worker.rpc_server._peers.values():
             peer.outbox._send = lambda data: None
 

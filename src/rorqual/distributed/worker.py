@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import reduce
 
 from rorqual.core.errors import RorqualError
 from rorqual.core.events import Finished, Prefilled
 from rorqual.core.request import Request
 from rorqual.distributed import messages as m
-from rorqual.distributed.policies.work import Costs, Load
-from rorqual.distributed.request_load import RequestLoad, total
+from rorqual.distributed.policies.work import Costs, Load, RequestLoad
 from rorqual.distributed.rpc.client import RpcClients
 from rorqual.distributed.rpc.protocol import Transport
 from rorqual.distributed.rpc.server import Replies, RpcServer
@@ -152,11 +152,9 @@ class Worker:
             if not (encoder and source) or source in failed:
                 continue
             if not await encoder.known_rows(image, request):
-                ask = m.GetEmbedding(
-                    m.prefix_of(replace(request, prompt=(), output=(), images=[image]))
-                )
+                alone = m.prefix_of(replace(request, prompt=(), output=(), images=[image]))
                 try:
-                    for rows in await self._clients.to(source).finish(ask):
+                    for rows in await self._clients.to(source).finish(m.GetEmbedding(alone)):
                         if isinstance(rows, m.Embedding):
                             encoder.keep_rows(image, request, rows.data)
                 except RorqualError:
@@ -200,6 +198,7 @@ class Worker:
         engine, stats = self._engine, self._engine.stats()
         arrived = stats.computed_tokens + engine.handoff.received_tokens
         arrived += sum(tier.hit_tokens for tier in stats.tiers[1:])
+        others = (each.load for each, sender in self._requests.items() if sender != peer)
         return m.WorkerReport(
             role=self._role,
             model=self._model,
@@ -208,9 +207,7 @@ class Worker:
             info=engine.info,
             stats=stats,
             costs=self._costs(),
-            others=total(
-                (each for each, sender in self._requests.items() if sender != peer), Load()
-            ),
+            others=reduce(Load.plus, others, Load()),
             capacity=engine.limits.context,
             cache_seconds=self._turnover.seconds(time.monotonic(), arrived),
             stores=len(stats.tiers) > 1,

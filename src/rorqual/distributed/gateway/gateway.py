@@ -1,7 +1,6 @@
 """Admits requests, and gives each to the workers of one numerics id."""
 
 import math
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
@@ -12,7 +11,6 @@ from rorqual.core.fairness import QueuePlaces
 from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Request
 from rorqual.core.service import ServiceInfo, ServiceStats
-from rorqual.distributed.gateway.images import ImageRouter
 from rorqual.distributed.gateway.registry import WorkerHandle, WorkerRegistry
 from rorqual.distributed.gateway.router import RequestRouter, RoutingContext
 from rorqual.distributed.gateway.worker_pool import WorkerPool
@@ -52,13 +50,7 @@ class Gateway:
         self._queue = QueuePlaces(options.max_queue)
         self._grammars: Grammars | None = None
         self._context = RoutingContext(
-            self.registry,
-            index,
-            ImageRouter(),
-            index_key,
-            options.fetch_seconds,
-            options.retention,
-            Counter(),
+            self.registry, index, index_key, options.fetch_seconds, options.retention
         )
 
     @property
@@ -69,13 +61,12 @@ class Gateway:
     def stats(self) -> ServiceStats:
         queued = sum(len(p.prefill.queue) + len(p.decode.queue) for p in self._pools.values())
         stats = self.registry.stats()
-        moves = dict(self._context.moves)
         return replace(
             stats,
             waiting=stats.waiting + queued,
             outage=None if self.pool and self.pool.decoders else "no worker is ready",
             wanted_workers=self.wanted,
-            moves=moves,
+            moves=dict(self._context.moves),
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -114,11 +105,10 @@ class Gateway:
     def _changed(self, worker: WorkerHandle) -> None:
         if not worker.reported or worker.report.model != self._model:
             return
-        report = worker.report
-        if not (pool := self._pools.get(report.info.numerics_id)):
-            pool = self._pools[report.info.numerics_id] = WorkerPool(
-                report.info, report.costs, self._options.absence_seconds
-            )
+        info, costs = worker.report.info, worker.report.costs
+        if not (pool := self._pools.get(info.numerics_id)):
+            pool = WorkerPool(info, costs, self._options.absence_seconds)
+            self._pools[info.numerics_id] = pool
         pool.update(worker)
         pool.learn(worker)
         # Of equals the latest, which is where an upgrade is going.

@@ -5,16 +5,18 @@ import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from rorqual.core.errors import RorqualError
 from rorqual.core.service import ServiceStats, WorkerStats, add_up, counts_of
 from rorqual.distributed.messages import Role, Watch, WorkerReport
-from rorqual.distributed.policies.work import Load
-from rorqual.distributed.request_load import RequestLoad, total
+from rorqual.distributed.policies.work import Load, RequestLoad
 from rorqual.distributed.rpc.client import RpcClient
 from rorqual.distributed.rpc.protocol import Transport
 
 log = logging.getLogger(__name__)
+
+OnChange = Callable[["WorkerHandle"], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +32,7 @@ class WorkerHandle:
 
     report: WorkerReport  # The latest, once it has `reported`.
 
-    def __init__(
-        self,
-        name: str,
-        address: str,
-        transport: Transport,
-        changed: Callable[["WorkerHandle"], None],
-    ) -> None:
+    def __init__(self, name: str, address: str, transport: Transport, changed: OnChange) -> None:
         self.name, self.address = name, address
         self.requests: set[RequestLoad] = set()
         self.reported = False
@@ -55,8 +51,8 @@ class WorkerHandle:
 
     @property
     def load(self) -> Load:
-        load, ranks = total(self.requests, self.report.others), len(self.report.rank_pids)
-        return load.per_rank(ranks) if ranks else load
+        load = reduce(Load.plus, (each.load for each in self.requests), self.report.others)
+        return load.per_rank(len(self.report.rank_pids)) if self.report.rank_pids else load
 
     def mark(self, report: WorkerReport) -> None:
         self.report, self.reported, self._lost = report, True, False
@@ -86,7 +82,7 @@ class WorkerHandle:
 class WorkerRegistry:
     """Keeps a handle for each listed worker, and calls `changed` when the state of one changes."""
 
-    def __init__(self, transport: Transport, changed: Callable[[WorkerHandle], None]) -> None:
+    def __init__(self, transport: Transport, changed: OnChange) -> None:
         self.listing: Mapping[str, Listed] = {}
         self.workers: dict[str, WorkerHandle] = {}  # By name.
         self.by_address: dict[str, WorkerHandle] = {}

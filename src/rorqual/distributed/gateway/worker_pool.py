@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from rorqual.core.errors import OverloadedError
 from rorqual.core.service import ServiceInfo
@@ -11,8 +12,14 @@ from rorqual.distributed.gateway.registry import WorkerHandle
 from rorqual.distributed.messages import RpcReply
 from rorqual.distributed.policies.decode import DecodeBalancer, choose_decoder, skips_prefill
 from rorqual.distributed.policies.prefill import PrefillBalancer
-from rorqual.distributed.policies.work import Costs, Job, Load, LoadTable, choose_encoder
-from rorqual.distributed.request_load import RequestLoad
+from rorqual.distributed.policies.work import (
+    Costs,
+    Job,
+    Load,
+    LoadTable,
+    RequestLoad,
+    choose_encoder,
+)
 
 Balancer = PrefillBalancer | DecodeBalancer
 
@@ -48,16 +55,14 @@ class Reservation:
             self._pool.update(self.worker)
 
 
-@dataclass(frozen=True, slots=True)
-class Needs:
+class Needs(NamedTuple):
     """What limits the workers that a request may go to."""
 
     context: int  # Tokens, at its end. A worker that joined after it began may have too few.
     suspect: bool
 
 
-@dataclass(frozen=True, slots=True)
-class _Waiter:
+class _Waiter(NamedTuple):
     granted: asyncio.Future[Reservation | None]
     needs: Needs
 
@@ -121,12 +126,9 @@ class WorkerPool:
         return float((self.decoders.seconds - self.decoders.longest).min())
 
     def reserve_encoder(self, patches: int, barred: list[str]) -> Reservation | None:
-        address = choose_encoder(self.encoders, barred)
-        return (
-            Reservation(self, self.workers[address], Load(patches=patches), False)
-            if address
-            else None
-        )
+        if not (address := choose_encoder(self.encoders, barred)):
+            return None
+        return Reservation(self, self.workers[address], Load(patches=patches), False)
 
     async def reserve(self, balancer: Balancer, job: Job, needs: Needs) -> Reservation | None:
         """Wait for a place. Give None if no prefill worker is left, so a decoder must do."""
@@ -188,7 +190,7 @@ class WorkerPool:
                 self._grant(balancer, job, address)
             self._cut_in(balancer, list(balancer.queue.heads()))
         if not self.prefillers:
-            self._dismiss(self.prefill, lambda granted: granted.set_result(None))
+            self._dismiss(self.prefill, None)
         self._watch_absence()
 
     def _cut_in(self, balancer: Balancer, jobs: list[Job]) -> None:
@@ -215,7 +217,7 @@ class WorkerPool:
             self._absence = None
             if not self.decoders:
                 error = OverloadedError("no worker is left that could carry the request on")
-                self._dismiss(self.decode, lambda granted: granted.set_exception(error))
+                self._dismiss(self.decode, error)
 
         if self.decoders and self._absence:
             self._absence.cancel()
@@ -223,11 +225,11 @@ class WorkerPool:
         elif not self.decoders and not self._absence:
             self._absence = asyncio.get_running_loop().call_later(self._absence_seconds, give_up)
 
-    def _dismiss(
-        self,
-        balancer: Balancer,
-        tell: Callable[[asyncio.Future[Reservation | None]], None],
-    ) -> None:
+    def _dismiss(self, balancer: Balancer, error: Exception | None) -> None:
         for job in [job for job in self._waiters if job in balancer.queue]:
             balancer.queue.remove(job)
-            tell(self._waiters.pop(job).granted)
+            granted = self._waiters.pop(job).granted
+            if error:
+                granted.set_exception(error)
+            else:
+                granted.set_result(None)

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rorqual.core.events import Prefilled, Prefilling, Token
+
 Column = NDArray[np.float64]
 
 
@@ -73,6 +75,29 @@ class Load(NamedTuple):
         """Give a group's load as that of one rank, since it has room while any rank has."""
         seconds, counts = self.seconds / ranks, (self.streams // ranks, self.tokens // ranks)
         return Load(seconds, min(self.longest, seconds), *counts, self.patches)
+
+
+class RequestLoad:
+    """One request's part of a worker's load, as both the worker and its gateway count it."""
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._grown = 0
+
+    @property
+    def load(self) -> Load:
+        return self._load._replace(tokens=self._load.tokens + self._grown * self._load.streams)
+
+    def follow(self, reply: object, prompt: int, costs: Costs) -> bool:
+        """Count a reply, and tell whether the worker may now have room for another prompt."""
+        if isinstance(reply, Token):
+            self._grown += 1
+        elif isinstance(reply, Prefilling | Prefilled):
+            done = reply.done_tokens if isinstance(reply, Prefilling) else prompt
+            seconds = costs.computing(done, prompt)
+            self._load = self._load._replace(seconds=seconds, longest=seconds)
+            return True
+        return False
 
 
 class LoadTable:

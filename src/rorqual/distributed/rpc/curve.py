@@ -34,7 +34,14 @@ class CurveTransport:
         self._server_keys, self._client_keys = (_pair(secret.key(s)) for s in ("callee", "caller"))
         self._authenticator: AsyncioAuthenticator | None = None
 
-    def listen(self, on_message: OnMessage, on_loss: OnLoss) -> "_Endpoint":
+    def listen(self, on_message: OnMessage, on_loss: OnLoss) -> tuple[str, asyncio.Task[None]]:
+        async def read() -> None:
+            while True:
+                name, *parts = await socket.recv_multipart(copy=False)
+                # A message has one part. Any other is passed on empty, and so counts as malformed.
+                message = parts[0].buffer if len(parts) == 1 else memoryview(b"")
+                on_message(_ToClient(socket, name.bytes), message)
+
         if not self._authenticator:
             self._authenticator = AsyncioAuthenticator(self._context, log=log)
             self._authenticator.start()
@@ -42,7 +49,9 @@ class CurveTransport:
         socket = self._socket(zmq.ROUTER, self._server_keys, self.host)
         socket.curve_server = True
         url = f"tcp://[{self.host}]" if ":" in self.host else f"tcp://{self.host}"
-        return _Endpoint(socket, f"{url}:{socket.bind_to_random_port(url)}", on_message)
+        address = f"{url}:{socket.bind_to_random_port(url)}"
+        (reading := asyncio.create_task(read())).add_done_callback(lambda _: socket.close(200))
+        return address, reading
 
     def connect(self, address: str, on_message: OnMessage, on_loss: OnLoss) -> "_ToServer":
         socket = self._socket(zmq.DEALER, self._client_keys, address.rpartition(":")[0][4:])
@@ -111,23 +120,6 @@ class _ToClient(NamedTuple):
 
     def close(self) -> None:
         pass
-
-
-class _Endpoint:
-    def __init__(self, socket: zmq.asyncio.Socket, address: str, on_message: OnMessage) -> None:
-        async def read() -> None:
-            while True:
-                name, *parts = await socket.recv_multipart(copy=False)
-                # A message has one part. Any other is passed on empty, and so counts as malformed.
-                message = parts[0].buffer if len(parts) == 1 else memoryview(b"")
-                on_message(_ToClient(socket, name.bytes), message)
-
-        self._socket, self.address = socket, address
-        self._reading = asyncio.create_task(read())
-
-    def close(self) -> None:
-        self._reading.cancel()
-        self._socket.close(linger=200)
 
 
 def _pair(key: bytes) -> tuple[bytes, bytes]:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 import struct
+from contextlib import closing
 from typing import Any, Self, cast
 
 from rorqual.distributed.rpc.protocol import HEARTBEAT, Heartbeat, OnLoss, OnMessage
@@ -20,9 +21,20 @@ class LocalTransport:
         """`folder` must be private. Without one, the transport can only connect."""
         self._folder, self.heartbeat = folder, heartbeat
 
-    def listen(self, on_message: OnMessage, on_loss: OnLoss) -> "_Endpoint":
+    def listen(self, on_message: OnMessage, on_loss: OnLoss) -> tuple[str, asyncio.Task[None]]:
+        async def accept() -> None:
+            server = await asyncio.get_running_loop().create_unix_server(
+                lambda: UnixConnection(on_message, on_loss), sock=listener, backlog=_BACKLOG
+            )
+            with closing(server):
+                await asyncio.Future()
+
         assert self._folder
-        return _Endpoint(f"{self._folder}/{secrets.token_hex(4)}", on_message, on_loss)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(address := f"{self._folder}/{secrets.token_hex(4)}")
+        listener.listen(_BACKLOG)
+        (accepting := asyncio.create_task(accept())).add_done_callback(lambda _: listener.close())
+        return address, accepting
 
     def connect(self, address: str, on_message: OnMessage, on_loss: OnLoss) -> "UnixConnection":
         return UnixConnection(on_message, on_loss).open(path=address)
@@ -82,27 +94,6 @@ class UnixConnection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._on_loss(self, None)
-
-
-class _Endpoint:
-    def __init__(self, address: str, on_message: OnMessage, on_loss: OnLoss) -> None:
-        async def accept() -> None:
-            server = await asyncio.get_running_loop().create_unix_server(
-                lambda: UnixConnection(on_message, on_loss), sock=listener, backlog=_BACKLOG
-            )
-            try:
-                await asyncio.Future()
-            finally:
-                server.close()
-
-        self.address, listener = address, socket.socket(socket.AF_UNIX)
-        listener.bind(address)
-        listener.listen(_BACKLOG)
-        self._accepting = asyncio.create_task(accept())
-        self._accepting.add_done_callback(lambda _: listener.close())
-
-    def close(self) -> None:
-        self._accepting.cancel()
 
 
 def write_message(blocking: socket.socket, message: bytes) -> None:

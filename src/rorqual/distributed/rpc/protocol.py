@@ -44,14 +44,6 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-class Endpoint(Protocol):
-    """A listening socket."""
-
-    address: str
-
-    def close(self) -> None: ...
-
-
 OnMessage = Callable[[Connection, memoryview], None]
 OnLoss = Callable[[Connection, Exception | None], None]
 
@@ -63,7 +55,8 @@ class Transport(Protocol):
     heartbeat: Heartbeat
     reports_lost_clients: bool  # If not, a server must tell that from their silence.
 
-    def listen(self, on_message: OnMessage, on_loss: OnLoss) -> Endpoint: ...
+    def listen(self, on_message: OnMessage, on_loss: OnLoss) -> tuple[str, asyncio.Task[None]]:
+        """Listen on a new address, until the task is cancelled."""
 
     def connect(self, address: str, on_message: OnMessage, on_loss: OnLoss) -> Connection:
         """Begin to connect. Messages may be sent at once."""

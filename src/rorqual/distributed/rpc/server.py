@@ -45,9 +45,8 @@ class RpcServer:
         self._peers: dict[Connection, _Peer] = {}
         self._quiet_until = 0.0
         self._closed = False
-        self._endpoint = transport.listen(self._receive, lambda lost, _: self._drop(lost))
-        self.address = self._endpoint.address
-        self._tasks = []
+        self.address, listening = transport.listen(self._receive, lambda lost, _: self._drop(lost))
+        self._tasks = [listening]
         if not transport.reports_lost_clients:
             self._tasks.append(asyncio.create_task(self._drop_silent(transport.heartbeat)))
 
@@ -59,7 +58,6 @@ class RpcServer:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, *calls, return_exceptions=True)
-        self._endpoint.close()
 
     def _receive(self, connection: Connection, message: memoryview) -> None:
         if self._closed:
