@@ -20,7 +20,7 @@ from benchmarks.tools import BenchmarkError, progress
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.expert_parallel.balancer import Counts
 from rorqual.backends.expert_parallel.member import Member
-from rorqual.backends.expert_parallel.placement import Placement, Shape, imbalance
+from rorqual.backends.expert_parallel.placement import ExpertLayout, Placement, imbalance
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.core.options import EngineOptions
@@ -43,7 +43,7 @@ WORKLOADS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FittedShape(Shape):
+class _FittedShape(ExpertLayout):
     loads: Sequence[int]
 
     def first_placement(self) -> Placement:
@@ -57,7 +57,7 @@ class _FittedMember(Member):
         super().__init__(rank, options)
         self._loads = loads
 
-    def shapes(self, layers: Sequence[tuple[int, int]]) -> list[Shape]:
+    def shapes(self, layers: Sequence[tuple[int, int]]) -> list[ExpertLayout]:
         shapes = super().shapes(layers)
         if self._loads is None:
             return shapes
@@ -139,7 +139,7 @@ def balance(model: str, windows: int, widths: Sequence[int]) -> list[Row]:
             chosen, work = route(engines, text[length : 2 * length])
             with_copies = engines[0].member.balancer.placements
         # Without copies, the choices alone say what each rank computes.
-        shape = Shape(experts=fitted.shape[1], ranks=width)
+        shape = ExpertLayout(experts=fitted.shape[1], ranks=width)
         in_order = Placement(tuple(slot % shape.experts for slot in range(shape.slots)), width)
         rows.append(
             {

@@ -5,15 +5,17 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from rorqual.backends.expert_parallel.distributed import DistributedLink
-from rorqual.backends.expert_parallel.fixed import FixedExchange, Table, Tally
-from rorqual.backends.expert_parallel.placement import Shape
+from rorqual.backends.expert_parallel.dispatch import ExpertCounts, FixedExchange, PlacementTable
+from rorqual.backends.expert_parallel.placement import ExpertLayout
 from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator
 from tests.parallel.ranks import meeting, on_every_rank
 
 CPU = torch.device("cpu")
 EXPERTS, TOP_K, WIDTH = 8, 3, 3
-PLACEMENT = Shape(experts=EXPERTS, ranks=WIDTH, redundant=4).place([90, 1, 1, 50, 1, 9, 9, 9])
+PLACEMENT = ExpertLayout(experts=EXPERTS, ranks=WIDTH, redundant=4).place(
+    [90, 1, 1, 50, 1, 9, 9, 9]
+)
 
 
 def together(work, link="gloo"):
@@ -22,7 +24,7 @@ def together(work, link="gloo"):
             Rank(index=index, world_size=WIDTH, init_method=place, timeout=30)
             for index in range(WIDTH)
         ]
-        links = on_every_rank(WIDTH, lambda index: DistributedLink(ranks[index]))
+        links = on_every_rank(WIDTH, lambda index: TorchCommunicator(ranks[index]))
         results = on_every_rank(WIDTH, lambda index: work(links[index]))
         for each in links:
             each.close()
@@ -36,7 +38,7 @@ def test_a_leg_takes_one_collective_unless_its_parcels_have_grown():
         return np.random.default_rng([sender, receiver, size]).bytes(size - sender * receiver)
 
     def work(link):
-        index, mail, counts = link.rank.index, link.mail([5000, 5000]), []
+        index, mail, counts = link.rank.index, link.buffers([5000, 5000]), []
         for leg, size in ((0, 100), (0, 110), (1, 3000), (0, 4000), (0, 50), (0, 3000)):
             sent = [parcel(index, other, size) for other in range(WIDTH)]
             due = [parcel(other, index, size) for other in range(WIDTH)]
@@ -63,7 +65,7 @@ def mix(exchange, rows, chosen, capacity, table, tally):
 def test_fixed_buffers_bring_every_result_home(dtype, link):
     def work(link):
         index, exchange = link.rank.index, FixedExchange(link, CPU)
-        table, tally = Table(PLACEMENT, index, CPU), Tally(EXPERTS, CPU)
+        table, tally = PlacementTable(PLACEMENT, index, CPU), ExpertCounts(EXPERTS, CPU)
         generator = torch.Generator().manual_seed(index)
         for tokens in ([40, 0, 7][index], [0, 0, 1][index]):
             rows = torch.randint(-99, 99, (tokens, 33), generator=generator).to(dtype)
@@ -95,6 +97,6 @@ class Nowhere:
 
 def test_the_host_never_reads_the_device():
     with FakeTensorMode():  # Its tensors have no values, so to ask for one raises.
-        state = (Table(PLACEMENT, 1, CPU), Tally(EXPERTS, CPU))
+        state = (PlacementTable(PLACEMENT, 1, CPU), ExpertCounts(EXPERTS, CPU))
         rows, chosen = torch.empty(5, 32), torch.empty(5, TOP_K, dtype=torch.int64)
         assert mix(FixedExchange(Nowhere(), CPU), rows, chosen, 9, *state).shape == (5, TOP_K, 32)

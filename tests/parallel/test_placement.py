@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rorqual.backends.expert_parallel.placement import Shape, imbalance, pack, replicate
+from rorqual.backends.expert_parallel.placement import ExpertLayout, imbalance, pack, replicate
 from rorqual.core.errors import StartupError
 
 # The example of DeepSeek's EPLB: 12 experts in 4 groups, on 2 nodes of 4 devices, in 16 slots.
@@ -24,7 +24,7 @@ GLOBAL = [
 
 @pytest.mark.parametrize(("groups", "expected"), [(4, HIERARCHICAL), (3, GLOBAL), (1, GLOBAL)])
 def test_the_published_example(groups, expected):
-    shape = Shape(experts=12, ranks=8, redundant=4, groups=groups, nodes=2)
+    shape = ExpertLayout(experts=12, ranks=8, redundant=4, groups=groups, nodes=2)
     assert [shape.place(loads).slots for loads in LOADS] == expected
 
 
@@ -34,7 +34,9 @@ def cases(draw):
     ranks = nodes * draw(st.integers(1, 4))
     experts = groups * draw(st.integers(-(-ranks // groups), 12))
     redundant = draw(st.integers(0, 20))
-    shape = Shape(experts=experts, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes)
+    shape = ExpertLayout(
+        experts=experts, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes
+    )
     loads = st.lists(st.integers(0, 1000), min_size=experts, max_size=experts)
     return shape, draw(loads), draw(loads)
 
@@ -74,7 +76,7 @@ def test_a_rebalance_never_does_harm_and_then_rests(case):
 
 
 def test_ranks_keep_what_they_can():
-    shape = Shape(experts=6, ranks=2)
+    shape = ExpertLayout(experts=6, ranks=2)
     old = shape.place([5, 6, 4, 3, 2, 1])
     new = shape.improve(old, loads := [9, 6, 5, 3, 4, 1])
     assert imbalance(new.rank_loads(loads)) < imbalance(old.rank_loads(loads))
@@ -104,4 +106,4 @@ def test_imbalance():
 
 def test_more_ranks_than_experts():
     with pytest.raises(StartupError, match="expert-parallel is 9, but a layer has only 8 experts"):
-        Shape(experts=8, ranks=9)
+        ExpertLayout(experts=8, ranks=9)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from rorqual.backends.cpu.shard import CpuShard
-from rorqual.backends.expert_parallel.balancer import Balancer
-from rorqual.backends.expert_parallel.placement import Placement, Shape, imbalance
+from rorqual.backends.expert_parallel.balancer import ExpertBalancer
+from rorqual.backends.expert_parallel.placement import ExpertLayout, Placement, imbalance
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.step import Chunk, Step
 from rorqual.core.errors import EngineError, StartupError
@@ -103,8 +103,10 @@ def test_a_hot_expert_is_split_among_its_copies(tmp_path):
 
 
 def test_a_balancer_that_starts_late_misses_no_load(tiny_moe, monkeypatch):
-    run, served = Balancer.run, threading.Event()
-    monkeypatch.setattr(Balancer, "run", lambda *arguments: served.wait(60) and run(*arguments))
+    run, served = ExpertBalancer.run, threading.Event()
+    monkeypatch.setattr(
+        ExpertBalancer, "run", lambda *arguments: served.wait(60) and run(*arguments)
+    )
     with open_ranks(tiny_moe, 2, redundant_experts=2, rebalance_steps=20, draft="off") as engines:
         serve(engines, requests(2))
         served.set()
@@ -113,7 +115,7 @@ def test_a_balancer_that_starts_late_misses_no_load(tiny_moe, monkeypatch):
 
 def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
     placement = Placement((0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 6, 7), ranks=2)
-    monkeypatch.setattr(Shape, "first_placement", lambda _: placement)
+    monkeypatch.setattr(ExpertLayout, "first_placement", lambda _: placement)
     with open_ranks(tiny_moe, 2, redundant_experts=4, rebalance_steps=0) as engines:
         serve(engines[:1], [request_for(random_tokens(900), 0, score_prompt=True)])
         chosen, served = zip(*(engine.member.shard.counts() for engine in engines), strict=True)
@@ -126,7 +128,7 @@ def test_copies_fill_the_gaps_that_other_experts_leave(tiny_moe, monkeypatch):
 def test_a_rank_that_leaves_fails_the_others_requests(tiny_moe, link):
     def launch_and_break(step):
         if engines[0].stats().steps == 3:
-            engines[2].member.link.sever()
+            engines[2].member.communicator.sever()
         return launch(step)
 
     with open_ranks(tiny_moe, 3, link) as engines:

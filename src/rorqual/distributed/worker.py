@@ -117,21 +117,21 @@ class Worker:
 
     @contextlib.contextmanager
     def _counting(self, peer: Hashable, load: Load) -> Iterator[RequestLoad]:
-        self._requests[counted := RequestLoad(load)] = peer
+        self._requests[share := RequestLoad(load)] = peer
         try:
-            yield counted
+            yield share
         finally:
-            del self._requests[counted]
+            del self._requests[share]
 
     async def _generate(self, peer: Hashable, call: m.Generate) -> Replies:
         request, costs = call.request, self._costs()
         self._work += call.load.seconds
-        with self._counting(peer, call.load) as counted:
+        with self._counting(peer, call.load) as share:
             await self._fetch_embeddings(request, call.embeddings_from)
             try:
                 async with aclosing(self._engine.generate(request)) as events:
                     async for event in events:
-                        counted.follow(event, len(request.prompt), costs)
+                        share.follow(event, len(request.prompt), costs)
                         if isinstance(event, Prefilled):
                             self._prefilled.append(_prompt_key(request))
                         yield event

@@ -77,7 +77,7 @@ class CpuShard:
             for sent in [layer.sent(rank.world_size)]
         )
         with self._member.peers.failing_together():
-            mail = self._member.link.mail([max(leg) for leg in zip(*sizes, strict=True)])
+            mail = self._member.communicator.buffers([max(leg) for leg in zip(*sizes, strict=True)])
         self.exchange = _native.Exchange(
             rank.index, mail.outboxes, mail.inboxes, mail.carry, mail.sockets, rank.timeout
         )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rorqual.backends.expert_parallel.lockstep import Lockstep
 from rorqual.backends.expert_parallel.peers import Peers
-from rorqual.backends.expert_parallel.placement import Placement, Shape, imbalance
+from rorqual.backends.expert_parallel.placement import ExpertLayout, Placement, imbalance
 from rorqual.core.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -27,28 +27,31 @@ class Shard(Protocol):
 
     @property
     def expert_bytes(self) -> Sequence[int]:
-        """Of one expert, for each layer."""
+        """The size of one expert, for each layer."""
 
     def serve(self) -> Callable[[], object]:
         """Launch a step without tokens, and give what waits for it."""
 
     def counts(self) -> tuple[Sequence[Sequence[int]], Sequence[int]]:
-        """For each layer, from the start: how often this rank's tokens chose each expert, and how
-        many of any rank's choices were computed here."""
+        """Give two running counts for each layer.
+
+        They are how often this rank's tokens chose each expert, and how many of any rank's choices
+        were computed here.
+        """
 
     def prepare(self, layer: int, placement: Placement) -> None:
         """Load what the placement gives this rank, while steps run on the old one."""
 
     def adopt(self, layer: int) -> None:
-        """Steps launched from now on use what was prepared. It must be quick."""
+        """Have the steps launched from now on use what was prepared. It must be quick."""
 
     def finish(self) -> None:
         """Wait until every launched step has ended or failed."""
 
 
-class Balancer:
+class ExpertBalancer:
     def __init__(
-        self, peers: Peers, lockstep: Lockstep, shard: Shard, shapes: Sequence[Shape]
+        self, peers: Peers, lockstep: Lockstep, shard: Shard, shapes: Sequence[ExpertLayout]
     ) -> None:
         """It returns when all ranks have loaded their first experts."""
         self.placements = [shape.first_placement() for shape in shapes]
@@ -78,7 +81,7 @@ class Balancer:
                     began, chosen_before = now, chosen
 
     def _count(self) -> tuple[int, Counts, Counts]:
-        """The group's round, its choices as [layer, expert], and its work as [rank, layer]."""
+        """Give the group's round, its choices as [layer, expert], and its work as [rank, layer]."""
         self._peers.gather(b"")  # Or a late rank would count many more steps than the others.
         chosen, served = self._shard.counts()
         own = np.concatenate([[self._lockstep.rounds], served, *chosen], dtype=np.int64)
@@ -89,7 +92,7 @@ class Balancer:
         return int(rounds.max()), by_expert.sum(axis=0).reshape(len(served), -1), by_rank
 
     def _rebalance(self, loads: list[list[int]]) -> None:
-        """A layer at a time, so that a rank needs room for only one layer's experts twice."""
+        """Move experts a layer at a time, so that a rank holds only one layer's twice."""
         index, changed = self._peers.rank.index, 0
         for layer, (shape, old) in enumerate(zip(self._shapes, self.placements, strict=True)):
             if (new := shape.improve(old, loads[layer])) is old:

@@ -1,6 +1,6 @@
 """Ranks step together: each one's nth step is its part in the group's nth round.
 
-A rank that starts a round rings the others. One without tokens of its own then launches a step
+A rank that starts a round announces it. One without tokens of its own then launches a step
 that only serves its experts. Between rounds, every thread sleeps.
 """
 
@@ -26,23 +26,23 @@ class Lockstep:
         self.idle_rounds = 0  # Those of them without tokens of its own.
         self._peers = peers
         self._changed = threading.Condition()
-        self._claimed = 0  # One more than `rounds` during a launch.
-        self._called = 0  # The last round that any rank is known to have begun.
-        self._limit = math.inf  # The last that may be claimed.
+        self._reserved = 0  # One more than `rounds` during a launch.
+        self._announced = 0  # The last round that any rank is known to have begun.
+        self._limit = math.inf  # The last that may be reserved.
         self._expecting = False
         self._leavers = 0
-        peers.on_bell = self._hear
+        peers.on_round = self._hear
         peers.broken.add_done_callback(lambda _: self._notify())
 
     def launch(self, start: Callable[[], T]) -> T:
-        """`start` launches a step, as this rank's part in the next round."""
+        """Launch a step with `start`, as this rank's part in the next round."""
         with self._changed:
-            self._await(self._may_claim)
-            self._claimed += 1
+            self._await(self._may_reserve)
+            self._reserved += 1
         return self._start(start)
 
     def expect_steps(self, expecting: bool) -> None:
-        """While a step of its own is on the way, a rank does not join a round without it.
+        """Say whether a step of this rank's own is on the way. It then joins no round without it.
 
         Otherwise two busy ranks could take turns, each a moment too late for the other's round.
         """
@@ -56,7 +56,7 @@ class Lockstep:
             while True:
                 with self._changed:
                     self._await(self._owes_a_round)
-                    self._claimed += 1
+                    self._reserved += 1
                     self.idle_rounds += 1
                 self._start(serve)()
 
@@ -66,10 +66,10 @@ class Lockstep:
 
     @contextlib.contextmanager
     def between_rounds(self) -> Iterator[None]:
-        """The body runs between the same two launches on every rank. Launched steps run on."""
+        """Run the block between the same two launches on every rank. Launched steps run on."""
         with self._changed:
-            self._limit = claimed = self._claimed
-        self._limit = last = self._peers.highest(claimed)
+            self._limit = reserved = self._reserved
+        self._limit = last = self._peers.highest(reserved)
         self._notify()
         self.await_round(last)
         yield
@@ -80,7 +80,7 @@ class Lockstep:
         """Serve on for a moment, so that ranks which close together can finish their last steps."""
         self.expect_steps(False)
         with contextlib.suppress(EngineError):
-            self._peers.ring(_LEAVING)
+            self._peers.announce_round(_LEAVING)
             with self._changed:
                 self._await(
                     lambda: self._leavers == self._peers.rank.world_size - 1, _FAREWELL_SECONDS
@@ -89,27 +89,27 @@ class Lockstep:
     def _start(self, start: Callable[[], T]) -> T:
         began = False
         try:
-            if self._called < self._claimed:  # Otherwise another rank has rung them all.
-                self._hear(self._claimed)
-                self._peers.ring(self._claimed)
+            if self._announced < self._reserved:  # Otherwise another rank has announced it.
+                self._hear(self._reserved)
+                self._peers.announce_round(self._reserved)
             launched = start()
             began = True
             return launched
         finally:  # If the step was refused, the round is still owed.
             with self._changed:
-                self._claimed = self.rounds = self.rounds + began
+                self._reserved = self.rounds = self.rounds + began
                 self._changed.notify_all()
 
-    def _may_claim(self) -> bool:
-        return self._claimed == self.rounds < self._limit
+    def _may_reserve(self) -> bool:
+        return self._reserved == self.rounds < self._limit
 
     def _owes_a_round(self) -> bool:
-        return self._called > self.rounds and not self._expecting and self._may_claim()
+        return self._announced > self.rounds and not self._expecting and self._may_reserve()
 
     def _hear(self, number: int) -> None:
         with self._changed:
             self._leavers += number == _LEAVING
-            self._called = max(self._called, number)
+            self._announced = max(self._announced, number)
             self._changed.notify_all()
 
     def _notify(self) -> None:

@@ -5,27 +5,30 @@ import threading
 from collections.abc import Sequence
 from itertools import groupby
 
-from rorqual.backends.expert_parallel.balancer import Balancer, Shard
-from rorqual.backends.expert_parallel.link import Link
-from rorqual.backends.expert_parallel.local import LocalLink
+from rorqual.backends.expert_parallel.balancer import ExpertBalancer, Shard
+from rorqual.backends.expert_parallel.communicator import Communicator
 from rorqual.backends.expert_parallel.lockstep import Lockstep
 from rorqual.backends.expert_parallel.peers import Peers
-from rorqual.backends.expert_parallel.placement import Shape, shapes_of
+from rorqual.backends.expert_parallel.placement import ExpertLayout, shapes_of
 from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.backends.expert_parallel.shared_memory import SharedMemoryCommunicator
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.core.service import ExpertStats
 
 
 class Member:
-    """A back end takes its `shapes`, calls `start`, launches every step through `lockstep`, waits
-    for it within `peers.failing_together()`, and calls `close`."""
+    """A rank's connections to its group, and the threads that keep it in step and balanced.
+
+    A back end takes its `shapes`, calls `start`, launches every step through `lockstep`, waits for
+    it within `peers.failing_together()`, and calls `close`.
+    """
 
     def __init__(self, rank: Rank, options: EngineOptions) -> None:
-        """Waits for the other ranks."""
+        """It returns when all ranks have met."""
         self.rank, self._options = rank, options
-        self.link = _connect(rank, shares_memory=options.backend == "cpu")
-        self.peers = Peers(rank, self.link)
+        self.communicator = _connect(rank, shares_memory=options.backend == "cpu")
+        self.peers = Peers(rank, self.communicator)
         self.broken = self.peers.broken
         self.lockstep = Lockstep(self.peers)
         self.shard: Shard | None = None
@@ -35,12 +38,12 @@ class Member:
         runs = [len(list(run)) for _, run in groupby(hosts)]
         self._nodes = len(runs) if len(set(runs)) == 1 and len(runs) == len(set(hosts)) else 1
 
-    def shapes(self, layers: Sequence[tuple[int, int]]) -> list[Shape]:
-        """Given each layer's number of experts, and of its router's groups."""
+    def shapes(self, layers: Sequence[tuple[int, int]]) -> list[ExpertLayout]:
+        """Lay out the layers, given each one's number of experts and of its router's groups."""
         return shapes_of(layers, self.rank.world_size, self._options.redundant_experts, self._nodes)
 
     def agree(self, numerics_id: str) -> None:
-        """Ranks that differ would compute wrong results, or wait for each other for ever."""
+        """Refuse ranks that differ: they would compute wrong results, or wait for ever."""
         options = self._options
         terms = (
             f"numerics id {numerics_id}, {options.redundant_experts} redundant experts "
@@ -52,9 +55,9 @@ class Member:
                     f"rank {self.rank.index} has {terms}, but rank {index} has {theirs.decode()}"
                 )
 
-    def start(self, shard: Shard, shapes: Sequence[Shape]) -> None:
+    def start(self, shard: Shard, shapes: Sequence[ExpertLayout]) -> None:
         """Load this rank's experts, and serve them once all ranks have theirs."""
-        self.balancer = Balancer(self.peers, self.lockstep, shard, shapes)
+        self.balancer = ExpertBalancer(self.peers, self.lockstep, shard, shapes)
         self.shard = shard
         for name, work, argument in (
             ("follower", self.lockstep.follow, shard.serve),
@@ -81,7 +84,7 @@ class Member:
         )
 
     def close(self) -> None:
-        """It breaks the group."""
+        """Leave the group, which breaks it."""
         if self.shard:
             self.lockstep.leave()
         self.peers.close()
@@ -90,16 +93,16 @@ class Member:
         if self.shard:
             self.shard.finish()
         self.shard = None
-        self.link.close()
+        self.communicator.close()
 
 
-def _connect(rank: Rank, shares_memory: bool) -> Link:
+def _connect(rank: Rank, shares_memory: bool) -> Communicator:
     try:
         if shares_memory and not rank.init_method.startswith("tcp://"):
-            return LocalLink(rank)
-        from rorqual.backends.expert_parallel.distributed import DistributedLink
+            return SharedMemoryCommunicator(rank)
+        from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator
 
-        return DistributedLink(rank)
+        return TorchCommunicator(rank)
     except ImportError:
         raise StartupError(
             "ranks on several machines need PyTorch: install Rorqual's extra `torch`"

@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from queue import SimpleQueue
 
-from rorqual.backends.expert_parallel.link import Link
+from rorqual.backends.expert_parallel.communicator import Communicator
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.core.errors import EngineError
 
-_BELL, _PIECE = b"b", b"p"
+_ROUND, _PIECE = b"b", b"p"
 _NUMBER = struct.Struct("<q")
 
 
 class Peers:
-    def __init__(self, rank: Rank, link: Link) -> None:
+    def __init__(self, rank: Rank, communicator: Communicator) -> None:
         self.rank = rank
         self.broken: Future[str] = Future()  # With the first cause. A group never mends.
-        self.on_bell: Callable[[int], None] = lambda number: None
-        self._link = link
+        self.on_round: Callable[[int], None] = lambda number: None
+        self._communicator = communicator
         self._sending = threading.Lock()
         self._pieces: dict[int, SimpleQueue[bytes | None]] = {r: SimpleQueue() for r in rank.others}
         self._listeners = [
@@ -30,11 +30,11 @@ class Peers:
         for listener in self._listeners:
             listener.start()
 
-    def ring(self, number: int) -> None:
-        self._tell_all(_BELL + _NUMBER.pack(number))
+    def announce_round(self, number: int) -> None:
+        self._tell_all(_ROUND + _NUMBER.pack(number))
 
     def gather(self, piece: bytes) -> list[bytes]:
-        """Every rank's, in order. All ranks make these calls in one order, one at a time."""
+        """All-gather a piece from every rank. All make these calls in one order, one at a time."""
         self._tell_all(_PIECE + piece)
         pieces = []
         for index in range(self.rank.world_size):
@@ -50,7 +50,7 @@ class Peers:
         """Break the group, for all its ranks."""
         with contextlib.suppress(InvalidStateError):
             self.broken.set_result(cause)
-            self._link.sever()
+            self._communicator.sever()
             for pieces in self._pieces.values():
                 pieces.put(None)
 
@@ -59,7 +59,7 @@ class Peers:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For work that the others would wait for in vain if it failed."""
+        """Break the group if the block fails, since the other ranks would wait for it in vain."""
         try:
             yield
         except Exception as error:
@@ -76,14 +76,14 @@ class Peers:
             raise self.error()
         with self._sending, self.failing_together():
             for other in self.rank.others:
-                self._link.send(other, message)
+                self._communicator.send(other, message)
 
     def _listen(self, other: int) -> None:
         try:
             while True:
-                message = self._link.receive(other)
-                if message.startswith(_BELL):
-                    self.on_bell(*_NUMBER.unpack_from(message, 1))
+                message = self._communicator.receive(other)
+                if message.startswith(_ROUND):
+                    self.on_round(*_NUMBER.unpack_from(message, 1))
                 else:
                     self._pieces[other].put(message[1:])
         except (OSError, RuntimeError):

@@ -39,13 +39,13 @@ class Placement:
         return set(self.of_rank(rank))
 
     def rank_loads(self, loads: Loads) -> list[float]:
-        """If an expert's copies take equal shares of its tokens."""
+        """Give each rank's load, if an expert's copies take equal shares of its tokens."""
         shares = [load / len(slots) for load, slots in zip(loads, self.slots_of, strict=True)]
         return [sum(shares[expert] for expert in self.of_rank(r)) for r in range(self.ranks)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ExpertLayout:
     """A layer's experts, and the group that shares them."""
 
     experts: int
@@ -62,14 +62,14 @@ class Shape:
 
     @property
     def slots(self) -> int:
-        """As many on every rank, and no more than there are experts."""
+        """The slots of all ranks. Each has as many, and no more than there are experts."""
         return self.ranks * min(-(-(self.experts + self.redundant) // self.ranks), self.experts)
 
     def first_placement(self) -> Placement:
         return self.place([1] * self.experts)
 
     def place(self, loads: Loads) -> Placement:
-        """A router's group stays on one node if they divide evenly; otherwise all is one node."""
+        """Place the experts. A router's groups each stay on one node, if they divide evenly."""
         size = self.experts // self.groups
         groups = [range(first, first + size) for first in range(0, self.experts, size)]
         by_node = [list(range(self.experts))]
@@ -86,7 +86,7 @@ class Shape:
         return Placement(tuple(slots), self.ranks)
 
     def improve(self, old: Placement, loads: Loads) -> Placement:
-        """`old`, unless another is clearly better. Its ranks then keep what they can."""
+        """Give `old`, unless another is clearly better. In that, ranks keep what they can."""
         new = self.place(loads)
         if max(old.rank_loads(loads)) <= _WORTH_MOVING * max(new.rank_loads(loads)):
             return old
@@ -107,20 +107,20 @@ class Shape:
 
 def shapes_of(
     layers: Sequence[tuple[int, int]], ranks: int, redundant: int = 0, nodes: int = 1
-) -> list[Shape]:
-    """Given each layer's number of experts, and of its router's groups."""
+) -> list[ExpertLayout]:
+    """Lay out the layers, given each one's number of experts and of its router's groups."""
     if not layers:
         raise StartupError(
             f"expert-parallel is {ranks}, but this model is dense: it has no experts"
         )
     return [
-        Shape(experts=experts, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes)
+        ExpertLayout(experts=experts, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes)
         for experts, groups in layers
     ]
 
 
 def pack(weights: Sequence[float], count: int) -> list[list[int]]:
-    """Indices in `count` bins of equal size: the heaviest first, into the lightest with room."""
+    """Fill `count` equal bins with indices: the heaviest first, into the lightest with room."""
     size = len(weights) // count
     if size == 1:
         return [[index] for index in range(count)]
@@ -136,7 +136,7 @@ def pack(weights: Sequence[float], count: int) -> list[list[int]]:
 
 
 def replicate(loads: Loads, slots: int) -> list[int]:
-    """Every expert once, and then again whichever has the most load for each copy."""
+    """List every expert once, and then again whichever has the most load for each copy."""
     listed, copies = list(range(len(loads))), [1] * len(loads)
     while len(listed) < slots:
         listed.append(hottest := max(range(len(loads)), key=lambda e: loads[e] / copies[e]))
@@ -145,5 +145,5 @@ def replicate(loads: Loads, slots: int) -> list[int]:
 
 
 def imbalance(rank_loads: Loads) -> float:
-    """The busiest rank's load over the mean. A layer takes as long as that rank does."""
+    """Give the busiest rank's load over the mean. A layer takes as long as that rank does."""
     return max(rank_loads) * len(rank_loads) / total if (total := sum(rank_loads)) else 1.0

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rorqual.backends.expert_parallel.distributed import DistributedLink
-from rorqual.backends.expert_parallel.fixed import FixedExchange, Table, Tally
+from rorqual.backends.expert_parallel.dispatch import ExpertCounts, FixedExchange, PlacementTable
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.placement import Placement
+from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator
 from rorqual.backends.ops import Experts
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import Weight
@@ -26,7 +26,7 @@ from rorqual.core.errors import StartupError
 
 
 class _Held(NamedTuple):
-    table: Table
+    table: PlacementTable
     gate_up: Weight
     down: Weight
 
@@ -35,7 +35,7 @@ class _Held(NamedTuple):
 class _Layer:
     experts: Experts
     rows: RowSet
-    tally: Tally
+    tally: ExpertCounts
     held: _Held | None = None
     prepared: _Held | None = None
 
@@ -48,7 +48,7 @@ class TorchShard:
             if len(set(all_gpus := member.peers.gather(own))) < len(all_gpus):
                 raise StartupError("each rank needs a GPU of its own; lower --expert-parallel")
         self._layers = [
-            _Layer(each, rows, Tally(each.down.experts, device.where))
+            _Layer(each, rows, ExpertCounts(each.down.experts, device.where))
             for node, rows in zip(program.graph, program.rows, strict=True)
             for each in node.arguments
             if isinstance(each, Experts)
@@ -76,9 +76,9 @@ class TorchShard:
     def start(self, numerics_id: str) -> None:
         member = self._member
         member.agree(numerics_id)
-        assert isinstance(member.link, DistributedLink)
+        assert isinstance(member.communicator, TorchCommunicator)
         with member.peers.failing_together():
-            self._exchange = FixedExchange(member.link, self._device.where)
+            self._exchange = FixedExchange(member.communicator, self._device.where)
         member.start(self, self._shapes)
 
     def begin(self, counts: Sequence[int]) -> None:
@@ -105,7 +105,7 @@ class TorchShard:
         return [each.chosen.tolist() for each in tallies], [int(each.served) for each in tallies]
 
     def prepare(self, layer: int, placement: Placement) -> None:
-        table = Table(placement, self._member.rank.index, self._device.where)
+        table = PlacementTable(placement, self._member.rank.index, self._device.where)
         experts = self._layers[layer].experts
         gate_up, down = (self._weights.read(m, table.held) for m in (experts.gate_up, experts.down))
         self._layers[layer].prepared = _Held(table, gate_up, down)

@@ -39,7 +39,7 @@ async def _encode(request: Request, pool: WorkerPool) -> str | None:
     failed: list[str] = []
     while reservation := pool.reserve_encoder(len(request.images[0].positions), failed):
         try:
-            await reservation.client.finish(Encode(request, reservation.counted.load))
+            await reservation.client.finish(Encode(request, reservation.share.load))
             return reservation.worker.address
         except EngineError:
             failed.append(reservation.worker.address)

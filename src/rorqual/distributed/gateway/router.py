@@ -141,7 +141,7 @@ class RequestRouter:
         request, worker = replace(self._so_far(), max_tokens=most), place.worker
         address = worker.address
         prompt, noted, done = len(request.prompt), job.held.get(address, 0), 0
-        call = Generate(request, place.counted.load, tuple(self._embeddings_from))
+        call = Generate(request, place.share.load, tuple(self._embeddings_from))
         try:
             async with aclosing(place.client.call(call)) as replies:
                 async for reply in replies:

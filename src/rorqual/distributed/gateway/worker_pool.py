@@ -29,16 +29,16 @@ class Reservation:
 
     def __init__(self, pool: "WorkerPool", worker: WorkerHandle, load: Load, suspect: bool) -> None:
         self.worker, self.client = worker, worker.client
-        self.counted = RequestLoad(load)
+        self.share = RequestLoad(load)
         self.on_close: Callable[[], None] = lambda: None
         self._pool, self._suspect = pool, suspect
-        worker.requests.add(self.counted)
+        worker.requests.add(self.share)
         if suspect:
             pool.suspected.add(worker.address)
         pool.weigh(worker)
 
     def follow(self, reply: RpcReply, prompt: int) -> None:
-        if self.counted.follow(reply, prompt, self._pool.costs):
+        if self.share.follow(reply, prompt, self._pool.costs):
             self._pool.update(self.worker)
 
     def clear_suspicion(self) -> None:
@@ -48,8 +48,8 @@ class Reservation:
             self._pool.update(self.worker)
 
     def close(self) -> None:
-        if self.counted in self.worker.requests:
-            self.worker.requests.remove(self.counted)
+        if self.share in self.worker.requests:
+            self.worker.requests.remove(self.share)
             self.on_close()
             self.clear_suspicion()
             self._pool.update(self.worker)

@@ -42,6 +42,7 @@ async def _serve(spec: WorkerSpec, parent: socket.socket, folder: str) -> None:
 
 
 def main(parent: socket.socket, folder: str) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Or a child of ours would keep the socket open.
     if not (message := read_message(parent)):
         return
     spec = CONTROL.decode(message)

@@ -88,10 +88,14 @@ class LocalWorker(ChildProcess):
     async def stopped(self) -> None:
         await self._stopped.wait()
 
+    async def ended(self) -> str | None:
+        fault = await super().ended()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return fault
+
     def _hear(self, message: memoryview | None) -> None:
         if message is None:
             self.has_ended = True
-            shutil.rmtree(self._folder, ignore_errors=True)
         elif isinstance(status := CONTROL.decode(message), WorkerStatus):
             self.status = status
         self._opened.set()
@@ -137,15 +141,16 @@ class LocalLauncher:
 
     def __init__(self, gpus: Sequence[str] = ()) -> None:
         """Each rank that needs one gets one of the `gpus`. With none, they are not counted."""
-        self._gpus = gpus
+        self._gpus, self._has_started = gpus, False
         self._specs: dict[str, WorkerSpec] = {}
         self._workers: dict[str, LocalWorker] = {}  # Those that have got their GPUs.
 
     async def apply(self, orders: Orders) -> dict[str, WorkerStatus]:
-        if not self._specs:  # Later workers wait for room, but the first must all fit.
+        if orders.start and not self._has_started:  # Later workers wait for room.
             needed = sum(map(self._gpus_for, orders.start.values()))
             if needed > (count := len(self._gpus)):
                 raise StartupError(f"the workers need {needed} GPUs, but there are {count}")
+            self._has_started = True
         gone = [n for n, each in self._workers.items() if each.has_ended and not each.status.fault]
         for name in (*gone, *orders.stop, *orders.restart):
             await self._kill(name)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-Boxes = list[list[Bytes]]  # For each leg (out to the experts, and back), one for each rank.
+Boxes = list[list[Bytes]]  # For each leg (dispatch and combine), one for each rank.
 
 
 @dataclass(frozen=True)
-class Mail:
+class ExchangeBuffers:
     """Memory through which ranks swap rows in mid-step. A rank's own outbox is its own inbox."""
 
     outboxes: Boxes
@@ -24,20 +24,23 @@ class Mail:
     sockets: Sequence[int] = ()
 
 
-class Link(Protocol):
-    """Calls raise `OSError` or `RuntimeError` once a rank is gone."""
+class Communicator(Protocol):
+    """Carries messages and rows between ranks.
+
+    Calls raise `OSError` or `RuntimeError` once a rank is gone.
+    """
 
     def send(self, rank: int, message: bytes) -> None:
-        """One thread at a time may call it."""
+        """Send a message to a rank. One thread at a time may call it."""
 
     def receive(self, rank: int) -> bytes:
-        """Sleeps for as long as it takes. One thread may call it for each rank."""
+        """Wait for a rank's next message, however long. One thread may call it for each rank."""
 
-    def mail(self, sizes: Sequence[int]) -> Mail:
-        """With boxes of so many bytes for each leg. All ranks call it together, once."""
+    def buffers(self, sizes: Sequence[int]) -> ExchangeBuffers:
+        """Make boxes of so many bytes for each leg. All ranks call it together, once."""
 
     def sever(self) -> None:
         """End every wait, here and on the other ranks."""
 
     def close(self) -> None:
-        """Only once nothing uses it."""
+        """Free its resources, once nothing uses it."""

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rorqual.backends.expert_parallel.distributed import DistributedLink, distributed
 from rorqual.backends.expert_parallel.placement import Placement
+from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator, distributed
 
 
-class Table:
+class PlacementTable:
     """One layer's placement, on the device."""
 
     def __init__(self, placement: Placement, index: int, device: torch.device) -> None:
@@ -28,7 +28,7 @@ class Table:
         )
 
 
-class Tally:
+class ExpertCounts:
     """One layer's counts, which outlive its placements."""
 
     def __init__(self, experts: int, device: torch.device) -> None:
@@ -39,52 +39,68 @@ class Tally:
 @dataclass(frozen=True)
 class Arrival:
     rows: Tensor  # [ranks * capacity, width], from every rank in turn.
-    slots: Tensor  # [ranks * capacity, top_k]: the place in `Table.held` of each choice, or -1.
+    slots: Tensor  # [ranks * capacity, top_k]: each choice in `PlacementTable.held`, or -1.
     sent_to: Tensor  # [tokens, top_k]: the rank that computes each of this rank's choices.
 
 
 class FixedExchange:
-    """All ranks make the same calls in the same order, also those that have no tokens."""
+    """Dispatches and combines. All ranks make the same calls in order, even with no tokens."""
 
-    def __init__(self, link: DistributedLink, device: torch.device) -> None:
-        self._index, self._width = link.rank.index, link.rank.world_size
-        self._hosts, self._devices = link.group("capacities"), link.group("rows", device)
+    def __init__(self, communicator: TorchCommunicator, device: torch.device) -> None:
+        self._index, self._world_size = communicator.rank.index, communicator.rank.world_size
+        self._hosts, self._devices = (
+            communicator.group("capacities"),
+            communicator.group("rows", device),
+        )
 
     def capacities(self, *tokens: int) -> list[int]:
-        """The most that any rank has of each. Once for a step, and between the hosts alone."""
+        """Agree on the largest of each count. It runs once for a step, and involves no device."""
         most = torch.tensor(tokens).clamp(min=1)
         self._hosts.allreduce([most], distributed.ReduceOp.MAX).wait()
         return most.tolist()
 
     def dispatch(
-        self, rows: Tensor, chosen: Tensor, capacity: int, table: Table, tally: Tally
+        self,
+        rows: Tensor,
+        chosen: Tensor,
+        capacity: int,
+        table: PlacementTable,
+        counts: ExpertCounts,
     ) -> Arrival:
-        """`rows` is [tokens, width] of any type, such as the bytes of quantised blocks, and
-        `chosen` is [tokens, top_k] experts."""
+        """Send each row to the ranks of its experts.
+
+        `rows` is [tokens, width] of any type, such as the bytes of quantised blocks, and `chosen`
+        is [tokens, top_k] experts.
+        """
         (tokens, top_k), device = chosen.shape, rows.device
         chosen = chosen.long()
-        turns = tally.chosen[chosen] + self._index + torch.arange(tokens, device=device)[:, None]
+        turns = counts.chosen[chosen] + self._index + torch.arange(tokens, device=device)[:, None]
         sent_to = table.ranks[chosen, turns % table.copies[chosen]]
-        tally.chosen.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
+        counts.chosen.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
 
         # The choices travel with the rows, which saves a collective.
-        ranks = torch.arange(self._width, device=device)[:, None, None]
-        picks = torch.full((self._width, capacity, top_k), -1, dtype=torch.int32, device=device)
+        ranks = torch.arange(self._world_size, device=device)[:, None, None]
+        picks = torch.full(
+            (self._world_size, capacity, top_k), -1, dtype=torch.int32, device=device
+        )
         picks[:, :tokens] = torch.where(sent_to == ranks, chosen, -1)
         padded = rows.new_zeros(capacity, rows.shape[1])
         padded[:tokens] = rows
-        parts = [picks.view(torch.uint8), padded.view(torch.uint8).expand(self._width, -1, -1)]
+        parts = [picks.view(torch.uint8), padded.view(torch.uint8).expand(self._world_size, -1, -1)]
         arrived = self._swap(torch.cat(parts, dim=2)).flatten(0, 1)
 
         picks, padded = (each.contiguous() for each in arrived.tensor_split([4 * top_k], dim=1))
         slots = table.slots[picks.view(torch.int32).long()]
-        tally.served += (slots >= 0).sum()
+        counts.served += (slots >= 0).sum()
         return Arrival(padded.view(rows.dtype), slots, sent_to)
 
     def combine(self, arrival: Arrival, results: Tensor) -> Tensor:
-        """From [ranks * capacity, top_k, width], with anything where the slot is -1, to this rank's
-        [tokens, top_k, width]. Nothing is added up: the caller does that, in the router's order."""
-        back = self._swap(results.contiguous().view(self._width, -1, *results.shape[1:]))
+        """Send each result back to its token's rank.
+
+        `results` is [ranks * capacity, top_k, width], with anything where the slot is -1. This rank
+        gets [tokens, top_k, width], which the caller adds up in the router's order.
+        """
+        back = self._swap(results.contiguous().view(self._world_size, -1, *results.shape[1:]))
         tokens, top_k = (torch.arange(n, device=back.device) for n in arrival.sent_to.shape)
         return back[arrival.sent_to, tokens[:, None], top_k]
 

@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from rorqual.backends.expert_parallel.link import Boxes, Mail
+from rorqual.backends.expert_parallel.communicator import Boxes, ExchangeBuffers
 from rorqual.backends.expert_parallel.rank import Rank
 
 _HELLO = struct.Struct("<II")  # The rank that calls, and what the socket is for.
@@ -21,12 +21,12 @@ _LENGTH = struct.Struct("<Q")
 _MESSAGES, _STEPS = _USES = range(2)
 
 
-class LocalLink:
+class SharedMemoryCommunicator:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         try:
-            self._meet(Path(rank.init_method), time.monotonic() + rank.timeout)
+            self._connect_all(Path(rank.init_method), time.monotonic() + rank.timeout)
         except BaseException:
             self.close()
             raise
@@ -35,21 +35,21 @@ class LocalLink:
         self._sockets[rank, _MESSAGES].sendall(_LENGTH.pack(len(message)) + message)
 
     def receive(self, rank: int) -> bytes:
-        line = self._sockets[rank, _MESSAGES]
-        return _read(line, *_LENGTH.unpack(_read(line, _LENGTH.size)))
+        peer = self._sockets[rank, _MESSAGES]
+        return _read(peer, *_LENGTH.unpack(_read(peer, _LENGTH.size)))
 
-    def mail(self, sizes: Sequence[int]) -> Mail:
-        """The memory has no name, so it goes with the last rank. Only what is written is taken."""
-        index, width = self._rank.index, self._rank.world_size
+    def buffers(self, sizes: Sequence[int]) -> ExchangeBuffers:
+        """Map memory that has no name, so that it ends with the last rank. It is taken lazily."""
+        index, ranks = self._rank.index, self._rank.world_size
         pitches = [size + -size % mmap.PAGESIZE for size in sizes]
-        with self._shared_file(total := width * width * sum(pitches)) as file:
+        with self._shared_file(total := ranks * ranks * sum(pitches)) as file:
             memory = np.frombuffer(mmap.mmap(file.fileno(), total), np.uint8)
-        legs = np.split(memory, [width * width * pitches[0]])
-        squares = [leg.reshape(width, width, -1) for leg in legs]  # [from, to]
+        legs = np.split(memory, [ranks * ranks * pitches[0]])
+        squares = [leg.reshape(ranks, ranks, -1) for leg in legs]  # [from, to]
         outboxes: Boxes = [list(square[index]) for square in squares]
         inboxes: Boxes = [list(square[:, index]) for square in squares]
         sockets = [self._sockets[other, _STEPS].fileno() for other in self._rank.others]
-        return Mail(outboxes, inboxes, sockets=sockets)
+        return ExchangeBuffers(outboxes, inboxes, sockets=sockets)
 
     def sever(self) -> None:
         for each in self._sockets.values():
@@ -60,21 +60,21 @@ class LocalLink:
         for each in self._sockets.values():
             each.close()
 
-    def _meet(self, folder: Path, deadline: float) -> None:
-        """Each rank calls those before it."""
-        index, width = self._rank.index, self._rank.world_size
+    def _connect_all(self, folder: Path, deadline: float) -> None:
+        """Connect to every other rank. Each calls those before it."""
+        index, ranks = self._rank.index, self._rank.world_size
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(folder / str(index)))
-            listener.listen(len(_USES) * width)
+            listener.listen(len(_USES) * ranks)
             for other in range(index):
                 for use in _USES:
-                    line = self._sockets[other, use] = _call(folder / str(other), deadline)
-                    line.sendall(_HELLO.pack(index, use))
-            while len(self._sockets) < len(_USES) * (width - 1):
+                    peer = self._sockets[other, use] = _connect(folder / str(other), deadline)
+                    peer.sendall(_HELLO.pack(index, use))
+            while len(self._sockets) < len(_USES) * (ranks - 1):
                 listener.settimeout(max(deadline - time.monotonic(), 1e-3))
-                line, _ = listener.accept()
-                other, use = _HELLO.unpack(_read(line, _HELLO.size))
-                self._sockets[other, use] = line
+                peer, _ = listener.accept()
+                other, use = _HELLO.unpack(_read(peer, _HELLO.size))
+                self._sockets[other, use] = peer
 
     def _shared_file(self, size: int) -> IO[bytes]:
         if self._rank.index:
@@ -91,25 +91,25 @@ class LocalLink:
 
 def _nameless_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):  # Unlike /dev/shm, it has no small cap in a container.
-        return os.fdopen(os.memfd_create("rorqual-mail"), "r+b")
+        return os.fdopen(os.memfd_create("rorqual-buffers"), "r+b")
     return tempfile.TemporaryFile()
 
 
-def _call(path: Path, deadline: float) -> socket.socket:
+def _connect(path: Path, deadline: float) -> socket.socket:
     while True:
-        line = socket.socket(socket.AF_UNIX)
-        if line.connect_ex(str(path)) == 0:
-            return line
-        line.close()
+        peer = socket.socket(socket.AF_UNIX)
+        if peer.connect_ex(str(path)) == 0:
+            return peer
+        peer.close()
         if time.monotonic() > deadline:
             raise TimeoutError("timed out")
         time.sleep(0.01)
 
 
-def _read(line: socket.socket, count: int) -> bytes:
+def _read(peer: socket.socket, count: int) -> bytes:
     data = bytearray()
     while len(data) < count:
-        if not (piece := line.recv(count - len(data))):
+        if not (piece := peer.recv(count - len(data))):
             raise ConnectionError("the connection was closed")
         data += piece
     return bytes(data)

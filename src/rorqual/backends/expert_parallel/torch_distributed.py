@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed
 
-from rorqual.backends.expert_parallel.link import Boxes, Bytes, Mail
+from rorqual.backends.expert_parallel.communicator import Boxes, Bytes, ExchangeBuffers
 from rorqual.backends.expert_parallel.rank import Rank
 
 distributed: Any = torch.distributed  # Its stubs lack the constructors that take options.
@@ -26,10 +26,10 @@ distributed: Any = torch.distributed  # Its stubs lack the constructors that tak
 _FOR_EVER = timedelta(days=36500)
 _FRAME = struct.Struct("<Q56s")  # A message's length and its start, which is all of most.
 _MESSAGE, _NEVER_SENT = range(2)  # Tags.
-_LABEL = 16  # Bytes before a parcel: its length, and that of its sender's longest.
+_HEADER = 16  # Bytes before a payload: its length, and that of its sender's longest.
 
 
-class DistributedLink:
+class TorchCommunicator:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self._timeout = timedelta(seconds=rank.timeout)
@@ -39,7 +39,7 @@ class DistributedLink:
         self._messages = self.group("messages")
 
     def group(self, name: str, device: torch.device | None = None) -> Any:
-        """A further process group, for tensors on that device. All ranks call it together."""
+        """Make a further process group, for tensors on that device. All ranks call it together."""
         store = distributed.PrefixStore(name, self._store)
         place = (store, self.rank.index, self.rank.world_size)
         if device is not None and device.type == "cuda":
@@ -66,14 +66,16 @@ class DistributedLink:
         rest = self._receive(rank, length - len(start)) if length > len(start) else b""
         return bytes(start[:length] + rest)
 
-    def mail(self, sizes: Sequence[int]) -> Mail:
+    def buffers(self, sizes: Sequence[int]) -> ExchangeBuffers:
         outboxes, inboxes = (
             [list(np.zeros((self.rank.world_size, size), np.uint8)) for size in sizes]
             for _ in range(2)
         )
         for sent, received in zip(outboxes, inboxes, strict=True):
             received[self.rank.index] = sent[self.rank.index]
-        return Mail(outboxes, inboxes, Carrier(self.group("mail"), self.rank, outboxes, inboxes))
+        return ExchangeBuffers(
+            outboxes, inboxes, _AllToAll(self.group("buffers"), self.rank, outboxes, inboxes)
+        )
 
     def sever(self) -> None:
         for group in self._nccl:
@@ -95,11 +97,11 @@ class DistributedLink:
         return tensor.numpy().tobytes()
 
 
-class Carrier:
-    """One collective for each leg, unless the parcels have suddenly grown.
+class _AllToAll:
+    """Exchanges the boxes in one collective for each leg, unless they have suddenly grown.
 
-    Where lengths are not known, all parcels travel at one size, which is a little above the longest
-    of the last time. Their labels tell every rank alike whether a second collective must follow.
+    Where lengths are not known, all payloads travel at one size, a little above the longest of the
+    last time. Their headers tell every rank alike whether a second collective must follow.
     """
 
     def __init__(self, group: Any, rank: Rank, outboxes: Boxes, inboxes: Boxes) -> None:
@@ -109,36 +111,36 @@ class Carrier:
 
     def __call__(self, leg: int, sent: list[int], expected: list[int]) -> None:
         sent[self._rank.index] = 0
-        parcels = [box[:length] for box, length in zip(self._outboxes[leg], sent, strict=True)]
+        payloads = [box[:length] for box, length in zip(self._outboxes[leg], sent, strict=True)]
         if expected:
             expected[self._rank.index] = 0
             self._swap(
-                parcels, [box[:n] for box, n in zip(self._inboxes[leg], expected, strict=True)]
+                payloads, [box[:n] for box, n in zip(self._inboxes[leg], expected, strict=True)]
             )
         else:
-            self._swap_unannounced(parcels, self._inboxes[leg])
+            self._swap_unannounced(payloads, self._inboxes[leg])
 
-    def _swap_unannounced(self, parcels: list[Bytes], inboxes: list[Bytes]) -> None:
-        room, width = self._room, self._rank.world_size
-        out, into = np.zeros((2, width, _LABEL + room), np.uint8)
-        out[:, :_LABEL].view(np.int64)[:] = [(len(p), max(map(len, parcels))) for p in parcels]
-        for row, parcel in zip(out, parcels, strict=True):
-            row[_LABEL : _LABEL + len(parcel)] = parcel[:room]
+    def _swap_unannounced(self, payloads: list[Bytes], inboxes: list[Bytes]) -> None:
+        room, ranks = self._room, self._rank.world_size
+        out, into = np.zeros((2, ranks, _HEADER + room), np.uint8)
+        out[:, :_HEADER].view(np.int64)[:] = [(len(p), max(map(len, payloads))) for p in payloads]
+        for row, payload in zip(out, payloads, strict=True):
+            row[_HEADER : _HEADER + len(payload)] = payload[:room]
         self._all_to_all(into, out, [], [])
-        lengths, longest = into[:, :_LABEL].view(np.int64).T.tolist()
+        lengths, longest = into[:, :_HEADER].view(np.int64).T.tolist()
         arriving = [box[:length] for box, length in zip(inboxes, lengths, strict=True)]
-        for row, parcel in zip(into, arriving, strict=True):
-            parcel[:room] = row[_LABEL : _LABEL + len(parcel)]
+        for row, payload in zip(into, arriving, strict=True):
+            payload[:room] = row[_HEADER : _HEADER + len(payload)]
         if max(longest) > room:
-            self._swap([each[room:] for each in parcels], [each[room:] for each in arriving])
+            self._swap([each[room:] for each in payloads], [each[room:] for each in arriving])
         self._room = max(max(longest) * 5 // 4, room * 3 // 4) // 8 * 8 + 8
 
-    def _swap(self, parcels: list[Bytes], arriving: list[Bytes]) -> None:
+    def _swap(self, payloads: list[Bytes], arriving: list[Bytes]) -> None:
         lengths = [len(each) for each in arriving]
         into = np.empty(sum(lengths), np.uint8)
-        self._all_to_all(into, np.concatenate(parcels), lengths, [len(each) for each in parcels])
-        for parcel, piece in zip(arriving, np.split(into, np.cumsum(lengths)), strict=False):
-            parcel[:] = piece
+        self._all_to_all(into, np.concatenate(payloads), lengths, [len(each) for each in payloads])
+        for payload, piece in zip(arriving, np.split(into, np.cumsum(lengths)), strict=False):
+            payload[:] = piece
 
     def _all_to_all(self, into: Bytes, out: Bytes, expected: list[int], sent: list[int]) -> None:
         self.collectives += 1
