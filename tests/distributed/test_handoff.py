@@ -61,6 +61,7 @@ async def test_every_kind_of_state_moves(tmp_path, family):
     assert reply.tokens == (await served_alone(engine(), request)).tokens
 
 
+@pytest.mark.slow
 async def test_a_drafter_s_context_moves_too(tiny_dense, tmp_path):
     drafting = opener(
         tiny_dense, draft=str(await asyncio.to_thread(train_tiny, tiny_dense, tmp_path))

@@ -33,7 +33,7 @@ def together(work, link="gloo"):
     return results
 
 
-def test_a_leg_takes_one_collective_unless_its_parcels_have_grown():
+def test_a_leg_takes_one_collective_unless_its_payloads_have_grown():
     def parcel(sender, receiver, size):
         return np.random.default_rng([sender, receiver, size]).bytes(size - sender * receiver)
 
@@ -95,6 +95,7 @@ class Nowhere:
         pass
 
 
+@pytest.mark.slow
 def test_the_host_never_reads_the_device():
     with FakeTensorMode():  # Its tensors have no values, so to ask for one raises.
         state = (PlacementTable(PLACEMENT, 1, CPU), ExpertCounts(EXPERTS, CPU))

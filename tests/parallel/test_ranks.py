@@ -45,6 +45,7 @@ def on_its_thread(engine, work):
 
 
 @both_links
+@pytest.mark.slow
 def test_an_idle_rank_serves_its_experts_and_an_idle_group_sleeps(tiny_moe, link):
     with open_ranks(tiny_moe, 3, link, draft="off") as (first, second, _):
         before = second.stats()
@@ -61,6 +62,7 @@ def test_an_idle_rank_serves_its_experts_and_an_idle_group_sleeps(tiny_moe, link
         assert first.member.lockstep.rounds == rounds
 
 
+@pytest.mark.slow
 def test_busy_ranks_share_their_rounds(tiny_moe):
     """Drafts make a rank plan only when its last step has ended, which is when it could be late."""
     biased = [Sampling(seed=seed, logit_bias={7: 12, 8: 10}) for seed in range(2)]
@@ -79,6 +81,7 @@ def test_busy_ranks_share_their_rounds(tiny_moe):
         assert engines[0].member.lockstep.rounds - before < max(steps) + min(steps) / 2
 
 
+@pytest.mark.slow
 def test_a_hot_expert_is_split_among_its_copies(tmp_path):
     model = write_tiny(tmp_path, "qwen3_moe", num_experts_per_tok=1, num_hidden_layers=1)
     same = request_for([7], 300, Sampling(logit_bias={7: 100}))  # All tokens choose alike.
@@ -143,6 +146,7 @@ def test_a_rank_that_leaves_fails_the_others_requests(tiny_moe, link):
 
 
 @both_links
+@pytest.mark.slow
 def test_a_rank_that_hangs_is_not_waited_for(tiny_moe, link):
     with open_ranks(tiny_moe, 2, link, timeout=3) as (first, second):
         serve([second], requests(1))
@@ -178,6 +182,7 @@ def test_experts_that_cannot_be_loaded_break_the_group(tiny_moe, monkeypatch):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_rank_lets_go_of_the_other_experts(tmp_path, rorqual_cache):
     def mapped():
         blocks = Path("/proc/self/smaps").read_text().split(f"{rorqual_cache}/weights/")[1:]

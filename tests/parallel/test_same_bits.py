@@ -14,6 +14,8 @@ from tests.models.v41.tiny import write_v41
 from tests.parallel.ranks import open_ranks, requests, serve, served_alone
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 ASKED = requests(5)
 
 

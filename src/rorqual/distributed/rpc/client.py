@@ -1,6 +1,7 @@
 """The RPC client. It delivers everything in order, or else breaks for good."""
 
 import asyncio
+import contextlib
 import errno
 import itertools
 from collections.abc import AsyncGenerator
@@ -11,7 +12,7 @@ from rorqual.distributed.rpc import protocol
 from rorqual.distributed.rpc.protocol import CALLS, REPLIES, Frame, Kind, Outbox, Transport
 from rorqual.distributed.rpc.wire import Fault, MalformedError
 
-_IDLE_BEATS = 120  # Then an unused client closes.
+_IDLE_SECONDS = 60  # Then an unused client closes.
 
 
 class LostError(EngineError):
@@ -26,7 +27,7 @@ class RpcClient:
         self._error: type[RorqualError] = LostError
         self._calls: dict[int, asyncio.Queue[Frame]] = {}
         self._numbers = itertools.count(1)
-        self._silence = 0
+        self._silence, self._called = 0, asyncio.Event()
         self._connection = transport.connect(address, self._receive, self._lose)
         self._outbox = Outbox(self._connection.send)
         self._beating = asyncio.create_task(self._beat(transport.heartbeat))
@@ -38,6 +39,7 @@ class RpcClient:
         number, ended = next(self._numbers), False
         self._outbox.put(Kind.CALL, number, CALLS.encode(call))
         inbox = self._calls[number] = asyncio.Queue()
+        self._called.set()
         try:
             while (frame := await inbox.get()).kind == Kind.REPLY:
                 if isinstance(reply := self._decode(frame), Fault):
@@ -94,11 +96,17 @@ class RpcClient:
         self.close(f"cannot be reached: {error}" if error else "closed its connection")
 
     async def _beat(self, heartbeat: protocol.Heartbeat) -> None:
-        idle = 0
+        """Ping while there are calls. Otherwise sleep, so that an idle rank does not wake."""
         try:
-            while self._silence <= heartbeat.silent_beats and idle < _IDLE_BEATS:
+            while self._silence <= heartbeat.silent_beats:
+                if not self._calls:
+                    self._called.clear()
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_IDLE_SECONDS):
+                            await self._called.wait()
+                    if not self._called.is_set():
+                        break
                 await asyncio.sleep(heartbeat.seconds)
-                idle = 0 if self._calls else idle + 1
                 if self._calls:
                     self._silence += 1
                     self._outbox.put(Kind.PING)
