@@ -100,10 +100,10 @@ def test_an_encoder_whose_weights_changed_gives_no_rows_and_ends_the_steps(tiny_
     with open_backend(tiny_dense) as backend:
         models = set(cache.iterdir())
         encoder = SimpleNamespace(forward=lambda ops: [ops.linear(ops.given(128), matrix)])
-        stage = backend.load_encoder(encoder, 8)
+        runner = backend.load_encoder(encoder, 8)
         flip(*set(cache.iterdir()) - models)
         with pytest.raises(EngineError, match=CHANGED):
-            stage.run([0], np.ones((1, 128)))
+            runner.run([0], np.ones((1, 128)))
         with pytest.raises(EngineError, match=CHANGED):
             backend.launch(STEP)
 

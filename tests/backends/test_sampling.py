@@ -49,7 +49,7 @@ def draw(backend, samplings):
     ],
     ids=str,
 )
-def test_draws_follow_the_distribution_of_transformers(backend, settings, varied):
+def test_samples_follow_the_distribution_of_transformers(backend, settings, varied):
     wanted, count = Sampling(**settings), 4096
     scores = logits_of(alone(backend, request_for(PROMPT, 1)).tokens[0])[None]
     for warper in (
@@ -92,7 +92,7 @@ def test_greedy_settings_agree(backend):
     ],
     ids=str,
 )
-def test_penalties_and_bias(backend, settings):
+def test_penalties_and_bias_match_those_of_transformers(backend, settings):
     sampling, prompt = Sampling(temperature=0, **settings), random_tokens(60)
     reply = alone(backend, request_for(prompt, 80, sampling))
     repetition = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)

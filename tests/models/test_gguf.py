@@ -164,7 +164,7 @@ def test_a_file_in_several_parts(parts, tmp_path):
     assert f"cannot read {third}" in refusal(first)
 
 
-def test_rope_scaling(tmp_path):
+def test_rope_scaling_is_read_from_the_file(tmp_path):
     linear = {"rope_type": "linear", "factor": 4.0}
     yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
     llama3 = yarn | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

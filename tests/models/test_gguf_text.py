@@ -25,7 +25,7 @@ def converted(settings, folder):
 
 
 @pytest.mark.parametrize(("model", "pre"), [(SMOLLM2_135M, "smollm"), (GRANITE_MOE, "gpt-2")])
-def test_byte_level(model, pre, tmp_path):
+def test_a_byte_level_tokenizer_matches_its_original(model, pre, tmp_path):
     folder = Checkpoint.open(model).folder
     original = Tokenizer.load(folder).backend
     ours = converted(tokenizer_settings(folder, pre), tmp_path)
@@ -42,7 +42,7 @@ def test_deepseeks_distilled_qwen_splits_as_qwen2(tiny_dense):
     assert distilled == qwen
 
 
-def test_sentencepiece(tmp_path):
+def test_a_sentencepiece_tokenizer_matches_its_original(tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(LICENCE.splitlines()),
         model_writer=(model := io.BytesIO()),

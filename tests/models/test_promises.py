@@ -38,7 +38,7 @@ def cold(backend):
     return alone(backend, REQUEST)
 
 
-def test_in_chunks_and_in_a_crowd_on_other_threads(folder, cold):
+def test_chunks_batches_and_threads_change_no_bit(folder, cold):
     with open_backend(folder, threads=5) as backend:
         driver = Driver(backend, step_tokens=37, step_reads=8)
         others = [request_for(random_tokens(9 * i, i), 70) for i in range(1, 5)]
@@ -47,12 +47,12 @@ def test_in_chunks_and_in_a_crowd_on_other_threads(folder, cold):
     assert reply.tokens == cold.tokens
 
 
-def test_prefill_against_decode(backend, cold):
+def test_prefill_gives_the_bits_of_decode(backend, cold):
     whole = request_for([*REQUEST.prompt, *cold.ids], 0, score_prompt=True)
     assert list(alone(backend, whole).scores[-50:]) == cold.tokens
 
 
-def test_after_hits(backend, cold):
+def test_cache_hits_change_no_bit(backend, cold):
     driver = Driver(backend)
     driver.run(request_for([*REQUEST.prompt[:400], *random_tokens(300, 1)], 2))
     branch, again, resumed = (
@@ -66,7 +66,7 @@ def test_after_hits(backend, cold):
     assert 0 < branch.cached < 400 if backend.limits.window_pages else branch.cached == 400
 
 
-def test_preempted(backend, cold):
+def test_preemption_changes_no_bit(backend, cold):
     driver = Driver(backend, pages=18)
     driver.add(request_for(random_tokens(29, seed=1), 60))
     [reply] = driver.run(REQUEST)
@@ -74,14 +74,14 @@ def test_preempted(backend, cold):
     assert reply.tokens == cold.tokens
 
 
-def test_with_drafts(backend, cold):
+def test_drafts_change_no_bit(backend, cold):
     driver = Driver(Adversary(backend, cold), speculation=drafting(verify_up_to(6)))
     [reply] = driver.run(REQUEST)
     assert reply.tokens == cold.tokens
     assert driver.drafts("drafter").verified > driver.drafts("drafter").accepted > 20
 
 
-def test_after_a_restart(folder, backend, cold, tmp_path):
+def test_a_restart_changes_no_bit(folder, backend, cold, tmp_path):
     with Host(backend, None, tmp_path).start() as run:
         run.driver.run(REQUEST)
     with open_backend(folder) as restarted, Host(restarted, backend, tmp_path).start() as run:

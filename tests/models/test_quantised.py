@@ -54,8 +54,8 @@ def test_every_code_decodes_exactly_and_keeps_its_size(tiny_dense, tmp_path, mak
     table = Checkpoint.open(str(tmp_path)).linear(COLUMNS, {"w": ROWS})
     assert Packing(table, None).size * 8 == bits * ROWS * COLUMNS
     with open_backend(tiny_dense, isa=isa) as backend:
-        stage = backend.load_encoder(SimpleNamespace(forward=lambda ops: [ops.embed(table)]), ROWS)
-        assert np.array_equal(stage.run(range(ROWS))[0], expected.numpy())
+        runner = backend.load_encoder(SimpleNamespace(forward=lambda ops: [ops.embed(table)]), ROWS)
+        assert np.array_equal(runner.run(range(ROWS))[0], expected.numpy())
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,7 @@ def test_an_empty_object_is_not_a_missing_one(tier):
     assert tier.get("empty") == tier.get("empty", 9) == b""
 
 
-def test_listing(tier):
+def test_a_listing_gives_all_and_only_the_objects_under_a_prefix(tier):
     for name in ("a/1", "a/b/22", "ab/3"):
         tier.put(name, [name.encode()])
     listed = sorted(tier.list("a/"))

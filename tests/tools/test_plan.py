@@ -14,7 +14,7 @@ SMALL = (
 )
 
 
-def test_the_v41_cluster(report):
+def test_it_reproduces_the_published_v41_cluster(report):
     output = 1185 * 14_000 * DAY
     line = f"plan --input-tokens {155e12 - output} --output-tokens {output} --hit-rate 96%"
     line += " --prefill-rate 60,000 --decode-rate 14k --prices 0.003,0.15,0.60"
@@ -32,7 +32,7 @@ def test_the_v41_cluster(report):
 
 
 @pytest.mark.parametrize(("gpu_hour", "cost"), [("$3", 0.73), ("6", 1.46)])
-def test_one_billion_tokens(report, gpu_hour, cost):
+def test_a_billion_tokens_cost_what_the_worked_example_says(report, gpu_hour, cost):
     line = f"plan --input-tokens 990M --output-tokens 10M --hit-rate {970 / 990} --prices"
     line += f" 0.003,0.15,0.60 --prefill-rate 80000 --decode-rate 16000 --gpu-hour {gpu_hour}"
     plan = report(line)
@@ -117,7 +117,7 @@ def test_free_devices_and_free_tokens_divide_nothing_by_zero(report, capsys):
     assert "> 100.0%" in capsys.readouterr().out
 
 
-def test_the_text(capsys):
+def test_the_text_report_gives_cost_and_revenue(capsys):
     main(SMALL.split())
     text = capsys.readouterr().out
     assert all(part in text for part in ("$48.00 a day", "$112.32 a day", "57.3% of revenue"))
@@ -139,7 +139,7 @@ def test_traffic_from_a_trace(report, write_trace):
     ("name", "retention", "ceiling"),
     [("mooncake_synthetic.jsonl", "3d", 0.650), ("weka_agentic.jsonl.xz", "5m", 0.894)],
 )
-def test_the_published_ceilings(report, traces, name, retention, ceiling):
+def test_published_traces_give_their_published_hit_rates(report, traces, name, retention, ceiling):
     plan = report("plan --retention", retention, "--trace", traces / name)
     assert plan["hit_rate"] == approx(ceiling, abs=0.002)
 

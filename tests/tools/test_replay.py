@@ -120,7 +120,7 @@ def plain_server():
         server.shutdown()
 
 
-def test_another_makers_server(report, refusal, write_trace):
+def test_a_trace_replays_against_another_makers_server(report, refusal, write_trace):
     with plain_server() as url:
         result = report(line := f"bench {url} --trace {write_trace(TRACE)} --speed 100")
         assert "answered 400" in refusal(line, "--served-model", "other")

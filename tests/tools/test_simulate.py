@@ -129,7 +129,7 @@ def test_a_trace_is_retimed_to_a_load():
     assert simulate(timeline, setup).utilisation("prefill") == approx(0.6, abs=0.05)
 
 
-def test_the_smallest_fleet(report, write_trace):
+def test_the_search_finds_the_smallest_fleet_that_meets_the_targets(report, write_trace):
     line = f"simulate {write_trace(chats(16, gap=0.06))}"
     found = report(line, "--first-token", "0.3s", "--per-token", "2.3ms", "--percentile", 90)
 
@@ -223,7 +223,7 @@ def test_work_grows_in_proportion_to_the_trace(speed, balancer):
         ("azure_2023_code.csv", 500),
     ],
 )
-def test_the_published_traces(report, traces, name, count):
+def test_published_traces_reach_their_ceilings(report, traces, name, count):
     result = report(f"simulate {traces / name} --prefill 4 --decode 4 --requests {count}")
     assert result["requests"] == count
     assert result["hit_rate"] == approx(

@@ -155,7 +155,7 @@ def test_the_tables_of_a_quantised_model_are_decoded(tiny_dense, tmp_path):
     torch.testing.assert_close(list(tables), expected, rtol=0, atol=0)
 
 
-def test_refusals(tiny_dense, tmp_path, capsys):
+def test_bad_arguments_are_refused_in_one_line(tiny_dense, tmp_path, capsys):
     def refusal(out, *options, count=20):
         with pytest.raises(SystemExit, match="1"):
             train(tiny_dense, write_prompts(tmp_path / "prompts.txt", count), out, *options)

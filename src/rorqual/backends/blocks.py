@@ -88,19 +88,13 @@ def _is_finite_fp8(blocks: Array) -> bool:
 
 
 def is_finite(floats: Array) -> bool:
-    """Say whether all values are finite.
-
-    Short floats are checked by their bits, which is quicker.
-    """
+    """Say whether all values are finite. For short floats it reads the bits, which is quicker."""
     extremes = (floats.view(f"{kind}{floats.itemsize}").max(keepdims=True) for kind in "iu")
     return all(np.isfinite(each.view(floats.dtype)).all() for each in extremes)
 
 
 def read_finite(tensor: Tensor) -> Array:
-    """Read a tensor, and refuse NaN or infinity.
-
-    The kernels would round or clamp them away, and serve a damaged model without a sign.
-    """
+    """Read a tensor, and refuse NaN or infinity, which the kernels would silently clamp away."""
     array, blocks = tensor.read(), BLOCK_TYPES.get(tensor.dtype)
     if not (blocks.is_finite(array) if blocks else is_finite(array)):
         raise StartupError(f"{tensor.file} is damaged: tensor {tensor.name} holds NaN or infinity")

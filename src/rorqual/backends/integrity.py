@@ -152,10 +152,7 @@ def check_downloads(files: Iterable[Path], numerics_id: str) -> None:
 
 
 def _sha256_named(file: Path) -> str | None:
-    """Give the SHA-256 that the hub's cache names a file by.
-
-    A snapshot links to a repository's blob, which may link on to a file named otherwise.
-    """
+    """Give the SHA-256 that names a file's blob in the hub's cache. The blob may be a link too."""
     while file.is_symlink():
         target = file.parent / file.readlink()
         file = target.parent.resolve() / target.name

@@ -27,10 +27,7 @@ class Layout:
         decoder_replay: bool,
     ) -> None:
         def is_shared(state: State) -> bool:
-            """Say whether other requests can reuse a window.
-
-            Under decoder replay, a decoder's windows depend on where the prompt ended.
-            """
+            """Say if others can use a window. A replayed one depends on where the prompt ended."""
             late = isinstance(state, SparseAttention) and state.in_decoder
             return not isinstance(state, CompressorState) and not (late and decoder_replay)
 

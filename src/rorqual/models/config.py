@@ -173,10 +173,7 @@ class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
         return self.slides_by_default(layer)
 
     def window(self, layer: int) -> int | None:
-        """Give a layer's window.
-
-        One that no context can fill is None, which spares its snapshots.
-        """
+        """Give a layer's window, or None if no context can fill it, which spares snapshots."""
         size = self.sliding_window if self.slides(layer) else None
         return size if size and size < self.max_context else None
 

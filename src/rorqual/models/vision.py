@@ -41,10 +41,7 @@ class Multimodal(Protocol):
 
 
 def read_beside(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
-    """Read a JSON file that only vision models have, and so is fetched late.
-
-    The result is empty if the file is absent.
-    """
+    """Fetch and read a JSON file that only vision models have. An absent one reads as empty."""
     path = checkpoint.folder / file
     if not path.exists() and not Path(checkpoint.name).expanduser().exists():
         hub.fetch_file(checkpoint.name, checkpoint.folder, file)

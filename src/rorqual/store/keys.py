@@ -73,10 +73,7 @@ def record_name(tenant: bytes, key: bytes) -> str:
 
 
 def _blocks(tokens: Sequence[int], block: int) -> Iterator[bytes]:
-    """Give each block's bytes.
-
-    An image's tokens are its digest, so a block that holds any has wider numbers.
-    """
+    """Give each block's bytes. They are wider in a block with an image, whose digest they hold."""
     narrow = struct.Struct(f"<{block}I")
     for end in range(block, len(tokens) + 1, block):
         try:

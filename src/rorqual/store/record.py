@@ -152,8 +152,5 @@ def _header_length(blocks: int, sections: int) -> int:
 
 
 def _checksum(data: Bytes) -> bytes:
-    """Give a checksum that finds damage, not forgery.
-
-    A cryptographic hash would be slower than the disk.
-    """
+    """Give a checksum against damage, not forgery: a secure hash would be slower than the disk."""
     return xxh3_128_digest(data)

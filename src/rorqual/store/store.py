@@ -1,7 +1,7 @@
 """The stack of tiers, nearest first. All its calls return at once and work on other threads."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -108,7 +108,7 @@ class Store:
         return f"{kind} in {places}" if self else "no store"
 
     def prepare_to_load(self) -> int:
-        """Get ready for a quick first load. Gives the most bytes that it could bring."""
+        """Get ready for a quick first load. Give the most bytes that it could bring."""
         self._finders.start(min(len(self), 1))
         for executor in self._executors.values():
             executor.readers.start(executor.reader_count)
@@ -123,21 +123,13 @@ class Store:
     def look_up(
         self, geometry: Geometry, scope: Scope, tokens: Sequence[int], patience: float
     ) -> Lookup:
-        """Find a prefix by record headers.
-
-        Tiers that take over `patience` seconds are not asked.
-        """
+        """Find a prefix by record headers, in the tiers that answer within `patience` seconds."""
 
         def find() -> None:
             chain_in = _chains(geometry, scope, tokens)
-            for tier_io, executor in self._executors.items():
+            for tier_io, executor in self._answering(patience / 2):
                 covered = lookup.extents[-1].end if lookup.extents else 0
-                lacks = covered < len(tokens) // geometry.block_tokens
-                if (
-                    lacks
-                    and 2 * tier_io.latency.seconds() <= patience
-                    and (chain := chain_in(executor))
-                ):
+                if covered < len(tokens) // geometry.block_tokens and (chain := chain_in(executor)):
                     found = tier_io.find(chain, geometry.segment, covered)
                     lookup.extents = lookup.extents + [e for e in found if e.end > covered]
 
@@ -158,8 +150,8 @@ class Store:
 
         def find() -> None:
             chain_in, best = _chains(geometry, scope, tokens), after
-            for tier_io, executor in self._executors.items():
-                if 2 * tier_io.latency.seconds() > patience or not (chain := chain_in(executor)):
+            for tier_io, executor in self._answering(patience / 2):
+                if not (chain := chain_in(executor)):
                     continue
                 end = len(chain.keys)
                 while end > best:
@@ -179,17 +171,12 @@ class Store:
 
     def seconds_to_load(self, extents: Sequence[Extent]) -> float:
         readers = min(self._executors[extents[0].tier_io].reader_count, len(extents))
-        return (
-            sum(extent.tier_io.latency.seconds_to_read(extent.size) for extent in extents) / readers
-        )
+        return sum(each.tier_io.latency.seconds_to_read(each.size) for each in extents) / readers
 
     def load(
         self, extent: Extent, first: int, sink: Callable[[list[memoryview]], bool]
     ) -> Future[bool]:
-        """Load the extent's blocks from `first` on.
-
-        The future is True once `sink` has taken them.
-        """
+        """Load the extent's blocks from `first` on, and give True once `sink` has taken them."""
 
         def read() -> bool:
             sections = extent.tier_io.read(extent, first)
@@ -223,19 +210,13 @@ class Store:
                 executor.tier_io.save(chain, geometry.segment, source, keep_for, reused, allowed)
 
         executors = self._executors.values() if keep_for > 0 else ()
-        writes = (
-            executor.write(partial(write, executor), 8 * len(tokens)) for executor in executors
-        )
+        writes = (each.write(partial(write, each), 8 * len(tokens)) for each in executors)
         return list(filter(None, writes))
 
     def flush(self) -> list[Future[None]]:
         """Give futures that end with the writes so far. A tier that has become slow is left out."""
-        prompt = [
-            executor
-            for tier_io, executor in self._executors.items()
-            if tier_io.latency.seconds() < PATIENCE
-        ]
-        return [future for executor in prompt if (future := executor.write(lambda: None, 0))]
+        writes = (executor.write(lambda: None, 0) for _, executor in self._answering(PATIENCE))
+        return list(filter(None, writes))
 
     def stats(self) -> list[TierStats]:
         seen = Counter({"memory": 1})  # The engine's own pages are the first of that kind.
@@ -261,6 +242,10 @@ class Store:
             executor.close()
         self._finders.shutdown()
         self.erasures.close()
+
+    def _answering(self, seconds: float) -> Iterator[tuple[TierIo, TierExecutor]]:
+        """Yield the tiers that have lately answered within this time, nearest first."""
+        return (pair for pair in self._executors.items() if pair[0].latency.seconds() <= seconds)
 
     def _written_bytes(self) -> int:
         return sum(tier_io.written_bytes for tier_io in self._executors)

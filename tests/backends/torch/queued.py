@@ -43,7 +43,7 @@ class Graph(TorchDispatchMode):
 
     def __init__(self, work):
         super().__init__()
-        self.nodes, self.replays, launch = [], 0, Kernel.__call__
+        self.nodes, self.launches, launch = [], 0, Kernel.__call__
 
         def note(*arguments, **named):
             self.nodes.append(lambda: launch(*arguments, **named))
@@ -67,7 +67,7 @@ class Graph(TorchDispatchMode):
         return out
 
     def __call__(self):
-        self.replays += 1
+        self.launches += 1
         for node in self.nodes:
             node()
 

@@ -34,7 +34,7 @@ def v41(tmp_path_factory):
     return write_v41(tmp_path_factory.mktemp("v41"), floats=True, vision=TINY_VISION)
 
 
-def test_it_draws_the_same_tokens_from_the_same_seeds(pair):
+def test_it_samples_the_same_tokens_from_the_same_seeds(pair):
     samplings = [
         Sampling(seed=-5, choice=3),
         Sampling(seed=2**64 - 1, temperature=1.7, top_k=2**40),
@@ -91,7 +91,7 @@ def test_plain_pytorch_in_bf16_as_on_an_accelerator(family, tmp_path):
 
 
 @pytest.mark.parametrize("replay", ["off", "decoder", "both"])
-def test_v41_in_chunks_and_after_a_hit(v41, replay, monkeypatch):
+def test_v41_agrees_in_chunks_and_after_a_hit(v41, replay, monkeypatch):
     monkeypatch.setattr(operations, "_MOST_SCORES", 1)  # So that rows are scored a few at a time.
 
     def replies(backend):
@@ -144,7 +144,7 @@ def test_pages_without_the_drafters_context_are_out_of_its_sight(tiny_dense, dra
 
 
 @pytest.mark.parametrize("name", ["tiny_vlm", "v41"])
-def test_images(name, request):
+def test_images_give_the_logprobs_of_the_cpu_back_end(name, request):
     def logprobs(backend):
         with LLM(request.getfixturevalue(name), backend=backend, **OPTIONS) as llm:
             chats = (

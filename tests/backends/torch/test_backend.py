@@ -103,14 +103,14 @@ def test_a_full_cache_preempts(tmp_path):
 def test_sampling_that_runs_out_of_memory_is_repeated_in_pieces(tiny_dense, monkeypatch):
     penalised = (Sampling(seed=i, repetition_penalty=2) for i in range(3))
     asked = [request_for(random_tokens(3, i), 5, each) for i, each in enumerate(penalised)]
-    backend, report, sizes = on_torch(tiny_dense), steps.SampledTokens, set()
+    backend, sampled, sizes = on_torch(tiny_dense), steps.SampledTokens, set()
     expected = Driver(backend).run(*asked)
 
     def short_of_memory(device, logits, *rest):
         sizes.add(len(logits))
         if len(logits) > 1:
             raise torch.OutOfMemoryError
-        return report(device, logits, *rest)
+        return sampled(device, logits, *rest)
 
     monkeypatch.setattr(steps, "SampledTokens", short_of_memory)
     assert [r.tokens for r in Driver(backend).run(*asked)] == [r.tokens for r in expected]
@@ -198,7 +198,7 @@ def test_a_model_that_does_not_fit(tiny_dense, monkeypatch):
 
 
 @pytest.mark.parametrize("missing", ["torch", "triton"])
-def test_a_missing_extra(tiny_dense, missing):
+def test_a_missing_extra_is_named_in_one_line(tiny_dense, missing):
     arguments = ["bench", str(tiny_dense), "--backend", "torch", "--device", "interpreter"]
     script = f"import sys; sys.modules[{missing!r}] = None; from rorqual.cli import main; main()"
     done = subprocess.run(

@@ -76,7 +76,7 @@ def test_the_kernels_agree_with_plain_pytorch(name, served):
 
 
 @pytest.mark.parametrize("name", REQUESTS)
-def test_in_chunks_and_in_a_batch(name, served):
+def test_chunks_and_batches_change_no_bit(name, served):
     _, backend, cold = served(name)
     driver = Driver(backend, step_tokens=13)
     others = [request_for(random_tokens(2 + i, i), 4, Sampling(temperature=0)) for i in (1, 2)]
@@ -86,13 +86,13 @@ def test_in_chunks_and_in_a_batch(name, served):
 
 
 @pytest.mark.parametrize("name", ["tiny_dense", "small_v41"])
-def test_streams_replay_as_graphs(name, served, interpreter):
+def test_decode_steps_run_as_captured_graphs(name, served, interpreter):
     folder, _, cold = served(name)
     backend = Unprobed(on_torch(folder, device := Queued(interpreter)))
     driver, [graph] = Driver(backend), device.graphs  # Of one row, from the trial at start.
-    before = graph.replays
+    before = graph.launches
     [reply] = driver.run(REQUESTS[name])
-    assert graph.replays - before == len(cold.tokens) - 1
+    assert graph.launches - before == len(cold.tokens) - 1
     assert reply.tokens == cold.tokens
 
 
@@ -104,10 +104,10 @@ def test_drafts_are_verified_in_padded_graphs(served, interpreter):
         assert driver.run(DENSE)[0].tokens == cold.tokens
     assert driver.drafts("drafter").accepted > 0
     assert any(len(step.reads) == 3 for step in driver.steps)
-    assert device.graphs[1].replays > 0
+    assert device.graphs[1].launches > 0
 
 
-def test_a_drafters_block_replays_as_a_graph(tiny_dense, drafter, interpreter):
+def test_a_drafters_block_runs_as_a_captured_graph(tiny_dense, drafter, interpreter):
     def blocks(device):
         backend = on_torch(tiny_dense, device, draft=drafter)
         backend.launch(Step([Chunk([5, 6, 7], 0, [1])])).wait()
@@ -116,7 +116,7 @@ def test_a_drafters_block_replays_as_a_graph(tiny_dense, drafter, interpreter):
     for ours, plain in zip(blocks(device := Queued(interpreter)), blocks(None), strict=True):
         assert ours.tokens == plain.tokens
         assert ours.confidences == pytest.approx(plain.confidences, abs=1e-3)
-    assert device.graphs[-1].replays == 1
+    assert device.graphs[-1].launches == 1
 
 
 def test_an_image_encoder_agrees_with_plain_pytorch(interpreter, tmp_path):

@@ -69,7 +69,7 @@ def test_in_chunks_and_in_a_crowd_on_other_threads(folder, replay, cold):
 
 
 @pytest.mark.parametrize("isa", available_isas()[1:])
-def test_every_instruction_set(folder, isa):
+def test_every_instruction_set_gives_the_same_bits(folder, isa):
     request = request_for(random_tokens(30), 2)
     best = alone(open_v41(folder, "off"), request)
     assert alone(open_v41(folder, "off", isa=isa), request).tokens == best.tokens
@@ -110,7 +110,7 @@ def test_a_branch_in_mid_prompt_is_rebuilt_exactly(folder, replay):
     assert reply.tokens == alone(backend, branch).tokens
 
 
-def test_preempted(backend, cold):
+def test_preemption_changes_no_bit(backend, cold):
     driver = Driver(backend, pages=16)
     driver.add(request_for(random_tokens(60, seed=1), 60))
     [reply] = driver.run(REQUEST)

@@ -20,7 +20,7 @@ from tests.models.v41.comparing import backend_of, errors
 from tests.models.v41.reference import canvas_size, exact_gelu
 from tests.pictures import drawn, parts, saved
 
-TOLERANCE = 3e-4  # A stage keeps its keys and values in float16.
+TOLERANCE = 3e-4  # An encoder keeps its keys and values in float16.
 REAL_SIZING = Sizing(msgspec.convert(VISION, VisionConfig), "x")
 EXACT = {"max_tokens": 4, "seed": 1, "logprobs": 5, "ignore_eos": True}
 
@@ -53,7 +53,7 @@ def encoded(tower, backend, pixels, weights="stored"):
 @pytest.mark.parametrize(
     "size", [(9, 7), (53, 38), (48, 36), (150, 211), (9, 900), (900, 9)], ids=str
 )
-def test_rows_agree(tower, backend, plain, size):
+def test_image_embeddings_agree_with_the_reference(tower, backend, plain, size):
     pixels = drawn(*size)
     assert errors(encoded(tower, backend, pixels), plain.span(pixels)).max() < TOLERANCE
 

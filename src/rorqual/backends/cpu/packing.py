@@ -94,10 +94,7 @@ class Packing:
         return f"{[(part.name, part.shape) for part in self.matrix.parts]} {self.layout}"
 
     def pieces(self) -> list["Packing"]:
-        """Split it into packings that give the same bytes, in order.
-
-        All experts at once might not fit in memory.
-        """
+        """Split it into parts that pack to the same bytes, as all experts may not fit at once."""
         items = [part.item for part in self.matrix.parts if part.item]
         if len(items) < len(self.matrix.parts):
             return [self]

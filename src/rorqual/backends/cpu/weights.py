@@ -46,10 +46,7 @@ class Weights:
     file: MappedFile | None = None  # Where they lie end to end, unless they could not be cached.
 
     def let_go_of(self, packing: Packing) -> None:
-        """Release a packing's memory.
-
-        Its pages leave this process, and come back from the file if they are read again.
-        """
+        """Release a packing's pages. They come back from the file if they are read again."""
         if self.file is not None:
             start = self.arrays[packing].ctypes.data - next(iter(self.arrays.values())).ctypes.data
             first, end = -(-start // mmap.PAGESIZE), (start + packing.size) // mmap.PAGESIZE
@@ -170,18 +167,12 @@ class _File:
 
 
 def _last_use(path: Path) -> Path:
-    """Give the file whose time says when these weights were last used.
-
-    Starts touch this file, since running servers would take a touch of theirs for a write.
-    """
+    """Give the file that a start touches. Servers would take a touch of the weights for a write."""
     return path.parent.with_name("weights-used") / path.name
 
 
 def _drop_unused(folder: Path) -> None:
-    """Delete packed files that have long gone unused.
-
-    A server that has one of these mapped keeps its bytes.
-    """
+    """Delete packed files that have long gone unused. A server that maps one keeps its bytes."""
     for path in folder.glob("[0-9a-f]" * 32):
         with contextlib.suppress(OSError):
             marks = [path, *filter(Path.exists, [_last_use(path)])]
@@ -212,10 +203,7 @@ def _pack_all(packings: Sequence[Packing], isa: str, threads: int) -> Iterator[B
 def _in_order(
     packings: Sequence[Packing], start: Callable[[Packing], Future[Bytes]], most: int
 ) -> Iterator[Bytes]:
-    """Pack in parallel, and yield in order.
-
-    Only so many, and so much, are packed ahead of a disk that may be slow.
-    """
+    """Pack in parallel and yield in order, never far ahead of a disk that may be slow."""
     room = available_memory() // 16
     started: deque[Future[Bytes]] = deque()
     for packing in packings:

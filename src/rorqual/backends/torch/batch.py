@@ -68,10 +68,7 @@ class Indexing:
         self._cache, self._windows, self._tables = cache, sorted(windows), tables
 
     def lay_out(self, batch: Batch, rounded: bool) -> tuple[BatchShape, dict[str, NDArray[Any]]]:
-        """Give the batch's arrays.
-
-        If `rounded`, pad them to a shape that a CUDA graph can reuse.
-        """
+        """Give the batch's arrays, padded to a shape that a CUDA graph reuses if `rounded`."""
         chunks, reads, cache = list(batch.chunks), list(batch.reads), self._cache
         longest = max(len(chunk.tokens) for chunk in chunks)
         width = max(_pages_of(chunk) for chunk in chunks)

@@ -41,10 +41,7 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
 
 
 class Cache:
-    """The KV pages on the device.
-
-    The last of each kind takes the writes of rows that cache nothing.
-    """
+    """The KV pages on the device. A spare last page takes the writes of rows that cache nothing."""
 
     def __init__(
         self, pages: Tensor, window_pages: Tensor, places: Mapping[State, slice], kv: KvFormat
@@ -73,10 +70,7 @@ class Cache:
 
     @classmethod
     def for_one_pass(cls, states: Sequence[State], count: int, device: Device) -> "Cache":
-        """Make a cache for an encoder.
-
-        All layers share one slice, since no keys outlive their layer.
-        """
+        """Make an encoder's cache. All layers share one slice, as no keys outlive their layer."""
         places = {state: slice(slice_bytes(state, "f16")) for state in states}
         pages = device.zeros(count + 1, max((each.stop for each in places.values()), default=0))
         return cls(pages, pages, places, "f16")

@@ -82,10 +82,7 @@ class Kernels(Protocol):
         """Apply RoPE to the end of each of [rows, heads, dim], and quantise it to bytes."""
 
     def score(self, queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Tensor:
-        """Score each row's `entries` against its packed queries.
-
-        An entry of -1 scores -infinity.
-        """
+        """Score each row's `entries` against its packed queries. Entry -1 scores -infinity."""
 
     def highest(self, scores: Tensor, count: int) -> Tensor:
         """Give the places of the `count` best scores above -infinity, rising, and then -1."""

@@ -132,10 +132,7 @@ class Device:
         return queue
 
     def capturing(self) -> Capture | None:
-        """Give a function that captures CUDA graphs, if the device has them.
-
-        Its graphs share their working memory, so they must run one after another.
-        """
+        """Give a capturer of CUDA graphs. Its graphs share memory, so they must not overlap."""
         return None
 
 

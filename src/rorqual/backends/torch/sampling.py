@@ -105,10 +105,7 @@ def _temperature(read: LogitsRequest) -> float:
 
 
 def _uses(reads: Sequence[LogitsRequest]) -> dict[str, NDArray[Any]]:
-    """Give the arrays for penalties.
-
-    Each token in a history counts a half, and one more for each use in the output.
-    """
+    """Count uses for penalties: a half for a token in the history, plus its uses in the output."""
     places, uses = [], []
     for row, read in enumerate(reads):
         ids, inverse = np.unique(_integers(read.history), return_inverse=True)

@@ -79,10 +79,7 @@ class Sizing:
         return self.token * self._tokens(self.grid(image))
 
     def grid(self, image: Image) -> Size:
-        """Give the grid's size in patches.
-
-        A coarse image has the least area that the model takes.
-        """
+        """Give the grid in patches. A coarse image has the least area that the model takes."""
         config, width, height = self.config, image.width, image.height
         if width * height < config.min_pixels or (image.coarse and config.min_pixels):
             scale = math.sqrt(config.min_pixels / (width * height))
@@ -110,10 +107,7 @@ class Sizing:
         return down * (across + 1) + 2
 
     def _largest_grid(self, width: int, height: int) -> Size:
-        """Find the largest grid that fits the limit on tokens.
-
-        The arithmetic has the publisher's order, since a last bit can cost a line of patches.
-        """
+        """Fit a grid with the publisher's order of arithmetic: a last bit can cost a whole line."""
         ratio, patch = self.config.downsample_ratio, self.config.patch_size
         room, tallness = self.config.max_image_tokens - 2, height / width
         across = math.sqrt(room / tallness + 0.25) - 0.5  # In cells, with which it fills the room.
@@ -127,9 +121,6 @@ class Sizing:
 
 
 def _tower_was_dropped(checkpoint: Checkpoint) -> bool:
-    """Say whether a conversion kept the tower's settings but not its weights.
-
-    The index tells, with no need to fetch the weights.
-    """
+    """Say, from the index alone, whether a conversion kept the tower's settings but no weights."""
     names = read_beside(checkpoint, "model.safetensors.index.json").get("weight_map")
     return isinstance(names, dict) and not any(name.startswith("vision.") for name in names)

@@ -119,10 +119,7 @@ class LoadedTower:
 
 
 def _squares(plane: Floats, side: int) -> Floats:
-    """Reshape [height, width, channels] as [down, across, (channel, y, x)].
-
-    Zeros fill the last ones.
-    """
+    """Reshape [height, width, channels] to [down, across, (channel, y, x)], padded with zeros."""
     plane = np.pad(plane, [*((0, -size % side) for size in plane.shape[:2]), (0, 0)])
     down, across = plane.shape[0] // side, plane.shape[1] // side
     split = plane.reshape(down, side, across, side, -1)

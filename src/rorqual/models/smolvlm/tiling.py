@@ -45,10 +45,7 @@ class Tiling:
         return "\n".join(filter(None, ("".join(lines), f"{_AROUND}{_WHOLE}{rows}{_AROUND}")))
 
     def tiles(self, image: Image) -> Iterator[NDArray[np.uint8]]:
-        """Cut the image into tiles of [side, side, 3].
-
-        Every step resamples, so fewer steps would give other pixels.
-        """
+        """Cut it into [side, side, 3] tiles. Each step resamples, so none can be left out."""
         side, resample = self._side, self.processor.resample
         across, down = self._grid(image)
         pixels = decode(image.file).resize(self._fitted(image), resample)
@@ -86,10 +83,7 @@ class Tiling:
 
 
 def _scaled(size: Size, long: int) -> Size:
-    """Scale a size.
-
-    It rounds just as transformers does, since a pixel more can mean another row of tiles.
-    """
+    """Scale a size with transformers' rounding, since one pixel can mean another row of tiles."""
     width, height = size
     aspect = width / height
     return (long, int(long / aspect)) if width >= height else (int(long * aspect), long)

@@ -93,10 +93,7 @@ class Index:
         return next(iter(self._rows("WHERE id = ?", record)), None)
 
     def renew(self, chain: Sequence[Row]) -> None:
-        """Renew records.
-
-        Here `uses` is what to add, and a row that adds none leaves the last use as it was.
-        """
+        """Renew records, adding each row's `uses`. A row with none leaves the last use alone."""
         with self._transaction() as db:
             # No rank or expiry ever falls, and none is left below a descendant's.
             rows, expires, rank = [], 0.0, 0.0

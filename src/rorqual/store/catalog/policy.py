@@ -44,8 +44,5 @@ def least_recently_used(use: Use) -> float:
 
 
 def likeliest_reused(use: Use) -> float:
-    """Give the head start, in seconds, of a request's records.
-
-    Callers who have come back tend to come back again, after about the same gap.
-    """
+    """Give a head start in seconds. Callers who came back tend to do so again, after a like gap."""
     return math.sqrt(use.hit_share) * (use.usual_gap + min(use.gap, 2 * use.usual_gap))

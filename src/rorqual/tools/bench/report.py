@@ -117,10 +117,7 @@ def _limits(options: EngineOptions) -> Roofline:
 
 
 def _fits(workload: Workload, engine: Engine) -> bool:
-    """Say whether the engine has room for a workload.
-
-    The context must hold the last token too, and the cache a spare page for each stream.
-    """
+    """Say whether a workload fits, with its last token and a spare page for each stream."""
     tokens, limits = workload.prompt + workload.generated, engine.limits
     pages = workload.streams * (tokens + limits.page_tokens) / limits.page_tokens
     return 0 < tokens < engine.info.max_context and pages <= limits.pages

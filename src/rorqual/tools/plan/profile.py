@@ -59,10 +59,7 @@ class Profile:
 
 
 def _v41() -> Profile:
-    """Give the built-in profile.
-
-    The rates and the mean context are DeepSeek's. How the time divides is assumed.
-    """
+    """Give a profile with DeepSeek's rates and mean context, and an assumed division of time."""
     prefill_rate, decode_rate, stream_rate, context = 60_000, 14_000, 230, 77_000
     step, attention_share = 0.002, 0.2
     token = working_share(step) / prefill_rate
@@ -117,10 +114,7 @@ class _BenchReport(msgspec.Struct):
 
 
 def measured_profile(path: Path) -> Profile:
-    """Read what `rorqual bench MODEL --json` printed.
-
-    Without its 4k workloads, context is taken to cost nothing.
-    """
+    """Read `rorqual bench MODEL --json`. Without its 4k workloads, context costs nothing."""
     try:
         report = msgspec.json.decode(read_text(path), type=_BenchReport)
     except (msgspec.MsgspecError, RecursionError) as error:

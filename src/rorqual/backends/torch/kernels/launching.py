@@ -49,10 +49,7 @@ if INTERPRETED:
     def dot(
         a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = None
     ) -> tl.tensor:
-        """Multiply two tiles.
-
-        Tensor cores treat all rows alike, but the interpreter's BLAS does not.
-        """
+        """Multiply tiles with all rows treated alike, which the interpreter's BLAS would not do."""
         products = tl.sum(a[:, :, None] * b[None, :, :], 1)
         return products if total is None else total + products
 

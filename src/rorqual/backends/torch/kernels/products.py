@@ -207,10 +207,7 @@ def _tile_of_group(
 
 @inline
 def _output_of(column: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """Give each column's output.
-
-    Gates alternate with their ups, so that a tile has both. Spare columns repeat the last.
-    """
+    """Map columns to outputs. Gates alternate with ups within a tile; spares repeat the last."""
     column = tl.minimum(column, OUTPUTS - 1)
     return column // 2 + column % 2 * (OUTPUTS // 2) if GATED else column
 

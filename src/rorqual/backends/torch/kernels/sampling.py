@@ -138,10 +138,7 @@ def _highest_floor(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Find the highest floor, up to 1, whose tally reaches the goal.
-
-    Positive floats sort as their bits.
-    """
+    """Bisect on a float's bits for the highest floor, up to 1, whose tally reaches the goal."""
     low, high = tl.full((), 0, tl.int32), tl.full((), 0x3F800000, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2

@@ -117,10 +117,7 @@ def score(make: Inputs, chunks: Sequence[range], heads: int, dim: int) -> Result
 
 
 def highest(make: Inputs, width: int, count: int) -> Results:
-    """Select top scores.
-
-    Rows have from none to all of their scores, and every other has many ties.
-    """
+    """Select from rows that have from none to all of their scores. Every other has many ties."""
     scores = make.noise(make.count, width)
     scores[::2] = scores[::2].round()
     present = torch.linspace(0, 1, make.count)[:, None] ** 3 * width
