@@ -108,16 +108,16 @@ def _announce(line: str) -> None:
 def _replay(
     url: str, secret: str | None, model: str | None, timeline: "Timeline", json: bool
 ) -> None:
-    from rorqual.tools.bench.replay import find_dialect, replay
+    from rorqual.tools.bench.replay import probe_server, replay
     from rorqual.tools.client import Client
     from rorqual.tools.plan.measures import Measures, waits
     from rorqual.util.units import format_seconds
 
     client = Client(url, secret, _TIMEOUT_SECONDS)
-    dialect = find_dialect(client, model)
+    support = probe_server(client, model)
     span = format_seconds(timeline.seconds)
     print(f"Sending {len(timeline.arrivals):,} requests over {span}", file=sys.stderr)
-    result = replay(timeline, client, dialect)
+    result = replay(timeline, client, support)
     if not result.served:
         raise RorqualError(f"every request failed: {result.failures[0]}")
     measures, failed = Measures.of(result.served), len(result.failures)

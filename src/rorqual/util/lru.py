@@ -24,14 +24,17 @@ class ScopedLru(Generic[V]):
 
     def get(self, key: Key) -> V | None:
         with self._lock:
-            entry = self._entries.get(key)
-        return entry[0] if entry else None
+            try:  # The cache's own `get` would look the key up once more.
+                return self._entries[key][0]
+            except KeyError:
+                return None
 
     def put(self, key: Key, value: V, size: int = 0) -> None:
         """Add an entry, whose value and key take `size` bytes."""
-        if size < self._entries.maxsize // 2:  # Or one entry would push out most of the others.
+        size += _ENTRY_BYTES
+        if size <= self._entries.maxsize // 2:  # Or one entry would push out most of the others.
             with self._lock:
-                self._entries[key] = value, size + _ENTRY_BYTES
+                self._entries[key] = value, size
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         with self._lock:

@@ -36,8 +36,8 @@ class _Chunk(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
-    """What a server accepts."""
+class ServerSupport:
+    """This says what a server accepts."""
 
     model: str
     ids: range
@@ -50,7 +50,7 @@ class Dialect:
         return body | extras | {"stream_options": {"include_usage": True}}
 
 
-def find_dialect(client: Client, model: str | None) -> Dialect:
+def probe_server(client: Client, model: str | None) -> ServerSupport:
     match model or client.get("models"):
         case str(name) | {"data": [{"id": str(name)}, *_]}:
             pass
@@ -58,10 +58,10 @@ def find_dialect(client: Client, model: str | None) -> Dialect:
             raise RorqualError(f"{client.url} lists no model; give one with --served-model")
     refusals = []
     for ids, ignores_eos in ((_ORDINARY, True), (_BYTES, True), (_ORDINARY, False)):
-        dialect = Dialect(name, ids, ignores_eos)
+        support = ServerSupport(name, ids, ignores_eos)
         try:
-            list(client.stream("completions", dialect.body([ids[-1]], 1)))
-            return dialect
+            list(client.stream("completions", support.body([ids[-1]], 1)))
+            return support
         except RefusedError as error:
             if error.status not in (400, 422):
                 raise
@@ -80,7 +80,7 @@ class Replayed:
         return dict(Counter(self.failures).most_common(5))
 
 
-def replay(timeline: Timeline, client: Client, dialect: Dialect) -> Replayed:
+def replay(timeline: Timeline, client: Client, support: ServerSupport) -> Replayed:
     """Send each request at its time.
 
     Only a conversation's turn waits for a reply. No run shares a prefix with an earlier one.
@@ -92,9 +92,9 @@ def replay(timeline: Timeline, client: Client, dialect: Dialect) -> Replayed:
     def send(arrival: Arrival, number: int, before: threading.Thread | None) -> None:
         if before:
             before.join()
-        prompt = _prompt(arrival, number, timeline.block_tokens, dialect.ids, key)
+        prompt = _prompt(arrival, number, timeline.block_tokens, support.ids, key)
         try:
-            served = _ask(client, dialect.body(prompt, arrival.output_tokens), began)
+            served = _ask(client, support.body(prompt, arrival.output_tokens), began)
             result.served.append(served)
         except RorqualError as error:
             result.failures.append(str(error))
