@@ -129,6 +129,7 @@ def test_a_rank_copies_no_expert_from_a_changed_file(tiny_moe, cache, monkeypatc
         pass
 
 
+@pytest.mark.slow
 @BACKENDS
 def test_every_row_of_an_ngram_table_counts(tmp_path, options, monkeypatch):
     folder = write_v41(tmp_path, engram_num_embeddings=[5000, 870])

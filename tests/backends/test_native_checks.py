@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TABLES = {"avx2": "kAvx2", "avx512": "kAvx512", "avx512_vnni": "kAvx512Vnni"}
 

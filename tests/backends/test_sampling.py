@@ -36,6 +36,7 @@ def draw(backend, samplings):
     return drawn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varied", ["seed", "choice"])
 @pytest.mark.parametrize(
     "settings",

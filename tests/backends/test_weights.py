@@ -143,6 +143,7 @@ def leave_too_little_for_weights(monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: (256 + 3) << 20)
 
 
+@pytest.mark.slow
 def test_weights_larger_than_memory_give_the_same_bits(many_experts, cache, monkeypatch, caplog):
     expected = behaviour(many_experts)
     shutil.rmtree(cache)
@@ -154,6 +155,7 @@ def test_weights_larger_than_memory_give_the_same_bits(many_experts, cache, monk
     assert max(sizes) < sum(sizes) / 40, "a layer's experts were held at once"
 
 
+@pytest.mark.slow
 def test_weights_larger_than_memory_are_not_read_through(many_experts, cache, monkeypatch):
     leave_too_little_for_weights(monkeypatch)
     first = behaviour(many_experts)
@@ -172,6 +174,7 @@ def test_weights_larger_than_memory_are_not_read_through(many_experts, cache, mo
     assert 0 < sum(digested) < file.stat().st_size / 100
 
 
+@pytest.mark.slow
 def test_one_bit_counts_in_weights_larger_than_memory(many_experts, cache, monkeypatch):
     leave_too_little_for_weights(monkeypatch)
     first = behaviour(many_experts)
@@ -183,6 +186,7 @@ def test_one_bit_counts_in_weights_larger_than_memory(many_experts, cache, monke
     assert file.read_bytes() == sound
 
 
+@pytest.mark.slow
 def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cache, monkeypatch):
     leave_too_little_for_weights(monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
@@ -201,6 +205,7 @@ PINNED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "weights"), [key[1:] for key in PINNED])
 def test_bits_are_those_pinned_for_the_kernel_version(model, weights):
     request = request_for([i * i % 9973 for i in range(260)], 4, Sampling(seed=1, top_p=0.9))

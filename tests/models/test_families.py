@@ -327,6 +327,7 @@ def test_a_config_of_transformers_4_means_the_same_to_both(case, older, written,
     assert error(folder) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "mistake"),
     [

@@ -52,6 +52,7 @@ def parts(tiny_dense):
     return describe(tiny_dense)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", _native.available_isas())
 @pytest.mark.parametrize("kind", [*SCALES, "F16", "BF16"])
 def test_each_type_decodes_exactly_as_the_package_does(tmp_path, kind, isa):
@@ -81,6 +82,7 @@ def test_each_type_decodes_exactly_as_the_package_does(tmp_path, kind, isa):
     assert b"".join(result[3] for result in results) == expected[:inputs].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind", "overrides"),
     [
@@ -135,6 +137,7 @@ def test_mixed_types_differ_from_their_floats_only_by_8_bit_activations(mixed):
     assert kl(log_softmax(exact), log_softmax(quantised)).mean() < 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", _native.available_isas())
 def test_mixed_types_give_the_same_bits_however_served(mixed, isa):
     request = request_for(PROMPT, 4)
@@ -260,6 +263,7 @@ def test_a_file_cut_anywhere_is_refused(parts, tmp_path):
         assert f"{file} is truncated" in refusal(file)
 
 
+@pytest.mark.slow
 def test_a_damaged_header_never_crashes_or_takes_much_memory(parts, tmp_path):
     file = write(tmp_path / "m.gguf", *parts)
     header, refused = gguf.GGUFReader(file).data_offset, 0

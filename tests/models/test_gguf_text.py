@@ -24,6 +24,7 @@ def converted(settings, folder):
     return Tokenizer.load(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "pre"), [(SMOLLM2_135M, "smollm"), (GRANITE_MOE, "gpt-2")])
 def test_a_byte_level_tokenizer_matches_its_original(model, pre, tmp_path):
     folder = Checkpoint.open(model).folder
@@ -81,6 +82,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_dense, tmp_path, mon
     assert (Checkpoint.open(name).folder / "tokenizer.json").read_text() == sound
 
 
+@pytest.mark.slow
 def test_granite_splits_as_its_own_tokenizer_whatever_the_converter_named(tmp_path):
     folder = Checkpoint.open(GRANITE_MOE).folder
     settings = {f"tokenizer.ggml.{k}": v for k, v in tokenizer_settings(folder, "refact").items()}

@@ -81,6 +81,7 @@ def test_drafts_change_no_bit(backend, cold):
     assert driver.drafts("drafter").verified > driver.drafts("drafter").accepted > 20
 
 
+@pytest.mark.slow
 def test_a_restart_changes_no_bit(folder, backend, cold, tmp_path):
     with Host(backend, None, tmp_path).start() as run:
         run.driver.run(REQUEST)

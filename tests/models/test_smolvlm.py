@@ -51,6 +51,7 @@ def reference(tiny_vlm):
     return Transformers(tiny_vlm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "coarse"), [("text.png", False), ("rocket.jpg", True)])
 def test_tiles_are_those_of_transformers_bit_for_bit(tiling, name, coarse):
     pixels = decode(file := photograph(name))
@@ -60,6 +61,7 @@ def test_tiles_are_those_of_transformers_bit_for_bit(tiling, name, coarse):
     assert np.array_equal(ours, theirs)
 
 
+@pytest.mark.slow
 def test_any_size_gets_as_many_tiles_as_in_transformers(tiling):
     dice, count = random.Random(0), real_processor().image_processor.get_number_of_image_patches
     sizes = [(dice.randint(1, 5000), dice.randint(1, 5000)) for _ in range(500)]
@@ -88,6 +90,7 @@ def test_logits_agree_with_transformers(tiny_vlm, reference, question):
     assert error(tiny_vlm, reference, question) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -122,6 +125,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(
         SmolVlm(Checkpoint.open(str(model)))
 
 
+@pytest.mark.slow
 def test_the_real_tower_agrees_with_transformers_in_8_bits(monkeypatch):
     """The language model stays as stored, or its own rounding would hide the tower's.
 

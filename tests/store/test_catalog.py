@@ -291,6 +291,7 @@ def test_only_what_the_store_wrote_is_deleted(start, tmp_path, clock):
     assert host.catalog.stored_bytes == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_eviction_never_strands_a_record(start, seed):
     """Branching chains, mixed idle times, two hosts, and indexes that are lost."""
@@ -582,6 +583,7 @@ for number in range(first, first + 10**6):
 """
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_and_an_index_and_are_killed(start, tmp_path, clock):
     writers = [
         subprocess.Popen(

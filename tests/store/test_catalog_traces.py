@@ -18,6 +18,7 @@ WEKA = {"block_size": 64, "requests": [TURN, {"type": "subagent", "requests": [T
 TEXT = "".join(json.dumps(line) + "\n" for line in (MOONCAKE, WEKA, WEKA))
 
 
+@pytest.mark.slow
 @needs_traces
 @pytest.mark.parametrize(
     ("name", "ceiling"), [("mooncake_conversation", 0.373), ("mooncake_synthetic", 0.650)]
@@ -28,6 +29,7 @@ def test_with_room_for_all_the_store_reaches_the_published_ceiling(name, ceiling
     assert replay(workload, POLICIES["ours"], None) == pytest.approx(ceiling, abs=0.01)
 
 
+@pytest.mark.slow
 @needs_traces
 def test_with_room_for_all_the_store_reaches_the_agentic_ceiling(tmp_path):
     """The benchmark replays all the conversations, which takes too long for here."""

@@ -21,6 +21,8 @@ from tests.driving import random_tokens
 from tests.store.serving import header_of
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 RORQUAL = [sys.executable, "-m", "rorqual"]
 PROMPT = random_tokens(200)
 STORED = 192  # Its whole blocks.

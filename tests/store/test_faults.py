@@ -72,6 +72,7 @@ def stored_bytes(host):
     return sum(found.size for found in DirectoryTier(host.location).list("records/"))
 
 
+@pytest.mark.slow
 def test_a_write_that_is_killed_half_way_is_never_found(host, child):
     with child(dies_in_write=2) as process:
         assert process.wait() == -signal.SIGKILL
@@ -254,6 +255,7 @@ def test_eviction_takes_leaves_and_a_hit_in_memory_renews_a_chain(host):
     assert (host.hit(), host.hit(OTHER)) == (STORED, 128)
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_and_survive_each_others_death(host, child, tmp_path):
     seeds = " ".join(map(str, range(12)))
     hosts = [{"RORQUAL_CACHE": str(tmp_path / name)} for name in "aab"]
@@ -267,6 +269,7 @@ def test_processes_share_a_folder_and_survive_each_others_death(host, child, tmp
         assert (run.tier().faults.keys() - {"index"}, len(host.records())) == (set(), 36)
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_every_process(host, child):
     with child(PYTHONHASHSEED="1") as first:
         assert first.communicate()[0].split() == [b"0"]
@@ -274,6 +277,7 @@ def test_keys_are_the_same_in_every_process(host, child):
         assert second.communicate()[0].split() == [b"%d" % STORED]
 
 
+@pytest.mark.slow
 def test_tenants_and_salts_share_nothing_in_any_tier(host, bucket):
     scopes = [Scope("a"), Scope("b"), Scope("a", "b"), Scope("ab"), Scope("../a")]
     for location in (host.location, bucket):

@@ -13,7 +13,7 @@ from tests.driving import Driver, open_backend, random_tokens, request_for
 from tests.store.serving import PROMPT, STORED, Host, Wrapped, header_of
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
 def any_host(request, host):
     if request.param == "s3":
         host.location = request.getfixturevalue("bucket")
@@ -87,6 +87,7 @@ def test_a_long_prompt_is_saved_as_it_goes_and_when_cancelled(host):
     assert host.hit() == 288
 
 
+@pytest.mark.slow
 def test_tiers_stack_and_a_far_hit_fills_the_near_tier(host, bucket):
     host.hit(PROMPT[:170])
     host.hit(start={"locations": (bucket,)})
@@ -142,6 +143,7 @@ def test_a_tier_that_is_slower_than_computing_is_passed_over(host, monkeypatch):
         assert run.tier().faults == {"slow": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hangs", ["look-up", "load", "write"])
 def test_a_tier_that_hangs_holds_neither_requests_nor_pages(host, hangs, monkeypatch):
     monkeypatch.setattr(loader, "LEAST_PATIENCE", 0.2)
@@ -172,6 +174,7 @@ def test_a_tier_that_hangs_holds_neither_requests_nor_pages(host, hangs, monkeyp
             assert run.ask(prompt).tokens == reply.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_histories_over_a_small_pool_and_a_flaky_tier(host, seed):
     rng = random.Random(seed)

@@ -81,6 +81,7 @@ def test_a_note_outlives_its_process_within_its_scope(tmp_path):
     assert get(tmp_path, scope=Scope("ann", "salt")) is None
 
 
+@pytest.mark.slow
 def test_a_note_in_a_bucket_fills_the_nearer_tier(tmp_path, bucket):
     put(bucket)
     assert get(tmp_path, bucket) == get(tmp_path) == b"a secret value"

@@ -97,7 +97,7 @@ class Outage:
         return dict.fromkeys(("get", "put", "list", "delete"), self)
 
 
-@pytest.mark.parametrize("kind", ["folder", "bucket"])
+@pytest.mark.parametrize("kind", ["folder", pytest.param("bucket", marks=pytest.mark.slow)])
 def test_every_server_confirms_and_keeps_only_other_tenants(start, kind, tmp_path, request):
     place = tmp_path if kind == "folder" else request.getfixturevalue("bucket")
     servers = [start(place), start(place)]

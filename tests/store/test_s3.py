@@ -8,6 +8,8 @@ import pytest
 from rorqual.core.errors import StartupError
 from rorqual.store.tiers import open_tier, s3
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 
 

@@ -15,7 +15,7 @@ from rorqual.store.tiers.memory import MemoryTier
 from tests.seaweedfs import environment, free_ports
 
 
-@pytest.fixture(params=["memory", "directory", "s3"])
+@pytest.fixture(params=["memory", "directory", pytest.param("s3", marks=pytest.mark.slow)])
 def tier(request, tmp_path):
     if request.param == "memory":
         return MemoryTier()
@@ -63,6 +63,7 @@ def test_files_are_private_whatever_the_umask(tmp_path):
     assert modes == {0o700, 0o600}
 
 
+@pytest.mark.slow
 def test_s3_failures_are_os_errors(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(PermissionError):

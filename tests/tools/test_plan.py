@@ -135,6 +135,7 @@ def test_traffic_from_a_trace(report, write_trace):
     assert report("plan --hit-rate 0.7 --trace", path)["hit_rate"] == 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "retention", "ceiling"),
     [("mooncake_synthetic.jsonl", "3d", 0.650), ("weka_agentic.jsonl.xz", "5m", 0.894)],
@@ -144,6 +145,7 @@ def test_published_traces_give_their_published_hit_rates(report, traces, name, r
     assert plan["hit_rate"] == approx(ceiling, abs=0.002)
 
 
+@pytest.mark.slow
 def test_rates_from_a_bench_result(report, tiny_dense, tmp_path, capsys):
     main(["bench", str(tiny_dense), "--runs=1", "--json"])
     (path := tmp_path / "bench.json").write_text(capsys.readouterr().out)

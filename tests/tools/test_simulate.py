@@ -67,6 +67,7 @@ def test_the_built_in_profile_has_the_published_speeds():
     assert 61 * 2000 / (full.seconds - 100) == approx(14_000, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balancer", BALANCERS)
 def test_an_unbounded_store_gives_every_hit_under_any_balancer(report, write_trace, balancer):
     path = write_trace(requests := chats())
@@ -77,6 +78,7 @@ def test_an_unbounded_store_gives_every_hit_under_any_balancer(report, write_tra
     assert all(0 < share < 1 for share in result["utilisation"].values())
 
 
+@pytest.mark.slow
 def test_hits_fall_with_the_room_and_the_retention(report, write_trace):
     line = f"simulate {write_trace(chats())} --memory 48M"
     results = [report(line, "--store-size", size) for size in ("1G", "300M", "0")]
@@ -105,6 +107,7 @@ def test_scarce_memory_preempts_and_what_cannot_fit_is_refused(report, write_tra
     assert result["preemptions"]
 
 
+@pytest.mark.slow
 def test_repeated_steps_take_as_long_as_single_ones(monkeypatch):
     timeline, setup = timeline_of(chats(8, gap=0.05)), Setup(prefill=1, decode=1)
     quick = simulate(timeline, setup).served
@@ -113,6 +116,7 @@ def test_repeated_steps_take_as_long_as_single_ones(monkeypatch):
         assert tuple(one) == approx(tuple(other), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_scaler_follows_a_surge():
     surge = [(100 + n / 2, 2000, 2, []) for n in range(600)]
     timeline = timeline_of([(0, 100, 1, []), *surge, (4000, 100, 1, [])])
@@ -122,6 +126,7 @@ def test_the_scaler_follows_a_surge():
     assert outcome.served[-2].first_at - outcome.served[-2].arrived_at < 5
 
 
+@pytest.mark.slow
 def test_a_trace_is_retimed_to_a_load():
     setup = Setup(prefill=2, decode=2)
     timeline = at_load(timeline_of(chats(100)), setup, 0.6)
@@ -129,6 +134,7 @@ def test_a_trace_is_retimed_to_a_load():
     assert simulate(timeline, setup).utilisation("prefill") == approx(0.6, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_search_finds_the_smallest_fleet_that_meets_the_targets(report, write_trace):
     line = f"simulate {write_trace(chats(16, gap=0.06))}"
     found = report(line, "--first-token", "0.3s", "--per-token", "2.3ms", "--percentile", 90)
@@ -146,6 +152,7 @@ def test_the_search_finds_the_smallest_fleet_that_meets_the_targets(report, writ
     )
 
 
+@pytest.mark.slow
 def test_a_fleets_losses_are_found_from_its_replay(report, refusal, write_trace, tmp_path):
     line = f"simulate {write_trace(requests := chats(6, gap=1))}"
     real = simulate(
@@ -198,6 +205,7 @@ def work_of(timeline, setup):
     return work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balancer", BALANCERS)
 @pytest.mark.parametrize("speed", [1, 1000], ids=["idle", "overloaded"])
 def test_work_grows_in_proportion_to_the_trace(speed, balancer):
@@ -215,6 +223,7 @@ def test_work_grows_in_proportion_to_the_trace(speed, balancer):
     assert long["items"] == approx(4 * short["items"], rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
     [
@@ -231,6 +240,7 @@ def test_published_traces_reach_their_ceilings(report, traces, name, count):
     )
 
 
+@pytest.mark.slow
 def test_the_page_of_plots(write_trace, tmp_path, capsys):
     trace = write_trace(chats(10)).rename(tmp_path / "<img src=x>.jsonl")
     main(["simulate", str(trace), "--multiply", "2", "--html", str(html := tmp_path / "run.html")])
@@ -248,6 +258,7 @@ def test_the_page_of_plots(write_trace, tmp_path, capsys):
     assert asked == [html.as_uri()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bad",
     [

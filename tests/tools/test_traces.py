@@ -87,6 +87,7 @@ def test_unix_seconds_are_not_taken_for_milliseconds(write_trace):
     assert Timeline.read(write_trace([(0, 5, 5, []), (1_700_000, 5, 5, [])])).seconds == 1_700_000
 
 
+@pytest.mark.slow
 def test_azures_published_table_is_read_whole(traces):
     timeline = Timeline.read(traces / "azure_2023_code.csv")
     assert (len(timeline.arrivals), timeline.seconds // 60) == (8819, 57)

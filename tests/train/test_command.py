@@ -24,6 +24,8 @@ from tests import ggufs
 from tests.checkpoints import write_tiny
 from tests.drafters import train, train_tiny, write_prompts
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ("--max-tokens", 8, "--layers", 1, "--epochs", 2)
 
 

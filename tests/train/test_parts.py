@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import safetensors.torch
 import torch
 import transformers
@@ -61,6 +62,7 @@ def test_a_block_is_qwen3s_layers_over_the_context_before_its_anchor_and_all_of_
         torch.testing.assert_close(states, drafter.norm(x))
 
 
+@pytest.mark.slow
 def test_it_learns_from_the_context_what_no_markov_head_can(tmp_path):
     """The tokens are random, but each one's features give away the one after the next."""
     torch.manual_seed(0)

@@ -90,6 +90,7 @@ def test_plain_pytorch_in_bf16_as_on_an_accelerator(family, tmp_path):
     assert 1e-3 < np.median(distances(narrow, wide)) < 5e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replay", ["off", "decoder", "both"])
 def test_v41_agrees_in_chunks_and_after_a_hit(v41, replay, monkeypatch):
     monkeypatch.setattr(operations, "_MOST_SCORES", 1)  # So that rows are scored a few at a time.
@@ -122,6 +123,7 @@ def blocks_of(backend):
     return [blocks[seed] for seed in range(5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [True, False], ids=["V4.1's", "a separate one"])
 def test_a_drafter_proposes_the_same_blocks(own, v41, tiny_dense, drafter, monkeypatch):
     monkeypatch.setattr("rorqual.backends.cpu.drafting._WEIGHTS", "stored")
@@ -134,6 +136,7 @@ def test_a_drafter_proposes_the_same_blocks(own, v41, tiny_dense, drafter, monke
     assert sum(alike) >= (3 if own else 5)
 
 
+@pytest.mark.slow
 def test_pages_without_the_drafters_context_are_out_of_its_sight(tiny_dense, drafter):
     backend = on_torch(tiny_dense, Queued(open_device("cpu")), draft=drafter)
     backend.launch(Step([Chunk(random_tokens(100), 0, [4, 2, 0, 1])])).wait()
@@ -143,6 +146,7 @@ def test_pages_without_the_drafters_context_are_out_of_its_sight(tiny_dense, dra
     assert copier.drafts_from([4, 2, 0]) == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny_vlm", "v41"])
 def test_images_give_the_logprobs_of_the_cpu_back_end(name, request):
     def logprobs(backend):

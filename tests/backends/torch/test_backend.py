@@ -91,6 +91,7 @@ def test_only_steps_that_use_a_load_wait_for_it(loading):
     assert backend.launch(step).wait().tokens == expected
 
 
+@pytest.mark.slow
 def test_a_full_cache_preempts(tmp_path):
     folder, asked = write_tiny(tmp_path, "gemma3_text"), requests(4, tokens=60)
     backend = on_torch(folder)
@@ -140,6 +141,7 @@ def test_the_cache_is_sized_from_free_memory(tiny_dense, monkeypatch):
     assert [pages(size << 20) for size in (300, 400)] == pytest.approx([22, 72], abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny_moe", "small_v41"])
 def test_experts_move_between_busy_ranks(name, request):
     model, asked = request.getfixturevalue(name), requests(6, tokens=12)
@@ -197,6 +199,7 @@ def test_a_model_that_does_not_fit(tiny_dense, monkeypatch):
         on_torch(tiny_dense, memory=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", ["torch", "triton"])
 def test_a_missing_extra_is_named_in_one_line(tiny_dense, missing):
     arguments = ["bench", str(tiny_dense), "--backend", "torch", "--device", "interpreter"]

@@ -13,6 +13,8 @@ from rorqual.tools.bench.verify import kernels
 from tests.checkpoints import SMOLLM2_135M, write_tiny
 from tests.cli.test_serve import chat, serve
 
+pytestmark = pytest.mark.slow
+
 ASKED = [{"role": "user", "content": "Name three whales, and say where each of them lives. " * 5}]
 TINY = ["--memory", "16M", "--threads", "1"]
 

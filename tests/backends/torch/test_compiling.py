@@ -13,6 +13,8 @@ import pytest
 from rorqual.backends.torch.kernels.launching import Kernel
 from tests.checkpoints import write_tiny
 
+pytestmark = pytest.mark.slow
+
 # Bytes that a block may have. Cards of sm_86 and sm_89 run sm_80's code with less than an A100.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 TENSOR_MEMORY = 512  # Columns.

@@ -13,6 +13,8 @@ from rorqual.backends.torch.kernels import attention, products
 from rorqual.backends.torch.kernels.launching import Kernel
 from rorqual.tools.bench.verify.kernels import RAGGED
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def checked(interpreter):

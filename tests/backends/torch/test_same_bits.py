@@ -29,6 +29,8 @@ from tests.models.v41.tiny import BACKBONE, TINY_VISION, write_v41
 from tests.parallel.ranks import open_ranks, serve
 from tests.store.serving import Host
 
+pytestmark = pytest.mark.slow
+
 SAMPLING = Sampling(seed=3, top_k=40, repetition_penalty=1.2)
 # The dense model's reply crosses a page. V4.1's prompt is over twice its window and its pool.
 REQUESTS = {

@@ -59,6 +59,7 @@ def reference(folder):
     return reference_logits(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -73,6 +74,7 @@ def test_logits_agree_with_mlx(tmp_path, changes):
     assert error(scored(backend_of(folder)), reference_logits(folder)) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -94,6 +96,7 @@ def test_the_comparison_notices_a_slightly_wrong_model(folder, reference, mistak
     assert error(scored(backend_of(folder, **mistake)), reference) > 100 * TOLERANCE
 
 
+@pytest.mark.slow
 def test_fp8_weights_agree_with_their_values_as_floats(tmp_path):
     # Without routed experts, whose inputs have 8 bits and would tip every prompt.
     muted = BACKBONE | {"routed_scaling_factor": 1e-15}
@@ -113,6 +116,7 @@ def test_fp4_experts_have_their_values_as_floats(folder, tmp_path):
     np.testing.assert_allclose(columns.T, floats, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_decoder_replay_is_the_reference_with_its_windows_clipped(folder, reference):
     length, late_from = 50, 50 - TINY["sliding_window"]
     driver = Driver(backend_of(folder, "decoder"))

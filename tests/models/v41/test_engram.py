@@ -47,6 +47,7 @@ def test_logits_agree_across_the_edges_of_chunks_and_images(ours, plain):
     assert error(ours, plain.run(SHOWN, ROWS)[0][:, :-1]) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mistake",
     [

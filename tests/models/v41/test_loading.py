@@ -43,6 +43,7 @@ def real(tmp_path_factory):
     return model, held, asked
 
 
+@pytest.mark.slow
 def test_the_plan_accounts_for_every_published_tensor(real):
     _, held, asked = real
     size = sum(ITEM_BYTES[kind] * math.prod(shape) for kind, shape in held.values())
@@ -50,6 +51,7 @@ def test_the_plan_accounts_for_every_published_tensor(real):
     assert asked == held.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replays", "windows"), [(False, 40), (True, 20)])
 def test_a_token_takes_890_bytes_and_528_in_each_window(real, replays, windows):
     graph, _ = trace(real[0].forward)
@@ -61,6 +63,7 @@ def test_a_token_takes_890_bytes_and_528_in_each_window(real, replays, windows):
     assert sizes == {"kv": 890, "window": windows * 528, "draft": 0}
 
 
+@pytest.mark.slow
 def test_engrams_hashes_have_the_published_constants(real):
     config: Config = real[0].config
     assert multipliers_of(config, 1) == (

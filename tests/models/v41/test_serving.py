@@ -75,6 +75,7 @@ def test_every_instruction_set_gives_the_same_bits(folder, isa):
     assert alone(open_v41(folder, "off", isa=isa), request).tokens == best.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", [1, 127, 129])
 def test_a_follow_up_computes_little_again(backend, cold, replay, turn, tmp_path):
     known = [*REQUEST.prompt, *cold.ids[:-1]]
@@ -101,6 +102,7 @@ def test_submitted_again_with_its_output(backend, cold, done):
     assert reply.cached > len(REQUEST.prompt) - WINDOW - 32
 
 
+@pytest.mark.slow
 def test_a_branch_in_mid_prompt_is_rebuilt_exactly(folder, replay):
     backend, prompt = open_v41(folder, replay), random_tokens(2000)
     driver, branch = Driver(backend), request_for([*prompt[:1501], 1, 2], 3)
@@ -127,6 +129,7 @@ def test_rejected_drafts_leave_nothing_in_a_pair(backend, cold):
     assert {start % 2 for start in undone} == {0, 1}
 
 
+@pytest.mark.slow
 def test_its_own_drafter_changes_no_bit_and_drafts_alike_after_a_restart(
     folder, replay, backend, cold, tmp_path
 ):

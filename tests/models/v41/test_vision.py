@@ -111,6 +111,7 @@ def bits(completion):
     return completion.token_ids, completion.top_logprobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replay", ["off", "decoder"])
 def test_a_request_keeps_its_bits_in_chunks_and_after_a_hit(
     whole_v41, tmp_path, replay, monkeypatch
