@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import chain, repeat
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -12,13 +13,13 @@ from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.distributed.fleet import deployments_of
 from rorqual.distributed.group.supervisor import RankSupervisor
-from rorqual.distributed.launch import local, ray_driver
+from rorqual.distributed.launch import local, ray_driver, reconciler
 from rorqual.distributed.launch.local import LocalLauncher
 from rorqual.distributed.launch.ray_driver import RayDriver
 from rorqual.distributed.policies.restart import RestartPolicy
 from rorqual.distributed.spec import Orders, WorkerName, WorkerStatus
 from rorqual.util import host
-from tests.distributed.fleets import SPEC
+from tests.distributed.fleets import SPEC, until
 
 GPU = {"backend": "torch"}
 
@@ -162,3 +163,28 @@ async def test_only_a_restart_of_a_group_has_a_deadline():
         async with supervisor.start():
             pass
     assert [each.dismiss.call_count for each in made] == [1] * 4
+
+
+@pytest.mark.parametrize("error", [KeyError("a bug"), OSError("cannot fork")])
+async def test_workers_are_still_managed_after_a_round_has_failed(error, monkeypatch, caplog):
+    monkeypatch.setattr(reconciler, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(reconciler, "_AWAY_SECONDS", 0)
+    launcher = Mock(apply=AsyncMock(side_effect=chain([{}, error], repeat({}))))
+    rounds = reconciler.Reconciler(Mock(), Mock(plan=lambda _: Orders()), launcher)
+    await rounds.start()
+    await until(lambda: launcher.apply.await_count > 3)
+    await rounds.stop(dismiss=False)
+    assert f"{error}; serving on" in caplog.text
+    assert ("Traceback" in caplog.text) == isinstance(error, KeyError)
+
+
+@pytest.mark.parametrize("error", [KeyError("a bug"), OSError("cannot fork")])
+async def test_workers_are_dismissed_even_if_the_last_round_failed(error, monkeypatch, caplog):
+    monkeypatch.setattr(reconciler, "_ROUND_SECONDS", 0)
+    launcher = Mock(apply=AsyncMock(side_effect=chain([{}, error], repeat({}))))
+    manager = Mock(plan=lambda _: Orders(), is_leaving=False)
+    rounds = reconciler.Reconciler(Mock(), manager, launcher)
+    await rounds.start()
+    await until(lambda: "serving on" in caplog.text)
+    await rounds.stop(dismiss=True)
+    manager.dismiss.assert_called_once()

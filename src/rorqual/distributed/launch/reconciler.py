@@ -30,6 +30,8 @@ class Launcher(Protocol):
 
 
 class Reconciler:
+    """Runs the rounds: the launcher lists the workers, and the manager gives the next orders."""
+
     def __init__(self, registry: WorkerRegistry, manager: Manager, launcher: Launcher) -> None:
         self._registry, self._manager, self._launcher = registry, manager, launcher
         self._orders = Orders()
@@ -76,9 +78,12 @@ class Reconciler:
             try:
                 await self._go_round(_AWAY_SECONDS if away else pause)
                 away = False
-            except (StartupError, OSError) as error:
+            except Exception as error:  # Even after a bug, dead workers must be replaced.
                 if not away:
-                    log.warning("%s; serving on with the workers that answer", error)
+                    bug = not isinstance(error, StartupError | OSError)
+                    log.warning("%s; serving on with the workers that answer", error, exc_info=bug)
+                if not isinstance(error, StartupError):  # Only Ray's absence prevents a dismissal.
+                    self._round = None
                 away = True
 
     async def _go_round(self, pause: float) -> None:
