@@ -7,19 +7,15 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from rorqual.store.tiers.tier import Bytes
 from rorqual.util.secret_files import read_secret
-
-Bytes = bytes | memoryview
 
 
 class Cipher:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, key_file: Path) -> None:
+        secret = read_secret(key_file, "store key")
         self.naming_key = blake3(secret, derive_key_context="rorqual store 1 names").digest()
         self._key = blake3(secret, derive_key_context="rorqual store 1 records").digest()
-
-    @classmethod
-    def from_file(cls, path: Path) -> "Cipher":
-        return cls(read_secret(path, "store key"))
 
     def seal(self, salt: bytes, identity: bytes, sections: Sequence[Bytes]) -> list[Bytes]:
         aes = self._for_record(salt)

@@ -17,7 +17,7 @@ _CATCH_UP_SECONDS = 0.25  # That it waits to see whether a tier that was out of 
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """A selection is the tenants that a purge takes. Called with a name, it says if that is one."""
+    """The tenants that a purge takes. Called with a tenant's name, it says if that is one."""
 
     ids: frozenset[bytes] | None = None  # None takes every tenant.
 
@@ -81,7 +81,7 @@ class Permit:
 
 
 class Erasures:
-    """This is the meeting point of all that keeps tenants' data in a process, on any thread."""
+    """Hands out tenants' permits, and runs erasures through all subscribers. Threads share it."""
 
     def __init__(self) -> None:
         self.sources: list[PurgeSource] = []

@@ -21,6 +21,8 @@ _NO_ANSWER = "the store does not answer, so what it holds cannot be read now"
 
 
 class StoredMetadata:
+    """The `MetadataStore` over a store's tiers. A note is a record that holds one value."""
+
     def __init__(self, executors: Sequence[TierExecutor], erasures: Erasures) -> None:
         self._executors, self._erasures = executors, erasures
         # Apart, or a few images would push out the notes of thousands of replies.

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from xxhash import xxh3_128_digest
 
 from rorqual.store.keys import FORMAT_VERSION, KEY_BYTES, Kind, record_name
+from rorqual.store.tiers.tier import Bytes
 
 if TYPE_CHECKING:
     from rorqual.store.cipher import Cipher
-
-Bytes = bytes | memoryview
 
 MAGIC = b"RORQUAL\0"
 MAX_BLOCKS = 1024

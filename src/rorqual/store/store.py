@@ -88,7 +88,7 @@ class Store:
         if options.key_file:
             from rorqual.store.cipher import Cipher  # Slow to import.
 
-            cipher = Cipher.from_file(options.key_file)
+            cipher = Cipher(options.key_file)
         tier_ios = []
         for index, tier in enumerate(tiers):
             size = options.sizes[index % len(options.sizes)] if options.sizes else None
@@ -103,7 +103,7 @@ class Store:
 
     @property
     def summary(self) -> str:
-        places = " then ".join(tier_io.tier.location for tier_io in self._executors)
+        places = " then ".join(tier_io.tier.location for tier_io in self.tier_ios)
         kind = "encrypted store" if self._naming_key else "store"
         return f"{kind} in {places}" if self else "no store"
 
@@ -112,13 +112,10 @@ class Store:
         self._finders.start(min(len(self), 1))
         for executor in self._executors.values():
             executor.readers.start(executor.reader_count)
-        stored = {tier_io: tier_io.catalog.stored_bytes for tier_io in self._executors}
-        if any(
-            tier_io.tier.kind == "directory" and stored[tier_io] > RECORD_BYTES
-            for tier_io in stored
-        ):
+        stored = [(each.tier.kind, each.catalog.stored_bytes) for each in self.tier_ios]
+        if any(kind == "directory" and size > RECORD_BYTES for kind, size in stored):
             direct.prepare_buffers()
-        return max(stored.values(), default=0)
+        return max((size for _, size in stored), default=0)
 
     def look_up(
         self, geometry: Geometry, scope: Scope, tokens: Sequence[int], patience: float
@@ -248,7 +245,7 @@ class Store:
         return (pair for pair in self._executors.items() if pair[0].latency.seconds() <= seconds)
 
     def _written_bytes(self) -> int:
-        return sum(tier_io.written_bytes for tier_io in self._executors)
+        return sum(tier_io.written_bytes for tier_io in self.tier_ios)
 
 
 def _chains(

@@ -18,6 +18,8 @@ _FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothin
 
 
 class TierExecutor:
+    """A tier's readers, its one writer with a bounded queue, and its watcher of purges."""
+
     def __init__(
         self, tier_io: TierIo, naming_key: bytes, erasures: Erasures, server: Server
     ) -> None:

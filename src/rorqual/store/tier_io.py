@@ -5,13 +5,12 @@ named after its first block and lists the rest, so wherever one record stops mat
 block's key names the record that carries on. Nothing here needs the index.
 """
 
-import contextlib
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -20,9 +19,19 @@ from rorqual.store import record
 from rorqual.store.catalog import Catalog, Entry
 from rorqual.store.faults import Faults
 from rorqual.store.keys import KEY_BYTES, Chain, record_name
-from rorqual.store.record import Bytes, Header, RecordError
-from rorqual.store.tiers import Tier
+from rorqual.store.record import Header, RecordError
+from rorqual.store.tiers.tier import Bytes, Tier
 
+if TYPE_CHECKING:
+    from rorqual.store.cipher import Cipher
+
+# Gives the sections of blocks [first, end), or None if they are no longer to be had.
+Source = Callable[[int, int], Sequence[Bytes] | None]
+
+# Says whether a record may be written, or kept now that it has been: a purge may come between.
+Allowed = Callable[[], bool]
+
+_REMEMBERED_RECORDS = 8192
 _MEMORY_SECONDS = 60  # A tier that is passed over is not measured, so verdicts must lapse.
 _PROMPT_SECONDS = 0.002
 
@@ -78,18 +87,6 @@ class TierLatency:
             self._latency += weight * (end - start - self._latency)
 
 
-if TYPE_CHECKING:
-    from rorqual.store.cipher import Cipher
-
-# Gives the sections of blocks [first, end), or None if they are no longer to be had.
-Source = Callable[[int, int], Sequence[Bytes] | None]
-
-# Says whether a record may be written, or kept now that it has been: a purge may come between.
-Allowed = Callable[[], bool]
-
-_REMEMBERED_RECORDS = 8192
-
-
 @dataclass(frozen=True, slots=True)
 class Extent:
     """A record's leading blocks, which are blocks [first, end) of the chain that was sought."""
@@ -106,6 +103,8 @@ class Extent:
 
 
 class TierIo:
+    """Finds, reads and writes the records of one tier, on the caller's thread."""
+
     def __init__(
         self,
         tier: Tier,
@@ -327,6 +326,6 @@ class TierIo:
         self._forget(name)
         # Only a store of this version arrives at this name, so whatever lies here was once its
         # record. Left alone, it would keep every longer chain out of the tier for good.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.tier.delete(name)
             self.catalog.forget(name)

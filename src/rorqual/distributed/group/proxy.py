@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import os
-from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import aclosing, closing
 from dataclasses import replace
+
+from cachetools import LRUCache
 
 from rorqual.core.errors import RorqualError
 from rorqual.core.events import Token
@@ -29,7 +30,7 @@ class GroupProxy:
         self._past = ServiceStats(experts=ExpertStats(ranks=0, restarts=restarts))
         self._clients = RpcClients(transport)
         self._gateways: dict[Hashable, RpcClients] = {}  # So that ranks can tell gateways apart.
-        self._ranks: OrderedDict[str, int] = OrderedDict()  # By the request's id.
+        self._ranks: LRUCache[str, int] = LRUCache(_REMEMBERED_REQUESTS)  # By the request's id.
         self._routed = asyncio.Condition()
         self._retiring: set[asyncio.Task[None]] = set()
         self.rpc_server = RpcServer(transport, self._answer)
@@ -70,10 +71,8 @@ class GroupProxy:
     async def _route(self, call: m.Generate | m.Fetch, clients: RpcClients) -> Replies:
         """Keep a request on its rank, so that it finds the KV that was fetched for it."""
         request, output = call.request, list(call.request.output)
-        with self._group.router.route(request, output, self._ranks.pop(request.id, None)) as to:
+        with self._group.router.route(request, output, self._ranks.get(request.id)) as to:
             self._ranks[request.id] = to.rank
-            if len(self._ranks) > _REMEMBERED_REQUESTS:
-                self._ranks.popitem(last=False)
             async with self._routed:
                 self._routed.notify_all()
             async with aclosing(self._group.submit(call, to, clients)) as replies:

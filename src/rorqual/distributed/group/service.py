@@ -50,7 +50,7 @@ class GroupService:
         policy: RestartPolicy = RestartPolicy(),  # noqa: B008 (it is frozen)
         heartbeat: Heartbeat = _HEARTBEAT,
     ) -> None:
-        """It returns when all ranks have loaded their experts."""
+        """Start the ranks, and wait until all have loaded their experts."""
         check_group(spec)
         self._queue = QueuePlaces(spec.engine.max_queue)  # One for all ranks.
         spec = replace(spec, engine=replace(spec.engine, max_queue=sys.maxsize))

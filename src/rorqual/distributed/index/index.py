@@ -11,6 +11,8 @@ from rorqual.store.erasure import Selection
 
 
 class Index:
+    """Says which workers hold a request's prefixes, or are about to."""
+
     def __init__(self, url: str | None = None, fleet: str = "", **intervals: float) -> None:
         """With a `url`, it is shared through Valkey. The `intervals` are `SharedIndex`'s."""
         self._local = LocalIndex()

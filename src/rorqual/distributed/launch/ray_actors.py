@@ -39,7 +39,7 @@ class RorqualWorker:
     """
 
     def __init__(self, spec: WorkerSpec, needs: Mapping[str, Any]) -> None:
-        """It returns at once, so that the actor can answer while the model loads."""
+        """Start the worker on a thread, so that the actor can answer while the model loads."""
 
         async def serve() -> bool:
             def take_signals() -> None:

@@ -159,7 +159,7 @@ class Catalog:
         """Tell the other hosts now."""
         with self._reporting("writing a journal"):
             self._with_index(self._settle_forgotten)
-            self._journal.tell()
+            self._journal.write_news()
 
     def close(self) -> None:
         if not self._closing.is_set():
@@ -276,7 +276,7 @@ class Catalog:
     def _sync(self, now: float) -> None:
         self.flush()
         with self._reporting("reading the journals"):
-            self._finish(self._journal.listen())
+            self._finish(self._journal.read_news())
             # A fold tells everyone what this index believes, so that must have been checked.
             if self._reconciled and self._index.state.scanned is not None:
                 with self._collecting:
@@ -315,7 +315,7 @@ class Catalog:
 
     def _scan_and_sweep(self) -> Iterator[None]:
         rebuilding, known = self._index.refresh().scanned is None, self._index.learned
-        yield from self._journal.listen()
+        yield from self._journal.read_news()
         yield from scan(self._tier, self._index, self._faults, self._clock())
         if rebuilding and self._index.learned > known:  # That a new store has none is no fault.
             self._faults.report("index", f"rebuilt, with {self.stored_records} records")

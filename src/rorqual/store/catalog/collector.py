@@ -31,12 +31,12 @@ class Collector:
         try:
             if not self._hold():
                 return
-            yield from self._journal.listen()  # Others may have renewed or deleted the victims.
+            yield from self._journal.read_news()  # Others may have renewed or deleted the victims.
             while (victims := self._victims(target, spare)) and self._hold():
                 if not self._delete(victims):
                     break  # More likely the tier's fault than these records'.
                 yield
-            self._journal.tell()  # So that the next holder does not free the same bytes again.
+            self._journal.write_news()  # Or the next holder would free the same bytes again.
         finally:
             self._lease.release()
 

@@ -74,9 +74,7 @@ def name_of(record: bytes) -> str:
 class Index:
     def __init__(self, path: Path | None, faults: Faults) -> None:
         self._database = Database(path, _SCHEMA, SCHEMA_VERSION, faults)
-        self.state = IndexState(
-            b"", 0, 0, None
-        )  # As of the last transaction, so it is read at once.
+        self.state = IndexState(b"", 0, 0, None)  # As of the last transaction, so it never waits.
         self.learned = 0  # Rows from journals and scans.
 
     def refresh(self) -> IndexState:

@@ -44,14 +44,16 @@ class Journal:
         self._naming = threading.Lock()
         self._last_stamp = 0
 
-    def tell(self) -> None:
+    def write_news(self) -> None:
+        """Write journals of what this host has done since its last."""
         while any(news := self._index.untold(_ENTRIES)):
             rows, deletions = news
             self._index.mark_told(self._write(list(rows), deletions), rows, deletions)
             if len(rows) + len(deletions) < _ENTRIES:
                 break
 
-    def listen(self) -> Iterator[None]:
+    def read_news(self) -> Iterator[None]:
+        """Bring the journals that are new to this host into its index."""
         known = set(self._index.journals())
         present = {each.name for each in self._tier.list(JOURNALS) if _NAME.fullmatch(each.name)}
         if folded := known - present:

@@ -1,14 +1,14 @@
 """Bringing the index into line with what the tier really holds."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from rorqual.core.options import StoreOptions
 from rorqual.store.catalog import lease
 from rorqual.store.catalog.index import Index, Row, id_of, name_of
 from rorqual.store.faults import Faults
-from rorqual.store.keys import RECORD_NAME, RECORDS
+from rorqual.store.keys import RECORD_NAME, RECORDS, tenant_prefix
 from rorqual.store.record import MAGIC, MAX_HEADER_BYTES, Header, RecordError
 from rorqual.store.tiers import Listed, Tier
 from rorqual.store.tiers.directory import PARTIAL
@@ -22,11 +22,17 @@ _PARTIAL_NAME = re.compile(PARTIAL + "[0-9a-f]{32}")
 _NO_RANK = 0.0
 
 
+def list_records(tier: Tier, tenants: Collection[bytes] | None = None) -> Iterator[Listed]:
+    """List the records of these tenants, or of all."""
+    for prefix in [RECORDS] if tenants is None else map(tenant_prefix, tenants):
+        yield from (each for each in tier.list(prefix) if RECORD_NAME.fullmatch(each.name))
+
+
 def scan(tier: Tier, index: Index, faults: Faults, now: float) -> Iterator[None]:
     """Reconcile the index with the tier. It yields after each bounded step, and deletes nothing."""
     index.begin_scan()
     owner = index.state.owner
-    listing = (each for each in tier.list(RECORDS) if RECORD_NAME.fullmatch(each.name))
+    listing = list_records(tier)
     while found := {id_of(each.name): each for each in islice(listing, _STEP)}:
         described = [_describe(tier, found[record], faults) for record in index.see(list(found))]
         if rows := [row for row in described if row]:

@@ -1,15 +1,16 @@
 """What an operator can do to a tier, beside running servers. A tier's failure is an `OSError`."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from rorqual.store import record
 from rorqual.store.catalog.catalog import Catalog
+from rorqual.store.catalog.scan import list_records
 from rorqual.store.faults import Faults
-from rorqual.store.keys import RECORD_NAME, RECORDS, tenant_prefix
-from rorqual.store.tiers import Listed, Tier
+from rorqual.store.keys import RECORD_NAME, RECORDS
+from rorqual.store.tiers import Tier
 from rorqual.store.tiers.directory import PARTIAL
 
 _FLUSH_EVERY = 4096  # Deletions.
@@ -66,7 +67,7 @@ class Deleted(RecordCount):
 
 def stats(tier: Tier) -> Stats:
     found = Stats(free_bytes=space[0] if (space := tier.space()) else None)
-    for name, size, _ in _records(tier):
+    for name, size, _ in list_records(tier):
         found.add(size)
         found.tenants.setdefault(name.split("/")[1], RecordCount()).add(size)
     return found
@@ -121,7 +122,7 @@ def prune(tier: Tier, size: int | None) -> Pruned:
 def count(tier: Tier, tenants: Collection[bytes] | None) -> RecordCount:
     """Count the records of these tenants, or of all."""
     found = RecordCount()
-    for _, size, _ in _records_of(tier, tenants):
+    for _, size, _ in list_records(tier, tenants):
         found.add(size)
     return found
 
@@ -147,7 +148,7 @@ def delete(tier: Tier, tenants: Collection[bytes] | None) -> Deleted:
     for name, _, _ in tier.list(PARTIAL):
         remove(name, has_their_header)
     with _catalog(tier, Faults(tier.location)) as catalog:
-        for name, size, _ in _records_of(tier, tenants):
+        for name, size, _ in list_records(tier, tenants):
             if remove(name, lambda start: record.MAGIC.startswith(start[: len(record.MAGIC)])):
                 catalog.forget(name)
                 result.add(size)
@@ -155,15 +156,6 @@ def delete(tier: Tier, tenants: Collection[bytes] | None) -> Deleted:
                     catalog.flush()
         catalog.flush()
     return result
-
-
-def _records_of(tier: Tier, tenants: Collection[bytes] | None) -> Iterator[Listed]:
-    for prefix in [RECORDS] if tenants is None else map(tenant_prefix, tenants):
-        yield from _records(tier, prefix)
-
-
-def _records(tier: Tier, prefix: str = RECORDS) -> Iterator[Listed]:
-    return (each for each in tier.list(prefix) if RECORD_NAME.fullmatch(each.name))
 
 
 def _catalog(tier: Tier, faults: Faults, size: int | None = None) -> closing[Catalog]:

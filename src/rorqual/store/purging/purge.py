@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.1
 
 @dataclass
 class Purged(upkeep.Deleted):
-    """This is what a purge did in one tier."""
+    """What a purge did in one tier."""
 
     confirmed: int = 0  # Servers.
     unconfirmed: list[str] = field(default_factory=list)
