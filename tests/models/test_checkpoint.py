@@ -9,7 +9,7 @@ import torch
 
 from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.loaders.shards import INDEX, WEIGHTS
+from rorqual.models.loaders.safetensors import INDEX, WEIGHTS
 from tests.checkpoints import write_tiny
 
 NORM = "model.norm.weight"

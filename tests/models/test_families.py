@@ -18,7 +18,7 @@ from benchmarks.quality import prompt_logits
 from rorqual.core.options import EngineOptions
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.loaders.shards import INDEX
+from rorqual.models.loaders.safetensors import INDEX
 from tests.checkpoints import FAMILIES, FP8, WINDOW, write_multimodal_gemma, write_tiny
 from tests.driving import open_backend
 from tests.quantising import dequantise

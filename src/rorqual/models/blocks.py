@@ -27,10 +27,7 @@ from rorqual.models.loaders.tensors import derived, have_equal_values, stacked
 from rorqual.models.rope import build_rope
 
 _TABLE = "model.embed_tokens"
-
-
-def layer_name(index: int) -> str:
-    return f"model.layers.{index}"
+_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 def read_norm(
@@ -61,9 +58,6 @@ class Embeddings:
         else:
             self.head = head if head and _differ(head, self.table) else self.table
 
-    def embed(self, ops: Ops[T], scale: float = 1.0) -> T:
-        return ops.embed(self.table, scale)
-
     def outputs(self, ops: Ops[T], layers: Sequence[T], scale: float = 1.0) -> Outputs[T]:
         final = ops.rms_norm(layers[-1], *self.norm)
         return Outputs(ops.linear(final, self.head, scale=scale), final, layers)
@@ -86,7 +80,7 @@ class SelfAttention:
         head_norms: bool = False,
         sinks: bool = False,
     ) -> None:
-        name, hidden = f"{layer_name(index)}.self_attn", config.hidden_size
+        name, hidden = f"{config.layer_name(index)}.self_attn", config.hidden_size
         heads, kv_heads, head_dim = config.num_attention_heads, config.kv_heads, config.head_size
         parts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
         outputs = {f"{name}.{part}": count * head_dim for part, count in parts.items()}
@@ -125,10 +119,11 @@ class GatedMlp:
         *,
         bias: bool = False,
         activation: Activation = SILU,
+        modules: Sequence[str] = _MLP,
     ) -> None:
-        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up = weights.linear(hidden, gate_up, bias=bias)
-        self.down = weights.linear(inner, {f"{name}.down_proj": hidden}, bias=bias)
+        gate, up, down = (f"{name}.{module}" for module in modules)
+        self.gate_up = weights.linear(hidden, {gate: inner, up: inner}, bias=bias)
+        self.down = weights.linear(inner, {down: hidden}, bias=bias)
         self.activation = activation
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
@@ -145,7 +140,7 @@ def read_mlp(
     activation: Activation = SILU,
 ) -> GatedMlp:
     """Read a dense layer's MLP."""
-    name, widths = f"{layer_name(index)}.mlp", (config.hidden_size, config.intermediate_size)
+    name, widths = f"{config.layer_name(index)}.mlp", (config.hidden_size, config.intermediate_size)
     return GatedMlp(weights, name, *widths, bias=bias, activation=activation)
 
 
@@ -157,6 +152,8 @@ def read_experts(
     inner: int,
     top_k: int,
     routing: Routing,
+    activation: Activation = SILU,
+    modules: Sequence[str] = _MLP,
 ) -> Experts:
     """Read a layer's experts, which may be stored one by one or fused in two tensors."""
 
@@ -169,9 +166,9 @@ def read_experts(
         gate_up = Matrix((weights.tensor(fused, count, 2 * inner, hidden),))
         down = weights.tensor(f"{name}.experts.down_proj", count, hidden, inner)
     else:
-        gate_up = Matrix((each("gate_proj", inner, hidden), each("up_proj", inner, hidden)))
-        down = each("down_proj", hidden, inner)
-    return Experts(router, gate_up, Matrix((down,)), top_k, routing)
+        gate_up = Matrix(tuple(each(module, inner, hidden) for module in modules[:2]))
+        down = each(modules[2], hidden, inner)
+    return Experts(router, gate_up, Matrix((down,)), top_k, routing, activation)
 
 
 @dataclass(frozen=True)
@@ -182,7 +179,8 @@ class Mixture:
     scale: float = 1.0  # Of the routed ones.
     shared: GatedMlp | None = None
 
-    def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         if self.shared:
             residual = self.shared(ops, x, residual)
+        assert residual is not None
         return ops.mix_experts(x, self.experts, scale=self.scale, residual=residual)

@@ -48,6 +48,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     fixed: ClassVar[Allowed] = {}  # The family's own, beside FIXED.
     layer_kinds: ClassVar[set[str]] = {"full_attention"}
     gains_omit_one: ClassVar[bool] = False  # A norm multiplies by 1 + its weight.
+    layers_name: ClassVar[str] = "model.layers"  # How the names of the layers' weights begin.
 
     architectures: list[str] | None = None
     vocab_size: Count = 32000
@@ -126,6 +127,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def qkv_bias(self) -> bool:
         return self.attention_bias
+
+    def layer_name(self, layer: int) -> str:
+        return f"{self.layers_name}.{layer}"
 
     def window(self, layer: int) -> int | None:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from rorqual.backends.ops import Ops, Outputs, T
-from rorqual.models.blocks import Embeddings, layer_name, read_norm
+from rorqual.models.blocks import Embeddings, SelfAttention, read_mlp, read_norm
 from rorqual.models.config import DecoderConfig
 from rorqual.models.loaders.checkpoint import Checkpoint
 
@@ -27,7 +27,7 @@ class PreNormLayer:
     def __init__(
         self, weights: Checkpoint, config: DecoderConfig, index: int, attention: Branch, mlp: Branch
     ) -> None:
-        name = layer_name(index)
+        name = config.layer_name(index)
         self.attention, self.mlp = attention, mlp
         self.attention_norm = read_norm(weights, config, f"{name}.input_layernorm")
         self.mlp_norm = read_norm(weights, config, f"{name}.post_attention_layernorm")
@@ -35,6 +35,14 @@ class PreNormLayer:
     def __call__(self, ops: Ops[T], x: T) -> T:
         x = self.attention(ops, ops.rms_norm(x, *self.attention_norm), x)
         return self.mlp(ops, ops.rms_norm(x, *self.mlp_norm), x)
+
+
+def read_dense_layer(
+    weights: Checkpoint, config: DecoderConfig, index: int, *, head_norms: bool = False
+) -> Layer:
+    """Read the usual layer: GQA, and a gated MLP without biases."""
+    attention = SelfAttention(weights, config, index, head_norms=head_norms)
+    return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
 
 
 class Decoder:
@@ -49,7 +57,7 @@ class Decoder:
         self.layers = [read_layer(weights, config, i) for i in range(config.num_hidden_layers)]
 
     def embed(self, ops: Ops[T]) -> T:
-        return self.vocabulary.embed(ops, self.embedding_scale)
+        return ops.embed(self.vocabulary.table, self.embedding_scale)
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
         x = self.embed(ops)

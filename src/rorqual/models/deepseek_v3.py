@@ -4,7 +4,7 @@ import math
 from typing import Any, ClassVar
 
 from rorqual.backends.ops import Attention, Matrix, Mla, Ops, RmsNorm, Routing, T, Tensor
-from rorqual.models.blocks import GatedMlp, Mixture, layer_name, read_experts, read_mlp
+from rorqual.models.blocks import GatedMlp, Mixture, read_experts, read_mlp
 from rorqual.models.config import Allowed, DecoderConfig, Index, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -81,7 +81,7 @@ class MlaAttention:
     """
 
     def __init__(self, weights: Checkpoint, config: Config, index: int) -> None:
-        name, bias = f"{layer_name(index)}.self_attn", config.attention_bias
+        name, bias = f"{config.layer_name(index)}.self_attn", config.attention_bias
         hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
         nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
 
@@ -125,7 +125,7 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     attention = MlaAttention(weights, config, index)
     if index < config.first_k_dense_replace:
         return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
-    name, top_k = f"{layer_name(index)}.mlp", config.num_experts_per_tok
+    name, top_k = f"{config.layer_name(index)}.mlp", config.num_experts_per_tok
     count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
     routing = Routing(
         scores="SIGMOID",

@@ -1,6 +1,5 @@
 """A DSpark drafter, in the layout that DeepSeek publishes for Qwen3. Its target is any model."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -9,12 +8,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.ops import Attention, MarkovHead, Matrix, Ops, Outputs, RmsNorm, T, Tensor
+from rorqual.backends.ops import MarkovHead, Matrix, Ops, Outputs, T, Tensor
 from rorqual.core.errors import StartupError
+from rorqual.models.blocks import SelfAttention, read_mlp, read_norm
 from rorqual.models.config import Allowed, DecoderConfig, Index
+from rorqual.models.decoder import PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import columns, sample_rows
-from rorqual.models.rope import Count, Positive, build_rope
+from rorqual.models.rope import Count, Positive
 
 ARCHITECTURE = "Qwen3DSparkModel"
 # The cosine between its embeddings and the target's. Fine-tuning or 4 bits leave about 0.99.
@@ -28,6 +29,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
         "markov_head_type": ("vanilla",),
         "enable_confidence_head": (True,),
     }
+    layers_name = "layers"
 
     max_position_embeddings: Count = 32768
     block_size: Annotated[int, msgspec.Meta(ge=1, le=64)]
@@ -57,40 +59,17 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("confidence_temperatures must hold block_size numbers")
 
 
-class Layer:
-    def __init__(self, weights: Checkpoint, config: Config, name: str) -> None:
-        def norm(module: str, size: int) -> RmsNorm:
-            return RmsNorm(weights.tensor(f"{name}.{module}.weight", size), config.rms_norm_eps)
+class Layer(PreNormLayer):
+    """Qwen3's layer, which can also cache keys and values for the context."""
 
-        def linear(inputs: int, bias: bool = False, **outputs: int) -> Matrix:
-            block = "mlp" if outputs.keys() & {"up", "down"} else "self_attn"
-            modules = {f"{name}.{block}.{part}_proj": size for part, size in outputs.items()}
-            return weights.linear(inputs, modules, bias=bias)
+    def __init__(self, weights: Checkpoint, config: Config, index: int) -> None:
+        attention = SelfAttention(weights, config, index, head_norms=True)
+        super().__init__(weights, config, index, attention, read_mlp(weights, config, index))
+        self._kv = Matrix(attention.qkv.parts[1:], attention.qkv.biases[1:])
+        self._cache = attention.attention
 
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.attention_bias
-        heads, kv_heads, dim = config.num_attention_heads, config.kv_heads, config.head_size
-        self.attention_norm = norm("input_layernorm", hidden)
-        self.qkv = linear(hidden, bias, q=heads * dim, k=kv_heads * dim, v=kv_heads * dim)
-        self.kv = Matrix(self.qkv.parts[1:], self.qkv.biases[1:])
-        self.attention = Attention(
-            heads,
-            kv_heads,
-            dim,
-            scale=1 / math.sqrt(dim),
-            rope=build_rope(config.rope, dim, config.max_position_embeddings),
-            query_norm=norm("self_attn.q_norm", dim),
-            key_norm=norm("self_attn.k_norm", dim),
-        )
-        self.out = linear(heads * dim, bias, o=hidden)
-        self.mlp_norm = norm("post_attention_layernorm", hidden)
-        self.gate_up = linear(hidden, gate=inner, up=inner)
-        self.down = linear(inner, down=hidden)
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        qkv = ops.linear(ops.rms_norm(x, *self.attention_norm), self.qkv)
-        x = ops.linear(ops.attend(qkv, self.attention), self.out, residual=x)
-        gated = ops.swiglu(ops.rms_norm(x, *self.mlp_norm), self.gate_up)
-        return ops.linear(gated, self.down, residual=x)
+    def remember(self, ops: Ops[T], context: T) -> None:
+        ops.cache(ops.linear(context, self._kv), self._cache)
 
 
 class DSpark:
@@ -104,13 +83,9 @@ class DSpark:
             layer: Matrix((columns(fc, i * hidden, hidden),))
             for i, layer in enumerate(config.target_layer_ids)
         }
-        self._hidden_norm, self._norm = (
-            RmsNorm(checkpoint.tensor(f"{name}.weight", hidden), config.rms_norm_eps)
-            for name in ("hidden_norm", "norm")
-        )
-        self._layers = [
-            Layer(checkpoint, config, f"layers.{i}") for i in range(config.num_hidden_layers)
-        ]
+        self._hidden_norm = read_norm(checkpoint, config, "hidden_norm")
+        self._norm = read_norm(checkpoint, config, "norm")
+        self._layers = [Layer(checkpoint, config, i) for i in range(config.num_hidden_layers)]
         self._head = checkpoint.linear(hidden, {"lm_head": vocab_size})
         self.markov = MarkovHead(
             table=checkpoint.linear(rank, {"markov_head.markov_w1": vocab_size}),
@@ -145,7 +120,7 @@ class DSpark:
             x = ops.linear(layers[index], part, residual=x)
         context = ops.rms_norm(x, *self._hidden_norm)
         for layer in self._layers:
-            ops.cache(ops.linear(context, layer.kv), layer.attention)
+            layer.remember(ops, context)
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
         x = ops.embed(self._table)

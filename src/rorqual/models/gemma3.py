@@ -8,7 +8,7 @@ import msgspec
 
 from rorqual.backends.ops import GELU, Ops, T, Tensor
 from rorqual.core.errors import StartupError
-from rorqual.models.blocks import SelfAttention, layer_name, read_mlp, read_norm
+from rorqual.models.blocks import SelfAttention, read_mlp, read_norm
 from rorqual.models.config import Allowed, WindowedConfig
 from rorqual.models.decoder import Decoder
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -70,7 +70,7 @@ class Layer:
         self.attention = SelfAttention(weights, config, index, scale=scale, head_norms=True)
         self.mlp = read_mlp(weights, config, index, activation=GELU)
         self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
-            read_norm(weights, config, f"{layer_name(index)}.{place}_layernorm")
+            read_norm(weights, config, f"{config.layer_name(index)}.{place}_layernorm")
             for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from rorqual.backends.blocks import Array
 from rorqual.backends.ops import Activation, Experts, Matrix, Tensor
-from rorqual.models.blocks import Mixture, SelfAttention, layer_name
+from rorqual.models.blocks import Mixture, SelfAttention
 from rorqual.models.config import Epsilon, WindowedConfig, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -50,7 +50,7 @@ class Config(WindowedConfig, frozen=True, kw_only=True):
 
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-    mlp = f"{layer_name(index)}.mlp"
+    mlp = f"{config.layer_name(index)}.mlp"
 
     def read(module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         name = f"{mlp}.experts.{module}"

@@ -3,7 +3,7 @@
 from functools import partial
 
 from rorqual.backends.ops import Experts, Matrix
-from rorqual.models.blocks import Mixture, SelfAttention, layer_name
+from rorqual.models.blocks import Mixture, SelfAttention
 from rorqual.models.config import DecoderConfig
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
 
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-    moe, scale = f"{layer_name(index)}.block_sparse_moe", config.residual_multiplier
+    moe, scale = f"{config.layer_name(index)}.block_sparse_moe", config.residual_multiplier
     attention = SelfAttention(weights, config, index, scale=config.attention_multiplier)
     experts = Experts(
         router=weights.linear(hidden, {f"{moe}.router.layer": count}),

@@ -2,9 +2,8 @@
 
 from typing import ClassVar
 
-from rorqual.models.blocks import SelfAttention, read_mlp
 from rorqual.models.config import Allowed, WindowedConfig
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Decoder, read_dense_layer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count
 
@@ -17,11 +16,6 @@ class Config(WindowedConfig, frozen=True, kw_only=True):
     max_position_embeddings: Count = 131072
 
 
-def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    attention = SelfAttention(weights, config, index)
-    return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
-
-
 class Mistral(Decoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), read_layer)
+        super().__init__(checkpoint, Config.read(checkpoint), read_dense_layer)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from rorqual.models.blocks import SelfAttention, read_mlp
 from rorqual.models.config import Index, WindowedConfig
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Decoder, read_dense_layer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count
 
@@ -38,11 +37,6 @@ class Config(QwenConfig, frozen=True, kw_only=True):
         return True
 
 
-def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    attention = SelfAttention(weights, config, index)
-    return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
-
-
 class Qwen2(Decoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), read_layer)
+        super().__init__(checkpoint, Config.read(checkpoint), read_dense_layer)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rorqual.backends.ops import Routing
-from rorqual.models.blocks import Mixture, SelfAttention, layer_name, read_experts, read_mlp
+from rorqual.models.blocks import Mixture, SelfAttention, read_experts, read_mlp
 from rorqual.models.config import Index, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
         return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
     shape = (config.num_experts, config.hidden_size, config.moe_intermediate_size)
     choice = (config.num_experts_per_tok, Routing(normalised=config.norm_topk_prob))
-    experts = read_experts(weights, f"{layer_name(index)}.mlp", *shape, *choice)
+    experts = read_experts(weights, f"{config.layer_name(index)}.mlp", *shape, *choice)
     return PreNormLayer(weights, config, index, attention, Mixture(experts))
 
 

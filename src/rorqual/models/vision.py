@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import msgspec
 
 from rorqual.backends.step import Backend, Floats
+from rorqual.core.errors import StartupError
 from rorqual.core.options import WeightFormat
 from rorqual.core.request import Image
 from rorqual.images.layout import ImageLayout
 from rorqual.models.loaders import hub
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.loaders.shards import read_json
+from rorqual.models.loaders.safetensors import read_json
+
+S = TypeVar("S")
 
 
 class LoadedTower(Protocol):
@@ -46,3 +51,11 @@ def read_beside(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
     if not path.exists() and not Path(checkpoint.name).expanduser().exists():
         hub.fetch_file(checkpoint.name, checkpoint.folder, file)
     return read_json(path) if path.exists() else {}
+
+
+def convert_settings(given: object, shape: type[S], source: str) -> S:
+    """Check a file's settings against a struct. Errors call the file `source`."""
+    try:
+        return msgspec.convert(given, shape)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{source}: {str(error).replace('`$.', '`'):.300}") from None

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Self
 
-from rorqual.backends.ops import Activation, Experts, Matrix, Ops, Routing, T, Tensor
+from rorqual.backends.ops import Activation, Matrix, Ops, Routing, T
 from rorqual.backends.sparse import HyperConnection
-from rorqual.models.blocks import read_norm
+from rorqual.models.blocks import GatedMlp, Mixture, read_experts, read_norm
 from rorqual.models.deepseek_v41.attention import Attention, Shared
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.loaders.tensors import stacked
+
+_MLP = ("w1", "w3", "w2")  # Gate, up and down.
 
 
 @dataclass(frozen=True)
@@ -48,39 +49,19 @@ class Sublayer:
         return Streams(ops.update_streams(streams.rows, y, weights), streams.count, weights)
 
 
-class Mixture:
-    def __init__(
-        self, weights: Checkpoint, config: Config, name: str, count: int, top_k: int
-    ) -> None:
-        hidden, inner = config.hidden_size, config.moe_intermediate_size
-
-        def each(module: str, *shape: int) -> Tensor:
-            names = (f"{name}.experts.{expert}.{module}.weight" for expert in range(count))
-            return stacked([weights.tensor(one, *shape) for one in names])
-
-        for_images = f"{name}.gate.bias_vl"  # A checkpoint without vision may lack it.
-        routing = Routing(
-            scores="ROOT_OF_SOFTPLUS",
-            normalised=config.norm_topk_prob,
-            bias=weights.tensor(f"{name}.gate.bias", count),
-            given_bias=weights.find(for_images) and weights.tensor(for_images, count),
-        )
-        self.scale = config.routed_scaling_factor
-        self.experts = Experts(
-            router=weights.linear(hidden, {f"{name}.gate": count}),
-            gate_up=Matrix((each("w1", inner, hidden), each("w3", inner, hidden))),
-            down=Matrix((each("w2", hidden, inner),)),
-            top_k=top_k,
-            routing=routing,
-            activation=Activation(limit=config.swiglu_limit or math.inf),
-        )
-        shared = f"{name}.shared_experts"
-        self.gate_up = weights.linear(hidden, {f"{shared}.w1": inner, f"{shared}.w3": inner})
-        self.down = weights.linear(inner, {f"{shared}.w2": hidden})
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        shared = ops.linear(ops.swiglu(x, self.gate_up, self.experts.activation), self.down)
-        return ops.mix_experts(x, self.experts, scale=self.scale, residual=shared)
+def read_mixture(weights: Checkpoint, config: Config, name: str, count: int, top_k: int) -> Mixture:
+    widths = (config.hidden_size, config.moe_intermediate_size)
+    for_images = f"{name}.gate.bias_vl"  # A checkpoint without vision may lack it.
+    routing = Routing(
+        scores="ROOT_OF_SOFTPLUS",
+        normalised=config.norm_topk_prob,
+        bias=weights.tensor(f"{name}.gate.bias", count),
+        given_bias=weights.find(for_images) and weights.tensor(for_images, count),
+    )
+    clamped = Activation(limit=config.swiglu_limit or math.inf)
+    experts = read_experts(weights, name, count, *widths, top_k, routing, clamped, _MLP)
+    shared = GatedMlp(weights, f"{name}.shared_experts", *widths, activation=clamped, modules=_MLP)
+    return Mixture(experts, config.routed_scaling_factor, shared)
 
 
 class Layer:
@@ -88,7 +69,7 @@ class Layer:
         self, weights: Checkpoint, config: Config, name: str, index: int, experts: int, top_k: int
     ) -> None:
         self.attention = Attention(weights, config, f"{name}.attn", index)
-        self.mixture = Mixture(weights, config, f"{name}.ffn", experts, top_k)
+        self.mixture = read_mixture(weights, config, f"{name}.ffn", experts, top_k)
         self.first, self.second = (Sublayer(weights, config, name, k) for k in ("attn", "ffn"))
 
     def __call__(self, ops: Ops[T], streams: Streams[T], shared: Shared[T]) -> Streams[T]:

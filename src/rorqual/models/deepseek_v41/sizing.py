@@ -14,7 +14,7 @@ from rorqual.images.decoding import decode
 from rorqual.models.config import Index
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Theta
-from rorqual.models.vision import read_beside
+from rorqual.models.vision import convert_settings, read_beside
 
 Size = tuple[int, int]  # Width and height.
 
@@ -59,11 +59,7 @@ class Sizing:
     def read(cls, checkpoint: Checkpoint) -> Self | None:
         if not checkpoint.config.get("vision_config") or _tower_was_dropped(checkpoint):
             return None
-        try:
-            settings = msgspec.convert(checkpoint.config, _Settings)
-        except msgspec.ValidationError as error:
-            fault = str(error).replace("`$.", "`")
-            raise StartupError(f"{checkpoint.name}: config.json: {fault:.300}") from None
+        settings = convert_settings(checkpoint.config, _Settings, f"{checkpoint.name}: config.json")
         match read_beside(checkpoint, "tokenizer.json"):
             case {"added_tokens": list(added)}:
                 for each in added:

@@ -12,7 +12,7 @@ from rorqual.core.errors import StartupError
 from rorqual.models.loaders import hub
 from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
-from rorqual.models.loaders.shards import Shards, read_json
+from rorqual.models.loaders.safetensors import Shards, read_json
 
 
 @dataclass(frozen=True, eq=False)

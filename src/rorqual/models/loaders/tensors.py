@@ -100,7 +100,7 @@ def transposed(tensor: Tensor) -> Tensor:
 def sample_rows(matrix: Tensor, count: int) -> Array:
     """Read about so many evenly spaced rows in float32. Unlike the others, this reads at once."""
     rows = (matrix.map or matrix.read)()[:: max(matrix.shape[0] // count, 1)].copy()
-    return _as_floats(rows, matrix)
+    return as_floats(rows, matrix)
 
 
 def have_equal_values(a: Tensor, b: Tensor) -> bool:
@@ -109,7 +109,7 @@ def have_equal_values(a: Tensor, b: Tensor) -> bool:
     def compare() -> bytes:
         left, right = a.read(), b.read()
         slabs = (slice(row, row + _SLAB_ROWS) for row in range(0, len(left), _SLAB_ROWS))
-        same = all(np.array_equal(_as_floats(left[s], a), _as_floats(right[s], b)) for s in slabs)
+        same = all(np.array_equal(as_floats(left[s], a), as_floats(right[s], b)) for s in slabs)
         return b"equal" if same else b"different"
 
     files = [file for each in (a, b) for file in (each.file, each.scales_file) if file]
@@ -117,7 +117,8 @@ def have_equal_values(a: Tensor, b: Tensor) -> bool:
     return remembered(question, compare) == b"equal"
 
 
-def _as_floats(rows: Array, of: Tensor) -> Array:
+def as_floats(rows: Array, of: Tensor) -> Array:
+    """Give rows that were read from a tensor in float32."""
     return widen(rows, of.dtype) if of.dtype in BLOCK_TYPES else rows.astype(np.float32)
 
 

@@ -1,6 +1,6 @@
 """The settings of the tower and of its image processor. Names and defaults are transformers'."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -9,9 +9,7 @@ from rorqual.core.errors import StartupError
 from rorqual.models.config import Epsilon
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Positive
-from rorqual.models.vision import read_beside
-
-S = TypeVar("S")
+from rorqual.models.vision import convert_settings, read_beside
 
 
 class VisionConfig(msgspec.Struct, frozen=True):
@@ -50,7 +48,7 @@ class Config(msgspec.Struct, frozen=True):
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        return _convert(checkpoint.config, cls, f"{checkpoint.name}: config.json")
+        return convert_settings(checkpoint.config, cls, f"{checkpoint.name}: config.json")
 
 
 class Edge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -83,11 +81,4 @@ class ProcessorConfig(msgspec.Struct, frozen=True):
             given = read_beside(checkpoint, file)
         if not given:
             raise StartupError(f"{checkpoint.name} lacks {file}, which says how to size images")
-        return _convert(given, cls, f"{checkpoint.name}: {file}")
-
-
-def _convert(given: object, shape: type[S], source: str) -> S:
-    try:
-        return msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{source}: {str(error).replace('`$.', '`'):.300}") from None
+        return convert_settings(given, cls, f"{checkpoint.name}: {file}")
