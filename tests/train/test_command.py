@@ -12,7 +12,6 @@ import torch
 import transformers
 
 from rorqual.cli import main
-from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.train import fitting, run
@@ -153,7 +152,7 @@ def test_the_tables_of_a_quantised_model_are_decoded(tiny_dense, tmp_path):
         tensors[name] = ("Q4_0", blocks := gguf.quantize(tensors[name], kind))
         expected.append(torch.from_numpy(gguf.dequantize(blocks, kind)))
     path = ggufs.write(tmp_path / "model.gguf", settings, tensors)
-    tables = Target.of(load_model(Checkpoint.open(str(path)))).tables(EngineOptions(threads=1))
+    tables = Target.of(load_model(Checkpoint.open(str(path)))).tables()
     torch.testing.assert_close(list(tables), expected, rtol=0, atol=0)
 
 

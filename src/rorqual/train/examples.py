@@ -23,8 +23,7 @@ class Example:
     path: Path
 
     def load(self) -> tuple[Tensor, Tensor]:
-        """The drafter's features for every token but the last, and the states that the target's
-        head read at the anchors."""
+        """Read the features of all tokens but the last, and the final states at the anchors."""
         stored = safetensors.torch.load(self.path.read_bytes())
         return stored["features"].float(), stored["final"].float()
 

@@ -63,7 +63,7 @@ def _blaming(path: Path, line: int) -> Iterator[None]:
 
 
 def _read_lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by their numbers."""
+    """Read the lines that are not blank, by their numbers."""
     text = read_text(path)
     if "\0" in text:
         raise StartupError(f"{path} is not a text file")

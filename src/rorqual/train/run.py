@@ -87,7 +87,7 @@ def train_drafter(
         )
 
         torch.manual_seed(recipe.seed)
-        drafter = Drafter(shape, *target.tables(options))
+        drafter = Drafter(shape, *target.tables())
         Fitting(drafter, training, recipe).run(work.path("steps", recipe, shape, replies))
         round_as_stored(drafter)
         calibrate(drafter, walk(drafter, calibration, "calibration"))
