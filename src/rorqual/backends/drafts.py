@@ -16,8 +16,9 @@ def block_step(
     anchors: Sequence[Anchor],
     drafts_from: Callable[[list[int]], int],
 ) -> Step:
-    """A block's keys go where the context of its positions will, which overwrites them.
+    """Make the step that runs one block for each anchor.
 
+    A block's keys go where the context of its positions will, which overwrites them.
     `drafts_from` gives the position after the last of some pages that lacks the drafter's context.
     """
     step, block = Step(), len(drafter.markov.temperatures)

@@ -52,10 +52,10 @@ def test_the_plan_accounts_for_every_published_tensor(real):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("replays", "windows"), [(False, 40), (True, 20)])
-def test_a_token_takes_890_bytes_and_528_in_each_window(real, replays, windows):
+@pytest.mark.parametrize(("replay", "windows"), [("off", 40), ("decoder", 20)])
+def test_a_token_takes_890_bytes_and_528_in_each_window(real, replay, windows):
     graph, _ = trace(real[0].forward)
-    layout = Layout(states_of(graph), [], lambda state: slice_bytes(state, KvFormat.F16), replays)
+    layout = Layout(states_of(graph), [], lambda state: slice_bytes(state, KvFormat.F16), replay)
     sizes = {
         part: sum(layout.places[each].stop - layout.places[each].start for each in states) / 32
         for part, states in layout.parts.items()

@@ -22,8 +22,7 @@ from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import Layout
-from rorqual.backends.ops import Attention, Drafter, Experts, Matrix, Model, Network
-from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
+from rorqual.backends.ops import Drafter, Experts, Matrix, Model, Network
 from rorqual.backends.step import (
     Anchor,
     Chunk,
@@ -76,10 +75,12 @@ class CpuBackend:
         graph, outputs = trace(model.forward)
         target, states = lower(graph, model.vocab_size, options), states_of(graph)
         target.sample(outputs.logits)
-        replay, replayed = choose_replay(states, options.replay)
         drafting = None
         if drafter:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers), target)
+        with _refusing_bad_shapes():
+            context = drafting.states if drafting else []
+            layout = Layout(states, context, partial(slice_bytes, kv=target.kv), options.replay)
         packings = target.packings + (drafting.packings if drafting else [])
         weight_bytes = sum(packing.size for packing in packings)
         self._member, shard = member, member and CpuShard(member, target.nodes)
@@ -90,7 +91,7 @@ class CpuBackend:
         weights = self._load(target.packings, fit=fit)
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
         exact = _name(numerics + program.digest(target.nodes, weights.digest))
-        self.numerics_id = _name(f"{exact} replay {replay}".encode()) if replayed else exact
+        self.numerics_id = layout.numerics_id(exact)
         check_downloads(source_files(graph), exact)
         self._mapped += find(MappedFile, graph)
 
@@ -98,8 +99,6 @@ class CpuBackend:
         if shard:
             nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
         with _refusing_bad_shapes():
-            context = drafting.states if drafting else []
-            layout = Layout(states, context, partial(slice_bytes, kv=target.kv), bool(replayed))
             cache = Cache(layout, kv_bytes)
             machine = _native.Machine(self._isa, threads)
             if drafting:
@@ -109,7 +108,7 @@ class CpuBackend:
                 check_downloads(source_files(drafting.packings), drafter_id)
                 drafting.start(own, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
-            built = program.build(nodes, arrays, cache.slices, *shape, bool(replayed))
+            built = program.build(nodes, arrays, cache.slices, *shape, bool(layout.replayed))
             runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
         self._open: _Open | None = _Open(machine, cache, runner, drafting)
         self._operations = [program.label(node) for node in nodes]
@@ -120,17 +119,14 @@ class CpuBackend:
 
         self.page_bytes = layout.page_bytes
         self.window_page_bytes = layout.window_page_bytes
-        self.parts: Mapping[Part, PartInfo] = layout.name_parts(
-            exact, self.numerics_id, replay, drafter_id
-        )
+        self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
         block = drafting.block if drafting else 0
-        self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, replay, replayed, block)
-        kv_format = options.kv if isinstance(states[0], Attention) else "FP4 and FP8"
+        self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
         _, weight_format = _weight_format(graph, options.weights)
         self.summary = (
             f"{weight_format} weights ({format_size(weight_bytes)}), "
             f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}, "
-            f"{kv_format} KV cache (up to {format_size(cache.size)})" + REPLAY_SUMMARIES[replay]
+            + layout.summary(kv_bytes, options.kv)
         )
 
     def launch(self, step: Step) -> "_Launched":

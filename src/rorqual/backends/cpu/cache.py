@@ -28,11 +28,9 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
 
 class Cache:
     def __init__(self, layout: Layout, size: int) -> None:
-        page_bytes, window_bytes = layout.page_bytes, layout.window_page_bytes
-        self.count, self.window_count = layout.count_pages(size)
-        self.size = self.count * page_bytes + self.window_count * window_bytes
-        self.pages = _native.Pages(self.count, page_bytes)
-        self.window_pages = _native.Pages(self.window_count or 1, window_bytes or 64)
+        count, window_count = layout.count_pages(size)
+        self.pages = _native.Pages(count, layout.page_bytes)
+        self.window_pages = _native.Pages(window_count or 1, layout.window_page_bytes or 64)
         self.slices = {
             each: _native.Slice(each.window or 0, place.start)
             for each, place in layout.places.items()

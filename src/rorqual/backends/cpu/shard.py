@@ -76,10 +76,11 @@ class CpuShard:
             for layer in self._layers
             for sent in [layer.sent(rank.world_size)]
         )
+        largest = [max(leg) for leg in zip(*sizes, strict=True)]
         with self._member.peers.failing_together():
-            mail = self._member.communicator.buffers([max(leg) for leg in zip(*sizes, strict=True)])
+            boxes = self._member.communicator.buffers(largest)
         self.exchange = _native.Exchange(
-            rank.index, mail.outboxes, mail.inboxes, mail.carry, mail.sockets, rank.timeout
+            rank.index, boxes.outboxes, boxes.inboxes, boxes.carry, boxes.sockets, rank.timeout
         )
         self._weights = weights
         self._shares = [

@@ -53,7 +53,7 @@ class ExpertBalancer:
     def __init__(
         self, peers: Peers, lockstep: Lockstep, shard: Shard, shapes: Sequence[ExpertLayout]
     ) -> None:
-        """It returns when all ranks have loaded their first experts."""
+        """Load this rank's first experts, and wait until all ranks have theirs."""
         self.placements = [shape.first_placement() for shape in shapes]
         self.imbalance = 1.0  # Between the last two counts, as a mean over layers.
         self.rebalances = 0  # That moved anything.

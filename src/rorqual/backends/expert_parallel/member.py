@@ -25,7 +25,7 @@ class Member:
     """
 
     def __init__(self, rank: Rank, options: EngineOptions) -> None:
-        """It returns when all ranks have met."""
+        """Connect to the other ranks, and wait until all have met."""
         self.rank, self._options = rank, options
         self.communicator = _connect(rank, shares_memory=options.backend == "cpu")
         self.peers = Peers(rank, self.communicator)

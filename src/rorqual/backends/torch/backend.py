@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from blake3 import blake3
@@ -12,8 +13,7 @@ from blake3 import blake3
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import PAGE_TOKENS, Layout
-from rorqual.backends.ops import Attention, Drafter, Matrix, Model, Network
-from rorqual.backends.replay import REPLAY_SUMMARIES, choose_replay
+from rorqual.backends.ops import Drafter, Matrix, Model, Network
 from rorqual.backends.step import Anchor, Chunk, DraftBlock, LogitsRequest, Part, PartInfo, Step
 from rorqual.backends.torch import memory
 from rorqual.backends.torch.cache import Cache, slice_bytes
@@ -58,16 +58,13 @@ class TorchBackend:
         tokens, reads = _HOST_STEP if device.is_host else _DEVICE_STEP
 
         graph, outputs = trace(model.forward)
-        states = states_of(graph)
-        replay, replayed = choose_replay(states, options.replay)
         drafting = None
         if drafter:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers))
         context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
-        program = Program(graph + context, [outputs.logits], bool(replayed))
-        layout = Layout(
-            states, drafter_states, lambda s: slice_bytes(s, options.kv), bool(replayed)
-        )
+        sizes = partial(slice_bytes, kv=options.kv)
+        layout = Layout(states_of(graph), drafter_states, sizes, options.replay)
+        program = Program(graph + context, [outputs.logits], bool(layout.replayed))
 
         with memory.starting(device):
             weights, used = Weights(device), (graph, drafting and drafting.used)
@@ -77,8 +74,9 @@ class TorchBackend:
             weight_bytes += shard.held_bytes if shard else 0
             memory.check_room(device, weight_bytes, options.memory)
             weights.load(used, without=spread)
-            exact = _name(f"{self._numerics} {options.kv} {weights.digest(graph)}")
-            self.numerics_id = _name(f"{exact} replay {replay}") if replayed else exact
+            numerics = f"{self._numerics} {options.kv} {weights.digest(graph)}"
+            exact = blake3(numerics.encode()).hexdigest(16)
+            self.numerics_id = layout.numerics_id(exact)
             drafter_id = weights.digest(used) if drafting else None
             check_downloads(source_files(used), f"{exact} {drafter_id}")
             self._mapped = find(MappedFile, graph)
@@ -100,25 +98,19 @@ class TorchBackend:
                 member.ranks_on_host if member else 1,
                 shard.working_bytes(tokens) if shard else 0,
             )
-            self._open = opened = open_with(counts := layout.count_pages(size))
+            self._open = opened = open_with(layout.count_pages(size))
             if drafting:
                 drafting.start(device, weights, opened.cache, opened.copier)
             if not member:  # A group has its first step once all its ranks are ready.
                 self.launch(_trial(1, 1)).wait()
 
         self.page_bytes, self.window_page_bytes = layout.page_bytes, layout.window_page_bytes
-        self.parts: Mapping[Part, PartInfo] = layout.name_parts(
-            exact, self.numerics_id, replay, drafter_id
-        )
-        block = drafting.block if drafting else 0
-        self.limits = layout.limits(size, tokens, reads, replay, replayed, block)
+        self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
+        self.limits = layout.limits(size, tokens, reads, drafting.block if drafting else 0)
         types = Counter(part.dtype for each in find(Matrix, graph) for part in each.parts)
-        kv_format = options.kv if isinstance(states[0], Attention) else "FP4 and FP8"
-        held = counts[0] * self.page_bytes + counts[1] * self.window_page_bytes
         self.summary = (
             f"stored {'/'.join(name for name, _ in types.most_common())} weights "
-            f"({format_size(weight_bytes)}), {device.summary}, "
-            f"{kv_format} KV cache (up to {format_size(held)})" + REPLAY_SUMMARIES[replay]
+            f"({format_size(weight_bytes)}), {device.summary}, {layout.summary(size, options.kv)}"
         )
         if not device.same_bits:
             log.warning(
@@ -132,13 +124,9 @@ class TorchBackend:
 
         def start() -> Launched:
             with self._guard(), self.device.active():
-                parts = (
-                    self.device,
-                    opened.runner,
-                    opened.cache,
-                    opened.copier.pending_loads(step),
-                )
-                opened.last = Launched(step, *parts, opened.last, self._guard)
+                parts = (self.device, opened.runner, opened.cache)
+                pending = opened.copier.pending_loads(step)
+                opened.last = Launched(step, *parts, pending, opened.last, self._guard)
                 return opened.last
 
         return self._member.lockstep.launch(start) if self._member else start()
@@ -224,7 +212,3 @@ def _trial(tokens: int, reads: int) -> Step:
     sampling = Sampling(repetition_penalty=2)
     wanted = [LogitsRequest(row, sampling, logprobs=1) for row in range(tokens - reads, tokens)]
     return Step([Chunk([0] * tokens, 0, pages, pages)], wanted)
-
-
-def _name(content: str) -> str:
-    return blake3(content.encode()).hexdigest(16)

@@ -35,7 +35,7 @@ class _Held(NamedTuple):
 class _Layer:
     experts: Experts
     rows: RowSet
-    tally: ExpertCounts
+    counts: ExpertCounts
     held: _Held | None = None
     prepared: _Held | None = None
 
@@ -101,8 +101,8 @@ class TorchShard:
             return self._device.record_event().synchronize
 
     def counts(self) -> tuple[list[list[int]], list[int]]:
-        tallies = [layer.tally for layer in self._layers]
-        return [each.chosen.tolist() for each in tallies], [int(each.served) for each in tallies]
+        counts = [layer.counts for layer in self._layers]
+        return [each.chosen.tolist() for each in counts], [int(each.served) for each in counts]
 
     def prepare(self, layer: int, placement: Placement) -> None:
         table = PlacementTable(placement, self._member.rank.index, self._device.where)
@@ -128,7 +128,7 @@ class TorchShard:
         layer = self._layer_of[experts]
         assert layer.held
         (table, gate_up, down), capacity = layer.held, self._capacities[layer.rows]
-        arrival = self._exchange.dispatch(x, chosen, capacity, table, layer.tally)
+        arrival = self._exchange.dispatch(x, chosen, capacity, table, layer.counts)
         slots, kernels = arrival.slots.int(), self._device.kernels
         outputs = run_experts(kernels, arrival.rows, slots, gate_up, down, experts.activation)
         return self._exchange.combine(arrival, outputs.view(*slots.shape, -1))

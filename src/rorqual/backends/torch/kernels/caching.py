@@ -184,7 +184,7 @@ def _write(
     PAGE_STRIDE: tl.constexpr,
     SCALES_STRIDE: tl.constexpr,
 ) -> None:
-    """Write cOUNT channels from FIRST on. A slot counts the page's rows through all its planes."""
+    """Write COUNT channels from FIRST on. A slot counts the page's rows through all its planes."""
     page = page.to(tl.int64)
     if scales is None:
         x = _within_half(x)
