@@ -64,8 +64,7 @@ def _look_back(drafter: Drafter, features: Tensor, counts: Tensor) -> None:
 def _constant_of(rows: Tensor) -> Tensor:
     """Find the weights whose product with every row is nearest to 1. They stand in for a bias."""
     moments = rows.T @ rows / len(rows) + torch.eye(rows.shape[1])
-    weights: Tensor = torch.linalg.solve(moments, rows.mean(0))
-    return weights
+    return torch.linalg.solve(moments, rows.mean(0))
 
 
 def _fit_markov(markov: MarkovHead, replies: Sequence[Reply], vocabulary: CandidateSampler) -> None:

@@ -67,8 +67,7 @@ class Attention(nn.Module):
         shares = torch.cat([on_context, on_block], -1).softmax(-1)
         mixed = torch.einsum("kabgt,tkd->abkgd", shares[..., : len(keys)], values)
         mixed = mixed + torch.einsum("kabgc,ackd->abkgd", shares[..., len(keys) :], own_values)
-        out: Tensor = self.o_proj(mixed.flatten(2))
-        return out
+        return self.o_proj(mixed.flatten(2))
 
     def _keys_and_values(self, rows: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         heads = (self.shape.num_key_value_heads, self.shape.head_dim)
@@ -84,8 +83,7 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
-        return out
+        return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Module):
@@ -98,8 +96,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor, places: _Places) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), context, places)
-        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
-        return out
+        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class MarkovHead(nn.Module):
@@ -115,8 +112,7 @@ class ConfidenceHead(nn.Module):
         self.proj = nn.Linear(shape.hidden_size + shape.markov_rank, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.proj(inputs)
-        return logits.squeeze(-1)
+        return self.proj(inputs).squeeze(-1)
 
 
 class Drafter(nn.Module):
@@ -157,23 +153,20 @@ class Drafter(nn.Module):
         context, x = self.hidden_norm(self.fc(features)), self.embed_tokens(tokens)
         for layer in self.layers:
             x = layer(x, context, places)
-        states: Tensor = self.norm(x)
-        return states
+        return self.norm(x)
 
     def base_logits(self, states: Tensor) -> Tensor:
         return states @ self.lm_head.weight.T
 
     def markov_bias(self, previous: Tensor) -> Tensor:
         """Give what is added to the base logits of the token that follows each of `previous`."""
-        bias: Tensor = self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
-        return bias
+        return self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
 
     def confidence_inputs(self, states: Tensor, previous: Tensor) -> Tensor:
         return torch.cat([states, self.markov_head.markov_w1(previous)], -1)
 
     def confidence_logits(self, states: Tensor, previous: Tensor) -> Tensor:
-        logits: Tensor = self.confidence_head(self.confidence_inputs(states, previous))
-        return logits
+        return self.confidence_head(self.confidence_inputs(states, previous))
 
     def confidences(self, states: Tensor, previous: Tensor) -> Tensor:
         """Give [..., block]: the chance that a draft is accepted, if those before it are."""

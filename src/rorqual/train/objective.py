@@ -105,5 +105,4 @@ def markov_loss(markov: MarkovHead, pairs: Tensor, vocabulary: CandidateSampler)
 
 def _bias(markov: MarkovHead, previous: Tensor, candidates: Candidates) -> Tensor:
     outputs = embedding(candidates.ids, markov.markov_w2.weight, sparse=True)
-    bias: Tensor = markov.markov_w1(previous) @ outputs.T
-    return bias
+    return markov.markov_w1(previous) @ outputs.T
