@@ -3,11 +3,13 @@
 import json
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass, replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from cyclopts import App, Parameter
 
@@ -15,9 +17,9 @@ from rorqual.cli.options import ConfigFile, Repeatable, UsageOptions
 from rorqual.core.errors import StartupError
 from rorqual.core.request import DEFAULT_TENANT
 from rorqual.server.auth.key import Key, digest, now
-
-if TYPE_CHECKING:
-    from rorqual.server.auth.keys_file import KeyFile
+from rorqual.server.auth.keys_file import KeyFile
+from rorqual.server.metering.ledger import PERIOD_SECONDS, Ledger, Tally
+from rorqual.server.metering.prices import PriceSheet
 
 keys = App(name="keys", help="Manage API keys. A running server follows at once.")
 
@@ -31,9 +33,7 @@ class KeysOptions:
     """Print JSON."""
     config: ConfigFile = None
 
-    def file(self) -> "KeyFile":
-        from rorqual.server.auth.keys_file import KeyFile
-
+    def file(self) -> KeyFile:
         if self.keys is None:
             raise StartupError("name the keys file with --keys FILE or RORQUAL_KEYS")
         return KeyFile(self.keys)
@@ -65,7 +65,8 @@ def add(
     concurrency
         Requests that it may run at once. By default, the server's --max-concurrent.
     """
-    key, secret = Key.generate(name, name if tenant is None else tenant, retention, concurrency)
+    owner = name if tenant is None else tenant
+    key, secret = Key.generate(name, owner, retention=retention, concurrency=concurrency)
     with options.file().edit(create=True) as filed:
         if namesake := next((each for each in filed if each.name == name), None):
             raise StartupError(
@@ -114,10 +115,8 @@ def revoke(name: str, /, *, options: KeysOptions = _DEFAULTS) -> None:
         The key's name, or the key itself.
     """
     key = _change(options.file(), name, lambda key: replace(key, revoked=key.revoked or now()))
-    if options.json:
-        print(json.dumps(_public(key), indent=1))
-    else:
-        print(f"Revoked {key.name} of tenant {key.tenant}.")
+    said = f"Revoked {key.name} of tenant {key.tenant}."
+    print(json.dumps(_public(key), indent=1) if options.json else said)
 
 
 @keys.command(sort_key=4)
@@ -135,10 +134,8 @@ def limit(
     """
     most = concurrency if isinstance(concurrency, int) else None
     key = _change(options.file(), name, lambda key: replace(key, concurrency=most))
-    if options.json:
-        print(json.dumps(_public(key), indent=1))
-    else:
-        print(f"The limit of {key.name} is now", most or "the server's", end=".\n")
+    said = "The limit of {} is now {}.".format(key.name, most or "the server's")
+    print(json.dumps(_public(key), indent=1) if options.json else said)
 
 
 @keys.command(sort_key=5)
@@ -158,42 +155,42 @@ def usage(
     until
         The end, which is left out.
     """
-    from rorqual.server.metering.ledger import Ledger
-    from rorqual.server.metering.prices import PriceSheet, Statement, StatementLine
-
     prices = PriceSheet.read(files.prices) if files.prices else None
     start = _moment("since", since) if since else 0
     end = _moment("until", until) if until else math.inf
     if start >= end:
         raise StartupError("until must be later than since")
-    statement = Statement.of(Ledger(files.usage).read(start, end), prices)
+    tallies = defaultdict[tuple[str, str], Tally](Tally)  # By key and tenant.
+    costs = defaultdict[tuple[str, str], Decimal](Decimal)
+    for (period, key, tenant), tally in Ledger(files.usage).read(start, end):
+        tallies[key, tenant] += tally
+        costs[key, tenant] += prices.cost(period, tally) if prices else 0
+    lines = [(*names, tallies[names], costs[names]) for names in sorted(tallies)]
+    total = sum(tallies.values(), Tally()), sum(costs.values(), Decimal())
     currency = prices.currency if prices else None
 
-    def record(line: StatementLine) -> dict[str, object]:
+    def record(tally: Tally, cost: Decimal) -> dict[str, object]:
         return {
-            "requests": line.tally.requests,
-            "hit_tokens": line.tally.hit,
-            "miss_tokens": line.tally.miss,
-            "output_tokens": line.tally.output,
-            "cost": float(line.cost) if prices else None,
+            "requests": tally.requests,
+            "hit_tokens": tally.hit,
+            "miss_tokens": tally.miss,
+            "output_tokens": tally.output,
+            "cost": float(cost) if prices else None,
         }
 
-    def row(key: str, tenant: str, line: StatementLine) -> list[str]:
-        cost = [f"{line.cost:.6f}"] if prices else []
-        return [key, tenant, *map(str, astuple(line.tally)), *cost]
+    def row(key: str, tenant: str, tally: Tally, cost: Decimal) -> list[str]:
+        return [key, tenant, *map(str, astuple(tally)), *([f"{cost:.6f}"] if prices else [])]
 
     if options.json:
-        found = [{"name": k, "tenant": t} | record(v) for (k, t), v in statement.lines.items()]
-        report = {"keys": found, "total": record(statement.total), "currency": currency}
-        print(json.dumps(report, indent=1))
+        found = [{"name": k, "tenant": t} | record(tally, cost) for k, t, tally, cost in lines]
+        print(json.dumps({"keys": found, "total": record(*total), "currency": currency}, indent=1))
         return
     heading = ["NAME", "TENANT", "REQUESTS", "HIT", "MISS", "OUTPUT"]
     heading += [f"COST {currency or ''}"] if prices else []
-    rows = [row(*names, line) for names, line in statement.lines.items()]
-    _print_table([heading, *rows, row("(total)", "", statement.total)])
+    _print_table([heading, *(row(*line) for line in lines), row("(total)", "", *total)])
 
 
-def _change(file: "KeyFile", name: str, change: Callable[[Key], Key]) -> Key:
+def _change(file: KeyFile, name: str, change: Callable[[Key], Key]) -> Key:
     sha256 = digest(name)
     with file.edit() as filed:
         key = next((each for each in filed if each.name == name or each.sha256 == sha256), None)
@@ -204,8 +201,6 @@ def _change(file: "KeyFile", name: str, change: Callable[[Key], Key]) -> Key:
 
 
 def _moment(option: str, text: str) -> float:
-    from rorqual.server.metering.ledger import PERIOD_SECONDS
-
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:

@@ -25,9 +25,8 @@ RequestParser = Callable[[Pipeline, str, bytes], ParsedRequest]  # Takes the req
 class ApiAdapter(ABC):
     """An adapter writes one generation as the bytes of its API's answer. It touches no socket."""
 
-    def __init__(self, generation: Generation, streamed: bool) -> None:
-        self.generation = generation
-        self.streamed = streamed
+    generation: Generation
+    streamed: bool
 
     @abstractmethod
     def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:

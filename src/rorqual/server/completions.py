@@ -1,6 +1,7 @@
 """Parses and answers OpenAI's Completions API."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import cast
 
 from rorqual.core.errors import RequestError, UnsupportedError
@@ -9,7 +10,6 @@ from rorqual.frontend.detokenizer import Detokenizer
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
-from rorqual.frontend.settings import Settings
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.choices import (
@@ -73,32 +73,24 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
                 f"{MAX_LOGPROBS}: that is their tokens, times n, times one more than logprobs",
                 "logprobs",
             )
-        return CompletionsAdapter(pipeline, request_id, body, settings, generation, prompts)
+        echoed = prompts if body.echo else ()
+        return CompletionsAdapter(pipeline, request_id, body, settings, generation, echoed)
 
     return ParsedRequest(prompts, settings, make_adapter)
 
 
+@dataclass(eq=False, repr=False)
 class CompletionsAdapter(ChoicesAdapter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        request_id: str,
-        body: CompletionBody,
-        settings: Settings,
-        generation: Generation,
-        prompts: Sequence[str | list[int]],
-    ) -> None:
-        super().__init__(pipeline, request_id, body, settings, generation)
-        self._prompts, self._echo = prompts, bool(body.echo)
-        self._cursors: dict[int, _Cursor] = {}
+    echoed: Sequence[str | list[int]]  # The prompts, if the answer repeats them.
+    _cursors: dict[int, "_Cursor"] = field(default_factory=dict)  # By reply.
 
     def choice(self, delta: Delta) -> Json:
         echo = ""
-        if self._echo and delta.first:
-            prompt = self._prompts[delta.index // self.settings.n]
+        if self.echoed and delta.first:
+            prompt = self.echoed[delta.index // self.settings.n]
             echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
         return {
             "index": delta.index,
@@ -109,14 +101,14 @@ class CompletionsAdapter(ChoicesAdapter):
 
     def work(self, delta: Delta) -> int:
         prompt = self.generation.replies[delta.index].request.prompt
-        return super().work(delta) + (len(prompt) if self._echo and delta.first else 0)
+        return super().work(delta) + (len(prompt) if self.echoed and delta.first else 0)
 
     def _logprobs(self, delta: Delta, echo: str) -> Json:
         tokens: list[Token] = []
         offsets: list[int] = []
         if delta.first:
             self._cursors[delta.index] = _Cursor(self.tokenizer, len(echo))
-            if self._echo:
+            if self.echoed:
                 prompt = self.generation.replies[delta.index].request.prompt
                 tokens = [Token(prompt[0]), *delta.prompt_scores]  # Nothing predicts the first.
                 offsets = _offsets_in(echo, prompt, self.tokenizer)

@@ -67,20 +67,13 @@ class RequestObserver(Protocol):
     def ends(self, context: RequestContext) -> None: ...
 
 
+@dataclass(frozen=True)
 class ContextMiddleware:
-    def __init__(
-        self,
-        app: ASGIApp,
-        auth: Auth,
-        accounts: Accounts,
-        metrics: Metrics,
-        observers: Sequence[RequestObserver],
-    ) -> None:
-        self._app = app
-        self._observers = observers
-        self._auth = auth
-        self._accounts = accounts
-        self._metrics = metrics
+    app: ASGIApp
+    auth: Auth
+    accounts: Accounts
+    metrics: Metrics
+    observers: Sequence[RequestObserver]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         observers: Sequence[RequestObserver] = ()
@@ -101,13 +94,13 @@ class ContextMiddleware:
             await send(message)
 
         try:
-            context.key = self._auth.admit(scope["path"], Headers(scope=scope))
-            for observer in (observers := self._observers):
+            context.key = self.auth.admit(scope["path"], Headers(scope=scope))
+            for observer in (observers := self.observers):
                 observer.begins(context)
             async with slot:
                 if scope["method"] == "POST":
-                    await slot.enter_async_context(self._accounts.running(context.key))
-                await self._app(scope, receive, send_with_id)
+                    await slot.enter_async_context(self.accounts.running(context.key))
+                await self.app(scope, receive, send_with_id)
         except Exception as error:
             response = error_response(context.fail(error), scope)
             traceback.clear_frames(error.__traceback__)  # They hold the body, perhaps in a cycle.
@@ -124,7 +117,7 @@ class ContextMiddleware:
     def _record(self, context: RequestContext, scope: Scope) -> None:
         status = context.failure.status if context.failure else context.status or 500
         route = scope["route"].path if "route" in scope else "other"
-        self._metrics.count_request(route, status)
+        self.metrics.count_request(route, status)
         if status == 200 and route in _PROBES:
             return
         # The path is the caller's text, so it is quoted. Error messages may cite a prompt.
@@ -134,8 +127,8 @@ class ContextMiddleware:
         if context.key:
             words.append(f"tenant={context.key.tenant}")
         if context.generation:
-            self._accounts.charge(context.key, context.generation.usage())
-            self._metrics.count_generation(context.generation, context.arrived_at)
+            self.accounts.charge(context.key, context.generation)
+            self.metrics.count_generation(context.generation, context.arrived_at)
             words += _describe(context.generation, context.arrived_at)
         words.append(f"time={time.monotonic() - context.arrived_at:.3f}s")
         log.log(logging.ERROR if status == 500 else logging.INFO, "%s", " ".join(words))

@@ -35,10 +35,8 @@ def read_conversation(body: bytes, path: str | None = None) -> Conversation:
     route = next((r for r in (CHAT, MESSAGES, RESPONSES) if r[3:] in (path or "")), None)
     route = route or _guess_route(body)
     if route == RESPONSES:
-        history, nothing = (
-            parse(body, ResponsesHistory),
-            ResponseStore(MemoryMetadata(), Scope(), 0),
-        )
+        history = parse(body, ResponsesHistory)
+        nothing = ResponseStore(MemoryMetadata(), Scope(), 0)
         return history.conversation(nothing, history.items(nothing))
     if route == MESSAGES:
         return parse(body, MessagesHistory).conversation()

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rorqual.core.request import DEFAULT_TENANT
-from rorqual.frontend.generation import Usage
+from rorqual.frontend.generation import Generation
 from rorqual.server.auth.key import Key
 from rorqual.server.errors import HttpError
 from rorqual.server.metering.ledger import Tally
@@ -23,25 +24,26 @@ class PeerGateways(Protocol):
         """Wait until they can find this one's metadata, so that any may take the next turn."""
 
 
+def tally_of(generation: Generation) -> Tally:
+    usage = generation.usage()
+    miss = usage.prompt_tokens - usage.cached_tokens
+    return Tally(1, usage.cached_tokens, miss, usage.output_tokens)
+
+
+@dataclass(eq=False)
 class Accounts:
     """This has an account for each key, or one for all callers. Only the event loop may call."""
 
-    def __init__(
-        self,
-        meter: Meter | None = None,
-        concurrency: int | None = None,
-        peers: PeerGateways | None = None,
-    ) -> None:
-        self._peers = peers
-        self._meter = meter
-        self._concurrency = concurrency  # For keys with no limit of their own.
-        self._running: Counter[str] = Counter()
+    meter: Meter | None = None
+    concurrency: int | None = None  # For keys with no limit of their own.
+    peers: PeerGateways | None = None
+    _running: Counter[str] = field(default_factory=Counter)
 
     @asynccontextmanager
     async def running(self, key: Key | None) -> AsyncIterator[None]:
         """Take one of the key's concurrency slots, or raise a 429."""
         name = key.name if key else DEFAULT_TENANT
-        limit = (key.concurrency if key else None) or self._concurrency
+        limit = (key.concurrency if key else None) or self.concurrency
         self._running[name] += 1
         try:
             if limit and not await self._is_within(name, limit):
@@ -50,20 +52,17 @@ class Accounts:
             yield
         finally:
             self._running[name] -= 1
-            if self._peers:
+            if self.peers:
                 if limit:
-                    await self._peers.count(name, self._running[name])
-                await self._peers.settle()
+                    await self.peers.count(name, self._running[name])
+                await self.peers.settle()
 
-    def charge(self, key: Key | None, usage: Usage) -> None:
-        if self._meter:
+    def charge(self, key: Key | None, generation: Generation) -> None:
+        if self.meter:
             name, tenant = (key.name, key.tenant) if key else (DEFAULT_TENANT, DEFAULT_TENANT)
-            miss = usage.prompt_tokens - usage.cached_tokens
-            self._meter.count(
-                name, tenant, Tally(1, usage.cached_tokens, miss, usage.output_tokens)
-            )
+            self.meter.count(name, tenant, tally_of(generation))
 
     async def _is_within(self, name: str, limit: int) -> bool:
         if (running := self._running[name]) > limit:
             return False
-        return not self._peers or await self._peers.count(name, running, limit)
+        return not self.peers or await self.peers.count(name, running, limit)

@@ -1,6 +1,7 @@
 """These are the Prometheus metrics. A request is counted at its end, and not token by token."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -21,31 +22,20 @@ class Metrics:
         self._registry = registry = CollectorRegistry()
         registry.register(_ServiceCollector(service))
         ProcessCollector(registry=registry)
-        self._requests = Counter(
-            "rorqual_requests", "HTTP requests.", ["route", "status"], registry=registry
-        )
-        tokens = Counter("rorqual_tokens", "Tokens served.", ["kind"], registry=registry)
+        counter = partial(Counter, namespace="rorqual", registry=registry)
+        latency = partial(Histogram, namespace="rorqual", buckets=_SECONDS, registry=registry)
+        self._requests = counter("requests", "HTTP requests.", ["route", "status"])
+        tokens = counter("tokens", "Tokens served.", ["kind"])
         self._hit, self._miss, self._output = map(tokens.labels, ("hit", "miss", "output"))
-        self._misses = Counter(
-            "rorqual_cache_misses",
-            "Requests that lost tokens which were computed before.",
-            ["cause"],
-            registry=registry,
+        self._misses = counter(
+            "cache_misses", "Requests that lost tokens which were computed before.", ["cause"]
         )
-        self._lost = Counter(
-            "rorqual_cache_lost_tokens", "The tokens that they lost.", ["cause"], registry=registry
+        self._lost = counter("cache_lost_tokens", "The tokens that they lost.", ["cause"])
+        self._ttft = latency(
+            "time_to_first_token_seconds", "From a request's arrival to a reply's first token."
         )
-        self._ttft = Histogram(
-            "rorqual_time_to_first_token_seconds",
-            "From a request's arrival to a reply's first token.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._tpot = Histogram(
-            "rorqual_time_per_output_token_seconds",
-            "A reply's mean time from one token to the next.",
-            buckets=_SECONDS,
-            registry=registry,
+        self._tpot = latency(
+            "time_per_output_token_seconds", "A reply's mean time from one token to the next."
         )
 
     def count_request(self, route: str, status: int) -> None:

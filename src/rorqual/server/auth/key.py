@@ -5,7 +5,7 @@ import re
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
 from rorqual.core.errors import StartupError
 from rorqual.util.units import parse_duration
@@ -39,20 +39,10 @@ class Key:
         self.retention_seconds()
 
     @classmethod
-    def generate(
-        cls, name: str, tenant: str, retention: str | None = None, concurrency: int | None = None
-    ) -> tuple[Self, str]:
+    def generate(cls, name: str, tenant: str, **limits: Any) -> tuple[Self, str]:
         """Make a new key, and give its secret too."""
         secret = f"rq_{secrets.token_hex(32)}"
-        key = cls(
-            name=name,
-            tenant=tenant,
-            sha256=digest(secret),
-            retention=retention,
-            concurrency=concurrency,
-            created=now(),
-        )
-        return key, secret
+        return cls(name=name, tenant=tenant, sha256=digest(secret), created=now(), **limits), secret
 
     @classmethod
     def from_secret(cls, secret: str) -> Self:

@@ -32,8 +32,8 @@ from rorqual.server.parsing import parse
 
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
     history, body = parse(data, ChatHistory), parse(data, ChatBody)
-    settings = body.read()
-    adapter = partial(ChatAdapter, pipeline, request_id, body, settings, history.has_functions)
+    settings, older = body.read(), history.has_functions
+    adapter = partial(ChatAdapter, pipeline, request_id, body, settings, has_functions=older)
     return ParsedRequest([history.conversation()], settings, adapter)
 
 

@@ -1,33 +1,22 @@
 """Writes replies as a chat completion, or as its chunks."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from rorqual.frontend.generation import Generation
-from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
-from rorqual.frontend.settings import Settings
 from rorqual.prompt.parts import CallArguments, CallStart, ToolCall
-from rorqual.server.common.choices import ChoicesAdapter, ChoicesBody, finite, token_name, written
+from rorqual.server.common.choices import ChoicesAdapter, finite, token_name, written
 from rorqual.server.common.encoding import Json
 
 
+@dataclass(eq=False, repr=False)
 class ChatAdapter(ChoicesAdapter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        request_id: str,
-        body: ChoicesBody,
-        settings: Settings,
-        has_functions: bool,
-        generation: Generation,
-    ) -> None:
-        super().__init__(pipeline, request_id, body, settings, generation)
-        self._has_functions = has_functions
-        self._open_calls: dict[int, ToolCall] = {}  # By reply.
+    has_functions: bool  # The request offered its tools in the older way.
+    _open_calls: dict[int, ToolCall] = field(default_factory=dict)  # By reply.
 
     def choice(self, delta: Delta) -> Json:
         # The role waits for the first text, so that the first chunk marks the first token.
@@ -38,11 +27,11 @@ class ChatAdapter(ChoicesAdapter):
             message["content"] = text or (None if calls else "")
         if reasoning := delta.reasoning:
             message["reasoning_content"] = reasoning
-        if calls and self._has_functions:
+        if calls and self.has_functions:
             message["function_call"] = calls[0].get("function")
         elif calls:
             message["tool_calls"] = calls
-        called_function = self._has_functions and delta.finish == "tool_calls"
+        called_function = self.has_functions and delta.finish == "tool_calls"
         return {
             "index": delta.index,
             "delta" if self.streamed else "message": message,
@@ -59,8 +48,8 @@ class ChatAdapter(ChoicesAdapter):
             if index in started:
                 entry = _call(started[index])
                 self._open_calls[delta.index] = started[index]
-            kind, field = _spelling(self._open_calls[delta.index])
-            entry.setdefault(kind, {})[field] = texts.get(index, "")
+            kind, key = _spelling(self._open_calls[delta.index])
+            entry.setdefault(kind, {})[key] = texts.get(index, "")
             yield {"index": index} | entry
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -81,8 +70,8 @@ class ChatAdapter(ChoicesAdapter):
 
 
 def _call(call: ToolCall) -> Json:
-    kind, field = _spelling(call)
-    return {"id": call.id, "type": kind, kind: {"name": call.name, field: call.arguments}}
+    kind, key = _spelling(call)
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
 
 
 def _spelling(call: ToolCall) -> tuple[str, str]:

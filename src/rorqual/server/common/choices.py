@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -39,31 +40,29 @@ class ChoicesBody(SamplingBody, kw_only=True):
         return super().settings(max_tokens, n=self.n or 1, max_unread_logprobs=MAX_LOGPROBS, **more)
 
 
+@dataclass(eq=False, repr=False)
 class ChoicesAdapter(ApiAdapter):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        request_id: str,
-        body: ChoicesBody,
-        settings: Settings,
-        generation: Generation,
-    ) -> None:
-        super().__init__(generation, bool(body.stream))
-        self.settings = settings
-        self._logprobs_per_token = 1 + (settings.logprobs or 0)
-        self.tokenizer = pipeline.processor.tokenizer
-        self._usage_asked = body.stream_options.include_usage if body.stream_options else None
-        self._unfinished = len(generation.replies)
+    pipeline: Pipeline
+    request_id: str
+    body: ChoicesBody
+    settings: Settings
+    generation: Generation
+
+    def __post_init__(self) -> None:
+        self.streamed, options = bool(self.body.stream), self.body.stream_options
+        self.tokenizer = self.pipeline.processor.tokenizer
+        self._usage_asked = options.include_usage if options else None
+        self._unfinished = len(self.generation.replies)
         self._envelope: Json = {
-            "id": f"{self.id_prefix}-{request_id}",
+            "id": f"{self.id_prefix}-{self.request_id}",
             "object": self.chunk_object if self.streamed else self.whole_object,
             "created": int(time.time()),
-            "model": pipeline.model_name,
-            "system_fingerprint": pipeline.service.info.numerics_id,
+            "model": self.pipeline.model_name,
+            "system_fingerprint": self.pipeline.service.info.numerics_id,
         }
         if self._usage_asked:
             self._envelope["usage"] = None
@@ -78,7 +77,7 @@ class ChoicesAdapter(ApiAdapter):
         yield b"]}"
 
     def work(self, delta: Delta) -> int:
-        return (len(delta.tokens) + len(delta.prompt_scores)) * self._logprobs_per_token
+        return (len(delta.tokens) + len(delta.prompt_scores)) * (1 + (self.settings.logprobs or 0))
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         return b"".join([data_event(self._chunk(delta)) for delta in deltas])

@@ -1,6 +1,6 @@
 """Reads the content of messages alike, so that every API gives the same tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -54,7 +54,7 @@ class Content(NamedTuple):
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> "Content":
-        text = joined(piece if isinstance(piece, str) else IMAGE for piece in pieces)
+        text = "\n".join(piece if isinstance(piece, str) else IMAGE for piece in pieces)
         return cls(text, [piece for piece in pieces if isinstance(piece, Attachment)] or ())
 
 
@@ -66,10 +66,6 @@ def required(value: T | None, path: str) -> T:
     if value is None:
         raise RequestError(f"{path} is required", path)
     return value
-
-
-def joined(texts: Iterable[str]) -> str:
-    return "\n".join(texts)
 
 
 def read_content(content: str | list[ContentPart] | Json | None, role: Role, path: str) -> Content:

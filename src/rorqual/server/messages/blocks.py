@@ -9,15 +9,7 @@ from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Message, Role, Tool
 from rorqual.images.data_urls import data_url
 from rorqual.prompt.parts import ToolCall
-from rorqual.server.common.content import (
-    Content,
-    Piece,
-    as_text,
-    attachment,
-    joined,
-    required,
-    stand_in,
-)
+from rorqual.server.common.content import Content, Piece, as_text, attachment, required, stand_in
 from rorqual.server.common.encoding import Json
 
 # What only Anthropic's own servers can read, or have done. The text around it still makes sense.
@@ -122,7 +114,7 @@ class TurnReader:
             elif block.type not in _FOREIGN and not block.type.endswith("_tool_result"):
                 pieces += _pieces(block, role, here)
         if pieces or loads or not answers:
-            reasoning = joined(filter(None, thoughts)) or None
+            reasoning = "\n".join(filter(None, thoughts)) or None
             text, attachments = Content.of(pieces)
             yield Message(role, text, None, reasoning, calls, None, loads, path, attachments)
 

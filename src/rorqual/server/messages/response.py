@@ -17,7 +17,7 @@ _SIGNATURE = "cm9ycXVhbA=="  # Clients keep only thinking that has one. It is ne
 
 class MessagesAdapter(ApiAdapter):
     def __init__(self, model: str, request_id: str, streamed: bool, generation: Generation) -> None:
-        super().__init__(generation, streamed)
+        self.generation, self.streamed = generation, streamed
         self._envelope = {
             "id": f"msg_{request_id}",
             "type": "message",

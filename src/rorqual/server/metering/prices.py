@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from rorqual.core.errors import StartupError
-from rorqual.server.metering.ledger import PERIOD_SECONDS, Entry, Tally
+from rorqual.server.metering.ledger import PERIOD_SECONDS, Tally
 from rorqual.util.files import read_text
 
 _KINDS = ("hit", "miss", "output")
@@ -94,31 +94,6 @@ class PriceSheet:
     def cost(self, period: int, tally: Tally) -> Decimal:
         rates = self.peak.rates if self.peak and self.peak.covers(period) else self.rates
         return rates.cost(tally)
-
-
-@dataclass(slots=True)
-class StatementLine:
-    tally: Tally = field(default_factory=Tally)
-    cost: Decimal = Decimal(0)  # It stays 0 without prices.
-
-
-@dataclass(frozen=True, slots=True)
-class Statement:
-    """A statement is a ledger's periods, summed by key."""
-
-    lines: dict[tuple[str, str], StatementLine]  # By key and tenant, in that order.
-    total: StatementLine
-
-    @classmethod
-    def of(cls, periods: Iterable[tuple[Entry, Tally]], prices: PriceSheet | None) -> "Statement":
-        lines: dict[tuple[str, str], StatementLine] = {}
-        total = StatementLine()
-        for entry, tally in periods:
-            cost = prices.cost(entry.period, tally) if prices else 0
-            for line in (lines.setdefault((entry.key, entry.tenant), StatementLine()), total):
-                line.tally += tally
-                line.cost += cost
-        return cls({name: lines[name] for name in sorted(lines)}, total)
 
 
 def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) -> None:

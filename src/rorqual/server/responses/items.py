@@ -9,7 +9,7 @@ import msgspec
 from rorqual.core.errors import UnsupportedError
 from rorqual.frontend.conversation import Message
 from rorqual.prompt.parts import ToolCall
-from rorqual.server.common.content import ContentPart, as_text, joined, read_content, required
+from rorqual.server.common.content import ContentPart, as_text, read_content, required
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.tools import TOOL_SEARCH, ToolSpec, read_tools
 
@@ -116,7 +116,7 @@ def _merged(pieces: list[list[Message]]) -> Message:
         return turn[0]
     return replace(
         turn[0],
-        content=joined(each.content for each in turn if each.content),
-        reasoning=joined(each.reasoning for each in turn if each.reasoning) or None,
+        content="\n".join(each.content for each in turn if each.content),
+        reasoning="\n".join(each.reasoning for each in turn if each.reasoning) or None,
         tool_calls=[call for each in turn for call in each.tool_calls],
     )

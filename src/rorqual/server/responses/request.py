@@ -46,14 +46,8 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
         "model": pipeline.model_name,
         "system_fingerprint": pipeline.service.info.numerics_id,
     }
-    adapter = partial(
-        ResponsesAdapter,
-        streamed=bool(body.stream),
-        prewarm=body.prewarm,
-        fixed=fixed,
-        output=Output(request_id, any(tool.is_tool_search for tool in history.tools or ())),
-        save=save,
-    )
+    output = Output(request_id, any(tool.is_tool_search for tool in history.tools or ()))
+    adapter = partial(ResponsesAdapter, bool(body.stream), body.prewarm, fixed, output, save)
     return ParsedRequest([conversation], settings, adapter)
 
 
@@ -105,9 +99,8 @@ class ResponsesHistory(Constrained, kw_only=True):
             raise UnsupportedError("conversation", "stored conversations; use previous_response_id")
         if isinstance(self.prompt, dict):
             raise UnsupportedError("prompt", "stored prompts")
-        messages = (
-            [Message("system", self.instructions, path="instructions")] if self.instructions else []
-        )
+        system = self.instructions
+        messages = [Message("system", system, path="instructions")] if system else []
         earlier = store.history(self.previous_response_id)
         messages += read_items(
             [("previous_response_id", item) for item in earlier]

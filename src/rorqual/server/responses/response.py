@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.reply import Delta
@@ -12,22 +13,18 @@ from rorqual.server.errors import Failure
 from rorqual.server.responses.output import Output
 
 
+@dataclass(eq=False, repr=False)
 class ResponsesAdapter(ApiAdapter):
-    def __init__(
-        self,
-        generation: Generation,
-        *,
-        streamed: bool,
-        prewarm: bool,
-        fixed: Json,
-        output: Output,
-        save: Callable[[list[Json]], None] | None,
-    ) -> None:
-        """`fixed` holds the fields that never change, and `save` stores the output items."""
-        super().__init__(generation, streamed)
-        self._prewarm, self._output, self._save = prewarm, output, save
+    streamed: bool
+    prewarm: bool
+    fixed: Json  # The response's fields that never change.
+    output: Output
+    save: Callable[[list[Json]], None] | None  # It stores the output items.
+    generation: Generation
+
+    def __post_init__(self) -> None:
         self._numbers = itertools.count()
-        self._response: Json = fixed | {
+        self._response: Json = self.fixed | {
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -54,28 +51,28 @@ class ResponsesAdapter(ApiAdapter):
             return self._write([_lifecycle(self._status, self._finish())])
         code = "invalid_prompt" if failure.status == 400 else "server_error"
         error = {"code": code, "message": failure.message}
-        failed = {"status": "failed", "error": error, "output": self._output.items()}
+        failed = {"status": "failed", "error": error, "output": self.output.items()}
         return self._write([_lifecycle("failed", self._response | failed)])
 
     def _take(self, deltas: Sequence[Delta]) -> list[Json]:
         [delta] = deltas
-        events = [event for part in delta.parts for event in self._output.add(part)]
-        if delta.finish == "length" and not self._prewarm:
+        events = [event for part in delta.parts for event in self.output.add(part)]
+        if delta.finish == "length" and not self.prewarm:
             self._status = "incomplete"
         if delta.finish:
-            events += self._output.close(self._status)
+            events += self.output.close(self._status)
         return events
 
     def _finish(self) -> Json:
         """Store the response and give it whole, so that the client's next turn cannot miss it."""
-        if self._save:
-            self._save(self._output.history())
+        if self.save:
+            self.save(self.output.history())
         usage, whole = self.generation.usage(), self._status == "completed"
         return self._response | {
             "status": self._status,
             "completed_at": int(time.time()) if whole else None,
             "incomplete_details": None if whole else {"reason": "max_output_tokens"},
-            "output": self._output.items(),
+            "output": self.output.items(),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {

@@ -7,7 +7,7 @@ content. Either way, a conversation takes room in proportion to its length. Read
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -89,7 +89,8 @@ class ResponseStore:
         newest_first: list[list[Item]] = []
         while response_id:
             stored = self._find(_RESPONSE_ID, response_id, missing)
-            newest_first += [stored.output, stored.input, *self._runs(stored, missing)]
+            runs = [_decode_run(self._get(_RUN + name, missing)) for name in reversed(stored.runs)]
+            newest_first += [stored.output, stored.input, *runs]
             response_id = stored.previous
         return [item for items in reversed(newest_first) for item in items]
 
@@ -100,18 +101,14 @@ class ResponseStore:
                 return item
         raise missing
 
-    def _runs(self, stored: _Stored, missing: MissingError) -> Iterator[list[Item]]:
-        return (_decode_run(self._get(_RUN + digest, missing)) for digest in reversed(stored.runs))
-
     def _find(self, form: re.Pattern[str], id_: str, missing: MissingError) -> _Stored:
         if not (match := form.fullmatch(id_)):
             raise missing
         return _decode_response(self._get(_RESPONSE + match[1], missing))
 
     def _get(self, name: str, missing: MissingError) -> bytes:
-        if not (
-            value := self._metadata.get(self._scope, name.encode(), self._retention, vital=True)
-        ):
+        value = self._metadata.get(self._scope, name.encode(), self._retention, vital=True)
+        if not value:
             raise missing
         self._bytes_read += len(value)
         if self._bytes_read > MAX_READ_BYTES:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 
-from rorqual.frontend.generation import Generation
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.server.common.encoding import Json
 from rorqual.server.context import RequestContext
+from rorqual.server.limits import tally_of
 from rorqual.server.metering.ledger import PERIOD_SECONDS, Tally
 from rorqual.server.metering.prices import V41_PRICES, PriceSheet
 from rorqual.util.percentiles import percentiles
@@ -52,7 +52,7 @@ class StatusBoard:
             tenant = _Tenant()
         if not (generation := context.generation):
             return
-        now, tally = time.time(), _tally(generation)
+        now, tally = time.time(), tally_of(generation)
         tenant.ended += tally
         self._ended += tally
         period = int(now) // PERIOD_SECONDS * PERIOD_SECONDS  # As the bill has it.
@@ -83,7 +83,7 @@ class StatusBoard:
             "tenant": viewer.key and viewer.key.tenant,
             "now": time.time(),
             "running": len(running),
-            "tokens": asdict(sum(map(_tally, running), tenant.ended)),
+            "tokens": asdict(sum(map(tally_of, running), tenant.ended)),
             "saved": {
                 "seconds": tenant.ended.hit * speed,
                 "money": float(tenant.money_saved),
@@ -101,9 +101,3 @@ class StatusBoard:
     def _erase(self, selects: Callable[[str], bool]) -> None:
         for name in filter(selects, self._tenants.copy()):
             del self._tenants[name]
-
-
-def _tally(generation: Generation) -> Tally:
-    usage = generation.usage()
-    miss = usage.prompt_tokens - usage.cached_tokens
-    return Tally(1, usage.cached_tokens, miss, usage.output_tokens)
