@@ -37,7 +37,7 @@ Size = int | str
 
 @dataclass(frozen=True)
 class ModelFrontend:
-    """A model without its weights: all that stands in front of a service."""
+    """This is a model without its weights: all that stands in front of a service."""
 
     checkpoint: Checkpoint
     chat_template: Path | None
@@ -63,10 +63,6 @@ class ModelFrontend:
     @property
     def name(self) -> str:
         return self.checkpoint.name
-
-    @property
-    def sees(self) -> bool:
-        return bool(self.processor.chat and self.processor.chat.image_layout)
 
     @property
     def vocabulary(self) -> GrammarVocabulary:
@@ -146,7 +142,8 @@ async def open_fleet_pipeline(
 ) -> AsyncIterator[tuple[Pipeline, OtherGateways | None]]:
     if options.replay == "both":
         raise StartupError("a fleet refuses replay both: a request that moves would change")
-    if "encode" in layout.workers and not front.sees:
+    chat = front.processor.chat
+    if "encode" in layout.workers and not (chat and chat.image_layout):
         raise StartupError(f"encode workers are for images, and {front.name} reads only text")
     spec, identity = front.worker_spec(options, storing), await asyncio.to_thread(front.identity)
     with closing(Store.open(storing)) as store:  # For metadata, and to hear of purges.
@@ -162,7 +159,7 @@ def open_worker_engine(spec: WorkerSpec) -> tuple[Engine, str]:
 
 
 def open_processor(model: str, chat_template: Path | None = None) -> TextProcessor:
-    """A model's text side alone."""
+    """Open a model's tokenizer and template, without its weights."""
     return _load_processor(Checkpoint.open(model), chat_template)
 
 
@@ -175,7 +172,7 @@ def _load_processor(checkpoint: Checkpoint, chat_template: Path | None) -> TextP
 
 
 def read_rules(without: Sequence[str] | None) -> frozenset[PrefixRule]:
-    """The rules for stable prefixes that are left on."""
+    """Give the rules for stable prefixes that are left on."""
     names = [without] if isinstance(without, str) else without or ()
     if unknown := [name for name in names if name not in PREFIX_RULES]:
         known = ", ".join(sorted(PREFIX_RULES))
@@ -190,7 +187,7 @@ def read_store_options(
     store_writes: Size | None = None,
     store_key: Place | None = None,
 ) -> StoreOptions:
-    """The store's options, from the way that users spell them."""
+    """Parse the store's options, as the commands and `LLM` take them."""
     places = [store] if isinstance(store, str | os.PathLike) else store
     if places is not None and not (
         isinstance(places, Sequence) and all(isinstance(p, str | os.PathLike) for p in places)

@@ -12,10 +12,9 @@ from rorqual.cli.chat import chat
 from rorqual.cli.config import fill_from_environment_and_file
 from rorqual.cli.drafter import drafter
 from rorqual.cli.explain import explain
-from rorqual.cli.fleet import fleet
 from rorqual.cli.keys import keys
 from rorqual.cli.plan import plan
-from rorqual.cli.serve import serve
+from rorqual.cli.serve import fleet, serve
 from rorqual.cli.simulate import simulate
 from rorqual.core.errors import RorqualError
 

@@ -11,6 +11,7 @@ from rorqual.cli.options import ConfigFile, ModelOptions, Repeatable
 from rorqual.cli.tracing import TraceOptions, facts, print_facts
 from rorqual.core.errors import RorqualError, StartupError
 from rorqual.core.options import BackendName, EngineOptions
+from rorqual.util.units import format_seconds
 
 if TYPE_CHECKING:
     from rorqual.tools.bench.report import BenchReport
@@ -111,7 +112,6 @@ def _replay(
     from rorqual.tools.bench.replay import probe_server, replay
     from rorqual.tools.client import Client
     from rorqual.tools.plan.measures import Measures, waits
-    from rorqual.util.units import format_seconds
 
     client = Client(url, secret, _TIMEOUT_SECONDS)
     support = probe_server(client, model)
@@ -123,9 +123,8 @@ def _replay(
     measures, failed = Measures.of(result.served), len(result.failures)
     if json:
         extras = {"failed": failed, "failures": result.causes, "late_seconds": result.most_late}
-        print(
-            json_module.dumps(asdict(measures) | extras | {"waits": waits(result.served)}, indent=1)
-        )
+        report = asdict(measures) | extras | {"waits": waits(result.served)}
+        print(json_module.dumps(report, indent=1))
         return
     print_facts(facts(measures))
     print_facts([("Sent late", f"by at most {format_seconds(result.most_late)}")])

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from cyclopts import App, Parameter
 
 from rorqual.cli.options import ConfigFile, Repeatable
 from rorqual.core.errors import RorqualError, StartupError
 from rorqual.core.request import DEFAULT_TENANT
+from rorqual.server.auth.key import Key
+from rorqual.server.auth.keys_file import KeyFile
 from rorqual.util.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ cache = App(name="cache", help="Inspect and prune the KV store. Safe beside a ru
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions:
-    store: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None
+    store: Repeatable = None
     """A folder or s3://BUCKET/PREFIX; repeat it for several. By default, the user's own store."""
     json: bool = False
     """Print JSON."""
@@ -97,11 +99,7 @@ def verify(*, delete_damaged: bool = False, options: CacheOptions = _DEFAULTS) -
 
 
 @cache.command(sort_key=3)
-def prune(
-    *,
-    store_size: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
-    options: CacheOptions = _DEFAULTS,
-) -> None:
+def prune(*, store_size: Repeatable = None, options: CacheOptions = _DEFAULTS) -> None:
     """Delete what has been idle for too long, and then what exceeds --store-size.
 
     Parameters
@@ -168,9 +166,8 @@ def purge(
         chosen = None if tenant is None else _find_tenant(tiers, tenant)
         left_out = purging.left_out(tiers)
     if dry_run:
-        _run(
-            tiers, lambda tier: upkeep.count(tier, [chosen] if chosen else None), dry_lines, options
-        )
+        tenants = [chosen] if chosen else None
+        _run(tiers, lambda tier: upkeep.count(tier, tenants), dry_lines, options)
         results = []
     else:
         if not (chosen or unused or yes) and sys.stdin and sys.stdin.isatty():
@@ -222,8 +219,6 @@ def _shortcomings(results: Sequence["Purged"], left_out: Sequence[str]) -> Itera
 
 def _tenant_names(keys: Path | None, secrets: Sequence[str]) -> dict[str, str]:
     """Give the names that are known, by tenant id."""
-    from rorqual.server.auth.key import Key
-    from rorqual.server.auth.keys_file import KeyFile
     from rorqual.store.keys import tenant_id
 
     known = [*(KeyFile(keys).read() if keys else ()), *map(Key.from_secret, secrets)]

@@ -19,7 +19,7 @@ def chat(
     model: str | None = None,
     /,
     *,
-    talk: ChatOptions = ChatOptions(),  # noqa: B008 (it is frozen)
+    session: ChatOptions = ChatOptions(),  # noqa: B008 (it is frozen)
     options: ModelOptions = ModelOptions(),  # noqa: B008
     storing: StoreFlags = StoreFlags(),  # noqa: B008
     config: ConfigFile = None,
@@ -31,23 +31,19 @@ def chat(
     model
         A name on the Hugging Face hub, a folder or a GGUF file.
     """
-    settings: dict[str, Any] = {
-        "temperature": talk.temperature,
-        "max_tokens": talk.max_tokens,
-        "seed": talk.seed,
-    }
+    settings = {name: getattr(session, name) for name in ("temperature", "max_tokens", "seed")}
     with ExitStack() as stack:
-        if talk.url and not model:
-            secret = talk.api_key[0] if talk.api_key else None
-            answer = partial(stream_chat, talk.url, secret, **settings)
-        elif model and not talk.url:
+        if session.url and not model:
+            secret = session.api_key[0] if session.api_key else None
+            answer = partial(stream_chat, session.url, secret, **settings)
+        elif model and not session.url:
             from rorqual.llm import LLM
 
             llm = stack.enter_context(LLM(model, **asdict(options), **asdict(storing)))
             answer = partial(llm.stream_parts, **settings)
         else:
             raise StartupError("chat takes either a MODEL or the --url of a server")
-        _converse(answer, [{"role": "system", "content": talk.system}] if talk.system else [])
+        _converse(answer, [{"role": "system", "content": session.system}] if session.system else [])
 
 
 def _converse(answer: Callable[[Messages], Parts], opening: Messages) -> None:
@@ -69,7 +65,7 @@ def _converse(answer: Callable[[Messages], Parts], opening: Messages) -> None:
 
 
 def _show(parts: Parts, interactive: bool) -> str:
-    """Reasoning is shown only at a terminal, and faintly."""
+    """Print a reply and give its text. Reasoning is shown only at a terminal, and faintly."""
     reply = gap = ""
     # At a terminal, Ctrl-C ends the reply but not the chat.
     with closing(parts), suppress(*([KeyboardInterrupt] if interactive else [])):
@@ -104,7 +100,7 @@ def _typed_lines() -> Iterator[str]:
 
 def stream_chat(
     url: str, secret: str | None, messages: Sequence[Mapping[str, str]], **settings: Any
-) -> Generator[Part, None, None]:
+) -> Parts:
     from rorqual.tools.client import Client
 
     if not url.startswith(("http://", "https://")):

@@ -11,7 +11,7 @@ from rorqual.core.errors import StartupError
 from rorqual.util.files import read_text
 
 _LIST = list[str] | None  # The type of a repeatable option.
-_RIVALS = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.
+_ALTERNATIVES = {"model": "url", "url": "model"}  # Naming one hides the other in weaker sources.
 # A forgotten variable must not pick the tenant to purge, agree to a deletion or limit a new key.
 _TYPED_ONLY = {"tenant", "yes", "delete_damaged", "concurrency"}
 
@@ -27,7 +27,7 @@ def fill_from_environment_and_file(
     def fill(settings: Settings, source: str) -> None:
         given = {name for name, option in options.items() if option.tokens}
         for name, (spelling, values) in settings.items():
-            if name in options and given.isdisjoint((name, _RIVALS.get(name))):
+            if name in options and given.isdisjoint((name, _ALTERNATIVES.get(name))):
                 if name in _TYPED_ONLY:  # To pass over a tenant would purge them all.
                     place = spelling if source == "env" else f"{source}: {spelling}"
                     raise StartupError(f"{place}: give {options[name].name} on the command line")

@@ -65,22 +65,11 @@ class ModelOptions:
     system-in-place, replay or date. Repeat it for several."""
 
     def for_engine(self, max_queue: int) -> EngineOptions:
-        return EngineOptions(
-            backend=self.backend,
-            device=self.device,
-            threads=self.threads,
-            isa=self.isa,
-            weights=self.weights,
-            kv=self.kv,
-            memory=None if self.memory is None else parse_size("memory", self.memory),
-            max_context=self.max_context,
-            max_queue=max_queue,
-            draft=self.draft,
-            replay=self.replay,
-            expert_parallel=self.expert_parallel,
-            redundant_experts=self.redundant_experts,
-            rebalance_steps=self.rebalance_steps,
-        )
+        """Give the engine every option that it has a field of the same name for."""
+        shared = {name: value for name, value in vars(self).items() if hasattr(_ENGINE, name)}
+        memory = None if self.memory is None else parse_size("memory", self.memory)
+        shared.update(memory=memory, max_queue=max_queue)
+        return EngineOptions(**shared)
 
 
 @Parameter(name="*", group=Group("Store", sort_key=3))

@@ -90,7 +90,7 @@ def plan(
         decode_rate=profile.decode_rate,
         token_bytes=profile.token_bytes,
         prices=device.read_prices(),
-        gpu_hour=device.read_gpu_hour(),
+        gpu_hour=parse_amount("--gpu-hour", device.gpu_hour),
         utilisation=parse_positive_share("--utilisation", utilisation),
         gpus=None if gpus is None else parse_positive("--gpus", gpus),
         gpus_per_machine=gpus_per_machine,
@@ -116,7 +116,10 @@ def _read_traffic(options: TrafficOptions) -> dict[str, Any]:
         if (text := getattr(options, name)) is not None:
             fields[name] = parse(_flag(name), text)
     if options.trace:
-        fields = _traced(options.trace, retention) | fields
+        from rorqual.tools.plan.economics import daily_traffic
+        from rorqual.tools.traces.timeline import Timeline
+
+        fields = daily_traffic(Timeline.read(options.trace), retention) | fields
     for name in ("input_tokens", "output_tokens", "hit_rate"):
         if name not in fields:
             otherwise = ": the trace names no blocks" if options.trace else ", or a --trace"
@@ -140,16 +143,6 @@ def _read_peak(options: TrafficOptions) -> dict[str, float]:
             f"--peak-share must be at least {hours / 24:.1%}, or those hours are not the busiest"
         )
     return {"peak_hours": hours, "peak_share": share, "peak_price": price}
-
-
-def _traced(path: Path, retention: float) -> dict[str, float]:
-    from rorqual.tools.plan.economics import daily_traffic
-    from rorqual.tools.traces.timeline import Timeline
-
-    fields = asdict(daily_traffic(Timeline.read(path), retention))
-    if (factor := fields.pop("peak_factor")) > 1:
-        fields |= {"peak_hours": min(24 / factor, 1), "peak_share": min(factor / 24, 1)}
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _flag(name: str) -> str:

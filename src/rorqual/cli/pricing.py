@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 from cyclopts import Group, Parameter
 
 from rorqual.core.errors import StartupError
-from rorqual.server.metering.prices import V41_PRICES, Prices
+from rorqual.server.metering.prices import V41_PRICES, Prices, PriceSheet
 from rorqual.util.units import parse_amount, parse_size
 
 if TYPE_CHECKING:
-    from rorqual.server.metering.prices import PriceSheet
     from rorqual.tools.plan.profile import Profile
 
 
@@ -37,19 +36,14 @@ class DeviceOptions:
             raise StartupError("--token-bytes must be at least 1")
         return profile.overridden("token_bytes", size)
 
-    def read_gpu_hour(self) -> float:
-        return parse_amount("--gpu-hour", self.gpu_hour)
-
     def read_prices(self) -> Prices:
-        """Of a price sheet, the prices outside its peak."""
+        """Read --prices. Of a price sheet, only the prices outside its peak count."""
         if self.prices is None:
             return V41_PRICES
         return Prices(*map(float, astuple(read_sheet(self.prices).rates)))
 
 
-def read_sheet(text: str) -> "PriceSheet":
-    from rorqual.server.metering.prices import PriceSheet
-
+def read_sheet(text: str) -> PriceSheet:
     if len(parts := text.split(",")) == 3:
         return PriceSheet.flat(parse_amount("--prices", part) for part in parts)
     if len(parts) > 1 or not text.strip("0123456789.$ "):

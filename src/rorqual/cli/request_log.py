@@ -43,7 +43,7 @@ def read_entries(path: Path) -> Iterator[tuple[int, object]]:
 
 
 def read_request(entry: object) -> Logged:
-    """An entry is a request's body, or holds one under `body` or `request`."""
+    """Parse an entry, which is a request's body or holds one under `body` or `request`."""
     if isinstance(entry, RequestError):
         raise entry
     if not isinstance(entry, dict):

@@ -18,6 +18,7 @@ from rorqual.core.errors import StartupError
 from rorqual.util.units import (
     format_bytes,
     format_money,
+    parse_amount,
     parse_duration,
     parse_positive,
     parse_seconds,
@@ -156,7 +157,7 @@ def simulate(
     from rorqual.tools.simulator.sizing import Search
 
     setup, wanted = fleet.setup(device.profile()), targets.read()
-    gpu_hour, prices = device.read_gpu_hour(), device.read_prices()
+    gpu_hour, prices = parse_amount("--gpu-hour", device.gpu_hour), device.read_prices()
     losses = calibration.read()
     share = None if load is None else _read_load(load)
     if wanted and (share or fleet.max_prefill or fleet.max_decode):
@@ -172,7 +173,6 @@ def simulate(
     search = Search(timeline, setup, wanted, partial(print, file=sys.stderr)) if wanted else None
     outcome = search.smallest() if search else running.simulate(timeline, setup)
     summary = outcome.summary(gpu_hour, prices) | {"load": load_of(timeline, outcome.setup)}
-    summary["profile"] = setup.profile.name
     summary["losses"] = losses._asdict()
     if search:
         summary["trials"] = list(map(asdict, search.trials.values()))

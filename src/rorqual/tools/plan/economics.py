@@ -9,7 +9,8 @@ from rorqual.tools.plan.store import BlockStore, hits
 from rorqual.tools.traces import TraceError
 from rorqual.tools.traces.timeline import Timeline
 
-DAY = 24 * 3600
+_HOUR = 3600
+DAY = 24 * _HOUR
 HIT_RATES = (0.0, 0.5, 0.8, 0.9, 0.96, 0.99)
 
 
@@ -77,7 +78,8 @@ def make_plan(given: PlanInputs) -> Plan:
     tokens = given.input_tokens + output
     busy = miss / given.prefill_rate, output / given.decode_rate
     prefill, decode = (each / DAY * given.peak_factor / given.utilisation for each in busy)
-    machines = [_whole(gpus / given.gpus_per_machine) for gpus in (prefill, decode)]
+    loads = [gpus / given.gpus_per_machine for gpus in (prefill, decode)]
+    machines = list(map(_whole, loads))
     gpu_hours = (given.gpus or prefill + decode) * 24
     machine_day = given.gpus_per_machine * given.gpu_hour * 24
     cost = gpu_hours * given.gpu_hour
@@ -87,7 +89,6 @@ def make_plan(given: PlanInputs) -> Plan:
     revenue = sum(by_kind.values())
     least_busy = sum(busy) / 3600 * given.gpu_hour / revenue if revenue else math.inf
     can_pay = least_busy * given.peak_factor / given.utilisation <= 1
-    loads = [gpus / given.gpus_per_machine for gpus in (prefill, decode)]
     paying = _least_paying(loads, machine_day / revenue) if can_pay else None
     return Plan(
         hit_rate=given.hit_rate,
@@ -146,28 +147,21 @@ def _whole(count: float) -> int:
     return math.ceil(count * (1 - 1e-12))
 
 
-_HOUR = 3600
+def daily_traffic(timeline: Timeline, retention: float) -> dict[str, float]:
+    """Give the fields of `PlanInputs` that a trace tells, with its mean rate extended to a day.
 
-
-@dataclass(frozen=True, slots=True)
-class DailyTraffic:
-    input_tokens: float
-    output_tokens: float
-    hit_rate: float | None  # None if the trace names no blocks.
-    peak_factor: float  # Its busiest hour, over the mean.
-
-
-def daily_traffic(timeline: Timeline, retention: float) -> DailyTraffic:
-    """Extend the trace's mean rate to a day, with a store that has room for all."""
+    The hit rate is that of a store with room for all, and is left out if the trace names no blocks.
+    """
     if not timeline.seconds:
         raise TraceError("the trace's requests all come at one moment, which gives no daily rate")
     days, input_tokens = timeline.seconds / DAY, timeline.input_tokens
-    hit_rate = None
+    fields = {"input_tokens": input_tokens / days, "output_tokens": timeline.output_tokens / days}
     if any(each.blocks for each in timeline.arrivals):
         store = BlockStore(timeline.block_tokens, retention=retention)
-        hit_rate = sum(hits(timeline, store)) / input_tokens
+        fields["hit_rate"] = sum(hits(timeline, store)) / input_tokens
     by_hour = Counter[float]()
     for each in timeline.arrivals:
         by_hour[each.seconds // _HOUR] += each.input_tokens
-    peak_factor = max(max(by_hour.values()) / (input_tokens / days / 24), 1)
-    return DailyTraffic(input_tokens / days, timeline.output_tokens / days, hit_rate, peak_factor)
+    if (peak := max(by_hour.values()) / (input_tokens / days / 24)) > 1:  # Over the mean hour.
+        fields |= {"peak_hours": min(24 / peak, 1), "peak_share": min(peak / 24, 1)}
+    return fields
