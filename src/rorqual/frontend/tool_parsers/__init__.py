@@ -1,6 +1,6 @@
 """A tool parser reads, writes and constrains tool calls as one family of models spells them.
 
-To add one, implement `ToolParser` in a file here, and list it in `TOOL_PARSERS`.
+To add one, subclass `ToolParser` in a file here, and list it in `TOOL_PARSERS`.
 """
 
 from rorqual.frontend.tool_parsers.base import ToolParser

@@ -1,5 +1,7 @@
 """Defines the interface of tool parsers, and the steps that they share."""
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -7,7 +9,9 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
 
-WrittenCall = tuple[str, Mapping[str, Any]]  # A name and its arguments.
+Calls = Sequence[tuple[str, Mapping[str, Any]]]  # Each is a name and its arguments.
+
+_WORD = re.compile(r"[\w.:/-]*")
 
 
 class MalformedCallError(Exception):
@@ -25,32 +29,22 @@ class CallSink(Protocol):
     def end(self) -> None: ...
 
 
-class ToolParser(Protocol):
-    @property
-    def name(self) -> str: ...
+class ToolParser(ABC):
+    name: str
+    openers: Sequence[str]  # These begin calls. The first is the one that is written.
+    markup: Sequence[str]  # The spellings in calls that a tokenizer may have a control token for.
+    bare = False  # A reply that begins with `{` may be calls without an opener.
+    ends_reasoning = False  # An opener counts in reasoning too. Most models only draft calls there.
 
-    @property
-    def openers(self) -> Sequence[str]:
-        """These begin calls. The first is the one that is written."""
-
-    @property
-    def markup(self) -> Sequence[str]:
-        """These are the spellings in calls that a tokenizer may have a control token for."""
-
-    @property
-    def bare(self) -> bool:
-        """Whether a reply that begins with `{` may be calls without an opener."""
-
-    @property
-    def ends_reasoning(self) -> bool:
-        """Whether an opener counts in reasoning too. Most models only draft calls there."""
-
-    def write(self, calls: Sequence[WrittenCall]) -> str:
+    @abstractmethod
+    def write(self, calls: Calls) -> str:
         """Write calls as the model would, for a template that cannot."""
 
+    @abstractmethod
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
         """Consume the calls that follow an opener."""
 
+    @abstractmethod
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """Build the grammar of all that follows the first opener."""
 
@@ -63,6 +57,13 @@ def expect(scanner: Scanner, *choices: str) -> Reading[str]:
             yield from scanner.skip(choice)
         raise MalformedCallError
     return found
+
+
+def read_word(scanner: Scanner) -> Reading[str]:
+    """Read a tool's name, or a call's id."""
+    pieces: list[str] = []
+    yield from scanner.run(_WORD, pieces.append)
+    return "".join(pieces)
 
 
 def before(scanner: Scanner, *markers: str) -> Reading[tuple[str, str]]:

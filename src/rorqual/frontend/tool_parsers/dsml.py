@@ -7,22 +7,15 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import (
-    CallSink,
-    MalformedCallError,
-    WrittenCall,
-    before,
-    expect,
-)
-from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json
+from rorqual.frontend.tool_parsers.base import Calls, CallSink, ToolParser, before, expect
+from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json, stream_raw_string
 
 TOKEN = "\uff5cDSML\uff5c"
 _RAW, _JSON = '" string="true">', '" string="false">'
 
 
-class DsmlToolParser:
+class DsmlToolParser(ToolParser):
     markup = (TOKEN,)
-    bare = False
     ends_reasoning = True
 
     def __init__(self, name: str, block: str, space: str = "") -> None:
@@ -35,7 +28,7 @@ class DsmlToolParser:
         self._parameter = f'<{TOKEN}{space}parameter name="'
         self._parameter_end = f"</{TOKEN}{space}parameter>"
 
-    def write(self, calls: Sequence[WrittenCall]) -> str:
+    def write(self, calls: Calls) -> str:
         lines = [*self.openers]
         for name, arguments in calls:
             lines.append(f'{self._call}{name}">')
@@ -54,17 +47,13 @@ class DsmlToolParser:
                 key, kind = yield from before(scanner, _RAW, _JSON)
                 sink.arguments(f"{separator}{dump_json(key)}: ")
                 separator = ", "
-                yield from (self._read_raw if kind == _RAW else self._read_json)(scanner, sink)
+                if kind == _RAW:
+                    yield from stream_raw_string(scanner, sink, self._parameter_end)
+                else:
+                    yield from self._read_json(scanner, sink)
             sink.arguments("{}" if separator == "{" else "}")
             sink.end()
         yield from scanner.until(())  # Nothing after the block counts.
-
-    def _read_raw(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
-        sink.arguments('"')
-        end = (self._parameter_end,)
-        if not (yield from scanner.until(end, lambda text: sink.arguments(dump_json(text)[1:-1]))):
-            raise MalformedCallError
-        sink.arguments('"')
 
     def _read_json(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
         text, _ = yield from before(scanner, self._parameter_end)

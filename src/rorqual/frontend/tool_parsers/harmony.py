@@ -4,7 +4,6 @@
 <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{…}<|call|>
 """
 
-import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,8 +11,14 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.markup import Thinking
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import CallSink, MalformedCallError, WrittenCall
-from rorqual.frontend.tool_parsers.json_text import dump_json, stream_value
+from rorqual.frontend.tool_parsers.base import (
+    Calls,
+    CallSink,
+    MalformedCallError,
+    ToolParser,
+    read_word,
+)
+from rorqual.frontend.tool_parsers.json_text import dump_json, stream_call
 
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"
@@ -24,32 +29,26 @@ RECIPIENT = "to=functions."
 
 Kind = Literal["reasoning", "answer", "call"]
 
-_NAME = re.compile(r"[\w.:/-]*")
 
-
-class HarmonyToolParser:
+class HarmonyToolParser(ToolParser):
     name = "harmony"
     openers = (RECIPIENT,)  # It counts only in a header.
     markup = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
-    bare = ends_reasoning = False
 
-    def write(self, calls: Sequence[WrittenCall]) -> str:
+    def write(self, calls: Calls) -> str:
         return f"{STOPS[1]}{ASSISTANT}".join(
             f"{CHANNEL}commentary {RECIPIENT}{name} {CONSTRAIN}json{MESSAGE}{dump_json(given)}"
             for name, given in calls
         )
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
-        name: list[str] = []
-        yield from scanner.run(_NAME, name.append)
+        name = yield from read_word(scanner)
         if not (yield from scanner.until((MESSAGE,))):
             raise MalformedCallError
-        sink.start("".join(name))
-        yield from stream_value(scanner, sink.arguments)
-        sink.end()
+        yield from stream_call(scanner, sink, name)
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """One call, whatever is asked: the model stops to hear its result."""
+        """Match one call, even if several are allowed: the model stops to await its result."""
         body = opening_of_body(lark)
         return lark.rule(*(f"{lark.text(t.full_name)} {body} {lark.arguments(t)}" for t in tools))
 
@@ -66,6 +65,6 @@ def read_header(scanner: Scanner) -> Reading[Kind | None]:
 
 
 def opening_of_body(lark: Lark) -> str:
-    """A grammar for the end of a header, which may name the body's type."""
+    """Match the end of a header, which may name the body's type."""
     typed = f'" "? {lark.marker(CONSTRAIN)} "json" | " json"'
     return lark.rule(f"({typed})? {lark.marker(MESSAGE)}")

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import CallSink, MalformedCallError, WrittenCall, expect
+from rorqual.frontend.tool_parsers.base import (
+    Calls,
+    CallSink,
+    MalformedCallError,
+    ToolParser,
+    expect,
+)
 from rorqual.frontend.tool_parsers.json_text import dump_json, read_value, stream_value
 
 _SEPARATORS = re.compile(r"[,; \t\r\n]*")
@@ -15,8 +21,8 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
 
-@dataclass(frozen=True, slots=True)
-class JsonToolParser:
+@dataclass(eq=False)
+class JsonToolParser(ToolParser):
     """The fields say what is written and enforced. Reading takes any of these forms."""
 
     name: str
@@ -26,13 +32,11 @@ class JsonToolParser:
     listed: bool = False  # The calls are a JSON list.
     arguments_key: str = "arguments"
     bare: bool = False
-    ends_reasoning = False
 
-    @property
-    def markup(self) -> Sequence[str]:
-        return (*self.openers, self.closer) if self.closer else self.openers
+    def __post_init__(self) -> None:
+        self.markup = (*self.openers, self.closer) if self.closer else self.openers
 
-    def write(self, calls: Sequence[WrittenCall]) -> str:
+    def write(self, calls: Calls) -> str:
         objects = [dump_json({"name": name, self.arguments_key: given}) for name, given in calls]
         opener, pad = "" if self.bare else self.openers[0], self.padding
         if self.closer:
@@ -70,7 +74,7 @@ class JsonToolParser:
 
 
 def _read_call(scanner: Scanner, sink: CallSink) -> Reading[None]:
-    """Arguments stream if the name came first, and otherwise wait for it."""
+    """Read one call. Its arguments stream if the name came first, and otherwise wait for it."""
     yield from expect(scanner, "{")
     named = done = False
     waiting: str | None = None

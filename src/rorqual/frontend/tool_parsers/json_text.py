@@ -6,7 +6,7 @@ from string import hexdigits
 from typing import Any, NoReturn
 
 from rorqual.frontend.scanner import Emit, Reading, Scanner
-from rorqual.frontend.tool_parsers.base import MalformedCallError
+from rorqual.frontend.tool_parsers.base import CallSink, MalformedCallError
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN = re.compile(r"[\w.+\-,: \t\r\n]*")
@@ -14,7 +14,7 @@ _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 
 
 def parse_json(text: str) -> Any:
-    """Raises `ValueError` for all that is not strictly JSON."""
+    """Parse JSON strictly. Anything else raises `ValueError`."""
     try:
         return _DECODER.decode(text)
     except RecursionError:
@@ -46,6 +46,21 @@ def stream_value(scanner: Scanner, emit: Emit) -> Reading[None]:
         yield from scanner.run(_BETWEEN, emit)
 
 
+def stream_call(scanner: Scanner, sink: CallSink, name: str) -> Reading[None]:
+    """Pass on a call whose arguments come next, as a JSON object."""
+    sink.start(name)
+    yield from stream_value(scanner, sink.arguments)
+    sink.end()
+
+
+def stream_raw_string(scanner: Scanner, sink: CallSink, *ends: str) -> Reading[None]:
+    """Pass on the unescaped text before the next of `ends`, as a JSON string."""
+    sink.arguments('"')
+    if not (yield from scanner.until(ends, lambda text: sink.arguments(dump_json(text)[1:-1]))):
+        raise MalformedCallError
+    sink.arguments('"')
+
+
 def read_value(scanner: Scanner) -> Reading[tuple[str, Any]]:
     """Read one whole value, and give both its text and what it means."""
     pieces: list[str] = []
@@ -58,7 +73,7 @@ def read_value(scanner: Scanner) -> Reading[tuple[str, Any]]:
 
 
 def _stream_string(scanner: Scanner, emit: Emit) -> Reading[None]:
-    """Models leave line breaks and a pattern's backslashes unescaped, and the intent is clear."""
+    """Pass on a string, escaping the line breaks and backslashes that models leave bare."""
     while True:
         yield from scanner.run(_PLAIN, emit)
         match (yield from scanner.next()):
@@ -76,7 +91,7 @@ def _stream_string(scanner: Scanner, emit: Emit) -> Reading[None]:
 
 
 def _unicode_escape(scanner: Scanner) -> Reading[str]:
-    """Without four hex digits, as in a Windows path, the backslash stands for itself."""
+    """Read a Unicode escape. Without four hex digits, as in a path, the backslash is literal."""
     text = yield from scanner.next()
     while len(text) < 5:
         if not (char := (yield from scanner.peek())) or char not in hexdigits:

@@ -10,14 +10,8 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import (
-    CallSink,
-    MalformedCallError,
-    WrittenCall,
-    before,
-    expect,
-)
-from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json
+from rorqual.frontend.tool_parsers.base import Calls, CallSink, ToolParser, before, expect
+from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json, stream_raw_string
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
@@ -25,13 +19,12 @@ _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # As the template writes them.
 
 
-class QwenCoderToolParser:
+class QwenCoderToolParser(ToolParser):
     name = "qwen-coder"
     openers = (_OPENER,)
     markup = (_OPENER, _CLOSER)
-    bare = ends_reasoning = False
 
-    def write(self, calls: Sequence[WrittenCall]) -> str:
+    def write(self, calls: Calls) -> str:
         lines = []
         for name, arguments in calls:
             lines += [_OPENER, f"{_FUNCTION}{name}>"]
@@ -69,10 +62,7 @@ class QwenCoderToolParser:
 def _read_value(scanner: Scanner, sink: CallSink, types: set[str]) -> Reading[None]:
     ends = (f"\n{_PARAMETER_END}", _PARAMETER_END)
     if types == {"string"}:
-        sink.arguments('"')
-        if not (yield from scanner.until(ends, lambda text: sink.arguments(dump_json(text)[1:-1]))):
-            raise MalformedCallError
-        sink.arguments('"')
+        yield from stream_raw_string(scanner, sink, *ends)
         return
     text, _ = yield from before(scanner, *ends)
     written = _PYTHON.get(text.strip(), text.strip())
@@ -84,7 +74,7 @@ def _read_value(scanner: Scanner, sink: CallSink, types: set[str]) -> Reading[No
 
 
 def _types(tool: Tool, key: str) -> set[str]:
-    """What a parameter may be. With none, it is read as JSON if it is JSON."""
+    """Give the types that a parameter may have. With none, it is read as JSON if it is JSON."""
     properties = tool.schema.get("properties")
     schema = properties.get(key) if isinstance(properties, Mapping) else None
     if not isinstance(schema, Mapping) or (tool.strict and not is_any_string(schema)):
