@@ -5,9 +5,8 @@ import pytest
 
 from rorqual.core.options import PREFIX_RULES
 from rorqual.frontend.conversation import Message
-from rorqual.frontend.miss_analysis.detector import MissDetector
+from rorqual.frontend.miss_analysis.detector import MissDetector, RecentRequests
 from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
-from rorqual.frontend.miss_analysis.recent import RecentRequests
 from rorqual.prompt.parts import ToolCall
 from tests.frontend.talk import EDIT, READ, Talk, assistant, shared, system, user
 

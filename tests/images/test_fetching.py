@@ -11,8 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from rorqual.core.errors import RequestError, StartupError
 from rorqual.images import fetching
 from rorqual.images.decoding import MAX_FILE_BYTES
-from rorqual.images.fetching import Downloads
-from rorqual.images.hosts import Hosts
+from rorqual.images.fetching import Downloads, Hosts
 from tests.pictures import picture_host
 
 

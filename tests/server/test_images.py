@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rorqual.frontend.images import ImageLoader
-from rorqual.images.hosts import Hosts
+from rorqual.images.fetching import Hosts
 from tests.pictures import drawn, image_part, parts, picture_host, saved, vision_processor
 from tests.scripted import ScriptedService
 from tests.server.sdks import APIS, Chat, Messages, Responses, assistant, result, user

@@ -22,6 +22,7 @@ class Usage:
     reasoning_tokens: int = 0  # Among the output tokens.
 
 
+@dataclass(eq=False, repr=False)
 class Generation:
     """A generation is all the replies to one API request, running together.
 
@@ -30,19 +31,14 @@ class Generation:
     once, and a slow reader gets fewer, longer deltas.
     """
 
-    def __init__(
-        self,
-        service: Service,
-        by_prompt: Sequence[Sequence[Reply]],
-        expected_hits: Sequence[ExpectedHit | None],
-        max_unread_logprobs: float,
-    ) -> None:
-        self._expected_hits = expected_hits
-        self.by_prompt = by_prompt
-        self._max_unread_logprobs = max_unread_logprobs
+    service: Service
+    by_prompt: Sequence[Sequence[Reply]]
+    expected_hits: Sequence[ExpectedHit | None]  # By prompt.
+    max_unread_logprobs: float
+
+    def __post_init__(self) -> None:
+        self.replies = [reply for replies in self.by_prompt for reply in replies]
         self._unread_logprobs = 0
-        self.replies = [reply for replies in by_prompt for reply in replies]
-        self._service = service
         self._streams: list[AsyncGenerator[Event, None]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._unread: dict[Reply, None] = {}  # An ordered set.
@@ -121,25 +117,25 @@ class Generation:
         A difference from an earlier request is known from the start. That the cache has let go of
         tokens is known only once the prompt is computed.
         """
-        expected, cached = self._expected_hits[prompt], _cached_tokens(self.by_prompt[prompt])
-        return expected.miss(cached, self._service.info.replayed) if expected else None
+        expected, cached = self.expected_hits[prompt], _cached_tokens(self.by_prompt[prompt])
+        return expected.miss(cached, self.service.info.replayed) if expected else None
 
     def _generate(self) -> Iterator[AsyncGenerator[Event, None]]:
         """Yield each reply's events. Its request is submitted when the first is asked for."""
         for replies in self.by_prompt:
             first, *others = requests = [reply.request for reply in replies]
             if first.score_prompt:
-                prompt = ScoredPrompt(self._service)
+                prompt = ScoredPrompt(self.service)
                 yield prompt.lead(first)
                 yield from map(prompt.follow, others)
             else:
-                yield from map(self._service.generate, requests)
+                yield from map(self.service.generate, requests)
 
     def _count_logprobs(self, token: Token) -> None:
         self._unread_logprobs += 1 + len(token.top)
-        if self._unread_logprobs > self._max_unread_logprobs:
+        if self._unread_logprobs > self.max_unread_logprobs:
             raise RequestError(
-                f"over {self._max_unread_logprobs} log-probabilities are waiting to be sent, which"
+                f"over {self.max_unread_logprobs} log-probabilities are waiting to be sent, which"
                 " is the limit: ask for fewer, or stream the answer and read it as it comes",
                 "logprobs",
             )

@@ -13,8 +13,7 @@ from rorqual.frontend.conversation import IMAGE, Attachment, Conversation, Messa
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.images.data_urls import is_data_url, read_data_url
 from rorqual.images.decoding import decode
-from rorqual.images.fetching import Downloads
-from rorqual.images.hosts import Hosts
+from rorqual.images.fetching import Downloads, Hosts
 from rorqual.images.layout import ImageLayout
 from rorqual.util.lru import ScopedLru
 

@@ -43,34 +43,29 @@ class Delta:
         return [part.call for part in self.parts if isinstance(part, CallEnd)]
 
 
+@dataclass(eq=False, repr=False)
 class Reply:
     """A reply is the output of one engine request, which a reader takes in deltas."""
 
-    def __init__(
-        self,
-        index: int,
-        request: Request,
-        detokenizer: Detokenizer,
-        parser: ReplyParser,
-        stops: StopScanner,
-        on_end: Callable[["Reply"], None] | None = None,
-    ) -> None:
-        """`on_end` is called once, before a reader can learn that the reply is finished."""
-        self.request = request
+    index: int
+    request: Request
+    detokenizer: Detokenizer
+    parser: ReplyParser
+    stops: StopScanner
+    # It is called once, before a reader can learn that the reply is finished.
+    on_end: Callable[["Reply"], None] | None = None
+
+    def __post_init__(self) -> None:
         self.finished = False
         self.cached_tokens: int | None = None  # Known once the prompt is computed.
         self.progress = Prefilling(0, 0)
         self.token_ids: list[int] = []
         self.reasoning_tokens = 0  # Among the output tokens.
         self.first_token_at = self.last_token_at = 0.0  # By time.monotonic().
-        self._detokenizer = detokenizer
-        self._parser = parser
-        self._stops = stops
-        self._on_end = on_end
         self._parts: list[Part] = []
         self._parts_read = 0
         self._faithful = False
-        self._unread = Delta(index, first=True)
+        self._unread = Delta(self.index, first=True)
 
     @property
     def output_tokens(self) -> int:
@@ -87,27 +82,27 @@ class Reply:
             self._unread.prompt_scores = event.scores
         elif isinstance(event, Finished):
             self._faithful = True
-            self._add_parts(self._parser.close(truncated=event.reason == "length"))
+            self._add_parts(self.parser.close(truncated=event.reason == "length"))
             self._finish(event.reason)
         return self.finished or len(self._parts) > self._parts_read
 
     def read(self) -> Delta:
-        delta, self._unread = self._unread, Delta(self._unread.index)
+        delta, self._unread = self._unread, Delta(self.index)
         delta.parts = _joined(self._parts[self._parts_read :])
         self._parts_read = len(self._parts)
         return delta
 
     def end(self) -> None:
         """Tell `on_end` that nothing more will come, whether or not the reply is finished."""
-        on_end, self._on_end = self._on_end, None
+        on_end, self.on_end = self.on_end, None
         if on_end:
             on_end(self)
 
     def whole(self) -> Delta | None:
         """Give all that was said, if the reply is finished and its tokens say the same."""
-        if not (self.finished and (self._faithful or self._stops.found)) or self._parser.cut_off:
+        if not (self.finished and (self._faithful or self.stops.found)) or self.parser.cut_off:
             return None
-        return Delta(self._unread.index, parts=self._parts, stop_string=self._stops.found)
+        return Delta(self.index, parts=self._parts, stop_string=self.stops.found)
 
     def _add_token(self, token: Token) -> None:
         self.last_token_at = time.monotonic()
@@ -117,21 +112,21 @@ class Reply:
         self._unread.tokens.append(token)
         if token.id in self.request.stop_tokens:
             return
-        was_reasoning = self._parser.reasoning
-        self._add_parts(self._parser.add(self._detokenizer.add(token.id)))
-        self.reasoning_tokens += was_reasoning or self._parser.reasoning
-        if self._stops.found is not None or self._parser.done:
+        was_reasoning = self.parser.reasoning
+        self._add_parts(self.parser.add(self.detokenizer.add(token.id)))
+        self.reasoning_tokens += was_reasoning or self.parser.reasoning
+        if self.stops.found is not None or self.parser.done:
             self._finish("stop")
 
     def _add_parts(self, parts: Sequence[Part]) -> None:
-        """Stop strings count in the text alone."""
+        """Add parsed parts. Stop strings are looked for only in the text."""
         for part in parts:
-            if self._stops.found is not None:
+            if self.stops.found is not None:
                 return
             if isinstance(part, Text):
-                self._add_text(self._stops.add(part.text))
+                self._add_text(self.stops.add(part.text))
             else:
-                self._add_text(self._stops.flush())
+                self._add_text(self.stops.flush())
                 self._parts.append(part)
 
     def _add_text(self, text: str) -> None:
@@ -139,15 +134,15 @@ class Reply:
             self._parts.append(Text(text))
 
     def _finish(self, reason: Finish) -> None:
-        self._add_text(self._stops.flush())
-        if self._stops.found is not None:
+        self._add_text(self.stops.flush())
+        if self.stops.found is not None:
             reason = "stop"
-        elif self._parser.cut_off:
+        elif self.parser.cut_off:
             reason = "length"
         if reason == "stop" and any(isinstance(part, CallEnd) for part in self._parts):
             reason = "tool_calls"
         self._unread.finish = reason
-        self._unread.stop_string = self._stops.found if reason == "stop" else None
+        self._unread.stop_string = self.stops.found if reason == "stop" else None
         self.finished = True
         self.end()
 

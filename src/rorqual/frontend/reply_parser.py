@@ -66,7 +66,7 @@ class ReplyParser:
         return parts
 
     def close(self, *, truncated: bool) -> list[Part]:
-        """`truncated` says that the model was stopped before it had finished."""
+        """End the text. `truncated` says that the model was stopped before it had finished."""
         self._scanner.ended = True
         self._truncated = truncated
         return self.add("")
@@ -149,7 +149,7 @@ class ReplyParser:
         return (yield from harmony.read_header(self._scanner)) if has_header else "answer"
 
     def _message_emitter(self, kind: harmony.Kind, said: set[harmony.Kind]) -> Emit:
-        """Messages of one kind become paragraphs. Reasoning that follows text has no place."""
+        """Emit one message as a paragraph. Reasoning that follows text is dropped."""
         gap = "\n\n" if kind in said else ""
 
         def emit(text: str) -> None:
@@ -163,11 +163,8 @@ class ReplyParser:
 
     def _reason(self) -> Reading[str | None]:
         """Read the reasoning. Return the opener of calls, if that is what ended it."""
-        scanner, thinking, tool_parser = (
-            self._scanner,
-            self._spec.thinking,
-            self._spec.tool_parser,
-        )
+        scanner = self._scanner
+        thinking, tool_parser = self._spec.thinking, self._spec.tool_parser
         if thinking and self._spec.start == "either":
             scanner.mark()
             yield from scanner.skip_space()
@@ -185,11 +182,8 @@ class ReplyParser:
         return None if end == thinking.closer else end
 
     def _answer(self, opener: str | None) -> Reading[None]:
-        scanner, thinking, tool_parser = (
-            self._scanner,
-            self._spec.thinking,
-            self._spec.tool_parser,
-        )
+        scanner = self._scanner
+        thinking, tool_parser = self._spec.thinking, self._spec.tool_parser
         openers = tool_parser.openers if tool_parser else ()
         if tool_parser and opener is None:
             opener = yield from self._leading_opener(tool_parser)
@@ -207,7 +201,7 @@ class ReplyParser:
                 return
 
     def _leading_opener(self, tool_parser: ToolParser) -> Reading[str | None]:
-        """White space before calls is no text. Bare calls have an empty opener."""
+        """Read an opener that begins the answer, past white space. For bare calls it is empty."""
         scanner = self._scanner
         scanner.mark()
         yield from scanner.skip_space()
@@ -254,6 +248,6 @@ class ReplyParser:
 
 
 def _free_text(given: Mapping[str, object], written: str) -> str:
-    """A custom tool is shown with one string parameter, which a model may misname."""
+    """Give a custom tool's text from its one string parameter, which a model may misname."""
     text = given.get("input", next(iter(given.values())) if len(given) == 1 else None)
     return text.encode(errors="replace").decode() if isinstance(text, str) else written

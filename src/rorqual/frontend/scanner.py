@@ -80,8 +80,8 @@ class Scanner:
                 return
             yield
 
-    def skip_space(self, emit: Emit = len) -> Reading[None]:
-        return self.run(_SPACE, emit)
+    def skip_space(self) -> Reading[None]:
+        return self.run(_SPACE)
 
     def until(self, markers: Sequence[str], emit: Emit = len) -> Reading[str | None]:
         """Pass on the text before the next marker, and consume both. None means the text ended.

@@ -55,7 +55,7 @@ class Tokenizer:
         return self._source.decode() if self._source else str(self.spec.to_str())
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        """`add_special` adds what the tokenizer puts around a whole text, such as BOS."""
+        """Tokenise a text. `add_special` adds what goes around a whole one, such as BOS."""
         try:
             size = len(text.encode())
         except UnicodeEncodeError:  # Half a surrogate pair becomes U+FFFD.

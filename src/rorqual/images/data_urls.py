@@ -34,7 +34,7 @@ def read_data_url(url: str) -> bytes:
 
 
 def _unquoted(data: bytes) -> Iterator[bytes]:
-    """Piece by piece, since each escape takes a hundred bytes while it is read."""
+    """Undo percent escapes piece by piece, since each takes a hundred bytes while it is read."""
     for piece in _PIECE.finditer(data):
         checkpoint()
         yield unquote_to_bytes(piece[0])

@@ -104,7 +104,7 @@ def _shown(image: "Pixels") -> "Pixels":
 
 
 def _as_rgb(image: "Pixels") -> "Pixels":
-    """Strip by strip, since converting makes several copies of what it is given."""
+    """Convert to RGB strip by strip, since converting makes several copies of its input."""
     from PIL import Image
 
     if image.mode == "RGB" and not image.has_transparency_data:

@@ -4,13 +4,12 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from rorqual.core.errors import RequestError
+from rorqual.core.errors import RequestError, StartupError
 from rorqual.images.decoding import check_file_size
-from rorqual.images.hosts import Hosts
 from rorqual.util.cancellation import checkpoint
 from rorqual.util.units import format_size
 
@@ -23,6 +22,7 @@ MAX_REDIRECTS = 3
 
 _USUAL_PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[a-z0-9_.:-]{1,253}")
+_ENTRY = re.compile(r"(?:((?:\*\.)?[\w-]+(?:\.[\w-]+)*)|\[([0-9a-f:.]+)\])(?::(\d{1,5}))?", re.A)
 _HEADERS = {
     "Accept": "image/png, image/jpeg, image/gif, image/webp",
     "Accept-Encoding": "identity",
@@ -33,6 +33,26 @@ _HEADERS = {
 def check_total_size(size: int) -> None:
     if size > MAX_TOTAL_BYTES:
         raise RequestError(f"the images fetched come to over {format_size(MAX_TOTAL_BYTES)}")
+
+
+class Hosts:
+    """These are the allowed hosts, perhaps with ports. `*.example.com` is any name under it."""
+
+    def __init__(self, entries: Iterable[str] = ()) -> None:
+        self._allowed: set[tuple[str, int]] = set()
+        for entry in entries:
+            if not (match := _ENTRY.fullmatch(str(entry).strip().lower())):
+                raise StartupError(
+                    "image-host takes a host such as example.com, *.example.com or "
+                    f"10.0.0.5:8080, not {entry!r:.100}"
+                )
+            name, address, port = match.groups()
+            ports = [int(port)] if port else _USUAL_PORTS.values()
+            self._allowed |= {(name or address, each) for each in ports}
+
+    def allow(self, host: str, port: int) -> bool:
+        wildcards = (f"*{host[at:]}" for at, char in enumerate(host) if char == "." and at)
+        return any((name, port) in self._allowed for name in (host, *wildcards))
 
 
 class Downloads:

@@ -34,7 +34,7 @@ def _message(message: object, path: str) -> object:
 
 
 def _url(image: object, path: str) -> str:
-    """Text is never taken for a file's name, since messages may come from a stranger."""
+    """Give an image's URL. Text is never taken for a file's name: it may be a stranger's."""
     if isinstance(image, str):
         return image
     try:

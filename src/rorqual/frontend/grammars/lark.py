@@ -6,13 +6,15 @@ from typing import Any
 
 from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Tool
-from rorqual.frontend.grammars.schemas import arguments_schema, with_options
+from rorqual.frontend.grammars.schemas import arguments_schema
 from rorqual.frontend.markup import Markup
 from rorqual.util.units import format_size
 
 MAX_BYTES = 4 << 20  # Of the schemas, patterns and grammars that hold one reply.
 
 _ANY = "/(?s:.*)/"
+# Room to indent, but not to run on for ever.
+_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
 class Lark:
@@ -68,7 +70,7 @@ class Lark:
         return self._define("rule", f"[lazy]: {text}")
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.inner({"json_schema": with_options(schema)})
+        return self.inner({"json_schema": {**schema, "x-guidance": _OPTIONS}})
 
     def arguments(self, tool: Tool) -> str:
         return self.json(arguments_schema(tool))
@@ -92,5 +94,5 @@ class Lark:
         )
 
     def _define(self, kind: str, definition: str) -> str:
-        """The case of `kind` makes it a rule or a terminal."""
+        """Name a definition. The case of `kind` makes it a rule or a terminal."""
         return self._names.setdefault((kind, definition), f"{kind}{len(self._names)}")

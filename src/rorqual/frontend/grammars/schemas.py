@@ -13,8 +13,6 @@ Schema = Mapping[str, Any]
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
 _FLAT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_ANNOTATIONS}
-# Room to indent, but not to run on for ever.
-_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
 class Parameter(NamedTuple):
@@ -23,12 +21,8 @@ class Parameter(NamedTuple):
     required: bool = False
 
 
-def with_options(schema: Schema) -> Schema:
-    return {**schema, "x-guidance": _OPTIONS}
-
-
 def arguments_schema(tool: Tool) -> Schema:
-    """Only a strict tool is held to its schema, so the others cost nothing."""
+    """Give the schema to enforce. Only strict and custom tools are held to their own."""
     if not (tool.custom or tool.strict):
         return {"type": "object"}
     if tool.schema.get("type", "object") != "object":

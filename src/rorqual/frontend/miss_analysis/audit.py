@@ -14,9 +14,8 @@ from rorqual.core.request import Image, Scope
 from rorqual.frontend.chat_prompt import render_chat
 from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.images import ImageLoader
-from rorqual.frontend.miss_analysis.detector import MissDetector
+from rorqual.frontend.miss_analysis.detector import MissDetector, RecentRequests
 from rorqual.frontend.miss_analysis.miss import Miss
-from rorqual.frontend.miss_analysis.recent import RecentRequests
 from rorqual.frontend.prefix_rules.histories import Histories
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.frontend.templates.chat_format import ChatFormat

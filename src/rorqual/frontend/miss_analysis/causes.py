@@ -27,7 +27,7 @@ def explain(
     conversation: Conversation,
     tokenizer: Tokenizer,
 ) -> tuple[Cause, str]:
-    """`token` is the first that differs, and `conversation` is the new one."""
+    """Give the cause and path of the difference at `token`. `conversation` is the new one."""
     around = slice(max(0, token - _WINDOW), token + _WINDOW)
     before, after = _text(old.ids[around], tokenizer), _text(new.ids[around], tokenizer)
     at = first_difference(before, after)

@@ -1,8 +1,11 @@
 """The miss detector compares a prompt with its scope's recent ones. It changes no request."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +14,6 @@ from rorqual.frontend.chat_prompt import ChatPrompt
 from rorqual.frontend.miss_analysis.causes import explain
 from rorqual.frontend.miss_analysis.fingerprint import PromptFingerprint
 from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
-from rorqual.frontend.miss_analysis.recent import RecentRequests, Served
 from rorqual.frontend.prefix_rules.digests import first_difference
 from rorqual.frontend.prefix_rules.replay import GeneratedTurn
 from rorqual.frontend.tokenizer import Tokenizer
@@ -20,6 +22,53 @@ _CANDIDATES = 3  # Of each kind.
 _OPENING = 8  # Tokens with which a template opens a reply, and may not write once it is past.
 _PHRASE = 8  # Tokens in a row, which two unrelated texts seldom share.
 _LEAST_SHARED = 32  # Phrases. A template's own words between two messages make fewer.
+
+
+class Served(NamedTuple):
+    fingerprint: PromptFingerprint
+    at: float  # Seconds, by the caller's clock.
+    retention: float
+
+
+class RecentRequests:
+    """These are each scope's latest prompts, in bounded memory. A conversation takes one place."""
+
+    def __init__(self, size: int = 64 << 20, per_scope: int = 256) -> None:
+        self._room, self._per_scope = size, per_scope
+        self._lock = threading.Lock()
+        self._scopes: OrderedDict[Scope, dict[PromptFingerprint, Served]] = OrderedDict()
+
+    def of(self, scope: Scope) -> list[Served]:
+        """List a scope's requests, the newest first."""
+        with self._lock:
+            return list(reversed(self._scopes.get(scope, {}).values()))
+
+    def add(self, scope: Scope, served: Served, instead_of: PromptFingerprint | None) -> None:
+        with self._lock:
+            if instead_of:
+                self._drop(scope, instead_of)
+            self._drop(scope, served.fingerprint)
+            held = self._scopes.setdefault(scope, {})
+            self._scopes.move_to_end(scope)
+            held[served.fingerprint] = served
+            self._room -= served.fingerprint.size + len(scope.salt)
+            if len(held) > self._per_scope:
+                self._drop(scope, next(iter(held)))
+            while self._room < 0:
+                idlest, oldest_first = next(iter(self._scopes.items()))
+                self._drop(idlest, next(iter(oldest_first)))
+
+    def erase(self, selects: Callable[[str], bool]) -> None:
+        with self._lock:
+            for scope in [scope for scope in self._scopes if selects(scope.tenant)]:
+                for fingerprint in list(self._scopes[scope]):
+                    self._drop(scope, fingerprint)
+
+    def _drop(self, scope: Scope, fingerprint: PromptFingerprint) -> None:
+        if self._scopes.get(scope, {}).pop(fingerprint, None):
+            self._room += fingerprint.size + len(scope.salt)
+            if not self._scopes[scope]:
+                del self._scopes[scope]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +148,7 @@ def _common(old: Sequence[int], new: Sequence[int]) -> int:
 def _retold(
     candidates: list[PromptFingerprint], new: PromptFingerprint, token: int
 ) -> PromptFingerprint | None:
-    """Only those that `new` follows for the most messages can be its own conversation."""
+    """Find the earlier turn of `new`, among those that it follows for the most messages."""
     places = {
         old: first_difference(old.messages.meanings, new.messages.meanings) for old in candidates
     }
@@ -125,7 +174,7 @@ def _is_retold(old: PromptFingerprint, new: PromptFingerprint, place: int, token
 
 
 def _phrases(ids: Sequence[int]) -> np.typing.NDArray[np.uint64]:
-    """A hash of each run of tokens."""
+    """Hash each run of tokens."""
     tokens = np.asarray(ids).astype(np.uint64)
     hashes = np.zeros(max(0, len(tokens) - _PHRASE + 1), np.uint64)
     for offset in range(_PHRASE):

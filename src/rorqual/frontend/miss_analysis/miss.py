@@ -27,7 +27,7 @@ class Miss:
     lost_tokens: int  # Tokens of this prompt that would otherwise have been hits.
 
     def __str__(self) -> str:
-        """One line of ASCII, fit for a header."""
+        """Give one line of ASCII, fit for a header."""
         where = f" where={self.where};" if self.where else ""
         return f"cause={self.cause};{where} token={self.token}; lost={self.lost_tokens}"
 
@@ -41,7 +41,7 @@ class ExpectedHit:
     divergence: Miss | None = None
 
     def miss(self, cached: int | None, replayed: int = 0) -> Miss | None:
-        """`cached` is what the cache really had, once that is known."""
+        """Give the miss, if any. `cached` is what the cache really had, once that is known."""
         divergence = self.divergence
         if cached is None:
             return divergence

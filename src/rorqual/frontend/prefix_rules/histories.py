@@ -24,7 +24,7 @@ class History:
 
 
 class Histories:
-    """This is that cache. A loss costs only time: tokens follow from messages and metadata."""
+    """This caches the last rendering of each conversation. Losing one costs only time."""
 
     def __init__(self, size: int = 128 << 20) -> None:
         self._held: ScopedLru[History] = ScopedLru(size)

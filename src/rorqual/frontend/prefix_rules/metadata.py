@@ -13,9 +13,8 @@ _MAX_WASTED = 0.5  # Seconds that a request may spend on entries that turn out n
 @dataclass(slots=True)
 class ScopedMetadata:
     store: MetadataStore
-    absent: ScopedLru[
-        bool
-    ]  # Or a history from elsewhere would be sought in every tier on every turn.
+    # The names that were missed, or a history from elsewhere would be sought on every turn.
+    absent: ScopedLru[bool]
     scope: Scope
     retention: float
     model: bytes  # A digest of the model and its template.

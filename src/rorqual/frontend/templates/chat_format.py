@@ -138,7 +138,7 @@ class ChatFormat:
         self._segments.erase(selects)
 
     def _bounded_mark(self, limit: int) -> Callable[[str], str]:
-        """Marks can make a text many times longer, so an enormous one is refused before them."""
+        """Give a function that marks text, but first refuses an enormous one: marks lengthen it."""
         texts: list[str] = []
         room = max(2**20, 32 * limit)
 
@@ -224,7 +224,7 @@ class ChatFormat:
         scope: Scope,
         limit: int,
     ) -> list[bytes]:
-        """Segments are kept by scope, or the time taken would tell of another tenant's text."""
+        """Tokenise segments. They are cached by scope, or timing would tell of others' text."""
         packed: list[bytes] = []
         new: dict[Segment, list[int]] = {}
         known, seen = self._segments.get, set[str]()

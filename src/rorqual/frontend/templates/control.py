@@ -23,7 +23,7 @@ Segment = tuple[str, str]  # A control token, and the marked text up to the next
 
 
 def random_word() -> str:
-    """Digits pass unchanged through JSON, repr and changes of case. These are in no one's text."""
+    """Make a word that is in no one's text, of digits, which JSON, repr and case leave alone."""
     return str(10**14 + secrets.randbelow(9 * 10**14))
 
 
@@ -84,7 +84,7 @@ class ControlTokens:
         return text
 
     def split(self, marked: str) -> list[Segment]:
-        """Segments can be tokenised one by one. The first has no control token."""
+        """Split into segments that can be tokenised one by one. The first has no control token."""
         pieces = ["", *self._boundary.split(marked)]
         return list(zip(pieces[::2], pieces[1::2], strict=True))
 

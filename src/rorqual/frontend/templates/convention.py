@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterable
 
-from rorqual.frontend.tool_parsers import HERMES
 from rorqual.frontend.tool_parsers.base import ToolParser
 from rorqual.frontend.tool_parsers.json_text import dump_json
 
 MARKUP = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")
 
 
-def tools(definitions: Iterable[object], tool_parser: ToolParser = HERMES) -> str:
+def tools(definitions: Iterable[object], tool_parser: ToolParser) -> str:
     example = re.sub(r'"([A-Z]+)"', r"\1", tool_parser.write([("NAME", {"PARAMETER": "VALUE"})]))
     return (
         f"You can call these tools:\n{_listed(definitions)}\n\n"

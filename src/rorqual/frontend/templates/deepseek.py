@@ -62,9 +62,9 @@ class DeepSeekTemplate:
             raise RequestError(
                 f"the prompt format cannot render this: {error}", "messages"
             ) from None
-        return (
-            text if opens else text + self._end if closes else text.rpartition(self._assistant)[0]
-        )
+        if opens:
+            return text
+        return text + self._end if closes else text.rpartition(self._assistant)[0]
 
     def _message(self, message: Mapping[str, Any], is_last: bool) -> Any:
         recipe, content = self._package, message["content"]

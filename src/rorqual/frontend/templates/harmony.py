@@ -43,7 +43,7 @@ def split_turns(segments: Sequence[Segment]) -> list[Segment]:
 
 
 def _messages(messages: Sequence[Json]) -> Iterator[Json]:
-    """The template shows one call a message, and names a result after the last call shown."""
+    """Put each call in a message of its own, before its result, as the template requires."""
     waiting: list[Json] = []
     called = False
     for message in messages:
@@ -79,7 +79,7 @@ def _assistant(message: Json) -> list[Json]:
 
 
 def _tool(function: Json) -> Json:
-    """The template fails without a description, and for a choice whose default is no string."""
+    """Give a tool the description and the string defaults that the template fails without."""
     parameters = function["parameters"]
     if isinstance(properties := parameters.get("properties"), dict):
         shown = {name: _with_default_as_text(each) for name, each in properties.items()}

@@ -48,7 +48,7 @@ class ImageFormat:
         return first + "".join(map(str.__add__, spelled, rest)), shown
 
     def place(self, images: Sequence[Image], ids: Sequence[int]) -> list[Image]:
-        """Give each its positions."""
+        """Give each image the positions of its tokens in `ids`."""
         positions, placed = np.flatnonzero(np.asarray(ids) == self._id), []
         for image in images:
             rows = self.layout.spell(image).count(self.layout.token)

@@ -11,6 +11,9 @@ from rorqual.frontend.conversation import Conversation, JsonSchema, Message, Too
 from rorqual.frontend.tool_parsers.json_text import parse_json
 from rorqual.prompt.parts import ToolCall
 
+MAX_VALUES = 2**17
+MAX_CHARACTERS = 2**24
+
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _NO_RESULT = Message("tool", "(no result)")
 
@@ -18,7 +21,7 @@ _NO_RESULT = Message("tool", "(no result)")
 def normalise(conversation: Conversation) -> Conversation:
     """Check a conversation, merge split turns, and sort results into the order of their calls."""
     _check_tools(conversation.tools)
-    check_size(conversation)
+    _check_size(conversation)
     if not conversation.messages:
         raise RequestError("the conversation has no messages", "messages")
     if conversation.continue_final:
@@ -59,7 +62,7 @@ def callable_tools(conversation: Conversation, offered: Sequence[Tool]) -> dict[
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """Templates expect an object, with the keys in the order that they were written."""
+    """Give a call's arguments as the object that templates expect, with its keys as written."""
     if call.custom:
         return {"input": call.arguments}
     try:
@@ -98,7 +101,7 @@ def _check_continuation(conversation: Conversation) -> None:
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[list[Message]]:
-    """Some clients send a turn's reasoning, text and calls as a message each."""
+    """Group messages into turns, since some clients send reasoning, text and calls apart."""
     turn = [messages[0]]
     has_text = bool(messages[0].content)
     for message in messages[1:]:
@@ -123,7 +126,7 @@ def _merged(turn: list[Message]) -> Message:
 
 
 def _sort_results(messages: list[Message], turn: int) -> None:
-    """Many templates show no ids, so only its place says which call a result answers."""
+    """Put a turn's results in the order of its calls, since many templates show no ids."""
     if len(messages) > turn + 1 and len(calls := messages[turn].tool_calls) > 1:
         later = messages[turn + 1 :]
         results = [message for message in later if message.role == "tool"]
@@ -132,7 +135,7 @@ def _sort_results(messages: list[Message], turn: int) -> None:
 
 
 def _in_order(calls: Sequence[ToolCall], results: Sequence[Message]) -> Iterator[Message]:
-    """Results without a known id go to the calls that are left, in turn."""
+    """Order results by their calls. Those without a known id go to the calls that are left."""
     unanswered: dict[str | None, list[int]] = {}
     for place, call in reversed(list(enumerate(calls))):
         unanswered.setdefault(call.id, []).append(place)
@@ -149,11 +152,7 @@ def _in_order(calls: Sequence[ToolCall], results: Sequence[Message]) -> Iterator
     yield from rest
 
 
-MAX_VALUES = 2**17
-MAX_CHARACTERS = 2**24
-
-
-def check_size(conversation: Conversation) -> None:
+def _check_size(conversation: Conversation) -> None:
     """Refuse a conversation whose tools, variables or calls are far beyond any real one's."""
     shown = _Budget("tools, schemas and template variables")
     shown.spend(conversation.variables, "chat_template_kwargs")

@@ -56,7 +56,7 @@ class ChatTemplate:
         self._needs_parts = not self._shows("Bittern") and self._shows(_as_parts("Bittern"))
 
     def render(self, variables: Mapping[str, Any], clock: Clock = datetime.now) -> str:
-        """The clock is read only if the template asks for the time."""
+        """Render the template. The clock is read only if it asks for the time."""
         if self._needs_parts:
             messages = [m | {"content": _as_parts(m["content"])} for m in variables["messages"]]
             variables = {**variables, "messages": messages}
@@ -152,7 +152,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_callable(obj)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Plain data skips the checks, which would take most of a template's time."""
+        """Read an attribute. Plain data skips the checks, which would take most of the time."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_FACTS:
@@ -169,7 +169,7 @@ def _as_parts(content: object) -> object:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """Write JSON as models were trained on it: Jinja's filter sorts keys and escapes HTML."""
     if indent is None:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
     if type(indent) is int and indent > 0 and not options:

@@ -50,9 +50,8 @@ class VariableBuilder:
         texts = [(self._role(message), self._text(message)) for message in system]
         if tools and not self._traits.tools:
             role, text = texts.pop() if texts else ("system", "")
-            texts.append(
-                (role, _paragraphs(text, convention.tools(tools, self._traits.tool_parser)))
-            )
+            offer = convention.tools(tools, self._traits.tool_parser)
+            texts.append((role, _paragraphs(text, offer)))
         self._add_system(texts)
         for message in takewhile(_is_not_assistant, conversation.messages[len(system) :]):
             self._add_other(message)
@@ -71,7 +70,7 @@ class VariableBuilder:
         earlier: Turns | None = None,
         first: int = 0,
     ) -> Turns:
-        """`earlier` was made of the same messages before `first`, which is an assistant's."""
+        """Lay out the turns, reusing those of `earlier` before the assistant's message `first`."""
         self._messages, counts = [], {}
         if earlier and first in earlier.counts:
             kept, self._calls = earlier.counts[first]
@@ -144,7 +143,7 @@ class VariableBuilder:
         self._add(turn)
 
     def _add_calls(self, turn: Json, message: Message, text: str, tag: str) -> str:
-        """Returns the turn's text, which holds the calls if the template cannot show them."""
+        """Add the calls to the turn, or to its text if the template cannot. Give that text."""
         calls = []
         for call in message.tool_calls:
             # A client's ids mean nothing to the model, and Mistral's templates need this form.
