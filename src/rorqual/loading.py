@@ -24,7 +24,7 @@ from rorqual.engine.grammar import GrammarVocabulary
 from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.text_processor import TextProcessor
-from rorqual.images.hosts import Hosts
+from rorqual.images.fetching import Hosts
 from rorqual.models import FAMILIES, family_of, load_model
 from rorqual.models.dspark import load_drafter
 from rorqual.models.loaders.checkpoint import Checkpoint

@@ -37,16 +37,8 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_none",
 )
-app.command(serve)
-app.command(fleet)
-app.command(chat)
-app.command(bench)
-app.command(cache)
-app.command(keys)
-app.command(explain)
-app.command(drafter)
-app.command(plan)
-app.command(simulate)
+for command in (serve, fleet, chat, bench, cache, keys, explain, drafter, plan, simulate):
+    app.command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

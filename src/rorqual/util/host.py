@@ -82,7 +82,7 @@ def short_temporary_folder() -> str:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it, since a limit at any level applies."""
+    """Yield this process's group and all above it, since a limit at any level applies."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # Version 2, or version 1.

@@ -21,7 +21,7 @@ _STDERR = 2
 
 
 class _QueuedStderr(io.RawIOBase):
-    """The queue and its writer."""
+    """This file queues what is written to it, for a thread that writes it out."""
 
     def __init__(self) -> None:
         self.dropped_lines = 0
@@ -72,7 +72,7 @@ os.register_at_fork(after_in_child=_stderr.cache_clear)  # Its thread stays with
 
 
 def dropped_lines() -> int:
-    """How many lines of this process, and of the children that it relays, were lost."""
+    """Count the lines that were lost, of this process and of the children that it relays."""
     return _stderr().dropped_lines
 
 

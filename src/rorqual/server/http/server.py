@@ -65,7 +65,7 @@ class HttpServer(uvicorn.Server):
         await self.serve([self._listener.socket])
 
     def stop(self) -> None:
-        """The first call lets running requests finish; a second drops them. Call it on `loop`."""
+        """Stop once running requests finish. A second call drops them. Call it on `loop`."""
         if self._stopping.is_set():
             self._drop_connections()
         self._stopping.set()
@@ -82,14 +82,14 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Unlike uvicorn's, this does not raise the signal again: an orderly stop is a success."""
+        """Catch signals. Unlike uvicorn, never raise them again: an orderly stop is a success."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self.loop.add_signal_handler(number, self._take_signal)
         yield
 
     async def main_loop(self) -> None:
-        """Unlike uvicorn's, this does not wake ten times a second."""
+        """Wait to be stopped. Unlike uvicorn's loop, this does not wake ten times a second."""
         self._on_ready()
         await self._stopping.wait()
 

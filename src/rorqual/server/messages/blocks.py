@@ -86,7 +86,7 @@ class TurnReader:
         self._tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
 
     def read(self, role: Role, content: Given, path: str) -> Iterator[Message]:
-        """A user's turn gives its tool results first, each as a message."""
+        """Read one turn. A user's gives its tool results first, each as a message."""
         if not isinstance(content, list):
             yield Message(role, as_text(content), path=path)
             return

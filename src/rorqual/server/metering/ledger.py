@@ -78,7 +78,7 @@ class Ledger:
 
     @contextmanager
     def _connect(self, *, create: bool) -> Iterator[sqlite3.Connection]:
-        """A connection lasts for one use, so the file may be moved away at any time."""
+        """Connect for one use, so that the file may be moved away at any time."""
         try:
             if create:
                 self.path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -97,7 +97,7 @@ class PriceSheet:
 
 
 def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) -> None:
-    """A misspelt name must not leave a price at its default."""
+    """Refuse unknown names, so that a misspelt one leaves no price at its default."""
     if unknown := table.keys() - known:
         raise ValueError(f"{prefix + min(unknown)!r} is none of {', '.join(known)}")
 

@@ -83,7 +83,7 @@ class Item(msgspec.Struct, omit_defaults=True):
 
 
 def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
-    """Each item comes with its path. Neighbouring items of the assistant's are one turn."""
+    """Read items, each given with its path. The assistant's neighbouring items make one turn."""
     turn: list[list[Message]] = []  # Each message, with those that carry it on.
     unfinished = False
     for path, item in items:

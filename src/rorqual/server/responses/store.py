@@ -121,10 +121,11 @@ class ResponseStore:
 
 
 def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
+    """Replace the items' image URLs by data URLs."""
     size = 0
 
     def inline(url: str) -> str:
-        """Each part gets a copy of its own, so a file counts as often as it is named."""
+        """Fetch one image. Each part gets a copy, so a file counts as often as it is named."""
         nonlocal size
         file = downloads.get(url)
         check_total_size(size := size + len(file))

@@ -1,4 +1,4 @@
-"""The speed that this machine's memory and arithmetic would allow."""
+"""Works out the speed that this machine's memory and arithmetic would allow."""
 
 import mmap
 import time
@@ -28,7 +28,7 @@ _KV_BYTES = {"f16": 2, "q8": 34 / 32}
 
 @dataclass(frozen=True)
 class Roofline:
-    """What the machine does at its best, with the best instructions that we have kernels for."""
+    """A roofline is the machine's best, with the best instructions that we have kernels for."""
 
     bandwidth: float  # Bytes a second.
     float32: float  # Operations a second; a multiply-add is two.
@@ -40,10 +40,8 @@ class Roofline:
         rounds = _ROUNDS // (100 if isa == "portable" else 1)
         with ThreadPoolExecutor(threads) as pool:
             float32, int8 = (
-                max(
-                    _rate(pool, _native.spin, [(isa, integers, rounds)] * threads) for _ in range(5)
-                )
-                for integers in (False, True)
+                max(_rate(pool, _native.spin, [job] * threads) for _ in range(5))
+                for job in ((isa, False, rounds), (isa, True, rounds))
             )
         return cls(measure_bandwidth(threads), float32, int8)
 

@@ -1,4 +1,4 @@
-"""What is timed, for every engine alike."""
+"""Defines the workloads that are timed, for every engine alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

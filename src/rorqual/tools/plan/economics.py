@@ -1,4 +1,4 @@
-"""From a day's traffic to devices, money and storage. Devices are counted in fractions."""
+"""Works out the devices, money and storage for a day's traffic. Devices count in fractions."""
 
 import math
 from collections import Counter
@@ -40,7 +40,7 @@ class PlanInputs:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BreakEven:
-    """Where serving costs what the same tokens fetch. None: there is no such point."""
+    """These are the points where serving costs what its tokens fetch. None means there is none."""
 
     gpu_hour: float  # The most that a device may cost.
     utilisation: float | None  # The least share of the day that devices must be busy.

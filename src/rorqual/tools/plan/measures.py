@@ -1,4 +1,4 @@
-"""How a trace was served, in the same terms for a simulation and for a real server."""
+"""Measures how a trace was served, in the same terms for a simulation and for a real server."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

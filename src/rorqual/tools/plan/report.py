@@ -1,4 +1,4 @@
-"""A simulation as one page, which needs no script and no other file."""
+"""Draws a simulation as one HTML page, which needs no script and no other file."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping

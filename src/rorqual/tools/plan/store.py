@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rorqual.store.catalog.limits import LOW_WATER
-from rorqual.store.catalog.policy import Policy, ReuseStatistics, likeliest_reused
+from rorqual.store.catalog.policy import ReuseStatistics, likeliest_reused
 from rorqual.tools.traces.timeline import Timeline
 
 _RECORD_TOKENS = 4096
@@ -29,24 +29,19 @@ class BlockStore:
     """A simulated store. Its times are those of the simulation, and never go back."""
 
     def __init__(
-        self,
-        block_tokens: int,
-        room_tokens: float = math.inf,
-        retention: float = math.inf,
-        policy: Policy = likeliest_reused,
+        self, block_tokens: int, room_tokens: float = math.inf, retention: float = math.inf
     ) -> None:
         self.record_blocks = max(_RECORD_TOKENS // block_tokens, 1)
         self.held = self.most_held = 0  # Blocks.
         self._room, self._retention = room_tokens / block_tokens, retention
-        self._policy, self._reuse_statistics = policy, ReuseStatistics()
+        self._reuse_statistics = ReuseStatistics()
         self._spaces: dict[int, dict[int, _Record]] = defaultdict(dict)
         self._records: OrderedDict[_Record, None] = OrderedDict()  # The next to expire is first.
 
     def find(self, now: float, space: int, blocks: Sequence[int]) -> int:
         """Count the leading blocks that it has."""
-        while (
-            self._records and (oldest := next(iter(self._records))).renewed + self._retention < now
-        ):
+        records = self._records
+        while records and (oldest := next(iter(records))).renewed + self._retention < now:
             self._drop(oldest)
         held = self._spaces[space]
         return bisect_left(blocks, True, key=lambda block: block not in held)
@@ -79,7 +74,7 @@ class BlockStore:
         reused = min(reused, len(blocks))
         last = held.get(blocks[reused - 1]) if reused else None
         uses, gap = (last.uses, now - last.used) if last and last.uses else (0, 0.0)
-        return self._policy(self._reuse_statistics.observe(reused / len(blocks), uses, gap))
+        return likeliest_reused(self._reuse_statistics.observe(reused / len(blocks), uses, gap))
 
     def _collect(self) -> None:
         for record in sorted(self._records, key=lambda each: (each.rank, -each.depth)):

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Protocol
 
 from rorqual.distributed.policies.decode import DecodeBalancer
 from rorqual.distributed.policies.prefill import PrefillBalancer
@@ -14,14 +13,8 @@ _LEAST_MATCH = 0.5  # Of a prompt, for its holder to be preferred.
 _MOST_EXCESS = 4  # Requests beyond twice the mean, at which a holder is passed over.
 
 
-class SimulatedBalancer(Protocol):
-    def add(self, job: Job, costs: Costs) -> None: ...
-
-    def assign(self, pool: LoadTable, costs: Costs) -> Iterator[tuple[Job, str]]: ...
-
-
 class BaselineRouter:
-    """It sends each request on at once, and knows a worker's load only by its streams."""
+    """A baseline sends each request on at once, and knows a worker's load only by its streams."""
 
     def __init__(self, choose: Callable[[Job, LoadTable, int], int]) -> None:
         self._choose, self._turns = choose, count()
@@ -46,7 +39,7 @@ def _least_requests(job: Job, pool: LoadTable, turn: int) -> int:
 
 
 def _cache_affinity(job: Job, pool: LoadTable, turn: int) -> int:
-    """The longest prefix in memory, unless it is short or its worker is far busier than most."""
+    """Choose the longest prefix in memory, unless it is short or its worker is far too busy."""
     most = 2 * pool.streams.mean() + _MOST_EXCESS
     matches = {name: held for name, held in job.held.items() if held >= _LEAST_MATCH * job.tokens}
     places = [place for place in pool.places(matches) if pool.streams[place] < most]
@@ -55,15 +48,17 @@ def _cache_affinity(job: Job, pool: LoadTable, turn: int) -> int:
     return max(places, key=lambda place: (matches[pool.names[place]], -pool.streams[place]))
 
 
-_RIVALS = {
+_BASELINES = {
     "round-robin": _round_robin,
     "least-requests": _least_requests,
     "cache-affinity": _cache_affinity,
 }
-BALANCERS = ("ours", *_RIVALS)
+BALANCERS = ("ours", *_BASELINES)
 
 
-def make_balancer(name: str, role: Role, streams: int) -> SimulatedBalancer:
-    if name in _RIVALS:
-        return BaselineRouter(_RIVALS[name])
+def make_balancer(
+    name: str, role: Role, streams: int
+) -> BaselineRouter | PrefillBalancer | DecodeBalancer:
+    if name in _BASELINES:
+        return BaselineRouter(_BASELINES[name])
     return PrefillBalancer() if role == "prefill" else DecodeBalancer(streams)

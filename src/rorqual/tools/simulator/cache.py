@@ -8,9 +8,8 @@ from rorqual.backends.step import Chunk, Step
 from rorqual.engine.cache.full_context import BlockTable
 from rorqual.engine.cache.prefix_cache import PrefixCache
 from rorqual.engine.connector.loader import NEGLIGIBLE
-from rorqual.tools.simulator.directory import PageKey
 from rorqual.tools.simulator.sequence import SimulatedSequence
-from rorqual.tools.simulator.world import World
+from rorqual.tools.simulator.world import PageKey, World
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +21,7 @@ class SimulatedHit:
 
 
 class SimulatedCache:
-    """The scheduler's `KvCache`.
+    """This is the `KvCache` that a simulated worker gives the scheduler.
 
     Loads from the store and from other workers take turns on one link. As in the engine, a load
     only fills memory, and is passed over if computing is quicker.
@@ -30,8 +29,8 @@ class SimulatedCache:
 
     def __init__(self, world: World, worker: int, wake: Callable[[], None]) -> None:
         self._world, self._worker, self._wake = world, worker, wake
-        self.page_tokens = world.directory.page_tokens
-        self._pool = PrefixCache(world.limits.pages, world.directory.page_blocks)
+        self.page_tokens = world.index.page_tokens
+        self._pool = PrefixCache(world.limits.pages, world.index.page_blocks)
         self._pool.on_discard.append(self._forget)
         self._keys: dict[int, PageKey] = {}
         self._tables: dict[SimulatedSequence, BlockTable] = {}
@@ -81,7 +80,7 @@ class SimulatedCache:
             self._link_free_at, self._loading[sequence] = done_at, True
             world.loaded_tokens += end - hit.start
             table = BlockTable(self._take(hit, end), hit.start)
-            world.clock.at(done_at, partial(self._land, sequence, table, end))
+            world.clock.at(done_at, partial(self._finish_load, sequence, table, end))
 
     def give_up_slow_saves(self) -> None:
         """Simulated saves take no time."""
@@ -129,11 +128,10 @@ class SimulatedCache:
 
     def _take(self, hit: SimulatedHit, tokens: int) -> list[int]:
         self._pool.hold(hit.shared)
-        return hit.shared + [
-            self._pool.allocate() for _ in range(self._missing(tokens, hit.shared))
-        ]
+        missing = self._missing(tokens, hit.shared)
+        return hit.shared + [self._pool.allocate() for _ in range(missing)]
 
-    def _land(self, sequence: SimulatedSequence, table: BlockTable, end: int) -> None:
+    def _finish_load(self, sequence: SimulatedSequence, table: BlockTable, end: int) -> None:
         self._publish(sequence, table, end)
         self._pool.release(table.pages)
         if sequence in self._loading:
@@ -145,12 +143,12 @@ class SimulatedCache:
         first, last = start // sequence.block_tokens, sequence.blocks_in(end)
         if sequence.blocks_in(start) == last:
             return
-        blocks, directory = sequence.request.blocks, self._world.directory
+        blocks, page_index = sequence.request.blocks, self._world.index
         self._pool.publish(sequence.scope, table.pages, blocks, first, last)
-        size, space = directory.page_blocks, sequence.request.arrival.space
+        size, space = page_index.page_blocks, sequence.request.arrival.space
         for index in range(first // size, last // size):
             key = self._keys[table.pages[index]] = (space, blocks[(index + 1) * size - 1])
-            directory.add(key, self._worker)
+            page_index.add(key, self._worker)
 
     def _save(self, sequence: SimulatedSequence, tokens: int, reused: int | None) -> None:
         request, world = sequence.request, self._world
@@ -159,4 +157,4 @@ class SimulatedCache:
 
     def _forget(self, page: int) -> None:
         if key := self._keys.pop(page, None):
-            self._world.directory.remove(key, self._worker)
+            self._world.index.remove(key, self._worker)

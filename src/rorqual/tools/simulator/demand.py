@@ -1,4 +1,4 @@
-"""The work that a trace asks of each pool, whatever the balancer does."""
+"""Estimates the work that a trace asks of each pool, whatever the balancer does."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -20,7 +20,7 @@ _SHORTEST_STRETCH = 100  # Requests. Shorter ones would smooth away the bursts t
 
 
 def demand(timeline: Timeline, setup: Setup) -> Floats:
-    """Seconds, as [request, prefill or decode, computing or loading], in full steps.
+    """Give seconds, as [request, prefill or decode, computing or loading], in full steps.
 
     Every hit is brought in the quicker way, as if no worker had any in its memory.
     """
@@ -45,7 +45,7 @@ def demand(timeline: Timeline, setup: Setup) -> Floats:
 
 
 def _least_seconds(work: Floats, setup: Setup) -> float:
-    """What the fleet would take over these requests, perfectly balanced and never idle."""
+    """Give the time that this work takes a fleet that is perfectly balanced and never idle."""
     total = work.sum(axis=0)
     if not setup.prefill:
         return float(total.sum(axis=0).max() / setup.decode)
@@ -53,7 +53,7 @@ def _least_seconds(work: Floats, setup: Setup) -> float:
 
 
 def load_of(timeline: Timeline, setup: Setup) -> float | None:
-    """The share of the trace's time that it needs of each stretch's scarcest resource."""
+    """Give the share of the trace's time for which each stretch's scarcest resource is busy."""
     if not timeline.seconds:
         return None
     seconds = np.array([each.seconds for each in timeline.arrivals])
@@ -61,7 +61,7 @@ def load_of(timeline: Timeline, setup: Setup) -> float | None:
 
 
 def at_load(timeline: Timeline, setup: Setup, load: float) -> Timeline:
-    """Each stretch of the trace, sped up or slowed to keep the scarcest resource so busy.
+    """Speed up or slow each stretch of the trace, to keep the scarcest resource at `load`.
 
     No turn of a conversation comes before an idle fleet would have answered the last. So a
     stretch with too few conversations stays below the load.
@@ -77,9 +77,8 @@ def at_load(timeline: Timeline, setup: Setup, load: float) -> Timeline:
             seconds = _paced(_in_turn(timeline, seconds, alone), work, setup, load)
         seconds = _in_turn(timeline, seconds, alone)
     order = seconds.argsort(kind="stable")
-    return replace(
-        timeline, arrivals=[arrivals[i]._replace(seconds=seconds.item(i)) for i in order]
-    )
+    retimed = [arrivals[i]._replace(seconds=seconds.item(i)) for i in order]
+    return replace(timeline, arrivals=retimed)
 
 
 def _paced(seconds: Floats, work: Floats, setup: Setup, load: float) -> Floats:
@@ -88,7 +87,7 @@ def _paced(seconds: Floats, work: Floats, setup: Setup, load: float) -> Floats:
 
 
 def _stretches(seconds: Floats, work: Floats, setup: Setup) -> tuple[Floats, Floats]:
-    """Their edges, and the least time in which the fleet could reach each."""
+    """Give the stretches' edges, and the least time in which the fleet could reach each."""
     order = seconds.argsort(kind="stable")
     ordered, work = seconds[order], work[order]
     count = min(max(len(order) // _SHORTEST_STRETCH, 1), _STRETCHES)

@@ -1,4 +1,4 @@
-"""A real fleet's losses, from the replay of a trace against it."""
+"""Fits the simulator to a real fleet, from the replay of a trace against it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -37,7 +37,7 @@ class _Replay(msgspec.Struct):
 
 
 def fit(timeline: Timeline, setup: Setup, replayed: Path) -> Losses:
-    """They match the median per-token time, and each first-token time as nearly as they can."""
+    """Find the losses that match the median TPOT, and each TTFT as nearly as they can."""
     try:
         real = msgspec.json.decode(read_text(replayed), type=_Replay)
     except (msgspec.MsgspecError, RecursionError) as error:
@@ -72,6 +72,6 @@ def fit(timeline: Timeline, setup: Setup, replayed: Path) -> Losses:
 
 
 def _by_length(pairs: Iterable[tuple[int, float]]) -> tuple[list[int], list[float]]:
-    """Turns that wait for replies may be sent in another order, so lengths pair them up."""
+    """Sort waits by prompt length, since turns that await replies may be sent in any order."""
     ordered = sorted(pairs, key=itemgetter(0))
     return [length for length, _ in ordered], [seconds for _, seconds in ordered]

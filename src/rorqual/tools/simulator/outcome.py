@@ -1,4 +1,4 @@
-"""A run, and what it showed."""
+"""Runs a simulation, and sums up its outcome."""
 
 import gc
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Outcome:
     preemptions: int
 
     def utilisation(self, role: Role) -> float:
-        """The share of its workers' time that they spent in steps."""
+        """Give the share of a role's time that its workers spent in steps."""
         return self.busy[role].seconds / (self.paid[role].seconds or 1)
 
     def summary(self, gpu_hour: float, prices: Prices) -> dict[str, Any]:
@@ -70,8 +70,8 @@ def simulate(timeline: Timeline, setup: Setup) -> Outcome:
         served=served,
         measures=Measures.of(served),
         refused=fleet.refused,
-        busy={role: role_pool.busy for role, role_pool in fleet.pools.items()},
-        paid={role: role_pool.paid for role, role_pool in fleet.pools.items()},
+        busy={role: pool.busy for role, pool in fleet.pools.items()},
+        paid={role: pool.paid for role, pool in fleet.pools.items()},
         loaded_bytes=world.loaded_tokens * token_bytes,
         stored_bytes=world.store.most_held * world.block_tokens * token_bytes,
         preemptions=sum(worker.scheduler.preemptions for worker in fleet.workers),
@@ -80,7 +80,7 @@ def simulate(timeline: Timeline, setup: Setup) -> Outcome:
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """A run leaves no cycles behind it, and each collection would walk every cached page."""
+    """Pause garbage collection: a run frees no cycles, and each pass walks every cached page."""
     was_on = gc.isenabled()
     gc.collect()  # An earlier run's fleet is one.
     gc.disable()

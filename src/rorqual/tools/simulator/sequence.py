@@ -19,7 +19,7 @@ _LOGITS = LogitsRequest(0, Sampling())
 
 @dataclass(eq=False, slots=True)
 class SimulatedRequest:
-    """A request's whole life, over however many workers."""
+    """This follows one request through its whole life, over however many workers."""
 
     arrival: Arrival
     blocks: list[int]  # Those of the trace, and then ids of its own up to the end of its reply.
@@ -31,7 +31,7 @@ class SimulatedRequest:
 
 
 class SimulatedSequence:
-    """The scheduler's `Schedulable`: it samples so many more tokens of a request, on one worker."""
+    """This is a `Schedulable` that samples so many more tokens of a request, on one worker."""
 
     def __init__(
         self, request: SimulatedRequest, samples: int, block_tokens: int, page_tokens: int
@@ -54,7 +54,7 @@ class SimulatedSequence:
         return self.known < self.length
 
     def blocks_in(self, tokens: int) -> int:
-        """A block that others may share counts once it is whole, and one of its own at once."""
+        """Count the blocks in `tokens`. One that others may share counts only once it is whole."""
         whole, rest = divmod(tokens, self.block_tokens)
         return whole + 1 if rest and whole >= len(self.request.arrival.blocks) else whole
 

@@ -1,4 +1,4 @@
-"""The smallest fleet that meets latency targets."""
+"""Finds the smallest fleet that meets latency targets."""
 
 import math
 from bisect import bisect_left
@@ -47,7 +47,7 @@ class Targets:
 
 
 class Search:
-    """It keeps all of a setup but its sizes, and a prefill pool only if the setup has one."""
+    """A search varies only a setup's sizes. It has a prefill pool only if the setup has one."""
 
     def __init__(
         self, timeline: Timeline, setup: Setup, targets: Targets, tell: Callable[[Trial], object]
@@ -57,7 +57,7 @@ class Search:
         self._least = min(setup.prefill, 1)
 
     def smallest(self) -> Outcome:
-        """No fleet next to it, with one worker fewer, meets the targets."""
+        """Find a fleet that meets the targets, where no neighbour with one worker fewer does."""
         self._best = self._enough()
         while True:
             most_prefill, most_decode = self._sizes
@@ -72,7 +72,7 @@ class Search:
         return self._best.setup.prefill, self._best.setup.decode
 
     def _enough(self) -> Outcome:
-        """From the mean demand, pools are doubled for as long as all their workers find work."""
+        """Find a fleet that is large enough, by doubling each pool that was ever wholly busy."""
         work = demand(self._timeline, self._setup).sum(axis=0).max(axis=1)
         means = [math.ceil(each / max(self._timeline.seconds, 1)) for each in work]
         sizes = [min(max(mean, 1), MOST_WORKERS) for mean in means]

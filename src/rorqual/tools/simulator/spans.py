@@ -23,7 +23,7 @@ class Spans:
         return int((np.arange(1, len(ended) + 1) - ended).max(initial=0))
 
     def mean_between(self, edges: NDArray[np.float64]) -> NDArray[np.float64]:
-        """How many are open, on average, from each edge to the next."""
+        """Count how many are open, on average, from each edge to the next."""
 
         def since(timestamps: "array[float]") -> NDArray[np.float64]:
             ordered = np.sort(timestamps)

@@ -22,12 +22,12 @@ class WorkerListener(Protocol):
         """So many tokens of its prompt can now be fetched."""
 
     def stepped(self, worker: "SimulatedWorker", ended: list[SimulatedRequest]) -> None:
-        """The worker's load has changed, and it has done its part for these calls."""
+        """The worker's load has changed, and it has done its part for these requests."""
 
 
 @dataclass(eq=False, slots=True)
 class _Flight:
-    """A step. One that has only streams is repeated until something changes, as one event."""
+    """This is a step in flight. One of only decodes repeats until a change, as one event."""
 
     plan: StepPlan[SimulatedSequence]
     start: float
@@ -40,7 +40,7 @@ class _Flight:
 
 
 class SimulatedWorker:
-    """Like the engine's loop, it plans each step while the one before is running."""
+    """A worker plans each step while the one before is running, as the engine's loop does."""
 
     def __init__(
         self, number: int, role: Role, world: World, gateway: WorkerListener, busy: Spans
@@ -54,24 +54,22 @@ class SimulatedWorker:
         self.streams = self._tokens = 0
 
     def load(self, timed: bool) -> Load:
-        """Its seconds are left out unless `timed`, since they take a look at every prompt."""
+        """Give the load, with seconds only if `timed`, since they take a look at every prompt."""
         seconds = self._prompts.values() if timed else ()
         return Load(sum(seconds), max(seconds, default=0), self.streams, self._tokens)
 
     def add(self, request: SimulatedRequest, seconds: float) -> None:
-        """`seconds` is what the balancer expects its prompt to take."""
+        """Add a request, whose prompt the balancer expects to take `seconds`."""
         samples = 1 if self.role == "prefill" else request.arrival.output_tokens - request.produced
-        world = self._world
-        sequence = SimulatedSequence(
-            request, samples, world.block_tokens, world.profile.page_tokens
-        )
+        block_tokens, page_tokens = self._world.block_tokens, self._world.profile.page_tokens
+        sequence = SimulatedSequence(request, samples, block_tokens, page_tokens)
         self._prompts[sequence] = seconds
         self._count(request, 1)
         self.scheduler.add(sequence)
         self._wake()
 
     def hand_over(self) -> None:
-        """End every call here, finished or not. The steps that are running are lost."""
+        """End every request here, finished or not. The steps that are running are lost."""
         sequences = [*self.scheduler.running, *self.scheduler.waiting]
         self._flights.clear()
         for sequence in sequences:
@@ -102,7 +100,7 @@ class SimulatedWorker:
             self._schedule(flight)
 
     def _most_repeats(self, plan: StepPlan[SimulatedSequence]) -> int:
-        """Only a step in which every running sequence has one token would be planned again."""
+        """Count how often a step may repeat. Only one with a token for every sequence does."""
         if not plan.rows == len(plan.advanced) == len(self.scheduler.running):
             return 0
         size, pages = self.cache.page_tokens, self.cache.pages
@@ -119,10 +117,8 @@ class SimulatedWorker:
         self._busy.add(flight.start, now)
         for sequence in receivers:
             if not (request := sequence.request).produced:
-                request.first_at, request.cached = (
-                    flight.start + flight.seconds,
-                    sequence.cached or 0,
-                )
+                request.first_at = flight.start + flight.seconds
+                request.cached = sequence.cached or 0
         if not repeats:
             self._settle(self._flights.popleft().plan, receivers)
             return

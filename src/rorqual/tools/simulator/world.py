@@ -1,9 +1,10 @@
-"""What is simulated, and what all the workers of one run share."""
+"""Describes the fleet to simulate, and holds what all the workers of one run share."""
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Literal
 
@@ -11,7 +12,6 @@ from rorqual.backends.step import Limits
 from rorqual.distributed.policies.work import Costs
 from rorqual.tools.plan.profile import V41, Profile
 from rorqual.tools.plan.store import BlockStore
-from rorqual.tools.simulator.directory import Directory
 from rorqual.tools.traces.timeline import Timeline
 
 
@@ -22,7 +22,7 @@ class Clock:
         self._order = count()
 
     def at(self, moment: float, action: Callable[[], object]) -> None:
-        """Actions of one moment run in the order that they were added."""
+        """Schedule an action. Those of one moment run in the order that they were added."""
         heapq.heappush(self._events, (max(moment, self.now), next(self._order), action))
 
     def run(self) -> None:
@@ -32,6 +32,7 @@ class Clock:
 
 
 Role = Literal["prefill", "decode"]
+PageKey = tuple[int, int]  # A space, and the last block of a full page.
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 MOST_WORKERS = 4096  # In a pool.
 
@@ -53,13 +54,49 @@ class Setup:
     retention: float = math.inf
 
     def workers(self, role: Role) -> tuple[int, int]:
-        """The least and the most."""
+        """Give the least and the most workers of a role."""
         if role == "prefill":
             return self.prefill, max(self.prefill, self.most_prefill)
         return self.decode, max(self.decode, self.most_decode)
 
     def store(self, block_tokens: int) -> BlockStore:
         return BlockStore(block_tokens, self.store_bytes / self.profile.token_bytes, self.retention)
+
+
+class PageIndex:
+    """The index says which workers hold each full page, with a bit for each one's number."""
+
+    def __init__(self, page_blocks: int, block_tokens: int) -> None:
+        self.page_blocks, self.page_tokens = page_blocks, page_blocks * block_tokens
+        self._holders: dict[PageKey, int] = {}
+
+    def add(self, key: PageKey, worker: int) -> None:
+        self._holders[key] = self._holders.get(key, 0) | 1 << worker
+
+    def remove(self, key: PageKey, worker: int) -> None:
+        if rest := self._holders.pop(key, 0) & ~(1 << worker):
+            self._holders[key] = rest
+
+    def held(self, space: int, blocks: Sequence[int]) -> dict[str, int]:
+        """Give the tokens of this prefix that each worker holds, by its name."""
+        held: dict[str, int] = {}
+        seen = 0
+        lasts = blocks[self.page_blocks - 1 :: self.page_blocks]
+        for pages in range(len(lasts), 0, -1):
+            if workers := self._holders.get((space, lasts[pages - 1]), 0) & ~seen:
+                seen |= workers
+                held |= dict.fromkeys(_names(workers), pages * self.page_tokens)
+        return held
+
+
+@lru_cache(maxsize=256)
+def _names(workers: int) -> tuple[str, ...]:
+    """Name a set of workers. Large sets recur, since every worker holds a common opening."""
+    names = []
+    while workers:
+        workers ^= 1 << (number := workers.bit_length() - 1)
+        names.append(str(number))
+    return tuple(names)
 
 
 class World:
@@ -74,10 +111,10 @@ class World:
         room = int(profile.memory / profile.token_bytes)
         mean = timeline.input_tokens / len(timeline.arrivals)
         page = min(mean / _PAGES_IN_A_PROMPT, room / _FEWEST_PAGES)
-        self.directory = Directory(max(round(page / block), 1), block)
+        self.index = PageIndex(max(round(page / block), 1), block)
         self.limits = Limits(
-            pages=room // self.directory.page_tokens,
-            page_tokens=self.directory.page_tokens,
+            pages=room // self.index.page_tokens,
+            page_tokens=self.index.page_tokens,
             step_tokens=profile.step_tokens,
             step_reads=profile.streams,
         )

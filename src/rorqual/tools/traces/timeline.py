@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from rorqual.tools.traces.reading import read_trace
+from rorqual.tools.traces import read_trace
 from rorqual.tools.traces.request import TraceError
 
 CONVERSATION_SECONDS = 30  # Between the starts of conversations, which their trace leaves out.
@@ -33,7 +33,7 @@ class Timeline:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Every request has at least one token of input and of output, as a served one does."""
+        """Read a trace. Each request gets at least one token of input and one of output."""
         arrivals, sizes = [], set()
         ids: dict[int, int] = defaultdict(count().__next__)  # Also saves memory where they recur.
         for each in read_trace(path):

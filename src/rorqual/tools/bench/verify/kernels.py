@@ -1,4 +1,4 @@
-"""Each kernel against its plain version on the host, and a row alone against its batch."""
+"""Checks each kernel against its plain version, and a row alone against its batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

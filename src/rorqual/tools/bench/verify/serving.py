@@ -1,4 +1,4 @@
-"""A whole model on the device: against the CPU back end, and against itself served otherwise."""
+"""Checks a model on the device against the CPU back end, and against itself served otherwise."""
 
 import asyncio
 import random

@@ -1,4 +1,4 @@
-"""What a device can do at best, and our kernels' speed beside PyTorch's own."""
+"""Measures a device's roofline, and our kernels' speed beside PyTorch's own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

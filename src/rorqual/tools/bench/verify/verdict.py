@@ -63,9 +63,9 @@ def verify(
     name = name or (_SMALL if device.is_host else _LARGE)
     model = load_model(Checkpoint.open(name))
     interpreted = device.is_host and device.same_bits  # It is slow, and its speed means nothing.
-    cases = (
-        kernels.RAGGED if interpreted else {} if device.is_host else kernels.RAGGED | kernels.REAL
-    )
+    cases = kernels.RAGGED if interpreted else {}
+    if not device.is_host:
+        cases = kernels.RAGGED | kernels.REAL
     findings = []
     for label, case in cases.items():
         announce(f"Checking {label}")
