@@ -29,9 +29,9 @@ class ImageLoader:
     Nothing is shared between scopes, or the time taken would tell of another tenant's images.
     """
 
-    def __init__(self, hosts: Hosts | None = None, size: int = 128 << 20) -> None:
+    def __init__(self, hosts: Hosts | None = None) -> None:
         self.hosts = hosts or Hosts()
-        self._by_url: ScopedLru[Image] = ScopedLru(size)
+        self._by_url: ScopedLru[Image] = ScopedLru(128 << 20)
 
     def load(
         self,

@@ -77,11 +77,11 @@ def dropped_lines() -> int:
 
 
 @contextmanager
-def queued_stderr(prefix: str = "") -> Iterator[None]:
+def queued_stderr() -> Iterator[None]:
     """Send the log, and all else that Python writes to standard error, through the queue."""
     usual = sys.stderr
     sys.stderr = io.TextIOWrapper(_stderr(), "utf-8", "backslashreplace", line_buffering=True)
-    start(prefix)
+    start()
     try:
         yield
     finally:
