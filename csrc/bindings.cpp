@@ -44,27 +44,27 @@ Sampling to_sampling(nb::handle s) {
 
 Chunk to_chunk(nb::handle c) {
   using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-  std::map<int, std::vector<float>> given;
-  for (const auto& [index, row] : field<std::map<int, Row>>(c, "given")) {
-    given[index].assign(row.data(), row.data() + row.size());
+  std::map<int, std::vector<float>> embeddings;
+  for (const auto& [index, row] : field<std::map<int, Row>>(c, "embeddings")) {
+    embeddings[index].assign(row.data(), row.data() + row.size());
   }
   return {field<std::vector<int>>(c, "tokens"),
           field<int>(c, "start"),
           field<std::vector<int>>(c, "pages"),
           field<std::vector<int>>(c, "window_pages"),
-          std::move(given),
-          field<int>(c, "horizon"),
+          std::move(embeddings),
+          field<int>(c, "attention_start"),
           field<int>(c, "kept"),
-          field<bool>(c, "mutual"),
-          field<int>(c, "late_from"),
+          field<bool>(c, "bidirectional"),
+          field<int>(c, "decoder_start"),
           field<std::vector<int>>(c, "before")};
 }
 
 std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, size_t end_op) {
   std::vector<Chunk> chunks;
   for (nb::handle c : step.attr("chunks")) chunks.push_back(to_chunk(c));
-  std::vector<Read> reads;
-  for (nb::handle r : step.attr("reads")) {
+  std::vector<LogitsRequest> reads;
+  for (nb::handle r : step.attr("logits_requests")) {
     reads.push_back({field<int>(r, "row"), field<std::optional<int>>(r, "token"),
                      to_sampling(r.attr("sampling")), field<std::vector<int>>(r, "history"),
                      field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
@@ -235,7 +235,7 @@ NB_MODULE(_native, m) {
       .value("ROOT_OF_SOFTPLUS", Scores::kRootOfSoftplus);
   nb::class_<ops::Routing>(m, "Routing")
       .def(nb::init<Scores, bool, Bias, int, int, Bias>(), "scores"_a, "normalised"_a,
-           "bias"_a.none(), "groups"_a, "top_groups"_a, "given_bias"_a.none());
+           "bias"_a.none(), "groups"_a, "top_groups"_a, "image_bias"_a.none());
 
   nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>());
   nb::class_<Pages>(m, "Pages")
@@ -267,7 +267,7 @@ NB_MODULE(_native, m) {
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none())
       .def("attend_in_bytes", ops::attend_in_bytes)
       .def("attend_latent", ops::attend_latent)
-      .def("given", ops::given, "out"_a, "otherwise"_a.none())
+      .def("input_embeddings", ops::input_embeddings, "out"_a, "otherwise"_a.none())
       .def("emit", ops::emit)
       .def("sample", ops::sample)
       .def("draft", ops::draft);

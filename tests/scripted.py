@@ -137,7 +137,7 @@ class ScriptedEngine(_Scripted):
         self.before_step = lambda: None
         self._end = min(self.processor.defaults.stop_tokens)
         self._plays = {}
-        limits = Limits(pages=max_context, page_tokens=16, step_tokens=step_tokens, step_reads=64)
+        limits = Limits(pages=max_context, page_tokens=16, step_tokens=step_tokens, step_logits=64)
         backend = _ScriptedBackend(limits, self._choose, lambda: self.before_step())
         vocabulary = GrammarVocabulary(self.processor.tokenizer.backend.to_str, self._end)
         self._engine = Engine(backend, Store(), self.info, 1024, vocabulary, speculation=None)
@@ -172,7 +172,7 @@ class _ScriptedBackend:
         self.parts = {"kv": PartInfo("scripted", 1)}
 
     def launch(self, step):
-        return _ScriptedStep(self, step.reads)
+        return _ScriptedStep(self, step.logits_requests)
 
     def close(self):
         pass

@@ -35,9 +35,9 @@ class ByteAttention : public Op {
         scale_(scale * std::numbers::log2e_v<float>) {}
 
   void schedule(const Pass& pass) override {
-    require(pass.step.chunks.size() == 1 && pass.step.chunks[0].mutual &&
+    require(pass.step.chunks.size() == 1 && pass.step.chunks[0].bidirectional &&
                 pass.step.chunks[0].start == 0 && pass.rows == pass.step.rows(),
-            "attend_in_bytes: the step must be one whole mutual chunk");
+            "attend_in_bytes: the step must be one whole bidirectional chunk");
     const int pages = divide_up(pass.rows, kPageTokens), groups = divide_up(pass.rows, kQueries);
     const auto panels = std::make_shared<Panels>(heads_, dim_ / kBlock, pages);
     pass.step.add(heads_ * pages, [this, &pass, panels](int task) {

@@ -92,7 +92,7 @@ void inject(Program& program, RowsRef out, RowsRef streams, RowsRef keys_and_val
   append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
     const Kernels& k = pass.kernels;
     const float *x = streams->floats(row), *keys = keys_and_value->floats(row);
-    if (pass.step.given[row]) return void(std::copy_n(x, all, values));
+    if (pass.step.embeddings[row]) return void(std::copy_n(x, all, values));
     for (int at = 0; at < all; at += width) {
       k.rms_norm(x + at, &gain[at], width, width, epsilon, values + at);
       const float key_norm = std::sqrt(k.dot(keys + at, keys + at, width) / width + epsilon);

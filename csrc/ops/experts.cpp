@@ -43,7 +43,7 @@ struct MixExperts : Op {
   }
 
   void route(const Pass& pass, int row) {
-    router.route(pass.kernels, row, pass.step.given[row]);
+    router.route(pass.kernels, row, pass.step.embeddings[row]);
     int* turn = &turns[size_t(row) * router.top_k];
     // Any order will do: rows do not affect each other.
     for (const Router::Choice& choice : router.choices(row)) *turn++ = loads[choice.expert]++;

@@ -34,7 +34,7 @@ struct Routing {
   bool normalised = true;
   std::optional<std::vector<float>> bias = {};
   int groups = 1, top_groups = 1;
-  std::optional<std::vector<float>> given_bias = {};
+  std::optional<std::vector<float>> image_bias = {};
 };
 
 // `hidden` and `outputs` are working space, with a row for each token and chosen expert.
@@ -71,7 +71,7 @@ void attend_latent(Program& program, RowsRef out, RowsRef queries, RowsRef turni
                    RmsNorm norm, bool interleaved);
 
 // out = the floats that the step gives for a token, or else its row of `otherwise`, if not null.
-void given(Program& program, RowsRef out, RowsRef otherwise);
+void input_embeddings(Program& program, RowsRef out, RowsRef otherwise);
 
 // Adds the rows to the step's `emitted`.
 void emit(Program& program, RowsRef x);

@@ -30,7 +30,7 @@ Router::Router(const Program& program, RowsRef out, RowsRef logits, const Matrix
           (routing.top_groups == routing.groups || experts / routing.groups >= 2) &&
           top_k <= experts / routing.groups * routing.top_groups &&
           (!routing.bias || routing.bias->size() == size_t(experts)) &&
-          (!routing.given_bias || routing.given_bias->size() == size_t(experts)) &&
+          (!routing.image_bias || routing.image_bias->size() == size_t(experts)) &&
           (routing.scores != Routing::Scores::kSoftmax || (!routing.bias && routing.groups == 1)),
       "mix_experts: the routing does not fit the experts");
   require(!residual || (residual->has_floats && residual->width == out->width),
@@ -42,7 +42,7 @@ Router::Router(const Program& program, RowsRef out, RowsRef logits, const Matrix
 }
 
 // Takes the highest ranks, the lowest index among equals.
-void Router::route(const Kernels& kernels, int row, bool is_given) {
+void Router::route(const Kernels& kernels, int row, bool is_image) {
   const int experts = logits_->width, length = logits_->stride;
   float* ranks = scratch(4 * length);
   float *scores = ranks + length, *best = scores + length, *spare = best + length;
@@ -52,7 +52,7 @@ void Router::route(const Kernels& kernels, int row, bool is_given) {
   float whole = 1;  // What the weights are shares of, unless they are normalised.
   if (!is_softmax()) {
     score(kernels, values, scores);
-    const auto& bias = is_given && routing_.given_bias ? routing_.given_bias : routing_.bias;
+    const auto& bias = is_image && routing_.image_bias ? routing_.image_bias : routing_.bias;
     for (int e = 0; e < experts; ++e) ranks[e] = bias ? scores[e] + (*bias)[e] : scores[e];
     if (routing_.top_groups < routing_.groups) drop_worst_groups(kernels, ranks, spare);
     values = scores;

@@ -24,7 +24,7 @@ class Router {
 
   int experts() const { return logits_->width; }
   std::span<Choice> choices(int row) { return {&choices_[size_t(row) * top_k], size_t(top_k)}; }
-  void route(const Kernels& kernels, int row, bool is_given);
+  void route(const Kernels& kernels, int row, bool is_image);
   // Adds a token's experts in the router's order, whenever and wherever they were computed.
   void mix(const Kernels& kernels, int row);
 

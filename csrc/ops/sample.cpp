@@ -38,7 +38,7 @@ float highest_floor(Enough enough) {
 }
 
 // `seen` is zeroed working space, which counts each token's uses in the output plus a half.
-void penalise(const Read& read, int last_token, float* logits, float* seen) {
+void penalise(const LogitsRequest& read, int last_token, float* logits, float* seen) {
   const Sampling& s = read.sampling;
   const int length = read.history.size() + 1;
   const auto token_at = [&](int i) { return i + 1 < length ? read.history[i] : last_token; };
@@ -83,8 +83,8 @@ std::vector<std::pair<int, float>> highest(const float* logits, int vocab_size, 
 
 }  // namespace
 
-int choose(const Kernels& k, const Read& read, const Mask& mask, int last_token, int position,
-           const float* logits, int length, float* room) {
+int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask, int last_token,
+           int position, const float* logits, int length, float* room) {
   const Sampling& s = read.sampling;
   const bool penalises = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
   if (penalises || !s.logit_bias.empty() || !mask.empty()) {
@@ -124,7 +124,7 @@ class Sample : public Op {
 
  private:
   void run(const Kernels& k, Step& step, int row) const {
-    const Read& read = step.reads[row];
+    const LogitsRequest& read = step.reads[row];
     Result& result = (*step.results)[row];
     const int vocab_size = logits_->width, length = logits_->stride;
     float* logits = logits_->floats(row);

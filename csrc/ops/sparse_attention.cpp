@@ -31,7 +31,7 @@ struct Compress : Op {
     const int dim = out->width, position = pass.step.positions[row];
     float* pooled = scratch(dim);
     std::fill_n(pooled, dim, 0.0f);
-    if (position % 2 && position > pass.step.chunk_of[row]->horizon) {
+    if (position % 2 && position > pass.step.chunk_of[row]->attention_start) {
       const float *a = first_of_pair(pass, row), *b = x->floats(row);
       pass.kernels.add_scaled(b + dim, a + dim, -1, dim, pooled);
       pass.kernels.exponentiate(pooled, dim, 0, 1, pooled);
@@ -108,7 +108,7 @@ struct AttendSparse : Op {
     const Chunk& chunk = *pass.step.chunk_of[row];
     const int position = pass.step.positions[row];
     const int begin = std::max(chunk.first_key(position, window.window),
-                               late ? std::min(chunk.late_from, position) : 0);
+                               late ? std::min(chunk.decoder_start, position) : 0);
     rows.clear();
     for (int key = begin; key < chunk.end_key(position); ++key)
       rows.push_back(window_row(pass, row, key));

@@ -67,7 +67,7 @@ class SpreadExperts : public Op {
     require(holding != nullptr, "the rank holds no experts yet");
     const int width = exchange_.width();
     pass.for_rows(
-        [this, &pass](int row) { router_.route(pass.kernels, row, pass.step.given[row]); });
+        [this, &pass](int row) { router_.route(pass.kernels, row, pass.step.embeddings[row]); });
     pass.step.add(1, [this, &pass, holding](int) { address(pass.rows, holding->holders); });
     pass.step.add(width, [this](int rank) { pack(rank); });
     pass.step.add(1, [this, holding](int) {

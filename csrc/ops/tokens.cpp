@@ -8,17 +8,17 @@
 namespace rorqual::ops {
 namespace {
 
-class Given : public Op {
+class InputEmbeddings : public Op {
  public:
-  Given(RowsRef out, RowsRef otherwise) : out_(out), otherwise_(otherwise) {}
+  InputEmbeddings(RowsRef out, RowsRef otherwise) : out_(out), otherwise_(otherwise) {}
 
   void schedule(const Pass& pass) override {
-    for (const std::vector<float>* floats : pass.step.given) {
+    for (const std::vector<float>* floats : pass.step.embeddings) {
       require(floats ? floats->size() == size_t(out_->width) : bool(otherwise_),
-              "a given row is missing or does not fit");
+              "an input embedding is missing or does not fit");
     }
     pass.for_rows([this, &pass](int row) {
-      const std::vector<float>* floats = pass.step.given[row];
+      const std::vector<float>* floats = pass.step.embeddings[row];
       float* values = scratch(out_->stride);
       const float* source = floats ? floats->data() : otherwise_->floats(row);
       std::fill(std::copy_n(source, out_->width, values), values + out_->stride, 0.0f);
@@ -99,13 +99,13 @@ void embed(Program& program, RowsRef out, MatrixRef table, float scale) {
   });
 }
 
-void given(Program& program, RowsRef out, RowsRef otherwise) {
+void input_embeddings(Program& program, RowsRef out, RowsRef otherwise) {
   require(!otherwise || (otherwise->has_floats && otherwise->width == out->width),
-          "given: the shapes differ");
+          "input_embeddings: the shapes differ");
   for (const RowsRef& rows : {out, otherwise}) {
     if (rows) program.check_capacity(*rows);
   }
-  program.append(std::make_shared<Given>(out, otherwise));
+  program.append(std::make_shared<InputEmbeddings>(out, otherwise));
 }
 
 void emit(Program& program, RowsRef x) {

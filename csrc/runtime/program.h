@@ -87,7 +87,7 @@ using Copies = std::vector<std::pair<int, int>>;  // Of pages, (from, to), in or
 // This mirrors rorqual.backends.step.Step.
 struct Order {
   std::vector<Chunk> chunks;
-  std::vector<Read> reads;
+  std::vector<LogitsRequest> reads;
   Copies copies = {}, window_copies = {};
 };
 

@@ -15,10 +15,11 @@ void check_chunk(const Chunk& chunk, const Limits& limits, int carried) {
   require(chunk.start >= 0 && chunk.start + chunk.tokens.size() <= kMaxWidth,
           "a position is out of range");
   require(all_within(chunk.before, -1, limits.vocab_size), "a token id is out of range");
-  require(0 <= chunk.horizon && chunk.horizon <= chunk.start, "a horizon is out of range");
+  require(0 <= chunk.attention_start && chunk.attention_start <= chunk.start,
+          "an attention start is out of range");
 }
 
-void check_read(const Read& read, int vocab_size) {
+void check_read(const LogitsRequest& read, int vocab_size) {
   const auto is_token = [&](int id) { return 0 <= id && id < vocab_size; };
   require(is_token(read.token.value_or(0)) && all_within(read.history, 0, vocab_size),
           "a token id is out of range");
@@ -30,7 +31,7 @@ void check_read(const Read& read, int vocab_size) {
 
 }  // namespace
 
-Step::Step(std::vector<Chunk> asked, std::vector<Read> wanted, const Limits& limits,
+Step::Step(std::vector<Chunk> asked, std::vector<LogitsRequest> wanted, const Limits& limits,
            std::shared_ptr<const std::vector<Result>> previous)
     : chunks(std::move(asked)),
       reads(std::move(wanted)),
@@ -43,7 +44,7 @@ Step::Step(std::vector<Chunk> asked, std::vector<Read> wanted, const Limits& lim
   require(0 < count && count <= size_t(limits.rows), "the step has no tokens, or too many");
   require(reads.size() <= size_t(limits.reads), "the step has too many reads");
   int last_row = -1;
-  for (const Read& read : reads) {
+  for (const LogitsRequest& read : reads) {
     require(last_row < read.row && read.row < int(count), "read rows must rise within the step");
     check_read(read, limits.vocab_size);
     last_row = read.row;
@@ -74,15 +75,15 @@ void Step::lay_out_rows(int count) {
   std::vector<int> kinds;
   for (const Chunk& chunk : chunks) {
     for (int i = 0; i < int(chunk.tokens.size()); ++i) {
-      kinds.push_back(chunk.start + i >= chunk.late_from ? kLate : kEarly);
+      kinds.push_back(chunk.start + i >= chunk.decoder_start ? kLate : kEarly);
     }
   }
-  for (const Read& read : reads) kinds[read.row] = kRead;
+  for (const LogitsRequest& read : reads) kinds[read.row] = kRead;
   late_rows = count - std::ranges::count(kinds, kEarly);
 
   tokens.resize(count);
   positions.resize(count);
-  given.resize(count);
+  embeddings.resize(count);
   chunk_of.resize(count);
   ranks_.resize(count);
   int next[] = {0, int(reads.size()), late_rows};
@@ -94,8 +95,8 @@ void Step::lay_out_rows(int count) {
       tokens[row] = chunk.tokens[i];
       positions[row] = chunk.start + i;
       chunk_of[row] = &chunk;
-      if (const auto floats = chunk.given.find(i); floats != chunk.given.end()) {
-        given[row] = &floats->second;
+      if (const auto floats = chunk.embeddings.find(i); floats != chunk.embeddings.end()) {
+        embeddings[row] = &floats->second;
       }
     }
   }
@@ -107,7 +108,7 @@ int Step::token_before(int row, int back) const {
     return size_t(beyond) <= chunk.before.size() ? chunk.before.end()[-beyond] : -1;
   }
   const int earlier = rows_[ranks_[row] - back];
-  return given[earlier] ? -1 : tokens[earlier];
+  return embeddings[earlier] ? -1 : tokens[earlier];
 }
 
 std::vector<Tile> Step::tiles(int window, const Pages& pages) const {

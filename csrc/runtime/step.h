@@ -30,21 +30,21 @@ struct Chunk {
   std::vector<int> tokens;
   int start;
   std::vector<int> pages, window_pages = {};
-  std::map<int, std::vector<float>> given = {};
-  int horizon = 0, kept = 0;
-  bool mutual = false;
-  int late_from = 0;
+  std::map<int, std::vector<float>> embeddings = {};
+  int attention_start = 0, kept = 0;
+  bool bidirectional = false;
+  int decoder_start = 0;
   std::vector<int> before = {};
 
   // The keys that the token at a position sees, in a layer with this window or with none (0).
   int first_key(int position, int window) const {
-    if (mutual) return std::max(horizon, window ? start - window : 0);
-    return window ? std::max(horizon, position + 1 - window) : 0;
+    if (bidirectional) return std::max(attention_start, window ? start - window : 0);
+    return window ? std::max(attention_start, position + 1 - window) : 0;
   }
-  int end_key(int position) const { return mutual ? start + tokens.size() : position + 1; }
+  int end_key(int position) const { return bidirectional ? start + tokens.size() : position + 1; }
 };
 
-struct Read {
+struct LogitsRequest {
   int row;
   std::optional<int> token;
   Sampling sampling;
@@ -71,19 +71,19 @@ struct Limits {
 class Step : public Job {
  public:
   // Throws unless every index is in range. `previous` holds the tokens that ~index stands for.
-  Step(std::vector<Chunk> chunks, std::vector<Read> reads, const Limits& limits,
+  Step(std::vector<Chunk> chunks, std::vector<LogitsRequest> reads, const Limits& limits,
        std::shared_ptr<const std::vector<Result>> previous);
   Step() : results(std::make_shared<std::vector<Result>>()) {}  // Without tokens.
 
   const std::vector<Chunk> chunks;
-  const std::vector<Read> reads;
+  const std::vector<LogitsRequest> reads;
   const std::shared_ptr<std::vector<Result>> results;
   std::deque<std::vector<float>> emitted;  // One for each operation that hands out floats.
 
   // By row. Rows that are read come first and in order, then the other late ones, so work for
   // either takes a prefix.
   std::vector<int> tokens, positions;
-  std::vector<const std::vector<float>*> given;  // Null for most.
+  std::vector<const std::vector<float>*> embeddings;  // Null for most.
   std::vector<const Chunk*> chunk_of;
   int late_rows = 0;
 

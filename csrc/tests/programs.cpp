@@ -142,7 +142,7 @@ Program build(Damage damage = {}) {
   return program;
 }
 
-Read read_at(int row, int position, uint64_t seed) {
+LogitsRequest read_at(int row, int position, uint64_t seed) {
   const Sampling kinds[] = {{0, 0, 1, 0, 1, 0, 0, {}, 0, 0},
                             {1.5f, 0, 1, 0, 1, 0, 0, {}, seed, 0},
                             {2, 20, 0.9f, 0.01f, 1.3f, 0.2f, 0.1f, {{kVocab - 1, 2}}, seed, 1}};
@@ -176,7 +176,7 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
   for (int begin = 0, end; begin < length + kGenerated; begin = end) {
     end = begin < length ? std::min(begin + schedule.chunk, length) : begin + 1;
     std::vector<Chunk> chunks;
-    std::vector<Read> reads;
+    std::vector<LogitsRequest> reads;
     std::vector<Sequence*> readers;
     Copies copies;
     if (begin == length && schedule.threads > 1) {  // Moving a page must change nothing.
@@ -222,13 +222,13 @@ Trace attend_in_bytes(const std::string& isa, int threads, int rows) {
   Program program({rows, 1, 1});
   const auto qkv = std::make_shared<Rows>(rows, 3 * kHeads * kDim, true, false);
   const auto out = std::make_shared<Rows>(rows, kHeads * kDim, true, true);
-  ops::given(program, qkv, nullptr);
+  ops::input_embeddings(program, qkv, nullptr);
   ops::attend_in_bytes(program, out, qkv, kHeads, 0.3f);
   ops::emit(program, out);
 
   Random random;
-  Chunk chunk{.tokens = std::vector<int>(rows), .start = 0, .pages = {}, .mutual = true};
-  for (int row = 0; row < rows; ++row) chunk.given[row] = random.uniform(qkv->width, 3);
+  Chunk chunk{.tokens = std::vector<int>(rows), .start = 0, .pages = {}, .bidirectional = true};
+  for (int row = 0; row < rows; ++row) chunk.embeddings[row] = random.uniform(qkv->width, 3);
   const auto pages = std::make_shared<Pages>(1, 64);
   Runner runner(program, std::make_shared<Machine>(isa, threads), pages, pages);
   const auto step = runner.launch({{chunk}, {}});

@@ -28,7 +28,7 @@ def backend(tiny_dense):
 
 def attention_encoder(backend, window, causal):
     attention = Attention(HEADS, 1, DIM, scale=0.4, rope=None, window=window)
-    network = Network(lambda ops: [ops.attend(ops.given((HEADS + 2) * DIM), attention)])
+    network = Network(lambda ops: [ops.attend(ops.input_embeddings((HEADS + 2) * DIM), attention)])
     return backend.load_encoder(network, 800, causal=causal)
 
 
@@ -41,12 +41,12 @@ def plain_attention(qkv, visible):
 
 
 @pytest.mark.parametrize("length", [1, 17, 777])
-@pytest.mark.parametrize("window", [None, 1, 5, 32, 250, 257, 600, "mutual"])
+@pytest.mark.parametrize("window", [None, 1, 5, 32, 250, 257, 600, "bidirectional"])
 def test_attention_sees_exactly_its_keys(backend, window, length):
     # Halves, so that the cache rounds nothing.
     qkv = np.random.default_rng(0).normal(size=(length, (HEADS + 2) * DIM)).astype(np.float16)
     back = np.subtract.outer(np.arange(length), np.arange(length))
-    if window == "mutual":
+    if window == "bidirectional":
         encoder, visible = attention_encoder(backend, None, causal=False), True
     else:
         encoder = attention_encoder(backend, window, causal=True)
@@ -73,7 +73,7 @@ def test_an_encoder_refuses_rows_that_do_not_fit(backend):
 
 def byte_encoder(backend, heads, dim, **settings):
     attention = Attention(heads, heads, dim, scale=dim**-0.5, rope=None, **settings)
-    network = Network(lambda ops: [ops.attend(ops.given(3 * heads * dim), attention)])
+    network = Network(lambda ops: [ops.attend(ops.input_embeddings(3 * heads * dim), attention)])
     return backend.load_encoder(network, 800, weights="q8")
 
 

@@ -99,7 +99,9 @@ def test_an_encoder_whose_weights_changed_gives_no_rows_and_ends_the_steps(tiny_
     matrix = Checkpoint.open(str(tiny_dense)).linear(128, {"model.layers.0.mlp.up_proj": 192})
     with open_backend(tiny_dense) as backend:
         models = set(cache.iterdir())
-        encoder = SimpleNamespace(forward=lambda ops: [ops.linear(ops.given(128), matrix)])
+        encoder = SimpleNamespace(
+            forward=lambda ops: [ops.linear(ops.input_embeddings(128), matrix)]
+        )
         runner = backend.load_encoder(encoder, 8)
         flip(*set(cache.iterdir()) - models)
         with pytest.raises(EngineError, match=CHANGED):

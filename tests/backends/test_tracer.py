@@ -13,7 +13,7 @@ OPERATIONS = [name for name in vars(Ops) if not name.startswith("_")]
 
 
 def attention_between_activations(ops):
-    before = ops.exact_gelu(ops.given(96))
+    before = ops.exact_gelu(ops.input_embeddings(96))
     mixed = ops.attend(before, Attention(1, 1, 32, scale=1.0, rope=None))
     return before, ops.exact_gelu(mixed)
 

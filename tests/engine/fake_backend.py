@@ -49,7 +49,7 @@ class FakeBackend:
         pages=1000,
         page_tokens=4,
         step_tokens=64,
-        step_reads=16,
+        step_logits=16,
         rates=(1, 0.1),
         *,
         window=0,
@@ -63,7 +63,7 @@ class FakeBackend:
             pages=pages,
             page_tokens=page_tokens,
             step_tokens=step_tokens,
-            step_reads=step_reads,
+            step_logits=step_logits,
             window_pages=window_pages,
             window_back=max(window - 1, 0),
             window_reach=max(window - 1, 0) * (WINDOW_LAYERS - 1),
@@ -90,9 +90,9 @@ class FakeBackend:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 state = self._context(chunk.pages, position)
                 drawn = self.previous[~token].id if token < 0 else token
-                states.append(hash((state, chunk.given.get(position - chunk.start, drawn))))
+                states.append(hash((state, chunk.embeddings.get(position - chunk.start, drawn))))
                 exact = self._slide(chunk, position, states[-1], written) or self.limits.approximate
-                late.append(position >= chunk.late_from)
+                late.append(position >= chunk.decoder_start)
                 if self.limits.replayed and late[-1]:
                     assert exact, "the decoder was given a token from a window that was cut short"
                     self._replay(chunk, position, states[-1], written)
@@ -103,11 +103,13 @@ class FakeBackend:
             self._context(chunk.pages, chunk.start + len(chunk.tokens))
             self._window(chunk, chunk.start)
         assert 0 < len(states) <= self.limits.step_tokens
-        assert len(step.reads) <= self.limits.step_reads
-        assert all(late[read.row] for read in step.reads)
-        assert [read.row for read in step.reads] == sorted({read.row for read in step.reads})
+        assert len(step.logits_requests) <= self.limits.step_logits
+        assert all(late[read.row] for read in step.logits_requests)
+        assert [read.row for read in step.logits_requests] == sorted(
+            {read.row for read in step.logits_requests}
+        )
 
-        self.previous = [self._read(read, states[read.row]) for read in step.reads]
+        self.previous = [self._read(read, states[read.row]) for read in step.logits_requests]
         return Done(StepOutput(self.previous, self.rates[0] + self.rates[1] * len(states)))
 
     def draft(self, anchors):
@@ -151,8 +153,8 @@ class FakeBackend:
     def _window(self, chunk, position):
         """The fewest exact layers among the earlier tokens that this one sees."""
         first = max(position - self.limits.window_back, 0)
-        depths = [0] if first < chunk.horizon else [WINDOW_LAYERS]
-        for earlier in range(max(first, chunk.horizon), position):
+        depths = [0] if first < chunk.attention_start else [WINDOW_LAYERS]
+        for earlier in range(max(first, chunk.attention_start), position):
             state, depth = self._at(self.window_memory, chunk.window_pages, earlier)
             assert state == self._at(self.memory, chunk.pages, earlier)[1], "a wrong window page"
             depths.append(depth)
@@ -167,10 +169,12 @@ class FakeBackend:
         return depth == WINDOW_LAYERS
 
     def _replay(self, chunk, position, state, written):
-        for earlier in range(max(position - self.limits.window_back, chunk.late_from), position):
-            own = (chunk.late_from, self._at(self.memory, chunk.pages, earlier)[1])
+        for earlier in range(
+            max(position - self.limits.window_back, chunk.decoder_start), position
+        ):
+            own = (chunk.decoder_start, self._at(self.memory, chunk.pages, earlier)[1])
             assert self._at(self.late_memory, chunk.window_pages, earlier) == own
-        value = (chunk.late_from, state)
+        value = (chunk.decoder_start, state)
         self._write(self.late_memory, chunk.window_pages, position, value, written)
 
     def _block(self, anchor):

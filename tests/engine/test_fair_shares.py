@@ -40,7 +40,7 @@ def finish_and_check(driver):
 
 @OTHER_CALLER
 def test_many_choices_leave_a_stream_slot_for_the_next_call(scope):
-    driver = Driver(FakeBackend(step_reads=8))
+    driver = Driver(FakeBackend(step_logits=8))
     for _ in range(3):
         call(driver, ANN, 5, 40, n=16)
     driver.step(10)
@@ -138,7 +138,7 @@ def driver_with_known_costs(monkeypatch):
     costs = CostModel.known(0.001, 0.01, 0.01, 0, 0, 0)
     costs.observe = lambda *step: None
     monkeypatch.setattr("rorqual.engine.loop.CostModel", lambda seconds: costs)
-    return Driver(FakeBackend(step_reads=64), step_seconds=0.102)
+    return Driver(FakeBackend(step_logits=64), step_seconds=0.102)
 
 
 @pytest.mark.parametrize(("scope", "calls"), [(BOB, 1), (BOB, 40), (ANN, 1)])
@@ -166,7 +166,7 @@ def test_a_lone_tenant_has_all_its_streams_in_every_step(monkeypatch, calls):
 
 
 def test_waiting_choices_do_not_copy_their_prompt():
-    driver = Driver(FakeBackend(step_reads=4))
+    driver = Driver(FakeBackend(step_logits=4))
     choices = call(driver, ANN, 300, 2, n=200)
     driver.step(3)
     assert sum("tokens" in vars(each.sequence) for each in choices) <= 10

@@ -147,7 +147,7 @@ def test_the_next_step_is_queued_before_a_masked_token_is_read(backend, grammars
     driver = Driver(backend, grammars=grammars)
     driver.run(matching(WORDS))
     assert all(step.chunks[0].tokens == [~0] for step in driver.steps[1:])
-    assert all(step.reads[0].masked for step in driver.steps)
+    assert all(step.logits_requests[0].masked for step in driver.steps)
 
 
 def test_a_step_whose_masks_never_come_fails_and_holds_up_no_other(backend):

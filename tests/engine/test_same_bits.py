@@ -66,7 +66,7 @@ def test_in_a_crowd(case):
 
 @pytest.mark.parametrize("chunk", [7, 33, 100])
 def test_any_chunking(case, chunk):
-    driver = Driver(case.backend, step_tokens=chunk, step_reads=1)
+    driver = Driver(case.backend, step_tokens=chunk, step_logits=1)
     [reply] = driver.run(case.request)
     assert len(driver.steps[0].chunks[0].tokens) == min(chunk, len(case.request.prompt))
     assert reply.tokens == case.cold.tokens

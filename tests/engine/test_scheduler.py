@@ -94,7 +94,9 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
         preemptions += scheduler.preemptions
         copies += sum(len(step.copies) for step in driver.steps)
         assert driver.window_pool.idle == 0
-        rebuilt += sum(chunk.horizon == chunk.start > 0 for s in driver.steps for chunk in s.chunks)
+        rebuilt += sum(
+            chunk.attention_start == chunk.start > 0 for s in driver.steps for chunk in s.chunks
+        )
         for counts in driver.loop.stats().drafts:
             accepted += counts.accepted
             rejected += counts.verified - counts.accepted

@@ -40,7 +40,7 @@ def cold(backend):
 
 def test_chunks_batches_and_threads_change_no_bit(folder, cold):
     with open_backend(folder, threads=5) as backend:
-        driver = Driver(backend, step_tokens=37, step_reads=8)
+        driver = Driver(backend, step_tokens=37, step_logits=8)
         others = [request_for(random_tokens(9 * i, i), 70) for i in range(1, 5)]
         *_, reply = driver.run(*others, REQUEST)
     assert max(len(step.chunks) for step in driver.steps) == 5

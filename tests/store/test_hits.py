@@ -76,7 +76,7 @@ def test_a_preempted_sequence_computes_nothing_twice_but_its_last_block(host):
 def test_a_long_prompt_is_saved_as_it_goes_and_when_cancelled(host):
     with host.start() as run:
         store = run.driver.loop._store
-        driver = Driver(host.backend, store=store, step_tokens=100, step_reads=1)
+        driver = Driver(host.backend, store=store, step_tokens=100, step_logits=1)
         reply = driver.add(request_for(PROMPT))
         while len(driver.steps) < 3:
             driver.step()

@@ -25,13 +25,14 @@ def block_step(
     for anchor in anchors:
         position, pages = anchor.position, anchor.pages
         tokens = [anchor.token, *[drafter.mask_token] * (block - 1)]
-        chunk = Chunk(tokens, position, pages, anchor.window_pages, mutual=True)
+        chunk = Chunk(tokens, position, pages, anchor.window_pages, bidirectional=True)
         if any(state.window for state in states):
-            chunk.horizon = anchor.horizon
+            chunk.attention_start = anchor.attention_start
         else:
-            chunk.horizon = drafts_from(pages[: position // PAGE_TOKENS])
+            chunk.attention_start = drafts_from(pages[: position // PAGE_TOKENS])
         step.chunks.append(chunk)
-        step.reads += [LogitsRequest(len(step.reads) + k, anchor.sampling) for k in range(block)]
+        first = len(step.logits_requests)
+        step.logits_requests += [LogitsRequest(first + k, anchor.sampling) for k in range(block)]
     return step
 
 

@@ -90,7 +90,7 @@ class Layout:
             pages=pages,
             page_tokens=PAGE_TOKENS,
             step_tokens=tokens,
-            step_reads=reads,
+            step_logits=reads,
             window_pages=window_pages,
             window_back=self.window_back,
             window_reach=self.window_reach,

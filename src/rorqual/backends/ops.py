@@ -83,7 +83,7 @@ class Routing(NamedTuple):
     bias: Tensor | None = None  # It counts for the rank, but not for the weight.
     groups: int = 1  # Of consecutive experts. A group is worth the sum of its two highest ranks.
     top_groups: int = 1  # The experts come from so many of the best.
-    given_bias: Tensor | None = None  # In place of `bias`, for the rows of images.
+    image_bias: Tensor | None = None  # In place of `bias`, for the rows of images.
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ class Ops(Protocol[T]):
     def embed(self, table: Matrix, scale: float = 1.0) -> T:
         """The table's row for each token, times `scale`."""
 
-    def given(self, width: int, otherwise: T | None = None) -> T:
+    def input_embeddings(self, width: int, otherwise: T | None = None) -> T:
         """The row that the step gives for a token, such as an image's, or else `otherwise`'s."""
 
     def rms_norm(self, x: T, gain: Tensor, epsilon: float, *, residual: T | None = None) -> T:

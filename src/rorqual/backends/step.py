@@ -34,7 +34,7 @@ class Limits:
     pages: int
     page_tokens: int
     step_tokens: int
-    step_reads: int
+    step_logits: int
     window_pages: int = 0
     window_back: int = 0  # How many earlier tokens the widest window sees.
     window_reach: int = 0  # How many earlier tokens a window page depends on, through windows.
@@ -64,11 +64,11 @@ class Chunk:
     start: int  # The position of the first token.
     pages: Sequence[int] = ()  # The sequence's block table, from its beginning.
     window_pages: Sequence[int] = ()  # Likewise, with any number for those out of sight.
-    given: Mapping[int, Floats] = field(default_factory=dict)  # For `Ops.given`, by index.
-    horizon: int = 0  # Windows, and mutual tokens, see nothing before this position.
+    embeddings: Mapping[int, Floats] = field(default_factory=dict)  # In place of these tokens.
+    attention_start: int = 0  # Windows, and bidirectional tokens, see nothing before this position.
     kept: int = 0  # Tokens before this position write window pages only.
-    mutual: bool = False  # Its tokens all see each other.
-    late_from: int = 0  # Tokens before this position skip the decoder, whose windows start here.
+    bidirectional: bool = False  # Its tokens all see each other.
+    decoder_start: int = 0  # Earlier tokens skip the decoder, whose windows start here.
     before: Sequence[int] = ()  # The last ids before the chunk, with -1 for those of images.
 
 
@@ -89,7 +89,7 @@ class LogitsRequest:
 @dataclass(slots=True)
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
-    reads: list[LogitsRequest] = field(default_factory=list)
+    logits_requests: list[LogitsRequest] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Pages (from, to); done first.
     window_copies: list[tuple[int, int]] = field(default_factory=list)
 
@@ -103,7 +103,7 @@ class Anchor:
     pages: list[int]
     sampling: Sampling
     window_pages: Sequence[int] = ()
-    horizon: int = 0  # The decoder's windows hold nothing before this position.
+    attention_start: int = 0  # The decoder's windows hold nothing before this position.
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,8 +131,8 @@ class Launched(Protocol):
 class EncoderRunner(Protocol):
     numerics_id: str
 
-    def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
-        """The network's values, each [tokens, width]. `given` has a row for every token.
+    def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
+        """The network's values, each [tokens, width]. `embeddings` has a row for every token.
 
         Any thread may call. The work takes turns with the steps, in short slices.
         """

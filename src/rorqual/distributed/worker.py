@@ -104,7 +104,7 @@ class Worker:
                 with self._counting(peer, call.load):
                     encoder.check(call.request)
                     began, sharers = time.monotonic(), len(self._requests)
-                    await encoder.pictures(call.request)
+                    await encoder.embeddings(call.request)
                     self._work += (time.monotonic() - began) / sharers
             case m.GetEmbedding() if encoder := self._engine.encoder:
                 for image in call.request.images:

@@ -67,11 +67,11 @@ class Encoder:
                 complaint = f"an image has {len(image.positions)} positions for its {rows} rows"
                 raise RequestError(complaint, "images")
 
-    async def pictures(self, request: Request) -> list[ImageEmbedding]:
+    async def embeddings(self, request: Request) -> list[ImageEmbedding]:
         """One by one, so that requests take turns."""
         self._count("waiting")
         try:
-            return [await self._picture(image, request) for image in request.images]
+            return [await self._embedding(image, request) for image in request.images]
         finally:
             self._count("waiting", -1)
 
@@ -108,7 +108,7 @@ class Encoder:
             self._closed = True
         self._thread.shutdown()
 
-    async def _picture(self, image: Image, request: Request) -> ImageEmbedding:
+    async def _embedding(self, image: Image, request: Request) -> ImageEmbedding:
         note = self._note(image, request)
         rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, request)
         matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)

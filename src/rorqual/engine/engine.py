@@ -75,7 +75,7 @@ class Engine:
         self.failure: Future[str] = Future()  # Done, with the cause, if the back end is lost.
         self.limits = backend.limits
         self._grammars = Grammars(
-            vocabulary, info.vocab_size, self.limits.step_reads + _NEXT_IN_LINE
+            vocabulary, info.vocab_size, self.limits.step_logits + _NEXT_IN_LINE
         )
         self.encoder = encoder
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -180,12 +180,12 @@ class Engine:
                 await self._grammars.check(request)
             if waits := has_grammar or bool(request.images):  # For a matcher, or for the encoder.
                 yield Accepted()
-            pictures = await self.encoder.pictures(request) if self.encoder else ()
+            embeddings = await self.encoder.embeddings(request) if self.encoder else ()
             constraint = None
             if has_grammar:
                 constraint = await running.enter_async_context(self._grammars.constrain(request))
                 constraint.wake = self._wake
-            sequence = Sequence(request, self.info.max_context, constraint, pictures)
+            sequence = Sequence(request, self.info.max_context, constraint, embeddings)
             messages = self._submit(sequence, look_up=first)
             running.callback(self._inbox.put, partial(self._cancel, sequence))
             if not waits:

@@ -185,19 +185,17 @@ class StepLoop:
     def _learn(self, flight: _Flight) -> None:
         step = flight.plan.step
         chunks = [(len(chunk.tokens), chunk.start) for chunk in step.chunks]
-        self.cost.observe(chunks, len(step.reads), flight.seconds)
+        self.cost.observe(chunks, len(step.logits_requests), flight.seconds)
         if self.speculator:
             self.speculator.settled(flight.seconds)
 
     def _send_masks(self, flight: _Flight) -> None:
         """Masks follow from the tokens just settled, and are made while the forward pass runs."""
-        plan = flight.plan
-        if any(read.masked for read in plan.step.reads):
+        plan, requests = flight.plan, flight.plan.step.logits_requests
+        if any(request.masked for request in requests):
             needed_at = time.monotonic() + self.cost.rows(plan.rows)
             masks: list[bytes] = []
-            for index, (sequence, read) in enumerate(
-                zip(plan.receivers, plan.step.reads, strict=True)
-            ):
+            for index, (sequence, request) in enumerate(zip(plan.receivers, requests, strict=True)):
                 if index == len(masks):  # Otherwise it is a draft's, and came with the one before.
-                    masks += sequence.masks(needed_at) if read.masked else [b""]
+                    masks += sequence.masks(needed_at) if request.masked else [b""]
             flight.launched.allow(masks)

@@ -41,7 +41,7 @@ class Scheduler(Generic[S]):
         cost: CostModel,
         step_seconds: float,
     ) -> None:
-        self._admission = Admission[S](limits.step_reads, limits.pages, cache.pages)
+        self._admission = Admission[S](limits.step_logits, limits.pages, cache.pages)
         self.waiting, self.running = self._admission.waiting, self._admission.running
         self.preemptions = 0
         self._limits, self._cache, self._drafts = limits, cache, drafts
@@ -52,7 +52,7 @@ class Scheduler(Generic[S]):
     @property
     def room_for_drafts(self) -> int:
         """The rows of a step that are left when every running sequence has one."""
-        return max(min(self._limits.step_reads, self._limits.step_tokens) - len(self.running), 0)
+        return max(min(self._limits.step_logits, self._limits.step_tokens) - len(self.running), 0)
 
     def add(self, sequence: S) -> None:
         self.waiting.add(sequence, 1)
@@ -78,7 +78,8 @@ class Scheduler(Generic[S]):
         """Give a step's results to its sequences, and return what their callers should hear."""
         events: list[tuple[S, Message]] = []
         alive = [sequence for sequence in dict.fromkeys(plan.receivers) if not sequence.finished]
-        for sequence, request, token in zip(plan.receivers, plan.step.reads, tokens, strict=True):
+        requests = plan.step.logits_requests
+        for sequence, request, token in zip(plan.receivers, requests, tokens, strict=True):
             if not sequence.finished:
                 events += [(sequence, event) for event in sequence.receive(request, token)]
         for sequence in alive:
@@ -230,7 +231,7 @@ class Scheduler(Generic[S]):
             logits = sequence.logits_in(count)
             # One token is always in time, so that the slowest machine still makes progress.
             late = count > 1 and self._cost.chunk(count, sequence.computed, logits) > seconds
-            return late or len(plan.receivers) + logits > self._limits.step_reads
+            return late or len(plan.receivers) + logits > self._limits.step_logits
 
         most = min(sequence.remaining, self._limits.step_tokens - plan.rows)
         return bisect_right(range(1, most + 1), False, key=overflows)
@@ -238,7 +239,7 @@ class Scheduler(Generic[S]):
     def _advance(self, sequence: S, count: int, plan: StepPlan[S], drafts: list[int]) -> None:
         self._cache.describe(sequence, sequence.advance(count, plan.step, plan.rows, drafts))
         plan.advanced.append(sequence)
-        plan.receivers += [sequence] * (len(plan.step.reads) - len(plan.receivers))
+        plan.receivers += [sequence] * (len(plan.step.logits_requests) - len(plan.receivers))
         plan.rows += count + len(drafts)
         plan.drafts += len(drafts)
         self._shares.planned(count)

@@ -139,22 +139,23 @@ class Sequence:
         chunk.before = self.tokens[max(start - LOOKBACK, 0) : start]
         if self._embeddings:
             chunk.before = [-1 if token >> 128 else token for token in chunk.before]
-            chunk.given = {
+            chunk.embeddings = {
                 i - start: self._embeddings[i] for i in range(start, end) if i in self._embeddings
             }
         step.chunks.append(chunk)
         for position in self._scored_in(count):
             scored = self.request.prompt[position + 1]
-            step.reads.append(self._logits_request(first_row + position - start, scored))
+            step.logits_requests.append(self._logits_request(first_row + position - start, scored))
             self._next_score = position + 1
         if count == self.remaining:
             history = [*self.ids(0, end), *drafts] if self.request.sampling.penalises else []
-            self._await_sample(~len(step.reads))
+            self._await_sample(~len(step.logits_requests))
             self._drafts = list(drafts)
             if drafts and self.constraint:
                 self.constraint.request_preview(drafts)
             for i in range(len(drafts) + 1):
-                step.reads.append(logits := self._logits_request(first_row + count - 1 + i, None))
+                logits = self._logits_request(first_row + count - 1 + i, None)
+                step.logits_requests.append(logits)
                 logits.masked = self.constraint is not None
                 logits.history, logits.prompt_length = history[: end - 1 + i], self._prompt
         self.computed = end

@@ -35,7 +35,7 @@ class Tower(Protocol):
 
 @runtime_checkable
 class Multimodal(Protocol):
-    """A model whose `forward` takes the tower's rows through `Ops.given`.
+    """A model whose `forward` takes the tower's rows through `Ops.input_embeddings`.
 
     Its class also has `image_layout(checkpoint)`, which reads no weights. For a checkpoint without
     vision that gives None, and the model has no `tower`.

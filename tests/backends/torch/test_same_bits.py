@@ -105,7 +105,7 @@ def test_drafts_are_verified_in_padded_graphs(served, interpreter):
         driver = Driver(Adversary(backend, cold), speculation=drafting(verify_up_to(2)))
         assert driver.run(DENSE)[0].tokens == cold.tokens
     assert driver.drafts("drafter").accepted > 0
-    assert any(len(step.reads) == 3 for step in driver.steps)
+    assert any(len(step.logits_requests) == 3 for step in driver.steps)
     assert device.graphs[1].launches > 0
 
 

@@ -22,8 +22,8 @@ from tests.models.v41.tiny import BACKBONE, TINY, write_v41
 PROMPTS = [random_tokens(60, seed) for seed in range(10)]
 
 
-def reference_logits(folder, late_from=0):
-    """From `late_from`, decoder windows are clipped there. Earlier tokens then affect no later."""
+def reference_logits(folder, decoder_start=0):
+    """Decoder windows are clipped at `decoder_start`, so earlier tokens affect no later ones."""
     config = json.loads((folder / "config.json").read_text())
     model = deepseek_v41.Model(deepseek_v41.ModelArgs.from_dict(config))
     weights = {
@@ -35,7 +35,9 @@ def reference_logits(folder, late_from=0):
 
     def clipped(attend):
         def call(x, *, window_idx, **rest):
-            return attend(x, window_idx=mx.where(window_idx < late_from, -1, window_idx), **rest)
+            return attend(
+                x, window_idx=mx.where(window_idx < decoder_start, -1, window_idx), **rest
+            )
 
         return call
 
@@ -109,7 +111,9 @@ def test_fp8_weights_agree_with_their_values_as_floats(tmp_path):
 def test_fp4_experts_have_their_values_as_floats(folder, tmp_path):
     name, shape = "layers.2.ffn.experts.3.w1.weight", (32, 64)
     packed = Checkpoint.open(str(write_v41(tmp_path, **BACKBONE))).tensor(name, *shape)
-    network = SimpleNamespace(forward=lambda ops: [ops.linear(ops.given(64), Matrix((packed,)))])
+    network = SimpleNamespace(
+        forward=lambda ops: [ops.linear(ops.input_embeddings(64), Matrix((packed,)))]
+    )
     [columns] = backend_of(folder).load_encoder(network, 64).run([0] * 64, np.eye(64))
     floats = Checkpoint.open(str(folder)).tensor(name, *shape).read().astype(np.float32)
     assert packed.dtype == "MXFP4"
@@ -118,7 +122,7 @@ def test_fp4_experts_have_their_values_as_floats(folder, tmp_path):
 
 @pytest.mark.slow
 def test_decoder_replay_is_the_reference_with_its_windows_clipped(folder, reference):
-    length, late_from = 50, 50 - TINY["sliding_window"]
+    length, decoder_start = 50, 50 - TINY["sliding_window"]
     driver = Driver(backend_of(folder, "decoder"))
 
     def continued(prompt):
@@ -129,7 +133,7 @@ def test_decoder_replay_is_the_reference_with_its_windows_clipped(folder, refere
         return logits_of([reply.tokens[0] for reply in driver.run(*requests)])
 
     ours = np.array([continued(prompt) for prompt in PROMPTS])
-    clipped, off_by_one = (reference_logits(folder, late_from + i) for i in (0, 1))
+    clipped, off_by_one = (reference_logits(folder, decoder_start + i) for i in (0, 1))
     assert error(ours, clipped[:, length - 1 :]) < TOLERANCE
     for wrong in (off_by_one, reference):
         assert error(ours, wrong[:, length - 1 :]) > 100 * TOLERANCE

@@ -60,7 +60,7 @@ def cold(backend):
 
 
 def test_in_chunks_and_in_a_crowd_on_other_threads(folder, replay, cold):
-    driver = Driver(open_v41(folder, replay, threads=5), step_tokens=37, step_reads=8)
+    driver = Driver(open_v41(folder, replay, threads=5), step_tokens=37, step_logits=8)
     *_, reply = driver.run(
         *(request_for(random_tokens(9 * i, i), 50) for i in range(1, 5)), REQUEST
     )

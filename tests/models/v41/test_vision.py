@@ -81,7 +81,7 @@ def test_in_8_bits_rows_stay_close(tower, backend, plain):
 def test_gelu_is_the_exact_one(backend):
     """That by tanh is up to 5e-4 away, which the comparison of rows could let pass."""
     x = np.linspace(-12, 12, 4000, dtype=np.float32).reshape(-1, 50)
-    network = SimpleNamespace(forward=lambda ops: [ops.exact_gelu(ops.given(50))])
+    network = SimpleNamespace(forward=lambda ops: [ops.exact_gelu(ops.input_embeddings(50))])
     [ours] = backend.load_encoder(network, len(x)).run([0] * len(x), x)
     np.testing.assert_allclose(ours, exact_gelu(x.astype(float)), rtol=0, atol=1e-6)
 

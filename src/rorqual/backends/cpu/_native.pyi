@@ -75,7 +75,7 @@ class Routing:
         bias: Sequence[float] | None,
         groups: int,
         top_groups: int,
-        given_bias: Sequence[float] | None,
+        image_bias: Sequence[float] | None,
     ) -> None: ...
 
 class Scores(enum.Enum):

@@ -44,20 +44,22 @@ class CpuEncoderRunner:
         built = program.build(nodes, weights.arrays, slices, rows, 1, ids)
         self._runner = _native.Runner(built, machine, pages, pages)
         self._causal, self._check_files = causal, check_files
-        self._last_given = max((i for i, c in enumerate(nodes) if c.name == "given"), default=-1)
+        inputs = [i for i, node in enumerate(nodes) if node.name == "input_embeddings"]
+        self._last_input = max(inputs, default=-1)
         self._seconds_per_row = [float("inf")] * len(nodes)  # Of each operation, when it last ran.
         self._lock = threading.Lock()
 
-    def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
-        rows = {} if given is None else dict(enumerate(np.ascontiguousarray(given, np.float32)))
-        chunk = Chunk(list(tokens), 0, self._pages, self._pages, mutual=not self._causal)
+    def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
+        floats = () if embeddings is None else np.ascontiguousarray(embeddings, np.float32)
+        rows = dict(enumerate(floats))
+        chunk = Chunk(list(tokens), 0, self._pages, self._pages, bidirectional=not self._causal)
         outputs: list[bytearray] = []
         with self._lock:
             self._check_files()
             first = 0
             while first < len(self._seconds_per_row):
                 end = self._end_of_slice(first, len(tokens))
-                chunk.given = rows if first <= self._last_given else {}
+                chunk.embeddings = rows if first <= self._last_input else {}
                 step = self._runner.launch(Step([chunk]), first, end)
                 self._seconds_per_row[first:end] = [each / len(tokens) for each in step.profile()]
                 outputs += step.emitted()

@@ -118,8 +118,8 @@ class Lowering:
     def embed(self, table: Matrix, scale: float) -> Buffer:
         return self._add("embed", Buffer(table.inputs), self._packing(table), scale)
 
-    def given(self, width: int, otherwise: Buffer | None) -> Buffer:
-        return self._add("given", Buffer(width), otherwise and otherwise.as_floats())
+    def input_embeddings(self, width: int, otherwise: Buffer | None) -> Buffer:
+        return self._add("input_embeddings", Buffer(width), otherwise and otherwise.as_floats())
 
     def rms_norm(self, x: Buffer, gain: Tensor, epsilon: float, residual: Buffer | None) -> Buffer:
         base = residual and residual.as_floats()

@@ -39,7 +39,7 @@ class Batch:
         if len(self.chunks) > 1:
             middle = len(self.chunks) // 2
             first, second = self.chunks[:middle], self.chunks[middle:]
-        elif self.rows > 1 and not self.chunks[0].mutual:
+        elif self.rows > 1 and not self.chunks[0].bidirectional:
             first, second = ([part] for part in _cut(self.chunks[0], self.rows // 2))
         else:
             return None
@@ -51,14 +51,12 @@ class Batch:
 
 
 def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
-    ids = [-1 if i in chunk.given else token for i, token in enumerate(chunk.tokens[:at])]
-    early = {i: row for i, row in chunk.given.items() if i < at}
-    late = {i - at: row for i, row in chunk.given.items() if i >= at}
-    before = [*chunk.before, *ids][-LOOKBACK:]
-    return (
-        replace(chunk, tokens=chunk.tokens[:at], given=early),
-        replace(chunk, tokens=chunk.tokens[at:], start=chunk.start + at, given=late, before=before),
-    )
+    ids = [-1 if i in chunk.embeddings else token for i, token in enumerate(chunk.tokens[:at])]
+    early = {i: row for i, row in chunk.embeddings.items() if i < at}
+    late = {i - at: row for i, row in chunk.embeddings.items() if i >= at}
+    rest = replace(chunk, tokens=chunk.tokens[at:], start=chunk.start + at, embeddings=late)
+    rest.before = [*chunk.before, *ids][-LOOKBACK:]
+    return replace(chunk, tokens=chunk.tokens[:at], embeddings=early), rest
 
 
 class Indexing:
@@ -81,20 +79,23 @@ class Indexing:
         lengths = [len(chunk.tokens) for chunk in chunks]
         rows, firsts = sum(lengths), np.cumsum([0, *lengths[:-1]])
         own = np.repeat(np.arange(len(chunks)), lengths)
-        facts = [(c.start, len(c.tokens), c.horizon, c.kept, c.mutual, c.late_from) for c in chunks]
-        start, length, horizon, kept, mutual, late_from = np.array(facts)[own].T
+        facts = [
+            (c.start, len(c.tokens), c.attention_start, c.kept, c.bidirectional, c.decoder_start)
+            for c in chunks
+        ]
+        start, length, attention_start, kept, bidirectional, decoder_start = np.array(facts)[own].T
         positions = start + np.arange(rows) - firsts[own]
-        kinds = np.where(positions >= late_from, 1, 2)
+        kinds = np.where(positions >= decoder_start, 1, 2)
         kinds[reads] = 0
         order = np.argsort(kinds, kind="stable")
 
-        given = [
+        embeddings = [
             (first + index, row)
             for first, chunk in zip(firsts, chunks, strict=True)
-            for index, row in chunk.given.items()
+            for index, row in chunk.embeddings.items()
         ]
         numbers = np.full(rows, -1)
-        numbers[[place for place, _ in given]] = np.arange(len(given))
+        numbers[[place for place, _ in embeddings]] = np.arange(len(embeddings))
         height = rows if rounded else len(chunks)
         tables = {"block tables": _table([c.pages for c in chunks], height, width, cache.spare)}
         pages = tables["block tables"][own, positions // PAGE_TOKENS]
@@ -104,19 +105,19 @@ class Indexing:
             "offsets": positions % PAGE_TOKENS,
             "pages": np.where(positions < kept, cache.spare, pages),
             "chunks": own,
-            "given": numbers,
-            "horizons": horizon,
-            "late begins": np.minimum(late_from, positions),
-            "begins 0": np.where(mutual, horizon, 0),
-            "ends": np.where(mutual, start + length, positions + 1),
+            "image rows": numbers,
+            "attention starts": attention_start,
+            "late begins": np.minimum(decoder_start, positions),
+            "begins 0": np.where(bidirectional, attention_start, 0),
+            "ends": np.where(bidirectional, start + length, positions + 1),
         }
         if self._windows:
             lists = [chunk.window_pages for chunk in chunks]
             tables["window tables"] = _table(lists, height, width, cache.window_spare)
             by_row["window pages"] = tables["window tables"][own, positions // PAGE_TOKENS]
         for window in self._windows:
-            first_key = np.where(mutual, start, positions + 1) - window
-            by_row[f"begins {window}"] = np.maximum(horizon, first_key)
+            first_key = np.where(bidirectional, start, positions + 1) - window
+            by_row[f"begins {window}"] = np.maximum(attention_start, first_key)
 
         tiles = tile_bounds(lengths)
         tiles += [(0, 0)] * (rows - len(tiles) if rounded else 0)
@@ -125,8 +126,8 @@ class Indexing:
         arrays: dict[str, NDArray[Any]] = {
             name: each.astype(np.int32, copy=False) for name, each in indices.items()
         }
-        if given:
-            arrays["given rows"] = np.array([row for _, row in given], np.float32)
+        if embeddings:
+            arrays["embeddings"] = np.array([row for _, row in embeddings], np.float32)
         for table in self._tables:
             arrays[table.name] = np.concatenate([table.rows(c) for c in chunks])[order]
         return BatchShape((len(reads), int((kinds < 2).sum()), rows), longest), arrays

@@ -31,8 +31,8 @@ class Kernels(Protocol):
     def product(self, x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
         """Multiply x by a weight. Each map of a stack has its own share of x and of the result."""
 
-    def route(self, logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
-        """Give each row's experts, best first, and their weights. `given` is -1 for a token."""
+    def route(self, logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Give each row's experts, best first, and their weights. A token's image row is -1."""
 
     def group(self, experts: Tensor, count: int) -> Groups:
         """Sort pairs by their experts. Those outside range(count) are left out."""

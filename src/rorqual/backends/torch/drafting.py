@@ -46,7 +46,8 @@ class Drafting:
         """Queue a pass of blocks, and then the Markov head, which runs from left to right."""
         device, markov, block = self._device, self._drafter.markov, self.block
         step = block_step(self._drafter, self.states, anchors, self._copier.drafts_from)
-        batch = Batch(step.chunks, range(len(step.reads)))
+        requests = step.logits_requests
+        batch = Batch(step.chunks, range(len(requests)))
         logits, final = self._runner.forward(batch, self._copier.pending_loads(step))
         table, head = self._weights[markov.table], self._weights[markov.head]
         tokens = [upload_ids(device, [anchor.token for anchor in anchors])]
@@ -56,7 +57,7 @@ class Drafting:
             base = logits[k::block].clone(memory_format=torch.contiguous_format)
             biased = device.kernels.product(embedded[-1], head, Epilogue(residual=base))
             positions = [anchor.position + k + 1 for anchor in anchors]
-            tokens.append(choose(device, biased, step.reads[::block], positions, tokens[-1].clone))
+            tokens.append(choose(device, biased, requests[::block], positions, tokens[-1].clone))
         states = torch.cat([final.float(), torch.stack(embedded, 1).flatten(0, 1)], 1)
         confidence = self._weights.vector(markov.confidence)
         return torch.stack(tokens[1:], 1), (states * confidence[:-1]).sum(1) + confidence[-1]

@@ -36,9 +36,10 @@ class TorchEncoderRunner:
         self._lock = threading.Lock()
         device.record_event().synchronize()  # Its stream would not wait for the weights.
 
-    def run(self, tokens: Sequence[int], given: Floats | None = None) -> list[Floats]:
-        rows = {} if given is None else dict(enumerate(given))
-        chunk = Chunk(list(tokens), 0, self._pages, self._pages, rows, mutual=not self._causal)
+    def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
+        rows = {} if embeddings is None else dict(enumerate(embeddings))
+        pages = self._pages
+        chunk = Chunk(list(tokens), 0, pages, pages, rows, bidirectional=not self._causal)
         results: list[Tensor] = []
 
         def work() -> None:

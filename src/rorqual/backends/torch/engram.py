@@ -28,7 +28,7 @@ class NgramTable:
     def _numbers(self, chunk: Chunk) -> NDArray[np.int64]:
         ngrams, count = self._ngrams, len(chunk.tokens)
         ids = np.array([*[-1] * len(ngrams.multipliers), *chunk.before, *chunk.tokens])
-        ids[[index - count for index in chunk.given]] = -1
+        ids[[index - count for index in chunk.embeddings]] = -1
         hashes = [np.zeros(count, np.uint64)]
         ended = np.zeros(count, bool)  # Nothing counts from before an image, or the start.
         for back, multiplier in enumerate(ngrams.multipliers):

@@ -77,7 +77,7 @@ class Sinkhorn(NamedTuple):
 class Router(NamedTuple):
     routing: Routing
     top_k: int
-    biases: Tensor  # [2, experts]: for tokens, and for given rows.
+    biases: Tensor  # [2, experts]: for tokens, and for the rows of images.
 
 
 class Groups(NamedTuple):

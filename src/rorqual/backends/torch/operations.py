@@ -66,11 +66,11 @@ class Pass:
         rows = self._weights[table].floats(0, self._each("tokens")).float()
         return rows if scale == 1 else rows * scale
 
-    def given(self, width: int, otherwise: Tensor | None) -> Tensor:
-        numbers = self._each("given")
+    def input_embeddings(self, width: int, otherwise: Tensor | None) -> Tensor:
+        numbers = self._each("image rows")
         if otherwise is None:
             otherwise = numbers.new_zeros(self._rows, width, dtype=torch.float32)
-        if (rows := self._inputs.get("given rows")) is None:
+        if (rows := self._inputs.get("embeddings")) is None:
             return otherwise
         return torch.where(numbers[:, None] >= 0, rows[numbers], otherwise)
 
@@ -129,14 +129,14 @@ class Pass:
     def route(self, x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
         def biases() -> Array:
             routing, none = experts.routing, np.zeros(experts.router.outputs)
-            both = (routing.bias, routing.given_bias or routing.bias)
+            both = (routing.bias, routing.image_bias or routing.bias)
             return np.array(
                 [self._weights.floats(each) if each else none for each in both], np.float32
             )
 
         logits = self._kernels.product(x, self._weights[experts.router], Epilogue())
         router = Router(experts.routing, experts.top_k, self._weights.constant(experts, biases))
-        return self._kernels.route(logits, router, self._each("given"))
+        return self._kernels.route(logits, router, self._each("image rows"))
 
     # The rest are DeepSeek-V4.1's.
 
@@ -168,7 +168,7 @@ class Pass:
         waiting[pages.masked_fill(second, self._cache.window_spare), offsets // 2] = x
         (a, a_gate), (b, b_gate) = waiting[pages, offsets // 2].chunk(2, 1), x.chunk(2, 1)
         pooled = a * (a_gate - b_gate).sigmoid() + b * (b_gate - a_gate).sigmoid()
-        paired = second & (self._each("positions") > self._each("horizons"))
+        paired = second & (self._each("positions") > self._each("attention starts"))
         return pooled.masked_fill(~paired[:, None], 0)
 
     def cache_entries(self, rows: Tensor, keys: Tensor, compressed: CompressedKv) -> None:
@@ -252,7 +252,7 @@ class Pass:
     ) -> Tensor:
         norm = Norm(self._weights.vector(gain), epsilon)
         injected = self._kernels.inject(streams, keys_and_value, norm)
-        return torch.where(self._each("given")[:, None] >= 0, streams, injected)
+        return torch.where(self._each("image rows")[:, None] >= 0, streams, injected)
 
     def _attend(self, queries: Tensor, attention: Attention, value_dim: int) -> Tensor:
         tiles = Tiles(self._inputs["order"], self._inputs["tiles"], min(self._longest, TILE_TOKENS))

@@ -74,8 +74,8 @@ class Runner:
         """Queue a pass, and give its outputs if any row is read. They last until the next pass."""
         decodes = len(batch.reads) == batch.rows <= self._graph_rows
         try:
-            given = any(chunk.given for chunk in batch.chunks)
-            if self._capture and decodes and not (given or pending):  # A graph cannot wait midway.
+            images = any(chunk.embeddings for chunk in batch.chunks)
+            if self._capture and decodes and not (images or pending):  # A graph cannot wait midway.
                 rounded = self._run_graph(*self._indexing.lay_out(batch, rounded=True))
                 return [each[: batch.rows] for each in rounded]
             return self.whole(batch, pending)

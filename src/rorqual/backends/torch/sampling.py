@@ -22,28 +22,28 @@ _WORDS = 2**64
 def choose(
     device: Device,
     logits: Tensor,
-    reads: Sequence[LogitsRequest],
+    requests: Sequence[LogitsRequest],
     positions: Sequence[int],
     own: Callable[[], Tensor],
     masks: Sequence[bytes] = (),
 ) -> Tensor:
     """Sample the token at each position. `own` gives those just before, for penalties."""
-    size, samplings = logits.shape[1], [read.sampling for read in reads]
+    size, samplings = logits.shape[1], [request.sampling for request in requests]
     keys = np.array(list(map(_noise_key, samplings, positions)), np.uint64)
     arrays: dict[str, NDArray[Any]] = {
-        "temperatures": _floats([_temperature(read) for read in reads]),
+        "temperatures": _floats([_temperature(request) for request in requests]),
         "top_k": _integers([each.top_k if each.top_k < size else 0 for each in samplings]),
         "top_p": _floats([each.top_p for each in samplings]),
         "min_p": _floats([each.min_p for each in samplings]),
         "keys": keys.view(np.int32).reshape(-1, 2),
     }
-    if any(read.token is not None for read in reads):
-        arrays["scored"] = _integers([-1 if read.token is None else read.token for read in reads])
+    if any(request.token is not None for request in requests):
+        arrays["scored"] = _integers([-1 if r.token is None else r.token for r in requests])
     if any(masks):
         everything = b"\xff" * -(-size // 8)
         arrays["masks"] = np.stack([np.frombuffer(m or everything, np.uint8) for m in masks])
     if any(each.penalises for each in samplings):
-        arrays |= _uses(reads)
+        arrays |= _uses(requests)
     if biases := [(r, *item) for r, s in enumerate(samplings) for item in s.logit_bias.items()]:
         rows, ids, amounts = zip(*biases, strict=True)
         arrays |= {"biased": _integers([rows, ids]), "biases": _floats(amounts)}
@@ -63,57 +63,57 @@ class SampledTokens:
     """Tokens, with any logits and log-probabilities asked for, on their way to the host."""
 
     def __init__(
-        self, device: Device, logits: Tensor, tokens: Tensor, reads: Sequence[LogitsRequest]
+        self, device: Device, logits: Tensor, tokens: Tensor, requests: Sequence[LogitsRequest]
     ):
         found = {"tokens": tokens}
-        if any(read.logprobs is not None for read in reads):
+        if any(request.logprobs is not None for request in requests):
             logprobs = device.kernels.log_softmax(logits)
             found["logprobs"] = logprobs.gather(1, tokens[:, None].long())
-            if any(read.logprobs for read in reads):
+            if any(request.logprobs for request in requests):
                 found["top"] = top = device.kernels.highest(logits, MAX_TOP_LOGPROBS)
                 places = top.clamp(min=0).long()
                 found["top logits"] = logits.gather(1, places)
                 found["top logprobs"] = logprobs.gather(1, places)
-        if any(read.keep_logits for read in reads):
+        if any(request.keep_logits for request in requests):
             found["logits"] = logits
-        self._reads = reads
+        self._requests = requests
         self._found = {name: download(device, each) for name, each in found.items()}
 
     def tokens(self) -> list[Token]:
         """Give the tokens, once the step's last event has been reached."""
         found, tokens = {name: each.numpy() for name, each in self._found.items()}, []
-        for row, read in enumerate(self._reads):
+        for row, request in enumerate(self._requests):
             top: tuple[tuple[int, float], ...] = ()
-            if read.logprobs:  # The ids rise, so the lowest comes first among equals.
+            if request.logprobs:  # The ids rise, so the lowest comes first among equals.
                 ids, logprobs = found["top"][row], found["top logprobs"][row]
                 order = np.argsort(-found["top logits"][row], kind="stable")
                 top = tuple((int(ids[i]), float(logprobs[i])) for i in order if ids[i] >= 0)
             tokens.append(
                 Token(
                     int(found["tokens"][row]),
-                    None if read.logprobs is None else float(found["logprobs"][row, 0]),
-                    top[: read.logprobs],
-                    found["logits"][row].tobytes() if read.keep_logits else None,
+                    None if request.logprobs is None else float(found["logprobs"][row, 0]),
+                    top[: request.logprobs],
+                    found["logits"][row].tobytes() if request.keep_logits else None,
                 )
             )
         return tokens
 
 
-def _temperature(read: LogitsRequest) -> float:
-    temperature = read.sampling.temperature
-    return temperature if read.token is None and temperature >= _COLDEST else 0
+def _temperature(request: LogitsRequest) -> float:
+    temperature = request.sampling.temperature
+    return temperature if request.token is None and temperature >= _COLDEST else 0
 
 
-def _uses(reads: Sequence[LogitsRequest]) -> dict[str, NDArray[Any]]:
+def _uses(requests: Sequence[LogitsRequest]) -> dict[str, NDArray[Any]]:
     """Count uses for penalties: a half for a token in the history, plus its uses in the output."""
     places, uses = [], []
-    for row, read in enumerate(reads):
-        ids, inverse = np.unique(_integers(read.history), return_inverse=True)
+    for row, request in enumerate(requests):
+        ids, inverse = np.unique(_integers(request.history), return_inverse=True)
         places.append(np.stack([np.full_like(ids, row), ids]))
-        uses.append(0.5 + np.bincount(inverse[read.prompt_length :], minlength=len(ids)))
+        uses.append(0.5 + np.bincount(inverse[request.prompt_length :], minlength=len(ids)))
     penalties = [
         (s.repetition_penalty, s.presence_penalty, s.frequency_penalty, len(r.history) >= at)
-        for r in reads
+        for r in requests
         for s, at in [(r.sampling, r.prompt_length)]
     ]
     return {

@@ -39,9 +39,9 @@ class Launched:
         for pages, copies in ((cache.pages, step.copies), (cache.window_pages, step.window_copies)):
             for source, target in copies:
                 pages[target] = pages[source]
-        batch = Batch(step.chunks, [read.row for read in step.reads])
+        batch = Batch(step.chunks, [request.row for request in step.logits_requests])
         self._outputs = runner.forward(batch, pending)
-        if not any(read.masked for read in step.reads):
+        if not any(request.masked for request in step.logits_requests):
             self._sample(())
 
     def allow(self, masks: list[bytes]) -> None:
@@ -58,7 +58,7 @@ class Launched:
         return StepOutput(tokens, self._start.elapsed_time(self._end) / 1000)
 
     def _sample(self, masks: Sequence[bytes]) -> None:
-        if count := len(self._step.reads):
+        if count := len(self._step.logits_requests):
             tokens, self._sampled = zip(*self._choose(self._outputs.pop(), masks, 0), strict=True)
             torch.cat(tokens, out=self._runner.carried[:count])
         self._end = self._device.record_event()
@@ -66,21 +66,21 @@ class Launched:
     def _choose(
         self, logits: Tensor, masks: Sequence[bytes], first: int
     ) -> list[tuple[Tensor, SampledTokens]]:
-        """Sample for the reads from `first` on: at once, or in halves if memory is short."""
-        device, reads = self._device, self._step.reads[first : first + len(logits)]
+        """Sample for the requests from `first` on: at once, or in halves if memory is short."""
+        device, requests = self._device, self._step.logits_requests[first : first + len(logits)]
         rows = [(c.start + i + 1, t) for c in self._step.chunks for i, t in enumerate(c.tokens)]
-        positions, ids = zip(*(rows[read.row] for read in reads), strict=True)
+        positions, ids = zip(*(rows[request.row] for request in requests), strict=True)
 
         def own() -> Tensor:
             return self._runner.resolved(upload_ids(device, ids))
 
         try:
-            tokens = choose(device, logits, reads, positions, own, masks[first:][: len(reads)])
-            return [(tokens, SampledTokens(device, logits, tokens, reads))]
+            tokens = choose(device, logits, requests, positions, own, masks[first:][: len(logits)])
+            return [(tokens, SampledTokens(device, logits, tokens, requests))]
         except torch.OutOfMemoryError:
-            if len(reads) == 1:
+            if len(requests) == 1:
                 raise
-        middle = len(reads) // 2
+        middle = len(requests) // 2
         early, late = logits[:middle], logits[middle:]
         return self._choose(early, masks, first) + self._choose(late, masks, first + middle)
 

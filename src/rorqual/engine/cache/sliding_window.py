@@ -82,8 +82,8 @@ class SlidingWindow(SnapshotKind):
 
     def describe(self, sequence: Sequence, chunk: Chunk) -> None:
         table = self.tables[sequence]
-        chunk.window_pages, chunk.horizon = table.pages.copy(), table.attention_start
-        chunk.late_from = self._decoder_start(sequence)
+        chunk.window_pages, chunk.attention_start = table.pages.copy(), table.attention_start
+        chunk.decoder_start = self._decoder_start(sequence)
 
     def begin(self, sequence: Sequence, prefix: PrefixHit, resume: Resume, step: Step) -> None:
         assert isinstance(resume, _Resume)

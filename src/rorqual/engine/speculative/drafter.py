@@ -72,5 +72,5 @@ class DrafterRunner:
 def _anchor(sequence: Sequence, cache: CacheManager) -> Anchor:
     cache.describe(sequence, chunk := Chunk(sequence.ids(sequence.computed, sequence.known), 0))
     [token], sampling = chunk.tokens, sequence.request.sampling
-    start = max(chunk.horizon, chunk.late_from)
+    start = max(chunk.attention_start, chunk.decoder_start)
     return Anchor(token, sequence.computed, [*chunk.pages], sampling, chunk.window_pages, start)

@@ -43,7 +43,7 @@ class DeepseekV41:
         return Sizing.read(checkpoint)
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
-        x = ops.given(self.config.hidden_size, otherwise=ops.embed(self.table))
+        x = ops.input_embeddings(self.config.hidden_size, otherwise=ops.embed(self.table))
         streams, shared, layers = Streams.start(ops, x, self.config.hc_mult), Shared[T](), []
         for index, layer in enumerate(self.layers):
             if engram := self.engrams.get(index):

@@ -56,7 +56,7 @@ def read_mixture(weights: Checkpoint, config: Config, name: str, count: int, top
         scores="ROOT_OF_SOFTPLUS",
         normalised=config.norm_topk_prob,
         bias=weights.tensor(f"{name}.gate.bias", count),
-        given_bias=weights.find(for_images) and weights.tensor(for_images, count),
+        image_bias=weights.find(for_images) and weights.tensor(for_images, count),
     )
     clamped = Activation(limit=config.swiglu_limit or math.inf)
     experts = read_experts(weights, name, count, *widths, top_k, routing, clamped, _MLP)

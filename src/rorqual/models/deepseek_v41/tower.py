@@ -50,7 +50,7 @@ class Transformer:
         self.norm = RmsNorm(weights.tensor("vision.norm.weight", hidden), _EPSILON)
 
     def forward(self, ops: Ops[T]) -> Sequence[T]:
-        x = ops.linear(ops.given(self.patches.inputs), self.patches)
+        x = ops.linear(ops.input_embeddings(self.patches.inputs), self.patches)
         for block in self.blocks:
             x = block(ops, x)
         return [ops.rms_norm(x, *self.norm)]
@@ -62,7 +62,7 @@ class Aligner:
         self.second = weights.linear(width, {"aligner.w2": width}, bias=True)
 
     def forward(self, ops: Ops[T]) -> Sequence[T]:
-        hidden = ops.exact_gelu(ops.linear(ops.given(self.first.inputs), self.first))
+        hidden = ops.exact_gelu(ops.linear(ops.input_embeddings(self.first.inputs), self.first))
         return [ops.linear(hidden, self.second)]
 
 

@@ -30,4 +30,4 @@ class SmolVlm(Llama):
         return Tiling.read(checkpoint)
 
     def embed(self, ops: Ops[T]) -> T:
-        return ops.given(self.tower.width, otherwise=super().embed(ops))
+        return ops.input_embeddings(self.tower.width, otherwise=super().embed(ops))

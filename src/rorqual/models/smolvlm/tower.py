@@ -64,7 +64,7 @@ class Siglip:
         self.norm = Norm(weights, config, f"{name}.post_layernorm")
 
     def forward(self, ops: Ops[T]) -> Sequence[T]:
-        pixels = ops.given(self.patches.inputs)
+        pixels = ops.input_embeddings(self.patches.inputs)
         x = ops.linear(pixels, self.patches, residual=ops.embed(self.positions))
         for layer in self.layers:
             x = layer(ops, x)
@@ -76,7 +76,7 @@ class Connector:
         self.matrix = weights.linear(inputs, {"model.connector.modality_projection.proj": outputs})
 
     def forward(self, ops: Ops[T]) -> Sequence[T]:
-        return [ops.linear(ops.given(self.matrix.inputs), self.matrix)]
+        return [ops.linear(ops.input_embeddings(self.matrix.inputs), self.matrix)]
 
 
 class Tower:

@@ -42,7 +42,7 @@ class Capacity:
     def of(cls, engine: Engine) -> "Capacity":
         limits, size = engine.limits, engine.stats().kv_bytes_capacity
         tokens = limits.pages * limits.page_tokens
-        return cls(size, tokens, limits.page_tokens, limits.step_tokens, limits.step_reads)
+        return cls(size, tokens, limits.page_tokens, limits.step_tokens, limits.step_logits)
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class SimulatedSequence:
     def advance(self, count: int, step: Step, first_row: int, drafts: Sequence[int]) -> Chunk:
         step.chunks.append(chunk := Chunk(range(count), self.computed))
         if count == self.remaining:
-            step.reads.append(_LOGITS)
+            step.logits_requests.append(_LOGITS)
             self._sample(1)
         self._move_to(self.computed + count)
         return chunk

@@ -116,5 +116,5 @@ class World:
             pages=room // self.index.page_tokens,
             page_tokens=self.index.page_tokens,
             step_tokens=profile.step_tokens,
-            step_reads=profile.streams,
+            step_logits=profile.streams,
         )

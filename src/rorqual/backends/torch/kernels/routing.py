@@ -11,13 +11,13 @@ NEVER = tl.constexpr(float("-inf"))
 BLOCK = tl.constexpr(1024)
 
 
-def route(logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, Tensor]:
     (rows, count), routing = logits.shape, router.routing
     experts = logits.new_empty(rows, router.top_k, dtype=torch.int32)
     shares = logits.new_empty(rows, router.top_k)
     _route(
         (rows,),
-        *(experts, shares, logits, router.biases, given),
+        *(experts, shares, logits, router.biases, image_rows),
         SCORES=routing.scores,
         NORMALISED=routing.normalised,
         GROUPS=routing.groups,
@@ -52,7 +52,7 @@ def _route(
     shares: tl.tensor,
     logits: tl.tensor,
     biases: tl.tensor,
-    given: tl.tensor,
+    image_rows: tl.tensor,
     SCORES: tl.constexpr,
     NORMALISED: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -72,7 +72,7 @@ def _route(
         scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(x) if SCORES == "SIGMOID" else tl.sqrt(_softplus(x))
-        bias = biases + (tl.load(given + row) >= 0).to(tl.int32) * GROUPS * SIZE
+        bias = biases + (tl.load(image_rows + row) >= 0).to(tl.int32) * GROUPS * SIZE
         ranks = scores + tl.load(bias + expert, real, NEVER)
 
     if TOP_GROUPS < GROUPS:

@@ -16,14 +16,14 @@ def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
     return y if epilogue.residual is None else epilogue.residual + y
 
 
-def route(logits: Tensor, router: Router, given: Tensor) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, Tensor]:
     routing = router.routing
     if routing.scores == "SOFTMAX":
         scores, ranks = logits.softmax(-1), logits
     else:
         sigmoid = routing.scores == "SIGMOID"
         scores = logits.sigmoid() if sigmoid else torch.nn.functional.softplus(logits).sqrt()
-        ranks = scores + router.biases[(given >= 0).int()]
+        ranks = scores + router.biases[(image_rows >= 0).int()]
     if routing.top_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
         worst = falling(grouped.topk(2).values.sum(-1))[:, routing.top_groups :]
