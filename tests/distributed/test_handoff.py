@@ -149,19 +149,45 @@ async def test_kv_that_no_worker_has_comes_from_the_store(tiny_dense, tmp_path):
     assert reply.cached >= 960
 
 
+def image_request(model, fleet, count):
+    pipeline = ModelFrontend.open(str(model)).pipeline(fleet.gateway, Store(), 60)
+    content = parts(*(drawn(seed=seed) for seed in range(count)), "and")
+    chat = convert({"messages": [user(content)]}, ChatHistory)
+    generation = pipeline.prepare("id", [chat.conversation()], Settings.of(max_tokens=6, seed=1))
+    return replace(generation.replies[0].request, keep_logits=True)
+
+
 async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
     engine = opener(tiny_vlm)
     async with Fleet("encode", "encode", "prefill", "decode", engine=engine) as fleet:
-        pipeline = ModelFrontend.open(str(tiny_vlm)).pipeline(fleet.gateway, Store(), 60)
-        chat = convert({"messages": [user(parts(drawn(), "and", drawn(seed=1)))]}, ChatHistory)
-        generation = pipeline.prepare(
-            "id", [chat.conversation()], Settings.of(max_tokens=6, seed=1)
-        )
-        request = replace(generation.replies[0].request, keep_logits=True)
+        request = image_request(tiny_vlm, fleet, 2)
         first, again = await fleet.ask(request), await fleet.ask(request)
         assert [post.engine.stats().encoded_images for post in fleet.posts] == [1, 1, 0, 0]
         assert fleet.posts[3].received == len(request.prompt)
     assert first.tokens == again.tokens == (await served_alone(engine(), request)).tokens
+
+
+async def test_images_are_not_encoded_for_a_client_that_has_left(tiny_vlm, monkeypatch):
+    async with Fleet("encode", "all", engine=opener(tiny_vlm)) as fleet:
+        engine, gate = fleet.posts[0].engine, threading.Event()
+        encode = engine.encoder._encode
+        monkeypatch.setattr(engine.encoder, "_encode", lambda i: gate.wait(60) and encode(i))
+        reply = fleet.ask(image_request(tiny_vlm, fleet, 4))
+        await until(lambda: len(engine.encoder._waiting) == 3)
+        reply.task.cancel()
+        await until(lambda: not engine.stats().waiting)
+        gate.set()
+        await until(lambda: not engine.encoder._waiting and not engine.encoder._running)
+        assert engine.stats().encoded_images == 1
+
+
+async def test_a_purge_makes_the_gateway_forget_a_tenants_images(tiny_vlm):
+    async with Fleet("encode", "all", engine=opener(tiny_vlm)) as fleet:
+        await fleet.ask(request := image_request(tiny_vlm, fleet, 1))
+        key, encoders = (request.scope, request.images[0].digest), fleet.gateway._context.images
+        assert encoders.encoders.get(key)
+        fleet.gateway.erase(lambda tenant: tenant == request.tenant)
+        assert not encoders.encoders.get(key)
 
 
 async def test_a_decoder_that_comes_after_the_prompt_was_evicted_does_not_wait_for_it():

@@ -126,6 +126,21 @@ def test_streams_wait_for_room_and_tenants_then_take_turns():
     assert sorted(job.tenant for job, _ in start(balancer, pool)) == list("xxyy")
 
 
+def test_short_jobs_pass_one_that_needs_a_whole_worker_until_the_earlier_ones_end():
+    pool, balancer = pool_of(1000, a=Load(streams=1, tokens=300)), DecodeBalancer()
+    balancer.hold(earlier := Job("t", 300), Load(streams=1, tokens=300))
+    balancer.add(whole := Job("t", 1000), QUICK_LOADS)
+    for _ in range(20):
+        balancer.add(short := Job("t", 100), QUICK_LOADS)
+        assert [job for job, _ in balancer.assign(pool, QUICK_LOADS)] == [short]
+    balancer.release(earlier, Load(streams=1, tokens=300))
+    pool.set("a", Load(streams=1, tokens=100))
+    balancer.add(Job("t", 100), QUICK_LOADS)
+    assert start(balancer, pool) == []
+    pool.set("a", Load())
+    assert start(balancer, pool) == [(whole, "a")]
+
+
 @pytest.mark.parametrize("make", [PrefillBalancer, DecodeBalancer])
 def test_a_barred_job_holds_up_no_other(make):
     pool, balancer = pool_of(a=Load()), make()

@@ -186,11 +186,6 @@ class Holdings:
             self._crowded.discard(owner)
 
 
-def may_overtake(size: int, blocked: int, overtaken: int, capacity: int) -> bool:
-    """Say whether a short job leaves room for one that does not fit yet, beside earlier ones."""
-    return is_short(size, blocked) and overtaken + size + blocked <= capacity
-
-
 def is_short(size: int, blocked: int) -> bool:
     """Say whether a job is short enough to start before one that does not fit yet."""
     return _MARGIN * size <= blocked

@@ -93,7 +93,8 @@ class Gateway:
                     yield event
 
     def erase(self, selects: Callable[[str], bool]) -> None:
-        """Drop the selected tenants' grammars. Any thread may call."""
+        """Drop the selected tenants' grammars and images. Any thread may call."""
+        self._context.images.encoders.erase(selects)
         if self._grammars:
             self._grammars.erase(selects)
 

@@ -1,15 +1,15 @@
 """Sends images to the encode pool. Their embeddings go straight to the worker that asks."""
 
 import asyncio
-from collections import OrderedDict
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from rorqual.core.errors import EngineError
-from rorqual.core.request import Image, Request, Scope
+from rorqual.core.request import Image, Request
 from rorqual.distributed.gateway.worker_pool import WorkerPool
 from rorqual.distributed.messages import Encode
+from rorqual.util.lru import Key, ScopedLru
 
-_REMEMBERED = 1 << 14
 _TRIES = 2
 
 
@@ -17,22 +17,26 @@ class ImageRouter:
     """Remembers which encoder has each image, since every turn of a chat brings them again."""
 
     def __init__(self) -> None:
-        self._known: OrderedDict[tuple[Scope, bytes], asyncio.Task[str | None]] = OrderedDict()
+        self.encoders = ScopedLru[str | None](4 << 20)
+        self._locks = WeakValueDictionary[Key, asyncio.Lock]()
 
     async def encode(self, request: Request, pool: WorkerPool) -> list[str | None]:
         """Have each image encoded, and give its encoder's address, or None if there is none."""
-        tasks = [self._task(image, request, pool) for image in request.images]
-        return await asyncio.gather(*map(asyncio.shield, tasks))
+        tasks = [asyncio.create_task(self._once(each, request, pool)) for each in request.images]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
-    def _task(self, image: Image, request: Request, pool: WorkerPool) -> asyncio.Task[str | None]:
-        task = self._known.pop(name := (request.scope, image.digest), None)
-        if not task or (task.done() and (task.exception() or task.result() not in pool.workers)):
-            alone = Request(id=request.id, prompt=(), images=[image], scope=request.scope)
-            task = asyncio.create_task(_encode(replace(alone, retention=request.retention), pool))
-        self._known[name] = task
-        if len(self._known) > _REMEMBERED:
-            self._known.popitem(last=False)
-        return task
+    async def _once(self, image: Image, request: Request, pool: WorkerPool) -> str | None:
+        key = request.scope, image.digest
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if (address := self.encoders.get(key)) not in pool.workers:
+                alone = Request(id=request.id, prompt=(), images=[image], scope=request.scope)
+                address = await _encode(replace(alone, retention=request.retention), pool)
+                self.encoders.put(key, address)
+            return address
 
 
 async def _encode(request: Request, pool: WorkerPool) -> str | None:

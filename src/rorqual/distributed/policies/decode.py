@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rorqual.core.fairness import FairQueue, Holdings, may_overtake
+from rorqual.core.fairness import FairQueue, Holdings, is_short
 from rorqual.distributed.policies.work import Costs, Job, Load, LoadTable
 
 MOST_STREAMS = 128  # What one step can serve.
@@ -42,6 +42,8 @@ class DecodeBalancer:
         self._streams, self._tokens = Holdings(), Holdings()
         self._blocked: Job | None = None  # The job that was last found not to fit.
         self._overtaken = 0  # Tokens, of the jobs that have passed it.
+        self._running: set[Job] = set()
+        self._earlier: set[Job] = set()  # Those that have run since before it was blocked.
 
     def add(self, job: Job, costs: Costs) -> None:
         self.queue.add(job, 1)
@@ -55,10 +57,13 @@ class DecodeBalancer:
     def hold(self, job: Job, load: Load) -> None:
         self._streams.add(job, load.streams)
         self._tokens.add(job, load.tokens)
+        self._running.add(job)
 
     def release(self, job: Job, load: Load) -> None:
         self._streams.remove(job, load.streams)
         self._tokens.remove(job, load.tokens)
+        self._running.discard(job)
+        self._earlier.discard(job)
 
     def cut_in(self, job: Job, pool: LoadTable, costs: Costs) -> str | None:
         """Choose a worker for a job that others have crowded out. Its scheduler makes room."""
@@ -68,9 +73,7 @@ class DecodeBalancer:
     def _next(self, pool: LoadTable, costs: Costs) -> tuple[Job, str] | None:
         blocked = None
         for job in self.queue.heads():
-            if blocked and not may_overtake(
-                job.tokens, blocked.tokens, self._overtaken, pool.capacity.max(initial=0)
-            ):
+            if blocked and not self._may_overtake(job, blocked, pool):
                 continue
             if name := choose_decoder(job, pool, costs, self._most):
                 self._overtaken += job.tokens if blocked else 0
@@ -79,4 +82,10 @@ class DecodeBalancer:
                 blocked = job
                 if job is not self._blocked:
                     self._blocked, self._overtaken = job, 0
+                    self._earlier = self._running.copy()
         return None
+
+    def _may_overtake(self, job: Job, blocked: Job, pool: LoadTable) -> bool:
+        """A short job may pass while the blocked one waits for earlier jobs, or if both fit."""
+        both_fit = self._overtaken + job.tokens + blocked.tokens <= pool.capacity.max(initial=0)
+        return is_short(job.tokens, blocked.tokens) and bool(self._earlier or both_fit)
