@@ -34,4 +34,4 @@ def test_after_the_last_write_of_state_only_rows_that_are_read_go_on():
 
 def test_pruning_keeps_only_what_the_outputs_need():
     graph, (before, _) = trace(attention_between_activations)
-    assert [node.name for node in prune(graph, [before])] == ["given", "exact_gelu"]
+    assert [node.name for node in prune(graph, [before])] == ["input_embeddings", "exact_gelu"]

@@ -173,7 +173,7 @@ async def test_images_are_not_encoded_for_a_client_that_has_left(tiny_vlm, monke
         encode = engine.encoder._encode
         monkeypatch.setattr(engine.encoder, "_encode", lambda i: gate.wait(60) and encode(i))
         reply = fleet.ask(image_request(tiny_vlm, fleet, 4))
-        await until(lambda: len(engine.encoder._waiting) == 3)
+        await until(lambda: engine.encoder._running and len(engine.encoder._waiting) == 3)
         reply.task.cancel()
         await until(lambda: not engine.stats().waiting)
         gate.set()
