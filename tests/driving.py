@@ -188,9 +188,9 @@ class Driver:
         for _ in range(100_000):
             self.woken.clear()
             self.step()
-            if self.loop.rest is None and not self.loop.transfers.pinned:
+            if self.loop.idle_timeout is None and not self.loop.transfers.pinned:
                 return replies
-            self.woken.wait(0.05 if self.loop.rest is None else self.loop.rest)
+            self.woken.wait(0.05 if self.loop.idle_timeout is None else self.loop.idle_timeout)
         raise AssertionError("the scheduler makes no progress")
 
     def drafts(self, source):

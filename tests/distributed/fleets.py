@@ -121,7 +121,7 @@ class Post:
 
     @property
     def received(self):
-        return self.engine.handoff.received_tokens
+        return self.engine.peer_transfer.received_tokens
 
     @property
     def running(self):

@@ -113,13 +113,13 @@ def test_a_handoff_ends_and_leaves_no_page(side):
 
     async def hand_off(sender, receiver, erased):
         async def export(wanted):
-            async for parcel in sender.handoff.export(request, wanted, False):
+            async for parcel in sender.peer_transfer.export(request, wanted, False):
                 yield parcel
                 await asyncio.to_thread(erased.erase, is_ann)
 
         await Reply(sender, request)
         with pytest.raises(EngineError, match="took its pages back"):
-            await receiver.handoff.receive(request, export)
+            await receiver.peer_transfer.receive(request, export)
         assert (await Reply(erased, request)).cached == 0
 
     backends = FakeBackend(), FakeBackend()

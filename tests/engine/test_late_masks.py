@@ -84,7 +84,7 @@ def test_replies_are_right_and_nothing_stalls_or_leaks(kind):
             add_call(rng, driver, str(call), random_tokens(50, seed, VOCAB_SIZE))
             driver.step(rng.randint(0, 8))
         for _ in range(8000):
-            if driver.loop.rest is not None or driver.scheduler.waiting:
+            if driver.loop.idle_timeout is not None or driver.scheduler.waiting:
                 driver.step()
         for sequence, reply in driver.replies.items():
             assert (reply.ids, reply.reason) == (

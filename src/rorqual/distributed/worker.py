@@ -94,7 +94,8 @@ class Worker:
                 follows = call.follows and _prompt_key(call.request) not in self._prefilled
                 self._exports += 1
                 try:
-                    export = self._engine.handoff.export(call.request, call.wanted, follows)
+                    transfer = self._engine.peer_transfer
+                    export = transfer.export(call.request, call.wanted, follows)
                     async with aclosing(export) as chunks:
                         async for chunk in chunks:
                             yield chunk
@@ -164,10 +165,10 @@ class Worker:
         def export(wanted: PullRequest) -> Replies:
             return self._clients.to(call.source).call(m.Export(call.request, wanted, call.follows))
 
-        handoff, began = self._engine.handoff, time.monotonic()
-        before = handoff.received_tokens
-        await handoff.receive(call.request, export)
-        size = (handoff.received_tokens - before) * self._engine.token_bytes
+        transfer, began = self._engine.peer_transfer, time.monotonic()
+        before = transfer.received_tokens
+        await transfer.receive(call.request, export)
+        size = (transfer.received_tokens - before) * self._engine.token_bytes
         if size > _TIMED_BYTES and not call.follows:
             self._rate += (size / (time.monotonic() - began) - self._rate) / 4
 
@@ -196,7 +197,7 @@ class Worker:
 
     def _report(self, peer: Hashable) -> m.WorkerReport:
         engine, stats = self._engine, self._engine.stats()
-        arrived = stats.computed_tokens + engine.handoff.received_tokens
+        arrived = stats.computed_tokens + engine.peer_transfer.received_tokens
         arrived += sum(tier.hit_tokens for tier in stats.tiers[1:])
         others = (each.load for each, sender in self._requests.items() if sender != peer)
         return m.WorkerReport(
@@ -212,7 +213,7 @@ class Worker:
             cache_seconds=self._turnover.seconds(time.monotonic(), arrived),
             stores=len(stats.tiers) > 1,
             work=self._work,
-            received_tokens=engine.handoff.received_tokens,
+            received_tokens=engine.peer_transfer.received_tokens,
             retiring=self._retiring is not None,
         )
 

@@ -122,10 +122,10 @@ class Admission(Generic[S]):
             return True
         return self._gives_way(blocked.sequence, sequence, pages)
 
-    def gives_up_slot(self, claimant: S) -> S | None:
+    def victim_for_slot(self, claimant: S) -> S | None:
         return self._victim(self._slot_holdings, claimant, 1)
 
-    def gives_up_pages(self, claimant: S, pages: int) -> S | None:
+    def victim_for_pages(self, claimant: S, pages: int) -> S | None:
         if self._has_rivals(claimant) and (
             found := self._victim(self._holdings(), claimant, pages)
         ):

@@ -83,7 +83,7 @@ class Engine:
         self._loop = StepLoop(backend, store, self._wake, speculation=speculation)
         self.cost = self._loop.cost
         self.token_bytes = backend.page_bytes / backend.limits.page_tokens
-        self.handoff = PeerTransfer(backend, self._loop, encoder, self._inbox.put)
+        self.peer_transfer = PeerTransfer(backend, self._loop, encoder, self._inbox.put)
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
         self._queue = QueuePlaces(max_queue)
@@ -275,13 +275,13 @@ class Engine:
 
     def _take_commands(self) -> bool:
         """False when it is time to close."""
-        rest = self._loop.rest
+        timeout = self._loop.idle_timeout
         if self.member:
-            self.member.lockstep.expect_steps(rest == 0)
+            self.member.lockstep.expect_steps(timeout == 0)
         with contextlib.suppress(Empty):
-            while command := self._inbox.get(timeout=rest):
+            while command := self._inbox.get(timeout=timeout):
                 command()
-                rest = 0
+                timeout = 0
             return False
         return True
 

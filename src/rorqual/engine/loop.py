@@ -64,7 +64,7 @@ class StepLoop:
         self._begin()
 
     @property
-    def rest(self) -> float | None:
+    def idle_timeout(self) -> float | None:
         """How long the next `step` can wait for a request or a wake. None is for ever."""
         if self._moving:
             return 0

@@ -102,7 +102,7 @@ class Scheduler(Generic[S]):
                     break  # It sits this step out.
                 self._admission.recount()
                 youngest = self.running[-1]
-                self._preempt(self._admission.gives_up_pages(youngest, 0) or youngest)
+                self._preempt(self._admission.victim_for_pages(youngest, 0) or youngest)
         return all_fit
 
     def _reserves_next(self, sequence: S) -> bool:
@@ -139,7 +139,7 @@ class Scheduler(Generic[S]):
             return False
         hit = cache.find(sequence)
         self._choose_leader(sequence, hit.covered)
-        evicted = admission.gives_up_slot(sequence) if admission.full else None
+        evicted = admission.victim_for_slot(sequence) if admission.full else None
         if self._follows(sequence):
             round_.passed.add(sequence)
         elif (admission.full and not evicted) or not admission.may_start(sequence, hit.pages):
@@ -164,7 +164,7 @@ class Scheduler(Generic[S]):
 
     def _frees_pages_for(self, sequence: S, pages: int) -> bool:
         """Keep room for a sequence that does not fit, and preempt one that owes it some."""
-        victim = self._admission.gives_up_pages(sequence, pages)
+        victim = self._admission.victim_for_pages(sequence, pages)
         self._admission.block(sequence, pages, at_once=victim is not None)
         self._cache.give_up_slow_saves()
         if not victim or (self._cache.is_saving() and self._admission.would_fit(pages)):

@@ -79,7 +79,7 @@ class Pipeline:
     def prepare(self, request_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
         """Render and check the prompts, but submit nothing. It may be slow, on any thread."""
         stops, tokenizer = settings.stop_strings(), self.processor.tokenizer
-        scope, retention, permit = access = self._admit_prompt(settings)
+        scope, retention, permit = access = self._prompt_access(settings)
         with permit.hold():
             rendered = [
                 self._render_chat(prompt, access)
@@ -104,7 +104,7 @@ class Pipeline:
 
     def tokenize(self, chat: Conversation, settings: Settings | None = None) -> Sequence[int]:
         """Give the ids that `prepare` would submit, even well beyond the context."""
-        access = self._admit_prompt(settings or Settings())
+        access = self._prompt_access(settings or Settings())
         with access.permit.hold():
             prompt = self._render(chat, self._scoped_metadata(access), self.max_counted_tokens)
         return prompt.encoded.ids.tolist()
@@ -114,8 +114,8 @@ class Pipeline:
         """This is well beyond the context, since callers count tokens to learn how much to cut."""
         return max(2**18, 2 * self.service.info.max_context)
 
-    def admit(self, settings: Settings) -> CacheAccess:
-        """Admit a request to its tenant's cache. This may wait for a purge to end."""
+    def cache_access(self, settings: Settings) -> CacheAccess:
+        """Give a request access to its tenant's cache. This may wait for a purge to end."""
         scope = Scope(self.tenant, settings.cache_salt or "")
         return CacheAccess(scope, self.retention, self.erasures.admit(self.tenant))
 
@@ -126,9 +126,10 @@ class Pipeline:
             if cache is not None:
                 cache.erase(selects)
 
-    def _admit_prompt(self, settings: Settings) -> CacheAccess:
+    def _prompt_access(self, settings: Settings) -> CacheAccess:
         # A request may shorten the retention of its prompt, but not of a stored response.
-        return self.admit(settings)._replace(retention=min(self.retention, settings.retention))
+        retention = min(self.retention, settings.retention)
+        return self.cache_access(settings)._replace(retention=retention)
 
     def _render_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Rendered:
         if isinstance(prompt, str):

@@ -280,7 +280,7 @@ def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:
     return lowering
 
 
-def check_width(model: Model, ranks: int) -> None:
+def check_world_size(model: Model, ranks: int) -> None:
     """Refuse a group that the model cannot take, on any back end. It loads no weights."""
     graph, _ = trace(model.forward)
     shapes_of([(each.down.experts, each.routing.groups) for each in find(Experts, graph)], ranks)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Protocol
 
-from rorqual.backends.cpu import check_width
+from rorqual.backends.cpu import check_world_size
 from rorqual.core.errors import RorqualError, StartupError
 from rorqual.core.events import Prefilled
 from rorqual.core.service import add_up
@@ -191,4 +191,4 @@ class RankSupervisor:
 
 def check_group(spec: WorkerSpec) -> None:
     """Refuse a model that cannot be spread so widely, before so many processes are started."""
-    check_width(load_model(Checkpoint.open(spec.model)), spec.engine.expert_parallel)
+    check_world_size(load_model(Checkpoint.open(spec.model)), spec.engine.expert_parallel)

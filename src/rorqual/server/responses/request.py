@@ -29,7 +29,7 @@ from rorqual.server.responses.store import PackedInput, ResponseStore, inline_im
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
     history, body = parse(data, ResponsesHistory), parse(data, ResponsesBody)
     settings = body.read()
-    store = ResponseStore(pipeline.metadata, *pipeline.admit(settings))
+    store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
     items = history.items(store)
     if body.store is not False and pipeline.processor.require_chat().images:
         items = inline_images(items, Downloads(pipeline.image_loader.hosts))
@@ -53,7 +53,7 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
 
 def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
     history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read()
-    store = ResponseStore(pipeline.metadata, *pipeline.admit(settings))
+    store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
     ids = pipeline.tokenize(history.conversation(store, history.items(store)), settings)
     return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
