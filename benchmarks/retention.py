@@ -13,18 +13,23 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from benchmarks.memory_tier import MemoryTier
 from benchmarks.report import Figure, Row, markdown
 from benchmarks.tools import progress
 from rorqual.core.errors import RorqualError
 from rorqual.core.options import StoreOptions
 from rorqual.store.catalog import Catalog
-from rorqual.store.catalog.policy import Policy, least_recently_used, likeliest_reused
+from rorqual.store.catalog.policy import Policy, Use, likeliest_reused
 from rorqual.store.faults import Faults
 from rorqual.store.keys import KEY_BYTES, Chain, tenant_id
 from rorqual.store.tier_io import TierIo
-from rorqual.store.tiers.memory import MemoryTier
 from rorqual.tools.traces import read_trace
 from rorqual.tools.traces.timeline import CONVERSATION_SECONDS
+
+
+def least_recently_used(use: Use) -> float:
+    return 0.0
+
 
 POLICIES: dict[str, Policy] = {
     "lru": least_recently_used,

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.memory_tier import MemoryTier
 from rorqual.core.errors import EngineError, ErasedError
 from rorqual.core.request import Scope
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.store import Store
 from rorqual.store.tier_io import TierIo
-from rorqual.store.tiers.memory import MemoryTier
 from tests.distributed.fleets import CONTEXT, Paced, Reply, fake_engine, until
 from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
 from tests.engine.fake_backend import FakeBackend, expected_ids

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.memory_tier import MemoryTier
 from rorqual.engine.sequence import ImageEmbedding
 from rorqual.store.catalog import Catalog
 from rorqual.store.faults import Faults
 from rorqual.store.store import Store
 from rorqual.store.tier_io import TierIo
-from rorqual.store.tiers.memory import MemoryTier
 from tests.driving import Driver, drafting, verify_up_to
 from tests.engine.fake_backend import FakeBackend, expected_ids
 from tests.engine.test_scheduler import random_request

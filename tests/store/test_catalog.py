@@ -14,12 +14,13 @@ from pathlib import Path
 import pytest
 from blake3 import blake3
 
+from benchmarks.memory_tier import MemoryTier
+from benchmarks.retention import least_recently_used
 from rorqual.store.catalog import catalog, collector, journal, lease, limits
-from rorqual.store.catalog.policy import least_recently_used, likeliest_reused
+from rorqual.store.catalog.policy import likeliest_reused
 from rorqual.store.keys import record_name, tenant_id
 from rorqual.store.record import MAGIC
 from rorqual.store.tier_io import TierIo
-from rorqual.store.tiers.memory import MemoryTier
 from tests.store.hosts import DAY, RECORD, Clock, Disk, Host, talk
 from tests.waiting import eventually
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from benchmarks.memory_tier import MemoryTier
 from rorqual.core.errors import StartupError
 from rorqual.store.tiers import direct, open_tier
-from rorqual.store.tiers.memory import MemoryTier
 from tests.seaweedfs import environment, free_ports
 
 

@@ -39,10 +39,6 @@ class ReuseStatistics:
 Policy = Callable[[Use], float]
 
 
-def least_recently_used(use: Use) -> float:
-    return 0.0
-
-
 def likeliest_reused(use: Use) -> float:
     """Give a head start in seconds. Callers who came back tend to do so again, after a like gap."""
     return math.sqrt(use.hit_share) * (use.usual_gap + min(use.gap, 2 * use.usual_gap))
