@@ -1,12 +1,12 @@
 """Drafts that need no model: what followed the same tokens earlier."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from cachetools import FIFOCache
 
 from rorqual.core.request import Scope
 from rorqual.engine.speculative.guess import Guess
@@ -88,7 +88,7 @@ class Replies:
     """Each scope's latest replies. No scope sees another's, or timing would tell of them."""
 
     def __init__(self) -> None:
-        self._texts: OrderedDict[Scope, NgramIndex] = OrderedDict()
+        self._texts: FIFOCache[Scope, NgramIndex] = FIFOCache(REMEMBERED_SCOPES)
 
     def of(self, scope: Scope) -> NgramIndex | None:
         return self._texts.get(scope)
@@ -102,8 +102,6 @@ class Replies:
             text.extend(kept)
         text.extend(new)
         self._texts[scope] = text
-        if len(self._texts) > REMEMBERED_SCOPES:
-            self._texts.popitem(last=False)
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         for scope in [scope for scope in self._texts if selects(scope.tenant)]:
