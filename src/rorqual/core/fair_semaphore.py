@@ -19,7 +19,7 @@ class _Waiter:
 
 
 class FairSemaphore:
-    """Tenants are charged for the time that they hold places. It belongs to one event loop.
+    """A semaphore that charges tenants for the time that they hold places, on one event loop.
 
     A place cannot be taken back, so a caller that others have crowded out gets one beyond the
     limit. Calls get a few each, up to half the limit again. Tenants get more, up to twice the

@@ -90,7 +90,7 @@ class FairQueue(Generic[J]):
         )
 
     def add(self, job: J, cost: float, *, first: bool = False) -> None:
-        """`first` puts it ahead of its tenant's other jobs."""
+        """Queue a job. `first` puts it ahead of its tenant's other jobs."""
         calls = self._waiting.setdefault(job.tenant, OrderedDict())
         jobs = calls.setdefault(job.call, OrderedDict())
         jobs[job] = cost

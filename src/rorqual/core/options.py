@@ -21,7 +21,7 @@ PREFIX_RULES: frozenset[PrefixRule] = frozenset(get_args(PrefixRule))
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOptions:
-    """`None` lets the engine choose from the model and the machine."""
+    """How an engine runs its model. `None` lets it choose from the model and the machine."""
 
     backend: BackendName = "cpu"
     device: str | None = None  # For the torch back end.
@@ -75,7 +75,7 @@ class EngineOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StoreOptions:
-    """The limits hold for each tier by itself."""
+    """Where the store is, and its limits, which hold for each tier by itself."""
 
     # Folders or s3:// URLs, nearest first. `None` is the user's cache folder; empty is no store.
     locations: tuple[str, ...] | None = None

@@ -25,7 +25,7 @@ _MOST_SURPRISE = 2.5  # Deviations. One step that lost its cores must not wreck 
 
 
 class CostModel:
-    """Seconds are a fixed part, for reading the weights, plus a rate for each kind of work.
+    """Predicts a step's seconds: a fixed part, for the weights, plus a rate for each kind of work.
 
     A Kalman filter follows the logarithms of these, which keeps them positive.
     """
@@ -43,7 +43,7 @@ class CostModel:
     def known(
         cls, fixed: float, early_row: float, row: float, pair: float, key: float, read: float
     ) -> "CostModel":
-        """For a simulation, which observes nothing. Up to the eighth, a row is early."""
+        """Make a model of given rates, for a simulation. Up to the eighth, a row is early."""
         model = cls(fixed)
         model._unpack([fixed, *(early_row if at < 8 else row for at in _STARTS), pair, key, read])
         return model
@@ -63,7 +63,7 @@ class CostModel:
         return self._row_rates[-1] * tokens + self.attention(tokens, context, logits)
 
     def observe(self, chunks: Iterable[tuple[int, int]], logits: int, seconds: float) -> None:
-        """Each chunk is (tokens, context)."""
+        """Learn from a step's time. Each chunk is (tokens, context)."""
         works = ((tokens, *_attended(tokens, context)) for tokens, context in chunks)
         rows, pairs, keys = map(sum, zip(*works, strict=True))
         parts = np.exp(self._logs) * (1, *_stretched(rows), pairs, keys, logits)

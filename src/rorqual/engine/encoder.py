@@ -24,28 +24,30 @@ from rorqual.models.vision import LoadedTower, Tower
 
 log = logging.getLogger(__name__)
 
+_Entry = tuple[Scope, bytes, float]  # The scope, name and retention of an image's rows as metadata.
+
 
 @dataclass(eq=False, slots=True)
 class _Job:
     tenant: str
     call: str
     image: Image
-    note: tuple[Scope, bytes, float]
+    entry: _Entry
     rows: Future[bytes] = field(default_factory=Future)
     erased: bool = False
 
 
 class Encoder:
-    """Safe to use from any thread and event loop.
+    """Encodes images, and keeps their rows as metadata. Any thread and event loop may call.
 
-    Images are encoded one at a time, in fair turns, and one that is in the notes waits for none
-    of them. One that has begun is finished even if its request leaves, so that a
-    client which gives up and tries again gets further.
+    Images are encoded one at a time, in fair turns, and one whose rows are known waits for none
+    of them. One that has begun is finished even if its request leaves, so that a client which
+    gives up and tries again gets further.
     """
 
-    def __init__(self, tower: LoadedTower, notes: MetadataStore) -> None:
+    def __init__(self, tower: LoadedTower, metadata: MetadataStore) -> None:
         self.numerics_id = blake3(f"{tower.numerics} {decoding.version()}".encode()).hexdigest(16)
-        self._tower, self._notes = tower, notes
+        self._tower, self._metadata = tower, metadata
         self._thread = ThreadPoolExecutor(1, "rorqual-encoder")
         self._lock = threading.Lock()  # Guards the next four.
         self._running: _Job | None = None
@@ -55,10 +57,10 @@ class Encoder:
 
     @classmethod
     def open(
-        cls, tower: Tower, backend: Backend, weights: WeightFormat | None, notes: MetadataStore
+        cls, tower: Tower, backend: Backend, weights: WeightFormat | None, metadata: MetadataStore
     ) -> Self:
         # In 4 bits a tower is hardly quicker, since it is not bound by memory, and is far worse.
-        return cls(tower.load(backend, "q8" if weights == "q4" else weights), notes)
+        return cls(tower.load(backend, "q8" if weights == "q4" else weights), metadata)
 
     def check(self, request: Request) -> None:
         layout = self._tower.layout
@@ -68,7 +70,7 @@ class Encoder:
                 raise RequestError(complaint, "images")
 
     async def embeddings(self, request: Request) -> list[ImageEmbedding]:
-        """One by one, so that requests take turns."""
+        """Give the request's embeddings. They are made one by one, so that requests take turns."""
         self._count("waiting")
         try:
             return [await self._embedding(image, request) for image in request.images]
@@ -79,14 +81,14 @@ class Encoder:
         return mark_of(self._digest(image))
 
     async def known_rows(self, image: Image, request: Request) -> bytes | None:
-        """For another worker, or to see whether to ask one."""
-        return await asyncio.to_thread(self._notes.get, *self._note(image, request))
+        """Find an image's rows: for another worker, or to see whether to ask one."""
+        return await asyncio.to_thread(self._metadata.get, *self._entry(image, request))
 
     def keep_rows(self, image: Image, request: Request, rows: bytes) -> None:
-        """Take another worker's."""
+        """Keep the rows that another worker has encoded."""
         if len(rows) == 4 * self._tower.width * len(image.positions):
-            scope, name, retention = self._note(image, request)
-            self._notes.put(scope, name, rows, retention)
+            scope, name, retention = self._entry(image, request)
+            self._metadata.put(scope, name, rows, retention)
 
     def add_to(self, stats: ServiceStats) -> ServiceStats:
         return replace(
@@ -103,34 +105,33 @@ class Encoder:
                 job.erased |= selects(job.tenant)
 
     def close(self) -> None:
-        """Requests that wait for an image fail."""
+        """Stop encoding. Requests that wait for an image fail."""
         with self._lock:
             self._closed = True
         self._thread.shutdown()
 
     async def _embedding(self, image: Image, request: Request) -> ImageEmbedding:
-        note = self._note(image, request)
-        rows = await asyncio.to_thread(self._find, *note) or await self._queue(image, request)
+        job = _Job(request.tenant, request.call, image, self._entry(image, request))
+        rows = await asyncio.to_thread(self._find, job) or await self._queue(job)
         matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)
         return ImageEmbedding(self._digest(image), image.positions, matrix)
 
     def _digest(self, image: Image) -> bytes:
         return blake3(self.numerics_id.encode() + image.digest).digest()
 
-    def _note(self, image: Image, request: Request) -> tuple[Scope, bytes, float]:
+    def _entry(self, image: Image, request: Request) -> _Entry:
         retention = StoreOptions().retention if request.retention is None else request.retention
         return request.scope, b"image-rows:" + self._digest(image), retention
 
-    def _find(self, scope: Scope, name: bytes, retention: float) -> bytes | None:
-        if rows := self._notes.get(scope, name, retention):
+    def _find(self, job: _Job) -> bytes | None:
+        if rows := self._metadata.get(*job.entry):
             self._count("reused")
         return rows
 
-    async def _queue(self, image: Image, request: Request) -> bytes:
-        job = _Job(request.tenant, request.call, image, self._note(image, request))
+    async def _queue(self, job: _Job) -> bytes:
         with self._lock:
             self._check_open()
-            self._waiting.add(job, len(image.positions))
+            self._waiting.add(job, len(job.image.positions))
             self._thread.submit(self._run_next)
         return await asyncio.wrap_future(job.rows)
 
@@ -141,7 +142,7 @@ class Encoder:
         try:
             if job.rows.set_running_or_notify_cancel():
                 # A request before this one may have brought the same image.
-                job.rows.set_result(self._find(*job.note) or self._encode_and_keep(job))
+                job.rows.set_result(self._find(job) or self._encode_and_keep(job))
         except Exception as error:
             job.rows.set_exception(error)
         finally:
@@ -149,11 +150,11 @@ class Encoder:
 
     def _encode_and_keep(self, job: _Job) -> bytes:
         rows = self._encode(job.image)
-        scope, name, retention = job.note
+        scope, name, retention = job.entry
         with self._lock:
             if job.erased:
                 raise ErasedError
-            self._notes.put(scope, name, rows, retention)
+            self._metadata.put(scope, name, rows, retention)
             self._counts["encoded"] += 1
         return rows
 

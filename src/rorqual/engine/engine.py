@@ -57,7 +57,7 @@ class _Listener:
 
 
 class Engine:
-    """Safe to use from any thread and event loop."""
+    """Runs one model's requests on one back end. Any thread and event loop may call."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Engine:
         drafter: Drafter | None = None,
         member: Member | None = None,
     ) -> Self:
-        """Once open, the engine owns the store and the membership."""
+        """Load the model. Once open, the engine owns the store and the membership."""
         if options.expert_parallel > 1 and not member:
             raise StartupError("expert-parallel is for serving; this command runs in one process")
         store = store or Store()
@@ -152,7 +152,7 @@ class Engine:
         vocabulary: GrammarVocabulary | None = None,
         drafter: Drafter | None = None,
     ) -> Self:
-        """One of a group that shares the experts. It returns when all of them have opened."""
+        """Open one rank of a group that shares the experts, and wait until all have opened."""
         member = Member(rank, options)
         try:
             return cls.open(model, options, store, vocabulary, drafter, member)
@@ -263,7 +263,7 @@ class Engine:
         self._loop.close()
 
     def _check_backend(self) -> None:
-        """A back end that cannot compute one token is lost for good, as after a CUDA fault."""
+        """Give the back end up for good if it cannot compute one token, as after a CUDA fault."""
         if self.failure.done() or (self.member and self.member.broken.done()):
             return
         try:
@@ -274,7 +274,7 @@ class Engine:
             self.failure.set_result(f"the back end has failed: {error}")
 
     def _take_commands(self) -> bool:
-        """False when it is time to close."""
+        """Run what is in the inbox, and give False when it is time to close."""
         timeout = self._loop.idle_timeout
         if self.member:
             self.member.lockstep.expect_steps(timeout == 0)

@@ -190,7 +190,7 @@ class StepLoop:
             self.speculator.settled(flight.seconds)
 
     def _send_masks(self, flight: _Flight) -> None:
-        """Masks follow from the tokens just settled, and are made while the forward pass runs."""
+        """Send the masks that follow the tokens just settled, while the forward pass runs."""
         plan, requests = flight.plan, flight.plan.step.logits_requests
         if any(request.masked for request in requests):
             needed_at = time.monotonic() + self.cost.rows(plan.rows)

@@ -22,7 +22,7 @@ class _Bits:
         self._data[index // 8] ^= (self[index] != value) << index % 8
 
     def __bytes__(self) -> bytes:
-        """Empty if no bit is set."""
+        """Give the bits, or nothing if none is set."""
         return b"" if self._data == bytes(len(self._data)) else bytes(self._data)
 
 

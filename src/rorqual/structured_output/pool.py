@@ -42,7 +42,7 @@ class _Entry:
 
 
 class SandboxPool:
-    """It belongs to one event loop."""
+    """Keeps a process for each scope's grammar, within limits. It belongs to one event loop."""
 
     def __init__(self, load: Callable[[], protocol.LoadVocabulary]) -> None:
         self.compilations = 0

@@ -38,7 +38,7 @@ class _Budget:
 
 
 class GrammarProcess:
-    """The kernel ends it at a limit, since Python cannot interrupt llguidance.
+    """Serves one grammar. The kernel ends it at a limit, as Python cannot interrupt llguidance.
 
     When its masks prove costly, it receives SIGVTALRM, which the fork server learns of.
     """

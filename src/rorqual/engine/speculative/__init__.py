@@ -38,7 +38,7 @@ class _Follower:
 
 
 class Speculator:
-    """The scheduler's `Drafts`."""
+    """Gathers drafts from every source, and chooses among them: the scheduler's `Drafts`."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Speculator:
         return drafts
 
     def settled(self, seconds: float) -> None:
-        """A step's tokens have been received."""
+        """Count the drafts that a step has verified, now that its tokens are known."""
         if self._drafter:
             self._drafter.step_took(seconds)
         waiting = []

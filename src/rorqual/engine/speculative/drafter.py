@@ -58,7 +58,7 @@ class DrafterRunner:
         ]
 
     def note(self, survivals: list[float]) -> None:
-        """What a block was expected to be worth, once calibrated."""
+        """Record what a block was expected to be worth, once calibrated."""
         self._recent[self._noted % _SAMPLE] = (survivals + [0.0] * self.block)[: self.block]
         self._noted += 1
 

@@ -39,7 +39,7 @@ class Calibration:
             self._common.record(claim, right)
 
     def learn(self, guess: Guess, tokens: list[int]) -> None:
-        """From the tokens that came after all. It need not have been verified."""
+        """Score a guess by the tokens that came after all. It need not have been verified."""
         for guessed, claim, token in zip(guess.tokens, guess.claims, tokens, strict=False):
             self.record(claim, guessed == token)
             if guessed != token:

@@ -22,7 +22,7 @@ _CLAIMS = [length / (length + 5) for length in range(_LONGEST + MOST_DRAFTS)]
 
 
 def _hashes(newest_first: Iterable[Any]) -> list[Any]:
-    """Of each order's suffix. It takes tokens, or arrays of them."""
+    """Hash each order's suffix. It takes tokens, or arrays of them."""
     found, value = [], 0
     for length, token in enumerate(newest_first, 1):
         value = (value + token + 1) * 0x9E3779B1 & 0xFFFFFFFF
@@ -118,7 +118,7 @@ class NgramLookup:
         self._alert_until = 0
 
     def is_due(self, length: int, price: float) -> bool:
-        """Where drafts are dear only long matches pay, and a look now and then finds those."""
+        """Say whether to look again. Dear drafts need long matches, which rare looks find."""
         patience = 0 if self.length < self._alert_until else 48 * price * price
         return length - self.length > int(patience) or not self.length
 
