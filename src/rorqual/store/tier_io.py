@@ -7,13 +7,14 @@ block's key names the record that carries on. Nothing here needs the index.
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
+
+from cachetools import FIFOCache
 
 from rorqual.store import record
 from rorqual.store.catalog import Catalog, Entry
@@ -120,7 +121,7 @@ class TierIo:
         self._cipher = cipher
         self._probers = probers
         self._lock = threading.Lock()
-        self._remembered: OrderedDict[str, tuple[bytes, int]] = OrderedDict()  # Keys and size.
+        self._remembered = FIFOCache[str, tuple[bytes, int]](_REMEMBERED_RECORDS)  # Keys and size.
 
     def find(self, chain: Chain, segment: int, start: int = 0) -> list[Extent]:
         """Find records that cover the chain without a gap, from the segment of block `start` on."""
@@ -268,8 +269,9 @@ class TierIo:
         return Extent(self, name, size, first, [chain.keys[i] for i in same])
 
     def _describe(self, name: str) -> tuple[bytes, int] | None:
-        if described := self._remembered.get(name):
-            return described
+        with self._lock:
+            if described := self._remembered.get(name):
+                return described
         with self.latency.timing():
             data = self.tier.get(name, record.MAX_HEADER_BYTES)
         if data is None:
@@ -313,8 +315,6 @@ class TierIo:
     def _remember(self, name: str, keys: Sequence[bytes], size: int) -> tuple[bytes, int]:
         with self._lock:
             described = self._remembered[name] = (b"".join(keys), size)
-            if len(self._remembered) > _REMEMBERED_RECORDS:
-                self._remembered.popitem(last=False)
         return described
 
     def _forget(self, name: str) -> None:
