@@ -16,6 +16,7 @@ from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.bench import timing
 from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.workloads import WORKLOADS, Workload
+from rorqual.tools.plan.profile import Capacity
 from rorqual.util import host
 
 
@@ -26,23 +27,6 @@ class WorkloadResult:
     limit: float
     share_of_limit: float
     seconds_per_token: dict[str, float] | None = None  # By operation.
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """What the engine held and took on at once, for `rorqual plan` and `rorqual simulate`."""
-
-    kv_bytes: int
-    kv_tokens: int
-    page_tokens: int
-    step_tokens: int
-    streams: int
-
-    @classmethod
-    def of(cls, engine: Engine) -> "Capacity":
-        limits, size = engine.limits, engine.stats().kv_bytes_capacity
-        tokens = limits.pages * limits.page_tokens
-        return cls(size, tokens, limits.page_tokens, limits.step_tokens, limits.step_logits)
 
 
 @dataclass(frozen=True)
@@ -84,7 +68,7 @@ def measure(
     counted = replace(options, weights="stored") if options.backend == "torch" else options
     results, skipped = {}, []
     with closing(Engine.open(model, options, drafter=drafter)) as engine:
-        room = Capacity.of(engine)
+        room = _capacity(engine)
         if _fits(warm_up := Workload(min(256, engine.info.max_context // 2)), engine):
             timing.speed(engine, warm_up)
         for label in dict.fromkeys(workloads or WORKLOADS):
@@ -114,6 +98,12 @@ def _limits(options: EngineOptions) -> Roofline:
     from rorqual.tools.bench.verify.speed import measure_limits
 
     return measure_limits(open_device(options.device))
+
+
+def _capacity(engine: Engine) -> Capacity:
+    limits, size = engine.limits, engine.stats().kv_bytes_capacity
+    tokens = limits.pages * limits.page_tokens
+    return Capacity(size, tokens, limits.page_tokens, limits.step_tokens, limits.step_logits)
 
 
 def _fits(workload: Workload, engine: Engine) -> bool:

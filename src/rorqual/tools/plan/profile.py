@@ -99,7 +99,10 @@ class _Result(msgspec.Struct):
     tokens_per_second: Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
 
 
-class _Capacity(msgspec.Struct):
+@dataclass(frozen=True)
+class Capacity:
+    """What an engine held and took on at once, as `rorqual bench` reports it."""
+
     kv_bytes: _Size
     kv_tokens: _Size
     page_tokens: _Size
@@ -110,7 +113,7 @@ class _Capacity(msgspec.Struct):
 class _BenchReport(msgspec.Struct):
     model: str
     workloads: dict[str, _Result]
-    room: _Capacity
+    room: Capacity
 
 
 def measured_profile(path: Path) -> Profile:
