@@ -17,7 +17,7 @@ from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.train import fitting, run
 from rorqual.train.layout import read_drafter
 from rorqual.train.progress import Progress
-from rorqual.train.target import Target
+from rorqual.train.run import Target
 from rorqual.train.work import locked
 from tests import ggufs
 from tests.checkpoints import write_tiny

@@ -9,11 +9,14 @@ from pathlib import Path
 import torch
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.ops import Matrix, Model, SelfDrafting
+from rorqual.backends.tracer import embedding_of, trace
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.loading import open_processor
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import as_floats
 from rorqual.train.calibration import calibrate, calibration_errors
 from rorqual.train.examples import make_examples
 from rorqual.train.fitting import Fitting
@@ -23,7 +26,6 @@ from rorqual.train.prompts import PromptFile
 from rorqual.train.recipe import Recipe
 from rorqual.train.replies import Reply, generate_replies
 from rorqual.train.rounds import markov_baseline, walk
-from rorqual.train.target import Target
 from rorqual.train.work import WorkFolder, digest, locked
 from rorqual.util import host
 
@@ -32,6 +34,40 @@ LEAST_REPLIES = 10
 _WORK = "work"
 _MOST_HELD_OUT = 50  # For calibration, and as many for the report.
 _HEAD_DIM = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a drafter takes from its target: the vocabulary's two tables, and the layers' count."""
+
+    network: Model
+    layers: int
+    embedding: Matrix
+    head: Matrix
+    logit_scale: float
+
+    @classmethod
+    def of(cls, network: Model) -> "Target":
+        """Find the tables in the model's graph, which works for every family."""
+        if isinstance(network, SelfDrafting):
+            raise StartupError("this family of models takes only the drafter in its own checkpoint")
+        graph, outputs = trace(network.forward)
+        last = next(node for node in graph if outputs.logits in node.results)
+        if last.name != "linear" or last.arguments[1].biases:
+            raise StartupError("a drafter needs a model whose logits are a plain linear map")
+        _, head, scale, _ = last.arguments
+        return cls(network, len(outputs.layers), embedding_of(graph), head, scale)
+
+    def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Read the embedding, and the head with the scale of the logits in it."""
+        embedding = _read(self.embedding)
+        head = embedding if self.head is self.embedding else _read(self.head)
+        return embedding, head if self.logit_scale == 1 else head * self.logit_scale
+
+
+def _read(table: Matrix) -> torch.Tensor:
+    (part,) = table.parts
+    return torch.from_numpy(as_floats(part.read(), part))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

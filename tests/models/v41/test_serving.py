@@ -15,7 +15,7 @@ from rorqual.core.request import Sampling
 from rorqual.engine import Engine
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.train.target import Target
+from rorqual.train.run import Target
 from tests.driving import (
     Adversary,
     Driver,

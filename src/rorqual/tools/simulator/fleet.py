@@ -12,9 +12,8 @@ from rorqual.distributed.policies.scaling import Scaler
 from rorqual.distributed.policies.work import Job, LoadTable
 from rorqual.tools.simulator.baselines import BaselineRouter, make_balancer
 from rorqual.tools.simulator.sequence import SimulatedRequest
-from rorqual.tools.simulator.spans import Spans
 from rorqual.tools.simulator.worker import SimulatedWorker
-from rorqual.tools.simulator.world import ROLES, Role, Setup, World
+from rorqual.tools.simulator.world import ROLES, Role, Setup, Spans, World
 from rorqual.tools.traces.timeline import Arrival, Timeline
 
 _SCALING_SECONDS = 5  # Between looks at the demand.

@@ -10,8 +10,7 @@ from rorqual.core.errors import StartupError
 from rorqual.server.metering.prices import Prices
 from rorqual.tools.plan.measures import Measures, Served
 from rorqual.tools.simulator.fleet import FleetSimulation
-from rorqual.tools.simulator.spans import Spans
-from rorqual.tools.simulator.world import ROLES, Role, Setup
+from rorqual.tools.simulator.world import ROLES, Role, Setup, Spans
 from rorqual.tools.traces.timeline import Timeline
 
 

@@ -11,8 +11,7 @@ from rorqual.engine.loop import STEP_SECONDS
 from rorqual.engine.scheduler import Scheduler, StepPlan
 from rorqual.tools.simulator.cache import SimulatedCache
 from rorqual.tools.simulator.sequence import SimulatedRequest, SimulatedSequence
-from rorqual.tools.simulator.spans import Spans
-from rorqual.tools.simulator.world import Role, World
+from rorqual.tools.simulator.world import Role, Spans, World
 
 _TOKEN = Token(0)
 
