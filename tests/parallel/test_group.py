@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from contextlib import aclosing, closing, contextmanager
@@ -28,6 +29,7 @@ from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Sampling, Scope
 from rorqual.distributed.group.service import GroupService
 from rorqual.distributed.group.supervisor import RankGroup
+from rorqual.distributed.launch.local import LocalWorker
 from rorqual.distributed.policies.restart import RestartPolicy
 from rorqual.distributed.rpc.client import LostError
 from rorqual.distributed.rpc.protocol import Heartbeat
@@ -317,3 +319,22 @@ def test_refusals_at_start(request, model, width, options, complaint):
     model = request.getfixturevalue(model)
     with pytest.raises(StartupError, match=complaint), open_group(model, width, **options):
         pass
+
+
+def test_a_group_s_worker_that_is_killed_leaves_no_folder_behind(tiny_moe, monkeypatch):
+    async def start_and_kill():
+        worker = LocalWorker(spec)
+        try:
+            await asyncio.to_thread(eventually, lambda: worker.status.address)
+            assert list(Path(folder).glob("rorqual-*"))
+        finally:
+            worker.kill()
+            await worker.ended()
+
+    options = EngineOptions(expert_parallel=2, memory=1 << 27)
+    spec = ModelFrontend.open(str(tiny_moe)).worker_spec(options, NO_STORE)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Short enough for sockets.
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        asyncio.run(start_and_kill())
+        eventually(lambda: not list(Path(folder).glob("rorqual-*")))

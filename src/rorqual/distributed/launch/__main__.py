@@ -32,7 +32,7 @@ async def _serve(spec: WorkerSpec, parent: socket.socket, folder: str) -> None:
         signal.alarm(2 * int(RestartPolicy().flush_seconds))  # Nobody may be left to kill it.
 
     async def place_ranks() -> LocalRanks:
-        return LocalRanks(pins=False)  # Other workers share the machine.
+        return LocalRanks(pins=False, within=folder)  # Other workers share the machine.
 
     loop, process = asyncio.get_running_loop(), WorkerProcess(spec, report)
     loop.add_reader(parent.fileno(), dismiss)  # Only the end of the input is still to come.

@@ -106,9 +106,12 @@ class LocalWorker(ChildProcess):
 class LocalRanks:
     """The `RankLauncher` of a group on this machine."""
 
-    def __init__(self, pins: bool) -> None:
-        """If the group has the machine to itself, it `pins` each rank to its own cores."""
-        self._pins = pins
+    def __init__(self, pins: bool, within: str | None = None) -> None:
+        """If the group has the machine to itself, it `pins` each rank to its own cores.
+
+        A worker's ranks meet `within` its folder, which its launcher removes even if it is killed.
+        """
+        self._pins, self._within = pins, within
 
     @contextlib.asynccontextmanager
     async def start(
@@ -120,7 +123,7 @@ class LocalRanks:
         gpus = [gpus[slot] for slot in slots] if size < whole <= len(gpus) else []
         nodes = host.cores_by_node() if self._pins else []
         shares = assign_cores(nodes, size, spec.engine.threads or host.usable_cores())
-        ranks, folder = {}, private_folder()
+        ranks, folder = {}, private_folder(self._within)
         try:
             for index, (slot, (cpus, threads)) in enumerate(zip(slots, shares, strict=True)):
                 options = replace(spec.share(size), expert_parallel=size, threads=threads)
@@ -186,6 +189,6 @@ def visible_gpus() -> list[str]:
     return os.environ.get(_GPUS, ",".join(map(str, range(count)))).split(",")[:count]
 
 
-def private_folder() -> str:
+def private_folder(within: str | None = None) -> str:
     """Make a folder for sockets. A `TemporaryDirectory` would go at the exit of a forked child."""
-    return tempfile.mkdtemp(prefix="rorqual-", dir=host.short_temporary_folder())
+    return tempfile.mkdtemp(prefix="rorqual-", dir=within or host.short_temporary_folder())
