@@ -35,8 +35,8 @@ TOKENIZER_TESTS = [
     "tests/frontend/test_tokenizer.py",
     "tests/frontend/test_control.py",
     "tests/cli/test_explain.py",
-    "tests/models/test_gguf_text.py::test_byte_level",
-    "tests/models/test_gguf_text.py::test_sentencepiece",
+    "tests/models/test_gguf_text.py::test_a_byte_level_tokenizer_matches_its_original",
+    "tests/models/test_gguf_text.py::test_a_sentencepiece_tokenizer_matches_its_original",
 ]
 
 pytestmark = pytest.mark.timeout(1200)

@@ -24,7 +24,7 @@ from rorqual.store.store import Store
 
 STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are computed.
 _DEADLINE_SECONDS = 0.05  # How closely the deadlines of transfers are kept.
-
+_LEARN_EVERY = 4
 
 Speculation = Callable[[Backend, CacheManager, CostModel], Speculator]
 
@@ -184,8 +184,10 @@ class StepLoop:
 
     def _learn(self, flight: _Flight) -> None:
         step = flight.plan.step
-        chunks = [(len(chunk.tokens), chunk.start) for chunk in step.chunks]
-        self.cost.observe(chunks, len(step.logits_requests), flight.seconds)
+        # Plain decode steps are all alike, and learning takes a third of this thread's time.
+        if flight.plan.rows > len(step.chunks) or self._steps % _LEARN_EVERY == 0:
+            chunks = [(len(chunk.tokens), chunk.start) for chunk in step.chunks]
+            self.cost.observe(chunks, len(step.logits_requests), flight.seconds)
         if self.speculator:
             self.speculator.settled(flight.seconds)
 
