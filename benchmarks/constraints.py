@@ -166,18 +166,23 @@ async def fuzz(url: str, seconds: float, seeds: range, clients: int = 3) -> Coun
 async def _ask(client: httpx.AsyncClient, seed: int) -> str:
     leaves = seed % 10 == 9  # As an impatient client does.
     content, headers = json.dumps(request_body(seed)), {"content-type": "application/json"}
+    asking = client.stream("POST", "/v1/chat/completions", content=content, headers=headers)
+    text = ""
     try:
-        async with asyncio.timeout(0.1 if leaves else HANG_SECONDS):
-            answer = await client.post("/v1/chat/completions", content=content, headers=headers)
+        async with asyncio.timeout(0.1 if leaves else HANG_SECONDS), asking as answer:
+            async for piece in answer.aiter_text():
+                text += piece
     except TimeoutError:
         return "left" if leaves else f"fault: seed {seed} hung"
     except httpx.TransportError as error:
-        return f"fault: seed {seed} met {error!r}"
-    if answer.status_code >= 500 or "server_error" in answer.text:
-        return f"fault: seed {seed} got {answer.text[-200:]}"
-    if '{"error":' not in answer.text:
+        # After a heartbeat has sent the status, a refusal ends by dropping the connection.
+        if not text.lstrip().startswith('{"error":'):
+            return f"fault: seed {seed} met {error!r}"
+    if answer.status_code >= 500 or "server_error" in text:
+        return f"fault: seed {seed} got {text[-200:]}"
+    if '{"error":' not in text:
         return "served"
-    return "refused by a limit" if "limit" in answer.text else "refused"
+    return "refused by a limit" if "limit" in text else "refused"
 
 
 def main() -> None:
