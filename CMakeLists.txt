@@ -15,11 +15,14 @@ add_library(core STATIC
   csrc/isa/portable.cpp
   csrc/ops/attention.cpp
   csrc/ops/byte_attention.cpp
+  csrc/ops/convolution.cpp
   csrc/ops/draft.cpp
+  csrc/ops/elementwise.cpp
   csrc/ops/engram.cpp
   csrc/ops/experts.cpp
   csrc/ops/latent.cpp
   csrc/ops/product.cpp
+  csrc/ops/recurrence.cpp
   csrc/ops/router.cpp
   csrc/ops/sample.cpp
   csrc/ops/selection.cpp

@@ -11,6 +11,7 @@
 #include "gil.h"
 #include "isa/detect.h"
 #include "ops/ops.h"
+#include "ops/recurrent.h"
 #include "ops/sparse.h"
 
 namespace nb = nanobind;
@@ -57,7 +58,11 @@ Chunk to_chunk(nb::handle c) {
           field<int>(c, "kept"),
           field<bool>(c, "bidirectional"),
           field<int>(c, "decoder_start"),
-          field<std::vector<int>>(c, "before")};
+          field<std::vector<int>>(c, "before"),
+          field<int>(c, "recurrent_block"),
+          field<int>(c, "pending"),
+          field<int>(c, "tentative"),
+          field<std::map<int, int>>(c, "snapshots")};
 }
 
 std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, size_t end_op) {
@@ -70,9 +75,10 @@ std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, s
                      field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
                      field<bool>(r, "keep_logits"), field<bool>(r, "masked")});
   }
-  return runner.launch({std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
-                        field<Copies>(step, "window_copies")},
-                       first_op, end_op);
+  return runner.launch(
+      {std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
+       field<Copies>(step, "window_copies"), field<Copies>(step, "recurrent_copies")},
+      first_op, end_op);
 }
 
 void allow(Step& step, const std::vector<nb::bytes>& given) {
@@ -169,6 +175,19 @@ void init_ngrams(ops::Ngrams* self, std::vector<float> classes, int pad,
   new (self) ops::Ngrams{classes, pad, multipliers, moduli, table(values), table(scales)};
 }
 
+void bind_recurrent(nb::module_& m, nb::class_<Program>& program) {
+  nb::class_<ops::RecurrentBytes>(m, "RecurrentBytes")
+      .def_ro("state", &ops::RecurrentBytes::state)
+      .def_ro("log", &ops::RecurrentBytes::log);
+  m.def("convolution_bytes", ops::convolution_bytes);
+  m.def("recurrence_bytes", ops::recurrence_bytes);
+  program
+      .def("convolve", ops::convolve, "out"_a, "x"_a, "offset"_a, "weights"_a, "bias"_a.none(),
+           "silu"_a)
+      .def("delta_rule", ops::delta_rule)
+      .def("selective_scan", ops::selective_scan);
+}
+
 void bind_sparse(nb::module_& m, nb::class_<Program>& program) {
   m.def("entries_bytes", ops::entries_bytes);
   m.def("window_bytes", ops::window_bytes);
@@ -225,7 +244,7 @@ NB_MODULE(_native, m) {
   nb::class_<Rows>(m, "Rows").def(nb::init<int, int, bool, bool>());
   nb::class_<Matrix>(m, "Matrix").def("__init__", init_matrix);
 
-  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
+  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float, bool>());
   nb::class_<ops::RmsNorm>(m, "RmsNorm").def(nb::init<std::vector<float>, float>());
   using Scores = ops::Routing::Scores;
   using Bias = std::optional<std::vector<float>>;
@@ -234,16 +253,22 @@ NB_MODULE(_native, m) {
       .value("SIGMOID", Scores::kSigmoid)
       .value("ROOT_OF_SOFTPLUS", Scores::kRootOfSoftplus);
   nb::class_<ops::Routing>(m, "Routing")
-      .def(nb::init<Scores, bool, Bias, int, int, Bias>(), "scores"_a, "normalised"_a,
-           "bias"_a.none(), "groups"_a, "top_groups"_a, "image_bias"_a.none());
+      .def(nb::init<Scores, bool, Bias, int, int, Bias, Bias>(), "scores"_a, "normalised"_a,
+           "bias"_a.none(), "groups"_a, "top_groups"_a, "image_bias"_a.none(), "scales"_a.none());
+  nb::enum_<Function>(m, "Function")
+      .value("IDENTITY", Function::kIdentity)
+      .value("SIGMOID", Function::kSigmoid)
+      .value("SILU", Function::kSilu)
+      .value("GELU", Function::kGelu);
 
-  nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>());
+  nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>()).def_ro("offset", &Slice::offset);
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<int, size_t>())
       .def_prop_ro("bytes", view_pages, nb::rv_policy::reference_internal);
 
   nb::class_<Program> program(m, "Program");
   bind_sparse(m, program);
+  bind_recurrent(m, program);
   bind_group(m, program);
   program
       .def("__init__", [](Program* self, int rows, int reads,
@@ -257,14 +282,21 @@ NB_MODULE(_native, m) {
       .def("linear", ops::linear, "out"_a, "x"_a, "w"_a, "scale"_a, "residual"_a.none(),
            "activation"_a = nb::none())
       .def("mix_experts", ops::mix_experts, "out"_a, "x"_a, "logits"_a, "gate_up"_a, "down"_a,
-           "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a, "residual"_a,
+           "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a, "residual"_a.none(),
            "routing"_a = ops::Routing{}, "activation"_a = Activation{})
       .def("rotary", ops::rotary, "out"_a, "frequencies"_a, "amplitude"_a, "every"_a = 1)
+      .def("group_norm", ops::group_norm)
+      .def("gate", ops::gate, "out"_a, "x"_a, "gates"_a, "f"_a, "residual"_a.none())
+      .def("add", ops::add, "out"_a, "x"_a, "y"_a.none(), "scale"_a)
+      .def("soft_cap", ops::soft_cap)
+      .def("columns", ops::columns)
+      .def("position_scales", ops::position_scales)
       .def("planar_rotary", ops::planar_rotary)
       .def("exact_gelu", ops::exact_gelu)
       .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
            "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
-           "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none())
+           "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none(),
+           "value_epsilon"_a = nb::none(), "query_scales"_a = nb::none())
       .def("attend_in_bytes", ops::attend_in_bytes)
       .def("attend_latent", ops::attend_latent)
       .def("input_embeddings", ops::input_embeddings, "out"_a, "otherwise"_a.none())
@@ -282,7 +314,8 @@ NB_MODULE(_native, m) {
       .def_rw("interleaves", &Machine::interleaves);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const Program&, std::shared_ptr<Machine>, std::shared_ptr<Pages>,
-                    std::shared_ptr<Pages>>())
+                    std::shared_ptr<Pages>, std::shared_ptr<Pages>>(),
+           "program"_a, "machine"_a, "pages"_a, "window_pages"_a, "recurrent"_a = nb::none())
       .def("launch", launch, "step"_a, "first_op"_a = 0, "end_op"_a = SIZE_MAX)
       .def("serve_others", &Runner::serve_others)
       .def("finish", &Runner::finish, nb::call_guard<WithoutGil>());

@@ -67,5 +67,5 @@ void bind_group(nb::module_& m, nb::class_<Program>& program) {
       .def("adopt", &ops::Share::adopt);
   program.def("spread_experts", ops::spread_experts, "share"_a, "arrived"_a, "out"_a, "x"_a,
               "logits"_a, "gate_up"_a, "down"_a, "top_k"_a, "hidden"_a, "outputs"_a, "scale"_a,
-              "residual"_a, "routing"_a = ops::Routing{}, "activation"_a = Activation{});
+              "residual"_a.none(), "routing"_a = ops::Routing{}, "activation"_a = Activation{});
 }

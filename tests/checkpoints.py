@@ -19,6 +19,15 @@ SHARED = {
 }
 WINDOW = 40
 DENSE = SHARED | {"intermediate_size": 192}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "llama": DENSE,
     "granitemoe": SHARED
@@ -41,6 +50,15 @@ FAMILIES = {
         "num_experts": 8,
         "num_experts_per_tok": 3,
         "norm_topk_prob": True,
+    },
+    "qwen3_5_text": DENSE | DELTA_NET,
+    "qwen3_5_moe_text": SHARED
+    | DELTA_NET
+    | {
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 96,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
     },
     "gemma3_text": DENSE
     | {
@@ -114,8 +132,10 @@ def write_tiny(
         if "inv_freq" in name or "embed_scale" in name:
             continue
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 1:
-            weight.data = 0.3 * noise + ("norm" in name and family != "gemma3_text")
+        if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
+            weight.data = torch.linspace(-6, -1, len(weight))
+        elif weight.ndim == 1:  # A norm's weight starts at 0 if its gain is one more, or else at 1.
+            weight.data = 0.3 * noise + ("norm" in name and bool(weight.any()))
         else:
             # The usual small weights give flat attention, which would hide a wrong position.
             weight.data = 1.5 * noise / math.sqrt(weight.shape[-1])

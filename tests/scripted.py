@@ -5,6 +5,7 @@ import functools
 import threading
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 
@@ -164,7 +165,7 @@ class ScriptedEngine(_Scripted):
 
 
 class _ScriptedBackend:
-    page_bytes, window_page_bytes = 1, 0
+    block_bytes = MappingProxyType({"kv": 1})
     numerics_id = summary = "scripted"
 
     def __init__(self, limits, choose, before_step):

@@ -33,6 +33,34 @@ struct Column {
 // map gives f(min(x, limit)) * (clamp(up, -limit, limit) + shift).
 struct Activation {
   float slope = 1, cubic = 0, limit = __builtin_inff(), shift = 0;
+  bool squared_relu = false;  // In place of that f: max(x, 0)².
+};
+
+enum class Function { kIdentity, kSigmoid, kSilu, kGelu, kTanh, kSoftplus };
+
+// One token of one head of a recurrent layer, whose state S is a matrix of keys by values:
+//
+//   update = strength * (value - decay * Sᵀ key), or strength * value without the delta rule
+//   out = decay * Sᵀ query + overlap * update, which is what the query reads from the next S
+//   S = decay * S + key updateᵀ
+struct RecurrentToken {
+  const float* key;
+  const float* query;  // Null if its update is known, and its output is not wanted.
+  float* value;        // It is replaced by the update.
+  float* out;
+  float decay = 0, strength = 0;
+  float overlap = 0;  // key · query
+};
+
+// A run of tokens. S lies in slabs of kLanes values, each [depth][kLanes]. `from` stands before the
+// first token. Unless that is the only one, `to` gets the state before the last, and may be `from`.
+struct Recurrence {
+  const float* from;
+  float* to;
+  int depth, width;
+  const RecurrentToken* tokens;
+  int count;
+  bool delta;
 };
 
 // The part of a sequence's keys that starts at a multiple of kSpanTokens, for one KV head.
@@ -81,6 +109,10 @@ struct Kernels {
   float (*dot)(const float* a, const float* b, int length);
   // out = base + scale * x, where a null base is zero.
   void (*add_scaled)(const float* base, const float* x, float scale, int length, float* out);
+  // out = base + a * b, likewise.
+  void (*multiply_add)(const float* base, const float* a, const float* b, int length, float* out);
+  void (*apply)(Function f, const float* x, int length, float* out);
+  void (*recur)(const Recurrence& run);
 
   // `angles` holds dim / 2 cosines, then as many sines. Any even dim will do.
   void (*rotate)(const float* x, const float* angles, int dim, float factor, float* out);

@@ -110,5 +110,12 @@ inline F32 log(F32 x) {
   return fma(n, splat(kLn2High), fma(n, splat(kLn2Low), log_ratio((m - one) / (m + one))));
 }
 
+// log(1 + exp(x)), which keeps its precision where that is small.
+inline F32 softplus(F32 x) {
+  const F32 zero = splat(0.0f), small = exp(zero - abs(x));
+  const F32 near_one = log_ratio(small / (small + splat(2.0f)));
+  return max(zero, x) + if_less(small, splat(0.4f), near_one, log(small + splat(1.0f)));
+}
+
 }  // namespace
 }  // namespace rorqual

@@ -82,6 +82,13 @@ void layer_norm(const float* x, const float* gain, const float* bias, int length
 
 // The order of the operands of `min` and `max` lets a NaN through.
 void activate(Activation f, const float* x, const float* up, int length, float* out) {
+  if (f.squared_relu) {
+    for (int i = 0; i < length; i += kLanes) {
+      const F32 y = max(splat(0.0f), load(x + i));
+      store(out + i, up ? y * y * load(up + i) : y * y);
+    }
+    return;
+  }
   const F32 limit = splat(f.limit);
   for (int i = 0; i < length; i += kLanes) {
     const F32 g = min(limit, load(x + i));
@@ -104,6 +111,32 @@ float dot_product(const float* a, const float* b, int length) {
 void add_scaled(const float* base, const float* x, float scale, int length, float* out) {
   for (int i = 0; i < length; i += kLanes) {
     store(out + i, fma(load(x + i), splat(scale), base ? load(base + i) : splat(0.0f)));
+  }
+}
+
+void multiply_add(const float* base, const float* a, const float* b, int length, float* out) {
+  for (int i = 0; i < length; i += kLanes) {
+    store(out + i, fma(load(a + i), load(b + i), base ? load(base + i) : splat(0.0f)));
+  }
+}
+
+void apply(Function f, const float* x, int length, float* out) {
+  const auto each = [&](auto map) {
+    for (int i = 0; i < length; i += kLanes) store(out + i, map(load(x + i)));
+  };
+  const F32 zero = splat(0.0f), one = splat(1.0f), two = splat(2.0f);
+  constexpr float kGeluSlope = 1.59576912f;  // sqrt(8 / pi)
+  switch (f) {
+    case Function::kIdentity: return each([](F32 v) { return v; });
+    case Function::kSilu: return activate({}, x, nullptr, length, out);
+    case Function::kGelu:
+      return activate({kGeluSlope, 0.044715f * kGeluSlope}, x, nullptr, length, out);
+    case Function::kSoftplus: return each(softplus);
+    // v - v lets a NaN through, which `exp` would lose.
+    case Function::kSigmoid:
+      return each([&](F32 v) { return one / (one + exp(zero - v)) + (v - v); });
+    case Function::kTanh:
+      return each([&](F32 v) { return one - two / (one + exp(v + v)) + (v - v); });
   }
 }
 

@@ -8,6 +8,7 @@
 #include "kernels/fp8.h"
 #include "kernels/limits.h"
 #include "kernels/matmul.h"
+#include "kernels/recurrence.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
 #include "kernels/sparse.h"
@@ -34,6 +35,9 @@ constexpr Kernels kTable = {
     .activate = activate,
     .dot = dot_product,
     .add_scaled = add_scaled,
+    .multiply_add = multiply_add,
+    .apply = apply,
+    .recur = recur,
     .rotate = rotate,
     .cache = cache,
     .cache_once = cache_once,

@@ -6,14 +6,19 @@ namespace {
 
 struct AttendHeads : Attend {
   void query(const Kernels& kernels, int row, int head_index, float* out) const override {
-    prepare(kernels, row, head_index, query_norm, scale, out);
+    const float factor = query_scales ? scale * *query_scales->floats(row) : scale;
+    prepare(kernels, row, head_index, query_norm, factor, out);
   }
 
   void cache(const Kernels& kernels, int row, int kv_head, void* page, int slot) const override {
     const int key_head = kv_heads * group + kv_head;
     float key[kMaxHeadDim], value[kMaxHeadDim];
     prepare(kernels, row, key_head, key_norm, 1, key);
-    copy(qkv->floats(row) + (key_head + kv_heads) * dim, value);
+    copy(qkv->floats(row) + (key_head + (has_values ? kv_heads : 0)) * dim, value);
+    if (value_norm) {
+      kernels.rms_norm(value, value_norm->gain.data(), head.padded_dim, dim, value_norm->epsilon,
+                       value);
+    }
     kernels.cache(head, page, slot, key, value);
   }
 
@@ -31,16 +36,15 @@ struct AttendHeads : Attend {
       kernels.rms_norm(normed, norm->gain.data(), head.padded_dim, dim, norm->epsilon, normed);
       x = normed;
     }
-    if (angles) {
-      kernels.rotate(x, angles->floats(row), dim, factor, out);
-    } else {
-      std::transform(x, x + dim, out, [factor](float value) { return value * factor; });
-    }
+    const int rotated = angles ? angles->width : 0;
+    if (angles) kernels.rotate(x, angles->floats(row), rotated, factor, out);
+    std::transform(x + rotated, x + dim, out + rotated, [factor](float v) { return v * factor; });
     std::fill(out + dim, out + head.padded_dim, 0.0f);
   }
 
-  RowsRef qkv, angles;
-  std::optional<RmsNorm> query_norm, key_norm;
+  RowsRef qkv, angles, query_scales;
+  std::optional<RmsNorm> query_norm, key_norm, value_norm;
+  bool has_values;  // Otherwise the keys serve, as they are before their norm and RoPE.
 };
 
 }  // namespace
@@ -55,18 +59,22 @@ size_t slice_bytes(int kv_heads, int head_dim, KvFormat format) {
 void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
             int head_dim, float scale, KvFormat format, Slice slice,
             std::optional<RmsNorm> query_norm, std::optional<RmsNorm> key_norm,
-            std::optional<std::vector<float>> sinks) {
+            std::optional<std::vector<float>> sinks, std::optional<float> value_epsilon,
+            RowsRef query_scales) {
   const size_t bytes = slice_bytes(kv_heads, head_dim, format);
   require(0 <= heads && heads <= 4096 && heads % kv_heads == 0 && heads / kv_heads <= kMaxGroup,
           "attend: the head counts are out of range");
-  require(qkv->width == (heads + 2 * kv_heads) * head_dim &&
-              (out ? out->width : 0) == heads * head_dim && (!angles || angles->width == head_dim),
+  const int kv_size = kv_heads * head_dim, beyond_queries = qkv->width - heads * head_dim;
+  require((beyond_queries == 0 || beyond_queries == kv_size || beyond_queries == 2 * kv_size) &&
+              (out ? out->width : 0) == heads * head_dim &&
+              (!angles || (angles->width <= head_dim && angles->width % 2 == 0)),
           "attend: the shapes differ");
   require(!sinks || sinks->size() == size_t(heads), "attend: the sinks do not fit the heads");
   require(qkv->has_floats && (!angles || angles->has_floats) &&
+              (!query_scales || query_scales->has_floats) &&
               (!out || out->has_floats || head_dim % kBlock == 0),
           "attend: a buffer holds no floats");
-  for (const RowsRef& rows : {out, qkv, angles}) {
+  for (const RowsRef& rows : {out, qkv, angles, query_scales}) {
     if (rows) program.check_capacity(*rows);
   }
 
@@ -82,6 +90,10 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
   op->angles = angles;
   op->query_norm = query_norm;
   op->key_norm = key_norm;
+  op->query_scales = query_scales;
+  if (value_epsilon) op->value_norm = {std::vector(padded(head_dim), 1.0f), *value_epsilon};
+  op->caches = beyond_queries > 0;
+  op->has_values = beyond_queries > kv_size;
   op->kv_heads = kv_heads;
   op->group = heads / kv_heads;
   op->dim = head_dim;

@@ -21,7 +21,7 @@ struct Attend : Op {
 
   // Takes the fields that follow from the others, and joins the program.
   static void append(Program& program, std::shared_ptr<Attend> op, float scale, size_t bytes) {
-    require(!program.reads_only, "attend: every token must reach the cache");
+    require(!op->caches || !program.reads_only, "attend: every token must reach the cache");
     op->scale = scale * std::numbers::log2e_v<float>;
     program.claim(op->slice, bytes);
     program.partial_floats =
@@ -32,7 +32,8 @@ struct Attend : Op {
   void schedule(const Pass& pass) override {
     Step& step = pass.step;
     const Tiling& tiling = pass.tilings.at(slice.window);
-    step.add(tiling.tiles.size() * (head_pitch ? kv_heads : 1), [this, &pass, &tiling](int task) {
+    const int cached_heads = !caches ? 0 : head_pitch ? kv_heads : 1;
+    step.add(tiling.tiles.size() * cached_heads, [this, &pass, &tiling](int task) {
       const int tiles = tiling.tiles.size();
       cache_tile(pass, tiling, tiling.tiles[task % tiles], task / tiles);
     });
@@ -178,6 +179,7 @@ struct Attend : Op {
   }
 
   RowsRef out;
+  bool caches = true;   // Otherwise it attends over what an earlier layer has cached.
   int kv_heads, group;  // A group of query heads shares each KV head.
   int dim;              // Of a head of `out`.
   HeadLayout head;

@@ -20,6 +20,22 @@ void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain,
 void layer_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain,
                 std::vector<float> bias, float epsilon);
 
+// An RMS norm of each group of `size` channels. The gain is one group's, or the whole row's.
+void group_norm(Program& program, RowsRef out, RowsRef x, int size, std::vector<float> gain,
+                float epsilon);
+
+// out = residual + x * f(gates), where each gate serves an equal share of x.
+void gate(Program& program, RowsRef out, RowsRef x, RowsRef gates, Function f, RowsRef residual);
+
+// out = scale * (x + y), where y may be null.
+void add(Program& program, RowsRef out, RowsRef x, RowsRef y, float scale);
+
+// out = cap * tanh(x / cap).
+void soft_cap(Program& program, RowsRef out, RowsRef x, float cap);
+
+// out = the channels of x from `first` on.
+void columns(Program& program, RowsRef out, RowsRef x, int first);
+
 // out = x * the normal distribution function of x.
 void exact_gelu(Program& program, RowsRef out, RowsRef x);
 
@@ -34,7 +50,7 @@ struct Routing {
   bool normalised = true;
   std::optional<std::vector<float>> bias = {};
   int groups = 1, top_groups = 1;
-  std::optional<std::vector<float>> image_bias = {};
+  std::optional<std::vector<float>> image_bias = {}, scales = {};
 };
 
 // `hidden` and `outputs` are working space, with a row for each token and chosen expert.
@@ -51,14 +67,20 @@ void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float
 // frequencies serve twice: for the row, and then for the column.
 void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude);
 
+// out = 1 + beta * log(1 + how many whole periods lie before the position).
+void position_scales(Program& program, RowsRef out, float beta, int period);
+
 // The bytes of a page that such a layer takes.
 size_t slice_bytes(int kv_heads, int head_dim, KvFormat format);
 
-// Null angles mean no RoPE. With no `out` and no heads, it only caches keys and values.
+// A row of `qkv` is queries, keys and values. Without values the keys serve as those too, and
+// without either it attends over what is cached. With no `out` and no heads, it only caches. RoPE
+// takes as many of a head's first channels as `angles` has, if that is not null.
 void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
             int head_dim, float scale, KvFormat format, Slice slice,
             std::optional<RmsNorm> query_norm = {}, std::optional<RmsNorm> key_norm = {},
-            std::optional<std::vector<float>> sinks = {});
+            std::optional<std::vector<float>> sinks = {}, std::optional<float> value_epsilon = {},
+            RowsRef query_scales = nullptr);
 
 // Every row of the step sees every other, and all is rounded to 8 bits. It uses no pages.
 void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, float scale);

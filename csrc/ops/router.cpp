@@ -31,6 +31,7 @@ Router::Router(const Program& program, RowsRef out, RowsRef logits, const Matrix
           top_k <= experts / routing.groups * routing.top_groups &&
           (!routing.bias || routing.bias->size() == size_t(experts)) &&
           (!routing.image_bias || routing.image_bias->size() == size_t(experts)) &&
+          (!routing.scales || routing.scales->size() == size_t(experts)) &&
           (routing.scores != Routing::Scores::kSoftmax || (!routing.bias && routing.groups == 1)),
       "mix_experts: the routing does not fit the experts");
   require(!residual || (residual->has_floats && residual->width == out->width),
@@ -68,7 +69,10 @@ void Router::route(const Kernels& kernels, int row, bool is_image) {
   }
   const float total = !is_softmax() ? std::accumulate(best, best + top_k, 1e-20f)
                                     : kernels.exponentiate(best, padded(top_k), best[0], 1, best);
-  for (int k = 0; k < top_k; ++k) mine[k].weight = best[k] / (routing_.normalised ? total : whole);
+  for (int k = 0; k < top_k; ++k) {
+    mine[k].weight = best[k] / (routing_.normalised ? total : whole);
+    if (routing_.scales) mine[k].weight *= (*routing_.scales)[mine[k].expert];
+  }
 }
 
 void Router::score(const Kernels& kernels, const float* x, float* scores) const {

@@ -1,4 +1,5 @@
-// Operations that fill each row of `out` with compute(pass, row, values).
+// Operations that fill each row of `out` with compute(pass, row, values), which has room for one
+// block beyond the row.
 #pragma once
 
 #include "runtime/program.h"
@@ -12,7 +13,7 @@ class RowWise : public Op {
 
   void schedule(const Pass& pass) override {
     pass.for_rows([this, &pass](int row) {
-      float* values = scratch(out_->stride);
+      float* values = scratch(out_->stride + kBlock);
       compute_(pass, row, values);
       out_->write(pass.kernels, row, 0, values, out_->stride);
     });

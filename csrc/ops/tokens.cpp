@@ -170,6 +170,14 @@ void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float
   });
 }
 
+void position_scales(Program& program, RowsRef out, float beta, int period) {
+  require(out->width == 1 && period > 0, "position_scales: the shapes differ");
+  append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
+    std::fill_n(values, kBlock, 0.0f);
+    values[0] = 1 + beta * pass.kernels.log(1 + pass.step.positions[row] / period);
+  });
+}
+
 void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude) {
   append_angles(program, out, frequencies, amplitude, 2, [](const Step& step, int row, int axis) {
     const int width = std::max(step.tokens[row], 1);

@@ -9,7 +9,7 @@ namespace {
 
 struct StepWithPasses : Step {
   using Step::Step;
-  std::map<int, Tiling> tilings;
+  std::map<int, Tiling> tilings, read_tilings;
   std::optional<Pass> all_rows, late_pass, read_rows;
 };
 
@@ -52,20 +52,29 @@ void Program::claim(Slice slice, size_t bytes) {
           "a slice is out of range");
   size_t& least = slice.window ? window_page_bytes : page_bytes;
   least = std::max(least, slice.offset + bytes);
-  windows.insert(slice.window);
+  (reads_only ? read_windows : windows).insert(slice.window);
+}
+
+void Program::claim_recurrent(size_t offset, size_t bytes) {
+  require(!reads_only && !late_only, "every token must reach a recurrent state");
+  require(offset % 64 == 0 && offset < size_t(1) << 36, "a slice is out of range");
+  recurrent_bytes = std::max(recurrent_bytes, offset + bytes);
 }
 
 Machine::Machine(const std::string& isa, int threads)
     : kernels(kernels_for(isa)), pool(checked_threads(threads)) {}
 
 Runner::Runner(const Program& program, std::shared_ptr<Machine> machine,
-               std::shared_ptr<Pages> pages, std::shared_ptr<Pages> window_pages)
+               std::shared_ptr<Pages> pages, std::shared_ptr<Pages> window_pages,
+               std::shared_ptr<Pages> recurrent)
     : program_(program),
       machine_(machine),
       pages_(pages),
       window_pages_(window_pages),
+      recurrent_(recurrent),
       previous_(std::make_shared<std::vector<Result>>()) {
-  require(pages->bytes >= program.page_bytes && window_pages->bytes >= program.window_page_bytes,
+  require(pages->bytes >= program.page_bytes && window_pages->bytes >= program.window_page_bytes &&
+              (recurrent ? recurrent->bytes : 0) >= program.recurrent_bytes,
           "the pages do not fit the program");
 }
 
@@ -83,17 +92,26 @@ std::shared_ptr<Step> Runner::launch(Order order, size_t first_op, size_t end_op
   const auto step = std::make_shared<StepWithPasses>(
       std::move(order.chunks), std::move(order.reads), program_.limits, previous_);
   const int threads = machine_->pool.threads();
-  for (const int window : program_.windows) {
-    const Pages& pages = window ? *window_pages_ : *pages_;
-    step->tilings.try_emplace(window, pages, step->tiles(window, pages), threads,
-                              program_.partial_floats);
-  }
-  const auto pass = [&](int rows) {
-    return Pass{machine_->kernels, *step, rows, threads, machine_->interleaves, step->tilings};
+  const auto tile = [&](const std::set<int>& windows, int rows, std::map<int, Tiling>& tilings) {
+    for (const int window : windows) {
+      const Pages& pages = window ? *window_pages_ : *pages_;
+      tilings.try_emplace(window, pages, step->tiles(window, pages, rows), threads,
+                          program_.partial_floats);
+    }
   };
-  step->all_rows.emplace(pass(step->rows()));
-  step->late_pass.emplace(pass(step->late_rows));
-  step->read_rows.emplace(pass(step->reads.size()));
+  tile(program_.windows, step->rows(), step->tilings);
+  tile(program_.read_windows, step->reads.size(), step->read_tilings);
+  const auto pass = [&](int rows, const std::map<int, Tiling>& tilings) {
+    return Pass{machine_->kernels, *step,           rows, threads, machine_->interleaves,
+                tilings,           recurrent_.get()};
+  };
+  step->all_rows.emplace(pass(step->rows(), step->tilings));
+  step->late_pass.emplace(pass(step->late_rows, step->tilings));
+  step->read_rows.emplace(pass(step->reads.size(), step->read_tilings));
+  if (program_.recurrent_bytes) {
+    step->check_recurrent(*recurrent_);
+    schedule_copies(*step, *recurrent_, order.recurrent_copies);
+  }
   schedule_copies(*step, *pages_, order.copies);
   schedule_copies(*step, *window_pages_, order.window_copies);
   for (size_t i = first_op; i < std::min(end_op, program_.ops.size()); ++i) {

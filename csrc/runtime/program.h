@@ -21,6 +21,7 @@ struct Pass {
   int threads;
   bool interleaves;
   const std::map<int, Tiling>& tilings;  // By window.
+  const Pages* recurrent = nullptr;      // The blocks of recurrent state.
 
   // Adds a phase that calls f(row) for each of those rows.
   template <class F>
@@ -57,6 +58,7 @@ struct Program {
   void append(std::shared_ptr<Op> op) { ops.push_back({std::move(op), reads_only, late_only}); }
   // Notes that an operation uses so many bytes of the slice.
   void claim(Slice slice, size_t bytes);
+  void claim_recurrent(size_t offset, size_t bytes);
 
   struct Entry {
     std::shared_ptr<Op> op;
@@ -66,8 +68,8 @@ struct Program {
   std::vector<Entry> ops;
   bool reads_only = false;  // Whether operations recorded now serve only the rows that are read.
   bool late_only = false;   // Or only the late ones.
-  std::set<int> windows;
-  size_t page_bytes = 0, window_page_bytes = 0;  // The least that will do.
+  std::set<int> windows, read_windows;  // Of attention for all rows, and for those that are read.
+  size_t page_bytes = 0, window_page_bytes = 0, recurrent_bytes = 0;  // The least that will do.
   size_t partial_floats = 0;  // The most that any attention keeps for one token and span.
 };
 
@@ -88,13 +90,13 @@ using Copies = std::vector<std::pair<int, int>>;  // Of pages, (from, to), in or
 struct Order {
   std::vector<Chunk> chunks;
   std::vector<LogitsRequest> reads;
-  Copies copies = {}, window_copies = {};
+  Copies copies = {}, window_copies = {}, recurrent_copies = {};
 };
 
 class Runner {
  public:
   Runner(const Program& program, std::shared_ptr<Machine> machine, std::shared_ptr<Pages> pages,
-         std::shared_ptr<Pages> window_pages);
+         std::shared_ptr<Pages> window_pages, std::shared_ptr<Pages> recurrent = nullptr);
   ~Runner() { finish(); }
 
   // Queues a step behind those already launched. It may run only a range of the operations.
@@ -112,7 +114,7 @@ class Runner {
   std::weak_ptr<Step> last_, last_for_others_;
   const Program program_;
   const std::shared_ptr<Machine> machine_;
-  const std::shared_ptr<Pages> pages_, window_pages_;
+  const std::shared_ptr<Pages> pages_, window_pages_, recurrent_;
   std::shared_ptr<const std::vector<Result>> previous_;
 };
 

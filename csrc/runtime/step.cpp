@@ -88,6 +88,7 @@ void Step::lay_out_rows(int count) {
   ranks_.resize(count);
   int next[] = {0, int(reads.size()), late_rows};
   for (const Chunk& chunk : chunks) {
+    firsts_.push_back(rows_.size());
     for (size_t i = 0; i < chunk.tokens.size(); ++i) {
       const int row = next[kinds[rows_.size()]]++;
       ranks_[row] = rows_.size();
@@ -111,24 +112,45 @@ int Step::token_before(int row, int back) const {
   return embeddings[earlier] ? -1 : tokens[earlier];
 }
 
-std::vector<Tile> Step::tiles(int window, const Pages& pages) const {
+void Step::check_recurrent(const Pages& blocks) const {
+  const auto is_block = [&](int block) { return 0 <= block && block < blocks.count; };
+  for (const Chunk& chunk : chunks) {
+    require(is_block(chunk.recurrent_block), "a recurrent block is out of range");
+    require(0 <= chunk.pending && chunk.pending <= std::min(kMostTentative, chunk.start) &&
+                0 <= chunk.tentative && chunk.tentative <= kMostTentative &&
+                chunk.settled() >= chunk.start,
+            "too many tokens are pending or tentative");
+    for (const auto& [position, block] : chunk.snapshots) {
+      require(is_block(block) && position % kPageTokens == 0 && chunk.start < position &&
+                  position <= chunk.end(),
+              "a snapshot is out of range");
+    }
+  }
+}
+
+std::vector<Tile> Step::tiles(int window, const Pages& pages, int rows) const {
   std::vector<Tile> tiles;
-  auto row = rows_.begin();
   for (const Chunk& chunk : chunks) {
     const std::span<const int> table = window ? chunk.window_pages : chunk.pages;
-    const int end = chunk.start + chunk.tokens.size(), end_page = divide_up(end, kPageTokens);
+    const int end_page = divide_up(chunk.end(), kPageTokens);
     const int first_page = chunk.first_key(chunk.start, window) / kPageTokens;
     require(size_t(end_page) <= table.size(), "a chunk has too few pages");
     require(all_within(table.first(end_page).subspan(first_page), 0, pages.count),
             "a page is out of range");
-    for (int position = chunk.start; position < end; ++position) {
-      const int t = (position - chunk.start) % Tile::kTokens;
+    int t = 0;
+    for (const int row : rows_of(chunk)) {
+      if (row >= rows) {
+        t = 0;
+        continue;
+      }
+      const int position = positions[row];
       if (t == 0) tiles.push_back({position, 0, window ? 0 : chunk.kept, table.data()});
       Tile& tile = tiles.back();
       tile.count = t + 1;
-      tile.rows[t] = *row++;
+      tile.rows[t] = row;
       tile.begins[t] = chunk.first_key(position, window);
       tile.ends[t] = chunk.end_key(position);
+      t = (t + 1) % Tile::kTokens;
     }
   }
   return tiles;

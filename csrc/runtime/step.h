@@ -15,6 +15,8 @@
 
 namespace rorqual {
 
+constexpr int kMostTentative = 8;
+
 // These mirror rorqual.backends.step and rorqual.core.request, which explain the fields.
 struct Sampling {
   float temperature;
@@ -35,13 +37,18 @@ struct Chunk {
   bool bidirectional = false;
   int decoder_start = 0;
   std::vector<int> before = {};
+  int recurrent_block = 0, pending = 0, tentative = 0;
+  std::map<int, int> snapshots = {};
+
+  int end() const { return start + tokens.size(); }
+  int settled() const { return end() - tentative; }  // Where recurrent state stands afterwards.
 
   // The keys that the token at a position sees, in a layer with this window or with none (0).
   int first_key(int position, int window) const {
     if (bidirectional) return std::max(attention_start, window ? start - window : 0);
     return window ? std::max(attention_start, position + 1 - window) : 0;
   }
-  int end_key(int position) const { return bidirectional ? start + tokens.size() : position + 1; }
+  int end_key(int position) const { return bidirectional ? end() : position + 1; }
 };
 
 struct LogitsRequest {
@@ -94,8 +101,16 @@ class Step : public Job {
   // The token so many positions before a row's, or -1 for an image or for none.
   int token_before(int row, int back) const;
 
-  // For layers with this window, or with none (0). Throws unless the pages they touch are in range.
-  std::vector<Tile> tiles(int window, const Pages& pages) const;
+  // The rows of one of its chunks' tokens, in order.
+  std::span<const int> rows_of(const Chunk& chunk) const {
+    return {&rows_[firsts_[&chunk - chunks.data()]], chunk.tokens.size()};
+  }
+
+  // For the first `rows` rows, in layers with this window or with none (0). Throws unless the pages
+  // that they touch are in range.
+  std::vector<Tile> tiles(int window, const Pages& pages, int rows) const;
+  // Throws unless the chunks' recurrent state lies within these blocks.
+  void check_recurrent(const Pages& blocks) const;
 
   // Masks arrive while the step runs, one for each read. Only the first call counts.
   void allow(std::vector<Mask> masks);
@@ -105,8 +120,9 @@ class Step : public Job {
  private:
   void lay_out_rows(int count);
 
-  std::vector<int> rows_;   // Of the chunks' tokens, in order.
-  std::vector<int> ranks_;  // The reverse.
+  std::vector<int> rows_;    // Of the chunks' tokens, in order.
+  std::vector<int> ranks_;   // The reverse.
+  std::vector<int> firsts_;  // Each chunk's first rank.
   std::once_flag allowed_;
   std::promise<std::vector<Mask>> promised_masks_;
   const std::shared_future<std::vector<Mask>> masks_ = promised_masks_.get_future();

@@ -3,7 +3,7 @@
 import pickle
 import random
 
-from rorqual.backends.step import DraftBlock, Limits, PartInfo, StepOutput
+from rorqual.backends.step import MOST_TENTATIVE, DraftBlock, Limits, PartInfo, StepOutput
 from rorqual.core.events import Token
 
 VOCAB_SIZE = 4
@@ -39,9 +39,9 @@ class FakeBackend:
 
     With a block, its drafter knows the truth but for penalties, and lies in some share of cases.
     Under replay, its decoder's windows tell where they began. An image's row is one number.
+    With states, a recurrent block holds the hash of the tokens before its position.
     """
 
-    page_bytes = window_page_bytes = 1
     numerics_id = summary = "fake"
 
     def __init__(
@@ -58,6 +58,7 @@ class FakeBackend:
         lies=0.0,
         replayed=0,
         approximate=False,
+        states=0,
     ):
         self.limits = Limits(
             pages=pages,
@@ -65,6 +66,7 @@ class FakeBackend:
             step_tokens=step_tokens,
             step_logits=step_logits,
             window_pages=window_pages,
+            recurrent_blocks=states,
             window_back=max(window - 1, 0),
             window_reach=max(window - 1, 0) * (WINDOW_LAYERS - 1),
             draft_block=block,
@@ -74,6 +76,10 @@ class FakeBackend:
         self.parts = {"kv": PartInfo("fake", 1 << 20)}
         if window:
             self.parts["window"] = PartInfo("fake window", 1)
+        if states:
+            self.parts["recurrent"] = PartInfo("fake recurrent", 1)
+        self.block_bytes = dict.fromkeys(self.parts, 1)
+        self.states, self.logs = [None] * states, [None] * states
         self.rates = rates  # Seconds for a step, and for each token.
         self.memory = [[None] * page_tokens for _ in range(pages)]
         self.window_memory = [[None] * page_tokens for _ in range(window_pages)]
@@ -85,6 +91,8 @@ class FakeBackend:
         for memory, copies in (self.memory, step.copies), (self.window_memory, step.window_copies):
             for source, target in copies:
                 memory[target] = memory[source].copy()
+        for source, target in step.recurrent_copies:
+            self.states[target], self.logs[target] = self.states[source], None
         states, late, written = [], [], set()
         for chunk in step.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
@@ -99,6 +107,8 @@ class FakeBackend:
                 if position >= chunk.kept:
                     assert exact, "a token was computed from a window that was cut short"
                     self._write(self.memory, chunk.pages, position, (state, states[-1]), written)
+            if self.states:
+                self._recur(chunk, states[-len(chunk.tokens) :], written)
         for chunk in step.chunks:  # A real step reads after all its writes.
             self._context(chunk.pages, chunk.start + len(chunk.tokens))
             self._window(chunk, chunk.start)
@@ -117,17 +127,36 @@ class FakeBackend:
         return [self._block(anchor) for anchor in anchors]
 
     def export_pages(self, pages, part="kv"):
-        memory = self.window_memory if part == "window" else self.memory
+        memory = self._memory_of(part)
         size = 32 * self.limits.page_tokens
         return [b"".join(pickle.dumps(memory[page]).ljust(64 + size) for page in pages)]
 
     def import_pages(self, pages, sections, part="kv"):
-        memory, [data] = self.window_memory if part == "window" else self.memory, sections
+        memory, [data] = self._memory_of(part), sections
         for i, page in enumerate(pages):
             memory[page] = pickle.loads(data[i * len(data) // len(pages) :])
 
     def close(self):
         pass
+
+    def _memory_of(self, part):
+        return {"window": self.window_memory, "recurrent": self.states}.get(part, self.memory)
+
+    def _recur(self, chunk, after, written):
+        """Advance a state as the kernels do, and check it against the hashes in the pages."""
+        block, end = chunk.recurrent_block, chunk.start + len(chunk.tokens)
+        for each in (block, *chunk.snapshots.values()):
+            assert ("recurrent", each) not in written, "two sequences write one state"
+            written.add(("recurrent", each))
+        assert chunk.tentative <= MOST_TENTATIVE
+        assert all(chunk.start < position <= end for position in chunk.snapshots)
+        stands = chunk.start - chunk.pending
+        hashes = [self.states[block] if stands else 0, *(self.logs[block] or ())[: chunk.pending]]
+        assert hashes == [self._context(chunk.pages, n) for n in range(stands, chunk.start + 1)]
+        hashes += after
+        for position, snapshot in chunk.snapshots.items():
+            self.states[snapshot] = hashes[position - stands]
+        self.states[block], *self.logs[block] = hashes[end - chunk.tentative - stands :]
 
     def _at(self, memory, pages, position):
         page, slot = divmod(position, self.limits.page_tokens)

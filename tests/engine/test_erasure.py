@@ -123,7 +123,7 @@ def test_a_handoff_ends_and_leaves_no_page(side):
         assert (await Reply(erased, request)).cached == 0
 
     backends = FakeBackend(), FakeBackend()
-    backends[0].page_bytes = 1 << 18  # So that the prompt takes many messages.
+    backends[0].block_bytes["kv"] = 1 << 18  # So that the prompt takes many messages.
     with closing(fake_engine(backends[0])) as one, closing(fake_engine(backends[1])) as other:
         asyncio.run(hand_off(one, other, (one, other)[side]))
 

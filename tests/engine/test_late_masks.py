@@ -13,6 +13,7 @@ KINDS = {
     "plain": lambda window: {},
     "windows": lambda window: {"window": window},
     "replay": lambda window: {"window": window, "replayed": window},
+    "recurrent": lambda window: {"states": 2 * window},
 }
 
 
@@ -76,7 +77,7 @@ def test_replies_are_right_and_nothing_stalls_or_leaks(kind):
         rng = random.Random(seed)
         sizes = rng.choice([16, 24, 60]), 4, rng.choice([16, 64]), rng.choice([2, 4, 16])
         extras = KINDS[kind](rng.choice([3, 6, 9]))
-        extras |= {"window_pages": rng.choice([10, 16, 40])} if extras else {}
+        extras |= {"window_pages": rng.choice([10, 16, 40])} if "window" in extras else {}
         backend = FakeBackend(*sizes, block=3, lies=0.3, **extras)
         speculation = rng.choice([None, drafting(verify_up_to(3))])
         driver = Driver(backend, rng.choice([1e9, 1.3]), speculation=speculation)

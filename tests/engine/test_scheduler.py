@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import pytest
 
@@ -26,19 +27,29 @@ def random_request(rng, earlier, context):
     )
 
 
+def blocks_of(table):
+    return table.pages if hasattr(table, "pages") else [table.block, *table.writing.values()]
+
+
 def check_accounts(driver):
     for kind in driver.loop.state.kinds:
         if pool := kind.pool:
             assert kind.tables.keys() == set(driver.scheduler.running)
-            assert pool.held == len({p for each in kind.tables.values() for p in each.pages} - {-1})
+            held = {block for table in kind.tables.values() for block in blocks_of(table)}
+            assert pool.held == len(held - {-1})
             assert pool.held + pool.idle + len(set(pool._free)) == pool._untouched <= pool.capacity
     assert not any(sequence.running for sequence in driver.scheduler.waiting)
 
 
-@pytest.mark.parametrize("first_seed", [0, 100])
-@pytest.mark.parametrize("kind", ["plain", "drafts", "windows", "drafts and windows"])
+KINDS = ["plain", "drafts", "windows", "drafts and windows"]
+HYBRIDS = ["drafts and states", "drafts, windows and states"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_seed"), [*product(KINDS, [0, 100]), *product(HYBRIDS, [0])]
+)
 def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
-    preemptions = hits = copies = accepted = rejected = rebuilt = 0
+    preemptions = hits = copies = accepted = rejected = rebuilt = resumed = 0
     for seed in range(first_seed, first_seed + 100):
         rng = random.Random(seed)
         reads = rng.choice([1, 3, 8])
@@ -53,6 +64,8 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
                 "window": rng.choice([1, 2, 2, 3, 7]),
                 "window_pages": rng.choice([1, 8, 8, 12, 99]),
             }
+        if "states" in kind:
+            extras |= {"states": rng.choice([1, 3, 6, 40, 40])}
         speculation = drafting(verify_up_to(6)) if "drafts" in kind else None
         backend = FakeBackend(*sizes, reads, **extras)
         driver = Driver(backend, step_seconds=rng.choice([0.1, 5, 1e9]), speculation=speculation)
@@ -87,13 +100,15 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
         assert not (scheduler._shares._due)
         assert not (scheduler._admission._furthest)
         assert not (scheduler._leaders)
-        assert driver.window_pool.held == 0
+        snapshot_pools = [each.pool for each in driver.loop.state.snapshot_kinds]
+        assert not any(each.held for each in snapshot_pools)
         assert len({pool.allocate() for _ in range(pool.capacity)}) == pool.capacity
         assert not (pool._places)
         assert not (pool._children)
         preemptions += scheduler.preemptions
         copies += sum(len(step.copies) for step in driver.steps)
-        assert driver.window_pool.idle == 0
+        assert not any(each.idle for each in snapshot_pools)
+        resumed += sum(len(step.recurrent_copies) for step in driver.steps)
         rebuilt += sum(
             chunk.attention_start == chunk.start > 0 for s in driver.steps for chunk in s.chunks
         )
@@ -102,7 +117,8 @@ def test_random_histories_give_right_replies_and_leak_nothing(kind, first_seed):
             rejected += counts.verified - counts.accepted
     assert min(preemptions, hits, copies) > 20
     assert min(accepted, rejected) > 200 or "drafts" not in kind
-    assert rebuilt > 10 or "windows" not in kind
+    assert resumed > 20 or "states" not in kind
+    assert rebuilt > 10 or not kind.endswith("windows")
 
 
 def test_a_follow_up_hits_the_prompt_and_the_reply_to_the_token():

@@ -85,6 +85,19 @@ CASES = {
         "sharded": True,
     },
     "qwen3_moe FP8, fused": {"fused": True, "quantization_config": FP8},
+    "qwen3_5_text": {},
+    "qwen3_5_text odd widths, bias": ODD
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 24,
+        "attention_bias": True,
+        "linear_num_key_heads": 3,
+        "linear_num_value_heads": 3,
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 40,
+        "linear_conv_kernel_dim": 3,
+    },
+    "qwen3_5_moe_text": {},
     "gemma3_text": {},
     "gemma3_text two RoPEs": {"rope_parameters": GEMMA_ROPES},
     "gemma3_text untied, own layer types": {
@@ -157,7 +170,7 @@ def reference(folder):
     prompt = list(PROMPT)
     for _ in range(50):
         with CloseCalls() as close:
-            logits = model(torch.tensor([prompt]), cache=HalfCache()).logits
+            logits = model(torch.tensor([prompt]), cache=HalfCache(config=model.config)).logits
         if not close.positions:
             return prompt, logits[0, :-1].numpy()
         for position in close.positions:

@@ -61,6 +61,10 @@ def test_cache_hits_change_no_bit(backend, cold):
     )
     assert branch.tokens == again.tokens == cold.tokens
     assert resumed.tokens == cold.tokens[45:]
+    if backend.limits.recurrent_blocks:  # Hits end at snapshots.
+        assert (branch.cached, again.cached, resumed.cached) == (0, 448, 490)
+        assert driver.run(request_for([*REQUEST.prompt[:410], 7], 1))[0].cached == 384
+        return
     assert (again.cached, resumed.cached) == (489, 490)
     # Windows were not kept in mid-prompt, so they are rebuilt, but not from the start.
     assert 0 < branch.cached < 400 if backend.limits.window_pages else branch.cached == 400
@@ -87,4 +91,6 @@ def test_a_restart_changes_no_bit(folder, backend, cold, tmp_path):
         run.driver.run(REQUEST)
     with open_backend(folder) as restarted, Host(restarted, backend, tmp_path).start() as run:
         assert run.ask([*REQUEST.prompt, *cold.ids, 7, 7]).cached == 512
-        assert run.ask([*REQUEST.prompt, 7]).cached >= 480
+        assert run.ask([*REQUEST.prompt, 7]).cached >= (
+            448 if backend.limits.recurrent_blocks else 480
+        )

@@ -13,5 +13,5 @@ def backends(tiny_dense):
 
 @pytest.fixture
 def host(backends, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "RECORD_BYTES", SEGMENT * backends[0].page_bytes)
+    monkeypatch.setattr(store, "RECORD_BYTES", SEGMENT * backends[0].block_bytes["kv"])
     return Host(*backends, tmp_path / "store")

@@ -43,7 +43,7 @@ def put(self, name, parts):
 
 tiers.DirectoryTier.put = put
 with open_backend(model, threads=1) as one, open_backend(model, threads=1) as other:
-    store.RECORD_BYTES = SEGMENT * one.page_bytes
+    store.RECORD_BYTES = SEGMENT * one.block_bytes["kv"]
     with Host(one, other, location).start(pages=16) as run:
         for seed in seeds.split():
             print(run.ask(random_tokens(400, int(seed))).cached)

@@ -1,11 +1,12 @@
 """Where each layer's state lies in a page, and how memory is divided into pages."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from blake3 import blake3
 
 from rorqual.backends.ops import Attention
+from rorqual.backends.recurrent import Recurrent
 from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Limits, Part, PartInfo
 from rorqual.core.errors import StartupError
@@ -15,11 +16,12 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Each stands for its slice of the pages.
-State = Attention | SparseAttention | CompressedKv | CompressorState
+State = Attention | SparseAttention | CompressedKv | CompressorState | Recurrent
 
 PAGE_TOKENS = 32
 _MOST_PAGES = 1 << 24
-_MOST_WINDOWS = 512  # Those of running sequences, and snapshots.
+_MOST_SNAPSHOTS = 512  # Windows or recurrent states, with those of running sequences.
+_LEAST_STATES = 3  # A running sequence's, and its last two snapshots.
 _REPLAY_SUMMARIES = {"off": "", "decoder": ", decoder replay", "both": ", approximate replay"}
 
 
@@ -32,9 +34,11 @@ class Layout:
         drafter: Sequence[State],
         slice_bytes: Callable[[State], int],
         replay: Replay | None,
+        log_bytes: Callable[[State], int] = lambda state: 0,
     ) -> None:
+        """A slice ends in `log_bytes` of tentative tokens, which no snapshot needs."""
         self.replay, self.replayed = _choose_replay(target, replay)
-        self._obeys_kv_format = isinstance(target[0], Attention)
+        self._obeys_kv_format = not any(isinstance(each, SparseAttention) for each in target)
 
         def is_shared(state: State) -> bool:
             """Say if others can use a window. A replayed one depends on where the prompt ended."""
@@ -43,20 +47,22 @@ class Layout:
 
         windows = [each for each in (*target, *drafter) if each.window]
         self.parts: dict[Part, list[State]] = {
-            "kv": [each for each in target if not each.window],
+            "kv": [each for each in target if pool_of(each) == "kv"],
             "window": [each for each in windows if is_shared(each)],
             "draft": [each for each in drafter if not each.window],
+            "recurrent": [each for each in target if pool_of(each) == "recurrent"],
         }
         self.places: dict[State, slice] = {}
-        ends = {False: 0, True: 0}
-        for each in (*self.parts["kv"], *self.parts["draft"], *windows):
-            start = -(-ends[bool(each.window)] // 64) * 64
-            end = ends[bool(each.window)] = start + slice_bytes(each)
+        self.exported: dict[State, slice] = {}  # What moves to the store and to other engines.
+        ends: dict[Part, int] = {"kv": 0}
+        for each in (*self.parts["kv"], *self.parts["draft"], *windows, *self.parts["recurrent"]):
+            start = -(-ends.get(pool_of(each), 0) // 64) * 64
+            end = ends[pool_of(each)] = start + slice_bytes(each)
             self.places[each] = slice(start, end)
-        self.page_bytes = _spread(ends[False])
-        self.window_page_bytes = _spread(ends[True]) if windows else 0
+            self.exported[each] = slice(start, end - log_bytes(each))
+        self.block_bytes = {pool: _spread(end) for pool, end in ends.items()}
         self.part_bytes: dict[Part, int] = {
-            part: _spread(sum(map(slice_bytes, states)))
+            part: _spread(sum(slice_bytes(each) - log_bytes(each) for each in states))
             for part, states in self.parts.items()
             if states or part == "kv"
         }
@@ -68,30 +74,39 @@ class Layout:
         self.window_reach = sum([backs[e] for e in self.parts["window"] if e in target][:-1])
         self._windows_hold_drafts = bool(set(drafter) & set(self.parts["window"]))
 
-    def count_pages(self, size: int) -> tuple[int, int]:
-        """Divide so many bytes into counts of pages and of window pages."""
-        page_bytes, window_bytes, window_count = self.page_bytes, self.window_page_bytes, 0
-        if window_bytes:
-            share = (0.5 if self.parts["kv"] else 0.9) * size
-            enough = _MOST_WINDOWS * (self.window_back // PAGE_TOKENS + 5)
-            window_count = min(int(share // window_bytes), enough, _MOST_PAGES)
-        count = min((size - window_count * window_bytes) // page_bytes, _MOST_PAGES)
-        if not count or (window_bytes and not window_count):
+    def count_blocks(self, size: int) -> dict[Part, int]:
+        """Divide so many bytes into a count of blocks for each pool."""
+        sizes, counts = self.block_bytes, dict[Part, int]()
+        share = (0.5 if self.parts["kv"] else 0.9) * size / max(len(sizes) - 1, 1)
+        if "window" in sizes:
+            enough = _MOST_SNAPSHOTS * (self.window_back // PAGE_TOKENS + 5)
+            counts["window"] = min(int(share // sizes["window"]), enough, _MOST_PAGES)
+        if "recurrent" in sizes:
+            fitting = min(int(share // sizes["recurrent"]), _MOST_SNAPSHOTS)
+            counts["recurrent"] = max(fitting, _LEAST_STATES)
+        counts["kv"] = min((size - self.bytes_of(counts)) // sizes["kv"], _MOST_PAGES)
+        if min(counts.values()) < 1:
+            least = sum(sizes.values()) + (_LEAST_STATES - 1) * sizes.get("recurrent", 0)
+            states = " with the recurrent states" if "recurrent" in sizes else ""
             raise StartupError(
                 f"too little memory: the KV cache has {format_size(size)}, "
-                f"but one page of it takes {format_size(page_bytes + window_bytes)}"
+                f"but one page of it{states} takes {format_size(least)}"
             )
-        return count, window_count
+        return counts
+
+    def bytes_of(self, counts: Mapping[Part, int]) -> int:
+        return sum(count * self.block_bytes[pool] for pool, count in counts.items())
 
     def limits(self, size: int, tokens: int, reads: int, draft_block: int) -> Limits:
         """Give the limits of a cache of `size` bytes, and of steps of so many tokens and reads."""
-        pages, window_pages = self.count_pages(size)
+        counts = self.count_blocks(size)
         return Limits(
-            pages=pages,
+            pages=counts["kv"],
             page_tokens=PAGE_TOKENS,
             step_tokens=tokens,
             step_logits=reads,
-            window_pages=window_pages,
+            window_pages=counts.get("window", 0),
+            recurrent_blocks=counts.get("recurrent", 0),
             window_back=self.window_back,
             window_reach=self.window_reach,
             replayed=self.replayed,
@@ -100,8 +115,7 @@ class Layout:
         )
 
     def summary(self, size: int, kv: KvFormat) -> str:
-        pages, window_pages = self.count_pages(size)
-        held = format_size(pages * self.page_bytes + window_pages * self.window_page_bytes)
+        held = format_size(self.bytes_of(self.count_blocks(size)))
         kind = kv if self._obeys_kv_format else "FP4 and FP8"
         return f"{kind} KV cache (up to {held}){_REPLAY_SUMMARIES[self.replay]}"
 
@@ -120,8 +134,14 @@ class Layout:
             "kv": numerics_id if self.replay == "both" else exact_id,
             "window": f"{window_id} {drafter_id}" if self._windows_hold_drafts else window_id,
             "draft": f"{numerics_id} draft {drafter_id}",
+            "recurrent": f"{numerics_id} recurrent",
         }
         return {part: PartInfo(ids[part], size) for part, size in self.part_bytes.items()}
+
+
+def pool_of(state: State) -> Part:
+    """Name the pool in whose blocks a state lies."""
+    return "recurrent" if isinstance(state, Recurrent) else "window" if state.window else "kv"
 
 
 def _choose_replay(states: Sequence[State], wanted: Replay | None) -> tuple[Replay, int]:

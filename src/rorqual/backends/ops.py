@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
+from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
     CompressedKv,
     CompressorState,
@@ -40,9 +41,13 @@ class Activation(NamedTuple):
     cubic: float = 0.0
     limit: float = math.inf
     shift: float = 0.0
+    squared_relu: bool = False  # In place of all that, f(x) = max(x, 0)².
 
 
+# What `Ops.gate` applies to its gates. GELU is the approximation by tanh.
+Function = Literal["IDENTITY", "SIGMOID", "SILU", "GELU"]
 SILU = Activation()
+SQUARED_RELU = Activation(squared_relu=True)
 # GELU's approximation by tanh, since 1 + tanh(z) = 2 * sigmoid(2z).
 GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
@@ -66,12 +71,15 @@ class Attention:
     kv_heads: int  # Fewer than `heads` for GQA.
     head_dim: int
     scale: float
-    rope: Rope | None
+    rope: Rope | None  # It takes a head's first channels, two for each frequency.
     window: int | None = None  # The keys that a token sees, its own among them.
     query_norm: RmsNorm | None = None  # Of each head, before RoPE.
     key_norm: RmsNorm | None = None
     sinks: Tensor | None = None  # For each head, the score of one more key, whose value is zero.
     mla: Mla | None = None  # For `attend_mla`, which takes none of the three above.
+    value_epsilon: float | None = None  # With one, each head's value has an RMS norm, with no gain.
+    # With (beta, period), scores are multiplied by 1 + beta * log(1 + position // period).
+    position_scale: tuple[float, int] | None = None
 
 
 class Routing(NamedTuple):
@@ -84,11 +92,12 @@ class Routing(NamedTuple):
     groups: int = 1  # Of consecutive experts. A group is worth the sum of its two highest ranks.
     top_groups: int = 1  # The experts come from so many of the best.
     image_bias: Tensor | None = None  # In place of `bias`, for the rows of images.
+    scales: Tensor | None = None  # For each expert, a factor of its weight after normalising.
 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """Gated MLPs, of which each token takes the router's `top_k`."""
+    """MLPs, of which each token takes the router's `top_k`."""
 
     router: Matrix
     gate_up: Matrix
@@ -96,6 +105,7 @@ class Experts:
     top_k: int
     routing: Routing = Routing()  # noqa: RUF009 (it is a tuple)
     activation: Activation = SILU
+    gated: bool = True  # Otherwise `gate_up` has no up outputs.
 
 
 def writes_state(operation: F) -> F:
@@ -118,11 +128,26 @@ class Ops(Protocol[T]):
 
     def layer_norm(self, x: T, gain: Tensor, bias: Tensor, epsilon: float) -> T: ...
 
+    def group_norm(self, x: T, size: int, gain: Tensor, epsilon: float) -> T:
+        """An RMS norm of each group of `size` channels. The gain is one group's, or all of x's."""
+
+    def gate(self, x: T, gates: T, function: Function, *, residual: T | None = None) -> T:
+        """residual + x * function(gates). Each gate serves an equal share of x's channels."""
+
+    def add(self, x: T, y: T | None = None, *, scale: float = 1.0) -> T:
+        """scale * (x + y)."""
+
+    def soft_cap(self, x: T, cap: float) -> T:
+        """cap * tanh(x / cap)."""
+
+    def columns(self, x: T, first: int, count: int) -> T:
+        """Some consecutive channels of x."""
+
     def linear(self, x: T, w: Matrix, *, scale: float = 1.0, residual: T | None = None) -> T:
         """residual + scale * w(x). Each map of a stack has its own share of x and of the result."""
 
-    def gelu(self, x: T, w: Matrix) -> T:
-        """GELU(w(x)), in its approximation by tanh."""
+    def activate(self, x: T, w: Matrix, activation: Activation) -> T:
+        """f(w(x)), for a map that is not gated."""
 
     def exact_gelu(self, x: T) -> T: ...
 
@@ -131,7 +156,13 @@ class Ops(Protocol[T]):
 
     @writes_state
     def attend(self, qkv: T, attention: Attention) -> T:
-        """Apply RoPE to queries and keys, cache keys and values, and attend over the cache."""
+        """Apply RoPE to queries and keys, cache keys and values, and attend over the cache.
+
+        If `qkv` has no values, the keys serve as those too, before their norm and RoPE.
+        """
+
+    def attend_cached(self, queries: T, attention: Attention, query_norm: RmsNorm | None) -> T:
+        """Attend over the keys and values that an earlier layer has cached."""
 
     @writes_state
     def attend_mla(self, queries: T, rope_queries: T, kv: T, attention: Attention) -> T:
@@ -141,8 +172,27 @@ class Ops(Protocol[T]):
     def cache(self, kv: T, attention: Attention) -> None:
         """As `attend`, for tokens that have no queries."""
 
-    def mix_experts(self, x: T, experts: Experts, *, scale: float = 1.0, residual: T) -> T:
-        """residual + scale * the mix of each token's experts."""
+    def mix_experts(
+        self,
+        x: T,
+        experts: Experts,
+        *,
+        scale: float = 1.0,
+        residual: T | None = None,
+        routed_by: T | None = None,
+    ) -> T:
+        """residual + scale * the mix of each token's experts. The router reads x by default."""
+
+    @writes_state
+    def convolve(self, x: T, convolution: Convolution) -> T: ...
+
+    @writes_state
+    def delta_rule(self, qkv: T, gates: T, net: DeltaNet) -> T:
+        """Run a gated delta net. A row of `gates` is every head's b, and then every head's a."""
+
+    @writes_state
+    def selective_scan(self, ubc: T, steps: T, mamba: Mamba) -> T:
+        """Run Mamba-2's scan. A row of `ubc` is u, B and C, and one of `steps` each head's dt."""
 
     # The rest are DeepSeek-V4.1's.
 

@@ -18,9 +18,11 @@ from rorqual.core.request import Sampling
 
 Floats = NDArray[np.float32]
 LOOKBACK = 7  # The most tokens before a chunk whose ids a model may read.
+MOST_TENTATIVE = 8  # Of a chunk's tokens, in a model with recurrent layers.
 # What is kept of a page's tokens. Layers with a window have pages of their own, which a sequence
 # needs only for its last tokens. A drafter's context shares the others, and may be missing.
-Part = Literal["kv", "window", "draft"]
+# Recurrent layers have blocks, each with their state at one position.
+Part = Literal["kv", "window", "draft", "recurrent"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class Limits:
     step_tokens: int
     step_logits: int
     window_pages: int = 0
+    recurrent_blocks: int = 0
     window_back: int = 0  # How many earlier tokens the widest window sees.
     window_reach: int = 0  # How many earlier tokens a window page depends on, through windows.
     replayed: int = 0  # If not 0, only so many of a prompt's last tokens run the decoder's layers.
@@ -70,6 +73,12 @@ class Chunk:
     bidirectional: bool = False  # Its tokens all see each other.
     decoder_start: int = 0  # Earlier tokens skip the decoder, whose windows start here.
     before: Sequence[int] = ()  # The last ids before the chunk, with -1 for those of images.
+    # Recurrent state cannot be cut back, so it stays before the tokens that may yet be rejected or
+    # computed again. What those would change is logged, for the sequence's next chunk.
+    recurrent_block: int = 0  # Its state stands at `start - pending`. At 0, it counts as zeros.
+    pending: int = 0  # The logged tokens that turned out right, and are applied first.
+    tentative: int = 0  # The last tokens, which are only logged.
+    snapshots: Mapping[int, int] = field(default_factory=dict)  # Blocks to fill, by ends of pages.
 
 
 @dataclass(slots=True)
@@ -92,6 +101,7 @@ class Step:
     logits_requests: list[LogitsRequest] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Pages (from, to); done first.
     window_copies: list[tuple[int, int]] = field(default_factory=list)
+    recurrent_copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,8 +151,7 @@ class EncoderRunner(Protocol):
 class Backend(Protocol):
     limits: Limits
     parts: Mapping[Part, PartInfo]
-    page_bytes: int
-    window_page_bytes: int
+    block_bytes: Mapping[Part, int]  # The memory of one block, for each part that has a pool.
     numerics_id: str
     summary: str
 

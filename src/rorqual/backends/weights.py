@@ -56,7 +56,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Rope:
-    """RoPE rotates channels i and i + head_dim / 2 by position * frequencies[i] radians."""
+    """RoPE rotates channels i and i + len(frequencies) by position * frequencies[i] radians."""
 
     frequencies: tuple[float, ...]  # float32 values, the same on every machine.
     amplitude: float = 1.0

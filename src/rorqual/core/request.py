@@ -96,6 +96,9 @@ class Request:
     keep_logits: bool = False  # Attach the raw logits to every reported token.
     scope: Scope = field(default_factory=Scope)
     retention: float | None = None  # Idle seconds before the store drops it. None: its default.
+    # Two hints, in tokens, at where later prompts will leave this one. Snapshots are taken there.
+    shared_prefix: int = 0  # Other conversations begin with this much: the system text and tools.
+    stable_prefix: int | None = None  # After the user's next message, the template keeps this much.
 
     @property
     def tenant(self) -> str:

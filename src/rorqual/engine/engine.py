@@ -82,8 +82,8 @@ class Engine:
         self._wake = partial(self._inbox.put, lambda: None)
         self._loop = StepLoop(backend, store, self._wake, speculation=speculation)
         self.cost = self._loop.cost
-        self.token_bytes = backend.page_bytes / backend.limits.page_tokens
         self.peer_transfer = PeerTransfer(backend, self._loop, encoder, self._inbox.put)
+        self.token_bytes = backend.block_bytes["kv"] / backend.limits.page_tokens
         self._lock = threading.Lock()  # Guards the next three.
         self._listeners: dict[Sequence, _Listener] = {}
         self._queue = QueuePlaces(max_queue)
@@ -136,7 +136,8 @@ class Engine:
             f"{store.summary}",
         )
         return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
-        backend.prepare_pages(-(-min(store.prepare_to_load(), _PREPARED) // backend.page_bytes))
+        prepared = min(store.prepare_to_load(), _PREPARED)
+        backend.prepare_pages(-(-prepared // backend.block_bytes["kv"]))
         speculation = None if options.draft == "off" else speculate
         return cls(
             backend, store, info, options.max_queue, vocabulary, speculation, encoder, member

@@ -9,6 +9,7 @@ from rorqual.core.request import Sampling
 from rorqual.core.service import ServiceStats, TierStats
 from rorqual.engine.cache.manager import CacheManager
 from rorqual.engine.cache.state import ModelState
+from rorqual.engine.cache.thinning import Thinning
 from rorqual.engine.connector.loader import Loader
 from rorqual.engine.connector.pinned import TransferContext
 from rorqual.engine.connector.receiver import KvReceiver
@@ -103,7 +104,8 @@ class StepLoop:
         A step in flight may still write to those pages, but steps run in order, so they can be
         reused. Other kinds of state go with the pages that they are found by.
         """
-        for part in (self._saver, self.loader, self.sender, self.receiver, self.state.prefix_cache):
+        transfers = (self._saver, self.loader, self.sender, self.receiver)
+        for part in (*transfers, self.state.prefix_cache, self._thinning):
             part.erase(selects)
         if self.speculator:
             self.speculator.replies.erase(selects)
@@ -152,7 +154,8 @@ class StepLoop:
         self.transfers = TransferContext(self._store, backend, self.state, self._wake)
         self.loader, self._saver = Loader(self.transfers, cost), Saver(self.transfers)
         self.sender, self.receiver = KvSender(self.transfers), KvReceiver(self.transfers)
-        self._cache = cache = CacheManager(self.state, self.loader, self._saver)
+        self._thinning = Thinning(self.state, self._store)
+        self._cache = cache = CacheManager(self.state, self.loader, self._saver, self._thinning)
         self.speculator = self._speculation(backend, cache, cost) if self._speculation else None
         self.scheduler = Scheduler(backend.limits, cache, self.speculator, cost, self._step_seconds)
         self._in_flight = None

@@ -48,6 +48,7 @@ class Sequence:
         self.constraint = constraint
         self.known = len(request.prompt) + len(request.output)
         self.computed = 0
+        self._settled = 0  # Tokens that no later step will reject, or compute again.
         self.cached: int | None = None  # The hit, when it was first admitted.
         self.running = self.finished = False
 
@@ -124,7 +125,8 @@ class Sequence:
         return len(self._scored_in(count)) + (1 if count == self.remaining else 0)
 
     def start(self, position: int) -> None:
-        self.running, self.computed = True, position
+        self.running = True
+        self.computed = self._settled = position
         self.cached = position if self.cached is None else self.cached
 
     def finish(self) -> None:
@@ -137,6 +139,8 @@ class Sequence:
         start, end = self.computed, self.computed + count
         chunk = Chunk([*self.ids(start, end), *drafts], start)
         chunk.before = self.tokens[max(start - LOOKBACK, 0) : start]
+        chunk.pending, chunk.tentative = start - self._settled, 1 + len(drafts)
+        self._settled = end - 1
         if self._embeddings:
             chunk.before = [-1 if token >> 128 else token for token in chunk.before]
             chunk.embeddings = {

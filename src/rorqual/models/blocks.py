@@ -23,7 +23,7 @@ from rorqual.backends.ops import (
 from rorqual.core.errors import StartupError
 from rorqual.models.config import DecoderConfig
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.loaders.tensors import derived, have_equal_values, stacked
+from rorqual.models.loaders.tensors import derived, grouped_rows, have_equal_values, stacked
 from rorqual.models.rope import build_rope
 
 _TABLE = "model.embed_tokens"
@@ -79,12 +79,17 @@ class SelfAttention:
         scale: float | None = None,
         head_norms: bool = False,
         sinks: bool = False,
+        gated: bool = False,
     ) -> None:
+        """If it is `gated`, each head's query is followed by a gate for its result."""
         name, hidden = f"{config.layer_name(index)}.self_attn", config.hidden_size
         heads, kv_heads, head_dim = config.num_attention_heads, config.kv_heads, config.head_size
-        parts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+        parts = {"q_proj": 2 * heads if gated else heads, "k_proj": kv_heads, "v_proj": kv_heads}
         outputs = {f"{name}.{part}": count * head_dim for part, count in parts.items()}
         self.qkv = weights.linear(hidden, outputs, bias=config.qkv_bias)
+        self.gates = None
+        if gated:
+            self.qkv, self.gates = _split_off_gates(self.qkv, heads, head_dim)
         self.out = weights.linear(
             heads * head_dim, {f"{name}.o_proj": hidden}, bias=config.attention_bias
         )
@@ -92,12 +97,13 @@ class SelfAttention:
         def norm(module: str) -> RmsNorm | None:
             return read_norm(weights, config, f"{name}.{module}", head_dim) if head_norms else None
 
+        rope = config.rope_of(index)
         self.attention = Attention(
             heads,
             kv_heads,
             head_dim,
             scale=scale or 1 / math.sqrt(head_dim),  # Unlike `pow`, `sqrt` is exactly rounded.
-            rope=build_rope(config.rope_of(index), head_dim, config.max_position_embeddings),
+            rope=build_rope(rope, config.rotary_size, config.max_position_embeddings),
             window=config.window(index),
             query_norm=norm("q_norm"),
             key_norm=norm("k_norm"),
@@ -106,7 +112,18 @@ class SelfAttention:
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None, scale: float = 1.0) -> T:
         mixed = ops.attend(ops.linear(x, self.qkv), self.attention)
+        if self.gates:
+            mixed = ops.gate(mixed, ops.linear(x, self.gates), "SIGMOID")
         return ops.linear(mixed, self.out, scale=scale, residual=residual)
+
+
+def _split_off_gates(qkv: Matrix, heads: int, head_dim: int) -> tuple[Matrix, Matrix]:
+    parts, biases = (
+        [grouped_rows(each, heads, [head_dim, head_dim]) for each in tensors[:1]]
+        for tensors in (qkv.parts, qkv.biases)
+    )
+    queries, gates = (Matrix((parts[0][i],), tuple(b[i] for b in biases)) for i in range(2))
+    return Matrix(queries.parts + qkv.parts[1:], queries.biases + qkv.biases[1:]), gates
 
 
 class GatedMlp:
@@ -182,5 +199,4 @@ class Mixture:
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         if self.shared:
             residual = self.shared(ops, x, residual)
-        assert residual is not None
         return ops.mix_experts(x, self.experts, scale=self.scale, residual=residual)

@@ -7,7 +7,7 @@ import msgspec
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.quantised import Quantisation
-from rorqual.models.rope import Count, Positive, RopeConfig
+from rorqual.models.rope import Count, Fraction, PartialRopeConfig, Positive, RopeConfig
 
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Epsilon = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
@@ -93,6 +93,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError(f"architectures {self.architectures} has no causal language model")
         if kinds := set(self.layer_types or ()) - self.layer_kinds:
             raise ValueError(f"layer_types {sorted(kinds)} is not supported")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have one entry for each of num_hidden_layers")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_dim is None and self.hidden_size % self.num_attention_heads:
@@ -111,6 +113,11 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_size(self) -> int:
+        """The channels of a head that RoPE takes."""
+        return self.head_size
 
     @property
     def max_context(self) -> int:
@@ -144,7 +151,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         A rope_scaling that was added to a newer config leaves its theta as it was.
         """
         given = (self.rope_scaling, self.rope_parameters)
-        rope = next((rope for rope in given if rope and rope != RopeConfig()), RopeConfig())
+        rope = next((rope for rope in given if rope and rope != type(rope)()), RopeConfig())
         theta = rope.rope_theta or (self.rope_parameters or rope).rope_theta
         return msgspec.structs.replace(
             rope,
@@ -152,6 +159,25 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             original_max_position_embeddings=self.original_max_position_embeddings
             or rope.original_max_position_embeddings,
         )
+
+
+class PartialRopeDecoderConfig(DecoderConfig, frozen=True, kw_only=True):
+    """The settings of families whose RoPE takes only a head's first channels."""
+
+    partial_rotary_factor: Fraction = 1.0
+    rope_scaling: PartialRopeConfig | None = None
+    rope_parameters: PartialRopeConfig | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rotary_size % 2 or not self.rotary_size:
+            raise ValueError("partial_rotary_factor must give an even number of channels")
+
+    @property
+    def rotary_size(self) -> int:
+        ropes = filter(None, (self.rope_scaling, self.rope_parameters))
+        stated = next(filter(None, (each.partial_rotary_factor for each in ropes)), None)
+        return int(self.head_size * (stated or self.partial_rotary_factor))
 
 
 class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -163,8 +189,6 @@ class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have one entry for each of num_hidden_layers")
         if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
 

@@ -1,13 +1,11 @@
 """Gemma 3's text model: five windowed layers to each global one, and norms around each branch."""
 
 import math
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
 
-from rorqual.backends.ops import GELU, Ops, T, Tensor
-from rorqual.core.errors import StartupError
+from rorqual.backends.ops import GELU, Ops, T
 from rorqual.models.blocks import SelfAttention, read_mlp, read_norm
 from rorqual.models.config import Allowed, WindowedConfig
 from rorqual.models.decoder import Decoder
@@ -85,21 +83,3 @@ class Gemma3(Decoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, config := Config.read(checkpoint), Layer)
         self.embedding_scale = math.sqrt(config.hidden_size)
-
-
-def gemma3_without_vision(checkpoint: Checkpoint) -> Gemma3:
-    """Load a multimodal checkpoint's text model, under any of the names that it is saved with."""
-
-    def find(name: str) -> Tensor | None:
-        inner = name.removeprefix("model.")
-        names = (f"language_model.{name}", f"model.language_model.{inner}", name)
-        return next(filter(None, map(checkpoint.find, names)), None)
-
-    outer, text = checkpoint.config, checkpoint.config.get("text_config") or {}
-    if not isinstance(text, dict):
-        raise StartupError(f"{checkpoint.name}: config.json: text_config must be an object")
-    shared = ("tie_word_embeddings", "quantization_config", "quantization", "compression_config")
-    text = text | {name: outer[name] for name in shared if outer.get(name) is not None}
-    return Gemma3(
-        replace(checkpoint, config=text, find=find, config_name="config.json's text_config")
-    )

@@ -8,7 +8,7 @@ import decimal
 import math
 from decimal import Decimal
 from functools import cache
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, msgspec.Meta(ge=1e-15, le=1e15)]
 Theta = Annotated[float, msgspec.Meta(gt=1, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Floats = NDArray[np.float32]
 _EXACT = decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN)
 
@@ -34,6 +35,8 @@ REQUIRED: dict[str, tuple[str, ...]] = {
 
 
 class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    may_be_partial: ClassVar[bool] = False
+
     rope_type: str | None = None
     type: str | None = None  # The older name of rope_type.
     rope_theta: Theta | None = None
@@ -61,7 +64,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             raise ValueError("factor needs a rope_type that says how to scale")
         if self.attn_factor and (self.kind != "yarn" or self.attention_factor):
             raise ValueError("attn_factor needs rope_type 'yarn', and no attention_factor")
-        if self.partial_rotary_factor not in (None, 1):
+        if self.partial_rotary_factor not in (None, 1) and not self.may_be_partial:
             raise ValueError(
                 f"partial_rotary_factor = {self.partial_rotary_factor} is not supported"
             )
@@ -71,6 +74,14 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     @property
     def kind(self) -> str:
         return self.rope_type or self.type or "default"
+
+
+class PartialRopeConfig(RopeConfig, frozen=True, kw_only=True):
+    """The settings of a RoPE that may leave a head's last channels as they are."""
+
+    may_be_partial = True
+
+    partial_rotary_factor: Fraction | None = None
 
 
 @cache

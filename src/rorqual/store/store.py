@@ -27,6 +27,8 @@ from rorqual.store.tiers import default_location, direct, open_tier
 
 RECORD_BYTES = 8 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
 
+Write = Future[list[Extent]]  # It gives the records that one tier then has of what was saved.
+
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
@@ -193,7 +195,7 @@ class Store:
         retention: float | None,
         reused: int | None,
         first: int = 0,
-    ) -> list[Future[None]]:
+    ) -> list[Write]:
         """Give every tier what it lacks, so a hit in a far tier also fills the near ones.
 
         Sparse blocks may start at `first`, from which `source` and `reused` then count.
@@ -201,14 +203,26 @@ class Store:
         chain_in, permit = _chains(geometry, scope, tokens), self.erasures.permit(scope.tenant)
         keep_for = self._retention if retention is None else retention
 
-        def write(executor: TierExecutor) -> None:
-            if permit.valid and (chain := chain_in(executor)):
-                chain, allowed = chain.cut(first), partial(executor.may_write, permit)
-                executor.tier_io.save(chain, geometry.segment, source, keep_for, reused, allowed)
+        def write(executor: TierExecutor) -> list[Extent]:
+            if not (permit.valid and (chain := chain_in(executor))):
+                return []
+            chain, allowed = chain.cut(first), partial(executor.may_write, permit)
+            return executor.tier_io.save(chain, geometry.segment, source, keep_for, reused, allowed)
 
         executors = self._executors.values() if keep_for > 0 else ()
         writes = (each.write(partial(write, each), 8 * len(tokens)) for each in executors)
         return list(filter(None, writes))
+
+    def delete(self, writes: Sequence[Write], block: int) -> None:
+        """Delete the records that these writes gave one sparse block, once they have ended."""
+
+        def delete_from(write: Write) -> None:
+            records = [] if write.cancelled() or write.exception() else write.result()
+            for each in (record for record in records if record.first == block):
+                self._executors[each.tier_io].write(partial(each.tier_io.delete, each.name), 0)
+
+        for write in writes:
+            write.add_done_callback(delete_from)
 
     def flush(self) -> list[Future[None]]:
         """Give futures that end with the writes so far. A tier that has become slow is left out."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import TypeVar
 
 from rorqual.store.daemon_executor import DaemonExecutor
 from rorqual.store.erasure import Erasures, Permit
@@ -15,6 +16,8 @@ _READERS = {"directory": 3}
 _BACKLOG_BYTES = 64 << 20  # That the writes which wait may hold on to.
 _TASK_BYTES = 4096
 _FLUSH_PATIENCE = 10  # Seconds that closing waits for a tier that writes nothing.
+
+T = TypeVar("T")
 
 
 class TierExecutor:
@@ -40,12 +43,12 @@ class TierExecutor:
     def may_write(self, permit: Permit) -> bool:
         return self.watcher.may_write() and permit.valid
 
-    def write(self, task: Callable[[], None], size: int) -> Future[None] | None:
+    def write(self, task: Callable[[], T], size: int) -> Future[T] | None:
         """Queue a task that holds on to `size` bytes, unless too many are waiting."""
 
-        def run() -> None:
+        def run() -> T:
             try:
-                task()
+                return task()
             finally:
                 with self._lock:
                     self._backlog -= size + _TASK_BYTES

@@ -5,11 +5,12 @@ named after its first block and lists the rest, so wherever one record stops mat
 block's key names the record that carries on. Nothing here needs the index.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -161,8 +162,8 @@ class TierIo:
         retention: float,
         reused: int | None,
         allowed: Allowed = lambda: True,
-    ) -> None:
-        """Write what the tier lacks of the chain, and renew the rest.
+    ) -> list[Extent]:
+        """Write what the tier lacks of the chain, renew the rest, and give the records.
 
         `reused` is how many blocks the request hit, or None while it is still running.
         """
@@ -183,6 +184,14 @@ class TierIo:
             self.faults.report_error("writing a record", error)
         if extents:
             self._note(extents, retention, reused)
+        return extents
+
+    def delete(self, name: str) -> None:
+        """Delete a record. One that cannot be deleted now is left to the collector."""
+        self._forget(name)
+        with contextlib.suppress(OSError):
+            self.tier.delete(name)
+            self.catalog.forget(name)
 
     def read_note(self, chain: Chain) -> bytes | None:
         """Give the note, or None if the tier lacks it. It raises `OSError` if it cannot tell."""
@@ -323,9 +332,6 @@ class TierIo:
 
     def _reject(self, name: str, error: RecordError) -> None:
         self.faults.report(error.kind, f"{name} is not used: {error}")
-        self._forget(name)
         # Only a store of this version arrives at this name, so whatever lies here was once its
         # record. Left alone, it would keep every longer chain out of the tier for good.
-        with suppress(OSError):
-            self.tier.delete(name)
-            self.catalog.forget(name)
+        self.delete(name)

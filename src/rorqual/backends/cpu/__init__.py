@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native, program
-from rorqual.backends.cpu.cache import Cache, slice_bytes
+from rorqual.backends.cpu.cache import Cache, log_bytes, slice_bytes
 from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.encoder import CpuEncoderRunner
 from rorqual.backends.cpu.lowering import Lowering
@@ -80,7 +80,8 @@ class CpuBackend:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers), target)
         with _refusing_bad_shapes():
             context = drafting.states if drafting else []
-            layout = Layout(states, context, partial(slice_bytes, kv=target.kv), options.replay)
+            sizes = partial(slice_bytes, kv=target.kv)
+            layout = Layout(states, context, sizes, options.replay, log_bytes)
         packings = target.packings + (drafting.packings if drafting else [])
         weight_bytes = sum(packing.size for packing in packings)
         self._member, shard = member, member and CpuShard(member, target.nodes)
@@ -109,7 +110,9 @@ class CpuBackend:
                 drafting.start(own, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
             built = program.build(nodes, arrays, cache.slices, *shape, bool(layout.replayed))
-            runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
+            runner = _native.Runner(
+                built, machine, cache.pages, cache.window_pages, cache.recurrent
+            )
         self._open: _Open | None = _Open(machine, cache, runner, drafting)
         self._operations = [program.label(node) for node in nodes]
         if shard:
@@ -117,8 +120,7 @@ class CpuBackend:
         if fit:  # Otherwise it would time the disk.
             _choose_reading(machine, self.launch)
 
-        self.page_bytes = layout.page_bytes
-        self.window_page_bytes = layout.window_page_bytes
+        self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
         block = drafting.block if drafting else 0
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)

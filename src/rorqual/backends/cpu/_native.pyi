@@ -28,6 +28,20 @@ class KvFormat(enum.Enum):
     F16 = 0
     Q8 = 1
 
+class Function(enum.Enum):
+    IDENTITY = 0
+    SIGMOID = 1
+    SILU = 2
+    GELU = 3
+
+class RecurrentBytes:
+    @property
+    def state(self) -> int: ...
+    @property
+    def log(self) -> int: ...
+
+def convolution_bytes(channels: int, taps: int, /) -> RecurrentBytes: ...
+def recurrence_bytes(heads: int, key_dim: int, value_dim: int, /) -> RecurrentBytes: ...
 def available_isas() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
 def slice_bytes(kv_heads: int, head_dim: int, format: KvFormat, /) -> int: ...
@@ -62,7 +76,9 @@ class Matrix:
     ) -> None: ...
 
 class Activation:
-    def __init__(self, slope: float, cubic: float, limit: float, shift: float, /) -> None: ...
+    def __init__(
+        self, slope: float, cubic: float, limit: float, shift: float, squared_relu: bool, /
+    ) -> None: ...
 
 class RmsNorm:
     def __init__(self, gain: Sequence[float], epsilon: float, /) -> None: ...
@@ -76,6 +92,7 @@ class Routing:
         groups: int,
         top_groups: int,
         image_bias: Sequence[float] | None,
+        scales: Sequence[float] | None,
     ) -> None: ...
 
 class Scores(enum.Enum):
@@ -100,6 +117,8 @@ class Ngrams:
 
 class Slice:
     def __init__(self, window: int, offset: int, /) -> None: ...
+    @property
+    def offset(self) -> int: ...
 
 class Pages:
     def __init__(self, count: int, bytes: int, /) -> None: ...
@@ -127,7 +146,13 @@ class Machine:
 
 class Runner:
     def __init__(
-        self, program: Program, machine: Machine, pages: Pages, window_pages: Pages, /
+        self,
+        program: Program,
+        machine: Machine,
+        pages: Pages,
+        window_pages: Pages,
+        recurrent: Pages | None = ...,
+        /,
     ) -> None: ...
     def launch(self, step: step.Step, first_op: int = ..., end_op: int = ...) -> Step: ...
     def serve_others(self) -> Step: ...

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import PAGE_TOKENS, KvFormat
-from rorqual.backends.layout import Layout, State
+from rorqual.backends.layout import Layout, State, pool_of
 from rorqual.backends.ops import Attention
+from rorqual.backends.recurrent import Convolution, Recurrent
 from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Part
 
@@ -24,21 +25,36 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
             return _native.entries_bytes(state.ratio, state.dim, state.index_dim)
         case CompressorState():
             return _native.pending_bytes(state.dim)
+        case _:
+            return _recurrent_bytes(state).state + log_bytes(state)
+
+
+def log_bytes(state: State) -> int:
+    return _recurrent_bytes(state).log if isinstance(state, Recurrent) else 0
+
+
+def _recurrent_bytes(state: Recurrent) -> _native.RecurrentBytes:
+    if isinstance(state, Convolution):
+        return _native.convolution_bytes(*state.weight.shape)
+    return _native.recurrence_bytes(state.heads, state.key_dim, state.value_dim)
 
 
 class Cache:
     def __init__(self, layout: Layout, size: int) -> None:
-        count, window_count = layout.count_pages(size)
-        self.pages = _native.Pages(count, layout.page_bytes)
-        self.window_pages = _native.Pages(window_count or 1, layout.window_page_bytes or 64)
+        pools = {
+            pool: _native.Pages(count, layout.block_bytes[pool])
+            for pool, count in layout.count_blocks(size).items()
+        }
+        self.pages, self.recurrent = pools["kv"], pools.get("recurrent")
+        self.window_pages = pools.get("window", self.pages)
         self.slices = {
             each: _native.Slice(each.window or 0, place.start)
             for each, place in layout.places.items()
         }
-        self._layers: dict[Part, list[NDArray[np.uint8]]] = {}
-        for part, states in layout.parts.items():
-            memory = (self.window_pages if part == "window" else self.pages).bytes
-            self._layers[part] = [memory[:, layout.places[each]] for each in states]
+        self._layers: dict[Part, list[NDArray[np.uint8]]] = {
+            part: [pools[pool_of(each)].bytes[:, layout.exported[each]] for each in states]
+            for part, states in layout.parts.items()
+        }
 
     def read(self, pages: list[int], part: Part) -> list[memoryview]:
         return [layer[pages].reshape(-1).data for layer in self._layers[part]]

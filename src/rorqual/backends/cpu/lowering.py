@@ -4,20 +4,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rorqual.backends.cpu._native import Format, KvFormat
+from rorqual.backends.cpu._native import Format, Function, KvFormat
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.panels import BLOCK
 from rorqual.backends.ops import (
-    GELU,
     Activation,
     Attention,
     Experts,
     MarkovHead,
     Matrix,
     Outputs,
+    RmsNorm,
     Rope,
     Tensor,
 )
+from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
     CompressedKv,
     CompressorState,
@@ -128,11 +129,27 @@ class Lowering:
     def layer_norm(self, x: Buffer, gain: Tensor, bias: Tensor, epsilon: float) -> Buffer:
         return self._add("layer_norm", Buffer(x.width), x.as_floats(), gain, bias, epsilon)
 
+    def group_norm(self, x: Buffer, size: int, gain: Tensor, epsilon: float) -> Buffer:
+        return self._add("group_norm", Buffer(x.width), x.as_floats(), size, gain, epsilon)
+
+    def gate(self, x: Buffer, gates: Buffer, function: str, residual: Buffer | None) -> Buffer:
+        rows, base = (x.as_floats(), gates.as_floats()), residual and residual.as_floats()
+        return self._add("gate", Buffer(x.width), *rows, Function[function], base)
+
+    def add(self, x: Buffer, y: Buffer | None, scale: float) -> Buffer:
+        return self._add("add", Buffer(x.width), x.as_floats(), y and y.as_floats(), scale)
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        return self._add("soft_cap", Buffer(x.width), x.as_floats(), cap)
+
+    def columns(self, x: Buffer, first: int, count: int) -> Buffer:
+        return self._add("columns", Buffer(count), x.as_floats(), first)
+
     def linear(self, x: Buffer, w: Matrix, scale: float, residual: Buffer | None) -> Buffer:
         return self._product(x, self._packing(w), scale, residual)
 
-    def gelu(self, x: Buffer, w: Matrix) -> Buffer:
-        return self._product(x, self._packing(w), activation=GELU)
+    def activate(self, x: Buffer, w: Matrix, activation: Activation) -> Buffer:
+        return self._product(x, self._packing(w), activation=activation)
 
     def exact_gelu(self, x: Buffer) -> Buffer:
         return self._add("exact_gelu", Buffer(x.width), x.as_floats())
@@ -147,10 +164,14 @@ class Lowering:
         plain = vars(attention) == vars(Attention(heads, heads, dim, scale, rope=None))
         if self._byte_attention and plain and dim % BLOCK == 0:
             return self._add("attend_in_bytes", out, qkv.as_floats(), heads, scale)
-        return self._add("attend", out, *self._attend(qkv, attention, heads), attention.sinks)
+        return self._add("attend", out, *self._attend(qkv, attention, heads, attention.query_norm))
+
+    def attend_cached(self, queries: Buffer, attention: Attention, norm: RmsNorm | None) -> Buffer:
+        out = Buffer(queries.width, floats=attention.head_dim % BLOCK != 0)
+        return self._add("attend", out, *self._attend(queries, attention, attention.heads, norm))
 
     def cache(self, kv: Buffer, attention: Attention) -> None:
-        self.nodes.append(Node("attend", (None, *self._attend(kv, attention, heads=0))))
+        self.nodes.append(Node("attend", (None, *self._attend(kv, attention, 0, None))))
 
     def attend_mla(
         self, queries: Buffer, rope_queries: Buffer, kv: Buffer, attention: Attention
@@ -161,16 +182,35 @@ class Lowering:
         settings = (attention.heads, attention.scale, self.kv, attention, *attention.mla)
         return self._add("attend_latent", Buffer(queries.width), *rows, *settings)
 
-    def mix_experts(self, x: Buffer, experts: Experts, scale: float, residual: Buffer) -> Buffer:
+    def mix_experts(
+        self,
+        x: Buffer,
+        experts: Experts,
+        scale: float,
+        residual: Buffer | None,
+        routed_by: Buffer | None,
+    ) -> Buffer:
         # The router is tiny and its errors change the choice of experts, so it stays as stored.
-        logits = self._product(x, Packing(experts.router, None)).as_floats()
-        gate_up = self._packing(experts.gate_up, gated=True)
+        logits = self._product(routed_by or x, Packing(experts.router, None)).as_floats()
+        gate_up = self._packing(experts.gate_up, gated=experts.gated)
         down = self._packing(experts.down)
         hidden = Buffer(gate_up.outputs, experts.top_k).as_input_of(down)
         outputs = Buffer(down.outputs, experts.top_k, floats=True)
         routed = (x.as_input_of(gate_up), logits, gate_up, down, experts.top_k, hidden, outputs)
-        settings = (scale, residual.as_floats(), experts.routing, experts.activation)
+        settings = (scale, residual and residual.as_floats(), experts.routing, experts.activation)
         return self._add("mix_experts", Buffer(down.outputs), *routed, *settings)
+
+    # The operations of csrc/ops/recurrent.h.
+
+    def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
+        settings = (convolution, convolution.weight, convolution.bias, convolution.silu)
+        return self._add("convolve", Buffer(x.width), x.as_floats(), *settings)
+
+    def delta_rule(self, qkv: Buffer, gates: Buffer, net: DeltaNet) -> Buffer:
+        return self._recur("delta_rule", qkv, gates, net)
+
+    def selective_scan(self, ubc: Buffer, steps: Buffer, mamba: Mamba) -> Buffer:
+        return self._recur("selective_scan", ubc, steps, mamba, mamba.skip, *mamba.step_limits)
 
     # The operations of csrc/ops/sparse.h.
 
@@ -241,11 +281,25 @@ class Lowering:
         rows = (streams.as_floats(), keys_and_value.as_floats())
         return self._add("inject", Buffer(streams.width), *rows, gain, epsilon)
 
-    def _attend(self, qkv: Buffer, attention: Attention, heads: int) -> tuple[object, ...]:
+    def _recur(
+        self, name: str, x: Buffer, gates: Buffer, layer: DeltaNet | Mamba, *more: object
+    ) -> Buffer:
+        out = Buffer(layer.heads * layer.value_dim, floats=True)
+        settings = (layer, layer.key_heads, layer.key_dim, layer.log_rates, layer.step_bias)
+        return self._add(name, out, x.as_floats(), gates.as_floats(), *settings, *more)
+
+    def _attend(
+        self, qkv: Buffer, attention: Attention, heads: int, query_norm: RmsNorm | None
+    ) -> tuple[object, ...]:
         """Give the arguments that the native `attend` takes with or without queries."""
         angles = self._rope(attention.rope) if attention.rope else None
         shape = (heads, attention.kv_heads, attention.head_dim, attention.scale, self.kv)
-        return qkv.as_floats(), angles, *shape, attention, attention.query_norm, attention.key_norm
+        scales = None
+        if heads and attention.position_scale:
+            scales = self._add("position_scales", Buffer(1, floats=True), *attention.position_scale)
+        norms, sinks = (query_norm, attention.key_norm), attention.sinks if heads else None
+        more = (sinks, attention.value_epsilon, scales)
+        return qkv.as_floats(), angles, *shape, attention, *norms, *more
 
     def _rope(self, rope: Rope, every: int = 1) -> Buffer:
         """Give RoPE's cosines and sines, which all layers share, for groups of `every` tokens."""

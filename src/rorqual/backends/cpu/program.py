@@ -14,6 +14,7 @@ from rorqual.backends.cpu.lowering import Buffer
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
+from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import CompressedKv, CompressorState, Ngrams, SparseAttention
 from rorqual.backends.tracer import Graph, Node, RowSet, row_sets
 
@@ -38,9 +39,11 @@ def build(
             case Packing():
                 return matrix(argument, arrays[argument])
             case Tensor():
-                return read_finite(argument).astype(np.float32).tolist()
+                return read_finite(argument).astype(np.float32).ravel().tolist()
             case Attention() | SparseAttention() | CompressorState():
                 return slices[argument]
+            case Convolution() | DeltaNet() | Mamba():
+                return slices[argument].offset
             case CompressedKv():
                 return _native.Entries(
                     slices[argument], argument.ratio, argument.dim, argument.index_dim

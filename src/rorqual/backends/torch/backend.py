@@ -83,14 +83,14 @@ class TorchBackend:
             if shard:
                 shard.start(self.numerics_id)
 
-            def open_with(counts: tuple[int, int]) -> _Open:
+            def open_with(counts: Mapping[Part, int]) -> _Open:
                 cache = Cache.of(layout, counts, device, options.kv)
                 runner = Runner(program, device, weights, cache, reads, shard)
                 return _Open(cache, KvCopier(device, cache, layout), runner, drafting)
 
             if not device.is_host and not member:
                 # PyTorch keeps the memory that this step needs, so what is then free is to spare.
-                self._open: _Open | None = open_with((1, 1))
+                self._open: _Open | None = open_with(dict.fromkeys(layout.block_bytes, 1))
                 self.launch(_trial(tokens, reads)).wait()
                 self._open = None
             size = options.memory or memory.cache_bytes(
@@ -98,13 +98,13 @@ class TorchBackend:
                 member.ranks_on_host if member else 1,
                 shard.working_bytes(tokens) if shard else 0,
             )
-            self._open = opened = open_with(layout.count_pages(size))
+            self._open = opened = open_with(layout.count_blocks(size))
             if drafting:
                 drafting.start(device, weights, opened.cache, opened.copier)
             if not member:  # A group has its first step once all its ranks are ready.
                 self.launch(_trial(1, 1)).wait()
 
-        self.page_bytes, self.window_page_bytes = layout.page_bytes, layout.window_page_bytes
+        self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
         self.limits = layout.limits(size, tokens, reads, drafting.block if drafting else 0)
         types = Counter(part.dtype for each in find(Matrix, graph) for part in each.parts)

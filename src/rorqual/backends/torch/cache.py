@@ -9,6 +9,7 @@ from torch import Tensor
 from rorqual.backends.layout import PAGE_TOKENS, Layout, State
 from rorqual.backends.ops import Attention
 from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
+from rorqual.backends.step import Part
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
 from rorqual.backends.torch.operands import SCALE_BLOCK
@@ -62,9 +63,13 @@ class Cache:
             ]
 
     @classmethod
-    def of(cls, layout: Layout, counts: tuple[int, int], device: Device, kv: KvFormat) -> "Cache":
-        sizes = zip(counts, (layout.page_bytes, layout.window_page_bytes), strict=True)
-        pages, window_pages = (device.zeros(count + 1, size) for count, size in sizes)
+    def of(
+        cls, layout: Layout, counts: Mapping[Part, int], device: Device, kv: KvFormat
+    ) -> "Cache":
+        pools: tuple[Part, ...] = ("kv", "window")
+        pages, window_pages = (
+            device.zeros(counts.get(pool, 0) + 1, layout.block_bytes.get(pool, 0)) for pool in pools
+        )
         device.record_event().synchronize()  # Other streams may write at once.
         return cls(pages, window_pages, layout.places, kv)
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from rorqual.backends import weights as stored
 from rorqual.backends.blocks import Array
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.ops import GELU, Activation, Attention, Experts, Matrix, RmsNorm, Rope
+from rorqual.backends.ops import Activation, Attention, Experts, Matrix, RmsNorm, Rope
 from rorqual.backends.sparse import (
     CompressedKv,
     CompressorState,
@@ -88,8 +88,8 @@ class Pass:
     def linear(self, x: Tensor, w: Matrix, scale: float, residual: Tensor | None) -> Tensor:
         return self._kernels.product(x, self._weights[w], Epilogue(scale=scale, residual=residual))
 
-    def gelu(self, x: Tensor, w: Matrix) -> Tensor:
-        return self._kernels.product(x, self._weights[w], Epilogue(GELU))
+    def activate(self, x: Tensor, w: Matrix, activation: Activation) -> Tensor:
+        return self._kernels.product(x, self._weights[w], Epilogue(activation))
 
     def exact_gelu(self, x: Tensor) -> Tensor:
         return torch.nn.functional.gelu(x)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rorqual.backends.step import Chunk, Part, Step
-from rorqual.engine.cache.block_pool import BlockPool
+from rorqual.engine.cache.block_pool import NONE, BlockPool, SnapshotPool
 from rorqual.engine.cache.prefix_cache import PrefixHit
 from rorqual.engine.sequence import Sequence
 
@@ -88,7 +88,8 @@ class SnapshotKind(StateKind):
     A block has the index of its page. These calls let the connector move any such kind.
     """
 
-    pool: BlockPool
+    pool: SnapshotPool
+    interval: int  # Tokens between the snapshots that last.
 
     def blocks_at(self, end: int) -> range:
         """Give the indices of the blocks that make up a snapshot at this position."""
@@ -100,6 +101,19 @@ class SnapshotKind(StateKind):
 
     def cached(self, pages: list[int], indices: Iterable[int]) -> dict[int, int]:
         """Find those blocks that are in memory for a prefix's pages, by their indices."""
+        found = {index: self.pool.of(pages[index]) for index in indices if index < len(pages)}
+        return {index: block for index, block in found.items() if block != NONE}
+
+    def last_snapshot(self, pages: list[int]) -> dict[int, int]:
+        """Find the blocks in memory from which to resume after these full pages."""
+        raise NotImplementedError
+
+    def serves(self, pages: list[int]) -> bool:
+        """Say whether those blocks are as good as any that could be taken there."""
+        raise NotImplementedError
+
+    def forks(self, sequence: Sequence) -> Iterable[int]:
+        """Give where a running sequence takes snapshots for other conversations."""
         raise NotImplementedError
 
     def held(self, sequence: Sequence, indices: Iterable[int]) -> dict[int, int]:

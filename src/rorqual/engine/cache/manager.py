@@ -1,7 +1,9 @@
 """The KV cache manager: the scheduler's one way to all kinds of state, and to the store."""
 
 from rorqual.backends.step import Chunk, Step
+from rorqual.engine.cache.kind import SnapshotKind, StateKind
 from rorqual.engine.cache.state import CacheHit, ModelState
+from rorqual.engine.cache.thinning import Thinning
 from rorqual.engine.connector.loader import Loader
 from rorqual.engine.connector.saver import Saver
 from rorqual.engine.sequence import Sequence
@@ -10,10 +12,10 @@ from rorqual.engine.sequence import Sequence
 class CacheManager:
     """The scheduler's `KvCache`, whose methods are described there."""
 
-    def __init__(self, state: ModelState, loader: Loader, saver: Saver) -> None:
+    def __init__(self, state: ModelState, loader: Loader, saver: Saver, thinning: Thinning) -> None:
         self.memory_hits = 0  # Tokens.
         self._state, self._kinds = state, state.kinds
-        self._loader, self._saver = loader, saver
+        self._loader, self._saver, self._thinning = loader, saver, thinning
 
     def find(self, sequence: Sequence) -> CacheHit:
         return self._state.find(sequence)
@@ -66,7 +68,7 @@ class CacheManager:
     def commit(self, sequence: Sequence) -> None:
         for kind in self._kinds:
             for blocks in kind.commit(sequence):
-                self._saver.save(kind, sequence, blocks)
+                self._save(kind, sequence, blocks, leaving=False)
             kind.trim(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -74,6 +76,13 @@ class CacheManager:
         if sequence in self._state.context.tables:
             for kind in self._kinds:
                 for blocks in kind.snapshot(sequence):
-                    self._saver.save(kind, sequence, blocks, leaving=True)
+                    self._save(kind, sequence, blocks, leaving=True)
+            if sequence.finished and self._state.snapshot_kinds:
+                self._thinning.thin(sequence)
             for kind in reversed(self._kinds):  # The others are found through the first's pages.
                 kind.release(sequence)
+
+    def _save(self, kind: StateKind, sequence: Sequence, blocks: range, *, leaving: bool) -> None:
+        writes = self._saver.save(kind, sequence, blocks, leaving=leaving)
+        if isinstance(kind, SnapshotKind):
+            self._thinning.note(kind, sequence, blocks, writes)

@@ -35,16 +35,17 @@ class _Table:
     seen: int  # Tokens for which pages are attached, and snapshots taken.
     attention_start: int  # Where it began, if it had nothing before that.
     points: set[int]  # Where it takes a snapshot.
+    forks: set[int]  # Those of them that are for other conversations.
 
 
 class SlidingWindow(SnapshotKind):
     part = "window"
     pool: SnapshotPool
 
-    def __init__(self, limits: Limits, context: FullContext) -> None:
+    def __init__(self, limits: Limits, context: FullContext, interval: int) -> None:
         self.pool = SnapshotPool(limits.window_pages)
         self.tables: dict[Sequence, _Table] = {}
-        self.interval = max(1 << (8 * limits.window_back).bit_length(), 32 * limits.page_tokens)
+        self.interval = max(1 << (8 * limits.window_back).bit_length(), interval)
         self._context, self._size = context, limits.page_tokens
         self._back, self._reach = limits.window_back, limits.window_reach
         self._replayed, self._approximate = limits.replayed, limits.approximate
@@ -90,13 +91,16 @@ class SlidingWindow(SnapshotKind):
         at = resume.position // self._size
         first = at - len(resume.shared)
         self.pool.hold(resume.shared)
+        request = sequence.request
+        hints = (request.shared_prefix, request.stable_prefix or 0)
         table = self.tables[sequence] = _Table(
             pages=[NONE] * first + list(resume.shared),
             first=first,
             exact=max(first, resume.exact_from // self._size),
             seen=resume.position - 1,
             attention_start=resume.position if resume.exact_from else 0,
-            points={prefix.length, len(sequence.request.prompt)},  # Requests branch at these.
+            points={prefix.length, len(request.prompt), *hints},  # Requests branch at these.
+            forks={prefix.length} if resume.position < resume.goal - self._size else set(),
         )
         self.reserve(sequence, self._first_end(sequence, resume) * self._size, 0)
         if resume.copy_source != NONE:
@@ -110,6 +114,7 @@ class SlidingWindow(SnapshotKind):
 
     def branch(self, sequence: Sequence, position: int) -> None:
         self.tables[sequence].points.add(position)
+        self.tables[sequence].forks.add(position)
 
     def commit(self, sequence: Sequence) -> list[range]:
         """Share what the sequence has computed, and take the snapshots that are due."""
@@ -141,9 +146,14 @@ class SlidingWindow(SnapshotKind):
     def first_needed(self, position: int) -> int:
         return max(position - self._back, 0) // self._size
 
-    def cached(self, pages: list[int], indices: Iterable[int]) -> dict[int, int]:
-        found = {index: self.pool.of(pages[index]) for index in indices if index < len(pages)}
-        return {index: page for index, page in found.items() if page != NONE}
+    def last_snapshot(self, pages: list[int]) -> dict[int, int]:
+        return self.cached(pages, self.blocks_at(len(pages) * self._size))
+
+    def serves(self, pages: list[int]) -> bool:
+        return len(self.last_snapshot(pages)) == len(self.blocks_at(len(pages) * self._size))
+
+    def forks(self, sequence: Sequence) -> Iterable[int]:
+        return self.tables[sequence].forks
 
     def held(self, sequence: Sequence, indices: Iterable[int]) -> dict[int, int]:
         return {index: self.tables[sequence].pages[index] for index in indices}

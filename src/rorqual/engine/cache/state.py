@@ -7,7 +7,9 @@ from rorqual.backends.step import Backend
 from rorqual.engine.cache.full_context import DraftContext, FullContext
 from rorqual.engine.cache.kind import Resume, SnapshotKind, StateKind
 from rorqual.engine.cache.prefix_cache import PrefixCache, PrefixHit
+from rorqual.engine.cache.recurrent import RecurrentState
 from rorqual.engine.cache.sliding_window import SlidingWindow
+from rorqual.engine.cache.snapshot_points import snapshot_interval
 from rorqual.engine.sequence import Sequence
 
 
@@ -31,11 +33,17 @@ class ModelState:
         self.prefix_cache = PrefixCache(limits.pages, limits.page_tokens)
         self.context = FullContext(self.prefix_cache)
         self.kinds: list[StateKind] = [self.context]
-        self.block_bytes = {"kv": backend.page_bytes, "window": backend.window_page_bytes}
+        self.block_bytes = backend.block_bytes
         if "draft" in backend.parts:
             self.kinds.append(DraftContext())
+        sizes = {part: info.page_bytes for part, info in backend.parts.items()}
+        window_pages = limits.window_back // limits.page_tokens + 2
+        snapshot_bytes = window_pages * sizes.get("window", 0) + sizes.get("recurrent", 0)
+        interval = snapshot_interval(snapshot_bytes, sizes["kv"], limits.page_tokens)
         if limits.window_pages:
-            self.kinds.append(SlidingWindow(limits, self.context))
+            self.kinds.append(SlidingWindow(limits, self.context, interval))
+        if limits.recurrent_blocks:
+            self.kinds.append(RecurrentState(limits, self.context, interval))
 
     @property
     def snapshot_kinds(self) -> list[SnapshotKind]:

@@ -68,7 +68,7 @@ class PeerTransfer:
         self._command(partial(sender.open, send))
         try:
             first, last = wanted.first, False
-            most = max(_CHUNK_BYTES // self._backend.page_bytes, 1)
+            most = max(_CHUNK_BYTES // self._backend.block_bytes["kv"], 1)
             paged = [kind.part for kind in self._loop.state.paged_kinds if kind.part in parts]
             while not last:
                 ready = await queue.get()
@@ -100,14 +100,16 @@ class PeerTransfer:
                 if not (to := await queue.get()):
                     return
                 end = to.first * self._size
-                empty = {kind.part: indices for kind, indices in to.empty.items()}
-                async with contextlib.aclosing(export(PullRequest(to.first, self._ids))) as chunks:
+                sparse = [kind.part for kind in self._loop.state.snapshot_kinds]
+                asked = {part: name for part, name in self._ids.items() if part not in sparse}
+                asked |= {kind.part: self._ids[kind.part] for kind in to.empty if to.empty[kind]}
+                async with contextlib.aclosing(export(PullRequest(to.first, asked))) as chunks:
                     async for chunk in chunks:
-                        if not (part := next(filter(chunk.parts.__contains__, empty), None)):
+                        if not (part := next(filter(chunk.parts.__contains__, sparse), None)):
                             await asyncio.to_thread(self._place, to, chunk, end)
                             self.received_tokens += chunk.end - end
                             end = chunk.end
-                        elif (index := chunk.first) in empty[part]:
+                        elif part in asked and to.takes(part, index := chunk.first):
                             block = (part, index, index + 1, chunk.parts[part])
                             await asyncio.to_thread(_write, to.pinned, *block)
                             arrived[part].append(index)

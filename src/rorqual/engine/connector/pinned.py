@@ -13,7 +13,7 @@ from rorqual.engine.cache.prefix_cache import PrefixHit
 from rorqual.engine.cache.state import ModelState
 from rorqual.store.store import Geometry, Store
 
-Snapshots = Mapping[SnapshotKind, Mapping[int, int]]  # Each kind's blocks, by their indices.
+Snapshots = Mapping[SnapshotKind, dict[int, int]]  # Each kind's blocks, by their indices.
 
 
 class PinnedPages:
@@ -43,6 +43,12 @@ class PinnedPages:
             if allowed:
                 self._backend.import_pages(self._ids(part, first, end), sections, part)
             return allowed
+
+    def renumber(self, part: Part, old: int, new: int) -> None:
+        """Have an empty block of a snapshot stand for another index."""
+        with self._access() as allowed:
+            if allowed:
+                self._by_part[part][new] = self._by_part[part].pop(old)
 
     def lack_drafts(self, first: int, end: int) -> None:
         with self._access() as allowed:
@@ -140,6 +146,17 @@ class Destination:
         pages += [context.pool.allocate() for _ in range(self.first, count)]
         for kind, indices in self.empty.items():
             cached[kind].update({index: kind.pool.allocate() for index in indices})
+
+    def takes(self, part: Part, index: int) -> bool:
+        """Claim an empty block for one that arrives. A sender's snapshot may be an earlier one."""
+        kind = next(kind for kind in self.empty if kind.part == part)
+        if index in (empty := self.empty[kind]):
+            empty.remove(index)
+        elif empty and 0 <= index < empty[-1] and index not in self.pinned.snapshots[kind]:
+            self.pinned.renumber(part, empty.pop(), index)
+        else:
+            return False
+        return True
 
     def close(self, end: int = 0, arrived: Mapping[Part, Iterable[int]] | None = None) -> None:
         """Cache what has arrived: the tokens before `end`, and these blocks of snapshots."""

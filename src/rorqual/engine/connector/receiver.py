@@ -61,7 +61,7 @@ class KvReceiver:
         end = len(receive.tokens) - (len(receive.tokens) % size if kinds else 0)
         hit = pool.match(receive.scope, receive.tokens, end)
         wanted = {}
-        for kind in kinds:
+        for kind in (each for each in kinds if hit.length < end or not each.serves(hit.shared)):
             cached = kind.cached(hit.shared, kind.blocks_at(end))
             wanted[kind] = [index for index in kind.blocks_at(end) if index not in cached]
         if hit.length == end and not any(wanted.values()):

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from rorqual.backends.step import Part
 from rorqual.engine.cache.kind import SnapshotKind, StateKind
 from rorqual.engine.connector.pinned import TransferContext
 from rorqual.engine.sequence import Sequence
+from rorqual.store.store import Write
 
 PATIENCE = 1.0  # Seconds that requests which need the pages wait for a write.
 
@@ -28,7 +28,8 @@ class _Save:
             blocks.start,
             sequence.tokens[: blocks.stop * context.page_tokens],
         )
-        self.writes: list[Future[None]] | None = None
+        self.writes: list[Write] = []
+        self.given_up = False
         self.deadline = float("inf")
         if isinstance(kind, SnapshotKind):
             self._parts = [kind.part]
@@ -40,16 +41,17 @@ class _Save:
 
     @property
     def done(self) -> bool:
-        return self.writes is not None and all(write.done() for write in self.writes)
+        began = self.deadline < float("inf")
+        return self.given_up or (began and all(write.done() for write in self.writes))
 
     def _start(self) -> None:
         if not self.pinned.revoked:
             self.deadline = time.monotonic() + PATIENCE
-            self.writes = [write for part in self._parts for write in self._write(part)]
+            self.writes += [write for part in self._parts for write in self._write(part)]
             self._context.watch(self.writes)
             self._context.wake()  # There may be no writes to wait for.
 
-    def _write(self, part: Part) -> list[Future[None]]:
+    def _write(self, part: Part) -> list[Write]:
         def read(first: int, end: int) -> list[memoryview] | None:
             return self.pinned.read(part, self._first + first, self._first + end)
 
@@ -75,11 +77,14 @@ class Saver:
 
     def save(
         self, kind: StateKind, sequence: Sequence, blocks: range, *, leaving: bool = False
-    ) -> None:
-        """Save blocks that the sequence holds. While it runs, its pages go a record at a time."""
+    ) -> list[Write]:
+        """Save blocks that the sequence holds. While it runs, its pages go a record at a time.
+
+        The list that it returns gets the writes, once they begin.
+        """
         context = self._context
         if not context.store:
-            return
+            return []
         hit = (sequence.cached or 0) // context.page_tokens
         reused = None
         if isinstance(kind, SnapshotKind):
@@ -90,10 +95,12 @@ class Saver:
         else:  # So that a long prompt survives a crash half way.
             blocks = range(blocks.stop - blocks.stop % context.geometries[kind.part].segment)
             if blocks.stop <= self._saved.get(sequence, hit):
-                return
+                return []
             self._saved[sequence] = blocks.stop
-        if blocks:
-            self._saves.append(_Save(context, kind, sequence, blocks, reused))
+        if not blocks:
+            return []
+        self._saves.append(_Save(context, kind, sequence, blocks, reused))
+        return self._saves[-1].writes
 
     def is_busy(self) -> bool:
         """Say whether pages are pinned here, which will come back."""
@@ -103,7 +110,7 @@ class Saver:
         """Stop waiting for writes that have had their time, since pages are short."""
         for save in self._saves:
             if time.monotonic() > save.deadline:
-                save.writes = []
+                save.given_up = True
 
     def poll(self) -> None:
         self._end([save for save in self._saves if save.done])

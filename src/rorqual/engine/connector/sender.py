@@ -37,10 +37,8 @@ class KvSender:
     def open(self, send: Send) -> None:
         hit = self._context.pool.match(send.request.scope, send.tokens, len(send.tokens))
         pages = hit.shared + ([] if hit.copy_source is None else [hit.copy_source])
-        whole = hit.length == len(send.tokens) and all(
-            len(kind.cached(pages, indices := kind.blocks_at(hit.length))) == len(indices)
-            for kind in self._context.state.snapshot_kinds
-        )
+        kinds = self._context.state.snapshot_kinds
+        whole = hit.length == len(send.tokens) and all(kind.serves(hit.shared) for kind in kinds)
         if send.follows and not whole:
             self._following.append(send)
         self._pin(send, pages, hit.length, last=whole or not send.follows)
@@ -83,6 +81,6 @@ class KvSender:
         if end <= send.end and not last:
             return
         send.end, pages = end, pages[: -(-end // size)]
-        snapshots = {kind: kind.cached(pages, kind.blocks_at(end)) for kind in kinds if last}
+        snapshots = {kind: kind.last_snapshot(pages) for kind in kinds if last}
         pinned = self._context.pin(pages, snapshots, lambda: send.post(ready))
         ready, self._pinned[pinned] = ReadyPages(pinned, end, last), send

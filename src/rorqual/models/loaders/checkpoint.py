@@ -14,6 +14,9 @@ from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
 from rorqual.models.loaders.safetensors import Shards, read_json
 
+# The settings of a multimodal config that hold for its text model too.
+_SHARED = ("tie_word_embeddings", "quantization_config", "quantization", "compression_config")
+
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
@@ -58,6 +61,20 @@ class Checkpoint:
         return cls(
             name, gguf.folder, gguf.config, gguf.generation_config, gguf.tensors.get, "its header"
         )
+
+    def text_model(self) -> Self:
+        """View a multimodal checkpoint's text model, under any of its usual names."""
+
+        def find(name: str) -> Tensor | None:
+            inner = name.removeprefix("model.")
+            names = (f"language_model.{name}", f"model.language_model.{inner}", name)
+            return next(filter(None, map(self.find, names)), None)
+
+        outer, text = self.config, self.config.get("text_config") or {}
+        if not isinstance(text, dict):
+            raise StartupError(f"{self.name}: config.json: text_config must be an object")
+        text = text | {name: outer[name] for name in _SHARED if outer.get(name) is not None}
+        return replace(self, config=text, find=find, config_name="config.json's text_config")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if not (tensor := self.find(name)):

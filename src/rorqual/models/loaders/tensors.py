@@ -57,6 +57,25 @@ def split_heads(tensor: Tensor, heads: int, cut: int) -> tuple[Tensor, Tensor]:
     return part(0, cut), part(cut, size)
 
 
+def grouped_rows(tensor: Tensor, groups: int, sizes: Sequence[int]) -> list[Tensor]:
+    """Split rows that lie in groups, each with parts of these sizes, into one tensor a part."""
+    if tensor.dtype == "FP8" and any(size % TILE for size in sizes):
+        raise StartupError(
+            f"{tensor.file}: tensor {tensor.name} is FP8, "
+            f"so the parts of its heads must be multiples of {TILE} rows"
+        )
+
+    def part(start: int, size: int) -> Tensor:
+        def take(rows: Array) -> Array:
+            some = rows.reshape(groups, -1, *rows.shape[1:])[:, start : start + size]
+            return some.reshape(groups * size, *rows.shape[1:]).copy()
+
+        taken = derived(tensor, (groups * size, *tensor.shape[1:]), take)
+        return replace(taken, name=f"{tensor.name}[{start}::{sum(sizes)}]", map=None)
+
+    return [part(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
 def flattened(tensor: Tensor) -> Tensor:
     """View a stack of matrices as one."""
     count, rows, inputs = tensor.shape

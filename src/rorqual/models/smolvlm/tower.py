@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rorqual.backends.ops import Attention, Matrix, Ops, T
+from rorqual.backends.ops import GELU, Attention, Matrix, Ops, T
 from rorqual.backends.step import Backend, Floats
 from rorqual.core.options import WeightFormat
 from rorqual.core.request import Image
@@ -39,7 +39,7 @@ class Layer:
     def __call__(self, ops: Ops[T], x: T) -> T:
         mixed = ops.attend(ops.linear(self.attention_norm(ops, x), self.qkv), self.attention)
         x = ops.linear(mixed, self.out, residual=x)
-        return ops.linear(ops.gelu(self.norm(ops, x), self.up), self.down, residual=x)
+        return ops.linear(ops.activate(self.norm(ops, x), self.up, GELU), self.down, residual=x)
 
 
 class Siglip:

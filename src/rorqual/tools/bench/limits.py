@@ -108,7 +108,7 @@ class StepCost:
             case "linear", (_, w, *_):
                 is_head = w.outputs == self.vocab_size
                 self._multiply(w, rows=w.experts * (self.sequences if is_head else self.tokens))
-            case "gelu" | "swiglu", (_, w, *_):
+            case "activate" | "swiglu", (_, w, *_):
                 self._multiply(w, self.tokens)
             case "weigh_streams", (_, connection):
                 self._multiply(connection.map, self.tokens)
@@ -119,10 +119,14 @@ class StepCost:
                 for w in (experts.gate_up, experts.down):
                     self._multiply(w, self.tokens * experts.top_k, touched)
                     self.expert_bytes += touched * self.packings[w].size
-            case "attend", (_, attention):
+            case "attend" | "attend_cached", (_, attention, *_):
                 channels = min(self.context, attention.window or self.context) * attention.head_dim
                 self.float32 += 4 * self.tokens * attention.heads * channels
                 self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
+            case "delta_rule" | "selective_scan", (*_, layer):
+                numbers = layer.heads * layer.key_dim * layer.value_dim
+                self.float32 += (7 if node.name == "delta_rule" else 5) * self.tokens * numbers
+                self.bytes += 2 * 4 * self.sequences * numbers  # It is read and written.
             case "attend_mla", (*_, attention):
                 channels = self.context * attention.head_dim
                 self.float32 += 4 * self.tokens * attention.heads * channels
