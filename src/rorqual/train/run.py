@@ -10,7 +10,8 @@ import torch
 
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.ops import Matrix, Model, SelfDrafting
-from rorqual.backends.tracer import embedding_of, trace
+from rorqual.backends.recurrent import Recurrent
+from rorqual.backends.tracer import embedding_of, states_of, trace
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.loading import open_processor
@@ -48,10 +49,15 @@ class Target:
 
     @classmethod
     def of(cls, network: Model) -> "Target":
-        """Find the tables in the model's graph, which works for every family."""
+        """Find the tables in the model's graph, or refuse a model that cannot be a target."""
         if isinstance(network, SelfDrafting):
             raise StartupError("this family of models takes only the drafter in its own checkpoint")
         graph, outputs = trace(network.forward)
+        # Hidden states come from an encoder runner, in which no state outlives its layer.
+        if any(isinstance(state, Recurrent) for state in states_of(graph)):
+            raise StartupError("a drafter cannot be trained for a model with recurrent layers")
+        if any(node.name == "attend_cached" for node in graph):
+            raise StartupError("a drafter cannot be trained for a model whose layers share KV")
         last = next(node for node in graph if outputs.logits in node.results)
         if last.name != "linear" or last.arguments[1].biases:
             raise StartupError("a drafter needs a model whose logits are a plain linear map")

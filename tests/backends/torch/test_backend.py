@@ -136,7 +136,7 @@ def test_the_cache_is_sized_from_free_memory(tiny_dense, monkeypatch):
     def pages(free):
         monkeypatch.setattr(Device, "free_bytes", lambda device: free)
         backend = on_torch(tiny_dense, memory=None)
-        return backend.limits.pages * backend.page_bytes / 2**20
+        return backend.limits.pages * backend.block_bytes["kv"] / 2**20
 
     assert [pages(size << 20) for size in (300, 400)] == pytest.approx([22, 72], abs=0.1)
 

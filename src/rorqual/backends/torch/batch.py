@@ -123,6 +123,9 @@ class Indexing:
         tiles += [(0, 0)] * (rows - len(tiles) if rounded else 0)
         indices = {name: each[order] for name, each in by_row.items()}
         indices |= tables | {"order": np.argsort(order), "tiles": np.array(tiles)}
+        if 0 < len(reads) < rows:  # For attention that caches nothing.
+            read_tiles = tile_bounds(np.bincount(own[reads]).tolist())
+            indices |= {"read order": np.arange(len(reads)), "read tiles": np.array(read_tiles)}
         arrays: dict[str, NDArray[Any]] = {
             name: each.astype(np.int32, copy=False) for name, each in indices.items()
         }

@@ -1,17 +1,19 @@
 """The kernels that `plain` and `kernels` both offer.
 
-They are all the operations that add up more than a few numbers. The rest work element by element,
-which PyTorch does alike in any batch. A result may be narrower than float32.
+They are all the operations that add up more than a few numbers, and the gates. The rest work
+element by element, which PyTorch does alike in any batch. A result may be narrower than float32.
 """
 
 from typing import Protocol
 
 from torch import Tensor
 
+from rorqual.backends.ops import Function
 from rorqual.backends.torch.formats import Form
 from rorqual.backends.torch.operands import (
     Epilogue,
     Groups,
+    HeadNorms,
     Heads,
     KeyRanges,
     Norm,
@@ -26,7 +28,11 @@ from rorqual.backends.torch.operands import (
 
 
 class Kernels(Protocol):
-    def normalise(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor: ...
+    def normalise(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+        """Normalise the last axis. With [rows, groups, size], the gain may have a row for each."""
+
+    def gate(self, x: Tensor, gates: Tensor, function: Function, residual: Tensor | None) -> Tensor:
+        """Do as `Ops.gate` does."""
 
     def product(self, x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
         """Multiply x by a weight. Each map of a stack has its own share of x and of the result."""
@@ -40,20 +46,24 @@ class Kernels(Protocol):
     def grouped_product(self, x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
         """Multiply each (row, expert) pair of a group. Consecutive pairs share a row of x."""
 
-    def combine(self, outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> Tensor:
+    def combine(
+        self, outputs: Tensor, shares: Tensor, scale: float, residual: Tensor | None
+    ) -> Tensor:
         """residual + scale * the sum of a row's outputs times their shares, in that order."""
 
     def cache_heads(
         self,
         qkv: Tensor,
+        heads: int,
         angles: Tensor | None,
-        norms: tuple[Norm | None, Norm | None],
+        norms: HeadNorms,
         cache: Heads,
         slots: Slots,
     ) -> Tensor:
-        """Apply norms and RoPE to queries and keys, cache keys and values, and give the queries.
+        """Apply norms and RoPE, cache keys and values, and give the queries as [rows, heads, dim].
 
-        A row of `angles` is cosines and then sines. Queries are [rows, heads, dim].
+        After `heads` queries, a row has keys and values, or keys that serve as both, or nothing.
+        A row of `angles` is cosines and then sines, one for each of a head's first channels.
         """
 
     def cache_mla(

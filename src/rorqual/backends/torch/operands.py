@@ -64,6 +64,12 @@ class Norm(NamedTuple):
     bias: Tensor | None = None  # With one, the mean is taken out first.
 
 
+class HeadNorms(NamedTuple):
+    query: Norm | None = None
+    key: Norm | None = None
+    value: Norm | None = None
+
+
 class Sinkhorn(NamedTuple):
     """The parameters of a `HyperConnection`, without its map."""
 
@@ -116,7 +122,7 @@ class KeyRanges(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """Runs of up to TILE_TOKENS consecutive tokens of one chunk."""
+    """Runs of up to TILE_TOKENS tokens of one chunk."""
 
     order: Tensor  # The rows in the order of their chunks and positions.
     bounds: Tensor  # [tiles, 2]: the first place in `order`, and the count.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch.nn.functional import pad
 from rorqual.backends import weights as stored
 from rorqual.backends.blocks import Array
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.ops import Activation, Attention, Experts, Matrix, RmsNorm, Rope
+from rorqual.backends.ops import Activation, Attention, Experts, Function, Matrix, RmsNorm, Rope
 from rorqual.backends.sparse import (
     CompressedKv,
     CompressorState,
@@ -29,6 +28,7 @@ from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
 from rorqual.backends.torch.operands import (
     TILE_TOKENS,
     Epilogue,
+    HeadNorms,
     Heads,
     KeyRanges,
     Norm,
@@ -85,6 +85,23 @@ class Pass:
         norm = Norm(self._weights.vector(gain), epsilon, self._weights.vector(bias))
         return self._kernels.normalise(x, norm, None)
 
+    def group_norm(self, x: Tensor, size: int, gain: stored.Tensor, epsilon: float) -> Tensor:
+        norm = Norm(self._weights.vector(gain).view(-1, size), epsilon)
+        return self._kernels.normalise(x.unflatten(1, (-1, size)), norm, None).flatten(1)
+
+    def gate(self, x: Tensor, gates: Tensor, function: Function, residual: Tensor | None) -> Tensor:
+        return self._kernels.gate(x, gates, function, residual)
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float) -> Tensor:
+        total = x.float() if y is None else x.float() + y
+        return total if scale == 1 else total * scale
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x.float() / cap).tanh_().mul_(cap)
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return _copied(x[:, first : first + count])
+
     def linear(self, x: Tensor, w: Matrix, scale: float, residual: Tensor | None) -> Tensor:
         return self._kernels.product(x, self._weights[w], Epilogue(scale=scale, residual=residual))
 
@@ -98,7 +115,12 @@ class Pass:
         return self._kernels.product(x, self._weights[gate_up], Epilogue(activation, gated=True))
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._attend(self.cache(qkv, attention), attention, attention.head_dim)
+        queries = self._cache_heads(qkv, attention.heads, attention, attention.query_norm)
+        return self._attend(queries, attention, attention.head_dim)
+
+    def attend_cached(self, queries: Tensor, attention: Attention, norm: RmsNorm | None) -> Tensor:
+        queries = self._cache_heads(queries, attention.heads, attention, norm)
+        return self._attend(queries, attention, attention.head_dim)
 
     def attend_mla(
         self, queries: Tensor, rope_queries: Tensor, kv: Tensor, attention: Attention
@@ -112,18 +134,21 @@ class Pass:
         )
         return self._attend(joined, attention, len(norm.gain))
 
-    def cache(self, qkv: Tensor, attention: Attention) -> Tensor:
-        """Cache keys and values, and give the queries, if there are any."""
-        norms = (attention.query_norm, attention.key_norm)
-        query_norm, key_norm = (self._norm(each) if each else None for each in norms)
-        angles = self._rope(attention.rope) if attention.rope else None
-        place = (self._heads(attention), self._slots(attention.window))
-        return self._kernels.cache_heads(qkv, angles, (query_norm, key_norm), *place)
+    def cache(self, kv: Tensor, attention: Attention) -> None:
+        self._cache_heads(kv, 0, attention, None)
 
-    def mix_experts(self, x: Tensor, experts: Experts, scale: float, residual: Tensor) -> Tensor:
-        chosen, shares = self.route(x, experts)
+    def mix_experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        scale: float,
+        residual: Tensor | None,
+        routed_by: Tensor | None,
+    ) -> Tensor:
+        chosen, shares = self.route(x if routed_by is None else routed_by, experts)
         gate_up, down = self._weights[experts.gate_up], self._weights[experts.down]
-        outputs = run_experts(self._kernels, x, chosen, gate_up, down, experts.activation)
+        epilogue = Epilogue(experts.activation, experts.gated)
+        outputs = run_experts(self._kernels, x, chosen, gate_up, down, epilogue)
         return self._kernels.combine(outputs, shares, scale, residual)
 
     def route(self, x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -136,7 +161,10 @@ class Pass:
 
         logits = self._kernels.product(x, self._weights[experts.router], Epilogue())
         router = Router(experts.routing, experts.top_k, self._weights.constant(experts, biases))
-        return self._kernels.route(logits, router, self._each("image rows"))
+        chosen, shares = self._kernels.route(logits, router, self._each("image rows"))
+        if scales := experts.routing.scales:
+            shares = shares * self._weights.vector(scales)[chosen]
+        return chosen, shares
 
     # The rest are DeepSeek-V4.1's.
 
@@ -216,9 +244,7 @@ class Pass:
         found = torch.cat([search(slice(at, at + step)) for at in range(0, len(queries), step)])
         if not pool or within is not None:
             return found, None
-        # Copies, since a view of one row would count as contiguous but be misaligned.
-        copy = partial(Tensor.clone, memory_format=torch.contiguous_format)
-        return copy(found[:, :count]), copy(found[:, count:])
+        return _copied(found[:, :count]), _copied(found[:, count:])
 
     def attend_sparse(
         self,
@@ -254,8 +280,27 @@ class Pass:
         injected = self._kernels.inject(streams, keys_and_value, norm)
         return torch.where(self._each("image rows")[:, None] >= 0, streams, injected)
 
+    def _cache_heads(
+        self, qkv: Tensor, heads: int, attention: Attention, query_norm: RmsNorm | None
+    ) -> Tensor:
+        """Cache any keys and values that follow so many queries, and give those."""
+        norms = HeadNorms(*(each and self._norm(each) for each in (query_norm, attention.key_norm)))
+        if attention.value_epsilon is not None:
+            dim = attention.head_dim
+            ones = self._weights.constant(("ones", dim), lambda: np.ones(dim, np.float32))
+            norms = norms._replace(value=Norm(ones, attention.value_epsilon))
+        angles = self._rope(attention.rope) if attention.rope else None
+        place = (self._heads(attention), self._slots(attention.window))
+        return self._kernels.cache_heads(qkv, heads, angles, norms, *place)
+
     def _attend(self, queries: Tensor, attention: Attention, value_dim: int) -> Tensor:
-        tiles = Tiles(self._inputs["order"], self._inputs["tiles"], min(self._longest, TILE_TOKENS))
+        if attention.position_scale:
+            beta, period = attention.position_scale
+            factors = 1 + beta * (1 + self._each("positions") // period).float().log()
+            queries = (queries * factors[:, None, None]).to(queries.dtype)
+        which = "" if self._rows == len(self._inputs["order"]) else "read "
+        order, bounds = self._inputs[f"{which}order"], self._inputs[f"{which}tiles"]
+        tiles = Tiles(order, bounds, min(self._longest, TILE_TOKENS))
         sinks = self._weights.vector(attention.sinks) if attention.sinks else None
         cache, ranges = self._heads(attention), self._ranges(attention.window)
         return self._kernels.attend(
@@ -304,9 +349,14 @@ class Pass:
 
 
 def run_experts(
-    kernels: Kernels, x: Tensor, chosen: Tensor, gate_up: Weight, down: Weight, f: Activation
+    kernels: Kernels, x: Tensor, chosen: Tensor, gate_up: Weight, down: Weight, epilogue: Epilogue
 ) -> Tensor:
     """Give a row for each choice of an expert. A choice of -1 is not computed."""
     groups = kernels.group(chosen, down.maps)
-    hidden = kernels.grouped_product(x, gate_up, groups, Epilogue(f, gated=True))
+    hidden = kernels.grouped_product(x, gate_up, groups, epilogue)
     return kernels.grouped_product(hidden, down, groups, Epilogue())
+
+
+def _copied(x: Tensor) -> Tensor:
+    """Make some columns contiguous. A view of one row would count as that, but be misaligned."""
+    return x.clone(memory_format=torch.contiguous_format)

@@ -17,7 +17,7 @@ from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator
 from rorqual.backends.ops import Experts
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.operands import Weight
+from rorqual.backends.torch.operands import Epilogue, Weight
 from rorqual.backends.torch.operations import Pass, run_experts
 from rorqual.backends.torch.runner import Program
 from rorqual.backends.torch.weights import Weights
@@ -85,11 +85,11 @@ class TorchShard:
         self._capacities = self._exchange.capacities(*counts)
 
     def mix(self, view: Pass | None, *arguments: Any) -> Tensor | None:
-        x, experts, scale, residual = arguments
+        x, experts, scale, residual, routed_by = arguments
         if not view:
             self._serve(experts)
             return None
-        chosen, shares = view.route(x, experts)
+        chosen, shares = view.route(x if routed_by is None else routed_by, experts)
         outputs = self._swap(x.to(self._device.narrow), chosen, experts)
         return self._device.kernels.combine(outputs.flatten(0, 1), shares, scale, residual)
 
@@ -130,5 +130,6 @@ class TorchShard:
         (table, gate_up, down), capacity = layer.held, self._capacities[layer.rows]
         arrival = self._exchange.dispatch(x, chosen, capacity, table, layer.counts)
         slots, kernels = arrival.slots.int(), self._device.kernels
-        outputs = run_experts(kernels, arrival.rows, slots, gate_up, down, experts.activation)
+        epilogue = Epilogue(experts.activation, experts.gated)
+        outputs = run_experts(kernels, arrival.rows, slots, gate_up, down, epilogue)
         return self._exchange.combine(arrival, outputs.view(*slots.shape, -1))

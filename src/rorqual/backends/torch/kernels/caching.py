@@ -8,7 +8,7 @@ from rorqual.backends.torch import operands
 from rorqual.backends.torch.kernels.formats import block_peaks, load_rows, spread, store_rows
 from rorqual.backends.torch.kernels.launching import HALF, Kernel, blocks, inline, padded
 from rorqual.backends.torch.kernels.rows import inverse_size
-from rorqual.backends.torch.operands import Heads, Norm, Slots
+from rorqual.backends.torch.operands import HeadNorms, Heads, Norm, Slots
 
 PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 SCALE_BLOCK = tl.constexpr(operands.SCALE_BLOCK)
@@ -17,21 +17,20 @@ AT_ONCE = tl.constexpr(8)  # Heads.
 
 
 def cache_heads(
-    qkv: Tensor,
-    angles: Tensor | None,
-    norms: tuple[Norm | None, Norm | None],
-    cache: Heads,
-    slots: Slots,
+    qkv: Tensor, heads: int, angles: Tensor | None, norms: HeadNorms, cache: Heads, slots: Slots
 ) -> Tensor:
     dim = cache.rows.shape[3]
-    heads = qkv.shape[1] // dim - 2 * cache.kv_heads
+    given = qkv.shape[1] // dim
+    kv_heads = cache.kv_heads if given > heads else 0
     queries = qkv.new_empty(len(qkv), heads, dim, dtype=HALF)
     _cache_heads(
-        (len(qkv), blocks(qkv.shape[1] // dim, AT_ONCE.value)),
+        (len(qkv), blocks(heads + 2 * kv_heads, AT_ONCE.value)),
         *(queries, qkv, angles, *cache, *slots),
         *(each for norm in norms for each in (norm[:2] if norm else (None, 0.0))),
         HEADS=heads,
-        KV_HEADS=cache.kv_heads,
+        KV_HEADS=kv_heads,
+        GIVEN=given,
+        ROTATED=0 if angles is None else angles.shape[1],
         WIDTH=padded(dim, SCALE_BLOCK.value),
         **shape_of(cache),
     )
@@ -83,8 +82,12 @@ def _cache_heads(
     query_epsilon: tl.float32,
     key_gain: tl.tensor,
     key_epsilon: tl.float32,
+    value_gain: tl.tensor,
+    value_epsilon: tl.float32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    GIVEN: tl.constexpr,  # The heads in a row of `qkv`.
+    ROTATED: tl.constexpr,  # A head's first channels.
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -93,13 +96,17 @@ def _cache_heads(
     row, head = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     live, is_query = head < HEADS + 2 * KV_HEADS, head < HEADS
     rotates = head < HEADS + KV_HEADS
-    x = load_rows(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, live, DIM, WIDTH)
+    source = tl.where(head < GIVEN, head, head - KV_HEADS)  # Keys serve for missing values.
+    x = load_rows(qkv + (row * GIVEN + source) * DIM, live, DIM, WIDTH).to(tl.float32)
     if query_gain is not None:
         x = tl.where(is_query[:, None], _normed(x, query_gain, query_epsilon, DIM), x)
     if key_gain is not None:
         x = tl.where((rotates & ~is_query)[:, None], _normed(x, key_gain, key_epsilon, DIM), x)
+    if value_gain is not None:
+        x = tl.where(rotates[:, None], x, _normed(x, value_gain, value_epsilon, DIM))
     if angles is not None:
-        x = tl.where(rotates[:, None], _rotated(x, angles + row * DIM, DIM, False), x)
+        turns = rotates[:, None] & (tl.arange(0, WIDTH) < ROTATED)[None, :]
+        x = tl.where(turns, _rotated(x, angles + row * ROTATED, ROTATED, False), x)
     store_rows(queries + (row * HEADS + head) * DIM, _within_half(x), is_query, DIM)
     page, slot = tl.load(pages + row), (head - HEADS) * PAGE_TOKENS + tl.load(offsets + row)
     _write(cache, scales, x, page, slot, live & ~is_query, 0, DIM, DIM, PAGE_STRIDE, SCALES_STRIDE)

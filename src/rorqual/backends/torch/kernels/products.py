@@ -20,6 +20,7 @@ from rorqual.backends.torch.kernels.launching import (
     inline,
     padded,
 )
+from rorqual.backends.torch.kernels.rows import swish
 from rorqual.backends.torch.operands import Epilogue, Groups, Weight
 
 # One tile for all batches: another might use other instructions, which may round otherwise.
@@ -254,11 +255,11 @@ def _finish(
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         y += tl.load(bias + which * OUTPUTS + _output_of(column, OUTPUTS, GATED))[None, :]
     if activation is not None:
-        slope, cubic, limit, shift = activation
+        slope, cubic, limit, shift, squared_relu = activation
         if GATED:
             y, up = tl.split(tl.reshape(y, (y.shape[0], COLUMNS // 2, 2)))
             y = tl.minimum(y, limit)
-        y = y / (1 + tl.exp(tl.minimum(-y * (slope + cubic * y * y), 80.0)))
+        y = tl.where(squared_relu != 0, y * tl.maximum(y, 0.0), swish(y, slope, cubic))
         if GATED:
             y *= tl.minimum(tl.maximum(up, -limit), limit) + shift
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS

@@ -38,7 +38,7 @@ def group(experts: Tensor, count: int) -> Groups:
     return groups
 
 
-def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> Tensor:
+def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor | None) -> Tensor:
     (rows, top_k), width = shares.shape, outputs.shape[1]
     out = outputs.new_empty(rows, width)
     grid = (rows, blocks(width, BLOCK.value))
@@ -136,5 +136,7 @@ def _combine(
     for k in tl.static_range(TOP_K):
         pair = row * TOP_K + k
         total += tl.load(shares + pair) * tl.load(outputs + pair * WIDTH + at, at < WIDTH, 0.0)
-    total = tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0) + scale * total
+    total *= scale
+    if residual is not None:
+        total += tl.load(residual + row * WIDTH + at, at < WIDTH, 0.0)
     tl.store(out + row * WIDTH + at, total, at < WIDTH)

@@ -1,4 +1,4 @@
-"""Norms, and the gates of residual streams. A program holds one whole row."""
+"""Norms, gates, and the weights of residual streams. No sum is split between programs."""
 
 import math
 
@@ -6,14 +6,38 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.torch.kernels.launching import NARROW, Kernel, inline, padded
+from rorqual.backends.ops import GELU, SILU, Function
+from rorqual.backends.torch.kernels.launching import NARROW, Kernel, blocks, inline, padded
 from rorqual.backends.torch.operands import Norm, Sinkhorn
+
+_GATED_CHANNELS = 1024  # Of one program.
 
 
 def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     out = torch.empty_like(x, dtype=NARROW if residual is None else torch.float32)
-    rows, width = x.shape
-    _normalise((rows,), out, x, *norm, residual, WIDTH=width, BLOCK=padded(width), num_warps=8)
+    width = x.shape[-1]
+    _normalise(
+        (x.numel() // width,),
+        *(out, x, *norm, residual),
+        WIDTH=width,
+        GAINS=norm.gain.numel() // width,
+        BLOCK=padded(width),
+        num_warps=min(padded(blocks(width, 128)), 8),
+    )
+    return out
+
+
+def gate(x: Tensor, gates: Tensor, function: Function, residual: Tensor | None) -> Tensor:
+    out, (rows, width) = torch.empty_like(x, dtype=torch.float32), x.shape
+    activation = GELU if function == "GELU" else SILU
+    _gate(
+        (rows, blocks(width, _GATED_CHANNELS)),
+        *(out, x, gates, residual, activation.slope, activation.cubic),
+        FUNCTION=function,
+        WIDTH=width,
+        GATES=gates.shape[1],
+        BLOCK=min(padded(width), _GATED_CHANNELS),
+    )
     return out
 
 
@@ -50,6 +74,12 @@ def inverse_size(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.te
     return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon)
 
 
+@inline
+def swish(x: tl.tensor, slope: tl.tensor, cubic: tl.tensor) -> tl.tensor:
+    """Apply an `Activation`'s function, which is SiLU for a slope of 1 and a cubic of 0."""
+    return x / (1 + tl.exp(tl.minimum(-x * (slope + cubic * x * x), 80.0)))
+
+
 @Kernel
 def _normalise(
     out: tl.tensor,
@@ -59,6 +89,7 @@ def _normalise(
     bias: tl.tensor,
     residual: tl.tensor,
     WIDTH: tl.constexpr,
+    GAINS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     at = tl.arange(0, BLOCK)
@@ -66,9 +97,36 @@ def _normalise(
     x = tl.load(rows + place, inside, 0.0).to(tl.float32)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    gain += tl.program_id(0) % GAINS * WIDTH
     x = x * inverse_size(x, epsilon, WIDTH) * tl.load(gain + at, inside, 0.0)
     if bias is not None:
         x += tl.load(bias + at, inside, 0.0)
+    if residual is not None:
+        x += tl.load(residual + place, inside, 0.0)
+    tl.store(out + place, x, inside)
+
+
+@Kernel
+def _gate(
+    out: tl.tensor,
+    rows: tl.tensor,
+    gates: tl.tensor,
+    residual: tl.tensor,
+    slope: tl.float32,
+    cubic: tl.float32,
+    FUNCTION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place, inside = row * WIDTH + at, at < WIDTH
+    factors = tl.load(gates + row * GATES + at // (WIDTH // GATES), inside, 0.0).to(tl.float32)
+    if FUNCTION == "SIGMOID":
+        factors = tl.sigmoid(factors)
+    elif FUNCTION != "IDENTITY":
+        factors = swish(factors, slope, cubic)
+    x = tl.load(rows + place, inside, 0.0) * factors
     if residual is not None:
         x += tl.load(residual + place, inside, 0.0)
     tl.store(out + place, x, inside)

@@ -7,28 +7,36 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, KeyRanges, Norm, Slots, Tiles
+from rorqual.backends.torch.operands import (
+    SCALE_BLOCK,
+    HeadNorms,
+    Heads,
+    KeyRanges,
+    Norm,
+    Slots,
+    Tiles,
+)
 from rorqual.backends.torch.plain.rows import normalise
 
 _LARGEST_HALF = 65504
 
 
 def cache_heads(
-    qkv: Tensor,
-    angles: Tensor | None,
-    norms: tuple[Norm | None, Norm | None],
-    cache: Heads,
-    slots: Slots,
+    qkv: Tensor, heads: int, angles: Tensor | None, norms: HeadNorms, cache: Heads, slots: Slots
 ) -> Tensor:
-    def prepared(x: Tensor, norm: Norm | None) -> Tensor:
+    def prepared(x: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
         x = normalise(x, norm, None) if norm else x
-        first, second = x.chunk(2, -1)
-        return x if angles is None else torch.cat(rotated(first, second, angles), -1)
+        if angles is None:
+            return x
+        first, second, still = x.tensor_split([angles.shape[1] // 2, angles.shape[1]], -1)
+        return torch.cat([*rotated(first, second, angles), still], -1)
 
-    heads = qkv.unflatten(1, (-1, cache.rows.shape[3]))
-    queries, keys, values = heads.tensor_split([-2 * cache.kv_heads, -cache.kv_heads], 1)
-    _write(torch.cat([prepared(keys, norms[1]), values], 1), cache, slots)
-    return prepared(queries, norms[0])
+    queries, given = qkv.unflatten(1, (-1, cache.rows.shape[3])).tensor_split([heads], 1)
+    if given.shape[1]:
+        keys = prepared(given[:, : cache.kv_heads], norms.key, angles)
+        values = prepared(given[:, -cache.kv_heads :], norms.value, None)
+        _write(torch.cat([keys, values], 1), cache, slots)
+    return prepared(queries, norms.query, angles)
 
 
 def cache_mla(

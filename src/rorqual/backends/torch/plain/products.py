@@ -56,8 +56,9 @@ def grouped_product(x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) ->
     return out
 
 
-def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor) -> Tensor:
-    return residual + scale * (outputs.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor | None) -> Tensor:
+    y = scale * (outputs.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+    return y if residual is None else residual + y
 
 
 def _mapped(x: Tensor, w: Weight, maps: int | slice, epilogue: Epilogue) -> Tensor:
@@ -66,8 +67,8 @@ def _mapped(x: Tensor, w: Weight, maps: int | slice, epilogue: Epilogue) -> Tens
         y = y + w.bias[maps, None]
     if not epilogue.activation:
         return y
-    slope, cubic, limit, shift = epilogue.activation
+    slope, cubic, limit, shift, squared_relu = epilogue.activation
     gate, *up = y.chunk(2 if epilogue.gated else 1, -1)
     gate = gate.clamp(max=limit) if up else gate
-    y = gate * (gate * (slope + cubic * gate * gate)).sigmoid()
+    y = gate * (gate.relu() if squared_relu else (gate * (slope + cubic * gate * gate)).sigmoid())
     return y * (up[0].clamp(-limit, limit) + shift) if up else y

@@ -1,11 +1,21 @@
-"""Norms, and the gates of residual streams."""
+"""Norms, gates, and the weights of residual streams."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rorqual.backends.ops import Function
 from rorqual.backends.torch.operands import Norm, Sinkhorn
+
+_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "IDENTITY": lambda x: x,
+    "SIGMOID": torch.sigmoid,
+    "SILU": torch.nn.functional.silu,
+    "GELU": partial(torch.nn.functional.gelu, approximate="tanh"),
+}
 
 
 def widened(x: Tensor) -> Tensor:
@@ -20,6 +30,12 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     if norm.bias is not None:
         x = x + norm.bias
     return x if residual is None else residual + x
+
+
+def gate(x: Tensor, gates: Tensor, function: Function, residual: Tensor | None) -> Tensor:
+    factors = _FUNCTIONS[function](widened(gates))
+    y = (x.unflatten(1, (gates.shape[1], -1)) * factors[..., None]).flatten(1)
+    return y if residual is None else residual + y
 
 
 def weigh_streams(streams: Tensor, raw: Tensor, sinkhorn: Sinkhorn) -> Tensor:

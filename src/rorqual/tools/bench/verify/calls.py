@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.ops import SILU, Activation, Routing
+from rorqual.backends.ops import SILU, SQUARED_RELU, Activation, Function, Routing
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
 from rorqual.backends.torch.operands import (
     SCALE_BLOCK,
     Epilogue,
+    HeadNorms,
     Heads,
     Paged,
     Router,
@@ -29,6 +30,18 @@ def normalise(make: Inputs, width: int, centred: bool = False, adds: bool = Fals
     norm = make.norm(width)._replace(bias=make.vector(width) if centred else None)
     residual = make.rows(width) if adds else None
     return [make.device.kernels.normalise(make.rows(width) + 0.5, norm, residual)]
+
+
+def group_norm(make: Inputs, groups: int, size: int) -> Results:
+    """Normalise groups with a gain for each, and with one for all."""
+    x, each, shared = make.rows(groups, size), make.norm(groups * size), make.norm(size)
+    norms = (each._replace(gain=each.gain.view(groups, size)), shared)
+    return [make.device.kernels.normalise(x, norm, None) for norm in norms]
+
+
+def gate(make: Inputs, width: int, gates: int, *functions: Function, adds: bool = False) -> Results:
+    x, raw, residual = make.rows(width), 3 * make.rows(gates), make.rows(width) if adds else None
+    return [make.device.kernels.gate(x, raw, function, residual) for function in functions]
 
 
 def product(
@@ -53,25 +66,42 @@ def route(make: Inputs, experts: int, top_k: int, routing: Routing) -> Results:
     return make.device.kernels.route(make.own(logits), router, make.own(given))
 
 
-def experts(make: Inputs, kind: str, shape: tuple[int, int, int], top_k: int) -> Results:
-    """Run experts, of which the first has every row and the last has none."""
+def experts(
+    make: Inputs, kind: str, shape: tuple[int, int, int], top_k: int, gated: bool = True
+) -> Results:
+    """Run experts, of which the first has every row and the last has none.
+
+    Those that are not gated take the squared ReLU, and no residual.
+    """
     (count, inner, width), kernels = shape, make.device.kernels
-    gate_up = make.weight(kind, count, 2 * inner, width, bias=True)
+    gate_up = make.weight(kind, count, 2 * inner if gated else inner, width, bias=True)
     down = make.weight(kind, count, width, inner)
     chosen = make.noise(make.count, count - 2).argsort()[:, :top_k] + 1
     chosen[:, -1] = 0
     x, picks = make.rows(width), make.own(chosen, torch.int32)
-    outputs = run_experts(kernels, x, picks, gate_up, down, SILU)
-    return [kernels.combine(outputs, make.rows(top_k), 1.5, 0.1 * make.rows(width))]
+    epilogue = Epilogue(SILU if gated else SQUARED_RELU, gated)
+    outputs = run_experts(kernels, x, picks, gate_up, down, epilogue)
+    shares, residual = make.rows(top_k), 0.1 * make.rows(width) if gated else None
+    return [kernels.combine(outputs, shares, 1.5, residual)]
 
 
-def cache_heads(make: Inputs, shape: tuple[int, int, int], kv: str, normed: bool) -> Results:
+def cache_heads(
+    make: Inputs,
+    shape: tuple[int, int, int],
+    kv: str,
+    norms: int = 0,
+    rotated: int | None = None,
+    planes: int = 2,
+) -> Results:
+    """Write heads. Of queries, keys and values, the first `norms` have a norm.
+
+    A row holds `planes` of each KV head: its key and value, its key alone, or nothing.
+    """
     heads, kv_heads, dim = shape
     cache, slots = _room(make, 2 * kv_heads, dim, kv)
-    norms = (make.norm(dim), make.norm(dim)) if normed else (None, None)
-    qkv = make.rows((heads + 2 * kv_heads) * dim)
-    queries = make.device.kernels.cache_heads(qkv, make.angles(dim), norms, cache, slots)
-    return [queries, _written(cache, slots)]
+    qkv, angles = make.rows((heads + planes * kv_heads) * dim), make.angles(rotated or dim)
+    settings = (heads, angles, HeadNorms(*(make.norm(dim) for _ in range(norms))))
+    return [make.device.kernels.cache_heads(qkv, *settings, cache, slots), _written(cache, slots)]
 
 
 def cache_mla(make: Inputs, shape: tuple[int, int, int], kv: str, interleaved: bool) -> Results:
