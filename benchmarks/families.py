@@ -73,7 +73,7 @@ class Wishes(Checkpoint):
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        self.shapes[name] = shape
+        self.shapes[self.stored_name(name)] = shape
         return Tensor(name, shape, "BF16", self.folder, lambda: np.zeros(shape))
 
 

@@ -28,20 +28,69 @@ DELTA_NET = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
+QWEN_EXPERTS = {
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+}
+GRANITE = SHARED | {
+    "intermediate_size": 64,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.25,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+GEMMA4 = DENSE | {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 3.0,
+}
+MLA = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 32,
+}
+SIGMOID_EXPERTS = {
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.8,
+}
+LFM = DENSE | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 FAMILIES = {
     "llama": DENSE,
-    "granitemoe": SHARED
+    "smollm3": DENSE | {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "granitemoe": GRANITE,
+    "granitemoehybrid": GRANITE
     | {
-        "intermediate_size": 64,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 3,
-        "embedding_multiplier": 6.0,
-        "attention_multiplier": 0.25,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
-        "tie_word_embeddings": True,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": 96,
+        "mamba_expand": 1,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 32,
+        "mamba_chunk_size": 32,
     },
     "mistral": DENSE | {"sliding_window": WINDOW},
+    "ministral3": DENSE | {"head_dim": 32, "rope_parameters": MINISTRAL_ROPE},
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 64},
     "qwen3_moe": DENSE
@@ -51,15 +100,9 @@ FAMILIES = {
         "num_experts_per_tok": 3,
         "norm_topk_prob": True,
     },
+    "qwen3_next": DENSE | DELTA_NET | QWEN_EXPERTS,
     "qwen3_5_text": DENSE | DELTA_NET,
-    "qwen3_5_moe_text": SHARED
-    | DELTA_NET
-    | {
-        "moe_intermediate_size": 64,
-        "shared_expert_intermediate_size": 96,
-        "num_experts": 8,
-        "num_experts_per_tok": 3,
-    },
+    "qwen3_5_moe_text": SHARED | DELTA_NET | QWEN_EXPERTS,
     "gemma3_text": DENSE
     | {
         "num_hidden_layers": 3,
@@ -67,6 +110,54 @@ FAMILIES = {
         "query_pre_attn_scalar": 24,
         "sliding_window": WINDOW,
         "sliding_window_pattern": 2,
+    },
+    "gemma4_text": GEMMA4
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "intermediate_size": 96,
+        "vocab_size_per_layer_input": 320,
+        "hidden_size_per_layer_input": 32,
+    },
+    "gemma4_unified_text": GEMMA4
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "glm4_moe": DENSE
+    | SIGMOID_EXPERTS
+    | {"head_dim": 64, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": DENSE | MLA | SIGMOID_EXPERTS | {"v_head_dim": 64},
+    "nemotron_h": DENSE
+    | SIGMOID_EXPERTS
+    | {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M-*EM",
+        "head_dim": 32,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 32,
+        "chunk_size": 32,
+        "moe_shared_expert_intermediate_size": 96,
+    },
+    "lfm2": LFM | {"block_multiple_of": 96},
+    "lfm2_moe": LFM
+    | {
+        "num_dense_layers": 1,
+        "moe_intermediate_size": 64,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+    },
+    "lfm3": LFM
+    | {
+        "layer_types": ["conv", "sliding_attention", "full_attention"],
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "pad_token_id": 0,
     },
     "gpt_oss": SHARED
     | {
@@ -84,13 +175,8 @@ FAMILIES = {
         },
     },
     "deepseek_v3": DENSE
+    | MLA
     | {
-        "num_key_value_heads": 4,
-        "q_lora_rank": 96,
-        "kv_lora_rank": 64,
-        "qk_nope_head_dim": 32,
-        "qk_rope_head_dim": 32,
-        "v_head_dim": 32,
         "first_k_dense_replace": 1,
         "moe_intermediate_size": 64,
         "n_routed_experts": 16,
@@ -104,6 +190,22 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
 FAMILIES |= {
     "deepseek_v3-fp8": FAMILIES["deepseek_v3"] | {"quantization_config": FP8},
     "gpt_oss-mxfp4": FAMILIES["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}},
+}
+# The multimodal wrappers: the family of each one's text model, and the settings of a tiny tower.
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+WRAPPERS = {
+    "gemma3": ("gemma3_text", TOWER | {"image_size": 32}),
+    "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}),
+    "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 16, "output_proj_dims": 16}),
+    "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_5": ("qwen3_5_text", QWEN_TOWER | {"out_hidden_size": 128}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER | {"out_hidden_size": 128}),
 }
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -134,6 +236,10 @@ def write_tiny(
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
             weight.data = torch.linspace(-6, -1, len(weight))
+        elif family.startswith("gemma4") and "q_norm" in name:  # Nothing else scales its scores.
+            weight.data = 0.25 + 0.075 * noise
+        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale", ".D")):
+            weight.data = 1 + 0.2 * noise
         elif weight.ndim == 1:  # A norm's weight starts at 0 if its gain is one more, or else at 1.
             weight.data = 0.3 * noise + ("norm" in name and bool(weight.any()))
         else:
@@ -149,23 +255,21 @@ def write_tiny(
     return folder
 
 
-def write_multimodal_gemma(folder, **saving):
-    """The tiny Gemma 3, beside a vision tower, as checkpoints of 4B and more have it."""
+def write_multimodal(folder, wrapper, text_folder, **saving):
+    """Write a text model beside a vision tower, as its multimodal checkpoints have it."""
     import transformers
 
-    text = transformers.AutoModelForCausalLM.from_pretrained(write_tiny(folder, "gemma3_text"))
-    tower = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 32,
-    }
-    config = transformers.Gemma3Config(
-        text_config=text.config, vision_config=tower, mm_tokens_per_image=4
+    text = transformers.AutoModelForCausalLM.from_pretrained(text_folder)
+    config = transformers.AutoConfig.for_model(
+        wrapper,
+        text_config=text.config,
+        vision_config=dict(WRAPPERS[wrapper][1]),
+        tie_word_embeddings=text.config.tie_word_embeddings,
+        mm_tokens_per_image=4,
     )
-    whole = transformers.Gemma3ForConditionalGeneration(config).to(text.dtype)
+    whole = transformers.AutoModelForImageTextToText.from_config(config).to(text.dtype)
     whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
     whole.save_pretrained(folder, **saving)
     return folder
 

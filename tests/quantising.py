@@ -11,8 +11,11 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 def quantise(folder, settings):
     file, stored = folder / "model.safetensors", {}
     for name, weight in safetensors.torch.load_file(file).items():
-        if settings["quant_method"] == "fp8" and "_proj" in name and weight.ndim > 1:
+        is_map = ("_proj" in name or ".feed_forward." in name) and weight.ndim > 1
+        if settings["quant_method"] == "fp8" and is_map and weight.shape[-2] % 32 == 0:
             stored[name], stored[f"{name}_scale_inv"] = to_fp8(weight.float(), settings)
+            if settings["activation_scheme"] == "static":
+                stored[name.replace(".weight", ".activation_scale")] = torch.tensor(0.1)
         elif settings["quant_method"] == "mxfp4" and weight.ndim == 3:
             stored[f"{name}_blocks"], stored[f"{name}_scales"] = to_mxfp4(weight.float().mT)
         else:
@@ -35,6 +38,8 @@ def dequantise(folder, copy):
         elif (base := name.removesuffix("_blocks")) != name:
             parts = stored.pop(name), stored.pop(f"{base}_scales")
             stored[base] = convert_moe_packed_tensors(*parts, dtype=torch.float32)
+        elif name.endswith(".activation_scale"):
+            del stored[name]
     copy.mkdir(exist_ok=True)
     safetensors.torch.save_file(stored, copy / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
@@ -45,7 +50,9 @@ def dequantise(folder, copy):
 
 def to_fp8(weight, settings):
     """Neighbouring blocks get unlike scales, so that a wrong one shows."""
-    block = settings["weight_block_size"]
+    if not (block := settings["weight_block_size"]):
+        scale = (weight.abs().max() / 400).bfloat16()
+        return (weight / scale).to(torch.float8_e4m3fn), scale
     peaks = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0]
     scales = peaks / 448 * (1 + torch.arange(peaks.numel()).reshape(peaks.shape) % 5)
     if settings.get("scale_fmt") == "ue8m0":

@@ -1,4 +1,5 @@
 import importlib
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,8 @@ import transformers
 import rorqual.models
 from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.rope import RopeConfig, build_rope
+from rorqual.models.loaders.safetensors import INDEX
+from rorqual.models.rope import build_rope
 from tests.checkpoints import FAMILIES, FP8
 
 
@@ -19,18 +21,27 @@ def changed(folder, **changes):
 @pytest.mark.parametrize("kind", [name for name in FAMILIES if "-" not in name])
 def test_defaults_are_those_of_transformers(tiny_dense, kind):
     family = importlib.import_module(rorqual.models.FAMILIES[kind].__module__)
-    ours = family.Config.read(replace(changed(tiny_dense), config={}))
-    theirs = transformers.AutoConfig.for_model(kind)
-    given = {name for name in ours.__struct_fields__ if getattr(ours, name) is not None}
-    for name in given - {"rope_theta", "rope_parameters"}:
-        assert getattr(ours, name) == getattr(theirs, name, getattr(ours, name)), name
-    assert ours.kv_heads == theirs.num_key_value_heads
+    variants = {"qwen3_5_moe_text": "Moe", "lfm2_moe": "Moe", "gemma4_unified_text": "Unified"}
+    stated = {"head_dim": 128} if kind == "glm4_moe" else {}  # Its default heads do not fit.
+    config = getattr(family, f"{variants.get(kind, '')}Config")
+    ours = config.read(replace(changed(tiny_dense), config=stated))
+    theirs = transformers.AutoConfig.for_model(kind, **stated)
+    settings = theirs.to_dict()
+    for field, name in zip(ours.__struct_fields__, ours.__struct_encode_fields__, strict=True):
+        if name in settings.keys() - {"rope_parameters", "mamba_d_head", "time_step_limit"}:
+            assert getattr(ours, field) in (None, settings[name]), name
+    assert ours.kv_heads == settings["num_key_value_heads"]
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * theirs.num_hidden_layers
     for layer, kind in enumerate(kinds):
-        window = getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None
-        rope = theirs.rope_parameters.get(kind, theirs.rope_parameters)
+        window = settings.get("sliding_window") if kind == "sliding_attention" else None
         assert ours.window(layer) == window
-        assert build_rope(ours.rope_of(layer), 64, 99) == build_rope(RopeConfig(**rope), 64, 99)
+        if "rope_parameters" in settings and kind.endswith("attention") and ours.rope_of(layer):
+            rope = settings["rope_parameters"].get(kind, settings["rope_parameters"])
+            if hasattr(ours, "partial_rotary_factor"):
+                assert ours.partial_rotary_factor == rope.get("partial_rotary_factor", 1)
+                rope = rope | {"partial_rotary_factor": None}
+            wanted = type(ours.rope_of(layer))(**rope)
+            assert build_rope(ours.rope_of(layer), 64, 99) == build_rope(wanted, 64, 99)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +128,42 @@ def test_granite_checks_its_own_settings(tiny_moe, name, value):
         ("gemma3_text", "rope_local_base_freq", 1),
         ("gemma3", "text_config", "small"),
         ("gemma3", "quantization_config", {"quant_method": "awq"}),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "num_kv_shared_layers", 3),
+        ("gemma4_text", "num_kv_shared_layers", 9),
+        ("gemma4_text", "global_head_dim", 33),
+        ("gemma4_text", "per_layer_config", {"2": {"sliding_window": 8}}),
+        ("gemma4_text", "per_layer_config", {"2": {"num_key_value_heads": 3}}),
+        ("gemma4_text", "per_layer_config", {"last": {"head_dim": 64}}),
+        ("gemma4_text", "vocab_size_per_layer_input", 300),
+        ("gemma4_text", "enable_moe_block", True),
+        ("smollm3", "no_rope_layers", [1]),
+        ("qwen3_5_text", "attn_output_gate", False),
+        ("qwen3_5_text", "linear_num_key_heads", 3),
+        ("qwen3_5_moe_text", "mlp_only_layers", [1]),
+        ("qwen3_next", "output_gate_type", "sigmoid"),
+        ("glm4_moe", "partial_rotary_factor", 0.3),
+        ("glm4_moe", "scoring_func", "softmax"),
+        ("glm4_moe_lite", "partial_rotary_factor", 0.5),
+        ("glm4_moe_lite", "mlp_layer_types", ["dense"]),
+        ("granitemoehybrid", "position_embedding_type", "alibi"),
+        ("granitemoehybrid", "normalization_function", "layernorm"),
+        ("granitemoehybrid", "mamba_n_groups", 3),
+        ("granitemoehybrid", "mamba_d_head", 16),
+        ("granitemoehybrid", "num_experts_per_tok", 0),
+        ("granitemoehybrid", "time_step_limit", [1.0, 0.5]),
+        ("nemotron_h", "hybrid_override_pattern", "MWM"),
+        ("nemotron_h", "layer_types", "mamba"),
+        ("nemotron_h", "mlp_hidden_act", "silu"),
+        ("nemotron_h", "layer_norm_epsilon", 0),
+        ("nemotron_h", "intermediate_size", [64, 96]),
+        ("nemotron_h", "n_groups", 3),
+        ("lfm2", "block_use_swiglu", False),
+        ("lfm2", "conv_L_cache", 0),
+        ("lfm2_moe", "num_experts_per_tok", 9),
+        ("lfm3", "use_sandwich_norm", False),
+        ("ministral3", "rope_parameters", {"llama_4_scaling_beta": 0.1}),
+        ("mistral3", "text_config", {"model_type": "mistral4"}),
         ("gpt_oss", "num_experts_per_tok", 9),
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "topk_method", "greedy"),
@@ -141,10 +188,10 @@ def test_each_family_refuses_by_name_before_it_looks_at_weights(tiny_dense, fami
     ("name", "value"),
     [
         ("quant_method", "compressed-tensors"),
-        ("activation_scheme", "static"),
+        ("activation_scheme", "per_token"),
+        ("weight_per_tensor", True),
         ("fmt", "e5m2"),
         ("expert_dtype", "int4"),
-        ("weight_block_size", None),
         ("weight_block_size", [1, 128]),
         ("kv_cache_scheme", {"num_bits": 8}),
     ],
@@ -153,6 +200,27 @@ def test_each_family_refuses_by_name_before_it_looks_at_weights(tiny_dense, fami
 def test_other_kinds_of_fp8_are_refused_by_name(tiny_dense, name, value):
     with pytest.raises(StartupError, match=f"quantization_config: {name}"):
         load_model(changed(tiny_dense, quantization_config=FP8 | {name: value}))
+
+
+@pytest.mark.parametrize("ending", ["weight_scale", "qweight"])
+def test_another_quantisation_is_refused_by_the_index_before_any_shard(
+    tiny_dense, tmp_path, ending
+):
+    """ModelOpt's checkpoints may say nothing of it in config.json."""
+    name = f"model.layers.0.mlp.up_proj.{ending}"
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {name: "absent.safetensors"}}))
+    (tmp_path / "config.json").write_text((tiny_dense / "config.json").read_text())
+    with pytest.raises(StartupError, match=f"tensor {name} belongs to a quantisation"):
+        load_model(changed(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("nemotron_h", "backbone.embeddings"), ("lfm2", "model.embedding_norm")]
+)
+def test_a_missing_tensor_is_named_as_its_family_stores_it(tiny_dense, family, name):
+    checkpoint = changed(tiny_dense, **FAMILIES[family], model_type=family)
+    with pytest.raises(StartupError, match=f"lack tensor {name}.weight"):
+        load_model(checkpoint)
 
 
 def test_settings_that_change_nothing_are_accepted(tiny_dense):

@@ -1,11 +1,13 @@
 """Every family and option, against transformers in float32, on tiny random checkpoints."""
 
 import json
+import math
 import random
+import re
 import shutil
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -19,14 +21,23 @@ from rorqual.core.options import EngineOptions
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
 from rorqual.models.loaders.safetensors import INDEX
-from tests.checkpoints import FAMILIES, FP8, WINDOW, write_multimodal_gemma, write_tiny
+from tests.checkpoints import (
+    FAMILIES,
+    FP8,
+    MINISTRAL_ROPE,
+    WINDOW,
+    WRAPPERS,
+    write_multimodal,
+    write_tiny,
+)
 from tests.driving import open_backend
-from tests.quantising import dequantise
+from tests.quantising import dequantise, quantise
 
 # Several windows long, and past the first span of keys.
 PROMPT = random.Random(0).choices(range(300), k=270)
 # Now and then float32 noise tips a key or value to its other 16-bit neighbour, up to 1e-3 away.
 TOLERANCE = 1e-3
+TOWERS = re.compile("visual|vision_tower|multi_modal")
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
@@ -39,6 +50,23 @@ GEMMA_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
 }
 DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 1e3, "partial_rotary_factor": 0.5}
+GEMMA4_ROPES = GEMMA_ROPES | {"full_attention": PROPORTIONAL | {"factor": 2.0}}
+GEMMA4_EXPERTS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+}
+# As Qwen3.5 and Ministral 3 are published.
+QWEN_FP8 = FP8 | {"weight_per_tensor": False, "act_per_tensor": False}
+WHOLE_FP8 = FP8 | {"activation_scheme": "static", "weight_block_size": None, "dequantize": False}
 CASES = {
     "llama": {},
     "llama F32": {"dtype": "float32"},
@@ -54,6 +82,14 @@ CASES = {
     "llama dynamic RoPE": {"rope_parameters": DYNAMIC},
     "llama llama3 RoPE": {"rope_parameters": LLAMA3},
     "llama YaRN": {"rope_parameters": YARN},
+    "smollm3": {},
+    "smollm3 window, biases": {
+        "no_rope_layers": [0, 1],
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
     "granitemoe": {},
     "granitemoe F32 sharded": {"dtype": "float32", "sharded": True},
     "granitemoe F16 untied": {"dtype": "float16", "tie_word_embeddings": False},
@@ -61,6 +97,28 @@ CASES = {
     "granitemoe one expert a token": {"num_experts_per_tok": 1},
     "granitemoe every expert": {"num_experts_per_tok": 8},
     "granitemoe odd widths": ODD | {"num_key_value_heads": 5, "num_local_experts": 5},
+    "granitemoehybrid": {},
+    "granitemoehybrid dense, RoPE, odd widths": ODD
+    | {
+        "num_key_value_heads": 1,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "rope",
+        "mamba_expand": 2,
+        "mamba_n_heads": 6,
+        "mamba_n_groups": 3,
+        "mamba_d_state": 20,
+        "mamba_d_conv": 3,
+        "mamba_conv_bias": False,
+        "mamba_proj_bias": True,
+        "time_step_limit": (0.3, 1.2),
+    },
+    "granitemoehybrid FP8": {
+        "mamba_n_heads": 32,
+        "quantization_config": FP8,
+    },
+    "ministral3": {},
+    "ministral3 FP8 with one scale a tensor": {"quantization_config": WHOLE_FP8},
     "mistral": {},
     "mistral no window": {"sliding_window": None, "head_dim": 48},
     "mistral window of two": {"sliding_window": 2},
@@ -85,7 +143,15 @@ CASES = {
         "sharded": True,
     },
     "qwen3_moe FP8, fused": {"fused": True, "quantization_config": FP8},
+    "qwen3_next": {},
+    "qwen3_next FP8, dense layers, not normalised": {
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "linear_value_head_dim": 64,
+        "quantization_config": FP8,
+    },
     "qwen3_5_text": {},
+    "qwen3_5_text FP8, tied": {"tie_word_embeddings": True, "quantization_config": QWEN_FP8},
     "qwen3_5_text odd widths, bias": ODD
     | {
         "num_key_value_heads": 1,
@@ -98,6 +164,8 @@ CASES = {
         "linear_conv_kernel_dim": 3,
     },
     "qwen3_5_moe_text": {},
+    "qwen3_5_moe_text fused": {"fused": True},
+    "qwen3_5_moe_text FP8": {"quantization_config": QWEN_FP8},
     "gemma3_text": {},
     "gemma3_text two RoPEs": {"rope_parameters": GEMMA_ROPES},
     "gemma3_text untied, own layer types": {
@@ -105,6 +173,63 @@ CASES = {
         "attention_bias": True,
         "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
     },
+    "gemma4_text": {},
+    "gemma4_text experts": GEMMA4_EXPERTS,
+    "gemma4_text experts, FP8": GEMMA4_EXPERTS | {"quantization_config": FP8},
+    "gemma4_text odd widths, bias, RoPEs": ODD
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 20,
+        "global_head_dim": 44,
+        "hidden_size_per_layer_input": 12,
+        "attention_bias": True,
+        "attention_k_eq_v": True,
+        "final_logit_softcapping": None,
+        "rope_parameters": GEMMA4_ROPES,
+    },
+    "gemma4_unified_text": {},
+    "glm4_moe": {},
+    "glm4_moe FP8, groups, no norms": {
+        "use_qk_norm": False,
+        "n_group": 2,
+        "quantization_config": FP8,
+    },
+    "glm4_moe_lite": {},
+    "glm4_moe_lite experts first, fused": {"mlp_layer_types": ["sparse", "dense"], "fused": True},
+    "nemotron_h": {},
+    "nemotron_h latent, biases, fused": {
+        "moe_latent_size": 40,
+        "mlp_bias": True,
+        "use_bias": True,
+        "use_conv_bias": False,
+        "layer_norm_epsilon": 0.01,
+        "fused": True,
+    },
+    "nemotron_h latent, FP8": {
+        "moe_latent_size": 64,
+        "mamba_num_heads": 32,
+        "mamba_head_dim": 4,
+        "quantization_config": FP8,
+    },
+    "lfm2": {},
+    "lfm2 odd widths, bias": ODD
+    | {
+        "num_key_value_heads": 1,
+        "conv_bias": True,
+        "conv_L_cache": 4,
+        "block_auto_adjust_ff_dim": False,
+        "norm_eps": 0.01,
+    },
+    "lfm2_moe": {},
+    "lfm2_moe FP8, fused, no bias": {
+        "use_expert_bias": False,
+        "norm_topk_prob": False,
+        "routed_scaling_factor": 0.5,
+        "fused": True,
+        "quantization_config": FP8,
+    },
+    "lfm3": {},
+    "lfm3 newer names, two RoPEs": {"fused": True, "rope_parameters": GEMMA4_ROPES},
     "gpt_oss": {},
     "gpt_oss odd widths": ODD | {"num_key_value_heads": 1, "head_dim": 20, "swiglu_alpha": 1.2},
     "deepseek_v3": {},
@@ -132,6 +257,12 @@ CASES = {
 
 def read_config(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def rewrite(folder, change):
+    file = folder / "model.safetensors"
+    weights = change(safetensors.torch.load(file.read_bytes()))
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
 
 
 class HalfCache(transformers.DynamicCache):
@@ -178,9 +309,12 @@ def reference(folder):
     raise AssertionError("the routers are never sure")
 
 
-def error(folder, backend="cpu", **mistakes):
-    """The worst position's relative error, when only our side is given the mistakes."""
-    checkpoint = Checkpoint.open(str(folder))
+def error(folder, backend="cpu", *, served=None, **mistakes):
+    """The worst position's relative error, when only our side is given the mistakes.
+
+    Our side reads the folder `served`, if that is another.
+    """
+    checkpoint = Checkpoint.open(str(served or folder))
     model = load_model(replace(checkpoint, config=checkpoint.config | mistakes))
     prompt, theirs = reference(folder)
     options = EngineOptions(
@@ -223,10 +357,35 @@ def test_mxfp4_differs_from_transformers_only_by_8_bit_activations(tmp_path):
 
 
 @pytest.mark.parametrize("original_names", [True, False])
-def test_a_multimodal_gemma_serves_its_text_model(tmp_path, original_names):
-    folder = write_multimodal_gemma(tmp_path, save_original_format=original_names)
-    assert read_config(folder)["model_type"] == "gemma3"
-    assert error(folder) < TOLERANCE
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_multimodal_checkpoint_serves_its_text_model(wrapper, original_names, written, tmp_path):
+    text = written(WRAPPERS[wrapper][0])
+    write_multimodal(tmp_path, wrapper, text, save_original_format=original_names)
+    assert read_config(tmp_path)["model_type"] == wrapper
+    unused = {"mtp.fc.weight": torch.full((3, 3), torch.nan), "audio_tower.ids": torch.arange(3)}
+    rewrite(tmp_path, lambda weights: weights | unused)
+    assert error(text, served=tmp_path) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "case"),
+    [
+        ("mistral3", "ministral3 FP8 with one scale a tensor"),
+        ("qwen3_5_moe", "qwen3_5_moe_text FP8"),
+    ],
+)
+def test_a_multimodal_checkpoint_may_be_fp8(wrapper, case, written, tmp_path):
+    write_multimodal(tmp_path, wrapper, written(case.split()[0]))
+    rewrite(tmp_path, lambda weights: {n: w for n, w in weights.items() if not TOWERS.search(n)})
+    quantise(tmp_path, CASES[case]["quantization_config"])
+    assert error(written(case), served=tmp_path) < TOLERANCE
+
+
+def test_a_text_model_may_keep_the_names_that_it_had_in_its_wrapper(written, tmp_path):
+    folder = shutil.copytree(written("qwen3_5_text"), tmp_path / "model")
+    inner = partial(re.sub, r"^model\.(?!language_model)", "model.language_model.")
+    rewrite(folder, lambda weights: {inner(name): each for name, each in weights.items()})
+    assert error(written("qwen3_5_text"), served=folder) < TOLERANCE
 
 
 @pytest.mark.parametrize("stored", ["both", "a copy", "only the head"])
@@ -274,11 +433,9 @@ def test_a_tied_head_may_be_in_the_index_and_in_no_shard(tmp_path):
 def test_every_family_is_compared():
     compared = {case.split()[0] for case in CASES}
     assert compared == FAMILIES.keys() - {"gpt_oss-mxfp4"}
-    assert compared >= rorqual.models.FAMILIES.keys() - {
-        "gemma3",
-        "idefics3",
-        "smolvlm",
-        "deepseek_v41",
+    others = {"idefics3", "deepseek_v41"}
+    assert compared == rorqual.models.FAMILIES.keys() - others - WRAPPERS.keys() | {
+        "deepseek_v3-fp8"
     }
 
 
@@ -307,6 +464,45 @@ def test_every_family_is_compared():
             },
         ),
         ("qwen3_moe", {"rope_theta": 1e6, "num_experts": 8}),
+        ("smollm3", {"rope_theta": 5e6, "rope_scaling": None, "max_window_layers": 28}),
+        (
+            "qwen3_next",
+            {"rope_theta": 1e7, "partial_rotary_factor": 0.5, "full_attention_interval": 2},
+        ),
+        ("glm4_moe", {"rope_theta": 1e6, "rope_scaling": None, "partial_rotary_factor": 0.25}),
+        (
+            "glm4_moe_lite",
+            {"rope_theta": 1e6, "partial_rotary_factor": 1.0, "first_k_dense_replace": 1},
+        ),
+        (
+            "granitemoehybrid",
+            {
+                "layer_types": ["mamba", "attention", "mamba"],
+                "num_local_experts": 8,
+                "mamba_d_head": "auto",
+                "time_step_limit": [0.0, math.inf],
+            },
+        ),
+        ("nemotron_h", {"hybrid_override_pattern": "M-*EM", "attention_head_dim": 32}),
+        (
+            "nemotron_h",
+            {
+                "layers_block_type": ["mamba", "mlp", "attention", "moe", "mamba"],
+                "time_step_limit": [0.0, 1e30],
+            },
+        ),
+        (
+            "lfm2",
+            {"full_attn_idxs": [1], "block_ff_dim": 200, "intermediate_size": 9, "rope_theta": 2e4},
+        ),
+        (
+            "gemma4_unified_text",
+            {
+                "layer_types": ["sliding_attention"] * 2,
+                "global_head_dim": 64,
+                "num_global_key_value_heads": 1,
+            },
+        ),
         (
             "gemma3_text",
             {
@@ -335,6 +531,7 @@ def test_every_family_is_compared():
 def test_a_config_of_transformers_4_means_the_same_to_both(case, older, written, tmp_path):
     folder = shutil.copytree(written(case), tmp_path / "model")
     newer = ("rope_parameters", "layer_types", "num_local_experts", "rope_interleave")
+    newer += ("per_layer_config", "mlp_layer_types", "layers_block_type")
     config = {name: value for name, value in read_config(folder).items() if name not in newer}
     (folder / "config.json").write_text(json.dumps(config | older))
     assert error(folder) < TOLERANCE
@@ -378,11 +575,64 @@ def test_a_config_of_transformers_4_means_the_same_to_both(case, older, written,
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("gpt_oss", {"swiglu_limit": 2.1}),
         ("gpt_oss", {"swiglu_alpha": 1.5}),
+        ("smollm3", {"no_rope_layers": [1, 1]}),
+        ("smollm3 window, biases", {"sliding_window": WINDOW + 1}),
+        *(
+            (case, {"rope_parameters": LINEAR | {"factor": 1.01}})
+            for case in (
+                "qwen3_next",
+                "qwen3_5_text",
+                "qwen3_5_moe_text",
+                "glm4_moe",
+                "glm4_moe_lite",
+            )
+        ),
+        *(
+            (case, {"rope_parameters": LINEAR | {"rope_theta": 1e6, "factor": 1.01}})
+            for case in ("lfm2", "lfm2_moe")
+        ),
+        ("qwen3_5_text", {"rope_parameters": {"partial_rotary_factor": 0.5}}),
+        ("qwen3_5_moe_text", {"num_experts_per_tok": 4}),
+        ("qwen3_next", {"norm_topk_prob": False}),
+        ("qwen3_next", {"linear_num_key_heads": 1, "linear_key_head_dim": 64}),
+        ("qwen3_5_text", {"linear_num_key_heads": 4, "linear_key_head_dim": 16}),
+        *((case, {"sliding_window": WINDOW - 1}) for case in ("gemma4_text", "lfm3")),
+        ("gemma4_text", {"final_logit_softcapping": 3.3}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0}),
+        ("gemma4_text experts", {"top_k_experts": 4}),
+        ("gemma4_text experts", {"enable_moe_block": False}),
+        ("gemma4_unified_text", {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}),
+        ("glm4_moe", {"use_qk_norm": False}),
+        ("glm4_moe_lite", {"routed_scaling_factor": 1.9}),
+        ("granitemoehybrid", {"position_embedding_type": "rope"}),
+        ("granitemoehybrid", {"residual_multiplier": 0.63}),
+        ("granitemoehybrid", {"mamba_conv_bias": False}),
+        ("granitemoehybrid dense, RoPE, odd widths", {"time_step_limit": [0.3, 1.5]}),
+        ("nemotron_h", {"n_groups": 4, "ssm_state_size": 16}),
+        ("nemotron_h latent, biases, fused", {"routed_scaling_factor": 1.9}),
+        ("lfm2 odd widths, bias", {"conv_bias": False}),
+        ("lfm2_moe", {"use_expert_bias": False}),
+        ("lfm3", {"use_attention_gate": False}),
+        ("ministral3", {"rope_parameters": MINISTRAL_ROPE | {"llama_4_scaling_beta": 0.12}}),
     ],
     ids=str,
 )
 def test_the_comparison_notices_a_slightly_wrong_model(case, mistake, written):
     assert error(written(case), **mistake) > 15 * TOLERANCE
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_next", "granitemoehybrid", "nemotron_h"])
+def test_the_comparison_notices_a_state_that_lasts_only_a_hundred_tokens(case, written, tmp_path):
+    def hasten(weights):
+        return {n: w.clamp(min=-4.3) if n.endswith("A_log") else w for n, w in weights.items()}
+
+    rewrite(folder := shutil.copytree(written(case), tmp_path / "model"), hasten)
+    assert error(written(case), served=folder) > 15 * TOLERANCE
+
+
+def test_a_step_limit_beyond_float32_is_none(written):
+    """Nemotron 3 Ultra's config has this one, which transformers cannot run."""
+    assert error(written("nemotron_h"), time_step_limit=[0.0, 1e308]) < TOLERANCE
 
 
 def test_a_latent_cache_holds_one_row_a_token(written):

@@ -7,15 +7,25 @@ from rorqual.core.errors import StartupError
 from rorqual.models.deepseek_v3 import DeepseekV3
 from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.gemma3 import Gemma3
+from rorqual.models.gemma4 import Gemma4, Gemma4Unified
+from rorqual.models.glm4_moe import Glm4Moe
+from rorqual.models.glm4_moe_lite import Glm4MoeLite
 from rorqual.models.gpt_oss import GptOss
+from rorqual.models.granite_hybrid import GraniteHybrid
 from rorqual.models.granite_moe import GraniteMoe
+from rorqual.models.lfm2 import Lfm2, Lfm2Moe
+from rorqual.models.lfm3 import Lfm3
 from rorqual.models.llama import Llama
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.ministral3 import Ministral3
 from rorqual.models.mistral import Mistral
+from rorqual.models.nemotron_h import NemotronH
 from rorqual.models.qwen2 import Qwen2
 from rorqual.models.qwen3 import Qwen3
 from rorqual.models.qwen3_5 import Qwen35, Qwen35Moe
 from rorqual.models.qwen3_moe import Qwen3Moe
+from rorqual.models.qwen3_next import Qwen3Next
+from rorqual.models.smollm3 import SmolLm3
 from rorqual.models.smolvlm import SmolVlm
 
 Family = Callable[[Checkpoint], Model]
@@ -25,20 +35,44 @@ def _without_vision(family: Family) -> Family:
     return lambda checkpoint: family(checkpoint.text_model())
 
 
+def _mistral3(checkpoint: Checkpoint) -> Model:
+    """Read the text model of Mistral's multimodal checkpoints, which may be of two families."""
+    text = checkpoint.text_model()
+    if (kind := text.config.get("model_type", "mistral")) not in ("mistral", "ministral3"):
+        fault = f"has unsupported model_type {kind!r:.60}"
+        raise StartupError(f"{checkpoint.name}: {text.config_name} {fault}")
+    return FAMILIES[kind](text)
+
+
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Family] = {
     "llama": Llama,
+    "smollm3": SmolLm3,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteHybrid,
     "mistral": Mistral,
+    "ministral3": Ministral3,
+    "mistral3": _mistral3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
     "qwen3_5_text": Qwen35,
     "qwen3_5": _without_vision(Qwen35),
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_moe": _without_vision(Qwen35Moe),
     "gemma3_text": Gemma3,
     "gemma3": _without_vision(Gemma3),
+    "gemma4_text": Gemma4,
+    "gemma4": _without_vision(Gemma4),
+    "gemma4_unified_text": Gemma4Unified,
+    "gemma4_unified": _without_vision(Gemma4Unified),
+    "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
+    "nemotron_h": NemotronH,
+    "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
+    "lfm3": Lfm3,
     "gpt_oss": GptOss,
     "deepseek_v3": DeepseekV3,
     "deepseek_v41": DeepseekV41,

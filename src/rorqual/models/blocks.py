@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -20,14 +21,27 @@ from rorqual.backends.ops import (
     T,
     Tensor,
 )
+from rorqual.backends.recurrent import Convolution
 from rorqual.core.errors import StartupError
 from rorqual.models.config import DecoderConfig
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.loaders.tensors import derived, grouped_rows, have_equal_values, stacked
+from rorqual.models.loaders.tensors import (
+    concatenated,
+    derived,
+    have_equal_values,
+    split_outputs,
+    stacked,
+)
 from rorqual.models.rope import build_rope
 
 _TABLE = "model.embed_tokens"
 _MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+class Branch(Protocol):
+    """Attention, a recurrent layer or an MLP, whose result is added to `residual`."""
+
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T: ...
 
 
 def read_norm(
@@ -87,23 +101,23 @@ class SelfAttention:
         parts = {"q_proj": 2 * heads if gated else heads, "k_proj": kv_heads, "v_proj": kv_heads}
         outputs = {f"{name}.{part}": count * head_dim for part, count in parts.items()}
         self.qkv = weights.linear(hidden, outputs, bias=config.qkv_bias)
-        self.gates = None
+        self.gates: Matrix | None = None  # For the result: one for each head, or each channel.
         if gated:
             self.qkv, self.gates = _split_off_gates(self.qkv, heads, head_dim)
         self.out = weights.linear(
-            heads * head_dim, {f"{name}.o_proj": hidden}, bias=config.attention_bias
+            heads * head_dim, {f"{name}.o_proj": hidden}, bias=config.out_bias
         )
 
         def norm(module: str) -> RmsNorm | None:
             return read_norm(weights, config, f"{name}.{module}", head_dim) if head_norms else None
 
-        rope = config.rope_of(index)
+        rope, context = config.rope_of(index), config.max_position_embeddings
         self.attention = Attention(
             heads,
             kv_heads,
             head_dim,
             scale=scale or 1 / math.sqrt(head_dim),  # Unlike `pow`, `sqrt` is exactly rounded.
-            rope=build_rope(rope, config.rotary_size, config.max_position_embeddings),
+            rope=build_rope(rope, config.rotary_size, context) if rope else None,
             window=config.window(index),
             query_norm=norm("q_norm"),
             key_norm=norm("k_norm"),
@@ -118,12 +132,16 @@ class SelfAttention:
 
 
 def _split_off_gates(qkv: Matrix, heads: int, head_dim: int) -> tuple[Matrix, Matrix]:
-    parts, biases = (
-        [grouped_rows(each, heads, [head_dim, head_dim]) for each in tensors[:1]]
-        for tensors in (qkv.parts, qkv.biases)
-    )
-    queries, gates = (Matrix((parts[0][i],), tuple(b[i] for b in biases)) for i in range(2))
-    return Matrix(queries.parts + qkv.parts[1:], queries.biases + qkv.biases[1:]), gates
+    queries, gates = split_outputs(Matrix(qkv.parts[:1], qkv.biases[:1]), [head_dim] * 2, heads)
+    return concatenated(queries, Matrix(qkv.parts[1:], qkv.biases[1:])), gates
+
+
+def read_convolution(
+    weights: Checkpoint, name: str, channels: int, taps: int, *, bias: bool, silu: bool
+) -> Convolution:
+    kernel = weights.tensor(f"{name}.weight", channels, 1, taps)
+    weight = derived(kernel, (channels, taps), lambda array: array[:, 0])
+    return Convolution(weight, weights.tensor(f"{name}.bias", channels) if bias else None, silu)
 
 
 class GatedMlp:
@@ -138,14 +156,16 @@ class GatedMlp:
         activation: Activation = SILU,
         modules: Sequence[str] = _MLP,
     ) -> None:
-        gate, up, down = (f"{name}.{module}" for module in modules)
-        self.gate_up = weights.linear(hidden, {gate: inner, up: inner}, bias=bias)
+        """`modules` names the gate, up and down maps, of which the first two may be one."""
+        *gate_up, down = (f"{name}.{module}" for module in modules)
+        outputs = dict.fromkeys(gate_up, 2 * inner // len(gate_up))
+        self.gate_up = weights.linear(hidden, outputs, bias=bias)
         self.down = weights.linear(inner, {down: hidden}, bias=bias)
         self.activation = activation
 
-    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None, scale: float = 1.0) -> T:
         gated = ops.swiglu(x, self.gate_up, self.activation)
-        return ops.linear(gated, self.down, residual=residual)
+        return ops.linear(gated, self.down, scale=scale, residual=residual)
 
 
 def read_mlp(
@@ -173,19 +193,23 @@ def read_experts(
     modules: Sequence[str] = _MLP,
 ) -> Experts:
     """Read a layer's experts, which may be stored one by one or fused in two tensors."""
-
-    def each(module: str, *shape: int) -> Tensor:
-        names = (f"{name}.experts.{expert}.{module}.weight" for expert in range(count))
-        return stacked([weights.tensor(one, *shape) for one in names])
-
     router = weights.linear(hidden, {f"{name}.gate": count})
     if weights.find(fused := f"{name}.experts.gate_up_proj"):
         gate_up = Matrix((weights.tensor(fused, count, 2 * inner, hidden),))
         down = weights.tensor(f"{name}.experts.down_proj", count, hidden, inner)
     else:
-        gate_up = Matrix(tuple(each(module, inner, hidden) for module in modules[:2]))
-        down = each(modules[2], hidden, inner)
+        gate, up = (read_stack(weights, name, each, count, inner, hidden) for each in modules[:2])
+        gate_up = Matrix((gate, up))
+        down = read_stack(weights, name, modules[2], count, hidden, inner)
     return Experts(router, gate_up, Matrix((down,)), top_k, routing, activation)
+
+
+def read_stack(weights: Checkpoint, name: str, module: str, count: int, *shape: int) -> Tensor:
+    """Read one map of all a layer's experts, from one tensor or from one for each."""
+    if weights.find(whole := f"{name}.experts.{module}"):
+        return weights.tensor(whole, count, *shape)
+    names = (f"{name}.experts.{expert}.{module}.weight" for expert in range(count))
+    return stacked([weights.tensor(one, *shape) for one in names])
 
 
 @dataclass(frozen=True)
@@ -194,7 +218,7 @@ class Mixture:
 
     experts: Experts
     scale: float = 1.0  # Of the routed ones.
-    shared: GatedMlp | None = None
+    shared: Branch | None = None
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         if self.shared:

@@ -7,7 +7,7 @@ import msgspec
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.quantised import Quantisation
-from rorqual.models.rope import Count, Fraction, PartialRopeConfig, Positive, RopeConfig
+from rorqual.models.rope import Count, Fraction, PartialRopeConfig, Positive, RopeConfig, Theta
 
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Epsilon = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
@@ -135,13 +135,17 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def qkv_bias(self) -> bool:
         return self.attention_bias
 
+    @property
+    def out_bias(self) -> bool:
+        return self.attention_bias
+
     def layer_name(self, layer: int) -> str:
         return f"{self.layers_name}.{layer}"
 
     def window(self, layer: int) -> int | None:
         return None
 
-    def rope_of(self, layer: int) -> RopeConfig:
+    def rope_of(self, layer: int) -> RopeConfig | None:
         return self.rope
 
     @property
@@ -204,6 +208,40 @@ class WindowedConfig(DecoderConfig, frozen=True, kw_only=True):
         """Give a layer's window, or None if no context can fill it, which spares snapshots."""
         size = self.sliding_window if self.slides(layer) else None
         return size if size and size < self.max_context else None
+
+
+class TwoRopesConfig(WindowedConfig, frozen=True, kw_only=True):
+    """The settings of families whose windowed layers have a RoPE of their own."""
+
+    default_ropes: ClassVar[dict[str, dict[str, object]]] = {}
+
+    rope_theta: Positive = 1e6
+    rope_local_base_freq: Theta = 1e4
+    sliding_attention: RopeConfig | None = None  # From among the rope_parameters.
+
+    @classmethod
+    def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Read RoPE's parameters, which transformers 5 writes for each kind of layer."""
+        ropes = config.get("rope_parameters") or cls.default_ropes
+        if not isinstance(ropes, dict) or ropes.keys() - cls.layer_kinds:
+            raise ValueError("rope_parameters must have an entry for each of the layer_types")
+        full, scaling = ropes.get("full_attention"), config.get("rope_scaling")
+        if isinstance(full, dict) and isinstance(scaling, dict):
+            scaling = full | scaling
+        sliding = ropes.get("sliding_attention")
+        return config | {
+            "rope_parameters": full,
+            "rope_scaling": scaling,
+            "sliding_attention": sliding,
+        }
+
+    def rope_of(self, layer: int) -> RopeConfig:
+        if not self.slides(layer):
+            return self.rope
+        rope = self.sliding_attention or RopeConfig()
+        return msgspec.structs.replace(
+            rope, rope_theta=rope.rope_theta or self.rope_local_base_freq
+        )
 
 
 def with_alias(config: dict[str, Any], name: str, alias: str) -> dict[str, Any]:

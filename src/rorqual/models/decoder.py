@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from rorqual.backends.ops import Ops, Outputs, T
-from rorqual.models.blocks import Embeddings, SelfAttention, read_mlp, read_norm
+from rorqual.models.blocks import Branch, Embeddings, SelfAttention, read_mlp, read_norm
 from rorqual.models.config import DecoderConfig
 from rorqual.models.loaders.checkpoint import Checkpoint
 
@@ -13,12 +13,6 @@ C = TypeVar("C", bound=DecoderConfig)
 
 class Layer(Protocol):
     def __call__(self, ops: Ops[T], x: T) -> T: ...
-
-
-class Branch(Protocol):
-    """Attention or an MLP, whose result is added to `residual`."""
-
-    def __call__(self, ops: Ops[T], x: T, residual: T) -> T: ...
 
 
 class PreNormLayer:
@@ -35,6 +29,27 @@ class PreNormLayer:
     def __call__(self, ops: Ops[T], x: T) -> T:
         x = self.attention(ops, ops.rms_norm(x, *self.attention_norm), x)
         return self.mlp(ops, ops.rms_norm(x, *self.mlp_norm), x)
+
+
+class SandwichLayer:
+    """A layer whose branches have a norm after them too."""
+
+    def __init__(
+        self, weights: Checkpoint, config: DecoderConfig, index: int, attention: Branch, mlp: Branch
+    ) -> None:
+        self.attention, self.mlp = attention, mlp
+        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
+            read_norm(weights, config, f"{config.layer_name(index)}.{place}_layernorm")
+            for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        )
+
+    def feed_forward(self, ops: Ops[T], x: T) -> T:
+        return self.mlp(ops, ops.rms_norm(x, *self.before_mlp))
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        mixed = self.attention(ops, ops.rms_norm(x, *self.before_attention))
+        x = ops.rms_norm(mixed, *self.after_attention, residual=x)
+        return ops.rms_norm(self.feed_forward(ops, x), *self.after_mlp, residual=x)
 
 
 def read_dense_layer(

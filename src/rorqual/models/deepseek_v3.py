@@ -4,8 +4,8 @@ import math
 from typing import Any, ClassVar
 
 from rorqual.backends.ops import Attention, Matrix, Mla, Ops, RmsNorm, Routing, T, Tensor
-from rorqual.models.blocks import GatedMlp, Mixture, read_experts, read_mlp
-from rorqual.models.config import Allowed, DecoderConfig, Index, with_alias
+from rorqual.models.blocks import Branch, GatedMlp, Mixture, read_experts, read_mlp
+from rorqual.models.config import Allowed, Index, PartialRopeDecoderConfig, with_alias
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import TILE, flattened, split_heads, transposed
@@ -14,25 +14,15 @@ from rorqual.models.rope import Count, Positive, build_rope, yarn_gain
 _LATENT_EPSILON = 1e-6  # Whatever rms_norm_eps says, as in transformers.
 
 
-class Config(DecoderConfig, frozen=True, kw_only=True):
+class MixtureConfig(PartialRopeDecoderConfig, frozen=True, kw_only=True):
+    """The settings of this family's mixture of experts, which GLM and Nemotron-H have too."""
+
     fixed: ClassVar[Allowed] = {
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
         "moe_layer_freq": (1,),
     }
 
-    vocab_size: Count = 129280
-    hidden_size: Count = 7168
-    intermediate_size: Count = 18432
-    num_hidden_layers: Count = 61
-    num_attention_heads: Count = 128
-    max_position_embeddings: Count = 4096
-    q_lora_rank: Count | None = 1536
-    kv_lora_rank: Count = 512
-    qk_nope_head_dim: Count = 128
-    qk_rope_head_dim: Count = 64
-    v_head_dim: Count = 128
-    rope_interleave: bool = True
     first_k_dense_replace: Index = 3
     moe_intermediate_size: Count = 2048
     n_routed_experts: Count = 256
@@ -49,16 +39,40 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kv_heads != self.num_attention_heads:
-            raise ValueError("num_key_value_heads must equal num_attention_heads")
-        for name in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"):
-            if getattr(self, name) % TILE:
-                raise ValueError(f"{name} must be a multiple of {TILE}")
         size, rest = divmod(self.n_routed_experts, self.n_group)
         if rest or size < 2:
             raise ValueError("n_group must divide n_routed_experts into groups of two or more")
         if self.topk_group > self.n_group or self.num_experts_per_tok > size * self.topk_group:
             raise ValueError("topk_group must be at most n_group, and hold num_experts_per_tok")
+
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.first_k_dense_replace
+
+
+class Config(MixtureConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 129280
+    hidden_size: Count = 7168
+    intermediate_size: Count = 18432
+    num_hidden_layers: Count = 61
+    num_attention_heads: Count = 128
+    max_position_embeddings: Count = 4096
+    head_dim: Count | None = 64  # Unused, so the heads need not divide hidden_size.
+    q_lora_rank: Count | None = 1536
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kv_heads != self.num_attention_heads:
+            raise ValueError("num_key_value_heads must equal num_attention_heads")
+        if self.rotary_size != self.head_size:
+            raise ValueError("partial_rotary_factor is not supported; qk_rope_head_dim does that")
+        for name in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"):
+            if getattr(self, name) % TILE:
+                raise ValueError(f"{name} must be a multiple of {TILE}")
 
     @property
     def head_size(self) -> int:
@@ -111,7 +125,7 @@ class MlaAttention:
             mla=Mla(norm("kv_a_layernorm", rank), config.rope_interleave),
         )
 
-    def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         kv = ops.linear(x, self.kv)
         if self.narrow:
             down, norm = self.narrow
@@ -121,24 +135,33 @@ class MlaAttention:
         return ops.linear(ops.linear(mixed, self.from_latent), self.out, residual=residual)
 
 
-def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    attention = MlaAttention(weights, config, index)
-    if index < config.first_k_dense_replace:
-        return PreNormLayer(weights, config, index, attention, read_mlp(weights, config, index))
-    name, top_k = f"{config.layer_name(index)}.mlp", config.num_experts_per_tok
-    count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
-    routing = Routing(
+def read_routing(weights: Checkpoint, config: MixtureConfig, name: str) -> Routing:
+    return Routing(
         scores="SIGMOID",
         normalised=config.norm_topk_prob,
-        bias=weights.tensor(f"{name}.gate.e_score_correction_bias", count),
+        bias=weights.tensor(f"{name}.gate.e_score_correction_bias", config.n_routed_experts),
         groups=config.n_group,
         top_groups=config.topk_group,
     )
+
+
+def read_feed_forward(weights: Checkpoint, config: MixtureConfig, index: int) -> Branch:
+    if config.is_dense(index):
+        return read_mlp(weights, config, index)
+    name, top_k = f"{config.layer_name(index)}.mlp", config.num_experts_per_tok
+    count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    routing = read_routing(weights, config, name)
     experts = read_experts(weights, name, count, hidden, inner, top_k, routing)
     width = config.n_shared_experts * inner
     shared = GatedMlp(weights, f"{name}.shared_experts", hidden, width) if width else None
-    mixture = Mixture(experts, config.routed_scaling_factor, shared)
-    return PreNormLayer(weights, config, index, attention, mixture)
+    return Mixture(experts, config.routed_scaling_factor, shared)
+
+
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    attention = MlaAttention(weights, config, index)
+    return PreNormLayer(
+        weights, config, index, attention, read_feed_forward(weights, config, index)
+    )
 
 
 class DeepseekV3(Decoder):

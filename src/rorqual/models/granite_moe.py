@@ -24,18 +24,22 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok must not exceed num_local_experts")
 
 
-def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+def read_routed(weights: Checkpoint, config: Config, index: int) -> Experts:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-    moe, scale = f"{config.layer_name(index)}.block_sparse_moe", config.residual_multiplier
-    attention = SelfAttention(weights, config, index, scale=config.attention_multiplier)
-    experts = Experts(
+    moe = f"{config.layer_name(index)}.block_sparse_moe"
+    return Experts(
         router=weights.linear(hidden, {f"{moe}.router.layer": count}),
         gate_up=Matrix((weights.tensor(f"{moe}.input_linear.weight", count, 2 * inner, hidden),)),
         down=Matrix((weights.tensor(f"{moe}.output_linear.weight", count, hidden, inner),)),
         top_k=config.num_experts_per_tok,
     )
-    branches = (partial(attention, scale=scale), Mixture(experts, scale))
-    return PreNormLayer(weights, config, index, *branches)
+
+
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    scale = config.residual_multiplier
+    attention = SelfAttention(weights, config, index, scale=config.attention_multiplier)
+    mixture = Mixture(read_routed(weights, config, index), scale)
+    return PreNormLayer(weights, config, index, partial(attention, scale=scale), mixture)
 
 
 class GraniteMoe(Decoder):

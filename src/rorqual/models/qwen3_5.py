@@ -3,12 +3,18 @@
 from typing import ClassVar
 
 from rorqual.backends.ops import Matrix, Ops, Routing, T
-from rorqual.backends.recurrent import Convolution, DeltaNet
-from rorqual.models.blocks import GatedMlp, SelfAttention, read_experts, read_mlp
+from rorqual.backends.recurrent import DeltaNet
+from rorqual.models.blocks import (
+    Branch,
+    GatedMlp,
+    SelfAttention,
+    read_convolution,
+    read_experts,
+    read_mlp,
+)
 from rorqual.models.config import Allowed, PartialRopeDecoderConfig
-from rorqual.models.decoder import Branch, Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.loaders.tensors import derived
 from rorqual.models.rope import Count, Fraction, PartialRopeConfig
 
 
@@ -20,7 +26,13 @@ class Rope(PartialRopeConfig, frozen=True, kw_only=True):
 
 
 class Config(PartialRopeDecoderConfig, frozen=True, kw_only=True):
-    fixed: ClassVar[Allowed] = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
+    fixed: ClassVar[Allowed] = {
+        "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
+        "norm_topk_prob": (True,),
+        "mlp_only_layers": ([],),
+        "decoder_sparse_step": (1,),
+    }
     layer_kinds: ClassVar[set[str]] = {"full_attention", "linear_attention"}
     gains_omit_one = True
 
@@ -74,10 +86,10 @@ class GatedDeltaNet:
         rates, bias = (weights.tensor(f"{name}.{each}", heads) for each in ("A_log", "dt_bias"))
         self.net = DeltaNet(key_heads, key_dim, value_dim, rates, bias)
         self.qkv, self.z, self.gates = self.read_projections(weights, name, config.hidden_size)
-        channels, taps = self.qkv.outputs, config.linear_conv_kernel_dim
-        kernel = weights.tensor(f"{name}.conv1d.weight", channels, 1, taps)
-        taps_of = derived(kernel, (channels, taps), lambda array: array[:, 0])
-        self.convolution = Convolution(taps_of, silu=True)
+        shape = (self.qkv.outputs, config.linear_conv_kernel_dim)
+        self.convolution = read_convolution(
+            weights, f"{name}.conv1d", *shape, bias=False, silu=True
+        )
         # Unlike the family's other norms, this one's weight is its whole gain.
         self.norm = (weights.tensor(f"{name}.norm.weight", value_dim), config.rms_norm_eps)
         self.out = weights.linear(heads * value_dim, {f"{name}.out_proj": config.hidden_size})
@@ -92,7 +104,7 @@ class GatedDeltaNet:
         )
         return [weights.linear(hidden, each) for each in parts]
 
-    def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         qkv = ops.convolve(ops.linear(x, self.qkv), self.convolution)
         mixed = ops.delta_rule(qkv, ops.linear(x, self.gates), self.net)
         normed = ops.group_norm(mixed, self.net.value_dim, *self.norm)
@@ -114,7 +126,7 @@ class GatedMixture:
         self.shared = GatedMlp(weights, f"{name}.shared_expert", hidden, inner)
         self.gate = weights.linear(hidden, {f"{name}.shared_expert_gate": 1})
 
-    def __call__(self, ops: Ops[T], x: T, residual: T) -> T:
+    def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         gate = ops.linear(x, self.gate)
         residual = ops.gate(self.shared(ops, x), gate, "SIGMOID", residual=residual)
         return ops.mix_experts(x, self.experts, residual=residual)
@@ -140,9 +152,9 @@ def read_moe_layer(weights: Checkpoint, config: MoeConfig, index: int) -> Layer:
 
 class Qwen35(Decoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), read_dense_layer)
+        super().__init__(checkpoint.text_weights(), Config.read(checkpoint), read_dense_layer)
 
 
 class Qwen35Moe(Decoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, MoeConfig.read(checkpoint), read_moe_layer)
+        super().__init__(checkpoint.text_weights(), MoeConfig.read(checkpoint), read_moe_layer)

@@ -31,6 +31,7 @@ REQUIRED: dict[str, tuple[str, ...]] = {
     "dynamic": ("factor",),  # It departs from the default only beyond max_position_embeddings.
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),  # A whole head's frequencies, of which partial_rotary_factor's share turn.
 }
 
 
@@ -40,7 +41,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     rope_type: str | None = None
     type: str | None = None  # The older name of rope_type.
     rope_theta: Theta | None = None
-    partial_rotary_factor: float | None = None
+    partial_rotary_factor: Fraction | None = None
     factor: Positive | None = None
     original_max_position_embeddings: Count | None = None
     low_freq_factor: Positive | None = None
@@ -64,7 +65,12 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             raise ValueError("factor needs a rope_type that says how to scale")
         if self.attn_factor and (self.kind != "yarn" or self.attention_factor):
             raise ValueError("attn_factor needs rope_type 'yarn', and no attention_factor")
-        if self.partial_rotary_factor not in (None, 1) and not self.may_be_partial:
+        proportional = self.kind == "proportional"
+        if proportional and self.may_be_partial:
+            raise ValueError("rope_type 'proportional' is not supported in this family")
+        if self.partial_rotary_factor not in (None, 1) and not (
+            self.may_be_partial or proportional
+        ):
             raise ValueError(
                 f"partial_rotary_factor = {self.partial_rotary_factor} is not supported"
             )
@@ -81,8 +87,6 @@ class PartialRopeConfig(RopeConfig, frozen=True, kw_only=True):
 
     may_be_partial = True
 
-    partial_rotary_factor: Fraction | None = None
-
 
 @cache
 def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
@@ -98,6 +102,9 @@ def build_rope(config: RopeConfig, head_dim: int, max_context: int) -> Rope:
         match config.kind:
             case "linear":
                 frequencies /= factor
+            case "proportional":
+                frequencies /= config.factor or 1
+                frequencies[int((config.partial_rotary_factor or 1) * head_dim // 2) :] = 0
             case "llama3":
                 kept = _llama3_kept(config, frequencies, trained)
                 frequencies = (1 - kept) * frequencies / factor + kept * frequencies

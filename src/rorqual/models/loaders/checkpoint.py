@@ -32,6 +32,7 @@ class Checkpoint:
     find: Callable[[str], Tensor | None]
     config_name: str = "config.json"  # For errors.
     find_stored: Callable[[str], Tensor | None] = lambda name: None  # Values apart from scales.
+    stored_name: Callable[[str], str] = str  # Of a tensor that `find` lacks, for errors.
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -63,22 +64,38 @@ class Checkpoint:
         )
 
     def text_model(self) -> Self:
-        """View a multimodal checkpoint's text model, under any of its usual names."""
+        """View a multimodal checkpoint's text model."""
+        outer, text = self.config, self.config.get("text_config") or {}
+        if not isinstance(text, dict):
+            raise StartupError(f"{self.name}: config.json: text_config must be an object")
+        text = text | {name: outer[name] for name in _SHARED if outer.get(name) is not None}
+        return replace(self.text_weights(), config=text, config_name="config.json's text_config")
+
+    def text_weights(self) -> Self:
+        """Find a text model's tensors under any of the names that multimodal models give them."""
 
         def find(name: str) -> Tensor | None:
             inner = name.removeprefix("model.")
             names = (f"language_model.{name}", f"model.language_model.{inner}", name)
             return next(filter(None, map(self.find, names)), None)
 
-        outer, text = self.config, self.config.get("text_config") or {}
-        if not isinstance(text, dict):
-            raise StartupError(f"{self.name}: config.json: text_config must be an object")
-        text = text | {name: outer[name] for name in _SHARED if outer.get(name) is not None}
-        return replace(self, config=text, find=find, config_name="config.json's text_config")
+        return replace(self, find=find)
+
+    def renamed(self, parts: dict[str, str]) -> Self:
+        """View a family's tensors under the usual names, whose `parts` it spells otherwise."""
+
+        def stored_name(name: str) -> str:
+            for usual, own in parts.items():
+                name = name.replace(usual, own)
+            return name
+
+        return replace(
+            self, find=lambda name: self.find(stored_name(name)), stored_name=stored_name
+        )
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if not (tensor := self.find(name)):
-            raise StartupError(f"{self.name}: the weights lack tensor {name}")
+            raise StartupError(f"{self.name}: the weights lack tensor {self.stored_name(name)}")
         if tensor.shape != shape:
             raise StartupError(
                 f"{self.name}: tensor {tensor.name} has shape {list(tensor.shape)}, "

@@ -16,7 +16,9 @@ from rorqual.models.loaders.tensors import TILE, fp8_blocks
 # For each method, its settings and the values that we implement.
 _METHODS: dict[str, dict[str, tuple[object, ...]]] = {
     "fp8": {
-        "activation_scheme": ("dynamic",),
+        "activation_scheme": ("dynamic", "static"),  # We round no activations, so need no scales.
+        "weight_per_tensor": (False,),
+        "act_per_tensor": (False,),
         "fmt": ("e4m3",),
         "scale_fmt": ("float", "ue8m0"),
         "expert_dtype": ("fp8", "fp4"),
@@ -30,7 +32,7 @@ _DESCRIPTIVE = {"modules_to_not_convert", "modules_to_convert", "ignored_layers"
 @dataclass(frozen=True)
 class Quantisation:
     method: str
-    block: tuple[int, int]  # The rows and columns that share a scale of FP8.
+    block: tuple[int, int] | None  # The rows and columns that share a scale of FP8, if not all.
 
     @classmethod
     def read(cls, given: object) -> "Quantisation":
@@ -47,11 +49,13 @@ class Quantisation:
             if name not in _DESCRIPTIVE and value not in (None, *_METHODS[method].get(name, ())):
                 raise ValueError(f"quantization_config: {name} = {value!r:.40} is not supported")
         match block:
+            case None:
+                return cls(method, None)
             case [int(rows), int(columns)] if all(n > 0 and n % TILE == 0 for n in block):
                 return cls(method, (rows, columns))
         raise ValueError(
             f"quantization_config: weight_block_size = {block!r:.40} is not supported; "
-            f"it must be two multiples of {TILE}"
+            f"it must be two multiples of {TILE}, or null for one scale a tensor"
         )
 
 
@@ -79,25 +83,29 @@ class Joiner:
             )
         return tensor
 
-    def _fp8(self, values: Tensor, block: tuple[int, int]) -> Tensor:
+    def _fp8(self, values: Tensor, block: tuple[int, int] | None) -> Tensor:
         if len(values.shape) < 2 or any(size % TILE for size in values.shape[-2:]):
             raise StartupError(
                 f"{values.file}: tensor {values.name} has shape {list(values.shape)}, "
                 f"but the rows and columns of FP8 must be multiples of {TILE}"
             )
         *stack, rows, columns = values.shape
-        grid = (*stack, -(-rows // block[0]), -(-columns // block[1]))
+        height, width = block or (rows, columns)
+        grid = (*stack, -(-rows // height), -(-columns // width))
         kinds = (*FLOAT_TYPES, "F8_E8M0", "U8")
         name = _short_scales(values)
         name = name if self.find_stored(name) else f"{values.name}_scale_inv"
-        scales = self._scales(values, name, grid, kinds)
+        found = self.find_stored(name)
+        is_scalar = not block and not stack and found and found.shape in ((), (1,))
+        scales = self._scales(values, name, found.shape if found and is_scalar else grid, kinds)
 
         def join(codes: Array, factors: Array) -> Array:
             if factors.dtype == np.uint8:
                 factors = factors.view(ml_dtypes.float8_e8m0fnu)
-            down = np.arange(0, rows, TILE) // min(block[0], rows)
-            across = np.arange(0, columns, TILE) // min(block[1], columns)
-            return fp8_blocks(codes, factors.astype(np.float32)[..., down[:, None], across])
+            down = np.arange(0, rows, TILE) // min(height, rows)
+            across = np.arange(0, columns, TILE) // min(width, columns)
+            factors = np.atleast_2d(factors.astype(np.float32))
+            return fp8_blocks(codes, factors[..., down[:, None], across])
 
         return _joined(values, scales, values.shape, "FP8", join)
 

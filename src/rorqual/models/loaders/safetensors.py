@@ -16,6 +16,9 @@ from rorqual.models.loaders.arrays import BYTE_TYPES, FLOAT_TYPES, stored, store
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # The format's own limit.
+# How the names of tensors end in ModelOpt, compressed-tensors, GPTQ and AWQ. A checkpoint of the
+# first may say nothing of it in config.json.
+_OTHER_QUANTISATIONS = (".weight_scale", ".weight_packed", ".qweight")
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -109,6 +112,11 @@ class Shards:
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise StartupError(f"{index} is damaged: its weight_map must map tensors to files")
+        if other := next((name for name in files if name.endswith(_OTHER_QUANTISATIONS)), None):
+            raise StartupError(
+                f"{self.name}: tensor {other:.200} belongs to a quantisation that is not "
+                "supported; use an unquantised checkpoint"
+            )
         shards = {}
         for file in sorted(set(files.values())):
             if Path(file).is_absolute() or ".." in Path(file).parts or not file.isprintable():

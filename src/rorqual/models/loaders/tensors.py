@@ -7,7 +7,7 @@ import numpy as np
 
 from rorqual.backends.blocks import BLOCK_TYPES, Array, widen
 from rorqual.backends.integrity import FileVersion, remembered
-from rorqual.backends.ops import Tensor
+from rorqual.backends.ops import Matrix, Tensor
 from rorqual.core.errors import StartupError
 
 TILE = 32  # An FP8 tensor has one scale for so many rows and columns.
@@ -74,6 +74,18 @@ def grouped_rows(tensor: Tensor, groups: int, sizes: Sequence[int]) -> list[Tens
         return replace(taken, name=f"{tensor.name}[{start}::{sum(sizes)}]", map=None)
 
     return [part(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
+def split_outputs(w: Matrix, sizes: Sequence[int], groups: int = 1) -> list[Matrix]:
+    """Split a map of one tensor, with its bias, as `grouped_rows` splits a tensor."""
+    [weight] = w.parts
+    pieces = (grouped_rows(each, groups, sizes) for each in (weight, *w.biases))
+    return [Matrix((part,), tuple(bias)) for part, *bias in zip(*pieces, strict=True)]
+
+
+def concatenated(*maps: Matrix) -> Matrix:
+    """Join maps of one input into one, which gives all their outputs."""
+    return Matrix(sum((w.parts for w in maps), ()), sum((w.biases for w in maps), ()))
 
 
 def flattened(tensor: Tensor) -> Tensor:
