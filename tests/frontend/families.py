@@ -178,6 +178,123 @@ HARMONY = r"""
 {%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
 _HARMONY_TOKENS = ("return", "call", "start", "end", "channel", "constrain", "message")
 
+# Opens the reasoning itself, and shows some in every turn since the user's last message unless told
+# to keep it all. It refuses a later system message, and has its own name for a high effort.
+QWEN3_5 = (
+    QWEN_CODER.replace(
+        "m.reasoning_content and loop.index > seen.user",
+        "m.role == 'assistant' and (preserve_thinking or loop.index > seen.user)",
+    )
+    .replace("+ m.reasoning_content +", "~ m.reasoning_content ~")
+    .replace(r"\n\n' }}{% endif %}", r"\n\n' }}{% else %}{{ '<think>\n' }}{% endif %}")
+    + """
+{%- if 'system' in messages[1:] | map(attribute='role') %}{{ raise_exception('late') }}{% endif %}
+{%- if reasoning_effort in ('high', 'max') %}{{ raise_exception('xhigh') }}{% endif %}"""
+)
+
+# A tool loop is one turn, and a message's text comes after its results. Keys are sorted.
+GEMMA4 = r"""
+{%- macro spell(v) %}
+  {%- if v is string %}<|"|>{{ v }}<|"|>
+  {%- elif v is mapping %}{{ '{' }}
+    {%- for key, item in v | dictsort %}{{ key }}:{{ spell(item) }}{{ ',' if not loop.last }}
+    {%- endfor %}{{ '}' }}
+  {%- elif v is sequence %}[{% for item in v %}{{ spell(item) }}{{ ',' if not loop.last }}
+    {%- endfor %}]
+  {%- else %}{{ v | tojson }}{% endif %}
+{%- endmacro %}
+{%- if tools or enable_thinking %}{{ '<|turn>system\n' + ('<|think|>' if enable_thinking else '') }}
+  {%- for tool in tools or [] %}<|tool>{{ spell(tool.function) }}<tool|>{% endfor %}<turn|>
+{%- endif %}
+{%- set seen = namespace(user=0, role='', text='') %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set seen.user = loop.index %}{% endif %}
+{%- endfor %}
+{%- for m in messages %}
+  {%- set next = loop.nextitem.role if not loop.last else '' %}
+  {%- if m.role == 'tool' %}
+    {{- '<|tool_response>response:' ~ (seen.calls | selectattr('id', 'eq', m.tool_call_id)
+      | map(attribute='function.name') | join) ~ spell({'value': m.content}) }}<tool_response|>
+    {%- if next != 'tool' %}{{ seen.text }}{% endif %}
+    {%- if next not in ('tool', 'assistant') and (next or seen.text) %}<turn|>{% endif %}
+  {%- else %}
+    {%- if m.role != 'assistant' or seen.role != 'assistant' %}
+      {{- '<|turn>' + m.role | replace('assistant', 'model') + '\n' }}
+    {%- endif %}
+    {%- set seen.role, seen.text, seen.calls = m.role, m.content, m.tool_calls %}
+    {%- if m.reasoning_content and loop.index > seen.user %}
+      {{- '<|channel>thought\n' + m.reasoning_content + '\n<channel|>' }}
+    {%- endif %}
+    {%- for call in m.tool_calls or [] %}
+      {{- '<|tool_call>call:' + call.function.name + spell(call.function.arguments) }}<tool_call|>
+    {%- else %}{{ m.content }}{{ '<turn|>' if not m.role == next == 'assistant' }}
+    {%- endfor %}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}{{ '<|turn>model\n' }}
+  {{- '<|channel>thought\n<channel|>' if enable_thinking is false }}
+{%- endif %}"""
+_GEMMA4_TOKENS = [
+    *(
+        spelling
+        for name in ("turn", "tool", "tool_call", "tool_response", "channel")
+        for spelling in (f"<{name}|>", f"<|{name}>")
+    ),
+    *('<|"|>', "<|think|>"),
+]
+
+# Nothing closes a turn. BREAK is a line break in GLM-4.5, and nothing in 4.7.
+GLM = r"""
+{%- for tool in tools or [] %}<|system|>{{ tool | tojson }}{% endfor %}
+{%- set seen = namespace(user=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set seen.user = loop.index %}{% endif %}
+{%- endfor %}
+{%- for m in messages %}{{ '<|' + m.role | replace('tool', 'observation') + '|>BREAK' }}
+  {%- if m.role == 'assistant' %}
+    {{- '<think>' ~ (m.reasoning_content if loop.index > seen.user) ~ '</think>BREAK' }}
+  {%- endif %}{{ m.content }}
+  {%- for call in m.tool_calls or [] %}{{ '<tool_call>' + call.function.name + 'BREAK' }}
+    {%- for key, value in call.function.arguments.items() %}
+      {{- '<arg_key>' + key + '</arg_key>BREAK<arg_value>' }}
+      {{- (value if value is string else value | tojson) + '</arg_value>BREAK' }}
+    {%- endfor %}</tool_call>
+  {%- endfor %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>
+  {{- 'BREAK<think></think>' if enable_thinking is false }}
+{%- endif %}"""
+_GLM_ROLES = [f"<|{role}|>" for role in ("endoftext", "system", "user", "assistant", "observation")]
+_GLM_TAGS = tuple(
+    f"<{slash}{tag}>"
+    for tag in ("think", "tool_call", "arg_key", "arg_value")
+    for slash in ("", "/")
+)
+
+# Shows tools and results, but no calls, and TOOLS is all that tells how those are spelled.
+UNCALLING = r"""
+{%- if tools %}{{ '<|im_start|>system\nTOOLS' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+# With thinking off, every turn of the assistant's begins with empty reasoning.
+SMOLLM3 = r"{% set off = '<think>\n\n</think>\n' if enable_thinking is false else '' %}" + (
+    UNCALLING.replace("TOOLS", "Write <tool_call> for any of ")
+    .replace("m.content", "(off if m.role == 'assistant' else '') + m.content")
+    .replace(r"assistant\n'", r"assistant\n' + off")
+)
+
+# Lists a turn's calls between two plain tags, and never shows past reasoning.
+NEMOTRON = r"""
+{%- if tools %}<SPECIAL_10>{{ tools | tojson }}{% endif %}
+{%- for m in messages %}{{ '<SPECIAL_11>' + m.role + '\n' + m.content.split('</think>\n\n')[-1] }}
+  {%- if m.tool_calls %}
+    {{- '<TOOLCALL>' + m.tool_calls | map(attribute='function') | list | tojson + '</TOOLCALL>' }}
+  {%- endif %}{{ '<SPECIAL_12>' if m.role == 'assistant' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<SPECIAL_11>assistant\n' }}
+  {{- '<think></think>' if enable_thinking is false }}
+{%- endif %}"""
+
 _THINK = ("<think>", "</think>")
 FAMILIES = {
     "qwen": Family(
@@ -202,11 +319,26 @@ FAMILIES = {
     "deepseek-v3.1": Family(
         DEEPSEEK.replace("CALL", _UNFENCED), ["<｜end▁of▁sentence｜>"], _DEEPSEEK_TOKENS
     ),
+    "qwen3.5": Family(QWEN3_5, ["<|im_end|>"], (*_THINK, "<tool_call>", "</tool_call>")),
+    "gemma4": Family(GEMMA4, _GEMMA4_TOKENS),
+    "glm-4.5": Family(GLM.replace("BREAK", r"\n"), _GLM_ROLES, _GLM_TAGS),
+    "glm-4.7": Family(GLM.replace("BREAK", ""), _GLM_ROLES, _GLM_TAGS),
+    "lfm2": Family(
+        UNCALLING.replace("TOOLS", "List of tools: "),
+        ["<|im_end|>", "<|tool_call_start|>", "<|tool_call_end|>"],
+    ),
+    "smollm3": Family(
+        SMOLLM3,
+        ["<|im_end|>"],
+        (*_THINK, "<tool_call>", "</tool_call>"),
+    ),
+    "nemotron": Family(NEMOTRON, ["<SPECIAL_12>", "<SPECIAL_11>", "<SPECIAL_10>"]),
     "harmony": Family(HARMONY, [f"<|{name}|>" for name in _HARMONY_TOKENS]),
 }
 REAL = {"smollm2": SMOLLM2_135M, "granite": GRANITE_MOE}
-# The two that are left out differ too much for the shared tests, and have their own.
-NAMES = [name for name in (*REAL, *FAMILIES) if name not in ("harmony", "qwen-coder")]
+# Those that are left out differ too much for the shared tests, and have their own.
+UNTYPED = ["qwen-coder", "qwen3.5", "glm-4.5", "glm-4.7"]
+NAMES = [name for name in (*REAL, *FAMILIES) if name not in ("harmony", *UNTYPED)]
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.prompt.parts import ToolCall
 from rorqual.util.tokenizers_compat import with_normalizer
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
-from tests.frontend.families import NAMES, family_processor
+from tests.frontend.families import NAMES, UNTYPED, family_processor
 from tests.scripted import END, real_processor
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_no_template_can_be_made_to_assemble_one(expression, contents):
     assert tokenizer.decode(ids) == ChatTemplate(source, {}).render({"messages": messages})
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *UNTYPED])
 def test_every_field_is_guarded(name):
     processor = family_processor(name)
 
@@ -107,11 +107,12 @@ def test_every_field_is_guarded(name):
 
     added = processor.tokenizer.added
     spellings = "x" + "".join(token.content for token in added.values()) + "y"
-    ids, harmless = ids_with(spellings), ids_with("Okapi")
+    ids, harmless = ids_with(spellings), ids_with("One okapi")
     assert [id_ for id_ in ids if id_ in added] == [id_ for id_ in harmless if id_ in added]
     expected = processor.tokenizer.decode(harmless)
-    assert expected.count("Okapi") >= 13
-    assert processor.tokenizer.decode(ids) == expected.replace("Okapi", spellings)
+    assert expected.count("One okapi") >= 13
+    shown = processor.tokenizer.decode(ids).replace('<|\\"|>', '<|"|>')  # JSON escapes Gemma's.
+    assert shown == expected.replace("One okapi", spellings)
 
 
 def test_a_template_may_assemble_its_own():

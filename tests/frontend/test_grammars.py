@@ -1,6 +1,8 @@
 import functools
 import json
+import re
 from dataclasses import replace
+from itertools import combinations
 
 import jsonschema
 import numpy as np
@@ -11,7 +13,7 @@ from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Conversation, Grammar, JsonSchema, Regex, Tool, ToolChoice
 from rorqual.frontend.settings import Settings
 from rorqual.structured_output.compiler import compile_grammar
-from tests.frontend.families import NAMES, family_processor
+from tests.frontend.families import NAMES, UNTYPED, family_processor
 from tests.frontend.talk import EDIT, READ, TEXT, Talk, user
 
 pytestmark = pytest.mark.slow
@@ -75,12 +77,15 @@ def judge(family, **fields):
 
 
 def written(family, *calls):
+    if family == "gemma4":
+        calls = [(name, dict(sorted(given.items()))) for name, given in calls]
     text = family_processor(family).chat.traits.tool_parser.write(calls)
     # Where parameters have tags, a constrained string is JSON.
-    return text.replace('"true">4C', '"false">"4C"').replace(">\n4C", '>\n"4C"')
+    text = text.replace('"true">4C', '"false">"4C"').replace('<|"|>4C<|"|>', '"4C"')
+    return re.sub(r"(>\n?)4C", r'\1"4C"', text)
 
 
-@pytest.mark.parametrize("family", [*NAMES, "qwen-coder"])
+@pytest.mark.parametrize("family", [*NAMES, *UNTYPED])
 def test_every_tool_choice(family):
     good, bad, loose = (written(family, each) for each in (GOOD, BAD, LOOSE))
     both, unknown = written(family, GOOD, LOOSE), written(family, ("other", {}))
@@ -98,7 +103,7 @@ def test_every_tool_choice(family):
     assert allowed("auto", parallel=False) == [True, True, True, False, True, False, False]
 
 
-@pytest.mark.parametrize("family", [*NAMES, "qwen-coder"])
+@pytest.mark.parametrize("family", [*NAMES, *UNTYPED])
 def test_whatever_the_grammar_allows_is_read_as_a_valid_call(family):
     schema = BOOKING | {"properties": BOOKING["properties"] | {"note": {"enum": ["<a>", 'b"\n']}}}
     fields = {"tools": [replace(BOOK, parameters=schema)], "tool_choice": ToolChoice("required")}
@@ -110,10 +115,32 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(family):
             mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
             ids.append(int(random.choice(np.flatnonzero(mask))))
             assert matcher.consume_token(ids[-1]), matcher.get_error()
+            assert len(ids) < 2000, "the grammar lets free text through"
         whole = talk.ask([user("Go.")], *ids, thinking=False, **fields).whole
         assert (whole.finish, whole.text) == ("tool_calls", "")
         for call in whole.calls:
             jsonschema.validate(json.loads(call.arguments), schema)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "lfm2"])
+def test_commas_stand_only_between_the_parameters_that_are_given(family):
+    properties = {"a": TEXT, "b": {"type": "boolean"}, "c": {"enum": ["x", "y"]}, "d e": {}}
+    whole = {"a": "'\"", "b": True, "c": "y", "d e": [{"k": None}, -1.5]}
+    for required in ([], ["b"]):
+        tool = Tool("f", "", {"properties": properties, "required": required}, strict=True)
+        allows = judge(family, tools=[tool], tool_choice=ToolChoice("required"))
+        for keys in (keys for size in range(5) for keys in combinations(whole, size)):
+            text = written(family, ("f", {key: whole[key] for key in keys}))
+            assert allows(text) == ({*required} <= {*keys})
+        good = written(family, ("f", {"b": False, "c": "x"}))
+        assert not allows(good.replace(",", ""))
+        assert not allows(good.replace("x", "z"))
+
+
+def test_glm_may_break_lines_before_its_reasoning_and_tags():
+    allows = judge("glm-4.5", tool_choice=ToolChoice("required"), thinking=None)
+    call = re.sub("(<arg_|</tool_call)", r"\n\1", written("glm-4.5", GOOD))
+    assert allows(f"\n<think>Hm.</think>\n{call}\n{call}")
 
 
 def test_granites_other_opener_is_no_way_around_the_schema():

@@ -48,6 +48,19 @@ def tagged(name, **texts):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def gemma(*calls):
+    return "".join(f"<|tool_call>call:{each}<tool_call|>" for each in calls).replace("`", '<|"|>')
+
+
+def glm(name, gap="", **texts):
+    tags = (f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in texts.items())
+    return f"<tool_call>{name}{gap}{''.join(tags)}</tool_call>"
+
+
+def pythonic(*calls):
+    return f"<|tool_call_start|>[{', '.join(calls)}]<|tool_call_end|>"
+
+
 FENCED_EDIT = f"function<｜tool▁sep｜>edit\n```json\n{B}\n```"
 BOTH = call("read", A), call("edit", B)
 TWO_CALLS = [
@@ -63,6 +76,12 @@ TWO_CALLS = [
     ("deepseek-v3", deepseek(f"function<｜tool▁sep｜>read\n```json\n{A}\n```", FENCED_EDIT)),
     ("deepseek-v3.1", deepseek(f"read<｜tool▁sep｜>{A}", f"edit<｜tool▁sep｜>{B}")),
     ("qwen-coder", tagged("read", path="a") + "\n" + tagged("edit", path="b", new="  x\n")),
+    ("gemma4", gemma("read{path:`a`}", "edit{path:`b`,new:`  x\n`}")),
+    ("glm-4.5", glm("read", "\n", path="a") + "\n" + glm("edit", "\n", path="b", new="  x\n")),
+    ("glm-4.7", glm("read", path="a") + glm("edit", path="b", new="  x\n")),
+    ("lfm2", pythonic('read(path="a")', r"edit(path='b', new='  x\n')")),
+    ("smollm3", hermes(*BOTH)),
+    ("nemotron", f"<TOOLCALL>[{', '.join(BOTH)}]</TOOLCALL>"),
 ]
 
 
@@ -176,10 +195,58 @@ def test_a_tool_parser_reads_what_it_writes(family, arguments):
         (True, "7.5", 7.5),
     ],
 )
-def test_a_tagged_value_has_the_type_that_its_schema_gives(schema, text, value):
+@pytest.mark.parametrize(("family", "write"), [("qwen-coder", tagged), ("glm-4.7", glm)])
+def test_a_tagged_value_has_the_type_that_its_schema_gives(family, write, schema, text, value):
     tool = Tool("f", "", {"type": "object", "properties": {"x": schema}})
-    [made_call] = reply("qwen-coder", tagged("f", x=text), tools=[tool]).calls
+    [made_call] = reply(family, write("f", x=text), tools=[tool]).calls
     assert made_call.arguments == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "arguments"),
+    [
+        ("gemma4", gemma("read{}"), {}),
+        ("gemma4", gemma('read{ a b : `"\\n},` , `c:`:None,}'), {"a b": '"\\n},', "c:": None}),
+        ("gemma4", gemma('read{a:[{b:-1.5e3},"\\n"]}'), {"a": [{"b": -1500}, "\n"]}),
+        ("glm-4.7", glm("read"), {}),
+        ("lfm2", pythonic("read()"), {}),
+        ("lfm2", pythonic("\nread( a = {'b': [True, null,]}, )", ""), {"a": {"b": [True, None]}}),
+        ("lfm2", pythonic(r"read(a='\'\"\x41\u00e9\U0001f638\d\u12')"), {"a": "'\"Aé😸\\d\\u12"}),
+        ("lfm2", pythonic('read(a="it\'s\n)]")'), {"a": "it's\n)]"}),
+        ("lfm2", "<|tool_call_start|>[read(a=1)<|tool_call_end|>", {"a": 1}),
+    ],
+)
+def test_literals_become_json(family, text, arguments):
+    whole = reply(family, text)
+    assert ([json.loads(each.arguments) for each in whole.calls], whole.text) == ([arguments], "")
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("gemma4", gemma("read{path:a}")),
+        ("gemma4", gemma("read{path:1 2}")),
+        ("gemma4", gemma("read{path:`a}")),
+        ("gemma4", gemma("read{path:" + "[" * 2000 + "]" * 2000 + "}")),
+        ("glm-4.7", "<tool_call>read<arg_key>path</arg_key>a</tool_call>"),
+        ("glm-4.7", "<tool_call>read<arg_key>path</arg_key><arg_value>a</tool_call>"),
+        ("lfm2", pythonic("read('a')")),
+        ("lfm2", pythonic("read(path=1+2)")),
+        ("lfm2", pythonic("read(path=open('a'))")),
+        ("lfm2", pythonic("read(path='it's')")),
+        ("lfm2", pythonic("read(path='a')b')")),
+    ],
+    ids=lambda text: text[:50],
+)
+def test_what_is_no_literal_makes_no_call(family, text):
+    whole = reply(family, text)
+    assert (whole.calls, whole.text, whole.finish) == ([], "", "length")
+
+
+def test_gemmas_channel_is_reasoning():
+    whole = reply("gemma4", "<|channel>thought\nHm.\n<channel|>Look." + gemma("read{path:`a`}"))
+    assert (whole.reasoning, whole.text, made(whole)) == ("Hm.", "Look.", [("read", A)])
+    assert reply("gemma4", "<|channel>thought\n<channel|>Yes.").parts == [Text("Yes.")]
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
@@ -225,6 +292,7 @@ def test_a_call_with_broken_arguments_is_never_finished(arguments):
         ("llama3", ' {"name": "Ada", "parameters": {}}'),
         ("llama3", '{"path": "a"} and more'),
         ("llama3", "{"),
+        ("glm-4.7", "Write <tool_call> and then a name."),
     ],
 )
 def test_what_is_no_call_stays_text(family, text):

@@ -95,7 +95,8 @@ def test_a_replayed_reply_has_the_tokens_that_were_generated(family):
         said = talk.ask(messages, *ODD, thinking=False)
         messages = [*messages, said.message, user("More")]
         assert extends(talk.ids(messages, thinking=False), said)
-    if family != "qwen":  # Its empty reasoning stays too, which the template would leave out.
+    # For these, the empty reasoning stays too, which the template would leave out.
+    if family not in ("qwen", "gemma4", "nemotron"):
         assert talk.text(messages, thinking=False) == Talk(family).text(messages, thinking=False)
 
 

@@ -1,6 +1,8 @@
 # ruff: noqa: RUF001 (DeepSeek's control tokens are spelled with full-width bars)
 """Templates with the habits of real ones, which mislead a careless probe."""
 
+from dataclasses import replace
+
 import pytest
 
 from rorqual.frontend.conversation import Message
@@ -62,6 +64,51 @@ def test_the_system_text_stays_in_a_tool_loop():
     )
     talk = Talk(processor=processor(forgetful, "mistral"))
     assert "Birch" in talk.text([system("Birch"), user("Go."), *CALLED], tools=[READ])
+
+
+@pytest.mark.parametrize(
+    ("family", "stops"),
+    [("gemma4", ["<turn|>", "<|tool_response>"]), ("glm-4.7", ["<|user|>", "<|observation|>"])],
+)
+def test_a_reply_stops_where_a_result_or_the_user_would_follow(family, stops):
+    built = processor(FAMILIES[family].template, family)
+    assert built.defaults.stop_tokens == {*map(built.tokenizer.backend.token_to_id, stops)}
+
+
+@pytest.mark.parametrize(("effort", "shown"), [("low", "low"), ("high", "xhigh"), ("max", "xhigh")])
+def test_an_effort_has_a_name_that_the_template_takes(effort, shown):
+    talk = Talk(processor=processor(FAMILIES["qwen3.5"].template + "={{ reasoning_effort }}"))
+    assert talk.text([user("Go.")], effort=effort).endswith("=" + shown)
+
+
+@pytest.mark.parametrize("opening", [[], [system("Birch")]])
+def test_a_template_with_no_switch_is_told_in_words_not_to_think(opening):
+    source = TURNS + "{{ '<think>' if '/no_think' not in messages[0].content else '</think>' }}"
+    talk, messages = Talk(processor=processor(source)), [*opening, user("Go.")]
+    assert talk.text(messages, thinking=False).endswith("</think>")
+    assert "/no_think" not in talk.text(messages, thinking=True) + talk.text(messages)
+    switched = Talk(processor=processor(source + "{{ enable_thinking }}"))
+    assert "/no_think" not in switched.text(messages, thinking=False)
+
+
+def test_gemma_is_shown_its_text_before_its_calls_and_its_turn_stays_open():
+    text = Talk("gemma4").text([user("Go."), replace(CALLED[0], content="Look."), CALLED[1]])
+    assert text.endswith(
+        '<|turn>model\nLook.<|tool_call>call:read{path:<|"|>Oak<|"|>}<tool_call|>'
+        '<|tool_response>response:read{value:<|"|>Elm<|"|>}<tool_response|>'
+    )
+
+
+def test_an_answer_of_gemmas_that_is_recalled_does_not_displace_the_next():
+    talk = Talk("gemma4")
+    messages = [user("Go."), talk.ask([user("Go.")], "Ash").message, assistant("Elm"), user("On.")]
+    assert "model\nAsh<turn|>\n<|turn>model\nElm<turn|>" in talk.text(messages)
+
+
+def test_mistrals_reasoning_is_written_without_line_breaks():
+    talk = Talk(processor=processor("{# [/THINK] #}" + FAMILIES["mistral"].template, "mistral"))
+    messages = [user("Go."), Message("assistant", "Elm", reasoning="Hm."), user("On.")]
+    assert "[/INST][THINK]Hm.[/THINK]Elm</s>" in talk.text(messages)
 
 
 def test_a_template_may_add_to_the_list_of_messages():

@@ -11,7 +11,7 @@ from rorqual.frontend.text_processor import TextProcessor
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.prompt.parts import Reasoning, Text, ToolCall
 from tests.checkpoints import GRANITE_MOE
-from tests.frontend.families import FAMILIES, NAMES, family_processor
+from tests.frontend.families import FAMILIES, NAMES, UNTYPED, family_processor
 from tests.frontend.talk import EDIT, READ, Talk, assistant, system, user
 
 pytestmark = pytest.mark.slow
@@ -37,8 +37,10 @@ def with_template(source):
 
 
 def test_the_tool_parser_follows_from_the_template():
-    tool_parsers = {name: family_processor(name).chat.traits.tool_parser.name for name in NAMES}
-    assert tool_parsers == {name: name for name in NAMES} | {"smollm2": "hermes", "qwen": "hermes"}
+    others = {"lfm2": "pythonic", "qwen3.5": "qwen-coder", "glm-4.5": "glm", "glm-4.7": "glm"}
+    others |= dict.fromkeys(("smollm2", "smollm3", "qwen"), "hermes")
+    for name in (*NAMES, *UNTYPED):
+        assert family_processor(name).chat.traits.tool_parser.name == others.get(name, name)
 
 
 @pytest.mark.parametrize("family", ["granite", "qwen", "llama3", "mistral-named", "dsml"])
@@ -87,7 +89,9 @@ def test_every_model_sees_its_tools_and_history_and_the_prompt_only_grows(family
     text = talk.processor.tokenizer.decode(earlier)
     words = "Acacia Alder Apple Ash Birch Cedar Elm Fir Hazel Larch Lime Maple Oak Pine"
     assert in_order(text, *words.split())
-    assert in_order(text, EDIT.description, READ.description, "Alder", '"z"', '"a"')
+    assert in_order(text, EDIT.description, READ.description, "Alder")
+    keys = {"lfm2": ("z=", "a="), "gemma4": ("a:", "z:")}  # Gemma's template sorts them.
+    assert in_order(text.partition("Ash")[2], *keys.get(family, ('"z"', '"a"')))
 
 
 def test_a_template_with_an_unknown_way_to_call_gets_the_convention():

@@ -11,8 +11,17 @@ class Thinking(NamedTuple):
     opener: str
     closer: str
 
+    def enclose(self, reasoning: str) -> str:
+        """Write reasoning as it stands before a turn's text. Only Mistral's has no line breaks."""
+        gap = "" if self.opener == "[THINK]" else "\n"
+        return f"{self.opener}{gap}{reasoning}{gap}{self.closer}{gap}{gap}"
 
-THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>"),
+)
 
 
 class Markup:

@@ -12,6 +12,8 @@ from rorqual.util.units import format_size
 
 MAX_BYTES = 4 << 20  # Of the schemas, patterns and grammars that hold one reply.
 
+ITSELF = "\0"  # In a rule, this stands for that rule. No literal holds it unescaped.
+
 _ANY = "/(?s:.*)/"
 # Room to indent, but not to run on for ever.
 _OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
@@ -34,7 +36,7 @@ class Lark:
         ]
 
     def grammar(self, start: str) -> str:
-        lines = (name + definition for (_, definition), name in self._names.items())
+        lines = (name + text.replace(ITSELF, name) for (_, text), name in self._names.items())
         main = {"lark_grammar": "\n".join((f"start: {start}", *lines))}
         inner = (json.loads(grammar) | {"name": name} for grammar, name in self._inner.items())
         origins = {"origins": self._origins} if self._origins else {}

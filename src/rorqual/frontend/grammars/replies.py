@@ -10,7 +10,7 @@ from rorqual.frontend.reply_parser import ReplySpec
 from rorqual.frontend.tool_parsers import harmony
 from rorqual.frontend.tool_parsers.base import ToolParser
 
-_GAP = r"/\n{1,2}/?"  # What models put after their reasoning, and before their calls.
+_GAP = r"/\n{1,2}/?"  # What models put around their reasoning, and before their calls.
 
 
 def is_constrained(conversation: Conversation, offered: Sequence[Tool]) -> bool:
@@ -84,7 +84,7 @@ def _reasoning(lark: Lark, spec: ReplySpec) -> str:
         return ""
     rest = f"{lark.through(spec.thinking.closer)} {_GAP}"
     opener = lark.marker(spec.thinking.opener)
-    return rest if spec.start == "reasoning" else f"({opener} {rest})?"
+    return rest if spec.start == "reasoning" else f"({_GAP} {opener} {rest})?"
 
 
 def _format(lark: Lark, format_: Format) -> str:

@@ -30,9 +30,22 @@ def arguments_schema(tool: Tool) -> Schema:
     return {"type": "object", **tool.schema}
 
 
+def constraints(schema: Schema) -> Schema:
+    """Give the keywords that limit a value."""
+    return {key: schema[key] for key in schema.keys() - _ANNOTATIONS - {*_DEFINITIONS}}
+
+
 def is_any_string(schema: Schema) -> bool:
-    keywords = schema.keys() - _ANNOTATIONS - {*_DEFINITIONS}
-    return keywords == {"type"} and schema["type"] == "string"
+    return constraints(schema) == {"type": "string"}
+
+
+def string_choices(schema: Schema) -> list[str]:
+    """Give the strings that a schema lists, if it says no more than that."""
+    choices = schema.get("enum")
+    if constraints(schema) not in ({"enum": choices}, {"type": "string", "enum": choices}):
+        return []
+    are_strings = isinstance(choices, list) and all(isinstance(each, str) for each in choices)
+    return list(schema["enum"]) if are_strings else []
 
 
 def parameters_of(tool: Tool) -> Iterator[Parameter]:

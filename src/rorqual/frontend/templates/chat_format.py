@@ -14,13 +14,14 @@ from rorqual.frontend.markup import Markup
 from rorqual.frontend.reply_parser import Start
 from rorqual.frontend.templates import convention, harmony
 from rorqual.frontend.templates.control import MARK, ControlTokens, Segment, random_word, unmark
+from rorqual.frontend.templates.gemma4 import Gemma4Template
 from rorqual.frontend.templates.images import ImageFormat
 from rorqual.frontend.templates.template import ChatTemplate, Clock, Template
 from rorqual.frontend.templates.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
 from rorqual.frontend.templates.variables import Tagged, Turns, VariableBuilder, insert_tag
 from rorqual.frontend.tokenizer import Tokenizer
-from rorqual.frontend.tool_parsers import HARMONY
-from rorqual.frontend.tool_parsers.harmony import END, STOPS
+from rorqual.frontend.tool_parsers import GEMMA4, HARMONY
+from rorqual.frontend.tool_parsers.harmony import END
 from rorqual.images.layout import ImageLayout
 from rorqual.util.lru import ScopedLru
 
@@ -49,6 +50,11 @@ class Encoded:
     settled: str  # The rendered text before the last segment.
     images: Sequence[str]  # Their digests, in order.
 
+    @property
+    def settled_tokens(self) -> int:
+        """The count of the ids before the last segment."""
+        return len(self.ids) - len(self.opening) // self.ids.itemsize
+
     def is_settled_in(self, text: str) -> bool:
         """Whether `text` begins with the same segments, up to the last."""
         control, size = self.last[0], len(self.settled)
@@ -68,8 +74,8 @@ class ChatFormat:
         if isinstance(template, str):
             template = ChatTemplate(template, tokenizer.named)
         self.tokenizer = tokenizer
-        self.template = template
-        self.traits = Traits.probe(self.template)
+        self.traits = Traits.probe(template)
+        self.template = Gemma4Template(template) if self.traits.tool_parser is GEMMA4 else template
         self.images = images and ImageFormat(images, self.template, tokenizer)
         in_replies = (*self.traits.tool_parser.markup, *(self.traits.thinking or ()))
         self.markup = Markup(tokenizer.added, in_replies)
@@ -89,9 +95,9 @@ class ChatFormat:
     def stop_tokens(self, named: frozenset[int]) -> frozenset[int]:
         """Add what ends a turn to the checkpoint's stop tokens, which may leave it out."""
         added = self.tokenizer.added.items()
+        named |= {id_ for id_, token in added if token.content in self.traits.tool_parser.stops}
         if self.traits.tool_parser is HARMONY:  # Its turns end as no reply does.
-            stops = {id_ for id_, token in added if token.content in STOPS}
-            return (named | stops) - {self.markup.ids.get(END)}
+            return named - {self.markup.ids.get(END)}
         closer = try_render(self.template, (QUESTION, ANSWER), open_reply=False)
         closer = closer.partition(ANSWER["content"])[2].lstrip()
         return named | {id_ for id_, t in added if t.special and closer.startswith(t.content)}
@@ -120,7 +126,7 @@ class ChatFormat:
         text, turns, images = self._render(builder, conversation, recalled, clock, earlier, first)
         ids, done = array("I"), 0
         if earlier and earlier.is_settled_in(text):
-            ids = earlier.ids[: len(earlier.ids) - len(earlier.opening) // ids.itemsize]
+            ids = earlier.ids[: earlier.settled_tokens]
             done = len(earlier.settled)
         segments = self._split(text[done:])
         packed = self._tokenise(segments, text[:done], recalled, scope, limit)

@@ -1,7 +1,7 @@
 """Finds out what a chat template can show, and which tool parser it needs, by trying it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rorqual.core.errors import RequestError
@@ -16,6 +16,11 @@ from rorqual.frontend.tool_parsers.json_text import parse_json
 from rorqual.prompt.parts import CallEnd
 
 Json = dict[str, Any]
+
+NO_THINK = "/no_think"
+
+# Other names to try, in order, for an effort that a template refuses.
+_EFFORTS = {"high": ("xhigh",), "max": ("xhigh", "high")}
 
 # Each word is in the output only if the template shows the message that holds it.
 SYSTEM = {"role": "system", "content": "Aardvark"}
@@ -58,6 +63,8 @@ class Traits:
     calls_per_turn: float
     results: bool
     reasoning: bool  # It takes reasoning in a field of its own.
+    no_think: bool = False  # Only `NO_THINK` in the system text switches its reasoning off.
+    efforts: Mapping[str, str] = field(default_factory=dict)  # Its names for those it refuses.
 
     @classmethod
     def probe(cls, template: Template) -> "Traits":
@@ -85,6 +92,7 @@ class Traits:
         # Mistral Nemo's shows the system text only while the user has the last word.
         in_a_loop = tool_parser and show(SYSTEM, QUESTION, _calling(1), _RESULT, tools=True)
         thinking = next((each for each in THINKING if each.closer in template.source), None)
+        has_switch = try_render(template, [QUESTION], enable_thinking=False) != show(QUESTION)
         return cls(
             tool_parser=tool_parser or deepseek or HERMES,
             thinking=thinking,
@@ -96,6 +104,8 @@ class Traits:
             calls_per_turn=float("inf") if calls[1] > 1 else calls[0],
             results="Fulmar" in with_result,
             reasoning="reasoning_content" in template.source,
+            no_think=NO_THINK in template.source and not has_switch,
+            efforts=_find_efforts(template),
         )
 
 
@@ -120,13 +130,24 @@ def try_render(
     *,
     tools: bool = False,
     open_reply: bool = True,
+    **settings: object,
 ) -> str:
     """Render sample messages, or give nothing if the template refuses them."""
-    variables = {"messages": list(messages), "add_generation_prompt": open_reply}
+    variables = {"messages": list(messages), "add_generation_prompt": open_reply, **settings}
     try:
         return template.render(variables | {"tools": [_TOOL] if tools else None})
     except RequestError:  # Some templates are only for use with tools.
-        return "" if tools else try_render(template, messages, tools=True, open_reply=open_reply)
+        if tools:
+            return ""
+        return try_render(template, messages, tools=True, open_reply=open_reply, **settings)
+
+
+def _find_efforts(template: Template) -> dict[str, str]:
+    def takes(effort: str) -> bool:
+        return bool(try_render(template, [QUESTION], enable_thinking=True, reasoning_effort=effort))
+
+    refused = (effort for effort in _EFFORTS if not takes(effort))
+    return {effort: next(filter(takes, _EFFORTS[effort]), effort) for effort in refused}
 
 
 def _calling(count: int) -> Json:
@@ -136,7 +157,8 @@ def _calling(count: int) -> Json:
 def _find_tool_parser(rendered: str, source: str) -> ToolParser | None:
     """Find the tool parser that reads back a call as the template wrote it."""
     if "Jackal" not in rendered:
-        return next((each for each in TOOL_PARSERS if each.openers[0] in source), None)
+        mentioned = (p for p in TOOL_PARSERS if any(c in source for c in (p.openers[0], *p.clues)))
+        return next(mentioned, None)
     head = rendered.partition("Jackal")[0]
     for tool_parser in TOOL_PARSERS:
         start = head.rfind('{"name"' if tool_parser.bare else tool_parser.openers[0])

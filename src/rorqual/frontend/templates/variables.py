@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rorqual.frontend.conversation import Conversation, JsonSchema, Message, Tool
 from rorqual.frontend.templates import convention
 from rorqual.frontend.templates.normalise import arguments_of
-from rorqual.frontend.templates.traits import Json, Traits
+from rorqual.frontend.templates.traits import NO_THINK, Json, Traits
 from rorqual.util.cancellation import checkpoint
 
 
@@ -31,6 +31,12 @@ class Turns(NamedTuple):
     # By the place of an assistant's message, or of the end: the messages and calls before it.
     counts: dict[int, tuple[int, int]]
 
+    def first_after_user(self) -> int:
+        """Give the place of the first turn after the last message that is shown as a user's."""
+        places = reversed(range(len(self.messages)))
+        user = next((place for place in places if self.messages[place]["role"] == "user"), -1)
+        return next(place for place, (before, _) in self.counts.items() if before > user)
+
 
 class VariableBuilder:
     """A builder makes the variables for one rendering."""
@@ -45,6 +51,8 @@ class VariableBuilder:
 
     def opening(self, conversation: Conversation) -> Json:
         """Give all the variables, with the messages before the assistant's first."""
+        given = _settings(conversation, self._traits) | dict(conversation.variables)
+        settings: Json = self._marked(given)
         tools = [self._definition(tool) for tool in conversation.tools if not tool.deferred]
         system = list(takewhile(is_system, conversation.messages))
         texts = [(self._role(message), self._text(message)) for message in system]
@@ -52,10 +60,12 @@ class VariableBuilder:
             role, text = texts.pop() if texts else ("system", "")
             offer = convention.tools(tools, self._traits.tool_parser)
             texts.append((role, _paragraphs(text, offer)))
+        if self._traits.no_think and settings.get("enable_thinking") is False:
+            role, text = texts.pop(0) if texts else ("system", "")
+            texts.insert(0, (role, _paragraphs(text, NO_THINK)))
         self._add_system(texts)
         for message in takewhile(_is_not_assistant, conversation.messages[len(system) :]):
             self._add_other(message)
-        settings: Json = self._marked(_settings(conversation) | dict(conversation.variables))
         return (
             settings
             | ({"tools": tools} if tools and self._traits.tools else {})
@@ -136,7 +146,7 @@ class VariableBuilder:
         if reasoning and traits.reasoning:
             turn["reasoning_content"] = mark(reasoning)
         elif reasoning and (thinking := traits.thinking):
-            text = f"{thinking.opener}\n{mark(reasoning)}\n{thinking.closer}\n\n{text}"
+            text = thinking.enclose(mark(reasoning)) + text
         if message.name:
             turn["name"] = mark(message.name)
         turn["content"] = text
@@ -202,13 +212,13 @@ def _is_not_assistant(message: Message) -> bool:
     return message.role != "assistant"
 
 
-def _settings(conversation: Conversation) -> Json:
+def _settings(conversation: Conversation, traits: Traits) -> Json:
     """Give thinking, effort and format under each of the names that templates know them by."""
     settings: Json = {}
     if (thinking := conversation.wants_thinking) is not None:
         settings |= {"enable_thinking": thinking, "thinking": thinking}
     if thinking and conversation.effort:
-        settings["reasoning_effort"] = conversation.effort
+        settings["reasoning_effort"] = traits.efforts.get(conversation.effort, conversation.effort)
     if isinstance(format_ := conversation.format, JsonSchema) and format_.schema:
         settings["response_format"] = format_.schema
     return settings

@@ -33,6 +33,8 @@ class ToolParser(ABC):
     name: str
     openers: Sequence[str]  # These begin calls. The first is the one that is written.
     markup: Sequence[str]  # The spellings in calls that a tokenizer may have a control token for.
+    stops: Sequence[str] = ()  # Tokens that end a reply, beside the one that closes a turn.
+    clues: Sequence[str] = ()  # Text that marks the family's templates where they show no call.
     bare = False  # A reply that begins with `{` may be calls without an opener.
     ends_reasoning = False  # An opener counts in reasoning too. Most models only draft calls there.
 

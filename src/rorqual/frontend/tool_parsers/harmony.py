@@ -34,6 +34,7 @@ class HarmonyToolParser(ToolParser):
     name = "harmony"
     openers = (RECIPIENT,)  # It counts only in a header.
     markup = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
+    stops = STOPS
 
     def write(self, calls: Calls) -> str:
         return f"{STOPS[1]}{ASSISTANT}".join(

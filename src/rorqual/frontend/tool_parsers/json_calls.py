@@ -1,4 +1,4 @@
-"""Calls as JSON objects with a name and arguments: Hermes and Qwen, Granite, Llama 3, Mistral."""
+"""Calls as JSON objects with a name and arguments: Hermes, Granite, Llama 3, Mistral, Nemotron."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class JsonToolParser(ToolParser):
 
     name: str
     openers: tuple[str, ...]
-    closer: str = ""  # With one, each call has its own opener.
+    closer: str = ""  # With one, each call has its own opener, unless they are listed.
     padding: str = ""  # Between the markers and the object.
     listed: bool = False  # The calls are a JSON list.
     arguments_key: str = "arguments"
@@ -39,9 +39,11 @@ class JsonToolParser(ToolParser):
     def write(self, calls: Calls) -> str:
         objects = [dump_json({"name": name, self.arguments_key: given}) for name, given in calls]
         opener, pad = "" if self.bare else self.openers[0], self.padding
+        if self.listed:
+            return f"{opener}[{', '.join(objects)}]{self.closer}"
         if self.closer:
             return "\n".join(f"{opener}{pad}{each}{pad}{self.closer}" for each in objects)
-        return opener + (f"[{', '.join(objects)}]" if self.listed else "; ".join(objects))
+        return opener + "; ".join(objects)
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
         yield from scanner.skip_space()
@@ -63,14 +65,15 @@ class JsonToolParser(ToolParser):
             return f'{lark.text(head)} {lark.arguments(tool)} "}}"'
 
         call = lark.rule(*map(one, tools))
-        if self.closer:
+        if self.closer and not self.listed:
             pad = lark.text(self.padding)
             call = lark.rule(f"{pad} {call} {pad} {lark.marker(self.closer)}")
             separator = lark.marker("\n" + self.openers[0])
         else:
             separator = '", "' if self.listed else '"; "'
         calls = f"{call} ({separator} {call})*" if parallel else call
-        return lark.rule(f'("[" | " [") {calls} "]"' if self.listed else calls)
+        end = lark.marker("]" + self.closer)
+        return lark.rule(f'("[" | " [") {calls} {end}' if self.listed else calls)
 
 
 def _read_call(scanner: Scanner, sink: CallSink) -> Reading[None]:

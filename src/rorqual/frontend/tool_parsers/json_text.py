@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 from rorqual.frontend.scanner import Emit, Reading, Scanner
 from rorqual.frontend.tool_parsers.base import CallSink, MalformedCallError
 
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
 _SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN = re.compile(r"[\w.+\-,: \t\r\n]*")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
@@ -25,6 +27,11 @@ def dump_json(value: object) -> str:
     return _ENCODER.encode(value)
 
 
+def escape(text: str) -> str:
+    """Give a text as it stands inside a JSON string."""
+    return dump_json(text)[1:-1]
+
+
 def stream_value(scanner: Scanner, emit: Emit) -> Reading[None]:
     """Pass on one value. Only its brackets and strings are checked."""
     yield from scanner.skip_space()
@@ -38,7 +45,8 @@ def stream_value(scanner: Scanner, emit: Emit) -> Reading[None]:
             raise MalformedCallError
         emit(char)
         if char == '"':
-            yield from _stream_string(scanner, emit)
+            yield from stream_escaped(scanner, emit)
+            emit(char)
         else:
             depth += 1 if char in "{[" else -1
         if not depth:
@@ -56,9 +64,14 @@ def stream_call(scanner: Scanner, sink: CallSink, name: str) -> Reading[None]:
 def stream_raw_string(scanner: Scanner, sink: CallSink, *ends: str) -> Reading[None]:
     """Pass on the unescaped text before the next of `ends`, as a JSON string."""
     sink.arguments('"')
-    if not (yield from scanner.until(ends, lambda text: sink.arguments(dump_json(text)[1:-1]))):
-        raise MalformedCallError
+    yield from stream_raw(scanner, sink.arguments, *ends)
     sink.arguments('"')
+
+
+def stream_raw(scanner: Scanner, emit: Emit, *ends: str) -> Reading[None]:
+    """Pass on the unescaped text before the next of `ends`, as the inside of a JSON string."""
+    if not (yield from scanner.until(ends, lambda text: emit(escape(text)))):
+        raise MalformedCallError
 
 
 def read_value(scanner: Scanner) -> Reading[tuple[str, Any]]:
@@ -72,22 +85,21 @@ def read_value(scanner: Scanner) -> Reading[tuple[str, Any]]:
         raise MalformedCallError from None
 
 
-def _stream_string(scanner: Scanner, emit: Emit) -> Reading[None]:
-    """Pass on a string, escaping the line breaks and backslashes that models leave bare."""
+def stream_escaped(scanner: Scanner, emit: Emit) -> Reading[None]:
+    """Pass on the inside of a string, escaping the line breaks and backslashes left bare."""
     while True:
         yield from scanner.run(_PLAIN, emit)
         match (yield from scanner.next()):
             case "":
                 raise MalformedCallError
             case '"':
-                emit('"')
                 return
             case "\\" if (yield from scanner.peek()) == "u":
                 emit((yield from _unicode_escape(scanner)))
             case "\\" if (yield from scanner.peek()) in '"\\/bfnrt':
                 emit("\\" + (yield from scanner.next()))
             case unescaped:
-                emit(dump_json(unescaped)[1:-1])
+                emit(escape(unescaped))
 
 
 def _unicode_escape(scanner: Scanner) -> Reading[str]:

@@ -11,12 +11,16 @@ from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
 from rorqual.frontend.tool_parsers.base import Calls, CallSink, ToolParser, before, expect
-from rorqual.frontend.tool_parsers.json_text import dump_json, parse_json, stream_raw_string
+from rorqual.frontend.tool_parsers.json_text import (
+    PYTHON_CONSTANTS,
+    dump_json,
+    parse_json,
+    stream_raw_string,
+)
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As the template writes them.
 
 
 class QwenCoderToolParser(ToolParser):
@@ -43,7 +47,7 @@ class QwenCoderToolParser(ToolParser):
             sink.arguments(f"{separator}{dump_json(key)}: ")
             separator = ", "
             yield from scanner.take("\n")
-            yield from _read_value(scanner, sink, _types(tool, key))
+            yield from read_untyped(scanner, sink, tool, key, f"\n{_PARAMETER_END}", _PARAMETER_END)
         sink.arguments("{}" if separator == "{" else "}")
         sink.end()
         yield from scanner.skip_space()
@@ -59,13 +63,16 @@ class QwenCoderToolParser(ToolParser):
         return lark.rule(f"{call} ({again} {call})*") if parallel else call
 
 
-def _read_value(scanner: Scanner, sink: CallSink, types: set[str]) -> Reading[None]:
-    ends = (f"\n{_PARAMETER_END}", _PARAMETER_END)
+def read_untyped(
+    scanner: Scanner, sink: CallSink, tool: Tool, key: str, *ends: str
+) -> Reading[None]:
+    """Pass on the value before the next of `ends`, with the type that the tool's schema gives."""
+    types = _types(tool, key)
     if types == {"string"}:
         yield from stream_raw_string(scanner, sink, *ends)
         return
     text, _ = yield from before(scanner, *ends)
-    written = _PYTHON.get(text.strip(), text.strip())
+    written = PYTHON_CONSTANTS.get(text.strip(), text.strip())  # As some templates write them.
     try:
         is_json = parse_json(written) is None or types != {"string", "null"}
     except ValueError:
