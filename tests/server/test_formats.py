@@ -76,6 +76,33 @@ def test_one_conversation_gives_the_same_tokens_and_shares_the_cache(server, ser
     assert [each.cached_tokens for each in answers] == [0, *[len(first.prompt) - 1] * 2]
 
 
+@pytest.mark.parametrize("family", ["gemma4", "glm-4.5", "glm-4.7", "lfm2", "smollm3", "nemotron"])
+def test_a_familys_calls_are_read_and_the_next_turn_hits(api, service, family):
+    traits = family_processor(family).chat.traits
+    made = [("read", {"path": 'a "b"\n'}), ("write", {"text": "7"})]
+    reasoning = traits.thinking.enclose("Hm.") if traits.thinking and family != "nemotron" else ""
+    service.script = [reasoning + "Look." + traits.tool_parser.write(made)]
+    options = {"tools": [READ, WRITE], "thinking": True}
+    first = api.ask(user("hi"), **options)
+    assert (first.reasoning, first.text) == ("Hm." if reasoning else "", "Look.")
+    assert (first.called, first.finish) == (made, "tool_calls")
+    service.script = ["Done."]
+    second = api.ask(user("hi"), first, *(result(c.id, "Elm") for c in first.calls), **options)
+    assert second.text == "Done."
+    assert [*map(service.prompt_text().count, ("Look.", "Elm"))] == [1, 2]
+    assert second.cached_tokens >= first.prompt_tokens + first.output_tokens - 1
+
+
+@pytest.mark.parametrize("family", ["qwen3.5"])
+def test_a_request_says_where_later_prompts_will_leave_it(api, service):
+    api.ask(*HISTORY[:5], tools=[READ, WRITE], thinking=True)
+    [request], decode = service.requests, family_processor("qwen3.5").tokenizer.decode
+    assert decode(request.prompt[request.shared_prefix :]).startswith("user\nCompare")
+    assert decode(request.prompt[request.stable_prefix :]).startswith(
+        "<|im_start|>assistant\n<think>\nBoth."
+    )
+
+
 def test_a_conversation_is_read_without_a_server_or_a_path(server):
     found = []
     for kind in APIS:

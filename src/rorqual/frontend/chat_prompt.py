@@ -1,6 +1,6 @@
 """Renders a conversation to token ids, under the rules that keep its prefix stable."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, partial
@@ -16,7 +16,7 @@ from rorqual.frontend.prefix_rules.digests import Digests, definition, digest, s
 from rorqual.frontend.prefix_rules.histories import Histories, History
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.frontend.reply_parser import ReplySpec
-from rorqual.frontend.templates.chat_format import ChatFormat, Encoded
+from rorqual.frontend.templates.chat_format import ChatFormat, Encoded, Recalled
 from rorqual.frontend.templates.normalise import callable_tools, normalise, offered_tools
 from rorqual.frontend.templates.template import Clock
 
@@ -29,6 +29,8 @@ class ChatPrompt:
     digests: Digests
     shown_tools: Sequence[Tool]
     options: str  # All else that the template was given, as JSON.
+    recalled: Mapping[int, Recalled]
+    clock: Clock
     encoded: Encoded
     images: Sequence[Image]
 
@@ -58,12 +60,13 @@ def render_chat(
     if "schema-order" in rules:  # Only for the prompt: a grammar follows the request's order.
         tools = as_first_spelled(tools, metadata)
     pinned: Clock = cache(partial(pinned_moment, messages, digests.links, metadata, now))
+    clock = pinned if "date" in rules else lambda: now
     encoded = chat.encode(
         replace(conversation, tools=tools),
         limit,
         metadata.scope,
         recalled,
-        pinned if "date" in rules else lambda: now,
+        clock,
         (earlier.encoded, first) if earlier else None,
     )
     images = chat.place_images(conversation, encoded)
@@ -72,7 +75,7 @@ def render_chat(
         checked_at = earlier.checked_at if earlier else now.timestamp()
         histories.keep(History(messages, digests, recalled, encoded, checked_at), metadata)
     options = sorted_json(_options(conversation))
-    return ChatPrompt(conversation, digests, tools, options, encoded, images)
+    return ChatPrompt(conversation, digests, tools, options, recalled, clock, encoded, images)
 
 
 def reply_spec(prompt: ChatPrompt, chat: ChatFormat) -> tuple[ReplySpec, str | None]:

@@ -21,6 +21,7 @@ from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.markup import NO_MARKUP
 from rorqual.frontend.miss_analysis.detector import MissDetector
 from rorqual.frontend.miss_analysis.miss import ExpectedHit
+from rorqual.frontend.prefix_hints import HintCache, PrefixHints
 from rorqual.frontend.prefix_rules import replay
 from rorqual.frontend.prefix_rules.digests import digest
 from rorqual.frontend.prefix_rules.histories import Histories
@@ -52,6 +53,7 @@ class _Rendered:
     new_text: bool = False  # The reply begins a text, and does not continue one.
     on_end: Callable[[Reply], None] | None = None
     expected_hit: ExpectedHit | None = None
+    prefixes: tuple[int, int | None] = (0, None)  # The lengths of the shared and the stable one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,7 @@ class Pipeline:
     miss_detector: MissDetector | None = field(default_factory=MissDetector)  # It only observes.
     _absent: ScopedLru[bool] = field(default_factory=lambda: ScopedLru(32 << 20))
     _histories: Histories = field(default_factory=Histories)
+    _hints: HintCache = field(default_factory=lambda: ScopedLru(8 << 20))
 
     def for_tenant(self, tenant: str, retention: float | None = None) -> Self:
         retention = self.retention if retention is None else retention
@@ -90,7 +93,14 @@ class Pipeline:
         by_prompt: list[list[Reply]] = []
         for number, each in enumerate(rendered):
             requests = self.processor.defaults.requests(
-                request_id, each.ids, settings, scope, retention, each.grammar, each.images
+                request_id,
+                each.ids,
+                settings,
+                scope,
+                retention,
+                each.grammar,
+                each.images,
+                *each.prefixes,
             )
             by_prompt.append(replies := [])
             for index, request in enumerate(requests, number * settings.n):
@@ -121,7 +131,7 @@ class Pipeline:
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         """Forget all that the front end has cached for the selected tenants."""
-        caches = self._absent, self._histories, self.miss_detector, self.image_loader
+        caches = self._absent, self._histories, self._hints, self.miss_detector, self.image_loader
         for cache in (*caches, self.processor.chat):
             if cache is not None:
                 cache.erase(selects)
@@ -139,7 +149,8 @@ class Pipeline:
 
     def _render_chat(self, conversation: Conversation, access: CacheAccess) -> _Rendered:
         chat, metadata = self.processor.require_chat(), self._scoped_metadata(access)
-        prompt = self._render(conversation, metadata, self.service.info.max_context)
+        limit = self.service.info.max_context
+        prompt = self._render(conversation, metadata, limit)
         self._check_length(prompt.encoded.ids)
         spec, grammar = reply_spec(prompt, chat)
         compared = self.miss_detector and self.miss_detector.compare(
@@ -158,7 +169,11 @@ class Pipeline:
 
         ids, new_text = prompt.encoded.ids.tolist(), not conversation.continue_final
         expected_hit = compared.expected_hit if compared else None
-        return _Rendered(ids, spec, grammar, prompt.images, new_text, on_end, expected_hit)
+        hints = PrefixHints(prompt, chat, access.scope, limit, self._hints)
+        prefixes = hints.shared_prefix(), hints.stable_prefix()
+        return _Rendered(
+            ids, spec, grammar, prompt.images, new_text, on_end, expected_hit, prefixes
+        )
 
     def _render(self, given: Conversation, metadata: ScopedMetadata, limit: int) -> ChatPrompt:
         chat = self.processor.require_chat()

@@ -89,6 +89,8 @@ class Defaults:
         retention: float,
         grammar: str | None = None,
         images: Sequence[Image] = (),
+        shared_prefix: int = 0,
+        stable_prefix: int | None = None,
     ) -> list[Request]:
         """Make one request for each of the prompt's `n` replies."""
         checkpoint()
@@ -101,6 +103,8 @@ class Defaults:
                 id=request_id,
                 prompt=prompt,
                 images=images,
+                shared_prefix=shared_prefix,
+                stable_prefix=stable_prefix,
                 sampling=_for_choice(sampling, choice),
                 max_tokens=settings.max_tokens,
                 stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
