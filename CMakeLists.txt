@@ -64,6 +64,7 @@ if(RORQUAL_CHECK)
     csrc/tests/kernels.cpp
     csrc/tests/main.cpp
     csrc/tests/programs.cpp
+    csrc/tests/recurrent.cpp
     csrc/tests/references.cpp)
   target_link_libraries(check PRIVATE core)
   return()

@@ -115,6 +115,7 @@ struct Cache {
 void compare_kernels();
 void compare_with_doubles();
 void compare_programs();
+void compare_recurrent();
 void compare_schedules();
 void survive_bad_weights();
 

@@ -321,6 +321,24 @@ void sparse(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
+void functions(const Kernels& k, Random& random, Trace& trace) {
+  for (const Floats& x : {random.uniform(64 * kBlock, 20), random.extreme(64 * kBlock)}) {
+    const Floats y = random.uniform(x.size());
+    Floats out(x.size());
+    for (Function f : {Function::kIdentity, Function::kSigmoid, Function::kSilu, Function::kGelu,
+                       Function::kTanh, Function::kSoftplus}) {
+      k.apply(f, x.data(), x.size(), out.data());
+      trace.add(out);
+    }
+    for (const float* other : {y.data(), static_cast<const float*>(nullptr)}) {
+      k.activate({.squared_relu = true}, x.data(), other, x.size(), out.data());
+      trace.add(out);
+      k.multiply_add(other, x.data(), y.data(), x.size(), out.data());
+      trace.add(out);
+    }
+  }
+}
+
 void sampling(const Kernels& k, Random& random, Trace& trace) {
   for (int width = 1; width < 700; width += 3) {
     const int length = padded(width);
@@ -364,14 +382,15 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 }  // namespace
 
 void compare_kernels() {
-  // All but `scan` and `spin`, which compute nothing.
-  static_assert(sizeof(Kernels) == 28 * sizeof(void*), "a new kernel needs a case here");
+  // All but `scan` and `spin`, which compute nothing, and `recur`, which recurrent.cpp compares.
+  static_assert(sizeof(Kernels) == 31 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
   compare("short products", short_products);
   compare("saturating products", saturating_products);
   compare("weights", weights);
   compare("halves", halves);
   compare("rows", rows);
+  compare("functions", functions);
   compare("attention", attention);
   compare("weighing", weighing);
   compare("sparse", sparse);

@@ -241,6 +241,7 @@ Trace attend_in_bytes(const std::string& isa, int threads, int rows) {
 }  // namespace
 
 void compare_programs() {
+  compare_recurrent();
   for (const std::string& isa : available_isas()) {
     for (int rows : {1, 33, 75}) {
       const Trace expected = attend_in_bytes("portable", 1, rows);

@@ -10,6 +10,7 @@ from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import Format, KvFormat, Matrix, Program, Rows, Scores
 from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.core.request import Sampling
+from tests.checkpoints import write_tiny
 from tests.driving import open_backend
 
 ANY = Sampling()
@@ -60,6 +61,30 @@ def test_a_bad_step_is_refused(backend, step, message):
     with pytest.raises(ValueError, match=message):
         backend.launch(step)
     assert backend.launch(good).wait().tokens == before
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"recurrent_block": 10**6}, "block"),
+        ({"recurrent_block": -1}, "block"),
+        ({"pending": 9}, "pending"),
+        ({"tentative": 3}, "tentative"),
+        ({"snapshots": {32: 10**6}}, "snapshot"),
+        ({"snapshots": {31: 1}}, "snapshot"),
+        ({"snapshots": {64: 1}}, "snapshot"),
+    ],
+    ids=str,
+)
+def test_a_chunk_whose_recurrent_state_is_out_of_range_is_refused(hybrid, fields, message):
+    with pytest.raises(ValueError, match=message):
+        hybrid.launch(Step([Chunk([1, 1], 30, [0], **fields)]))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    with open_backend(write_tiny(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")) as backend:
+        yield backend
 
 
 def rows(width=32, capacity=8, floats=True):

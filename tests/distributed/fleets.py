@@ -19,6 +19,7 @@ from rorqual.distributed.secret import Secret, users_secret
 from rorqual.distributed.spec import WorkerName, WorkerSpec
 from rorqual.distributed.worker import Worker
 from rorqual.engine import Engine
+from rorqual.loading import ModelFrontend
 from rorqual.store.store import Store
 from tests.engine.fake_backend import FakeBackend
 
@@ -54,6 +55,13 @@ def crawling(position=230):
         yield
     finally:
         Paced.crawls_from = math.inf
+
+
+def opener(model, *store, **options):
+    front = ModelFrontend.open(str(model))
+    options = EngineOptions(**{"memory": 2**24, "threads": 1, "draft": "off"} | options)
+    storing = StoreOptions(locations=tuple(map(str, store)))
+    return lambda: front.open_engine(options, storing)[0]
 
 
 def fake_engine(backend=None, numerics_id="fake", context=CONTEXT):

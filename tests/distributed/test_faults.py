@@ -149,6 +149,20 @@ async def test_a_retiring_worker_hands_over_its_streams_with_their_kv():
 
 
 @pytest.mark.slow
+async def test_a_drained_worker_hands_over_its_recurrent_state():
+    async with Fleet("all", engine=lambda: fake_engine(Paced(states=9))) as fleet:
+        with crawling(300):
+            reply, [old] = fleet.ask(long_request()), fleet.posts
+            await until(lambda: len(reply.ids) > 100)
+            new = await fleet.add("all")
+            old.worker.retire(0)
+            await until(lambda: not old.running)
+        assert await is_right(reply)
+        assert fleet.moves == {"drain": 1}
+        assert old.computed + new.computed < 499 + 2 * new.engine.limits.page_tokens + 2
+
+
+@pytest.mark.slow
 async def test_a_retiring_worker_finishes_what_it_can_and_gets_no_more():
     async with Fleet("all") as fleet:
         reply = fleet.ask(long_request())

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Sampling, Scope
 from rorqual.distributed.messages import Fetch, prefix_of
 from rorqual.frontend.settings import Settings
@@ -15,7 +14,7 @@ from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.parsing import convert
 from rorqual.store.store import Store
 from tests.checkpoints import write_tiny
-from tests.distributed.fleets import CONTEXT, Fleet, Paced, fake_engine, served_alone, until
+from tests.distributed.fleets import CONTEXT, Fleet, Paced, fake_engine, opener, served_alone, until
 from tests.drafters import train_tiny
 from tests.driving import random_tokens, request_for
 from tests.engine.fake_backend import expected_ids
@@ -26,13 +25,6 @@ from tests.server.sdks import user
 pytestmark = pytest.mark.usefixtures("patient")
 
 PROMPT = random_tokens(333)
-
-
-def opener(model, *store, **options):
-    front = ModelFrontend.open(str(model))
-    options = EngineOptions(**{"memory": 2**24, "threads": 1, "draft": "off"} | options)
-    storing = StoreOptions(locations=tuple(map(str, store)))
-    return lambda: front.open_engine(options, storing)[0]
 
 
 @pytest.mark.parametrize("kv", ["f16", "q8"])
@@ -59,6 +51,22 @@ async def test_every_kind_of_state_moves(tmp_path, family):
         assert prefill.computed == 333
         assert decode.computed - 49 < limits.page_tokens + limits.replayed
     assert reply.tokens == (await served_alone(engine(), request)).tokens
+
+
+@pytest.mark.parametrize("length", [320, 333])
+async def test_recurrent_state_moves_to_the_decoder_and_back_for_the_next_turn(length):
+    first = request_for(PROMPT[:length], 150)
+    async with Fleet("prefill", "decode", engine=lambda: fake_engine(Paced(states=9))) as fleet:
+        prefill, decode = fleet.posts
+        reply, slack = await fleet.ask(first), 2 * decode.engine.limits.page_tokens
+        assert (prefill.computed, decode.received) == (length, 320)
+        assert decode.computed - 149 < slack
+        second = request_for([*first.prompt, *reply.ids, *random_tokens(200, 1)], 5)
+        follow_up = await fleet.ask(second)
+        assert follow_up.cached > length + 149 - slack
+        assert fleet.moves == {"handoff": 2}
+    assert reply.ids == expected_ids(first, CONTEXT)
+    assert follow_up.ids == expected_ids(second, CONTEXT)
 
 
 @pytest.mark.slow

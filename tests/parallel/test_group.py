@@ -137,6 +137,13 @@ def test_the_same_bits_through_a_rebalance_and_a_death(family, width, tmp_path):
     check_the_same_bits(model, width, asked, redundant_experts=2, rebalance_steps=20)
 
 
+def test_recurrent_layers_have_the_same_bits_over_two_ranks(tmp_path):
+    biased = (Sampling(seed=i, logit_bias={7: 12, 8: 9}) for i in range(5))
+    asked = [request_for(random_tokens(70, s.seed), 300, s, id=str(s.seed)) for s in biased]
+    model = write_tiny(tmp_path, "qwen3_5_moe_text")
+    check_the_same_bits(model, 2, asked, redundant_experts=2, rebalance_steps=20)
+
+
 def test_granite_has_the_same_bits_through_a_rebalance_and_a_death():
     encode = open_processor(GRANITE_MOE).tokenizer.encode
     texts = ["The blue whale is a rorqual. " * 9, "def add(a, b):\n    return", "Paris is"]

@@ -46,7 +46,7 @@ class Cache:
             for pool, count in layout.count_blocks(size).items()
         }
         self.pages, self.recurrent = pools["kv"], pools.get("recurrent")
-        self.window_pages = pools.get("window", self.pages)
+        self.window_pages = pools.get("window") or _native.Pages(1, 64)
         self.slices = {
             each: _native.Slice(each.window or 0, place.start)
             for each, place in layout.places.items()

@@ -1,0 +1,48 @@
+"""Every family keeps its bits through a handoff, a drained worker and a killed one."""
+
+import time
+
+import pytest
+
+from rorqual.core.request import Sampling
+from tests.checkpoints import FAMILIES, write_tiny
+from tests.distributed.fleets import Fleet, opener, served_alone, until
+from tests.driving import random_tokens, request_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("patient")]
+
+REQUEST = request_for(random_tokens(333), 90, Sampling(seed=3, repetition_penalty=1.2))
+
+
+def crawl(post, position):
+    """From this position on the worker hardly moves, so that no reply ends before its fault."""
+    backend = post.engine._loop._backend
+    launch = backend.launch
+
+    def slowly(step):
+        time.sleep(0.1 if step.chunks[0].start >= position else 0)
+        return launch(step)
+
+    backend.launch = slowly
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "-" not in name])
+async def test_a_reply_is_handed_off_drained_and_failed_over(tmp_path, family):
+    engine = opener(write_tiny(tmp_path, family))
+    async with Fleet("prefill", "decode", engine=engine) as fleet:
+        prefill, first = fleet.posts
+        crawl(first, 333 + 20)
+        reply = fleet.ask(REQUEST)
+        await until(lambda: len(reply.ids) > 20)
+        crawl(second := await fleet.add("decode"), 333 + 20)
+        # The decoder has computed no more of the prompt than lies beyond a snapshot.
+        assert prefill.computed == 333
+        assert first.computed < len(reply.ids) + 64
+        first.worker.retire(0)
+        await until(lambda: second.running and second.computed)
+        await fleet.add("decode")
+        await second.kill()
+        await reply
+        assert (fleet.moves["drain"], fleet.moves["failover"]) == (1, 1)
+        assert fleet.moves["handoff"] >= 1
+    assert reply.tokens == (await served_alone(engine(), REQUEST)).tokens
