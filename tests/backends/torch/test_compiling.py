@@ -36,7 +36,7 @@ def kernel_names():
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, small_v41):
-    families = ("gemma3_text", "deepseek_v3-fp8", "gpt_oss-mxfp4")
+    families = ("gemma3_text", "deepseek_v3-fp8", "gpt_oss-mxfp4", "qwen3_5_text")
     models = [small_v41, *(write_tiny(tmp_path_factory.mktemp("case"), f) for f in families)]
     cache = tmp_path_factory.mktemp("triton")
     with ThreadPoolExecutor(2) as processes:

@@ -13,7 +13,7 @@ from rorqual.backends.torch.encoder import TorchEncoderRunner
 from rorqual.backends.torch.runner import Runner
 from rorqual.core.request import Sampling
 from rorqual.models import Checkpoint, load_model
-from tests.backends.torch.opening import distances, on_torch
+from tests.backends.torch.opening import Unprobed, distances, on_torch
 from tests.backends.torch.queued import Queued
 from tests.driving import (
     Adversary,
@@ -39,22 +39,6 @@ REQUESTS = {
     "small_v41": request_for(random_tokens(15), 3, SAMPLING),
 }
 DENSE = REQUESTS["tiny_dense"]
-
-
-class Unprobed:
-    """Spares the interpreter the steps with which a loop times its back end."""
-
-    def __init__(self, backend):
-        self.backend, self.probe = backend, None
-
-    def __getattr__(self, name):
-        return getattr(self.backend, name)
-
-    def launch(self, step):
-        if [chunk.tokens for chunk in step.chunks] != [[0]] or step.chunks[0].start:
-            return self.backend.launch(step)
-        self.probe = self.probe or self.backend.launch(step)
-        return self.probe
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +90,7 @@ def test_drafts_are_verified_in_padded_graphs(served, interpreter):
         assert driver.run(DENSE)[0].tokens == cold.tokens
     assert driver.drafts("drafter").accepted > 0
     assert any(len(step.logits_requests) == 3 for step in driver.steps)
-    assert device.graphs[1].launches > 0
+    assert device.graphs[1].launches > 1
 
 
 def test_a_drafters_block_runs_as_a_captured_graph(tiny_dense, drafter, interpreter):
@@ -118,7 +102,7 @@ def test_a_drafters_block_runs_as_a_captured_graph(tiny_dense, drafter, interpre
     for ours, plain in zip(blocks(device := Queued(interpreter)), blocks(None), strict=True):
         assert ours.tokens == plain.tokens
         assert ours.confidences == pytest.approx(plain.confidences, abs=1e-3)
-    assert device.graphs[-1].launches == 1
+    assert device.graphs[-1].launches == 2
 
 
 def test_an_image_encoder_agrees_with_plain_pytorch(interpreter, tmp_path):

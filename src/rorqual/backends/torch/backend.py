@@ -16,7 +16,7 @@ from rorqual.backends.layout import PAGE_TOKENS, Layout
 from rorqual.backends.ops import Drafter, Matrix, Model, Network
 from rorqual.backends.step import Anchor, Chunk, DraftBlock, LogitsRequest, Part, PartInfo, Step
 from rorqual.backends.torch import memory
-from rorqual.backends.torch.cache import Cache, slice_bytes
+from rorqual.backends.torch.cache import Cache, log_bytes, slice_bytes
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.drafting import Drafting
 from rorqual.backends.torch.encoder import TorchEncoderRunner
@@ -63,7 +63,7 @@ class TorchBackend:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers))
         context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
         sizes = partial(slice_bytes, kv=options.kv)
-        layout = Layout(states_of(graph), drafter_states, sizes, options.replay)
+        layout = Layout(states_of(graph), drafter_states, sizes, options.replay, log_bytes)
         program = Program(graph + context, [outputs.logits], bool(layout.replayed))
 
         with memory.starting(device):
@@ -162,7 +162,7 @@ class TorchBackend:
 
     def prepare_pages(self, count: int) -> None:
         if self.device.is_host:
-            self._opened.cache.pages[:count, ::4096] = 0
+            self._opened.cache.pools["kv"][:count, ::4096] = 0
 
     def close(self) -> None:
         if self._member:

@@ -12,7 +12,8 @@ from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.step import LOOKBACK, Chunk
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.engram import NgramTable
-from rorqual.backends.torch.operands import TILE_TOKENS
+from rorqual.backends.torch.operands import TILE_TOKENS, Span
+from rorqual.backends.tracer import RowSet
 
 _ROW_STEP = 16
 _LEAST_TABLE = 8
@@ -33,6 +34,23 @@ class Batch:
     @property
     def rows(self) -> int:
         return sum(len(chunk.tokens) for chunk in self.chunks)
+
+    def order(self) -> tuple[NDArray[np.intp], tuple[int, int, int]]:
+        """Give its rows in the order of `RowSet`, and the count of each set."""
+        early = [c.start + np.arange(len(c.tokens)) < c.decoder_start for c in self.chunks]
+        sets = np.where(np.concatenate(early), RowSet.ALL, RowSet.LATE)
+        sets[list(self.reads)] = RowSet.READ
+        counts = (len(self.reads), int((sets < RowSet.ALL).sum()), len(sets))
+        return np.argsort(sets, kind="stable"), counts
+
+    def rehearsal(self, cache: Cache) -> "Batch":
+        """Give the same batch on the spare blocks, where running it leaves no trace."""
+        block = cache.recurrent_spare
+        chunks = [
+            replace(chunk, pages=(), window_pages=(), recurrent_block=block, snapshots={})
+            for chunk in self.chunks
+        ]
+        return Batch(chunks, self.reads)
 
     def halves(self) -> tuple["Batch", "Batch"] | None:
         """Split it into two batches that compute the same. A bidirectional chunk stays whole."""
@@ -56,7 +74,9 @@ def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
     late = {i - at: row for i, row in chunk.embeddings.items() if i >= at}
     rest = replace(chunk, tokens=chunk.tokens[at:], start=chunk.start + at, embeddings=late)
     rest.before = [*chunk.before, *ids][-LOOKBACK:]
-    return replace(chunk, tokens=chunk.tokens[:at], embeddings=early), rest
+    # A cut among the tentative tokens leaves the earlier ones in the log, and still tentative.
+    rest.pending = logged = max(chunk.tentative - len(rest.tokens), 0)
+    return replace(chunk, tokens=chunk.tokens[:at], embeddings=early, tentative=logged), rest
 
 
 class Indexing:
@@ -72,7 +92,9 @@ class Indexing:
         width = max(_pages_of(chunk) for chunk in chunks)
         if rounded:
             rows = min(_power_of_two(len(reads)), len(reads) + -len(reads) % _ROW_STEP)
-            chunks += [Chunk([0], 0, [cache.spare], [cache.window_spare])] * (rows - len(reads))
+            spare = Chunk([0], 0, [cache.spare], [cache.window_spare])
+            spare.recurrent_block = cache.recurrent_spare
+            chunks += [spare] * (rows - len(reads))
             reads, longest = list(range(rows)), _power_of_two(longest)
             width = max(_power_of_two(width), _LEAST_TABLE)
 
@@ -85,9 +107,7 @@ class Indexing:
         ]
         start, length, attention_start, kept, bidirectional, decoder_start = np.array(facts)[own].T
         positions = start + np.arange(rows) - firsts[own]
-        kinds = np.where(positions >= decoder_start, 1, 2)
-        kinds[reads] = 0
-        order = np.argsort(kinds, kind="stable")
+        order, counts = Batch(chunks, reads).order()
 
         embeddings = [
             (first + index, row)
@@ -118,6 +138,8 @@ class Indexing:
         for window in self._windows:
             first_key = np.where(bidirectional, start, positions + 1) - window
             by_row[f"begins {window}"] = np.maximum(attention_start, first_key)
+        if cache.has_recurrent:
+            tables["spans"], by_row["snapshots"] = recurrent_spans(chunks, height)
 
         tiles = tile_bounds(lengths)
         tiles += [(0, 0)] * (rows - len(tiles) if rounded else 0)
@@ -133,7 +155,7 @@ class Indexing:
             arrays["embeddings"] = np.array([row for _, row in embeddings], np.float32)
         for table in self._tables:
             arrays[table.name] = np.concatenate([table.rows(c) for c in chunks])[order]
-        return BatchShape((len(reads), int((kinds < 2).sum()), rows), longest), arrays
+        return BatchShape(counts, longest), arrays
 
 
 def tile_bounds(lengths: Sequence[int]) -> list[tuple[int, int]]:
@@ -143,6 +165,23 @@ def tile_bounds(lengths: Sequence[int]) -> list[tuple[int, int]]:
         for end, count in zip(accumulate(lengths), lengths, strict=True)
         for at in range(0, count, TILE_TOKENS)
     ]
+
+
+def recurrent_spans(
+    chunks: Sequence[Chunk], height: int
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Give the `table` and the `snapshots` of `Spans`, with the rows in their chunks' order."""
+    table, first = np.zeros((height, len(Span._fields)), np.int32), 0
+    snapshots = np.full(sum(len(chunk.tokens) for chunk in chunks), -1, np.int32)
+    for row, chunk in zip(table, chunks, strict=False):
+        start, end = chunk.start, chunk.start + len(chunk.tokens)
+        base, settled = start - chunk.pending, end - chunk.tentative
+        row[:] = Span(chunk.recurrent_block, first, base, start, settled, end)
+        for at, block in chunk.snapshots.items():
+            if start < at <= end:  # Others belong to the rest of a chunk that was cut.
+                snapshots[first + at - start - 1] = block
+        first += len(chunk.tokens)
+    return table, snapshots
 
 
 def _pages_of(chunk: Chunk) -> int:

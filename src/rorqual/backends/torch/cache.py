@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rorqual.backends.layout import PAGE_TOKENS, Layout, State
+from rorqual.backends.layout import PAGE_TOKENS, Layout, State, pool_of
 from rorqual.backends.ops import Attention
+from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba, Recurrent
 from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
-from rorqual.backends.step import Part
+from rorqual.backends.step import MOST_TENTATIVE, Part
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
 from rorqual.backends.torch.operands import SCALE_BLOCK
 from rorqual.core.options import KvFormat
+
+_POOLS: tuple[Part, ...] = ("kv", "window", "recurrent")
 
 
 def _arrays(state: State, kv: KvFormat) -> list[tuple[torch.dtype, tuple[int, ...]]]:
@@ -31,6 +34,20 @@ def _arrays(state: State, kv: KvFormat) -> list[tuple[torch.dtype, tuple[int, ..
             return [(torch.uint8, (PAGE_TOKENS // state.ratio, width)) for width in widths]
         case CompressorState():
             return [(torch.float32, (PAGE_TOKENS // 2, 2 * state.dim))]
+        case Convolution():
+            channels, taps = state.weight.shape
+            return [(torch.float32, (taps - 1 + MOST_TENTATIVE, channels))]
+        case DeltaNet() | Mamba():
+            matrices = (state.heads, state.value_dim, state.key_dim)
+            return [(torch.float32, matrices), (torch.float32, (MOST_TENTATIVE, _inputs(state)))]
+
+
+def _inputs(state: Recurrent) -> int:
+    """Count the numbers that a token brings to a recurrent layer, which are what its log holds."""
+    if isinstance(state, Convolution):
+        return state.weight.shape[0]
+    gates = 2 if isinstance(state, DeltaNet) else 1
+    return 2 * state.key_heads * state.key_dim + state.heads * (state.value_dim + gates)
 
 
 def _sizes(state: State, kv: KvFormat) -> list[int]:
@@ -41,20 +58,24 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
     return sum(_sizes(state, kv))
 
 
+def log_bytes(state: State) -> int:
+    if not isinstance(state, Recurrent):
+        return 0
+    return MOST_TENTATIVE * _inputs(state) * torch.float32.itemsize
+
+
 class Cache:
-    """The KV pages on the device. A spare last page takes the writes of rows that cache nothing."""
+    """The pools on the device. Each has a spare last block, for the rows that cache nothing."""
 
     def __init__(
-        self, pages: Tensor, window_pages: Tensor, places: Mapping[State, slice], kv: KvFormat
+        self, pools: Mapping[Part, Tensor], places: Mapping[State, slice], kv: KvFormat
     ) -> None:
-        self.pages, self.window_pages = pages, window_pages
-        self.spare, self.window_spare = len(pages) - 1, len(window_pages) - 1
-        self.slices = {
-            state: (window_pages if state.window else pages)[:, place]
-            for state, place in places.items()
-        }
+        self.pools = pools
+        self.spare, self.window_spare, self.recurrent_spare = (len(pools[p]) - 1 for p in _POOLS)
+        self.has_recurrent = any(isinstance(state, Recurrent) for state in places)
         self.views: dict[State, list[Tensor]] = {}
-        for state, raw in self.slices.items():
+        for state, place in places.items():
+            raw = pools[pool_of(state)][:, place]
             pieces = zip(
                 raw.split_with_sizes(_sizes(state, kv), 1), _arrays(state, kv), strict=True
             )
@@ -66,16 +87,16 @@ class Cache:
     def of(
         cls, layout: Layout, counts: Mapping[Part, int], device: Device, kv: KvFormat
     ) -> "Cache":
-        pools: tuple[Part, ...] = ("kv", "window")
-        pages, window_pages = (
-            device.zeros(counts.get(pool, 0) + 1, layout.block_bytes.get(pool, 0)) for pool in pools
-        )
+        pools = {
+            pool: device.zeros(counts.get(pool, 0) + 1, layout.block_bytes.get(pool, 0))
+            for pool in _POOLS
+        }
         device.record_event().synchronize()  # Other streams may write at once.
-        return cls(pages, window_pages, layout.places, kv)
+        return cls(pools, layout.places, kv)
 
     @classmethod
     def for_one_pass(cls, states: Sequence[State], count: int, device: Device) -> "Cache":
         """Make an encoder's cache. All layers share one slice, as no keys outlive their layer."""
         places = {state: slice(slice_bytes(state, "f16")) for state in states}
         pages = device.zeros(count + 1, max((each.stop for each in places.values()), default=0))
-        return cls(pages, pages, places, "f16")
+        return cls(dict.fromkeys(_POOLS, pages), places, "f16")

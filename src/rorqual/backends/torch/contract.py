@@ -12,6 +12,7 @@ from rorqual.backends.ops import Function
 from rorqual.backends.torch.formats import Form
 from rorqual.backends.torch.operands import (
     Epilogue,
+    Filter,
     Groups,
     HeadNorms,
     Heads,
@@ -19,9 +20,11 @@ from rorqual.backends.torch.operands import (
     Norm,
     Paged,
     Router,
+    Rule,
     SamplingTensors,
     Sinkhorn,
     Slots,
+    Spans,
     Tiles,
     Weight,
 )
@@ -87,6 +90,19 @@ class Kernels(Protocol):
         sinks: Tensor | None,
         value_dim: int,
     ) -> Tensor: ...
+
+    def convolve(self, x: Tensor, taps: Filter, log: Tensor, spans: Spans) -> Tensor:
+        """Convolve each chunk. A block's log starts with its state: the last `taps - 1` inputs.
+
+        Like `recur`, it allocates nothing once it has written to a block. So if memory runs out,
+        all are as they were.
+        """
+
+    def recur(self, x: Tensor, rule: Rule, states: Tensor, log: Tensor, spans: Spans) -> Tensor:
+        """Run the delta rule or Mamba-2's scan. A row of x is both of that operation's rows.
+
+        `states` is [blocks, heads, value_dim, key_dim], and `log` is [blocks, tokens, x's width].
+        """
 
     def pack(self, x: Tensor, angles: Tensor, form: Form) -> Tensor:
         """Apply RoPE to the end of each of [rows, heads, dim], and quantise it to bytes."""

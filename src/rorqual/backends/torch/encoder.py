@@ -14,7 +14,7 @@ from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.buffers import download
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.runner import Program, Runner
+from rorqual.backends.torch.runner import Program, Progress, Runner
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import prune, source_files, trace
 
@@ -43,7 +43,7 @@ class TorchEncoderRunner:
         results: list[Tensor] = []
 
         def work() -> None:
-            outputs = self._runner.whole(Batch([chunk], range(len(tokens))), {})
+            outputs = self._runner.whole(Batch([chunk], range(len(tokens))), {}, Progress())
             results.extend(download(self._device, each.float()) for each in outputs)
 
         with self._lock:

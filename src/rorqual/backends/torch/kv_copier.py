@@ -6,15 +6,16 @@ there, so the later layers arrive under the forward pass. Other steps do not wai
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.backends.layout import PAGE_TOKENS, Layout, State
+from rorqual.backends.layout import PAGE_TOKENS, Layout, State, pool_of
 from rorqual.backends.step import Part, Step
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Event
@@ -24,13 +25,16 @@ PendingLoads = dict[State, list[Event]]
 
 class _Load(NamedTuple):
     pages: set[int]
-    of_windows: bool
+    pool: Part
     events: dict[State, Event]  # In the order of their arrival.
 
 
 class KvCopier:
     def __init__(self, device: Device, cache: Cache, layout: Layout) -> None:
-        self._device, self._slices, self._parts = device, cache.slices, layout.parts
+        self._device, self._parts = device, layout.parts
+        self._slices = {
+            state: cache.pools[pool_of(state)][:, place] for state, place in layout.exported.items()
+        }
         self._stream = device.new_stream()
         self._lock = threading.Lock()
         self._loads: list[_Load] = []
@@ -55,7 +59,7 @@ class KvCopier:
         for state, section in zip(self._parts[part], sections, strict=True):
             staged = self._staged(np.frombuffer(section, np.uint8))
             events[state] = self._stream(partial(scatter, self._slices[state], staged))
-        self._expect(_Load(set(pages), part == "window", events))
+        self._expect(_Load(set(pages), "kv" if part == "draft" else part, events))
 
     def clear_drafts(self, pages: list[int]) -> None:
         """Zero the drafter's context, which marks it as missing even in copies and in the store."""
@@ -67,12 +71,12 @@ class KvCopier:
         if pages:
             layers = {state: self._slices[state] for state in self._parts["draft"]}
             events = {state: self._stream(partial(clear, layer)) for state, layer in layers.items()}
-            self._expect(_Load(set(pages), False, events))
+            self._expect(_Load(set(pages), "kv", events))
 
     def drafts_from(self, pages: list[int]) -> int:
         """Give the position after the last of these pages that lacks the drafter's context."""
         for state in self._parts["draft"][:1] if pages else ():
-            for event in self._awaited(pages, ()).get(state, ()):
+            for event in self._awaited({"kv": pages}).get(state, ()):
                 event.wait()
             written = self._slices[state][:, :8][self._index(pages)()].any(1).cpu().numpy()
             for cleared in np.flatnonzero(written == 0)[-1:]:
@@ -83,21 +87,24 @@ class KvCopier:
         """Give the events that each layer must wait for. Wait here for the step's page copies."""
         if not self._loads:
             return {}
-        copied = ([page for pair in c for page in pair] for c in (step.copies, step.window_copies))
-        await_all(self._awaited(*copied))
-        return self._awaited(
-            [page for chunk in step.chunks for page in chunk.pages],
-            [page for chunk in step.chunks for page in chunk.window_pages],
-        )
+        copies = copies_of(step).items()
+        await_all(self._awaited({pool: [*chain(*pairs)] for pool, pairs in copies}))
+        chunks = step.chunks
+        used: dict[Part, list[int]] = {
+            "kv": [page for chunk in chunks for page in chunk.pages],
+            "window": [page for chunk in chunks for page in chunk.window_pages],
+            "recurrent": [b for c in chunks for b in (c.recurrent_block, *c.snapshots.values())],
+        }
+        return self._awaited(used)
 
     def finish(self) -> None:
         self._stream(lambda: None).synchronize()
 
-    def _awaited(self, pages: Sequence[int], window_pages: Sequence[int]) -> PendingLoads:
+    def _awaited(self, blocks: Mapping[Part, Sequence[int]]) -> PendingLoads:
         self._expect()
         pending = defaultdict(list)
         for load in self._loads:
-            if not load.pages.isdisjoint(window_pages if load.of_windows else pages):
+            if not load.pages.isdisjoint(blocks.get(load.pool, ())):
                 for state, event in load.events.items():
                     pending[state].append(event)
         return dict(pending)
@@ -125,6 +132,10 @@ class KvCopier:
         target = torch.empty_like(staged, device=self._device.where, pin_memory=False)
         self._device.copy(staged, target)
         return target
+
+
+def copies_of(step: Step) -> dict[Part, list[tuple[int, int]]]:
+    return {"kv": step.copies, "window": step.window_copies, "recurrent": step.recurrent_copies}
 
 
 def await_all(pending: PendingLoads) -> None:

@@ -1,5 +1,6 @@
 """What kernels take, besides rows of floats. Every index is an int32."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -127,6 +128,45 @@ class Tiles(NamedTuple):
     order: Tensor  # The rows in the order of their chunks and positions.
     bounds: Tensor  # [tiles, 2]: the first place in `order`, and the count.
     longest: int
+
+
+class Span(NamedTuple):
+    """A chunk, as recurrent layers see it. The last four are positions."""
+
+    block: int
+    first: int  # Its first place in `Spans.order`.
+    base: int  # Where its state stands. The tokens from here to its start are in the log.
+    start: int
+    settled: int  # Where its state is to stand. The tokens from here on are to be logged.
+    end: int
+
+
+class Spans(NamedTuple):
+    """A step's chunks, as recurrent layers see them."""
+
+    table: Tensor  # A `Span` for each chunk, and then any number of empty ones.
+    order: Tensor  # The rows in the order of their chunks and positions.
+    chunks: Tensor  # Each row's, like the next two.
+    positions: Tensor
+    snapshots: Tensor  # The block that gets the state after the row, or -1.
+
+
+class Filter(NamedTuple):
+    """The parameters of a `Convolution`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    silu: bool
+
+
+class Rule(NamedTuple):
+    """The parameters of a `DeltaNet`, or with a `skip`, of a `Mamba`."""
+
+    key_heads: int
+    log_rates: Tensor
+    step_bias: Tensor
+    skip: Tensor | None = None
+    step_limits: tuple[float, float] = (0.0, math.inf)
 
 
 class Paged(NamedTuple):

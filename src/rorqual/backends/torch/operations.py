@@ -12,6 +12,7 @@ from rorqual.backends import weights as stored
 from rorqual.backends.blocks import Array
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.ops import Activation, Attention, Experts, Function, Matrix, RmsNorm, Rope
+from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
     CompressedKv,
     CompressorState,
@@ -28,14 +29,17 @@ from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
 from rorqual.backends.torch.operands import (
     TILE_TOKENS,
     Epilogue,
+    Filter,
     HeadNorms,
     Heads,
     KeyRanges,
     Norm,
     Paged,
     Router,
+    Rule,
     Sinkhorn,
     Slots,
+    Spans,
     Tiles,
     Weight,
 )
@@ -165,6 +169,19 @@ class Pass:
         if scales := experts.routing.scales:
             shares = shares * self._weights.vector(scales)[chosen]
         return chosen, shares
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        weight, bias = self._weights.vector(convolution.weight), convolution.bias
+        biases = self._weights.vector(bias) if bias else None
+        taps = Filter(weight.view(convolution.weight.shape), biases, convolution.silu)
+        [log] = self._cache.views[convolution]
+        return self._kernels.convolve(x, taps, log, self._spans())
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, net: DeltaNet) -> Tensor:
+        return self._recur(qkv, gates, net)
+
+    def selective_scan(self, ubc: Tensor, steps: Tensor, mamba: Mamba) -> Tensor:
+        return self._recur(ubc, steps, mamba)
 
     # The rest are DeepSeek-V4.1's.
 
@@ -306,6 +323,17 @@ class Pass:
         return self._kernels.attend(
             queries, cache, ranges, tiles, attention.scale, sinks, value_dim
         )
+
+    def _recur(self, x: Tensor, gates: Tensor, layer: DeltaNet | Mamba) -> Tensor:
+        vector, (states, log) = self._weights.vector, self._cache.views[layer]
+        rule = Rule(layer.key_heads, vector(layer.log_rates), vector(layer.step_bias))
+        if isinstance(layer, Mamba):
+            rule = rule._replace(skip=vector(layer.skip), step_limits=layer.step_limits)
+        return self._kernels.recur(torch.cat([x, gates], 1), rule, states, log, self._spans())
+
+    def _spans(self) -> Spans:
+        names = ("spans", "order", "chunks", "positions", "snapshots")
+        return Spans(*(self._inputs[name] for name in names))
 
     def _heads(self, attention: Attention) -> Heads:
         rows, *scales = self._cache.views[attention]

@@ -12,7 +12,7 @@ from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.buffers import upload_ids
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Event
-from rorqual.backends.torch.kv_copier import PendingLoads
+from rorqual.backends.torch.kv_copier import PendingLoads, copies_of
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.sampling import SampledTokens, choose
 
@@ -36,9 +36,9 @@ class Launched:
         self._sampled: Sequence[SampledTokens] = ()
         self._end: Event | None = None
         self._start = device.record_event()
-        for pages, copies in ((cache.pages, step.copies), (cache.window_pages, step.window_copies)):
+        for pool, copies in copies_of(step).items():
             for source, target in copies:
-                pages[target] = pages[source]
+                cache.pools[pool][target] = cache.pools[pool][source]
         batch = Batch(step.chunks, [request.row for request in step.logits_requests])
         self._outputs = runner.forward(batch, pending)
         if not any(request.masked for request in step.logits_requests):

@@ -8,13 +8,14 @@ from rorqual.backends.torch.kernels.attention import attend
 from rorqual.backends.torch.kernels.caching import cache_heads, cache_mla
 from rorqual.backends.torch.kernels.indexer import highest, score
 from rorqual.backends.torch.kernels.products import grouped_product, product
+from rorqual.backends.torch.kernels.recurrent import convolve, recur
 from rorqual.backends.torch.kernels.routing import combine, group, route
 from rorqual.backends.torch.kernels.rows import gate, inject, normalise, weigh_streams
 from rorqual.backends.torch.kernels.sampling import log_softmax, sample_tokens
 from rorqual.backends.torch.kernels.sparse import attend_sparse, pack
 
 __all__ = [
-    "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "gate", "group",
-    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "route",
-    "sample_tokens", "score", "weigh_streams",
+    "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "convolve", "gate", "group",
+    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "recur",
+    "route", "sample_tokens", "score", "weigh_streams",
 ]  # fmt: skip

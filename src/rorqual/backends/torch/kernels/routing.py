@@ -71,7 +71,7 @@ def _route(
         ranks, scores = x, tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
     else:
-        scores = tl.sigmoid(x) if SCORES == "SIGMOID" else tl.sqrt(_softplus(x))
+        scores = tl.sigmoid(x) if SCORES == "SIGMOID" else tl.sqrt(softplus(x))
         bias = biases + (tl.load(image_rows + row) >= 0).to(tl.int32) * GROUPS * SIZE
         ranks = scores + tl.load(bias + expert, real, NEVER)
 
@@ -97,7 +97,7 @@ def _route(
 
 
 @inline
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     # The logarithm of 1 + small, with the rounding of that sum taken out again.
     rounded = (1 + small) - 1

@@ -5,12 +5,13 @@ PyTorch chooses the order of a sum by the shape of a batch, so these cannot prom
 
 from rorqual.backends.torch.plain.heads import attend, cache_heads, cache_mla
 from rorqual.backends.torch.plain.products import combine, group, grouped_product, product, route
+from rorqual.backends.torch.plain.recurrent import convolve, recur
 from rorqual.backends.torch.plain.rows import gate, inject, normalise, weigh_streams
 from rorqual.backends.torch.plain.sampling import log_softmax, sample_tokens
 from rorqual.backends.torch.plain.sparse import attend_sparse, highest, pack, score
 
 __all__ = [
-    "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "gate", "group",
-    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "route",
-    "sample_tokens", "score", "weigh_streams",
+    "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "convolve", "gate", "group",
+    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "recur",
+    "route", "sample_tokens", "score", "weigh_streams",
 ]  # fmt: skip

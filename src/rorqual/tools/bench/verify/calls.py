@@ -8,14 +8,17 @@ from torch import Tensor
 
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.ops import SILU, SQUARED_RELU, Activation, Function, Routing
+from rorqual.backends.step import MOST_TENTATIVE
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
 from rorqual.backends.torch.operands import (
     SCALE_BLOCK,
     Epilogue,
+    Filter,
     HeadNorms,
     Heads,
     Paged,
     Router,
+    Rule,
     SamplingTensors,
     Sinkhorn,
     Slots,
@@ -127,6 +130,27 @@ def attend(
     ranges, sinks = make.ranges(chunks, window), make.vector(heads) if window else None
     settings = (2 / math.sqrt(dim), sinks, value_dim or dim)
     return [make.device.kernels.attend(queries, cache, ranges, make.tiles(chunks), *settings)]
+
+
+def convolve(make: Inputs, length: int, channels: int, taps: int, bare: bool = False) -> Results:
+    """Convolve a whole chunk for each row: with a bias and SiLU, unless it is `bare`."""
+    weight, bias = make.put(make.noise(channels, taps)), None if bare else make.vector(channels)
+    x, log = make.rows(length, channels), make.rows(2, taps - 1 + MOST_TENTATIVE, channels)
+    settings = (Filter(weight, bias, not bare), log.flatten(0, 1), make.spans(length))
+    return [make.device.kernels.convolve(x.flatten(0, 1), *settings).view(len(x), -1), log]
+
+
+def recur(make: Inputs, length: int, shape: tuple[int, int, int, int], delta: bool) -> Results:
+    """Run a whole chunk for each row, by the delta rule or else by Mamba-2's."""
+    key_heads, key_dim, heads, value_dim = shape
+    width = 2 * key_heads * key_dim + heads * (value_dim + (2 if delta else 1))
+    rule = Rule(key_heads, make.vector(heads) - 2, make.vector(heads))
+    if not delta:
+        rule = rule._replace(skip=make.vector(heads), step_limits=(0.3, 1.5))
+    x, log = make.rows(length, width), make.rows(2, MOST_TENTATIVE, width)
+    states = make.rows(2, heads, value_dim, key_dim)
+    blocks = (states.flatten(0, 1), log.flatten(0, 1), make.spans(length))
+    return [make.device.kernels.recur(x.flatten(0, 1), rule, *blocks).view(len(x), -1), states, log]
 
 
 def pack(make: Inputs, heads: int, dim: int, rope_dim: int, form: Form) -> Results:

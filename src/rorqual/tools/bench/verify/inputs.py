@@ -6,12 +6,24 @@ import torch
 from torch import Tensor
 
 from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.step import Chunk
 from rorqual.backends.torch import formats
-from rorqual.backends.torch.batch import tile_bounds
+from rorqual.backends.torch.batch import recurrent_spans, tile_bounds
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.operands import SCALE_BLOCK, Heads, KeyRanges, Norm, Tiles, Weight
+from rorqual.backends.torch.operands import (
+    SCALE_BLOCK,
+    Heads,
+    KeyRanges,
+    Norm,
+    Spans,
+    Tiles,
+    Weight,
+)
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# The start of each, and its pending and tentative tokens. With three tokens, the last is the rest
+# of a chunk that was cut among its tentative ones.
+_RECURRENT_CHUNKS = ((0, 0, 1), (1, 1, 3), (40, 3, 0), (9, 2, 5))
 
 
 class Inputs:
@@ -88,6 +100,23 @@ class Inputs:
         order, places = torch.arange(len(owners)), torch.tensor(bounds)
         longest = max(count for _, count in bounds)
         return Tiles(self.put(order, torch.int32), self.put(places, torch.int32), longest)
+
+    def spans(self, length: int) -> Spans:
+        """Make a chunk of `length` tokens for each row. Chunk i has blocks 2i and 2i + 1.
+
+        The second takes a snapshot after two tokens.
+        """
+        chunks = []
+        for index, row in enumerate(range(self.count)[self._chosen]):
+            start, pending, tentative = _RECURRENT_CHUNKS[row % len(_RECURRENT_CHUNKS)]
+            chunk = Chunk([0] * length, start, pending=pending, tentative=tentative)
+            chunk.recurrent_block, chunk.snapshots = 2 * index, {start + 2: 2 * index + 1}
+            chunks.append(chunk)
+        table, snapshots = map(torch.tensor, recurrent_spans(chunks, len(chunks) + 1))
+        owners = torch.arange(len(chunks)).repeat_interleave(length)
+        positions = torch.tensor([chunk.start + i for chunk in chunks for i in range(length)])
+        arrays = (table, torch.arange(len(owners)), owners, positions, snapshots)
+        return Spans(*(self.put(each, torch.int32) for each in arrays))
 
 
 def pages_for(chunks: Sequence[range]) -> int:
