@@ -7,7 +7,7 @@ import transformers
 
 import rorqual.models
 from rorqual.core.errors import StartupError
-from rorqual.models import Checkpoint, load_model
+from rorqual.models import Checkpoint, glm4_moe_lite, load_model
 from rorqual.models.loaders.safetensors import INDEX
 from rorqual.models.rope import build_rope
 from tests.checkpoints import FAMILIES, FP8
@@ -159,7 +159,9 @@ def test_granite_checks_its_own_settings(tiny_moe, name, value):
         ("nemotron_h", "intermediate_size", [64, 96]),
         ("nemotron_h", "n_groups", 3),
         ("lfm2", "block_use_swiglu", False),
-        ("lfm2", "conv_L_cache", 0),
+        ("lfm2", "conv_L_cache", 1),
+        ("nemotron_h", "conv_kernel", 33),
+        ("qwen3_5_text", "linear_key_head_dim", 2048),
         ("lfm2_moe", "num_experts_per_tok", 9),
         ("lfm3", "use_sandwich_norm", False),
         ("ministral3", "rope_parameters", {"llama_4_scaling_beta": 0.1}),
@@ -221,6 +223,12 @@ def test_a_missing_tensor_is_named_as_its_family_stores_it(tiny_dense, family, n
     checkpoint = changed(tiny_dense, **FAMILIES[family], model_type=family)
     with pytest.raises(StartupError, match=f"lack tensor {name}.weight"):
         load_model(checkpoint)
+
+
+def test_glms_latent_heads_need_not_divide_the_width(tiny_dense):
+    """The published config has 20 heads, 2,048 channels and no head_dim."""
+    config = {"hidden_size": 2048, "num_attention_heads": 20, "partial_rotary_factor": 1.0}
+    assert glm4_moe_lite.Config.read(replace(changed(tiny_dense), config=config)).head_size == 64
 
 
 def test_settings_that_change_nothing_are_accepted(tiny_dense):

@@ -17,10 +17,13 @@ import transformers
 
 import rorqual.models
 from benchmarks.quality import prompt_logits
+from rorqual.backends.tracer import RowSet, row_sets, trace
 from rorqual.core.options import EngineOptions
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
 from rorqual.models.loaders.safetensors import INDEX
+from rorqual.tools.bench.limits import step_cost
+from rorqual.tools.bench.workloads import WORKLOADS, Workload
 from tests.checkpoints import (
     FAMILIES,
     FP8,
@@ -630,9 +633,25 @@ def test_the_comparison_notices_a_state_that_lasts_only_a_hundred_tokens(case, w
     assert error(written(case), served=folder) > 15 * TOLERANCE
 
 
+def test_lfm3s_partial_rope_is_proportional_whatever_its_config_calls_it(written):
+    published = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 0.5}
+    assert error(written("lfm3"), rope_parameters={"full_attention": published}) < TOLERANCE
+
+
 def test_a_step_limit_beyond_float32_is_none(written):
     """Nemotron 3 Ultra's config has this one, which transformers cannot run."""
     assert error(written("nemotron_h"), time_step_limit=[0.0, 1e308]) < TOLERANCE
+
+
+def test_a_prompt_skips_the_layers_that_share_kv_and_the_bench_knows(written):
+    model = load_model(Checkpoint.open(str(written("gemma4_text"))))
+    graph, _ = trace(model.forward)
+    first = [node.name for node in graph].index("attend_cached")
+    assert set(row_sets(graph, decoder_replay=False)[first:]) == {RowSet.READ}
+    prefill, decode = (
+        step_cost(model, EngineOptions(), each) for each in (Workload(512), WORKLOADS["decode"])
+    )
+    assert prefill.int8 / prefill.tokens < 0.6 * decode.int8
 
 
 def test_a_latent_cache_holds_one_row_a_token(written):

@@ -88,6 +88,19 @@ def test_a_latent_cache_of_bytes_stays_close(written):
     assert 0 < np.linalg.norm(logits("q8") - exact) < 0.03 * np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h", "lfm3"])
+def test_gates_and_group_norms_hand_8_bit_activations_on(written, family):
+    def logits(**options):
+        with open_backend(written(family), threads=1, **options) as backend:
+            [token] = alone(backend, request_for(random_tokens(40), 1)).tokens
+            return np.frombuffer(token.logits, np.float32)
+
+    exact = logits(weights="stored")
+    rounded, *others = (logits(weights="q8", isa=isa) for isa in _native.available_isas())
+    assert 0 < np.linalg.norm(rounded - exact) < 0.1 * np.linalg.norm(exact)
+    assert all(np.array_equal(rounded, each) for each in others)
+
+
 def with_last(tensor, value):
     tensor.view(-1)[-1] = value
     return tensor

@@ -11,6 +11,8 @@ from rorqual.models.rope import Count, Fraction, PartialRopeConfig, Positive, Ro
 
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Epsilon = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
+Taps = Annotated[int, msgspec.Meta(ge=2, le=32)]  # Of a convolution.
+StateSide = Annotated[int, msgspec.Meta(ge=1, le=1024)]  # Of a recurrent head's matrix.
 Allowed = dict[str, tuple[object, ...]]
 
 # Settings that change what a model computes, with the only values that we implement.

@@ -158,10 +158,8 @@ def read_feed_forward(weights: Checkpoint, config: MixtureConfig, index: int) ->
 
 
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    attention = MlaAttention(weights, config, index)
-    return PreNormLayer(
-        weights, config, index, attention, read_feed_forward(weights, config, index)
-    )
+    branches = (MlaAttention(weights, config, index), read_feed_forward(weights, config, index))
+    return PreNormLayer(weights, config, index, *branches)
 
 
 class DeepseekV3(Decoder):

@@ -187,11 +187,8 @@ class MoeLayer(Layer):
 
     def feed_forward(self, ops: Ops[T], x: T) -> T:
         dense = ops.rms_norm(super().feed_forward(ops, x), *self.after_dense)
-        normed, routed_by = (
-            ops.rms_norm(x, *self.before_experts),
-            ops.rms_norm(x, *self.router_norm),
-        )
-        mixed = ops.mix_experts(normed, self.experts, routed_by=routed_by)
+        normed = ops.rms_norm(x, *self.before_experts)
+        mixed = ops.mix_experts(normed, self.experts, routed_by=ops.rms_norm(x, *self.router_norm))
         return ops.rms_norm(mixed, *self.after_experts, residual=dense)
 
 
@@ -257,9 +254,9 @@ class Gemma4:
                 x = self.per_layer.add(ops, x, embeddings, index)
             layers.append(x := ops.add(x, scale=float(read_finite(layer.scalar)[0])))
         outputs = self.vocabulary.outputs(ops, layers)
-        return (
-            replace(outputs, logits=ops.soft_cap(outputs.logits, self.cap)) if self.cap else outputs
-        )
+        if not self.cap:
+            return outputs
+        return replace(outputs, logits=ops.soft_cap(outputs.logits, self.cap))
 
 
 class Gemma4Unified(Gemma4):

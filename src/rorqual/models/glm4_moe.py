@@ -32,9 +32,8 @@ class Config(MixtureConfig, frozen=True, kw_only=True):
 
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     attention = SelfAttention(weights, config, index, head_norms=config.use_qk_norm)
-    return PreNormLayer(
-        weights, config, index, attention, read_feed_forward(weights, config, index)
-    )
+    mlp = read_feed_forward(weights, config, index)
+    return PreNormLayer(weights, config, index, attention, mlp)
 
 
 class Glm4Moe(Decoder):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from rorqual.models import granite_moe
 from rorqual.models.blocks import Branch, GatedMlp, Mixture, SelfAttention
-from rorqual.models.config import Allowed, Index
+from rorqual.models.config import Allowed, Index, StateSide, Taps
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.mamba import (
@@ -30,11 +30,11 @@ class Config(granite_moe.Config, frozen=True, kw_only=True):
     shared_intermediate_size: Count = 1024
     position_embedding_type: Literal["rope", "nope"] | None = None
     mamba_n_heads: Count = 128
-    mamba_d_head: Count | Literal["auto"] = "auto"
+    mamba_d_head: StateSide | Literal["auto"] = "auto"
     mamba_expand: Count = 2
     mamba_n_groups: Count = 1
-    mamba_d_state: Count = 256
-    mamba_d_conv: Count = 4
+    mamba_d_state: StateSide = 256
+    mamba_d_conv: Taps = 4
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False
     time_step_limit: StepLimits = NO_LIMITS
@@ -42,10 +42,9 @@ class Config(granite_moe.Config, frozen=True, kw_only=True):
     @classmethod
     def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
         limits = read_step_limits(config.get("time_step_limit"))
-        unused = {"num_experts_per_tok": 0} if config.get("num_local_experts") == 0 else {}
-        return (
-            config | unused | {"layer_types": read_layer_types(config), "time_step_limit": limits}
-        )
+        config = config | {"layer_types": read_layer_types(config), "time_step_limit": limits}
+        is_dense = config.get("num_local_experts") == 0
+        return config | {"num_experts_per_tok": 0} if is_dense else config
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,7 @@ from rorqual.models.blocks import (
     read_convolution,
     read_experts,
 )
-from rorqual.models.config import Allowed, DecoderConfig, Epsilon, Index
+from rorqual.models.config import Allowed, DecoderConfig, Epsilon, Index, Taps
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import split_outputs
@@ -48,7 +48,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     rms_norm_eps: Epsilon = msgspec.field(default=1e-5, name="norm_eps")
     tie_word_embeddings: bool = True
     rope_theta: Positive = 1e6
-    conv_taps: Count = msgspec.field(default=3, name="conv_L_cache")
+    conv_taps: Taps = msgspec.field(default=3, name="conv_L_cache")
     conv_bias: bool = False
     full_attn_idxs: list[Index] | None = None  # Older, in place of layer_types.
     block_auto_adjust_ff_dim: bool = True

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from rorqual.models.blocks import Branch, SelfAttention
-from rorqual.models.config import Allowed, Epsilon, TwoRopesConfig, with_alias
+from rorqual.models.config import Allowed, Epsilon, Taps, TwoRopesConfig, with_alias
 from rorqual.models.decoder import Decoder, Layer, SandwichLayer
 from rorqual.models.lfm2 import ShortConvolution, read_feed_forward
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -39,11 +39,16 @@ class Config(TwoRopesConfig, frozen=True, kw_only=True):
     tie_word_embeddings: bool = True
     sliding_window: Count | None = 256
     use_attention_gate: bool = True
-    conv_taps: Count = msgspec.field(default=7, name="conv_L_cache")
+    conv_taps: Taps = msgspec.field(default=7, name="conv_L_cache")
     conv_bias: bool = False
 
     @classmethod
     def arrange(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """The published configs call their proportional RoPE the default one."""
+        match config.get("rope_parameters"):
+            case {"full_attention": {"rope_type": "default", "partial_rotary_factor": _} as full}:
+                proportional = {"full_attention": full | {"rope_type": "proportional"}}
+                config = config | {"rope_parameters": config["rope_parameters"] | proportional}
         return with_alias(super().arrange(config), "norm_eps", "rms_norm_eps")
 
     def slides_by_default(self, layer: int) -> bool:

@@ -30,9 +30,9 @@ class MambaSettings(NamedTuple):
 def read_layer_types(config: dict[str, Any]) -> object:
     """Give the kinds of layers, from under either key, as transformers 5 names them."""
     kinds = config.get("layer_types") or config.get("layers_block_type")
-    return (
-        [_NEWER_KINDS.get(str(each), each) for each in kinds] if isinstance(kinds, list) else kinds
-    )
+    if not isinstance(kinds, list):
+        return kinds
+    return [_NEWER_KINDS.get(str(each), each) for each in kinds]
 
 
 def read_step_limits(given: object) -> StepLimits:

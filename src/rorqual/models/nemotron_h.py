@@ -6,7 +6,7 @@ import msgspec
 
 from rorqual.backends.ops import SQUARED_RELU, Experts, Matrix, Ops, T
 from rorqual.models.blocks import Branch, SelfAttention, read_norm, read_stack
-from rorqual.models.config import Allowed, Epsilon, with_alias
+from rorqual.models.config import Allowed, Epsilon, StateSide, Taps, with_alias
 from rorqual.models.decoder import Decoder
 from rorqual.models.deepseek_v3 import MixtureConfig, read_routing
 from rorqual.models.loaders.checkpoint import Checkpoint
@@ -48,10 +48,10 @@ class Config(MixtureConfig, frozen=True, kw_only=True):
     rms_norm_eps: Epsilon = msgspec.field(default=1e-5, name="layer_norm_epsilon")
     mlp_bias: bool = False
     mamba_num_heads: Count = 128
-    mamba_head_dim: Count = 64
+    mamba_head_dim: StateSide = 64
     n_groups: Count = 8
-    ssm_state_size: Count = 128
-    conv_kernel: Count = 4
+    ssm_state_size: StateSide = 128
+    conv_kernel: Taps = 4
     use_conv_bias: bool = True
     use_bias: bool = False
     time_step_limit: StepLimits = NO_LIMITS

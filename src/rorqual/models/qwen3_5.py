@@ -12,7 +12,7 @@ from rorqual.models.blocks import (
     read_experts,
     read_mlp,
 )
-from rorqual.models.config import Allowed, PartialRopeDecoderConfig
+from rorqual.models.config import Allowed, PartialRopeDecoderConfig, StateSide, Taps
 from rorqual.models.decoder import Decoder, Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Fraction, PartialRopeConfig
@@ -46,9 +46,9 @@ class Config(PartialRopeDecoderConfig, frozen=True, kw_only=True):
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
     full_attention_interval: Count = 4
-    linear_conv_kernel_dim: Count = 4
-    linear_key_head_dim: Count = 128
-    linear_value_head_dim: Count = 128
+    linear_conv_kernel_dim: Taps = 4
+    linear_key_head_dim: StateSide = 128
+    linear_value_head_dim: StateSide = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
 

@@ -65,12 +65,10 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             raise ValueError("factor needs a rope_type that says how to scale")
         if self.attn_factor and (self.kind != "yarn" or self.attention_factor):
             raise ValueError("attn_factor needs rope_type 'yarn', and no attention_factor")
-        proportional = self.kind == "proportional"
-        if proportional and self.may_be_partial:
-            raise ValueError("rope_type 'proportional' is not supported in this family")
-        if self.partial_rotary_factor not in (None, 1) and not (
-            self.may_be_partial or proportional
-        ):
+        if self.kind == "proportional":
+            if self.may_be_partial:
+                raise ValueError("rope_type 'proportional' is not supported in this family")
+        elif self.partial_rotary_factor not in (None, 1) and not self.may_be_partial:
             raise ValueError(
                 f"partial_rotary_factor = {self.partial_rotary_factor} is not supported"
             )

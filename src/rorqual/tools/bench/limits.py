@@ -4,7 +4,7 @@ import mmap
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -81,9 +81,12 @@ def step_cost(model: Model, options: EngineOptions, workload: Workload) -> "Step
         step = cost(workload.streams, workload.streams, workload.prompt + workload.generated / 2)
     else:
         step = cost(workload.prompt, 1, workload.prompt / 2)
+    tokens = step.tokens
     for node in graph:
+        if node.name == "attend_cached":  # From here on nothing is cached, so prompts skip it all.
+            step.tokens = step.sequences
         step.add(node)
-    return step
+    return replace(step, tokens=tokens)
 
 
 @dataclass
