@@ -37,8 +37,9 @@ class Batch:
 
     def order(self) -> tuple[NDArray[np.intp], tuple[int, int, int]]:
         """Give its rows in the order of `RowSet`, and the count of each set."""
-        early = [c.start + np.arange(len(c.tokens)) < c.decoder_start for c in self.chunks]
-        sets = np.where(np.concatenate(early), RowSet.ALL, RowSet.LATE)
+        lengths = [len(chunk.tokens) for chunk in self.chunks]
+        late_from = np.cumsum([0, *lengths[:-1]]) + [c.decoder_start - c.start for c in self.chunks]
+        sets = np.where(np.arange(self.rows) < late_from.repeat(lengths), RowSet.ALL, RowSet.LATE)
         sets[list(self.reads)] = RowSet.READ
         counts = (len(self.reads), int((sets < RowSet.ALL).sum()), len(sets))
         return np.argsort(sets, kind="stable"), counts

@@ -38,7 +38,7 @@ def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
     tiles = blocks(rows, ROWS.value)
     out = _result(x, rows * w.maps, w, epilogue)
     wanted = blocks(_PROGRAMS, columns) if w.maps == 1 else 1
-    stretch = _LEAST_STRETCH * blocks(w.inputs, _LEAST_STRETCH * wanted)
+    stretch = min(_LEAST_STRETCH * blocks(w.inputs, _LEAST_STRETCH * wanted), w.inputs)
     stretches = blocks(w.inputs, stretch)
     if stretches == 1 or tiles * columns >= BUSY:
         _launch((tiles, columns, w.maps), out, None, x, w, None, epilogue, stretch)
