@@ -156,6 +156,24 @@ def test_the_tables_of_a_quantised_model_are_decoded(tiny_dense, tmp_path):
     torch.testing.assert_close(list(tables), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("qwen3_5_text", "with recurrent layers"),
+        ("gemma4_text", "whose layers share KV"),
+        ("gemma4_unified_text", "a plain linear map"),
+    ],
+)
+def test_a_target_that_cannot_have_a_drafter_is_refused_at_once(family, words, tmp_path, capsys):
+    model = write_tiny(tmp_path / "model", family)
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="1"):
+        train(model, write_prompts(tmp_path / "prompts.txt", 10), tmp_path / "out", *BRIEF)
+    [line] = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert not (tmp_path / "out").exists()
+
+
 def test_bad_arguments_are_refused_in_one_line(tiny_dense, tmp_path, capsys):
     def refusal(out, *options, count=20):
         with pytest.raises(SystemExit, match="1"):

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.checkpoints import write_tiny
 from tests.drafters import train_tiny
 from tests.models.v41.tiny import write_v41
 
@@ -33,6 +34,26 @@ def small_v41(tmp_path_factory):
         engram_num_embeddings=[660],
         num_nextn_predict_layers=1,
         dspark_target_layer_ids=[3],
+    )
+
+
+@pytest.fixture(scope="session")
+def small_gemma4(tmp_path_factory):
+    """Its last layer shares the KV of the first, and its routers have an input of their own."""
+    return write_tiny(
+        tmp_path_factory.mktemp("gemma4"),
+        "gemma4_text",
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        layer_types=["full_attention"] * 2,
+        num_kv_shared_layers=1,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=32,
     )
 
 

@@ -155,6 +155,16 @@ def test_experts_move_between_busy_ranks(name, request):
     assert (np.min if name == "small_v41" else np.max)(apart) < 1e-3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h"])
+def test_ranks_run_experts_that_are_scaled_or_not_gated(family, small_gemma4, tmp_path):
+    model = small_gemma4 if family == "gemma4_text" else write_tiny(tmp_path, family)
+    asked, options = requests(2, tokens=2), {"backend": "torch", "device": "cpu"}
+    with open_ranks(model, 2, "gloo", **options) as engines:
+        pairs = zip(serve(engines, asked), served_alone(model, asked, **options), strict=True)
+    assert max(distances(*pair).max() for pair in pairs) < 1e-3
+
+
 def refusal(capsys, *arguments):
     with pytest.raises(SystemExit):
         main(["serve", *map(str, arguments), "--port", "0", "--store", "none"])

@@ -35,9 +35,10 @@ def kernel_names():
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory, small_v41):
-    families = ("gemma3_text", "deepseek_v3-fp8", "gpt_oss-mxfp4", "qwen3_5_text")
-    models = [small_v41, *(write_tiny(tmp_path_factory.mktemp("case"), f) for f in families)]
+def jobs(tmp_path_factory, small_v41, small_gemma4):
+    families = ("deepseek_v3-fp8", "gpt_oss-mxfp4", "nemotron_h")
+    tiny = [write_tiny(tmp_path_factory.mktemp("case"), family) for family in families]
+    models = [small_v41, small_gemma4, *tiny]
     cache = tmp_path_factory.mktemp("triton")
     with ThreadPoolExecutor(2) as processes:
         started = {sm: processes.submit(compiling, cache, sm) for sm in SHARED_MEMORY}

@@ -36,6 +36,7 @@ SAMPLING = Sampling(seed=3, top_k=40, repetition_penalty=1.2)
 REQUESTS = {
     "tiny_dense": request_for(random_tokens(30), 6, SAMPLING),
     "tiny_moe": request_for(random_tokens(9), 3, SAMPLING),
+    "small_gemma4": request_for(random_tokens(15), 2, SAMPLING),
     "small_v41": request_for(random_tokens(15), 3, SAMPLING),
 }
 DENSE = REQUESTS["tiny_dense"]
