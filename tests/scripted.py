@@ -133,12 +133,13 @@ class ScriptedEngine(_Scripted):
     Tokens of the script that a grammar forbids are left out. `before_step` may hold up a step.
     """
 
-    def __init__(self, *script, processor=None, max_context=8192, step_tokens=2048):
+    def __init__(self, *script, processor=None, max_context=8192, step_tokens=2048, **limits):
         super().__init__(script, processor, max_context)
         self.before_step = lambda: None
         self._end = min(self.processor.defaults.stop_tokens)
         self._plays = {}
-        limits = Limits(pages=max_context, page_tokens=16, step_tokens=step_tokens, step_logits=64)
+        limits = {"page_tokens": 16, "step_tokens": step_tokens, "step_logits": 64} | limits
+        limits = Limits(pages=max_context, **limits)
         backend = _ScriptedBackend(limits, self._choose, lambda: self.before_step())
         vocabulary = GrammarVocabulary(self.processor.tokenizer.backend.to_str, self._end)
         self._engine = Engine(backend, Store(), self.info, 1024, vocabulary, speculation=None)
@@ -165,7 +166,7 @@ class ScriptedEngine(_Scripted):
 
 
 class _ScriptedBackend:
-    block_bytes = MappingProxyType({"kv": 1})
+    block_bytes = MappingProxyType({"kv": 1, "recurrent": 1})
     numerics_id = summary = "scripted"
 
     def __init__(self, limits, choose, before_step):

@@ -13,7 +13,7 @@ from benchmarks.airline import CORPUS, derive_tools, interleave, read_conversati
 from rorqual.core.options import PREFIX_RULES
 from rorqual.server.formats import read_conversation
 from tests.frontend.families import bytewise_processor, family_processor
-from tests.frontend.talk import ask_soon
+from tests.frontend.talk import ask_soon, shared
 from tests.scripted import ScriptedEngine
 
 CITIES = ["Oslo", "Tromsø", "Kyōto", "São Paulo", "Quito"]
@@ -86,7 +86,9 @@ def needs_corpus(test):
     return pytest.mark.slow(absent(test))
 
 
-def follow_ups(conversations, processor, spell, count=None, rules=PREFIX_RULES, steps=None):
+def follow_ups(
+    conversations, processor, spell, count=None, rules=PREFIX_RULES, steps=None, **limits
+):
     """Give each turn but a conversation's first, with the turn before it."""
     tools = derive_tools(conversations)
     last, pairs = {}, []
@@ -100,9 +102,36 @@ def follow_ups(conversations, processor, spell, count=None, rules=PREFIX_RULES, 
                 pairs.append((last[step.conversation], said))
             last[step.conversation] = said
 
-    with closing(ScriptedEngine(processor=processor, max_context=32768)) as engine:
+    with closing(ScriptedEngine(processor=processor, max_context=32768, **limits)) as engine:
         asyncio.run(play(replace(engine.pipeline(), rules=rules)))
     return pairs
+
+
+def with_recurrent_state(conversations, processor):
+    """Give what each follow-up could reuse and what it did, for a model that always reasons."""
+
+    def spell(message):
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        calls = [(each["name"], json.loads(each["arguments"])) for each in functions]
+        written = processor.chat.traits.tool_parser.write(calls) if calls else ""
+        return "I should think first. " * 6 + f"\n</think>\n\n{message['content'] or ''}{written}"
+
+    pairs = follow_ups(conversations, processor, spell, page_tokens=32, recurrent_blocks=4096)
+    assert all(last.whole.reasoning for last, _ in pairs)
+    return [(shared(now.prompt, last.computed), now.cached) for last, now in pairs]
+
+
+def test_a_recurrent_model_computes_little_of_a_turn_again():
+    conversations = list(map(made_conversation, range(6)))
+    counts = with_recurrent_state(conversations, bytewise_processor("qwen3.5"))
+    assert 0 < max(reusable - cached for reusable, cached in counts) <= 64
+
+
+@needs_corpus
+def test_a_recurrent_model_reuses_nearly_all_of_the_recorded_turns():
+    counts = with_recurrent_state(read_conversations(), family_processor("qwen3.5"))
+    reusable = sum(each for each, _ in counts)
+    assert 0.98 <= sum(map(min, counts)) / reusable < 1
 
 
 def test_every_turn_reuses_all_of_the_last_prompt_and_reply():
