@@ -34,6 +34,7 @@ def test_stop_tokens_include_the_tokenizers():
     assert defaults({"eos_token_id": 9}, eos_token_id=[0, 7]).stop_tokens == {0, 7, END}
     assert defaults({"eos_token_id": 9}, eos_token_id=0).stop_tokens == {0, END}
     assert defaults({"eos_token_id": 9}).stop_tokens == {9, END}
+    assert defaults({"text_config": {"eos_token_id": 9}}).stop_tokens == {9, END}
 
 
 @pytest.mark.parametrize("stored", [{"top_p": 7}, {"temperature": "hot"}, {"eos_token_id": "x"}])

@@ -69,8 +69,9 @@ class Defaults:
         except RequestError as error:
             raise StartupError(f"generation_config.json: {error}") from None
 
-        eos = generation_config.get("eos_token_id")
-        eos = config.get("eos_token_id") if eos is None else eos
+        sources = (generation_config, config, config.get("text_config"))
+        stated = (each.get("eos_token_id") for each in sources if isinstance(each, Mapping))
+        eos = next((each for each in stated if each is not None), None)
         # Many chat models name their end-of-turn token only in the tokenizer's files.
         named = tokenizer.backend.token_to_id(tokenizer.named.get("eos_token", ""))
         ids = [
