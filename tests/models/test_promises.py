@@ -91,8 +91,6 @@ def test_a_restart_changes_no_bit(folder, backend, cold, tmp_path):
         run.driver.run(REQUEST)
     with open_backend(folder) as restarted, Host(restarted, backend, tmp_path).start() as run:
         assert run.ask([*REQUEST.prompt, *cold.ids, 7, 7]).cached == 512
-        if backend.limits.recurrent_blocks and backend.limits.window_pages:
-            pytest.xfail("the window is loaded for a later position than the recurrent state")
         assert run.ask([*REQUEST.prompt, 7]).cached >= (
             448 if backend.limits.recurrent_blocks else 480
         )

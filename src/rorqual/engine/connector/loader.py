@@ -150,7 +150,7 @@ class Loader:
         gaps: list[tuple[StateKind, int, int]] = []
         if len(hit.prefix.shared) < sequence.hit_limit // size:
             gaps.append((state.context, hit.prefix.length, sequence.hit_limit))
-        for kind in state.snapshot_kinds:
+        for kind in reversed(state.snapshot_kinds):  # A window is sought where the state is found.
             if (start := hit.resumes[kind].position) < (goal := hit.goal - hit.goal % size):
                 gaps.append((kind, start, goal))
         store = self._context.store
