@@ -16,6 +16,7 @@ add_library(core STATIC
   csrc/ops/attention.cpp
   csrc/ops/byte_attention.cpp
   csrc/ops/convolution.cpp
+  csrc/ops/delay.cpp
   csrc/ops/draft.cpp
   csrc/ops/elementwise.cpp
   csrc/ops/engram.cpp

@@ -1,6 +1,7 @@
 // The Python boundary. It converts values; the classes behind it check them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -62,7 +63,9 @@ Chunk to_chunk(nb::handle c) {
           field<int>(c, "recurrent_block"),
           field<int>(c, "pending"),
           field<int>(c, "tentative"),
-          field<std::map<int, int>>(c, "snapshots")};
+          field<std::map<int, int>>(c, "snapshots"),
+          field<std::vector<std::array<int, kRopeAxes>>>(c, "rope_positions"),
+          field<std::vector<std::pair<int, int>>>(c, "image_spans")};
 }
 
 std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, size_t end_op) {
@@ -234,6 +237,7 @@ NB_MODULE(_native, m) {
 
   m.def("available_isas", available_isas);
   m.def("panel_bytes", Matrix::panel_bytes);
+  m.def("last_rows_bytes", ops::last_rows_bytes);
   m.def("slice_bytes", ops::slice_bytes);
   m.def("quantize_panels", quantize_panels, "isa"_a, "format"_a, "panels"_a.noconvert(), "inputs"_a,
         "wanted"_a, "out"_a.noconvert());
@@ -289,6 +293,8 @@ NB_MODULE(_native, m) {
       .def("gate", ops::gate, "out"_a, "x"_a, "gates"_a, "f"_a, "residual"_a.none())
       .def("add", ops::add, "out"_a, "x"_a, "y"_a.none(), "scale"_a)
       .def("soft_cap", ops::soft_cap)
+      .def("clamp", ops::clamp)
+      .def("multiaxis_rotary", ops::multiaxis_rotary)
       .def("columns", ops::columns)
       .def("position_scales", ops::position_scales)
       .def("planar_rotary", ops::planar_rotary)
@@ -298,7 +304,10 @@ NB_MODULE(_native, m) {
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none(),
            "value_epsilon"_a = nb::none(), "query_scales"_a = nb::none())
       .def("attend_in_bytes", ops::attend_in_bytes)
-      .def("attend_latent", ops::attend_latent)
+      .def("attend_latent", ops::attend_latent, "out"_a.none(), "queries"_a.none(),
+           "turning"_a.none(), "kv"_a, "angles"_a, "heads"_a, "scale"_a, "format"_a, "slice"_a,
+           "norm"_a, "interleaved"_a)
+      .def("delay", ops::delay, "out"_a, "x"_a.none(), "slice"_a)
       .def("input_embeddings", ops::input_embeddings, "out"_a, "otherwise"_a.none())
       .def("emit", ops::emit)
       .def("sample", ops::sample)

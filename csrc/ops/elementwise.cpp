@@ -43,6 +43,16 @@ void soft_cap(Program& program, RowsRef out, RowsRef x, float cap) {
   });
 }
 
+void clamp(Program& program, RowsRef out, RowsRef x, float least, float most) {
+  check_floats(program, {x});
+  require(x->width == out->width && least <= most, "clamp: the shapes or bounds differ");
+  append_row_wise(program, out, [=](const Pass&, int row, float* values) {
+    const auto bound = [=](float v) { return std::clamp(v, least, most); };
+    std::transform(x->floats(row), x->floats(row) + x->width, values, bound);
+    std::fill(values + x->width, values + x->stride, 0.0f);
+  });
+}
+
 void columns(Program& program, RowsRef out, RowsRef x, int first) {
   check_floats(program, {x});
   require(0 <= first && first <= x->width - out->width, "columns: the shapes differ");

@@ -53,12 +53,14 @@ void attend_latent(Program& program, RowsRef out, RowsRef queries, RowsRef turni
                    RmsNorm norm, bool interleaved) {
   const size_t bytes = slice_bytes(1, kv->width, format) / 2;
   const int rank = kv->width - angles->width;
-  require(0 < heads && heads <= 4096, "attend_latent: the head count is out of range");
+  require(0 <= heads && heads <= 4096, "attend_latent: the head count is out of range");
   require(rank > 0 && rank % kBlock == 0, "attend_latent: the rank must be a multiple of 32");
-  require(out->width == heads * rank && queries->width == heads * rank &&
-              turning->width == heads * angles->width && norm.gain.size() == size_t(rank),
+  const auto width = [](const RowsRef& rows) { return rows ? rows->width : 0; };
+  require(width(out) == heads * rank && width(queries) == heads * rank &&
+              width(turning) == heads * angles->width && norm.gain.size() == size_t(rank),
           "attend_latent: the shapes differ");
   for (const RowsRef& rows : {out, queries, turning, kv, angles}) {
+    if (!rows) continue;
     require(rows == out || rows->has_floats, "attend_latent: a buffer holds no floats");
     program.check_capacity(*rows);
   }

@@ -33,6 +33,9 @@ void add(Program& program, RowsRef out, RowsRef x, RowsRef y, float scale);
 // out = cap * tanh(x / cap).
 void soft_cap(Program& program, RowsRef out, RowsRef x, float cap);
 
+// out = x, within these bounds.
+void clamp(Program& program, RowsRef out, RowsRef x, float least, float most);
+
 // out = the channels of x from `first` on.
 void columns(Program& program, RowsRef out, RowsRef x, int first);
 
@@ -67,6 +70,10 @@ void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float
 // frequencies serve twice: for the row, and then for the column.
 void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude);
 
+// The same for M-RoPE, where each frequency follows one of the axes of a chunk's `rope_positions`.
+void multiaxis_rotary(Program& program, RowsRef out, std::vector<float> frequencies,
+                      float amplitude, std::vector<int> axes);
+
 // out = 1 + beta * log(1 + how many whole periods lie before the position).
 void position_scales(Program& program, RowsRef out, float beta, int period);
 
@@ -87,13 +94,20 @@ void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, floa
 
 // All heads read one cached row a token: that of `kv`, whose first channels are normalised and
 // serve as the value too, and whose last take RoPE. `queries` and `turning` hold each head's
-// channels for those two. It takes half the slice_bytes of one head as wide as `kv`.
+// channels for those two. It takes half the slice_bytes of one head as wide as `kv`. With no
+// `out`, queries or heads, it only caches.
 void attend_latent(Program& program, RowsRef out, RowsRef queries, RowsRef turning, RowsRef kv,
                    RowsRef angles, int heads, float scale, KvFormat format, Slice slice,
                    RmsNorm norm, bool interleaved);
 
 // out = the floats that the step gives for a token, or else its row of `otherwise`, if not null.
 void input_embeddings(Program& program, RowsRef out, RowsRef otherwise);
+
+constexpr int kLastRows = 8;  // Of each page, for `delay`.
+size_t last_rows_bytes(int width);
+
+// out = the row of x of the token before, or zeros. With no x, it keeps no row for later steps.
+void delay(Program& program, RowsRef out, RowsRef x, Slice slice);
 
 // Adds the rows to the step's `emitted`.
 void emit(Program& program, RowsRef x);

@@ -110,7 +110,7 @@ struct AttendSparse : Op {
     const int begin = std::max(chunk.first_key(position, window.window),
                                late ? std::min(chunk.decoder_start, position) : 0);
     rows.clear();
-    for (int key = begin; key < chunk.end_key(position); ++key)
+    for (int key = begin; key < chunk.end_key(position, 0); ++key)
       rows.push_back(window_row(pass, row, key));
     const int window_rows = rows.size();
     for (int i = 0; selection && i < selection->width; ++i) {

@@ -63,25 +63,22 @@ std::pair<double, double> turn(double angle) {
   return {sign * cosine, sign * sine};
 }
 
-// Each frequency times coordinate(step, row, axis), for one axis after another.
+// Each frequency times coordinate(step, row, its index).
 template <class Coordinate>
 void append_angles(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
-                   int axes, Coordinate coordinate) {
-  require(2 * axes * frequencies.size() == size_t(out->width), "rotary: the shapes differ");
+                   Coordinate coordinate) {
+  require(2 * frequencies.size() == size_t(out->width), "rotary: the shapes differ");
   for (float frequency : frequencies) {
     require(std::fabs(frequency) <= 1e6f, "rotary: a frequency is out of range");
   }
   append_row_wise(program, out, [=](const Pass& pass, int row, float* values) {
-    const int count = axes * frequencies.size();
+    const int count = frequencies.size();
     std::fill_n(values, padded(2 * count), 0.0f);
-    for (int axis = 0, i = 0; axis < axes; ++axis) {
-      const float position = coordinate(pass.step, row, axis);
-      for (float frequency : frequencies) {
-        // The product is rounded to float32, as it was in training.
-        const auto [cosine, sine] = turn(position * frequency);
-        values[i] = float(cosine) * amplitude;
-        values[count + i++] = float(sine) * amplitude;
-      }
+    for (int i = 0; i < count; ++i) {
+      // The product is rounded to float32, as it was in training.
+      const auto [cosine, sine] = turn(float(coordinate(pass.step, row, i)) * frequencies[i]);
+      values[i] = float(cosine) * amplitude;
+      values[count + i] = float(sine) * amplitude;
     }
   });
 }
@@ -165,7 +162,7 @@ void exact_gelu(Program& program, RowsRef out, RowsRef x) {
 void rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude,
             int every) {
   require(every > 0, "rotary: the shapes differ");
-  append_angles(program, out, frequencies, amplitude, 1, [every](const Step& step, int row, int) {
+  append_angles(program, out, frequencies, amplitude, [every](const Step& step, int row, int) {
     return step.positions[row] / every * every;
   });
 }
@@ -179,9 +176,25 @@ void position_scales(Program& program, RowsRef out, float beta, int period) {
 }
 
 void planar_rotary(Program& program, RowsRef out, std::vector<float> frequencies, float amplitude) {
-  append_angles(program, out, frequencies, amplitude, 2, [](const Step& step, int row, int axis) {
+  std::vector<float> twice = frequencies;
+  twice.insert(twice.end(), frequencies.begin(), frequencies.end());
+  const int half = frequencies.size();
+  append_angles(program, out, twice, amplitude, [half](const Step& step, int row, int i) {
     const int width = std::max(step.tokens[row], 1);
-    return axis ? step.positions[row] % width : step.positions[row] / width;
+    return i < half ? step.positions[row] / width : step.positions[row] % width;
+  });
+}
+
+void multiaxis_rotary(Program& program, RowsRef out, std::vector<float> frequencies,
+                      float amplitude, std::vector<int> axes) {
+  require(axes.size() == frequencies.size() &&
+              std::ranges::all_of(axes, [](int axis) { return 0 <= axis && axis < kRopeAxes; }),
+          "rotary: an axis is out of range");
+  append_angles(program, out, frequencies, amplitude, [axes](const Step& step, int row, int i) {
+    const Chunk& chunk = *step.chunk_of[row];
+    const int position = step.positions[row];
+    return chunk.rope_positions.empty() ? position
+                                        : chunk.rope_positions[position - chunk.start][axes[i]];
   });
 }
 

@@ -17,6 +17,17 @@ void check_chunk(const Chunk& chunk, const Limits& limits, int carried) {
   require(all_within(chunk.before, -1, limits.vocab_size), "a token id is out of range");
   require(0 <= chunk.attention_start && chunk.attention_start <= chunk.start,
           "an attention start is out of range");
+  require(chunk.rope_positions.empty() || chunk.rope_positions.size() == chunk.tokens.size(),
+          "the positions for RoPE do not fit the tokens");
+  for (const auto& axes : chunk.rope_positions) {
+    require(all_within(axes, 0, kMaxWidth), "a position is out of range");
+  }
+  int earliest = 0;
+  for (const auto& [first, after] : chunk.image_spans) {
+    require(earliest <= first && first < after && after <= chunk.end(),
+            "an image's span is out of range");
+    earliest = after;
+  }
 }
 
 void check_read(const LogitsRequest& read, int vocab_size) {
@@ -149,7 +160,7 @@ std::vector<Tile> Step::tiles(int window, const Pages& pages, int rows) const {
       tile.count = t + 1;
       tile.rows[t] = row;
       tile.begins[t] = chunk.first_key(position, window);
-      tile.ends[t] = chunk.end_key(position);
+      tile.ends[t] = chunk.end_key(position, window);
       t = (t + 1) % Tile::kTokens;
     }
   }

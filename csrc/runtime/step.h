@@ -1,6 +1,7 @@
 // One forward pass: what the engine asks for, and the checked form that operations read.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <future>
 #include <map>
@@ -15,7 +16,7 @@
 
 namespace rorqual {
 
-constexpr int kMostTentative = 8;
+constexpr int kMostTentative = 8, kRopeAxes = 3;
 
 // These mirror rorqual.backends.step and rorqual.core.request, which explain the fields.
 struct Sampling {
@@ -39,6 +40,8 @@ struct Chunk {
   std::vector<int> before = {};
   int recurrent_block = 0, pending = 0, tentative = 0;
   std::map<int, int> snapshots = {};
+  std::vector<std::array<int, kRopeAxes>> rope_positions = {};
+  std::vector<std::pair<int, int>> image_spans = {};
 
   int end() const { return start + tokens.size(); }
   int settled() const { return end() - tentative; }  // Where recurrent state stands afterwards.
@@ -48,7 +51,12 @@ struct Chunk {
     if (bidirectional) return std::max(attention_start, window ? start - window : 0);
     return window ? std::max(attention_start, position + 1 - window) : 0;
   }
-  int end_key(int position) const { return bidirectional ? end() : position + 1; }
+  int end_key(int position, int window) const {
+    for (const auto& [first, after] : image_spans) {
+      if (window && first <= position && position < after) return after;
+    }
+    return bidirectional ? end() : position + 1;
+  }
 };
 
 struct LogitsRequest {

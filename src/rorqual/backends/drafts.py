@@ -1,17 +1,53 @@
-"""The step in which a drafter proposes its blocks, and what is made of its results."""
+"""The steps in which a drafter proposes its tokens, and what is made of their results."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rorqual.backends.layout import PAGE_TOKENS, State
-from rorqual.backends.ops import Drafter
+from rorqual.backends.ops import BlockDrafter, Drafter
 from rorqual.backends.step import Anchor, Chunk, DraftBlock, LogitsRequest, Step
+from rorqual.core.events import Token
+
+_MTP_DRAFTS = 3
+_LEAST_CHANCE = 0.2  # That all drafts so far are right. Below it, a further pass is not worth it.
+
+
+def block_size(drafter: Drafter) -> int:
+    """Give the most tokens that a drafter proposes at once."""
+    return len(drafter.markov.temperatures) if isinstance(drafter, BlockDrafter) else _MTP_DRAFTS
+
+
+def draft_in_turn(
+    anchors: Sequence[Anchor],
+    drafts_from: Callable[[list[int]], int],
+    run: Callable[[Step], list[Token]],
+) -> list[DraftBlock]:
+    """Run a drafter once for each draft. A draft's confidence is the probability that it had."""
+    blocks = [DraftBlock([], []) for _ in anchors]
+    starts = [drafts_from(each.pages[: each.position // PAGE_TOKENS]) for each in anchors]
+    going = list(zip(anchors, starts, blocks, strict=True))
+    for depth in range(_MTP_DRAFTS):
+        step = Step()
+        for row, (anchor, start, block) in enumerate(going):
+            chunk = Chunk(
+                block.tokens[-1:] or [anchor.token], anchor.position + depth, anchor.pages
+            )
+            chunk.attention_start, chunk.bidirectional = start, True
+            step.chunks.append(chunk)
+            step.logits_requests.append(LogitsRequest(row, anchor.sampling, logprobs=0))
+        for (_, _, block), token in zip(going, run(step), strict=True):
+            block.tokens.append(token.id)
+            block.confidences.append(float(np.nan_to_num(np.exp(token.logprob or 0))))
+        if not (going := [g for g in going if math.prod(g[2].confidences) >= _LEAST_CHANCE]):
+            break
+    return blocks
 
 
 def block_step(
-    drafter: Drafter,
+    drafter: BlockDrafter,
     states: Sequence[State],
     anchors: Sequence[Anchor],
     drafts_from: Callable[[list[int]], int],
@@ -36,7 +72,7 @@ def block_step(
     return step
 
 
-def read_blocks(drafter: Drafter, tokens: ArrayLike, log_odds: ArrayLike) -> list[DraftBlock]:
+def read_blocks(drafter: BlockDrafter, tokens: ArrayLike, log_odds: ArrayLike) -> list[DraftBlock]:
     temperatures = drafter.markov.temperatures
     drawn, odds = (np.reshape(each, (-1, len(temperatures))) for each in (tokens, log_odds))
     confidences = np.nan_to_num(0.5 + 0.5 * np.tanh(odds / temperatures / 2))

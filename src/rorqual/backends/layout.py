@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from blake3 import blake3
 
-from rorqual.backends.ops import Attention
+from rorqual.backends.ops import Attention, LastRows
 from rorqual.backends.recurrent import Recurrent
 from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Limits, Part, PartInfo
@@ -16,7 +16,7 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Each stands for its slice of the pages.
-State = Attention | SparseAttention | CompressedKv | CompressorState | Recurrent
+State = Attention | SparseAttention | CompressedKv | CompressorState | Recurrent | LastRows
 
 PAGE_TOKENS = 32
 _MOST_PAGES = 1 << 24
@@ -46,10 +46,12 @@ class Layout:
             return not isinstance(state, CompressorState) and not (late and self.replayed)
 
         windows = [each for each in (*target, *drafter) if each.window]
+        drafts = [each for each in drafter if not each.window]
         self.parts: dict[Part, list[State]] = {
             "kv": [each for each in target if pool_of(each) == "kv"],
             "window": [each for each in windows if is_shared(each)],
-            "draft": [each for each in drafter if not each.window],
+            # Keys come first, since their first bytes tell whether a page has this part.
+            "draft": sorted(drafts, key=lambda each: isinstance(each, LastRows)),
             "recurrent": [each for each in target if pool_of(each) == "recurrent"],
         }
         self.places: dict[State, slice] = {}

@@ -82,6 +82,19 @@ class Attention:
     position_scale: tuple[float, int] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class LastRows:
+    """The last rows of a value in each page, at their positions modulo `count`, as bfloat16.
+
+    After a hit in mid-page a row may be a later token's, so only a drafter may use this.
+    """
+
+    width: int
+
+    count = 8
+    window = None
+
+
 class Routing(NamedTuple):
     """How a router's logits become scores, which rank a token's experts and weigh those chosen."""
 
@@ -140,6 +153,8 @@ class Ops(Protocol[T]):
     def soft_cap(self, x: T, cap: float) -> T:
         """cap * tanh(x / cap)."""
 
+    def clamp(self, x: T, least: float, most: float) -> T: ...
+
     def columns(self, x: T, first: int, count: int) -> T:
         """Some consecutive channels of x."""
 
@@ -170,7 +185,14 @@ class Ops(Protocol[T]):
 
     @writes_state
     def cache(self, kv: T, attention: Attention) -> None:
-        """As `attend`, for tokens that have no queries."""
+        """As `attend` or `attend_mla`, for tokens that have no queries."""
+
+    @writes_state
+    def delay(self, x: T, rows: LastRows) -> T:
+        """Give each token the row of the token before it, or zeros, and keep x's for later."""
+
+    def recall(self, rows: LastRows) -> T:
+        """What `delay` would give, for chunks of one token."""
 
     def mix_experts(
         self,
@@ -296,13 +318,7 @@ class MarkovHead:
 
 
 class Drafter(Protocol):
-    """Proposes a block of tokens from the target's last token and its states for those before."""
-
-    @property
-    def mask_token(self) -> int: ...
-
-    @property
-    def markov(self) -> MarkovHead: ...
+    """Proposes tokens from the target's last token and its states for those before."""
 
     def check(self, table: Matrix, layers: int) -> None:
         """Raise `StartupError` unless it was made for a target with these embeddings and layers."""
@@ -311,12 +327,30 @@ class Drafter(Protocol):
         """Cache its context. This runs as part of each of the target's steps."""
 
     def forward(self, ops: Ops[T]) -> Outputs[T]:
-        """Run a block: the last token and then masks, which see the context and each other."""
+        """Predict the token after the last one or the last draft. It runs once for each draft."""
+
+
+@runtime_checkable
+class BlockDrafter(Drafter, Protocol):
+    """A drafter that runs once, on the last token and then masks, which all see each other."""
+
+    @property
+    def mask_token(self) -> int: ...
+
+    @property
+    def markov(self) -> MarkovHead: ...
 
 
 @runtime_checkable
 class SelfDrafting(Protocol):
-    """A model whose checkpoint may hold a drafter."""
+    """A model that takes no drafter but the one that its checkpoint may hold."""
 
     @property
     def drafter(self) -> Drafter | None: ...
+
+
+@runtime_checkable
+class MultiTokenPredicting(Protocol):
+    """A model whose checkpoint may hold an MTP head, which is then its default drafter."""
+
+    def mtp_head(self) -> Drafter | None: ...

@@ -79,6 +79,11 @@ class Chunk:
     pending: int = 0  # The logged tokens that turned out right, and are applied first.
     tentative: int = 0  # The last tokens, which are only logged.
     snapshots: Mapping[int, int] = field(default_factory=dict)  # Blocks to fill, by ends of pages.
+    # Each token's position on the axes of M-RoPE. By default, all three are its own position.
+    rope_positions: Sequence[tuple[int, int, int]] = ()
+    # Ranges of positions whose tokens all see each other, in layers with a window. They rise, and
+    # end within the chunk.
+    image_spans: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(slots=True)

@@ -63,3 +63,5 @@ class Rope:
     # The tokens are a grid's cells in reading order, and each one's id is the grid's width. The
     # frequencies then serve twice: for the row, and then for the column.
     planar: bool = False
+    # For M-RoPE: which of the three axes of `Chunk.rope_positions` each frequency follows.
+    axes: tuple[int, ...] = ()

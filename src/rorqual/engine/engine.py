@@ -17,7 +17,7 @@ from blake3 import blake3
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.opening import open_backend
-from rorqual.backends.ops import Drafter, Model, SelfDrafting
+from rorqual.backends.ops import Drafter, Model, MultiTokenPredicting, SelfDrafting
 from rorqual.backends.step import Backend
 from rorqual.core.errors import (
     EngineError,
@@ -115,6 +115,8 @@ class Engine:
                     "this family of models takes only the drafter in its own checkpoint"
                 )
             drafter = model.drafter if options.draft is None else None
+        elif isinstance(model, MultiTokenPredicting) and options.draft is None:
+            drafter = drafter or model.mtp_head()
         backend = open_backend(model, options, drafter, member)
         room = backend.limits.context
         context = options.max_context or min(model.max_context, room)

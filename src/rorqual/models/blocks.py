@@ -130,6 +130,10 @@ class SelfAttention:
             mixed = ops.gate(mixed, ops.linear(x, self.gates), "SIGMOID")
         return ops.linear(mixed, self.out, scale=scale, residual=residual)
 
+    def cache(self, ops: Ops[T], x: T) -> None:
+        """Cache the keys and values of tokens that have no queries."""
+        ops.cache(ops.linear(x, Matrix(self.qkv.parts[1:], self.qkv.biases[1:])), self.attention)
+
 
 def _split_off_gates(qkv: Matrix, heads: int, head_dim: int) -> tuple[Matrix, Matrix]:
     queries, gates = split_outputs(Matrix(qkv.parts[:1], qkv.biases[:1]), [head_dim] * 2, heads)

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from rorqual.backends.ops import Attention, Matrix, Mla, Ops, RmsNorm, Routing, T, Tensor
 from rorqual.models.blocks import Branch, GatedMlp, Mixture, read_experts, read_mlp
 from rorqual.models.config import Allowed, Index, PartialRopeDecoderConfig, with_alias
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import TILE, flattened, split_heads, transposed
+from rorqual.models.mtp import DEEPSEEK, DecoderWithMtp
 from rorqual.models.rope import Count, Positive, build_rope, yarn_gain
 
 _LATENT_EPSILON = 1e-6  # Whatever rms_norm_eps says, as in transformers.
@@ -134,6 +135,9 @@ class MlaAttention:
         mixed = ops.attend_mla(queries, ops.linear(x, self.rope), kv, self.attention)
         return ops.linear(ops.linear(mixed, self.from_latent), self.out, residual=residual)
 
+    def cache(self, ops: Ops[T], x: T) -> None:
+        ops.cache(ops.linear(x, self.kv), self.attention)
+
 
 def read_routing(weights: Checkpoint, config: MixtureConfig, name: str) -> Routing:
     return Routing(
@@ -157,11 +161,14 @@ def read_feed_forward(weights: Checkpoint, config: MixtureConfig, index: int) ->
     return Mixture(experts, config.routed_scaling_factor, shared)
 
 
+def read_branches(weights: Checkpoint, config: Config, index: int) -> tuple[MlaAttention, Branch]:
+    return MlaAttention(weights, config, index), read_feed_forward(weights, config, index)
+
+
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    branches = (MlaAttention(weights, config, index), read_feed_forward(weights, config, index))
-    return PreNormLayer(weights, config, index, *branches)
+    return PreNormLayer(weights, config, index, *read_branches(weights, config, index))
 
 
-class DeepseekV3(Decoder):
+class DeepseekV3(DecoderWithMtp):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), read_layer)
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer, DEEPSEEK, read_branches)

@@ -1,10 +1,11 @@
 """GLM-4.5 to 4.7: GQA with RoPE on half of each head, and DeepSeek-V3's mixture of experts."""
 
-from rorqual.models.blocks import SelfAttention
+from rorqual.models.blocks import Branch, SelfAttention
 from rorqual.models.config import Epsilon, Index
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Layer, PreNormLayer
 from rorqual.models.deepseek_v3 import MixtureConfig, read_feed_forward
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.mtp import DEEPSEEK, DecoderWithMtp
 from rorqual.models.rope import Count, Fraction, Positive
 
 
@@ -30,12 +31,15 @@ class Config(MixtureConfig, frozen=True, kw_only=True):
         return False
 
 
-def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+def read_branches(weights: Checkpoint, config: Config, index: int) -> tuple[SelfAttention, Branch]:
     attention = SelfAttention(weights, config, index, head_norms=config.use_qk_norm)
-    mlp = read_feed_forward(weights, config, index)
-    return PreNormLayer(weights, config, index, attention, mlp)
+    return attention, read_feed_forward(weights, config, index)
 
 
-class Glm4Moe(Decoder):
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    return PreNormLayer(weights, config, index, *read_branches(weights, config, index))
+
+
+class Glm4Moe(DecoderWithMtp):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), read_layer)
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer, DEEPSEEK, read_branches)

@@ -4,8 +4,8 @@ from typing import Literal
 
 from rorqual.models import deepseek_v3
 from rorqual.models.config import Epsilon, Index
-from rorqual.models.decoder import Decoder
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.mtp import DEEPSEEK, DecoderWithMtp
 from rorqual.models.rope import Count, Positive
 
 
@@ -36,10 +36,13 @@ class Config(deepseek_v3.Config, frozen=True, kw_only=True):
 
     def is_dense(self, layer: int) -> bool:
         if self.mlp_layer_types:
-            return self.mlp_layer_types[layer] == "dense"
+            return self.mlp_layer_types[layer : layer + 1] == ["dense"]  # Not the MTP head's.
         return super().is_dense(layer)
 
 
-class Glm4MoeLite(Decoder):
+class Glm4MoeLite(DecoderWithMtp):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), deepseek_v3.read_layer)
+        config = Config.read(checkpoint)
+        super().__init__(
+            checkpoint, config, deepseek_v3.read_layer, DEEPSEEK, deepseek_v3.read_branches
+        )

@@ -13,8 +13,9 @@ from rorqual.models.blocks import (
     read_mlp,
 )
 from rorqual.models.config import Allowed, PartialRopeDecoderConfig, StateSide, Taps
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.mtp import QWEN, DecoderWithMtp
 from rorqual.models.rope import Count, Fraction, PartialRopeConfig
 
 
@@ -132,29 +133,38 @@ class GatedMixture:
         return ops.mix_experts(x, self.experts, residual=residual)
 
 
+def read_attention(weights: Checkpoint, config: Config, index: int) -> SelfAttention:
+    return SelfAttention(weights, config, index, head_norms=True, gated=True)
+
+
 def read_mixer(
     weights: Checkpoint, config: Config, index: int, net: type[GatedDeltaNet] = GatedDeltaNet
 ) -> Branch:
-    if config.attends(index):
-        return SelfAttention(weights, config, index, head_norms=True, gated=True)
-    return net(weights, config, index)
+    return (read_attention if config.attends(index) else net)(weights, config, index)
 
 
-def read_dense_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    mixer = read_mixer(weights, config, index)
-    return PreNormLayer(weights, config, index, mixer, read_mlp(weights, config, index))
+def read_feed_forward(weights: Checkpoint, config: Config, index: int) -> Branch:
+    if isinstance(config, MoeConfig):
+        return GatedMixture(weights, config, index)
+    return read_mlp(weights, config, index)
 
 
-def read_moe_layer(weights: Checkpoint, config: MoeConfig, index: int) -> Layer:
-    mixer = read_mixer(weights, config, index)
-    return PreNormLayer(weights, config, index, mixer, GatedMixture(weights, config, index))
+def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
+    branches = (read_mixer(weights, config, index), read_feed_forward(weights, config, index))
+    return PreNormLayer(weights, config, index, *branches)
 
 
-class Qwen35(Decoder):
+def read_mtp(weights: Checkpoint, config: Config, index: int) -> tuple[SelfAttention, Branch]:
+    return read_attention(weights, config, index), read_feed_forward(weights, config, index)
+
+
+class Qwen35(DecoderWithMtp):
+    config_type: ClassVar[type[Config]] = Config
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint.text_weights(), Config.read(checkpoint), read_dense_layer)
+        config = self.config_type.read(checkpoint)
+        super().__init__(checkpoint.text_weights(), config, read_layer, QWEN, read_mtp)
 
 
-class Qwen35Moe(Decoder):
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint.text_weights(), MoeConfig.read(checkpoint), read_moe_layer)
+class Qwen35Moe(Qwen35):
+    config_type = MoeConfig

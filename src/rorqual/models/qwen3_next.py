@@ -5,10 +5,11 @@ from typing import ClassVar
 from rorqual.backends.ops import Matrix
 from rorqual.models.blocks import read_mlp
 from rorqual.models.config import Allowed, Index
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Layer, PreNormLayer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import concatenated, split_outputs
-from rorqual.models.qwen3_5 import GatedDeltaNet, GatedMixture, MoeConfig, read_mixer
+from rorqual.models.mtp import QWEN, DecoderWithMtp
+from rorqual.models.qwen3_5 import GatedDeltaNet, GatedMixture, MoeConfig, read_mixer, read_mtp
 from rorqual.models.rope import Count
 
 
@@ -45,6 +46,6 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     return PreNormLayer(weights, config, index, mixer, mixture)
 
 
-class Qwen3Next(Decoder):
+class Qwen3Next(DecoderWithMtp):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, Config.read(checkpoint), read_layer)
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer, QWEN, read_mtp)

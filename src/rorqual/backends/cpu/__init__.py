@@ -107,7 +107,7 @@ class CpuBackend:
                 nodes, arrays = nodes + drafting.context, arrays | own.arrays
                 drafter_id = _name(drafting.digest(own))
                 check_downloads(source_files(drafting.packings), drafter_id)
-                drafting.start(own, cache, machine)
+                drafting.start(arrays, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
             built = program.build(nodes, arrays, cache.slices, *shape, bool(layout.replayed))
             runner = _native.Runner(

@@ -11,6 +11,7 @@ from rorqual.backends.ops import (
     Activation,
     Attention,
     Experts,
+    LastRows,
     MarkovHead,
     Matrix,
     Outputs,
@@ -72,17 +73,18 @@ class Lowering:
         kv: KvFormat,
         vocab_size: int,
         *,
-        buffers: dict[Value, Any] | None = None,
+        target: "Lowering | None" = None,
         byte_attention: bool = False,
     ) -> None:
-        """`buffers` are those of another lowering, whose values this one's graph reads.
+        """A drafter's graph may read the values of its `target`, and shares its packed matrices.
 
         With `byte_attention`, plain attention is bidirectional and runs as 8-bit products.
         """
         self._targets, self.kv, self.vocab_size = _TARGETS[weights], kv, vocab_size
         self._byte_attention = byte_attention
         self._angles: dict[tuple[Rope, int], Buffer] = {}
-        self.buffers = dict(buffers or {})
+        self.buffers: dict[Value, Any] = dict(target.buffers) if target else {}
+        self._shared = {each.matrix: each for each in target.packings} if target else {}
         self.nodes: Graph = []
 
     @property
@@ -142,6 +144,9 @@ class Lowering:
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
         return self._add("soft_cap", Buffer(x.width), x.as_floats(), cap)
 
+    def clamp(self, x: Buffer, least: float, most: float) -> Buffer:
+        return self._add("clamp", Buffer(x.width), x.as_floats(), least, most)
+
     def columns(self, x: Buffer, first: int, count: int) -> Buffer:
         return self._add("columns", Buffer(count), x.as_floats(), first)
 
@@ -171,16 +176,24 @@ class Lowering:
         return self._add("attend", out, *self._attend(queries, attention, attention.heads, norm))
 
     def cache(self, kv: Buffer, attention: Attention) -> None:
-        self.nodes.append(Node("attend", (None, *self._attend(kv, attention, 0, None))))
+        if attention.mla:
+            arguments = (None, None, None, *self._attend_mla(kv, attention, heads=0))
+            self.nodes.append(Node("attend_latent", arguments))
+        else:
+            self.nodes.append(Node("attend", (None, *self._attend(kv, attention, 0, None))))
 
     def attend_mla(
         self, queries: Buffer, rope_queries: Buffer, kv: Buffer, attention: Attention
     ) -> Buffer:
-        assert attention.mla
-        assert attention.rope
-        rows = (*(x.as_floats() for x in (queries, rope_queries, kv)), self._rope(attention.rope))
-        settings = (attention.heads, attention.scale, self.kv, attention, *attention.mla)
+        rows = (queries.as_floats(), rope_queries.as_floats())
+        settings = self._attend_mla(kv, attention, attention.heads)
         return self._add("attend_latent", Buffer(queries.width), *rows, *settings)
+
+    def delay(self, x: Buffer, rows: LastRows) -> Buffer:
+        return self._add("delay", Buffer(rows.width), x.as_floats(), rows)
+
+    def recall(self, rows: LastRows) -> Buffer:
+        return self._add("delay", Buffer(rows.width), None, rows)
 
     def mix_experts(
         self,
@@ -301,12 +314,20 @@ class Lowering:
         more = (sinks, attention.value_epsilon, scales)
         return qkv.as_floats(), angles, *shape, attention, *norms, *more
 
+    def _attend_mla(self, kv: Buffer, attention: Attention, heads: int) -> tuple[object, ...]:
+        assert attention.mla
+        assert attention.rope
+        rows = (kv.as_floats(), self._rope(attention.rope))
+        return *rows, heads, attention.scale, self.kv, attention, *attention.mla
+
     def _rope(self, rope: Rope, every: int = 1) -> Buffer:
         """Give RoPE's cosines and sines, which all layers share, for groups of `every` tokens."""
         if (rope, every) not in self._angles:
             width, settings = 2 * len(rope.frequencies), (rope.frequencies, rope.amplitude)
             if rope.planar:
                 angles = self._add("planar_rotary", Buffer(2 * width), *settings)
+            elif rope.axes:
+                angles = self._add("multiaxis_rotary", Buffer(width), *settings, rope.axes)
             else:
                 angles = self._add("rotary", Buffer(width), *settings, every)
             self._angles[rope, every] = angles.as_floats()
@@ -314,7 +335,8 @@ class Lowering:
 
     def _packing(self, matrix: Matrix, *, gated: bool = False) -> Packing:
         most, vocabulary = self._targets
-        return Packing(matrix, vocabulary if matrix.outputs == self.vocab_size else most, gated)
+        format = vocabulary if matrix.outputs == self.vocab_size else most
+        return self._shared.get(matrix) or Packing(matrix, format, gated)
 
     def _product(
         self,

@@ -13,7 +13,7 @@ from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.lowering import Buffer
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.layout import State
-from rorqual.backends.ops import Activation, Attention, RmsNorm, Routing, Tensor
+from rorqual.backends.ops import Activation, Attention, LastRows, RmsNorm, Routing, Tensor
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import CompressedKv, CompressorState, Ngrams, SparseAttention
 from rorqual.backends.tracer import Graph, Node, RowSet, row_sets
@@ -40,7 +40,7 @@ def build(
                 return matrix(argument, arrays[argument])
             case Tensor():
                 return read_finite(argument).astype(np.float32).ravel().tolist()
-            case Attention() | SparseAttention() | CompressorState():
+            case Attention() | SparseAttention() | CompressorState() | LastRows():
                 return slices[argument]
             case Convolution() | DeltaNet() | Mamba():
                 return slices[argument].offset

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.ops import LastRows, Rope
 from rorqual.backends.step import LOOKBACK, Chunk
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.engram import NgramTable
 from rorqual.backends.torch.operands import TILE_TOKENS, Span
-from rorqual.backends.tracer import RowSet
+from rorqual.backends.tracer import Graph, RowSet, find, states_of
 
 _ROW_STEP = 16
 _LEAST_TABLE = 8
@@ -54,12 +55,12 @@ class Batch:
         return Batch(chunks, self.reads)
 
     def halves(self) -> tuple["Batch", "Batch"] | None:
-        """Split it into two batches that compute the same. A bidirectional chunk stays whole."""
+        """Split it into two batches that compute the same, if that can be done."""
         if len(self.chunks) > 1:
             middle = len(self.chunks) // 2
             first, second = self.chunks[:middle], self.chunks[middle:]
-        elif self.rows > 1 and not self.chunks[0].bidirectional:
-            first, second = ([part] for part in _cut(self.chunks[0], self.rows // 2))
+        elif at := _where_to_cut(self.chunks[0]):
+            first, second = ([part] for part in _cut(self.chunks[0], at))
         else:
             return None
         cut = sum(len(chunk.tokens) for chunk in first)
@@ -67,6 +68,13 @@ class Batch:
             Batch(first, [row for row in self.reads if row < cut]),
             Batch(second, [row - cut for row in self.reads if row >= cut]),
         )
+
+
+def _where_to_cut(chunk: Chunk) -> int:
+    """Find the place nearest its middle that parts no tokens which see each other, or give 0."""
+    count, spans = len(chunk.tokens), chunk.image_spans
+    places = (at for at in range(1, count) if not any(a < chunk.start + at < b for a, b in spans))
+    return 0 if chunk.bidirectional else min(places, key=lambda at: abs(at - count // 2), default=0)
 
 
 def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
@@ -77,14 +85,19 @@ def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
     rest.before = [*chunk.before, *ids][-LOOKBACK:]
     # A cut among the tentative tokens leaves the earlier ones in the log, and still tentative.
     rest.pending = logged = max(chunk.tentative - len(rest.tokens), 0)
-    return replace(chunk, tokens=chunk.tokens[:at], embeddings=early, tentative=logged), rest
+    first = replace(chunk, tokens=chunk.tokens[:at], embeddings=early, tentative=logged)
+    first.rope_positions, rest.rope_positions = chunk.rope_positions[:at], chunk.rope_positions[at:]
+    return first, rest
 
 
 class Indexing:
     """Computes a batch's block tables and indices, with its rows in the order of `RowSet`."""
 
-    def __init__(self, cache: Cache, windows: set[int], tables: Sequence[NgramTable]) -> None:
-        self._cache, self._windows, self._tables = cache, sorted(windows), tables
+    def __init__(self, cache: Cache, graph: Graph, tables: Sequence[NgramTable]) -> None:
+        self._cache, self._tables = cache, tables
+        self._windows = sorted({state.window for state in states_of(graph) if state.window})
+        self._has_axes = any(rope.axes for rope in find(Rope, graph))
+        self._delays = bool(find(LastRows, graph))
 
     def lay_out(self, batch: Batch, rounded: bool) -> tuple[BatchShape, dict[str, NDArray[Any]]]:
         """Give the batch's arrays, padded to a shape that a CUDA graph reuses if `rounded`."""
@@ -136,9 +149,26 @@ class Indexing:
             lists = [chunk.window_pages for chunk in chunks]
             tables["window tables"] = _table(lists, height, width, cache.window_spare)
             by_row["window pages"] = tables["window tables"][own, positions // PAGE_TOKENS]
+            by_row["window ends"] = ends = by_row["ends"].copy()
+            for number, chunk in enumerate(chunks):
+                for first, after in chunk.image_spans:
+                    ends[(own == number) & (first <= positions) & (positions < after)] = after
         for window in self._windows:
             first_key = np.where(bidirectional, start, positions + 1) - window
             by_row[f"begins {window}"] = np.maximum(attention_start, first_key)
+        if self._has_axes:
+            by_row["rope positions"] = axes = positions[:, None].repeat(3, 1)
+            for first, chunk in zip(firsts, chunks, strict=True):
+                if chunk.rope_positions:
+                    axes[first : first + len(chunk.tokens)] = chunk.rope_positions
+        if self._delays:
+            earlier = np.argsort(order)[np.arange(rows) - 1]
+            by_row["rows before"] = np.where(positions > start, earlier, -1)
+            page_before = np.maximum(positions - 1, 0) // PAGE_TOKENS
+            by_row["pages before"] = tables["block tables"][own, page_before]
+            end = np.minimum(start + length, (positions // PAGE_TOKENS + 1) * PAGE_TOKENS)
+            is_last = positions >= end - LastRows.count
+            by_row["last rows' pages"] = np.where(is_last, by_row["pages"], cache.spare)
         if cache.has_recurrent:
             tables["spans"], by_row["snapshots"] = recurrent_spans(chunks, height)
 

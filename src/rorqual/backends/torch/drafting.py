@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rorqual.backends.drafts import block_step, read_blocks
-from rorqual.backends.ops import Drafter
-from rorqual.backends.step import Anchor, DraftBlock
+from rorqual.backends.drafts import block_size, block_step, draft_in_turn, read_blocks
+from rorqual.backends.ops import BlockDrafter, Drafter
+from rorqual.backends.step import Anchor, DraftBlock, Step
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.buffers import upload_ids
 from rorqual.backends.torch.cache import Cache
@@ -15,37 +15,52 @@ from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kv_copier import KvCopier
 from rorqual.backends.torch.operands import Epilogue
 from rorqual.backends.torch.runner import Program, Runner
-from rorqual.backends.torch.sampling import choose
+from rorqual.backends.torch.sampling import SampledTokens, choose
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import DrafterGraphs, states_of
+from rorqual.core.events import Token
 
 _ROWS = 256  # Of one pass.
 
 
 class Drafting:
     def __init__(self, drafter: Drafter, graphs: DrafterGraphs) -> None:
-        self._drafter, self.block = drafter, len(drafter.markov.temperatures)
+        self._drafter, self.block = drafter, block_size(drafter)
         self._program = Program(graphs.block, [graphs.outputs.logits, graphs.outputs.final])
         self.context, self.states = graphs.context, states_of(graphs.context)
-        self.used = (graphs.context, graphs.block, drafter.markov)
+        markov = drafter.markov if isinstance(drafter, BlockDrafter) else None
+        self.used = (graphs.context, graphs.block, markov)
 
     def start(self, device: Device, weights: Weights, cache: Cache, copier: KvCopier) -> None:
         self._device, self._weights, self._copier = device, weights, copier
         self._runner = Runner(self._program, device, weights, cache, _ROWS)
 
     def run(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
+        if not isinstance(drafter := self._drafter, BlockDrafter):
+            return draft_in_turn(anchors, self._copier.drafts_from, self._sample)
         most = _ROWS // self.block
-        sampled = [self._queue(anchors[i : i + most]) for i in range(0, len(anchors), most)]
+        some = (anchors[i : i + most] for i in range(0, len(anchors), most))
         return [
             block
-            for tokens, log_odds in sampled
-            for block in read_blocks(self._drafter, tokens.cpu().numpy(), log_odds.cpu().numpy())
+            for tokens, log_odds in [self._queue(drafter, each) for each in some]
+            for block in read_blocks(drafter, tokens.cpu().numpy(), log_odds.cpu().numpy())
         ]
 
-    def _queue(self, anchors: Sequence[Anchor]) -> tuple[Tensor, Tensor]:
+    def _sample(self, step: Step) -> list[Token]:
+        """Run a pass of one token for each sequence, and wait for the tokens that follow."""
+        device, requests = self._device, step.logits_requests
+        batch = Batch(step.chunks, range(len(requests)))
+        logits, _ = self._runner.forward(batch, self._copier.pending_loads(step))
+        ids, positions = zip(*((c.tokens[0], c.start + 1) for c in step.chunks), strict=True)
+        tokens = choose(device, logits, requests, positions, lambda: upload_ids(device, ids))
+        sampled = SampledTokens(device, logits, tokens, requests)
+        device.record_event().synchronize()
+        return sampled.tokens()
+
+    def _queue(self, drafter: BlockDrafter, anchors: Sequence[Anchor]) -> tuple[Tensor, Tensor]:
         """Queue a pass of blocks, and then the Markov head, which runs from left to right."""
-        device, markov, block = self._device, self._drafter.markov, self.block
-        step = block_step(self._drafter, self.states, anchors, self._copier.drafts_from)
+        device, markov, block = self._device, drafter.markov, self.block
+        step = block_step(drafter, self.states, anchors, self._copier.drafts_from)
         requests = step.logits_requests
         batch = Batch(step.chunks, range(len(requests)))
         logits, final = self._runner.forward(batch, self._copier.pending_loads(step))

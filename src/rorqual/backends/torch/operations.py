@@ -11,7 +11,16 @@ from torch.nn.functional import pad
 from rorqual.backends import weights as stored
 from rorqual.backends.blocks import Array
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.ops import Activation, Attention, Experts, Function, Matrix, RmsNorm, Rope
+from rorqual.backends.ops import (
+    Activation,
+    Attention,
+    Experts,
+    Function,
+    LastRows,
+    Matrix,
+    RmsNorm,
+    Rope,
+)
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
     CompressedKv,
@@ -103,6 +112,9 @@ class Pass:
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (x.float() / cap).tanh_().mul_(cap)
 
+    def clamp(self, x: Tensor, least: float, most: float) -> Tensor:
+        return x.clamp(least, most)
+
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return _copied(x[:, first : first + count])
 
@@ -130,16 +142,27 @@ class Pass:
         self, queries: Tensor, rope_queries: Tensor, kv: Tensor, attention: Attention
     ) -> Tensor:
         assert attention.mla
-        assert attention.rope
-        norm, angles = self._norm(attention.mla.norm), self._rope(attention.rope)
-        place = (self._heads(attention), self._slots(attention.window))
-        joined = self._kernels.cache_mla(
-            (queries, rope_queries, kv), angles, norm, attention.mla.interleaved, *place
-        )
-        return self._attend(joined, attention, len(norm.gain))
+        joined = self._cache_mla((queries, rope_queries, kv), attention)
+        return self._attend(joined, attention, attention.mla.norm.gain.shape[0])
 
     def cache(self, kv: Tensor, attention: Attention) -> None:
-        self._cache_heads(kv, 0, attention, None)
+        if attention.mla:  # The kernel wants a query, so the row itself stands in for one.
+            rank = attention.mla.norm.gain.shape[0]
+            self._cache_mla((_copied(kv[:, :rank]), _copied(kv[:, rank:]), kv), attention)
+        else:
+            self._cache_heads(kv, 0, attention, None)
+
+    def delay(self, x: Tensor, rows: LastRows) -> Tensor:
+        rounded, before = x.bfloat16(), self._each("rows before")
+        delayed = torch.where(before[:, None] >= 0, rounded[before].float(), self.recall(rows))
+        [kept] = self._cache.views[rows]
+        kept[self._each("last rows' pages"), self._each("positions") % rows.count] = rounded
+        return delayed
+
+    def recall(self, rows: LastRows) -> Tensor:
+        [kept], positions = self._cache.views[rows], self._each("positions")
+        found = kept[self._each("pages before"), (positions - 1) % rows.count]
+        return found.float().masked_fill(positions[:, None] == 0, 0)
 
     def mix_experts(
         self,
@@ -347,6 +370,13 @@ class Pass:
         """Give the step's array of this name, for this pass's rows."""
         return self._inputs[name][: self._rows]
 
+    def _cache_mla(self, rows: tuple[Tensor, Tensor, Tensor], attention: Attention) -> Tensor:
+        assert attention.mla
+        assert attention.rope
+        norm, angles = self._norm(attention.mla.norm), self._rope(attention.rope)
+        place = (self._heads(attention), self._slots(attention.window))
+        return self._kernels.cache_mla(rows, angles, norm, attention.mla.interleaved, *place)
+
     def _slots(self, window: int | None) -> Slots:
         return Slots(self._each("window pages" if window else "pages"), self._each("offsets"))
 
@@ -356,7 +386,8 @@ class Pass:
         if self._late:
             begins = begins.maximum(self._each("late begins"))
         reach = window + self._longest if window else tables.shape[1] * PAGE_TOKENS
-        return KeyRanges(tables, self._each("chunks"), begins, self._each("ends"), reach)
+        ends = self._each("window ends" if window else "ends")
+        return KeyRanges(tables, self._each("chunks"), begins, ends, reach)
 
     def _norm(self, norm: RmsNorm) -> Norm:
         return Norm(self._weights.vector(norm.gain), norm.epsilon)
@@ -371,7 +402,11 @@ class Pass:
                 width = self._each("tokens").clamp(min=1)
                 places = [places[0] // width, places[0] % width]
             rates = self._weights.constant(rope, lambda: np.array(rope.frequencies, np.float32))
-            angles = torch.cat([each[:, None].float() * rates for each in places], 1)
+            if rope.axes:
+                axes = self._weights.constant(rope.axes, lambda: np.array(rope.axes, np.int32))
+                angles = self._each("rope positions")[:, axes].float() * rates
+            else:
+                angles = torch.cat([each[:, None].float() * rates for each in places], 1)
             self._angles[rope, every] = torch.cat([angles.cos(), angles.sin()], 1) * rope.amplitude
         return self._angles[rope, every]
 

@@ -88,8 +88,7 @@ class Runner:
         self._shard = shard
         tables = [NgramTable(each) for each in find(Ngrams, program.graph)]
         self.needs_ids = bool(tables)  # On the host, where no token may be a placeholder.
-        windows = {state.window for state in program.states if state.window}
-        self._indexing = Indexing(cache, windows, tables)
+        self._indexing = Indexing(cache, program.graph, tables)
         # The last step's tokens, for which placeholders stand.
         self.carried = torch.zeros(max(graph_rows, 1), dtype=torch.int32, device=device.where)
         self._graph_rows = graph_rows
