@@ -169,13 +169,15 @@ void init_matrix(Matrix* self, Bytes data, std::vector<Format> formats, int expe
 using TableBytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void init_ngrams(ops::Ngrams* self, std::vector<float> classes, int pad,
-                 std::vector<uint64_t> multipliers, std::vector<uint64_t> moduli, TableBytes values,
-                 TableBytes scales) {
+                 std::vector<uint64_t> multipliers, std::vector<uint64_t> moduli, int dim,
+                 std::vector<TableBytes> shards, std::optional<TableBytes> scales, int separator) {
   const auto table = [](TableBytes rows) {
     return ops::Table{
         {std::make_shared<TableBytes>(rows), rows.data()}, rows.shape(0), rows.shape(1)};
   };
-  new (self) ops::Ngrams{classes, pad, multipliers, moduli, table(values), table(scales)};
+  new (self) ops::Ngrams{classes, pad, multipliers, moduli, dim, {}, {}, separator};
+  for (const TableBytes& shard : shards) self->shards.push_back(table(shard));
+  if (scales) self->scales = table(*scales);
 }
 
 void bind_recurrent(nb::module_& m, nb::class_<Program>& program) {
@@ -196,7 +198,11 @@ void bind_sparse(nb::module_& m, nb::class_<Program>& program) {
   m.def("window_bytes", ops::window_bytes);
   m.def("pending_bytes", ops::pending_bytes);
   nb::class_<ops::Entries>(m, "Entries").def(nb::init<Slice, int, int, int>());
-  nb::class_<ops::Ngrams>(m, "Ngrams").def("__init__", init_ngrams);
+  nb::class_<ops::Ngrams>(m, "Ngrams")
+      .def("__init__", init_ngrams, "classes"_a, "pad"_a, "multipliers"_a, "moduli"_a, "dim"_a,
+           "shards"_a, "scales"_a.none(), "separator"_a);
+  m.def("block_index_bytes", ops::block_index_bytes);
+  nb::class_<ops::BlockIndex>(m, "BlockIndex").def(nb::init<Slice, int, int>());
   program.def("spread_streams", ops::spread_streams)
       .def("weigh_streams", ops::weigh_streams)
       .def("merge_streams", ops::merge_streams, "out"_a, "streams"_a, "weights"_a.none(), "fixed"_a)
@@ -209,7 +215,10 @@ void bind_sparse(nb::module_& m, nb::class_<Program>& program) {
            "angles"_a, "window"_a, "scale"_a, "sinks"_a, "entries"_a.none(), "selection"_a.none())
       .def("prefetch", ops::prefetch)
       .def("look_up", ops::look_up)
-      .def("inject", ops::inject);
+      .def("cache_block_keys", ops::cache_block_keys)
+      .def("select_blocks", ops::select_blocks)
+      .def("inject", ops::inject, "out"_a, "streams"_a, "keys_and_value"_a, "gain"_a, "epsilon"_a,
+           "residual"_a.none());
 }
 
 }  // namespace
@@ -303,6 +312,9 @@ NB_MODULE(_native, m) {
            "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "sinks"_a = nb::none(),
            "value_epsilon"_a = nb::none(), "query_scales"_a = nb::none())
+      .def("attend_selected", ops::attend_selected, "out"_a, "queries"_a, "angles"_a.none(),
+           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
+           "query_norm"_a.none(), "selection"_a, "block_size"_a)
       .def("attend_in_bytes", ops::attend_in_bytes)
       .def("attend_latent", ops::attend_latent, "out"_a.none(), "queries"_a.none(),
            "turning"_a.none(), "kv"_a, "angles"_a, "heads"_a, "scale"_a, "format"_a, "slice"_a,

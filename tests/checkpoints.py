@@ -103,6 +103,24 @@ FAMILIES = {
     "qwen3_next": DENSE | DELTA_NET | QWEN_EXPERTS,
     "qwen3_5_text": DENSE | DELTA_NET,
     "qwen3_5_moe_text": SHARED | DELTA_NET | QWEN_EXPERTS,
+    "qwen4_exp_text": SHARED
+    | DELTA_NET
+    | QWEN_EXPERTS
+    | {
+        "output_gate_type": "sigmoid",
+        "hc_count": 2,
+        "hc_lowrank": 32,
+        "indexer_n_heads": 6,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 40,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 64,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 3,
+    },
     "gemma3_text": DENSE
     | {
         "num_hidden_layers": 3,
@@ -205,6 +223,7 @@ WRAPPERS = {
     "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 16, "output_proj_dims": 16}),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER | {"out_hidden_size": 128}),
+    "qwen4_exp": ("qwen4_exp_text", QWEN_TOWER | {"out_hidden_size": 128}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER | {"out_hidden_size": 128}),
 }
 CHAT_TEMPLATE = (
@@ -231,7 +250,7 @@ def write_tiny(
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in [*model.named_parameters(), *model.named_buffers()]:
-        if "inv_freq" in name or "embed_scale" in name:
+        if "inv_freq" in name or "embed_scale" in name or not weight.is_floating_point():
             continue
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.

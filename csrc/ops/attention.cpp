@@ -1,6 +1,8 @@
 // Grouped-query attention, where each KV head caches its own keys and values.
 #include "ops/attention.h"
 
+#include "ops/entries.h"
+
 namespace rorqual::ops {
 namespace {
 
@@ -47,6 +49,74 @@ struct AttendHeads : Attend {
   bool has_values;  // Otherwise the keys serve, as they are before their norm and RoPE.
 };
 
+// Each token's blocks are gathered into spans, as if they were all of its context.
+struct AttendSelected : AttendHeads {
+  void schedule(const Pass& pass) override {
+    pass.step.add(pass.rows * kv_heads,
+                  [this, &pass](int task) { attend_row(pass, task / kv_heads, task % kv_heads); });
+    schedule_padding(pass);
+  }
+
+  void attend_row(const Pass& pass, int row, int kv_head) const {
+    const int seen = pass.step.positions[row] + 1, whole = seen / size;
+    const int chosen = std::min(whole, selection->width), keys = chosen * size + seen % size;
+    const size_t span_floats = kSpanPages * head_pitch / sizeof(float);
+    float* room = scratch(span_floats + size_t(group) * (2 * stride() + head.padded_dim));
+    float *total = room + span_floats, *latest = total + group * stride();
+    float* queries = latest + group * stride();
+    for (int g = 0; g < group; ++g) {
+      query(pass.kernels, row, kv_head * group + g, queries + g * head.padded_dim);
+    }
+    std::byte* gathered = reinterpret_cast<std::byte*>(room);
+    Span span{head, {}, {}};
+    for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = gathered + p * head_pitch;
+
+    for (int first = 0; first < keys; first += kSpanTokens) {
+      const int count = std::min(keys - first, kSpanTokens);
+      for (int at = 0; at < count; at += size) {
+        const int nth = (first + at) / size;
+        const float block = nth < chosen ? selection->floats(row)[nth] : whole;
+        const int source = (0 <= block && block < whole ? int(block) : (seen - 1) / size) * size;
+        const uint8_t* page = page_of(pass, slice, row, source) + kv_head * head_pitch;
+        const auto copy =
+            head.format == KvFormat::kQ8 ? copy_slots<ByteSlab> : copy_slots<HalfSlab>;
+        copy(page, source % kPageTokens, gathered + at / kPageTokens * head_pitch, at % kPageTokens,
+             size, head.padded_dim / kBlock);
+      }
+      Sight sights[kMaxGroup];
+      std::fill_n(sights, group, Sight{0, count});
+      pass.kernels.attend(span, queries, sights, group, first ? latest : total);
+      for (int g = 0; first && g < group; ++g) {
+        pass.kernels.merge(total + g * stride(), latest + g * stride(), head.padded_dim);
+      }
+    }
+    finish(pass, Tile{.count = 1, .rows = {row}}, kv_head, total);
+  }
+
+  // A head's page holds so many `slabs` of keys, by channel, and then as many of values, by slot.
+  template <class Slab>
+  static void copy_slots(const void* page, int slot, void* out, int out_slot, int count,
+                         int slabs) {
+    const Slab* from = static_cast<const Slab*>(page);
+    Slab* to = static_cast<Slab*>(out);
+    for (int s = 0; s < slabs; ++s) {
+      for (int i = 0; i < count; ++i) {
+        for (int c = 0; c < kBlock; ++c)
+          to[s].values[c][out_slot + i] = from[s].values[c][slot + i];
+        std::ranges::copy(from[slabs + s].values[slot + i], to[slabs + s].values[out_slot + i]);
+      }
+    }
+    if constexpr (requires { from->scales; }) {
+      for (int s = 0; s < 2 * slabs; ++s) {
+        std::copy_n(from[s].scales + slot, count, to[s].scales + out_slot);
+      }
+    }
+  }
+
+  RowsRef selection;
+  int size;  // Of a block.
+};
+
 }  // namespace
 
 size_t slice_bytes(int kv_heads, int head_dim, KvFormat format) {
@@ -56,11 +126,12 @@ size_t slice_bytes(int kv_heads, int head_dim, KvFormat format) {
   return kv_heads * head_bytes({format, padded(head_dim)});
 }
 
-void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
-            int head_dim, float scale, KvFormat format, Slice slice,
-            std::optional<RmsNorm> query_norm, std::optional<RmsNorm> key_norm,
-            std::optional<std::vector<float>> sinks, std::optional<float> value_epsilon,
-            RowsRef query_scales) {
+static void append_heads(std::shared_ptr<AttendHeads> op, Program& program, RowsRef out,
+                         RowsRef qkv, RowsRef angles, int heads, int kv_heads, int head_dim,
+                         float scale, KvFormat format, Slice slice,
+                         std::optional<RmsNorm> query_norm, std::optional<RmsNorm> key_norm,
+                         std::optional<std::vector<float>> sinks,
+                         std::optional<float> value_epsilon, RowsRef query_scales) {
   const size_t bytes = slice_bytes(kv_heads, head_dim, format);
   require(0 <= heads && heads <= 4096 && heads % kv_heads == 0 && heads / kv_heads <= kMaxGroup,
           "attend: the head counts are out of range");
@@ -84,7 +155,6 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
     (*norm)->gain.resize(padded(head_dim));
   }
 
-  const auto op = std::make_shared<AttendHeads>();
   op->out = out;
   op->qkv = qkv;
   op->angles = angles;
@@ -107,6 +177,30 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
     tail[1] = 1;
   }
   Attend::append(program, op, scale, bytes);
+}
+
+void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int heads, int kv_heads,
+            int head_dim, float scale, KvFormat format, Slice slice,
+            std::optional<RmsNorm> query_norm, std::optional<RmsNorm> key_norm,
+            std::optional<std::vector<float>> sinks, std::optional<float> value_epsilon,
+            RowsRef query_scales) {
+  append_heads(std::make_shared<AttendHeads>(), program, out, qkv, angles, heads, kv_heads,
+               head_dim, scale, format, slice, query_norm, key_norm, sinks, value_epsilon,
+               query_scales);
+}
+
+void attend_selected(Program& program, RowsRef out, RowsRef queries, RowsRef angles, int heads,
+                     int kv_heads, int head_dim, float scale, KvFormat format, Slice slice,
+                     std::optional<RmsNorm> query_norm, RowsRef selection, int block_size) {
+  require(queries->width == out->width && !slice.window && selection->has_floats &&
+              block_size > 0 && kPageTokens % block_size == 0,
+          "attend_selected: the shapes differ");
+  program.check_capacity(*selection);
+  const auto op = std::make_shared<AttendSelected>();
+  op->selection = selection;
+  op->size = block_size;
+  append_heads(op, program, out, queries, angles, heads, kv_heads, head_dim, scale, format, slice,
+               query_norm, {}, {}, {}, nullptr);
 }
 
 }  // namespace rorqual::ops

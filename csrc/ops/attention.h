@@ -43,6 +43,10 @@ struct Attend : Op {
     step.add(tiling.split_tiles.size() * kv_heads, [this, &pass, &tiling](int task) {
       merge(pass, tiling, *tiling.split_tiles[task / kv_heads], task % kv_heads);
     });
+    schedule_padding(pass);
+  }
+
+  void schedule_padding(const Pass& pass) const {
     if (heads_are_blocks()) return;
     pass.for_rows([this, &pass](int row) {
       std::fill(out->floats(row) + out->width, out->floats(row) + out->stride, 0.0f);

@@ -89,6 +89,12 @@ void attend(Program& program, RowsRef out, RowsRef qkv, RowsRef angles, int head
             std::optional<std::vector<float>> sinks = {}, std::optional<float> value_epsilon = {},
             RowsRef query_scales = nullptr);
 
+// Attends over the cached blocks of tokens that a row of `selection` names, and over the row's own
+// block if that is unfinished.
+void attend_selected(Program& program, RowsRef out, RowsRef queries, RowsRef angles, int heads,
+                     int kv_heads, int head_dim, float scale, KvFormat format, Slice slice,
+                     std::optional<RmsNorm> query_norm, RowsRef selection, int block_size);
+
 // Every row of the step sees every other, and all is rounded to 8 bits. It uses no pages.
 void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, float scale);
 

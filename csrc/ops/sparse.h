@@ -1,5 +1,5 @@
-// The operations of DeepSeek-V4.1, as rorqual.backends.sparse describes them. Like those of ops.h,
-// each checks its shapes and then appends itself.
+// The operations of DeepSeek-V4.1 and Qwen3.8-Flash-Next, as rorqual.backends.sparse describes
+// them. Like those of ops.h, each checks its shapes and then appends itself.
 #pragma once
 
 #include <optional>
@@ -43,6 +43,20 @@ void attend_sparse(Program& program, RowsRef out, RowsRef queries, RowsRef kv, R
                    Slice window, float scale, std::vector<float> sinks,
                    std::optional<Entries> entries, RowsRef selection);
 
+// Block-sparse attention. Its other half is `attend_selected`.
+
+struct BlockIndex {
+  Slice slice;
+  int size, dim;
+};
+
+size_t block_index_bytes(int size, int dim);
+// `angles` are those of each block's first position.
+void cache_block_keys(Program& program, RowsRef keys, RowsRef angles, BlockIndex index);
+// `out` gets rising numbers of blocks, then -1.
+void select_blocks(Program& program, RowsRef out, RowsRef queries, RowsRef angles,
+                   BlockIndex index);
+
 // Engram.
 
 struct Table {
@@ -54,13 +68,16 @@ struct Ngrams {
   std::vector<float> classes;  // Of each token.
   int pad;                     // The class before a text's start.
   std::vector<uint64_t> multipliers, moduli;
-  Table values, scales;  // E4M3, and E8M0 for each kBlock of those.
+  int dim;
+  std::vector<Table> shards;    // Of E4M3, bfloat16 or float32. Only the last may be shorter.
+  std::optional<Table> scales;  // E8M0, for each kBlock of E4M3.
+  int separator;                // Nothing counts from this token back, unless it is the newest.
 };
 
 // Asks the system for the rows that `look_up` will read.
 void prefetch(Program& program, std::shared_ptr<Ngrams> ngrams);
 void look_up(Program& program, RowsRef out, std::shared_ptr<Ngrams> ngrams);
 void inject(Program& program, RowsRef out, RowsRef streams, RowsRef keys_and_value,
-            std::vector<float> gain, float epsilon);
+            std::vector<float> gain, float epsilon, RowsRef residual);
 
 }  // namespace rorqual::ops

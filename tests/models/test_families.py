@@ -18,6 +18,7 @@ import transformers
 import rorqual.models
 from benchmarks.quality import prompt_logits
 from rorqual.backends.tracer import RowSet, row_sets, trace
+from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
@@ -169,6 +170,26 @@ CASES = {
     "qwen3_5_moe_text": {},
     "qwen3_5_moe_text fused": {"fused": True},
     "qwen3_5_moe_text FP8": {"quantization_config": QWEN_FP8},
+    "qwen4_exp_text": {},
+    "qwen4_exp_text two tables, two spans of keys": {
+        "dtype": "float32",
+        "fused": True,
+        "output_gate_type": None,
+        "norm_topk_prob": False,
+        "attention_bias": True,
+        "hc_count": 3,
+        "hc_lowrank": 20,
+        "head_dim": 24,
+        "indexer_head_dim": 40,
+        "indexer_budget": 260,
+        "indexer_compress_ratio": 2,
+        "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5},
+        "ple_layer_ids": [1, 3],
+        "ple_embed_dim": 60,
+        "ngram_size": 4,
+        "seed": 7,
+        "eos_token_id": [PROMPT[20], 2],
+    },
     "gemma3_text": {},
     "gemma3_text two RoPEs": {"rope_parameters": GEMMA_ROPES},
     "gemma3_text untied, own layer types": {
@@ -276,15 +297,16 @@ class HalfCache(transformers.DynamicCache):
 
 
 class CloseCalls(torch.overrides.TorchFunctionMode):
-    """Notes the positions at which float32 noise could make a router choose otherwise."""
+    """Notes the positions at which float32 noise could change a router's or indexer's choice."""
 
     def __init__(self):
         self.positions = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if function.__name__ == "topk" and args[0].ndim == 2:
-            ranked, k = args[0].sort(descending=True).values, result.indices.shape[1]
+        if function.__name__ == "topk" and math.prod(args[0].shape[:-2]) == 1:
+            scores, k = args[0].flatten(0, -2), result.indices.shape[-1]
+            ranked = scores.sort(descending=True).values
             close = ranked[:, k - 1 : k] - ranked[:, k : k + 1] < 2e-4
             self.positions += close.nonzero()[:, 0].tolist()
         return result
@@ -597,6 +619,11 @@ def test_a_config_of_transformers_4_means_the_same_to_both(case, older, written,
         ("qwen3_5_text", {"rope_parameters": {"partial_rotary_factor": 0.5}}),
         ("qwen3_5_moe_text", {"num_experts_per_tok": 4}),
         ("qwen3_next", {"norm_topk_prob": False}),
+        ("qwen4_exp_text", {"indexer_budget": 44}),
+        ("qwen4_exp_text", {"indexer_compress_ratio": 2}),
+        ("qwen4_exp_text", {"output_gate_type": "silu"}),
+        ("qwen4_exp_text", {"seed": 1235}),
+        ("qwen4_exp_text", {"eos_token_id": PROMPT[20]}),
         ("qwen3_next", {"linear_num_key_heads": 1, "linear_key_head_dim": 64}),
         ("qwen3_5_text", {"linear_num_key_heads": 4, "linear_key_head_dim": 16}),
         *((case, {"sliding_window": WINDOW - 1}) for case in ("gemma4_text", "lfm3")),
@@ -631,6 +658,26 @@ def test_the_comparison_notices_a_state_that_lasts_only_a_hundred_tokens(case, w
 
     rewrite(folder := shutil.copytree(written(case), tmp_path / "model"), hasten)
     assert error(written(case), served=folder) > 15 * TOLERANCE
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_table_of_ngrams_may_be_fp8_with_one_scale(backend, written, tmp_path):
+    def changed(name, change, **more):
+        def all_shards(weights):
+            return {n: change(w) if ".shard_" in n else w for n, w in weights.items()} | more
+
+        rewrite(folder := shutil.copytree(written("qwen4_exp_text"), tmp_path / name), all_shards)
+        return folder
+
+    def codes(weight):
+        return (weight * 64).to(torch.float8_e4m3fn)
+
+    scale = "model.layers.0.ple.ple_embedding.ngram_embedding.weight_scale"
+    fp8 = changed("fp8", codes, **{scale: torch.tensor([1 / 64]).bfloat16()})
+    floats = changed("floats", lambda weight: codes(weight).bfloat16() / 64)
+    assert error(floats, backend, served=fp8) < TOLERANCE
+    with pytest.raises(StartupError, match="weight_scale"):
+        load_model(Checkpoint.open(str(changed("unscaled", codes))))
 
 
 def test_lfm3s_partial_rope_is_proportional_whatever_its_config_calls_it(written):

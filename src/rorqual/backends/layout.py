@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from rorqual.backends.ops import Attention, LastRows
 from rorqual.backends.recurrent import Recurrent
-from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
+from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Limits, Part, PartInfo
 from rorqual.core.errors import StartupError
 from rorqual.core.options import KvFormat, Replay
@@ -16,7 +16,9 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Each stands for its slice of the pages.
-State = Attention | SparseAttention | CompressedKv | CompressorState | Recurrent | LastRows
+State = (
+    Attention | SparseAttention | CompressedKv | CompressorState | BlockIndex | Recurrent | LastRows
+)
 
 PAGE_TOKENS = 32
 _MOST_PAGES = 1 << 24

@@ -10,6 +10,7 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_chec
 
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
+    BlockIndex,
     CompressedKv,
     CompressorState,
     HyperConnection,
@@ -216,7 +217,20 @@ class Ops(Protocol[T]):
     def selective_scan(self, ubc: T, steps: T, mamba: Mamba) -> T:
         """Run Mamba-2's scan. A row of `ubc` is u, B and C, and one of `steps` each head's dt."""
 
-    # The rest are DeepSeek-V4.1's.
+    @writes_state
+    def cache_block_keys(self, keys: T, index: BlockIndex) -> None:
+        """Cache the key of each token that ends a block, with RoPE at the block's start."""
+
+    def select_blocks(self, queries: T, index: BlockIndex, count: int) -> T:
+        """Select the finished blocks with the highest Σ max(0, query · key) over the heads.
+
+        Among equals, the earliest win.
+        """
+
+    def attend_selected(self, queries: T, attention: Attention, selection: T, size: int) -> T:
+        """Attend over the selected blocks of `size` cached tokens, and any unfinished one."""
+
+    # The rest are DeepSeek-V4.1's. Qwen3.8-Flash-Next shares its streams and n-grams.
 
     def spread_streams(self, x: T, count: int) -> T:
         """Copy x into `count` residual streams."""
@@ -274,8 +288,10 @@ class Ops(Protocol[T]):
     def look_up(self, ngrams: Ngrams) -> T:
         """The table's rows for the n-grams that end at each token."""
 
-    def inject(self, streams: T, keys_and_value: T, gain: Tensor, epsilon: float) -> T:
-        """Add the value to each stream, as far as that matches its key. Images pass unchanged."""
+    def inject(
+        self, streams: T, keys_and_value: T, norm: RmsNorm, *, residual: T | None = None
+    ) -> T:
+        """residual + the value for each stream, as far as that matches its key. Images get none."""
 
 
 @dataclass(frozen=True)

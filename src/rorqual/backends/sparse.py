@@ -1,13 +1,14 @@
-"""What DeepSeek-V4.1's operations take: hyper-connections, sparse attention and n-gram tables.
+"""What the operations for hyper-connections, sparse attention and n-gram tables take.
 
-RoPE here rotates pairs of neighbouring channels, at the end of a row. Whatever the options say,
-windows are cached as FP8, and compressed KV and its index keys as FP4.
+All but `BlockIndex` are DeepSeek-V4.1's, whose RoPE rotates pairs of neighbouring channels at the
+end of a row. Whatever the options say, it caches windows as FP8, and compressed KV as FP4.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.integrity import MappedFile
@@ -69,6 +70,24 @@ class Pool(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class BlockIndex:
+    """An indexer's cache: a float32 key for each block of `size` tokens, with the usual RoPE."""
+
+    size: int
+    dim: int
+    rope: Rope
+    window: None = None
+
+
+class NgramRows(NamedTuple):
+    """The bytes of a table of n-grams, which stay on disk."""
+
+    # Each is [rows, bytes], of E4M3, BF16 or F32. Only the last may have fewer rows.
+    shards: list[NDArray[np.uint8]]
+    scales: NDArray[np.uint8] | None = None  # E8M0, for each 32 values of E4M3.
+
+
+@dataclass(frozen=True, eq=False)
 class Ngrams:
     """An Engram table. A token has a row for each modulus, from its 2-grams, 3-grams and so on.
 
@@ -81,5 +100,6 @@ class Ngrams:
     multipliers: tuple[int, ...]
     moduli: tuple[int, ...]
     dim: int
-    map: Callable[[], tuple[NDArray[Any], NDArray[Any]]]  # E4M3 rows and E8M0 scales, left on disk.
+    map: Callable[[], NgramRows]
     files: tuple[MappedFile, ...] = ()  # Where those lie.
+    separator: int = -1  # For the tokens after this one, it is a start.

@@ -25,6 +25,7 @@ from rorqual.models.qwen3 import Qwen3
 from rorqual.models.qwen3_5 import Qwen35, Qwen35Moe
 from rorqual.models.qwen3_moe import Qwen3Moe
 from rorqual.models.qwen3_next import Qwen3Next
+from rorqual.models.qwen4_exp import Qwen4Exp
 from rorqual.models.smollm3 import SmolLm3
 from rorqual.models.smolvlm import SmolVlm
 
@@ -61,6 +62,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5": _without_vision(Qwen35),
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_moe": _without_vision(Qwen35Moe),
+    "qwen4_exp_text": Qwen4Exp,
+    "qwen4_exp": _without_vision(Qwen4Exp),
     "gemma3_text": Gemma3,
     "gemma3": _without_vision(Gemma3),
     "gemma4_text": Gemma4,

@@ -53,24 +53,28 @@ def read_norm(
     return RmsNorm(gain, config.rms_norm_eps)
 
 
+def read_vocabulary(weights: Checkpoint, config: DecoderConfig) -> tuple[Matrix, Matrix]:
+    """Read the embedding table, and the output head that may be tied to it."""
+
+    def read(name: str) -> Matrix:
+        return weights.linear(config.hidden_size, {name: config.vocab_size})
+
+    if not config.tie_word_embeddings:
+        return read(_TABLE), read("lm_head")
+    # As in transformers, a tie is broken by two tensors that differ, and either may be absent.
+    head = None
+    with suppress(StartupError):  # An index may name the one that was never written.
+        head = read("lm_head")
+    table = head if head and not weights.find(f"{_TABLE}.weight") else read(_TABLE)
+    return table, head if head and _differ(head, table) else table
+
+
 class Embeddings:
-    """The embedding table, and the output head that may be tied to it."""
+    """A decoder's two ends: the embedding table, and the last norm and the output head."""
 
     def __init__(self, weights: Checkpoint, config: DecoderConfig) -> None:
-        def read(name: str) -> Matrix:
-            return weights.linear(config.hidden_size, {name: config.vocab_size})
-
-        # As in transformers, a tie is broken by two tensors that differ, and either may be absent.
-        tied, head = config.tie_word_embeddings, None
-        if tied:
-            with suppress(StartupError):  # An index may name the one that was never written.
-                head = read("lm_head")
-        self.table = head if head and not weights.find(f"{_TABLE}.weight") else read(_TABLE)
+        self.table, self.head = read_vocabulary(weights, config)
         self.norm = read_norm(weights, config, "model.norm")
-        if not tied:
-            self.head = read("lm_head")
-        else:
-            self.head = head if head and _differ(head, self.table) else self.table
 
     def outputs(self, ops: Ops[T], layers: Sequence[T], scale: float = 1.0) -> Outputs[T]:
         final = ops.rms_norm(layers[-1], *self.norm)
@@ -126,6 +130,10 @@ class SelfAttention:
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None, scale: float = 1.0) -> T:
         mixed = ops.attend(ops.linear(x, self.qkv), self.attention)
+        return self.project(ops, x, mixed, residual, scale)
+
+    def project(self, ops: Ops[T], x: T, mixed: T, residual: T | None, scale: float = 1.0) -> T:
+        """Gate the heads' results, and map them to the residual stream."""
         if self.gates:
             mixed = ops.gate(mixed, ops.linear(x, self.gates), "SIGMOID")
         return ops.linear(mixed, self.out, scale=scale, residual=residual)

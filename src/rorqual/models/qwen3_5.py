@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from rorqual.backends.ops import Matrix, Ops, Routing, T
+from rorqual.backends.ops import Function, Matrix, Ops, Routing, T
 from rorqual.backends.recurrent import DeltaNet
 from rorqual.models.blocks import (
     Branch,
@@ -80,6 +80,8 @@ class MoeConfig(Config, frozen=True, kw_only=True):
 
 
 class GatedDeltaNet:
+    gating: Function = "SILU"  # Of its result.
+
     def __init__(self, weights: Checkpoint, config: Config, index: int) -> None:
         name = f"{config.layer_name(index)}.linear_attn"
         heads, value_dim = config.linear_num_value_heads, config.linear_value_head_dim
@@ -109,7 +111,7 @@ class GatedDeltaNet:
         qkv = ops.convolve(ops.linear(x, self.qkv), self.convolution)
         mixed = ops.delta_rule(qkv, ops.linear(x, self.gates), self.net)
         normed = ops.group_norm(mixed, self.net.value_dim, *self.norm)
-        gated = ops.gate(normed, ops.linear(x, self.z), "SILU")
+        gated = ops.gate(normed, ops.linear(x, self.z), self.gating)
         return ops.linear(gated, self.out, residual=residual)
 
 

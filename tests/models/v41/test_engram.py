@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.v41_checkpoint import REAL
 from rorqual.backends.ops import Tensor
-from rorqual.backends.sparse import Ngrams
+from rorqual.backends.sparse import NgramRows, Ngrams
 from rorqual.engine.sequence import ImageEmbedding
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.deepseek_v41.engram import moduli_of, multipliers_of, read_classes
@@ -85,7 +85,8 @@ def test_the_kernel_finds_known_rows_in_tables_of_the_real_length(
     values[rows], scales[rows, 0] = 0x38, [127, 128, 129]  # Ones, times 1, 2 and 4.
     values.flags.writeable = scales.flags.writeable = False
     classes = Tensor("classes", (64,), "F32", tmp_path, lambda: np.arange(64, dtype=np.float32))
-    ngrams = Ngrams(classes, 2, multipliers_of(config, layer), moduli, 32, lambda: (values, scales))
+    table = NgramRows([values], scales)
+    ngrams = Ngrams(classes, 2, multipliers_of(config, layer), moduli, 32, lambda: table)
     network = SimpleNamespace(forward=lambda ops: [ops.look_up(ngrams)])
     [found] = backend.load_encoder(network, 63).run([10, 20, 30, 40])
     assert {column: x for column, x in enumerate(found[3, ::32]) if x} == {0: 1, 8: 2, 23: 4}

@@ -10,7 +10,7 @@ from rorqual.backends.cpu._native import PAGE_TOKENS, KvFormat
 from rorqual.backends.layout import Layout, State, pool_of
 from rorqual.backends.ops import Attention, LastRows
 from rorqual.backends.recurrent import Convolution, Recurrent
-from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
+from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Part
 
 
@@ -25,6 +25,8 @@ def slice_bytes(state: State, kv: KvFormat) -> int:
             return _native.entries_bytes(state.ratio, state.dim, state.index_dim)
         case CompressorState():
             return _native.pending_bytes(state.dim)
+        case BlockIndex():
+            return _native.block_index_bytes(state.size, state.dim)
         case LastRows():
             return _native.last_rows_bytes(state.width)
         case _:

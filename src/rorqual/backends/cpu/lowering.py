@@ -21,6 +21,7 @@ from rorqual.backends.ops import (
 )
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
+    BlockIndex,
     CompressedKv,
     CompressorState,
     HyperConnection,
@@ -175,6 +176,15 @@ class Lowering:
         out = Buffer(queries.width, floats=attention.head_dim % BLOCK != 0)
         return self._add("attend", out, *self._attend(queries, attention, attention.heads, norm))
 
+    def attend_selected(
+        self, queries: Buffer, attention: Attention, selection: Buffer, size: int
+    ) -> Buffer:
+        out = Buffer(queries.width, floats=attention.head_dim % BLOCK != 0)
+        rows = (queries.as_floats(), self._rope(attention.rope) if attention.rope else None)
+        shape = (attention.heads, attention.kv_heads, attention.head_dim, attention.scale, self.kv)
+        settings = (attention, attention.query_norm, selection.as_floats(), size)
+        return self._add("attend_selected", out, *rows, *shape, *settings)
+
     def cache(self, kv: Buffer, attention: Attention) -> None:
         if attention.mla:
             arguments = (None, None, None, *self._attend_mla(kv, attention, heads=0))
@@ -289,10 +299,19 @@ class Lowering:
         return self._add("look_up", Buffer(len(ngrams.moduli) * ngrams.dim), ngrams)
 
     def inject(
-        self, streams: Buffer, keys_and_value: Buffer, gain: Tensor, epsilon: float
+        self, streams: Buffer, keys_and_value: Buffer, norm: RmsNorm, residual: Buffer | None
     ) -> Buffer:
         rows = (streams.as_floats(), keys_and_value.as_floats())
-        return self._add("inject", Buffer(streams.width), *rows, gain, epsilon)
+        base = residual and residual.as_floats()
+        return self._add("inject", Buffer(streams.width), *rows, *norm, base)
+
+    def cache_block_keys(self, keys: Buffer, index: BlockIndex) -> None:
+        angles = self._rope(index.rope, index.size)
+        self.nodes.append(Node("cache_block_keys", (keys.as_floats(), angles, index)))
+
+    def select_blocks(self, queries: Buffer, index: BlockIndex, count: int) -> Buffer:
+        rows = (queries.as_floats(), self._rope(index.rope))
+        return self._add("select_blocks", Buffer(count), *rows, index)
 
     def _recur(
         self, name: str, x: Buffer, gates: Buffer, layer: DeltaNet | Mamba, *more: object

@@ -15,7 +15,13 @@ from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Attention, LastRows, RmsNorm, Routing, Tensor
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
-from rorqual.backends.sparse import CompressedKv, CompressorState, Ngrams, SparseAttention
+from rorqual.backends.sparse import (
+    BlockIndex,
+    CompressedKv,
+    CompressorState,
+    Ngrams,
+    SparseAttention,
+)
 from rorqual.backends.tracer import Graph, Node, RowSet, row_sets
 
 
@@ -48,9 +54,12 @@ def build(
                 return _native.Entries(
                     slices[argument], argument.ratio, argument.dim, argument.index_dim
                 )
+            case BlockIndex():
+                return _native.BlockIndex(slices[argument], argument.size, argument.dim)
             case Ngrams():
-                hashing = (argument.pad, argument.multipliers, argument.moduli)
-                return _native.Ngrams(argument.classes.read().tolist(), *hashing, *argument.map())
+                classes, rows = argument.classes.read().tolist(), argument.map()
+                hashing = (argument.pad, argument.multipliers, argument.moduli, argument.dim)
+                return _native.Ngrams(classes, *hashing, *rows, argument.separator)
             case str():
                 return _native.Scores[argument]
             case Activation() | RmsNorm() | Routing():
@@ -97,7 +106,8 @@ def digest(nodes: Graph, of_weights: bytes) -> bytes:
                 return read_finite(argument).astype(np.float32).tobytes()
             case Ngrams():
                 hashing = (argument.classes, argument.pad, argument.multipliers, argument.moduli)
-                return describe(hashing) + b"".join(file.digest_once() for file in argument.files)
+                rows = b"".join(file.digest_once() for file in argument.files)
+                return describe((*hashing, argument.separator)) + rows
             case tuple():
                 return b"(%b)" % b"".join(map(describe, argument))
         return f"{argument!r},".encode()

@@ -9,7 +9,7 @@ from torch import Tensor
 from rorqual.backends.layout import PAGE_TOKENS, Layout, State, pool_of
 from rorqual.backends.ops import Attention, LastRows
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba, Recurrent
-from rorqual.backends.sparse import CompressedKv, CompressorState, SparseAttention
+from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import MOST_TENTATIVE, Part
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
@@ -34,6 +34,8 @@ def _arrays(state: State, kv: KvFormat) -> list[tuple[torch.dtype, tuple[int, ..
             return [(torch.uint8, (PAGE_TOKENS // state.ratio, width)) for width in widths]
         case CompressorState():
             return [(torch.float32, (PAGE_TOKENS // 2, 2 * state.dim))]
+        case BlockIndex():
+            return [(torch.float32, (PAGE_TOKENS // state.size, state.dim))]
         case LastRows():
             return [(torch.bfloat16, (state.count, state.width))]
         case Convolution():

@@ -110,6 +110,9 @@ class Kernels(Protocol):
     def score(self, queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Tensor:
         """Score each row's `entries` against its packed queries. Entry -1 scores -infinity."""
 
+    def score_blocks(self, queries: Tensor, keys: Paged, counts: Tensor) -> Tensor:
+        """Score each row's first `counts` blocks against its heads. The rest score -infinity."""
+
     def highest(self, scores: Tensor, count: int) -> Tensor:
         """Give the places of the `count` best scores above -infinity, rising, and then -1."""
 
@@ -127,7 +130,8 @@ class Kernels(Protocol):
     def weigh_streams(self, streams: Tensor, raw: Tensor, sinkhorn: Sinkhorn) -> Tensor:
         """Give a hyper-connection's weights. `raw` is its map of the streams, before their norm."""
 
-    def inject(self, streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor: ...
+    def inject(self, streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor:
+        """Give the value for each stream, as far as that matches its key."""
 
     def sample_tokens(
         self, logits: Tensor, params: SamplingTensors, masks: Tensor | None

@@ -2,11 +2,15 @@
 
 from itertools import accumulate
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.sparse import Ngrams
 from rorqual.backends.step import Chunk
+
+# By the bytes of a value.
+_TYPES = {1: ml_dtypes.float8_e4m3fn, 2: ml_dtypes.bfloat16, 4: np.float32}
 
 
 def name_of(ngrams: Ngrams) -> str:
@@ -17,13 +21,21 @@ def name_of(ngrams: Ngrams) -> str:
 class NgramTable:
     def __init__(self, ngrams: Ngrams) -> None:
         self.name = name_of(ngrams)
-        self._ngrams, self._tables = ngrams, ngrams.map()
+        self._ngrams, self._table = ngrams, ngrams.map()
         self._classes = ngrams.classes.read().astype(np.uint64)
 
-    def rows(self, chunk: Chunk) -> NDArray[np.uint8]:
-        """Fetch [tokens, moduli, bytes]: E4M3 values, and then their scales."""
-        numbers = self._numbers(chunk)
-        return np.concatenate([table[numbers].view(np.uint8) for table in self._tables], axis=-1)
+    def rows(self, chunk: Chunk) -> NDArray[np.float32]:
+        """Fetch each token's rows, end to end."""
+        numbers, (shards, scales) = self._numbers(chunk).ravel(), self._table
+        owners, places = np.divmod(numbers, len(shards[0]))
+        codes = np.empty((len(numbers), shards[0].shape[1]), np.uint8)
+        for owner in np.unique(owners):
+            codes[owners == owner] = shards[owner][places[owners == owner]]
+        values = codes.view(_TYPES[codes.shape[1] // self._ngrams.dim]).astype(np.float32)
+        if scales is not None:
+            factors = scales[numbers].view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+            values *= factors.repeat(self._ngrams.dim // scales.shape[1], axis=1)
+        return values.reshape(len(chunk.tokens), -1)
 
     def _numbers(self, chunk: Chunk) -> NDArray[np.int64]:
         ngrams, count = self._ngrams, len(chunk.tokens)
@@ -33,7 +45,7 @@ class NgramTable:
         ended = np.zeros(count, bool)  # Nothing counts from before an image, or the start.
         for back, multiplier in enumerate(ngrams.multipliers):
             tokens = ids[len(ids) - back - count : len(ids) - back]
-            ended |= tokens < 0
+            ended |= (tokens < 0) | ((tokens == ngrams.separator) & (back > 0))
             classes = np.where(ended, np.uint64(ngrams.pad), self._classes[tokens])
             hashes.append(hashes[-1] ^ classes * np.uint64(multiplier))
         columns = np.stack(hashes[2:], 1).repeat(len(ngrams.moduli) // len(hashes[2:]), axis=1)

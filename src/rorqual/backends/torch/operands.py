@@ -120,6 +120,8 @@ class KeyRanges(NamedTuple):
     begins: Tensor
     ends: Tensor
     reach: int  # The rows of one chunk see no more positions between them.
+    # With these, begins and ends count within each row's own positions, and a tile is one row.
+    selected: Tensor | None = None
 
 
 class Tiles(NamedTuple):
@@ -170,9 +172,9 @@ class Rule(NamedTuple):
 
 
 class Paged(NamedTuple):
-    """Packed rows. Number i of a sequence is in its page i // rows.shape[1]."""
+    """Rows in pages. Number i of a sequence is in its page i // rows.shape[1]."""
 
-    rows: Tensor  # [pages, rows in a page, bytes]
+    rows: Tensor  # [pages, rows in a page, a row]
     block_tables: Tensor
     chunks: Tensor
 

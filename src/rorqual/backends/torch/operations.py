@@ -1,7 +1,7 @@
 """Implements `Ops` on tensors. Each method takes a traced node's arguments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from rorqual.backends.ops import (
 )
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
 from rorqual.backends.sparse import (
+    BlockIndex,
     CompressedKv,
     CompressorState,
     HyperConnection,
@@ -30,7 +31,6 @@ from rorqual.backends.sparse import (
     Pool,
     SparseAttention,
 )
-from rorqual.backends.torch import formats
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.contract import Kernels
 from rorqual.backends.torch.engram import name_of
@@ -52,6 +52,7 @@ from rorqual.backends.torch.operands import (
     Tiles,
     Weight,
 )
+from rorqual.backends.torch.plain.heads import with_rope
 from rorqual.backends.torch.weights import Weights
 
 _MOST_SCORES = 1 << 25  # At once. A long context would take gigabytes for a whole step.
@@ -206,6 +207,39 @@ class Pass:
     def selective_scan(self, ubc: Tensor, steps: Tensor, mamba: Mamba) -> Tensor:
         return self._recur(ubc, steps, mamba)
 
+    def cache_block_keys(self, keys: Tensor, index: BlockIndex) -> None:
+        (pages, offsets), [view] = self._slots(None), self._cache.views[index]
+        pages = pages.masked_fill((offsets + 1) % index.size != 0, self._cache.spare)
+        rotated = with_rope(keys.float()[:, None], self._rope(index.rope, index.size))
+        view[pages, offsets // index.size] = rotated[:, 0]
+
+    def select_blocks(self, queries: Tensor, index: BlockIndex, count: int) -> Tensor:
+        heads = with_rope(queries.float().unflatten(1, (-1, index.dim)), self._rope(index.rope))
+        keys, finished = self._paged(index, 0), (self._each("positions") + 1) // index.size
+
+        def search(some: slice) -> Tensor:
+            own = keys._replace(chunks=keys.chunks[some])
+            scores = self._kernels.score_blocks(heads[some], own, finished[some])
+            return self._kernels.highest(scores, count)
+
+        return _in_parts(search, len(heads), keys.block_tables.shape[1] * keys.rows.shape[1])
+
+    def attend_selected(
+        self, queries: Tensor, attention: Attention, selection: Tensor, size: int
+    ) -> Tensor:
+        queries = self._cache_heads(queries, attention.heads, attention, attention.query_norm)
+        seen, count = self._each("positions") + 1, selection.shape[1]
+        blocks = pad(selection, (0, 1), value=-1)  # Any that is unfinished comes after the others.
+        blocks = torch.where(blocks < 0, seen[:, None] // size, blocks)
+        rows = torch.arange(max(len(seen), size), dtype=torch.int32, device=seen.device)
+        positions = (blocks[..., None] * size + rows[:size]).flatten(1)
+        ends = (seen // size).clamp(max=count) * size + seen % size
+        tables, chunks = self._inputs["block tables"], self._each("chunks")
+        ranges = KeyRanges(tables, chunks, ends * 0, ends, positions.shape[1], positions)
+        tiles = Tiles(rows, pad(rows[: len(seen), None], (0, 1), value=1), 1)
+        settings = (attention.scale, None, attention.head_dim)
+        return self._kernels.attend(queries, self._heads(attention), ranges, tiles, *settings)
+
     # The rest are DeepSeek-V4.1's.
 
     def spread_streams(self, x: Tensor, count: int) -> Tensor:
@@ -280,8 +314,7 @@ class Pass:
             blocks = kernels.highest(best.masked_fill(newest, math.inf), pool.blocks)
             return torch.cat([places, blocks], 1)
 
-        step = max(_MOST_SCORES // width // _ALIGNED_ROWS, 1) * _ALIGNED_ROWS
-        found = torch.cat([search(slice(at, at + step)) for at in range(0, len(queries), step)])
+        found = _in_parts(search, len(queries), width)
         if not pool or within is not None:
             return found, None
         return _copied(found[:, :count]), _copied(found[:, count:])
@@ -310,15 +343,15 @@ class Pass:
         self._cache.views[attention][0][tuple(self._slots(attention.window))] = packed[:, 0]
 
     def look_up(self, ngrams: Ngrams) -> Tensor:
-        """Decode the rows that the host has fetched."""
-        return formats.unpack(self._each(name_of(ngrams)), ngrams.dim, WINDOW).flatten(1)
+        """Give the rows that the host has fetched."""
+        return self._each(name_of(ngrams))
 
     def inject(
-        self, streams: Tensor, keys_and_value: Tensor, gain: stored.Tensor, epsilon: float
+        self, streams: Tensor, keys_and_value: Tensor, norm: RmsNorm, residual: Tensor | None
     ) -> Tensor:
-        norm = Norm(self._weights.vector(gain), epsilon)
-        injected = self._kernels.inject(streams, keys_and_value, norm)
-        return torch.where(self._each("image rows")[:, None] >= 0, streams, injected)
+        values = self._kernels.inject(streams, keys_and_value, self._norm(norm))
+        values = values.masked_fill(self._each("image rows")[:, None] >= 0, 0)
+        return values if residual is None else residual + values
 
     def _cache_heads(
         self, qkv: Tensor, heads: int, attention: Attention, query_norm: RmsNorm | None
@@ -362,8 +395,8 @@ class Pass:
         rows, *scales = self._cache.views[attention]
         return Heads(rows, scales[0] if scales else None)
 
-    def _paged(self, compressed: CompressedKv, which: int) -> Paged:
-        rows = self._cache.views[compressed][which]
+    def _paged(self, state: CompressedKv | BlockIndex, which: int) -> Paged:
+        rows = self._cache.views[state][which]
         return Paged(rows, self._inputs["block tables"], self._each("chunks"))
 
     def _each(self, name: str) -> Tensor:
@@ -418,6 +451,12 @@ def run_experts(
     groups = kernels.group(chosen, down.maps)
     hidden = kernels.grouped_product(x, gate_up, groups, epilogue)
     return kernels.grouped_product(hidden, down, groups, Epilogue())
+
+
+def _in_parts(search: Callable[[slice], Tensor], rows: int, scores: int) -> Tensor:
+    """Search for a few rows at a time, each of which has so many scores."""
+    step = max(_MOST_SCORES // scores // _ALIGNED_ROWS, 1) * _ALIGNED_ROWS
+    return torch.cat([search(slice(at, at + step)) for at in range(0, rows, step)])
 
 
 def _copied(x: Tensor) -> Tensor:

@@ -1,22 +1,18 @@
 """Engram: tables of n-grams, whose rows are added to the streams. They stay in their files."""
 
 import math
-import mmap
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count, islice
 
 import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from rorqual.backends.integrity import MappedFile
-from rorqual.backends.ops import Ops, T, Tensor
-from rorqual.backends.sparse import Ngrams
+from rorqual.backends.ops import Ops, RmsNorm, T, Tensor
+from rorqual.backends.sparse import NgramRows, Ngrams
 from rorqual.core.errors import StartupError
 from rorqual.models.deepseek_v41.config import Config
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import TILE
+from rorqual.models.ngrams import map_rows, prime_moduli
 from rorqual.util.tokenizers_compat import compile_spec, make_normalizer
 
 
@@ -34,13 +30,13 @@ class Engram:
         scales = weights.bytes(f"{name}.embed.scale", "F8_E8M0", rows, dim // TILE)
         shape = (config.hc_mult, config.hidden_size)
         query, key = (weights.tensor(f"{name}.{side}_weight", *shape) for side in "qk")
-        self.gain = replace(
+        gain = replace(
             query,
             shape=(math.prod(shape),),
             dtype="F32",
             read=lambda: (query.read().astype(np.float32) * key.read().astype(np.float32)).ravel(),
         )
-        self.epsilon = config.rms_norm_eps
+        self.norm = RmsNorm(gain, config.rms_norm_eps)
         self.kv = weights.linear(len(moduli) * dim, {f"{name}.wkv": (shape[0] + 1) * shape[1]})
         table = np.array(classes, np.float32)
         self.ngrams = Ngrams(
@@ -49,13 +45,13 @@ class Engram:
             multipliers=multipliers_of(config, layer),
             moduli=moduli,
             dim=dim,
-            map=lambda: (_table(values, rows), _table(scales, rows)),
+            map=lambda: NgramRows([map_rows(values, rows)], map_rows(scales, rows)),
             files=(values, scales),
         )
 
     def __call__(self, ops: Ops[T], streams: T) -> T:
         found = ops.linear(ops.look_up(self.ngrams), self.kv)
-        return ops.inject(streams, found, self.gain, self.epsilon)
+        return ops.inject(streams, found, self.norm, residual=streams)
 
 
 def multipliers_of(config: Config, layer: int) -> tuple[int, ...]:
@@ -67,7 +63,7 @@ def multipliers_of(config: Config, layer: int) -> tuple[int, ...]:
 
 def moduli_of(config: Config, nth: int) -> tuple[int, ...]:
     each = (config.engram_max_ngram_size - 1) * config.engram_n_heads
-    return tuple(islice(_primes_from(config.engram_vocab_size), nth * each, (nth + 1) * each))
+    return prime_moduli(config.engram_vocab_size, each, nth)
 
 
 def read_classes(checkpoint: Checkpoint, config: Config) -> list[int]:
@@ -99,14 +95,3 @@ def read_classes(checkpoint: Checkpoint, config: Config) -> list[int]:
             f"and vocab_size is {config.vocab_size}"
         )
     return classes + [0] * (config.vocab_size - len(tokens))  # No text makes those that pad.
-
-
-def _table(file: MappedFile, rows: int) -> NDArray[np.uint8]:
-    file.memory.madvise(mmap.MADV_RANDOM)  # Or each row would bring its neighbours in too.
-    return np.frombuffer(file.memory, np.uint8, file.size, file.start).reshape(rows, -1)
-
-
-def _primes_from(least: int) -> Iterator[int]:
-    for number in count(max(least, 2)):
-        if all(number % factor for factor in range(2, math.isqrt(number) + 1)):
-            yield number

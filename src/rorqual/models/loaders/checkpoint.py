@@ -1,8 +1,8 @@
 """Opens a model's settings and weights, from a folder, a GGUF file or the hub."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from rorqual.backends.integrity import MappedFile
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders import hub
+from rorqual.models.loaders.arrays import stored_bytes
 from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
 from rorqual.models.loaders.safetensors import Shards, read_json
@@ -74,12 +75,13 @@ class Checkpoint:
     def text_weights(self) -> Self:
         """Find a text model's tensors under any of the names that multimodal models give them."""
 
-        def find(name: str) -> Tensor | None:
+        def look(find: Callable[[str], Tensor | None], name: str) -> Tensor | None:
             inner = name.removeprefix("model.")
             names = (f"language_model.{name}", f"model.language_model.{inner}", name)
-            return next(filter(None, map(self.find, names)), None)
+            return next(filter(None, map(find, names)), None)
 
-        return replace(self, find=find)
+        stored = partial(look, self.find_stored)
+        return replace(self, find=partial(look, self.find), find_stored=stored)
 
     def renamed(self, parts: dict[str, str]) -> Self:
         """View a family's tensors under the usual names, whose `parts` it spells otherwise."""
@@ -104,13 +106,13 @@ class Checkpoint:
         return tensor
 
     def bytes(self, name: str, kind: str, *shape: int) -> MappedFile:
-        """Give the place of a tensor of one-byte codes, which stays in its file."""
+        """Give the place of a tensor that stays in its file."""
         tensor = replace(self, find=self.find_stored).tensor(name, *shape)
         if str(tensor.dtype) != kind:
             raise StartupError(
                 f"{tensor.file}: tensor {name} is {tensor.dtype}, but must be {kind}"
             )
-        return MappedFile(tensor.file, tensor.offset, math.prod(shape))
+        return MappedFile(tensor.file, tensor.offset, stored_bytes(kind, shape))
 
     def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Matrix:
         """Stack the linear modules that `outputs` names, which all read the same input."""

@@ -112,7 +112,8 @@ class Shards:
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise StartupError(f"{index} is damaged: its weight_map must map tensors to files")
-        if other := next((name for name in files if name.endswith(_OTHER_QUANTISATIONS)), None):
+        matrices = (name for name in files if ".ngram_embedding." not in name)
+        if other := next((name for name in matrices if name.endswith(_OTHER_QUANTISATIONS)), None):
             raise StartupError(
                 f"{self.name}: tensor {other:.200} belongs to a quantisation that is not "
                 "supported; use an unquantised checkpoint"

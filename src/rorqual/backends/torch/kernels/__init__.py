@@ -6,7 +6,7 @@ shapes alone, nothing is added atomically, and one compiled kernel serves every 
 
 from rorqual.backends.torch.kernels.attention import attend
 from rorqual.backends.torch.kernels.caching import cache_heads, cache_mla
-from rorqual.backends.torch.kernels.indexer import highest, score
+from rorqual.backends.torch.kernels.indexer import highest, score, score_blocks
 from rorqual.backends.torch.kernels.products import grouped_product, product
 from rorqual.backends.torch.kernels.recurrent import convolve, recur
 from rorqual.backends.torch.kernels.routing import combine, group, route
@@ -17,5 +17,5 @@ from rorqual.backends.torch.kernels.sparse import attend_sparse, pack
 __all__ = [
     "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "convolve", "gate", "group",
     "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "recur",
-    "route", "sample_tokens", "score", "weigh_streams",
+    "route", "sample_tokens", "score", "score_blocks", "weigh_streams",
 ]  # fmt: skip

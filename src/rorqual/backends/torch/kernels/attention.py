@@ -46,8 +46,10 @@ def attend(
     shape = {"HEADS": heads, "VALUE_DIM": value_dim, "WIDTH": width}
     _attend(
         (*grid, spans if apart else 1),
-        *(out, partials, queries, *cache, sinks, *ranges[:4], tiles.order, tiles.bounds),
-        *(ranges.block_tables.shape[1], spans, int(apart), scale * LOG2_E.value),
+        *(out, partials, queries, *cache, sinks, *ranges[:4], ranges.selected),
+        *(tiles.order, tiles.bounds, ranges.block_tables.shape[1]),
+        *(spans, int(apart), scale * LOG2_E.value),
+        SELECTED=0 if ranges.selected is None else ranges.selected.shape[1],
         KV_HEADS=cache.kv_heads,
         SHARED=cache.rows.shape[1] == 1,
         REST_WIDTH=padded(dim - value_dim, SCALE_BLOCK.value),
@@ -78,12 +80,14 @@ def _attend(
     chunks: tl.tensor,
     begins: tl.tensor,
     ends: tl.tensor,
+    selected: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
     table_width: tl.int32,
     spans: tl.int32,
     apart: tl.int32,  # No constant, so that both ways share the instructions of their sums.
     scale: tl.float32,
+    SELECTED: tl.constexpr,  # The positions in a row of `selected`.
     KV_HEADS: tl.constexpr,
     SHARED: tl.constexpr,  # A key starts with its value.
     REST_WIDTH: tl.constexpr,
@@ -124,8 +128,11 @@ def _attend(
         for first in range(start, tl.minimum((span + 1) * SPAN, highest), KEYS):
             key = first + tl.arange(0, KEYS)
             held = (lowest <= key) & (key < highest)
-            page = tl.load(table + key // PAGE_TOKENS, held, 0).to(tl.int64)
-            slot = kv_head * PAGE_TOKENS + key % PAGE_TOKENS
+            position = key
+            if selected is not None:
+                position = tl.load(selected + tl.load(order) * SELECTED + key, held, 0)
+            page = tl.load(table + position // PAGE_TOKENS, held, 0).to(tl.int64)
+            slot = kv_head * PAGE_TOKENS + position % PAGE_TOKENS
             place = (page * PAGE_STRIDE, page * SCALES_STRIDE, held)
             k = _read(cache, scales, place, slot, 0, VALUE_DIM, WIDTH, DIM).to(q.dtype)
             scores = dot(q, tl.trans(k))

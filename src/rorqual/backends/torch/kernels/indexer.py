@@ -1,16 +1,16 @@
-"""DeepSeek-V4.1's indexer: it scores entries, and keeps the best without sorting."""
+"""The indexers of sparse attention: they score keys, and keep the best without sorting."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from rorqual.backends.torch.formats import INDEX
-from rorqual.backends.torch.kernels.formats import unpack
+from rorqual.backends.torch.kernels.formats import load_rows, unpack
 from rorqual.backends.torch.kernels.launching import OPERAND, Kernel, blocks, dot, inline, padded
 from rorqual.backends.torch.kernels.sparse import gather, paging
 from rorqual.backends.torch.operands import Paged
 
-KEYS, BLOCK = tl.constexpr(128), tl.constexpr(2048)
+KEYS, BLOCK_KEYS, BLOCK = tl.constexpr(128), tl.constexpr(64), tl.constexpr(2048)
 NEVER = tl.constexpr(float("-inf"))
 
 
@@ -26,6 +26,21 @@ def score(queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Ten
         DIM=dim,
         WIDTH=padded(dim),
         PAGING=paging(keys.rows, INDEX),
+    )
+    return out
+
+
+def score_blocks(queries: Tensor, keys: Paged, counts: Tensor) -> Tensor:
+    (rows, heads, dim), pages = queries.shape, keys.block_tables.shape[1]
+    out = queries.new_empty(rows, pages * keys.rows.shape[1])
+    _score_blocks(
+        (rows, blocks(out.shape[1], BLOCK_KEYS.value)),
+        *(out, queries, *keys, pages, counts),
+        HEADS=heads,
+        DIM=dim,
+        WIDTH=padded(dim),
+        PAGE_KEYS=keys.rows.shape[1],
+        PAGE_STRIDE=keys.rows.stride(0),
     )
     return out
 
@@ -66,6 +81,34 @@ def _score(
         sums = tl.sum(products * tl.load(weights + query, live, 0.0)[:, None], 0)
         scores = tl.where(entry >= 0, sums, NEVER)
     tl.store(out + row * width + at, scores, at < width)
+
+
+@Kernel
+def _score_blocks(
+    out: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    tables: tl.tensor,
+    chunks: tl.tensor,
+    table_width: tl.int32,
+    counts: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_KEYS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+) -> None:
+    row, block = tl.program_id(0), tl.program_id(1) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+    live, width, at = block < tl.load(counts + row), table_width * PAGE_KEYS, tl.arange(0, WIDTH)
+    page = tl.load(tables + tl.load(chunks + row) * table_width + block // PAGE_KEYS, live, 0)
+    k = load_rows(
+        keys + page.to(tl.int64) * PAGE_STRIDE + block % PAGE_KEYS * DIM, live, DIM, WIDTH
+    )
+    scores = tl.zeros((BLOCK_KEYS,), tl.float32)
+    for head in range(HEADS):
+        q = tl.load(queries + (row * HEADS + head) * DIM + at, at < DIM, 0.0)
+        scores += tl.maximum(tl.sum(k * q[None, :], 1), 0.0)
+    tl.store(out + row * width + block, tl.where(live, scores, NEVER), block < width)
 
 
 @Kernel

@@ -201,4 +201,4 @@ def _inject(
     match *= inverse_size(x, epsilon, WIDTH) * inverse_size(key, epsilon, WIDTH)
     root = tl.sqrt(tl.maximum(tl.abs(match), 1e-6))
     gate = tl.sigmoid(tl.where(match < 0, -root, root))
-    tl.store(out + place, x + gate * tl.load(found + count * WIDTH, inside, 0.0), inside)
+    tl.store(out + place, gate * tl.load(found + count * WIDTH, inside, 0.0), inside)

@@ -8,10 +8,10 @@ from rorqual.backends.torch.plain.products import combine, group, grouped_produc
 from rorqual.backends.torch.plain.recurrent import convolve, recur
 from rorqual.backends.torch.plain.rows import gate, inject, normalise, weigh_streams
 from rorqual.backends.torch.plain.sampling import log_softmax, sample_tokens
-from rorqual.backends.torch.plain.sparse import attend_sparse, highest, pack, score
+from rorqual.backends.torch.plain.sparse import attend_sparse, highest, pack, score, score_blocks
 
 __all__ = [
     "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "convolve", "gate", "group",
     "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "recur",
-    "route", "sample_tokens", "score", "weigh_streams",
+    "route", "sample_tokens", "score", "score_blocks", "weigh_streams",
 ]  # fmt: skip

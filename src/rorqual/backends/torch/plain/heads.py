@@ -26,10 +26,7 @@ def cache_heads(
 ) -> Tensor:
     def prepared(x: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
         x = normalise(x, norm, None) if norm else x
-        if angles is None:
-            return x
-        first, second, still = x.tensor_split([angles.shape[1] // 2, angles.shape[1]], -1)
-        return torch.cat([*rotated(first, second, angles), still], -1)
+        return x if angles is None else with_rope(x, angles)
 
     queries, given = qkv.unflatten(1, (-1, cache.rows.shape[3])).tensor_split([heads], 1)
     if given.shape[1]:
@@ -56,6 +53,12 @@ def cache_mla(
     return joined(queries.unflatten(1, (-1, rank)), rope.unflatten(1, (-1, angles.shape[1])))
 
 
+def with_rope(x: Tensor, angles: Tensor) -> Tensor:
+    """Apply RoPE to the first channels of [rows, heads, channels]."""
+    first, second, still = x.tensor_split([angles.shape[1] // 2, angles.shape[1]], -1)
+    return torch.cat([*rotated(first, second, angles), still], -1)
+
+
 def rotated(a: Tensor, b: Tensor, angles: Tensor, direction: int = 1) -> tuple[Tensor, Tensor]:
     """Apply RoPE to the pairs of channels in `a` and `b`, each [rows, heads, channels]."""
     cosines, sines = angles[:, None].chunk(2, -1)
@@ -77,7 +80,8 @@ def attend(
     for first, count in (tile for tile in tiles.bounds.tolist() if tile[1]):
         rows, earliest, latest = tiles.order[first:][:count], order[first], order[first + count - 1]
         positions = torch.arange(begins[earliest], ends[latest], device=out.device)
-        planes = _read(cache, ranges.block_tables[ranges.chunks[earliest]], positions).to(out.dtype)
+        held = positions if ranges.selected is None else ranges.selected[earliest, positions]
+        planes = _read(cache, ranges.block_tables[ranges.chunks[earliest]], held).to(out.dtype)
         keys, values = planes[:, : cache.kv_heads], planes[:, -cache.kv_heads :, :value_dim]
         grouped = queries[rows].unflatten(1, (cache.kv_heads, -1))
         scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2) * scale

@@ -59,7 +59,7 @@ def inject(streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor:
     sizes = _inverse_size(x, norm.epsilon) * _inverse_size(keys, norm.epsilon)
     match = (x * gain * keys).sum(-1, keepdim=True) * sizes / math.sqrt(width)
     gate = match.abs().clamp(min=1e-6).sqrt().copysign(match).sigmoid()
-    return (x + gate * value[:, None]).flatten(1)
+    return (gate * value[:, None]).flatten(1)
 
 
 def _inverse_size(x: Tensor, epsilon: float) -> Tensor:

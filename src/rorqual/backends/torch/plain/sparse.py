@@ -29,6 +29,15 @@ def score(queries: Tensor, weights: Tensor, keys: Paged, entries: Tensor) -> Ten
     return torch.cat(scores, 1).masked_fill(entries < 0, -math.inf)
 
 
+def score_blocks(queries: Tensor, keys: Paged, counts: Tensor) -> Tensor:
+    scores = queries.new_empty(len(queries), keys.block_tables.shape[1] * keys.rows.shape[1])
+    for chunk in keys.chunks.unique():
+        own, held = keys.chunks == chunk, keys.rows[keys.block_tables[chunk]].flatten(0, 1)
+        scores[own] = (queries[own] @ held.to(queries.dtype).T).relu().sum(1)
+    blocks = torch.arange(scores.shape[1], device=scores.device)
+    return scores.masked_fill(blocks >= counts[:, None], -math.inf)
+
+
 def highest(scores: Tensor, count: int) -> Tensor:
     width, best = scores.shape[1], falling(scores)[:, :count]
     places = best.where(scores.gather(1, best) > -math.inf, width).sort().values

@@ -170,6 +170,29 @@ def score(make: Inputs, chunks: Sequence[range], heads: int, dim: int) -> Result
     return [scores.nan_to_num(neginf=0), scores.isinf()]
 
 
+def score_blocks(make: Inputs, chunks: Sequence[range], heads: int, dim: int) -> Results:
+    ranges, keys = make.ranges(chunks, None), make.noise(pages_for(chunks), PAGE_TOKENS // 4, dim)
+    paged = Paged(make.put(keys), ranges.block_tables, ranges.chunks)
+    scores = make.device.kernels.score_blocks(make.rows(heads, dim), paged, ranges.ends // 4)
+    return [scores.nan_to_num(neginf=0), scores.isinf()]
+
+
+def attend_selected(
+    make: Inputs, chunks: Sequence[range], shape: tuple[int, int, int], count: int
+) -> Results:
+    """Run attention over at most `count` positions, chosen at random for each row."""
+    (heads, kv_heads, dim), whole = shape, make.ranges(chunks, None)
+    cache = make.heads(pages_for(chunks), 2 * kv_heads, dim, "f16")
+    queries = make.own(make.noise(make.count, heads, dim).half(), make.half)
+    numbers = make.own(make.numbers(0, 1 << 20, make.count, count), torch.int32)
+    selected, ends = numbers % whole.ends[:, None], whole.ends.clamp(max=count)
+    ranges = whole._replace(ends=ends, reach=count, selected=selected)
+    tiles = make.tiles([range(1)] * make.count)
+    return [
+        make.device.kernels.attend(queries, cache, ranges, tiles, 2 / math.sqrt(dim), None, dim)
+    ]
+
+
 def highest(make: Inputs, width: int, count: int) -> Results:
     """Select from rows that have from none to all of their scores. Every other has many ties."""
     scores = make.noise(make.count, width)
