@@ -79,7 +79,11 @@ class Wishes(Checkpoint):
 
 def stored_tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Names, types and shapes, as the publishers' checkpoints have them."""
-    load_model(wishes := Wishes("", Path(), config, {}, lambda _: None))
+
+    def find(name: str) -> Any:  # Gemma 4 is published with its experts fused.
+        return (config["model_type"] == "gemma4_text" and name.endswith("gate_up_proj")) or None
+
+    load_model(wishes := Wishes("", Path(), config, {}, find))
     method = config.get("quantization_config", {}).get("quant_method")
     for name, shape in wishes.shapes.items():
         if method == "fp8" and "_proj" in name:
@@ -115,7 +119,7 @@ def write_random(folder: Path, config: dict[str, Any]) -> None:
             values = noise[entry["dtype"]]
             values = np.roll(values, random.integers(len(values)))
             count = math.prod(entry["shape"])
-            if "norm" in name:
+            if "norm" in name or name.endswith(("layer_scalar", ".scale", "expert_scale")):
                 values = (1 + values[:count]).astype(values.dtype)
             for first in range(0, count, len(values)):
                 file.write(values[: count - first].view(np.uint8))

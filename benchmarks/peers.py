@@ -6,7 +6,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -40,7 +40,9 @@ class LlamaCpp:
         found = re.search(r"version: (.*)", output.stdout + output.stderr)
         return found[1] if found else "of unknown version"
 
-    def convert(self, checkpoint: Checkpoint, kind: str, cache: Path) -> Path:
+    def convert(
+        self, checkpoint: Checkpoint, kind: str, cache: Path, options: Sequence[str] = ()
+    ) -> Path:
         """The model as a GGUF file, such as Q8_0, made once for each state of its files."""
         files = sorted(checkpoint.folder.iterdir())
         state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
@@ -52,7 +54,7 @@ class LlamaCpp:
             with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
                 whole, packed = Path(scratch, "whole.gguf"), Path(scratch, "packed.gguf")
                 converter = self.folder / "source/convert_hf_to_gguf.py"
-                run(sys.executable, converter, checkpoint.folder, "--outfile", whole)
+                run(sys.executable, converter, checkpoint.folder, "--outfile", whole, *options)
                 run(self._tool("quantize"), whole, packed, kind, self.threads)
                 packed.rename(gguf)
         return gguf

@@ -78,6 +78,16 @@ def test_the_kernels_agree_with_plain_pytorch(served):
     assert distances(served.cold.tokens, plain.tokens).max() < 1e-3
 
 
+def test_so_do_those_of_block_sparse_attention_and_ngrams(interpreter, tmp_path):
+    settings = MODELS["qwen3_5_moe_text"] | {"indexer_budget": 8}
+    folder = write_tiny(tmp_path, "qwen4_exp_text", **settings)
+    replies = [
+        alone(Unprobed(on_torch(folder, interpreter)), REQUEST),
+        alone(on_torch(folder), REQUEST),
+    ]
+    assert distances(*(reply.tokens for reply in replies)).max() < 1e-3
+
+
 def test_a_crowd_chunks_and_preemption_change_no_bit(served):
     driver = Driver(served.backend, step_tokens=17, pages=3)
     _, reply = driver.run(request_for(random_tokens(30, 1), 6), REQUEST)
