@@ -66,6 +66,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # Only those that are whole.
     miss: Miss | None = None  # Why the prompt lost tokens that an earlier one had computed.
+    unenforced: Sequence[str] = ()  # Keywords of schemas that the reply was not held to.
 
     @property
     def message(self) -> dict[str, Any]:
@@ -222,7 +223,8 @@ class LLM:
 
         wholes = _wait(self._loop.submit(run()))
         misses = map(generation.miss, range(len(prompts)))
-        return list(map(_completion, generation.replies, wholes, misses))
+        each = zip(generation.replies, wholes, misses, strict=True)
+        return [_completion(*ended, generation.unenforced) for ended in each]
 
     def _stream(self, generation: Generation) -> Generator[Part, None, None]:
         parts: SimpleQueue[Part | None] = SimpleQueue()
@@ -296,7 +298,9 @@ def _as_sent(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": kind, kind: {"name": call.full_name, key: call.arguments}}
 
 
-def _completion(reply: Reply, whole: Delta, miss: Miss | None) -> Completion:
+def _completion(
+    reply: Reply, whole: Delta, miss: Miss | None, unenforced: Sequence[str]
+) -> Completion:
     assert whole.finish
     scored = reply.request.logprobs is not None
     return Completion(
@@ -310,4 +314,5 @@ def _completion(reply: Reply, whole: Delta, miss: Miss | None) -> Completion:
         reasoning=whole.reasoning,
         tool_calls=whole.calls,
         miss=miss,
+        unenforced=unenforced,
     )

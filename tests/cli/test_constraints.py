@@ -82,10 +82,11 @@ def test_thousands_of_chained_rules_are_served_or_refused(client):
 def test_one_keyword_among_hundreds_of_linked_definitions_is_named(client):
     schema = linked_definitions(600)
     schema["$defs"]["d599"]["properties"]["list"] = {"type": "array", "uniqueItems": True}
+    strict = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     with pytest.raises(
         openai.BadRequestError, match=r"'uniqueItems' at \$defs.d599.properties.list"
     ):
-        constrained(client, guided_json=schema)
+        constrained(client, response_format=strict)
 
 
 def test_a_stream_runs_beside_costly_masks_which_end_at_their_limit(client):

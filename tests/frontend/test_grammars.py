@@ -35,6 +35,7 @@ GOOD, BAD = (
     ("book", {"seat": "4C", "bags": 9}),
 )
 LOOSE = ("read", {"anything": [1], "path": "a"})
+SOUND = ("read", {"path": "a"})
 
 
 @functools.cache
@@ -97,10 +98,12 @@ def test_every_tool_choice(family):
 
     assert allowed("auto") == [True, True, True, False, True, True, False]
     assert allowed("none") == [True, False, False, False, False, False, False]
-    assert allowed("required") == [False, True, not lead, False, True, True, False]
-    assert allowed("required", ["read"]) == [False, False, False, False, True, False, False]
     assert allowed("auto", ["book"]) == [True, True, True, False, False, False, False]
     assert allowed("auto", parallel=False) == [True, True, True, False, True, False, False]
+    assert not allowed("required")[4]  # A required call follows its schema, strict or not.
+    texts[4:6] = written(family, SOUND), written(family, GOOD, SOUND)
+    assert allowed("required") == [False, True, not lead, False, True, True, False]
+    assert allowed("required", ["read"]) == [False, False, False, False, True, False, False]
 
 
 @pytest.mark.parametrize("family", [*NAMES, *UNTYPED])
@@ -157,7 +160,7 @@ def test_a_forbidden_call_cannot_even_be_begun():
 def test_tools_that_are_not_strict_cost_nothing():
     odd = Tool("odd", "", {"properties": {"a": {"uniqueItems": True, "pattern": "(?=x)"}}})
     assert grammar("qwen", tools=[READ, odd]) is None
-    assert "uniqueItems" not in grammar("qwen", tools=[odd], tool_choice=ToolChoice("required"))
+    assert "uniqueItems" not in grammar("qwen", tools=[odd, BOOK])
 
 
 @pytest.mark.parametrize(
@@ -195,11 +198,13 @@ def test_a_format_beside_tools():
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "string", "minLength": 1, "pattern": "(?=a)"}, "pattern"),
-        ({"type": "array", "items": {"anyOf": [TEXT, {"not": {}}]}}, "items.anyOf[1].not"),
-        ({"type": "string", "format": "colour"}, "format"),
+        (
+            {"type": "array", "items": {"anyOf": [TEXT, {"not": {"const": 1}}]}},
+            "items.anyOf[1].not",
+        ),
         ({"type": "text"}, "type"),
         ({"$ref": "#/$defs/absent"}, "$ref"),
-        ({"type": "object", "propertyNames": TEXT, "not": {}}, "propertyNames"),
+        ({"type": "object", "propertyNames": {"not": {"const": "a"}}}, "propertyNames"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_named_to_the_keyword(part, path):

@@ -12,6 +12,8 @@ from typing import Literal
 class Accepted:
     """The request is valid and has a place in the queue. It comes at once."""
 
+    unenforced: tuple[str, ...] = ()  # Keywords of its schemas that its grammar leaves out.
+
 
 @dataclass(frozen=True, slots=True)
 class Token:

@@ -179,10 +179,10 @@ class Engine:
             queued = running.enter_context(contextlib.ExitStack())
             first = self._join_queue(request)
             queued.callback(self._leave_queue, request)
-            if has_grammar := request.grammar is not None:
-                await self._grammars.check(request)
+            has_grammar = request.grammar is not None
+            unenforced = await self._grammars.check(request) if has_grammar else ()
             if waits := has_grammar or bool(request.images):  # For a matcher, or for the encoder.
-                yield Accepted()
+                yield Accepted(unenforced)
             embeddings = await self.encoder.embeddings(request) if self.encoder else ()
             constraint = None
             if has_grammar:

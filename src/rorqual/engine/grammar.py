@@ -125,10 +125,10 @@ class Grammars:
         self._thread: LoopThread | None = None  # It starts with the first grammar.
         self._closed = False
 
-    async def check(self, request: Request) -> None:
-        """Compile the request's grammar, or raise the `RequestError` that says why not."""
+    async def check(self, request: Request) -> tuple[str, ...]:
+        """Compile the request's grammar and name what it leaves out, or raise a `RequestError`."""
         try:
-            await asyncio.wrap_future(self._submit(self._check(request)))
+            return await asyncio.wrap_future(self._submit(self._check(request)))
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -171,9 +171,12 @@ class Grammars:
             self._thread = None
         self.pool.close()
 
-    async def _check(self, request: Request) -> None:
-        async with self._matcher(request) if request.output else self.pool.compiled(request):
-            pass
+    async def _check(self, request: Request) -> tuple[str, ...]:
+        async with (
+            self.pool.compiled(request) as sandbox,
+            self._matcher(request) if request.output else contextlib.nullcontext(),
+        ):
+            return sandbox.unenforced
 
     async def _hold(self, request: Request, opened: Future[Constraint]) -> None:
         async with self._places.place(request), self._matcher(request) as constraint:

@@ -9,6 +9,7 @@ from rorqual.core.options import PrefixRule
 from rorqual.core.request import Image
 from rorqual.frontend.conversation import Conversation, Tool
 from rorqual.frontend.grammars.replies import is_constrained, reply_grammar
+from rorqual.frontend.grammars.schemas import as_required
 from rorqual.frontend.prefix_rules import replay
 from rorqual.frontend.prefix_rules.canonicalise import as_first_spelled, canonicalise
 from rorqual.frontend.prefix_rules.dates import pinned_moment
@@ -83,6 +84,8 @@ def reply_spec(prompt: ChatPrompt, chat: ChatFormat) -> tuple[ReplySpec, str | N
     conversation, traits = prompt.conversation, chat.traits
     offered = offered_tools(conversation)
     tools = callable_tools(conversation, offered)
+    if conversation.tool_choice.mode == "required":
+        tools = as_required(tools)
     spec = ReplySpec(
         chat.markup,
         traits.thinking,

@@ -26,6 +26,7 @@ class JsonSchema:
 
     schema: Mapping[str, Any] | None = None
     path: str = field(default="response_format", compare=False)  # In the request, for errors.
+    strict: bool = field(default=True, repr=False)  # What cannot be enforced is refused.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Tool:
     namespace: str | None = None
     custom: bool = False  # It takes free text, and has no parameters.
     deferred: bool = False  # Hidden from the model until a message loads it.
+    lenient: bool = False  # What cannot be enforced of its schema is named, and not refused.
     path: str = field(default="tools", compare=False)  # In the request, such as "tools[3]".
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rorqual.core.errors import EngineError, RequestError
-from rorqual.core.events import Event, Token
+from rorqual.core.events import Accepted, Event, Token
 from rorqual.core.service import Service
 from rorqual.frontend.miss_analysis.miss import ExpectedHit, Miss
 from rorqual.frontend.reply import Delta, Reply
@@ -38,6 +38,7 @@ class Generation:
 
     def __post_init__(self) -> None:
         self.replies = [reply for replies in self.by_prompt for reply in replies]
+        self.unenforced: Sequence[str] = ()  # Keywords of its schemas; known once it is entered.
         self._unread_logprobs = 0
         self._streams: list[AsyncGenerator[Event, None]] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -53,7 +54,8 @@ class Generation:
                 if self._streams:
                     await asyncio.sleep(0)  # Checking many long prompts must not stall others.
                 self._streams.append(events)
-                await anext(events)
+                if isinstance(accepted := await anext(events), Accepted):
+                    self.unenforced = accepted.unenforced  # All replies have one grammar.
                 self._tasks.append(asyncio.create_task(self._follow(reply, events)))
         except BaseException:
             await self.__aexit__()

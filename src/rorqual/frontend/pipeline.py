@@ -104,10 +104,10 @@ class Pipeline:
             )
             by_prompt.append(replies := [])
             for index, request in enumerate(requests, number * settings.n):
-                stand_ins = each.spec.markup.stand_ins
-                text = Detokenizer(tokenizer, new_text=each.new_text, stand_ins=stand_ins)
+                markup, scanner = each.spec.markup, StopScanner(stops)
+                text = Detokenizer(tokenizer, new_text=each.new_text, stand_ins=markup.stand_ins)
                 parser = ReplyParser(each.spec)
-                replies.append(Reply(index, request, text, parser, StopScanner(stops), each.on_end))
+                replies.append(Reply(index, request, text, parser, scanner, markup, each.on_end))
         service = ErasableService(self.service, self.erasures, permit)
         expected_hits = [each.expected_hit for each in rendered]
         return Generation(service, by_prompt, expected_hits, settings.max_unread_logprobs)

@@ -9,7 +9,9 @@ from typing import Literal
 from rorqual.core.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.core.request import Request
 from rorqual.frontend.detokenizer import Detokenizer, StopScanner
+from rorqual.frontend.markup import Markup
 from rorqual.frontend.reply_parser import ReplyParser
+from rorqual.frontend.text_tokens import TextToken, TextTokens
 from rorqual.prompt.parts import CallArguments, CallEnd, Part, Reasoning, Text, ToolCall
 
 # "tool_calls" means that there are calls and that every one is whole. A reply that ends inside a
@@ -25,6 +27,7 @@ class Delta:
     first: bool = False
     parts: list[Part] = field(default_factory=list)  # Neighbours of one kind are joined.
     tokens: list[Token] = field(default_factory=list)  # They may run ahead of the text.
+    text_tokens: Sequence[TextToken] = ()  # Those that spell its text, if they have scores.
     prompt_scores: Sequence[Token] = ()  # In the first delta, if they were asked for.
     finish: Finish | None = None
     stop_string: str | None = None  # The one that ended the reply, with "stop".
@@ -52,6 +55,7 @@ class Reply:
     detokenizer: Detokenizer
     parser: ReplyParser
     stops: StopScanner
+    markup: Markup
     # It is called once, before a reader can learn that the reply is finished.
     on_end: Callable[["Reply"], None] | None = None
 
@@ -64,6 +68,7 @@ class Reply:
         self.first_token_at = self.last_token_at = 0.0  # By time.monotonic().
         self._parts: list[Part] = []
         self._parts_read = 0
+        self._text_tokens = TextTokens(self.markup)
         self._faithful = False
         self._unread = Delta(self.index, first=True)
 
@@ -90,6 +95,7 @@ class Reply:
         delta, self._unread = self._unread, Delta(self.index)
         delta.parts = _joined(self._parts[self._parts_read :])
         self._parts_read = len(self._parts)
+        delta.text_tokens = self._text_tokens.read(len(delta.text), self.finished)
         return delta
 
     def end(self) -> None:
@@ -113,13 +119,15 @@ class Reply:
         if token.id in self.request.stop_tokens:
             return
         was_reasoning = self.parser.reasoning
-        self._add_parts(self.parser.add(self.detokenizer.add(token.id)))
+        self._text_tokens.add(token, text := self.detokenizer.add(token.id))
+        self._add_parts(self.parser.add(text))
         self.reasoning_tokens += was_reasoning or self.parser.reasoning
         if self.stops.found is not None or self.parser.done:
             self._finish("stop")
 
     def _add_parts(self, parts: Sequence[Part]) -> None:
         """Add parsed parts. Stop strings are looked for only in the text."""
+        self._text_tokens.place(parts)
         for part in parts:
             if self.stops.found is not None:
                 return

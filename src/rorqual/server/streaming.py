@@ -14,6 +14,10 @@ from rorqual.server.fair_pools import FairThreadPool
 
 HEARTBEAT_SECONDS = 10.0
 MISS_HEADER = b"x-rorqual-cache-miss"
+UNENFORCED_HEADER = b"x-rorqual-unenforced"
+_UNENFORCED_BYTES = 2048  # Proxies allow as little as 4 KiB for all of a response's headers.
+_UNENFORCED_FIELDS = 32
+_FIELD_BYTES = 400
 _INLINE_WORK = 2048  # Tokens and log-probabilities that take a few milliseconds to write out.
 _BATCH_BYTES = 2**18
 
@@ -109,11 +113,27 @@ class GenerationResponse:
         self._started = True
         if miss := self._adapter.generation.miss():
             headers = [*headers, (MISS_HEADER, quote(str(miss), safe=" =;[]").encode())]
+        if fields := self._adapter.generation.unenforced:
+            headers = [*headers, (UNENFORCED_HEADER, _listing(fields))]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._quiet = False
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+def _listing(fields: Sequence[str]) -> bytes:
+    """List as many fields as fit in a header. They hold the caller's text, so they are quoted."""
+    listing = ""
+    for number, field in enumerate(fields):
+        half = len(field) // 2
+        while len(name := quote(field, safe="[]$", errors="replace")) > _FIELD_BYTES:
+            half = half * 3 // 4
+            field = f"{field[:half]}...{field[-half:]}"
+        if number == _UNENFORCED_FIELDS or len(f"{listing}{name}, ...") > _UNENFORCED_BYTES:
+            return f"{listing}...".encode()
+        listing += f"{name}, "
+    return listing.removesuffix(", ").encode()
 
 
 def _batch(pieces: Iterator[bytes]) -> bytes:

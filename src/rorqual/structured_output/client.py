@@ -47,6 +47,7 @@ class Sandbox:
     ) -> None:
         self.memory = 0  # Bytes that it has gained.
         self.timed_out = False
+        self.unenforced: tuple[str, ...] = ()  # As compiling found.
         self.failure: Result | None = None
         self._channel, self._lifeline, self._grew = channel, lifeline, grew
         self._loop = asyncio.get_running_loop()

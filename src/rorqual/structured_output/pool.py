@@ -97,6 +97,7 @@ class SandboxPool:
                     sandbox.kill()
                     raise
             if not reply.error:
+                sandbox.unenforced = tuple(reply.unenforced)
                 return sandbox
             sandbox.kill()
             if not sandbox.timed_out:

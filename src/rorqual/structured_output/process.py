@@ -57,12 +57,13 @@ class GrammarProcess:
         self._set_limits()
         order = protocol.receive(channel, Decoder(protocol.Compile))
         signal.setitimer(signal.ITIMER_PROF, order.seconds)
+        unenforced: list[str] = []
         try:
-            start = compile_grammar(self._tokenizer, order.grammar)
+            start = compile_grammar(self._tokenizer, order.grammar, unenforced.extend)
         except RequestError as error:
             self._send(channel, Result(error=str(error), field=error.field))
             return
-        self._send(channel, Result())
+        self._send(channel, Result(unenforced=unenforced[: protocol.MOST_UNENFORCED]))
         commands = Decoder(Command)
         while command := protocol.receive(channel, commands):
             self._send(channel, self._answer_in_time(command, start))

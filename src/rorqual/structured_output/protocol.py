@@ -1,7 +1,7 @@
 """The limits of a grammar's process, and the messages that it exchanges with the server."""
 
 import socket
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,6 +13,20 @@ MEMORY_BYTES = 192 << 20  # Beyond what the process has from its start.
 STACK_BYTES = 8 << 20
 
 HEADER_BYTES = 4  # The length of the message that follows.
+MOST_UNENFORCED = 64  # Of the fields that a result names.
+
+# What a caller insists on: that all of a schema is enforced, that it is a valid one, or nothing.
+Demand = Literal["all", "valid", "any"]
+
+
+class Origin(msgspec.Struct):
+    """An origin is a part of a grammar that the caller wrote."""
+
+    grammar: dict[str, Any]  # Empty if the reply is not held to it at all.
+    owner: str  # In words.
+    path: str  # In the request.
+    demand: Demand = "all"
+    by_parameter: bool = False  # It is a tool's schema, of which each parameter is matched alone.
 
 
 class LoadVocabulary(msgspec.Struct):
@@ -68,6 +82,7 @@ class Result(msgspec.Struct, omit_defaults=True):
     forced: list[int] = []  # The next tokens, as far as there is no choice.
     error: str | None = None  # It stands in place of the next mask.
     field: str | None = None  # The part of the request that the error is about.
+    unenforced: list[str] = []  # The keywords that compiling gave up, as parts of the request.
     memory: int = 0  # Bytes that the process has gained.
 
 

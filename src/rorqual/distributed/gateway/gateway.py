@@ -73,9 +73,10 @@ class Gateway:
         if not (pool := self.pool) or not pool.decoders:
             raise OverloadedError("no worker is ready", retry_after=5)
         request.check(pool.info.vocab_size, pool.info.max_context)
+        unenforced: tuple[str, ...] = ()
         if request.grammar:  # A bad one must be refused while the status is still open.
             self._grammars = self._grammars or Grammars(self._vocabulary, pool.info.vocab_size, 0)
-            await self._grammars.check(request)
+            unenforced = await self._grammars.check(request)
         router = RequestRouter(request, pool, self._context)
         job = await router.survey()
         wait = 0 if request in self._queue else pool.wait(job)
@@ -84,7 +85,7 @@ class Gateway:
             raise OverloadedError(complaint, _retry_after(excess))
         with ExitStack() as queued:
             queued.enter_context(self._queue.place(request, _retry_after(wait / 2)))
-            yield Accepted()
+            yield Accepted(unenforced)
             await router.encode_images()
             async with aclosing(router.events()) as events:
                 async for event in events:

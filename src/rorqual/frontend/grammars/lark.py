@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Tool
-from rorqual.frontend.grammars.schemas import arguments_schema
+from rorqual.frontend.grammars.schemas import arguments_schema, origin_of
 from rorqual.frontend.markup import Markup
+from rorqual.structured_output.protocol import Demand, Origin
 from rorqual.util.units import format_size
 
 MAX_BYTES = 4 << 20  # Of the schemas, patterns and grammars that hold one reply.
@@ -26,7 +29,8 @@ class Lark:
         self._markup = markup
         self._names: dict[tuple[str, str], str] = {}  # By kind and definition.
         self._inner: dict[str, str] = {}  # Names by the JSON of their grammar.
-        self._origins: list[Mapping[str, Any]] = []
+        self._origins: list[Origin] = []
+        self._of_tools: dict[str, Origin] = {}  # By full name.
         self._bytes = 0
         # llguidance keeps a token out of text only if it is special or looks like a tag.
         self._leaky = [
@@ -39,12 +43,21 @@ class Lark:
         lines = (name + text.replace(ITSELF, name) for (_, text), name in self._names.items())
         main = {"lark_grammar": "\n".join((f"start: {start}", *lines))}
         inner = (json.loads(grammar) | {"name": name} for grammar, name in self._inner.items())
-        origins = {"origins": self._origins} if self._origins else {}
+        origins = {"origins": msgspec.to_builtins(self._origins)} if self._origins else {}
         return json.dumps({"grammars": [main, *inner], **origins})
 
-    def cite(self, grammar: Mapping[str, Any], owner: str, path: str) -> None:
+    def cite(
+        self, grammar: Mapping[str, Any], owner: str, path: str, demand: Demand = "all"
+    ) -> None:
         """Record a part that the caller wrote, so that a refusal can name it."""
-        self._origins.append({"grammar": grammar, "owner": owner, "path": path})
+        self._origins.append(Origin(dict(grammar), owner, path, demand))
+
+    def cite_tool(self, tool: Tool) -> None:
+        if tool.strict or tool.lenient:
+            grammar = {"json_schema": arguments_schema(tool)} if tool.strict else {}
+            demand: Demand = "any" if tool.lenient else "all"
+            origin = Origin(grammar, *origin_of(tool), demand, by_parameter=True)
+            self._origins.append(self._of_tools.setdefault(tool.full_name, origin))
 
     def rule(self, *alternatives: str) -> str:
         return self._define("rule", ": " + " | ".join(alternatives))
@@ -75,6 +88,8 @@ class Lark:
         return self.inner({"json_schema": {**schema, "x-guidance": _OPTIONS}})
 
     def arguments(self, tool: Tool) -> str:
+        if origin := self._of_tools.get(tool.full_name):
+            origin.by_parameter = False
         return self.json(arguments_schema(tool))
 
     def inner(self, grammar: Mapping[str, Any]) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from rorqual.frontend.conversation import Conversation, Format, JsonSchema, Regex, Tool
 from rorqual.frontend.grammars.lark import Lark
-from rorqual.frontend.grammars.schemas import arguments_schema, origin_of
 from rorqual.frontend.markup import NO_MARKUP
 from rorqual.frontend.reply_parser import ReplySpec
 from rorqual.frontend.tool_parsers import harmony
 from rorqual.frontend.tool_parsers.base import ToolParser
+from rorqual.structured_output.protocol import Demand
 
 _GAP = r"/\n{1,2}/?"  # What models put around their reasoning, and before their calls.
 
@@ -23,8 +23,7 @@ def reply_grammar(conversation: Conversation, spec: ReplySpec, tool_parser: Tool
     """Put the grammar together. Whether it can be enforced shows when a service compiles it."""
     lark, tools = Lark(spec.markup), list(spec.tools.values())
     for tool in tools:
-        if tool.strict:
-            lark.cite({"json_schema": arguments_schema(tool)}, *origin_of(tool))
+        lark.cite_tool(tool)
     if spec.thinking is harmony.ANALYSIS:
         return lark.grammar(_messages(lark, conversation, spec, tool_parser))
 
@@ -90,7 +89,8 @@ def _reasoning(lark: Lark, spec: ReplySpec) -> str:
 def _format(lark: Lark, format_: Format) -> str:
     if isinstance(format_, JsonSchema):
         schema = {"type": "object"} if format_.schema is None else format_.schema
-        lark.cite({"json_schema": schema}, "the response's schema", format_.path)
+        demand: Demand = "all" if format_.strict else "valid"
+        lark.cite({"json_schema": schema}, "the response's schema", format_.path, demand)
         return lark.json(schema)
     if isinstance(format_, Regex):
         lark.cite(inner := {"regex": format_.pattern}, "the regex", format_.path)

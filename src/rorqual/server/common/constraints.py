@@ -1,4 +1,4 @@
-"""Parses the format that a reply must follow, in OpenAI's, Anthropic's and vLLM's spellings."""
+"""Parses the format that a reply must follow, in the spelling of any API or common server."""
 
 import re
 from collections.abc import Iterator
@@ -17,21 +17,24 @@ Choices = Annotated[list[str], Meta(min_length=1, max_length=65_536)]
 
 class NamedSchema(msgspec.Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class OutputFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: NamedSchema | None = None  # Where Chat Completions has the schema.
     schema: Json | None = None  # Where the others have it.
+    strict: bool | None = None
 
     def read(self, path: str) -> Format | None:
+        strict = bool(self.strict or (self.json_schema and self.json_schema.strict))
         if self.type == "json_object":
-            return JsonSchema(self.schema, path)
+            return JsonSchema(self.schema, f"{path}.schema" if self.schema else path, strict)
         if self.type != "json_schema":
             return None
         if self.json_schema:
-            return JsonSchema(self.json_schema.schema, f"{path}.json_schema.schema")
-        return JsonSchema(required(self.schema, f"{path}.schema"), f"{path}.schema")
+            return JsonSchema(self.json_schema.schema, f"{path}.json_schema.schema", strict)
+        return JsonSchema(required(self.schema, f"{path}.schema"), f"{path}.schema", strict)
 
 
 class StructuredOutputs(msgspec.Struct):
@@ -46,7 +49,7 @@ class StructuredOutputs(msgspec.Struct):
         if self.structural_tag is not None:
             raise UnsupportedError(f"{prefix}structural_tag", "structural tags")
         if self.json is not None:
-            yield JsonSchema(_schema(self.json, f"{prefix}json"), f"{prefix}json")
+            yield _schema(self.json, f"{prefix}json")
         if self.json_object:
             yield JsonSchema(None, f"{prefix}json_object")
         if self.regex is not None:
@@ -58,13 +61,15 @@ class StructuredOutputs(msgspec.Struct):
 
 
 class Constrained(msgspec.Struct, kw_only=True):
-    """These are vLLM's fields, old and new, which every API takes beside its own."""
+    """Every API takes these beside its own fields: vLLM's, old and new, and llama.cpp's."""
 
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | Json | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
+    json_schema: str | Json | None = None
+    grammar: str | None = None  # Empty means none.
 
     def format(self, own: OutputFormat | None, path: str) -> Format | None:
         guided = StructuredOutputs(
@@ -77,14 +82,19 @@ class Constrained(msgspec.Struct, kw_only=True):
         if self.structured_outputs:
             found += self.structured_outputs.formats("structured_outputs.")
         found += guided.formats("guided_")
+        if self.json_schema is not None:
+            found.append(_schema(self.json_schema, "json_schema"))
+        if self.grammar:
+            found.append(Grammar(self.grammar, "grammar"))
         if len(found) > 1:
             first, second = found[0].path, found[1].path
             raise RequestError(f"{second} cannot be given together with {first}", second)
         return found[0] if found else None
 
 
-def _schema(given: str | Json, path: str) -> Json:
+def _schema(given: str | Json, path: str) -> JsonSchema:
     try:
-        return msgspec.json.decode(given, type=Json) if isinstance(given, str) else given
+        schema = msgspec.json.decode(given, type=Json) if isinstance(given, str) else given
     except msgspec.DecodeError as error:
         raise RequestError(f"{path} is not a JSON Schema: {error}", path) from None
+    return JsonSchema(schema, path, strict=False)
