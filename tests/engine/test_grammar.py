@@ -14,7 +14,7 @@ from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.core.errors import RequestError
 from rorqual.core.events import Finished, Token
 from rorqual.core.options import EngineOptions, StoreOptions
-from rorqual.core.request import Sampling, Scope
+from rorqual.core.request import BANNED, Sampling, Scope
 from rorqual.core.service import ServiceInfo
 from rorqual.engine import Engine
 from rorqual.engine.grammar import GrammarVocabulary
@@ -263,3 +263,11 @@ def test_200_samples_of_a_real_model_all_fit_their_schema():
 def test_tokens_that_the_model_lacks_are_never_allowed(tokenizer):
     with patient_grammars(GrammarVocabulary(tokenizer.to_str, END), 13) as grammars:
         assert constraint_for(grammars, following("start: <[*]>")).masks(0) == [b"\xff\x1f"]
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-6, 100])
+def test_a_banned_token_comes_only_where_the_grammar_allows_no_other(serve, tokenizer, temperature):
+    banned = {id_: BANNED for piece, id_ in tokenizer.get_vocab().items() if "a" in piece}
+    sampling = Sampling(temperature=temperature, logit_bias=banned)
+    reply = serve(matching("[ab]{20}a", sampling=sampling))
+    assert tokenizer.decode([token.id for token in reply.tokens]) == "b" * 20 + "a"

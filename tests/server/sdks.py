@@ -304,6 +304,7 @@ class Messages(Api):
             blocks = whole.content
         usage = whole.usage
         finish = {"max_tokens": "length", "tool_use": "tool_calls"}
+        finish |= {"model_context_window_exceeded": "length"}
         finish |= {"end_turn": "stop", "stop_sequence": "stop"}
         return Answer(
             "".join(block.text for block in blocks if block.type == "text"),

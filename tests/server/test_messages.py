@@ -124,7 +124,7 @@ def turn(role, **block):
         ({"system": [{"type": "image"}]}, "system[0]"),
         ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
         ({"cache_control": {"ttl": "long"}}, "cache_control.ttl"),
         ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format.schema"),

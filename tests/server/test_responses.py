@@ -200,11 +200,11 @@ def test_the_traces_of_hosted_tools_are_passed_over(responses, service):
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "p"}}, "prompt"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"top_logprobs": 21}, "top_logprobs"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"tools": [{"type": "namespace", "name": "n", "tools": [{}]}]}, "tools[0].tools[0].name"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-        ({"max_output_tokens": -1}, "max_output_tokens"),
+        ({"max_output_tokens": -2}, "max_output_tokens"),
     ],
 )
 def test_a_bad_field_is_named(client, fields, path):

@@ -33,6 +33,12 @@ class MetadataStore(Protocol):
     ) -> None:
         """Add an entry without waiting. This process finds it from now on, and others soon."""
 
+    def commit(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
+        """Add a vital entry, and wait until every tier has it. Or raise `OverloadedError`."""
+
+    def forget(self, scope: Scope, name: bytes) -> None:
+        """Drop an entry from this process's memory. The tiers keep theirs."""
+
 
 @dataclass(slots=True)
 class _Entry:
@@ -61,6 +67,13 @@ class MemoryMetadata:
         with self._lock:
             if not self._renew((scope, name), retention) and size <= self._entries.maxsize:
                 self._entries[scope, name] = _Entry(value, size, self._expiry(retention))
+
+    def commit(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
+        self.put(scope, name, value, retention)
+
+    def forget(self, scope: Scope, name: bytes) -> None:
+        with self._lock:
+            self._entries.pop((scope, name), None)
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         with self._lock:

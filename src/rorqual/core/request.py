@@ -12,6 +12,8 @@ import msgspec
 from rorqual.core.errors import ContextOverflowError, RequestError
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIAS = 100
+BANNED = -1e9  # As a bias, it keeps a token out unless a grammar allows nothing else.
 DEFAULT_TENANT = "default"  # Everyone, where there are no keys.
 
 
@@ -48,7 +50,8 @@ class Sampling:
             if each.type is int:
                 _check_integer(each.name, getattr(self, each.name))
         for bias in self.logit_bias.values():
-            _check_range("logit_bias", bias, -100, 100)
+            if bias != BANNED:
+                _check_range("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
 
     @property
     def penalises(self) -> bool:

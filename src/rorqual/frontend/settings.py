@@ -27,6 +27,7 @@ class Settings:
     n: int = 1
     max_tokens: int | None = None
     stop: str | Sequence[str] | None = None
+    stop_tokens: frozenset[int] = frozenset()  # Beside the model's.
     ignore_eos: bool | None = None
     format: Format | None = None  # For raw prompts; a conversation has its own.
     logprobs: int | None = None
@@ -81,6 +82,10 @@ class Defaults:
             raise StartupError(f"eos_token_id must be a token id or a list of them, not {eos!r}")
         return cls(sampling, frozenset(ids))
 
+    def sampling_with(self, given: Mapping[str, Any]) -> Sampling:
+        """Give the parameters that take effect when a caller gives these."""
+        return _override(self.sampling, dict(given))
+
     def requests(
         self,
         request_id: str,
@@ -98,7 +103,8 @@ class Defaults:
         given = dict(settings.sampling)
         if given.get("seed") is None:
             given["seed"] = secrets.randbits(63)
-        sampling = _override(self.sampling, given)
+        sampling = self.sampling_with(given)
+        ends = frozenset() if settings.ignore_eos else self.stop_tokens
         return [
             Request(
                 id=request_id,
@@ -108,7 +114,7 @@ class Defaults:
                 stable_prefix=stable_prefix,
                 sampling=_for_choice(sampling, choice),
                 max_tokens=settings.max_tokens,
-                stop_tokens=frozenset() if settings.ignore_eos else self.stop_tokens,
+                stop_tokens=ends | settings.stop_tokens,
                 grammar=grammar,
                 logprobs=settings.logprobs,
                 score_prompt=settings.score_prompt,

@@ -1,12 +1,13 @@
 """The routes, and the one function that every generating request goes through."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
 
 from starlette.applications import Starlette
+from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -31,6 +32,7 @@ from rorqual.server.messages import request as messages
 from rorqual.server.metering.prices import PriceSheet
 from rorqual.server.metrics import CONTENT_TYPE, Metrics
 from rorqual.server.responses import request as responses
+from rorqual.server.responses import stored
 from rorqual.server.status.board import StatusBoard
 from rorqual.server.status.page import page
 from rorqual.server.streaming import GenerationResponse
@@ -39,9 +41,18 @@ from rorqual.server.tokenize import detokenize, tokenize
 _WRITING_THREADS = 4  # For large answers.
 
 
+class _ResponseId(StringConvertor):
+    regex = "resp_[^/]*"  # So that a POST to another path under /v1/responses finds no route.
+
+
+register_url_convertor("response", _ResponseId())
+
+_OnStored = Callable[[Pipeline, str, Mapping[str, str]], Json]  # Takes an id, and the URL's query.
+
+
 @dataclass(frozen=True)
 class Handlers:
-    """These serve the POST routes, whose work on a body runs off the event loop."""
+    """These serve the APIs' routes, whose work on a request runs off the event loop."""
 
     pipeline: Pipeline
     bodies: BodyReader
@@ -76,6 +87,12 @@ class Handlers:
             response = Response(answer, media_type="application/json")
             await response(request.scope, request.receive, send)
 
+    async def stored(self, works: Mapping[str, _OnStored], request: Request, send: Send) -> None:
+        """Serve a request about a stored response, with the work for its method."""
+        work = works.get(request.method) or works["GET"]  # Or it is HEAD.
+        response_id, query = request.path_params["id"], request.query_params
+        await self.compute(lambda pipeline, _: work(pipeline, response_id, query), request, send)
+
     def _tenants_pipeline(self, request: Request) -> Pipeline:
         # The APIs are handed only this, so that none can drop or choose the tenant.
         if key := request.scope["context"].key:
@@ -101,6 +118,9 @@ def create_app(
 
     def computing(path: str, work: Callable[[Pipeline, bytes], Json]) -> Route:
         return Route(path, _Asgi(partial(handlers.compute, work)), methods=["POST"])
+
+    def of_stored(path: str, **works: _OnStored) -> Route:
+        return Route(path, _Asgi(partial(handlers.stored, works)), methods=list(works))
 
     def fixed(path: str, content: Json) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -134,6 +154,8 @@ def create_app(
             generating(MESSAGES, messages.parse_request),
             generating("/v1/completions", completions.parse_request),
             computing(f"{RESPONSES}/input_tokens", responses.input_tokens),
+            of_stored(RESPONSES + "/{id:response}", GET=stored.retrieve, DELETE=stored.delete),
+            of_stored(RESPONSES + "/{id}/input_items", GET=stored.input_items),
             computing(f"{MESSAGES}/count_tokens", messages.count_tokens),
             computing("/tokenize", tokenize),
             computing("/detokenize", detokenize),

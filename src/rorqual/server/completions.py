@@ -12,18 +12,11 @@ from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.server.adapter import ParsedRequest
-from rorqual.server.common.choices import (
-    MAX_LOGPROBS,
-    MAX_REPLIES,
-    Alternatives,
-    ChoicesAdapter,
-    ChoicesBody,
-    finite,
-    token_name,
-    written,
-)
+from rorqual.server.common.choices import ChoicesAdapter, ChoicesBody
 from rorqual.server.common.constraints import Constrained, OutputFormat
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives, finite, token_name, written
+from rorqual.server.common.sampling import MAX_REPLIES
 from rorqual.server.parsing import parse
 
 DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
@@ -52,14 +45,16 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
     body = parse(data, CompletionBody)
     if body.suffix:
         raise UnsupportedError("suffix", "filling in the middle")
-    if (body.best_of or 1) > (body.n or 1):
+    if (body.best_of or 1) > (body.n_cmpl or body.n or 1):
         raise UnsupportedError("best_of", "more candidates than n")
     prompts = body.prompts()
-    settings = body.settings(
-        DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+    is_limited = body.max_tokens is not None or body.n_predict is not None
+    settings = body.choices_settings(
+        pipeline,
+        body.max_tokens if is_limited else DEFAULT_MAX_TOKENS,
         format=parse(data, Constrained).format(body.response_format, "response_format"),
         logprobs=body.logprobs,
-        score_prompt=bool(body.echo) and body.logprobs is not None,
+        score_prompt=bool(body.echo and (body.logprobs is not None or body.n_probs)),
     )
     if (replies := len(prompts) * settings.n) > MAX_REPLIES:
         message = f"n times the number of prompts must be at most {MAX_REPLIES}, not {replies}"
@@ -67,7 +62,10 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
 
     def make_adapter(generation: Generation) -> CompletionsAdapter:
         tokens = sum(len(reply.request.prompt) for reply in generation.replies)
-        if settings.score_prompt and (count := tokens * (1 + (body.logprobs or 0))) > MAX_LOGPROBS:
+        if (
+            settings.score_prompt
+            and (count := tokens * (1 + (settings.logprobs or 0))) > MAX_LOGPROBS
+        ):
             raise RequestError(
                 f"the answer would hold {count} log-probabilities of prompts, and the limit is "
                 f"{MAX_LOGPROBS}: that is their tokens, times n, times one more than logprobs",

@@ -38,7 +38,9 @@ class MissingError(RequestError):
     """The request names a stored thing that its tenant does not have."""
 
     def __init__(self, field: str, code: str) -> None:
-        super().__init__(f"{field}: not found; it was not stored, or it has expired", field)
+        super().__init__(
+            f"{field}: not found; it was not stored, has expired or was deleted", field
+        )
         self.code = code
 
 

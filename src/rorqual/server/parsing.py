@@ -31,10 +31,13 @@ def parse(body: bytes, shape: type[T]) -> T:
         raise RequestError("the request body is nested too deeply") from None
 
 
-def convert(value: object, shape: type[T]) -> T:
-    """Check a value that comes from Python as `parse` checks JSON."""
+def convert(value: object, shape: type[T], strict: bool = True) -> T:
+    """Check a value that comes from Python as `parse` checks JSON.
+
+    Unless it is `strict`, text may stand for a number or a switch, as in a URL.
+    """
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, strict=strict)
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
 

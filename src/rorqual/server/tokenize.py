@@ -5,8 +5,8 @@ import msgspec
 from rorqual.core.errors import RequestError
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.server.chat_completions.request import ChatHistory
-from rorqual.server.common.choices import token_name
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.logprobs import token_name
 from rorqual.server.common.sampling import SamplingBody
 from rorqual.server.parsing import parse
 
@@ -24,7 +24,7 @@ class DetokenizeBody(msgspec.Struct):
 def tokenize(pipeline: Pipeline, data: bytes) -> Json:
     body, processor = parse(data, TokenizeBody), pipeline.processor
     if body.prompt is None:
-        settings = parse(data, SamplingBody).settings(None)
+        settings = parse(data, SamplingBody).settings(pipeline, None, several=True)
         ids = pipeline.tokenize(parse(data, ChatHistory).conversation(), settings)
     else:
         limit, add_special = pipeline.max_counted_tokens, body.add_special_tokens is not False

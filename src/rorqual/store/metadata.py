@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 
@@ -14,6 +15,7 @@ from rorqual.store.keys import Chain
 from rorqual.store.tier_executor import TierExecutor
 
 PATIENCE = 1.0  # Seconds, for a tier's answer.
+_COMMIT_SECONDS = 10.0  # A write may have to wait behind others.
 _RENEW_SECONDS = 60  # A conversation reads all its notes on every turn; renew them less often.
 _RENEWALS_REMEMBERED = 1 << 16
 _LARGE_BYTES = 1 << 17
@@ -47,6 +49,21 @@ class StoredMetadata:
         """Every tier that lacks the note gets it, and the others renew it."""
         self._keep(scope, name, value, retention, vital, self._erasures.permit(scope.tenant))
 
+    def commit(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
+        permit = self._erasures.permit(scope.tenant)
+        writes = [
+            executor.write(partial(_write, executor, scope, name, value, retention, permit), 0)
+            for executor in (self._executors if retention > 0 else ())
+        ]
+        wait(filter(None, writes), _COMMIT_SECONDS)
+        if not all(write and write.done() and write.result() for write in writes):
+            raise OverloadedError("the store takes no writes now, so this cannot be recorded")
+        self._keep(scope, name, value, retention, True, permit)
+
+    def forget(self, scope: Scope, name: bytes) -> None:
+        self._small.forget(scope, name)
+        self._large.forget(scope, name)
+
     def _read(self, scope: Scope, name: bytes, vital: bool) -> bytes | None:
         all_answered = True
         for executor in self._executors:
@@ -65,9 +82,7 @@ class StoredMetadata:
         key = hash((scope, name, retention))
 
         def write(executor: TierExecutor) -> None:
-            secret, allowed = executor.secret(scope.tenant), partial(executor.may_write, permit)
-            chain = None if secret is None else Chain.of_note(scope, name, secret)
-            if not (chain and executor.tier_io.save_note(chain, value, retention, vital, allowed)):
+            if not _write(executor, scope, name, value, retention, permit, vital):
                 self._renewed.pop(key, None)  # So that its next use tries again.
 
         with suppress(ErasedError), permit.hold():
@@ -91,6 +106,21 @@ class StoredMetadata:
         self._small.erase(selection)
         self._large.erase(selection)
         self._renewed.clear()
+
+
+def _write(
+    executor: TierExecutor,
+    scope: Scope,
+    name: bytes,
+    value: bytes,
+    retention: float,
+    permit: Permit,
+    vital: bool = True,
+) -> bool:
+    """Write a note to one tier or renew it, and say whether the tier has it now."""
+    secret, allowed = executor.secret(scope.tenant), partial(executor.may_write, permit)
+    chain = None if secret is None else Chain.of_note(scope, name, secret)
+    return bool(chain and executor.tier_io.save_note(chain, value, retention, vital, allowed))
 
 
 def _read(executor: TierExecutor, scope: Scope, name: bytes) -> bytes | None:

@@ -5,13 +5,14 @@ said in other words where that means the same. Only definitions that something r
 """
 
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rorqual.core.errors import RequestError
 from rorqual.structured_output.references import Located, References
+from rorqual.structured_output.unions import TaggedUnion, tagged_union
 
 Node = dict[str, Any]
 
@@ -48,6 +49,13 @@ _TAKE_SCHEMAS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
 _UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
 _IN_PLACE = {*_APPLICATORS, *_DEPENDENCIES, "if", "contains", "$dynamicRef", "$recursiveRef"}
 _OF_PARAMETERS = ("type", "properties", "required", "additionalProperties", "unevaluatedProperties")
+# Keywords that mean nothing in a schema of an older draft.
+_SINCE_2019 = (*_UNEVALUATED, "dependentRequired", "dependentSchemas")
+_TOO_NEW = {
+    "draft-04": (*_SINCE_2019, "if", "contains", "propertyNames"),
+    "draft-06": (*_SINCE_2019, "if"),
+    "draft-07": _SINCE_2019,
+}
 _NO_GRAMMAR = "no grammar can express it"
 
 
@@ -99,11 +107,19 @@ class Rewritten:
         self._names = {id(schema): "#"}  # Of the parts that are referred to.
         self._definitions: dict[str, Node | bool] = {}
         self._undefined: deque[tuple[str, Located]] = deque()
+        self._nodes: defaultdict[int, list[Node]] = defaultdict(list)  # By what they were made of.
+        self._unions: list[TaggedUnion] = []
+        draft = str(schema.get("$schema"))
+        self._too_new = next((new for name, new in _TOO_NEW.items() if name in draft), ())
         possible = _OF_PARAMETERS if lists_parameters(schema) else ("type",)
         self._root = self._object(Located(schema), possible if by_parameter else _SUBJECTS)
         while self._undefined:  # Not by recursion, since a chain of references may be long.
             name, target = self._undefined.popleft()
             self._definitions[name] = self._schema(target)
+        # In the branches themselves, since llguidance cannot add to a reference that is recursive.
+        for tag, branches in self._unions:
+            for node in (node for branch in branches for node in self._nodes[id(branch)]):
+                node["required"] = [*dict.fromkeys([*node.get("required", ()), tag])]
 
     @property
     def schema(self) -> Node:
@@ -115,6 +131,7 @@ class Rewritten:
 
     def _object(self, part: Located, possible: Container[str] = _SUBJECTS) -> Node:
         node: Node = {}
+        self._nodes[id(part.value)].append(node)
         conjuncts: list[Node] = []
         for keyword in filter(lambda each: _constrains(part.value, each), part.value):
             try:
@@ -124,7 +141,8 @@ class Rewritten:
                     node |= self._as_it_is(part, keyword)
                     continue
             except _LostError as lost:
-                self.losses.append(Loss(part.path, keyword, lost.reason, lost.invalid))
+                if keyword not in self._too_new:
+                    self.losses.append(Loss(part.path, keyword, lost.reason, lost.invalid))
                 continue
             conjuncts += others
             self.parts += [Part(other, part.path, keyword) for other in others]
@@ -163,6 +181,9 @@ class Rewritten:
             return list(self._limits_on_names(part.value[keyword]))
         if keyword in _DEPENDENCIES:
             return self._dependencies(part.child(keyword))
+        if keyword == "oneOf" and (union := tagged_union(part.value, self._references)):
+            self._unions.append(union)
+            return [{"anyOf": self._as_it_is(part, keyword)[keyword]}]
         if keyword == "oneOf" and "anyOf" in part.value:  # So that it can become an `anyOf` too.
             return [self._as_it_is(part, keyword)]
         return None

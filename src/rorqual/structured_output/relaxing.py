@@ -56,8 +56,8 @@ _Cut = tuple[_Cuts, str]
 
 def relax(rewritten: Rewritten, fault: Fault) -> str:
     """Relax a schema in place, and note its losses. Return the fault that is left, if one is."""
-    if not _is_curable(complaint := fault(rewritten.schema)):
-        return complaint
+    if not fault(rewritten.schema):
+        return ""
     remembered = cache(lambda text: fault(json.loads(text)))
 
     def fault_of(node: Node) -> str:
@@ -66,8 +66,9 @@ def relax(rewritten: Rewritten, fault: Fault) -> str:
 
     # Most faults show in one object by itself, which is far quicker to try than the whole.
     for part in rewritten.parts:
-        rewritten.losses += _relax_pattern(part, fault_of)
-    parts = [_Cuts(part) for part in rewritten.parts]
+        rewritten.losses += _relax_pattern(part, lambda node: remembered(json.dumps(node)))
+    # The earlier of two that clash is kept, and that should be a keyword as the caller wrote it.
+    parts = [_Cuts(part) for part in sorted(rewritten.parts, key=lambda p: bool(p.stands_for))]
     for each in parts:
         if cuts := _cuts([each], _OF_ONE_OBJECT):
             _search([cuts], partial(fault_of, each.part.node), 2 * len(cuts))
@@ -116,22 +117,24 @@ def _is_curable(complaint: str) -> bool:
 
 def _shallow(node: Node) -> Node:
     """Give an object's own keywords, with every schema in them left open."""
-    shallow = {
-        k: v for k, v in node.items() if k in (*_OF_ONE_OBJECT, "type", "pattern", "required")
-    }
+    shallow = {k: v for k, v in node.items() if k in (*_OF_ONE_OBJECT, "type", "required")}
     for keyword in node.keys() & {"properties", "patternProperties"}:
         shallow[keyword] = dict.fromkeys(node[keyword], True)
     return shallow | {"additionalProperties": node.get("additionalProperties") is not False}
 
 
 def _relax_pattern(part: Part, fault: Fault) -> Iterable[Loss]:
-    """Keep what can be kept of a pattern that is refused."""
+    """Keep what can be kept of a pattern that is refused. It goes before a format."""
     pattern = part.node.get("pattern")
-    if pattern and (complaint := fault({"type": "string", "pattern": pattern})):
+    if pattern and _is_curable(complaint := fault({"type": "string", "pattern": pattern})):
         part.node["pattern"] = looser = _without_look_around(pattern)
         if fault({"type": "string", "pattern": looser}):
             del part.node["pattern"]
         yield Loss(part.path, "pattern", complaint)
+    both: Node = {name: part.node[name] for name in ("pattern", "format") if name in part.node}
+    if len(both) == 2 and fault({"type": "string", **both}):
+        del part.node["format"]
+        yield Loss(part.path, "format", "no text has both the format and the pattern")
 
 
 def _without_look_around(pattern: str) -> str:

@@ -13,7 +13,7 @@ from rorqual.frontend.settings import Settings
 from rorqual.prompt.parts import ToolCall
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.chat_completions.response import ChatAdapter
-from rorqual.server.common.choices import Alternatives, ChoicesBody
+from rorqual.server.common.choices import ChoicesBody
 from rorqual.server.common.constraints import Constrained, OutputFormat
 from rorqual.server.common.content import (
     MAX_MESSAGES,
@@ -25,14 +25,15 @@ from rorqual.server.common.content import (
     required,
 )
 from rorqual.server.common.encoding import Json
-from rorqual.server.common.sampling import Count
+from rorqual.server.common.logprobs import Alternatives
+from rorqual.server.common.sampling import Limit
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
 from rorqual.server.parsing import parse
 
 
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
     history, body = parse(data, ChatHistory), parse(data, ChatBody)
-    settings, older = body.read(), history.has_functions
+    settings, older = body.read(pipeline), history.has_functions
     adapter = partial(ChatAdapter, pipeline, request_id, body, settings, has_functions=older)
     return ParsedRequest([history.conversation()], settings, adapter)
 
@@ -131,18 +132,22 @@ class ChatHistory(Constrained, kw_only=True):
 
 
 class ChatBody(ChoicesBody, kw_only=True):
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Limit | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     modalities: list[str] | None = None
+    echo: bool | None = None
 
-    def read(self) -> Settings:
+    def read(self, pipeline: Pipeline) -> Settings:
         if set(self.modalities or ()) - {"text"}:
             raise UnsupportedError("modalities", "output other than text")
+        if self.echo:
+            raise UnsupportedError("echo", "repeating a message in a chat's reply")
         if self.top_logprobs and self.logprobs is False:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         limit = self.max_completion_tokens
-        return self.settings(
+        return self.choices_settings(
+            pipeline,
             self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs or (0 if self.logprobs else None),
         )

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from rorqual.frontend.reply import Delta
 from rorqual.prompt.parts import CallArguments, CallStart, ToolCall
-from rorqual.server.common.choices import ChoicesAdapter, finite, token_name, written
+from rorqual.server.common.choices import ChoicesAdapter
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.logprobs import token_entry
 
 
 @dataclass(eq=False, repr=False)
@@ -31,6 +32,8 @@ class ChatAdapter(ChoicesAdapter):
             message["function_call"] = calls[0].get("function")
         elif calls:
             message["tool_calls"] = calls
+        if not self.streamed:
+            message |= {"refusal": None, "annotations": []}
         called_function = self.has_functions and delta.finish == "tool_calls"
         return {
             "index": delta.index,
@@ -53,20 +56,8 @@ class ChatAdapter(ChoicesAdapter):
             yield {"index": index} | entry
 
     def _logprobs(self, delta: Delta) -> Json:
-        stop_tokens = self.generation.replies[delta.index].request.stop_tokens
-        content = [
-            written(
-                self._entry(token.id, token.logprob)
-                | {"top_logprobs": [self._entry(*alternative) for alternative in token.top]}
-            )
-            for token in delta.tokens
-            if token.id not in stop_tokens  # It is no part of the content.
-        ]
+        content = [token_entry(token, self.tokenizer.pieces) for _, token in delta.text_tokens]
         return {"content": content, "refusal": None}
-
-    def _entry(self, token_id: int, logprob: float | None) -> Json:
-        piece = self.tokenizer.pieces[token_id]
-        return {"token": token_name(piece), "logprob": finite(logprob), "bytes": list(piece)}
 
 
 def _call(call: ToolCall) -> Json:

@@ -4,27 +4,19 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
-from msgspec import Meta
 
-from rorqual.core.request import MAX_TOP_LOGPROBS
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
 from rorqual.frontend.settings import Settings
 from rorqual.server.adapter import ApiAdapter
 from rorqual.server.common.encoding import Json, data_event, encode
-from rorqual.server.common.sampling import Count, SamplingBody
+from rorqual.server.common.logprobs import MAX_LOGPROBS
+from rorqual.server.common.sampling import SamplingBody
 from rorqual.server.errors import Failure, openai_error
-from rorqual.util.cancellation import checkpoint
-
-MAX_REPLIES = 256  # To one call: n times the number of prompts.
-# Each takes some 130 bytes until it is sent. A token's own counts, and so does each alternative.
-MAX_LOGPROBS = 2**21
-
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class StreamOptions(msgspec.Struct):
@@ -33,11 +25,18 @@ class StreamOptions(msgspec.Struct):
 
 class ChoicesBody(SamplingBody, kw_only=True):
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_REPLIES)] | None = None
-    max_tokens: Count | None = None
 
-    def settings(self, max_tokens: int | None, **more: Any) -> Settings:
-        return super().settings(max_tokens, n=self.n or 1, max_unread_logprobs=MAX_LOGPROBS, **more)
+    def choices_settings(
+        self, pipeline: Pipeline, max_tokens: int | None, logprobs: int | None, **more: Any
+    ) -> Settings:
+        return self.settings(
+            pipeline,
+            max_tokens,
+            several=True,
+            logprobs=self.n_probs or logprobs,
+            max_unread_logprobs=MAX_LOGPROBS,
+            **more,
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -112,22 +111,3 @@ class ChoicesAdapter(ApiAdapter):
             "prompt_cache_hit_tokens": usage.cached_tokens,
             "prompt_cache_miss_tokens": usage.prompt_tokens - usage.cached_tokens,
         }
-
-
-def written(value: object) -> msgspec.Raw:
-    """Encode one token's entry now. As objects, millions would take gigabytes, and the GIL."""
-    checkpoint()
-    return msgspec.Raw(encode(value))
-
-
-def finite(logprob: float | None) -> float:
-    """Write a token that cannot occur as -9999, as OpenAI does, since JSON has no infinity."""
-    return logprob if logprob is not None and logprob > -9999.0 else -9999.0
-
-
-def token_name(piece: bytes) -> str:
-    """Name a token. Part of a character is written as at OpenAI, so that it stays distinct."""
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

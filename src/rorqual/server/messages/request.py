@@ -13,8 +13,8 @@ from rorqual.frontend.settings import MAX_STOP_LENGTH, MAX_STOPS, Settings
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.constraints import Constrained, OutputFormat
 from rorqual.server.common.content import MAX_MESSAGES, ThinkingConfig, read_thinking, required
-from rorqual.server.common.encoding import Json
-from rorqual.server.common.sampling import Count, SamplingBody, check_ttl
+from rorqual.server.common.encoding import Json, encode
+from rorqual.server.common.sampling import SamplingBody, check_ttl
 from rorqual.server.messages.blocks import CacheControl, ContentBlock, ToolSpec, TurnReader
 from rorqual.server.messages.response import MessagesAdapter
 from rorqual.server.parsing import parse
@@ -23,21 +23,28 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
-    conversation, settings, streamed = _read(data)
+    conversation, settings, streamed = _read(pipeline, data)
     adapter = partial(MessagesAdapter, pipeline.model_name, request_id, streamed)
     return ParsedRequest([conversation], settings, adapter)
 
 
 def count_tokens(pipeline: Pipeline, data: bytes) -> Json:
-    conversation, settings, _ = _read(data)
+    conversation, settings, _ = _read(pipeline, data)
     return {"input_tokens": len(pipeline.tokenize(conversation, settings))}
 
 
-def _read(data: bytes) -> tuple[Conversation, Settings, bool]:
+def _read(pipeline: Pipeline, data: bytes) -> tuple[Conversation, Settings, bool]:
+    if b'"extra_params"' in data and (extra := parse(data, _Extra).extra_params):
+        data = encode(parse(data, dict[str, msgspec.Raw]) | extra)
     history, body = parse(data, MessagesHistory), parse(data, MessagesBody)
     history.check_cache_marks()
-    settings = replace(body.settings(body.max_tokens), stop=body.stop_sequences or body.stop)
+    settings = body.settings(pipeline, body.max_tokens)
+    settings = replace(settings, stop=body.stop_sequences or body.stop)
     return history.conversation(), settings, bool(body.stream)
+
+
+class _Extra(msgspec.Struct):
+    extra_params: dict[str, msgspec.Raw] | None = None  # llama.cpp's place for its own fields.
 
 
 class MessageParam(msgspec.Struct):
@@ -115,5 +122,4 @@ class MessagesHistory(Constrained, kw_only=True):
 
 
 class MessagesBody(SamplingBody, kw_only=True):
-    max_tokens: Count | None = None
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None

@@ -13,6 +13,13 @@ from rorqual.server.errors import Failure, anthropic_error
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "cm9ycXVhbA=="  # Clients keep only thinking that has one. It is never checked.
+_NO_STOP = dict.fromkeys(["stop_reason", "stop_sequence", "stop_details", "container"])
+# What a message's usage has beyond that of a `message_delta`.
+_TERMS = {
+    "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 0},
+    "service_tier": "standard",
+    "inference_geo": None,
+}
 
 
 class MessagesAdapter(ApiAdapter):
@@ -23,14 +30,15 @@ class MessagesAdapter(ApiAdapter):
             "type": "message",
             "role": "assistant",
             "model": model,
+            "diagnostics": None,
         }
         self._blocks = _Blocks()
         self._started = False
-        self._stop: Json = {"stop_reason": None, "stop_sequence": None}
+        self._stop: Json = _NO_STOP
 
     def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
         [reply] = replies
-        self._stop = _stop(reply)
+        self._stop = _NO_STOP | self._ending(reply)
         yield encode(self._message(list(filter(None, map(_block, reply.parts)))))
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
@@ -39,7 +47,7 @@ class MessagesAdapter(ApiAdapter):
         for part in delta.parts:
             events += self._blocks.add(part)
         if delta.finish:
-            self._stop = _stop(delta)
+            self._stop = _NO_STOP | self._ending(delta)
             events += self._blocks.close()
         return b"".join(map(named_event, events))
 
@@ -61,7 +69,17 @@ class MessagesAdapter(ApiAdapter):
             yield {"type": "message_start", "message": message}
 
     def _message(self, content: list[Json]) -> Json:
-        return self._envelope | {"content": content, **self._stop, "usage": self._usage()}
+        return self._envelope | {"content": content, **self._stop, "usage": self._usage() | _TERMS}
+
+    def _ending(self, last: Delta) -> Json:
+        assert last.finish
+        if last.finish == "stop" and last.stop_string is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        [reply], context = self.generation.replies, self.generation.service.info.max_context
+        is_full = len(reply.request.prompt) + reply.output_tokens >= context
+        if last.finish == "length" and is_full and reply.output_tokens != reply.request.max_tokens:
+            return {"stop_reason": "model_context_window_exceeded"}
+        return {"stop_reason": _STOP_REASONS[last.finish]}
 
     def _usage(self) -> Json:
         usage, [reply] = self.generation.usage(), self.generation.replies
@@ -71,6 +89,7 @@ class MessagesAdapter(ApiAdapter):
             "cache_creation_input_tokens": 0,  # Clients price these higher, and writing is free.
             "output_tokens": usage.output_tokens,
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+            "server_tool_use": None,
         }
 
 
@@ -139,16 +158,10 @@ def _thinking(text: str, signature: str) -> Json:
 
 
 def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": text, "citations": None}
 
 
 def _tool_use(call: ToolCall) -> Json:
     arguments = msgspec.Raw(call.arguments or "{}")  # As written, to the last digit.
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
-
-
-def _stop(last: Delta) -> Json:
-    assert last.finish
-    if last.finish == "stop" and last.stop_string is not None:
-        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-    return {"stop_reason": _STOP_REASONS[last.finish], "stop_sequence": None}
+    block = {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+    return block | {"caller": {"type": "direct"}}

@@ -38,6 +38,13 @@ class Item(msgspec.Struct, omit_defaults=True):
         return self.type == "item_reference" or (bare and self.id is not None)
 
     @property
+    def is_hosted(self) -> bool:
+        """Whether it is the work of a hosted tool, which the model is not offered."""
+        kind = self.type or ""
+        ours = kind.startswith(("function_call", "custom_tool_call", "tool_search_call"))
+        return not ours and (kind.endswith(("_call", "_call_output")) or kind.startswith("mcp_"))
+
+    @property
     def is_unfinished_text(self) -> bool:
         return self.role == "assistant" and self.status in ("in_progress", "incomplete")
 
@@ -67,8 +74,8 @@ class Item(msgspec.Struct, omit_defaults=True):
                 )
             case "current_time_reminder":
                 return Message("developer", f"The time is {self.current_time}.", path=path)
-            case kind if kind.endswith(("_call", "_call_output")) or kind.startswith("mcp_"):
-                return None  # The work of a hosted tool, which the model is not offered.
+            case _ if self.is_hosted:
+                return None
         raise UnsupportedError(f"{path}.type", f"items of type {self.type!r:.40}")
 
     def _call(self, path: str) -> ToolCall:

@@ -1,7 +1,7 @@
 """Writes a reply's parts as output items, and as the events that tell of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import msgspec
@@ -24,14 +24,17 @@ class Output:
     def history(self) -> list[Json]:
         """Give the items that a later turn builds on: all but a call that was cut off."""
         kept = (d for d in self._items if d.status == "completed" or not isinstance(d, _Call))
-        return [output.item() for output in kept]
+        return [output.stored() for output in kept]
 
-    def add(self, part: Part) -> Iterator[Json]:
+    def add(self, part: Part, logprobs: Sequence[msgspec.Raw] = ()) -> Iterator[Json]:
+        """Add a part. A text may come with the log-probabilities of its tokens."""
         match part:
             case Reasoning() | Text():
                 kind = _Reasoning if isinstance(part, Reasoning) else _Message
                 if not isinstance(self._open, kind):
                     yield from self._begin(kind(self._request_id, len(self._items)))
+                if isinstance(self._open, _Message):
+                    self._open.score(logprobs)
                 yield from self._items[-1].extend(part.text)
             case CallStart():
                 yield from self._begin(self._call_item(part.call))
@@ -80,6 +83,10 @@ class _OutputItem(ABC):
     def item(self) -> Json:
         return {"id": self._id, "status": self.status} | self.fields()
 
+    def stored(self) -> Json:
+        """Give the item as a later turn needs it."""
+        return self.item()
+
     def item_event(self, kind: str) -> Json:
         kind = f"response.output_item.{kind}"
         return {"type": kind, "output_index": self._index, "item": self.item()}
@@ -110,8 +117,6 @@ class _Prose(_OutputItem):
 
     part_type: ClassVar[str]
     item_fields: ClassVar[Json]
-    part_fields: ClassVar[Json] = {}
-    event_fields: ClassVar[Json] = {}
 
     def fields(self) -> Json:
         return self.item_fields | {"content": [self._part()] if self._pieces else []}
@@ -120,17 +125,17 @@ class _Prose(_OutputItem):
         yield self.event("content_part.added", content_index=0, part=self._part())
 
     def delta(self, text: str) -> Iterator[Json]:
-        yield self.event(
-            f"{self.part_type}.delta", content_index=0, delta=text, **self.event_fields
-        )
+        yield self.event(f"{self.part_type}.delta", content_index=0, delta=text)
 
     def end(self) -> Iterator[Json]:
-        kind = f"{self.part_type}.done"
-        yield self.event(kind, content_index=0, text=self.text, **self.event_fields)
+        yield self._done()
         yield self.event("content_part.done", content_index=0, part=self._part())
 
+    def _done(self) -> Json:
+        return self.event(f"{self.part_type}.done", content_index=0, text=self.text)
+
     def _part(self) -> Json:
-        return {"type": self.part_type, "text": self.text} | self.part_fields
+        return {"type": self.part_type, "text": self.text}
 
 
 class _Reasoning(_Prose):
@@ -143,8 +148,29 @@ class _Message(_Prose):
     id_prefix = "msg"
     part_type = "output_text"
     item_fields: ClassVar[Json] = {"type": "message", "role": "assistant"}
-    part_fields: ClassVar[Json] = {"annotations": []}
-    event_fields: ClassVar[Json] = {"logprobs": []}
+
+    def __init__(self, request_id: str, index: int) -> None:
+        super().__init__(request_id, index)
+        self._logprobs: list[msgspec.Raw] = []
+        self._latest: Sequence[msgspec.Raw] = ()
+
+    def score(self, logprobs: Sequence[msgspec.Raw]) -> None:
+        """Take the log-probabilities of the text that comes next."""
+        self._logprobs += logprobs
+        self._latest = logprobs
+
+    def stored(self) -> Json:
+        item = self.item()
+        return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
+
+    def delta(self, text: str) -> Iterator[Json]:
+        return (event | {"logprobs": self._latest} for event in super().delta(text))
+
+    def _done(self) -> Json:
+        return super()._done() | {"logprobs": self._logprobs.copy()}
+
+    def _part(self) -> Json:
+        return super()._part() | {"annotations": [], "logprobs": self._logprobs.copy()}
 
 
 class _Call(_OutputItem):
@@ -167,7 +193,8 @@ class _Call(_OutputItem):
         yield self.event(f"{self.item_type}_{self.field}.delta", delta=text)
 
     def end(self) -> Iterator[Json]:
-        yield self.event(f"{self.item_type}_{self.field}.done", **{self.field: self.text})
+        kind = f"{self.item_type}_{self.field}.done"
+        yield self.event(kind, name=self._call.name, **{self.field: self.text})
 
 
 class _CustomCall(_Call):

@@ -17,42 +17,51 @@ from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.constraints import Constrained, OutputFormat
 from rorqual.server.common.content import MAX_MESSAGES, ThinkingConfig, read_thinking, required
 from rorqual.server.common.encoding import Json, encode
-from rorqual.server.common.sampling import Count, SamplingBody
+from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives
+from rorqual.server.common.sampling import Limit, SamplingBody
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
 from rorqual.server.parsing import parse
+from rorqual.server.responses.echo import Echo
 from rorqual.server.responses.items import Item, read_items
 from rorqual.server.responses.output import Output
 from rorqual.server.responses.response import ResponsesAdapter
-from rorqual.server.responses.store import PackedInput, ResponseStore, inline_images
+from rorqual.server.responses.store import PackedRequest, ResponseStore, inline_images
 
 
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
     history, body = parse(data, ResponsesHistory), parse(data, ResponsesBody)
-    settings = body.read()
+    settings = body.read(pipeline)
     store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
     items = history.items(store)
     if body.store is not False and pipeline.processor.require_chat().images:
         items = inline_images(items, Downloads(pipeline.image_loader.hosts))
     conversation = history.conversation(store, items)
-    save = None
-    if body.store is not False:
-        if conversation.continue_final and items:  # So that a later turn joins the reply to it.
-            items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
-        save = partial(store.save, request_id, PackedInput.of(history.previous_response_id, items))
-    fixed = _echo(history, body, settings) | {
+    sampling = pipeline.processor.defaults.sampling_with(settings.sampling)
+    echo = parse(data, Echo).fields(sampling, settings.max_tokens, settings.logprobs)
+    own = {
         "id": f"resp_{request_id}",
         "object": "response",
         "created_at": int(time.time()),
         "model": pipeline.model_name,
         "system_fingerprint": pipeline.service.info.numerics_id,
+        "previous_response_id": history.previous_response_id,
     }
+    # Encoded once, and off the event loop.
+    echo = {name: msgspec.Raw(encode(value)) for name, value in echo.items()}
+    save = None
+    if body.store is not False:
+        if conversation.continue_final and items:  # So that a later turn joins the reply to it.
+            items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
+        packed = PackedRequest.of(history.previous_response_id, items, echo, own)
+        save = partial(store.save, request_id, packed)
     output = Output(request_id, any(tool.is_tool_search for tool in history.tools or ()))
-    adapter = partial(ResponsesAdapter, bool(body.stream), body.prewarm, fixed, output, save)
+    streamed, pieces = bool(body.stream), pipeline.processor.tokenizer.pieces
+    adapter = partial(ResponsesAdapter, streamed, body.prewarm, echo | own, output, save, pieces)
     return ParsedRequest([conversation], settings, adapter)
 
 
 def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
-    history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read()
+    history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read(pipeline)
     store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
     ids = pipeline.tokenize(history.conversation(store, history.items(store)), settings)
     return {"object": "response.input_tokens", "input_tokens": len(ids)}
@@ -131,40 +140,19 @@ class ResponsesHistory(Constrained, kw_only=True):
 
 
 class ResponsesBody(SamplingBody, kw_only=True):
-    max_output_tokens: Count | None = None
+    max_output_tokens: Limit | None = None
     store: bool | None = None
     background: bool | None = None
     include: list[str] | None = None
-    # These only come back in the response.
-    metadata: Json | None = None
-    tools: list[Json] | None = None
-    tool_choice: str | Json | None = None
-    reasoning: Json | None = None
-    text: Json | None = None
+    top_logprobs: Alternatives | None = None
 
-    def read(self) -> Settings:
+    def read(self, pipeline: Pipeline) -> Settings:
         if self.background:
             raise UnsupportedError("background", "responses in the background")
-        if "message.output_text.logprobs" in (self.include or ()):
-            raise UnsupportedError("include", "log-probabilities in Responses")
-        return self.settings(self.max_output_tokens)
-
-
-def _echo(history: ResponsesHistory, body: ResponsesBody, settings: Settings) -> Json:
-    """Give the fields that a response repeats of its request, encoded once, off the event loop."""
-    echo = {
-        "instructions": history.instructions,
-        "previous_response_id": history.previous_response_id,
-        "parallel_tool_calls": history.parallel_tool_calls is not False,
-        "tools": body.tools or [],
-        "tool_choice": body.tool_choice or "auto",
-        "reasoning": body.reasoning,
-        "text": body.text or {"format": {"type": "text"}},
-        "temperature": settings.sampling["temperature"],
-        "top_p": settings.sampling["top_p"],
-        "max_output_tokens": body.max_output_tokens,
-        "metadata": body.metadata or {},
-        "store": body.store is not False,
-        "truncation": "disabled",
-    }
-    return {name: msgspec.Raw(encode(value)) for name, value in echo.items()}
+        included = "message.output_text.logprobs" in (self.include or ())
+        return self.settings(
+            pipeline,
+            self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
+            logprobs=self.top_logprobs or self.n_probs or (0 if included else None),
+            max_unread_logprobs=MAX_LOGPROBS,
+        )

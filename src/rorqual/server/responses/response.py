@@ -2,13 +2,21 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
+from rorqual.core.errors import RequestError
 from rorqual.frontend.generation import Generation
+from rorqual.frontend.pieces import Pieces
 from rorqual.frontend.reply import Delta
+from rorqual.frontend.text_tokens import TextToken
+from rorqual.prompt.parts import Text
 from rorqual.server.adapter import ApiAdapter
 from rorqual.server.common.encoding import Json, encode, named_event
+from rorqual.server.common.logprobs import MAX_LOGPROBS, token_entry
 from rorqual.server.errors import Failure
 from rorqual.server.responses.output import Output
 
@@ -19,23 +27,33 @@ class ResponsesAdapter(ApiAdapter):
     prewarm: bool
     fixed: Json  # The response's fields that never change.
     output: Output
-    save: Callable[[list[Json]], None] | None  # It stores the output items.
+    save: Callable[[list[Json], Json], None] | None  # It takes the history's items, and `ending`.
+    pieces: Pieces
     generation: Generation
 
     def __post_init__(self) -> None:
         self._numbers = itertools.count()
         self._response: Json = self.fixed | {
             "status": "in_progress",
+            "completed_at": None,
             "error": None,
             "incomplete_details": None,
             "output": [],
             "usage": None,
         }
         self._status = "completed"  # Once it ends.
+        self._characters = 0  # Of text so far.
+        self._logprobs = 0  # So far, with their alternatives.
 
     def whole(self, replies: Sequence[Delta]) -> Iterator[bytes]:
         self._take(replies)
         yield encode(self._finish())
+
+    def work(self, delta: Delta) -> int:
+        """Count the log-probabilities too. The events that end a text repeat all of its own."""
+        ends_text = delta.finish or not all(isinstance(part, Text) for part in delta.parts)
+        new = sum(1 + len(token.top) for _, token in delta.text_tokens)
+        return len(delta.tokens) + new + (self._logprobs if ends_text else 0)
 
     def opening(self) -> bytes:
         return self._write([_lifecycle("created", self._response)]) + self.heartbeat()
@@ -56,19 +74,31 @@ class ResponsesAdapter(ApiAdapter):
 
     def _take(self, deltas: Sequence[Delta]) -> list[Json]:
         [delta] = deltas
-        events = [event for part in delta.parts for event in self.output.add(part)]
+        events: list[Json] = []
+        tokens = deque(delta.text_tokens)
+        for part in delta.parts:
+            self._characters += len(part.text) if isinstance(part, Text) else 0
+            events += self.output.add(part, list(self._entries(tokens)))
         if delta.finish == "length" and not self.prewarm:
             self._status = "incomplete"
         if delta.finish:
             events += self.output.close(self._status)
         return events
 
+    def _entries(self, tokens: deque[TextToken]) -> Iterator[msgspec.Raw]:
+        """Write those of the tokens that begin in the text so far."""
+        while tokens and tokens[0].offset < self._characters:
+            token = tokens.popleft().token
+            self._logprobs += 1 + len(token.top)
+            if self._logprobs > MAX_LOGPROBS:  # A response keeps them all until its end.
+                message = f"a response holds at most {MAX_LOGPROBS} log-probabilities"
+                raise RequestError(message, "top_logprobs")
+            yield token_entry(token, self.pieces)
+
     def _finish(self) -> Json:
         """Store the response and give it whole, so that the client's next turn cannot miss it."""
-        if self.save:
-            self.save(self.output.history())
         usage, whole = self.generation.usage(), self._status == "completed"
-        return self._response | {
+        ending = {
             "status": self._status,
             "completed_at": int(time.time()) if whole else None,
             "incomplete_details": None if whole else {"reason": "max_output_tokens"},
@@ -84,6 +114,9 @@ class ResponsesAdapter(ApiAdapter):
                 "total_tokens": usage.prompt_tokens + usage.output_tokens,
             },
         }
+        if self.save:
+            self.save(self.output.history(), ending)
+        return self._response | ending
 
     def _write(self, events: Iterable[Json]) -> bytes:
         return b"".join([named_event(e | {"sequence_number": next(self._numbers)}) for e in events])

@@ -1,15 +1,20 @@
-"""Stores responses, for `previous_response_id` and item references.
+"""Stores responses, to be fetched, continued, and named by item references.
 
 Each is a metadata entry with its own items and the id of the response before it. Clients that send
 their whole history every time have it stored too, so long inputs are kept in runs named by their
 content. Either way, a conversation takes room in proportion to its length. Reading renews it all.
+
+What only a fetch needs, such as tools and log-probabilities, is in entries of its own, which are
+named by their content too. An entry never changes, and other servers may hold it in memory. So a
+response is deleted by a tombstone, and its items stay for the later responses that build on them.
 """
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 import msgspec
 from blake3 import blake3
@@ -22,7 +27,7 @@ from rorqual.images.data_urls import data_url, is_data_url
 from rorqual.images.fetching import Downloads, check_total_size
 from rorqual.server.common.content import ContentPart, ImageUrl
 from rorqual.server.common.encoding import Json, encode
-from rorqual.server.errors import MissingError
+from rorqual.server.errors import HttpError, MissingError
 from rorqual.server.responses.items import Item
 from rorqual.store.erasure import Permit
 from rorqual.util.units import format_size
@@ -30,6 +35,8 @@ from rorqual.util.units import format_size
 MAX_READ_BYTES = 64 * 2**20  # By one request, whose few bytes could otherwise name any amount.
 
 _RESPONSE, _RUN = "response/1:", "response-items/1:"  # Another layout takes another number.
+_FIELDS, _TOMBSTONE, _DELETED = "response-fields/1:", "response-tombstone/1:", "response-deleted/1:"
+_TOMBSTONE_SECONDS = 10 * 365 * 24 * 3600  # Later responses may keep renewing what it hides.
 _RUN_ITEMS = 16
 _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{1,64})")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_[0-9]+")
@@ -39,26 +46,35 @@ class _Stored(msgspec.Struct):
     previous: str | None
     runs: list[str]  # The digests of the input's first items.
     input: list[Item]  # The rest of it.
-    output: list[Item]
+    output: msgspec.Raw  # The items that a later turn builds on.
+    # Release 0.1.0 wrote neither of these.
+    own: Json = {}  # The response's small fields.
+    fields: list[str] = []  # The digests of objects that hold the others.
 
 
 @dataclass(frozen=True, slots=True)
-class PackedInput:
-    """This is a request's input, encoded beforehand since `save` runs on the event loop."""
+class PackedRequest:
+    """This is what is stored of a request, encoded beforehand since `save` runs on the loop."""
 
     previous: str | None
     runs: Sequence[tuple[str, bytes]]
     rest: bytes
+    echo: tuple[str, bytes]
+    own: Json
 
     @classmethod
-    def of(cls, previous: str | None, items: Sequence[Item]) -> "PackedInput":
+    def of(cls, previous: str | None, items: Sequence[Item], echo: Json, own: Json) -> Self:
         whole = len(items) - len(items) % _RUN_ITEMS
-        runs = [encode(items[at : at + _RUN_ITEMS]) for at in range(0, whole, _RUN_ITEMS)]
-        return cls(previous, [(blake3(r).hexdigest(), r) for r in runs], encode(items[whole:]))
+        runs = [_named(items[at : at + _RUN_ITEMS]) for at in range(0, whole, _RUN_ITEMS)]
+        return cls(previous, runs, encode(items[whole:]), _named(echo), own)
+
+
+def _named(value: object) -> tuple[str, bytes]:
+    return blake3(data := encode(value)).hexdigest(), data
 
 
 _decode_response = msgspec.json.Decoder(_Stored).decode
-_decode_run = msgspec.json.Decoder(list[Item]).decode
+_decode_items = msgspec.json.Decoder(list[Item]).decode
 
 
 class ResponseStore:
@@ -71,53 +87,123 @@ class ResponseStore:
         self.permit = permit or Permit()
         self._bytes_read = 0
 
-    def save(self, request_id: str, input_: PackedInput, output: list[Json]) -> None:
+    def save(self, request_id: str, request: PackedRequest, history: list[Json], end: Json) -> None:
+        """Store a response, given its items for later turns and the fields that it ended with."""
+        own, fields = request.own | end, [request.echo]
+        if (output := own.pop("output")) != history:
+            fields.append(_named({"output": output}))
         stored = {
-            "previous": input_.previous,
-            "runs": [digest for digest, _ in input_.runs],
-            "input": msgspec.Raw(input_.rest),
-            "output": output,
+            "previous": request.previous,
+            "runs": [digest for digest, _ in request.runs],
+            "input": msgspec.Raw(request.rest),
+            "output": history,
+            "own": own,
+            "fields": [digest for digest, _ in fields],
         }
         with suppress(ErasedError), self.permit.hold():
-            for digest, run in input_.runs:
+            for digest, run in request.runs:
                 self._put(_RUN + digest, run)
+            for digest, value in fields:
+                self._put(_FIELDS + digest, value)
             self._put(_RESPONSE + request_id, encode(stored))
 
     def history(self, response_id: str | None) -> list[Item]:
         """Give every item up to the end of that response."""
+        if not response_id:
+            return []
         missing = MissingError("previous_response_id", "previous_response_not_found")
-        newest_first: list[list[Item]] = []
-        while response_id:
-            stored = self._find(_RESPONSE_ID, response_id, missing)
-            runs = [_decode_run(self._get(_RUN + name, missing)) for name in reversed(stored.runs)]
-            newest_first += [stored.output, stored.input, *runs]
-            response_id = stored.previous
-        return [item for items in reversed(newest_first) for item in items]
+        chain = list(self._chain(self._key(_RESPONSE_ID, response_id, missing), missing))
+        return [
+            item
+            for _, stored in reversed(chain)
+            for item in (*self._input(stored, missing), *_decode_items(stored.output))
+        ]
 
     def item(self, item_id: str, path: str) -> Item:
         missing = MissingError(path, "item_not_found")
-        for item in self._find(_ITEM_ID, item_id, missing).output:
+        stored = self._stored(self._key(_ITEM_ID, item_id, missing), missing)
+        for item in _decode_items(stored.output):
             if item.id == item_id:
                 return item
         raise missing
 
-    def _find(self, form: re.Pattern[str], id_: str, missing: MissingError) -> _Stored:
-        if not (match := form.fullmatch(id_)):
-            raise missing
-        return _decode_response(self._get(_RESPONSE + match[1], missing))
+    def response(self, response_id: str) -> Json:
+        """Give those of a response's fields that are stored."""
+        missing = _not_found()
+        stored = self._stored(self._key(_RESPONSE_ID, response_id, missing), missing)
+        response = {"previous_response_id": stored.previous, **stored.own}
+        response["output"] = msgspec.json.decode(stored.output)
+        for digest in stored.fields:  # Later turns do not renew these, so they may have expired.
+            response |= msgspec.json.decode(self._get(_FIELDS + digest, missing) or b"{}")
+        return response
 
-    def _get(self, name: str, missing: MissingError) -> bytes:
-        value = self._metadata.get(self._scope, name.encode(), self._retention, vital=True)
-        if not value:
+    def inputs(self, response_id: str) -> Iterator[tuple[str, Item]]:
+        """Give the items before a response's output, each with a name for its place."""
+        missing = _not_found()
+        last = self._key(_RESPONSE_ID, response_id, missing)
+        for key, stored in reversed(list(self._chain(last, missing))):
+            if key == last or not self._get(_TOMBSTONE + key, missing):
+                items = self._input(stored, missing)
+                items += [] if key == last else _decode_items(stored.output)
+                yield from ((f"item_{key}_in{n}", item) for n, item in enumerate(items))
+
+    def delete(self, response_id: str) -> None:
+        """Delete a response, and wait until every server that shares the store can tell."""
+        missing = _not_found()
+        key = self._key(_RESPONSE_ID, response_id, missing)
+        if not (value := self._get(_RESPONSE + key, missing)):
             raise missing
-        self._bytes_read += len(value)
+        retention = self._retention and _TOMBSTONE_SECONDS
+        with self.permit.hold():
+            self._metadata.commit(self._scope, (_TOMBSTONE + key).encode(), b"deleted", retention)
+            # Without a tier, the tombstone may be evicted. So the entry must lose its name too.
+            self._put(_DELETED + key, value)
+            self._metadata.forget(self._scope, (_RESPONSE + key).encode())
+
+    def _key(self, form: re.Pattern[str], id_: str, missing: RequestError) -> str:
+        """Give the key of the response that an id belongs to, unless that was deleted."""
+        if not (match := form.fullmatch(id_)) or self._get(_TOMBSTONE + match[1], missing):
+            raise missing
+        return match[1]
+
+    def _chain(self, key: str, missing: RequestError) -> Iterator[tuple[str, _Stored]]:
+        """Give a response, and then each one before it, deleted or not."""
+        yield key, (stored := self._stored(key, missing))
+        while stored.previous:
+            key = stored.previous.removeprefix("resp_")
+            yield key, (stored := self._stored(key, missing, (_RESPONSE, _DELETED)))
+
+    def _stored(
+        self, key: str, missing: RequestError, kinds: Sequence[str] = (_RESPONSE,)
+    ) -> _Stored:
+        for kind in kinds:
+            if value := self._get(kind + key, missing):
+                return _decode_response(value)
+        raise missing
+
+    def _input(self, stored: _Stored, missing: RequestError) -> list[Item]:
+        items = []
+        for digest in stored.runs:
+            if not (run := self._get(_RUN + digest, missing)):
+                raise missing
+            items += _decode_items(run)
+        return items + stored.input
+
+    def _get(self, name: str, missing: RequestError) -> bytes | None:
+        value = self._metadata.get(self._scope, name.encode(), self._retention, vital=True)
+        self._bytes_read += len(value or b"")
         if self._bytes_read > MAX_READ_BYTES:
-            limit, field = format_size(MAX_READ_BYTES), missing.field
+            limit, field = format_size(MAX_READ_BYTES), missing.field or "id"
             raise RequestError(f"{field}: the stored responses named come to over {limit}", field)
         return value
 
     def _put(self, name: str, value: bytes) -> None:
         self._metadata.put(self._scope, name.encode(), value, self._retention, vital=True)
+
+
+def _not_found() -> HttpError:
+    message = "no response has this id; it was not stored, has expired or was deleted"
+    return HttpError(404, "response_not_found", message)
 
 
 def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
