@@ -140,9 +140,11 @@ def test_a_history_from_another_model_is_fitted_to_the_template():
     assert shown[2:] == [
         "developer<|message|>Acacia\nAlder\n// \ntype pick = 1<|end|>",
         "user<|message|>Go.<|end|>",
-        "user<|message|><tool_response>\nStray\n</tool_response><|end|>",
+        "assistant to=functions.unknown<|channel|>commentary json<|message|>{}<|call|>",
+        "functions.unknown to=assistant<|channel|>commentary<|message|>Stray<|end|>",
         "user<|message|><system_message>\nFir\n</system_message><|end|>",
-        "assistant<|channel|>analysis<|message|>Hm.\n\nOn it.<|end|>",
+        "assistant<|channel|>analysis<|message|>Hm.<|end|>",
+        "assistant<|channel|>commentary<|message|>On it.<|end|>",
         'assistant to=functions.read<|channel|>commentary json<|message|>{"path": "Ash"}<|call|>',
         "functions.read to=assistant<|channel|>commentary<|message|>Cedar<|end|>",
         "assistant to=functions.edit<|channel|>commentary json<|message|>{}<|call|>",

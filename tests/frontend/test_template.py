@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 from rorqual.core.errors import RequestError, StartupError
 from rorqual.frontend.conversation import Conversation, Message
 from rorqual.frontend.templates.chat_format import ChatFormat
-from rorqual.frontend.templates.template import ChatTemplate, find_template
+from rorqual.frontend.templates.template import ChatTemplate, find_templates
+from rorqual.frontend.text_processor import TextProcessor
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.util.cancellation import CancelScope
-from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
+from tests.checkpoints import CHAT_TEMPLATE, GRANITE_MOE, SMOLLM2_135M, write_tokenizer
+from tests.frontend.families import QWEN
+from tests.frontend.talk import READ, Talk
 from tests.scripted import real_processor
 
 INDENTING = ChatTemplate("{{ value | tojson(indent=4) }}", {})
@@ -125,14 +128,32 @@ def test_a_template_that_does_not_parse_stops_the_start():
         ChatTemplate("a\n{% for %}", {})
 
 
-def test_where_a_template_is_found(tmp_path):
-    assert find_template(tmp_path) is None
-    named = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
-    for stored, expected in (("S", "S"), (named, "D"), (named[:1], None)):
+def test_where_templates_are_found(tmp_path):
+    assert find_templates(tmp_path) == {}
+    both = {"default": "D", "tool_use": "T"}
+    named = [{"name": name, "template": source} for name, source in both.items()]
+    for stored, expected in (("S", {"default": "S"}), (named, both), (both, both)):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": stored}))
-        assert find_template(tmp_path) == expected
+        assert find_templates(tmp_path) == expected
     (tmp_path / "chat_template.jinja").write_text("F")
-    assert find_template(tmp_path) == "F"
+    assert find_templates(tmp_path) == {"default": "F"}
+
+
+@pytest.mark.parametrize("in_files", [True, False])
+def test_a_request_with_tools_takes_the_template_that_transformers_does(in_files, tmp_path):
+    from transformers import AutoTokenizer
+
+    write_tokenizer(tmp_path, 320)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    theirs.chat_template = {"default": CHAT_TEMPLATE, "tool_use": QWEN, "rag": "R"}
+    (tmp_path / "chat_template.jinja").unlink()
+    theirs.save_pretrained(tmp_path, save_jinja_files=in_files)
+    talk = Talk(processor=TextProcessor.load(tmp_path, {}, {}))
+    function = {"name": READ.name, "description": READ.description, "parameters": READ.schema}
+    for tools, shown in (([], None), ([READ], [{"type": "function", "function": function}])):
+        assert talk.text([Message("user", "Hi")], tools=tools) == theirs.apply_chat_template(
+            [{"role": "user", "content": "Hi"}], shown, add_generation_prompt=True, tokenize=False
+        )
 
 
 @pytest.mark.slow

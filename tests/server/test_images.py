@@ -115,21 +115,38 @@ def test_slow_downloads_hold_up_no_other_request(chat_api, host):
             release.set()
 
 
+BAD = [
+    (saved(ONE)[:200], "the image is damaged"),
+    (b"%PDF-1.7", "not PNG, JPEG, GIF or WebP"),
+    (saved(drawn(70_000, 1)), "too large at 70000x1"),
+    ("data:image/png;base64,@@@@", "not valid base64"),
+    ("cat.png", "must be data:, or http"),
+    ("", "no data or URL"),
+]
+
+
+def test_a_bad_image_that_cannot_be_taken_back_gets_a_placeholder(api, service):
+    for source, _ in BAD:
+        bad, later = parts("Look:", image_part(source)), [assistant("No."), user(parts(ONE))]
+        for history in ([user(bad)], [user("Hi"), CALL, result("c1", bad)]):
+            api.ask(*history, *later)
+            assert "Look:\n[Unsupported Image]" in service.prompt_text()
+            assert len(service.requests[-1].images) == 1
+    api.ask(user("Hi"), assistant(parts(ONE)), user("And?"))
+    assert "[Unsupported Content]" in service.prompt_text()
+
+
+def test_the_oldest_of_too_many_images_make_way(chat_api, service, monkeypatch):
+    monkeypatch.setattr("rorqual.frontend.images.MAX_IMAGES", 2)
+    chat_api.ask(user(parts(ONE, ONE)), assistant("Two."), user(parts(ONE)))
+    assert service.prompt_text().count("[Unsupported Image]") == 2
+    assert len(service.requests[-1].images) == 1
+
+
 def test_a_bad_image_gets_a_400_that_says_where_and_why(api, service):
-    for source, complaint in [
-        (saved(ONE)[:200], "the image is damaged"),
-        (b"%PDF-1.7", "not PNG, JPEG, GIF or WebP"),
-        (saved(drawn(70_000, 1)), "too large at 70000x1"),
-        ("data:image/png;base64,@@@@", "not valid base64"),
-        ("cat.png", "must be data:, or http"),
-        ("", "no data or URL"),
-    ]:
-        content = parts("Look:", image_part(source))
-        for history in ([user(content)], [user("Hi"), CALL, result("c1", content)]):
-            with pytest.raises(api.sdk.BadRequestError, match=rf"t\[1\]: .*{complaint}"):
-                api.ask(*history)
-    with pytest.raises(api.sdk.BadRequestError, match="images in an assistant's message"):
-        api.ask(user("Hi"), assistant(parts(ONE)), user("And?"))
+    for source, complaint in BAD:
+        with pytest.raises(api.sdk.BadRequestError, match=rf"t\[1\]: .*{complaint}"):
+            api.ask(user(parts("Look:", image_part(source))))
     assert not service.requests
 
 

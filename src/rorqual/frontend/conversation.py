@@ -84,11 +84,12 @@ class ToolChoice:
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
-    """An attachment is an image as the client sent it."""
+    """An attachment is an image as the client sent it, or content that no model here can read."""
 
     url: str  # To fetch, or a data URL. Empty if the client gave neither.
     coarse: bool = False
     path: str = field(default="", compare=False)
+    unreadable: str = ""  # What it is, if it is no image.
 
 
 # Treat these two as frozen. A request may make thousands, and freezing makes that far slower.

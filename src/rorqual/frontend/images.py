@@ -2,8 +2,9 @@
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from blake3 import blake3
 
@@ -19,6 +20,7 @@ from rorqual.util.lru import ScopedLru
 
 MAX_IMAGES = 512
 
+_DROPPED_AT_ONCE = 64
 _PLACE = re.compile(rf"\n?{IMAGE}\n?")  # Parts are joined by newlines, but only text needs them.
 _SIZE = struct.Struct("<II")
 
@@ -40,28 +42,42 @@ class ImageLoader:
         metadata: ScopedMetadata,
         limit: int,
     ) -> Conversation:
-        """Turn the attachments into images. This may wait for the store and for downloads."""
+        """Turn the attachments into images. This may wait for the store and for downloads.
+
+        One that cannot be shown is refused only if its sender can take it back. The others come
+        again with every turn, so they get a placeholder.
+        """
         attachments = [each for message in conversation.messages for each in message.attachments]
         if not attachments:
             return conversation
-        if not layout:
-            return _rewritten(conversation, _without_images)
-        if len(attachments) > MAX_IMAGES:
-            path = attachments[MAX_IMAGES].path
+        new = {id(each) for message in _revocable(conversation) for each in message.attachments}
+        # The oldest make way, many at once, so that the prefix seldom changes.
+        excess = max(len(attachments) - MAX_IMAGES, 0)
+        dropped = min(excess + -excess % _DROPPED_AT_ONCE, len(attachments) - len(new))
+        if excess > dropped:
+            path = attachments[dropped + MAX_IMAGES].path
             raise RequestError(f"{path}: a request may hold {MAX_IMAGES} images at most", path)
 
         downloads, images, rows = Downloads(self.hosts), list[Image](), 0
-        for attachment in attachments:
+        shown: list[Image | str] = [_placeholder(each) for each in attachments]
+        for place, attachment in enumerate(attachments[dropped:], dropped):
             if rows > 2 * limit:  # An exact count is not worth decoding the rest for.
                 raise ContextOverflowError(rows * len(attachments) // len(images), limit)
+            if attachment.unreadable or not layout:
+                if id(attachment) in new:
+                    what = attachment.unreadable or "images: its model reads only text"
+                    raise UnsupportedError(attachment.path, what)
+                continue
             try:
-                images.append(self._read(attachment, metadata, downloads))
+                shown[place] = image = self._read(attachment, metadata, downloads)
             except RequestError as error:
-                raise RequestError(f"{attachment.path}: {error}", attachment.path) from None
-            rows += layout.spell(images[-1]).count(layout.token)
-        tags = (IMAGE + image.digest.hex() for image in images)
-        tagged = _rewritten(conversation, lambda m: _PLACE.sub(lambda _: next(tags), m.content))
-        return replace(tagged, images={image.digest.hex(): image for image in images})
+                if id(attachment) in new:
+                    raise RequestError(f"{attachment.path}: {error}", attachment.path) from None
+                continue
+            images.append(image)
+            rows += layout.spell(image).count(layout.token)
+        by_digest = {image.digest.hex(): image for image in images}
+        return replace(conversation, messages=_placed(conversation, iter(shown)), images=by_digest)
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         self._by_url.erase(selects)
@@ -91,18 +107,25 @@ def _examine(file: bytes, coarse: bool, metadata: ScopedMetadata) -> Image:
     return Image(file=file, coarse=coarse, digest=digest, width=width, height=height)
 
 
-def _without_images(message: Message) -> str:
-    """Refuse a user's image. A tool's gets a placeholder, since it comes back every turn."""
-    if message.role != "tool":
-        raise UnsupportedError(message.attachments[0].path, "images: its model reads only text")
-    return message.content.replace(IMAGE, "[Unsupported Image]")
+def _revocable(conversation: Conversation) -> Sequence[Message]:
+    """Give the messages that await an answer, unless they come with a tool's result."""
+    messages = conversation.messages[: -1 if conversation.continue_final else None]
+    last = list(takewhile(lambda message: message.role != "assistant", reversed(messages)))
+    return () if any(message.role == "tool" for message in last) else last
 
 
-def _rewritten(conversation: Conversation, content: Callable[[Message], str]) -> Conversation:
-    messages = [
-        replace(message, content=content(message), attachments=())
+def _placeholder(attachment: Attachment) -> str:
+    return "[Unsupported Content]" if attachment.unreadable else "[Unsupported Image]"
+
+
+def _placed(conversation: Conversation, shown: Iterator[Image | str]) -> list[Message]:
+    def spell(place: re.Match[str]) -> str:
+        each = next(shown)
+        return place[0].replace(IMAGE, each) if isinstance(each, str) else IMAGE + each.digest.hex()
+
+    return [
+        replace(message, content=_PLACE.sub(spell, message.content), attachments=())
         if message.attachments
         else message
         for message in conversation.messages
     ]
-    return replace(conversation, messages=messages)

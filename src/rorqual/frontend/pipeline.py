@@ -116,7 +116,9 @@ class Pipeline:
         """Give the ids that `prepare` would submit, even well beyond the context."""
         access = self._prompt_access(settings or Settings())
         with access.permit.hold():
-            prompt = self._render(chat, self._scoped_metadata(access), self.max_counted_tokens)
+            prompt = self._render(
+                chat, self._scoped_metadata(access, chat), self.max_counted_tokens
+            )
         return prompt.encoded.ids.tolist()
 
     @property
@@ -132,7 +134,7 @@ class Pipeline:
     def erase(self, selects: Callable[[str], bool]) -> None:
         """Forget all that the front end has cached for the selected tenants."""
         caches = self._absent, self._histories, self._hints, self.miss_detector, self.image_loader
-        for cache in (*caches, self.processor.chat):
+        for cache in (*caches, self.processor.chat, self.processor.tool_chat):
             if cache is not None:
                 cache.erase(selects)
 
@@ -148,8 +150,8 @@ class Pipeline:
         return _Rendered(prompt, ReplySpec(NO_MARKUP), text_grammar(format_) if format_ else None)
 
     def _render_chat(self, conversation: Conversation, access: CacheAccess) -> _Rendered:
-        chat, metadata = self.processor.require_chat(), self._scoped_metadata(access)
-        limit = self.service.info.max_context
+        chat, limit = self.processor.chat_for(conversation), self.service.info.max_context
+        metadata = self._scoped_metadata(access, conversation)
         prompt = self._render(conversation, metadata, limit)
         self._check_length(prompt.encoded.ids)
         spec, grammar = reply_spec(prompt, chat)
@@ -176,12 +178,12 @@ class Pipeline:
         )
 
     def _render(self, given: Conversation, metadata: ScopedMetadata, limit: int) -> ChatPrompt:
-        chat = self.processor.require_chat()
+        chat = self.processor.chat_for(given)
         loaded = self.image_loader.load(given, chat.image_layout, metadata, limit)
         return render_chat(loaded, chat, self.rules, metadata, self._histories, limit, self.clock())
 
-    def _scoped_metadata(self, access: CacheAccess) -> ScopedMetadata:
-        template = self.processor.require_chat().template
+    def _scoped_metadata(self, access: CacheAccess, conversation: Conversation) -> ScopedMetadata:
+        template = self.processor.chat_for(conversation).template
         model = digest(digest(b"", self.service.info.numerics_id), template.source)
         return ScopedMetadata(self.metadata, self._absent, access.scope, access.retention, model)
 

@@ -11,7 +11,7 @@ from rorqual.frontend.settings import Defaults
 from rorqual.frontend.templates.chat_format import ChatFormat
 from rorqual.frontend.templates.deepseek import DeepSeekTemplate, is_deepseek_v41
 from rorqual.frontend.templates.normalise import normalise
-from rorqual.frontend.templates.template import find_template
+from rorqual.frontend.templates.template import find_templates
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.images.layout import ImageLayout
 from rorqual.util.files import read_text
@@ -22,6 +22,7 @@ class TextProcessor:
     tokenizer: Tokenizer
     chat: ChatFormat | None
     defaults: Defaults
+    tool_chat: ChatFormat | None = None  # For requests with tools, if it has a template for them.
 
     @classmethod
     def load(
@@ -33,8 +34,14 @@ class TextProcessor:
         images: ImageLayout | None = None,
     ) -> "TextProcessor":
         tokenizer = Tokenizer.load(folder)
-        source = read_text(chat_template) if chat_template else find_template(folder)
-        return cls.build(tokenizer, source, config, generation_config, images)
+        named = {"default": read_text(chat_template)} if chat_template else find_templates(folder)
+        source, for_tools = named.get("default") or named.get("tool_use"), named.get("tool_use")
+        built = cls.build(tokenizer, source, config, generation_config, images)
+        if not for_tools or for_tools == source:
+            return built
+        chat = ChatFormat(for_tools, tokenizer, images)
+        stops = chat.stop_tokens(built.defaults.stop_tokens)
+        return replace(built, tool_chat=chat, defaults=replace(built.defaults, stop_tokens=stops))
 
     @classmethod
     def build(
@@ -59,7 +66,10 @@ class TextProcessor:
 
     def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
         """Tokenise a conversation of text, without the rules that keep prefixes stable."""
-        return self.require_chat().encode(normalise(conversation), limit).ids.tolist()
+        return self.chat_for(conversation).encode(normalise(conversation), limit).ids.tolist()
+
+    def chat_for(self, conversation: Conversation) -> ChatFormat:
+        return self.tool_chat if self.tool_chat and conversation.tools else self.require_chat()
 
     def require_chat(self) -> ChatFormat:
         if self.chat is None:

@@ -16,15 +16,17 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def data_url(base64: str) -> str:
+def data_url(base64: str, media_type: str = "") -> str:
     """Make a data URL. Some clients put a whole URL where only its data belongs."""
-    return base64 if is_data_url(base64) else f"data:;base64,{base64}"
+    return base64 if is_data_url(base64) else f"data:{media_type};base64,{base64}"
 
 
 def read_data_url(url: str) -> bytes:
     """Decode a data URL, even with line breaks, percent escapes or lost padding."""
     head, _, data = url.encode(errors="replace").partition(b",")
     if not head.lower().endswith(b"base64"):
+        if head.lower().startswith((b"data:text/", b"data:application/")):
+            return b"".join(_unquoted(data))
         raise RequestError("an image's data URL must have the form data:image/png;base64,DATA")
     digits = b"".join(_unquoted(data)).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:

@@ -103,9 +103,10 @@ class MissDetector:
             return Comparison(ExpectedHit(), self.recent, scope, new, None)
         nearest, *_ = ranked = sorted(common, key=lambda each: -common[each])
         reusable, divergence, extends = common[nearest], None, None
+        is_first = all(each.role != "assistant" for each in prompt.conversation.messages)
         if reusable == len(nearest.fingerprint.ids):
             extends = nearest.fingerprint
-        elif old := _retold([each.fingerprint for each in ranked], new, reusable):
+        elif old := _retold([each.fingerprint for each in ranked], new, reusable, is_first):
             token = _common(old.ids, new.ids)
             cause, where = explain(old, new, token, prompt.conversation, tokenizer)
             lost = min(len(old.ids), len(new.ids)) - reusable
@@ -146,7 +147,7 @@ def _common(old: Sequence[int], new: Sequence[int]) -> int:
 
 
 def _retold(
-    candidates: list[PromptFingerprint], new: PromptFingerprint, token: int
+    candidates: list[PromptFingerprint], new: PromptFingerprint, token: int, is_first: bool
 ) -> PromptFingerprint | None:
     """Find the earlier turn of `new`, among those that it follows for the most messages."""
     places = {
@@ -154,10 +155,12 @@ def _retold(
     }
     place = max(places.values())
     own = (old for old in candidates if places[old] == place)
-    return next((old for old in own if _is_retold(old, new, place, token)), None)
+    return next((old for old in own if _is_retold(old, new, place, token, is_first)), None)
 
 
-def _is_retold(old: PromptFingerprint, new: PromptFingerprint, place: int, token: int) -> bool:
+def _is_retold(
+    old: PromptFingerprint, new: PromptFingerprint, place: int, token: int, is_first: bool
+) -> bool:
     """Whether `new` goes on to say again what `old` said, and is not merely another request."""
     if min(len(old.ids), len(new.ids)) <= token:
         return False
@@ -166,7 +169,8 @@ def _is_retold(old: PromptFingerprint, new: PromptFingerprint, place: int, token
     if place == len(old.messages) - 1 and old.answered:
         return True  # The reply came back changed.
     asked = old.messages.meanings[place + 1 : len(old.messages) - old.answered]
-    if asked and {*asked} <= {*new.messages.meanings[place:]}:
+    # Two chats may well begin with the same greeting, so a first turn must share more than that.
+    if asked and not is_first and {*asked} <= {*new.messages.meanings[place:]}:
         return True
     earlier, later = _phrases(old.ids[token:]), _phrases(new.ids[token:])
     shared = np.count_nonzero(np.isin(later, earlier))

@@ -14,13 +14,13 @@ from rorqual.frontend.markup import Markup
 from rorqual.frontend.reply_parser import Start
 from rorqual.frontend.templates import convention, harmony
 from rorqual.frontend.templates.control import MARK, ControlTokens, Segment, random_word, unmark
-from rorqual.frontend.templates.gemma4 import Gemma4Template
 from rorqual.frontend.templates.images import ImageFormat
+from rorqual.frontend.templates.mended import mended
 from rorqual.frontend.templates.template import ChatTemplate, Clock, Template
 from rorqual.frontend.templates.traits import ANSWER, FOLLOW_UP, QUESTION, Traits, try_render
 from rorqual.frontend.templates.variables import Tagged, Turns, VariableBuilder, insert_tag
 from rorqual.frontend.tokenizer import Tokenizer
-from rorqual.frontend.tool_parsers import GEMMA4, HARMONY
+from rorqual.frontend.tool_parsers import HARMONY
 from rorqual.frontend.tool_parsers.harmony import END
 from rorqual.images.layout import ImageLayout
 from rorqual.util.lru import ScopedLru
@@ -75,7 +75,7 @@ class ChatFormat:
             template = ChatTemplate(template, tokenizer.named)
         self.tokenizer = tokenizer
         self.traits = Traits.probe(template)
-        self.template = Gemma4Template(template) if self.traits.tool_parser is GEMMA4 else template
+        self.template = mended(template, self.traits)
         self.images = images and ImageFormat(images, self.template, tokenizer)
         in_replies = (*self.traits.tool_parser.markup, *(self.traits.thinking or ()))
         self.markup = Markup(tokenizer.added, in_replies)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rorqual.frontend.templates import convention
 from rorqual.frontend.templates.control import Segment
 from rorqual.frontend.tool_parsers.harmony import ASSISTANT, CHANNEL, END
 from rorqual.frontend.tool_parsers.json_text import dump_json
@@ -45,36 +44,26 @@ def split_turns(segments: Sequence[Segment]) -> list[Segment]:
 def _messages(messages: Sequence[Json]) -> Iterator[Json]:
     """Put each call in a message of its own, before its result, as the template requires."""
     waiting: list[Json] = []
-    called = False
     for message in messages:
         if message["role"] != "tool":
             yield from waiting
             waiting = []
         if message["role"] == "assistant":
             first, *waiting = _assistant(message)
-            called = "tool_calls" in first
             yield first
-        elif message["role"] != "tool":
-            yield message
-        elif called:
+        else:
             yield message
             if waiting:
                 yield waiting.pop(0)
-        else:
-            yield {"role": "user", "content": convention.result(message["content"])}
     yield from waiting
 
 
 def _assistant(message: Json) -> list[Json]:
     calls, text = message.get("tool_calls"), message["content"]
-    thoughts = [message.get("reasoning_content")]
-    if calls:  # The template takes reasoning or text before a call, and shows either as reasoning.
-        thoughts.append(text)
-        turns = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-    else:
-        turns = [{"role": "assistant", "content": text}]
-    if thinking := "\n\n".join(filter(None, thoughts)):
-        turns[0]["thinking"] = thinking
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls or ()]
+    turns = turns or [{"role": "assistant"}]
+    thinking = message.get("reasoning_content")
+    turns[0] |= {"content": text} | ({"thinking": thinking} if thinking else {})
     return turns
 
 

@@ -51,8 +51,12 @@ class ChatTemplate:
             raise StartupError(
                 f"the chat template is invalid at line {error.lineno}: {error.message}"
             ) from None
-        # Templates of vision models may pass over, in silence, content that is not a list.
         self._needs_parts = False
+        self._no_tools: list[object] | None = None
+        if not (self._shows("Bittern") or self._shows(_as_parts("Bittern"))):
+            self._no_tools = []  # Those for use with tools loop over them, unasked.
+            self._no_tools = [] if self._shows("Bittern") else None
+        # Templates of vision models may pass over, in silence, content that is not a list.
         self._needs_parts = not self._shows("Bittern") and self._shows(_as_parts("Bittern"))
 
     def render(self, variables: Mapping[str, Any], clock: Clock = datetime.now) -> str:
@@ -62,8 +66,9 @@ class ChatTemplate:
             variables = {**variables, "messages": messages}
         try:
             return self._template.render(
-                {"tools": None, "documents": None}
+                {"documents": None}
                 | dict(variables)
+                | {"tools": variables.get("tools") or self._no_tools}
                 | self._named_tokens
                 | {"strftime_now": lambda pattern: clock().strftime(pattern)}
             )
@@ -80,17 +85,23 @@ class ChatTemplate:
         return False
 
 
-def find_template(folder: Path) -> str | None:
-    """Give the source of a checkpoint's template, if it has one."""
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+def find_templates(folder: Path) -> dict[str, str]:
+    """Give the sources of a checkpoint's templates by name. Files replace those of its config."""
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates/tool_use.jinja",
+    }
+    if found := {name: read_text(path) for name, path in files.items() if path.exists()}:
+        return found
     holder = read_object(folder / "chat_template.json")  # An image processor's, in older folders.
-    source = (holder or read_object(folder / "tokenizer_config.json")).get("chat_template")
-    for entry in source if isinstance(source, list) else ():
-        match entry:
-            case {"name": "default", "template": str(default)}:
-                return default
-    return source if isinstance(source, str) else None
+    match (holder or read_object(folder / "tokenizer_config.json")).get("chat_template"):
+        case str(source):
+            found = {"default": source}
+        case dict(named):
+            found = named
+        case list(entries):
+            found = {str(e.get("name")): e.get("template", "") for e in entries if type(e) is dict}
+    return {name: found[name] for name in files if isinstance(found.get(name), str)}
 
 
 class _GenerationTag(Extension):

@@ -29,6 +29,7 @@ ANSWER = {"role": "assistant", "content": "Capybara"}
 FOLLOW_UP = {"role": "user", "content": "Dugong"}
 _NOTICE = {"role": "system", "content": "Echidna"}
 _RESULT = {"role": "tool", "content": "Fulmar", "name": "gannet", "tool_call_id": "call00000"}
+_EMPTY = {"content": ""}
 _ARGUMENTS = {"ibex": "Jackal", "kudu": 7}
 _CALL = {
     "id": "call00000",
@@ -63,6 +64,11 @@ class Traits:
     calls_per_turn: float
     results: bool
     reasoning: bool  # It takes reasoning in a field of its own.
+    text_beside_calls: bool = True
+    stray_results: bool = True  # It shows a result that follows no call.
+    needs_question: bool = False  # The user must speak first.
+    alternates: bool = False  # An answer must follow each of the user's turns, and only those.
+    empty_turns: bool = True
     no_think: bool = False  # Only `NO_THINK` in the system text switches its reasoning off.
     efforts: Mapping[str, str] = field(default_factory=dict)  # Its names for those it refuses.
 
@@ -89,21 +95,32 @@ class Traits:
         )
         # Gemma's lets one pass at the end, and refuses the turn after it.
         notice = show(SYSTEM, QUESTION, ANSWER, FOLLOW_UP, _NOTICE, ANSWER, FOLLOW_UP)
+        in_place = 0 <= notice.find("Aardvark") < notice.find("Dugong") < notice.find("Echidna")
+        # Some drop their own system text once there is any other, however late.
+        before = show(QUESTION).partition("Bittern")[0]
+        keeps_default = show(QUESTION, ANSWER, _NOTICE, FOLLOW_UP).startswith(before)
         # Mistral Nemo's shows the system text only while the user has the last word.
         in_a_loop = tool_parser and show(SYSTEM, QUESTION, _calling(1), _RESULT, tools=True)
+        stray = show(QUESTION, ANSWER, _RESULT, tools=bool(tool_parser))
+        spoken_call = show(QUESTION, _calling(1) | ANSWER, _RESULT, tools=True)
         thinking = next((each for each in THINKING if each.closer in template.source), None)
         has_switch = try_render(template, [QUESTION], enable_thinking=False) != show(QUESTION)
         return cls(
             tool_parser=tool_parser or deepseek or HERMES,
             thinking=thinking,
             system="Aardvark" in (in_a_loop or show(SYSTEM, QUESTION)),
-            later_system=0 <= notice.find("Aardvark") < notice.find("Dugong") < notice.find("Echi"),
+            later_system=keeps_default and in_place,
             developer="'developer'" in template.source or '"developer"' in template.source,
             repeated_roles=bool(show(QUESTION, FOLLOW_UP)),
             tools=tool_parser is not None,
             calls_per_turn=float("inf") if calls[1] > 1 else calls[0],
             results="Fulmar" in with_result,
             reasoning="reasoning_content" in template.source,
+            text_beside_calls=not calls[0] or "Capybara" in spoken_call.partition("Jackal")[0],
+            stray_results="Fulmar" in stray and stray.count("Capybara") == 1,
+            needs_question=_needs_question(template, tools=bool(tool_parser)),
+            alternates=not show(QUESTION, ANSWER, ANSWER, FOLLOW_UP),
+            empty_turns=bool(show(QUESTION | _EMPTY, ANSWER | _EMPTY, FOLLOW_UP)),
             no_think=NO_THINK in template.source and not has_switch,
             efforts=_find_efforts(template),
         )
@@ -121,6 +138,8 @@ _HARMONY = Traits(
     calls_per_turn=float("inf"),
     results=True,
     reasoning=True,
+    text_beside_calls=False,
+    stray_results=False,
 )
 
 
@@ -140,6 +159,17 @@ def try_render(
         if tools:
             return ""
         return try_render(template, messages, tools=True, open_reply=open_reply, **settings)
+
+
+def _needs_question(template: Template, tools: bool) -> bool:
+    """Say if the template refuses an assistant that speaks first, or shows it as someone else."""
+
+    def opening(*messages: Json) -> str:
+        before, found, _ = try_render(template, messages, tools=tools).partition(ANSWER["content"])
+        return found and before[-8:]
+
+    is_alike = opening(ANSWER, FOLLOW_UP) == opening(QUESTION, ANSWER, FOLLOW_UP)
+    return not (is_alike and opening(ANSWER) and try_render(template, [SYSTEM], tools=tools))
 
 
 def _find_efforts(template: Template) -> dict[str, str]:

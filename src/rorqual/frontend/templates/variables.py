@@ -8,6 +8,7 @@ from rorqual.frontend.conversation import Conversation, JsonSchema, Message, Too
 from rorqual.frontend.templates import convention
 from rorqual.frontend.templates.normalise import arguments_of
 from rorqual.frontend.templates.traits import NO_THINK, Json, Traits
+from rorqual.prompt.parts import ToolCall
 from rorqual.util.cancellation import checkpoint
 
 
@@ -48,6 +49,7 @@ class VariableBuilder:
         self._calls = 0
         self._unanswered: list[Json] = []  # What the next results say of their calls, last first.
         self._joinable = False  # The last message was made a user's, and may take in more.
+        self._is_asked = False  # The user has spoken, and only calls and results have followed.
 
     def opening(self, conversation: Conversation) -> Json:
         """Give all the variables, with the messages before the assistant's first."""
@@ -64,6 +66,9 @@ class VariableBuilder:
             role, text = texts.pop(0) if texts else ("system", "")
             texts.insert(0, (role, _paragraphs(text, NO_THINK)))
         self._add_system(texts)
+        first_role = next((m.role for m in conversation.messages[len(system) :][:1]), None)
+        if self._traits.needs_question and first_role != "user" and not self._is_asked:
+            self._add({"role": "user", "content": ""})
         for message in takewhile(_is_not_assistant, conversation.messages[len(system) :]):
             self._add_other(message)
         return (
@@ -81,10 +86,12 @@ class VariableBuilder:
         first: int = 0,
     ) -> Turns:
         """Lay out the turns, reusing those of `earlier` before the assistant's message `first`."""
-        self._messages, counts = [], {}
+        self._messages, self._joinable, counts = [], False, {}
         if earlier and first in earlier.counts:
             kept, self._calls = earlier.counts[first]
             self._messages = earlier.messages[:kept]
+            spoken = (each["role"] for each in reversed(self._messages) if _is_spoken(each))
+            self._is_asked = next(spoken, "user" if self._is_asked else None) == "user"
             counts = {place: count for place, count in earlier.counts.items() if place < first}
         else:
             first = len(list(takewhile(_is_not_assistant, messages)))
@@ -115,20 +122,22 @@ class VariableBuilder:
         if message.role == "tool":
             if not traits.results:
                 return self._add_as_user(convention.result(text))
+            if not (self._unanswered or traits.stray_results):
+                calls = [ToolCall("", convention.UNKNOWN_TOOL, "{}")]
+                self._add_assistant(Message("assistant", "", tool_calls=calls), None)
             fields = self._unanswered.pop() if self._unanswered else {"tool_call_id": "call99999"}
         elif message.role == "user":
-            if not traits.repeated_roles and self._last_role() in ("user", "tool"):
+            if not traits.repeated_roles and self._last_role() == "user":
                 return self._add_as_user(text)
         elif not traits.later_system:
             return self._add_as_user(convention.later_system(text))
         return self._add({"role": self._role(message), "content": text, **fields})
 
     def _add_as_user(self, text: str) -> None:
-        must_join = not self._traits.repeated_roles and self._last_role() in ("user", "tool")
-        if must_join or self._joinable:
+        if self._joinable or (not self._traits.repeated_roles and self._last_role() == "user"):
             self._messages[-1]["content"] += "\n\n" + text
         else:
-            self._messages.append({"role": "user", "content": text})
+            self._add({"role": "user", "content": text})
         self._joinable = True
 
     def _add_assistant(self, message: Message, tagged: Tagged | None) -> None:
@@ -172,6 +181,14 @@ class VariableBuilder:
         return text
 
     def _add(self, message: Json) -> None:
+        """Append a message, after any empty turn that the template wants before it."""
+        if _is_spoken(message):
+            role = message["role"]
+            if self._traits.alternates and self._is_asked == (role == "user"):
+                self._add({"role": "assistant" if self._is_asked else "user", "content": ""})
+            if not (self._traits.empty_turns or message["content"].strip()):
+                message["content"] = convention.NOTHING[role]
+            self._is_asked = role == "user"
         self._messages.append(message)
         self._joinable = False
 
@@ -206,6 +223,11 @@ class VariableBuilder:
 
 def is_system(message: Message) -> bool:
     return message.role in ("system", "developer")
+
+
+def _is_spoken(message: Json) -> bool:
+    """Say if it is the user's or an answer. Templates that count turns count only these."""
+    return message["role"] in ("user", "assistant") and "tool_calls" not in message
 
 
 def _is_not_assistant(message: Message) -> bool:

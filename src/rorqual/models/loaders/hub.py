@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 _GENERATION = "generation_config.json"
 _ESSENTIAL = ("config.json", "tokenizer_config.json", "tokenizer.json")
-DESCRIPTION = (*_ESSENTIAL, _GENERATION, "chat_template.jinja", "special_tokens_map.json")
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, "special_tokens_map.json")
 
 
 def fetch_description(repo: str) -> Path:

@@ -1,12 +1,17 @@
 """Reads the content of messages alike, so that every API gives the same tokens."""
 
+import json
+import mimetypes
 from collections.abc import Sequence
+from contextlib import suppress
+from email.message import Message
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from rorqual.core.errors import RequestError, UnsupportedError
+from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import IMAGE, Attachment, Effort, Role
+from rorqual.images.data_urls import data_url, is_data_url, read_data_url
 from rorqual.server.common.encoding import Json, encode
 
 T = TypeVar("T")
@@ -28,6 +33,11 @@ class ImageUrl(msgspec.Struct, omit_defaults=True):
     detail: str | None = None
 
 
+class File(msgspec.Struct, omit_defaults=True):
+    file_data: str | None = None
+    filename: str | None = None
+
+
 class ContentPart(msgspec.Struct, omit_defaults=True):
     """This is one part of a message's content, in either of OpenAI's APIs."""
 
@@ -36,6 +46,10 @@ class ContentPart(msgspec.Struct, omit_defaults=True):
     refusal: str | None = None
     image_url: str | ImageUrl | None = None
     detail: str | None = None
+    file: File | None = None  # Chat Completions nests what Responses has in the next three.
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
 
     @property
     def image(self) -> ImageUrl | None:
@@ -70,7 +84,8 @@ def required(value: T | None, path: str) -> T:
 
 def read_content(content: str | list[ContentPart] | Json | None, role: Role, path: str) -> Content:
     if isinstance(content, list):
-        return Content.of([_piece(part, role, f"{path}[{n}]") for n, part in enumerate(content)])
+        parts = (_pieces(part, role, f"{path}[{n}]") for n, part in enumerate(content))
+        return Content.of([piece for pieces in parts for piece in pieces])
     if content is None and role in ("assistant", "tool"):
         return Content("")
     return Content(as_text(required(content, path)))
@@ -85,19 +100,32 @@ def as_text(value: Any) -> str:
 
 def attachment(url: str | None, role: Role, path: str, detail: str | None = None) -> Attachment:
     if role == "assistant":
-        raise UnsupportedError(path, "images in an assistant's message")
+        return Attachment("", path=path, unreadable="images in an assistant's message")
     return Attachment(url or "", detail == "low", path)
 
 
-def stand_in(kind: str, role: Role, path: str) -> str:
-    """Give a placeholder for a tool's content that no model here can read, or refuse a user's.
+def unreadable(kind: str, path: str) -> Attachment:
+    return Attachment("", path=path, unreadable=f"content of type {kind[:40]!r}")
 
-    A user can take back a file. What a tool returned is sent again on every turn, so to refuse it
-    would end the conversation.
-    """
-    if role != "tool":
-        raise UnsupportedError(path, f"content of type {kind[:40]!r}")
-    return "[Unsupported Content]"
+
+def read_file(data: str | None, name: str | None, role: Role, path: str) -> list[Piece]:
+    """Read a file, given as a data URL or in base64, as text under its name or as an image."""
+    header = Message()
+    header["Content-Type"] = (url := data_url(data or "")).partition(",")[0][5:300]
+    stated = url[5:6] not in ";," and header.get_content_type() != "application/octet-stream"
+    kind = header.get_content_type() if stated else mimetypes.guess_type(name or "")[0] or ""
+    if kind.startswith("image/") and "xml" not in kind:
+        return [attachment(url, role, path)]
+    if data and kind != "application/pdf":
+        with suppress(RequestError, ValueError, LookupError):
+            content = read_data_url(url)
+            charset = header.get_content_charset("utf-8")
+            text = content.decode(json.detect_encoding(content) if charset == "utf-8" else charset)
+            if "\0" not in text and not text.startswith("%PDF-"):
+                return [*filter(None, [name]), text.replace("\r\n", "\n")]
+        if kind.startswith("text/"):
+            return [Attachment("", path=path, unreadable="text that is not in its stated encoding")]
+    return [unreadable(kind if data and kind else "file", path)]
 
 
 def read_thinking(
@@ -110,11 +138,15 @@ def read_thinking(
     return (None if effort is None else effort != "none"), level
 
 
-def _piece(part: ContentPart, role: Role, path: str) -> Piece:
+def _pieces(part: ContentPart, role: Role, path: str) -> list[Piece]:
     if part.type == "refusal":
-        return part.refusal or ""
+        return [part.refusal or ""]
     if part.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-        return required(part.text, f"{path}.text")
+        return [required(part.text, f"{path}.text")]
     if image := part.image:
-        return attachment(image.url, role, path, image.detail)
-    return stand_in(part.type, role, path)
+        return [attachment(image.url, role, path, image.detail)]
+    if part.type in ("file", "input_file"):
+        file = part.file or part
+        inline = part.file_url if is_data_url(part.file_url or "") else None
+        return read_file(file.file_data or inline, file.filename, role, path)
+    return [unreadable(part.type, path)]

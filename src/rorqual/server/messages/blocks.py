@@ -9,7 +9,15 @@ from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Message, Role, Tool
 from rorqual.images.data_urls import data_url
 from rorqual.prompt.parts import ToolCall
-from rorqual.server.common.content import Content, Piece, as_text, attachment, required, stand_in
+from rorqual.server.common.content import (
+    Content,
+    Piece,
+    as_text,
+    attachment,
+    read_file,
+    required,
+    unreadable,
+)
 from rorqual.server.common.encoding import Json
 
 # What only Anthropic's own servers can read, or have done. The text around it still makes sense.
@@ -52,6 +60,7 @@ class ToolChange(msgspec.Struct):
 
 class Source(msgspec.Struct):
     type: str | None = None
+    media_type: str | None = None
     data: str | None = None
     url: str | None = None
     content: "str | list[ContentBlock] | None" = None
@@ -147,9 +156,11 @@ def _pieces(block: ContentBlock, role: Role, path: str) -> list[Piece]:
             return _titled(block, [text])
         case ContentBlock(type="document", source=Source(type="content", content=content)):
             return _titled(block, _inner_pieces(content, role, f"{path}.source.content"))
+        case ContentBlock(type="document", source=Source(type="base64", data=str(data)) as source):
+            return read_file(data_url(data, source.media_type or ""), block.title, role, path)
         case ContentBlock(type="search_result"):
             return _titled(block, _inner_pieces(block.content, role, f"{path}.content"))
-    return [stand_in(block.type, role, path)]
+    return [unreadable(block.type, path)]
 
 
 def _inner_pieces(content: Given, role: Role, path: str) -> list[Piece]:

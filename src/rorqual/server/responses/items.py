@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rorqual.core.errors import UnsupportedError
-from rorqual.frontend.conversation import Message
+from rorqual.frontend.conversation import IMAGE, Attachment, Message
 from rorqual.prompt.parts import ToolCall
 from rorqual.server.common.content import ContentPart, as_text, read_content, required
 from rorqual.server.common.encoding import Json
@@ -76,7 +75,8 @@ class Item(msgspec.Struct, omit_defaults=True):
                 return Message("developer", f"The time is {self.current_time}.", path=path)
             case _ if self.is_hosted:
                 return None
-        raise UnsupportedError(f"{path}.type", f"items of type {self.type!r:.40}")
+        unknown = Attachment("", path=f"{path}.type", unreadable=f"items of type {self.type!r:.40}")
+        return Message("user", IMAGE, path=path, attachments=[unknown])
 
     def _call(self, path: str) -> ToolCall:
         custom = self.type == "custom_tool_call"

@@ -207,8 +207,15 @@ def _not_found() -> HttpError:
 
 
 def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
-    """Replace the items' image URLs by data URLs."""
+    """Replace the items' image URLs by data URLs.
+
+    One that fails is refused if it can be taken back, and is otherwise left for a placeholder.
+    """
     size = 0
+    others = (n for n, item in enumerate(items) if item.role in (None, "assistant"))
+    settled = max(others, default=-1)
+    if settled >= 0 and items[settled].output is not None:
+        settled = len(items)
 
     def inline(url: str) -> str:
         """Fetch one image. Each part gets a copy, so a file counts as often as it is named."""
@@ -221,17 +228,21 @@ def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
     for index, item in enumerate(items):
         field = "content" if item.role else "output"
         if isinstance(parts := getattr(item, field), list):
-            path = f"input[{index}].{field}"
-            parts = [_inlined(part, inline, f"{path}[{n}]") for n, part in enumerate(parts)]
+            path = f"input[{index}].{field}" if index > settled else None
+            parts = [
+                _inlined(part, inline, path and f"{path}[{n}]") for n, part in enumerate(parts)
+            ]
             item = replace(item, **{field: parts})
         inlined.append(item)
     return inlined
 
 
-def _inlined(part: ContentPart, inline: Callable[[str], str], path: str) -> ContentPart:
+def _inlined(part: ContentPart, inline: Callable[[str], str], path: str | None) -> ContentPart:
     if not (image := part.image) or not image.url or is_data_url(url := image.url.strip()):
         return part
     try:
         return replace(part, image_url=ImageUrl(inline(url), image.detail))
     except RequestError as error:
+        if path is None:
+            return replace(part, image_url=None)
         raise RequestError(f"{path}: {error}", path) from None

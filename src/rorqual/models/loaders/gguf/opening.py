@@ -37,9 +37,7 @@ class Gguf:
             vocabulary = text.GgufTokenizer.read(metadata)
             if len(vocabulary.tokens) > self.config["vocab_size"]:
                 raise ValueError("its tokenizer has more tokens than its embedding has rows")
-            self.folder = _text_folder(
-                file, lambda: vocabulary.files(metadata.get("tokenizer.chat_template"))
-            )
+            self.folder = _text_folder(file, lambda: vocabulary.files(_templates(metadata)))
         except ValueError as error:
             raise StartupError(f"{path}: {error}") from None
         self.generation_config: dict[str, Any] = {"eos_token_id": vocabulary.end_ids} | {
@@ -102,3 +100,11 @@ def _is_sound(folder: Path) -> bool:
 
 def _digest(contents: list[str]) -> str:
     return blake3("\0".join(contents).encode()).hexdigest()
+
+
+def _templates(metadata: Mapping[str, object]) -> object:
+    """Give the chat template, or both by name if there is another for requests with tools."""
+    default, for_tools = (
+        metadata.get(f"tokenizer.chat_template{end}") for end in ("", ".tool_use")
+    )
+    return {"default": default, "tool_use": for_tools} if for_tools else default
