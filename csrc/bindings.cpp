@@ -68,7 +68,7 @@ Chunk to_chunk(nb::handle c) {
           field<std::vector<std::pair<int, int>>>(c, "image_spans")};
 }
 
-std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, size_t end_op) {
+Order to_order(nb::handle step) {
   std::vector<Chunk> chunks;
   for (nb::handle c : step.attr("chunks")) chunks.push_back(to_chunk(c));
   std::vector<LogitsRequest> reads;
@@ -78,10 +78,12 @@ std::shared_ptr<Step> launch(Runner& runner, nb::handle step, size_t first_op, s
                      field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
                      field<bool>(r, "keep_logits"), field<bool>(r, "masked")});
   }
-  return runner.launch(
-      {std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
-       field<Copies>(step, "window_copies"), field<Copies>(step, "recurrent_copies")},
-      first_op, end_op);
+  return {std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
+          field<Copies>(step, "window_copies"), field<Copies>(step, "recurrent_copies")};
+}
+
+std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
+  return runner.launch(to_order(step));
 }
 
 void allow(Step& step, const std::vector<nb::bytes>& given) {
@@ -123,6 +125,16 @@ nb::list emitted(const Step& step) {
     all.append(nb::bytearray(floats.data(), floats.size() * sizeof(float)));
   }
   return all;
+}
+
+nb::list run_in_slices(Runner& runner, nb::handle given, double seconds) {
+  Order order = to_order(given);
+  std::shared_ptr<Step> step;
+  {
+    WithoutGil released;
+    step = runner.run_in_slices(std::move(order), seconds);
+  }
+  return emitted(*step);
 }
 
 nb::ndarray<nb::numpy, uint8_t> view_pages(const Pages& pages) {
@@ -303,6 +315,7 @@ NB_MODULE(_native, m) {
       .def("add", ops::add, "out"_a, "x"_a, "y"_a.none(), "scale"_a)
       .def("soft_cap", ops::soft_cap)
       .def("clamp", ops::clamp)
+      .def("concatenate", ops::concatenate)
       .def("multiaxis_rotary", ops::multiaxis_rotary)
       .def("columns", ops::columns)
       .def("position_scales", ops::position_scales)
@@ -337,7 +350,8 @@ NB_MODULE(_native, m) {
       .def(nb::init<const Program&, std::shared_ptr<Machine>, std::shared_ptr<Pages>,
                     std::shared_ptr<Pages>, std::shared_ptr<Pages>>(),
            "program"_a, "machine"_a, "pages"_a, "window_pages"_a, "recurrent"_a = nb::none())
-      .def("launch", launch, "step"_a, "first_op"_a = 0, "end_op"_a = SIZE_MAX)
+      .def("launch", launch)
+      .def("run_in_slices", run_in_slices)
       .def("serve_others", &Runner::serve_others)
       .def("finish", &Runner::finish, nb::call_guard<WithoutGil>());
 }

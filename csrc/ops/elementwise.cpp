@@ -53,6 +53,15 @@ void clamp(Program& program, RowsRef out, RowsRef x, float least, float most) {
   });
 }
 
+void concatenate(Program& program, RowsRef out, RowsRef x, RowsRef y) {
+  check_floats(program, {x, y});
+  require(x->width + y->width == out->width, "concatenate: the shapes differ");
+  append_row_wise(program, out, [=](const Pass&, int row, float* values) {
+    float* rest = std::copy_n(x->floats(row), x->width, values);
+    std::fill(std::copy_n(y->floats(row), y->width, rest), values + out->stride, 0.0f);
+  });
+}
+
 void columns(Program& program, RowsRef out, RowsRef x, int first) {
   check_floats(program, {x});
   require(0 <= first && first <= x->width - out->width, "columns: the shapes differ");

@@ -2,6 +2,9 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <span>
+
 namespace rorqual {
 namespace {
 
@@ -132,6 +135,43 @@ void Pool::submit(std::shared_ptr<Job> job) {
     jobs_.push_back(std::move(job));
   }
   submitted_.notify_all();
+}
+
+void Pool::run_in_slices(const Job& job, double seconds) {
+  struct alignas(64) Share {
+    std::atomic<int> next;
+    int end;
+  };
+  const size_t count = job.phases_.size();
+  std::vector<Share> all(count * size_);
+  const auto shares_of = [&](size_t phase) { return std::span(all).subspan(phase * size_, size_); };
+  for (size_t i = 0; i < all.size(); ++i) {
+    const int64_t tasks = job.phases_[i / size_].tasks, thread = i % size_;
+    all[i].next = tasks * thread / size_;
+    all[i].end = tasks * (thread + 1) / size_;
+  }
+  const auto is_taken = [](const Share& share) { return share.next >= share.end; };
+
+  for (size_t first = 0; first < count;) {
+    const auto slice = std::make_shared<Job>();
+    std::atomic<bool> late = false;  // Once a phase has been left unfinished, no later one begins.
+    Job::Clock::time_point began;
+    slice->add(1, [&](int) { began = Job::Clock::now(); });
+    for (size_t p = first; p < count; ++p) {
+      slice->add(size_, [&, p](int own) {
+        for (int other = 0; other < size_ && !late; ++other) {
+          Share& share = shares_of(p)[(own + other) % size_];
+          for (int task; !late && (task = share.next++) < share.end;) {
+            job.phases_[p].run(task);
+            if (Job::Clock::now() - began >= std::chrono::duration<double>(seconds)) late = true;
+          }
+        }
+      });
+    }
+    submit(slice);
+    slice->wait();
+    while (first < count && std::ranges::all_of(shares_of(first), is_taken)) ++first;
+  }
 }
 
 void Pool::work(int thread) {

@@ -73,6 +73,9 @@ class Pool {
 
   int threads() const { return size_; }
   void submit(std::shared_ptr<Job> job);
+  // Runs a long job's tasks as several jobs of about so many seconds, so that others come between.
+  // It blocks until all are done, and rethrows what a task threw.
+  void run_in_slices(const Job& job, double seconds);
 
  private:
   void work(int thread);

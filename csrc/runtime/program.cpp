@@ -88,7 +88,7 @@ void Runner::finish() {
   }
 }
 
-std::shared_ptr<Step> Runner::launch(Order order, size_t first_op, size_t end_op) {
+std::shared_ptr<Step> Runner::schedule(Order order) const {
   const auto step = std::make_shared<StepWithPasses>(
       std::move(order.chunks), std::move(order.reads), program_.limits, previous_);
   const int threads = machine_->pool.threads();
@@ -114,12 +114,23 @@ std::shared_ptr<Step> Runner::launch(Order order, size_t first_op, size_t end_op
   }
   schedule_copies(*step, *pages_, order.copies);
   schedule_copies(*step, *window_pages_, order.window_copies);
-  for (size_t i = first_op; i < std::min(end_op, program_.ops.size()); ++i) {
-    const auto& [op, reads_only, late_only] = program_.ops[i];
+  for (const auto& [op, reads_only, late_only] : program_.ops) {
     step->op_phases.push_back(step->phases());
     op->schedule(reads_only ? *step->read_rows : late_only ? *step->late_pass : *step->all_rows);
   }
   step->op_phases.push_back(step->phases());
+  return step;
+}
+
+std::shared_ptr<Step> Runner::run_in_slices(Order order, double seconds) {
+  require(order.reads.empty(), "a step in slices reads no logits");
+  const auto step = schedule(std::move(order));
+  machine_->pool.run_in_slices(*step, seconds);
+  return step;
+}
+
+std::shared_ptr<Step> Runner::launch(Order order) {
+  const auto step = schedule(std::move(order));
   end_wait_for_masks();
   last_ = step;
   machine_->pool.submit(step);

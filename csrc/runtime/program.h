@@ -99,13 +99,16 @@ class Runner {
          std::shared_ptr<Pages> window_pages, std::shared_ptr<Pages> recurrent = nullptr);
   ~Runner() { finish(); }
 
-  // Queues a step behind those already launched. It may run only a range of the operations.
-  std::shared_ptr<Step> launch(Order order, size_t first_op = 0, size_t end_op = SIZE_MAX);
+  // Queues a step behind those already launched.
+  std::shared_ptr<Step> launch(Order order);
+  // Runs a step that reads no logits to its end. Other runners' steps come between its slices.
+  std::shared_ptr<Step> run_in_slices(Order order, double seconds);
   // Queues a step without tokens. It is not the previous step of the next one.
   std::shared_ptr<Step> serve_others();
   void finish();  // Waits for its steps.
 
  private:
+  std::shared_ptr<Step> schedule(Order order) const;
   // A step whose masks never came must fail, not hold up the pool for ever.
   void end_wait_for_masks() {
     if (const auto step = last_.lock()) step->allow({});

@@ -1,5 +1,7 @@
 """Networks that run beside the steps, and the kinds of attention that they make easy to see."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,13 +57,29 @@ def test_attention_sees_exactly_its_keys(backend, window, length):
     np.testing.assert_allclose(ours, plain_attention(qkv, visible), atol=2e-5)
 
 
-def test_an_encoder_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense):
+def test_an_encoder_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense, monkeypatch):
     model, tokens = load_model(Checkpoint.open(str(tiny_dense))), random_tokens(70)
     whole = backend.load_encoder(Network(lambda ops: [model.forward(ops).logits]), 70, causal=True)
     read = LogitsRequest(69, Sampling(), keep_logits=True)
     [token] = backend.launch(Step([Chunk(tokens, 0, [0, 1, 2])], [read])).wait().tokens
-    for _ in range(2):  # The first run is cut after every operation, and the second is not.
+    for seconds in (0, 60):  # The first run is cut after every task, and the second is not.
+        monkeypatch.setattr("rorqual.backends.cpu.encoder._SLICE_SECONDS", seconds)
         assert whole.run(tokens)[0][-1].tobytes() == token.logits
+
+
+def test_steps_come_between_the_slices_of_one_long_operation(backend, monkeypatch):
+    monkeypatch.setattr("rorqual.backends.cpu.encoder._SLICE_SECONDS", 0)
+    attention = Attention(8, 8, DIM, scale=0.4, rope=None)
+    network = Network(lambda ops: [ops.attend(ops.input_embeddings(24 * DIM), attention)])
+    encoder, qkv = backend.load_encoder(network, 4000), np.ones((4000, 24 * DIM), np.float32)
+    times = [time.perf_counter()]
+    with ThreadPoolExecutor(1) as thread:
+        encoding = thread.submit(encoder.run, [0] * len(qkv), qkv)
+        while not encoding.done():
+            backend.launch(Step([Chunk([5], 0, [0])])).wait()
+            times.append(time.perf_counter())
+    np.testing.assert_allclose(encoding.result()[0], 1, rtol=1e-5)
+    assert max(np.diff(times)) < (times[-1] - times[0]) / 3
 
 
 def test_an_encoder_refuses_rows_that_do_not_fit(backend):

@@ -159,6 +159,9 @@ class Ops(Protocol[T]):
     def columns(self, x: T, first: int, count: int) -> T:
         """Some consecutive channels of x."""
 
+    def concatenate(self, x: T, y: T) -> T:
+        """The channels of x, and then those of y."""
+
     def linear(self, x: T, w: Matrix, *, scale: float = 1.0, residual: T | None = None) -> T:
         """residual + scale * w(x). Each map of a stack has its own share of x and of the result."""
 

@@ -44,29 +44,14 @@ class CpuEncoderRunner:
         built = program.build(nodes, weights.arrays, slices, rows, 1, ids)
         self._runner = _native.Runner(built, machine, pages, pages)
         self._causal, self._check_files = causal, check_files
-        inputs = [i for i, node in enumerate(nodes) if node.name == "input_embeddings"]
-        self._last_input = max(inputs, default=-1)
-        self._seconds_per_row = [float("inf")] * len(nodes)  # Of each operation, when it last ran.
         self._lock = threading.Lock()
 
     def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
         floats = () if embeddings is None else np.ascontiguousarray(embeddings, np.float32)
-        rows = dict(enumerate(floats))
-        chunk = Chunk(list(tokens), 0, self._pages, self._pages, bidirectional=not self._causal)
-        outputs: list[bytearray] = []
+        pages, rows = self._pages, dict(enumerate(floats))
+        chunk = Chunk(list(tokens), 0, pages, pages, rows, bidirectional=not self._causal)
         with self._lock:
             self._check_files()
-            first = 0
-            while first < len(self._seconds_per_row):
-                end = self._end_of_slice(first, len(tokens))
-                chunk.embeddings = rows if first <= self._last_input else {}
-                step = self._runner.launch(Step([chunk]), first, end)
-                self._seconds_per_row[first:end] = [each / len(tokens) for each in step.profile()]
-                outputs += step.emitted()
-                first = end
+            outputs = self._runner.run_in_slices(Step([chunk]), _SLICE_SECONDS)
         self._check_files()
         return [np.frombuffer(each, np.float32).reshape(len(tokens), -1) for each in outputs]
-
-    def _end_of_slice(self, first: int, rows: int) -> int:
-        seconds = rows * np.cumsum(self._seconds_per_row[first:])
-        return first + max(1, int(np.searchsorted(seconds, _SLICE_SECONDS)))

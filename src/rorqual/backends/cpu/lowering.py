@@ -151,6 +151,9 @@ class Lowering:
     def columns(self, x: Buffer, first: int, count: int) -> Buffer:
         return self._add("columns", Buffer(count), x.as_floats(), first)
 
+    def concatenate(self, x: Buffer, y: Buffer) -> Buffer:
+        return self._add("concatenate", Buffer(x.width + y.width), x.as_floats(), y.as_floats())
+
     def linear(self, x: Buffer, w: Matrix, scale: float, residual: Buffer | None) -> Buffer:
         return self._product(x, self._packing(w), scale, residual)
 

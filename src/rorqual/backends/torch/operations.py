@@ -119,6 +119,9 @@ class Pass:
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return _copied(x[:, first : first + count])
 
+    def concatenate(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x, y], 1)
+
     def linear(self, x: Tensor, w: Matrix, scale: float, residual: Tensor | None) -> Tensor:
         return self._kernels.product(x, self._weights[w], Epilogue(scale=scale, residual=residual))
 
