@@ -57,7 +57,7 @@ def test_tiles_are_those_of_transformers_bit_for_bit(tiling, name, coarse):
     pixels = decode(file := photograph(name))
     image = Image(file=file, coarse=coarse, digest=b"", width=pixels.width, height=pixels.height)
     [theirs] = real_processor().image_processor(pixels, do_image_splitting=not coarse).pixel_values
-    ours = [tiling.normalise(tile).transpose(2, 0, 1) for tile in tiling.tiles(image)]
+    ours = [tiling.processor.normalise(tile).transpose(2, 0, 1) for tile in tiling.tiles(image)]
     assert np.array_equal(ours, theirs)
 
 

@@ -36,6 +36,8 @@ def draft_in_turn(
                 block.tokens[-1:] or [anchor.token], anchor.position + depth, anchor.pages
             )
             chunk.attention_start, chunk.bidirectional = start, True
+            lagging = chunk.start - anchor.rope_lag
+            chunk.rope_positions = [(lagging, lagging, lagging)]
             step.chunks.append(chunk)
             step.logits_requests.append(LogitsRequest(row, anchor.sampling, logprobs=0))
         for (_, _, block), token in zip(going, run(step), strict=True):

@@ -48,9 +48,13 @@ class Limits:
     @property
     def context(self) -> int:
         """The longest sequence that fits."""
+        return self.context_with(span=0)
+
+    def context_with(self, span: int) -> int:
+        """Give the longest that fits, if so many of its tokens may have to be in one chunk."""
         room, window_room = self.pages * self.page_tokens, self.window_pages * self.page_tokens
         # A window starts and ends within a page, and a snapshot takes a page more.
-        held = self.window_back + self.replayed + 4 * self.page_tokens
+        held = self.window_back + self.replayed + span + 4 * self.page_tokens
         slides = not window_room or held <= window_room
         return room if slides else min(room, window_room)
 
@@ -82,7 +86,7 @@ class Chunk:
     # Each token's position on the axes of M-RoPE. By default, all three are its own position.
     rope_positions: Sequence[tuple[int, int, int]] = ()
     # Ranges of positions whose tokens all see each other, in layers with a window. They rise, and
-    # end within the chunk.
+    # end within the chunk. The first may begin before it.
     image_spans: Sequence[tuple[int, int]] = ()
 
 
@@ -119,6 +123,7 @@ class Anchor:
     sampling: Sampling
     window_pages: Sequence[int] = ()
     attention_start: int = 0  # The decoder's windows hold nothing before this position.
+    rope_lag: int = 0  # How far images have put its position for M-RoPE behind `position`.
 
 
 @dataclass(frozen=True, slots=True)

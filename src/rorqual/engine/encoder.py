@@ -12,7 +12,7 @@ import numpy as np
 from blake3 import blake3
 
 from rorqual.backends.step import Backend
-from rorqual.core.errors import EngineError, ErasedError, RequestError, RorqualError
+from rorqual.core.errors import EngineError, ErasedError, RequestError, RorqualError, StartupError
 from rorqual.core.fairness import FairQueue
 from rorqual.core.metadata import MetadataStore
 from rorqual.core.options import StoreOptions, WeightFormat
@@ -48,6 +48,7 @@ class Encoder:
     def __init__(self, tower: LoadedTower, metadata: MetadataStore) -> None:
         self.numerics_id = blake3(f"{tower.numerics} {decoding.version()}".encode()).hexdigest(16)
         self._tower, self._metadata = tower, metadata
+        self.span = tower.placement.span  # The most tokens that must be computed in one step.
         self._thread = ThreadPoolExecutor(1, "rorqual-encoder")
         self._lock = threading.Lock()  # Guards the next four.
         self._running: _Job | None = None
@@ -60,14 +61,27 @@ class Encoder:
         cls, tower: Tower, backend: Backend, weights: WeightFormat | None, metadata: MetadataStore
     ) -> Self:
         # In 4 bits a tower is hardly quicker, since it is not bound by memory, and is far worse.
-        return cls(tower.load(backend, "q8" if weights == "q4" else weights), metadata)
+        loaded = tower.load(backend, "q8" if weights == "q4" else weights)
+        # Streams and their drafts take at most a row for each of a step's logits.
+        span, room = loaded.placement.span, backend.limits.step_tokens - backend.limits.step_logits
+        if span > room:
+            raise StartupError(
+                f"max_soft_tokens is {span}, but this model takes an image in one step, which "
+                f"has room for {room} tokens on this back end"
+            )
+        return cls(loaded, metadata)
 
     def check(self, request: Request) -> None:
-        layout = self._tower.layout
+        layout, placement = self._tower.layout, self._tower.placement
         for image in request.images:
             if len(image.positions) != (rows := layout.spell(image).count(layout.token)):
                 complaint = f"an image has {len(image.positions)} positions for its {rows} rows"
                 raise RequestError(complaint, "images")
+            is_scattered = image.positions[-1] - image.positions[0] >= rows
+            if is_scattered and (placement.columns or placement.span):
+                raise RequestError("an image's positions must be consecutive", "images")
+            if request.score_prompt and placement.span:
+                raise RequestError("this model cannot score a prompt with images", "images")
 
     async def embeddings(self, request: Request) -> list[ImageEmbedding]:
         """Give the request's embeddings. They are made one by one, so that requests take turns."""
@@ -114,7 +128,9 @@ class Encoder:
         job = _Job(request.tenant, request.call, image, self._entry(image, request))
         rows = await asyncio.to_thread(self._find, job) or await self._queue(job)
         matrix = np.frombuffer(rows, "<f4").reshape(-1, self._tower.width)
-        return ImageEmbedding(self._digest(image), image.positions, matrix)
+        columns, span, token = self._tower.placement
+        grid = columns(image) if columns else 0
+        return ImageEmbedding(self._digest(image), image.positions, matrix, grid, span > 0, token)
 
     def _digest(self, image: Image) -> bytes:
         return blake3(self.numerics_id.encode() + image.digest).digest()

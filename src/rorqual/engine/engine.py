@@ -118,16 +118,16 @@ class Engine:
         elif isinstance(model, MultiTokenPredicting) and options.draft is None:
             drafter = drafter or model.mtp_head()
         backend = open_backend(model, options, drafter, member)
-        room = backend.limits.context
+        numerics_id, encoder = backend.numerics_id, None
+        if isinstance(model, Multimodal):
+            encoder = Encoder.open(model.tower, backend, options.weights, store.metadata)
+            numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
+        room = backend.limits.context_with(encoder.span if encoder else 0)
         context = options.max_context or min(model.max_context, room)
         if context > room:
             raise StartupError(
                 f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
             )
-        numerics_id, encoder = backend.numerics_id, None
-        if isinstance(model, Multimodal):
-            encoder = Encoder.open(model.tower, backend, options.weights, store.metadata)
-            numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
         drafts = "no" if options.draft == "off" else "DSpark and lookup" if drafter else "lookup"
         info = ServiceInfo(
             numerics_id=numerics_id,

@@ -27,6 +27,10 @@ class Schedulable(Protocol):
         """The tokens that can be computed now. A stream has one."""
 
     @property
+    def least(self) -> int:
+        """The fewest tokens that its next chunk can have. It is 1 unless they need each other."""
+
+    @property
     def hit_limit(self) -> int:
         """The first token whose logits are needed, which no cache can spare."""
 
@@ -43,6 +47,9 @@ class Schedulable(Protocol):
 
         Those before `start` are likely to agree, so they are compared last.
         """
+
+    def round_down(self, count: int) -> int:
+        """Give the most tokens, up to `count`, that its next chunk can have. That may be none."""
 
     def logits_in(self, count: int) -> int:
         """Count the logits requests that its next `count` tokens make."""
@@ -100,7 +107,7 @@ class KvCache(Protocol[S_contra, H]):
         """Say whether pages are being written to the store, and so will soon be free."""
 
     def has_room(self, sequence: S_contra) -> bool:
-        """Say whether a running sequence's next token can be computed."""
+        """Say whether a running sequence's least chunk can be computed."""
 
     def pages(self, sequence: S_contra) -> Sequence[int]:
         """Give the block table of a running sequence."""

@@ -92,7 +92,7 @@ class Scheduler(Generic[S]):
     # Preemption.
 
     def _make_room(self) -> bool:
-        """Give each sequence pages for its next token, at the cost of others. True if all fit."""
+        """Give each sequence pages for its next chunk, at the cost of others. True if all fit."""
         all_fit = True
         for each in self.running.copy():
             while each.running and each.remaining and not self._reserves_next(each):
@@ -106,7 +106,8 @@ class Scheduler(Generic[S]):
         return all_fit
 
     def _reserves_next(self, sequence: S) -> bool:
-        return self._cache.reserve(sequence, sequence.computed + 1) > sequence.computed
+        end = sequence.computed + sequence.least
+        return self._cache.reserve(sequence, end) >= end
 
     def _preempt(self, sequence: S) -> None:
         """Send a sequence back to the queue. It will hit whatever of it is still cached."""
@@ -218,7 +219,8 @@ class Scheduler(Generic[S]):
         for sequence in self._shares.prompts(prompts, seconds, rows):
             if not (count := self._most_that_fit(sequence, plan, seconds)):
                 return
-            count = self._cache.reserve(sequence, sequence.computed + count) - sequence.computed
+            end = self._cache.reserve(sequence, sequence.computed + count)
+            count = sequence.round_down(end - sequence.computed)
             cost = self._cost.chunk(count, sequence.computed, sequence.logits_in(count))
             self._shares.charge(sequence, cost)
             self._advance(sequence, count, plan, [])
@@ -227,14 +229,15 @@ class Scheduler(Generic[S]):
                 return
 
     def _most_that_fit(self, sequence: S, plan: StepPlan[S], seconds: float) -> int:
+        least = sequence.least  # It is always in time, so the slowest machine still makes progress.
+
         def overflows(count: int) -> bool:
             logits = sequence.logits_in(count)
-            # One token is always in time, so that the slowest machine still makes progress.
-            late = count > 1 and self._cost.chunk(count, sequence.computed, logits) > seconds
+            late = count > least and self._cost.chunk(count, sequence.computed, logits) > seconds
             return late or len(plan.receivers) + logits > self._limits.step_logits
 
         most = min(sequence.remaining, self._limits.step_tokens - plan.rows)
-        return bisect_right(range(1, most + 1), False, key=overflows)
+        return sequence.round_down(bisect_right(range(1, most + 1), False, key=overflows))
 
     def _advance(self, sequence: S, count: int, plan: StepPlan[S], drafts: list[int]) -> None:
         self._cache.describe(sequence, sequence.advance(count, plan.step, plan.rows, drafts))

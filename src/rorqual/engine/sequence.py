@@ -10,6 +10,7 @@ from rorqual.core.events import Finished, Prefilled, Prefilling, Token
 from rorqual.core.request import Request
 from rorqual.engine.cache.prefix_cache import common_prefix
 from rorqual.engine.grammar import Constraint
+from rorqual.engine.image_positions import RopePositions, Spans
 from rorqual.engine.interfaces import Message
 
 
@@ -20,6 +21,9 @@ class ImageEmbedding:
     digest: bytes  # Of all that decides the rows. Only its first 16 bytes count.
     positions: abc.Sequence[int]
     rows: Floats
+    columns: int = 0  # For M-RoPE: its tokens are a grid of this width.
+    bidirectional: bool = False  # Its tokens all see each other.
+    token: int | None = None  # The id that the model reads for them, if not the prompt's.
 
 
 def mark_of(digest: bytes) -> int:
@@ -53,7 +57,9 @@ class Sequence:
         self.running = self.finished = False
 
         self._images = images
-        self._embeddings: dict[int, Floats] = {}
+        self._embeddings: dict[int, tuple[Floats, int | None]] = {}  # Rows, each with its id.
+        self.rope_positions = RopePositions((e.positions, e.columns) for e in images if e.columns)
+        self._spans = Spans(each.positions for each in images if each.bidirectional)
 
         allowance = max_context if request.max_tokens is None else request.max_tokens
         self._end = self.known if self._stopped() else min(self._prompt + allowance, max_context)
@@ -72,7 +78,7 @@ class Sequence:
         for image in self._images:
             mark = mark_of(image.digest)
             for position, row in zip(image.positions, image.rows, strict=True):
-                tokens[position], self._embeddings[position] = mark, row
+                tokens[position], self._embeddings[position] = mark, (row, image.token)
         return tokens
 
     @property
@@ -87,6 +93,10 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed if self._samples_left else 0
+
+    @property
+    def least(self) -> int:
+        return self.chunk_end(self.computed) - self.computed if self._images else 1
 
     @property
     def awaits_token(self) -> bool:
@@ -121,6 +131,13 @@ class Sequence:
             return 0
         return shared if (shared := common_prefix(ours, theirs)) >= least else 0
 
+    def chunk_end(self, start: int) -> int:
+        """Give the first place where a chunk that begins here can end."""
+        return self._spans.around(start + 1)[1]
+
+    def round_down(self, count: int) -> int:
+        return max(self._spans.around(self.computed + count)[0] - self.computed, 0)
+
     def logits_in(self, count: int) -> int:
         return len(self._scored_in(count)) + (1 if count == self.remaining else 0)
 
@@ -142,10 +159,7 @@ class Sequence:
         chunk.pending, chunk.tentative = start - self._settled, 1 + len(drafts)
         self._settled = end - 1
         if self._embeddings:
-            chunk.before = [-1 if token >> 128 else token for token in chunk.before]
-            chunk.embeddings = {
-                i - start: self._embeddings[i] for i in range(start, end) if i in self._embeddings
-            }
+            self._show_images(chunk)
         step.chunks.append(chunk)
         for position in self._scored_in(count):
             scored = self.request.prompt[position + 1]
@@ -219,6 +233,18 @@ class Sequence:
     @property
     def _prompt(self) -> int:
         return len(self.request.prompt)
+
+    def _show_images(self, chunk: Chunk) -> None:
+        start, end = chunk.start, chunk.start + len(chunk.tokens)
+        tokens, rows = list(chunk.tokens), {}
+        for position in filter(self._embeddings.__contains__, range(start, end)):
+            rows[position - start], token = self._embeddings[position]
+            if token is not None:
+                tokens[position - start] = token
+        chunk.tokens, chunk.embeddings = tokens, rows
+        chunk.before = [-1 if token >> 128 else token for token in chunk.before]
+        chunk.rope_positions = self.rope_positions.between(start, end)
+        chunk.image_spans = self._spans.between(start, end)
 
     def _await_sample(self, placeholder: int) -> None:
         self.tokens.append(placeholder)

@@ -37,7 +37,8 @@ class StepShares(Generic[S]):
     def prompts(self, prompts: list[S], seconds: float, rows: int) -> list[S]:
         """Order prompts for a step: those that end within half of it, then all in fair order."""
         prompts = sorted(prompts, key=lambda each: (self._usage.of(each.tenant), self._due[each]))
-        short, seconds, rows = [], seconds / 2, rows // 2
+        # The first in fair order keeps room for its least chunk.
+        short, seconds, rows = [], seconds / 2, min(rows // 2, rows - prompts[0].least)
         for each in prompts:
             cost = self._cost.chunk(each.remaining, each.computed, each.logits_in(each.remaining))
             if cost <= seconds and each.remaining <= rows:

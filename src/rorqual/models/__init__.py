@@ -8,6 +8,7 @@ from rorqual.models.deepseek_v3 import DeepseekV3
 from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.gemma3 import Gemma3
 from rorqual.models.gemma4 import Gemma4, Gemma4Unified
+from rorqual.models.gemma4_vision import Gemma4Multimodal, Gemma4UnifiedMultimodal
 from rorqual.models.glm4_moe import Glm4Moe
 from rorqual.models.glm4_moe_lite import Glm4MoeLite
 from rorqual.models.gpt_oss import GptOss
@@ -23,6 +24,7 @@ from rorqual.models.nemotron_h import NemotronH
 from rorqual.models.qwen2 import Qwen2
 from rorqual.models.qwen3 import Qwen3
 from rorqual.models.qwen3_5 import Qwen35, Qwen35Moe
+from rorqual.models.qwen3_5_vision import Qwen35MoeMultimodal, Qwen35Multimodal
 from rorqual.models.qwen3_moe import Qwen3Moe
 from rorqual.models.qwen3_next import Qwen3Next
 from rorqual.models.qwen4_exp import Qwen4Exp
@@ -59,17 +61,17 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
     "qwen3_5_text": Qwen35,
-    "qwen3_5": _without_vision(Qwen35),
+    "qwen3_5": Qwen35Multimodal,
     "qwen3_5_moe_text": Qwen35Moe,
-    "qwen3_5_moe": _without_vision(Qwen35Moe),
+    "qwen3_5_moe": Qwen35MoeMultimodal,
     "qwen4_exp_text": Qwen4Exp,
     "qwen4_exp": _without_vision(Qwen4Exp),
     "gemma3_text": Gemma3,
     "gemma3": _without_vision(Gemma3),
     "gemma4_text": Gemma4,
-    "gemma4": _without_vision(Gemma4),
+    "gemma4": Gemma4Multimodal,
     "gemma4_unified_text": Gemma4Unified,
-    "gemma4_unified": _without_vision(Gemma4Unified),
+    "gemma4_unified": Gemma4UnifiedMultimodal,
     "glm4_moe": Glm4Moe,
     "glm4_moe_lite": Glm4MoeLite,
     "nemotron_h": NemotronH,

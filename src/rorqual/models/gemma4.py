@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -59,6 +59,8 @@ class Config(TwoRopesConfig, frozen=True, kw_only=True):
     num_experts: Index | None = None
     top_k_experts: Index | None = None
     moe_intermediate_size: Index | None = None
+    use_bidirectional_attention: Literal["vision"] | bool | None = None
+    pad_token_id: Index | None = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,6 +76,8 @@ class Config(TwoRopesConfig, frozen=True, kw_only=True):
             raise ValueError("num_kv_shared_layers must leave a layer of each kind to keep its KV")
         if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
             raise ValueError("vocab_size_per_layer_input must be at least vocab_size")
+        if (self.pad_token_id or 0) >= self.vocab_size:
+            raise ValueError("pad_token_id must be below vocab_size")
         if self.enable_moe_block and not (self.moe_intermediate_size and self.top_k_experts):
             raise ValueError("enable_moe_block needs moe_intermediate_size and top_k_experts")
         if self.enable_moe_block and (self.top_k_experts or 0) > (self.num_experts or 0):
@@ -82,6 +86,11 @@ class Config(TwoRopesConfig, frozen=True, kw_only=True):
     @property
     def first_sharing_layer(self) -> int:
         return self.num_hidden_layers - self.num_kv_shared_layers
+
+    @property
+    def images_see_ahead(self) -> bool:
+        """Whether an image's tokens all see each other, in the layers with a window."""
+        return self.use_bidirectional_attention == "vision"
 
     def _can_share(self, windowed: bool) -> bool:
         """Say if the layers of a kind that share KV have one to share it with."""
@@ -95,6 +104,11 @@ class Config(TwoRopesConfig, frozen=True, kw_only=True):
     def slides(self, layer: int) -> bool:
         """As in transformers, the last layer is global whatever layer_types says."""
         return layer < self.num_hidden_layers - 1 and super().slides(layer)
+
+    def window(self, layer: int) -> int | None:
+        if self.images_see_ahead and self.slides(layer):  # Even one that no context can fill.
+            return self.sliding_window
+        return super().window(layer)
 
     def heads_of(self, layer: int) -> tuple[int, int]:
         """Give the count of a layer's KV heads, and the size of its heads."""
@@ -111,6 +125,7 @@ class UnifiedConfig(Config, frozen=True, kw_only=True):
     max_position_embeddings: Count = 262144
     sliding_window: Count | None = 1024
     hidden_size_per_layer_input: Index = 0
+    use_bidirectional_attention: Literal["vision"] | bool | None = "vision"
 
 
 class CachingAttention:
@@ -244,9 +259,11 @@ class Gemma4:
         has_own = config.hidden_size_per_layer_input > 0
         self.per_layer = PerLayerEmbeddings(weights, config) if has_own else None
 
+    def embed(self, ops: Ops[T]) -> T:
+        return ops.embed(table := self.vocabulary.table, math.sqrt(table.inputs))
+
     def forward(self, ops: Ops[T]) -> Outputs[T]:
-        table, layers = self.vocabulary.table, []
-        x = ops.embed(table, math.sqrt(table.inputs))
+        x, layers = self.embed(ops), []
         embeddings = self.per_layer.embed(ops, x) if self.per_layer else x
         for index, layer in enumerate(self.layers):
             x = layer(ops, x)

@@ -6,7 +6,6 @@ next token. For a further draft, its own final state stands in for the model's.
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
 from rorqual.backends.ops import Attention, Drafter, LastRows, Matrix, Ops, Outputs, T
@@ -60,9 +59,6 @@ class MtpHead:
         own = weights.renamed({config.layer_name(index): names.layer})
         self.attention, mlp = read_branches(own, config, index)
         self.layer = PreNormLayer(own, config, index, self.attention, mlp)
-        # A draft does not know how far images have moved the model's positions.
-        if rope := (state := self.attention.attention).rope:
-            self.attention.attention = replace(state, rope=replace(rope, axes=()))
         both = weights.tensor(f"{names.projection}.weight", hidden, 2 * hidden)
         self.of_embedding, self.of_hidden = (
             Matrix((columns(both, first, hidden),)) for first in (0, hidden)
@@ -86,7 +82,9 @@ class MtpHead:
         return Outputs(ops.linear(final, self.vocabulary.head), final, [x])
 
     def _join(self, ops: Ops[T], before: T) -> T:
-        token = ops.rms_norm(ops.embed(self.vocabulary.table), *self.embedding_norm)
+        table = self.vocabulary.table
+        embedded = ops.input_embeddings(table.inputs, otherwise=ops.embed(table))
+        token = ops.rms_norm(embedded, *self.embedding_norm)
         hidden = ops.linear(ops.rms_norm(before, *self.hidden_norm), self.of_hidden)
         return ops.linear(token, self.of_embedding, residual=hidden)
 

@@ -1,5 +1,6 @@
 """Qwen3.5 and its successors: three gated delta nets to each layer of gated attention."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from rorqual.backends.ops import Function, Matrix, Ops, Routing, T
@@ -52,6 +53,7 @@ class Config(PartialRopeDecoderConfig, frozen=True, kw_only=True):
     linear_value_head_dim: StateSide = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    rope_axes: tuple[int, ...] = ()  # Not from the file: a vision tower brings them.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,7 +138,10 @@ class GatedMixture:
 
 
 def read_attention(weights: Checkpoint, config: Config, index: int) -> SelfAttention:
-    return SelfAttention(weights, config, index, head_norms=True, gated=True)
+    branch = SelfAttention(weights, config, index, head_norms=True, gated=True)
+    if rope := branch.attention.rope:
+        branch.attention = replace(branch.attention, rope=replace(rope, axes=config.rope_axes))
+    return branch
 
 
 def read_mixer(
@@ -163,8 +168,8 @@ def read_mtp(weights: Checkpoint, config: Config, index: int) -> tuple[SelfAtten
 class Qwen35(DecoderWithMtp):
     config_type: ClassVar[type[Config]] = Config
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        config = self.config_type.read(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, config: Config | None = None) -> None:
+        config = config or self.config_type.read(checkpoint)
         super().__init__(checkpoint.text_weights(), config, read_layer, QWEN, read_mtp)
 
 

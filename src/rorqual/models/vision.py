@@ -1,8 +1,8 @@
 """The interface of a multimodal model's vision tower."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
@@ -18,9 +18,18 @@ from rorqual.models.loaders.safetensors import read_json
 S = TypeVar("S")
 
 
+class Placement(NamedTuple):
+    """What a language model needs to know of an image's tokens, beside their rows."""
+
+    columns: Callable[[Image], int] | None = None  # For M-RoPE: the width of an image's grid.
+    span: int = 0  # If they all see each other: the most tokens that an image has.
+    token: int | None = None  # The id that the model reads for each, if not the prompt's.
+
+
 class LoadedTower(Protocol):
     width: int  # Of a row.
     numerics: str  # It names all that can change a row's bits, given the pixels.
+    placement: Placement
 
     @property
     def layout(self) -> ImageLayout: ...

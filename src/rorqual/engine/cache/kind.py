@@ -41,7 +41,7 @@ class StateKind:
         return 0
 
     def has_room(self, sequence: Sequence) -> bool:
-        """Say whether a running sequence's next token can be computed."""
+        """Say whether a running sequence's least chunk can be computed."""
         return True
 
     def describe(self, sequence: Sequence, chunk: Chunk) -> None:

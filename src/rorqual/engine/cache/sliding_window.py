@@ -79,7 +79,7 @@ class SlidingWindow(SnapshotKind):
         return fresh + self.pool.count_idle(resume.shared)
 
     def has_room(self, sequence: Sequence) -> bool:
-        return len(self.tables[sequence].pages) * self._size > sequence.computed
+        return len(self.tables[sequence].pages) * self._size >= sequence.computed + sequence.least
 
     def describe(self, sequence: Sequence, chunk: Chunk) -> None:
         table = self.tables[sequence]
@@ -176,7 +176,7 @@ class SlidingWindow(SnapshotKind):
         """It begins with about as many pages as it will need, so that not too many are admitted."""
         whole, at = -(-sequence.length // self._size), resume.position // self._size
         window = at - len(resume.shared) + self._back // self._size + 3
-        return min(whole, max(window, at + 1))
+        return min(whole, max(window, -(-sequence.chunk_end(resume.position) // self._size)))
 
     def _snapshot_at(self, sequence: Sequence, point: int) -> range:
         """Keep the window at this point, and return its full pages if they are worth saving."""

@@ -73,4 +73,6 @@ def _anchor(sequence: Sequence, cache: CacheManager) -> Anchor:
     cache.describe(sequence, chunk := Chunk(sequence.ids(sequence.computed, sequence.known), 0))
     [token], sampling = chunk.tokens, sequence.request.sampling
     start = max(chunk.attention_start, chunk.decoder_start)
-    return Anchor(token, sequence.computed, [*chunk.pages], sampling, chunk.window_pages, start)
+    position = sequence.computed
+    lag = position - max(sequence.rope_positions.at(position))
+    return Anchor(token, position, [*chunk.pages], sampling, chunk.window_pages, start, lag)

@@ -10,7 +10,7 @@ from rorqual.core.errors import RequestError, StartupError
 from rorqual.core.request import Image
 from rorqual.frontend.conversation import IMAGE
 from rorqual.frontend.templates.template import Clock, Template
-from rorqual.frontend.templates.traits import Json, try_render
+from rorqual.frontend.templates.traits import Json, tool_turn, try_render
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.images.layout import ImageLayout
 
@@ -26,6 +26,9 @@ class ImageFormat:
             raise StartupError(f"the tokenizer lacks the special token {layout.token} for images")
         question = {"role": "user", "content": [_PART, {"type": "text", "text": "?"}]}
         self._takes_parts = layout.token in try_render(template, [question])
+        # Some leave the images out of a tool's result, which must then bring their tokens itself.
+        shown = try_render(template, [question, *tool_turn(question["content"])], tools=True)
+        self._drops_from_results = shown.count(layout.token) == 1
 
     def render(
         self, variables: Json, clock: Clock, images: Mapping[str, Image]
@@ -36,7 +39,7 @@ class ImageFormat:
             if IMAGE in message["content"]:
                 pieces = _TAG.split(message["content"])
                 shown += pieces[1::2]
-                message = message | {"content": self._content(pieces[::2])}
+                message = message | {"content": self._content(message["role"], pieces[::2])}
             messages.append(message)
         text = self._template.render(variables | {"messages": messages}, clock)
         # The caller's text is marked, and stays whole.
@@ -56,9 +59,9 @@ class ImageFormat:
             positions = positions[rows:]
         return placed
 
-    def _content(self, texts: Sequence[str]) -> str | list[Json]:
+    def _content(self, role: str, texts: Sequence[str]) -> str | list[Json]:
         """Make a message's content, with an image between each text and the next."""
-        if not self._takes_parts:
+        if not self._takes_parts or (role == "tool" and self._drops_from_results):
             return self.layout.token.join(texts)
         parts = [part for text in texts for part in (_PART, {"type": "text", "text": text})]
         return [part for part in parts[1:] if part.get("text") != ""]

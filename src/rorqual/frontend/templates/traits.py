@@ -143,6 +143,11 @@ _HARMONY = Traits(
 )
 
 
+def tool_turn(content: object) -> list[Json]:
+    """Give a sample call, and its result with this content."""
+    return [ANSWER | {"tool_calls": [_CALL]}, _RESULT | {"content": content}]
+
+
 def try_render(
     template: Template,
     messages: Sequence[Json],

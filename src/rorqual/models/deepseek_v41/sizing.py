@@ -14,12 +14,10 @@ from rorqual.images.decoding import decode
 from rorqual.models.config import Index
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.rope import Count, Theta
+from rorqual.models.towers import MOST_PATCHES, Size
 from rorqual.models.vision import convert_settings, read_beside
 
-Size = tuple[int, int]  # Width and height.
-
 _GREY, _BICUBIC = 127, 3
-_MOST_PATCHES = 1 << 16  # The most rows that an encoder runner takes.
 
 
 class VisionConfig(msgspec.Struct, frozen=True):
@@ -37,8 +35,8 @@ class VisionConfig(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.hidden_size % (4 * self.num_attention_heads):
             raise ValueError("hidden_size must be a multiple of 4 times num_attention_heads")
-        if self.most_patches > _MOST_PATCHES:
-            raise ValueError(f"max_image_tokens must not allow over {_MOST_PATCHES} patches")
+        if self.most_patches > MOST_PATCHES:
+            raise ValueError(f"max_image_tokens must not allow over {MOST_PATCHES} patches")
 
     @property
     def most_patches(self) -> int:

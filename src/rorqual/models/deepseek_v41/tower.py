@@ -14,6 +14,7 @@ from rorqual.models.deepseek_v41.sizing import Sizing, VisionConfig
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import derived
 from rorqual.models.rope import RopeConfig, build_rope
+from rorqual.models.vision import Placement
 
 _EPSILON = 1e-6
 
@@ -89,6 +90,8 @@ class Tower:
 
 
 class LoadedTower:
+    placement = Placement()
+
     def __init__(self, tower: Tower, backend: Backend, weights: WeightFormat | None) -> None:
         config, self.layout, self.width = tower.layout.config, tower.layout, tower.width
         self._transformer = backend.load_encoder(

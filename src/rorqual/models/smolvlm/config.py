@@ -8,8 +8,9 @@ from msgspec import Meta
 from rorqual.core.errors import StartupError
 from rorqual.models.config import Epsilon
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.rope import Count, Positive
-from rorqual.models.vision import convert_settings, read_beside
+from rorqual.models.rope import Count
+from rorqual.models.towers import PixelConfig, read_processor
+from rorqual.models.vision import convert_settings
 
 
 class VisionConfig(msgspec.Struct, frozen=True):
@@ -55,30 +56,15 @@ class Edge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     longest_edge: Annotated[int, Meta(ge=1, le=4096)]
 
 
-class ProcessorConfig(msgspec.Struct, frozen=True):
+class ProcessorConfig(PixelConfig, frozen=True):
     size: Edge = Edge(4 * 364)  # Of the whole image.
     max_image_size: Edge = Edge(364)  # Of a tile.
-    resample: Literal[0, 1, 2, 3, 4, 5] = 1  # Pillow's filters; 1 is Lanczos.
+    resample: Literal[0, 1, 2, 3, 4, 5] = 1
     do_image_splitting: bool = True
-    do_resize: bool = True
-    do_rescale: bool = True
-    do_normalize: bool = True
-    rescale_factor: Positive = 1 / 255
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
-
-    def __post_init__(self) -> None:
-        for name in ("do_resize", "do_rescale", "do_normalize"):
-            if not getattr(self, name):
-                raise ValueError(f"{name} = false is not supported")
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        """Read the settings from their own file or, as in transformers 5, the processor's."""
-        file = "processor_config.json"
-        if not (given := read_beside(checkpoint, file).get("image_processor")):
-            file = "preprocessor_config.json"
-            given = read_beside(checkpoint, file)
+        given, file = read_processor(checkpoint)
         if not given:
             raise StartupError(f"{checkpoint.name} lacks {file}, which says how to size images")
         return convert_settings(given, cls, f"{checkpoint.name}: {file}")

@@ -13,8 +13,7 @@ from rorqual.core.request import Image
 from rorqual.images.decoding import decode
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm.config import Config, ProcessorConfig
-
-Size = tuple[int, int]  # Width and height.
+from rorqual.models.towers import Size
 
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
@@ -54,13 +53,6 @@ class Tiling:
             for strip in np.split(np.asarray(pixels), down):
                 yield from np.split(strip, across, axis=1)
         yield np.asarray(pixels.resize((side, side), resample))
-
-    def normalise(self, tile: NDArray[np.uint8]) -> NDArray[np.float32]:
-        processor = self.processor
-        levels = (np.arange(256) * processor.rescale_factor).astype(np.float32)[:, None]
-        mean, deviation = np.array([processor.image_mean, processor.image_std], np.float32)
-        tables = ((levels - mean) / deviation).T
-        return np.stack([table.take(tile[..., i]) for i, table in enumerate(tables)], axis=-1)
 
     @property
     def _side(self) -> int:

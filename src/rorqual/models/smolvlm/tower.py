@@ -11,16 +11,12 @@ from rorqual.core.request import Image
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.smolvlm.config import Config, VisionConfig
 from rorqual.models.smolvlm.tiling import Tiling
+from rorqual.models.towers import LayerNorm, Projection, load_unrounded, map_rows, squares
+from rorqual.models.vision import Placement
 
 
-class Norm:
-    def __init__(self, weights: Checkpoint, config: VisionConfig, name: str) -> None:
-        self.gain = weights.tensor(f"{name}.weight", config.hidden_size)
-        self.bias = weights.tensor(f"{name}.bias", config.hidden_size)
-        self.epsilon = config.layer_norm_eps
-
-    def __call__(self, ops: Ops[T], x: T) -> T:
-        return ops.layer_norm(x, self.gain, self.bias, self.epsilon)
+def read_norm(weights: Checkpoint, config: VisionConfig, name: str) -> LayerNorm:
+    return LayerNorm(weights, name, config.hidden_size, config.layer_norm_eps)
 
 
 class Layer:
@@ -28,11 +24,11 @@ class Layer:
         hidden, inner = config.hidden_size, config.intermediate_size
         heads, head_dim = config.num_attention_heads, hidden // config.num_attention_heads
         qkv = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
-        self.attention_norm = Norm(weights, config, f"{name}.layer_norm1")
+        self.attention_norm = read_norm(weights, config, f"{name}.layer_norm1")
         self.qkv = weights.linear(hidden, qkv, bias=True)
         self.attention = Attention(heads, heads, head_dim, 1 / math.sqrt(head_dim), rope=None)
         self.out = weights.linear(hidden, {f"{name}.self_attn.out_proj": hidden}, bias=True)
-        self.norm = Norm(weights, config, f"{name}.layer_norm2")
+        self.norm = read_norm(weights, config, f"{name}.layer_norm2")
         self.up = weights.linear(hidden, {f"{name}.mlp.fc1": inner}, bias=True)
         self.down = weights.linear(inner, {f"{name}.mlp.fc2": hidden}, bias=True)
 
@@ -61,7 +57,7 @@ class Siglip:
             Layer(weights, config, f"{name}.encoder.layers.{i}")
             for i in range(config.num_hidden_layers)
         ]
-        self.norm = Norm(weights, config, f"{name}.post_layernorm")
+        self.norm = read_norm(weights, config, f"{name}.post_layernorm")
 
     def forward(self, ops: Ops[T]) -> Sequence[T]:
         pixels = ops.input_embeddings(self.patches.inputs)
@@ -71,50 +67,35 @@ class Siglip:
         return [self.norm(ops, x)]
 
 
-class Connector:
-    def __init__(self, weights: Checkpoint, inputs: int, outputs: int) -> None:
-        self.matrix = weights.linear(inputs, {"model.connector.modality_projection.proj": outputs})
-
-    def forward(self, ops: Ops[T]) -> Sequence[T]:
-        return [ops.linear(ops.input_embeddings(self.matrix.inputs), self.matrix)]
-
-
 class Tower:
     def __init__(self, checkpoint: Checkpoint, config: Config, width: int) -> None:
         self.config, self.width, self.layout = config, width, Tiling.read(checkpoint)
         vision = config.vision_config
         self.siglip = Siglip(checkpoint, vision, "model.vision_model")
-        self.connector = Connector(checkpoint, vision.hidden_size * config.scale_factor**2, width)
+        inputs, name = vision.hidden_size * config.scale_factor**2, "model.connector"
+        projection = {f"{name}.modality_projection.proj": width}
+        self.connector = Projection(checkpoint.linear(inputs, projection))
 
     def load(self, backend: Backend, weights: WeightFormat | None) -> "LoadedTower":
         return LoadedTower(self, backend, weights)
 
 
 class LoadedTower:
+    placement = Placement()
+
     def __init__(self, tower: Tower, backend: Backend, weights: WeightFormat | None) -> None:
         self.width, self.layout, self._config = tower.width, tower.layout, tower.config
         self._siglip = backend.load_encoder(
             tower.siglip, tower.config.vision_config.grid**2, weights=weights
         )
-        # It has a two-hundredth of the work, so rounding it would gain nothing.
-        self._connector = backend.load_encoder(
-            tower.connector, tower.layout.tile_rows, weights="stored"
-        )
+        self._connector = load_unrounded(backend, tower.connector, tower.layout.tile_rows)
         self.numerics = f"{self._siglip.numerics_id} {self._connector.numerics_id} {self.layout}"
 
     def encode(self, image: Image) -> Iterator[Floats]:
         vision, scale = self._config.vision_config, self._config.scale_factor
         grid, used = vision.grid, vision.grid * vision.patch_size
         for tile in self.layout.tiles(image):
-            pixels = _squares(self.layout.normalise(tile[:used, :used]), vision.patch_size)
+            pixels = squares(self.layout.processor.normalise(tile[:used, :used]), vision.patch_size)
             patches = pixels.transpose(0, 2, 1).reshape(grid**2, -1)  # Channel by channel.
             [states] = self._siglip.run(range(grid**2), patches)
-            merged = _squares(states.reshape(grid, grid, -1), scale)
-            yield from self._connector.run([0] * len(merged), merged.reshape(len(merged), -1))
-
-
-def _squares(plane: Floats, side: int) -> Floats:
-    """Reshape [height, width, channels] to [squares, side * side, channels], in reading order."""
-    height, width, channels = plane.shape
-    split = plane.reshape(height // side, side, width // side, side, channels)
-    return split.swapaxes(1, 2).reshape(-1, side * side, channels)
+            yield map_rows(self._connector, squares(states.reshape(grid, grid, -1), scale))

@@ -33,6 +33,8 @@ class SimulatedRequest:
 class SimulatedSequence:
     """This is a `Schedulable` that samples so many more tokens of a request, on one worker."""
 
+    least = 1
+
     def __init__(
         self, request: SimulatedRequest, samples: int, block_tokens: int, page_tokens: int
     ) -> None:
@@ -65,6 +67,9 @@ class SimulatedSequence:
             return 0
         shared = min(common_prefix(ours, theirs) * size, self.length, other.length)
         return shared if shared >= least else 0
+
+    def round_down(self, count: int) -> int:
+        return count
 
     def logits_in(self, count: int) -> int:
         return 1 if count == self.remaining else 0
