@@ -5,6 +5,7 @@ import decimal
 import enum
 import fractions
 import json
+import random
 import re
 import uuid
 from dataclasses import replace
@@ -263,3 +264,59 @@ def test_tools_that_are_not_strict_never_make_a_grammar_too_large(monkeypatch):
     grammar = required_call(*(Tool(name, "", holding(a=NUMBER), path=name) for name in "fg"))
     assert grammar.unenforced == ["g.parameters"]
     assert [grammar.allows_text(calls((name, {"a": []}))) for name in "fg"] == [False, True]
+
+
+def drawn(rng, depth, odd):
+    """Draw a schema, in which a share `odd` of the keywords have values of any kind."""
+    if not depth or rng.random() < 0.1:
+        return rng.choice([True, False, {}, TEXT, NUMBER, {"$ref": "#/$defs/x"}])
+
+    def one():
+        return drawn(rng, depth - 1, odd)
+
+    makers = {
+        "type": lambda: rng.choice(["object", "array", "string", ["number", "object"]]),
+        "enum": lambda: rng.sample(VALUES, 3),
+        "required": lambda: rng.sample("ab", rng.randint(0, 2)),
+        "pattern": lambda: rng.choice(["^a", "b$", "(?!a)", ""]),
+        "dependentRequired": lambda: {"a": ["b"]},
+        "discriminator": lambda: {"propertyName": "a"},
+        "uniqueItems": lambda: True,
+        "$ref": lambda: "#/$defs/x",
+    }
+    for make, keywords in [
+        (one, "items not if then contains propertyNames additionalProperties"),
+        (one, "unevaluatedProperties unevaluatedItems"),
+        (lambda: [one(), one()], "allOf anyOf oneOf prefixItems"),
+        (lambda: {rng.choice("ab"): one()}, "properties patternProperties dependentSchemas"),
+        (lambda: rng.randint(0, 2), "minLength maxItems minProperties minimum minContains"),
+    ]:
+        makers |= dict.fromkeys(keywords.split(), make)
+    keywords = rng.sample(sorted(makers), rng.randint(1, 4))
+    return {k: rng.choice(VALUES) if rng.random() < odd else makers[k]() for k in keywords}
+
+
+@pytest.mark.slow
+def test_drawn_schemas_let_nothing_invalid_through_unless_they_say_so():
+    rng, judged = random.Random(0), 0
+    for _ in range(1500):
+        schema = {"allOf": [drawn(rng, 2, 0)], "$defs": {"x": holding(a={"$ref": "#/$defs/x"})}}
+        try:
+            grammar = compiled(schema)
+        except RequestError as refusal:
+            grammar, complaint = None, str(refusal)
+        if not grammar:
+            assert re.search("Unsatisfiable|nothing can match", complaint), schema
+        elif not grammar.unenforced:
+            validator, judged = jsonschema.Draft202012Validator(schema), judged + 1
+            assert all(map(validator.is_valid, filter(grammar.allows, VALUES))), schema
+    assert judged > 500
+
+
+@pytest.mark.slow
+def test_no_schema_however_odd_keeps_a_tool_that_is_not_strict_from_being_called():
+    rng = random.Random(0)
+    for _ in range(300):
+        schema = drawn(rng, 3, 0.3)
+        schema = holding(a=drawn(rng, 2, 0.3)) | (schema if isinstance(schema, dict) else {})
+        assert required_call(Tool("f", "", schema)).allows_text("Hello") is False

@@ -91,7 +91,7 @@ def _search(tiers: Sequence[list[_Cut]], fault: Callable[[], str], trials: int) 
         complaint = fault()
     if complaint:
         _set([cut for cuts in groups for cut in cuts], None)
-        return first
+        return first if _is_curable(complaint) else complaint
     while groups and (trials := trials - 1) >= 0:
         _set(cuts := groups.pop(), None)
         if complaint := fault():
