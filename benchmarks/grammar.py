@@ -19,6 +19,9 @@ from rorqual.core.events import Token
 from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Request, Sampling, Scope
 from rorqual.core.service import Service
+from rorqual.frontend.conversation import Conversation, Message, Tool, ToolChoice
+from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.settings import Settings
 from rorqual.loading import open_pipeline
 
 TOKENS = 64
@@ -70,8 +73,18 @@ def masking_cpu_seconds() -> Counter[int]:
     return seconds
 
 
-def compare(service: Service, prompt: list[int], streams: int, pairs: int) -> Row:
-    grammars = {"Free": None, "Schema": LLMatcher.grammar_from_json_schema(SCHEMA)}
+def calls_grammar(pipeline: Pipeline, count: int) -> str:
+    """Build the grammar that leaves text free, and holds each call that is opened to its syntax."""
+    tools = [Tool(f"add_person_{number}", parameters=PERSON) for number in range(count)]
+    choice = ToolChoice("auto", [tool.name for tool in tools])
+    chat = Conversation([Message("user", "Go.")], tools=tools, tool_choice=choice)
+    grammar = pipeline.prepare("", [chat], Settings()).replies[0].request.grammar
+    assert grammar
+    return grammar
+
+
+def compare(service: Service, prompt: list[int], grammar: str, streams: int, pairs: int) -> Row:
+    grammars = {"Free": None, "Schema": grammar}
     runs: dict[str, list[float]] = {name: [] for name in grammars}
     cpu: dict[str, list[float]] = {name: [] for name in grammars}  # Seconds for each token.
     first: dict[str, list[float]] = {name: [] for name in grammars}
@@ -106,12 +119,17 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--tools", type=int, help="hold calls to this many tools, and no schema")
     arguments = parser.parse_args()
     no_store = StoreOptions(locations=())
     options = EngineOptions(draft="off")  # Forced tokens would hide what the masks cost.
     with open_pipeline(arguments.model, options, store_options=no_store) as pipeline:
         prompt = pipeline.processor.tokenizer.encode("Ten people, as JSON:")
-        rows = [compare(pipeline.service, prompt, n, arguments.pairs) for n in arguments.streams]
+        grammar = LLMatcher.grammar_from_json_schema(SCHEMA)
+        if arguments.tools:
+            grammar = calls_grammar(pipeline, arguments.tools)
+        service, pairs = pipeline.service, arguments.pairs
+        rows = [compare(service, prompt, grammar, n, pairs) for n in arguments.streams]
     caption = "Tokens a second at temperature 1: medians, ± half the range of the runs."
     print(markdown("Grammar", caption, rows))
 

@@ -97,7 +97,8 @@ def test_every_tool_choice(family):
         return [*map(judge(family, tool_choice=ToolChoice(*choice, **more)), texts)]
 
     assert allowed("auto") == [True, True, True, False, True, True, False]
-    assert allowed("none") == [True, False, False, False, False, False, False]
+    # A call without an opener is JSON like any other, and is then not read as a call.
+    assert allowed("none") == [True, *[not lead] * 6]
     assert allowed("auto", ["book"]) == [True, True, True, False, False, False, False]
     assert allowed("auto", parallel=False) == [True, True, True, False, True, False, False]
     assert not allowed("required")[4]  # A required call follows its schema, strict or not.
@@ -152,9 +153,12 @@ def test_granites_other_opener_is_no_way_around_the_schema():
     assert (allows(good), allows(bad)) == (True, False)
 
 
-def test_a_forbidden_call_cannot_even_be_begun():
-    allows = judge("granite", tool_choice=ToolChoice("none"))
-    assert [*map(allows, ["<tool_call)", ' [{"name"', "If a <b"])] == [False, False, True]
+@pytest.mark.parametrize("family", [*NAMES, *UNTYPED])
+def test_forbidding_calls_bans_no_ordinary_character(family):
+    allows = judge(family, tool_choice=ToolChoice("none"))
+    assert all(map(allows, ['{"name": "Ada"}', " [1]", "<b>", "If a <b"]))
+    openers = family_processor(family).chat.traits.tool_parser.openers
+    assert not any(allows(lead + opener) for opener in openers for lead in ("", "So:\n"))
 
 
 def test_tools_that_are_not_strict_cost_nothing():

@@ -15,7 +15,7 @@ from rorqual.frontend.text_processor import TextProcessor
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
 from tests.frontend.families import HARMONY, family_processor
 from tests.frontend.talk import EDIT, READ, Talk, assistant, results, system, user
-from tests.frontend.test_grammars import BAD, BOOKING, GOOD, LOOSE, judge, written
+from tests.frontend.test_grammars import BAD, BOOKING, GOOD, LOOSE, SOUND, judge, written
 from tests.frontend.test_parser import made, parse, reply
 
 pytestmark = pytest.mark.slow
@@ -219,6 +219,8 @@ def test_every_tool_choice():
 
     assert allowed("auto") == [True, True, True, False, True, False, False]
     assert allowed("none") == [True, False, False, False, False, False, False]
+    assert not allowed("required")[4]  # A required call follows its schema, strict or not.
+    texts[4] = written("harmony", SOUND)
     assert allowed("required") == [False, True, False, False, True, False, False]
     assert allowed("required", ["read"]) == [False, False, False, False, True, False, False]
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rorqual.frontend.conversation import Tool, ToolChoice
 from rorqual.frontend.reply_parser import ReplyParser, ReplySpec
+from rorqual.frontend.tool_parsers.sink import HELD_CHARACTERS
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Reasoning, Text
 from tests.frontend.families import NAMES, family_processor
 from tests.frontend.talk import EDIT, READ, Talk, user
@@ -226,10 +227,10 @@ def test_literals_become_json(family, text, arguments):
     [
         ("gemma4", gemma("read{path:a}")),
         ("gemma4", gemma("read{path:1 2}")),
-        ("gemma4", gemma("read{path:`a}")),
+        ("gemma4", gemma("read{path:`a,new:1}")),
         ("gemma4", gemma("read{path:" + "[" * 2000 + "]" * 2000 + "}")),
         ("glm-4.7", "<tool_call>read<arg_key>path</arg_key>a</tool_call>"),
-        ("glm-4.7", "<tool_call>read<arg_key>path</arg_key><arg_value>a</tool_call>"),
+        ("glm-4.7", "<tool_call>read<arg_key>path</arg_key><arg_value>a"),
         ("lfm2", pythonic("read('a')")),
         ("lfm2", pythonic("read(path=1+2)")),
         ("lfm2", pythonic("read(path=open('a'))")),
@@ -240,7 +241,7 @@ def test_literals_become_json(family, text, arguments):
 )
 def test_what_is_no_literal_makes_no_call(family, text):
     whole = reply(family, text)
-    assert (whole.calls, whole.text, whole.finish) == ([], "", "length")
+    assert (whole.calls, whole.text, whole.finish) == ([], text, "stop")
 
 
 def test_gemmas_channel_is_reasoning():
@@ -249,14 +250,14 @@ def test_gemmas_channel_is_reasoning():
     assert reply("gemma4", "<|channel>thought\n<channel|>Yes.").parts == [Text("Yes.")]
 
 
-def test_text_and_arguments_are_passed_on_as_they_come():
-    pieces = ["Look.\n<tool_", 'call>\n{"name": "edit", "argum', 'ents": {"new": "ab']
+def test_text_and_long_arguments_are_passed_on_as_they_come():
+    long = "b" * HELD_CHARACTERS
+    pieces = ["Look.\n<tool_", 'call>\n{"name": "edit", "arguments": {"new": "a', long, "cd"]
     chat = family_processor("smollm2").chat
     parser = ReplyParser(ReplySpec(chat.markup, tool_parser=chat.traits.tool_parser))
-    first, second, third = map(parser.add, pieces)
-    assert first == [Text("Look.")]
-    assert [type(part) for part in second] == [CallStart]
-    assert "".join(part.text for part in third) == '{"new": "ab'
+    first, second, (start, third), fourth = map(parser.add, pieces)
+    assert (first, second, type(start)) == ([Text("Look.")], [], CallStart)
+    assert "".join(part.text for part in (third, *fourth)) == f'{{"new": "a{long}c'
 
 
 @pytest.mark.parametrize(
@@ -276,10 +277,10 @@ def test_slips_are_repaired_where_the_intent_is_clear(written, arguments):
     assert (made(whole), whole.text) == ([("read", arguments)], "")
 
 
-@pytest.mark.parametrize("arguments", ['{"path": a}', '{"path": "a",}', '{"path": NaN}', "[1]"])
+@pytest.mark.parametrize("arguments", ['{"path": a}', '{"path": "a",,}', '{"path": NaN}', "[1]"])
 def test_a_call_with_broken_arguments_is_never_finished(arguments):
-    whole = reply("qwen", hermes(call("read", arguments)))
-    assert (whole.calls, whole.text, whole.finish) == ([], "", "length")
+    whole = reply("qwen", text := hermes(call("read", arguments)))
+    assert (whole.parts, whole.finish) == ([Text(text)], "stop")
 
 
 @pytest.mark.parametrize(
@@ -327,7 +328,7 @@ def test_only_the_token_is_a_marker():
     assert whole.parts == [Reasoning("a </think> b"), Text("c <｜DSML｜ calls>")]
 
 
-def test_calls_end_reasoning_in_dsml_alone():
+def test_calls_end_reasoning_unless_an_answer_follows():
     whole = reply("dsml", "Hm.\n\n" + DSML)
     assert (whole.reasoning, len(whole.calls)) == ("Hm.", 2)
     whole = reply("qwen", f"<think>{hermes(BOTH[0])}</think>No.")

@@ -12,10 +12,9 @@ from rorqual.frontend.detokenizer import Detokenizer, StopScanner
 from rorqual.frontend.markup import Markup
 from rorqual.frontend.reply_parser import ReplyParser
 from rorqual.frontend.text_tokens import TextToken, TextTokens
-from rorqual.prompt.parts import CallArguments, CallEnd, Part, Reasoning, Text, ToolCall
+from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text, ToolCall
 
-# "tool_calls" means that there are calls and that every one is whole. A reply that ends inside a
-# call gives "length".
+# "length" means that a limit was reached, and "tool_calls" that the model ended a reply with calls.
 Finish = Literal["stop", "length", "tool_calls"]
 
 
@@ -93,7 +92,7 @@ class Reply:
 
     def read(self) -> Delta:
         delta, self._unread = self._unread, Delta(self.index)
-        delta.parts = _joined(self._parts[self._parts_read :])
+        delta.parts = _joined(_without_abandoned(self._parts[self._parts_read :]))
         self._parts_read = len(self._parts)
         delta.text_tokens = self._text_tokens.read(len(delta.text), self.finished)
         return delta
@@ -145,14 +144,23 @@ class Reply:
         self._add_text(self.stops.flush())
         if self.stops.found is not None:
             reason = "stop"
-        elif self.parser.cut_off:
-            reason = "length"
         if reason == "stop" and any(isinstance(part, CallEnd) for part in self._parts):
             reason = "tool_calls"
         self._unread.finish = reason
         self._unread.stop_string = self.stops.found if reason == "stop" else None
         self.finished = True
         self.end()
+
+
+def _without_abandoned(parts: list[Part]) -> list[Part]:
+    """Leave out a call that turned out to be text, if none of it has been read yet."""
+    start = None
+    for place, part in enumerate(parts):
+        if isinstance(part, CallStart | CallEnd):
+            start = place if isinstance(part, CallStart) else None
+        elif isinstance(part, Text) and start is not None:
+            return parts[:start] + parts[place:]
+    return parts
 
 
 def _joined(parts: list[Part]) -> list[Part]:

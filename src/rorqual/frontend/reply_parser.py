@@ -1,26 +1,29 @@
 """Parses a reply's text into reasoning, answer and tool calls, as it arrives."""
 
 import re
-import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.markup import Markup, Thinking
+from rorqual.frontend.prose import Prose
 from rorqual.frontend.scanner import Emit, Reading, Scanner
 from rorqual.frontend.tool_parsers import harmony
-from rorqual.frontend.tool_parsers.base import MalformedCallError, ToolParser
-from rorqual.frontend.tool_parsers.json_text import parse_json
-from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text, ToolCall
+from rorqual.frontend.tool_parsers.base import ToolParser
+from rorqual.frontend.tool_parsers.signatures import Signatures
+from rorqual.frontend.tool_parsers.sink import CallSink, MalformedCallError, SurplusCallError
+from rorqual.prompt.parts import CallStart, Part, Reasoning, Text
 
 _NEWLINES = re.compile(r"\n*")
-_HALF_PAIR = re.compile(r"[\ud800-\udfff]")
-_NAME = re.compile(r"[^\s\"\ud800-\udfff]{1,256}")
 
 # Where the prompt leaves the model. With "either", it opens its reasoning itself or has none.
 Start = Literal["reasoning", "either", "answer"]
+
+# What a trial finds at an opener: no call, one that breaks, calls that text follows, or calls with
+# which the reply ends.
+_Finding = Literal["mention", "broken", "shown", "last"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,27 +39,32 @@ class ReplySpec:
     formatted: bool = False  # The answer follows a format, so a marker inside it is data.
 
 
-class _SurplusCallError(Exception):
-    pass
-
-
 class ReplyParser:
-    """The parser gives the same parts, once neighbours are joined, however text is divided."""
+    """The parser gives the same parts, once neighbours are joined, however text is divided.
+
+    It decides where calls count. In reasoning, in code and in mid-sentence, a model mostly drafts
+    or shows them, so there they count only if the reply ends with them. A trial finds that out.
+    """
 
     def __init__(self, spec: ReplySpec) -> None:
         self.reasoning = spec.start == "reasoning"
-        self.calls = 0  # Finished ones.
-        self.cut_off = False  # The reply ended inside a call, or the call's arguments broke.
+        self.cut_off = False  # The reply was truncated inside a call.
         self.done = False  # Nothing that follows would count.
         self._spec = spec
         self._markup = spec.markup
         self._scanner = Scanner(spec.markup.as_parsed)
+        self._signatures = Signatures(spec.tools)
+        self._sink = CallSink(
+            self._scanner, spec.markup, self._signatures, self._add_call_part, spec.parallel
+        )
+        self._prose = Prose()
         self._parts: list[Part] = []
-        self._newlines = ""  # Held back, since those before a marker are dropped.
-        self._spoke = self._truncated = False
-        self._opener: str | None = None  # Of the calls being read.
-        self._call: ToolCall | None = None
-        self._arguments: list[str] = []
+        self._newlines = 0  # Held back, since those before a marker are dropped.
+        self._spoke = False
+        self._tried = 0  # Trials have read this far. No text is tried twice, so time is linear.
+        # A stray end of reasoning is dropped, if it is known not to be text.
+        closer = spec.thinking.closer if spec.thinking else ""
+        self._stray = closer if closer in spec.markup.ids else ""
         self._reader = self._read()
 
     def add(self, text: str) -> list[Part]:
@@ -67,86 +75,41 @@ class ReplyParser:
 
     def close(self, *, truncated: bool) -> list[Part]:
         """End the text. `truncated` says that the model was stopped before it had finished."""
-        self._scanner.ended = True
-        self._truncated = truncated
+        self._scanner.close(truncated=truncated)
         return self.add("")
 
-    def start(self, name: str) -> Tool:
-        tool = self._spec.tools.get(name)
-        # A call to an unknown tool is the client's to refuse. Without an opener it is just JSON.
-        if not (tool or (self._opener and _NAME.fullmatch(name))):
-            raise MalformedCallError
-        if self.calls and not self._spec.parallel:
-            raise _SurplusCallError
-        tool = tool or Tool(name)
-        call_id = f"call_{self.calls:03}_{secrets.token_hex(10)}"
-        self._call = ToolCall(call_id, tool.name, "", tool.namespace, tool.custom)
-        self._newlines = ""
-        self._scanner.unmark()
-        self._parts.append(CallStart(self.calls, self._call))
-        return tool
-
-    def arguments(self, text: str) -> None:
-        assert self._call
-        # Arguments that came as a string were unescaped, and may hold what UTF-8 cannot.
-        text = _HALF_PAIR.sub("\ufffd", self._markup.spell_out(text))
-        self._arguments.append(text)
-        if text and not self._call.custom:
-            self._parts.append(CallArguments(self.calls, text))
-
-    def end(self) -> None:
-        assert self._call
-        text = "".join(self._arguments)
-        try:
-            given = parse_json(text)
-        except ValueError:
-            given = None
-        if not isinstance(given, dict):
-            raise MalformedCallError
-        if self._call.custom and (text := _free_text(given, text)):
-            self._parts.append(CallArguments(self.calls, text))
-        self._parts.append(CallEnd(self.calls, replace(self._call, arguments=text)))
-        self.calls += 1
-        self._call, self._arguments = None, []
-        self._scanner.mark()
-
     def _read(self) -> Reading[None]:
-        with suppress(_SurplusCallError):
+        with suppress(SurplusCallError):
             if self._spec.thinking is harmony.ANALYSIS:
                 yield from self._read_messages()
             else:
-                yield from self._answer((yield from self._reason()))
+                yield from self._reason()
+                yield from self._answer()
         self.done = True
 
     def _read_messages(self) -> Reading[None]:
         """Read Harmony's messages while they are the assistant's, as far as the first call."""
-        scanner, said = self._scanner, set[harmony.Kind]()
-        kind = yield from self._first_kind()
+        scanner, said, names = self._scanner, set[harmony.Kind](), list(self._spec.tools)
+        kind: harmony.Kind | None = "answer"
+        if self._spec.start != "either":
+            kind = self._spec.start
+        elif (yield from scanner.sees(*harmony.HEADER_STARTS)):
+            kind = yield from harmony.read_header(scanner, names)
         while kind and kind != "call":
             self.reasoning = kind == "reasoning"
-            emit = self._message_emitter(kind, said)
-            yield from scanner.until((harmony.END,), emit)
-            yield from scanner.skip_space()
-            if not (yield from scanner.take(harmony.ASSISTANT)):
+            if not (yield from harmony.read_body(scanner, self._message_emitter(kind, said))):
                 return
-            kind = yield from harmony.read_header(scanner)
+            self._sink.begin(scanner.position)
+            kind = yield from harmony.read_header(scanner, names)
         self.reasoning = False
-        if kind and (tool_parser := self._spec.tool_parser):
-            self._opener = harmony.RECIPIENT
-            try:
-                yield from tool_parser.read(scanner, self)
-            except MalformedCallError:
-                self.cut_off = True
-                return
-        yield from scanner.until((harmony.END,))
-
-    def _first_kind(self) -> Reading[harmony.Kind | None]:
-        if self._spec.start != "either":
-            return self._spec.start
-        self._scanner.mark()
-        has_header = yield from self._scanner.take(harmony.CHANNEL, " to=")
-        self._scanner.rewind()
-        return (yield from harmony.read_header(self._scanner)) if has_header else "answer"
+        if kind:
+            self._newlines = 2 * ("answer" in said)
+            tool_parser, recipient = self._spec.tool_parser, scanner.position
+            if tool_parser and (yield from self._read_block(tool_parser)):
+                yield from scanner.until((harmony.END,))
+            elif not self.cut_off:
+                scanner.seek(recipient)
+                yield from scanner.until((harmony.END,), self._write_markup)
 
     def _message_emitter(self, kind: harmony.Kind, said: set[harmony.Kind]) -> Emit:
         """Emit one message as a paragraph. Reasoning that follows text is dropped."""
@@ -161,93 +124,192 @@ class ReplyParser:
 
         return emit
 
-    def _reason(self) -> Reading[str | None]:
-        """Read the reasoning. Return the opener of calls, if that is what ended it."""
+    def _reason(self) -> Reading[None]:
+        """Read the reasoning, as far as its closer or the calls that take the closer's place."""
         scanner = self._scanner
         thinking, tool_parser = self._spec.thinking, self._spec.tool_parser
         if thinking and self._spec.start == "either":
-            scanner.mark()
             yield from scanner.skip_space()
             self.reasoning = bool((yield from scanner.take(thinking.opener)))
             if not self.reasoning:
-                scanner.rewind()
-            scanner.unmark()
+                scanner.seek(0)
         if not (thinking and self.reasoning):
-            return None
+            return
         yield from scanner.run(_NEWLINES)
-        openers = tool_parser.openers if tool_parser and tool_parser.ends_reasoning else ()
-        end = yield from scanner.until((thinking.closer, *openers), self._emitter(Reasoning))
-        self.reasoning, self._newlines = False, ""
+        markers = (thinking.closer, *(tool_parser.starts if tool_parser else ()))
+        while marker := (yield from scanner.until(markers, self._think)):
+            if marker == thinking.closer or not tool_parser:
+                break
+            scanner.put_back(marker)
+            if (yield from self._ends_reasoning(tool_parser, thinking.closer)):
+                self._stray = thinking.closer
+                break
+            yield from scanner.take(marker)
+            self._think(marker)
+        self.reasoning, self._newlines, self._tried = False, 0, 0
         yield from scanner.run(_NEWLINES)
-        return None if end == thinking.closer else end
 
-    def _answer(self, opener: str | None) -> Reading[None]:
-        scanner = self._scanner
-        thinking, tool_parser = self._spec.thinking, self._spec.tool_parser
-        openers = tool_parser.openers if tool_parser else ()
-        if tool_parser and opener is None:
-            opener = yield from self._leading_opener(tool_parser)
-        # A stray end of reasoning is dropped, if it is known not to be text.
-        strays = [thinking.closer] if thinking and thinking.closer in self._markup.ids else []
-        markers = () if self._spec.formatted else (*openers, *strays)
-        emit = self._emitter(Text) if tool_parser else self._say
-        while True:
-            if tool_parser and opener is not None and opener not in strays:
-                yield from self._read_calls(tool_parser, opener)
-            if self.cut_off:
-                return
-            if (opener := (yield from scanner.until(markers, emit))) is None:
-                self._say(self._newlines)
-                return
-
-    def _leading_opener(self, tool_parser: ToolParser) -> Reading[str | None]:
-        """Read an opener that begins the answer, past white space. For bare calls it is empty."""
-        scanner = self._scanner
-        scanner.mark()
-        yield from scanner.skip_space()
-        opener = yield from scanner.take(*tool_parser.openers)
-        if opener is None:
-            bare = tool_parser.bare and (yield from scanner.peek()) == "{"
-            scanner.rewind()
-            return "" if bare else None
-        return opener
-
-    def _read_calls(self, tool_parser: ToolParser, opener: str) -> Reading[None]:
-        scanner, before, self._opener = self._scanner, self.calls, opener
-        scanner.mark()
-        try:
-            yield from tool_parser.read(scanner, self)
-        except MalformedCallError:
-            at_end = not (yield from scanner.peek())
-            if self._call or (at_end and opener and self._truncated):
-                self.cut_off = True
-            elif self.calls == before or not at_end:  # It was text after all.
-                scanner.rewind()
-                if self.calls == before:
-                    self._emitter(Text)(self._markup.as_parsed(opener))
-        else:
-            scanner.unmark()
+    def _ends_reasoning(self, tool_parser: ToolParser, closer: str) -> Reading[bool]:
+        """Say whether the calls ahead are all that the reply has for an answer."""
+        scanner, start = self._scanner, self._scanner.position
+        finding = yield from self._try(tool_parser, closer)
+        if finding == "broken":
+            scanner.seek(start)
+            yield from scanner.until((closer,))
             yield from scanner.skip_space()
-            if self._spoke and (yield from scanner.peek()):
-                self._newlines = "\n"  # Text on both sides of calls must not run together.
+            self._tried = max(self._tried, scanner.position)
+            if not (yield from scanner.peek()):
+                finding = "last"
+        scanner.seek(start)
+        return finding == "last" and not scanner.truncated
 
-    def _emitter(self, kind: type[Text | Reasoning]) -> Callable[[str], None]:
-        def emit(text: str) -> None:
-            text = self._newlines + self._markup.show(text)
-            kept = text.rstrip("\n")
-            self._newlines = text[len(kept) :]
-            if kept:
-                self._parts.append(kind(kept))
-                self._spoke |= kind is Text
+    def _answer(self) -> Reading[None]:
+        scanner, tool_parser = self._scanner, self._spec.tool_parser
+        if not tool_parser:
+            while (yield from scanner.until([self._stray] * (not self._spec.formatted), self._say)):
+                pass
+            return
+        leads, markers = tool_parser.leads(list(self._spec.tools)), [self._stray]
+        if self._spec.formatted:
+            leads, markers = leads if tool_parser.bare else (), []
+        else:
+            markers += [*tool_parser.starts, "\n" if leads else ""]
+        yield from self._read_calls(tool_parser, leads, first=True)
+        while marker := (yield from scanner.until(markers, self._write)):
+            if marker == "\n":
+                self._write(marker)
+                if not self._prose.in_code and (yield from scanner.sees(*leads)):
+                    yield from self._read_calls(tool_parser, leads)
+            elif marker != self._stray:
+                scanner.put_back(marker)
+                if not (self._prose.quotes and (yield from self._read_quoted(tool_parser, marker))):
+                    yield from self._read_calls(tool_parser, leads)
+        if not self.cut_off:
+            self._say("\n" * self._newlines)
 
-        return emit
+    def _read_quoted(self, tool_parser: ToolParser, marker: str) -> Reading[bool]:
+        """Pass on the markup ahead as text, unless it is calls with which the reply ends."""
+        scanner, start = self._scanner, self._scanner.position
+        finding = yield from self._try(tool_parser, self._stray)
+        if scanner.truncated:
+            is_call = finding in ("broken", "last") and not self._prose.in_code
+        else:
+            is_call = finding == "last"
+        if is_call and marker in tool_parser.openers:
+            scanner.seek(start)
+            return False
+        if finding in ("mention", "broken"):
+            scanner.seek(start)
+            yield from scanner.take(marker)
+        self._write_markup(scanner.since(start))
+        return True
+
+    def _try(self, tool_parser: ToolParser, closer: str) -> Reading[_Finding]:
+        """Read the calls ahead without passing them on. A closer of reasoning may follow them."""
+        scanner = self._scanner
+        if scanner.position < self._tried:
+            return "mention"
+        sink = CallSink(scanner, self._markup, self._signatures)
+        try:
+            while (yield from scanner.sees(*tool_parser.starts)):
+                # No grammar holds in reasoning.
+                sink.begin(scanner.position, free=self.reasoning)
+                yield from tool_parser.read_block(scanner, sink, closer)
+                yield from scanner.skip_space()
+        except MalformedCallError:
+            return "broken" if sink.named else "mention"
+        finally:
+            self._tried = scanner.position
+        yield from scanner.take_all(closer)
+        yield from scanner.skip_space()
+        return "shown" if (yield from scanner.peek()) else "last"
+
+    def _read_calls(
+        self, tool_parser: ToolParser, leads: tuple[str, ...], *, first: bool = False
+    ) -> Reading[None]:
+        """Read the calls that come next, past white space. `first` says that no text came yet."""
+        scanner, sink, called = self._scanner, self._sink, False
+        while True:
+            start = scanner.position
+            yield from scanner.skip_space()
+            if not (yield from scanner.sees(*tool_parser.starts, *leads)):
+                break
+            is_opened = yield from scanner.sees(*tool_parser.openers)
+            sink.begin(start, free=not (is_opened or (first and tool_parser.bare)))
+            if called := (yield from self._read_block(tool_parser)):
+                self._prose.add("\n")
+                self._newlines = int(self._spoke)  # Text on both sides must not run together.
+            elif self.cut_off or not (yield from self._pass_broken(tool_parser, start)):
+                return
+        if not called:
+            scanner.seek(start)
+        elif tool_parser.ends_reply:
+            self._newlines = 0
+            yield from scanner.until(())
+        else:
+            yield from scanner.take_all(self._stray)
+            yield from scanner.skip_space()
+            self._newlines *= bool((yield from scanner.peek()))
+
+    def _read_block(self, tool_parser: ToolParser) -> Reading[bool]:
+        """Read what one opener begins, and say whether all of it was calls."""
+        scanner, sink = self._scanner, self._sink
+        try:
+            yield from tool_parser.read_block(scanner, sink, self._stray)
+        except MalformedCallError:
+            if scanner.truncated and (sink.opened or sink.named):
+                self.cut_off = True
+                sink.cut_off()
+                yield from scanner.until(())
+            return False
+        return True
+
+    def _pass_broken(self, tool_parser: ToolParser, start: int) -> Reading[bool]:
+        """Pass on as text what failed to be a call, and say whether another surely begins next.
+
+        What looks like a later call may stand in a value of this one. So the rest of the reply is
+        text, unless the next opener comes straight after this call's closer.
+        """
+        scanner, sink, spelled = self._scanner, self._sink, self._markup.as_parsed
+        self._newlines += bool(sink.abandoned and self._spoke and not self._newlines)
+        self._write_markup(scanner.since(sink.unread))
+        opener = spelled(tool_parser.openers[0])
+        is_mention = not sink.opened or scanner.since(start).lstrip().startswith(opener + " ")
+        if is_mention and (tool_parser.escapes or not sink.named):
+            return False
+        if marker := (yield from scanner.until(tool_parser.openers, self._write_markup)):
+            scanner.put_back(marker)
+            text = scanner.since(start).strip().removeprefix(opener)
+            is_closed = tool_parser.closer and text.endswith(spelled(tool_parser.closer))
+            if is_closed and opener not in text and not sink.abandoned:
+                sink.distrust(*tool_parser.tags)
+                return True
+            yield from scanner.until((), self._write_markup)
+        return False
+
+    def _add_call_part(self, part: Part) -> None:
+        if isinstance(part, CallStart):
+            self._newlines = 0
+        self._parts.append(part)
+
+    def _think(self, text: str) -> None:
+        self._emit(Reasoning, self._markup.show(text))
+
+    def _write(self, text: str) -> None:
+        self._prose.add(text := self._markup.show(text))
+        self._emit(Text, text)
+
+    def _write_markup(self, text: str) -> None:
+        """Write what is no call as the model wrote it, with its special tokens spelled out."""
+        self._write(self._markup.spell_out(text))
+
+    def _emit(self, kind: type[Text | Reasoning], text: str) -> None:
+        if kept := text.rstrip("\n"):
+            self._parts.append(kind("\n" * self._newlines + kept))
+            self._spoke |= kind is Text
+            self._newlines = 0
+        self._newlines += len(text) - len(kept)
 
     def _say(self, text: str) -> None:
         if text := self._markup.show(text):
             self._parts.append(Text(text))
-
-
-def _free_text(given: Mapping[str, object], written: str) -> str:
-    """Give a custom tool's text from its one string parameter, which a model may misname."""
-    text = given.get("input", next(iter(given.values())) if len(given) == 1 else None)
-    return text.encode(errors="replace").decode() if isinstance(text, str) else written

@@ -1,8 +1,9 @@
 """What a reply is made of, whichever way the model spells it.
 
 Reasoning comes first. Text and calls follow in the order written. A call is one `CallStart`, any
-number of `CallArguments` and one `CallEnd`, with nothing else between them. A call that is cut off
-has no `CallEnd`, and is the last thing in its reply. No part holds an empty text.
+number of `CallArguments` and one `CallEnd`, with nothing else between them. A call without a
+`CallEnd` must not be run: it was cut off and ends the reply, or it broke and only text follows,
+which spells it out. No part holds an empty text.
 """
 
 from dataclasses import dataclass

@@ -203,7 +203,8 @@ def _find_tool_parser(rendered: str, source: str) -> ToolParser | None:
             continue
         tools = {"gannet": Tool("gannet")}
         parser = ReplyParser(ReplySpec(NO_MARKUP, tool_parser=tool_parser, tools=tools))
-        ends = [part for part in parser.add(rendered[start:]) if isinstance(part, CallEnd)]
+        parts = parser.add(rendered[start:]) + parser.close(truncated=True)
+        ends = [part for part in parts if isinstance(part, CallEnd)]
         if ends and parse_json(ends[0].call.arguments) == _ARGUMENTS:
             return tool_parser
     return None

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import Calls, CallSink, ToolParser, expect, read_word
-from rorqual.frontend.tool_parsers.json_text import dump_json, stream_call
+from rorqual.frontend.tool_parsers.base import Calls, ToolParser, read_word, want
+from rorqual.frontend.tool_parsers.json_text import dump_json
+from rorqual.frontend.tool_parsers.sink import CallSink, MalformedCallError
+from rorqual.frontend.tool_parsers.values import read_json_call
 
 _OPENER, _CLOSER, _CALL, _CALL_END, _SEPARATOR = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
@@ -21,6 +23,8 @@ class DeepSeekToolParser(ToolParser):
     name: str
     fenced: bool  # Before V3.1: `function`, the separator, the name, and a block of Markdown.
     openers = (_OPENER,)
+    closer = _CLOSER
+    call_opener = _CALL
     markup = (_OPENER, _CLOSER, _CALL, _CALL_END, _SEPARATOR)
 
     def write(self, calls: Calls) -> str:
@@ -29,13 +33,32 @@ class DeepSeekToolParser(ToolParser):
         return _OPENER + joint.join(written) + _CLOSER
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
-        while (yield from expect(scanner, _CALL, _CLOSER)) == _CALL:
+        while True:
+            is_marked = yield from want(scanner, sink, _CALL)
             if self.fenced:
-                yield from expect(scanner, f"function{_SEPARATOR}")
+                is_marked &= yield from scanner.take_all("function")
+                is_marked &= yield from want(scanner, sink, _SEPARATOR)
+            yield from scanner.skip_space()
             name = yield from read_word(scanner)
-            yield from expect(scanner, f"{_FENCE}json" if self.fenced else _SEPARATOR)
-            yield from stream_call(scanner, sink, name)
-            yield from scanner.until((_CALL_END,))
+            if self.fenced:
+                if not (yield from want(scanner, sink, f"{_FENCE}json")):
+                    yield from scanner.take_all(_FENCE)
+            else:
+                is_marked &= yield from want(scanner, sink, _SEPARATOR)
+            yield from scanner.skip_space()
+            if not (yield from scanner.sees("{", '"')):
+                raise MalformedCallError
+            yield from read_json_call(scanner, sink, name)
+            if not is_marked:
+                sink.guess()
+            yield from scanner.take_all("}")
+            if self.fenced:
+                yield from want(scanner, sink, _FENCE)
+            is_closed = yield from want(scanner, sink, _CALL_END)
+            yield from scanner.skip_space()
+            leads = ["function"] if self.fenced else sink.signatures.tools
+            if not (yield from scanner.sees(_CALL, *(leads if is_closed else ()))):
+                return
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         before, between, after, joint = map(lark.marker, self._frame())

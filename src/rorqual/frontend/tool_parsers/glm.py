@@ -11,27 +11,28 @@ from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import (
-    Calls,
-    CallSink,
-    ToolParser,
-    before,
-    expect,
-    read_word,
-)
+from rorqual.frontend.tool_parsers.base import Calls, read_word
 from rorqual.frontend.tool_parsers.json_text import dump_json
-from rorqual.frontend.tool_parsers.qwen_coder import read_untyped
+from rorqual.frontend.tool_parsers.sink import CallSink
+from rorqual.frontend.tool_parsers.tagged import KEY, Header, TaggedToolParser
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _KEY, _KEY_END, _VALUE, _VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 _BREAK = r'"\n"?'
 
 
-class GlmToolParser(ToolParser):
+class GlmToolParser(TaggedToolParser):
     name = "glm"
     openers = (_OPENER,)
+    closer = call_closer = _CLOSER
+    parameter_opener, parameter_closer = _KEY, _VALUE_END
+    header_tags = (_KEY_END, _VALUE)
+    lined = False
     markup = (_OPENER, _CLOSER, _KEY, _KEY_END, _VALUE, _VALUE_END)
     stops = ("<|user|>", "<|observation|>")  # Its turns have no closer of their own.
+
+    def leads(self, names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names)
 
     def write(self, calls: Calls) -> str:
         pieces = []
@@ -43,20 +44,43 @@ class GlmToolParser(ToolParser):
             pieces.append(_CLOSER)
         return "".join(pieces)
 
-    def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
+    def read_name(self, scanner: Scanner, sink: CallSink) -> Reading[str | None]:
+        start = scanner.position
+        word = yield from read_word(scanner)
+        if (yield from scanner.sees(_KEY_END)):  # The first key has run into the name.
+            find = sink.signatures.find
+            names = [name for name in sink.signatures.tools if word.startswith(name)]
+            names = [name for name in names if word[len(name) :] in find(name).parameters]
+            if len(names) != 1:
+                return None
+            scanner.seek(start + len(names[0]))
+            return names[0]
+        end = scanner.position
         yield from scanner.skip_space()
-        name = yield from read_word(scanner)
-        tag = yield from expect(scanner, _KEY, _CLOSER)
-        tool, separator = sink.start(name), "{"
-        while tag == _KEY:
-            key, _ = yield from before(scanner, _KEY_END)
-            yield from expect(scanner, _VALUE)
-            sink.arguments(f"{separator}{dump_json(key)}: ")
-            separator = ", "
-            yield from read_untyped(scanner, sink, tool, key, _VALUE_END)
-            tag = yield from expect(scanner, _KEY, _CLOSER)
-        sink.arguments("{}" if separator == "{" else "}")
-        sink.end()
+        if (yield from scanner.sees(_CLOSER)):  # It may have cut a tool's name short.
+            tools = sink.signatures.tools
+            word *= word in tools or not any(name.startswith(word) for name in tools)
+        elif not (yield from scanner.sees(_KEY)):
+            if (yield from read_word(scanner)):
+                is_name = yield from scanner.sees(_KEY_END)
+            else:
+                is_name = sink.opened and word in sink.signatures.tools
+            word *= is_name
+        scanner.seek(end)
+        return word
+
+    def read_header(self, scanner: Scanner, *, lined: bool) -> Reading[Header | None]:
+        lacking = [] if (yield from scanner.take_all(_KEY)) else [_KEY]
+        key = (yield from scanner.read(KEY)).strip()
+        lacking += [] if (yield from scanner.take_all(_KEY_END)) else [_KEY_END]
+        end = scanner.position
+        yield from scanner.skip_space()
+        if not (yield from scanner.take(_VALUE)):
+            lacking.append(_VALUE)
+            scanner.seek(end)
+            if lined:
+                yield from scanner.take("\n")
+        return Header(key, None, "".join(lacking)) if key and len(lacking) < 2 else None
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def one(tool: Tool) -> str:
@@ -68,7 +92,7 @@ class GlmToolParser(ToolParser):
 
 
 def _parameter_rule(lark: Lark, parameter: Parameter) -> str:
-    name = r"/[^<>\n]+/" if parameter.name is None else lark.text(parameter.name)
+    name = r'/[^"<>\n]+/' if parameter.name is None else lark.text(parameter.name)
     if parameter.name is None or is_any_string(parameter.schema):
         value = lark.through(_VALUE_END)
     else:  # A string under constraints is written as JSON too, where every keyword can be enforced.

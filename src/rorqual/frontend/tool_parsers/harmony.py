@@ -4,21 +4,18 @@
 <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{…}<|call|>
 """
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.markup import Thinking
-from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import (
-    Calls,
-    CallSink,
-    MalformedCallError,
-    ToolParser,
-    read_word,
-)
-from rorqual.frontend.tool_parsers.json_text import dump_json, stream_call
+from rorqual.frontend.scanner import Emit, Reading, Scanner
+from rorqual.frontend.tool_parsers.base import Calls, ToolParser, read_word
+from rorqual.frontend.tool_parsers.json_text import dump_json
+from rorqual.frontend.tool_parsers.sink import CallSink, MalformedCallError
+from rorqual.frontend.tool_parsers.values import read_json_call
 
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"
@@ -26,6 +23,12 @@ STOPS = ("<|return|>", "<|call|>")
 ASSISTANT = f"{START}assistant"
 ANALYSIS = Thinking(f"{CHANNEL}analysis{MESSAGE}", END)
 RECIPIENT = "to=functions."
+HEADER_STARTS = (CHANNEL, START, " to=", "commentary to=")
+
+_TO = "to="
+_BUILT_IN = ("browser", "python")
+_HEADER_WORDS = ("analysis", "commentary", "json", "code")
+_HEADER_TEXT = re.compile(r"[\w /]*")
 
 Kind = Literal["reasoning", "answer", "call"]
 
@@ -42,11 +45,28 @@ class HarmonyToolParser(ToolParser):
             for name, given in calls
         )
 
-    def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
-        name = yield from read_word(scanner)
-        if not (yield from scanner.until((MESSAGE,))):
+    def read_block(self, scanner: Scanner, sink: CallSink, follower: str = "") -> Reading[None]:
+        """Consume a call from its recipient on, and the rest of its message."""
+        sink.opened = bool((yield from scanner.take(RECIPIENT)))
+        yield from self.read(scanner, sink)
+        yield from scanner.take_all("}")
+        yield from scanner.skip_space()
+        if (yield from scanner.peek()) and not (yield from scanner.sees(END, START)):
             raise MalformedCallError
-        yield from stream_call(scanner, sink, name)
+        sink.finish()
+
+    def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
+        yield from scanner.take(_TO)
+        name = yield from read_word(scanner)
+        yield from scanner.take_all(CHANNEL, CONSTRAIN, *_HEADER_WORDS)
+        is_usual = yield from scanner.take_all(MESSAGE)
+        if not is_usual:
+            yield from scanner.run(_HEADER_TEXT)
+            yield from scanner.take_all(MESSAGE)
+        sink.wants(CHANNEL, CONSTRAIN, MESSAGE, *((END, START) if sink.unread else ()))
+        yield from read_json_call(scanner, sink, name)
+        if not is_usual:
+            sink.guess()
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """Match one call, even if several are allowed: the model stops to await its result."""
@@ -54,15 +74,39 @@ class HarmonyToolParser(ToolParser):
         return lark.rule(*(f"{lark.text(t.full_name)} {body} {lark.arguments(t)}" for t in tools))
 
 
-def read_header(scanner: Scanner) -> Reading[Kind | None]:
-    """Consume a header, or a call's as far as the name. None means that the reply ended in it."""
+def read_header(scanner: Scanner, names: Sequence[str]) -> Reading[Kind | None]:
+    """Consume a header, or a call's as far as its recipient. None means that the reply ended."""
     pieces: list[str] = []
-    marker = yield from scanner.until((RECIPIENT, MESSAGE), pieces.append)
-    if marker != MESSAGE:
-        return "call" if marker else None
-    # What goes to a built-in tool, which we never offer, is not for the user.
-    header = "".join(pieces)
-    return "reasoning" if "analysis" in header or "to=" in header else "answer"
+    while (marker := (yield from scanner.until((_TO, START, MESSAGE), pieces.append))) != MESSAGE:
+        if marker == START:
+            pieces.clear()
+            if not (yield from scanner.sees("assistant", START, CHANNEL)):
+                return None  # The model has begun someone else's turn.
+        elif not marker:
+            return None
+        elif (yield from scanner.take("assistant")):
+            continue
+        elif (yield from _names_a_tool(scanner, names)):
+            scanner.put_back(_TO)
+            return "call"
+        else:  # What goes to a built-in tool, which we never offer, is not for the user.
+            pieces.append("analysis")
+    return "reasoning" if "analysis" in "".join(pieces) else "answer"
+
+
+def read_body(scanner: Scanner, emit: Emit) -> Reading[bool]:
+    """Pass on a message, which the next header ends too. Say whether the reply goes on."""
+    if marker := (yield from scanner.until((END, START, CHANNEL), emit)):
+        scanner.put_back(marker)
+    return bool(marker)
+
+
+def _names_a_tool(scanner: Scanner, names: Sequence[str]) -> Reading[bool]:
+    start = scanner.position
+    name = yield from read_word(scanner)
+    scanner.seek(start)
+    is_cut = scanner.truncated and not f"{_TO}{name}".startswith(RECIPIENT)
+    return name in names or not (is_cut or name.partition(".")[0] in _BUILT_IN)
 
 
 def opening_of_body(lark: Lark) -> str:

@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
 from rorqual.frontend.scanner import Reading, Scanner
-from rorqual.frontend.tool_parsers.base import (
-    Calls,
-    CallSink,
-    MalformedCallError,
-    ToolParser,
-    expect,
-)
-from rorqual.frontend.tool_parsers.json_text import dump_json, read_value, stream_value
+from rorqual.frontend.tool_parsers.base import Calls, ToolParser, expect, read_word
+from rorqual.frontend.tool_parsers.json_text import dump_json
+from rorqual.frontend.tool_parsers.signatures import Signature
+from rorqual.frontend.tool_parsers.sink import CallSink, MalformedCallError
+from rorqual.frontend.tool_parsers.values import WORD, ValueReader
 
-_SEPARATORS = re.compile(r"[,; \t\r\n]*")
+_SEPARATORS = re.compile(r"[,;} \t\r\n]*")
+_QUOTES = ValueReader.quotes
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
+_IDLE_KEYS = ("id", "type")
 
 
 @dataclass(eq=False)
@@ -32,9 +30,13 @@ class JsonToolParser(ToolParser):
     listed: bool = False  # The calls are a JSON list.
     arguments_key: str = "arguments"
     bare: bool = False
+    escapes = True
 
     def __post_init__(self) -> None:
         self.markup = (*self.openers, self.closer) if self.closer else self.openers
+
+    def leads(self, names: Sequence[str]) -> tuple[str, ...]:
+        return ("[", "{") if self.listed else ("{",)
 
     def write(self, calls: Calls) -> str:
         objects = [dump_json({"name": name, self.arguments_key: given}) for name, given in calls]
@@ -46,18 +48,15 @@ class JsonToolParser(ToolParser):
         return opener + "; ".join(objects)
 
     def read(self, scanner: Scanner, sink: CallSink) -> Reading[None]:
-        yield from scanner.skip_space()
-        listed = yield from scanner.take("[")
+        yield from scanner.take_all("[")
         while True:
-            yield from _read_call(scanner, sink)
+            yield from read_object(scanner, sink)
+            end = scanner.position
             yield from scanner.run(_SEPARATORS)
-            if (yield from scanner.peek()) != "{":
+            if (char := (yield from scanner.peek())) != "{":
                 break
-        if listed:
-            yield from scanner.take("]")
-        if self.closer:
-            yield from scanner.skip_space()
-            yield from scanner.skip(self.closer)
+        if char not in ("]", ""):
+            scanner.seek(end)
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def one(tool: Tool) -> str:
@@ -76,38 +75,60 @@ class JsonToolParser(ToolParser):
         return lark.rule(f'("[" | " [") {calls} {end}' if self.listed else calls)
 
 
-def _read_call(scanner: Scanner, sink: CallSink) -> Reading[None]:
-    """Read one call. Its arguments stream if the name came first, and otherwise wait for it."""
+def read_object(scanner: Scanner, sink: CallSink, *, wrapped: bool = False) -> Reading[None]:
+    """Read one call's object. Its name may come before its arguments, or after them."""
     yield from expect(scanner, "{")
-    named = done = False
-    waiting: str | None = None
-    while True:
-        yield from scanner.run(_SEPARATORS)
-        if (yield from scanner.peek()) != '"':
-            break
-        _, key = yield from read_value(scanner)
-        if not named and key not in _KEYS:
+    signature: Signature | None = None
+    early: list[str] = []  # Arguments that wait for the name.
+    others: set[str] = set()
+    has_arguments = False
+    while key := (yield from _read_key(scanner)):
+        if key == "function" and not (signature or wrapped) and (yield from scanner.sees("{")):
+            yield from read_object(scanner, sink, wrapped=True)  # As OpenAI's API writes it.
+            return
+        if key in ("name", "function") and not signature:
+            quote = yield from expect(scanner, *_QUOTES)
+            name = yield from read_word(scanner)
+            yield from expect(scanner, quote)
+            signature = sink.start(name)
+            if has_arguments:
+                sink.arguments("".join(early))
+                sink.end()
+        elif key in _ARGUMENT_KEYS and not has_arguments:
+            has_arguments = True
+            if signature:
+                yield from ValueReader(scanner, sink.arguments, sink.guess).arguments()
+                sink.end()
+            else:
+                yield from ValueReader(scanner, early.append).arguments()
+        elif key in _IDLE_KEYS or (signature and not signature.takes(key) and key != "name"):
+            others.add(key)
+            yield from ValueReader(scanner, len).value()
+        else:  # It may be a parameter that stands outside the arguments.
             raise MalformedCallError
-        yield from expect(scanner, ":")
-        yield from scanner.skip_space()
-        is_arguments = key in _ARGUMENT_KEYS and not done
-        if is_arguments and named and (yield from scanner.peek()) == "{":
-            yield from stream_value(scanner, sink.arguments)
-            waiting = ""
-        else:
-            text, value = yield from read_value(scanner)
-            if is_arguments and value:
-                waiting = value if isinstance(value, str) else text
-            elif key == "name" and not named and isinstance(value, str):
-                sink.start(value)
-                named = True
-        if named and not done and waiting is not None:
-            sink.arguments(waiting)
-            sink.end()
-            done = True
-    closed = yield from scanner.take("}")  # After whole arguments, its absence loses nothing.
-    if not done:
-        if not (named and closed):
+        if not (yield from scanner.take_all(",")):
+            break
+    closed = yield from scanner.take_all("}")
+    if not signature:
+        raise MalformedCallError
+    if not has_arguments:
+        has_strays = others - {*_IDLE_KEYS} or others & signature.parameters.keys()
+        if has_strays or not (closed and (sink.opened or not sink.free)):
             raise MalformedCallError
         sink.arguments("{}")
-        sink.end()
+    elif not closed:
+        sink.guess()
+    sink.end()
+
+
+def _read_key(scanner: Scanner) -> Reading[str]:
+    """Read a key and its colon, if one comes next."""
+    yield from scanner.skip_space()
+    quote = yield from scanner.take(*_QUOTES)
+    if not (key := (yield from scanner.read(WORD))) and not quote:
+        return ""
+    if not key or (quote and not (yield from scanner.take(quote))):
+        raise MalformedCallError
+    yield from expect(scanner, ":")
+    yield from scanner.skip_space()
+    return key

@@ -62,7 +62,7 @@ class ChatAdapter(ChoicesAdapter):
 
 def _call(call: ToolCall) -> Json:
     kind, key = _spelling(call)
-    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
+    return {"id": call.id, "type": kind, kind: {"name": call.full_name, key: call.arguments}}
 
 
 def _spelling(call: ToolCall) -> tuple[str, str]:

@@ -52,7 +52,7 @@ class Output:
                 yield output.item_event("done")
 
     def _begin(self, output: "_OutputItem") -> Iterator[Json]:
-        yield from self.close("completed")
+        yield from self.close("incomplete" if isinstance(self._open, _Call) else "completed")
         self._items.append(output)
         self._open = output
         yield output.item_event("added")
