@@ -85,6 +85,8 @@ def stored_tensors(config: dict[str, Any]) -> Iterator[tuple[str, str, tuple[int
 
     load_model(wishes := Wishes("", Path(), config, {}, find))
     method = config.get("quantization_config", {}).get("quant_method")
+    if "model.embed_tokens.weight" not in wishes.shapes:  # It is tied to the head.
+        wishes.shapes["model.embed_tokens.weight"] = wishes.shapes.pop("lm_head.weight")
     for name, shape in wishes.shapes.items():
         if method == "fp8" and "_proj" in name:
             yield name, "F8_E4M3", shape

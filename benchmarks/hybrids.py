@@ -5,6 +5,7 @@ Run it on an idle machine. The files take about 45 GB, and are kept in `--folder
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -137,10 +138,11 @@ def main() -> None:
         checkpoint = Checkpoint.open(str(folder))
         options = ["--no-mtp"] if name.startswith("Qwen") else []
         for weights in given.weights:
-            file = llama.convert(checkpoint, KINDS[weights], given.folder, options)
-            files = {llama: file}
+            convert = partial(llama.convert, checkpoint, KINDS[weights], given.folder, options)
+            files = {llama: convert()}
             if given.ik_llama_cpp:
-                files[IkLlamaCpp(given.ik_llama_cpp, given.threads)] = file
+                fork = IkLlamaCpp(given.ik_llama_cpp, given.threads)
+                files[fork] = convert(merged=MODELS[name][0] != "qwen3_5_text")
             if given.rounds:
                 rows += race(folder, weights, files, given.threads, given.rounds)
     if rows:

@@ -110,7 +110,7 @@ def mix(program, experts=4, top_k=2, slots=16, routing=(Scores.SOFTMAX, True, No
         *room,
         1,
         rows(),
-        _native.Routing(*routing, None),
+        _native.Routing(*routing, None, None),
     )
 
 
