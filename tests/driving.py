@@ -10,10 +10,11 @@ from rorqual.backends.step import DraftBlock
 from rorqual.core.errors import RorqualError
 from rorqual.core.events import Finished, Prefilled, Prefilling, Token
 from rorqual.core.options import EngineOptions
-from rorqual.core.request import Request, Sampling
+from rorqual.core.request import ReasoningBudget, Request, Sampling
 from rorqual.engine.cache.block_pool import SnapshotPool
 from rorqual.engine.grammar import Grammars
 from rorqual.engine.loop import StepLoop
+from rorqual.engine.reasoning import ReasoningTracker
 from rorqual.engine.sequence import Sequence
 from rorqual.engine.speculative import Speculator
 from rorqual.engine.speculative.drafter import DrafterRunner
@@ -21,6 +22,8 @@ from rorqual.models import load_model
 from rorqual.models.dspark import load_drafter
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.store.store import Store
+
+CLOSING = [40, 41, 1]  # Of a tiny model's reasoning. The last is its closer.
 
 
 def open_backend(model, **options):
@@ -46,6 +49,10 @@ def request_for(prompt, max_tokens=8, sampling=None, **fields):
     sampling = sampling or Sampling(seed=7)
     fields = {"id": "test", "logprobs": 3, "keep_logits": True} | fields
     return Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
+
+
+def budget_of(tokens):
+    return ReasoningBudget(tokens=tokens, closings=[CLOSING], closers=[CLOSING[-1:]])
 
 
 def verify_up_to(most):
@@ -146,9 +153,16 @@ class Driver:
     """A fresh scheduler with an empty cache. Without a time budget, its plans repeat exactly."""
 
     def __init__(
-        self, backend, step_seconds=1e9, store=None, grammars=None, speculation=None, **limits
+        self,
+        backend,
+        step_seconds=1e9,
+        store=None,
+        grammars=None,
+        speculation=None,
+        pieces=None,
+        **limits,
     ):
-        self.grammars = grammars
+        self.grammars, self.pieces = grammars, pieces
         limited = Limited(backend, limits)
         self.woken = threading.Event()
         self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds, speculation)
@@ -162,7 +176,9 @@ class Driver:
 
     def add(self, request, pictures=()):
         constraint = constraint_for(self.grammars, request) if request.grammar else None
-        sequence = Sequence(request, self.context, constraint, pictures)
+        budget = request.reasoning_budget
+        reasoning = budget and ReasoningTracker(budget, self.pieces, 320)  # As tiny models have.
+        sequence = Sequence(request, self.context, constraint, pictures, reasoning)
         self.scheduler.add(sequence)
         return self.replies.setdefault(sequence, Reply(sequence))
 

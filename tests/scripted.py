@@ -141,7 +141,8 @@ class ScriptedEngine(_Scripted):
         limits = {"page_tokens": 16, "step_tokens": step_tokens, "step_logits": 64} | limits
         limits = Limits(pages=max_context, **limits)
         backend = _ScriptedBackend(limits, self._choose, lambda: self.before_step())
-        vocabulary = GrammarVocabulary(self.processor.tokenizer.backend.to_str, self._end)
+        tokenizer = self.processor.tokenizer
+        vocabulary = GrammarVocabulary(tokenizer.backend.to_str, self._end, tokenizer.pieces)
         self._engine = Engine(backend, Store(), self.info, 1024, vocabulary, speculation=None)
         self.stats, self.close = self._engine.stats, self._engine.close
 

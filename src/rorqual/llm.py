@@ -34,6 +34,7 @@ from rorqual.images.local import with_image_urls
 from rorqual.loading import Place, Size, open_pipeline, read_store_options
 from rorqual.prompt.parts import Part, Text, ToolCall
 from rorqual.server.chat_completions.request import ChatHistory
+from rorqual.server.common.reasoning import REASONING_FIELDS
 from rorqual.server.parsing import convert
 from rorqual.util.loop_thread import LoopThread
 from rorqual.util.units import parse_size
@@ -45,8 +46,8 @@ Messages = Sequence[Mapping[str, Any]]
 _ENGINE = EngineOptions()
 # The keywords of a call. These belong to the conversation, and are read as in Chat Completions.
 _OF_CHAT = {
-    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"),
-    *("response_format", "structured_outputs", "chat_template_kwargs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
+    *("response_format", "structured_outputs", *REASONING_FIELDS),
 }
 _OF_REPLY = {*SAMPLING_FIELDS, "max_tokens", "stop", "ignore_eos", "logprobs", "cache_salt"}
 _OF_ANY_PROMPT = {"response_format", "structured_outputs", "chat_template_kwargs"}
@@ -106,6 +107,7 @@ class LLM:
         redundant_experts: int = _ENGINE.redundant_experts,
         rebalance_steps: int = _ENGINE.rebalance_steps,
         chat_template: Place | None = None,
+        reasoning_budget: int | None = None,
         disable_rule: PrefixRule | Sequence[PrefixRule] | None = None,
         image_host: str | Sequence[str] | None = None,
         store: Place | Sequence[Place] | None = None,
@@ -135,7 +137,13 @@ class LLM:
         with ExitStack() as stack:
             self._pipeline = stack.enter_context(
                 open_pipeline(
-                    os.fspath(model), options, template, storing, disable_rule, image_host
+                    os.fspath(model),
+                    options,
+                    template,
+                    storing,
+                    disable_rule,
+                    image_host,
+                    reasoning_budget,
                 )
             )
             self._loop = stack.enter_context(closing(LoopThread()))

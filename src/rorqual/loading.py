@@ -44,6 +44,7 @@ class ModelFrontend:
     processor: TextProcessor
     rules: frozenset[PrefixRule]
     image_loader: ImageLoader
+    reasoning_budget: int | None = None
 
     @classmethod
     def open(
@@ -52,13 +53,14 @@ class ModelFrontend:
         chat_template: Path | None = None,
         without_rules: Sequence[str] | None = None,
         image_hosts: Sequence[str] | None = None,
+        reasoning_budget: int | None = None,
     ) -> Self:
-        rules = read_rules(without_rules)
+        rules, budget = read_rules(without_rules), _read_budget(reasoning_budget)
         hosts = Hosts([image_hosts] if isinstance(image_hosts, str) else image_hosts or ())
         checkpoint = Checkpoint.open(model)
         family_of(checkpoint)
         processor = _load_processor(checkpoint, chat_template)
-        return cls(checkpoint, chat_template, processor, rules, ImageLoader(hosts))
+        return cls(checkpoint, chat_template, processor, rules, ImageLoader(hosts), budget)
 
     @property
     def name(self) -> str:
@@ -67,7 +69,8 @@ class ModelFrontend:
     @property
     def vocabulary(self) -> GrammarVocabulary:
         end_token = min(self.processor.defaults.stop_tokens, default=None)
-        return GrammarVocabulary(self.processor.tokenizer.to_json, end_token)
+        tokenizer = self.processor.tokenizer
+        return GrammarVocabulary(tokenizer.to_json, end_token, tokenizer.pieces)
 
     def identity(self) -> str:
         """Give a digest that is equal wherever token ids mean the same, to a model of one shape."""
@@ -107,6 +110,7 @@ class ModelFrontend:
             retention,
             metadata=store.metadata,
             rules=self.rules,
+            reasoning_budget=self.reasoning_budget,
             image_loader=self.image_loader,
             erasures=store.erasures,
         )
@@ -122,8 +126,9 @@ def open_pipeline(
     store_options: StoreOptions = StoreOptions(),  # noqa: B008 (it is frozen)
     without_rules: Sequence[str] | None = None,
     image_hosts: Sequence[str] | None = None,
+    reasoning_budget: int | None = None,
 ) -> Iterator[Pipeline]:
-    front = ModelFrontend.open(model, chat_template, without_rules, image_hosts)
+    front = ModelFrontend.open(model, chat_template, without_rules, image_hosts, reasoning_budget)
     if options.expert_parallel == 1:
         engine, store = front.open_engine(options, store_options)
         with closing(engine):
@@ -178,6 +183,12 @@ def read_rules(without: Sequence[str] | None) -> frozenset[PrefixRule]:
         known = ", ".join(sorted(PREFIX_RULES))
         raise StartupError(f"disable-rule takes {known}, not {unknown[0]!r}")
     return PREFIX_RULES.difference(names)
+
+
+def _read_budget(tokens: int | None) -> int | None:
+    if tokens is not None and not (type(tokens) is int and -1 <= tokens < 2**63):
+        raise StartupError(f"reasoning-budget must be a number of tokens or -1, not {tokens!r}")
+    return None if tokens == -1 else tokens
 
 
 def read_store_options(

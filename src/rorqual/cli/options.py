@@ -60,6 +60,8 @@ class ModelOptions:
     """Steps over which the experts' load is counted before they are placed anew. 0 is never."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
+    reasoning_budget: int | None = None
+    """Most tokens of reasoning in a reply whose request sets no budget. By default, no limit."""
     disable_rule: Repeatable = None
     """Switch off a rule that keeps prefixes stable: billing, tool-order, schema-order,
     system-in-place, replay or date. Repeat it for several."""

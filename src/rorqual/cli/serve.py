@@ -67,6 +67,7 @@ def serve(
             read_store_options(**asdict(storing)),
             options.disable_rule,
             server.image_host,
+            options.reasoning_budget,
         ) as pipeline:
             http, service = make_server(pipeline), pipeline.service
             # A group of ranks has no such end: it restarts its own processes.
@@ -114,7 +115,11 @@ def fleet(
 
     with _listening(server, access) as make_server, suppress(KeyboardInterrupt):
         front = ModelFrontend.open(
-            model, options.chat_template, options.disable_rule, server.image_host
+            model,
+            options.chat_template,
+            options.disable_rule,
+            server.image_host,
+            options.reasoning_budget,
         )
         uvloop.run(run())
 

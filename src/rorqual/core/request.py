@@ -82,6 +82,20 @@ class Image:
     positions: Sequence[int] = field(default=(), repr=False)  # Of its rows in the prompt, rising.
 
 
+Marker = Sequence[int | str]  # Control tokens, and text that any tokens may spell.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReasoningBudget:
+    """This limits the reasoning with which a reply begins, and says how its model marks that."""
+
+    tokens: int  # The markers and the closing count too, as far as they fit.
+    closings: Sequence[Sequence[int]]  # One is forced at the budget. The model chooses which.
+    closers: Sequence[Marker]  # With any of these, the model ends its reasoning itself.
+    opener: Marker = ()  # Empty if the prompt has opened the reasoning.
+    reopener: Marker = ()  # Straight after a closer, this carries the reasoning on.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """A request asks for one reply. Sent again with `output` filled in, it carries on."""
@@ -94,6 +108,7 @@ class Request:
     max_tokens: int | None = None  # Counts `output` too, and shrinks to fit the context.
     stop_tokens: frozenset[int] = frozenset()
     grammar: str | None = None  # All output must follow it. See `structured_output.compiler`.
+    reasoning_budget: ReasoningBudget | None = None
     logprobs: int | None = None  # Report log-probabilities, with this many alternatives.
     score_prompt: bool = False  # Report the prompt's tokens too; none of it is then a hit.
     keep_logits: bool = False  # Attach the raw logits to every reported token.
@@ -131,6 +146,8 @@ class Request:
         _check_ids("prompt", self.prompt, vocab_size)
         _check_ids("output", self.output, vocab_size)
         _check_ids("logit_bias", list(self.sampling.logit_bias), vocab_size)
+        for closing in self.reasoning_budget.closings if self.reasoning_budget else ():
+            _check_ids("reasoning_budget", closing, vocab_size)
         edges = [-1, *(at for image in self.images for at in image.positions), len(self.prompt)]
         if not all(map(operator.lt, edges, edges[1:])):
             raise RequestError("the positions of images must rise, within the prompt", "images")

@@ -37,6 +37,7 @@ from rorqual.engine.encoder import Encoder
 from rorqual.engine.grammar import Grammars, GrammarVocabulary
 from rorqual.engine.interfaces import Message
 from rorqual.engine.loop import Speculation, StepLoop, speculate
+from rorqual.engine.reasoning import ReasoningTracker
 from rorqual.engine.sequence import Sequence
 from rorqual.models.vision import Multimodal
 from rorqual.store.store import Store
@@ -77,6 +78,7 @@ class Engine:
         self._grammars = Grammars(
             vocabulary, info.vocab_size, self.limits.step_logits + _NEXT_IN_LINE
         )
+        self._pieces = vocabulary.pieces if vocabulary else None
         self.encoder = encoder
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._wake = partial(self._inbox.put, lambda: None)
@@ -175,6 +177,7 @@ class Engine:
             self.encoder.check(request)
         elif request.images:
             raise UnsupportedError("images", "images: its model reads only text")
+        reasoning = self._track_reasoning(request)
         async with contextlib.AsyncExitStack() as running:
             queued = running.enter_context(contextlib.ExitStack())
             first = self._join_queue(request)
@@ -188,7 +191,7 @@ class Engine:
             if has_grammar:
                 constraint = await running.enter_async_context(self._grammars.constrain(request))
                 constraint.wake = self._wake
-            sequence = Sequence(request, self.info.max_context, constraint, embeddings)
+            sequence = Sequence(request, self.info.max_context, constraint, embeddings, reasoning)
             messages = self._submit(sequence, look_up=first)
             running.callback(self._inbox.put, partial(self._cancel, sequence))
             if not waits:
@@ -235,6 +238,13 @@ class Engine:
                 self._loop.loader.expect(sequence)
             self._inbox.put(partial(self._add, sequence))
         return listener.messages
+
+    def _track_reasoning(self, request: Request) -> ReasoningTracker | None:
+        if not request.reasoning_budget:
+            return None
+        if self._pieces is None:
+            raise UnsupportedError("reasoning_budget", "a budget: its engine has no tokenizer")
+        return ReasoningTracker(request.reasoning_budget, self._pieces, self.info.vocab_size)
 
     def _join_queue(self, request: Request) -> bool:
         """Take a place in the queue. True if it is the first of its call there."""

@@ -31,6 +31,7 @@ Mask = bytes | RequestError  # Empty if the grammar is complete, with no stop to
 class GrammarVocabulary:
     read: Callable[[], str]  # Gives the tokenizer.json. It is called for the first grammar.
     end_token: int | None = None  # None leaves llguidance to find it by its name.
+    pieces: abc.Mapping[int, bytes] | None = None  # Each token's bytes, for budgets of reasoning.
 
 
 class Constraint:

@@ -12,6 +12,7 @@ from rorqual.engine.cache.prefix_cache import common_prefix
 from rorqual.engine.grammar import Constraint
 from rorqual.engine.image_positions import RopePositions, Spans
 from rorqual.engine.interfaces import Message
+from rorqual.engine.reasoning import ReasoningTracker
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Sequence:
         max_context: int,
         constraint: Constraint | None = None,
         images: abc.Sequence[ImageEmbedding] = (),
+        reasoning: ReasoningTracker | None = None,
     ) -> None:
         self.request = request
         self.tenant: str = request.tenant
@@ -55,6 +57,11 @@ class Sequence:
         self._settled = 0  # Tokens that no later step will reject, or compute again.
         self.cached: int | None = None  # The hit, when it was first admitted.
         self.running = self.finished = False
+
+        self._reasoning = reasoning
+        if reasoning:
+            for token in request.output:
+                reasoning.take(token)
 
         self._images = images
         self._embeddings: dict[int, tuple[Floats, int | None]] = {}  # Rows, each with its id.
@@ -171,10 +178,11 @@ class Sequence:
             self._drafts = list(drafts)
             if drafts and self.constraint:
                 self.constraint.request_preview(drafts)
+            masked = self.constraint is not None or self._may_force(end + len(drafts))
             for i in range(len(drafts) + 1):
                 logits = self._logits_request(first_row + count - 1 + i, None)
                 step.logits_requests.append(logits)
-                logits.masked = self.constraint is not None
+                logits.masked = masked
                 logits.history, logits.prompt_length = history[: end - 1 + i], self._prompt
         self.computed = end
         return chunk
@@ -191,16 +199,17 @@ class Sequence:
         If they are late, those samples are void, and a later step computes its last token again.
         """
         masks = [b""] * (len(self._drafts) + 1)
-        if not self.constraint or self.finished or self.known >= self._end:
+        if self.finished or self.known >= self._end:
             return masks
-        if (verdicts := self.constraint.masks(needed_at)) is None:
+        if (verdicts := self.constraint.masks(needed_at) if self.constraint else []) is None:
             self._void_samples()
-        for i, verdict in enumerate(verdicts or ()):
+            return masks
+        for i, verdict in enumerate(verdicts):
             if isinstance(verdict, bytes) and verdict:
                 masks[i] = verdict
             else:
                 self._grammar_ends[self.known + i] = verdict or Finished("stop")
-        return masks
+        return self._reasoning.narrow(masks, self._drafts) if self._reasoning else masks
 
     def receive(self, logits: LogitsRequest, token: Token) -> list[Message]:
         events: list[Message] = []
@@ -220,6 +229,8 @@ class Sequence:
             self.tokens[self.known] = token.id
             self.known += 1
             events.append(token)
+            if self._reasoning:
+                self._reasoning.take(token.id)
         accepted = bool(self._drafts) and self._verify(token.id)
         if self._stopped() or self.known >= self._end:
             self.finished = True
@@ -233,6 +244,9 @@ class Sequence:
     @property
     def _prompt(self) -> int:
         return len(self.request.prompt)
+
+    def _may_force(self, position: int) -> bool:
+        return self._reasoning is not None and self._reasoning.may_force(position - self._prompt)
 
     def _show_images(self, chunk: Chunk) -> None:
         start, end = chunk.start, chunk.start + len(chunk.tokens)

@@ -18,6 +18,7 @@ from rorqual.frontend.prefix_rules.histories import Histories, History
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.frontend.reply_parser import ReplySpec
 from rorqual.frontend.templates.chat_format import ChatFormat, Encoded, Recalled
+from rorqual.frontend.templates.inline_reasoning import with_reasoning_apart
 from rorqual.frontend.templates.normalise import callable_tools, normalise, offered_tools
 from rorqual.frontend.templates.template import Clock
 
@@ -46,6 +47,7 @@ def render_chat(
     now: datetime,
 ) -> ChatPrompt:
     """Render a conversation, and tokenise what is new in it. This may wait for the store."""
+    conversation = with_reasoning_apart(conversation, chat.traits.thinking)
     conversation = canonicalise(normalise(conversation), rules)
     messages, first_link = conversation.messages, _first_link(conversation, chat, metadata.model)
 

@@ -18,6 +18,10 @@ IMAGE = f"image{secrets.token_hex(12)}"
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["low", "medium", "high", "max"]
+# Where a reply's reasoning goes: in its own parts, in tags before the text, or nowhere.
+Display = Literal["apart", "text", "both", "hidden"]
+
+SWITCHES = ("enable_thinking", "thinking")  # The variables by which templates switch reasoning.
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,9 +122,16 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     thinking: bool | None = None  # None leaves it to the template.
     effort: Effort | None = None  # Unless `thinking` is False, this turns it on.
+    reasoning_budget: int | None = None  # In tokens. None leaves it to the server.
+    budget_message: str = ""  # Reasoning that is cut short ends with this.
+    display: Display = "apart"
     format: Format | None = None  # What the reply's text must be. Reasoning is left free.
     images: Mapping[str, Image] = field(default_factory=dict)  # Those read, by digest in hex.
 
     @property
     def wants_thinking(self) -> bool | None:
+        """The template's own variables win, under either name."""
+        for name in SWITCHES:
+            if isinstance(switch := self.variables.get(name), bool):
+                return switch
         return True if self.thinking is None and self.effort else self.thinking

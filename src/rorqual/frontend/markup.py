@@ -11,14 +11,20 @@ class Thinking(NamedTuple):
     opener: str
     closer: str
 
+    @property
+    def gap(self) -> str:
+        """This stands between the tags and the reasoning. Only Mistral's has no line breaks."""
+        return "" if self.opener == "[THINK]" else "\n"
+
     def enclose(self, reasoning: str) -> str:
-        """Write reasoning as it stands before a turn's text. Only Mistral's has no line breaks."""
-        gap = "" if self.opener == "[THINK]" else "\n"
+        """Write reasoning as it stands before a turn's text."""
+        gap = self.gap
         return f"{self.opener}{gap}{reasoning}{gap}{self.closer}{gap}{gap}"
 
 
+THINK = Thinking("<think>", "</think>")
 THINKING = (
-    Thinking("<think>", "</think>"),
+    THINK,
     Thinking("[THINK]", "[/THINK]"),
     Thinking("<|channel>thought", "<channel|>"),
 )

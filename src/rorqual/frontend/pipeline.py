@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 from rorqual.core.errors import ContextOverflowError, ErasedError
 from rorqual.core.metadata import MemoryMetadata, MetadataStore
 from rorqual.core.options import PREFIX_RULES, PrefixRule, StoreOptions
-from rorqual.core.request import DEFAULT_TENANT, Image, Scope
+from rorqual.core.request import DEFAULT_TENANT, Image, ReasoningBudget, Scope
 from rorqual.core.service import Service
 from rorqual.frontend.chat_prompt import ChatPrompt, render_chat, reply_spec
-from rorqual.frontend.conversation import Conversation, Format
+from rorqual.frontend.conversation import Conversation, Display, Format
 from rorqual.frontend.detokenizer import Detokenizer, StopScanner
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation
@@ -26,6 +26,7 @@ from rorqual.frontend.prefix_rules import replay
 from rorqual.frontend.prefix_rules.digests import digest
 from rorqual.frontend.prefix_rules.histories import Histories
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
+from rorqual.frontend.reasoning import ReasoningDisplay, reasoning_budget
 from rorqual.frontend.reply import Reply
 from rorqual.frontend.reply_parser import ReplyParser, ReplySpec
 from rorqual.frontend.settings import Settings
@@ -54,6 +55,8 @@ class _Rendered:
     on_end: Callable[[Reply], None] | None = None
     expected_hit: ExpectedHit | None = None
     prefixes: tuple[int, int | None] = (0, None)  # The lengths of the shared and the stable one.
+    budget: ReasoningBudget | None = None
+    display: Display = "apart"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,7 @@ class Pipeline:
     tenant: str = DEFAULT_TENANT
     metadata: MetadataStore = field(default_factory=MemoryMetadata)
     rules: Collection[PrefixRule] = PREFIX_RULES
+    reasoning_budget: int | None = None  # For a conversation that has none of its own.
     clock: Callable[[], datetime] = datetime.now
     image_loader: ImageLoader = field(default_factory=ImageLoader)
     erasures: Erasures = field(default_factory=Erasures)
@@ -99,6 +103,7 @@ class Pipeline:
                 scope,
                 retention,
                 each.grammar,
+                each.budget,
                 each.images,
                 *each.prefixes,
             )
@@ -106,8 +111,10 @@ class Pipeline:
             for index, request in enumerate(requests, number * settings.n):
                 markup, scanner = each.spec.markup, StopScanner(stops)
                 text = Detokenizer(tokenizer, new_text=each.new_text, stand_ins=markup.stand_ins)
-                parser = ReplyParser(each.spec)
-                replies.append(Reply(index, request, text, parser, scanner, markup, each.on_end))
+                parser, display = ReplyParser(each.spec), ReasoningDisplay(each.display)
+                replies.append(
+                    Reply(index, request, text, parser, scanner, markup, display, each.on_end)
+                )
         service = ErasableService(self.service, self.erasures, permit)
         expected_hits = [each.expected_hit for each in rendered]
         return Generation(service, by_prompt, expected_hits, settings.max_unread_logprobs)
@@ -169,12 +176,22 @@ class Pipeline:
                 if compared:
                     compared.record(self.clock(), access.retention, turn)
 
-        ids, new_text = prompt.encoded.ids.tolist(), not conversation.continue_final
+        ids, new_text = prompt.encoded.ids.tolist(), not prompt.conversation.continue_final
         expected_hit = compared.expected_hit if compared else None
         hints = PrefixHints(prompt, chat, access.scope, limit, self._hints)
         prefixes = hints.shared_prefix(), hints.stable_prefix()
+        budget = reasoning_budget(prompt.conversation, spec, chat.controls, self.reasoning_budget)
         return _Rendered(
-            ids, spec, grammar, prompt.images, new_text, on_end, expected_hit, prefixes
+            ids,
+            spec,
+            grammar,
+            prompt.images,
+            new_text,
+            on_end,
+            expected_hit,
+            prefixes,
+            budget,
+            conversation.display,
         )
 
     def _render(self, given: Conversation, metadata: ScopedMetadata, limit: int) -> ChatPrompt:

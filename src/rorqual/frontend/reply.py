@@ -10,6 +10,7 @@ from rorqual.core.events import Event, Finished, Prefilled, Prefilling, Token
 from rorqual.core.request import Request
 from rorqual.frontend.detokenizer import Detokenizer, StopScanner
 from rorqual.frontend.markup import Markup
+from rorqual.frontend.reasoning import ReasoningDisplay
 from rorqual.frontend.reply_parser import ReplyParser
 from rorqual.frontend.text_tokens import TextToken, TextTokens
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text, ToolCall
@@ -55,6 +56,7 @@ class Reply:
     parser: ReplyParser
     stops: StopScanner
     markup: Markup
+    display: ReasoningDisplay
     # It is called once, before a reader can learn that the reply is finished.
     on_end: Callable[["Reply"], None] | None = None
 
@@ -66,7 +68,7 @@ class Reply:
         self.reasoning_tokens = 0  # Among the output tokens.
         self.first_token_at = self.last_token_at = 0.0  # By time.monotonic().
         self._parts: list[Part] = []
-        self._parts_read = 0
+        self._unread_characters = 0  # Of the answer, without any reasoning that is shown as text.
         self._text_tokens = TextTokens(self.markup)
         self._faithful = False
         self._unread = Delta(self.index, first=True)
@@ -88,13 +90,13 @@ class Reply:
             self._faithful = True
             self._add_parts(self.parser.close(truncated=event.reason == "length"))
             self._finish(event.reason)
-        return self.finished or len(self._parts) > self._parts_read
+        return self.finished or bool(self._unread.parts)
 
     def read(self) -> Delta:
         delta, self._unread = self._unread, Delta(self.index)
-        delta.parts = _joined(_without_abandoned(self._parts[self._parts_read :]))
-        self._parts_read = len(self._parts)
-        delta.text_tokens = self._text_tokens.read(len(delta.text), self.finished)
+        delta.parts = _joined(_without_abandoned(delta.parts))
+        delta.text_tokens = self._text_tokens.read(self._unread_characters, self.finished)
+        self._unread_characters = 0
         return delta
 
     def end(self) -> None:
@@ -134,11 +136,16 @@ class Reply:
                 self._add_text(self.stops.add(part.text))
             else:
                 self._add_text(self.stops.flush())
-                self._parts.append(part)
+                self._keep(part)
 
     def _add_text(self, text: str) -> None:
         if text:
-            self._parts.append(Text(text))
+            self._unread_characters += len(text)
+            self._keep(Text(text))
+
+    def _keep(self, part: Part) -> None:
+        self._parts.append(part)
+        self._unread.parts += self.display.show(part)
 
     def _finish(self, reason: Finish) -> None:
         self._add_text(self.stops.flush())

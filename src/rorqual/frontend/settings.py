@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from rorqual.core.errors import RequestError, StartupError
-from rorqual.core.request import SAMPLING_FIELDS, Image, Request, Sampling, Scope
+from rorqual.core.request import SAMPLING_FIELDS, Image, ReasoningBudget, Request, Sampling, Scope
 from rorqual.frontend.conversation import Format
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.util.cancellation import checkpoint
@@ -94,6 +94,7 @@ class Defaults:
         scope: Scope,
         retention: float,
         grammar: str | None = None,
+        reasoning_budget: ReasoningBudget | None = None,
         images: Sequence[Image] = (),
         shared_prefix: int = 0,
         stable_prefix: int | None = None,
@@ -116,6 +117,7 @@ class Defaults:
                 max_tokens=settings.max_tokens,
                 stop_tokens=ends | settings.stop_tokens,
                 grammar=grammar,
+                reasoning_budget=reasoning_budget,
                 logprobs=settings.logprobs,
                 score_prompt=settings.score_prompt,
                 scope=scope,

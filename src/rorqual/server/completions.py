@@ -13,9 +13,10 @@ from rorqual.frontend.reply import Delta
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.choices import ChoicesAdapter, ChoicesBody
-from rorqual.server.common.constraints import Constrained, OutputFormat
+from rorqual.server.common.constraints import OutputFormat
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives, finite, token_name, written
+from rorqual.server.common.reasoning import BudgetFields
 from rorqual.server.common.sampling import MAX_REPLIES
 from rorqual.server.parsing import parse
 
@@ -47,12 +48,13 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
         raise UnsupportedError("suffix", "filling in the middle")
     if (body.best_of or 1) > (body.n_cmpl or body.n or 1):
         raise UnsupportedError("best_of", "more candidates than n")
-    prompts = body.prompts()
+    prompts, shared = body.prompts(), parse(data, BudgetFields)
+    shared.refuse_budgets()
     is_limited = body.max_tokens is not None or body.n_predict is not None
     settings = body.choices_settings(
         pipeline,
         body.max_tokens if is_limited else DEFAULT_MAX_TOKENS,
-        format=parse(data, Constrained).format(body.response_format, "response_format"),
+        format=shared.format(body.response_format, "response_format"),
         logprobs=body.logprobs,
         score_prompt=bool(body.echo and (body.logprobs is not None or body.n_probs)),
     )

@@ -79,4 +79,6 @@ def _before(stop: str, ids: list[int], chat: ChatFormat) -> list[int]:
 
 
 def _name(link: bytes, reasoning: str = "") -> bytes:
-    return b"reply:" + (digest(link, reasoning) if reasoning else link)
+    """Name an entry. Clients respace reasoning and quote its lines, which changes no name."""
+    gist = "".join(reasoning.replace(">", "").split())
+    return b"reply:" + (digest(link, gist) if gist else link)

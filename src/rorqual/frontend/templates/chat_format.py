@@ -195,7 +195,17 @@ class ChatFormat:
             text, cut, _ = text.partition(_CUT)
             if not cut:
                 raise RequestError("the chat template cannot continue this message", "messages")
+        elif conversation.wants_thinking is False:
+            text = self._with_reasoning_closed(text)
         return text, turns, images
+
+    def _with_reasoning_closed(self, text: str) -> str:
+        """Close the reasoning that a template without a switch always opens."""
+        thinking = self.traits.thinking
+        if not (thinking and text.rstrip().endswith(thinking.opener)):
+            return text
+        gap = "\n" if text.endswith("\n") else ""
+        return f"{text}{gap}{thinking.closer}{gap}{gap}"
 
     def _split(self, marked: str) -> list[Segment]:
         segments = self.controls.split(marked)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from rorqual.frontend.conversation import Conversation, JsonSchema, Message, Tool
+from rorqual.frontend.conversation import SWITCHES, Conversation, JsonSchema, Message, Tool
 from rorqual.frontend.templates import convention
 from rorqual.frontend.templates.normalise import arguments_of
 from rorqual.frontend.templates.traits import NO_THINK, Json, Traits
@@ -238,7 +238,7 @@ def _settings(conversation: Conversation, traits: Traits) -> Json:
     """Give thinking, effort and format under each of the names that templates know them by."""
     settings: Json = {}
     if (thinking := conversation.wants_thinking) is not None:
-        settings |= {"enable_thinking": thinking, "thinking": thinking}
+        settings |= dict.fromkeys(SWITCHES, thinking)
     if thinking and conversation.effort:
         settings["reasoning_effort"] = traits.efforts.get(conversation.effort, conversation.effort)
     if isinstance(format_ := conversation.format, JsonSchema) and format_.schema:

@@ -14,18 +14,19 @@ from rorqual.prompt.parts import ToolCall
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.chat_completions.response import ChatAdapter
 from rorqual.server.common.choices import ChoicesBody
-from rorqual.server.common.constraints import Constrained, OutputFormat
+from rorqual.server.common.constraints import OutputFormat
 from rorqual.server.common.content import (
     MAX_MESSAGES,
     ContentPart,
-    ThinkingConfig,
     as_text,
     read_content,
-    read_thinking,
+    reasoning_in,
     required,
 )
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.logprobs import Alternatives
+from rorqual.server.common.past_reasoning import PastReasoning
+from rorqual.server.common.reasoning import ReasoningFields
 from rorqual.server.common.sampling import Limit
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
 from rorqual.server.parsing import parse
@@ -56,12 +57,10 @@ class ToolCallSpec(msgspec.Struct):
         return ToolCall(self.id or "", function.name, as_text(function.arguments))
 
 
-class ChatMessage(msgspec.Struct):
+class ChatMessage(PastReasoning):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | Json | None = None
     name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
     tool_calls: list[ToolCallSpec] | None = None
     function_call: Invocation | None = None
     tool_call_id: str | None = None
@@ -80,7 +79,7 @@ class ChatMessage(msgspec.Struct):
             text,
             # A result's name only repeats its call's, and the other formats have none.
             name=None if role == "tool" else self.name,
-            reasoning=self.reasoning_content or self.reasoning or None,
+            reasoning=self.past_reasoning() or reasoning_in(self.content, role),
             tool_calls=[call.read(f"{path}.tool_calls[{n}]") for n, call in enumerate(calls)],
             tool_call_id=self.tool_call_id,
             path=path,
@@ -88,11 +87,10 @@ class ChatMessage(msgspec.Struct):
         )
 
 
-class ChatHistory(Constrained, kw_only=True):
+class ChatHistory(ReasoningFields, kw_only=True):
     """These fields make the conversation. /tokenize and the Python API take them too."""
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     tools: list[ToolSpec] | None = None
@@ -100,8 +98,6 @@ class ChatHistory(Constrained, kw_only=True):
     parallel_tool_calls: bool | None = None
     functions: list[ToolSpec] | None = None
     function_call: GivenChoice = None
-    thinking: ThinkingConfig | None = None
-    reasoning_effort: str | None = None
     response_format: OutputFormat | None = None
 
     @property
@@ -116,19 +112,16 @@ class ChatHistory(Constrained, kw_only=True):
         else:
             tools = read_tools(self.tools, "tools")
             choice = read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice")
-        thinking, effort = read_thinking(self.thinking, self.reasoning_effort)
         continues = bool(self.continue_final_message or self.messages[-1].prefix)
-        return Conversation(
+        conversation = Conversation(
             [each.read(f"messages[{index}]") for index, each in enumerate(self.messages)],
-            self.chat_template_kwargs or {},
             open_reply=continues or self.add_generation_prompt is not False,
             continue_final=continues,
             tools=tools,
             tool_choice=choice,
-            thinking=thinking,
-            effort=effort,
             format=self.format(self.response_format, "response_format"),
         )
+        return self.with_reasoning(conversation)
 
 
 class ChatBody(ChoicesBody, kw_only=True):

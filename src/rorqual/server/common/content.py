@@ -10,22 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from rorqual.core.errors import RequestError
-from rorqual.frontend.conversation import IMAGE, Attachment, Effort, Role
+from rorqual.frontend.conversation import IMAGE, Attachment, Role
 from rorqual.images.data_urls import data_url, is_data_url, read_data_url
 from rorqual.server.common.encoding import Json, encode
+from rorqual.server.common.past_reasoning import REASONING_PARTS, first_text, joined
 
 T = TypeVar("T")
 
 MAX_MESSAGES = 2**15
-
-_EFFORTS: dict[str, Effort] = {
-    "minimal": "low",
-    "low": "low",
-    "high": "high",
-    "xhigh": "max",
-    "max": "max",
-    "ultra": "max",
-}
 
 
 class ImageUrl(msgspec.Struct, omit_defaults=True):
@@ -50,6 +42,13 @@ class ContentPart(msgspec.Struct, omit_defaults=True):
     file_data: str | None = None
     file_url: str | None = None
     filename: str | None = None
+    thinking: Any = None  # A part of reasoning has its text in `text`, or in one of these three.
+    reasoning: Any = None
+    summary: Any = None
+
+    @property
+    def thought(self) -> str:
+        return first_text(self.thinking, self.reasoning, self.text, self.summary)
 
     @property
     def image(self) -> ImageUrl | None:
@@ -72,10 +71,6 @@ class Content(NamedTuple):
         return cls(text, [piece for piece in pieces if isinstance(piece, Attachment)] or ())
 
 
-class ThinkingConfig(msgspec.Struct):
-    type: str | None = None
-
-
 def required(value: T | None, path: str) -> T:
     if value is None:
         raise RequestError(f"{path} is required", path)
@@ -89,6 +84,13 @@ def read_content(content: str | list[ContentPart] | Json | None, role: Role, pat
     if content is None and role in ("assistant", "tool"):
         return Content("")
     return Content(as_text(required(content, path)))
+
+
+def reasoning_in(content: str | list[ContentPart] | Json | None, role: Role) -> str | None:
+    """Give the reasoning among a content's parts, which `read_content` passes over."""
+    if role != "assistant" or not isinstance(content, list):
+        return None
+    return joined(part.thought for part in content if part.type in REASONING_PARTS)
 
 
 def as_text(value: Any) -> str:
@@ -128,17 +130,9 @@ def read_file(data: str | None, name: str | None, role: Role, path: str) -> list
     return [unreadable(kind if data and kind else "file", path)]
 
 
-def read_thinking(
-    switch: ThinkingConfig | None, effort: str | None
-) -> tuple[bool | None, Effort | None]:
-    """Read the switch and the effort. The switch wins, and no unknown name is refused."""
-    level = None if effort in (None, "none") else _EFFORTS.get(effort or "", "medium")
-    if switch and switch.type:
-        return (False, None) if switch.type == "disabled" else (True, level)
-    return (None if effort is None else effort != "none"), level
-
-
 def _pieces(part: ContentPart, role: Role, path: str) -> list[Piece]:
+    if part.type in REASONING_PARTS and role == "assistant":
+        return []
     if part.type == "refusal":
         return [part.refusal or ""]
     if part.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):

@@ -19,6 +19,7 @@ from rorqual.server.common.content import (
     unreadable,
 )
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.past_reasoning import REASONING_PARTS, first_text, joined
 
 # What only Anthropic's own servers can read, or have done. The text around it still makes sense.
 _FOREIGN = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "container_upload")
@@ -71,7 +72,8 @@ class ContentBlock(msgspec.Struct, gc=False):
 
     type: str = "text"
     text: str | None = None
-    thinking: str | None = None
+    thinking: Any = None
+    reasoning: Any = None
     id: str | None = None
     name: str | None = None
     input: Any = None
@@ -116,16 +118,15 @@ class TurnReader:
             elif block.type == "tool_use":
                 name = required(block.name, f"{here}.name")
                 calls.append(ToolCall(block.id or "", name, as_text(block.input)))
-            elif block.type == "thinking":
-                thoughts.append(block.thinking or "")
+            elif block.type in REASONING_PARTS and role == "assistant":
+                thoughts.append(first_text(block.thinking, block.reasoning, block.text))
             elif block.type in ("tool_reference", "tool_addition"):
                 loads += self._loaded(block, here)
             elif block.type not in _FOREIGN and not block.type.endswith("_tool_result"):
                 pieces += _pieces(block, role, here)
         if pieces or loads or not answers:
-            reasoning = "\n".join(filter(None, thoughts)) or None
             text, attachments = Content.of(pieces)
-            yield Message(role, text, None, reasoning, calls, None, loads, path, attachments)
+            yield Message(role, text, None, joined(thoughts), calls, None, loads, path, attachments)
 
     def _result(self, block: ContentBlock, path: str) -> Message:
         [inner] = self.read("tool", block.content, path)

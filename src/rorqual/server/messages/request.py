@@ -11,9 +11,11 @@ from rorqual.frontend.conversation import Conversation, Tool, ToolChoice
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import MAX_STOP_LENGTH, MAX_STOPS, Settings
 from rorqual.server.adapter import ParsedRequest
-from rorqual.server.common.constraints import Constrained, OutputFormat
-from rorqual.server.common.content import MAX_MESSAGES, ThinkingConfig, read_thinking, required
+from rorqual.server.common.constraints import OutputFormat
+from rorqual.server.common.content import MAX_MESSAGES, required
 from rorqual.server.common.encoding import Json, encode
+from rorqual.server.common.past_reasoning import PastReasoning
+from rorqual.server.common.reasoning import ReasoningFields
 from rorqual.server.common.sampling import SamplingBody, check_ttl
 from rorqual.server.messages.blocks import CacheControl, ContentBlock, ToolSpec, TurnReader
 from rorqual.server.messages.response import MessagesAdapter
@@ -47,7 +49,7 @@ class _Extra(msgspec.Struct):
     extra_params: dict[str, msgspec.Raw] | None = None  # llama.cpp's place for its own fields.
 
 
-class MessageParam(msgspec.Struct):
+class MessageParam(PastReasoning):
     role: Literal["user", "assistant", "system"]
     content: str | list[ContentBlock]
 
@@ -69,18 +71,16 @@ class OutputConfig(msgspec.Struct):
     format: OutputFormat | None = None
 
 
-class MessagesHistory(Constrained, kw_only=True):
+class MessagesHistory(ReasoningFields, kw_only=True):
     """These fields make the conversation."""
 
     messages: Annotated[list[MessageParam], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[ContentBlock] | None = None
     tools: list[ToolSpec] | None = None
     tool_choice: ToolChoiceSpec | None = None
-    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # Its earlier place.
     cache_control: CacheControl | None = None
-    chat_template_kwargs: Json | None = None
 
     def conversation(self) -> Conversation:
         tools = self._tools()
@@ -88,22 +88,21 @@ class MessagesHistory(Constrained, kw_only=True):
         messages = list(reader.read("system", self.system, "system")) if self.system else []
         for index, turn in enumerate(self.messages):
             messages += reader.read(turn.role, turn.content, f"messages[{index}]")
+            if turn.role == "assistant" and not messages[-1].reasoning:
+                messages[-1].reasoning = turn.past_reasoning()
         config = self.output_config or OutputConfig()
-        thinking, effort = read_thinking(self.thinking, config.effort)
         last = messages[-1]
-        return Conversation(
+        conversation = Conversation(
             messages,
-            self.chat_template_kwargs or {},
             continue_final=last.role == "assistant" and not last.tool_calls,
             tools=tools,
             tool_choice=(self.tool_choice or ToolChoiceSpec()).read(),
-            thinking=thinking,
-            effort=effort,
             format=self.format(
                 config.format or self.output_format,
                 "output_config.format" if config.format else "output_format",
             ),
         )
+        return self.with_reasoning(conversation, config.effort)
 
     def check_cache_marks(self) -> None:
         """Check the cache marks, which set no limit: every prefix is kept for the key's time."""

@@ -13,7 +13,7 @@ class Echo(msgspec.Struct, kw_only=True):
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: Json | None = None
+    reasoning: Json | bool | str | None = None
     text: Json | None = None
     max_tool_calls: int | None = None
     metadata: Json | None = None
@@ -24,11 +24,12 @@ class Echo(msgspec.Struct, kw_only=True):
 
     def fields(self, sampling: Sampling, max_tokens: int | None, logprobs: int | None) -> Json:
         text = self.text or {}
+        reasoning = self.reasoning if isinstance(self.reasoning, dict) else {}
         return msgspec.structs.asdict(self) | {
             "tools": [_tool(tool) for tool in self.tools or ()],
             "tool_choice": _choice(self.tool_choice or "auto"),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "reasoning": {"effort": None, "summary": None} | (self.reasoning or {}),
+            "reasoning": {"effort": None, "summary": None} | reasoning,
             "text": text | {"format": _format(text.get("format") or {})},
             "metadata": self.metadata or {},
             "store": self.store is not False,

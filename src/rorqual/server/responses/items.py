@@ -4,16 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-import msgspec
-
 from rorqual.frontend.conversation import IMAGE, Attachment, Message
 from rorqual.prompt.parts import ToolCall
-from rorqual.server.common.content import ContentPart, as_text, read_content, required
+from rorqual.server.common.content import ContentPart, as_text, read_content, reasoning_in, required
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.past_reasoning import PastReasoning, from_encrypted_content, joined
 from rorqual.server.common.tools import TOOL_SEARCH, ToolSpec, read_tools
 
 
-class Item(msgspec.Struct, omit_defaults=True):
+class Item(PastReasoning, omit_defaults=True):
     """This has the fields of every type of item. They are stored, so their names must stay."""
 
     type: str | None = None
@@ -22,6 +21,7 @@ class Item(msgspec.Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
     summary: list[ContentPart] | None = None
+    encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -52,11 +52,12 @@ class Item(msgspec.Struct, omit_defaults=True):
             case None | "message":
                 role = required(self.role, f"{path}.role")
                 text, attachments = read_content(self.content, role, f"{path}.content")
-                return Message(role, text, path=path, attachments=attachments)
+                reasoning = self.past_reasoning() or reasoning_in(self.content, role)
+                return Message(role, text, None, reasoning, path=path, attachments=attachments)
             case "reasoning":
-                field = "content" if self.content else "summary"
-                text, _ = read_content(self.content or self.summary, "assistant", f"{path}.{field}")
-                return Message("assistant", "", reasoning=text, path=path) if text else None
+                whole = _thoughts(self.content) or from_encrypted_content(self.encrypted_content)
+                reasoning = whole or _thoughts(self.summary)
+                return Message("assistant", "", None, reasoning, path=path) if reasoning else None
             case "function_call" | "custom_tool_call" | "tool_search_call":
                 return Message("assistant", "", tool_calls=[self._call(path)], path=path)
             case "function_call_output" | "custom_tool_call_output":
@@ -111,6 +112,10 @@ def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
         yield _merged(turn)
 
 
+def _thoughts(parts: str | list[ContentPart] | None) -> str | None:
+    return joined(part.thought for part in parts) if isinstance(parts, list) else parts
+
+
 def _continued(pieces: list[Message]) -> Message:
     if len(pieces) == 1:
         return pieces[0]
@@ -124,6 +129,6 @@ def _merged(pieces: list[list[Message]]) -> Message:
     return replace(
         turn[0],
         content="\n".join(each.content for each in turn if each.content),
-        reasoning="\n".join(each.reasoning for each in turn if each.reasoning) or None,
+        reasoning=joined(each.reasoning for each in turn),
         tool_calls=[call for each in turn for call in each.tool_calls],
     )

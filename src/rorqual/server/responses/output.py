@@ -8,13 +8,15 @@ import msgspec
 
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Part, Reasoning, Text, ToolCall
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.past_reasoning import as_encrypted_content
 from rorqual.server.common.tools import TOOL_SEARCH
 
 
 class Output:
-    def __init__(self, request_id: str, searches_tools: bool) -> None:
+    def __init__(self, request_id: str, searches_tools: bool, encodes_reasoning: bool) -> None:
         self._request_id = request_id
         self._searches_tools = searches_tools
+        self._reasoning = _EncodedReasoning if encodes_reasoning else _Reasoning
         self._items: list[_OutputItem] = []
         self._open: _OutputItem | None = None
 
@@ -30,7 +32,7 @@ class Output:
         """Add a part. A text may come with the log-probabilities of its tokens."""
         match part:
             case Reasoning() | Text():
-                kind = _Reasoning if isinstance(part, Reasoning) else _Message
+                kind = self._reasoning if isinstance(part, Reasoning) else _Message
                 if not isinstance(self._open, kind):
                     yield from self._begin(kind(self._request_id, len(self._items)))
                 if isinstance(self._open, _Message):
@@ -142,6 +144,17 @@ class _Reasoning(_Prose):
     id_prefix = "rs"
     part_type = "reasoning_text"
     item_fields: ClassVar[Json] = {"type": "reasoning", "summary": []}
+
+
+class _EncodedReasoning(_Reasoning):
+    """This has its text in `encrypted_content` too, which is all that some clients send back."""
+
+    def item(self) -> Json:
+        encoded = {"encrypted_content": as_encrypted_content(self.text)} if self._pieces else {}
+        return super().item() | encoded
+
+    def stored(self) -> Json:
+        return super().item()
 
 
 class _Message(_Prose):

@@ -14,10 +14,11 @@ from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import Settings
 from rorqual.images.fetching import Downloads
 from rorqual.server.adapter import ParsedRequest
-from rorqual.server.common.constraints import Constrained, OutputFormat
-from rorqual.server.common.content import MAX_MESSAGES, ThinkingConfig, read_thinking, required
+from rorqual.server.common.constraints import OutputFormat
+from rorqual.server.common.content import MAX_MESSAGES, required
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives
+from rorqual.server.common.reasoning import ReasoningFields
 from rorqual.server.common.sampling import Limit, SamplingBody
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
 from rorqual.server.parsing import parse
@@ -54,7 +55,9 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
             items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
         packed = PackedRequest.of(history.previous_response_id, items, echo, own)
         save = partial(store.save, request_id, packed)
-    output = Output(request_id, any(tool.is_tool_search for tool in history.tools or ()))
+    searches_tools = any(tool.is_tool_search for tool in history.tools or ())
+    encodes_reasoning = "reasoning.encrypted_content" in (body.include or ())
+    output = Output(request_id, searches_tools, encodes_reasoning)
     streamed, pieces = bool(body.stream), pipeline.processor.tokenizer.pieces
     adapter = partial(ResponsesAdapter, streamed, body.prewarm, echo | own, output, save, pieces)
     return ParsedRequest([conversation], settings, adapter)
@@ -67,15 +70,11 @@ def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
     return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
 
-class ReasoningOptions(msgspec.Struct):
-    effort: str | None = None
-
-
 class TextOptions(msgspec.Struct):
     format: OutputFormat | None = None
 
 
-class ResponsesHistory(Constrained, kw_only=True):
+class ResponsesHistory(ReasoningFields, kw_only=True):
     """These fields make the conversation."""
 
     input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
@@ -84,10 +83,7 @@ class ResponsesHistory(Constrained, kw_only=True):
     tools: list[ToolSpec] | None = None
     tool_choice: GivenChoice = None
     parallel_tool_calls: bool | None = None
-    thinking: ThinkingConfig | None = None
-    reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
-    chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
     conversation_: Any = msgspec.field(default=None, name="conversation")
     prompt: Any = None
@@ -117,21 +113,15 @@ class ResponsesHistory(Constrained, kw_only=True):
         )
         if not messages:
             raise RequestError("input is required", "input")
-        thinking, effort = read_thinking(
-            self.thinking, (self.reasoning or ReasoningOptions()).effort
-        )
         conversation = Conversation(
             messages,
-            self.chat_template_kwargs or {},
             continue_final=self._continues(items),
             tools=read_tools(self.tools, "tools"),
             tool_choice=read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice"),
-            thinking=thinking,
-            effort=effort,
             format=self.format(self.text.format if self.text else None, "text.format"),
         )
         store.permit.check()  # What was read from the store may have been purged since.
-        return conversation
+        return self.with_reasoning(conversation)
 
     def _continues(self, items: Sequence[Item]) -> bool:
         if self.continue_final_message is not None or not items:
