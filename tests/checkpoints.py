@@ -204,6 +204,13 @@ FAMILIES = {
     },
 }
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+MODELOPT = {
+    "quant_method": "modelopt",
+    "quant_algo": "FP8",
+    "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"},
+    "ignore": ["lm_head"],
+    "producer": {"name": "modelopt"},
+}
 # The name of a family, then its format.
 FAMILIES |= {
     "deepseek_v3-fp8": FAMILIES["deepseek_v3"] | {"quantization_config": FP8},

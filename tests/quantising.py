@@ -1,4 +1,4 @@
-"""Rewrites a checkpoint of floats in FP8 or MXFP4, laid out as Qwen, DeepSeek and OpenAI do."""
+"""Rewrites a checkpoint of floats in FP8 or MXFP4, laid out as their publishers do."""
 
 import json
 
@@ -16,6 +16,11 @@ def quantise(folder, settings):
             stored[name], stored[f"{name}_scale_inv"] = to_fp8(weight.float(), settings)
             if settings["activation_scheme"] == "static":
                 stored[name.replace(".weight", ".activation_scale")] = torch.tensor(0.1)
+        elif settings["quant_method"] == "modelopt" and is_map:
+            stored[name], scale = to_fp8(weight.float(), {"weight_block_size": None})
+            stored[f"{name}_scale"] = scale.float()
+            for unused in ["input_scale", "k_scale"] if "k_proj" in name else ["input_scale"]:
+                stored[name.replace("weight", unused)] = torch.tensor([0.1])
         elif settings["quant_method"] == "mxfp4" and weight.ndim == 3:
             stored[f"{name}_blocks"], stored[f"{name}_scales"] = to_mxfp4(weight.float().mT)
         else:
@@ -38,7 +43,10 @@ def dequantise(folder, copy):
         elif (base := name.removesuffix("_blocks")) != name:
             parts = stored.pop(name), stored.pop(f"{base}_scales")
             stored[base] = convert_moe_packed_tensors(*parts, dtype=torch.float32)
-        elif name.endswith(".activation_scale"):
+        elif name.endswith(".weight_scale"):
+            base = name.removesuffix("_scale")
+            stored[base] = stored[base].float() * stored.pop(name)
+        elif name.endswith((".activation_scale", ".input_scale", ".k_scale")):
             del stored[name]
     copy.mkdir(exist_ok=True)
     safetensors.torch.save_file(stored, copy / "model.safetensors", {"format": "pt"})

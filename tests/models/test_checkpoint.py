@@ -114,6 +114,43 @@ def test_a_damaged_file_is_refused_with_the_cause(folder, file, damage, message)
     assert message in refusal(folder)
 
 
+def add_tensor(folder, name):
+    weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    safetensors.torch.save_file(weights | {name: torch.ones(128)}, folder / WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.1.self_attn.q_proj.bias",
+        "model.layers.0.self_attn.k_norm.weight",
+        "model.layers.0.mlp.up_proj.pre_quant_scale",
+        "model.layers.0.mlp.up_proj.weight_scale",
+        "model.norm.bias",
+        "lm_head.bias",
+    ],
+)
+def test_a_tensor_that_would_go_unused_is_refused(folder, name):
+    add_tensor(folder, name)
+    assert f"tensor '{name}' is not supported" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.rotary_emb.inv_freq",
+        "model.layers.0.self_attn.k_scale",
+        "model.layers.2.eh_proj.weight",
+        "mtp.layers.0.input_layernorm.weight",
+        "model.audio_tower.layers.0.norm.weight",
+        "v_head.summary.weight",
+    ],
+)
+def test_other_networks_and_tensors_that_change_nothing_are_ignored(folder, name):
+    add_tensor(folder, name)
+    assert load_model(Checkpoint.open(str(folder))).vocab_size == 320
+
+
 def test_missing_weights_are_refused(folder):
     (folder / WEIGHTS).unlink()
     assert "has no weights" in refusal(folder)

@@ -9,8 +9,11 @@ import rorqual.models
 from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, glm4_moe_lite, load_model
 from rorqual.models.loaders.safetensors import INDEX
+from rorqual.models.ngrams import prime_moduli
+from rorqual.models.qwen4_exp.config import Config as Qwen4ExpConfig
+from rorqual.models.qwen4_exp.ple import multipliers_of
 from rorqual.models.rope import build_rope
-from tests.checkpoints import FAMILIES, FP8
+from tests.checkpoints import FAMILIES, FP8, MODELOPT
 
 
 def changed(folder, **changes):
@@ -204,7 +207,21 @@ def test_other_kinds_of_fp8_are_refused_by_name(tiny_dense, name, value):
         load_model(changed(tiny_dense, quantization_config=FP8 | {name: value}))
 
 
-@pytest.mark.parametrize("ending", ["weight_scale", "qweight"])
+@pytest.mark.parametrize("algorithm", ["NVFP4", "MIXED_PRECISION", "FP8_PER_CHANNEL_PER_TOKEN"])
+def test_modelopts_other_formats_are_refused_by_name(tiny_dense, algorithm):
+    settings = MODELOPT | {"quant_algo": algorithm}
+    with pytest.raises(StartupError, match=f"quant_algo = '{algorithm}' is not supported"):
+        load_model(changed(tiny_dense, quantization_config=settings))
+
+
+def test_flash_nexts_table_of_ngrams_has_the_published_hashes_and_rows(tiny_dense):
+    config = Qwen4ExpConfig.read(replace(changed(tiny_dense), config={}))
+    moduli = prime_moduli(config.ngram_vocab_size_base, config.ngram_heads, 0)
+    assert multipliers_of(config, 0) == (23703573157769, 20109073645365, 8052911324071)
+    assert sum(moduli) == 320_001_446
+
+
+@pytest.mark.parametrize("ending", ["weight_scale_2", "qweight"])
 def test_another_quantisation_is_refused_by_the_index_before_any_shard(
     tiny_dense, tmp_path, ending
 ):

@@ -29,6 +29,7 @@ from tests.checkpoints import (
     FAMILIES,
     FP8,
     MINISTRAL_ROPE,
+    MODELOPT,
     WINDOW,
     WRAPPERS,
     write_multimodal,
@@ -235,6 +236,11 @@ CASES = {
         "mamba_head_dim": 4,
         "quantization_config": FP8,
     },
+    "nemotron_h ModelOpt's FP8": {
+        "mamba_num_heads": 32,
+        "mamba_head_dim": 4,
+        "quantization_config": MODELOPT,
+    },
     "lfm2": {},
     "lfm2 odd widths, bias": ODD
     | {
@@ -340,7 +346,9 @@ def error(folder, backend="cpu", *, served=None, **mistakes):
     Our side reads the folder `served`, if that is another.
     """
     checkpoint = Checkpoint.open(str(served or folder))
-    model = load_model(replace(checkpoint, config=checkpoint.config | mistakes))
+    if mistakes:  # Some leave a tensor unused, for which a start would be refused.
+        checkpoint = replace(checkpoint, config=checkpoint.config | mistakes, shards=None)
+    model = load_model(checkpoint)
     prompt, theirs = reference(folder)
     options = EngineOptions(
         backend=backend, device="cpu", threads=1 if backend == "torch" else None
@@ -622,7 +630,6 @@ def test_a_config_of_transformers_4_means_the_same_to_both(case, older, written,
         ("qwen4_exp_text", {"indexer_budget": 44}),
         ("qwen4_exp_text", {"indexer_compress_ratio": 2}),
         ("qwen4_exp_text", {"output_gate_type": "silu"}),
-        ("qwen4_exp_text", {"seed": 1235}),
         ("qwen4_exp_text", {"eos_token_id": PROMPT[20]}),
         ("qwen3_next", {"linear_num_key_heads": 1, "linear_key_head_dim": 64}),
         ("qwen3_5_text", {"linear_num_key_heads": 4, "linear_key_head_dim": 16}),
@@ -678,6 +685,28 @@ def test_a_table_of_ngrams_may_be_fp8_with_one_scale(backend, written, tmp_path)
     assert error(floats, backend, served=fp8) < TOLERANCE
     with pytest.raises(StartupError, match="weight_scale"):
         load_model(Checkpoint.open(str(changed("unscaled", codes))))
+
+
+def test_stored_hashes_must_be_those_that_the_config_implies(written, tmp_path):
+    with pytest.raises(StartupError, match="layer_multipliers differs"):
+        error(written("qwen4_exp_text"), seed=1235)
+    folder = shutil.copytree(written("qwen4_exp_text"), tmp_path / "model")
+    rewrite(folder, lambda weights: {n: w for n, w in weights.items() if w.is_floating_point()})
+    assert error(written("qwen4_exp_text"), served=folder) < TOLERANCE
+    assert error(written("qwen4_exp_text"), served=folder, seed=1235) > 15 * TOLERANCE
+
+
+def test_modelopts_fp8_needs_no_word_in_the_config(written):
+    assert error(written("nemotron_h ModelOpt's FP8"), quantization_config=None) < TOLERANCE
+
+
+def test_gemma_may_store_the_keys_and_values_of_layers_that_share_them(written, tmp_path):
+    """The published E2B and E4B do."""
+    modules = ("k_proj", "v_proj", "k_norm")
+    unused = {f"model.layers.4.self_attn.{each}.weight": torch.ones(64) for each in modules}
+    folder = shutil.copytree(written("gemma4_text"), tmp_path / "model")
+    rewrite(folder, lambda weights: weights | unused)
+    assert error(written("gemma4_text"), served=folder) < TOLERANCE
 
 
 def test_lfm3s_partial_rope_is_proportional_whatever_its_config_calls_it(written):

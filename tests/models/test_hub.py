@@ -88,8 +88,9 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         repo, _, rest = self.path[1:].partition("/resolve/")
         self.file = rest.partition("/")[2]
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
-        hub.requests.append((self.command, self.file, start))
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        start = int(first)
+        hub.requests.append(("PEEK" if last else self.command, self.file, start))
         hub.agents.add(self.headers["User-Agent"])
         status, body, headers = 404, b"", {"X-Repo-Commit": COMMIT}
         if repo != REPO:
@@ -98,9 +99,10 @@ class Handler(BaseHTTPRequestHandler):
             headers["X-Error-Code"] = "EntryNotFound"
         else:
             whole = hub.files[self.file]
-            status, body = 206 if start else 200, whole[start:]
+            is_part = start or (last and not hub.is_mirror)
+            status, body = 206 if is_part else 200, whole[start:]
             headers["ETag"] = hashlib.sha256(whole).hexdigest()
-            if start:
+            if is_part:
                 headers["Content-Range"] = f"bytes {start}-{len(whole) - 1}/{len(whole)}"
         if status == 404 and hub.is_mirror:
             headers = {}
@@ -116,7 +118,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Hub(ThreadingHTTPServer):
     stalls = garbles = None  # The file that it does this to.
-    is_mirror = False  # These do not say why something was not found.
+    is_mirror = False  # These do not say why something was not found, and may ignore a range.
 
     def __init__(self, folder, home):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -206,6 +208,24 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, cha
     hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
     assert next(iter(change)) in hub.load()
     assert not any("safetensors" in file for _, file, _ in hub.requests)
+
+
+@pytest.mark.parametrize(("is_mirror", "is_single"), [(False, False), (True, True)])
+def test_an_unused_tensor_is_refused_before_the_weights_are_fetched(
+    hub, tmp_path, is_mirror, is_single
+):
+    folder = write_tiny(tmp_path / "biased", sharded=not is_single, attention_bias=True)
+    config, hub.is_mirror = hub.files["config.json"], is_mirror
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.files["config.json"] = config
+    assert "_proj.bias' is not supported" in hub.load()
+    assert not any(file.endswith(".safetensors") for file in hub.fetched())
+
+
+def test_a_head_that_must_be_compared_with_the_embeddings_is_fetched_first(hub):
+    tied = json.loads(hub.files["config.json"]) | {"tie_word_embeddings": True}
+    hub.files["config.json"] = json.dumps(tied).encode()
+    assert hub.load() == "320"
 
 
 def test_a_killed_download_carries_on_where_it_stopped(hub):

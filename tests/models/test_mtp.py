@@ -144,6 +144,7 @@ def draft_block(folder, **options):
     model = load_model(Checkpoint.open(str(folder)))
     with closing(Engine.open(model, EngineOptions(memory=2**24, **options))) as engine:
         assert len(asyncio.run(ask(engine))) == 9
+        assert ("MTP and lookup drafts" in engine.info.summary) == bool(engine.limits.draft_block)
         return engine.limits.draft_block
 
 

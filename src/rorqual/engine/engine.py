@@ -17,7 +17,7 @@ from blake3 import blake3
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.opening import open_backend
-from rorqual.backends.ops import Drafter, Model, MultiTokenPredicting, SelfDrafting
+from rorqual.backends.ops import BlockDrafter, Drafter, Model, MultiTokenPredicting, SelfDrafting
 from rorqual.backends.step import Backend
 from rorqual.core.errors import (
     EngineError,
@@ -130,7 +130,8 @@ class Engine:
             raise StartupError(
                 f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
             )
-        drafts = "no" if options.draft == "off" else "DSpark and lookup" if drafter else "lookup"
+        kind = "DSpark" if isinstance(drafter, BlockDrafter) else "MTP"
+        drafts = "no" if options.draft == "off" else f"{kind} and lookup" if drafter else "lookup"
         info = ServiceInfo(
             numerics_id=numerics_id,
             vocab_size=model.vocab_size,

@@ -86,8 +86,8 @@ FAMILIES: dict[str, Family] = {
 
 
 def load_model(checkpoint: Checkpoint) -> Model:
-    """Check the config, then fetch the weights if need be and check their names and shapes."""
-    return family_of(checkpoint)(checkpoint)
+    """Check the config and the weights' names and shapes, and then fetch the weights if need be."""
+    return checkpoint.load(family_of(checkpoint))
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -66,7 +66,7 @@ def read_vocabulary(weights: Checkpoint, config: DecoderConfig) -> tuple[Matrix,
     with suppress(StartupError):  # An index may name the one that was never written.
         head = read("lm_head")
     table = head if head and not weights.find(f"{_TABLE}.weight") else read(_TABLE)
-    return table, head if head and _differ(head, table) else table
+    return table, head if head and _differ(weights, head, table) else table
 
 
 class Embeddings:
@@ -81,8 +81,11 @@ class Embeddings:
         return Outputs(ops.linear(final, self.head, scale=scale), final, layers)
 
 
-def _differ(head: Matrix, table: Matrix) -> bool:
-    return head is not table and not have_equal_values(head.parts[0], table.parts[0])
+def _differ(weights: Checkpoint, head: Matrix, table: Matrix) -> bool:
+    if head is table:
+        return False
+    weights.fetch()
+    return not have_equal_values(head.parts[0], table.parts[0])
 
 
 class SelfAttention:

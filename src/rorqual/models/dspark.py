@@ -137,7 +137,7 @@ def load_drafter(draft: str | None) -> DSpark | None:
         checkpoint = Checkpoint.open(draft)
     except StartupError as error:
         raise StartupError(f"draft must be off, lookup or a drafter: {error}") from None
-    return DSpark(checkpoint)
+    return checkpoint.load(DSpark)
 
 
 def _confidence(checkpoint: Checkpoint, config: Config) -> Tensor:

@@ -166,6 +166,7 @@ class SharingAttention:
         self.queries = weights.linear(hidden, {f"{name}.q_proj": width}, bias=config.qkv_bias)
         self.norm = read_norm(weights, config, f"{name}.q_norm", source.head_dim)
         self.out = weights.linear(width, {f"{name}.o_proj": hidden}, bias=config.out_bias)
+        weights.ignore(*(f"{name}.{module}" for module in ("k_proj", "v_proj", "k_norm")))
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         mixed = ops.attend_cached(ops.linear(x, self.queries), self.attention, self.norm)

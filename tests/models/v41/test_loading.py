@@ -60,7 +60,7 @@ def test_a_token_takes_890_bytes_and_528_in_each_window(real, replay, windows):
         part: sum(layout.places[each].stop - layout.places[each].start for each in states) / 32
         for part, states in layout.parts.items()
     }
-    assert sizes == {"kv": 890, "window": windows * 528, "draft": 0}
+    assert sizes == {"kv": 890, "window": windows * 528, "draft": 0, "recurrent": 0}
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8", "I8")  # In safetensors, the parts of a quantised matrix.
+_BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8", "I8")  # In safetensors, the parts of a quantised matrix.
+PLAIN_TYPES = FLOAT_TYPES | dict.fromkeys(_BYTE_TYPES, np.dtype("u1")) | {"I64": np.dtype("i8")}
 
 
 def stored(
@@ -46,7 +47,7 @@ def _layout(kind: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int
     """Give the layout of the array that holds such a tensor."""
     if blocks := GGUF_TYPES.get(kind):
         return blocks.dtype, (*shape[:-1], shape[-1] // blocks.weights)
-    return np.dtype(np.uint8) if kind in BYTE_TYPES else FLOAT_TYPES[kind], shape
+    return PLAIN_TYPES[kind], shape
 
 
 def _map_array(

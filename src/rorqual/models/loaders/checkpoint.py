@@ -1,10 +1,11 @@
 """Opens a model's settings and weights, from a folder, a GGUF file or the hub."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rorqual.backends.integrity import MappedFile
 from rorqual.backends.ops import Matrix, Tensor
@@ -15,6 +16,8 @@ from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
 from rorqual.models.loaders.safetensors import Shards, read_json
 
+M = TypeVar("M")
+
 # The settings of a multimodal config that hold for its text model too.
 _SHARED = ("tie_word_embeddings", "quantization_config", "quantization", "compression_config")
 
@@ -23,7 +26,7 @@ _SHARED = ("tie_word_embeddings", "quantization_config", "quantization", "compre
 class Checkpoint:
     """A checkpoint is a model's files.
 
-    Safetensors are fetched at the first look-up, so a refused config costs no download.
+    Safetensors are fetched last, so a refused config or tensor costs no download.
     """
 
     name: str  # As the user gave it.
@@ -34,6 +37,7 @@ class Checkpoint:
     config_name: str = "config.json"  # For errors.
     find_stored: Callable[[str], Tensor | None] = lambda name: None  # Values apart from scales.
     stored_name: Callable[[str], str] = str  # Of a tensor that `find` lacks, for errors.
+    shards: Shards | None = None
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -56,6 +60,7 @@ class Checkpoint:
             generation_config=read_json(generation) if generation.exists() else {},
             find=Joiner(shards.get, config.get("quantization_config")).find,
             find_stored=shards.get,
+            shards=shards,
         )
 
     @classmethod
@@ -63,6 +68,24 @@ class Checkpoint:
         return cls(
             name, gguf.folder, gguf.config, gguf.generation_config, gguf.tensors.get, "its header"
         )
+
+    def load(self, describe: Callable[[Self], M]) -> M:
+        """Have a model look its weights up, refuse any that it overlooks, and fetch them."""
+        with self.shards.refusing_unused() if self.shards else nullcontext():
+            model = describe(self)
+        self.fetch()
+        return model
+
+    def fetch(self) -> None:
+        """Download the weights if need be. Until then, a tensor has only a type and a shape."""
+        if self.shards:
+            self.shards.fetch()
+
+    def ignore(self, *modules: str) -> None:
+        """Let the checkpoint hold modules that the model does without."""
+        for module in modules:
+            self.find(f"{module}.weight")
+            self.find(f"{module}.bias")
 
     def text_model(self) -> Self:
         """View a multimodal checkpoint's text model."""

@@ -6,7 +6,7 @@ The client is imported late: a model in a folder should not pay for it.
 import hashlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _GENERATION = "generation_config.json"
 _ESSENTIAL = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+_MOST_PEEKED = 1 << 27
 DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, "special_tokens_map.json")
 
 
@@ -107,6 +108,26 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
                 return False
             raise
         return True
+
+
+def peek(
+    repo: str, folder: Path, file: str, is_enough: Callable[[bytearray], bool]
+) -> tuple[bytearray, int] | None:
+    """Give a file's first bytes and its size. After a fault give None, for a download to report."""
+    from huggingface_hub import constants, get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    url, start = hf_hub_url(repo, file, revision=folder.name), bytearray()
+    headers = build_hf_headers() | {"Range": f"bytes=0-{_MOST_PEEKED}"}
+    ask = partial(get_session().stream, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    with suppress(Exception), ask("GET", url, headers=headers, follow_redirects=True) as reply:
+        reply.raise_for_status()
+        extent = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
+        for piece in reply.iter_bytes():
+            start += piece
+            if is_enough(start) or len(start) > _MOST_PEEKED:
+                return start, int(extent.rpartition("/")[2])
+    return None
 
 
 def _download_resumably(repo: str, folder: Path, file: str) -> None:

@@ -23,10 +23,15 @@ _METHODS: dict[str, dict[str, tuple[object, ...]]] = {
         "scale_fmt": ("float", "ue8m0"),
         "expert_dtype": ("fp8", "fp4"),
     },
+    "modelopt": {"quant_algo": ("FP8",)},
     "mxfp4": {},
 }
 # The tensors' own types tell which of them are quantised.
 _DESCRIPTIVE = {"modules_to_not_convert", "modules_to_convert", "ignored_layers", "dequantize"}
+_MODELOPT_DESCRIPTIVE = {
+    *("config_groups", "ignore", "exclude_modules", "producer"),
+    *("kv_cache_scheme", "kv_cache_quant_algo"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,11 @@ class Quantisation:
                 f"quantization_config: quant_method {method!r:.40} is not supported; "
                 f"use {', '.join(_METHODS)} or an unquantised checkpoint"
             )
-        block = settings.pop("weight_block_size", [128, 128])
+        is_modelopt = method == "modelopt"
+        block = None if is_modelopt else settings.pop("weight_block_size", [128, 128])
+        descriptive = _MODELOPT_DESCRIPTIVE if is_modelopt else _DESCRIPTIVE
         for name, value in settings.items():
-            if name not in _DESCRIPTIVE and value not in (None, *_METHODS[method].get(name, ())):
+            if name not in descriptive and value not in (None, *_METHODS[method].get(name, ())):
                 raise ValueError(f"quantization_config: {name} = {value!r:.40} is not supported")
         match block:
             case None:
@@ -69,9 +76,17 @@ class Joiner:
     def find(self, name: str) -> Tensor | None:
         tensor = self.find_stored(name)
         scheme = Quantisation.read(self.settings) if self.settings is not None else None
+        is_fp8 = tensor is not None and str(tensor.dtype) == "F8_E4M3"
         match scheme:
-            case Quantisation("fp8", block) if tensor and str(tensor.dtype) == "F8_E4M3":
-                return self._fp8(tensor, block)
+            case Quantisation("fp8", block) if tensor and is_fp8:
+                short = _short_scales(tensor)
+                scales = short if self.find_stored(short) else f"{name}_scale_inv"
+                return self._fp8(tensor, scales, block)
+            case Quantisation("modelopt") if tensor and is_fp8:
+                return self._fp8(tensor, f"{name}_scale", None)
+            # ModelOpt may leave config.json as it was.
+            case None if tensor and is_fp8 and self.find_stored(f"{name}_scale"):
+                return self._fp8(tensor, f"{name}_scale", None)
             case Quantisation("fp8") if tensor and str(tensor.dtype) == "I8":
                 return self._packed_fp4(tensor)
             case Quantisation("mxfp4") if pairs := self.find_stored(f"{name}_blocks"):
@@ -83,7 +98,7 @@ class Joiner:
             )
         return tensor
 
-    def _fp8(self, values: Tensor, block: tuple[int, int] | None) -> Tensor:
+    def _fp8(self, values: Tensor, name: str, block: tuple[int, int] | None) -> Tensor:
         if len(values.shape) < 2 or any(size % TILE for size in values.shape[-2:]):
             raise StartupError(
                 f"{values.file}: tensor {values.name} has shape {list(values.shape)}, "
@@ -93,8 +108,6 @@ class Joiner:
         height, width = block or (rows, columns)
         grid = (*stack, -(-rows // height), -(-columns // width))
         kinds = (*FLOAT_TYPES, "F8_E8M0", "U8")
-        name = _short_scales(values)
-        name = name if self.find_stored(name) else f"{values.name}_scale_inv"
         found = self.find_stored(name)
         is_scalar = not block and not stack and found and found.shape in ((), (1,))
         scales = self._scales(values, name, found.shape if found and is_scalar else grid, kinds)

@@ -1,24 +1,35 @@
 """Reads a folder's safetensors files. Unlike the format's own library, it keeps nothing mapped."""
 
+import io
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders import hub
-from rorqual.models.loaders.arrays import BYTE_TYPES, FLOAT_TYPES, stored, stored_bytes
+from rorqual.models.loaders.arrays import FLOAT_TYPES, PLAIN_TYPES, stored, stored_bytes
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # The format's own limit.
-# How the names of tensors end in ModelOpt, compressed-tensors, GPTQ and AWQ. A checkpoint of the
+# How the names of tensors end in NVFP4, compressed-tensors, GPTQ and AWQ. A checkpoint of the
 # first may say nothing of it in config.json.
-_OTHER_QUANTISATIONS = (".weight_scale", ".weight_packed", ".qweight")
+_OTHER_QUANTISATIONS = (".weight_scale_2", ".weight_packed", ".qweight")
+# RoPE's tables, which the config implies, and scales for rounding activations and KV to FP8.
+_HARMLESS = (
+    *(".inv_freq", ".cos_cached", ".sin_cached", "._extra_state"),
+    *(f".{each}_scale" for each in ("activation", "input", "q", "k", "v", "kv", "prob")),
+)
+_LAYER = re.compile(r".*?\.[0-9]+\.")
+_PEEKERS = 8
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -32,22 +43,18 @@ class Entry(msgspec.Struct):
 class Shard:
     """One file: the length of a JSON header, that header, then the tensors' bytes."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         self._path = path
+        prefix = file.read(8)
+        length = int.from_bytes(prefix, "little")
+        if prefix == b"version ":
+            raise StartupError(f"{path} is a Git LFS pointer; run `git lfs pull` there")
+        if length > min(MAX_HEADER, size - 8):
+            raise StartupError(f"{path} is truncated or damaged: it has no whole header")
         try:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                prefix = file.read(8)
-                length = int.from_bytes(prefix, "little")
-                if prefix == b"version ":
-                    raise StartupError(f"{path} is a Git LFS pointer; run `git lfs pull` there")
-                if length > min(MAX_HEADER, size - 8):
-                    raise StartupError(f"{path} is truncated or damaged: it has no whole header")
-                header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
             header.pop("__metadata__", None)
             self.entries = msgspec.convert(header, dict[str, Entry])
-        except OSError as error:
-            raise StartupError(f"cannot read {path}: {error.strerror}") from None
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise StartupError(f"{path} has a damaged header: {error}") from None
         self._start = 8 + length
@@ -56,7 +63,7 @@ class Shard:
     def tensor(self, name: str) -> Tensor:
         if (entry := self.entries.get(name)) is None:
             raise StartupError(f"{self._path} lacks tensor {name}, which the index places there")
-        if entry.dtype not in (*FLOAT_TYPES, *BYTE_TYPES):
+        if entry.dtype not in PLAIN_TYPES:
             raise StartupError(
                 f"{self._path}: tensor {name} is {entry.dtype!r:.20}, but only "
                 f"{', '.join(FLOAT_TYPES)}, FP8 (E4M3) and MXFP4 are supported"
@@ -78,63 +85,121 @@ class Shard:
             raise StartupError(f"{self._path} is {fault}: it has {size} bytes, not {expected}")
 
 
-@dataclass(frozen=True, eq=False)
 class Shards:
-    """Finds tensors in a folder's files, which are fetched from the hub when first needed."""
+    """Finds tensors in a folder's files. Until `fetch`, the hub gives only their headers."""
 
-    name: str
-    folder: Path
-    from_hub: bool
+    def __init__(self, name: str, folder: Path, *, from_hub: bool) -> None:
+        self._name, self._folder, self._from_hub = name, folder, from_hub
+        self._remote: set[str] = set()  # The files that only their headers stand for.
+        self._used: set[str] = set()
 
     def get(self, name: str) -> Tensor | None:
-        return self._shards[name].tensor(name) if name in self._shards else None
+        if name not in self._shards:
+            return None
+        self._used.add(name)
+        return self._shards[name].tensor(name)
+
+    def fetch(self) -> None:
+        for file in sorted(self._remote):
+            if not self._fetch(file):
+                raise StartupError(f"{self._name}: shard {file} is missing")
+            self._remote.remove(file)
+
+    @contextmanager
+    def refusing_unused(self) -> Iterator[None]:
+        """Refuse a tensor that is not looked up, though others of its layer or module are."""
+        self._used.clear()
+        yield
+        in_use = set(map(_owner, self._used)) - {""}
+        for name in self._shards:
+            if name not in self._used and _owner(name) in in_use and not name.endswith(_HARMLESS):
+                raise StartupError(
+                    f"{self._name}: tensor {name!r:.200} is not supported: the model that "
+                    "config.json describes has no use for it"
+                )
 
     @cached_property
     def _shards(self) -> dict[str, Shard]:
         """The shard of each tensor."""
         # Whichever is here already spares a question to the hub.
-        for file in sorted((WEIGHTS, INDEX), key=lambda file: not (self.folder / file).exists()):
-            if self._fetch(file):
-                return self._read_index() if file == INDEX else self._read_single()
-        if self.from_hub or any(self.folder.glob("*.bin")):
+        for file in sorted((WEIGHTS, INDEX), key=lambda file: not self._is_here(file)):
+            if file == INDEX and self._fetch(INDEX):
+                return self._read_index()
+            if file == WEIGHTS and (shard := self._peek(WEIGHTS) or self._open(WEIGHTS)):
+                self._refuse_other_quantisations(shard.entries)
+                return dict.fromkeys(shard.entries, shard)
+        if self._from_hub or any(self._folder.glob("*.bin")):
             raise StartupError(
-                f"{self.name} has no {WEIGHTS}; weights in other formats, such as PyTorch's .bin "
+                f"{self._name} has no {WEIGHTS}; weights in other formats, such as PyTorch's .bin "
                 "files, must first be converted to safetensors"
             )
-        raise StartupError(f"{self.name} has no weights: neither {WEIGHTS} nor {INDEX} is there")
-
-    def _read_single(self) -> dict[str, Shard]:
-        shard = Shard(self.folder / WEIGHTS)
-        return dict.fromkeys(shard.entries, shard)
+        raise StartupError(f"{self._name} has no weights: neither {WEIGHTS} nor {INDEX} is there")
 
     def _read_index(self) -> dict[str, Shard]:
-        index = self.folder / INDEX
+        index = self._folder / INDEX
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise StartupError(f"{index} is damaged: its weight_map must map tensors to files")
-        matrices = (name for name in files if ".ngram_embedding." not in name)
-        if other := next((name for name in matrices if name.endswith(_OTHER_QUANTISATIONS)), None):
-            raise StartupError(
-                f"{self.name}: tensor {other:.200} belongs to a quantisation that is not "
-                "supported; use an unquantised checkpoint"
-            )
-        shards = {}
-        for file in sorted(set(files.values())):
+        self._refuse_other_quantisations(files)
+        names, shards = sorted(set(files.values())), {}
+        for file in names:
             if Path(file).is_absolute() or ".." in Path(file).parts or not file.isprintable():
                 raise StartupError(f"{index} names a shard outside its folder: {file!r:.100}")
-            if not self._fetch(file):
-                raise StartupError(f"{self.name}: shard {file} is missing")
-            shards[file] = Shard(self.folder / file)
+        with ThreadPoolExecutor(_PEEKERS) as peekers:
+            peeked = list(peekers.map(self._peek, names))
+        for file, header in zip(names, peeked, strict=True):
+            if not (shard := header or self._open(file)):
+                raise StartupError(f"{self._name}: shard {file} is missing")
+            shards[file] = shard
         return {name: shards[file] for name, file in files.items()}
+
+    def _refuse_other_quantisations(self, names: Iterable[str]) -> None:
+        if other := next((name for name in names if name.endswith(_OTHER_QUANTISATIONS)), None):
+            raise StartupError(
+                f"{self._name}: tensor {other:.200} belongs to a quantisation that is not "
+                "supported; use an unquantised checkpoint"
+            )
+
+    def _peek(self, file: str) -> Shard | None:
+        """Read the header of a file that is only on the hub, if that gives a sound one."""
+        is_remote = self._from_hub and not self._is_here(file)
+        if is_remote and (found := hub.peek(self._name, self._folder, file, _holds_header)):
+            with suppress(StartupError):
+                shard = Shard(self._folder / file, io.BytesIO(found[0]), found[1])
+                self._remote.add(file)
+                return shard
+        return None
+
+    def _open(self, file: str) -> Shard | None:
+        if not self._fetch(file):
+            return None
+        path = self._folder / file
+        try:
+            with path.open("rb") as stream:
+                return Shard(path, stream, path.stat().st_size)
+        except OSError as error:
+            raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
     def _fetch(self, file: str) -> bool:
         """Say whether the checkpoint has this file, which is then in the folder."""
+        return self._is_here(file) or (
+            self._from_hub and hub.fetch_file(self._name, self._folder, file)
+        )
+
+    def _is_here(self, file: str) -> bool:
         try:
-            if (self.folder / file).exists():
-                return True
+            return (self._folder / file).exists()
         except OSError as error:
-            raise StartupError(f"{self.name}: cannot read {file:.100}: {error.strerror}") from None
-        return self.from_hub and hub.fetch_file(self.name, self.folder, file)
+            raise StartupError(f"{self._name}: cannot read {file:.100}: {error.strerror}") from None
+
+
+def _holds_header(start: bytearray) -> bool:
+    return len(start) >= 8 + int.from_bytes(start[:8], "little")
+
+
+def _owner(tensor: str) -> str:
+    """Name the numbered layer that a tensor lies in, or else its module."""
+    return layer[0] if (layer := _LAYER.match(tensor)) else tensor.rpartition(".")[0]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def _read_mixer(weights: Checkpoint, config: Config, index: int) -> Branch:
 
 
 class Qwen4Exp:
-    drafter = None  # No trained one can read its streams.
+    drafter = None  # Its MTP head is not implemented, and no other drafter can read its streams.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, weights = Config.read(checkpoint), checkpoint.text_weights()

@@ -1,10 +1,11 @@
 """Per-layer embeddings (PLE): a table of n-grams, whose rows are added to the streams."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
-from rorqual.backends.blocks import Array
+from rorqual.backends.blocks import Array, read_finite
 from rorqual.backends.ops import Ops, RmsNorm, T, Tensor
 from rorqual.backends.recurrent import Convolution
 from rorqual.backends.sparse import NgramRows, Ngrams
@@ -36,11 +37,26 @@ class PerLayerEmbedding:
         nth = sorted(set(config.ple_layer_ids or ())).index(index + 1)
         table = f"{name}.ple_embedding.ngram_embedding"
         self.ngrams = _read_ngrams(weights, config, table, nth, inputs // config.ngram_heads)
-        scale = weights.find_stored(f"{table}.weight_scale")  # An FP8 table has one.
-        self.scale = float(scale.read().item()) if scale else 1.0
+        self.scale = weights.find_stored(f"{table}.weight_scale")  # An FP8 table has one.
+        moduli = self.ngrams.moduli
+        implied = {
+            "layer_multipliers": self.ngrams.multipliers,
+            "ngram_heads_vocab_sizes": moduli,
+            "ngram_heads_offsets": tuple(accumulate(moduli[:-1], initial=0)),
+        }
+        self.constants = {  # Of the hashes. The checkpoint may store them too.
+            stored: values
+            for each, values in implied.items()
+            if (stored := weights.find_stored(f"{name}.ple_embedding.{each}"))
+        }
 
     def __call__(self, ops: Ops[T], streams: T) -> T:
-        rows = ops.add(ops.look_up(self.ngrams), scale=self.scale)
+        for stored, implied in self.constants.items():
+            if not np.array_equal(stored.read(), implied):
+                fault = "differs from what config.json implies, which is not supported"
+                raise StartupError(f"{stored.file}: tensor {stored.name} {fault}")
+        scale = float(read_finite(self.scale).item()) if self.scale else 1.0
+        rows = ops.add(ops.look_up(self.ngrams), scale=scale)
         values = ops.inject(streams, ops.linear(rows, self.kv), self.norm)
         normed = ops.group_norm(values, self.hidden, *self.before_convolution)
         return ops.add(streams, ops.add(values, ops.convolve(normed, self.convolution)))
@@ -77,7 +93,7 @@ def _read_ngrams(weights: Checkpoint, config: Config, name: str, nth: int, dim: 
     return Ngrams(
         classes=Tensor("classes", ids.shape, "F32", file, lambda: ids),
         pad=eos,
-        multipliers=_multipliers(config, nth),
+        multipliers=multipliers_of(config, nth),
         moduli=moduli,
         dim=dim,
         map=lambda: NgramRows([map_rows(file, count) for file, count in files.items()]),
@@ -86,7 +102,7 @@ def _read_ngrams(weights: Checkpoint, config: Config, name: str, nth: int, dim: 
     )
 
 
-def _multipliers(config: Config, nth: int) -> tuple[int, ...]:
+def multipliers_of(config: Config, nth: int) -> tuple[int, ...]:
     """Draw a table's hash multipliers by SplitMix64: odd, and with no product past 63 bits."""
     bound, drawn = max((2**63 - 1) // config.vocab_size // 2, 1), []
     for step in range(2, config.ngram_size + 2):
