@@ -36,6 +36,7 @@ from rorqual.distributed.rpc.protocol import Heartbeat
 from rorqual.loading import ModelFrontend, open_processor
 from tests.checkpoints import GRANITE_MOE, write_tiny
 from tests.driving import random_tokens, request_for
+from tests.models.test_mtp import write_with_head
 from tests.models.v41.tiny import write_v41
 from tests.parallel.ranks import requests, serve, served_alone
 from tests.waiting import eventually
@@ -140,7 +141,7 @@ def test_the_same_bits_through_a_rebalance_and_a_death(family, width, tmp_path):
 def test_recurrent_layers_have_the_same_bits_over_two_ranks(tmp_path):
     biased = (Sampling(seed=i, logit_bias={7: 12, 8: 9}) for i in range(5))
     asked = [request_for(random_tokens(70, s.seed), 300, s, id=str(s.seed)) for s in biased]
-    model = write_tiny(tmp_path, "qwen3_5_moe_text")
+    model, *_ = write_with_head(tmp_path, "qwen3_5_moe_text")  # Its MTP head drafts too.
     check_the_same_bits(model, 2, asked, redundant_experts=2, rebalance_steps=20)
 
 
