@@ -34,16 +34,15 @@ QWEN_EXPERTS = {
     "num_experts": 8,
     "num_experts_per_tok": 3,
 }
-GRANITE = SHARED | {
+DENSE_GRANITE = SHARED | {
     "intermediate_size": 64,
-    "num_local_experts": 8,
-    "num_experts_per_tok": 3,
     "embedding_multiplier": 6.0,
     "attention_multiplier": 0.25,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
     "tie_word_embeddings": True,
 }
+GRANITE = DENSE_GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3}
 GEMMA4 = DENSE | {
     "head_dim": 32,
     "global_head_dim": 64,
@@ -77,6 +76,7 @@ MINISTRAL_ROPE = {
 FAMILIES = {
     "llama": DENSE,
     "smollm3": DENSE | {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "granite": DENSE_GRANITE,
     "granitemoe": GRANITE,
     "granitemoehybrid": GRANITE
     | {

@@ -257,6 +257,7 @@ def test_settings_that_change_nothing_are_accepted(tiny_dense):
         "rope_interleaved": False,
         "rope_scaling": None,
         "is_llama_config": True,
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],  # Pruned text models keep it.
     }
     assert load_model(changed(tiny_dense, **harmless)).max_context == 1024
 

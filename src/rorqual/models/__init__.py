@@ -12,6 +12,7 @@ from rorqual.models.gemma4_vision import Gemma4Multimodal, Gemma4UnifiedMultimod
 from rorqual.models.glm4_moe import Glm4Moe
 from rorqual.models.glm4_moe_lite import Glm4MoeLite
 from rorqual.models.gpt_oss import GptOss
+from rorqual.models.granite import Granite
 from rorqual.models.granite_hybrid import GraniteHybrid
 from rorqual.models.granite_moe import GraniteMoe
 from rorqual.models.lfm2 import Lfm2, Lfm2Moe
@@ -51,6 +52,7 @@ def _mistral3(checkpoint: Checkpoint) -> Model:
 FAMILIES: dict[str, Family] = {
     "llama": Llama,
     "smollm3": SmolLm3,
+    "granite": Granite,
     "granitemoe": GraniteMoe,
     "granitemoehybrid": GraniteHybrid,
     "mistral": Mistral,

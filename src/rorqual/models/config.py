@@ -15,6 +15,8 @@ Taps = Annotated[int, msgspec.Meta(ge=2, le=32)]  # Of a convolution.
 StateSide = Annotated[int, msgspec.Meta(ge=1, le=1024)]  # Of a recurrent head's matrix.
 Allowed = dict[str, tuple[object, ...]]
 
+# How the architectures that write text end. A text model may keep its multimodal wrapper's name.
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 # Settings that change what a model computes, with the only values that we implement.
 # A family that implements one declares it as a field.
 FIXED: Allowed = {
@@ -91,7 +93,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.quantization_config is not None:
             Quantisation.read(self.quantization_config)
-        if self.architectures and not any(a.endswith("ForCausalLM") for a in self.architectures):
+        if self.architectures and not any(a.endswith(_GENERATORS) for a in self.architectures):
             raise ValueError(f"architectures {self.architectures} has no causal language model")
         if kinds := set(self.layer_types or ()) - self.layer_kinds:
             raise ValueError(f"layer_types {sorted(kinds)} is not supported")

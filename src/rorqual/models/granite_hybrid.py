@@ -1,4 +1,4 @@
-"""Granite 4 and 4 H: Mamba-2 or attention, then an MLP with or without routed experts beside it."""
+"""Granite 4.0: Mamba-2 or attention, then an MLP with or without routed experts beside it."""
 
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal
 from rorqual.models import granite_moe
 from rorqual.models.blocks import Branch, GatedMlp, Mixture, SelfAttention
 from rorqual.models.config import Allowed, Index, StateSide, Taps
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Layer, PreNormLayer
+from rorqual.models.granite import ScaledDecoder
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.mamba import (
     NO_LIMITS,
@@ -88,8 +89,6 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     return PreNormLayer(weights, config, index, partial(mixer, scale=scale), mlp)
 
 
-class GraniteHybrid(Decoder):
+class GraniteHybrid(ScaledDecoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, config := Config.read(checkpoint), read_layer)
-        self.embedding_scale = config.embedding_multiplier
-        self.logit_scale = 1 / config.logits_scaling
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer)

@@ -4,19 +4,15 @@ from functools import partial
 
 from rorqual.backends.ops import Experts, Matrix
 from rorqual.models.blocks import Mixture, SelfAttention
-from rorqual.models.config import DecoderConfig
-from rorqual.models.decoder import Decoder, Layer, PreNormLayer
+from rorqual.models.decoder import Layer, PreNormLayer
+from rorqual.models.granite import Multipliers, ScaledDecoder
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.rope import Count, Positive
+from rorqual.models.rope import Count
 
 
-class Config(DecoderConfig, frozen=True, kw_only=True):
+class Config(Multipliers, frozen=True, kw_only=True):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
-    embedding_multiplier: Positive = 1.0
-    attention_multiplier: Positive = 1.0
-    residual_multiplier: Positive = 1.0
-    logits_scaling: Positive = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,8 +38,6 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     return PreNormLayer(weights, config, index, partial(attention, scale=scale), mixture)
 
 
-class GraniteMoe(Decoder):
+class GraniteMoe(ScaledDecoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, config := Config.read(checkpoint), read_layer)
-        self.embedding_scale = config.embedding_multiplier
-        self.logit_scale = 1 / config.logits_scaling
+        super().__init__(checkpoint, Config.read(checkpoint), read_layer)

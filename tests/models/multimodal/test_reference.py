@@ -147,6 +147,10 @@ def test_a_wrong_setting_shows(written, case, mistake, tmp_path):
     served = edited(
         written(case), tmp_path, "config.json", lambda c: c["vision_config"].update(mistake)
     )
+    if "use_clipped_linears" in mistake:  # Unused bounds would be refused.
+        weights = safetensors.torch.load((file := served / "model.safetensors").read_bytes())
+        file.unlink()
+        safetensors.torch.save_file({name: w for name, w in weights.items() if w.ndim}, file)
     assert logits_error(written(case), case, served=served) > 10 * TOLERANCE
 
 
