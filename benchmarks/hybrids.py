@@ -66,6 +66,16 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 KINDS: dict[WeightFormat, str] = {"q8": "Q8_0", "q4": "Q4_0"}
+# The converter does not know the stand-in tokenizer as transformers reads it for Qwen's MoE.
+PATCHES = {
+    "qwen3_5_moe_text": "from conversion.base import TextModel\n"
+    "TextModel.get_vocab_base_pre = lambda *_: 'qwen2'"
+}
+# The fork cannot read the projections that the converter merges in a dense Qwen3.5.
+FORK_PATCHES = PATCHES | {
+    "qwen3_5_text": "from conversion.qwen import Qwen3_5TextModel\n"
+    "Qwen3_5TextModel._SHARED_INPUT_MERGES = ()"
+}
 
 
 def write_model(folder: Path, family: str, settings: dict[str, Any]) -> None:
@@ -135,14 +145,14 @@ def main() -> None:
         if not ((folder := given.folder / name) / "model.safetensors").exists():
             progress(f"Writing {name}")
             write_model(folder, *MODELS[name])
-        checkpoint = Checkpoint.open(str(folder))
+        checkpoint, family = Checkpoint.open(str(folder)), MODELS[name][0]
         options = ["--no-mtp"] if name.startswith("Qwen") else []
         for weights in given.weights:
             convert = partial(llama.convert, checkpoint, KINDS[weights], given.folder, options)
-            files = {llama: convert()}
+            files = {llama: convert(PATCHES.get(family, ""))}
             if given.ik_llama_cpp:
                 fork = IkLlamaCpp(given.ik_llama_cpp, given.threads)
-                files[fork] = convert(merged=MODELS[name][0] != "qwen3_5_text")
+                files[fork] = convert(FORK_PATCHES.get(family, ""))
             if given.rounds:
                 rows += race(folder, weights, files, given.threads, given.rounds)
     if rows:

@@ -18,13 +18,12 @@ from benchmarks.tools import BenchmarkError, progress, run, run_fully
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.bench.workloads import Workload
 
-_UNMERGED = """
+_CONVERT = """
 import os, runpy, sys
 del sys.argv[0]
 source = os.path.dirname(sys.argv[0])
 sys.path[:0] = [source, source + "/gguf-py"]
-import conversion.qwen
-conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+{}
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
@@ -56,25 +55,23 @@ class LlamaCpp:
         kind: str,
         cache: Path,
         options: Sequence[str] = (),
-        *,
-        merged: bool = True,
+        patch: str = "",
     ) -> Path:
         """The model as a GGUF file, such as Q8_0, made once for each state of its files.
 
-        ik_llama.cpp cannot read the `merged` projections that the converter gives a dense Qwen3.5.
+        `patch` is Python that changes the converter's package before it runs.
         """
         files = sorted(checkpoint.folder.iterdir())
         state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-        digest = hashlib.sha256(state.encode()).hexdigest()[:12]
+        digest = hashlib.sha256((state + patch).encode()).hexdigest()[:12]
         gguf = cache.absolute() / f"{Path(checkpoint.name).name}-{digest}-{kind}.gguf"
-        gguf = gguf if merged else gguf.with_suffix(".unmerged.gguf")
         if not gguf.exists():
             progress(f"Converting {checkpoint.name} to {gguf}")
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
                 whole, packed = Path(scratch, "whole.gguf"), Path(scratch, "packed.gguf")
                 converter = self.folder / "source/convert_hf_to_gguf.py"
-                command = (sys.executable, *(() if merged else ("-c", _UNMERGED)), converter)
+                command = (sys.executable, "-c", _CONVERT.format(patch), converter)
                 run(*command, checkpoint.folder, "--outfile", whole, *options)
                 run(self._tool("quantize"), whole, packed, kind, self.threads)
                 packed.rename(gguf)

@@ -154,7 +154,7 @@ def test_well_shaped_operations_are_accepted():
         lambda p: p.attend_in_bytes(rows(), rows(96), 2, 1),
         lambda p: p.attend_in_bytes(rows(), rows(96), 0, 1),
         lambda p: p.attend_in_bytes(rows(), rows(96, capacity=7), 1, 1),
-        lambda p: p.attend(rows(), rows(64), rows(), 1, 1, 32, 1, KvFormat.F16, FIRST),
+        lambda p: p.attend(rows(), rows(80), rows(), 1, 1, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(None, rows(96), None, 1, 1, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(None, rows(64), None, 0, 1, 32, 1, KvFormat.F16, _native.Slice(-1, 0)),
