@@ -3,6 +3,7 @@
 import itertools
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -108,6 +109,11 @@ def test_neither_runs_a_call_that_was_cut_off(service, url, tmp_path, note, agen
     whole = calls((name, {field: "cat note.txt"}))
     unclosed = "\n".join(whole.splitlines()[:-2])
     service.script = lambda request: [thought("Hm."), DONE if service.requests[1:] else unclosed]
+    encode, generate = service.processor.tokenizer.encode, service.generate
+    limit = len(encode(thought("Hm."))) + len(encode(unclosed))
+    service.generate = lambda request: generate(
+        request if service.requests else replace(request, max_tokens=limit)
+    )
     run = agent(url, tmp_path, "Read the note.")
     assert "Output token limit hit" in service.prompt_text() or "max_output_tokens" in run.stderr
     assert SECRET not in service.prompt_text() + run.stderr

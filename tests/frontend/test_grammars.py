@@ -11,6 +11,7 @@ from llguidance import LLTokenizer
 
 from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Conversation, Grammar, JsonSchema, Regex, Tool, ToolChoice
+from rorqual.frontend.grammars.schemas import as_required
 from rorqual.frontend.settings import Settings
 from rorqual.structured_output.compiler import compile_grammar
 from tests.frontend.families import NAMES, UNTYPED, family_processor
@@ -253,3 +254,58 @@ def test_many_strict_tools(family):
     allows = judge(family, tools=tools)
     assert allows("Sure.\n" + written(family, ("book127", GOOD[1]), ("book1", GOOD[1])))
     assert not allows("Sure.\n" + written(family, ("book127", BAD[1])))
+
+
+@pytest.mark.parametrize("family", ["qwen-coder", "glm-4.7", "dsml", "gemma4", "lfm2"])
+def test_a_held_call_keeps_the_models_own_spelling_of_strings(family):
+    properties = {
+        "a": {"anyOf": [TEXT, {"type": "null"}], "default": None},
+        "b": {"$ref": "#/$defs/version"},
+        "c": {"type": ["string", "null"], "enum": ["x", "xy", "", None]},
+        "d": {"description": "Anything."},
+        "e": {"const": "\x7f"},
+    }
+    schema = {"properties": properties, "$defs": {"version": {"enum": ["3.9", "3.10"]}}}
+    fields = {"tools": [Tool("f", "", schema)], "tool_choice": ToolChoice("required")}
+    allows, talk = judge(family, **fields), Talk(family)
+    for given in (
+        {"a": 'say "7"', "b": "3.10", "c": "xy", "d": "words", "e": "\x7f"},
+        {"a": None, "c": None, "d": [1]},
+        {"a": "7", "c": ""},
+    ):
+        text = written(family, ("f", given))
+        assert allows(text), text
+        [call] = talk.ask([user("Go.")], text, thinking=False, **fields).whole.calls
+        assert json.loads(call.arguments) == given
+    for given in ({"b": "3.1"}, {"b": None}, {"c": "y"}):
+        assert not allows(written(family, ("f", given)))
+
+
+@pytest.mark.parametrize(
+    "properties", [{f"{n}": {} for n in range(2000)}, {"a": {"enum": [*map(str, range(30_000))]}}]
+)
+def test_a_required_call_to_a_huge_tool_has_free_arguments(properties):
+    huge = Tool("f", "", {"properties": properties})
+    assert [tool.strict for tool in as_required({"f": huge, "read": READ}).values()] == [
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("choice", [ToolChoice(), ToolChoice("auto", ["book"])])
+def test_llama_may_answer_in_json_beside_held_calls(choice):
+    allows, talk = judge("llama3", tool_choice=choice), Talk("llama3")
+
+    def said(text):
+        assert allows(text), text
+        whole = talk.ask([user("Go.")], text, tools=[READ, BOOK], tool_choice=choice).whole
+        return whole.text, [(call.name, json.loads(call.arguments)) for call in whole.calls]
+
+    good, bad = written("llama3", GOOD), written("llama3", BAD)
+    unheld = bad.replace("parameters", "arguments")
+    for text in ('{"legs": 0}', '{"name": "Ada", "age": 3}', '{"name": "book"}', unheld):
+        assert said(text) == (text, [])
+    for old, new in [("", ""), ('": "book", ', '":"book",'), ('{"n', '{"type": "function", "n')]:
+        assert said(good.replace(old, new)) == ("", [GOOD])
+        assert not allows(bad.replace(old, new))
+    assert not allows("\n" + bad)

@@ -66,7 +66,16 @@ def test_a_call_with_its_recipient_anywhere_in_the_header(header, before):
         (THOUGHT * 2 + PREAMBLE + FINAL + "Yes.", "Hm.\n\nHm.", "On it.\n\nYes."),
         (PREAMBLE + THOUGHT + FINAL + "Yes.", "", "On it.\n\nYes."),
         ("<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
-        ("<|channel|>analysis to=python code<|message|>1+1<|call|>", "1+1", ""),
+        (
+            "<|channel|>analysis to=python code<|message|>1+1<|call|>",
+            "",
+            "to=python code<|message|>1+1",
+        ),
+        ("<|channel|>analysis to=python<|message|>1+1<|end|>" + FINAL + "2.", "1+1", "2."),
+        ("<|channel|>final Yes.", "", "Yes."),
+        ("<|channel|>analysis Hm.<|end|>" + FINAL + "Yes.", "Hm.", "Yes."),
+        ("<|channel|>analysis<|message|>Hm.<|end|>finally", "Hm.", "finally"),
+        (THOUGHT + "<|channel|>final<|constrain|>{}", "Hm.", "{}"),
         (
             FINAL + "Say to=functions.read.<|end|><|start|>user<|message|>No.",
             "",

@@ -146,6 +146,11 @@ def test_a_call_after_a_broken_one_is_made(dialect):
         ('"{\\"source\\": \\"a\\",}"', {"source": "a"}),
         ('{"source": "{a}"', {"source": "{a}"}),
         ('{"source": "a"}}', {"source": "a"}),
+        (r'{"source": "C:\users\"\dir"}', {"source": r'C:\users"\dir'}),
+        (r'{"source": "C:\new\dir"}', None),
+        (r'{"source": "\d+\b"}', None),
+        (r"{'source': 'C:\data\temp'}", None),
+        (r"""{"source": "it\'s"}""", None),
         ('{"source": "say "a" now"}', None),
         ("{'source': 'it's'}", None),
         ('{"source": "a" "target": "b"}', None),
@@ -203,6 +208,34 @@ def test_a_tool_is_found_by_a_short_name_that_is_its_alone():
     tools = [Tool("query", namespace="db"), Tool("get", namespace="a"), Tool("get", namespace="b")]
     found = read("hermes", write("hermes", ("query", {}), ("get", {})), tools=tools)
     assert found.calls == [("db::query", {}), ("get", {})]
+    assert read("hermes", write("hermes", ("functions.wait", {}))).calls == [("wait", {})]
+
+
+@pytest.mark.parametrize("dialect", TAGGED)
+@pytest.mark.parametrize("key", ["source", "target"])
+def test_a_misspelled_closer_never_becomes_part_of_a_value(dialect, key):
+    closer = PARSERS[dialect].parameter_closer
+    before, value, after = write(dialect, CALL).partition(CALL[1][key])
+    for wrong in (f"</{key}>", closer[:-1], f"{closer[:-1]}={key}>", "</arg_key>", "</think>"):
+        text = before + value + after.replace(closer, wrong, 1)
+        assert read(dialect, text)[1:3] == (text, [])
+    page = before + "<p>a</p>" + after.replace(closer, "", 1).replace("\n\n", "\n")
+    assert read(dialect, page).calls == [("copy", CALL[1] | {key: "<p>a</p>"})]
+
+
+def test_a_carriage_return_of_the_markup_never_becomes_part_of_a_value():
+    assert read("qwen-coder", write("qwen-coder", CALL).replace("\n", "\r\n")).calls == []
+
+
+def test_a_tools_definition_is_no_call():
+    text = json.dumps({"name": "wait", "description": "Waits.", "parameters": {"type": "object"}})
+    assert read("llama3", text)[1:3] == (text, [])
+
+
+def test_space_around_a_key_is_no_part_of_it():
+    assert read("qwen-coder", write("qwen-coder", CALL).replace("=source", "= source ")).calls == [
+        CALL
+    ]
 
 
 DEFINITIONS = {"text": STRING, "again": {"$ref": "#/$defs/text"}, "loop": {"$ref": "#/$defs/loop"}}
@@ -243,6 +276,7 @@ def test_a_value_has_the_type_of_its_resolved_schema(dialect, schema, value):
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["None", "All"]}, "None", "None"),
         ({"type": "integer"}, "7", 7),
+        ({"type": "boolean"}, "FALSE", False),
         ({"type": "object"}, "{'a': [True, None],}", {"a": [True, None]}),
     ],
 )

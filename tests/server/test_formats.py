@@ -220,8 +220,9 @@ def test_a_miss_is_explained_in_a_header_the_metrics_and_the_log(api, http, capl
 
 
 def test_a_picture_is_refused_from_a_user_and_named_in_a_result(api, service):
-    body = api.body(user("hi"), assistant("", ("c1", "read", "{}")), result("c1", "x"), user("x"))
-    *_, answer, question = body.get("messages") or body["input"]
+    loop = assistant("", ("c1", "read", "{}")), result("c1", "x"), assistant("Seen.")
+    body = api.body(user("hi"), *loop, user("x"))
+    *_, answer, _, question = body.get("messages") or body["input"]
     picture = [
         {"type": {Chat: "image_url", Responses: "input_image", Messages: "image"}[type(api)]}
     ]
@@ -230,7 +231,7 @@ def test_a_picture_is_refused_from_a_user_and_named_in_a_result(api, service):
     api.send(body)
     assert "<tool_result>[Unsupported Image]" in service.prompt_text()
     question["content"] = picture
-    with pytest.raises(api.sdk.BadRequestError, match=r"\[3\]\.content\[0\]: .*image"):
+    with pytest.raises(api.sdk.BadRequestError, match=r"\[4\]\.content\[0\]: .*image"):
         api.send(body)
 
 

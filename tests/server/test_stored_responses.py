@@ -114,18 +114,49 @@ def test_every_kind_of_input_item_passes_the_sdks_strict_validation(responses, h
     assert len(ResponseItemList.model_validate_json(listed, strict=True).data) == 10
 
 
-def test_a_delete_is_final_and_spares_the_later_responses(service):
+def test_a_delete_is_final_and_ends_the_responses_that_continue_it(service):
     with keeping(service, metadata := MemoryMetadata()) as api:
         first = api.ask(user("Whale?"))
         second = api.ask(user("more"), extra=after(first))
         api.resource.delete(first.raw.id)
         assert_gone(api, first)
-        assert texts(api.resource.input_items.list(second.raw.id)) == ["more"]
-        api.ask(user("again"), extra=after(second))
-        assert "Whale?" in service.prompt_text()
+        assert api.resource.retrieve(second.raw.id).output_text == "ok"
+        with pytest.raises(openai.NotFoundError, match="continues"):
+            api.resource.input_items.list(second.raw.id)
+        with pytest.raises(openai.BadRequestError, match="previous_response_id: not found"):
+            api.ask(user("again"), extra=after(second))
         # As if it had been evicted.
         metadata.forget(Scope(), first.raw.id.replace("resp_", "response-tombstone/1:").encode())
         assert_gone(api, first)
+
+
+def test_a_delete_erases_the_text_and_no_server_writes_it_back(service, tmp_path, monkeypatch):
+    monkeypatch.setattr("rorqual.store.metadata._RENEW_SECONDS", 0)
+
+    def is_on_disk():
+        return any(b"Migaloo" in path.read_bytes() for path in tmp_path.glob("records/*/*/*"))
+
+    with on_disk(service, tmp_path) as one:
+        service.script = ["Migaloo", "Migaloo"]
+        fields = {"instructions": "Migaloo", "top_logprobs": 1}
+        first = one.ask(*[user("Migaloo")] * 20, extra=fields)
+        service.script = ["ok"]
+        second = one.ask(user("more"), extra=after(first))
+    assert is_on_disk()
+    with on_disk(service, tmp_path) as one, on_disk(service, tmp_path) as other:
+        other.ask(user("again"), extra=after(second))
+        one.resource.delete(first.raw.id)
+        other.ask(user("again"), extra=after(second))
+    assert not is_on_disk()
+
+
+def test_a_delete_spares_responses_that_were_sent_the_same_text(responses):
+    history, fields = [user(f"{n}") for n in range(20)], {"instructions": "Be brief."}
+    *deleted, kept = (responses.ask(*history, extra=fields) for _ in range(3))
+    for answer in deleted:
+        responses.resource.delete(answer.raw.id)
+    assert responses.resource.retrieve(kept.raw.id).instructions == "Be brief."
+    assert len(list(responses.resource.input_items.list(kept.raw.id))) == 20
 
 
 def test_a_delete_reaches_other_servers_and_outlasts_the_response(service, tmp_path):

@@ -241,7 +241,8 @@ def test_a_parameter_may_refer_to_any_part_of_its_tools_schema():
     assert zod.allows_text(calls(("f", {"v": tree})))
     assert not zod.allows_text(calls(("f", {"v": tree | {"kids": [1]}})))
     recursive = required_call(Tool("f", "", Cat.model_json_schema(), strict=True))
-    assert recursive.allows_text(calls(("f", {"kind": "x"})).replace('true">x', 'false">"cat"'))
+    assert recursive.allows_text(calls(("f", {"kind": "cat"})))
+    assert not recursive.allows_text(calls(("f", {"kind": "x"})))
     assert not recursive.allows_text(calls(("f", {})))
 
 

@@ -34,7 +34,10 @@ class MetadataStore(Protocol):
         """Add an entry without waiting. This process finds it from now on, and others soon."""
 
     def commit(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
-        """Add a vital entry, and wait until every tier has it. Or raise `OverloadedError`."""
+        """Write a vital entry to every tier, over any other value, or raise `OverloadedError`.
+
+        No `put` brings that other value back, but processes that hold it in memory keep it there.
+        """
 
     def forget(self, scope: Scope, name: bytes) -> None:
         """Drop an entry from this process's memory. The tiers keep theirs."""

@@ -235,7 +235,8 @@ class ReplyParser:
             if not (yield from scanner.sees(*tool_parser.starts, *leads)):
                 break
             is_opened = yield from scanner.sees(*tool_parser.openers)
-            sink.begin(start, free=not (is_opened or (first and tool_parser.bare)))
+            is_held = is_opened or (first and (yield from self._may_be_bare(tool_parser)))
+            sink.begin(start, free=not is_held)
             if called := (yield from self._read_block(tool_parser)):
                 self._prose.add("\n")
                 self._newlines = int(self._spoke)  # Text on both sides must not run together.
@@ -250,6 +251,14 @@ class ReplyParser:
             yield from scanner.take_all(self._stray)
             yield from scanner.skip_space()
             self._newlines *= bool((yield from scanner.peek()))
+
+    def _may_be_bare(self, tool_parser: ToolParser) -> Reading[bool]:
+        """Say whether a call needs no opener here. A grammar takes other spellings for text."""
+        tools = self._spec.tools
+        if not (tool_parser.bare and any(tool.strict for tool in tools.values())):
+            return tool_parser.bare
+        heads = (start + name + end for start, end in tool_parser.heads for name in tools)
+        return (yield from self._scanner.sees(*heads))
 
     def _read_block(self, tool_parser: ToolParser) -> Reading[bool]:
         """Read what one opener begins, and say whether all of it was calls."""

@@ -11,7 +11,7 @@ from rorqual.core.errors import ErasedError, OverloadedError
 from rorqual.core.metadata import MemoryMetadata
 from rorqual.core.request import Scope
 from rorqual.store.erasure import Erasures, Permit, Selection
-from rorqual.store.keys import Chain
+from rorqual.store.keys import Chain, record_name
 from rorqual.store.tier_executor import TierExecutor
 
 PATIENCE = 1.0  # Seconds, for a tier's answer.
@@ -52,7 +52,7 @@ class StoredMetadata:
     def commit(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
         permit = self._erasures.permit(scope.tenant)
         writes = [
-            executor.write(partial(_write, executor, scope, name, value, retention, permit), 0)
+            executor.write(partial(_replace, executor, scope, name, value, retention, permit), 0)
             for executor in (self._executors if retention > 0 else ())
         ]
         wait(filter(None, writes), _COMMIT_SECONDS)
@@ -121,6 +121,27 @@ def _write(
     secret, allowed = executor.secret(scope.tenant), partial(executor.may_write, permit)
     chain = None if secret is None else Chain.of_note(scope, name, secret)
     return bool(chain and executor.tier_io.save_note(chain, value, retention, vital, allowed))
+
+
+def _replace(
+    executor: TierExecutor,
+    scope: Scope,
+    name: bytes,
+    value: bytes,
+    retention: float,
+    permit: Permit,
+) -> bool:
+    """Write a note to one tier in place of any other value, and say whether the tier has it now."""
+    if (secret := executor.secret(scope.tenant)) is None:
+        return False
+    chain, tier_io = Chain.of_note(scope, name, secret), executor.tier_io
+    try:
+        if tier_io.read_note(chain) not in (None, value):
+            tier_io.delete(record_name(chain.tenant, chain.keys[0]))
+        is_written = _write(executor, scope, name, value, retention, permit)
+        return is_written and tier_io.read_note(chain) == value
+    except OSError:
+        return False
 
 
 def _read(executor: TierExecutor, scope: Scope, name: bytes) -> bytes | None:

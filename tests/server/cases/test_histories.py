@@ -1,6 +1,8 @@
 """One old item never ends a conversation, and mending one never changes who said what."""
 
 import base64
+import copy
+import re
 
 import pytest
 
@@ -26,7 +28,7 @@ def with_file(api, content, media_type, name="notes"):
 
 def ask(api, *history, parts):
     """Ask, with `parts` in place of the text "FILE"."""
-    body = api.body(*history, tools=[READ])
+    body = copy.deepcopy(api.body(*history, tools=[READ]))
     for turn in body.get("messages") or body["input"]:
         if "FILE" in str(content := turn.get("content")):
             others = [] if content == "FILE" else [p for p in content if "FILE" not in str(p)]
@@ -108,7 +110,65 @@ def test_a_template_that_counts_turns_serves_any_order(api, service, history):
     assert all(message["content"] in service.prompt_text() for message in history)
 
 
-def test_the_same_greeting_under_another_system_text_is_no_miss(api):
+def test_the_same_greeting_under_another_system_text_is_no_miss(api, http):
+    seen = []
+    api.client._client.event_hooks["response"] = [seen.append]
     for text in ("You sell bicycles in Leeds.", "Translate all into formal Welsh."):
-        raw = api.resource.with_raw_response.create(**api.body(system(text), user("Good morning")))
-        assert not [name for name in raw.headers if "miss" in name]
+        api.ask(system(text), user("Good morning"))
+    assert [name for answer in seen for name in answer.headers if "miss" in name] == []
+    assert "cache_misses_total{" not in re.sub(r".* 0\.0\n", "", http.get("/metrics").text)
+
+
+CALL = {"type": "tool_use", "id": "a", "name": "read", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "a"}
+INCOMPLETE = {
+    Chat: [
+        user(None),
+        user([{"type": "text"}]),
+        {"role": "system"},
+        {"role": "assistant", "tool_calls": [{"id": "a"}]},
+        {"role": "assistant", "tool_calls": [{"function": {"name": None}}]},
+        {"role": "assistant", "function_call": {}},
+    ],
+    Responses: [
+        user(None),
+        user([{"type": "input_text"}]),
+        {"type": "function_call", "call_id": "a"},
+        {"type": "function_call_output", "output": [{"type": "input_text"}]},
+        {"type": "additional_tools", "tools": [{"type": "function", "name": "a b"}, {}]},
+    ],
+    Messages: [
+        user(None),
+        user([{"type": "text"}]),
+        user([CALL]),
+        user([{"type": "thinking", "thinking": "Hm."}]),
+        user([RESULT | {"content": [{"type": "text"}, RESULT]}]),
+        user([{"type": "tool_addition", "tool": {"definition": {"name": "a b"}}}]),
+        assistant([RESULT]),
+        assistant([CALL | {"name": None}]),
+    ],
+}
+
+
+def test_a_faulty_item_is_refused_only_while_it_is_the_last(api, service):
+    body = api.body(user("Hi."), assistant("Yes."), user("And?"))
+    field = "input" if "input" in body else "messages"
+    first, *later = body[field]
+    for item in INCOMPLETE[type(api)]:
+        with pytest.raises(api.sdk.BadRequestError, match=rf"{field}\[1\]"):
+            api.send(body | {field: [first, item]})
+        assert api.send(body | {field: [first, item, *later]}).finish == "stop"
+        assert "Hm." not in service.prompt_text()
+
+
+def test_a_search_may_find_tools_that_a_request_could_not_declare(responses, service):
+    odd = tool("odd", a={"type": "array", "uniqueItems": True}) | {"strict": True}
+    found = {"type": "tool_search_output", "call_id": "a", "tools": [tool("a b"), {}, odd]}
+    assert responses.send({"model": "any", "input": [user("Hi."), found]}).finish == "stop"
+    assert ('"a b"' in service.prompt_text(), '"odd"' in service.prompt_text()) == (False, True)
+
+
+def test_arguments_too_deep_for_a_template_are_shown_as_text(chat_api, service):
+    deep = "[" * 600 + "]" * 600
+    chat_api.ask(user("Go."), assistant("", ("a", "read", f'{{"a": {deep}}}')), result("a", "ok"))
+    assert deep in service.prompt_text()

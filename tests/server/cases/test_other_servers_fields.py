@@ -89,6 +89,10 @@ REFUSED = [
     {"t_max_predict_ms": 100},
     {"min_tokens": 5},
     {"bad_words": ["no"]},
+    {"chat_template": "{{ messages }}"},
+    {"documents": [{"text": "a"}]},
+    {"stop_regex": "a+"},
+    {"no_stop_trim": True},
 ]
 
 

@@ -92,9 +92,37 @@ def test_the_header_is_safe_and_bounded_whatever_the_names(chat_api):
     [
         ({"grammar": 'root ::= "yes" | "no"'}, "no"),
         ({"json_schema": {"type": "integer"}}, "42"),
+        ({"regex": "[0-9]+"}, "42"),
+        ({"ebnf": 'root ::= "yes" | "no"'}, "no"),
         ({"grammar": "", "n_predict": 4}, "Well"),
     ],
 )
 def test_llama_cpps_constraints_are_honoured(api, service, fields, text):
     service.script = ["Well: no: 42"]
     assert api.ask(user("hi"), extra=fields).text == text
+
+
+@pytest.mark.parametrize("streamed", [False])
+def test_a_schema_is_never_ignored_for_standing_in_another_place(chat_api, service):
+    service.script, schema = ["Well: 42"], {"type": "integer"}
+    for format_ in (
+        {"schema": schema},
+        {"json_schema": {"schema": schema}},
+        {"type": "json_object", "json_schema": {"schema": schema}},
+        {"type": "json_schema", "json_schema": {"name": "n"}, "schema": schema},
+    ):
+        assert chat_api.ask(user("hi"), extra={"response_format": format_}).text == "42"
+    bare = {"type": "json_schema", "json_schema": {"properties": {"a": schema}}}
+    with pytest.raises(chat_api.sdk.BadRequestError, match=r"json_schema\.schema is required"):
+        chat_api.ask(user("hi"), extra={"response_format": bare})
+
+
+@pytest.mark.parametrize("streamed", [False])
+@pytest.mark.parametrize("api", [Chat, Responses], indirect=True)
+def test_tools_may_be_spelled_as_anthropic_does(api, service):
+    call = "<function=pin>\n<parameter=v>\n3.10\n</parameter>\n</function>"
+    service.script = [f"<tool_call>\n{call}\n</tool_call>"]
+    tools = [{"name": "pin", "input_schema": tool("pin", v={"type": "string"})["parameters"]}]
+    for choice in ({"type": "auto"}, {"type": "any"}, {"type": "tool", "name": "pin"}):
+        answer = api.ask(user("hi"), extra={"tools": tools, "tool_choice": choice})
+        assert answer.called == [("pin", {"v": "3.10"})]

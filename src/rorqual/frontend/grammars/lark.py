@@ -8,7 +8,13 @@ import msgspec
 
 from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Tool
-from rorqual.frontend.grammars.schemas import arguments_schema, origin_of
+from rorqual.frontend.grammars.schemas import (
+    Schema,
+    arguments_schema,
+    is_raw,
+    origin_of,
+    plain_strings,
+)
 from rorqual.frontend.markup import Markup
 from rorqual.structured_output.protocol import Demand, Origin
 from rorqual.util.units import format_size
@@ -16,6 +22,8 @@ from rorqual.util.units import format_size
 MAX_BYTES = 4 << 20  # Of the schemas, patterns and grammars that hold one reply.
 
 ITSELF = "\0"  # In a rule, this stands for that rule. No literal holds it unescaped.
+
+Head = tuple[str, str]  # The text on each side of a tool's name, where a call begins.
 
 _ANY = "/(?s:.*)/"
 # Room to indent, but not to run on for ever.
@@ -63,18 +71,21 @@ class Lark:
         return self._define("rule", ": " + " | ".join(alternatives))
 
     def text(self, literal: str) -> str:
-        return json.dumps(literal, ensure_ascii=False) if literal else ""
+        return literal and json.dumps(literal, ensure_ascii=False).replace("\x7f", r"\u007f")
 
     def marker(self, markup: str) -> str:
         return self._sequence(self._markup.split(markup))
 
-    def free_text(self, without: Sequence[str] = (), not_first: str = "") -> str:
-        """Match any text without these markers, that begins with no sign of `not_first`."""
+    def free_text(self, without: Sequence[str] = (), not_first: Sequence[Head] = ()) -> str:
+        """Match any text without these markers, that does not begin as one of these heads."""
         plain = [marker for marker in without if len(self._markup.split(marker)) == 1]
-        signs = "".join(f"\\x{ord(sign):02x}" for sign in not_first)
-        return self._terminal(rf"/(?s:\s*([^{signs}\s].*)?)/" if signs else _ANY, plain)
+        banned = [f"{_ANY} {self.text(each)}" for each in (*plain, *self._leaky)]
+        banned += [rf'/\s*/ {self.text(a)} /[^"]*/ {self.text(b)}' for a, b in not_first]
+        return self._define("TEXT", f": {_ANY}" + "".join(f" & ~({b} {_ANY})" for b in banned))
 
-    def through(self, marker: str, without: Sequence[str] = (), not_first: str = "") -> str:
+    def through(
+        self, marker: str, without: Sequence[str] = (), not_first: Sequence[Head] = ()
+    ) -> str:
         """Match free text, and then the marker."""
         lead, *rest = self._markup.split(marker)
         others = [each for each in without if each != marker]
@@ -83,6 +94,22 @@ class Lark:
         if rest:
             return f"{self._define('TEXT', ': ' + text)} {self._sequence(['', *rest])}"
         return self._define("rule", f"[lazy]: {text}")
+
+    def one_of(self, texts: Sequence[str], marker: str = "") -> str:
+        """Match one of the texts, and then the marker. A single lexeme keeps a long list cheap."""
+        lead, *rest = self._markup.split(marker)
+        literals = [self.text(each + lead) for each in texts if each + lead]
+        choice = self._define("TEXT", ": " + " | ".join(literals)) if literals else ""
+        optional = "?" if 0 < len(literals) < len(texts) else ""  # No lexeme may be empty.
+        return f"{choice}{optional} {self._sequence(['', *rest])}"
+
+    def tagged_value(self, schema: Schema, closer: str, padding: str = "") -> str:
+        """Match a value that nothing gives a type, and the tag that closes it."""
+        if not is_raw(schema):  # In JSON, every keyword of a string can be enforced.
+            return f"{self.json(schema)} {self.marker(padding + closer)}"
+        if (strings := plain_strings(schema)) and strings.choices:
+            return self.one_of([*strings.choices, *["null"] * strings.nullable], padding + closer)
+        return self.through(closer)
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.inner({"json_schema": {**schema, "x-guidance": _OPTIONS}})
@@ -99,10 +126,6 @@ class Lark:
             limit = format_size(MAX_BYTES)
             raise RequestError(f"the schemas and grammars are larger than the limit of {limit}")
         return "@" + self._inner.setdefault(text, f"inner{len(self._inner)}")
-
-    def _terminal(self, pattern: str, without: Sequence[str]) -> str:
-        absent = (f" & ~({_ANY} {self.text(each)} {_ANY})" for each in (*without, *self._leaky))
-        return self._define("TEXT", f": {pattern}{''.join(absent)}")
 
     def _sequence(self, split: Sequence[str]) -> str:
         return " ".join(

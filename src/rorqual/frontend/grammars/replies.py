@@ -29,7 +29,7 @@ def reply_grammar(conversation: Conversation, spec: ReplySpec, tool_parser: Tool
 
     answers = []
     required = conversation.tool_choice.mode == "required"
-    not_first = "{" if tools and tool_parser.bare else ""  # Such text would be read as a call.
+    not_first = tool_parser.heads if tools else ()  # Such text would be read as a call.
     if conversation.format and not required:
         answers.append(_format(lark, conversation.format))
     elif not required:

@@ -9,7 +9,7 @@ from rorqual.frontend.tool_parsers.json_text import dump_json
 MARKUP = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")
 # For a turn that a template insists on, and that it will not take empty.
 NOTHING = {"user": "(no message)", "assistant": "(no reply)"}
-UNKNOWN_TOOL = "unknown"  # Is called before a result that answers no call.
+UNKNOWN_TOOL = "unknown"  # Names a call that has no name, or that a stray result needs.
 
 
 def tools(definitions: Iterable[object], tool_parser: ToolParser) -> str:

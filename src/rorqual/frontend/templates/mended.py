@@ -1,15 +1,18 @@
-"""Makes templates show an assistant's turns as the model wrote them, where they would not."""
+"""Makes templates show any tool, and an assistant's turns as the model wrote them."""
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from rorqual.core.errors import RequestError
 from rorqual.frontend.templates.control import random_word
 from rorqual.frontend.templates.template import Clock, Template
 from rorqual.frontend.templates.traits import Json, Traits
 from rorqual.frontend.tool_parsers import GEMMA4, HARMONY
 from rorqual.frontend.tool_parsers.harmony import ASSISTANT, CHANNEL, END, MESSAGE
+from rorqual.frontend.tool_parsers.json_text import dump_json
 
 _TEXT = random_word()  # With a message's place, it stands for that message's text.
 _PLACE = re.compile(rf"{_TEXT}(\d{{7}})")
@@ -17,7 +20,46 @@ _NEW_TURN = "<turn|>\n<|turn>model\n"
 
 
 def mended(template: Template, traits: Traits) -> Template:
+    template = _AnyTools(template)
     return template if traits.text_beside_calls else _TextBeforeCalls(template, traits)
+
+
+class _AnyTools:
+    """This is a template, which gets tools in the plainest form if it fails on their own.
+
+    Those that walk a schema, as Hermes's does, fail on a list of types or a missing description.
+    """
+
+    def __init__(self, template: Template) -> None:
+        self.source, self._template = template.source, template
+
+    def render(self, variables: Mapping[str, Any], clock: Clock = datetime.now) -> str:
+        try:
+            return self._template.render(variables, clock)
+        except RequestError:
+            # A caller's own variable may have any shape, and is then the template's to refuse.
+            with suppress(AttributeError, LookupError, TypeError, RecursionError):
+                if tools := [_plain_tool(tool["function"]) for tool in variables["tools"]]:
+                    return self._template.render({**variables, "tools": tools}, clock)
+            raise
+
+
+def _plain_tool(function: Json) -> Json:
+    """Give each parameter one type, and the rest of its schema as its description."""
+    schema = function["parameters"]
+    given = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    properties = {
+        name: {"type": _main_type(each), "description": dump_json(each)}
+        for name, each in given.items()
+    }
+    plain = {"description": "", **function, "parameters": schema | {"properties": properties}}
+    return {"type": "function", "function": plain}
+
+
+def _main_type(schema: object) -> str:
+    names = schema.get("type") if isinstance(schema, dict) else None
+    names = names if isinstance(names, list) else [names]
+    return next((name for name in names if isinstance(name, str) and name != "null"), "any")
 
 
 class _TextBeforeCalls:

@@ -14,6 +14,7 @@ from rorqual.prompt.parts import ToolCall
 MAX_VALUES = 2**17
 MAX_CHARACTERS = 2**24
 
+_MAX_DEPTH = 128  # Templates go down into arguments by recursion.
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _NO_RESULT = Message("tool", "(no result)")
 
@@ -28,7 +29,12 @@ def normalise(conversation: Conversation) -> Conversation:
         _check_continuation(conversation)
     messages: list[Message] = []
     turn = 0  # Where the assistant's last turn is.
+    last = conversation.messages[-1]
     for message in map(_merged, _turns(conversation.messages)):
+        if message is last and message.role != "tool":  # Its sender can still take it back.
+            _check_names(message.loads)
+        elif message.loads:
+            message = replace(message, loads=list(_servable(message.loads)))
         if message.role == "assistant":
             _sort_results(messages, turn)
             turn = len(messages)
@@ -42,7 +48,6 @@ def offered_tools(conversation: Conversation) -> list[Tool]:
     tools = {tool.full_name: tool for tool in conversation.tools if not tool.deferred}
     for message in conversation.messages:
         if message.loads:
-            _check_names(message.loads)
             tools |= {tool.full_name: tool for tool in message.loads}
     return list(tools.values())
 
@@ -69,12 +74,32 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
         given = parse_json(call.arguments.strip() or "{}")
     except ValueError:
         given = None
-    return given if isinstance(given, dict) else {"arguments": call.arguments}
+    return (
+        given if isinstance(given, dict) and _is_shallow(given) else {"arguments": call.arguments}
+    )
+
+
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
+            return True
+    return False
+
+
+def _servable(loads: Sequence[Tool]) -> Iterator[Tool]:
+    """Give a history's tools in a form that nothing refuses."""
+    for tool in loads:
+        if tool.name and _NAME.fullmatch(tool.full_name):
+            yield replace(tool, lenient=True) if tool.strict else tool
 
 
 def _check_names(tools: Sequence[Tool]) -> None:
     for tool in tools:
-        if not (tool.name and _NAME.fullmatch(tool.full_name)):
+        if not tool.name:
+            raise RequestError(f"{tool.path}.name is required", f"{tool.path}.name")
+        if not _NAME.fullmatch(tool.full_name):
             raise RequestError(
                 f"{tool.path}: a tool's name takes 1 to 256 letters, digits and any of _-.:/, "
                 f"not {tool.full_name[:60]!r}",

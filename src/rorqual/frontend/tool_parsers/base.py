@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rorqual.frontend.conversation import Tool
-from rorqual.frontend.grammars.lark import Lark
+from rorqual.frontend.grammars.lark import Head, Lark
 from rorqual.frontend.scanner import Reading, Scanner
 from rorqual.frontend.tool_parsers.sink import CallSink, MalformedCallError
 
@@ -26,6 +26,7 @@ class ToolParser(ABC):
     stops: Sequence[str] = ()  # Tokens that end a reply, beside the one that closes a turn.
     clues: Sequence[str] = ()  # Text that marks the family's templates where they show no call.
     bare = False  # The family writes calls without an opener, at the start of a reply.
+    heads: Sequence[Head] = ()  # How a grammar lets such a call begin.
     escapes = False  # A call that stands in a value is escaped, and cannot be read as one.
     ends_reply = False  # No text after calls counts.
 

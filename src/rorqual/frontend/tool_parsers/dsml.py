@@ -5,7 +5,7 @@ from typing import Any
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
-from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
+from rorqual.frontend.grammars.schemas import Parameter, constraints, parameters_of, plain_strings
 from rorqual.frontend.scanner import Reading, Scanner
 from rorqual.frontend.tool_parsers.base import Calls, read_word
 from rorqual.frontend.tool_parsers.json_text import dump_json
@@ -69,9 +69,11 @@ class DsmlToolParser(TaggedToolParser):
         return rule + ("*" if parameter.name is None else "" if parameter.required else "?")
 
     def _value_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
-        raw = f"{lark.text(_RAW)} {lark.through(self.parameter_closer)}"
-        if is_any_string(schema):
-            return raw
+        closer, strings = self.parameter_closer, plain_strings(schema)
+        listed = strings and strings.choices and lark.one_of(strings.choices, closer)
+        raw = f"{lark.text(_RAW)} {listed or lark.through(closer)}"
+        if strings:
+            return lark.rule(raw, *[lark.marker(f"{_JSON}null{closer}")] * strings.nullable)
         # A string under constraints is written as JSON too, where every keyword can be enforced.
-        typed = f"{lark.text(_JSON)} {lark.json(schema)} {lark.marker(self.parameter_closer)}"
-        return typed if schema else lark.rule(raw, typed)
+        typed = f"{lark.text(_JSON)} {lark.json(schema)} {lark.marker(closer)}"
+        return typed if constraints(schema) else lark.rule(raw, typed)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
-from rorqual.frontend.grammars.schemas import Schema, is_any_string, parameters_of, string_choices
+from rorqual.frontend.grammars.schemas import Schema, parameters_of, plain_strings
 from rorqual.frontend.scanner import Emit, Reading, Scanner
 from rorqual.frontend.tool_parsers.base import Calls, expect, read_word
 from rorqual.frontend.tool_parsers.json_text import dump_json, escape
@@ -126,9 +126,9 @@ class Gemma4ToolParser(LiteralToolParser):
         return lark.rule(f"{lark.marker(_QUOTE)} {lark.through(_QUOTE)}")
 
     def schema_rule(self, lark: Lark, schema: Schema) -> str:
-        if is_any_string(schema):
-            return self.string_rule(lark)
-        if (choices := string_choices(schema)) and not any(_QUOTE in each for each in choices):
-            quote = lark.marker(_QUOTE)
-            return lark.rule(*(f"{quote} {lark.text(each)} {quote}" for each in choices))
-        return lark.json(schema)
+        if not (strings := plain_strings(schema)):
+            return lark.json(schema)
+        string = self.string_rule(lark)
+        if strings.choices:
+            string = f"{lark.marker(_QUOTE)} {lark.one_of(strings.choices, _QUOTE)}"
+        return lark.rule(string, *['"null"'] * strings.nullable)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
-from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
+from rorqual.frontend.grammars.schemas import Parameter, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
 from rorqual.frontend.tool_parsers.base import Calls, read_word
 from rorqual.frontend.tool_parsers.json_text import dump_json
@@ -93,10 +93,7 @@ class GlmToolParser(TaggedToolParser):
 
 def _parameter_rule(lark: Lark, parameter: Parameter) -> str:
     name = r'/[^"<>\n]+/' if parameter.name is None else lark.text(parameter.name)
-    if parameter.name is None or is_any_string(parameter.schema):
-        value = lark.through(_VALUE_END)
-    else:  # A string under constraints is written as JSON too, where every keyword can be enforced.
-        value = f"{lark.json(parameter.schema)} {lark.marker(_VALUE_END)}"
+    value = lark.tagged_value(parameter.schema, _VALUE_END)
     key = f"{lark.marker(_KEY)} {name} {lark.marker(_KEY_END)}"
     rule = lark.rule(f"{key} {_BREAK} {lark.marker(_VALUE)} {value} {_BREAK}")
     return rule + ("*" if parameter.name is None else "" if parameter.required else "?")

@@ -27,6 +27,7 @@ HEADER_STARTS = (CHANNEL, START, " to=", "commentary to=")
 
 _TO = "to="
 _BUILT_IN = ("browser", "python")
+_CHANNELS = ("analysis", "commentary", "final")
 _HEADER_WORDS = ("analysis", "commentary", "json", "code")
 _HEADER_TEXT = re.compile(r"[\w /]*")
 
@@ -77,14 +78,22 @@ class HarmonyToolParser(ToolParser):
 def read_header(scanner: Scanner, names: Sequence[str]) -> Reading[Kind | None]:
     """Consume a header, or a call's as far as its recipient. None means that the reply ended."""
     pieces: list[str] = []
-    while (marker := (yield from scanner.until((_TO, START, MESSAGE), pieces.append))) != MESSAGE:
+    start, markers = scanner.position, (_TO, START, CHANNEL, MESSAGE, END)
+    while (marker := (yield from scanner.until(markers, pieces.append))) != MESSAGE:
+        if marker in (START, CHANNEL):
+            scanner.put_back(marker)
+            start = scanner.position
+            yield from scanner.take(marker)
         if marker == START:
             pieces.clear()
             if not (yield from scanner.sees("assistant", START, CHANNEL)):
                 return None  # The model has begun someone else's turn.
-        elif not marker:
-            return None
-        elif (yield from scanner.take("assistant")):
+        elif marker in (END, None):
+            kind = yield from _read_open_header(scanner, start, scanner.truncated and not marker)
+            if kind or not marker:
+                return kind
+            start = scanner.position
+        elif marker == CHANNEL or (yield from scanner.take("assistant")):
             continue
         elif (yield from _names_a_tool(scanner, names)):
             scanner.put_back(_TO)
@@ -92,6 +101,23 @@ def read_header(scanner: Scanner, names: Sequence[str]) -> Reading[Kind | None]:
         else:  # What goes to a built-in tool, which we never offer, is not for the user.
             pieces.append("analysis")
     return "reasoning" if "analysis" in "".join(pieces) else "answer"
+
+
+def _read_open_header(scanner: Scanner, start: int, is_cut: bool) -> Reading[Kind | None]:
+    """Go back to a header that nothing closed, and consume it alone if a message is in it."""
+    end = scanner.position
+    scanner.seek(start)
+    if (yield from scanner.take(START)):
+        yield from scanner.take("assistant")
+    channel = (yield from scanner.take(CHANNEL)) and (yield from scanner.take(*_CHANNELS))
+    if (yield from scanner.take_all(CONSTRAIN)):
+        yield from scanner.take_all("json")
+    yield from scanner.skip_space()
+    is_empty = not (yield from scanner.peek()) or (yield from scanner.sees(END))
+    if is_empty or is_cut:
+        scanner.seek(end)
+        return None
+    return "reasoning" if channel == "analysis" else "answer"
 
 
 def read_body(scanner: Scanner, emit: Emit) -> Reading[bool]:
@@ -104,9 +130,12 @@ def read_body(scanner: Scanner, emit: Emit) -> Reading[bool]:
 def _names_a_tool(scanner: Scanner, names: Sequence[str]) -> Reading[bool]:
     start = scanner.position
     name = yield from read_word(scanner)
+    # A message to a built-in tool is passed over only if the model does not wait for a result.
+    is_built_in = name not in names and name.partition(".")[0] in _BUILT_IN
+    is_passed = is_built_in and (yield from scanner.until((END, START, _TO)))
     scanner.seek(start)
     is_cut = scanner.truncated and not f"{_TO}{name}".startswith(RECIPIENT)
-    return name in names or not (is_cut or name.partition(".")[0] in _BUILT_IN)
+    return name in names or not (is_cut or is_passed)
 
 
 def opening_of_body(lark: Lark) -> str:

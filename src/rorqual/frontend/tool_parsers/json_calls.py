@@ -34,6 +34,12 @@ class JsonToolParser(ToolParser):
 
     def __post_init__(self) -> None:
         self.markup = (*self.openers, self.closer) if self.closer else self.openers
+        if self.bare:
+            self.heads = [
+                (f'{{{kind}"name": "'.replace(" ", gap), f'",{gap}"{self.arguments_key}"')
+                for kind in ("", '"type": "function", ')
+                for gap in (" ", "")
+            ]
 
     def leads(self, names: Sequence[str]) -> tuple[str, ...]:
         return ("[", "{") if self.listed else ("{",)
@@ -60,8 +66,10 @@ class JsonToolParser(ToolParser):
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def one(tool: Tool) -> str:
-            head = f'{{"name": {dump_json(tool.full_name)}, "{self.arguments_key}": '
-            return f'{lark.text(head)} {lark.arguments(tool)} "}}"'
+            name = tool.full_name
+            heads = [f"{start}{name}{end}:{gap}" for start, end in self.heads for gap in (" ", "")]
+            usual = f'{{"name": {dump_json(name)}, "{self.arguments_key}": '
+            return f'{lark.one_of(heads or [usual])} {lark.arguments(tool)} "}}"'
 
         call = lark.rule(*map(one, tools))
         if self.closer and not self.listed:
@@ -109,7 +117,7 @@ def read_object(scanner: Scanner, sink: CallSink, *, wrapped: bool = False) -> R
         if not (yield from scanner.take_all(",")):
             break
     closed = yield from scanner.take_all("}")
-    if not signature:
+    if not signature or ("description" in others and not sink.opened):  # That is a definition.
         raise MalformedCallError
     if not has_arguments:
         has_strays = others - {*_IDLE_KEYS} or others & signature.parameters.keys()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rorqual.frontend.grammars.lark import ITSELF, Lark
-from rorqual.frontend.grammars.schemas import Parameter, Schema
+from rorqual.frontend.grammars.schemas import Parameter, Schema, constraints
 from rorqual.frontend.tool_parsers.base import ToolParser
 from rorqual.frontend.tool_parsers.values import SCALAR
 
@@ -30,7 +30,7 @@ class LiteralToolParser(ToolParser):
 
     @abstractmethod
     def schema_rule(self, lark: Lark, schema: Schema) -> str:
-        """Match the values of a schema that is not empty."""
+        """Match the values of a schema that constrains them."""
 
     def write_members(self, members: Mapping[str, Any]) -> str:
         written = (self._write_key(key) + self.write_value(each) for key, each in members.items())
@@ -53,7 +53,7 @@ class LiteralToolParser(ToolParser):
         # From the last parameter back: the rest if none came before it, and the rest if one did.
         alone = following = ""
         for name, schema, required in reversed(list(parameters)):
-            value = self.schema_rule(lark, schema) if schema else anything
+            value = self.schema_rule(lark, schema) if constraints(schema) else anything
             if name is None:
                 one = lark.rule(f"{key} {lark.text(self.assign)} {value}")
             else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
-from rorqual.frontend.grammars.schemas import Schema, constraints, is_any_string, parameters_of
+from rorqual.frontend.grammars.schemas import Schema, constraints, parameters_of, plain_strings
 from rorqual.frontend.scanner import Emit, Reading, Scanner
 from rorqual.frontend.tool_parsers.base import Calls, expect, read_word
 from rorqual.frontend.tool_parsers.json_text import dump_json
@@ -72,8 +72,10 @@ class PythonicToolParser(LiteralToolParser):
         return lark.rule(*(rf"/{q}([^{q}\\]|\\.)*{q}/" for q in _PythonReader.quotes))
 
     def schema_rule(self, lark: Lark, schema: Schema) -> str:
-        if is_any_string(schema):
-            return self.string_rule(lark)
+        if strings := plain_strings(schema):
+            quoted = [spell(each) for each in strings.choices or () for spell in (dump_json, repr)]
+            string = lark.one_of(quoted) if quoted else self.string_rule(lark)
+            return lark.rule(string, *['"None" | "null"'] * strings.nullable)
         # A model that is denied `True` may find `false` likelier than `true`.
         if constraints(schema) == {"type": "boolean"}:
             return lark.rule('"True" | "False" | "true" | "false"')

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rorqual.frontend.conversation import Tool
 from rorqual.frontend.grammars.lark import Lark
-from rorqual.frontend.grammars.schemas import Parameter, is_any_string, parameters_of
+from rorqual.frontend.grammars.schemas import Parameter, parameters_of
 from rorqual.frontend.scanner import Reading, Scanner
 from rorqual.frontend.tool_parsers.base import Calls, read_word
 from rorqual.frontend.tool_parsers.json_calls import read_object
@@ -54,7 +54,7 @@ class QwenCoderToolParser(TaggedToolParser):
     def read_header(self, scanner: Scanner, *, lined: bool) -> Reading[Header | None]:
         if not (yield from scanner.take(_PARAMETER)):
             return None
-        key = yield from scanner.read(KEY)
+        key = (yield from scanner.read(KEY)).strip()
         return Header(key) if key and (yield from scanner.take(">")) else None
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
@@ -69,9 +69,6 @@ class QwenCoderToolParser(TaggedToolParser):
 
 def _parameter_rule(lark: Lark, parameter: Parameter) -> str:
     name = r'/[^"<>\n]+/' if parameter.name is None else lark.text(parameter.name)
-    if parameter.name is None or is_any_string(parameter.schema):
-        value = lark.through(_PARAMETER_END)
-    else:  # A string under constraints is written as JSON too, where every keyword can be enforced.
-        value = lark.json(parameter.schema) + " " + lark.text(f"\n{_PARAMETER_END}")
+    value = lark.tagged_value(parameter.schema, _PARAMETER_END, "\n")
     rule = lark.rule(f'{lark.text(_PARAMETER)} {name} ">\\n" {value} "\\n"')
     return rule + ("*" if parameter.name is None else "" if parameter.required else "?")

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from rorqual.frontend.conversation import Tool
-from rorqual.frontend.grammars.schemas import is_any_string, parameters_of
+from rorqual.frontend.grammars.schemas import is_raw, parameters_of
 
 # The names of JSON's types, in which "number" leaves out the integers. Each string that a schema
 # lists is there too, after a quote.
@@ -43,7 +43,7 @@ class Signature:
     def held_as_json(self) -> set[str | None]:
         """These parameters a grammar has the model write as JSON, even if they are strings."""
         held = parameters_of(self.tool) if self.tool.strict else ()
-        return {each.name for each in held if not is_any_string(each.schema)}
+        return {each.name for each in held if not is_raw(each.schema)}
 
     def takes(self, key: str) -> bool:
         return key in self.parameters or bool(self._others) or not self._has_properties
@@ -114,7 +114,8 @@ class Signatures:
 
     def find(self, name: str) -> Signature:
         """Find a tool by its full name, or else by a short one that no other tool has."""
-        if not (tool := self.tools.get(name) or self._by_short_name.get(name)):
+        short = name.removeprefix("functions.")  # As OpenAI's models name them.
+        if not (tool := self.tools.get(name) or self._by_short_name.get(short)):
             return Signature(Tool(name), declared=False)
         if tool.full_name not in self._made:
             self._made[tool.full_name] = Signature(tool)

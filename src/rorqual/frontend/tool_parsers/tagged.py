@@ -20,6 +20,9 @@ from rorqual.frontend.tool_parsers.values import PYTHON_CONSTANTS, ValueReader, 
 
 KEY = re.compile(r'[^<>"\n\ud800-\udfff]*')
 
+_LAST_TAG = re.compile(r"<([^<>\n]*)>?\s*\Z")
+_LIKE_MARKUP = re.compile("param|arg_|value|function|invoke|tool_call|think|[\ud800-\udfff]")
+_TAIL = 128  # Of a value, as much as holds a tag.
 _TRIAL_LINES = 8  # A trial looks no further past a call, since the stream waits for it.
 
 
@@ -113,6 +116,8 @@ class _CallReader:
         is_json = header.key in self._signature.held_as_json and not header.is_string
         types = ANY if is_json else self._signature.types(header.key)
         on_own_lines = self._tags.padded and bool((yield from scanner.take("\n")))
+        if self._tags.padded and not on_own_lines and (yield from scanner.sees("\r\n")):
+            raise MalformedCallError  # That line break may be the markup's or the value's.
         if self._tags.lined and not lined and (yield from scanner.sees("\n")):
             raise MalformedCallError  # That line break may belong before the header.
         if header.is_string is not None:
@@ -187,6 +192,8 @@ class _CallReader:
         # The closer is missing. After a blank line, it is unclear how many breaks the value has.
         is_unclear = text.is_blank or (tags.padded and text.ends_in_blank_line)
         if not marker or scanner.truncated or unclosed or header.lacking or is_unclear:
+            raise MalformedCallError
+        if text.ends_like_closer(header.key):
             raise MalformedCallError
         self._lacks(tags.parameter_closer)
         self._is_unclosed = True
@@ -294,13 +301,20 @@ class _Text:
 
     @property
     def ends_in_blank_line(self) -> bool:
-        return self._tail in ("\n", "\n\n")
+        return self._tail[-2:] in ("\n", "\n\n")
+
+    def ends_like_closer(self, key: str) -> bool:
+        """Say whether it ends with what may be its closer, misspelled or named after its key."""
+        tail = self._tail.rstrip()
+        if not (tag := _LAST_TAG.search(tail)):
+            return "\ud800" <= tail[-1:] <= "\udfff"  # A control token.
+        return tag[1] in ("/", f"/{key}") or bool(_LIKE_MARKUP.search(tag[1]))
 
     def add(self, text: str) -> None:
         if not text:
             return
         self._emit("\n" * self.ends_in_break + text.removesuffix("\n"))
-        self._tail = (self._tail + text)[-2:]
+        self._tail = (self._tail + text)[-_TAIL:]
         self.is_blank &= text.isspace()
 
     def end(self, *, strip: bool) -> None:
@@ -310,6 +324,8 @@ class _Text:
 def _typed(text: str, types: Types, header: Header) -> str:
     """Give a text as JSON: as the value that it spells if it may be that, or else as a string."""
     written: str | None = PYTHON_CONSTANTS.get(text.strip(), text.strip())
+    if "string" not in types and text.strip().lower() in ("true", "false", "null"):
+        written = text.strip().lower()
     if types != ANY and types & {"array", "object"} and text.lstrip().startswith(("[", "{")):
         written = as_json(text)  # Some templates show these as Python prints them.
     with suppress(ValueError):

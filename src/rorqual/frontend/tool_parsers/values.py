@@ -116,7 +116,7 @@ class ValueReader:
         """Pass on the rest of a string that `quote` opened, as the inside of a JSON string."""
         if quote == '"':
             return _json_string(self.scanner, emit)
-        return python_string(self.scanner, emit, quote)
+        return python_string(self.scanner, emit, quote, mending=True)
 
     def _key(self) -> Reading[str]:
         if quote := (yield from self.scanner.take(*self.quotes)):
@@ -167,13 +167,34 @@ def as_json(text: str) -> str | None:
     return "".join(pieces) if scanner.position == len(text) else None
 
 
-def python_string(scanner: Scanner, emit: Emit, quote: str) -> Reading[None]:
+class _Backslashes:
+    """This refuses a string in which some backslashes are bare, and others could be escapes.
+
+    Nothing tells then whether `C:\\new\\dir` holds a line break.
+    """
+
+    def __init__(self) -> None:
+        self._is_bare: bool | None = None
+
+    def note(self, *, bare: bool) -> None:
+        if self._is_bare not in (None, bare):
+            raise MalformedCallError
+        self._is_bare = bare
+
+
+def python_string(
+    scanner: Scanner, emit: Emit, quote: str, *, mending: bool = False
+) -> Reading[None]:
+    """Pass on a string. `mending` says that it stands where Python's rules may not be meant."""
+    backslashes = _Backslashes()
     while True:
         yield from scanner.run(_PLAIN_PYTHON, lambda text: emit(escape(text)))
         if (char := (yield from scanner.next())) == quote:
             return
         if not char:
             raise MalformedCallError
+        if mending and char == "\\" and (letter := (yield from scanner.peek())) != quote:
+            backslashes.note(bare=letter not in _ESCAPES and letter not in _HEX_DIGITS)
         emit((yield from _python_escape(scanner)) if char == "\\" else escape(char))
 
 
@@ -189,6 +210,7 @@ def _python_escape(scanner: Scanner) -> Reading[str]:
 
 
 def _json_string(scanner: Scanner, emit: Emit) -> Reading[None]:
+    backslashes = _Backslashes()
     while True:
         yield from scanner.run(_PLAIN_JSON, emit)
         match (yield from scanner.next()):
@@ -199,9 +221,18 @@ def _json_string(scanner: Scanner, emit: Emit) -> Reading[None]:
             case "\\" if (yield from scanner.take("u")):
                 # Without four hex digits, as in a path, the backslash is literal.
                 digits = yield from _hex_digits(scanner, 4)
+                if len(digits) < 4:
+                    backslashes.note(bare=True)
                 emit(("\\u" if len(digits) == 4 else "\\\\u") + digits)
             case "\\" if letter := (yield from scanner.take(*'"\\/bfnrt')):
+                if letter != '"':
+                    backslashes.note(bare=False)
                 emit("\\" + letter)
+            case "\\" if (yield from scanner.sees("'")):  # It may escape that quote, or be meant.
+                raise MalformedCallError
+            case "\\":
+                backslashes.note(bare=True)
+                emit(escape("\\"))
             case unescaped:
                 emit(escape(unescaped))
 

@@ -10,6 +10,7 @@ from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.frontend.conversation import Conversation, Message, Role
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.settings import Settings
+from rorqual.frontend.templates.convention import UNKNOWN_TOOL
 from rorqual.prompt.parts import ToolCall
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.chat_completions.response import ChatAdapter
@@ -19,6 +20,7 @@ from rorqual.server.common.content import (
     MAX_MESSAGES,
     ContentPart,
     as_text,
+    mend_parts,
     read_content,
     reasoning_in,
     required,
@@ -40,9 +42,9 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
 
 
 class Invocation(msgspec.Struct):
-    name: str
+    name: str | None = None
     arguments: Any = None
-    input: str = ""  # To a custom tool.
+    input: str | None = None  # To a custom tool.
 
 
 class ToolCallSpec(msgspec.Struct):
@@ -51,10 +53,11 @@ class ToolCallSpec(msgspec.Struct):
     custom: Invocation | None = None
 
     def read(self, path: str) -> ToolCall:
-        if self.custom:
-            return ToolCall(self.id or "", self.custom.name, self.custom.input, custom=True)
-        function = required(self.function, f"{path}.function")
-        return ToolCall(self.id or "", function.name, as_text(function.arguments))
+        path += ".custom" if self.custom else ".function"
+        called = required(self.custom or self.function, path)
+        text = as_text(called.input if self.custom else called.arguments)
+        name = required(called.name, f"{path}.name")
+        return ToolCall(self.id or "", name, text, custom=bool(self.custom))
 
 
 class ChatMessage(PastReasoning):
@@ -65,6 +68,16 @@ class ChatMessage(PastReasoning):
     function_call: Invocation | None = None
     tool_call_id: str | None = None
     prefix: bool | None = None  # DeepSeek's way to have a message continued.
+
+    def mend(self) -> None:
+        """Fill in what an old message lacks, since it comes again with every turn."""
+        self.content = "" if self.content is None else self.content
+        mend_parts(self.content)
+        for call in self.tool_calls or ():
+            call.function = called = call.custom or call.function or Invocation()
+            called.name = called.name or UNKNOWN_TOOL
+        if self.function_call and not self.function_call.name:
+            self.function_call.name = UNKNOWN_TOOL
 
     def read(self, path: str) -> Message:
         role: Role = "tool" if self.role == "function" else self.role
@@ -112,6 +125,8 @@ class ChatHistory(ReasoningFields, kw_only=True):
         else:
             tools = read_tools(self.tools, "tools")
             choice = read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice")
+        for message in self.messages[:-1]:
+            message.mend()
         continues = bool(self.continue_final_message or self.messages[-1].prefix)
         conversation = Conversation(
             [each.read(f"messages[{index}]") for index, each in enumerate(self.messages)],

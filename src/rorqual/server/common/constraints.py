@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +18,7 @@ Choices = Annotated[list[str], Meta(min_length=1, max_length=65_536)]
 class NamedSchema(msgspec.Struct):
     schema: Json | None = None
     strict: bool | None = None
+    properties: Any = None  # A sign that the schema itself was put here.
 
 
 class OutputFormat(msgspec.Struct):
@@ -27,14 +28,18 @@ class OutputFormat(msgspec.Struct):
     strict: bool | None = None
 
     def read(self, path: str) -> Format | None:
-        strict = bool(self.strict or (self.json_schema and self.json_schema.strict))
-        if self.type == "json_object":
-            return JsonSchema(self.schema, f"{path}.schema" if self.schema else path, strict)
-        if self.type != "json_schema":
+        if self.type == "text":
             return None
-        if self.json_schema:
-            return JsonSchema(self.json_schema.schema, f"{path}.json_schema.schema", strict)
-        return JsonSchema(required(self.schema, f"{path}.schema"), f"{path}.schema", strict)
+        named = self.json_schema
+        strict = bool(self.strict or (named and named.strict))
+        if named and (named.schema is not None or self.schema is None):
+            path += ".json_schema.schema"
+            return JsonSchema(
+                required(named.schema, path) if named.properties else named.schema, path, strict
+            )
+        if self.type == "json_schema" or self.schema is not None:
+            return JsonSchema(required(self.schema, f"{path}.schema"), f"{path}.schema", strict)
+        return JsonSchema(None, path, strict) if self.type else None
 
 
 class StructuredOutputs(msgspec.Struct):
@@ -61,7 +66,7 @@ class StructuredOutputs(msgspec.Struct):
 
 
 class Constrained(msgspec.Struct, kw_only=True):
-    """Every API takes these beside its own fields: vLLM's, old and new, and llama.cpp's."""
+    """Every API takes these beside its own fields: vLLM's, llama.cpp's and SGLang's."""
 
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | Json | None = None
@@ -70,6 +75,8 @@ class Constrained(msgspec.Struct, kw_only=True):
     guided_grammar: str | None = None
     json_schema: str | Json | None = None
     grammar: str | None = None  # Empty means none.
+    regex: str | None = None
+    ebnf: str | None = None
 
     def format(self, own: OutputFormat | None, path: str) -> Format | None:
         guided = StructuredOutputs(
@@ -86,6 +93,10 @@ class Constrained(msgspec.Struct, kw_only=True):
             found.append(_schema(self.json_schema, "json_schema"))
         if self.grammar:
             found.append(Grammar(self.grammar, "grammar"))
+        if self.regex:
+            found.append(Regex(self.regex, "regex"))
+        if self.ebnf:
+            found.append(Grammar(self.ebnf, "ebnf"))
         if len(found) > 1:
             first, second = found[0].path, found[1].path
             raise RequestError(f"{second} cannot be given together with {first}", second)

@@ -18,6 +18,7 @@ from rorqual.server.common.past_reasoning import REASONING_PARTS, first_text, jo
 T = TypeVar("T")
 
 MAX_MESSAGES = 2**15
+_TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
 class ImageUrl(msgspec.Struct, omit_defaults=True):
@@ -93,6 +94,13 @@ def reasoning_in(content: str | list[ContentPart] | Json | None, role: Role) -> 
     return joined(part.thought for part in content if part.type in REASONING_PARTS)
 
 
+def mend_parts(content: object) -> None:
+    """Fill in the text that old parts lack, as when a client leaves out empty fields."""
+    for part in content if isinstance(content, list) else ():
+        if part.text is None and part.type in _TEXTS:
+            part.text = ""
+
+
 def as_text(value: Any) -> str:
     """Give arguments or a result as text, if they came as JSON. Keys keep their order."""
     if value is None:
@@ -135,7 +143,7 @@ def _pieces(part: ContentPart, role: Role, path: str) -> list[Piece]:
         return []
     if part.type == "refusal":
         return [part.refusal or ""]
-    if part.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+    if part.type in _TEXTS:
         return [required(part.text, f"{path}.text")]
     if image := part.image:
         return [attachment(image.url, role, path, image.detail)]

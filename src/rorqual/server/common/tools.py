@@ -30,6 +30,7 @@ class ToolSpec(msgspec.Struct, omit_defaults=True):
     name: str | None = None
     description: str | None = None
     parameters: Json | None = None
+    input_schema: Json | None = None  # Anthropic's name, which some clients send here too.
     strict: bool | None = None
     defer_loading: bool | None = None
     format: InputGrammar | None = None  # Of a custom tool's text.
@@ -58,6 +59,12 @@ class ToolChoiceSpec(msgspec.Struct):
 
 GivenChoice = Literal["auto", "none", "required", "any"] | ToolChoiceSpec | None
 
+MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "required": "required",
+    "any": "required",
+}
 _CALLABLE = (None, "function", "custom")
 
 
@@ -71,8 +78,10 @@ def read_tools(specs: Sequence[ToolSpec] | None, path: str) -> list[Tool]:
 def read_choice(given: GivenChoice, parallel: bool | None, path: str) -> ToolChoice:
     parallel = parallel is not False
     if not isinstance(given, ToolChoiceSpec):
-        return ToolChoice("required" if given == "any" else given or "auto", None, parallel)
-    if given.type in _CALLABLE:
+        return ToolChoice(MODES[given or "auto"], None, parallel)
+    if given.type in MODES:  # As Anthropic spells it.
+        return ToolChoice(MODES[given.type], None, parallel)
+    if given.type in (*_CALLABLE, "tool"):
         return ToolChoice("required", [given.full_name(path)], parallel)
     if given.type != "allowed_tools":
         raise UnsupportedError(path, f"forcing a tool of type {given.type!r:.40}")
@@ -101,9 +110,9 @@ def _tools(
             tool = spec.function or spec.custom or spec
             at += ".function" if spec.function else ".custom" if spec.custom else ""
             yield Tool(
-                required(tool.name, f"{at}.name"),
+                tool.name or "",
                 _description(tool),
-                tool.parameters,
+                tool.parameters or tool.input_schema,
                 strict=bool(tool.strict or spec.strict),
                 namespace=namespace,
                 custom=spec.type == "custom",

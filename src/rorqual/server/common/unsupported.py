@@ -32,13 +32,17 @@ class UnsupportedFields(msgspec.Struct, kw_only=True):
     grammar_lazy: bool | None = None
     post_sampling_probs: bool | None = None
     lora: list[_Adapter] | None = None
-    # These are vLLM's, and OpenRouter's.
+    # These are vLLM's, SGLang's and OpenRouter's.
     min_tokens: int | None = None
     bad_words: list[str] | None = None
     allowed_token_ids: list[int] | None = None
     use_beam_search: bool | None = None
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None
+    chat_template: str | None = None
+    documents: list[object] | None = None
+    stop_regex: str | list[str] | None = None
+    no_stop_trim: bool | None = None
     top_a: float | None = None
 
     def refuse_unsupported(self) -> None:
@@ -67,6 +71,10 @@ class UnsupportedFields(msgspec.Struct, kw_only=True):
             ("use_beam_search", self.use_beam_search, "beam search"),
             ("include_stop_str_in_output", self.include_stop_str_in_output, "keeping stop strings"),
             ("truncate_prompt_tokens", self.truncate_prompt_tokens, "cutting a prompt"),
+            ("chat_template", self.chat_template, "a template for one request"),
+            ("documents", self.documents, "this field; give it in chat_template_kwargs"),
+            ("stop_regex", self.stop_regex, "stopping at a regex"),
+            ("no_stop_trim", self.no_stop_trim, "keeping stop strings"),
             ("top_a", _above(self.top_a, 0), "top-a sampling"),
         ]:
             if is_on:

@@ -7,6 +7,7 @@ import msgspec
 
 from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import Message, Role, Tool
+from rorqual.frontend.templates.convention import UNKNOWN_TOOL
 from rorqual.images.data_urls import data_url
 from rorqual.prompt.parts import ToolCall
 from rorqual.server.common.content import (
@@ -45,7 +46,7 @@ class ToolSpec(msgspec.Struct):
 
     def read(self, path: str) -> Tool:
         return Tool(
-            required(self.name, f"{path}.name"),
+            self.name or "",
             self.description or "",
             self.input_schema,
             strict=bool(self.strict),
@@ -141,6 +142,19 @@ class TurnReader:
             yield change.definition.read(f"{path}.tool.definition")
         elif (tool := self._tools.get(change.name or "")) and tool.deferred:
             yield tool
+
+
+def mend_blocks(content: Given, role: Role) -> None:
+    """Fill in what old blocks lack. One in the wrong role is left to a placeholder."""
+    for block in content if isinstance(content, list) else ():
+        if _ROLES.get(block.type, role) != role:
+            block.type = f"misplaced {block.type}"
+        elif block.type == "text":
+            block.text = block.text or ""
+        elif block.type == "tool_use":
+            block.name = block.name or UNKNOWN_TOOL
+        elif inner := block.source.content if isinstance(block.source, Source) else block.content:
+            mend_blocks(inner, "tool")
 
 
 def _pieces(block: ContentBlock, role: Role, path: str) -> list[Piece]:

@@ -17,7 +17,13 @@ from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.past_reasoning import PastReasoning
 from rorqual.server.common.reasoning import ReasoningFields
 from rorqual.server.common.sampling import SamplingBody, check_ttl
-from rorqual.server.messages.blocks import CacheControl, ContentBlock, ToolSpec, TurnReader
+from rorqual.server.messages.blocks import (
+    CacheControl,
+    ContentBlock,
+    ToolSpec,
+    TurnReader,
+    mend_blocks,
+)
 from rorqual.server.messages.response import MessagesAdapter
 from rorqual.server.parsing import parse
 
@@ -51,7 +57,7 @@ class _Extra(msgspec.Struct):
 
 class MessageParam(PastReasoning):
     role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
+    content: str | list[ContentBlock] | None = None
 
 
 class ToolChoiceSpec(msgspec.Struct):
@@ -86,6 +92,10 @@ class MessagesHistory(ReasoningFields, kw_only=True):
         tools = self._tools()
         reader = TurnReader(tools)
         messages = list(reader.read("system", self.system, "system")) if self.system else []
+        *earlier, newest = self.messages
+        required(newest.content, f"messages[{len(earlier)}].content")
+        for turn in earlier:
+            mend_blocks(turn.content, turn.role)
         for index, turn in enumerate(self.messages):
             messages += reader.read(turn.role, turn.content, f"messages[{index}]")
             if turn.role == "assistant" and not messages[-1].reasoning:

@@ -4,6 +4,7 @@ import msgspec
 
 from rorqual.core.request import Sampling
 from rorqual.server.common.encoding import Json
+from rorqual.server.common.tools import MODES
 
 
 class Echo(msgspec.Struct, kw_only=True):
@@ -65,11 +66,13 @@ def _tool(given: Json) -> Json:
 
 def _choice(given: str | Json) -> str | Json:
     if isinstance(given, str):
-        return "required" if given == "any" else given
+        return MODES.get(given, given)
+    if mode := MODES.get(str(given.get("type"))):
+        return mode
     choice = _flat(given, "function", "custom", "allowed_tools")
     if choice.get("type") == "allowed_tools":
         return {"mode": "auto"} | choice | {"tools": [*map(_choice, choice.get("tools") or ())]}
-    return choice | {"type": choice.get("type") or "function"}
+    return choice | {"type": "function"} if choice.get("type") in (None, "tool") else choice
 
 
 def _format(given: Json) -> Json:

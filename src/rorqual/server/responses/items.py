@@ -5,8 +5,16 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from rorqual.frontend.conversation import IMAGE, Attachment, Message
+from rorqual.frontend.templates.convention import UNKNOWN_TOOL
 from rorqual.prompt.parts import ToolCall
-from rorqual.server.common.content import ContentPart, as_text, read_content, reasoning_in, required
+from rorqual.server.common.content import (
+    ContentPart,
+    as_text,
+    mend_parts,
+    read_content,
+    reasoning_in,
+    required,
+)
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.past_reasoning import PastReasoning, from_encrypted_content, joined
 from rorqual.server.common.tools import TOOL_SEARCH, ToolSpec, read_tools
@@ -46,6 +54,15 @@ class Item(PastReasoning, omit_defaults=True):
     @property
     def is_unfinished_text(self) -> bool:
         return self.role == "assistant" and self.status in ("in_progress", "incomplete")
+
+    def mend(self) -> None:
+        """Fill in what an old item lacks, since it comes again with every turn."""
+        for parts in (self.content, self.summary, self.output):
+            mend_parts(parts)
+        if self.type in ("function_call", "custom_tool_call"):
+            self.name = self.name or UNKNOWN_TOOL
+        elif self.role and self.content is None:
+            self.content = ""
 
     def read(self, path: str) -> Message | None:
         match self.type:

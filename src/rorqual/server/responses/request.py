@@ -26,7 +26,7 @@ from rorqual.server.responses.echo import Echo
 from rorqual.server.responses.items import Item, read_items
 from rorqual.server.responses.output import Output
 from rorqual.server.responses.response import ResponsesAdapter
-from rorqual.server.responses.store import PackedRequest, ResponseStore, inline_images
+from rorqual.server.responses.store import ResponseStore, inline_images
 
 
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
@@ -53,7 +53,7 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
     if body.store is not False:
         if conversation.continue_final and items:  # So that a later turn joins the reply to it.
             items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
-        packed = PackedRequest.of(history.previous_response_id, items, echo, own)
+        packed = store.pack(request_id, history.previous_response_id, items, echo, own)
         save = partial(store.save, request_id, packed)
     searches_tools = any(tool.is_tool_search for tool in history.tools or ())
     encodes_reasoning = "reasoning.encrypted_content" in (body.include or ())
@@ -92,6 +92,8 @@ class ResponsesHistory(ReasoningFields, kw_only=True):
         """Give the request's own items, with references looked up."""
         if isinstance(self.input, str):
             return [Item(role="user", content=self.input)]
+        for item in (self.input or [])[:-1]:
+            item.mend()
         return [
             store.item(required(item.id, f"input[{n}].id"), f"input[{n}].id")
             if item.is_reference

@@ -1,20 +1,20 @@
 """Stores responses, to be fetched, continued, and named by item references.
 
-Each is a metadata entry with its own items and the id of the response before it. Clients that send
-their whole history every time have it stored too, so long inputs are kept in runs named by their
-content. Either way, a conversation takes room in proportion to its length. Reading renews it all.
+Each is a metadata entry with its own items and the id of the response before it. Long inputs are
+kept in runs, and what only a fetch needs, such as tools and log-probabilities, in further pieces.
+Clients that send their whole history every time have it stored too, so a piece that is sent again
+is shared under a digest. A conversation thus takes room in proportion to its length. Reading
+renews it all.
 
-What only a fetch needs, such as tools and log-probabilities, is in entries of its own, which are
-named by their content too. An entry never changes, and other servers may hold it in memory. So a
-response is deleted by a tombstone, and its items stay for the later responses that build on them.
+A delete overwrites a response and the pieces that are its alone with blanks, which no renewal can
+undo. Other servers may hold them in memory, so it also leaves a tombstone.
 """
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
 
 import msgspec
 from blake3 import blake3
@@ -35,8 +35,8 @@ from rorqual.util.units import format_size
 MAX_READ_BYTES = 64 * 2**20  # By one request, whose few bytes could otherwise name any amount.
 
 _RESPONSE, _RUN = "response/1:", "response-items/1:"  # Another layout takes another number.
-_FIELDS, _TOMBSTONE, _DELETED = "response-fields/1:", "response-tombstone/1:", "response-deleted/1:"
-_TOMBSTONE_SECONDS = 10 * 365 * 24 * 3600  # Later responses may keep renewing what it hides.
+_FIELDS, _TOMBSTONE, _SEEN = "response-fields/1:", "response-tombstone/1:", "response-seen/1:"
+_TOMBSTONE_SECONDS = 10 * 365 * 24 * 3600  # Another server's memory may keep what it hides.
 _RUN_ITEMS = 16
 _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{1,64})")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_[0-9]+")
@@ -44,12 +44,12 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_[0-9]+")
 
 class _Stored(msgspec.Struct):
     previous: str | None
-    runs: list[str]  # The digests of the input's first items.
+    runs: list[str]  # The names of the pieces with the input's first items.
     input: list[Item]  # The rest of it.
     output: msgspec.Raw  # The items that a later turn builds on.
     # Release 0.1.0 wrote neither of these.
     own: Json = {}  # The response's small fields.
-    fields: list[str] = []  # The digests of objects that hold the others.
+    fields: list[str] = []  # The names of objects that hold the others.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +61,6 @@ class PackedRequest:
     rest: bytes
     echo: tuple[str, bytes]
     own: Json
-
-    @classmethod
-    def of(cls, previous: str | None, items: Sequence[Item], echo: Json, own: Json) -> Self:
-        whole = len(items) - len(items) % _RUN_ITEMS
-        runs = [_named(items[at : at + _RUN_ITEMS]) for at in range(0, whole, _RUN_ITEMS)]
-        return cls(previous, runs, encode(items[whole:]), _named(echo), own)
-
-
-def _named(value: object) -> tuple[str, bytes]:
-    return blake3(data := encode(value)).hexdigest(), data
 
 
 _decode_response = msgspec.json.Decoder(_Stored).decode
@@ -87,11 +77,31 @@ class ResponseStore:
         self.permit = permit or Permit()
         self._bytes_read = 0
 
+    def pack(
+        self, request_id: str, previous: str | None, items: Sequence[Item], echo: Json, own: Json
+    ) -> PackedRequest:
+        whole = len(items) - len(items) % _RUN_ITEMS
+        runs = (items[at : at + _RUN_ITEMS] for at in range(0, whole, _RUN_ITEMS))
+        [settings] = self._pieces(request_id, [echo])
+        pieces = list(self._pieces(request_id, runs))
+        return PackedRequest(previous, pieces, encode(items[whole:]), settings, own)
+
+    def _pieces(self, request_id: str, values: Iterable[object]) -> Iterator[tuple[str, bytes]]:
+        """Name values. From the first that no recent request had, they are this response's own."""
+        is_shared = True
+        for data in map(encode, values):
+            digest = blake3(data).hexdigest()
+            seen = (_SEEN + digest).encode()  # A retention of 0 keeps this in memory.
+            with self.permit.hold():
+                is_shared = is_shared and bool(self._metadata.get(self._scope, seen, 0))
+                self._metadata.put(self._scope, seen, b"seen", 0)
+            yield digest if is_shared else f"{request_id}-{digest}", data
+
     def save(self, request_id: str, request: PackedRequest, history: list[Json], end: Json) -> None:
         """Store a response, given its items for later turns and the fields that it ended with."""
         own, fields = request.own | end, [request.echo]
         if (output := own.pop("output")) != history:
-            fields.append(_named({"output": output}))
+            fields.append((f"{request_id}-output", encode({"output": output})))
         stored = {
             "previous": request.previous,
             "runs": [digest for digest, _ in request.runs],
@@ -141,24 +151,29 @@ class ResponseStore:
         """Give the items before a response's output, each with a name for its place."""
         missing = _not_found()
         last = self._key(_RESPONSE_ID, response_id, missing)
-        for key, stored in reversed(list(self._chain(last, missing))):
-            if key == last or not self._get(_TOMBSTONE + key, missing):
-                items = self._input(stored, missing)
-                items += [] if key == last else _decode_items(stored.output)
-                yield from ((f"item_{key}_in{n}", item) for n, item in enumerate(items))
+        chain = list(self._chain(last, missing))
+        if any(self._get(_TOMBSTONE + key, missing) for key, _ in chain[1:]):
+            raise missing
+        for key, stored in reversed(chain):
+            items = self._input(stored, missing)
+            items += [] if key == last else _decode_items(stored.output)
+            yield from ((f"item_{key}_in{n}", item) for n, item in enumerate(items))
 
     def delete(self, response_id: str) -> None:
-        """Delete a response, and wait until every server that shares the store can tell."""
+        """Erase a response, and wait until every server that shares the store can tell."""
         missing = _not_found()
         key = self._key(_RESPONSE_ID, response_id, missing)
-        if not (value := self._get(_RESPONSE + key, missing)):
-            raise missing
+        stored = self._stored(key, missing)
+        names = [_RUN + name for name in stored.runs if name.startswith(f"{key}-")]
+        names += [_FIELDS + name for name in stored.fields if name.startswith(f"{key}-")]
+        names.append(_RESPONSE + key)
         retention = self._retention and _TOMBSTONE_SECONDS
         with self.permit.hold():
+            for name in dict.fromkeys(names):
+                self._metadata.commit(self._scope, name.encode(), b"", self._retention)
             self._metadata.commit(self._scope, (_TOMBSTONE + key).encode(), b"deleted", retention)
-            # Without a tier, the tombstone may be evicted. So the entry must lose its name too.
-            self._put(_DELETED + key, value)
-            self._metadata.forget(self._scope, (_RESPONSE + key).encode())
+            for name in names:  # Only now, so that a delete that failed can be tried again.
+                self._metadata.forget(self._scope, name.encode())
 
     def _key(self, form: re.Pattern[str], id_: str, missing: RequestError) -> str:
         """Give the key of the response that an id belongs to, unless that was deleted."""
@@ -166,20 +181,16 @@ class ResponseStore:
             raise missing
         return match[1]
 
-    def _chain(self, key: str, missing: RequestError) -> Iterator[tuple[str, _Stored]]:
-        """Give a response, and then each one before it, deleted or not."""
-        yield key, (stored := self._stored(key, missing))
-        while stored.previous:
-            key = stored.previous.removeprefix("resp_")
-            yield key, (stored := self._stored(key, missing, (_RESPONSE, _DELETED)))
+    def _chain(self, key: str | None, missing: RequestError) -> Iterator[tuple[str, _Stored]]:
+        """Give a response, and then each one before it."""
+        while key:
+            yield key, (stored := self._stored(key, missing))
+            key = stored.previous and stored.previous.removeprefix("resp_")
 
-    def _stored(
-        self, key: str, missing: RequestError, kinds: Sequence[str] = (_RESPONSE,)
-    ) -> _Stored:
-        for kind in kinds:
-            if value := self._get(kind + key, missing):
-                return _decode_response(value)
-        raise missing
+    def _stored(self, key: str, missing: RequestError) -> _Stored:
+        if not (value := self._get(_RESPONSE + key, missing)):
+            raise missing
+        return _decode_response(value)
 
     def _input(self, stored: _Stored, missing: RequestError) -> list[Item]:
         items = []
@@ -202,7 +213,7 @@ class ResponseStore:
 
 
 def _not_found() -> HttpError:
-    message = "no response has this id; it was not stored, has expired or was deleted"
+    message = "this response, or one that it continues, was not stored, has expired or was deleted"
     return HttpError(404, "response_not_found", message)
 
 
