@@ -186,6 +186,16 @@ def test_a_long_prompt_fills_the_time_budget_and_stalls_no_stream(token_seconds)
         assert 0.14 < 0.01 + token_seconds * sum(len(chunk.tokens) for chunk in step.chunks) < 0.25
 
 
+@pytest.mark.parametrize(("token_seconds", "least", "most"), [(0.004, 200, 300), (0.04, 35, 55)])
+def test_a_prompt_that_is_alone_gets_longer_steps_up_to_a_bound(token_seconds, least, most):
+    backend = FakeBackend(step_tokens=512, page_tokens=32, rates=(0.01, token_seconds))
+    driver = Driver(backend, step_seconds=0.2)
+    driver.run(*(request_for(random_tokens(700, seed=seed), 1) for seed in (1, 2)))
+    driver.steps.clear()
+    driver.run(request_for(random_tokens(700, seed=3), 1))
+    assert least < len(driver.steps[0].chunks[0].tokens) < most
+
+
 def test_short_prompts_overtake_a_long_one_but_do_not_starve_it():
     driver = Driver(FakeBackend(step_tokens=16))
     long = driver.add(request_for(random_tokens(160), 1))

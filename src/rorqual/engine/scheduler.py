@@ -17,6 +17,9 @@ from rorqual.engine.interfaces import Drafts, KvCache, Message, S
 from rorqual.engine.step_shares import StepShares
 
 _WORTH_WAITING = 16  # Shared tokens. Fewer are quicker to compute again than to wait a step for.
+# A prompt that is alone gets steps of so many rows, in which each expert's weights serve several
+# tokens, unless they would take over so many usual steps, for which a newcomer would wait.
+_LONE_ROWS, _LONE_STEPS = 256, 10
 
 
 @dataclass(slots=True)
@@ -209,6 +212,9 @@ class Scheduler(Generic[S]):
             drafts = self._drafts.propose(streams, self.room_for_drafts, spare)
         for sequence in streams:
             self._advance(sequence, 1, plan, drafts.get(sequence, []))
+        if prompts and len(self.running) == 1 and not self.waiting:
+            ample = self._cost.rows(_LONE_ROWS) - self._cost.fixed
+            budget = max(budget, min(ample, _LONE_STEPS * self._step_seconds))
         if prompts:
             counts = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
             spent = sum(self._cost.chunk(count, context, count) for count, context in counts)
