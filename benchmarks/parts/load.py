@@ -18,7 +18,7 @@ from benchmarks.bench import (
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import Server
 from benchmarks.tools import BenchmarkError
-from rorqual.backends.cpu import lower
+from rorqual.backends.cpu.startup import lower
 from rorqual.backends.tracer import trace
 from rorqual.core.options import EngineOptions
 from rorqual.models import load_model

@@ -12,19 +12,15 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from blake3 import blake3
-
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.rank import Rank
-from rorqual.backends.opening import open_backend
-from rorqual.backends.ops import BlockDrafter, Drafter, Model, MultiTokenPredicting, SelfDrafting
+from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
 from rorqual.core.errors import (
     EngineError,
     ErasedError,
     OverloadedError,
     RorqualError,
-    StartupError,
     UnsupportedError,
 )
 from rorqual.core.events import Accepted, Event, Finished, Prefilled
@@ -39,15 +35,11 @@ from rorqual.engine.interfaces import Message
 from rorqual.engine.loop import Speculation, StepLoop, speculate
 from rorqual.engine.reasoning import ReasoningTracker
 from rorqual.engine.sequence import Sequence
-from rorqual.models.vision import Multimodal
+from rorqual.engine.startup import load
 from rorqual.store.store import Store
-from rorqual.util.host import return_free_memory
 
 log = logging.getLogger(__name__)
 
-# Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
-# It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
-_PREPARED = 154 << 20
 _NEXT_IN_LINE = 16  # Replies that may have a matcher while they wait for a stream slot.
 
 
@@ -104,45 +96,8 @@ class Engine:
         member: Member | None = None,
     ) -> Self:
         """Load the model. Once open, the engine owns the store and the membership."""
-        if options.expert_parallel > 1 and not member:
-            raise StartupError("expert-parallel is for serving; this command runs in one process")
         store = store or Store()
-        if (options.max_context or 0) > model.max_context:
-            raise StartupError(
-                f"max_context is {options.max_context}, but the model has {model.max_context}"
-            )
-        if isinstance(model, SelfDrafting):
-            if drafter:
-                raise StartupError(
-                    "this family of models takes only the drafter in its own checkpoint"
-                )
-            drafter = model.drafter if options.draft is None else None
-        elif isinstance(model, MultiTokenPredicting) and options.draft is None:
-            drafter = drafter or model.mtp_head()
-        backend = open_backend(model, options, drafter, member)
-        numerics_id, encoder = backend.numerics_id, None
-        if isinstance(model, Multimodal):
-            encoder = Encoder.open(model.tower, backend, options.weights, store.metadata)
-            numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
-        room = backend.limits.context_with(encoder.span if encoder else 0)
-        context = options.max_context or min(model.max_context, room)
-        if context > room:
-            raise StartupError(
-                f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
-            )
-        kind = "DSpark" if isinstance(drafter, BlockDrafter) else "MTP"
-        drafts = "no" if options.draft == "off" else f"{kind} and lookup" if drafter else "lookup"
-        info = ServiceInfo(
-            numerics_id=numerics_id,
-            vocab_size=model.vocab_size,
-            max_context=context,
-            replayed=backend.limits.replayed,
-            summary=f"{backend.summary}, context of {context} tokens, {drafts} drafts, "
-            f"{store.summary}",
-        )
-        return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
-        prepared = min(store.prepare_to_load(), _PREPARED)
-        backend.prepare_pages(-(-prepared // backend.block_bytes["kv"]))
+        backend, encoder, info = load(model, options, store, drafter, member)
         speculation = None if options.draft == "off" else speculate
         return cls(
             backend, store, info, options.max_queue, vocabulary, speculation, encoder, member

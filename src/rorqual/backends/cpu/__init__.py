@@ -1,16 +1,13 @@
 """The CPU back end: a traced model, lowered to the kernels in csrc/ and run on their threads."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from blake3 import blake3
 
-from rorqual.backends.blocks import BLOCK_TYPES
-from rorqual.backends.cpu import _native, program
+from rorqual.backends.cpu import _native, program, startup
 from rorqual.backends.cpu.cache import Cache, log_bytes, slice_bytes
 from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.encoder import CpuEncoderRunner
@@ -19,22 +16,18 @@ from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.expert_parallel.member import Member
-from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import Layout
-from rorqual.backends.ops import Drafter, Experts, Matrix, Model, Network
+from rorqual.backends.ops import Drafter, Model, Network
 from rorqual.backends.step import (
     Anchor,
-    Chunk,
     DraftBlock,
-    LogitsRequest,
     Part,
     PartInfo,
     Step,
     StepOutput,
 )
 from rorqual.backends.tracer import (
-    Graph,
     find,
     prune,
     source_files,
@@ -42,22 +35,16 @@ from rorqual.backends.tracer import (
     trace,
     trace_drafter,
 )
-from rorqual.core.errors import StartupError
 from rorqual.core.events import Token
 from rorqual.core.options import EngineOptions, WeightFormat
-from rorqual.core.request import Sampling
 from rorqual.util import host
 from rorqual.util.units import format_size
-
-log = logging.getLogger(__name__)
 
 # Raise it with any change to the bits of a logit, a KV page or a packed weight, or to a digest.
 KERNEL_VERSION = 2
 
 STEP_TOKENS = 512
 STEP_READS = 128
-_TRIAL_SECONDS = 0.2
-_WORKING_MEMORY = 256 << 20  # Python, activations and logits.
 
 
 class CpuBackend:
@@ -70,15 +57,15 @@ class CpuBackend:
     ) -> None:
         self._options = options
         self._mapped: list[MappedFile] = []
-        self._isa = _choose_isa(options.isa)
+        self._isa = startup.choose_isa(options.isa)
         self._threads = threads = options.threads or host.usable_cores()
         graph, outputs = trace(model.forward)
-        target, states = lower(graph, model.vocab_size, options), states_of(graph)
+        target, states = startup.lower(graph, model.vocab_size, options), states_of(graph)
         target.sample(outputs.logits)
         drafting = None
         if drafter:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers), target)
-        with _refusing_bad_shapes():
+        with startup.refusing_bad_shapes():
             context = drafting.states if drafting else []
             sizes = partial(slice_bytes, kv=target.kv)
             layout = Layout(states, context, sizes, options.replay, log_bytes)
@@ -86,9 +73,9 @@ class CpuBackend:
         weight_bytes = sum(packing.size for packing in packings)
         self._member, shard = member, member and CpuShard(member, target.nodes)
         if shard:
-            kv_bytes, fit = shard.share_memory(weight_bytes, options.memory, _WORKING_MEMORY)
+            kv_bytes, fit = shard.share_memory(weight_bytes, options.memory, startup.WORKING_MEMORY)
         else:
-            kv_bytes, fit = _share_memory(weight_bytes, options.memory)
+            kv_bytes, fit = startup.share_memory(weight_bytes, options.memory)
         weights = self._load(target.packings, fit=fit)
         numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
         exact = _name(numerics + program.digest(target.nodes, weights.digest))
@@ -99,7 +86,7 @@ class CpuBackend:
         nodes, arrays, drafter_id = target.nodes, weights.arrays, None
         if shard:
             nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
-        with _refusing_bad_shapes():
+        with startup.refusing_bad_shapes():
             cache = Cache(layout, kv_bytes)
             machine = _native.Machine(self._isa, threads)
             if drafting:
@@ -118,13 +105,13 @@ class CpuBackend:
         if shard:
             shard.start(runner)
         if fit:  # Otherwise it would time the disk.
-            _choose_reading(machine, self.launch)
+            startup.choose_reading(machine, self.launch)
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
         block = drafting.block if drafting else 0
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
-        _, weight_format = _weight_format(graph, options.weights)
+        _, weight_format = startup.choose_weights(graph, options.weights)
         self.summary = (
             f"{weight_format} weights ({format_size(weight_bytes)}), "
             f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}, "
@@ -160,13 +147,13 @@ class CpuBackend:
     ) -> CpuEncoderRunner:
         graph, outputs = trace(network.forward)
         graph = prune(graph, outputs)
-        weights, _ = _weight_format(graph, weights or self._options.weights)
+        weights, _ = startup.choose_weights(graph, weights or self._options.weights)
         byte_attention = weights == "q8" and not causal
         lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
         lowering.lower(graph)
         lowering.emit(outputs)
         packed = self._load(lowering.packings)
-        with _refusing_bad_shapes():
+        with startup.refusing_bad_shapes():
             machine, check = self._opened.machine, self._check_files
             runner = CpuEncoderRunner(
                 lowering, packed, machine, rows, causal, KERNEL_VERSION, check
@@ -239,86 +226,3 @@ class _Launched:
 
 def _name(content: bytes) -> str:
     return blake3(content).hexdigest(16)
-
-
-@contextmanager
-def _refusing_bad_shapes() -> Iterator[None]:
-    try:
-        yield
-    except StartupError:
-        raise
-    except (ValueError, RuntimeError, MemoryError) as error:
-        raise StartupError(f"the CPU back end cannot run this model: {error}") from error
-
-
-def _choose_isa(wanted: str | None) -> str:
-    available = _native.available_isas()
-    if wanted and wanted not in available:
-        raise StartupError(f"this CPU cannot run isa {wanted}; it has {', '.join(available)}")
-    if available == ["portable"]:
-        log.warning(
-            "this CPU has neither AVX2 nor Arm's dot products: the portable kernels are slow"
-        )
-    return wanted or available[0]
-
-
-def _choose_reading(machine: _native.Machine, launch: Callable[[Step], _Launched]) -> None:
-    """Time one token with each way of reading the weights, and keep the quicker."""
-    step = Step([Chunk([0], 0, [0], [0])], [LogitsRequest(0, Sampling(temperature=0))])
-    seconds: dict[bool, list[float]] = {False: [], True: []}
-    for trial in range(12):
-        machine.interleaves = trial % 2 == 1
-        seconds[machine.interleaves].append(launch(step).wait().seconds)
-        if trial >= 2 and sum(map(sum, seconds.values())) > _TRIAL_SECONDS:
-            break
-    machine.interleaves = min(seconds[True]) < min(seconds[False])
-
-
-def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:
-    """Lower a model's graph with the formats that the options name. It loads no weights."""
-    weights, _ = _weight_format(graph, options.weights)
-    lowering = Lowering(weights, _native.KvFormat[options.kv.upper()], vocab_size)
-    lowering.lower(graph)
-    return lowering
-
-
-def check_world_size(model: Model, ranks: int) -> None:
-    """Refuse a group that the model cannot take, on any back end. It loads no weights."""
-    graph, _ = trace(model.forward)
-    shapes_of([(each.down.experts, each.routing.groups) for each in find(Experts, graph)], ranks)
-
-
-def _weight_format(graph: Graph, wanted: WeightFormat | None) -> tuple[WeightFormat, str]:
-    """Choose the weights' format, and give its name for the summary too."""
-    tensors = [part for matrix in find(Matrix, graph) for part in matrix.parts]
-    wanted = wanted or ("stored" if any(each.final for each in tensors) else "q8")
-    types = [name for name, _ in Counter(each.dtype for each in tensors).most_common()]
-    if wanted == "stored":
-        return wanted, f"stored {'/'.join(types)}"
-    if quantised := [name for name in types if name in BLOCK_TYPES]:
-        raise StartupError(
-            f"weights is {wanted}, but this checkpoint is already quantised ({quantised[0]}); "
-            "leave the option out, or use an unquantised checkpoint"
-        )
-    return wanted, wanted
-
-
-def _share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:
-    """Give the bytes of the KV cache, and whether the weights fit beside it."""
-    available = host.available_memory()
-    room = available - _WORKING_MEMORY
-    fit = weight_bytes < room - room // 64  # Or there would be next to nothing for the cache.
-    spare = room - weight_bytes if fit else room
-    if spare < (wanted or 0):
-        raise StartupError(
-            f"too little memory: {format_size(available)} is available, but the weights take "
-            f"{format_size(weight_bytes)}, the server {format_size(_WORKING_MEMORY)}"
-            + (f" and the KV cache {format_size(wanted)}" if wanted else "")
-        )
-    if fit:
-        return wanted or spare // 2, True
-    log.warning(
-        "the weights take %s, but %s of memory is available: steps will wait for the disk",
-        *map(format_size, (weight_bytes, available)),
-    )
-    return wanted or room // 8, False  # The rest holds the weights that were used last.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Protocol
 
-from rorqual.backends.cpu import check_world_size
+from rorqual.backends.cpu.startup import check_world_size
 from rorqual.core.errors import RorqualError, StartupError
 from rorqual.core.events import Prefilled
 from rorqual.core.service import add_up

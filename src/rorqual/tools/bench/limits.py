@@ -10,8 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rorqual.backends.cpu import _native, lower
+from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.startup import lower
 from rorqual.backends.cpu.weights import prefer_huge_pages
 from rorqual.backends.ops import Matrix, Model
 from rorqual.backends.tracer import Node, trace

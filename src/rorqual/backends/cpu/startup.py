@@ -1,0 +1,116 @@
+"""What the CPU back end decides at its start: instruction set, formats, memory and reading."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rorqual.backends.blocks import BLOCK_TYPES
+from rorqual.backends.cpu import _native
+from rorqual.backends.cpu.lowering import Lowering
+from rorqual.backends.expert_parallel.placement import shapes_of
+from rorqual.backends.ops import Experts, Matrix, Model
+from rorqual.backends.step import (
+    Chunk,
+    Launched,
+    LogitsRequest,
+    Step,
+)
+from rorqual.backends.tracer import (
+    Graph,
+    find,
+    trace,
+)
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions, WeightFormat
+from rorqual.core.request import Sampling
+from rorqual.util import host
+from rorqual.util.units import format_size
+
+log = logging.getLogger(__name__)
+
+WORKING_MEMORY = 256 << 20  # Python, activations and logits.
+_TRIAL_SECONDS = 0.2
+
+
+@contextmanager
+def refusing_bad_shapes() -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except (ValueError, RuntimeError, MemoryError) as error:
+        raise StartupError(f"the CPU back end cannot run this model: {error}") from error
+
+
+def choose_isa(wanted: str | None) -> str:
+    available = _native.available_isas()
+    if wanted and wanted not in available:
+        raise StartupError(f"this CPU cannot run isa {wanted}; it has {', '.join(available)}")
+    if available == ["portable"]:
+        log.warning(
+            "this CPU has neither AVX2 nor Arm's dot products: the portable kernels are slow"
+        )
+    return wanted or available[0]
+
+
+def choose_reading(machine: _native.Machine, launch: Callable[[Step], Launched]) -> None:
+    """Time one token with each way of reading the weights, and keep the quicker."""
+    step = Step([Chunk([0], 0, [0], [0])], [LogitsRequest(0, Sampling(temperature=0))])
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    for trial in range(12):
+        machine.interleaves = trial % 2 == 1
+        seconds[machine.interleaves].append(launch(step).wait().seconds)
+        if trial >= 2 and sum(map(sum, seconds.values())) > _TRIAL_SECONDS:
+            break
+    machine.interleaves = min(seconds[True]) < min(seconds[False])
+
+
+def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:
+    """Lower a model's graph with the formats that the options name. It loads no weights."""
+    weights, _ = choose_weights(graph, options.weights)
+    lowering = Lowering(weights, _native.KvFormat[options.kv.upper()], vocab_size)
+    lowering.lower(graph)
+    return lowering
+
+
+def check_world_size(model: Model, ranks: int) -> None:
+    """Refuse a group that the model cannot take, on any back end. It loads no weights."""
+    graph, _ = trace(model.forward)
+    shapes_of([(each.down.experts, each.routing.groups) for each in find(Experts, graph)], ranks)
+
+
+def choose_weights(graph: Graph, wanted: WeightFormat | None) -> tuple[WeightFormat, str]:
+    """Choose the weights' format, and give its name for the summary too."""
+    tensors = [part for matrix in find(Matrix, graph) for part in matrix.parts]
+    wanted = wanted or ("stored" if any(each.final for each in tensors) else "q8")
+    types = [name for name, _ in Counter(each.dtype for each in tensors).most_common()]
+    if wanted == "stored":
+        return wanted, f"stored {'/'.join(types)}"
+    if quantised := [name for name in types if name in BLOCK_TYPES]:
+        raise StartupError(
+            f"weights is {wanted}, but this checkpoint is already quantised ({quantised[0]}); "
+            "leave the option out, or use an unquantised checkpoint"
+        )
+    return wanted, wanted
+
+
+def share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:
+    """Give the bytes of the KV cache, and whether the weights fit beside it."""
+    available = host.available_memory()
+    room = available - WORKING_MEMORY
+    fit = weight_bytes < room - room // 64  # Or there would be next to nothing for the cache.
+    spare = room - weight_bytes if fit else room
+    if spare < (wanted or 0):
+        raise StartupError(
+            f"too little memory: {format_size(available)} is available, but the weights take "
+            f"{format_size(weight_bytes)}, the server {format_size(WORKING_MEMORY)}"
+            + (f" and the KV cache {format_size(wanted)}" if wanted else "")
+        )
+    if fit:
+        return wanted or spare // 2, True
+    log.warning(
+        "the weights take %s, but %s of memory is available: steps will wait for the disk",
+        *map(format_size, (weight_bytes, available)),
+    )
+    return wanted or room // 8, False  # The rest holds the weights that were used last.

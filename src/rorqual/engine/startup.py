@@ -1,0 +1,72 @@
+"""Loads all that an engine runs: the back end, with any drafter and vision encoder."""
+
+from blake3 import blake3
+
+from rorqual.backends.expert_parallel.member import Member
+from rorqual.backends.opening import open_backend
+from rorqual.backends.ops import BlockDrafter, Drafter, Model, MultiTokenPredicting, SelfDrafting
+from rorqual.backends.step import Backend
+from rorqual.core.errors import (
+    StartupError,
+)
+from rorqual.core.options import EngineOptions
+from rorqual.core.service import ServiceInfo
+from rorqual.engine.encoder import Encoder
+from rorqual.models.vision import Multimodal
+from rorqual.store.store import Store
+from rorqual.util.host import return_free_memory
+
+# Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
+# It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
+_PREPARED = 154 << 20
+
+
+def load(
+    model: Model,
+    options: EngineOptions,
+    store: Store,
+    drafter: Drafter | None,
+    member: Member | None,
+) -> tuple[Backend, Encoder | None, ServiceInfo]:
+    if options.expert_parallel > 1 and not member:
+        raise StartupError("expert-parallel is for serving; this command runs in one process")
+    if (options.max_context or 0) > model.max_context:
+        raise StartupError(
+            f"max_context is {options.max_context}, but the model has {model.max_context}"
+        )
+    drafter = _choose_drafter(model, options, drafter)
+    backend = open_backend(model, options, drafter, member)
+    numerics_id, encoder = backend.numerics_id, None
+    if isinstance(model, Multimodal):
+        encoder = Encoder.open(model.tower, backend, options.weights, store.metadata)
+        numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
+    room = backend.limits.context_with(encoder.span if encoder else 0)
+    context = options.max_context or min(model.max_context, room)
+    if context > room:
+        raise StartupError(
+            f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"
+        )
+    kind = "DSpark" if isinstance(drafter, BlockDrafter) else "MTP"
+    drafts = "no" if options.draft == "off" else f"{kind} and lookup" if drafter else "lookup"
+    info = ServiceInfo(
+        numerics_id=numerics_id,
+        vocab_size=model.vocab_size,
+        max_context=context,
+        replayed=backend.limits.replayed,
+        summary=f"{backend.summary}, context of {context} tokens, {drafts} drafts, {store.summary}",
+    )
+    return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
+    prepared = min(store.prepare_to_load(), _PREPARED)
+    backend.prepare_pages(-(-prepared // backend.block_bytes["kv"]))
+    return backend, encoder, info
+
+
+def _choose_drafter(model: Model, options: EngineOptions, given: Drafter | None) -> Drafter | None:
+    """Give the drafter that was named, or by default the checkpoint's own."""
+    if isinstance(model, SelfDrafting):
+        if given:
+            raise StartupError("this family of models takes only the drafter in its own checkpoint")
+        return model.drafter if options.draft is None else None
+    if isinstance(model, MultiTokenPredicting) and options.draft is None:
+        return given or model.mtp_head()
+    return given
