@@ -203,7 +203,8 @@ def test_tool_calls_whole_and_streamed(llm, service):
 @pytest.mark.slow
 def test_each_chat_of_a_list_has_its_own_miss(llm):
     def chat(time):
-        return [{"role": "system", "content": f"It is {time}."}, *HI]
+        question = {"role": "user", "content": " ".join(f"What is {n} squared?" for n in range(9))}
+        return [{"role": "system", "content": f"It is {time}."}, question]
 
     llm.chat(chat("12:01"))
     same, changed = llm.chat([[{"role": "user", "content": "Other"}], chat("12:02")])

@@ -15,7 +15,7 @@ import pytest
 
 from rorqual import LLM
 from rorqual.cli import main
-from rorqual.store.keys import tenant_id
+from rorqual.store.keys import Kind, tenant_id
 from rorqual.store.purging import purge
 from tests.driving import random_tokens
 from tests.store.serving import header_of
@@ -293,7 +293,8 @@ def test_only_the_cache_of_a_stored_response_is_shortened(serve, store):
     with serve() as server:
         shortened = {"store": True, "prompt_cache_retention": "in_memory"}
         stored = respond(server, **shortened).json()["id"]
-    assert [header_of(path).retention for path in records(store)] == [3 * DAY]
+    kept = {(header.kind, header.retention) for header in map(header_of, records(store))}
+    assert kept == {(Kind.NOTE, 3 * DAY)}
     with serve() as server:
         at_least = {"prompt_cache_options": {"ttl": "30m"}}
         assert respond(server, previous_response_id=stored, **at_least).is_success

@@ -36,7 +36,7 @@ def kernel_names():
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, small_v41, small_gemma4):
-    families = ("deepseek_v3-fp8", "gpt_oss-mxfp4", "nemotron_h")
+    families = ("deepseek_v3-fp8", "gpt_oss-mxfp4", "nemotron_h", "qwen4_exp_text")
     tiny = [write_tiny(tmp_path_factory.mktemp("case"), family) for family in families]
     models = [small_v41, small_gemma4, *tiny]
     cache = tmp_path_factory.mktemp("triton")
@@ -65,7 +65,7 @@ def test_products_use_tensor_cores_and_the_same_for_any_batch(sm, jobs):
             assert instructions.setdefault(each["case"], each["products"]) == each["products"]
         if each["kernel"] == "_multiply":
             assert all(name.startswith(MATMUL_INSTRUCTIONS[sm]) for name in each["products"]), each
-    assert len(instructions) == 12
+    assert len(instructions) == 13
 
 
 def test_whole_models_are_queued_in_a_gpus_types_without_reading_the_device(jobs):
