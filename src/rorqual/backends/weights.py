@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from numpy.typing import NDArray
 
-Dtype = Literal[
-    "F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "FP8", "MXFP4"
-]
+Dtype = str  # F32, F16, BF16, or one of `blocks.BLOCK_TYPES`.
 
 
 @dataclass(frozen=True, eq=False)

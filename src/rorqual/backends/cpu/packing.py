@@ -52,8 +52,8 @@ class _Run:
         return packed.reshape(-1, self.panel_count * packed.shape[1])
 
     def _convert(self, rows: NDArray[Any], isa: str) -> panels.Bytes:
-        if blocks := BLOCK_TYPES.get(self.parts[0].dtype):
-            return panels.from_numbers(blocks.split(rows), self.format)
+        if split := panels.SPLITS.get(self.parts[0].dtype):
+            return panels.from_numbers(split(rows), self.format)
         if self.format is self.stored:
             return panels.from_floats(_pad(rows, axis=2))
         return panels.quantized(_pad(rows, axis=2), self.stored, self.format, isa)

@@ -1,11 +1,12 @@
 """Rows of weights as the panels of csrc/kernels/formats.h. Rows come as [panels, PANEL, ...]."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.blocks import Numbers
+from rorqual.backends.blocks import Array
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import PANEL, Format
 
@@ -24,6 +25,75 @@ CODE_BITS = {
     Format.Q6_K: 6,
 }
 _HALVES, _LANES, _QUADS = 2, 16, 8
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """The parts of some blocks, with the blocks' axes first. No value is rounded."""
+
+    codes: Array  # Unsigned, one byte for each weight.
+    scales: tuple[Array, ...]  # One of each for a block: the scale, then any minimum.
+    steps: Array | None = None  # [..., 8, 2]: two small integers for each 32 weights.
+
+
+def _fields(data: Array, width: int, run: int) -> Array:
+    """Unpack bit fields: each `run` bytes give their lowest `width` bits, then the next lowest."""
+    runs = data.reshape(*data.shape[:-1], -1, 1, run)
+    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
+    fields: Array = (runs >> shifts) & np.uint8(2**width - 1)
+    return fields.reshape(*data.shape[:-1], -1)
+
+
+def _split_8(blocks: Array) -> Numbers:
+    return Numbers(blocks["signed"] ^ 0x80, (blocks["scale"],))
+
+
+def _split_4(blocks: Array) -> Numbers:
+    return Numbers(_fields(blocks["low"], 4, 16), (blocks["scale"],))
+
+
+def _split_5(blocks: Array) -> Numbers:
+    codes = _fields(blocks["low"], 4, 16) | _fields(blocks["high"], 1, 1) << 4
+    return Numbers(codes, (blocks["scale"],))
+
+
+def _split_shifted(blocks: Array) -> Numbers:
+    codes = _fields(blocks["low"], 4, 32)
+    if "high" in (blocks.dtype.names or ()):
+        codes |= _fields(blocks["high"], 1, 32) << 4
+    # Eight bytes hold the first four 6-bit scales and minimums, and in their spare bits the tops
+    # of the last four, whose nibbles follow.
+    first, nibbles = blocks["steps"][..., :8], _fields(blocks["steps"][..., 8:], 4, 4)
+    halves = [each.reshape(*blocks.shape, 2, 4) for each in (first & 63, nibbles | first >> 6 << 4)]
+    steps = np.concatenate(halves, axis=-1).swapaxes(-1, -2)
+    return Numbers(codes, (blocks["scale"], blocks["min"]), steps)
+
+
+def _split_6(blocks: Array) -> Numbers:
+    codes = _fields(blocks["low"], 4, 64) | _fields(blocks["high"], 2, 32) << 4
+    return Numbers(codes, (blocks["scale"],), blocks["steps"].reshape(*blocks.shape, 8, 2))
+
+
+def _split_fp8(blocks: Array) -> Numbers:
+    return Numbers(blocks["values"], (blocks["scale"],))
+
+
+def _split_mxfp4(blocks: Array) -> Numbers:
+    pairs = blocks["pairs"].astype(np.uint16)
+    return Numbers(((pairs | pairs << 4) & 0x0F0F).view(np.uint8), (blocks["exponent"],))
+
+
+SPLITS = {
+    "Q8_0": _split_8,
+    "Q5_0": _split_5,
+    "Q4_0": _split_4,
+    "IQ4_NL": _split_4,
+    "Q4_K": _split_shifted,
+    "Q5_K": _split_shifted,
+    "Q6_K": _split_6,
+    "FP8": _split_fp8,
+    "MXFP4": _split_mxfp4,
+}
 
 
 def from_floats(rows: NDArray[Any]) -> Bytes:

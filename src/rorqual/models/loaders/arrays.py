@@ -4,14 +4,14 @@ import math
 import mmap
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.blocks import GGUF_TYPES
-from rorqual.backends.ops import Dtype, Tensor
+from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
@@ -35,7 +35,7 @@ def stored(
     read = partial(_read_array, path, offset, *_layout(kind, shape))
     mapped = partial(_map_array, path, offset, *_layout(kind, shape))
     items = item if shape[2:] else None
-    return Tensor(name, shape, cast(Dtype, kind), path, read, final, items, mapped, offset=offset)
+    return Tensor(name, shape, kind, path, read, final, items, mapped, offset=offset)
 
 
 def stored_bytes(kind: str, shape: tuple[int, ...]) -> int:

@@ -16,12 +16,7 @@ from rorqual.core.errors import StartupError
 from rorqual.models.loaders.arrays import FLOAT_TYPES, stored, stored_bytes
 
 MAGIC = b"GGUF"
-_TYPE_NAMES = (  # By number. The bare numbers are retired.
-    "F32 F16 Q4_0 Q4_1 4 5 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS "
-    "IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 31 32 33 TQ1_0 "
-    "TQ2_0 36 37 38 MXFP4"
-)
-_TENSOR_TYPES = dict(enumerate(_TYPE_NAMES.split()))
+_TENSOR_TYPES = {0: "F32", 1: "F16", 30: "BF16"} | {t.number: k for k, t in GGUF_TYPES.items()}
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MOST_HEADER_BYTES = 256 << 20  # The largest vocabularies take about 15 MB.
