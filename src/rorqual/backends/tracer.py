@@ -152,5 +152,5 @@ def source_files(within: object) -> set[Path]:
             files.add(each.path)
         elif isinstance(each, Matrix | Tensor):
             for tensor in (*each.parts, *each.biases) if isinstance(each, Matrix) else [each]:
-                files.update(filter(None, (tensor.file, tensor.scales_file)))
+                files.update(tensor.files)
     return files

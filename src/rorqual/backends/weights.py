@@ -23,8 +23,12 @@ class Tensor:
     # One of a stack of matrices, where that can be read without the others.
     item: Callable[[int], "Tensor"] | None = None
     map: Callable[[], NDArray[Any]] | None = None  # As `read`, but it stays in its file.
-    scales_file: Path | None = None  # The shard of its scales, if they are a tensor of their own.
+    other_files: tuple[Path, ...] = ()  # Those of what it is joined with, such as its scales.
     offset: int = 0  # Where the bytes that it is made from start in its shard.
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.file, *self.other_files
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,8 +66,8 @@ def load_weights(
     if not packings:
         return Weights({}, b"")
     work = [piece for packing in packings for piece in packing.pieces()]
-    files = {f for p in work for part in p.matrix.parts for f in (part.file, part.scales_file)}
-    sources = sorted(file.absolute() for file in files if file)
+    files = {f for p in work for part in p.matrix.parts for f in part.files}
+    sources = sorted(file.absolute() for file in files)
     targets = sorted({str(packing.target) for packing in packings})
     tensors = [part.name for packing in packings for part in packing.matrix.parts]
     name = blake3(os.fsencode(sources[0]) + str((targets, tensors)).encode()).hexdigest(16)

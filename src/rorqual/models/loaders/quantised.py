@@ -181,5 +181,5 @@ def _joined(
         final=True,
         item=item if len(shape) > 2 else None,
         map=None,
-        scales_file=scales.file,
+        other_files=(scales.file,),
     )

@@ -143,7 +143,7 @@ def have_equal_values(a: Tensor, b: Tensor) -> bool:
         same = all(np.array_equal(as_floats(left[s], a), as_floats(right[s], b)) for s in slabs)
         return b"equal" if same else b"different"
 
-    files = [file for each in (a, b) for file in (each.file, each.scales_file) if file]
+    files = (*a.files, *b.files)
     question = (a.name, b.name, [(file.resolve(), FileVersion.of(file)) for file in files])
     return remembered(question, compare) == b"equal"
 
