@@ -96,7 +96,7 @@ class ModelFrontend:
     def worker_spec(self, options: EngineOptions, storing: StoreOptions) -> WorkerSpec:
         return WorkerSpec(
             engine_factory=f"{__name__}:{open_worker_engine.__name__}",
-            model=self.name,
+            model=self.checkpoint.exact_name,
             chat_template=self.chat_template and Path(self.chat_template),
             engine=options,
             store=storing,

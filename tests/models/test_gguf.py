@@ -220,8 +220,8 @@ def test_rope_scaling_is_read_from_the_file(tmp_path):
         ({}, {"blk.1.ffn_up.weight": None}, "lack tensor model.layers.1.mlp.up_proj"),
         (
             {},
-            {"output.weight": ("Q2_K", np.zeros((320, 84), "u1"))},
-            "'output.weight' has type Q2_K",
+            {"output.weight": ("Q8_K", np.zeros((320, 292), "u1"))},
+            "'output.weight' has type Q8_K",
         ),
     ],
 )
@@ -287,11 +287,10 @@ def test_a_damaged_header_never_crashes_or_takes_much_memory(parts, tmp_path):
 def test_other_files_and_names(parts, tmp_path):
     file = write(tmp_path / "m.gguf", *parts, endianess=gguf.GGUFEndian.BIG)
     assert "is big-endian" in refusal(file)
-    assert f"name a GGUF file, as in {file}" in refusal(tmp_path)
+    assert f"{file} is big-endian" in refusal(tmp_path)
     file.write_bytes(b"GGUF\1\0\0\0" + bytes(99))
     assert "has version 1" in refusal(file)
     assert "there is no file" in refusal("missing.gguf")
-    assert "whole name of a .gguf file" in refusal("owner/repo:Q4_K_M")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 
 from tests.checkpoints import write_tiny
@@ -29,6 +30,11 @@ try:
     print(load_model(Checkpoint.open(sys.argv[1])).vocab_size)
 except StartupError as error:
     print(error)
+"""
+EACH = """
+import sys
+from rorqual.models import Checkpoint, load_model
+print(len([load_model(Checkpoint.open(name)) for name in sys.argv[1].split()]))
 """
 DEFAULTS = LOAD.replace("load_model(", "(").replace(".vocab_size", ".generation_config")
 # What `AutoTokenizer` leaves in the cache.
@@ -75,9 +81,11 @@ class Handler(BaseHTTPRequestHandler):
         files = [
             {"type": "file", "path": n, "size": len(f), "oid": ""} for n, f in hub.files.items()
         ]
-        body = json.dumps(files if "/tree/" in path else {"id": REPO, "sha": COMMIT}).encode()
+        body = json.dumps(files if "/tree/" in path else {"id": REPO, "sha": hub.commit}).encode()
         found = path.startswith((REPO, "someone/gated"))  # Anyone may list a gated one.
-        self.send_response(200 if found else 404)
+        self.send_response(200 if found and "/revision/none" not in path else 404)
+        if "/revision/none" in path:
+            self.send_header("X-Error-Code", "RevisionNotFound")
         if not (found or hub.is_mirror):
             self.send_header("X-Error-Code", "RepoNotFound")
         self.send_header("Content-Length", str(len(body)))
@@ -92,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
         start = int(first)
         hub.requests.append(("PEEK" if last else self.command, self.file, start))
         hub.agents.add(self.headers["User-Agent"])
-        status, body, headers = 404, b"", {"X-Repo-Commit": COMMIT}
+        status, body, headers = 404, b"", {"X-Repo-Commit": hub.commit}
         if repo != REPO:
             headers["X-Error-Code"] = "GatedRepo" if "gated" in repo else "RepoNotFound"
         elif self.file not in hub.files:
@@ -100,10 +108,12 @@ class Handler(BaseHTTPRequestHandler):
         else:
             whole = hub.files[self.file]
             is_part = start or (last and not hub.is_mirror)
-            status, body = 206 if is_part else 200, whole[start:]
+            status, body = (
+                (206, whole[start : int(last or len(whole)) + 1]) if is_part else (200, whole)
+            )
             headers["ETag"] = hashlib.sha256(whole).hexdigest()
             if is_part:
-                headers["Content-Range"] = f"bytes {start}-{len(whole) - 1}/{len(whole)}"
+                headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{len(whole)}"
         if status == 404 and hub.is_mirror:
             headers = {}
         self.send_response(status)
@@ -117,6 +127,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
+    commit = COMMIT
     stalls = garbles = None  # The file that it does this to.
     is_mirror = False  # These do not say why something was not found, and may ignore a range.
 
@@ -298,5 +309,47 @@ def test_a_gguf_file_is_fetched_once_and_alone(hub, tiny_dense, tmp_path):
     name = f"{REPO}:{min(parts)}"
     assert (hub.load(name), hub.fetched()) == ("320", parts.keys())
     assert (hub.load(name), hub.requests) == ("320", [])
-    assert hub.load(f"{REPO}:none.gguf") == f"the hub has no file none.gguf in {REPO}"
-    assert f"name one as {REPO}:FILE" in hub.load()
+    assert f"{REPO} has no none.gguf; it has :other.gguf, :q/m-00001" in hub.load(
+        f"{REPO}:none.gguf"
+    )
+
+
+def gguf_bytes(folder, tmp_path, settings=None, tensors=None):
+    usual = describe(folder)
+    changed = usual[0] | (settings or {}), usual[1] | (tensors or {})
+    return write(tmp_path / "m.gguf", *changed).read_bytes()
+
+
+def test_a_repository_of_gguf_files_under_all_its_names(hub, tiny_dense, tmp_path, capfd):
+    file = gguf_bytes(tiny_dense, tmp_path)
+    hub.files = {"m-Q8_0.gguf": file + bytes(32), "m-Q4_K_M.gguf": file, "config.json": b"{}"}
+    assert (hub.load(), hub.fetched()) == ("320", {"m-Q4_K_M.gguf"})
+    assert f"using m-Q4_K_M.gguf; for another, add to {REPO} one of :Q8_0" in capfd.readouterr().err
+    url = f"https://huggingface.co/{REPO}/resolve/main/m-Q4_K_M.gguf?download=true"
+    assert (hub.load(f"{REPO} hf.co/{REPO}:q4_k_m {url}", program=EACH), hub.requests) == ("3", [])
+    hub.commit = "ab" * 20
+    assert (hub.load(f"{REPO}:q8_0"), hub.fetched()) == ("320", {"m-Q8_0.gguf"})
+    assert hub.load(f"{REPO}:Q4_K_M {REPO}:Q8_0", program=EACH, HF_HUB_OFFLINE="1") == "2"
+
+
+def test_a_revision_has_files_of_its_own(hub):
+    assert hub.load(f"{REPO}@v1") == "320"
+    assert ("API", f"{REPO}/revision/v1", 0) in hub.requests
+    names = f"{REPO}@{COMMIT} https://hf.co/{REPO}/tree/v1"
+    assert (hub.load(names, program=EACH), hub.requests) == ("2", [])
+    assert not list(hub.home.rglob("refs/main"))
+    assert hub.load(f"{REPO}@none") == f"{REPO} has no such branch, tag or commit"
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"output.weight": ("Q8_K", np.zeros((320, 292), "u1"))}, "has type Q8_K"),
+        ({"output_norm.weight": np.ones(64, "f4")}, "output_norm.weight has shape [64]"),
+    ],
+)
+def test_a_gguf_file_is_refused_by_its_header(hub, tiny_dense, tmp_path, tensors, message):
+    divisors = {"rope_freqs.weight": np.ones(16, "f4")}  # These are read, as settings.
+    hub.files = {"m.gguf": gguf_bytes(tiny_dense, tmp_path, tensors=tensors | divisors)}
+    assert message in hub.load()
+    assert not hub.fetched()

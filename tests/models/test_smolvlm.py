@@ -16,6 +16,8 @@ from rorqual.images.decoding import decode
 from rorqual.loading import open_pipeline
 from rorqual.models.loaders import hub
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.names import HubName
+from rorqual.models.loaders.sources import Source
 from rorqual.models.smolvlm import SmolVlm
 from rorqual.models.smolvlm.tower import Tower
 from tests.pictures import SMOLVLM, drawn, real_processor, saved
@@ -143,5 +145,7 @@ def test_the_real_tower_agrees_with_transformers_in_8_bits(monkeypatch):
 def test_a_whole_download_needs_no_network(tiny_vlm, monkeypatch):
     """`hf download` leaves no note of the files that a repository lacks."""
     monkeypatch.setattr(hub, "fetch_file", lambda *asked: pytest.fail(f"it asked for {asked}"))
-    checkpoint = replace(Checkpoint.open(str(tiny_vlm)), name="someone/tiny")
+    checkpoint = replace(
+        Checkpoint.open(str(tiny_vlm)), source=Source(tiny_vlm, on_hub=HubName("someone/tiny"))
+    )
     assert SmolVlm.image_layout(checkpoint).tile_rows == 16

@@ -1,7 +1,6 @@
 """The interface of a multimodal model's vision tower."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
@@ -11,7 +10,6 @@ from rorqual.core.errors import StartupError
 from rorqual.core.options import WeightFormat
 from rorqual.core.request import Image
 from rorqual.images.layout import ImageLayout
-from rorqual.models.loaders import hub
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.safetensors import read_json
 
@@ -56,10 +54,7 @@ class Multimodal(Protocol):
 
 def read_beside(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
     """Fetch and read a JSON file that only vision models have. An absent one reads as empty."""
-    path = checkpoint.folder / file
-    if not path.exists() and not Path(checkpoint.name).expanduser().exists():
-        hub.fetch_file(checkpoint.name, checkpoint.folder, file)
-    return read_json(path) if path.exists() else {}
+    return read_json(path) if (path := checkpoint.beside(file)) else {}
 
 
 def convert_settings(given: object, shape: type[S], source: str) -> S:

@@ -33,6 +33,9 @@ class _QueuedStderr(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
+    def isatty(self) -> bool:
+        return os.isatty(_STDERR)
+
     def fileno(self) -> int:
         return _STDERR
 

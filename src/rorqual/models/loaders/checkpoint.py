@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from rorqual.backends.integrity import MappedFile
@@ -15,6 +15,7 @@ from rorqual.models.loaders.arrays import stored_bytes
 from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
 from rorqual.models.loaders.safetensors import Shards, read_json
+from rorqual.models.loaders.sources import Source, locate
 
 M = TypeVar("M")
 
@@ -26,7 +27,7 @@ _SHARED = ("tie_word_embeddings", "quantization_config", "quantization", "compre
 class Checkpoint:
     """A checkpoint is a model's files.
 
-    Safetensors are fetched last, so a refused config or tensor costs no download.
+    Weights are fetched last, so a refused config or tensor costs no download.
     """
 
     name: str  # As the user gave it.
@@ -38,21 +39,20 @@ class Checkpoint:
     find_stored: Callable[[str], Tensor | None] = lambda name: None  # Values apart from scales.
     stored_name: Callable[[str], str] = str  # Of a tensor that `find` lacks, for errors.
     shards: Shards | None = None
+    source: Source | None = None
 
     @classmethod
     def open(cls, name: str) -> Self:
-        path = _local_path(name)
-        if path and not path.is_dir():
-            return cls._of_gguf(name, Gguf(path, lambda _: None))
-        if not path and ":" in name:
-            repo, _, file = name.partition(":")
-            sibling = PurePosixPath(file).with_name
-            path = hub.fetch_named_file(repo, file)
-            gguf = Gguf(path, lambda part: hub.fetch_named_file(repo, str(sibling(part))))
-            return cls._of_gguf(name, gguf)
-        folder = path or hub.fetch_description(name)
+        source = locate(name)
+        if source.gguf:
+            gguf = Gguf(source.folder / source.gguf, source.open_gguf, source.fetch_projector)
+            settings = (gguf.config, gguf.generation_config)
+            return cls(name, gguf.folder, *settings, gguf.tensors.get, "its header", source=source)
+        folder = source.folder
+        if source.repo:
+            hub.fetch_description(source.repo, folder)
         config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
-        shards = Shards(name, folder, from_hub=path is None)
+        shards = Shards(source.repo or name, folder, from_hub=bool(source.repo))
         return cls(
             name=name,
             folder=folder,
@@ -61,13 +61,12 @@ class Checkpoint:
             find=Joiner(shards.get, config.get("quantization_config")).find,
             find_stored=shards.get,
             shards=shards,
+            source=source,
         )
 
-    @classmethod
-    def _of_gguf(cls, name: str, gguf: Gguf) -> Self:
-        return cls(
-            name, gguf.folder, gguf.config, gguf.generation_config, gguf.tensors.get, "its header"
-        )
+    @property
+    def exact_name(self) -> str:
+        return self.source.exact_name if self.source else self.name
 
     def load(self, describe: Callable[[Self], M]) -> M:
         """Have a model look its weights up, refuse any that it overlooks, and fetch them."""
@@ -80,6 +79,14 @@ class Checkpoint:
         """Download the weights if need be. Until then, a tensor has only a type and a shape."""
         if self.shards:
             self.shards.fetch()
+        elif self.source:
+            self.source.fetch_gguf()
+
+    def beside(self, file: str) -> Path | None:
+        """Give a file that lies beside the config, if there is one. It is fetched if need be."""
+        if self.source and not self.source.gguf:
+            return self.source.fetch(file)
+        return path if (path := self.folder / file).exists() else None
 
     def ignore(self, *modules: str) -> None:
         """Let the checkpoint hold modules that the model does without."""
@@ -143,27 +150,3 @@ class Checkpoint:
             tuple(self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()),
             tuple(self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias),
         )
-
-
-def _local_path(name: str) -> Path | None:
-    """Give the folder or file that `name` means, or None if it can only be on the hub."""
-    if not name.strip() or not name.isprintable():
-        raise StartupError(f"{name!r:.100} is neither a folder nor the name of a model")
-    try:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            if (files := sorted(path.glob("*.gguf"))) and not (path / "config.json").exists():
-                raise StartupError(f"{name} has no config.json; name a GGUF file, as in {files[0]}")
-            return path.absolute()
-        if path.is_file():
-            return path.absolute()
-    except (OSError, RuntimeError) as error:
-        raise StartupError(f"cannot open {name:.200}: {error}") from None
-    repo, colon, file = name.partition(":")
-    if repo.lower().endswith(".gguf"):
-        raise StartupError(f"there is no file {name}; one on the hub is named owner/repo:file")
-    if repo.startswith((".", "/", "~")) or repo.endswith("/") or repo.count("/") > 1:
-        raise StartupError(f"there is no folder {name}")
-    if colon and (not file.lower().endswith(".gguf") or {"", ".."} & set(file.split("/"))):
-        raise StartupError(f"{name}: after the colon, give the whole name of a .gguf file")
-    return None

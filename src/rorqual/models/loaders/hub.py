@@ -6,12 +6,21 @@ The client is imported late: a model in a folder should not pay for it.
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 from rorqual.core.errors import StartupError
+from rorqual.util.progress import progress
+from rorqual.util.units import format_size
+
+if TYPE_CHECKING:
+    from httpx2 import Response
 
 log = logging.getLogger(__name__)
 
@@ -22,26 +31,67 @@ _MOST_PEEKED = 1 << 27
 DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, "special_tokens_map.json")
 
 
-def fetch_description(repo: str) -> Path:
-    """Give the folder with the model's config and tokenizer. Once cached, this needs no network."""
+def cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    """Give the folder of the commit at which a revision was last seen."""
     with _hub_errors(repo):
-        import huggingface_hub as client
+        storage = _storage(repo)
+        ref = storage / "refs" / (revision or "main")
+        commit = ref.read_text().strip() if ref.is_file() else revision
+    return folder if commit and (folder := storage / "snapshots" / commit).is_dir() else None
 
-        config = client.try_to_load_from_cache(repo, "config.json")
-        folder = Path(config).parent if isinstance(config, str) else None
+
+def cached_snapshots(repo: str) -> list[Path]:
+    """Give the folders of all cached commits, from the one that was last added to."""
+    return sorted(_storage(repo).glob("snapshots/*"), key=lambda each: -each.stat().st_mtime)
+
+
+def cached_listing(repo: str, folder: Path) -> list[str] | None:
+    """Name all the files of a commit, downloaded or not, if they were ever listed here."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [each.path for each in get_cached_repo_tree(repo, revision=folder.name)]
+    return None
+
+
+def fetch_listing(repo: str, revision: str | None) -> tuple[Path, list[str]]:
+    """Ask the hub for a revision's commit. Give its folder, and the names of all its files."""
+    with _hub_errors(repo):
+        from huggingface_hub import constants, model_info
+
+        commit = model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        folder = _download_some(repo, str(commit), ())  # The client keeps the list that it gets.
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        return folder, cached_listing(repo, folder) or []
+
+
+def point_at(folder: Path, revision: str | None) -> None:
+    """Note the commit that a revision stands for, so that later starts need not ask."""
+    ref = folder.parents[1] / "refs" / (revision or "main")
+    try:
+        folder.mkdir(exist_ok=True)
+        if revision != folder.name:
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = folder.parents[1] / f"{uuid.uuid4().hex}.tmp"
+            draft.write_text(folder.name)
+            draft.replace(ref)
+    except OSError as error:
+        raise StartupError(f"cannot write to {folder.parents[1]}: {error.strerror}") from None
+
+
+def fetch_description(repo: str, folder: Path) -> None:
+    """Add the model's config and tokenizer to a commit's folder, unless they are there."""
+    with _hub_errors(repo):
+        from huggingface_hub import errors
+
         # Other programs fill this cache too, each with only the files that it needs.
-        if not folder:
-            folder = _download_description(repo, None)
-        elif _unknown(repo, folder):
-            with suppress(client.errors.LocalEntryNotFoundError):
-                _download_description(repo, folder.name)
+        if _unknown(repo, folder):
+            with suppress(errors.LocalEntryNotFoundError):
+                _download_some(repo, folder.name, DESCRIPTION)
         # Without the hub, the client gives what it has. That must do, if it can be served.
         unknown = _unknown(repo, folder)
         if missing := unknown.intersection(_ESSENTIAL):
             raise OSError(f"the hub is out of reach or offline, and {min(missing)} is missing")
-    if not (folder / "config.json").exists():
-        message = f"{repo} has no config.json; if it holds GGUF files, name one as {repo}:FILE"
-        raise StartupError(message)
     if _GENERATION in unknown:
         log.warning(
             "the hub cannot be asked whether %s has a %s; if it has, its sampling defaults and "
@@ -49,15 +99,22 @@ def fetch_description(repo: str) -> Path:
             repo,
             _GENERATION,
         )
-    return folder
 
 
-def _download_description(repo: str, commit: str | None) -> Path:
+def _storage(repo: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    name = repo_folder_name(repo_id=repo, repo_type="model")
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / name
+
+
+def _download_some(repo: str, commit: str, files: Iterable[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     with disable_progress_bars():
-        return Path(snapshot_download(repo, revision=commit, allow_patterns=list(DESCRIPTION)))
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=list(files)))
 
 
 def _unknown(repo: str, folder: Path) -> set[str]:
@@ -66,30 +123,8 @@ def _unknown(repo: str, folder: Path) -> set[str]:
 
     find = partial(client.try_to_load_from_cache, repo, revision=folder.name)
     files = {file for file in DESCRIPTION if not find(file)}
-    if files:
-        with suppress(client.errors.CachedRepoTreeNotFoundError):
-            files &= {each.path for each in client.get_cached_repo_tree(repo, revision=folder.name)}
-    return files
-
-
-def fetch_named_file(repo: str, file: str) -> Path:
-    """Fetch one file of a repository that may hold nothing else, unless it is cached."""
-    with _hub_errors(repo):
-        import huggingface_hub as client
-
-        if isinstance(known := client.try_to_load_from_cache(repo, file), str):
-            return Path(known)
-        try:
-            commit = client.get_hf_file_metadata(client.hf_hub_url(repo, file)).commit_hash
-        except OSError as error:
-            if _status(error) != 404:
-                raise
-        else:
-            name = client.file_download.repo_folder_name(repo_id=repo, repo_type="model")
-            folder = Path(client.constants.HF_HUB_CACHE, name, "snapshots", commit or "main")
-            _download_resumably(repo, folder, file)
-            return Path(client.hf_hub_download(repo, file))
-    raise StartupError(f"the hub has no file {file} in {repo}")
+    listed = cached_listing(repo, folder) if files else None
+    return files if listed is None else files.intersection(listed)
 
 
 def fetch_file(repo: str, folder: Path, file: str) -> bool:
@@ -100,7 +135,7 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
         if known := try_to_load_from_cache(repo, file, revision=folder.name):
             return isinstance(known, str)
         try:
-            if file.endswith(".safetensors"):
+            if file.lower().endswith((".safetensors", ".gguf")):
                 _download_resumably(repo, folder, file)
             hf_hub_download(repo, file, revision=folder.name)
         except OSError as error:
@@ -111,23 +146,49 @@ def fetch_file(repo: str, folder: Path, file: str) -> bool:
 
 
 def peek(
-    repo: str, folder: Path, file: str, is_enough: Callable[[bytearray], bool]
+    repo: str, folder: Path, file: str, is_enough: Callable[[bytearray, int], bool]
 ) -> tuple[bytearray, int] | None:
     """Give a file's first bytes and its size. After a fault give None, for a download to report."""
+    start = bytearray()
+    with _request(repo, folder, file, range(_MOST_PEEKED + 1)) as get, get() as reply:
+        reply.raise_for_status()
+        extent = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
+        size = int(extent.rpartition("/")[2])
+        for piece in reply.iter_bytes():
+            start += piece
+            if is_enough(start, size) or len(start) > _MOST_PEEKED:
+                return start, size
+    return None
+
+
+def read_range(repo: str, folder: Path, file: str, stretch: range) -> bytes | None:
+    """Give some of a file's bytes, or None if the hub does not send just those."""
+    with _request(repo, folder, file, stretch) as get, get() as reply:
+        if reply.headers["Content-Range"].startswith(f"bytes {stretch[0]}-{stretch[-1]}/"):
+            return reply.read()
+    return None
+
+
+@contextmanager
+def _request(
+    repo: str, folder: Path, file: str, stretch: range
+) -> Iterator[Callable[[], AbstractContextManager["Response"]]]:
+    """Prepare a request for a range of a file, and pass over the faults of the network."""
     from huggingface_hub import constants, get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers
 
-    url, start = hf_hub_url(repo, file, revision=folder.name), bytearray()
-    headers = build_hf_headers() | {"Range": f"bytes=0-{_MOST_PEEKED}"}
-    ask = partial(get_session().stream, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    with suppress(Exception), ask("GET", url, headers=headers, follow_redirects=True) as reply:
-        reply.raise_for_status()
-        extent = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
-        for piece in reply.iter_bytes():
-            start += piece
-            if is_enough(start) or len(start) > _MOST_PEEKED:
-                return start, int(extent.rpartition("/")[2])
-    return None
+    try:
+        yield lambda: get_session().stream(
+            "GET",
+            hf_hub_url(repo, file, revision=folder.name),
+            headers=build_hf_headers() | {"Range": f"bytes={stretch[0]}-{stretch[-1]}"},
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            follow_redirects=True,
+        )
+    except StartupError:
+        raise
+    except Exception as error:  # The client has no common base for its errors.
+        log.debug("cannot read a part of %s: %s", file, error)
 
 
 def _download_resumably(repo: str, folder: Path, file: str) -> None:
@@ -151,15 +212,22 @@ def _download_resumably(repo: str, folder: Path, file: str) -> None:
         if blob.exists():
             return
         with unfinished.open("a+b") as stream:
-            if stream.tell() < size:
-                http_get(
-                    url,
-                    stream,
-                    resume_size=stream.tell(),
-                    expected_size=size,
-                    headers=build_hf_headers(),
-                    displayed_filename=file,
+            if (free := shutil.disk_usage(blob.parent).free) < (rest := size - stream.tell()):
+                raise OSError(
+                    f"{file} needs {format_size(rest)} in {blob.parents[2]}, where "
+                    f"{format_size(free)} is free; HF_HOME names another folder"
                 )
+            with progress(f"Downloading {file}", size, stream.tell()) as advance:
+                bar = SimpleNamespace(update=advance)  # All that the client asks of tqdm here.
+                if rest > 0:
+                    http_get(
+                        url,
+                        stream,
+                        resume_size=stream.tell(),
+                        expected_size=size,
+                        headers=build_hf_headers(),
+                        tqdm_class=cast(Any, lambda **_: nullcontext(bar)),
+                    )
             stream.seek(0)
             intact = hashlib.file_digest(stream, "sha256").hexdigest() == digest
         if not intact:
@@ -188,6 +256,8 @@ def _hub_errors(repo: str) -> Iterator[None]:
         raise StartupError(
             f"{repo} is gated: ask for access on its hub page, then set HF_TOKEN"
         ) from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{repo} has no such branch, tag or commit") from None
     except Exception as error:  # The client has no common base for its errors.
         if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
             raise StartupError(

@@ -193,7 +193,7 @@ class Shards:
             raise StartupError(f"{self._name}: cannot read {file:.100}: {error.strerror}") from None
 
 
-def _holds_header(start: bytearray) -> bool:
+def _holds_header(start: bytearray, _size: int) -> bool:
     return len(start) >= 8 + int.from_bytes(start[:8], "little")
 
 

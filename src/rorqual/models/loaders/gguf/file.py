@@ -2,10 +2,12 @@
 
 import mmap
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
@@ -23,27 +25,41 @@ _MOST_HEADER_BYTES = 256 << 20  # The largest vocabularies take about 15 MB.
 _MOST_ITEMS = 1 << 22
 
 
+class Head(NamedTuple):
+    """The first bytes of a file that is not here yet, and the size of all of it."""
+
+    data: bytearray
+    size: int
+
+
+class MoreNeededError(Exception):
+    """The header goes on beyond the head."""
+
+
 class _DamagedError(Exception):
     pass
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, 0
+    def __init__(self, data: mmap.mmap | bytearray, size: int) -> None:
+        self.data, self.size, self.at = data, size, 0
+        self._end = min(len(data), _MOST_HEADER_BYTES)
 
-    def take(self, size: int) -> bytes:
-        if self.at + size > len(self.data):
-            raise _DamagedError("its header runs past the end of the file")
-        if self.at + size > _MOST_HEADER_BYTES:
-            raise _DamagedError("its header is far too long")
+    def take(self, size: int) -> bytes | bytearray:
         self.at += size
-        return self.data[self.at - size : self.at]
+        if self.at <= self._end:
+            return self.data[self.at - size : self.at]
+        if self.at > self.size:
+            raise _DamagedError("its header runs past the end of the file")
+        if self.at > _MOST_HEADER_BYTES:
+            raise _DamagedError("its header is far too long")
+        raise MoreNeededError
 
     def number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
     def count(self, of: str) -> range:
-        if (count := self.number("Q")) > min(_MOST_ITEMS, len(self.data) - self.at):
+        if (count := self.number("Q")) > min(_MOST_ITEMS, self.size - self.at):
             raise _DamagedError(f"it claims {count} {of}")
         return range(count)
 
@@ -77,16 +93,15 @@ class _Entry:
 
 
 class GgufFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, head: Head | None = None) -> None:
         self.path = path
         self.metadata: dict[str, Any] = {}
         try:
-            with path.open("rb") as file:
-                _check_magic(path, file.read(8))
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    entries = self._read_header(cursor := _Cursor(data))
-                    self.header_digest = blake3(data[: cursor.at]).digest()
-                    self._start = self._check_layout(entries, cursor.at, len(data))
+            with _cursor_over(path, head) as cursor:
+                _check_magic(path, bytes(cursor.take(min(8, cursor.size))))
+                entries = self._read_header(cursor)
+                self.header_digest = blake3(cursor.data[: cursor.at]).digest()
+                self._start = self._check_layout(entries, cursor.at, cursor.size)
         except OSError as error:
             raise StartupError(f"cannot read {path}: {error.strerror}") from None
         except _DamagedError as error:
@@ -94,7 +109,6 @@ class GgufFile:
         self.tensors = {entry.name: self._tensor(entry) for entry in entries}
 
     def _read_header(self, cursor: _Cursor) -> list[_Entry]:
-        cursor.take(8)
         tensors, settings = cursor.count("tensors"), cursor.count("settings")
         for _ in settings:
             if (name := cursor.string()) in self.metadata:
@@ -108,7 +122,7 @@ class GgufFile:
             raise _DamagedError(f"tensor {name!r:.80} has {axes} axes")
         shape = tuple(reversed([cursor.number("Q") for _ in range(axes)]))
         number = cursor.number("I")
-        kind = _TENSOR_TYPES.get(number, str(number))
+        kind = _TENSOR_TYPES.get(number) or _name_of_type(number)
         if kind not in FLOAT_TYPES and (kind not in GGUF_TYPES or axes == 1):
             raise StartupError(
                 f"{self.path}: tensor {name!r:.80} has type {kind}, which is not supported; "
@@ -143,6 +157,21 @@ class GgufFile:
     def _tensor(self, entry: _Entry) -> Tensor:
         start = self._start + entry.offset
         return stored(entry.name, entry.shape, entry.kind, self.path, start, final=True)
+
+
+@contextmanager
+def _cursor_over(path: Path, head: Head | None) -> Iterator[_Cursor]:
+    if head or not path.stat().st_size:  # An empty file cannot be mapped.
+        yield _Cursor(*head or Head(bytearray(), 0))
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield _Cursor(data, len(data))
+
+
+def _name_of_type(number: int) -> str:
+    from gguf import GGMLQuantizationType  # Only a refusal pays for the import.
+
+    return {kind.value: kind.name for kind in GGMLQuantizationType}.get(number, str(number))
 
 
 def _check_magic(path: Path, start: bytes) -> None:

@@ -26,9 +26,15 @@ _SAMPLING = {
 
 
 class Gguf:
-    def __init__(self, path: Path, fetch_sibling: Callable[[str], object]) -> None:
-        file = GgufFile(path)
-        metadata, tensors = file.metadata, _tensors_of_all_parts(file, fetch_sibling)
+    def __init__(
+        self,
+        path: Path,
+        open_file: Callable[[Path], GgufFile],
+        fetch_projector: Callable[[], Path | None],
+    ) -> None:
+        """`fetch_projector` downloads the model's mmproj file if need be, and gives its path."""
+        file = open_file(path)
+        metadata, tensors = file.metadata, _tensors_of_all_parts(file, open_file)
         try:
             self.config = network.read_config(metadata, tensors)
             self.tensors = network.rename_tensors(
@@ -45,7 +51,9 @@ class Gguf:
         }
 
 
-def _tensors_of_all_parts(first: GgufFile, fetch: Callable[[str], object]) -> dict[str, Tensor]:
+def _tensors_of_all_parts(
+    first: GgufFile, open_file: Callable[[Path], GgufFile]
+) -> dict[str, Tensor]:
     tensors, count = dict(first.tensors), first.metadata.get("split.count", 1)
     if count in (0, 1):
         return tensors
@@ -55,8 +63,8 @@ def _tensors_of_all_parts(first: GgufFile, fetch: Callable[[str], object]) -> di
             f"{first.path} is one of {count!r:.20} parts; give the one named *-00001-of-*.gguf"
         )
     for number in range(2, count + 1):
-        fetch(name := f"{named[1]}-{number:05}-of-{named[2]}.gguf")
-        tensors |= GgufFile(first.path.with_name(name)).tensors
+        name = f"{named[1]}-{number:05}-of-{named[2]}.gguf"
+        tensors |= open_file(first.path.with_name(name)).tensors
     return tensors
 
 
