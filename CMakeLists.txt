@@ -35,6 +35,7 @@ add_library(core STATIC
   csrc/ops/tokens.cpp
   csrc/runtime/exchange.cpp
   csrc/runtime/memory.cpp
+  csrc/runtime/packing.cpp
   csrc/runtime/pool.cpp
   csrc/runtime/program.cpp
   csrc/runtime/step.cpp

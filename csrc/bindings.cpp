@@ -14,6 +14,7 @@
 #include "ops/ops.h"
 #include "ops/recurrent.h"
 #include "ops/sparse.h"
+#include "runtime/packing.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -145,7 +146,7 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
                      MutableBytes out) {
   const Kernels& kernels = kernels_for(isa);
   const size_t from = Matrix::panel_bytes(format, inputs);
-  const size_t to = Matrix::panel_bytes(Format::kQ8, inputs);
+  const size_t to = Matrix::panel_bytes(wanted, inputs);
   const size_t count = panels.size() / from;
   require(wanted == Format::kQ8 || wanted == Format::kQ6 || wanted == Format::kQ4Table,
           "there is no quantiser for this format");
@@ -154,9 +155,23 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
   require((uintptr_t(panels.data()) | uintptr_t(out.data())) % alignof(float) == 0,
           "the panels are misaligned");
   WithoutGil released;
+  std::vector<ScaledBlock<8>> blocks(padded(inputs) / kBlock);
   for (size_t p = 0; p < count; ++p) {
-    kernels.quantize_panel(format, panels.data() + p * from, padded(inputs), wanted,
-                           reinterpret_cast<ScaledBlock<8>*>(out.data() + p * to));
+    kernels.quantize_panel(format, panels.data() + p * from, padded(inputs), wanted, blocks.data());
+    narrow_panel(blocks.data(), padded(inputs), wanted, out.data() + p * to);
+  }
+}
+
+void pack_blocks(const std::string& name, Bytes rows, int inputs, MutableBytes out) {
+  const BlockType& type = block_type(name);
+  const size_t to = Matrix::panel_bytes(type.format, inputs), count = out.size() / to;
+  const size_t from = size_t(inputs / type.weights) * type.bytes * kPanel;
+  require(inputs % type.weights == 0 && rows.size() == count * from && out.size() == count * to,
+          "the panels do not fit their shape");
+  require(uintptr_t(out.data()) % alignof(float) == 0, "the panels are misaligned");
+  WithoutGil released;
+  for (size_t p = 0; p < count; ++p) {
+    type.pack(rows.data() + p * from, inputs / type.weights, out.data() + p * to);
   }
 }
 
@@ -237,27 +252,26 @@ void bind_sparse(nb::module_& m, nb::class_<Program>& program) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // A program may exit while its engine's thread is still running.
+  m.attr("BLOCK") = kBlock;
   m.attr("PANEL") = kPanel;
   m.attr("PAGE_TOKENS") = kPageTokens;
 
-  nb::enum_<Format>(m, "Format")
-      .value("F32", Format::kF32)
-      .value("F16", Format::kF16)
-      .value("BF16", Format::kBF16)
-      .value("FP8", Format::kFp8)
-      .value("Q8", Format::kQ8)
-      .value("Q6", Format::kQ6)
-      .value("Q5", Format::kQ5)
-      .value("Q4", Format::kQ4)
-      .value("Q4_TABLE", Format::kQ4Table)
-      .value("MXFP4", Format::kMxfp4)
-      .value("Q4_K", Format::kQ4K)
-      .value("Q5_K", Format::kQ5K)
-      .value("Q6_K", Format::kQ6K);
+  nb::enum_<Format> formats(m, "Format");
+#define X(name, label, ...) formats.value(#label, Format::name);
+  RORQUAL_FORMATS(X)
+#undef X
   nb::enum_<KvFormat>(m, "KvFormat").value("F16", KvFormat::kF16).value("Q8", KvFormat::kQ8);
 
   m.def("available_isas", available_isas);
   m.def("panel_bytes", Matrix::panel_bytes);
+  m.def("is_integer", is_integer);
+  m.def("format_of", [](const std::string& type) { return block_type(type).format; });
+  m.def("pack_blocks", pack_blocks, "type"_a, "rows"_a.noconvert(), "inputs"_a,
+        "out"_a.noconvert());
+  m.def("lacks_codebook", lacks_codebook);
+  m.def("set_codebook", [](Format format, Bytes numbers) {
+    set_codebook(format, {numbers.data(), numbers.size()});
+  });
   m.def("last_rows_bytes", ops::last_rows_bytes);
   m.def("slice_bytes", ops::slice_bytes);
   m.def("quantize_panels", quantize_panels, "isa"_a, "format"_a, "panels"_a.noconvert(), "inputs"_a,

@@ -10,6 +10,7 @@ namespace {
 constexpr int kDotVectors = 4, kDotRows = 4, kMostDotRows = 4;
 constexpr int kFloatVectors = 6, kFloatRows = 6;
 constexpr int kRegisterBytes = 32;
+constexpr bool kSumsInWords = true;
 
 struct F32 {
   __m256 low, high;
@@ -77,6 +78,9 @@ inline I32 load(const int32_t* p) { return load_quads(p); }
 inline I32 load(const int8_t* p) {
   return {_mm256_cvtepi8_epi32(_mm_loadu_si64(p)), _mm256_cvtepi8_epi32(_mm_loadu_si64(p + 8))};
 }
+inline I32 load(const uint8_t* p) {
+  return {_mm256_cvtepu8_epi32(_mm_loadu_si64(p)), _mm256_cvtepu8_epi32(_mm_loadu_si64(p + 8))};
+}
 inline void store(int8_t* p, I32 x) {
   const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(x.low, x.high), 0xd8);
   _mm_storeu_si128(
@@ -110,16 +114,41 @@ inline I32 look_up(const int8_t* table, I32 bytes) {
   const __m256i both = _mm256_broadcastsi128_si256(load_eight(table));
   return {_mm256_shuffle_epi8(both, bytes.low), _mm256_shuffle_epi8(both, bytes.high)};
 }
+// The gather instruction is slower than this on Zen, and on Intel's CPUs with current microcode.
+[[gnu::always_inline]] inline I32 gather(const uint32_t* table, const auto* at) {
+  const auto two = [&](int i) __attribute__((always_inline)) {
+    const auto entry = [&](int i) { return _mm256_set1_epi32(table[uint32_t(at[i])]); };
+    return _mm256_blend_epi32(entry(i), entry(i + 1), 0xaa);
+  };
+  const auto eight = [&](int i) __attribute__((always_inline)) {
+    return _mm256_blend_epi32(_mm256_blend_epi32(two(i), two(i + 2), 0xcc),
+                              _mm256_blend_epi32(two(i + 4), two(i + 6), 0xcc), 0xf0);
+  };
+  return {eight(0), eight(8)};
+}
 inline I32 dot_start(int32_t offset) { return splat(offset); }
 inline I32 dot_weights(I32 bytes) { return bytes; }
-inline __m256i dot4(__m256i sum, __m256i weights, __m256i values) {
-  sum = _mm256_add_epi32(
-      sum, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, values), _mm256_set1_epi16(1)));
-  asm("" : "+x"(sum));  // Or the compiler regroups a block's additions and runs out of registers.
+// Without this the compiler regroups a block's additions and runs out of registers.
+inline __m256i in_order(__m256i sum) {
+  asm("" : "+x"(sum));
   return sum;
 }
+inline __m256i add_pairs(__m256i sum, __m256i words, int16_t factor) {
+  return in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(words, _mm256_set1_epi16(factor))));
+}
+inline I32 pair_products(I32 weights, I32 values) {
+  return PAIRS(_mm256_maddubs_epi16, weights, values);
+}
+inline I32 add_pair_products(I32 words, I32 weights, I32 values) {
+  return {in_order(_mm256_add_epi16(words.low, _mm256_maddubs_epi16(weights.low, values.low))),
+          in_order(_mm256_add_epi16(words.high, _mm256_maddubs_epi16(weights.high, values.high)))};
+}
+inline I32 add_pairs(I32 sum, I32 words, int16_t factor) {
+  return {add_pairs(sum.low, words.low, factor), add_pairs(sum.high, words.high, factor)};
+}
 inline I32 dot4(I32 sum, I32 weights, I32 values) {
-  return {dot4(sum.low, weights.low, values.low), dot4(sum.high, weights.high, values.high)};
+  return {add_pairs(sum.low, _mm256_maddubs_epi16(weights.low, values.low), 1),
+          add_pairs(sum.high, _mm256_maddubs_epi16(weights.high, values.high), 1)};
 }
 
 }  // namespace

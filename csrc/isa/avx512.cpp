@@ -4,11 +4,24 @@
 namespace rorqual {
 namespace {
 
+constexpr bool kSumsInWords = true;
+
+// Without this the compiler regroups a block's additions and runs out of registers.
+inline I32 in_order(__m512i sum) {
+  asm("" : "+v"(sum));
+  return {sum};
+}
+inline I32 pair_products(I32 weights, I32 values) {
+  return {_mm512_maddubs_epi16(weights.v, values.v)};
+}
+inline I32 add_pair_products(I32 words, I32 weights, I32 values) {
+  return in_order(_mm512_add_epi16(words.v, pair_products(weights, values).v));
+}
+inline I32 add_pairs(I32 sum, I32 words, int16_t factor) {
+  return in_order(_mm512_add_epi32(sum.v, _mm512_madd_epi16(words.v, _mm512_set1_epi16(factor))));
+}
 inline I32 dot4(I32 sum, I32 weights, I32 values) {
-  const __m512i pairs = _mm512_maddubs_epi16(weights.v, values.v);
-  __m512i total = _mm512_add_epi32(sum.v, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-  asm("" : "+v"(total));  // Or the compiler regroups a block's additions and runs out of registers.
-  return {total};
+  return add_pairs(sum, pair_products(weights, values), 1);
 }
 
 }  // namespace

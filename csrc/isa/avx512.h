@@ -1,4 +1,4 @@
-// What the two AVX-512 variants share: all but dot4. portable.cpp defines the operations.
+// What the two AVX-512 variants share: all but dot products. portable.cpp defines the operations.
 #pragma once
 
 #include <immintrin.h>
@@ -60,6 +60,7 @@ inline F32 swap(F32 x) {
 inline I32 splat(int32_t x) { return {_mm512_set1_epi32(x)}; }
 inline I32 load(const int32_t* p) { return {_mm512_loadu_si512(p)}; }
 inline I32 load(const int8_t* p) { return {_mm512_cvtepi8_epi32(load_bytes(p))}; }
+inline I32 load(const uint8_t* p) { return {_mm512_cvtepu8_epi32(load_bytes(p))}; }
 inline void store(int8_t* p, I32 x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(x.v));
 }
@@ -90,6 +91,9 @@ inline I32 splat_quad(const int8_t* p) {
 }
 inline I32 look_up(const int8_t* table, I32 bytes) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bytes(table)), bytes.v)};
+}
+inline I32 gather(const uint32_t* table, const auto* indices) {
+  return {_mm512_i32gather_epi32(load(indices).v, table, sizeof *table)};
 }
 inline I32 dot_start(int32_t offset) { return splat(offset); }
 inline I32 dot_weights(I32 bytes) { return bytes; }

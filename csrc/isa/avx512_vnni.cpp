@@ -4,6 +4,8 @@
 namespace rorqual {
 namespace {
 
+constexpr bool kSumsInWords = false;
+
 inline I32 dot4(I32 sum, I32 weights, I32 values) {
   // In a loop, GCC 12 copies the sum before and after every _mm512_dpbusd_epi32.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.v) : "v"(weights.v), "v"(values.v));

@@ -11,6 +11,7 @@ namespace {
 constexpr int kDotVectors = 4, kDotRows = 4, kMostDotRows = 4;
 constexpr int kFloatVectors = 5, kFloatRows = 5;
 constexpr int kRegisterBytes = 16;
+constexpr bool kSumsInWords = false;
 
 struct F32 {
   float32x4_t q[4];
@@ -67,10 +68,14 @@ inline F32 swap(F32 x) {
 
 inline I32 splat(int32_t x) { return EACH(I32, vdupq_n_s32(x)); }
 inline I32 load(const int32_t* p) { return EACH(I32, vld1q_s32(p + 4 * i)); }
-inline I32 load(const int8_t* p) {
-  const int16x8_t low = vmovl_s8(vld1_s8(p)), high = vmovl_s8(vld1_s8(p + 8));
+inline I32 widen(int16x8_t low, int16x8_t high) {
   return {{vmovl_s16(vget_low_s16(low)), vmovl_high_s16(low), vmovl_s16(vget_low_s16(high)),
            vmovl_high_s16(high)}};
+}
+inline I32 load(const int8_t* p) { return widen(vmovl_s8(vld1_s8(p)), vmovl_s8(vld1_s8(p + 8))); }
+inline I32 load(const uint8_t* p) {
+  const auto words = [](const uint8_t* p) { return vreinterpretq_s16_u16(vmovl_u8(vld1_u8(p))); };
+  return widen(words(p), words(p + 8));
 }
 inline void store(int8_t* p, I32 x) {
   const auto words = [&](int i) { return vqmovn_high_s32(vqmovn_s32(x.q[i]), x.q[i + 1]); };
@@ -118,6 +123,11 @@ inline I32 splat_quad(const int8_t* p) {
 inline I32 look_up(const int8_t* table, I32 bytes) {
   const int8x16_t entries = vld1q_s8(table);
   return EACH(I32, vreinterpretq_s32_s8(vqtbl1q_s8(entries, vreinterpretq_u8_s32(bytes.q[i]))));
+}
+inline I32 gather(const uint32_t* table, const auto* indices) {
+  uint32_t entries[kLanes];
+  for (int i = 0; i < kLanes; ++i) entries[i] = table[indices[i]];
+  return load_quads(entries);
 }
 // Both sides of this product are signed, so the weights are centred and no offset is needed.
 inline I32 dot_start(int32_t) { return splat(0); }

@@ -15,6 +15,10 @@ namespace {
 constexpr int kDotVectors = 2, kDotRows = 1, kMostDotRows = 1;
 constexpr int kFloatVectors = 2, kFloatRows = 1;
 constexpr int kRegisterBytes = 16;
+// Where a dot product takes two multiplications, the first one's 16-bit results can be added up
+// before the second, if the weights are short enough. Such an instruction set has three more
+// operations: `pair_products`, `add_pair_products` and `add_pairs`.
+constexpr bool kSumsInWords = false;
 
 struct F32 {
   float lane[kLanes];
@@ -74,6 +78,7 @@ F32 swap(F32 x) {
 I32 splat(int32_t x) { return EACH(I32, x); }
 I32 load(const int32_t* p) { return EACH(I32, p[i]); }
 I32 load(const int8_t* p) { return EACH(I32, p[i]); }
+I32 load(const uint8_t* p) { return EACH(I32, p[i]); }
 void store(int8_t* p, I32 x) {
   for (int i = 0; i < kLanes; ++i) p[i] = std::clamp(int32_t(x.lane[i]), -128, 127);
 }
@@ -117,6 +122,7 @@ I32 look_up(const int8_t* table, I32 bytes) {
   for (int8_t& byte : each) byte = table[byte];
   return load_quads(each);
 }
+I32 gather(const uint32_t* table, const auto* indices) { return EACH(I32, table[indices[i]]); }
 // Together these three give the sum of (weight - 128) * value over a lane's quads. Here the weights
 // stay unsigned and the values' offset centres them; an instruction set may centre them itself.
 I32 dot_start(int32_t offset) { return splat(offset); }

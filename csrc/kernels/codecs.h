@@ -1,10 +1,10 @@
 // One view of every integer format, so that all share an inner loop. A codec shows one block of a
-// panel as unsigned bytes and float scales:
+// panel as unsigned codes of kBits bits, and float scales. With a code at the top of its byte,
 //
 //   weight = scale * (byte - 128), or with kHasMin, scale * byte - min.
 //
-// Short codes move to the top of their byte and the scale shrinks to match, which is exact.
-// A block has kParts scales for each output, each for an equal share of its quads.
+// So a short code's scale shrinks to match, which is exact. A block has kParts scales for each
+// output, each for an equal share of its quads. `bytes` gives codes moved up by kShift bits.
 #pragma once
 
 #include "kernels/math.h"
@@ -17,153 +17,261 @@ template <int kFrom, int kTo, int kWidth>
 [[gnu::always_inline]] inline I32 move_bits(I32 x) {
   if constexpr (kFrom < kTo) x = shift_left<kTo - kFrom>(x);
   if constexpr (kFrom > kTo) x = shift_right<kFrom - kTo>(x);
-  return x & splat(int32_t((((1u << kWidth) - 1) << kTo) * 0x01010101u));
+  return kWidth == 8 ? x : x & splat(int32_t((((1u << kWidth) - 1) << kTo) * 0x01010101u));
 }
 
-template <int kQuad, int kBits>
-[[gnu::always_inline]] inline I32 top_aligned(const Codes<kBits>& codes, int half) {
-  const auto& vectors = codes.vectors[half];
-  if constexpr (kBits == 8) {
-    return load_quads(vectors[kQuad]);
+template <int kQuad, int kShift, int kFrom = 0, int kBits>
+[[gnu::always_inline]] inline I32 unpack(const Codes<kBits>& codes, int half) {
+  constexpr Field kField = field_of(kBits, kQuad, kFrom);
+  const I32 vector = load_quads(codes.vectors[half][kField.vector]);
+  const I32 bits = move_bits<kField.shift, kShift + kFrom, kField.width>(vector);
+  if constexpr (kFrom + kField.width == kBits) {
+    return bits;
   } else {
-    I32 bytes = move_bits<kQuad % 2 ? 0 : 4, 4, 4>(load_quads(vectors[kQuad / 2]));
-    if constexpr (constexpr int kRest = kBits - 4, kAt = kQuad * kRest; kRest > 0) {
-      bytes = bytes ^ move_bits<kAt % 8, 4 - kRest, kRest>(load_quads(vectors[4 + kAt / 8]));
-    }
-    return bytes;
+    return bits ^ unpack<kQuad, kShift, kFrom + kField.width>(codes, half);
   }
 }
 
-template <int kBits>
-inline F32 shrunk(const Half* scales) {
-  return kBits == 8 ? load(scales) : load(scales) * splat(1.0f / (256 >> kBits));
-}
-
-template <int kCodeBits>
-struct Scaled {
-  static constexpr int kBits = kCodeBits, kParts = 1;
-  static constexpr bool kHasMin = false;
-  static constexpr size_t kBytes = sizeof(ScaledBlock<kBits>);  // For a block, on average.
-
-  Scaled(const void* panel, int b) : block(static_cast<const ScaledBlock<kBits>*>(panel)[b]) {}
-  template <int kQuad>
-  [[gnu::always_inline]] I32 bytes(int half) const {
-    return top_aligned<kQuad>(block.codes, half);
-  }
-  F32 scale(int half, int) const { return shrunk<kBits>(block.scales + half * kLanes); }
-
-  const ScaledBlock<kBits>& block;
-};
-
-// Four-bit codes that stand for the entries of a table.
-template <class Block, const int8_t (&kEntries)[16]>
-struct LookedUp {
-  static constexpr int kBits = 4, kParts = 1;
-  static constexpr bool kHasMin = false;
-  static constexpr size_t kBytes = sizeof(Block);
-
+// The codes of kBits bits for the signed levels that some nibbles stand for.
+template <const int8_t (&kEntries)[16], int kBits, int kShift>
+[[gnu::always_inline]] inline I32 levels_of(I32 nibbles) {
   struct Table {
     int8_t bytes[16];
   };
   static constexpr Table kTable = [] {
     Table table;
-    for (int i = 0; i < 16; ++i) table.bytes[i] = kEntries[i] + 128;
+    for (int i = 0; i < 16; ++i) table.bytes[i] = (kEntries[i] + (1 << (kBits - 1))) << kShift;
     return table;
   }();
+  return look_up(kTable.bytes, nibbles);
+}
 
-  LookedUp(const void* panel, int b) : block(static_cast<const Block*>(panel)[b]) {}
-  template <int kQuad>
+// One half's share of an array with a value for each output.
+template <class T>
+[[gnu::always_inline]] inline auto lanes(const T (&values)[kPanel], int half) {
+  return load(values + half * kLanes);
+}
+
+// Up to so many rows, a codec is read directly. For more, its blocks are unpacked first. Each
+// number of rows is a tile to compile, so only the formats that most files hold get many.
+constexpr int kFewRows = kMostDotRows > 1 ? 2 : 0, kManyRows = kFewRows * kMostDotRows;
+constexpr int kAnyRows = 1 << 30;
+
+// What all codecs share: block b of a panel, which lies in `unit` at `index`.
+template <class Unit, int kCodeBits, int kScaleParts = 1, bool kWithMin = false>
+struct View {
+  static constexpr int kBits = kCodeBits, kParts = kScaleParts;
+  static constexpr bool kHasMin = kWithMin;
+  static constexpr size_t kBytes = sizeof(Unit) / Unit::kBlocks;  // For a block, on average.
+  static constexpr int kDirectRows = kFewRows;
+
+  View(const void* panel, unsigned b)
+      : unit(static_cast<const Unit*>(panel)[b / Unit::kBlocks]), index(b % Unit::kBlocks) {}
+  static F32 shrunk(F32 scales, float factor = 1) {
+    return kBits == 8 && factor == 1 ? scales : scales * splat(factor / (256 >> kBits));
+  }
+  auto& block() const {
+    if constexpr (requires { unit.blocks; }) {
+      return unit.blocks[index];
+    } else {
+      return unit;
+    }
+  }
+  template <int kQuad, int kShift>
   [[gnu::always_inline]] I32 bytes(int half) const {
-    const I32 codes = load_quads(block.codes.vectors[half][kQuad / 2]);
-    return look_up(kTable.bytes, move_bits<kQuad % 2 ? 0 : 4, 0, 4>(codes));
+    return unpack<kQuad, kShift>(block().codes, half);
   }
 
-  const Block& block;
+  const Unit& unit;
+  const unsigned index;
 };
 
-struct Tabled : LookedUp<ScaledBlock<4>, kLevels> {
-  using LookedUp::LookedUp;
-  F32 scale(int half, int) const { return load(block.scales + half * kLanes); }
-};
+// A view of four-bit codes that stand for the entries of a table.
+template <class Unit, const int8_t (&kEntries)[16], int kBits, int kParts = 1>
+struct TableView : View<Unit, kBits, kParts> {
+  static constexpr int kDirectRows = kParts == 1 ? kManyRows : kFewRows;
 
-struct Microscaled : LookedUp<Mxfp4Block, kFp4Levels> {
-  using LookedUp::LookedUp;
-  F32 scale(int half, int) const {
-    const I32 exponents = shift_left<23>(load(block.exponents + half * kLanes));
-    return abs(from_bits(exponents)) * splat(0.5f);
-  }
-};
-
-template <class Group, int kCodeBits>
-struct Grouped {
-  static constexpr int kBits = kCodeBits;
-  static constexpr unsigned kBlocks = kGroup / kBlock;
-  static constexpr size_t kBytes = sizeof(Group) / kBlocks;
-
-  Grouped(const void* panel, unsigned b)
-      : group(static_cast<const Group*>(panel)[b / kBlocks]), block(group.blocks[b % kBlocks]) {}
-  template <int kQuad>
+  using TableView::View::View;
+  template <int kQuad, int kShift>
   [[gnu::always_inline]] I32 bytes(int half) const {
-    return top_aligned<kQuad>(block.codes, half);
+    return levels_of<kEntries, kBits, kShift>(unpack<kQuad, 0>(this->block().codes, half));
   }
-  F32 scale_by(const int8_t* steps, int half) const {
-    return shrunk<kBits>(group.scales + half * kLanes) * to_float(load(steps + half * kLanes));
-  }
+};
 
-  const Group& group;
-  decltype(group.blocks[0]) block;
+template <class Unit>
+struct Codec;
+
+template <int kBits>
+struct Codec<ScaledBlock<kBits>> : View<ScaledBlock<kBits>, kBits> {
+  static constexpr int kDirectRows = kBits == 8 ? kAnyRows : kBits == 5 ? kFewRows : kManyRows;
+
+  using Codec::View::View;
+  F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
 };
 
 template <int kBits>
-struct Shifted : Grouped<ShiftedGroup<kBits>, kBits> {
-  static constexpr int kParts = 1;
-  static constexpr bool kHasMin = true;
+struct Codec<OffsetBlock<kBits>> : View<OffsetBlock<kBits>, kBits, 1, true> {
+  using Codec::View::View;
+  F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
+  F32 min(int half, int) const { return lanes(this->unit.mins, half); }
+};
 
-  using Shifted::Grouped::Grouped;
-  F32 scale(int half, int) const { return this->scale_by(this->block.scales, half); }
-  F32 min(int half) const {
-    return load(this->group.mins + half * kLanes) *
-           to_float(load(this->block.mins + half * kLanes));
+template <>
+struct Codec<TableBlock> : TableView<TableBlock, kLevels, 8> {
+  using TableView::TableView;
+  F32 scale(int half, int) const { return lanes(unit.scales, half); }
+};
+
+template <>
+struct Codec<TableGroup> : TableView<TableGroup, kLevels, 8> {
+  using TableView::TableView;
+  F32 scale(int half, int) const {
+    return lanes(unit.scales, half) * to_float(lanes(block().steps, half));
   }
 };
 
-struct Split : Grouped<SplitGroup, 6> {
-  static constexpr int kParts = 2;
-  static constexpr bool kHasMin = false;
+template <>
+struct Codec<Mxfp4Block> : TableView<Mxfp4Block, kFp4Levels, 5> {
+  using TableView::TableView;
+  F32 scale(int half, int) const {
+    return shrunk(from_bits(shift_left<23>(lanes(unit.exponents, half))), 0.5f);
+  }
+};
 
-  using Grouped::Grouped;
-  F32 scale(int half, int part) const { return scale_by(block.scales[part], half); }
+template <>
+struct Codec<Nvfp4Block> : TableView<Nvfp4Block, kFp4Levels, 5, 2> {
+  using TableView::TableView;
+  F32 scale(int half, int part) const {
+    const F32 normal = from_bits(shift_left<20>(lanes(unit.e4m3[part], half)) + splat(120 << 23));
+    return shrunk(min(normal, fma(normal, splat(2.0f), splat(-0x1p-6f))), 0.5f);  // Or subnormal.
+  }
+};
+
+template <int kBits>
+struct Codec<ShiftedGroup<kBits>> : View<ShiftedGroup<kBits>, kBits, 1, true> {
+  static constexpr int kDirectRows = kBits == 4 ? kManyRows : kFewRows;
+
+  using Codec::View::View;
+  F32 scale(int half, int) const {
+    return this->shrunk(lanes(this->unit.scales, half)) *
+           to_float(lanes(this->block().steps, half));
+  }
+  F32 min(int half, int) const {
+    return lanes(this->unit.mins, half) * to_float(lanes(this->block().shifts, half));
+  }
+};
+
+template <int kBits>
+struct Codec<SplitGroup<kBits>> : View<SplitGroup<kBits>, kBits, 2> {
+  static constexpr int kDirectRows = kBits == 6 ? kManyRows : kFewRows;
+
+  using Codec::View::View;
+  F32 scale(int half, int part) const {
+    const F32 steps = to_float(lanes(this->block().steps[part], half));
+    return this->shrunk(lanes(this->unit.scales, half)) * steps;
+  }
+};
+
+template <>
+struct Codec<ShiftedSplitGroup> : View<ShiftedSplitGroup, 2, 2, true> {
+  using View::View;
+  F32 scale(int half, int part) const {
+    const I32 steps = lanes(block().steps[part], half) & splat(15);
+    return shrunk(lanes(unit.scales, half)) * to_float(steps);
+  }
+  F32 min(int half, int part) const {
+    return lanes(unit.mins, half) * to_float(shift_right<4>(lanes(block().steps[part], half)));
+  }
+};
+
+template <int kBits, int kBlocks, class Scale>
+struct Codec<ZeroPointGroup<kBits, kBlocks, Scale>>
+    : View<ZeroPointGroup<kBits, kBlocks, Scale>, kBits, 1, true> {
+  using Codec::View::View;
+  F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
+  F32 min(int half, int) const {
+    return lanes(this->unit.scales, half) * to_float(lanes(this->unit.zeros, half));
+  }
+};
+
+// The rare formats of about two bits.
+template <class Unit>
+struct ShortView : View<Unit, 2> {
+  static constexpr int kDirectRows = lesser(1, kFewRows);
+
+  using ShortView::View::View;
+  F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
+};
+
+template <int kBlocks>
+struct Codec<TwoBitGroup<kBlocks>> : ShortView<TwoBitGroup<kBlocks>> {
+  using Codec::ShortView::ShortView;
+};
+
+template <>
+struct Codec<SignGroup> : ShortView<SignGroup> {
+  using ShortView::ShortView;
+  template <int kQuad, int kShift>
+  [[gnu::always_inline]] I32 bytes(int half) const {
+    return unpack<kQuad, kShift + 1>(block().codes, half) ^ splat(0x01010101 << kShift);
+  }
+};
+
+template <>
+struct Codec<TernaryGroup> : ShortView<TernaryGroup> {
+  using ShortView::ShortView;
+  template <int kQuad, int kShift>
+  [[gnu::always_inline]] I32 bytes(int half) const {
+    static constexpr int32_t kPowers[] = {1, 3, 9, 27, 81};
+    // The first 8 vectors hold 40 quads, the next 4 hold 20, and the last holds 4.
+    const unsigned quad = index * kQuads + kQuad;
+    const unsigned vector = quad < 40 ? kQuad : quad < 60 ? 8 + kQuad % 4 : 12;
+    const I32 power = splat(kPowers[quad < 40 ? index : quad < 60 ? quad / 4 - 10 : kQuad % 4]);
+    const I32 fractions = load_quads(unit.vectors[half][vector]), even = splat(0x00ff00ff);
+    const auto digits = [&](I32 x) {  // They come out in the odd bytes.
+      x = ((x & even) * power) & even;
+      return (x + x + x) & splat(0x03000300);
+    };
+    const I32 all = shift_right<8>(digits(fractions)) ^ digits(shift_right<8>(fractions));
+    return shift_left<kShift>(all ^ splat(0x03030303));
+  }
 };
 
 // What another codec shows, written out, so that many rows pay for its unpacking once.
-template <int kScaleParts, bool kWithMin>
+template <int kCodeBits, int kScaleParts, bool kWithMin>
 struct Unpacked {
-  static constexpr int kBits = 8, kParts = kScaleParts;
+  static constexpr int kBits = kCodeBits, kParts = kScaleParts, kDirectRows = kAnyRows;
   static constexpr bool kHasMin = kWithMin;
+  static constexpr size_t kBytes = sizeof(ScaledBlock<4>);  // About what it stands for.
 
   struct alignas(kLine) Block {
     template <class Codec>
     void fill(const Codec& from) {
+#pragma GCC unroll 1
       for (int half = 0; half < kHalves; ++half) {
-        unrolled<kQuads>([&]<int kQuad>() {
-          store_quads(codes.vectors[half][kQuad], from.template bytes<kQuad>(half));
+        unrolled<kQuads>([&]<int kQuad>() __attribute__((always_inline)) {
+          const I32 bytes = from.template bytes<kQuad, kBits - Codec::kBits>(half);
+          store_quads(codes.vectors[half][kQuad], bytes);
         });
-        for (int p = 0; p < kParts; ++p) store(floats[p] + half * kLanes, from.scale(half, p));
-        if constexpr (kHasMin) store(floats[kParts] + half * kLanes, from.min(half));
+        for (int p = 0; p < kParts; ++p) {
+          store(floats[p] + half * kLanes, from.scale(half, p));
+          if constexpr (kHasMin) store(floats[kParts + p] + half * kLanes, from.min(half, p));
+        }
       }
     }
 
     Codes<8> codes;
-    float floats[kParts + kHasMin][kPanel];
+    float floats[kParts * (1 + kHasMin)][kPanel];
   };
 
   Unpacked(const void* blocks, int b) : block(static_cast<const Block*>(blocks)[b]) {}
-  template <int kQuad>
+  template <int kQuad, int kShift>
   [[gnu::always_inline]] I32 bytes(int half) const {
-    return top_aligned<kQuad>(block.codes, half);
+    static_assert(kShift == 0);
+    return unpack<kQuad, 0>(block.codes, half);
   }
-  F32 scale(int half, int part) const { return load(block.floats[part] + half * kLanes); }
-  F32 min(int half) const { return load(block.floats[kParts] + half * kLanes); }
+  F32 scale(int half, int part) const { return lanes(block.floats[part], half); }
+  F32 min(int half, int part) const { return lanes(block.floats[kParts + part], half); }
 
   const Block& block;
 };
@@ -208,24 +316,23 @@ struct alignas(kLine) WideFp8 {
   float scale;
 };
 
+inline const float* row_scales(Format format, const void* panel, int inputs) {
+  const size_t block = format == Format::kNvfp4 ? sizeof(Nvfp4Block) : sizeof(Fp8Block);
+  return static_cast<const float*>(panel) + inputs / kBlock * block / sizeof(float);
+}
+
 // Calls integers.operator()<Codec>(), floats.operator()<Codec>() or fp8(), as the format requires.
 template <class Integers, class Floats, class Fp8>
 void with_format(Format format, Integers&& integers, Floats&& floats, Fp8&& fp8) {
-  switch (format) {
-    case Format::kF32: return floats.template operator()<Plain<float>>();
-    case Format::kF16: return floats.template operator()<Plain<Half>>();
-    case Format::kBF16: return floats.template operator()<Plain<BFloat>>();
-    case Format::kFp8: return fp8();
-    case Format::kQ8: return integers.template operator()<Scaled<8>>();
-    case Format::kQ6: return integers.template operator()<Scaled<6>>();
-    case Format::kQ5: return integers.template operator()<Scaled<5>>();
-    case Format::kQ4: return integers.template operator()<Scaled<4>>();
-    case Format::kQ4Table: return integers.template operator()<Tabled>();
-    case Format::kMxfp4: return integers.template operator()<Microscaled>();
-    case Format::kQ4K: return integers.template operator()<Shifted<4>>();
-    case Format::kQ5K: return integers.template operator()<Shifted<5>>();
-    case Format::kQ6K: return integers.template operator()<Split>();
-  }
+  with_unit(format, [&]<class Unit>() {
+    if constexpr (requires { typename Unit::Element; }) {
+      floats.template operator()<Plain<typename Unit::Element>>();
+    } else if constexpr (requires { Unit::pairs; }) {
+      fp8();
+    } else {
+      integers.template operator()<Codec<Unit>>();
+    }
+  });
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The vector kernels. Every instruction set has one table, and all tables give the same bits.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/panels.h"
 
 namespace rorqual {
 

@@ -13,9 +13,10 @@ constexpr size_t kStretchBytes = kStretch * sizeof(ScaledBlock<8>);
 // These two give `multiply_panels` one view of all formats, in blocks of kBlock inputs.
 template <class Codec>
 struct IntegerBlocks {
-  static constexpr int kBestRows = kDotRows, kMostRows = kMostDotRows;
+  static constexpr int kMostRows = lesser(kMostDotRows, Codec::kDirectRows);
+  static constexpr int kBestRows = lesser(kDotRows, kMostRows);
   static constexpr size_t kBytes = Codec::kBytes;
-  static constexpr int kPrefetches = kHalves * (Codec::kBits + 1);
+  static constexpr int kPrefetches = kHalves * kBlockLines<Codec>;
 
   template <int kRows>
   [[gnu::noinline]] static void add(const void* panel, int first, int count,
@@ -93,18 +94,18 @@ void multiply_panels(const PanelProduct& p) {
 
 template <class Codec>
 void multiply_integers(const PanelProduct& p) {
-  if constexpr (Codec::kBits < 8) {
-    if (p.count > 2 * kMostDotRows) {
-      using Bytes = Unpacked<Codec::kParts, Codec::kHasMin>;
-      typename Bytes::Block blocks[kStretch];
-      return for_stretches(p, Codec::kBytes, [&](int i, int first, int count, uintptr_t next) {
-        for (int b = 0; b < count; ++b) blocks[b].fill(Codec(p.panels[i], first + b));
-        add_stretch<IntegerBlocks<Bytes>>(p, blocks, 0, count, first, p.out[i], next,
-                                          Codec::kBytes);
-      });
-    }
+  if constexpr (Codec::kDirectRows > 0) {
+    if (p.count <= Codec::kDirectRows) return multiply_panels<IntegerBlocks<Codec>>(p);
   }
-  multiply_panels<IntegerBlocks<Codec>>(p);
+  // Codes any shorter would gain nothing, and would take tiles of their own to compile.
+  constexpr int kLeast = !kSumsInWords ? 8 : Codec::kParts == 1 ? 5 : 6;
+  using Bytes =
+      Unpacked < kLeast<Codec::kBits ? Codec::kBits : kLeast, Codec::kParts, Codec::kHasMin>;
+  typename Bytes::Block blocks[kStretch];
+  for_stretches(p, Codec::kBytes, [&](int i, int first, int count, uintptr_t next) {
+    for (int b = 0; b < count; ++b) blocks[b].fill(Codec(p.panels[i], first + b));
+    add_stretch<IntegerBlocks<Bytes>>(p, blocks, 0, count, first, p.out[i], next, Codec::kBytes);
+  });
 }
 
 }  // namespace

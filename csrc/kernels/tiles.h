@@ -2,7 +2,7 @@
 // the tile, so a token's result never depends on the rest of the batch.
 #pragma once
 
-#include "kernels/codecs.h"
+#include "kernels/codebooks.h"
 
 namespace rorqual {
 namespace {
@@ -42,31 +42,52 @@ struct Sums {
   F32 at[kRows][kWide];
 };
 
-// Adds one block of weights times block b of each row. It prefetches Codec::kBits + 1 times for
-// each vector of outputs.
+// The bits that a codec's codes leave free at the top of their bytes, for the tiles. With n of
+// them, 2^n quads' products can be added in 16 bits.
+template <class Codec>
+constexpr int kHeadroom = kSumsInWords ? 8 - Codec::kBits : 0;
+
+// How often `add_block` prefetches for each vector of outputs: once for a line of the cache.
+template <class Codec>
+constexpr int kBlockLines = lesser(kQuads + 1, (Codec::kBytes / kHalves + kLine - 1) / kLine);
+
+// Adds step kStep, of kSteps, to a dot product with codes that are kRoom bits short of the top.
+template <int kRoom, int kStep, int kSteps, class Vector>
+[[gnu::always_inline]] inline void add_quad(Vector& dot, Vector& words, Vector codes, Vector x) {
+  if constexpr (constexpr int kRun = lesser(1 << kRoom, kSteps); kRoom == 0) {
+    dot = dot4(dot, codes, x);
+  } else {
+    words = kStep % kRun ? add_pair_products(words, codes, x) : pair_products(codes, x);
+    if constexpr ((kStep + 1) % kRun == 0) dot = add_pairs(dot, words, 1 << kRoom);
+  }
+}
+
+// Adds one block of weights times block b of each row.
 template <class Codec, int kRows, int kWide>
 [[gnu::always_inline]] inline void add_block(const Codec& w, int half,
                                              const ActivationBlock* const (&rows)[kRows], int b,
                                              Sums<kRows, kWide>& sums, Prefetcher& prefetcher) {
-  constexpr int kPartQuads = kQuads / Codec::kParts;
+  constexpr int kPartQuads = kQuads / Codec::kParts, kRoom = kHeadroom<Codec>;
   for (int h = 0; h < kWide; ++h) prefetcher.advance();
   unrolled<Codec::kParts>([&]<int kPart>() __attribute__((always_inline)) {
-    I32 dot[kRows][kWide];
-    sums.each([&](int r, int h) {
-      dot[r][h] =
-          dot_start(Codec::kParts == 1 ? rows[r][b].offset : rows[r][b].part_offsets[kPart]);
-    });
+    const auto offset = [&](int r) {
+      return Codec::kParts == 1 ? rows[r][b].offset : rows[r][b].part_offsets[kPart];
+    };
+    I32 dot[kRows][kWide], words[kRows][kWide];
     unrolled<kPartQuads>([&]<int kStep>() __attribute__((always_inline)) {
       constexpr int kQuad = kPart * kPartQuads + kStep;
       I32 weights[kWide];
       for (int h = 0; h < kWide; ++h) {
-        weights[h] = dot_weights(w.template bytes<kQuad>(half + h));
-        if (kQuad < Codec::kBits) prefetcher.advance();
+        weights[h] = dot_weights(w.template bytes<kQuad, 8 - Codec::kBits - kRoom>(half + h));
+        if (kQuad + 1 < kBlockLines<Codec>) prefetcher.advance();
       }
 #pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) {
         const I32 values = splat_quad(rows[r][b].values + 4 * kQuad);
-        for (int h = 0; h < kWide; ++h) dot[r][h] = dot4(dot[r][h], weights[h], values);
+        for (int h = 0; h < kWide; ++h) {
+          if (kStep + 1 == lesser(1 << kRoom, kPartQuads)) dot[r][h] = dot_start(offset(r));
+          add_quad<kRoom, kStep, kPartQuads>(dot[r][h], words[r][h], weights[h], values);
+        }
       }
     });
 
@@ -74,12 +95,13 @@ template <class Codec, int kRows, int kWide>
     [[maybe_unused]] F32 shift[kWide];  // What each unit of a row's offset adds.
     for (int h = 0; h < kWide; ++h) {
       scale[h] = w.scale(half + h, kPart);
-      if constexpr (Codec::kHasMin) shift[h] = w.min(half + h) * splat(1.0f / 128) - scale[h];
+      if constexpr (Codec::kHasMin)
+        shift[h] = w.min(half + h, kPart) * splat(1.0f / 128) - scale[h];
     }
     sums.each([&](int r, int h) __attribute__((always_inline)) {
       F32 product = to_float(dot[r][h]) * scale[h];
       if constexpr (Codec::kHasMin) {
-        product = fma(to_float(splat(rows[r][b].offset)), shift[h], product);
+        product = fma(to_float(splat(offset(r))), shift[h], product);
       }
       sums.at[r][h] = fma(product, splat(rows[r][b].scale), sums.at[r][h]);
     });

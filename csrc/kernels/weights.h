@@ -1,7 +1,7 @@
 // Quantising float panels, and reading single rows back out of any panel.
 #pragma once
 
-#include "kernels/codecs.h"
+#include "kernels/codebooks.h"
 
 namespace rorqual {
 namespace {
@@ -124,15 +124,16 @@ void read_output(Format format, const void* panel, int inputs, int output, float
                  float* out) {
   const int half = output / kLanes, lane = output % kLanes;
   const auto integers = [&]<class Codec>() {
-    typename Unpacked<Codec::kParts, Codec::kHasMin>::Block block;
+    typename Unpacked<8, Codec::kParts, Codec::kHasMin>::Block block;
     for (int k = 0; k < inputs; ++k) {
       if (k % kBlock == 0) block.fill(Codec(panel, k / kBlock));
       const int byte = block.codes.vectors[half][k % kBlock / 4][4 * lane + k % 4];
-      const float step = block.floats[k % kBlock * Codec::kParts / kBlock][output];
+      const int part = k % kBlock * Codec::kParts / kBlock;
+      const float step = block.floats[part][output];
       if constexpr (Codec::kHasMin) {
-        out[k] = (step * byte - block.floats[Codec::kParts][output]) * scale;
+        out[k] = step * byte - block.floats[Codec::kParts + part][output];
       } else {
-        out[k] = step * (byte - 128) * scale;
+        out[k] = step * (byte - 128);
       }
     }
   };
@@ -142,15 +143,17 @@ void read_output(Format format, const void* panel, int inputs, int output, float
     return lanes[lane];
   };
   const auto floats = [&]<class Codec>() {
-    for (int k = 0; k < inputs; ++k) out[k] = pick(Codec::at(panel, 0)(k, half * kLanes)) * scale;
+    for (int k = 0; k < inputs; ++k) out[k] = pick(Codec::at(panel, 0)(k, half * kLanes));
   };
   with_format(format, integers, floats, [&] {
     WideFp8 wide;
     for (int k = 0; k < inputs; ++k) {
       if (k % kBlock == 0) wide.fill(static_cast<const Fp8Block*>(panel)[k / kBlock]);
-      out[k] = pick(wide.from(0)(k % kBlock, half * kLanes)) * wide.scale * scale;
+      out[k] = pick(wide.from(0)(k % kBlock, half * kLanes)) * wide.scale;
     }
   });
+  const float own = has_row_scales(format) ? row_scales(format, panel, inputs)[output] : 1;
+  for (int k = 0; k < inputs; ++k) out[k] = out[k] * own * scale;
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "runtime/memory.h"
 
+#include "runtime/packing.h"
+
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -67,8 +69,10 @@ Matrix::Matrix(std::shared_ptr<const std::byte> data, size_t bytes, std::vector<
       bias(std::move(bias)),
       data_(data) {
   require(this->formats.size() == size_t(panels()), "the formats do not fit the matrix");
-  for (Format format : this->formats)
+  for (Format format : this->formats) {
+    require(!lacks_codebook(format), "the format's codebook is not set");
     offsets_.push_back(offsets_.back() + panel_bytes(format, inputs));
+  }
   const size_t expert_bytes = offsets_.back();
   require(bytes % expert_bytes == 0 && bytes / expert_bytes == size_t(experts),
           "the matrix's data does not fit its shape");
@@ -79,27 +83,14 @@ Matrix::Matrix(std::shared_ptr<const std::byte> data, size_t bytes, std::vector<
 }
 
 size_t Matrix::panel_bytes(Format format, int inputs) {
-  const size_t depth = padded(checked(inputs));
-  const auto array_of = [depth](size_t bytes, size_t inputs_each) {
-    require(depth % inputs_each == 0, "the inputs do not fill the format's groups");
-    return depth / inputs_each * bytes;
-  };
-  switch (format) {
-    case Format::kF32: return array_of(kPanel * sizeof(float), 1);
-    case Format::kF16:
-    case Format::kBF16: return array_of(kPanel * sizeof(Half), 1);
-    case Format::kFp8: return array_of(sizeof(Fp8Block), kBlock);
-    case Format::kQ8: return array_of(sizeof(ScaledBlock<8>), kBlock);
-    case Format::kQ6: return array_of(sizeof(ScaledBlock<6>), kBlock);
-    case Format::kQ5: return array_of(sizeof(ScaledBlock<5>), kBlock);
-    case Format::kQ4:
-    case Format::kQ4Table: return array_of(sizeof(ScaledBlock<4>), kBlock);
-    case Format::kMxfp4: return array_of(sizeof(Mxfp4Block), kBlock);
-    case Format::kQ4K: return array_of(sizeof(ShiftedGroup<4>), kGroup);
-    case Format::kQ5K: return array_of(sizeof(ShiftedGroup<5>), kGroup);
-    case Format::kQ6K: return array_of(sizeof(SplitGroup), kGroup);
-  }
-  throw std::invalid_argument("there is no such format");
+  const size_t blocks = padded(checked(inputs)) / kBlock;
+  size_t bytes = 0;
+  with_unit(format, [&]<class Unit>() {
+    require(blocks % Unit::kBlocks == 0, "the inputs do not fill the format's groups");
+    bytes = blocks / Unit::kBlocks * sizeof(Unit);
+  });
+  require(bytes > 0, "there is no such format");
+  return bytes + (has_row_scales(format) ? sizeof(float[kPanel]) : 0);
 }
 
 bool Matrix::accepts(const Rows& x, int copies) const {

@@ -8,6 +8,7 @@
 
 #include "isa/detect.h"
 #include "runtime/memory.h"
+#include "runtime/packing.h"
 
 namespace rorqual::check {
 
@@ -17,9 +18,6 @@ using Bytes = std::vector<std::byte>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr Format kFormats[] = {Format::kF32, Format::kF16, Format::kBF16, Format::kQ8};
-constexpr Format kShortFormats[] = {Format::kFp8, Format::kQ6,      Format::kQ5,
-                                    Format::kQ4,  Format::kQ4Table, Format::kMxfp4,
-                                    Format::kQ4K, Format::kQ5K,     Format::kQ6K};
 constexpr Activation kSilu, kGelu = {1.5957691f, 0.0713548f}, kClamped = {1.702f, 0, 7, 1};
 constexpr KvFormat kKvFormats[] = {KvFormat::kF16, KvFormat::kQ8};
 
@@ -91,8 +89,8 @@ inline const Kernels& portable() {
 
 // Float panels, [inputs][kPanel] each, in another format.
 Bytes pack(Format format, const Floats& weights);
-// Any codes, with finite scales.
-Bytes random_panels(Format format, int inputs, int count, Random& random);
+// Any blocks of that type whose weights are of a moderate size. Codebooks are random too.
+Bytes random_panels(const BlockType& type, int inputs, int count, Random& random);
 // Rounds as the cache does.
 std::vector<Half> narrow(const Kernels& k, const Floats& x);
 std::vector<ActivationBlock> quantize(const Kernels& k, const Floats& x);

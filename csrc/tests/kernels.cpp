@@ -25,30 +25,43 @@ Bytes pack(Format format, const Floats& weights) {
   return panel;
 }
 
-Bytes random_panels(Format format, int inputs, int count, Random& random) {
-  Bytes panels(count * Matrix::panel_bytes(format, inputs));
-  for (std::byte& byte : panels) byte = std::byte(random.below(256));
-  if (format == Format::kFp8) {
-    for (std::byte& byte : panels)
-      byte = (byte | std::byte(0x80)) == std::byte(0xff) ? std::byte(0) : byte;
-    for (size_t at = sizeof(Fp8Block::pairs); at < panels.size(); at += sizeof(Fp8Block)) {
-      std::memcpy(&panels[at], random.uniform(1, 0.01f).data(), sizeof(float));
+Bytes random_panels(const BlockType& type, int inputs, int count, Random& random) {
+  using Block = std::vector<uint8_t>;
+  const auto random_bytes = [&](int size, int end) {
+    Block bytes(size);
+    for (uint8_t& byte : bytes) byte = random.below(end);
+    return bytes;
+  };
+  const auto pack_from = [&](const std::vector<Block>& choices, int inputs, int count) {
+    const size_t size = Matrix::panel_bytes(type.format, inputs);
+    Bytes panels(count * size);
+    for (int i = 0; i < count; ++i) {
+      Block rows;
+      for (int b = 0; b < kPanel * inputs / type.weights; ++b) {
+        const Block& block = choices[random.below(choices.size())];
+        rows.insert(rows.end(), block.begin(), block.end());
+      }
+      type.pack(rows.data(), inputs / type.weights, &panels[i * size]);
     }
     return panels;
+  };
+  if (const int size = codebook_size(type.format)) {
+    Block numbers(size);
+    Random fixed;
+    for (uint8_t& number : numbers) number = fixed.below(8);
+    set_codebook(type.format, numbers);
   }
-  if (format == Format::kMxfp4) {
-    for (size_t at = sizeof(Codes<4>); at < panels.size(); at += sizeof(Mxfp4Block)) {
-      for (int i = 0; i < kPanel; ++i) panels[at + i] = std::byte(120 + random.below(12));
-    }
-    return panels;
+  std::vector<Block> sound;
+  while (sound.size() < 48) {
+    const Block block = random_bytes(type.bytes, 256);
+    Floats weights(type.weights);
+    portable().read_output(type.format, pack_from({block}, type.weights, 1).data(), type.weights, 0,
+                           1, weights.data());
+    float size = 0;
+    for (float weight : weights) size += std::abs(weight) / type.weights;
+    if (0.01f < size && size < 10) sound.push_back(block);
   }
-  const bool grouped = format >= Format::kQ4K;
-  const size_t unit = Matrix::panel_bytes(format, grouped ? kGroup : kBlock);
-  const size_t scales = sizeof(Half) * kPanel * (grouped && format != Format::kQ6K ? 2 : 1);
-  for (size_t at = grouped ? 0 : unit - scales; at < panels.size(); at += unit) {
-    for (size_t i = 1; i < scales; i += 2) panels[at + i] &= std::byte(0xaf);
-  }
-  return panels;
+  return pack_from(sound, inputs, count);
 }
 
 std::vector<Half> narrow(const Kernels& k, const Floats& x) {
@@ -135,8 +148,9 @@ void products(const Kernels& k, Random& random, Trace& trace) {
 // Several stretches, read directly and unpacked. A row must not depend on its company either.
 void short_products(const Kernels& k, Random& random, Trace& trace) {
   constexpr int kInputs = 3 * kGroup;
-  for (Format format : kShortFormats) {
-    const Bytes panels = random_panels(format, kInputs, 2, random);
+  for (const BlockType& type : block_types()) {
+    const Format format = type.format;
+    const Bytes panels = random_panels(type, kInputs, 2, random);
     const Floats x = random.uniform(19 * kInputs), all = multiply(k, format, panels, kInputs, x);
     trace.add(all);
     for (int count = 1; count <= 9; ++count) {
@@ -153,17 +167,20 @@ void short_products(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
-// Weights of 0 and 255 against pairs that round up to 128, or that cancel at full range.
+// The least and greatest codes against pairs that round up to 128, or that cancel at full range.
 void saturating_products(const Kernels& k, Random& random, Trace& trace) {
   constexpr float kPairs[][2] = {{63.5, 63.5}, {-63.5, -63.5}, {127, -127}, {-127, 127}, {127, 0}};
-  Bytes panel = pack(Format::kQ8, random.uniform(kBlock * kPanel));
-  for (size_t i = 0; i < sizeof(Codes<8>); ++i) {
-    panel[i] = std::byte(i / 4 % kLanes >> i % 4 & 1 ? 255 : 0);  // Each lane has its own pattern.
-  }
-  for (int count : row_counts()) {
-    Floats x(count * kBlock);
-    for (size_t i = 0; i < x.size(); ++i) x[i] = kPairs[(i / kBlock + count) % 5][i % 2];
-    trace.add(multiply(k, Format::kQ8, panel, kBlock, x));
+  const Bytes whole = pack(Format::kQ8, random.uniform(kBlock * kPanel));
+  for (Format format : {Format::kQ8, Format::kQ6, Format::kQ5}) {
+    Bytes panel(whole.end() - Matrix::panel_bytes(format, kBlock), whole.end());
+    for (size_t i = 0; i < panel.size() - sizeof(Half[kPanel]); ++i) {
+      panel[i] = std::byte(i / 4 % kLanes >> i % 4 & 1 ? 255 : 0);  // A pattern for each lane.
+    }
+    for (int count : row_counts()) {
+      Floats x(count * kBlock);
+      for (size_t i = 0; i < x.size(); ++i) x[i] = kPairs[(i / kBlock + count) % 5][i % 2];
+      trace.add(multiply(k, format, panel, kBlock, x));
+    }
   }
 }
 

@@ -107,7 +107,8 @@ void check_product(const Kernels& k, Format format, const Bytes& panel, int inpu
 
 void check_products(const Kernels& k, Random& random) {
   constexpr int kInputs = 5 * kBlock;
-  constexpr double kWeightErrors[] = {0, 0x1p-12, 0x1p-8, 0, 0.5 / 121};  // In the order of Format.
+  constexpr double kWeightErrors[] = {0, 0x1p-12, 0x1p-8,
+                                      0, 0,       0.5 / 121};  // In the order of Format.
   const Floats w = random.uniform(kInputs * kPanel);
   for (Format format : kFormats) {
     const Bytes panel = pack(format, w);
@@ -120,8 +121,8 @@ void check_products(const Kernels& k, Random& random) {
       }
     }
   }
-  for (Format format : kShortFormats) {
-    check_product(k, format, random_panels(format, 3 * kGroup, 1, random), 3 * kGroup, random);
+  for (const BlockType& type : block_types()) {
+    check_product(k, type.format, random_panels(type, 3 * kGroup, 1, random), 3 * kGroup, random);
   }
 }
 

@@ -198,10 +198,10 @@ def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cach
 # Machines share cached KV on the strength of the numerics id. Each row has a digest of the logits,
 # and the id. If a change moves either on purpose, raise KERNEL_VERSION and replace the table.
 PINNED = {
-    (2, SMOLLM2_135M, "q8"): ("8e1e8ce4bc7cbd33", "0b9f04eccac96c1d1b750ef0fdd30e17"),
-    (2, SMOLLM2_135M, "stored"): ("87795061782011cc", "96ff154a80c696ee8dbcbc5bf3bc1884"),
-    (2, SMOLLM2_135M, "q4+q8"): ("5861852c502736f9", "eb1870932b12336caffc243d1378fd6b"),
-    (2, GRANITE_MOE, "q8"): ("08d8a0c569177d36", "3947c97473dc133d4d84c0e266068e4a"),
+    (3, SMOLLM2_135M, "q8"): ("8e1e8ce4bc7cbd33", "e901aa4be74ece4b7724f80874ccffcb"),
+    (3, SMOLLM2_135M, "stored"): ("87795061782011cc", "b7e30fb515b4f24be3337168863fe194"),
+    (3, SMOLLM2_135M, "q4+q8"): ("5861852c502736f9", "40e4ed96835039c5a43c85697f7970fc"),
+    (3, GRANITE_MOE, "q8"): ("08d8a0c569177d36", "2dd641275d4afbca3a89a15262f95d57"),
 }
 
 

@@ -15,15 +15,10 @@ from gguf import GGMLQuantizationType as Type
 from benchmarks.quality import kl, log_softmax, prompt_logits
 from rorqual import LLM
 from rorqual.backends.cpu import _native
-from rorqual.backends.cpu.packing import Packing
-from rorqual.backends.ops import Matrix
-from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
-from rorqual.core.request import Sampling
 from rorqual.engine import Engine
 from rorqual.models import Checkpoint, load_model
-from rorqual.models.loaders.gguf.file import GgufFile
 from rorqual.models.loaders.gguf.network import read_config
 from rorqual.models.rope import RopeConfig, build_rope
 from tests.checkpoints import write_tiny
@@ -50,36 +45,6 @@ def refusal(path):
 @pytest.fixture
 def parts(tiny_dense):
     return describe(tiny_dense)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("isa", _native.available_isas())
-@pytest.mark.parametrize("kind", [*SCALES, "F16", "BF16"])
-def test_each_type_decodes_exactly_as_the_package_does(tmp_path, kind, isa):
-    shape = outputs, inputs = 517, 512
-    if kind in SCALES:
-        data = random_blocks(kind, shape)
-    else:
-        data = gguf.quantize(np.random.default_rng(0).normal(size=shape).astype("f4"), Type[kind])
-    file = write(tmp_path / "one.gguf", {"general.architecture": "llama"}, {"w": (kind, data)})
-    packing = Packing(Matrix((GgufFile(file).tensors["w"],)), None)
-    packed = packing.pack(isa)
-    assert len(packed) / 544 <= 1.03 * data.nbytes / outputs  # 517 rows fill 17 panels of 32.
-
-    # A program that only embeds gives each token's row as its logits.
-    program, rows = (
-        _native.Program(inputs, inputs, inputs),
-        _native.Rows(inputs, inputs, True, False),
-    )
-    program.reads_only = True
-    program.embed(rows, _native.Matrix(packed, packing.formats, 1, *shape, False, []), 1)
-    program.sample(rows)
-    reads = [LogitsRequest(row, Sampling(), keep_logits=True) for row in range(inputs)]
-    step = Step([Chunk(list(range(inputs)), 0, [])], reads)
-    pages = _native.Pages(1, 64)
-    results, _ = _native.Runner(program, _native.Machine(isa, 1), pages, pages).launch(step).wait()
-    expected = gguf.dequantize(data, Type[kind]).astype(np.float32)
-    assert b"".join(result[3] for result in results) == expected[:inputs].tobytes()
 
 
 @pytest.mark.slow

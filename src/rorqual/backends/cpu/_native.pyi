@@ -6,23 +6,19 @@ from numpy.typing import NDArray
 
 from rorqual.backends import step
 
+BLOCK: int
 PANEL: int
 PAGE_TOKENS: int
 
 class Format(enum.Enum):
+    """The formats that Python names. csrc/kernels/panels.h lists them all."""
+
     F32 = 0
     F16 = 1
     BF16 = 2
-    FP8 = 3
-    Q8 = 4
-    Q6 = 5
-    Q5 = 6
-    Q4 = 7
-    Q4_TABLE = 8
-    MXFP4 = 9
-    Q4_K = 10
-    Q5_K = 11
-    Q6_K = 12
+    Q8 = 5
+    Q6 = 6
+    Q4_TABLE = 11
 
 class KvFormat(enum.Enum):
     F16 = 0
@@ -44,6 +40,13 @@ def convolution_bytes(channels: int, taps: int, /) -> RecurrentBytes: ...
 def recurrence_bytes(heads: int, key_dim: int, value_dim: int, /) -> RecurrentBytes: ...
 def available_isas() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
+def is_integer(format: Format, /) -> bool: ...
+def format_of(type: str, /) -> Format: ...
+def lacks_codebook(format: Format, /) -> bool: ...
+def set_codebook(format: Format, numbers: NDArray[np.uint8], /) -> None: ...
+def pack_blocks(
+    type: str, rows: NDArray[np.uint8], inputs: int, out: NDArray[np.uint8]
+) -> None: ...
 def slice_bytes(kv_heads: int, head_dim: int, format: KvFormat, /) -> int: ...
 def last_rows_bytes(width: int, /) -> int: ...
 def entries_bytes(ratio: int, dim: int, index_dim: int, /) -> int: ...

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rorqual.backends.cpu._native import Format, Function, KvFormat
+from rorqual.backends.cpu._native import BLOCK, Format, Function, KvFormat
 from rorqual.backends.cpu.packing import Packing
-from rorqual.backends.cpu.panels import BLOCK
 from rorqual.backends.ops import (
     Activation,
     Attention,

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.blocks import BLOCK_TYPES, read_finite
-from rorqual.backends.cpu import _native, panels
+from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import PANEL, Format
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.core.errors import StartupError
 
-_SLAB_ELEMENTS = 1 << 20  # Rearranged at once: small enough to stay in the cache.
-_STORED_AS = {"Q8_0": "Q8", "Q5_0": "Q5", "Q4_0": "Q4", "IQ4_NL": "Q4_TABLE"}
+Bytes = NDArray[np.uint8]
+
+_SLAB_ELEMENTS = 1 << 20  # Of floats, rearranged at once: small enough to stay in the cache.
 
 
 @dataclass(frozen=True)
@@ -36,27 +37,36 @@ class _Run:
         """The number of panels in each expert."""
         return self.sections * _padded(self.outputs) // PANEL
 
-    def pack(self, isa: str) -> panels.Bytes:
-        parts, inputs = [read_finite(part) for part in self.parts], self.parts[0].shape[-1]
+    @property
+    def panel_bytes(self) -> int:
+        return _native.panel_bytes(self.format, self.parts[0].shape[-1])
+
+    def pack(self, isa: str, out: Bytes) -> None:
+        """Fill `out`, which has a row for each expert."""
+        parts = [read_finite(part) for part in self.parts]
         if self.stored is Format.F32:
             parts = [part.astype(np.float32, copy=False) for part in parts]
         elif self.stored in (Format.F16, Format.BF16):
             parts = [part.view(np.uint16) for part in parts]
-        stacked = np.concatenate(parts, axis=-2) if len(parts) > 1 else parts[0]
-        rows = _in_panels(stacked, self.outputs)
-        packed = np.empty((len(rows), _native.panel_bytes(self.format, inputs)), np.uint8)
-        count = max(1, _SLAB_ELEMENTS // (PANEL * inputs))
-        for first in range(0, len(rows), count):
-            slab = rows[first : first + count]
-            packed[first : first + count] = self._convert(slab, isa).reshape(len(slab), -1)
-        return packed.reshape(-1, self.panel_count * packed.shape[1])
+        if self.outputs % PANEL or any(part.shape[-2] % PANEL for part in self.parts):
+            parts = [_in_panels(np.concatenate(parts, axis=-2), self.outputs)]
+        stacks = [part.reshape(len(out), -1, PANEL, part.shape[-1]) for part in parts]
+        count = max(1, _SLAB_ELEMENTS // (PANEL * self.parts[0].shape[-1]))
+        for expert, left in enumerate(out):
+            for stack in stacks:
+                for first in range(0, stack.shape[1], count):
+                    rows = stack[expert, first : first + count]
+                    panels, left = np.split(left, [len(rows) * self.panel_bytes])
+                    self._convert(rows, isa, panels)
 
-    def _convert(self, rows: NDArray[Any], isa: str) -> panels.Bytes:
-        if split := panels.SPLITS.get(self.parts[0].dtype):
-            return panels.from_numbers(split(rows), self.format)
+    def _convert(self, rows: NDArray[Any], isa: str, panels: Bytes) -> None:
+        dtype, inputs = self.parts[0].dtype, self.parts[0].shape[-1]
+        if dtype in BLOCK_TYPES:
+            return _native.pack_blocks(dtype, _as_bytes(rows), inputs, panels)
+        floats = _as_bytes(_pad(rows, axis=2).transpose(0, 2, 1))
         if self.format is self.stored:
-            return panels.from_floats(_pad(rows, axis=2))
-        return panels.quantized(_pad(rows, axis=2), self.stored, self.format, isa)
+            return np.copyto(panels, floats)
+        return _native.quantize_panels(isa, self.stored, floats, inputs, self.format, panels)
 
 
 @dataclass(frozen=True)
@@ -76,9 +86,7 @@ class Packing:
 
     @property
     def size(self) -> int:
-        inputs = self.matrix.inputs
-        sizes = (run.panel_count * _native.panel_bytes(run.format, inputs) for run in self._runs)
-        return self.matrix.experts * sum(sizes)
+        return self.matrix.experts * sum(run.panel_count * run.panel_bytes for run in self._runs)
 
     @property
     def layout(self) -> str:
@@ -88,7 +96,7 @@ class Packing:
     @cached_property
     def reads_blocks(self) -> frozenset[bool]:
         """The forms of input that it takes: True for 8-bit blocks, and False for floats."""
-        return frozenset(run.format in panels.CODE_BITS for run in self._runs)
+        return frozenset(_native.is_integer(run.format) for run in self._runs)
 
     def describe(self) -> str:
         return f"{[(part.name, part.shape) for part in self.matrix.parts]} {self.layout}"
@@ -101,9 +109,12 @@ class Packing:
         experts = (tuple(item(index) for item in items) for index in range(self.matrix.experts))
         return [replace(self, matrix=Matrix(parts)) for parts in experts]
 
-    def pack(self, isa: str) -> panels.Bytes:
-        runs = [run.pack(isa) for run in self._runs]
-        return (np.concatenate(runs, axis=1) if len(runs) > 1 else runs[0]).reshape(-1)
+    def pack(self, isa: str) -> Bytes:
+        left = packed = np.empty(self.size, np.uint8).reshape(self.matrix.experts, -1)
+        for run in self._runs:
+            panels, left = np.split(left, [run.panel_count * run.panel_bytes], axis=1)
+            run.pack(isa, panels)
+        return packed.reshape(-1)
 
     def bias(self) -> NDArray[np.float32]:
         if not self.matrix.biases:
@@ -117,9 +128,13 @@ class Packing:
         groups = [tuple(parts) for _, parts in by_type]
         runs = []
         for parts in groups:
-            names = {_STORED_AS.get(part.dtype, part.dtype) for part in parts}
-            stored = Format[names.pop()] if len(names) == 1 else Format.F32
-            format = stored if parts[0].dtype in BLOCK_TYPES else self.target or stored
+            if parts[0].dtype in BLOCK_TYPES:
+                stored = format = _native.format_of(parts[0].dtype)
+                _set_codebook(format)
+            else:
+                names = {part.dtype for part in parts}
+                stored = Format[names.pop()] if len(names) == 1 else Format.F32
+                format = self.target or stored
             runs.append(_Run(parts, stored, format, 1 + (self.gated and len(groups) == 1)))
         for run in runs[:-1]:
             if run.outputs % PANEL and not self.gated:
@@ -128,6 +143,21 @@ class Packing:
                     f"{PANEL}, so it must have the type of the tensors that it is stacked with"
                 )
         return runs
+
+
+def _set_codebook(format: Format) -> None:
+    """Give the kernels the format's codebook, if it has one, as the `gguf` package holds it."""
+    if _native.lacks_codebook(format):
+        from gguf import quants  # Most starts do without it.
+
+        kind = getattr(quants, format.name)
+        kind.init_grid()
+        numbers = np.searchsorted(kind.grid_map, kind.grid.reshape(-1))
+        _native.set_codebook(format, numbers.astype(np.uint8))
+
+
+def _as_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _in_panels(rows: NDArray[Any], outputs: int) -> NDArray[Any]:

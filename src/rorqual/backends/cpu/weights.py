@@ -25,8 +25,7 @@ from pathlib import Path
 import numpy as np
 from blake3 import blake3
 
-from rorqual.backends.cpu.packing import Packing
-from rorqual.backends.cpu.panels import Bytes
+from rorqual.backends.cpu.packing import Bytes, Packing
 from rorqual.backends.integrity import MappedFile
 from rorqual.core.errors import StartupError
 from rorqual.util.host import available_memory, cache_folder
