@@ -189,6 +189,7 @@ def test_a_download_is_read_once_for_each_id_and_by_its_repositorys_name(tmp_pat
     file.symlink_to(f"../../blobs/{blob.name}")
     check_downloads([file], "an id")
     # The disk now gives other bytes, though nothing was written.
+    monkeypatch.setattr("rorqual.backends.integrity._digest_file", lambda *_: b"rot")
     monkeypatch.setattr(hashlib, "file_digest", lambda *_: hashlib.sha256(b"rot"))
     check_downloads([file], "an id")
     with pytest.raises(StartupError, match=f"delete {shared}"):

@@ -1,18 +1,24 @@
 """The packed-weight cache, and the numerics id."""
 
+import gc
 import json
 import os
+import re
+import resource
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
 from blake3 import blake3
 
+from rorqual.backends import integrity
 from rorqual.backends.cpu import KERNEL_VERSION, _native
 from rorqual.backends.cpu.packing import Packing
 from rorqual.core.errors import StartupError
 from rorqual.core.request import Sampling
-from rorqual.util import host
+from rorqual.util import host, progress
+from rorqual.util.units import format_size
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M, write_tiny
 from tests.driving import alone, open_backend, request_for
 
@@ -49,19 +55,77 @@ def test_a_damaged_cache_is_made_again(tiny_dense, cache, damage):
     assert file.read_bytes() == sound
 
 
-def test_packing_drops_what_no_start_has_used_for_a_month(tiny_dense, cache):
-    for weights in ("q8", "q4"):
-        behaviour(tiny_dense, weights=weights)
-    (cache / "notes.txt").touch()
-    old = set(cache.iterdir())
-    marks = list(cache.with_name("weights-used").iterdir())
-    for file in (*old, *marks):
-        os.utime(file, (0, 0))
+def test_a_copy_of_a_model_is_not_packed_again(tiny_moe, cache, tmp_path, monkeypatch):
+    first = behaviour(tiny_moe)
+    monkeypatch.delattr(Packing, "pack")
+    assert behaviour(shutil.copytree(tiny_moe, tmp_path / "copy")) == first
+
+
+def test_a_second_start_does_not_read_the_checkpoint_through(tiny_moe, cache, monkeypatch):
+    first = behaviour(tiny_moe)
+    monkeypatch.delattr(integrity, "_digest_file")
+    assert behaviour(tiny_moe) == first
+
+
+def pack_dated(model, cache, weights, days_ago):
+    """Give the file that a model is packed into, as if it was last used so long ago."""
+    before = set(cache.glob("*"))
+    behaviour(model, weights=weights)
+    gc.collect()
+    [file] = set(cache.iterdir()) - before
+    os.utime(cache.with_name("weights-used") / file.name, (time.time() - days_ago * 86400,) * 2)
+    return file
+
+
+def test_packing_drops_what_is_long_unused_or_of_an_earlier_release(tiny_dense, cache):
+    used = pack_dated(tiny_dense, cache, "q4", 40)
     behaviour(tiny_dense, weights="q4")
-    kept = {cache / mark.name for mark in marks if mark.stat().st_mtime} | {cache / "notes.txt"}
-    assert len(kept) == 2
-    behaviour(tiny_dense, weights="stored")
-    assert old & set(cache.iterdir()) == kept != old
+    pack_dated(tiny_dense, cache, "q8", 31)
+    for name in ("notes.txt", "partial", "ab" * 16):
+        (cache / name).touch()
+    new = pack_dated(tiny_dense, cache, "stored", 0)
+    assert set(cache.iterdir()) == {used, new, cache / "notes.txt"}
+
+
+def test_the_least_recently_used_make_room_unless_in_use(tiny_dense, tiny_moe, cache, monkeypatch):
+    with open_backend(tiny_moe):
+        [held] = cache.iterdir()
+        os.utime(cache.with_name("weights-used") / held.name, (time.time() - 9 * 86400,) * 2)
+        recent = pack_dated(tiny_dense, cache, "q8", 1)
+        pack_dated(tiny_dense, cache, "stored", 2)
+        limit = sum(file.stat().st_size for file in cache.iterdir())
+        monkeypatch.setenv("RORQUAL_PACKED_SIZE", str(limit))
+        new = pack_dated(tiny_dense, cache, "q4", 0)
+        assert set(cache.iterdir()) == {held, recent, new}
+
+
+def test_a_disk_that_fills_up_is_left_as_it_was(tiny_dense, cache, monkeypatch, caplog):
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limit[1]))
+    try:
+        cramped = behaviour(tiny_dense)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    assert not list(cache.iterdir())
+    assert behaviour(tiny_dense) == cramped
+    assert f"need {format_size(next(cache.iterdir()).stat().st_size)} in {cache}" in caplog.text
+
+
+def test_a_checkpoint_that_changes_while_it_is_packed_is_not_cached(tmp_path, cache, monkeypatch):
+    file, pack = write_tiny(tmp_path / "model") / "model.safetensors", Packing.pack
+    monkeypatch.setattr(Packing, "pack", lambda p, isa: os.utime(file, (1, 1)) or pack(p, isa))
+    with pytest.raises(StartupError, match="changed while it was being read"):
+        behaviour(file.parent)
+    assert not list(cache.iterdir())
+
+
+def test_packing_logs_its_progress(tiny_dense, cache, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    with caplog.at_level("DEBUG", "rorqual.util.progress"):
+        behaviour(tiny_dense)
+    shares = [int(each) for each in re.findall(r"Packing weights: (\d+)%", caplog.text)]
+    assert (shares[0], shares[-1], shares) == (0, 100, sorted(shares))
+    assert len(set(shares)) > 5
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tiny_dense, cache, caplog):
@@ -76,6 +140,7 @@ def test_other_weights_under_the_same_name_and_date_are_noticed(tmp_path, cache)
     folder = write_tiny(tmp_path / "model")
     file = folder / "model.safetensors"
     status, first = file.stat(), behaviour(folder)
+    gc.collect()
     write_tiny(folder, seed=1)
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     second = behaviour(folder)
@@ -189,8 +254,10 @@ def test_one_bit_counts_in_weights_larger_than_memory(many_experts, cache, monke
 @pytest.mark.slow
 def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cache, monkeypatch):
     leave_too_little_for_weights(monkeypatch)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
-    with pytest.raises(StartupError, match=r"do not fit in memory.*1M is free.*RORQUAL_CACHE"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20, total=0))
+    with pytest.raises(
+        StartupError, match=r"do not fit in memory.*need .*1M is free.*RORQUAL_CACHE"
+    ):
         behaviour(many_experts)
     assert not list(cache.iterdir())
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +36,11 @@ EACH = """
 import sys
 from rorqual.models import Checkpoint, load_model
 print(len([load_model(Checkpoint.open(name)) for name in sys.argv[1].split()]))
+"""
+MODELS = """
+import sys
+from rorqual.cli import main
+main(["models", *sys.argv[1].split(), "--json"])
 """
 DEFAULTS = LOAD.replace("load_model(", "(").replace(".vocab_size", ".generation_config")
 # What `AutoTokenizer` leaves in the cache.
@@ -353,3 +359,10 @@ def test_a_gguf_file_is_refused_by_its_header(hub, tiny_dense, tmp_path, tensors
     hub.files = {"m.gguf": gguf_bytes(tiny_dense, tmp_path, tensors=tensors | divisors)}
     assert message in hub.load()
     assert not hub.fetched()
+
+
+def test_what_is_pulled_starts_offline(hub, tiny_vlm):
+    hub.files = {path.name: path.read_bytes() for path in tiny_vlm.iterdir()}
+    pulled = json.loads(hub.load(f"pull hf.co/{REPO}", program=MODELS))
+    assert pulled["name"] == REPO
+    assert {path.name for path in Path(pulled["path"]).iterdir()} == hub.files.keys()

@@ -9,12 +9,13 @@ import hashlib
 import mmap
 import os
 import re
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -24,6 +25,8 @@ from rorqual.core.errors import EngineError, StartupError
 from rorqual.util.host import cache_folder, usable_cores
 
 _READ_BYTES = 16 << 20
+_MAP_BYTES = 64 << 20
+_MADV_POPULATE_READ = 22
 
 
 class FileVersion(NamedTuple):
@@ -63,6 +66,56 @@ def remembered(question: object, answer: Callable[[], bytes]) -> bytes:
         return found
 
 
+def content_digest(path: Path) -> bytes:
+    """Give the digest of a whole file. It is read only if it has changed since that was taken."""
+    with _reading(path):
+        question = ("content", path.resolve(), FileVersion.of(path))
+    return remembered(question, lambda: fresh_digest(path))
+
+
+def fresh_digest(path: Path) -> bytes:
+    """Give the digest of a whole file as this process reads it, which it does once."""
+    with _reading(path):
+        return _digest_file(path.resolve(), FileVersion.of(path))
+
+
+def sha256_of(path: Path) -> str:
+    """Give a file's SHA-256. That is several times slower to take, so it goes by the digest."""
+
+    def take() -> bytes:
+        with _reading(path), path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
+
+    return remembered(("sha256", fresh_digest(path)), take).hex()
+
+
+@cache
+def _digest_file(path: Path, version: FileVersion) -> bytes:
+    content = blake3(max_threads=usable_cores())
+    with path.open("rb") as file:
+        for first in range(0, version.size, _MAP_BYTES):
+            size = min(_MAP_BYTES, version.size - first)
+            with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=first) as window:
+                window.madvise(mmap.MADV_SEQUENTIAL)
+                _bring_in(window)  # In order, as a disk likes it, which the threads would not.
+                content.update(window)
+    return content.digest()
+
+
+def _bring_in(memory: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # Before 5.14, pages come as they are read.
+            memory.madvise(_MADV_POPULATE_READ)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # The latter if it shrank before it was mapped.
+        raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
 class MappedFile:
     """A stretch of a file that steps read in place, so that a write to the file would reach them.
 
@@ -81,6 +134,18 @@ class MappedFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._version = FileVersion.of(self._descriptor)
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+
+    def hold(self) -> None:
+        """Let others see that the file is in use, for as long as this lives."""
+        self.memory  # noqa: B018 (this opens the file)
+        with suppress(OSError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+
+    def adopt(self, digest: bytes) -> bytes:
+        """Take the digest of a stretch that this process has just written, and bring it in."""
+        _bring_in(self.memory)
+        self._digest = digest
+        return digest
 
     def digest_in_memory(self, threads: int) -> bytes:
         """Digest the stretch through the mapping, which also brings it into memory."""
@@ -131,12 +196,7 @@ def check_downloads(files: Iterable[Path], numerics_id: str) -> None:
     """
 
     def check(file: Path, expected: str) -> bytes:
-        try:
-            with file.open("rb") as stream:
-                found = hashlib.file_digest(stream, "sha256").hexdigest()
-        except OSError as error:
-            raise StartupError(f"cannot read {file}: {error.strerror}") from None
-        if found != expected:
+        if sha256_of(file) != expected:
             raise StartupError(
                 f"{file} is damaged: its SHA-256 is not the one it was downloaded with; "
                 f"delete {file.resolve()} to have it fetched again"

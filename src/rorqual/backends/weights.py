@@ -25,6 +25,7 @@ class Tensor:
     map: Callable[[], NDArray[Any]] | None = None  # As `read`, but it stays in its file.
     other_files: tuple[Path, ...] = ()  # Those of what it is joined with, such as its scales.
     offset: int = 0  # Where the bytes that it is made from start in its shard.
+    recipe: str = ""  # The settings that its values depend on, beside its files' content.
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -13,6 +13,7 @@ from rorqual.cli.config import fill_from_environment_and_file
 from rorqual.cli.drafter import drafter
 from rorqual.cli.explain import explain
 from rorqual.cli.keys import keys
+from rorqual.cli.models import models
 from rorqual.cli.plan import plan
 from rorqual.cli.serve import fleet, serve
 from rorqual.cli.simulate import simulate
@@ -37,7 +38,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_none",
 )
-for command in (serve, fleet, chat, bench, cache, keys, explain, drafter, plan, simulate):
+for command in (serve, fleet, chat, bench, models, cache, keys, explain, drafter, plan, simulate):
     app.command(command)
 
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import mmap
 import os
 import resource
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -49,6 +51,12 @@ def return_free_memory() -> None:
     """Where the allocator is glibc's, have it give back what is no longer in use."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def available_memory(root: Path = Path("/")) -> int:

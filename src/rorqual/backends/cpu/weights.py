@@ -1,7 +1,8 @@
 """Packed weights in one memory-mapped file, so that restarts are quick and processes share them.
 
 The file holds the matrices end to end, then a stamp of what they were made from, then their
-digest. It is only a cache: one that is stale or damaged is made again.
+digest. It is named by the stamp, which goes by the content of the checkpoint's files and not by
+their paths. It is only a cache: one that is damaged is made again.
 
 Weights may be larger than memory. The system then reads them from the file as steps need them.
 """
@@ -12,9 +13,6 @@ import fcntl
 import logging
 import mmap
 import os
-import shutil
-import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,16 +23,17 @@ from pathlib import Path
 import numpy as np
 from blake3 import blake3
 
+from rorqual.backends import weight_cache
 from rorqual.backends.cpu.packing import Bytes, Packing
-from rorqual.backends.integrity import MappedFile
+from rorqual.backends.integrity import FileVersion, MappedFile, content_digest, fresh_digest
 from rorqual.core.errors import StartupError
-from rorqual.util.host import available_memory, cache_folder
+from rorqual.util.host import available_memory, prefer_huge_pages
+from rorqual.util.progress import progress
 from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
 
 _DIGEST = 32
-_UNUSED_SECONDS = 30 * 24 * 3600
 _PACKERS = 4  # Each holds a matrix, or one expert's, a few times over.
 
 
@@ -64,139 +63,130 @@ def load_weights(
     """
     if not packings:
         return Weights({}, b"")
-    work = [piece for packing in packings for piece in packing.pieces()]
-    files = {f for p in work for part in p.matrix.parts for f in part.files}
-    sources = sorted(file.absolute() for file in files)
-    targets = sorted({str(packing.target) for packing in packings})
-    tensors = [part.name for packing in packings for part in packing.matrix.parts]
-    name = blake3(os.fsencode(sources[0]) + str((targets, tensors)).encode()).hexdigest(16)
-    recipe = (version, [_identity(path) for path in sources], [p.describe() for p in packings])
-    stamp = blake3(repr(recipe).encode()).digest()
-    offsets = [0, *accumulate(packing.size for packing in packings)]
-
-    def pieces() -> Iterator[memoryview]:
-        content = blake3()
-        for packed in _pack_all(work, isa, threads):
-            content.update(packed.data)
-            yield packed.data
-        yield memoryview(stamp + content.digest())
-
-    cached = _File(
-        cache_folder() / "weights" / name, stamp, offsets[-1] + 2 * _DIGEST, fit, threads
-    )
+    job = _Job(packings, version, isa, threads, fit)
     file = None
     try:
-        file = cached.map_or_write(pieces())
+        file = job.map_cached() or job.write_cached()
         memory = file.memory
     except OSError as error:
+        fault = (
+            f"they need {format_size(job.size)} in {weight_cache.folder()}: "
+            f"{error.strerror}; RORQUAL_CACHE names another folder"
+        )
         if not fit:
-            raise StartupError(
-                f"the weights do not fit in memory, so they must be packed into "
-                f"{cached.path.parent}, which failed: {error}; RORQUAL_CACHE names another folder"
-            ) from None
-        log.warning("cannot cache the packed weights, so every start packs them: %s", error)
-        memory = mmap.mmap(-1, cached.size, mmap.MAP_PRIVATE)
+            message = f"the weights do not fit in memory, and cannot be packed to disk: {fault}"
+            raise StartupError(message) from None
+        log.warning("cannot cache the packed weights, so every start packs them: %s", fault)
+        memory = mmap.mmap(-1, job.size, mmap.MAP_PRIVATE)
         prefer_huge_pages(memory)
-        for piece in pieces():
-            memory.write(piece)
-    arrays = np.split(np.frombuffer(memory, np.uint8, offsets[-1]), offsets[1:-1])
+        job.pack(memory.write, bytes(_DIGEST))
+    offsets = [*accumulate(packing.size for packing in packings)]
+    arrays = np.split(np.frombuffer(memory, np.uint8, offsets[-1]), offsets[:-1])
     return Weights(dict(zip(packings, arrays, strict=True)), memory[-_DIGEST:], file)
 
 
-def _identity(path: Path) -> tuple[str, int, int, int]:
-    status = path.stat()  # Tools can set the modification time back, but not the change time.
-    return path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+class _Job:
+    """A job is the packing of some matrices into one file, which an earlier start may have done."""
 
+    def __init__(
+        self, packings: Sequence[Packing], version: int, isa: str, threads: int, fits: bool
+    ) -> None:
+        self._packings, self._version, self._isa = packings, version, isa
+        self._threads, self._fits = threads, fits
+        self._pieces = [piece for packing in packings for piece in packing.pieces()]
+        self._tensors = [part for each in (*packings, *self._pieces) for part in each.matrix.parts]
+        self._files = sorted({file for tensor in self._tensors for file in tensor.files})
+        self.size = sum(packing.size for packing in packings) + 2 * _DIGEST
 
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    stamp: bytes
-    size: int
-    fits: bool
-    threads: int
+    def map_cached(self, digest: Callable[[Path], bytes] = content_digest) -> MappedFile | None:
+        stamp, sources = self._stamp(digest)
+        if file := self._map_if_sound(stamp):
+            weight_cache.note_use(file.path, sources)
+        return file
 
-    def map_or_write(self, pieces: Iterator[memoryview]) -> MappedFile:
-        with contextlib.suppress(OSError):
-            _last_use(self.path).parent.mkdir(parents=True, exist_ok=True)
-            _last_use(self.path).touch()
-        if file := self._map_if_sound():
-            return file
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(self.path.parent, os.O_RDONLY)
+    def write_cached(self) -> MappedFile:
+        with weight_cache.locked():
+            if file := self.map_cached():
+                return file
+            # It is named by what is read now, since a failing disk leaves no trace in a status.
+            versions = [FileVersion.of(each) for each in self._files]
+            stamp, sources = self._stamp(fresh_digest)
+            if stamp != self._stamp(content_digest)[0] and (file := self.map_cached(fresh_digest)):
+                return file
+            path, partial = _path_of(stamp), weight_cache.folder() / weight_cache.PARTIAL
+            path.unlink(missing_ok=True)
+            weight_cache.make_room(self.size, sources)
+            try:
+                digest = self._write(partial, stamp)
+                for each, before in zip(self._files, versions, strict=True):
+                    if FileVersion.of(each) != before:
+                        raise StartupError(f"{each} changed while it was being read; start again")
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            weight_cache.note_use(path, sources)
+            if file := self._map_if_sound(stamp, digest):
+                return file
+            weight_cache.PackedFile.read(path).delete()
+            raise OSError(errno.EIO, "the disk does not give back what was written")
+
+    def pack(self, write: Callable[[memoryview], object], stamp: bytes) -> bytes:
+        """Write all the bytes of the file, and give the weights' digest."""
+        content, count = blake3(), min(self._threads, _PACKERS)
+        if self._threads > _PACKERS:  # Otherwise the packers keep every core busy.
+            content = blake3(max_threads=self._threads - _PACKERS + 1)
+        showing = progress("Packing weights", self.size - 2 * _DIGEST)
+        with showing as advance, ThreadPoolExecutor(count) as packers:
+            for packed in _in_order(
+                self._pieces, lambda piece: packers.submit(piece.pack, self._isa), 4 * count
+            ):
+                content.update(packed.data)
+                write(packed.data)
+                advance(packed.size)
+        write(memoryview(stamp + content.digest()))
+        return content.digest()
+
+    def _stamp(self, digest: Callable[[Path], bytes]) -> tuple[bytes, weight_cache.Sources]:
+        """Digest all that the packed bytes depend on. Give the name of each file's content too."""
+        contents = {file: f"{self._version}-{digest(file).hex()}" for file in self._files}
+        tensors = [
+            (each.dtype, each.offset, each.recipe, [contents[file] for file in each.files])
+            for each in self._tensors
+        ]
+        stamp = blake3(repr((tensors, [each.describe() for each in self._packings])).encode())
+        return stamp.digest(), {str(file.absolute()): name for file, name in contents.items()}
+
+    def _map_if_sound(self, stamp: bytes, written: bytes | None = None) -> MappedFile | None:
+        file = MappedFile(_path_of(stamp), 0, self.size - 2 * _DIGEST)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # Workers that start together pack once.
-            _drop_unused(self.path.parent)
-            return self._map_if_sound() or self._write(pieces)
-        finally:
-            os.close(folder)
-
-    def _map_if_sound(self) -> MappedFile | None:
-        file = MappedFile(self.path, 0, self.size - 2 * _DIGEST)
-        try:
-            memory = file.memory
+            file.hold()
         except (FileNotFoundError, ValueError):  # The latter if it is empty.
             return None
-        if len(memory) != self.size or memory[-2 * _DIGEST : -_DIGEST] != self.stamp:
+        memory = file.memory
+        if len(memory) != self.size or memory[-2 * _DIGEST : -_DIGEST] != stamp:
             return None
         prefer_huge_pages(memory)
-        # Weights that fit come into memory with the check, ahead of the first request.
-        digest = file.digest_in_memory(self.threads) if self.fits else file.digest_once()
+        if not self._fits:
+            digest = file.digest_once()
+        elif written:  # To read it again would test only the page cache.
+            digest = file.adopt(written)
+        else:  # The weights come into memory with the check, ahead of the first request.
+            digest = file.digest_in_memory(self._threads)
         return file if digest == memory[-_DIGEST:] else None
 
-    def _write(self, pieces: Iterator[memoryview]) -> MappedFile:
-        partial = self.path.with_name("partial")  # The lock guards it. A crash may have left one.
-        for useless in (self.path, partial):
-            useless.unlink(missing_ok=True)
-        if (free := shutil.disk_usage(self.path.parent).free) < self.size:
-            sizes = f"they take {format_size(self.size)}, but {format_size(free)} is free"
-            raise OSError(errno.ENOSPC, sizes)
-        try:
-            with partial.open("wb") as file:
-                file.writelines(pieces)
-                if not self.fits:  # No later start would notice what a power cut had lost.
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
-        if not (written := self._map_if_sound()):
-            raise OSError(errno.EIO, "the disk does not give back what was written")
-        return written
+    def _write(self, path: Path, stamp: bytes) -> bytes:
+        with path.open("wb") as file:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_SH)  # It is in use, unlike one that a crash left.
+            digest = self.pack(file.write, stamp)
+            if not self._fits:  # No later start would notice what a power cut had lost.
+                file.flush()
+                os.fsync(file.fileno())
+        return digest
 
 
-def _last_use(path: Path) -> Path:
-    """Give the file that a start touches. Servers would take a touch of the weights for a write."""
-    return path.parent.with_name("weights-used") / path.name
-
-
-def _drop_unused(folder: Path) -> None:
-    """Delete packed files that have long gone unused. A server that maps one keeps its bytes."""
-    for path in folder.glob("[0-9a-f]" * 32):
-        with contextlib.suppress(OSError):
-            marks = [path, *filter(Path.exists, [_last_use(path)])]
-            if time.time() - max(each.stat().st_mtime for each in marks) > _UNUSED_SECONDS:
-                path.unlink()
-                _last_use(path).unlink()
-
-
-def prefer_huge_pages(memory: mmap.mmap) -> None:
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-
-
-def _pack_all(packings: Sequence[Packing], isa: str, threads: int) -> Iterator[Bytes]:
-    from rich.console import Console  # Only a first start pays for the import.
-    from rich.progress import Progress
-
-    console, count = Console(stderr=True), min(threads, _PACKERS)
-    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
-    with progress, ThreadPoolExecutor(count) as packers:
-        bar = progress.add_task("Packing weights", total=sum(p.size for p in packings))
-        for packed in _in_order(packings, lambda p: packers.submit(p.pack, isa), 4 * count):
-            progress.advance(bar, packed.size)
-            yield packed
+def _path_of(stamp: bytes) -> Path:
+    return weight_cache.folder() / stamp[:16].hex()
 
 
 def _in_order(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rorqual.backends.blocks import GGUF_TYPES
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
+from rorqual.util.host import prefer_huge_pages
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
@@ -68,6 +69,7 @@ def _read_array(
     try:
         # Anonymous pages go back to the system with the array; malloc would keep some.
         buffer = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        prefer_huge_pages(buffer)  # Small ones take five times as long to fill.
         with path.open("rb") as file:
             file.seek(offset)
             if file.readinto(buffer) != len(buffer):

@@ -53,12 +53,13 @@ class Checkpoint:
             hub.fetch_description(source.repo, folder)
         config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
         shards = Shards(source.repo or name, folder, from_hub=bool(source.repo))
+        quantisation = config.get("quantization_config")
         return cls(
             name=name,
             folder=folder,
             config=config,
             generation_config=read_json(generation) if generation.exists() else {},
-            find=Joiner(shards.get, config.get("quantization_config")).find,
+            find=_with_recipe(Joiner(shards.get, quantisation).find, repr(quantisation)),
             find_stored=shards.get,
             shards=shards,
             source=source,
@@ -150,3 +151,9 @@ class Checkpoint:
             tuple(self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()),
             tuple(self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias),
         )
+
+
+def _with_recipe(
+    find: Callable[[str], Tensor | None], recipe: str
+) -> Callable[[str], Tensor | None]:
+    return lambda name: (tensor := find(name)) and replace(tensor, recipe=recipe)

@@ -3,7 +3,6 @@
 The client is imported late: a model in a folder should not pay for it.
 """
 
-import hashlib
 import logging
 import re
 import shutil
@@ -15,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
+from rorqual.backends.integrity import sha256_of
 from rorqual.core.errors import StartupError
 from rorqual.util.progress import progress
 from rorqual.util.units import format_size
@@ -228,9 +228,7 @@ def _download_resumably(repo: str, folder: Path, file: str) -> None:
                         headers=build_hf_headers(),
                         tqdm_class=cast(Any, lambda **_: nullcontext(bar)),
                     )
-            stream.seek(0)
-            intact = hashlib.file_digest(stream, "sha256").hexdigest() == digest
-        if not intact:
+        if sha256_of(unfinished) != digest:
             unfinished.unlink()
             raise OSError(f"{file} arrived damaged; try again")
         unfinished.rename(blob)
@@ -252,6 +250,8 @@ def _hub_errors(repo: str) -> Iterator[None]:
     logger.setLevel(logging.ERROR)  # It warns twice about every retry; we report the outcome.
     try:
         yield
+    except StartupError:
+        raise
     except errors.GatedRepoError:
         raise StartupError(
             f"{repo} is gated: ask for access on its hub page, then set HF_TOKEN"

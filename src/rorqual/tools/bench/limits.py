@@ -13,12 +13,12 @@ import numpy as np
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.startup import lower
-from rorqual.backends.cpu.weights import prefer_huge_pages
 from rorqual.backends.ops import Matrix, Model
 from rorqual.backends.tracer import Node, trace
 from rorqual.core.options import EngineOptions
 from rorqual.tools.bench.workloads import Workload
 from rorqual.util import host
+from rorqual.util.host import prefer_huge_pages
 
 _SCANNED_BYTES = 1 << 30  # Far beyond any cache, as a model's weights are.
 # Streams, and bytes of prefetching. Which is quickest differs from one CPU to the next.
