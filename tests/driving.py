@@ -27,7 +27,8 @@ CLOSING = [40, 41, 1]  # Of a tiny model's reasoning. The last is its closer.
 
 
 def open_backend(model, **options):
-    network, drafter = load_model(Checkpoint.open(str(model))), load_drafter(options.get("draft"))
+    network = load_model(Checkpoint.open(str(model)), options.get("lora"))
+    drafter = load_drafter(options.get("draft"))
     return closing(opening.open_backend(network, EngineOptions(**options), drafter))
 
 

@@ -81,7 +81,7 @@ class ModelFrontend:
         self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
     ) -> tuple[Engine, Store]:
         # The quick steps come first, so that their errors do not wait for the weights to be packed.
-        network = load_model(self.checkpoint)
+        network = load_model(self.checkpoint, options.lora)
         drafter = load_drafter(options.draft)
         store = Store.open(storing)
         opener = partial(Engine.open_rank, rank) if rank else Engine.open

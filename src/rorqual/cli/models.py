@@ -46,7 +46,13 @@ def list_(*, json: bool = False, config: ConfigFile = None) -> None:
 
 @models.command(sort_key=2)
 def pull(
-    model: str, /, *, draft: str | None = None, json: bool = False, config: ConfigFile = None
+    model: str,
+    /,
+    *,
+    lora: str | None = None,
+    draft: str | None = None,
+    json: bool = False,
+    config: ConfigFile = None,
 ) -> None:
     """Download a model, so that it then starts without a network.
 
@@ -54,6 +60,8 @@ def pull(
     ----------
     model
         A name on the Hugging Face hub, such as OWNER/REPO or OWNER/REPO:Q4_K_M, or a URL there.
+    lora
+        An adapter to download too.
     draft
         A drafter to download too.
     json
@@ -66,7 +74,7 @@ def pull(
     logs.start()
     checkpoint = ModelFrontend.open(model).checkpoint
     load_drafter(draft)
-    load_model(checkpoint)
+    load_model(checkpoint, lora)
     assert checkpoint.source
     name, path = checkpoint.exact_name, checkpoint.source.folder / (checkpoint.source.gguf or "")
     print(json_module.dumps({"name": name, "path": str(path)}) if json else f"{name} is at {path}")

@@ -39,6 +39,8 @@ class ModelOptions:
     weights: WeightFormat | None = None
     """Quantise the weights to 8 or 4 bits, or keep them as stored. By default q8, but a GGUF file
     stays as stored."""
+    lora: str | None = None
+    """A PEFT adapter's folder or name on the hub, which is merged into the weights."""
     kv: KvFormat = _ENGINE.kv
     """The format of the KV cache: 16-bit floats, or 8 bits at about half the size."""
     memory: str | None = None

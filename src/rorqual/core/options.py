@@ -28,6 +28,7 @@ class EngineOptions:
     threads: int | None = None
     isa: Isa | None = None
     weights: WeightFormat | None = None
+    lora: str | None = None  # An adapter's folder or name on the hub.
     kv: KvFormat = "f16"
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
@@ -55,6 +56,8 @@ class EngineOptions:
             raise StartupError(
                 f"draft must be off, lookup or a drafter's folder, not {self.draft!r}"
             )
+        if self.lora is not None and not (isinstance(self.lora, str) and self.lora):
+            raise StartupError(f"lora must be an adapter's folder or name, not {self.lora!r}")
         if (self.threads or 1) > MAX_THREADS:
             raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")
         self._check_backend()

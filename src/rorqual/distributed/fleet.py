@@ -118,6 +118,7 @@ def _portable(spec: WorkerSpec) -> WorkerSpec:
     engine, store = spec.engine, spec.store
     if engine.draft not in (None, "off", "lookup"):
         engine = replace(engine, draft=_absolute(engine.draft))
+    engine = replace(engine, lora=engine.lora and _absolute(engine.lora))
     places = store.locations and tuple(
         place if "://" in place else str(Path(place).expanduser().absolute())
         for place in store.locations

@@ -19,6 +19,7 @@ from rorqual.models.lfm2 import Lfm2, Lfm2Moe
 from rorqual.models.lfm3 import Lfm3
 from rorqual.models.llama import Llama
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.lora.merging import load_merged
 from rorqual.models.ministral3 import Ministral3
 from rorqual.models.mistral import Mistral
 from rorqual.models.nemotron_h import NemotronH
@@ -87,9 +88,10 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def load_model(checkpoint: Checkpoint) -> Model:
+def load_model(checkpoint: Checkpoint, lora: str | None = None) -> Model:
     """Check the config and the weights' names and shapes, and then fetch the weights if need be."""
-    return checkpoint.load(family_of(checkpoint))
+    family = family_of(checkpoint)
+    return load_merged(checkpoint, lora, family) if lora else checkpoint.load(family)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -55,7 +55,7 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     def read(module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         name = f"{mlp}.experts.{module}"
         bias = weights.tensor(f"{name}_bias", count, outputs)
-        if (found := weights.find(name)) and found.dtype == "MXFP4":
+        if (found := weights.find(name)) and found.dtype in ("MXFP4", "Q8_0"):
             return weights.tensor(name, count, outputs, inputs), bias
         return transposed(weights.tensor(name, count, inputs, outputs)), bias
 

@@ -191,4 +191,5 @@ class RankSupervisor:
 
 def check_group(spec: WorkerSpec) -> None:
     """Refuse a model that cannot be spread so widely, before so many processes are started."""
-    check_world_size(load_model(Checkpoint.open(spec.model)), spec.engine.expert_parallel)
+    model = load_model(Checkpoint.open(spec.model), spec.engine.lora)
+    check_world_size(model, spec.engine.expert_parallel)

@@ -21,6 +21,7 @@ from rorqual.models.loaders.names import HubName, LocalName
 
 log = logging.getLogger(__name__)
 
+ADAPTER_CONFIG = "adapter_config.json"
 _MOST_READ_AHEAD = 1 << 20  # Values of a tensor that is read before its file is downloaded.
 
 
@@ -120,13 +121,17 @@ class Source:
 def locate(name: str, config: str = "config.json") -> Source:
     """Find a model, whose settings are in the file `config`. Once cached, it needs no network."""
     parsed = names.parse(name)
-    return _locate_local(parsed) if isinstance(parsed, LocalName) else _locate_hub(parsed, config)
+    return (
+        _locate_hub(parsed, config)
+        if isinstance(parsed, HubName)
+        else _locate_local(parsed, config)
+    )
 
 
-def _locate_local(name: LocalName) -> Source:
+def _locate_local(name: LocalName, config: str) -> Source:
     if not name.path.is_dir():
         return Source(name.path.parent, name.path.name)
-    return Source(name.path, _choose(str(name.path), _files_in(name.path), name.choice))
+    return Source(name.path, _choose(str(name.path), _files_in(name.path), name.choice, config))
 
 
 def _locate_hub(name: HubName, config: str) -> Source:
@@ -141,9 +146,9 @@ def _locate_hub(name: HubName, config: str) -> Source:
             if (source := _downloaded(name, older, config)) and source.gguf:
                 return source
         raise
-    file = _choose(name.repo, files, name.choice)
+    file = _choose(name.repo, files, name.choice, config)
     if not file and config not in files:
-        raise StartupError(f"{name.repo} has no {config}, and no GGUF file")
+        raise StartupError(f"{name.repo} has no {config}")
     hub.point_at(folder, name.revision)
     return Source(folder, file, name)
 
@@ -152,7 +157,7 @@ def _downloaded(name: HubName, folder: Path, config: str) -> Source | None:
     """Find a model in a cached commit, where other programs too leave only what they need."""
     here = _files_in(folder)
     files = hub.cached_listing(name.repo, folder) or here
-    if not name.choice and not _is_gguf(files):
+    if not name.choice and not _is_gguf(files, config):
         return Source(folder, None, name) if config in here else None
     named = gguf_names.matching(files, name.choice)
     whole = [file for file in named if set(gguf_names.parts(file)) <= set(here)]
@@ -163,9 +168,11 @@ def _downloaded(name: HubName, folder: Path, config: str) -> Source | None:
     return Source(folder, whole[0], name)
 
 
-def _choose(place: str, files: Collection[str], choice: str) -> str | None:
+def _choose(place: str, files: Collection[str], choice: str, config: str) -> str | None:
     """Give the GGUF file that a choice names, or None for a folder as transformers saves one."""
-    if not choice and not _is_gguf(files):
+    if ADAPTER_CONFIG in files and config not in files and not gguf_names.models(files):
+        raise StartupError(f"{place} is an adapter; name its base model, and give it as --lora")
+    if not choice and not _is_gguf(files, config):
         return None
     if not (named := gguf_names.matching(files, choice)):
         others = _labels(gguf_names.models(files), files) or "no GGUF file"
@@ -177,10 +184,10 @@ def _choose(place: str, files: Collection[str], choice: str) -> str | None:
     return named[0]
 
 
-def _is_gguf(files: Collection[str]) -> bool:
+def _is_gguf(files: Collection[str], config: str) -> bool:
     """Say whether the weights are in GGUF files, beside which there may be a config.json too."""
     has_shards = any(file.endswith(".safetensors") and "/" not in file for file in files)
-    return bool(gguf_names.models(files)) and not (has_shards and "config.json" in files)
+    return bool(gguf_names.models(files)) and not (has_shards and config in files)
 
 
 def _say_which(place: str, file: str, files: Collection[str]) -> None:

@@ -144,7 +144,13 @@ def have_equal_values(a: Tensor, b: Tensor) -> bool:
         return b"equal" if same else b"different"
 
     files = (*a.files, *b.files)
-    question = (a.name, b.name, [(file.resolve(), FileVersion.of(file)) for file in files])
+    question = (
+        a.name,
+        b.name,
+        a.recipe,
+        b.recipe,
+        [(file.resolve(), FileVersion.of(file)) for file in files],
+    )
     return remembered(question, compare) == b"equal"
 
 

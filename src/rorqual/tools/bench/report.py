@@ -60,7 +60,7 @@ def measure(
     check_workloads(workloads, runs)
     if with_profile and options.backend != "cpu":
         raise StartupError("profile is for the cpu back end; for torch, use --verify")
-    model = load_model(Checkpoint.open(name))
+    model = load_model(Checkpoint.open(name), options.lora)
     # The limits are those of the kernels, computing every token in every layer.
     options = replace(options, draft=options.draft or "off", replay=options.replay or "off")
     drafter = load_drafter(options.draft)

@@ -61,7 +61,7 @@ def verify(
     check_workloads(workloads, runs)
     device = open_device(options.device)
     name = name or (_SMALL if device.is_host else _LARGE)
-    model = load_model(Checkpoint.open(name))
+    model = load_model(Checkpoint.open(name), options.lora)
     interpreted = device.is_host and device.same_bits  # It is slow, and its speed means nothing.
     cases = kernels.RAGGED if interpreted else {}
     if not device.is_host:
