@@ -141,6 +141,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.files |= {"pytorch_model.bin": b"unused", "consolidated.safetensors": b"unused"}
+        self.files["tokenizer.model"] = b"unused"
         self.shard = max(name for name in self.files if name.startswith("model-"))
         self.home, self.requests, self.agents, self.closing = home, [], set(), threading.Event()
 
@@ -359,6 +360,12 @@ def test_a_gguf_file_is_refused_by_its_header(hub, tiny_dense, tmp_path, tensors
     hub.files = {"m.gguf": gguf_bytes(tiny_dense, tmp_path, tensors=tensors | divisors)}
     assert message in hub.load()
     assert not hub.fetched()
+
+
+def test_a_sentencepiece_model_is_fetched_for_want_of_a_tokenizer_json(hub):
+    hub.files["tokenizer.model"] = hub.files.pop("tokenizer.json")
+    assert hub.load() == "320"
+    assert "tokenizer.model" in hub.fetched()
 
 
 def test_what_is_pulled_starts_offline(hub, tiny_vlm):

@@ -1,4 +1,4 @@
-"""Turns text into token ids and back, as a checkpoint's tokenizer.json defines it."""
+"""Turns text into token ids and back, as a checkpoint's tokenizer files define it."""
 
 import threading
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from rorqual.core.errors import ContextOverflowError, RequestError, StartupError
+from rorqual.frontend import sentencepiece_model
 from rorqual.frontend.pieces import Pieces
 from rorqual.util.files import read_object, read_text
 from rorqual.util.tokenizers_compat import Spec, added_tokens, compile_spec, encode
@@ -35,14 +36,17 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        source = read_text(path)
         named = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             for name, token in read_object(folder / file).items():
                 spelling = token.get("content") if isinstance(token, dict) else token
                 if name.endswith("_token") and isinstance(spelling, str):
                     named[name] = spelling
+        path, pieces = folder / "tokenizer.json", folder / "tokenizer.model"
+        if pieces.exists() and not path.exists():
+            source, named = sentencepiece_model.convert(path := pieces, named)
+        else:
+            source = read_text(path)
         try:
             return cls(tokenizers.Tokenizer.from_str(source), named, source)
         except StartupError:

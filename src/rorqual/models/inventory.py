@@ -35,6 +35,7 @@ UNNAMED = "unnamed"  # Stands for packed files whose sources are not known.
 _WEIGHTS = re.compile(r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?")
 _DESCRIPTION = {
     *hub.DESCRIPTION,
+    *hub.SENTENCEPIECE,
     *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
     "adapter_config.json",
 }

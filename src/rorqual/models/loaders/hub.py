@@ -29,6 +29,7 @@ _ESSENTIAL = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 _MOST_PEEKED = 1 << 27
 DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, "special_tokens_map.json")
+SENTENCEPIECE = ("tokenizer.model", "added_tokens.json")  # For want of a tokenizer.json.
 
 
 def cached_snapshot(repo: str, revision: str | None) -> Path | None:
@@ -92,6 +93,9 @@ def fetch_description(repo: str, folder: Path) -> None:
         unknown = _unknown(repo, folder)
         if missing := unknown.intersection(_ESSENTIAL):
             raise OSError(f"the hub is out of reach or offline, and {min(missing)} is missing")
+    if not (folder / "tokenizer.json").exists():
+        for file in set(SENTENCEPIECE).intersection(cached_listing(repo, folder) or ()):
+            fetch_file(repo, folder, file)
     if _GENERATION in unknown:
         log.warning(
             "the hub cannot be asked whether %s has a %s; if it has, its sampling defaults and "

@@ -30,6 +30,7 @@ _SPELLINGS = {
     r"^embeddings?\.": "embed_tokens.",
     r"_moe\.input_linear\.weight$": "_moe.experts.gate_up_proj",
     r"_moe\.output_linear\.weight$": "_moe.experts.down_proj",
+    r"\.self_attn\.g_proj\.": ".self_attn.gate_proj.",
     r"\.router\.layer\.": ".router.",
     r"(\.experts(\.\d+)?)\.w1\b": r"\1.gate_proj",
     r"(\.experts(\.\d+)?)\.w3\b": r"\1.up_proj",

@@ -42,6 +42,7 @@ class _Merger:
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._adapter = base, adapter
         self._unused = dict(adapter.changes)
+        self._faults: dict[str, str] = {}
         self._networks: set[str] = set()  # The first parts of the names that were found.
         self._mixtures = {name.partition(".experts.")[0] for name in adapter.changes}
         self._recipe = repr(adapter.config)
@@ -74,7 +75,8 @@ class _Merger:
                 or network in self._networks
                 or not _OTHER_NETWORKS.fullmatch(network)
             ):
-                self._adapter.refuse(change.name, f"fits nothing in {self._base.name}")
+                fault = self._faults.get(name, "fits nothing")
+                self._adapter.refuse(change.name, f"{fault} in {self._base.name}")
             unserved.add(network)
         for network in sorted(unserved):
             log.warning("the adapter also changes %s, which is not served", network)
@@ -108,10 +110,11 @@ class _Merger:
         changes = [self._adapter.changes.get(name) for name in names]
         shape = (tensor.shape[0] // len(names), *tensor.shape[1:]) if tensor.shape else ()
         for name, change in zip(names, changes, strict=True):
-            self._unused.pop(name, None)
             if change and (others := change.shapes - {shape}):
                 fault = f"is for shape {list(others.pop())}, but {tensor.name} has {list(shape)}"
+                self._faults[name] = fault  # A family may take the refusal for a missing tensor.
                 self._adapter.refuse(change.name, f"{fault} in {self._base.name}")
+            self._unused.pop(name, None)
         dtype = _type_after_merging(tensor)
         return replace(
             tensor,
