@@ -45,6 +45,7 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # The same bits everywhere: the compiler may neither fuse nor reorder arithmetic, whatever CXXFLAGS say.
 target_compile_options(core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno -Wall)
 
+option(RORQUAL_AVX512 "Build the AVX-512 kernels, which take half of the time" ON)
 function(add_isa name)
   target_sources(core PRIVATE csrc/isa/${name}.cpp)
   set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
@@ -57,8 +58,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -Wno-uninitialized
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_isa(avx2 ${avx2})
-  add_isa(avx512 ${avx512})
-  add_isa(avx512_vnni ${avx512} -mavx512vnni)
+  if(RORQUAL_AVX512)
+    add_isa(avx512 ${avx512})
+    add_isa(avx512_vnni ${avx512} -mavx512vnni)
+    set_source_files_properties(csrc/isa/detect.cpp PROPERTIES COMPILE_DEFINITIONS RORQUAL_AVX512)
+  endif()
 endif()
 
 option(RORQUAL_CHECK "Build the check in csrc/tests instead of the Python module" OFF)

@@ -69,13 +69,34 @@ class LlamaCpp:
             progress(f"Converting {checkpoint.name} to {gguf}")
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
-                whole, packed = Path(scratch, "whole.gguf"), Path(scratch, "packed.gguf")
+                whole = Path(scratch, "whole.gguf")
                 converter = self.folder / "source/convert_hf_to_gguf.py"
                 command = (sys.executable, "-c", _CONVERT.format(patch), converter)
                 run(*command, checkpoint.folder, "--outfile", whole, *options)
-                run(self._tool("quantize"), whole, packed, kind, self.threads)
-                packed.rename(gguf)
+                self.quantise(whole, gguf, kind)
         return gguf
+
+    def quantise(self, whole: Path, out: Path, mix: str, *options: object) -> None:
+        draft = out.with_suffix(".draft")
+        run(self._tool("quantize"), *options, whole, draft, mix, self.threads)
+        draft.rename(out)
+
+    def mixes(self) -> list[str]:
+        """All that the quantiser offers, without aliases."""
+        usage = subprocess.run([self._tool("quantize"), "--help"], capture_output=True, text=True)
+        return re.findall(r"^ +\d+ +or +(\w+) *:(?! alias)", usage.stdout, re.MULTILINE)
+
+    def types_of(self, whole: Path, mix: str) -> dict[str, str]:
+        """The type that a mix gives each matrix."""
+        output = run_fully(self._tool("quantize"), "--dry-run", whole, mix)
+        found = re.findall(r"\] (\S+) .* -> .*\((\w+)\)", output.stdout + output.stderr)
+        return {name: kind.upper() for name, kind in found}
+
+    def measure_importance(
+        self, gguf: Path, corpus: Path, out: Path, skipped: int, windows: int
+    ) -> None:
+        options = ("-t", self.threads, "-c", WINDOW, "--chunk", skipped, "--chunks", windows)
+        run(self._tool("imatrix"), "-m", gguf, "-f", corpus.absolute(), "-o", out, *options)
 
     def speed(self, gguf: Path, workload: Workload) -> float:
         """Tokens a second in one run, which the tool warms up itself."""

@@ -127,6 +127,7 @@ inline I32 look_up(const int8_t* table, I32 bytes) {
   return {eight(0), eight(8)};
 }
 inline I32 dot_start(int32_t offset) { return splat(offset); }
+inline I32 uncentred_start(int32_t) { return splat(0); }
 inline I32 dot_weights(I32 bytes) { return bytes; }
 // Without this the compiler regroups a block's additions and runs out of registers.
 inline __m256i in_order(__m256i sum) {

@@ -20,10 +20,12 @@ std::vector<std::pair<std::string, const Kernels*>> detect() {
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef RORQUAL_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
       if (__builtin_cpu_supports("avx512vnni")) found.emplace_back("avx512-vnni", &kAvx512Vnni);
       found.emplace_back("avx512", &kAvx512);
     }
+#endif
     found.emplace_back("avx2", &kAvx2);
   }
 #elif defined(__aarch64__) && defined(__linux__)

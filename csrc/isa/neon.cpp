@@ -131,6 +131,7 @@ inline I32 gather(const uint32_t* table, const auto* indices) {
 }
 // Both sides of this product are signed, so the weights are centred and no offset is needed.
 inline I32 dot_start(int32_t) { return splat(0); }
+inline I32 uncentred_start(int32_t offset) { return splat(-offset); }
 inline I32 dot_weights(I32 bytes) { return bytes ^ splat(int32_t(0x80808080)); }
 inline I32 dot4(I32 sum, I32 weights, I32 values) {
   return EACH(I32, vdotq_s32(sum.q[i], as_bytes(weights.q[i]), as_bytes(values.q[i])));

@@ -24,7 +24,9 @@ struct F32 {
   float lane[kLanes];
 };
 struct I32 {
-  uint32_t lane[kLanes];  // Unsigned, so that it wraps.
+  // Unsigned, so that it wraps. As one of the compiler's vectors, it compiles in half the time.
+  typedef uint32_t Lanes __attribute__((vector_size(4 * kLanes), aligned(4)));
+  Lanes lane;
 };
 
 // Not inlined, or the unrolled kernels would take minutes to compile.
@@ -75,24 +77,24 @@ F32 swap(F32 x) {
   return EACH(F32, x.lane[i ^ kDistance]);
 }
 
-I32 splat(int32_t x) { return EACH(I32, x); }
+I32 splat(int32_t x) { return {I32{}.lane + x}; }
 I32 load(const int32_t* p) { return EACH(I32, p[i]); }
 I32 load(const int8_t* p) { return EACH(I32, p[i]); }
 I32 load(const uint8_t* p) { return EACH(I32, p[i]); }
 void store(int8_t* p, I32 x) {
   for (int i = 0; i < kLanes; ++i) p[i] = std::clamp(int32_t(x.lane[i]), -128, 127);
 }
-I32 operator+(I32 a, I32 b) { return EACH(I32, a.lane[i] + b.lane[i]); }
-I32 operator*(I32 a, I32 b) { return EACH(I32, a.lane[i] * b.lane[i]); }
-I32 operator&(I32 a, I32 b) { return EACH(I32, a.lane[i] & b.lane[i]); }
-I32 operator^(I32 a, I32 b) { return EACH(I32, a.lane[i] ^ b.lane[i]); }
+I32 operator+(I32 a, I32 b) { return {a.lane + b.lane}; }
+I32 operator*(I32 a, I32 b) { return {a.lane * b.lane}; }
+I32 operator&(I32 a, I32 b) { return {a.lane & b.lane}; }
+I32 operator^(I32 a, I32 b) { return {a.lane ^ b.lane}; }
 template <int kBits>
 I32 shift_left(I32 x) {
-  return EACH(I32, x.lane[i] << kBits);
+  return {x.lane << kBits};
 }
 template <int kBits>
 I32 shift_right(I32 x) {
-  return EACH(I32, x.lane[i] >> kBits);
+  return {x.lane >> kBits};
 }
 
 I32 bits(F32 x) { return std::bit_cast<I32>(x); }
@@ -126,6 +128,7 @@ I32 gather(const uint32_t* table, const auto* indices) { return EACH(I32, table[
 // Together these three give the sum of (weight - 128) * value over a lane's quads. Here the weights
 // stay unsigned and the values' offset centres them; an instruction set may centre them itself.
 I32 dot_start(int32_t offset) { return splat(offset); }
+I32 uncentred_start(int32_t) { return splat(0); }  // In its place, for the sum of weight * value.
 I32 dot_weights(I32 bytes) { return bytes; }
 I32 dot4(I32 sum, I32 weights, I32 values) {
   return each<I32>([&](int i) {

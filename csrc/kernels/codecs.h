@@ -1,7 +1,7 @@
 // One view of every integer format, so that all share an inner loop. A codec shows one block of a
 // panel as unsigned codes of kBits bits, and float scales. With a code at the top of its byte,
 //
-//   weight = scale * (byte - 128), or with kHasMin, scale * byte - min.
+//   weight = scale * (byte - 128), or with kHasMin, scale * byte - 128 * shift.
 //
 // So a short code's scale shrinks to match, which is exact. A block has kParts scales for each
 // output, each for an equal share of its quads. `bytes` gives codes moved up by kShift bits.
@@ -51,6 +51,8 @@ template <class T>
 [[gnu::always_inline]] inline auto lanes(const T (&values)[kPanel], int half) {
   return load(values + half * kLanes);
 }
+
+inline F32 as_shift(F32 min) { return min * splat(1.0f / 128); }
 
 // Up to so many rows, a codec is read directly. For more, its blocks are unpacked first. Each
 // number of rows is a tile to compile, so only the formats that most files hold get many.
@@ -113,7 +115,7 @@ template <int kBits>
 struct Codec<OffsetBlock<kBits>> : View<OffsetBlock<kBits>, kBits, 1, true> {
   using Codec::View::View;
   F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
-  F32 min(int half, int) const { return lanes(this->unit.mins, half); }
+  F32 shift(int half, int) const { return as_shift(lanes(this->unit.mins, half)); }
 };
 
 template <>
@@ -156,8 +158,8 @@ struct Codec<ShiftedGroup<kBits>> : View<ShiftedGroup<kBits>, kBits, 1, true> {
     return this->shrunk(lanes(this->unit.scales, half)) *
            to_float(lanes(this->block().steps, half));
   }
-  F32 min(int half, int) const {
-    return lanes(this->unit.mins, half) * to_float(lanes(this->block().shifts, half));
+  F32 shift(int half, int) const {
+    return as_shift(lanes(this->unit.mins, half)) * to_float(lanes(this->block().shifts, half));
   }
 };
 
@@ -179,8 +181,9 @@ struct Codec<ShiftedSplitGroup> : View<ShiftedSplitGroup, 2, 2, true> {
     const I32 steps = lanes(block().steps[part], half) & splat(15);
     return shrunk(lanes(unit.scales, half)) * to_float(steps);
   }
-  F32 min(int half, int part) const {
-    return lanes(unit.mins, half) * to_float(shift_right<4>(lanes(block().steps[part], half)));
+  F32 shift(int half, int part) const {
+    return as_shift(lanes(unit.mins, half)) *
+           to_float(shift_right<4>(lanes(block().steps[part], half)));
   }
 };
 
@@ -189,8 +192,8 @@ struct Codec<ZeroPointGroup<kBits, kBlocks, Scale>>
     : View<ZeroPointGroup<kBits, kBlocks, Scale>, kBits, 1, true> {
   using Codec::View::View;
   F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
-  F32 min(int half, int) const {
-    return lanes(this->unit.scales, half) * to_float(lanes(this->unit.zeros, half));
+  F32 shift(int half, int) const {
+    return as_shift(lanes(this->unit.scales, half)) * to_float(lanes(this->unit.zeros, half));
   }
 };
 
@@ -255,7 +258,7 @@ struct Unpacked {
         });
         for (int p = 0; p < kParts; ++p) {
           store(floats[p] + half * kLanes, from.scale(half, p));
-          if constexpr (kHasMin) store(floats[kParts + p] + half * kLanes, from.min(half, p));
+          if constexpr (kHasMin) store(floats[kParts + p] + half * kLanes, from.shift(half, p));
         }
       }
     }
@@ -271,7 +274,7 @@ struct Unpacked {
     return unpack<kQuad, 0>(block.codes, half);
   }
   F32 scale(int half, int part) const { return lanes(block.floats[part], half); }
-  F32 min(int half, int part) const { return lanes(block.floats[kParts + part], half); }
+  F32 shift(int half, int part) const { return lanes(block.floats[kParts + part], half); }
 
   const Block& block;
 };

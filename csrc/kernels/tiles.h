@@ -85,7 +85,9 @@ template <class Codec, int kRows, int kWide>
       for (int r = 0; r < kRows; ++r) {
         const I32 values = splat_quad(rows[r][b].values + 4 * kQuad);
         for (int h = 0; h < kWide; ++h) {
-          if (kStep + 1 == lesser(1 << kRoom, kPartQuads)) dot[r][h] = dot_start(offset(r));
+          if (kStep + 1 == lesser(1 << kRoom, kPartQuads)) {  // Not before it is needed.
+            dot[r][h] = Codec::kHasMin ? uncentred_start(offset(r)) : dot_start(offset(r));
+          }
           add_quad<kRoom, kStep, kPartQuads>(dot[r][h], words[r][h], weights[h], values);
         }
       }
@@ -95,8 +97,7 @@ template <class Codec, int kRows, int kWide>
     [[maybe_unused]] F32 shift[kWide];  // What each unit of a row's offset adds.
     for (int h = 0; h < kWide; ++h) {
       scale[h] = w.scale(half + h, kPart);
-      if constexpr (Codec::kHasMin)
-        shift[h] = w.min(half + h, kPart) * splat(1.0f / 128) - scale[h];
+      if constexpr (Codec::kHasMin) shift[h] = w.shift(half + h, kPart);
     }
     sums.each([&](int r, int h) __attribute__((always_inline)) {
       F32 product = to_float(dot[r][h]) * scale[h];

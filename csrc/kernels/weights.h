@@ -131,7 +131,7 @@ void read_output(Format format, const void* panel, int inputs, int output, float
       const int part = k % kBlock * Codec::kParts / kBlock;
       const float step = block.floats[part][output];
       if constexpr (Codec::kHasMin) {
-        out[k] = step * byte - block.floats[Codec::kParts + part][output];
+        out[k] = step * byte - 128 * block.floats[Codec::kParts + part][output];
       } else {
         out[k] = step * (byte - 128);
       }

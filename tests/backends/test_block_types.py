@@ -1,4 +1,4 @@
-"""Every quantised type on the CPU's kernels. `widen` is the `gguf` package for all that it knows."""
+"""Every quantised type on the CPU's kernels. `widen` is the `gguf` package where it can be."""
 
 import gguf
 import numpy as np

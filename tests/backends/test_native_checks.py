@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from rorqual.backends.cpu import _native
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +41,8 @@ def build_sanitized(folder: Path, sanitizers: str) -> Path:
         run(folder / "a")
     except AssertionError as error:
         pytest.skip(f"-fsanitize={sanitizers} does not work here: {error}")
-    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
+    wide = f"-DRORQUAL_AVX512={'avx512' in _native.available_isas()}"  # Only what can run.
+    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}", wide)
 
 
 @pytest.fixture(scope="module")
