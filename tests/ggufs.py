@@ -6,6 +6,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from tests.converting import text_tensors
+
 # Where each type keeps its float16 scales, and about how large a weight is for a scale of 1.
 SCALES = {
     "Q8_0": ([0], 74),
@@ -42,14 +44,17 @@ def tokenizer_settings(folder, pre="gpt-2"):
         "pre": pre,
         "tokens": [tokens[i] for i in range(len(tokens))],
         "token_type": [1 if i not in added else 4 - added[i]["special"] for i in sorted(tokens)],
-        "eos_token_id": config["eos_token_id"],
+        "eos_token_id": config.get("text_config", config)["eos_token_id"],
     } | ({"merges": merges} if merges else {})
+
+
+def text_settings(folder):
+    tokenizer = {f"tokenizer.ggml.{k}": value for k, value in tokenizer_settings(folder).items()}
+    return tokenizer | {"tokenizer.chat_template": (folder / "chat_template.jinja").read_text()}
 
 
 def describe(folder):
     """The settings and float32 tensors of a checkpoint that `write_tiny` made, experts fused."""
-    import safetensors.torch
-
     config = json.loads((folder / "config.json").read_text())
     family = config["model_type"]
     kind = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}.get(
@@ -78,30 +83,11 @@ def describe(folder):
     }
     settings = {
         "general.architecture": kind,
-        "tokenizer.chat_template": (folder / "chat_template.jinja").read_text(),
         **{f"{kind}.{key}": value for key, value in model.items() if value is not None},
-        **{f"tokenizer.ggml.{key}": value for key, value in tokenizer_settings(folder).items()},
+        **text_settings(folder),
     }
 
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
-    names, tensors = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
-    for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
-        array = tensor.float().numpy()
-        if kind == "gemma3" and "norm" in name:
-            array = array + 1
-        if name.endswith("experts.down_proj"):
-            name += ".weight"
-        if "input_linear" in name or "gate_up_proj" in name:
-            for part, half in zip(("gate", "up"), np.split(array, 2, axis=1), strict=True):
-                tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = half.copy()
-            continue
-        for letter, count in heads.items():
-            if f".{letter}_proj" in name and kind in ("llama", "granitemoe"):
-                array = (
-                    array.reshape(count, 2, -1, array[0].size).swapaxes(1, 2).reshape(array.shape)
-                )
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = array
-    return settings, tensors
+    return settings, text_tensors(folder, settings)
 
 
 def write(path, settings, tensors, **options):
@@ -109,10 +95,12 @@ def write(path, settings, tensors, **options):
     writer = gguf.GGUFWriter(path, settings["general.architecture"], **options)
     for key, value in settings.items():
         if key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_long = isinstance(value, list) and type(value[0]) is int and max(value) >= 2**31
+            items = gguf.GGUFValueType.UINT64 if is_long else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
     for name, tensor in tensors.items():
         kind, data = tensor if isinstance(tensor, tuple) else ("F32", tensor)
-        writer.add_tensor(name, data, raw_dtype=Type[kind])
+        writer.add_tensor(name, data, raw_dtype=43 if kind == "F8_E4M3" else Type[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -163,15 +163,16 @@ def test_rope_scaling_is_read_from_the_file(tmp_path):
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported"),
         ({"llama.expert_count": 8}, {}, "Mixtral"),
         ({"llama.block_count": None}, {}, "lacks the setting llama.block_count"),
-        ({"llama.block_count": "two"}, {}, "num_hidden_layers must be a whole number"),
+        ({"llama.block_count": "two"}, {}, "llama.block_count must be a whole number"),
         ({"llama.block_count": 1}, {}, "'blk.1."),
-        ({"llama.block_count": 2**31 - 1}, {}, "lack tensor model.layers.2"),
-        ({"llama.attention.head_count": 0}, {}, "num_attention_heads"),
+        ({"llama.block_count": 2**31 - 1}, {}, "claims 2147483647 layers"),
+        ({"llama.attention.head_count": 0}, {}, "llama.attention.head_count must be"),
         ({"llama.embedding_length": 256}, {}, "token_embd.weight has shape [320, 128]"),
         ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count = 16"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
         ({"llama.attn_logit_softcapping": 30.0}, {}, "attn_logit_softcapping"),
+        ({"prism.hadamard.version": 1}, {}, "Hadamard"),
         ({"llama.embedding_scale": 12.0}, {}, "embedding_scale"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer 'bert' is not supported"),
         ({"tokenizer.ggml.pre": "new"}, {}, "pre-tokenizer 'new' is not supported"),
@@ -273,5 +274,6 @@ def test_the_first_mistral_has_the_window_that_its_file_leaves_out(base, family,
         "rope.freq_base": base,
     }
     header = {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()}
-    config = read_config(header, {"token_embd.weight": SimpleNamespace(shape=(32000, 4096))})
+    names = ["token_embd.weight", *(f"blk.{layer}.attn_q.weight" for layer in range(32))]
+    config = read_config(header, dict.fromkeys(names, SimpleNamespace(shape=(32000, 4096))))
     assert (config["model_type"], config.get("sliding_window")) == (family, window)

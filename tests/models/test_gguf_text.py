@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models import Checkpoint
@@ -15,6 +16,7 @@ from tests.ggufs import describe, tokenizer_settings, write
 
 LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
 PARTS = [*"aZ09 \n\t'.,-é漢😸²", "  ", "'ll", "2026", " the", "License", "\r\n"]
+AWKWARD = "I'LL getX(a.py+=12345 हिन्दी x漢字;\n/"
 TEXTS = [LICENCE, *("".join(random.Random(i).choices(PARTS, k=30)) for i in range(200))]
 
 
@@ -91,3 +93,55 @@ def test_granite_splits_as_its_own_tokenizer_whatever_the_converter_named(tmp_pa
     text = "x =   12\n    3"
     assert Tokenizer.load(tmp_path).encode(text) == Tokenizer.load(folder).encode(text)
     assert GgufTokenizer.read(settings).pre == "refact"
+
+
+def tiny(tokens, controls=(), **settings):
+    """Read a tokenizer of these tokens and then these control tokens."""
+    types = [1] * len(tokens) + [3] * len(controls)
+    given = {"model": "gpt2", "tokens": [*tokens, *controls], "token_type": types} | settings
+    return GgufTokenizer.read({f"tokenizer.ggml.{key}": value for key, value in given.items()})
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        (None, "I|'|LL| getX|(|a|.|py|+=|123|45| ह|ि|न|्|द|ी| x漢字|;|\n|/"),
+        ("default", "I|'|LL| getX|(|a|.|py|+=|123|45| ह|ि|न|्|द|ी| x漢字|;|\n|/"),
+        ("qwen2", "I|'LL| getX|(a|.py|+=|1|2|3|4|5| ह|िन|्द|ी| x漢字|;\n|/"),
+        ("qwen35", "I|'LL| getX|(a|.py|+=|1|2|3|4|5| हिन्दी| x漢字|;\n|/"),
+        ("glm4", "I|'LL| getX|(a|.py|+=|123|45| ह|िन|्द|ी| x漢字|;\n|/"),
+        ("lfm2", "I|'LL| getX|(a|.py|+=|123|45| ह|िन|्द|ी| x漢字|;\n|/"),
+        ("tekken", "I|'LL| get|X|(a|.py|+=|1|2|3|4|5| हिन्दी| x漢字|;\n/"),
+        ("gpt-4o", "I'LL| get|X|(a|.py|+=|123|45| हिन्दी| x漢字|;\n/"),
+        ("deepseek-v3", "I|'LL| getX|(a|.py|+=|123|45| हिन्दी| x|漢字|;\n|/"),
+        ("kimi-k2", "I'LL| get|X|(a|.py|+=|123|45| हिन्दी| x|漢字|;\n|/"),
+    ],
+)
+def test_each_rule_splits_words_where_llama_cpp_does(pre, words):
+    spec = tiny(["a"], pre=pre).files(None)["tokenizer.json"]
+    splitter = tokenizers.Tokenizer.from_str(spec).pre_tokenizer
+    pieces = [AWKWARD[start:end] for _, (start, end) in splitter.pre_tokenize_str(AWKWARD)]
+    assert "|".join(pieces) == words
+
+
+def test_gemma_4_merges_pieces_in_the_stated_order(tmp_path):
+    pieces = ["a", "b", "▁", "ab", "▁a", "<0xC3>", "<0xA9>", "<bos>", "<|tool_call>"]
+    settings = {"merges": ["▁ a", "a b"], "bos_token_id": 7, "token_type": [1] * 5 + [6, 6, 3, 4]}
+    for name, content in tiny(pieces, model="gemma4", **settings).files(None).items():
+        (tmp_path / name).write_text(content)
+    ours = Tokenizer.load(tmp_path)
+    assert ours.encode("ab abé<|tool_call>", add_special=True) == [7, 3, 4, 1, 5, 6, 8]
+    assert (ours.decode([4, 1, 5, 6]), ours.special_ids) == (" abé", {7, 8})
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>"]),
+        (["<|end|>"], ["<|user|>"]),
+        (["<|user|>", "<|observation|>", "<|endoftext|>"], ["[gMASK]", "<|assistant|>"]),
+        (["<eos>", "<turn|>", "<|tool_response>"], ["<|turn>", "<tool_call|>"]),
+    ],
+)
+def test_turns_end_at_each_familys_tokens(ends, others):
+    assert tiny(["</s>"], [*ends, *others]).end_ids == list(range(1, len(ends) + 1))

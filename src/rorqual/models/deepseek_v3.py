@@ -114,8 +114,13 @@ class MlaAttention:
         queries = split("q_b_proj" if width else "q_proj", width or hidden, nope, rope)
         self.nope, self.rope = (Matrix((flattened(each),)) for each in queries)
         self.kv = weights.linear(hidden, {f"{name}.kv_a_proj_with_mqa": rank + rope}, bias=bias)
-        keys, values = split("kv_b_proj", rank, nope, value)
-        self.to_latent, self.from_latent = Matrix((transposed(keys),)), Matrix((values,))
+        if weights.find(f"{name}.k_b_proj.weight"):  # A GGUF file has them as they are applied.
+            to_latent = weights.tensor(f"{name}.k_b_proj.weight", heads, rank, nope)
+            values = weights.tensor(f"{name}.v_b_proj.weight", heads, value, rank)
+        else:
+            keys, values = split("kv_b_proj", rank, nope, value)
+            to_latent = transposed(keys)
+        self.to_latent, self.from_latent = Matrix((to_latent,)), Matrix((values,))
         self.out = weights.linear(heads * value, {f"{name}.o_proj": hidden}, bias=bias)
         self.attention = Attention(
             heads,

@@ -49,11 +49,26 @@ class Config(WindowedConfig, frozen=True, kw_only=True):
 
 
 def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
-    count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
     mlp = f"{config.layer_name(index)}.mlp"
+    is_gguf = weights.find(f"{mlp}.experts.gate_proj.weight")
+    gate_up, down = (_read_apart if is_gguf else _read_fused)(weights, config, f"{mlp}.experts")
+    router = {f"{mlp}.router": config.num_local_experts}
+    experts = Experts(
+        router=weights.linear(config.hidden_size, router, bias=True),
+        gate_up=gate_up,
+        down=down,
+        top_k=config.num_experts_per_tok,
+        activation=Activation(slope=config.swiglu_alpha, limit=config.swiglu_limit, shift=1.0),
+    )
+    attention = SelfAttention(weights, config, index, sinks=True)
+    return PreNormLayer(weights, config, index, attention, Mixture(experts))
+
+
+def _read_fused(weights: Checkpoint, config: Config, experts: str) -> tuple[Matrix, Matrix]:
+    count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
 
     def read(module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
-        name = f"{mlp}.experts.{module}"
+        name = f"{experts}.{module}"
         bias = weights.tensor(f"{name}_bias", count, outputs)
         if (found := weights.find(name)) and found.dtype in ("MXFP4", "Q8_0"):
             return weights.tensor(name, count, outputs, inputs), bias
@@ -61,15 +76,23 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
 
     gate_up, gate_up_bias = read("gate_up_proj", 2 * inner, hidden)
     down, down_bias = read("down_proj", hidden, inner)
-    experts = Experts(
-        router=weights.linear(hidden, {f"{mlp}.router": count}, bias=True),
-        gate_up=Matrix((_gates_first(gate_up, axis=-2),), (_gates_first(gate_up_bias, axis=-1),)),
-        down=Matrix((down,), (down_bias,)),
-        top_k=config.num_experts_per_tok,
-        activation=Activation(slope=config.swiglu_alpha, limit=config.swiglu_limit, shift=1.0),
+    return (
+        Matrix((_gates_first(gate_up, axis=-2),), (_gates_first(gate_up_bias, axis=-1),)),
+        Matrix((down,), (down_bias,)),
     )
-    attention = SelfAttention(weights, config, index, sinks=True)
-    return PreNormLayer(weights, config, index, attention, Mixture(experts))
+
+
+def _read_apart(weights: Checkpoint, config: Config, experts: str) -> tuple[Matrix, Matrix]:
+    count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+
+    def read(modules: list[str], outputs: int, inputs: int) -> Matrix:
+        names = [f"{experts}.{module}_proj" for module in modules]
+        return Matrix(
+            tuple(weights.tensor(f"{name}.weight", count, outputs, inputs) for name in names),
+            tuple(weights.tensor(f"{name}.bias", count, outputs) for name in names),
+        )
+
+    return read(["gate", "up"], inner, hidden), read(["down"], hidden, inner)
 
 
 def _gates_first(tensor: Tensor, axis: int) -> Tensor:

@@ -19,8 +19,6 @@ from rorqual.models.mamba import (
 )
 from rorqual.models.rope import Count, RopeConfig
 
-_SHARED_MLP = ("input_linear", "output_linear")
-
 
 class Config(granite_moe.Config, frozen=True, kw_only=True):
     fixed: ClassVar[Allowed] = {"normalization_function": ("rmsnorm",)}
@@ -82,7 +80,8 @@ def read_layer(weights: Checkpoint, config: Config, index: int) -> Layer:
     else:
         mixer = MambaMixer(weights, config, f"{name}.mamba", config.mamba)
     widths = (config.hidden_size, config.shared_intermediate_size)
-    shared = GatedMlp(weights, f"{name}.shared_mlp", *widths, modules=_SHARED_MLP)
+    maps = (*granite_moe.input_maps(weights, f"{name}.shared_mlp"), "output_linear")
+    shared = GatedMlp(weights, f"{name}.shared_mlp", *widths, modules=maps)
     mlp: Branch = partial(shared, scale=scale)
     if config.num_local_experts:
         mlp = Mixture(granite_moe.read_routed(weights, config, index), scale, mlp)

@@ -20,12 +20,20 @@ class Config(Multipliers, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok must not exceed num_local_experts")
 
 
+def input_maps(weights: Checkpoint, mlp: str) -> tuple[str, ...]:
+    """Name an MLP's gate and up maps, which are one but in a GGUF file."""
+    are_apart = weights.find(f"{mlp}.gate_linear.weight")
+    return ("gate_linear", "up_linear") if are_apart else ("input_linear",)
+
+
 def read_routed(weights: Checkpoint, config: Config, index: int) -> Experts:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
     moe = f"{config.layer_name(index)}.block_sparse_moe"
+    maps = input_maps(weights, moe)
+    shape = (count, 2 * inner // len(maps), hidden)
     return Experts(
         router=weights.linear(hidden, {f"{moe}.router.layer": count}),
-        gate_up=Matrix((weights.tensor(f"{moe}.input_linear.weight", count, 2 * inner, hidden),)),
+        gate_up=Matrix(tuple(weights.tensor(f"{moe}.{each}.weight", *shape) for each in maps)),
         down=Matrix((weights.tensor(f"{moe}.output_linear.weight", count, hidden, inner),)),
         top_k=config.num_experts_per_tok,
     )

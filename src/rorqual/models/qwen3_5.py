@@ -1,6 +1,7 @@
 """Qwen3.5 and its successors: three gated delta nets to each layer of gated attention."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import ClassVar
 
 from rorqual.backends.ops import Function, Matrix, Ops, Routing, T
@@ -54,6 +55,8 @@ class Config(PartialRopeDecoderConfig, frozen=True, kw_only=True):
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
     rope_axes: tuple[int, ...] = ()  # Not from the file: a vision tower brings them.
+    # Nor is this. In GGUF, value head i has key head i % linear_num_key_heads.
+    tiled_value_heads: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,6 +101,10 @@ class GatedDeltaNet:
         # Unlike the family's other norms, this one's weight is its whole gain.
         self.norm = (weights.tensor(f"{name}.norm.weight", value_dim), config.rms_norm_eps)
         self.out = weights.linear(heads * value_dim, {f"{name}.out_proj": config.hidden_size})
+        # The columns of `out` may be quantised, so tiled heads keep their order, and each is
+        # given a copy of its query and key.
+        self.copies = heads // key_heads if config.tiled_value_heads else 1
+        self.net = replace(self.net, key_heads=self.copies * key_heads)
 
     def read_projections(self, weights: Checkpoint, name: str, hidden: int) -> list[Matrix]:
         """Read the maps to q, k and v, to z, and to b and a."""
@@ -111,10 +118,18 @@ class GatedDeltaNet:
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None = None) -> T:
         qkv = ops.convolve(ops.linear(x, self.qkv), self.convolution)
+        if self.copies > 1:
+            qkv = self._with_keys_tiled(ops, qkv)
         mixed = ops.delta_rule(qkv, ops.linear(x, self.gates), self.net)
         normed = ops.group_norm(mixed, self.net.value_dim, *self.norm)
         gated = ops.gate(normed, ops.linear(x, self.z), self.gating)
         return ops.linear(gated, self.out, residual=residual)
+
+    def _with_keys_tiled(self, ops: Ops[T], qkv: T) -> T:
+        width = self.net.key_heads * self.net.key_dim // self.copies
+        queries, keys = (ops.columns(qkv, first, width) for first in (0, width))
+        tiled = reduce(ops.concatenate, [queries] * self.copies + [keys] * (self.copies - 1))
+        return ops.concatenate(tiled, ops.columns(qkv, width, self.qkv.outputs - width))
 
 
 class GatedMixture:

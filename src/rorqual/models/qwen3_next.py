@@ -28,6 +28,8 @@ class Config(MoeConfig, frozen=True, kw_only=True):
 
 class FusedDeltaNet(GatedDeltaNet):
     def read_projections(self, weights: Checkpoint, name: str, hidden: int) -> list[Matrix]:
+        if weights.find(f"{name}.in_proj_qkv.weight"):  # A GGUF file has them apart.
+            return super().read_projections(weights, name, hidden)
         net, share = self.net, self.net.heads // self.net.key_heads
 
         def read(module: str, sizes: list[int]) -> list[Matrix]:

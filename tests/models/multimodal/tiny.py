@@ -79,14 +79,14 @@ CASES = {
 }
 
 
-def write_case(folder, case, *, original_names=True):
+def write_case(folder, case, *, original_names=True, **tower_changes):
     wrapper, (text_settings, tower, processor) = case.split()[0], CASES[case]
     written = write_tiny(folder / "text", WRAPPERS[wrapper][0], **text_settings)
     text = transformers.AutoModelForCausalLM.from_pretrained(written)
     config = transformers.AutoConfig.for_model(
         wrapper,
         text_config=text.config,
-        vision_config=dict(tower),
+        vision_config=tower | tower_changes,
         tie_word_embeddings=text.config.tie_word_embeddings,
         image_token_id=IMAGE,
     )

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from rorqual.backends.blocks import BLOCK_TYPES, Array
+from rorqual.backends.blocks import Array
 from rorqual.backends.ops import GELU, Attention, Matrix, Ops, RmsNorm, T, Tensor
 from rorqual.backends.step import Backend, EncoderRunner, Floats
 from rorqual.core.errors import StartupError
@@ -63,7 +63,7 @@ def in_planar_order(tensor: Tensor, head_dim: int) -> Tensor:
 
     In the checkpoint a head's first half turns with the column, and its second with the row.
     """
-    if tensor.dtype in BLOCK_TYPES:
+    if tensor.dtype == "FP8":  # Its rows share their scales.
         raise StartupError(f"{tensor.file}: tensor {tensor.name} cannot be {tensor.dtype}")
 
     def reorder(array: Array) -> Array:

@@ -46,8 +46,8 @@ class Checkpoint:
         source = locate(name)
         if source.gguf:
             gguf = Gguf(source.folder / source.gguf, source.open_gguf, source.fetch_projector)
-            settings = (gguf.config, gguf.generation_config)
-            return cls(name, gguf.folder, *settings, gguf.tensors.get, "its header", source=source)
+            settings, find = (gguf.config, gguf.generation_config), gguf.tensors.get
+            return cls(name, gguf.folder, *settings, find, "its header", find, source=source)
         folder = source.folder
         if source.repo:
             hub.fetch_description(source.repo, folder)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,48 @@ def derived(tensor: Tensor, shape: tuple[int, ...], change: Callable[[Array], Ar
         read=lambda: change(tensor.read()),
         item=item and (lambda index: derived(item(index), shape[1:], change)),
     )
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """View a quantised tensor in float32, which holds its values exactly."""
+    if tensor.dtype not in BLOCK_TYPES:
+        return tensor
+    item = tensor.item
+    return replace(
+        tensor,
+        dtype="F32",
+        read=lambda: widen(tensor.read(), tensor.dtype),
+        item=item and (lambda index: widened(item(index))),
+        map=None,
+    )
+
+
+def reshaped(tensor: Tensor, *shape: int) -> Tensor:
+    """View a small tensor's values as floats of another shape."""
+    floats = widened(tensor)
+    read = floats.read
+    return replace(floats, shape=shape, read=lambda: read().reshape(shape), item=None, map=None)
+
+
+def some_rows(tensor: Tensor, first: int, count: int) -> Tensor:
+    """Take consecutive outputs of a bias, of a matrix, or of each matrix of a stack."""
+    stack, rest = tensor.shape[:-2], tensor.shape[-2:][1:]
+    taken: tuple[Any, ...] = (..., slice(first, first + count), *[slice(None)] * len(rest))
+    part = derived(tensor, (*stack, count, *rest), lambda array: array[taken].copy())
+    return replace(part, name=f"{tensor.name}[{first}:{first + count}]", map=None)
+
+
+def joined_rows(first: Tensor, second: Tensor) -> Tensor:
+    """Join two small matrices of one input, in float32 if their types differ."""
+    if first.shape[1:] != second.shape[1:]:
+        raise StartupError(f"{first.file}: tensors {first.name} and {second.name} differ in width")
+    parts, is_alike = (first, second), first.dtype == second.dtype
+
+    def read() -> Array:
+        return np.concatenate([p.read() if is_alike else as_floats(p.read(), p) for p in parts])
+
+    shape, dtype = (first.shape[0] + second.shape[0], *first.shape[1:]), first.dtype
+    return replace(first, shape=shape, dtype=dtype if is_alike else "F32", read=read, map=None)
 
 
 def stacked(matrices: Sequence[Tensor]) -> Tensor:
@@ -105,6 +148,8 @@ def unflattened(tensor: Tensor, count: int) -> Tensor:
 def columns(tensor: Tensor, first: int, count: int) -> Tensor:
     """Take some of a matrix's inputs. A map of concatenated rows is the sum of such maps."""
     each = BLOCK_TYPES[tensor.dtype].weights if tensor.dtype in BLOCK_TYPES else 1
+    if first % each or count % each:
+        return columns(widened(tensor), first, count)
     part = derived(
         tensor,
         (tensor.shape[0], count),
@@ -114,7 +159,7 @@ def columns(tensor: Tensor, first: int, count: int) -> Tensor:
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """Transpose a tensor of floats or FP8."""
+    """Transpose a tensor. Of the quantised types, only FP8 has blocks that allow it."""
 
     def transpose(array: Array) -> Array:
         if tensor.dtype != "FP8":
@@ -123,7 +168,7 @@ def transposed(tensor: Tensor) -> Tensor:
         return fp8_blocks(values.swapaxes(-1, -2), array["scale"][..., ::TILE, :].swapaxes(-1, -2))
 
     if tensor.dtype in BLOCK_TYPES and tensor.dtype != "FP8":
-        raise StartupError(f"{tensor.file}: tensor {tensor.name} cannot be {tensor.dtype}")
+        return transposed(widened(tensor))
     *stack, rows, inputs = tensor.shape
     return derived(tensor, (*stack, inputs, rows), transpose)
 

@@ -36,6 +36,9 @@ class Config(MoeConfig, frozen=True, kw_only=True):
     make_ngram_vocab_size_divisible_by: Count = 128
     split_ngram_parts: Count = 512
     seed: int = 1234
+    # GGUF states the hashes' constants, in place of the seed and the base that they come from.
+    layer_multipliers: tuple[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)], ...] = ()
+    ngram_heads_vocab_sizes: tuple[Count, ...] = ()
     eos_token_id: Index | list[Index] | None = None
 
     @classmethod
@@ -61,6 +64,10 @@ class Config(MoeConfig, frozen=True, kw_only=True):
                 raise ValueError("ple_embed_dim must be a multiple of the n-grams' heads")
             if not 1 <= (self.ple_conv_kernel_size - 1) * self.ngram_size < 32:
                 raise ValueError("ple_conv_kernel_size must reach from 1 to 31 tokens back")
+            if len(self.layer_multipliers) not in (0, self.ngram_size):
+                raise ValueError("layer_multipliers must hold ngram_size numbers")
+            if len(self.ngram_heads_vocab_sizes) not in (0, self.ngram_heads):
+                raise ValueError("ngram_heads_vocab_sizes must hold a number for each head")
             if self.eos_token_id in (None, []):
                 raise ValueError("ple_layer_ids needs an eos_token_id")
 

@@ -17,6 +17,7 @@ from rorqual.models.ngrams import map_rows, prime_moduli
 from rorqual.models.qwen4_exp.config import Config
 
 _TYPES = ("BF16", "F32", "F8_E4M3")
+_GGUF_TABLE = "model.ngram_embedding"  # Such a file has one, outside its layers.
 
 
 class PerLayerEmbedding:
@@ -36,6 +37,8 @@ class PerLayerEmbedding:
         self.convolution = Convolution(_dilated(kernel, config.ngram_size), silu=True)
         nth = sorted(set(config.ple_layer_ids or ())).index(index + 1)
         table = f"{name}.ple_embedding.ngram_embedding"
+        if weights.find_stored(f"{_GGUF_TABLE}.weight"):
+            table = _GGUF_TABLE
         self.ngrams = _read_ngrams(weights, config, table, nth, inputs // config.ngram_heads)
         self.scale = weights.find_stored(f"{table}.weight_scale")  # An FP8 table has one.
         moduli = self.ngrams.moduli
@@ -76,7 +79,8 @@ def _dilated(kernel: Tensor, step: int) -> Tensor:
 
 def _read_ngrams(weights: Checkpoint, config: Config, name: str, nth: int, dim: int) -> Ngrams:
     """Read a table, which is stored whole or in shards of consecutive rows."""
-    moduli = prime_moduli(config.ngram_vocab_size_base, config.ngram_heads, nth)
+    base = config.ngram_vocab_size_base
+    moduli = config.ngram_heads_vocab_sizes or prime_moduli(base, config.ngram_heads, nth)
     rows = sum(moduli) + -sum(moduli) % config.make_ngram_vocab_size_divisible_by
     shards = {f"{name}.weight": rows}
     if not (first := weights.find_stored(f"{name}.weight")):
@@ -93,7 +97,7 @@ def _read_ngrams(weights: Checkpoint, config: Config, name: str, nth: int, dim: 
     return Ngrams(
         classes=Tensor("classes", ids.shape, "F32", file, lambda: ids),
         pad=eos,
-        multipliers=multipliers_of(config, nth),
+        multipliers=config.layer_multipliers or multipliers_of(config, nth),
         moduli=moduli,
         dim=dim,
         map=lambda: NgramRows([map_rows(file, count) for file, count in files.items()]),

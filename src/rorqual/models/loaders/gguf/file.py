@@ -18,7 +18,9 @@ from rorqual.core.errors import StartupError
 from rorqual.models.loaders.arrays import FLOAT_TYPES, stored, stored_bytes
 
 MAGIC = b"GGUF"
-_TENSOR_TYPES = {0: "F32", 1: "F16", 30: "BF16"} | {t.number: k for k, t in GGUF_TYPES.items()}
+_TENSOR_TYPES = {0: "F32", 1: "F16", 30: "BF16", 43: "F8_E4M3"} | {
+    t.number: k for k, t in GGUF_TYPES.items()
+}
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MOST_HEADER_BYTES = 256 << 20  # The largest vocabularies take about 15 MB.
@@ -123,7 +125,7 @@ class GgufFile:
         shape = tuple(reversed([cursor.number("Q") for _ in range(axes)]))
         number = cursor.number("I")
         kind = _TENSOR_TYPES.get(number) or _name_of_type(number)
-        if kind not in FLOAT_TYPES and (kind not in GGUF_TYPES or axes == 1):
+        if kind not in FLOAT_TYPES and (kind not in _TENSOR_TYPES.values() or axes == 1):
             raise StartupError(
                 f"{self.path}: tensor {name!r:.80} has type {kind}, which is not supported; "
                 f"matrices may be {', '.join([*FLOAT_TYPES, *GGUF_TYPES])}"

@@ -1,5 +1,7 @@
 """From a GGUF file, which may be the first of several parts, to what a checkpoint holds."""
 
+import json
+import logging
 import re
 import shutil
 import tempfile
@@ -12,9 +14,11 @@ from blake3 import blake3
 
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
-from rorqual.models.loaders.gguf import network, text
+from rorqual.models.loaders.gguf import mmproj, network, text
 from rorqual.models.loaders.gguf.file import GgufFile
 from rorqual.util.host import cache_folder
+
+log = logging.getLogger(__name__)
 
 _SAMPLING = {
     "temp": "temperature",
@@ -43,12 +47,28 @@ class Gguf:
             vocabulary = text.GgufTokenizer.read(metadata)
             if len(vocabulary.tokens) > self.config["vocab_size"]:
                 raise ValueError("its tokenizer has more tokens than its embedding has rows")
-            self.folder = _text_folder(file, lambda: vocabulary.files(_templates(metadata)))
+            beside = {}
+            if mmproj.may_see(self.config, vocabulary.tokens) and (tower := fetch_projector()):
+                beside = self._add_tower(tower, metadata)
+            name = file.header_digest + json.dumps(beside).encode()
+            self.folder = _text_folder(
+                name, lambda: vocabulary.files(_templates(metadata)) | beside
+            )
         except ValueError as error:
             raise StartupError(f"{path}: {error}") from None
         self.generation_config: dict[str, Any] = {"eos_token_id": vocabulary.end_ids} | {
             name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()
         }
+
+    def _add_tower(self, path: Path, metadata: Mapping[str, Any]) -> dict[str, str]:
+        """Become a multimodal checkpoint if the mmproj fits, and give the files that one has."""
+        try:
+            whole = mmproj.with_tower(GgufFile(path), metadata, self.config, self.tensors)
+        except (ValueError, StartupError) as error:
+            log.warning("serving text only, and not using %s: %s", path, error)
+            return {}
+        self.config, self.tensors = whole.config, whole.tensors
+        return {"preprocessor_config.json": json.dumps(whole.processor)}
 
 
 def _tensors_of_all_parts(
@@ -68,9 +88,9 @@ def _tensors_of_all_parts(
     return tensors
 
 
-def _text_folder(file: GgufFile, files: Callable[[], Mapping[str, str]]) -> Path:
+def _text_folder(key: bytes, files: Callable[[], Mapping[str, str]]) -> Path:
     """Give a folder with the converted tokenizer. It is cached, since converting takes seconds."""
-    name = blake3(file.header_digest + b"%d" % text.VERSION).hexdigest(16)
+    name = blake3(key + b"%d" % text.VERSION).hexdigest(16)
     folder = cache_folder() / "tokenizers" / name
     if _is_sound(folder):
         return folder

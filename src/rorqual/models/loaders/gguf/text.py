@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-Json = dict[str, Any]
+from rorqual.models.loaders.gguf.header import Json
+from rorqual.models.loaders.gguf.splitting import SPLITTINGS
 
 # Raise it with any change to what is written here, since the files are cached.
-VERSION = 2
+VERSION = 3
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 # Files name one end token, but chat models also end a turn with these.
@@ -21,34 +22,15 @@ _ENDS = {
     "<|end_of_text|>",
     "<|endoftext|>",
     "<end_of_turn>",
+    "<end_of_utterance>",
+    "</s>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 }
-
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_REST = r" ?[^\s\p{L}\p{N}]+[\r\n%s]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-
-
-class _Splitting(NamedTuple):
-    pattern: str | None = None
-    then_as_gpt2: bool = False
-    whole_words: bool = False  # A word that is a token skips the merges. These models also add BOS.
-
-
-_LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST % ''}"
-# A file does not hold its rule for splitting text into words, only a name for it.
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 mpt olmo phi-2": _Splitting(then_as_gpt2=True),
-        "smollm refact starcoder codeshell exaone minerva-7b": _Splitting(r"\p{N}", True),
-        "llama-bpe llama3 llama-v3": _Splitting(_LLAMA3, whole_words=True),
-        "dbrx smaug-bpe": _Splitting(_LLAMA3),
-        "qwen2 deepseek-r1-qwen": _Splitting(rf"{_WORDS}|\p{{N}}|{_REST % ''}"),
-        "tekken pixtral": _Splitting(rf"{_CASED_WORDS}|\p{{N}}|{_REST % '/'}", whole_words=True),
-    }.items()
-    for name in names.split()
-}
+_GLM_ENDS = {"<|user|>", "<|observation|>"}  # Its turns end where the next begins.
 
 
 class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,6 +60,9 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         # known by its long context, does not.
         if given.get("pre") == "refact" and metadata.get("granitemoe.context_length") == 2**17:
             given["pre"] = "gpt-2"
+        # The converter makes Gemma 4's markers of calls and thoughts ordinary added tokens.
+        if given.get("model") == "gemma4" and isinstance(types := given.get("token_type"), list):
+            given["token_type"] = [_CONTROL if each == _USER_DEFINED else each for each in types]
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
@@ -90,7 +75,13 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def end_ids(self) -> list[int]:
         named = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
-        ends = {id_ for id_, token in self._of_type(_CONTROL).items() if token in _ENDS}
+        controls = self._of_type(_CONTROL)
+        spellings = set(_ENDS)
+        if "[gMASK]" in controls.values():
+            spellings |= _GLM_ENDS
+        if "<|return|>" in controls.values():  # In gpt-oss, it ends each part of a reply.
+            spellings.remove("<|end|>")
+        ends = {id_ for id_, token in controls.items() if token in spellings}
         return sorted(ends | {id_ for id_ in named if id_ is not None and self._spelling(id_)})
 
     def files(self, chat_template: object) -> dict[str, str]:
@@ -106,9 +97,16 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         }
 
     def _tokenizer(self) -> Json:
-        if self.model not in ("gpt2", "llama"):
-            raise ValueError(f"tokenizer {self.model!r:.40} is not supported")
-        parts, usually_bos = self._byte_level() if self.model == "gpt2" else self._pieces()
+        match self.model, self.pre:
+            case ("gemma4", _) | ("gpt2", "gemma4"):
+                parts, usually_bos = self._pieces(self._stated_merges(), prefixed=False), True
+            case "gpt2", _:
+                parts, usually_bos = self._byte_level()
+            case "llama", _:
+                prefixed = self.add_space_prefix is not False
+                parts, usually_bos = self._pieces(self._merges_by_score(), prefixed=prefixed), True
+            case _:
+                raise ValueError(f"tokenizer {self.model!r:.40} is not supported")
         bos = self._spelling(self.bos_token_id)
         if bos and (usually_bos if self.add_bos_token is None else self.add_bos_token):
             first, second = ({"Sequence": {"id": id_, "type_id": 0}} for id_ in "AB")
@@ -136,35 +134,37 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     def _byte_level(self) -> tuple[Json, bool]:
-        if not (splitting := _SPLITTINGS.get(self.pre or "")):
+        if not (splitting := SPLITTINGS.get(self.pre or "default")):
             raise ValueError(
                 f"pre-tokenizer {self.pre!r:.40} is not supported; supported are "
-                + ", ".join(_SPLITTINGS)
+                + ", ".join(SPLITTINGS)
             )
-        merges = [merge.partition(" ")[::2] for merge in self.merges]
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        steps: list[Json] = [to_bytes | {"use_regex": splitting.then_as_gpt2}]
-        if splitting.pattern:
-            split = {"type": "Split", "behavior": "Isolated", "invert": False}
-            steps.insert(0, split | {"pattern": {"Regex": splitting.pattern}})
+        split: Json = {"type": "Split", "behavior": "Isolated", "invert": False}
+        steps = [split | {"pattern": {"Regex": pattern}} for pattern in splitting.patterns]
+        steps.append(to_bytes | {"use_regex": splitting.then_as_gpt2})
         return {
-            "model": self._bpe(merges, ignore_merges=splitting.whole_words),
+            "model": self._bpe(self._stated_merges(), ignore_merges=splitting.whole_words),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "decoder": to_bytes,
-        }, splitting.whole_words
+        }, splitting.adds_bos
 
-    def _pieces(self) -> tuple[Json, bool]:
+    def _stated_merges(self) -> list[tuple[str, str]]:
+        return [merge.partition(" ")[::2] for merge in self.merges]
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the piece with the highest score."""
         pieces, known = self._of_type(_NORMAL), set(self.tokens)
         ranked = sorted(pieces, key=lambda id_: -self.scores[id_] if self.scores else 0)
-        merges = [
+        return [
             (piece[:cut], piece[cut:])
             for piece in map(pieces.__getitem__, ranked)
             for cut in range(1, min(len(piece), 256))
             if piece[:cut] in known and piece[cut:] in known
         ]
+
+    def _pieces(self, merges: list[tuple[str, str]], *, prefixed: bool) -> Json:
         unknown = self._spelling(self.unknown_token_id)
-        prefixed = self.add_space_prefix is not False
         prefix = [{"type": "Prepend", "prepend": "▁"}] if prefixed else []
         decoders = [
             _replace("▁", " "),
@@ -176,7 +176,7 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
             "model": self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
             "normalizer": {"type": "Sequence", "normalizers": [*prefix, _replace(" ", "▁")]},
             "decoder": {"type": "Sequence", "decoders": decoders},
-        }, True
+        }
 
     def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> Json:
         ids = {token: id_ for id_, token in reversed(list(enumerate(self.tokens)))}
