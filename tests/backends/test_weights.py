@@ -7,14 +7,18 @@ import re
 import resource
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from blake3 import blake3
 
 from rorqual.backends import integrity
-from rorqual.backends.cpu import KERNEL_VERSION, _native
+from rorqual.backends.blocks import BLOCK_TYPES
+from rorqual.backends.cpu import KERNEL_VERSION, _native, startup
 from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.ops import Matrix, Tensor
 from rorqual.core.errors import StartupError
 from rorqual.core.request import Sampling
 from rorqual.util import host, progress
@@ -67,6 +71,26 @@ def test_a_second_start_does_not_read_the_checkpoint_through(tiny_moe, cache, mo
     assert behaviour(tiny_moe) == first
 
 
+def test_large_weights_are_timed_only_at_their_first_start(tiny_moe, cache, monkeypatch):
+    monkeypatch.setattr(startup, "SLOW_TRIAL_BYTES", 0)
+    first = behaviour(tiny_moe)
+    monkeypatch.setattr(startup, "_time_readings", lambda *_: pytest.fail("it timed them again"))
+    assert behaviour(tiny_moe) == first
+
+
+@pytest.mark.parametrize("kind", [*BLOCK_TYPES, "F32"])
+def test_packing_leaves_nothing_of_what_its_array_held(kind):
+    blocks = BLOCK_TYPES.get(kind)
+    zeros = (
+        np.zeros((40, 768 // blocks.weights), blocks.dtype) if blocks else np.ones((40, 72), "f4")
+    )
+    tensor = Tensor("w", (40, 768 if blocks else 72), kind, Path(), zeros.copy)
+    for target in (None, _native.Format.Q8, _native.Format.Q4):
+        packing = Packing(Matrix((tensor,)), target)
+        packed = (packing.pack("portable", np.full(packing.size, old, "u1")) for old in (0, 255))
+        assert np.array_equal(*packed)
+
+
 def pack_dated(model, cache, weights, days_ago):
     """Give the file that a model is packed into, as if it was last used so long ago."""
     before = set(cache.glob("*"))
@@ -113,7 +137,7 @@ def test_a_disk_that_fills_up_is_left_as_it_was(tiny_dense, cache, monkeypatch, 
 
 def test_a_checkpoint_that_changes_while_it_is_packed_is_not_cached(tmp_path, cache, monkeypatch):
     file, pack = write_tiny(tmp_path / "model") / "model.safetensors", Packing.pack
-    monkeypatch.setattr(Packing, "pack", lambda p, isa: os.utime(file, (1, 1)) or pack(p, isa))
+    monkeypatch.setattr(Packing, "pack", lambda p, *rest: os.utime(file, (1, 1)) or pack(p, *rest))
     with pytest.raises(StartupError, match="changed while it was being read"):
         behaviour(file.parent)
     assert not list(cache.iterdir())
@@ -214,7 +238,7 @@ def test_weights_larger_than_memory_give_the_same_bits(many_experts, cache, monk
     shutil.rmtree(cache)
     leave_too_little_for_weights(monkeypatch)
     pack, sizes = Packing.pack, []
-    monkeypatch.setattr(Packing, "pack", lambda p, isa: sizes.append(p.size) or pack(p, isa))
+    monkeypatch.setattr(Packing, "pack", lambda p, *rest: sizes.append(p.size) or pack(p, *rest))
     assert behaviour(many_experts) == expected
     assert "steps will wait for the disk" in caplog.text
     assert max(sizes) < sum(sizes) / 40, "a layer's experts were held at once"

@@ -9,7 +9,6 @@ import hashlib
 import mmap
 import os
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -22,11 +21,10 @@ from typing import NamedTuple, Self
 from blake3 import blake3
 
 from rorqual.core.errors import EngineError, StartupError
-from rorqual.util.host import cache_folder, usable_cores
+from rorqual.util.host import cache_folder, populate, usable_cores
 
 _READ_BYTES = 16 << 20
 _MAP_BYTES = 64 << 20
-_MADV_POPULATE_READ = 22
 
 
 class FileVersion(NamedTuple):
@@ -97,15 +95,9 @@ def _digest_file(path: Path, version: FileVersion) -> bytes:
             size = min(_MAP_BYTES, version.size - first)
             with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=first) as window:
                 window.madvise(mmap.MADV_SEQUENTIAL)
-                _bring_in(window)  # In order, as a disk likes it, which the threads would not.
+                populate(window)  # In order, as a disk likes it, which the threads would not.
                 content.update(window)
     return content.digest()
-
-
-def _bring_in(memory: mmap.mmap) -> None:
-    if sys.platform == "linux":
-        with suppress(OSError):  # Before 5.14, pages come as they are read.
-            memory.madvise(_MADV_POPULATE_READ)
 
 
 @contextmanager
@@ -143,7 +135,7 @@ class MappedFile:
 
     def adopt(self, digest: bytes) -> bytes:
         """Take the digest of a stretch that this process has just written, and bring it in."""
-        _bring_in(self.memory)
+        populate(self.memory)
         self._digest = digest
         return digest
 

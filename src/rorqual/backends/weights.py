@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
 Dtype = str  # F32, F16, BF16, or one of `blocks.BLOCK_TYPES`.
+
+
+@runtime_checkable
+class InPlace(Protocol):
+    """The `read` of a tensor that is its file's bytes as they are. Whatever wraps it is not one."""
+
+    def in_place(self) -> NDArray[Any]:
+        """Give the array without a copy, for one pass. A write to the file would reach it."""
 
 
 @dataclass(frozen=True, eq=False)

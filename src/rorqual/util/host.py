@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+_MADV_POPULATE_READ = 22
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Count the physical cores within the CPU affinity, up to the control group's quota."""
@@ -57,6 +59,13 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def populate(memory: mmap.mmap) -> None:
+    """Map all of a file's pages at once. Before Linux 5.14 they come as they are read."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(_MADV_POPULATE_READ)
 
 
 def available_memory(root: Path = Path("/")) -> int:

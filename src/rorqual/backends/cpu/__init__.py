@@ -105,7 +105,10 @@ class CpuBackend:
         if shard:
             shard.start(runner)
         if fit:  # Otherwise it would time the disk.
-            startup.choose_reading(machine, self.launch)
+            # Ranks step together, so none may wait for another's answer.
+            once = weight_bytes > startup.SLOW_TRIAL_BYTES and not member
+            setting = (exact, self._isa, threads) if once else None
+            startup.choose_reading(machine, self.launch, setting)
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)

@@ -109,8 +109,9 @@ class Packing:
         experts = (tuple(item(index) for item in items) for index in range(self.matrix.experts))
         return [replace(self, matrix=Matrix(parts)) for parts in experts]
 
-    def pack(self, isa: str) -> Bytes:
-        left = packed = np.empty(self.size, np.uint8).reshape(self.matrix.experts, -1)
+    def pack(self, isa: str, out: Bytes | None = None) -> Bytes:
+        out = np.empty(self.size, np.uint8) if out is None else out
+        left = packed = out.reshape(self.matrix.experts, -1)
         for run in self._runs:
             panels, left = np.split(left, [run.panel_count * run.panel_bytes], axis=1)
             run.pack(isa, panels)

@@ -1,14 +1,17 @@
 """What the CPU back end decides at its start: instruction set, formats, memory and reading."""
 
 import logging
+import platform
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.expert_parallel.placement import shapes_of
+from rorqual.backends.integrity import remembered
 from rorqual.backends.ops import Experts, Matrix, Model
 from rorqual.backends.step import (
     Chunk,
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 256 << 20  # Python, activations and logits.
 _TRIAL_SECONDS = 0.2
+SLOW_TRIAL_BYTES = 2 << 30  # With more weights, the fewest trials take longer than that.
 
 
 @contextmanager
@@ -54,8 +58,17 @@ def choose_isa(wanted: str | None) -> str:
     return wanted or available[0]
 
 
-def choose_reading(machine: _native.Machine, launch: Callable[[Step], Launched]) -> None:
-    """Time one token with each way of reading the weights, and keep the quicker."""
+def choose_reading(
+    machine: _native.Machine, launch: Callable[[Step], Launched], setting: object = None
+) -> None:
+    """Keep the quicker way of reading the weights. For a `setting`, this host tries them once."""
+    trial = partial(_time_readings, machine, launch)
+    question = ("reading", platform.node(), setting)
+    machine.interleaves = (remembered(question, trial) if setting else trial()) == b"interleaved"
+
+
+def _time_readings(machine: _native.Machine, launch: Callable[[Step], Launched]) -> bytes:
+    """Time one token with each way, and name the quicker."""
     step = Step([Chunk([0], 0, [0], [0])], [LogitsRequest(0, Sampling(temperature=0))])
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for trial in range(12):
@@ -63,7 +76,7 @@ def choose_reading(machine: _native.Machine, launch: Callable[[Step], Launched])
         seconds[machine.interleaves].append(launch(step).wait().seconds)
         if trial >= 2 and sum(map(sum, seconds.values())) > _TRIAL_SECONDS:
             break
-    machine.interleaves = min(seconds[True]) < min(seconds[False])
+    return b"interleaved" if min(seconds[True]) < min(seconds[False]) else b"in order"
 
 
 def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:

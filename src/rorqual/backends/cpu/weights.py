@@ -13,10 +13,10 @@ import fcntl
 import logging
 import mmap
 import os
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from blake3 import blake3
 from rorqual.backends import weight_cache
 from rorqual.backends.cpu.packing import Bytes, Packing
 from rorqual.backends.integrity import FileVersion, MappedFile, content_digest, fresh_digest
+from rorqual.backends.weights import InPlace
 from rorqual.core.errors import StartupError
 from rorqual.util.host import available_memory, prefer_huge_pages
 from rorqual.util.progress import progress
@@ -135,11 +136,8 @@ class _Job:
         content, count = blake3(), min(self._threads, _PACKERS)
         if self._threads > _PACKERS:  # Otherwise the packers keep every core busy.
             content = blake3(max_threads=self._threads - _PACKERS + 1)
-        showing = progress("Packing weights", self.size - 2 * _DIGEST)
-        with showing as advance, ThreadPoolExecutor(count) as packers:
-            for packed in _in_order(
-                self._pieces, lambda piece: packers.submit(piece.pack, self._isa), 4 * count
-            ):
+        with progress("Packing weights", self.size - 2 * _DIGEST) as advance:
+            for packed in _pack_in_order(self._pieces, self._isa, count):
                 content.update(packed.data)
                 write(packed.data)
                 advance(packed.size)
@@ -185,22 +183,37 @@ class _Job:
         return digest
 
 
+def _in_place(packing: Packing) -> Packing:
+    """Have a packing read its parts from the page cache. To copy them would double its time."""
+    parts = tuple(
+        replace(part, read=part.read.in_place) if isinstance(part.read, InPlace) else part
+        for part in packing.matrix.parts
+    )
+    return replace(packing, matrix=replace(packing.matrix, parts=parts))
+
+
 def _path_of(stamp: bytes) -> Path:
     return weight_cache.folder() / stamp[:16].hex()
 
 
-def _in_order(
-    packings: Sequence[Packing], start: Callable[[Packing], Future[Bytes]], most: int
-) -> Iterator[Bytes]:
-    """Pack in parallel and yield in order, never far ahead of a disk that may be slow."""
-    room = available_memory() // 16
+def _pack_in_order(packings: Sequence[Packing], isa: str, threads: int) -> Iterator[Bytes]:
+    """Pack in parallel and yield in order, never far ahead of a disk that may be slow.
+
+    An array serves again once the next is asked for, since fresh pages cost as much as packing.
+    """
+    room, to_come = available_memory() // 16, Counter(packing.size for packing in packings)
     started: deque[Future[Bytes]] = deque()
-    for packing in packings:
-        while started and (len(started) == most or room < packing.size):
-            packed = started.popleft().result()
-            room += packed.size
-            yield packed
-        started.append(start(packing))
-        room -= packing.size
-    while started:
-        yield started.popleft().result()
+    spare: dict[int, list[Bytes]] = defaultdict(list)
+    with ThreadPoolExecutor(threads) as packers:
+        for packing in packings:
+            while started and (len(started) == 3 * threads or room < packing.size):
+                yield (packed := started.popleft().result())
+                room += packed.size
+                if len(spare[packed.size]) < to_come[packed.size]:
+                    spare[packed.size].append(packed)
+            out = spare[packing.size].pop() if spare[packing.size] else None
+            started.append(packers.submit(_in_place(packing).pack, isa, out))
+            room -= packing.size
+            to_come[packing.size] -= 1
+        while started:
+            yield started.popleft().result()

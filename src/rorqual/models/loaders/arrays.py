@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from rorqual.backends.blocks import GGUF_TYPES
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
-from rorqual.util.host import prefer_huge_pages
+from rorqual.util.host import populate, prefer_huge_pages
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
@@ -33,7 +34,7 @@ def stored(
         start = offset + index * stored_bytes(kind, shape[1:])
         return stored(name, shape[1:], kind, path, start, final=final)
 
-    read = partial(_read_array, path, offset, *_layout(kind, shape))
+    read = _Reader(path, offset, *_layout(kind, shape))
     mapped = partial(_map_array, path, offset, *_layout(kind, shape))
     items = item if shape[2:] else None
     return Tensor(name, shape, kind, path, read, final, items, mapped, offset=offset)
@@ -49,6 +50,30 @@ def _layout(kind: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int
     if blocks := GGUF_TYPES.get(kind):
         return blocks.dtype, (*shape[:-1], shape[-1] // blocks.weights)
     return PLAIN_TYPES[kind], shape
+
+
+@dataclass(frozen=True)
+class _Reader:
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def __call__(self) -> NDArray[Any]:
+        return _read_array(self.path, self.offset, self.dtype, self.shape)
+
+    def in_place(self) -> NDArray[Any]:
+        count, skipped = math.prod(self.shape), self.offset % mmap.ALLOCATIONGRANULARITY
+        size, first = skipped + count * self.dtype.itemsize, self.offset - skipped
+        if self.offset % self.dtype.alignment:
+            return self()
+        try:
+            with self.path.open("rb") as file:
+                memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=first)
+        except (OSError, ValueError):
+            return self()  # Which says why, if it fails too.
+        populate(memory)
+        return np.frombuffer(memory, self.dtype, count, skipped).reshape(self.shape)
 
 
 def _map_array(

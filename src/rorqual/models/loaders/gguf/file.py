@@ -23,6 +23,7 @@ _TENSOR_TYPES = {0: "F32", 1: "F16", 30: "BF16", 43: "F8_E4M3"} | {
 }
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q").unpack_from
 _MOST_HEADER_BYTES = 256 << 20  # The largest vocabularies take about 15 MB.
 _MOST_ITEMS = 1 << 22
 
@@ -79,7 +80,20 @@ class _Cursor:
         if kind in _SCALARS:
             dtype = np.dtype(f"<{_SCALARS[kind]}")
             return np.frombuffer(self.take(len(items) * dtype.itemsize), dtype).tolist()
+        if kind == _STRING:
+            return self._strings(items)
         return [self.value(kind, depth + 1) for _ in items]
+
+    def _strings(self, items: range) -> list[str]:
+        """Read as `string` does, in a third of its time. A vocabulary has half a million."""
+        data, at, last, strings = self.data, self.at, self._end - 8, []
+        for _ in items:
+            if at > last or (end := at + 8 + _LENGTH(data, at)[0]) > self._end:
+                break
+            strings.append(data[at + 8 : end].decode("utf-8", "replace"))
+            at = end
+        self.at = at
+        return strings + [self.string() for _ in items[len(strings) :]]
 
 
 @dataclass(frozen=True)
