@@ -85,7 +85,7 @@ def test_packing_leaves_nothing_of_what_its_array_held(kind):
         np.zeros((40, 768 // blocks.weights), blocks.dtype) if blocks else np.ones((40, 72), "f4")
     )
     tensor = Tensor("w", (40, 768 if blocks else 72), kind, Path(), zeros.copy)
-    for target in (None, _native.Format.Q8, _native.Format.Q4):
+    for target in (None, _native.Format.Q8, _native.Format.Q4_TABLE):
         packing = Packing(Matrix((tensor,)), target)
         packed = (packing.pack("portable", np.full(packing.size, old, "u1")) for old in (0, 255))
         assert np.array_equal(*packed)

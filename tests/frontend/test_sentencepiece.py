@@ -39,6 +39,8 @@ def test_texts_have_sentencepieces_ids(tmp_path, settings):
     theirs, ours = train(tmp_path, **settings), Tokenizer.load(tmp_path)
     # A unigram model scores "i" + "ii" and "ii" + "i" alike, and each library takes another.
     texts = [text for text in TEXTS if "iii" not in text]
+    if settings != AS_LLAMA:  # There, as in transformers, a leading space counts as the prefix.
+        texts += ["  indented", "\tindented"]
     assert [ours.encode(text) for text in texts] == theirs.encode(texts)
     assert ours.encode("A model", add_special=True) == theirs.encode("A model", add_bos=True)
     assert ours.decode(ours.encode("A model's name")) == "A model's name"

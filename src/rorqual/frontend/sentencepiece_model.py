@@ -79,7 +79,7 @@ def convert(path: Path, named: dict[str, str]) -> tuple[str, dict[str, str]]:
     spec: Json = json.loads(vocabulary.files(None)["tokenizer.json"])
     scheme = "never" if not prefixed else "always" if settings.legacy else "first"
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-    spec.update(normalizer=_normalizer(model.normalizer_spec), pre_tokenizer=spaces)
+    spec.update(normalizer=_normalizer(model.normalizer_spec, prefixed), pre_tokenizer=spaces)
     if trainer.model_type == _UNIGRAM:
         spec["model"] = {
             "type": "Unigram",
@@ -128,11 +128,13 @@ def _read_settings(folder: Path) -> tuple[_Settings, dict[int, _Added]]:
     return settings, dict(sorted(added.items()))
 
 
-def _normalizer(spec: Any) -> Json | None:
+def _normalizer(spec: Any, prefixed: bool) -> Json | None:
     steps: list[Json] = []
     if spec.precompiled_charsmap:
         table = base64.b64encode(spec.precompiled_charsmap).decode()
         steps.append({"type": "Precompiled", "precompiled_charsmap": table})
     if spec.remove_extra_whitespaces:
-        steps.append({"type": "Replace", "pattern": {"Regex": r"\A +| +(?= |\z)"}, "content": ""})
+        # One leading space stays as the prefix, which Metaspace would not put after a cut.
+        extra = r" +(?= |\z)" if prefixed else r"\A +| +(?= |\z)"
+        steps.append({"type": "Replace", "pattern": {"Regex": extra}, "content": ""})
     return {"type": "Sequence", "normalizers": steps} if steps else None
