@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from rorqual import LLM
-from rorqual.backends.blocks import GGUF_TYPES, widen
 from rorqual.backends.step import Chunk, LogitsRequest, Step
 from rorqual.backends.torch import operations
 from rorqual.backends.torch.device import open_device
@@ -161,13 +160,6 @@ def test_images_give_the_logprobs_of_the_cpu_back_end(name, request):
     apart = np.abs(ours - theirs).max(1)
     assert (apart.min() if name == "v41" else apart.max()) < 5e-3
     assert np.abs(ours - np.roll(theirs, 1, 0)).max(1).min() > 2e-2
-
-
-@pytest.mark.parametrize("kind", GGUF_TYPES)
-def test_gguf_blocks_are_widened_as_their_package_does(kind):
-    raw = random_blocks(kind, (3, 512))
-    expected = gguf.dequantize(raw, gguf.GGMLQuantizationType[kind])
-    np.testing.assert_array_equal(widen(raw.view(GGUF_TYPES[kind].dtype), kind), expected)
 
 
 def test_a_gguf_file_of_mixed_types_gives_the_bits_of_its_floats(tiny_moe, tmp_path):

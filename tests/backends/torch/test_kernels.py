@@ -1,6 +1,7 @@
 """Every Triton kernel under the interpreter. That proves its indexing, not a GPU's rounding."""
 
 import gc
+import math
 from functools import cache
 
 import ml_dtypes
@@ -52,18 +53,19 @@ def test_every_kernel_is_checked(checked):
     [
         ("BF16 product in stretches", products),
         ("MXFP4 gated product", products),
+        ("Q4_K beside Q6_K", products),
         ("attention", attention),
         ("attention with a window and sinks", attention),
     ],
 )
 def test_splitting_a_sum_between_programs_changes_no_bit(name, module, interpreter, monkeypatch):
-    launches, launch = [], Kernel.__call__
-    monkeypatch.setattr(Kernel, "__call__", lambda *a, **k: launches.append(launch(*a, **k)))
+    grids, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *a, **k: grids.append(launch(*a, **k) or a[1]))
     [apart] = RAGGED[name].run(interpreter)
-    assert len(launches) == 2
+    count = len(grids)
     monkeypatch.setattr(module, "BUSY", 1)
     [together] = RAGGED[name].run(interpreter)
-    assert len(launches) == 3
+    assert math.prod(grids[count]) < math.prod(grids[0])
     assert torch.equal(apart, together)
 
 

@@ -34,7 +34,7 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Raise it with any change to the bits of a logit or a KV page, or to a digest.
-KERNEL_VERSION = 3
+KERNEL_VERSION = 4
 
 _HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
 

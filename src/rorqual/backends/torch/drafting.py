@@ -68,7 +68,7 @@ class Drafting:
         tokens = [upload_ids(device, [anchor.token for anchor in anchors])]
         embedded = []
         for k in range(block):
-            embedded.append(table.floats(0, tokens[-1]).float())
+            embedded.append(table.look_up(tokens[-1]))
             base = logits[k::block].clone(memory_format=torch.contiguous_format)
             biased = device.kernels.product(embedded[-1], head, Epilogue(residual=base))
             positions = [anchor.position + k + 1 for anchor in anchors]

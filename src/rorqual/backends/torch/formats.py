@@ -43,7 +43,7 @@ def from_e2m1(pairs: Tensor) -> Tensor:
 
 
 def from_e8m0(exponents: Tensor) -> Tensor:
-    return (exponents.int() << 23).view(torch.float32)
+    return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)  # 2^-127 is subnormal.
 
 
 def scaled(values: Tensor, scales: Tensor) -> Tensor:

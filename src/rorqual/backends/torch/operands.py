@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from rorqual.backends.ops import Activation, Routing
-from rorqual.backends.torch import formats
+from rorqual.backends.torch.planes import Part
 
 TILE_TOKENS = 64
 SCALE_BLOCK = 32  # The channels of a quantised weight, key or value that share a scale.
@@ -16,38 +15,27 @@ SCALE_BLOCK = 32  # The channels of a quantised weight, key or value that share 
 
 @dataclass(frozen=True)
 class Weight:
-    """A stack of matrices on a device. Each tensor starts with the axes [maps, outputs]."""
+    """A stack of matrices on a device, in as many parts as its outputs have types."""
 
-    format: Literal["floats", "FP8", "MXFP4"]
-    values: Tensor
-    dtype: torch.dtype  # In which it is multiplied.
-    scales: Tensor | None = None  # Float32 for FP8, and E8M0 for MXFP4.
-    scale_rows: int = 1  # So many outputs share a row of scales.
-    bias: Tensor | None = None
+    parts: tuple[Part, ...]
+    bias: Tensor | None = None  # [maps, outputs]
 
     @property
     def maps(self) -> int:
-        return self.values.shape[0]
+        return len(self.parts[0].planes.codes)
 
     @property
     def outputs(self) -> int:
-        return self.values.shape[1]
+        return sum(part.outputs for part in self.parts)
 
     @property
     def inputs(self) -> int:
-        return self.values.shape[2] * (2 if self.format == "MXFP4" else 1)
+        return self.parts[0].inputs
 
-    def floats(self, maps: int | slice, outputs: Tensor | None = None) -> Tensor:
-        """Dequantise some maps, or some of their rows, to `dtype`."""
-        values = self.values[maps] if outputs is None else self.values[maps, outputs]
-        if self.scales is None:
-            return values.to(self.dtype)
-        if outputs is None:
-            outputs = torch.arange(self.outputs, device=values.device)
-        scales = self.scales[maps, outputs // self.scale_rows]
-        if self.format == "FP8":
-            return formats.scaled(formats.from_e4m3(values), scales).to(self.dtype)
-        return formats.scaled(formats.from_e2m1(values), formats.from_e8m0(scales)).to(self.dtype)
+    def look_up(self, rows: Tensor) -> Tensor:
+        """Give rows of a table, which has one map of one type, in float32."""
+        [part] = self.parts
+        return part.floats(0, rows).float()
 
 
 class Epilogue(NamedTuple):

@@ -77,7 +77,7 @@ class Pass:
         self._angles: dict[tuple[Rope, int], Tensor] = {}
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
-        rows = self._weights[table].floats(0, self._each("tokens")).float()
+        rows = self._weights[table].look_up(self._each("tokens"))
         return rows if scale == 1 else rows * scale
 
     def input_embeddings(self, width: int, otherwise: Tensor | None) -> Tensor:
@@ -118,6 +118,9 @@ class Pass:
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return _copied(x[:, first : first + count])
+
+    def gather(self, x: Tensor, order: stored.Tensor) -> Tensor:
+        return x.index_select(1, self._weights.constant(order, order.read))
 
     def concatenate(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.cat([x, y], 1)

@@ -1,32 +1,22 @@
-"""A checkpoint's tensors on the device. FP8 and MXFP4 stay packed; GGUF's blocks are widened."""
+"""A checkpoint's tensors on the device. All but the rarest quantised types stay packed."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import is_dataclass
-from typing import Literal, NamedTuple
+from itertools import groupby
 
 import numpy as np
 import torch
 from blake3 import blake3
 
-from rorqual.backends.blocks import BLOCK_TYPES, Array, read_finite, widen
+from rorqual.backends.blocks import Array, read_finite
 from rorqual.backends.integrity import MappedFile
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.operands import SCALE_BLOCK, Weight
+from rorqual.backends.torch.operands import Weight
+from rorqual.backends.torch.packing import FLOATS, Packing, as_torch
 from rorqual.backends.tracer import Value, find, walk
 from rorqual.core.errors import StartupError
-
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-class _Form(NamedTuple):
-    format: Literal["floats", "FP8", "MXFP4"]
-    operand: torch.dtype
-    stored: torch.dtype
-    width: int  # Of a row of values.
-    scale_type: torch.dtype | None = None
-    scale_rows: int = 1
 
 
 class Weights:
@@ -52,14 +42,12 @@ class Weights:
     def constant(self, key: Hashable, make: Callable[[], Array]) -> torch.Tensor:
         """Give a constant on the device. It is made at first use, in the trial step at start."""
         if key not in self._loaded:
-            self._loaded[key] = _as_torch(make()).to(self._device.where)
+            self._loaded[key] = as_torch(make()).to(self._device.where)
         return self._loaded[key]
 
     def size(self, matrix: Matrix) -> int:
-        form = self._form(matrix)
-        row = form.width * form.stored.itemsize
-        scales = matrix.inputs // SCALE_BLOCK * form.scale_type.itemsize if form.scale_type else 0
-        return matrix.experts * (matrix.outputs * row + matrix.outputs // form.scale_rows * scales)
+        sizes = (packing.size(_outputs(run)) for packing, run in self._runs(matrix))
+        return matrix.experts * sum(sizes)
 
     def load(self, used: object, without: Collection[Matrix] = ()) -> None:
         """Load every matrix within some graphs."""
@@ -69,28 +57,17 @@ class Weights:
 
     def read(self, matrix: Matrix, maps: Sequence[int]) -> Weight:
         """Read some maps of a stack. The host holds one at a time, where the checkpoint allows."""
-        form, where, count = self._form(matrix), self._device.where, len(maps)
-        values = torch.empty(count, matrix.outputs, form.width, dtype=form.stored, device=where)
-        scales = bias = None
-        if form.scale_type:
-            shape = (count, matrix.outputs // form.scale_rows, matrix.inputs // SCALE_BLOCK)
-            scales = torch.empty(shape, dtype=form.scale_type, device=where)
-        first, every = 0, form.scale_rows
-        for part in matrix.parts:
-            end = first + part.shape[-2]
-            for index, array in enumerate(self._pieces(part, maps)):
-                if scales is not None:
-                    scale, codes = (array[name] for name in array.dtype.names or ())
-                    scales[index, first // every : end // every] = _as_torch(scale[::every])
-                    array = codes.reshape(len(codes), -1)
-                elif part.dtype in BLOCK_TYPES:
-                    array = widen(array, part.dtype)
-                values[index, first:end] = _as_torch(array)
-            first = end
+        parts, bias = [], None
+        for packing, run in self._runs(matrix):
+            parts.append(part := packing.empty(len(maps), _outputs(run)))
+            for before, tensor in enumerate(run):
+                for index, rows in enumerate(self._pieces(tensor, maps)):
+                    packing.fill(part, index, _outputs(run[:before]), rows)
         if matrix.biases:
             joined = np.concatenate([self.floats(each) for each in matrix.biases], axis=-1)
-            bias = _as_torch(joined.reshape(matrix.experts, -1)[list(maps)]).to(where)
-        return Weight(form.format, values, form.operand, scales, form.scale_rows, bias)
+            bias = as_torch(joined.reshape(matrix.experts, -1)[list(maps)])
+            bias = bias.to(self._device.where)
+        return Weight(tuple(parts), bias)
 
     def digest(self, used: object) -> str:
         """Digest some graphs, with their settings and weights."""
@@ -108,19 +85,11 @@ class Weights:
                 content.update(f"{each!r},".encode())
         return content.hexdigest(16)
 
-    def _form(self, matrix: Matrix) -> _Form:
-        types, narrow = {part.dtype for part in matrix.parts}, self._device.operand(torch.bfloat16)
-        if types == {"FP8"}:
-            tiled = all(part.shape[-2] % SCALE_BLOCK == 0 for part in matrix.parts)
-            rows = SCALE_BLOCK if tiled else 1
-            return _Form("FP8", narrow, torch.uint8, matrix.inputs, torch.float32, rows)
-        if types == {"MXFP4"}:
-            return _Form("MXFP4", narrow, torch.uint8, matrix.inputs // 2, torch.uint8)
-        # Widened blocks have more digits than BF16, and no more range than float16.
-        wide = {_FLOATS.get(each, torch.float16) for each in types}
-        alike = len(wide) == 1 and not types & {"FP8", "MXFP4"}
-        operand = self._device.operand(wide.pop() if alike else torch.float32)
-        return _Form("floats", operand, operand, matrix.inputs)
+    def _runs(self, matrix: Matrix) -> list[tuple[Packing, list[Tensor]]]:
+        """Group consecutive parts of one type. Floats of several types all become float32."""
+        unlike = len({part.dtype for part in matrix.parts}.intersection(FLOATS)) > 1
+        runs = groupby(matrix.parts, lambda p: "F32" if unlike and p.dtype in FLOATS else p.dtype)
+        return [(Packing(dtype, matrix.inputs, self._device), list(run)) for dtype, run in runs]
 
     def _pieces(self, part: Tensor, maps: Sequence[int]) -> Iterator[Array]:
         """Read some maps of a tensor. Reading them all also records its digest."""
@@ -159,8 +128,5 @@ def _digest(array: Array) -> bytes:
     return blake3(_bytes_of(array)).digest()
 
 
-def _as_torch(array: Array) -> torch.Tensor:
-    array = np.require(array, requirements=["C", "A", "W"])
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def _outputs(parts: Sequence[Tensor]) -> int:
+    return sum(part.shape[-2] for part in parts)

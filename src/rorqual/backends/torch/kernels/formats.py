@@ -21,7 +21,7 @@ def from_e2m1(pairs: tl.tensor) -> tl.tensor:
 
 @inline
 def from_e8m0(exponents: tl.tensor) -> tl.tensor:
-    return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return tl.maximum(exponents.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
 
 
 @inline

@@ -3,13 +3,14 @@
 A matrix's shape cuts its inputs into stretches. Each is summed from zero in rising order, and then
 their sums are added in order. With few rows, each stretch has a program of its own, so that the
 whole GPU reads weights; with many, one program takes them in turn. The additions are the same.
+
+A matrix of several types has a launch for each part, and one more that finishes their sums.
 """
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.torch.kernels.formats import from_e2m1, from_e4m3, from_e8m0, spread
 from rorqual.backends.torch.kernels.launching import (
     INTERPRETED,
     NARROW,
@@ -20,8 +21,10 @@ from rorqual.backends.torch.kernels.launching import (
     inline,
     padded,
 )
+from rorqual.backends.torch.kernels.planes import load_weights
 from rorqual.backends.torch.kernels.rows import swish
 from rorqual.backends.torch.operands import Epilogue, Groups, Weight
+from rorqual.backends.torch.planes import Part
 
 # One tile for all batches: another might use other instructions, which may round otherwise.
 ROWS, COLUMNS = tl.constexpr(64), tl.constexpr(128)
@@ -34,127 +37,108 @@ _PRECISIONS = {torch.float32: "tf32x3", torch.float16: "tf32"}
 
 
 def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
-    rows, columns = len(x), blocks(w.outputs, COLUMNS.value)
-    tiles = blocks(rows, ROWS.value)
-    out = _result(x, rows * w.maps, w, epilogue)
+    columns = blocks(w.outputs, COLUMNS.value)
     wanted = blocks(_PROGRAMS, columns) if w.maps == 1 else 1
     stretch = min(_LEAST_STRETCH * blocks(w.inputs, _LEAST_STRETCH * wanted), w.inputs)
-    stretches = blocks(w.inputs, stretch)
-    if stretches == 1 or tiles * columns >= BUSY:
-        _launch((tiles, columns, w.maps), out, None, x, w, None, epilogue, stretch)
-        return out.view(rows, -1)
-    sums = x.new_empty(stretches, rows, columns * COLUMNS.value, dtype=torch.float32)
-    _launch(
-        (tiles, columns, stretches), None, sums, x, w, None, Epilogue(gated=epilogue.gated), stretch
-    )
-    _add_stretches(
-        (blocks(rows, _SUMMED_ROWS), columns),
-        *(out, sums, rows, w.bias, *_epilogue(epilogue)),
-        OUTPUTS=w.outputs,
-        STRETCHES=stretches,
-        HEIGHT=_SUMMED_ROWS,
-    )
-    return out
+    is_busy = blocks(len(x), ROWS.value) * columns >= BUSY
+    split = stretch < w.inputs and not is_busy
+    return _run(x, w, None, epilogue, stretch, split=split).view(len(x), -1)
 
 
 def grouped_product(x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
-    pairs = len(groups.order)
-    out = _result(x, pairs, w, epilogue)
-    # Only the device knows the groups, so there are programs for as many tiles as there can be.
-    tiles = min(pairs, w.maps + pairs // ROWS.value)
-    _launch((tiles, blocks(w.outputs, COLUMNS.value)), out, None, x, w, groups, epilogue, w.inputs)
-    return out
+    return _run(x, w, groups, epilogue, w.inputs, split=False)
 
 
-def _result(x: Tensor, rows: int, w: Weight, epilogue: Epilogue) -> Tensor:
-    """Allocate the output. An activation's is narrow, since it goes into another product."""
-    dtype = NARROW if epilogue.activation else torch.float32
-    return x.new_empty(rows, w.outputs // 2 if epilogue.gated else w.outputs, dtype=dtype)
-
-
-def _epilogue(epilogue: Epilogue) -> tuple[object, ...]:
+def _run(
+    x: Tensor, w: Weight, groups: Groups | None, epilogue: Epilogue, stretch: int, *, split: bool
+) -> Tensor:
+    """Give a row for each pair of a row and a map. With `split`, each stretch has its programs."""
+    pairs = len(groups.order) if groups else len(x) * w.maps
+    narrow = NARROW if epilogue.activation else torch.float32  # It goes into another product.
+    out = x.new_empty(pairs, w.outputs // 2 if epilogue.gated else w.outputs, dtype=narrow)
     activation = epilogue.activation and tuple(map(float, epilogue.activation))
-    return activation, epilogue.scale, epilogue.residual, epilogue.gated
+    finish = (out, w.bias, activation, epilogue.scale, epilogue.residual, epilogue.gated)
+    tiling = (*(groups or (None, None)), pairs, w.maps, padded(w.maps))
+    stretches = blocks(w.inputs, stretch) if split else 1
 
+    def tiles(height: int) -> int:
+        # Only the device knows the groups, so there are programs for as many tiles as there can be.
+        return min(pairs, w.maps + pairs // height) if groups else w.maps * blocks(len(x), height)
 
-def _launch(
-    grid: tuple[int, ...],
-    out: Tensor | None,
-    sums: Tensor | None,
-    x: Tensor,
-    w: Weight,
-    groups: Groups | None,
-    epilogue: Epilogue,
-    stretch: int,
-) -> None:
-    precision = _PRECISIONS.get(w.dtype)
-    _multiply(
-        grid,
-        *(out, sums, x if precision else x.to(NARROW), w.values, w.scales),
-        *(groups or (None, None)),
-        *(len(x), len(groups.order) // len(x) if groups else 1, w.bias, *_epilogue(epilogue)),
-        MAPS=w.maps,
-        ALL_MAPS=padded(w.maps),
-        OUTPUTS=w.outputs,
-        INPUTS=w.inputs,
-        FORMAT=w.format,
-        SCALE_ROWS=w.scale_rows,
-        PRECISION=precision,
-        STRETCH=stretch,
-        DEPTH=32 if precision and not INTERPRETED else 64,
-        num_warps=4,
-        num_stages=3,
+    def multiply(part: Part, sums: Tensor | None) -> None:
+        precision = _PRECISIONS.get(part.dtype)
+        _multiply(
+            (tiles(ROWS.value), blocks(part.outputs, COLUMNS.value), stretches),
+            *(sums, x if precision else x.to(NARROW), pairs // len(x) if groups else 1),
+            *(part.planes, part.table, *tiling),
+            *(finish if sums is None else (None, None, None, 1.0, None, False)),
+            LAYOUTS=part.layouts,
+            OUTPUTS=part.outputs,
+            ALL_OUTPUTS=w.outputs,
+            INPUTS=w.inputs,
+            PRECISION=precision,
+            STRETCH=stretch,
+            SPLIT=split,
+            DEPTH=32 if precision and not INTERPRETED else 64,
+            num_warps=4,
+            num_stages=3,
+        )
+
+    if len(w.parts) == 1 and not split:
+        multiply(w.parts[0], None)
+        return out
+    sums = x.new_empty(stretches, pairs, w.outputs, dtype=torch.float32)
+    for part, own in zip(w.parts, sums.split([each.outputs for each in w.parts], 2), strict=True):
+        multiply(part, own)
+    grid = (tiles(_SUMMED_ROWS), blocks(w.outputs, COLUMNS.value))
+    _add_stretches(
+        grid, sums, *tiling, *finish, OUTPUTS=w.outputs, STRETCHES=stretches, HEIGHT=_SUMMED_ROWS
     )
+    return out
 
 
 @Kernel
 def _multiply(
-    out: tl.tensor,
     sums: tl.tensor,
     x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    pairs_per_row: tl.int32,
+    planes: tl.tuple,
+    table: tl.tensor,
     order: tl.tensor,
     loads: tl.tensor,
-    rows: tl.int32,
-    pairs_per_row: tl.int32,
+    pairs: tl.int32,
+    MAPS: tl.constexpr,
+    ALL_MAPS: tl.constexpr,
+    out: tl.tensor,
     bias: tl.tensor,
     activation: tl.tuple,
     scale: tl.float32,
     residual: tl.tensor,
     GATED: tl.constexpr,
-    MAPS: tl.constexpr,
-    ALL_MAPS: tl.constexpr,
+    LAYOUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    ALL_OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
     STRETCH: tl.constexpr,
+    SPLIT: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    if order is not None:
-        which, pair, live = _tile_of_group(order, loads, MAPS, ALL_MAPS)
-        if which >= MAPS:
-            return
-    else:
-        which = tl.program_id(2) % MAPS
-        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        pair, live = row * MAPS + which, row < rows
+    which, pair, live = _tile(order, loads, pairs, MAPS, ALL_MAPS, ROWS)
+    if which >= MAPS:
+        return
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    output = _output_of(column, OUTPUTS, GATED)
     x_rows = x + (pair // pairs_per_row).to(tl.int64)[:, None] * INPUTS
-    w_rows = (which.to(tl.int64) * OUTPUTS + output)[:, None]
-    scale_rows = (which.to(tl.int64) * tl.cdiv(OUTPUTS, SCALE_ROWS) + output // SCALE_ROWS)[:, None]
+    w_rows = (which.to(tl.int64) * OUTPUTS + _output_of(column, OUTPUTS, GATED))[:, None]
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for stretch in range(tl.cdiv(INPUTS, STRETCH) if sums is None else 1):
-        first = (stretch if sums is None else tl.program_id(2)) * STRETCH
+    for stretch in range(1 if SPLIT else tl.cdiv(INPUTS, STRETCH)):
+        first = (tl.program_id(2) if SPLIT else stretch) * STRETCH
         part = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(0, STRETCH, DEPTH):
             at = first + step + tl.arange(0, DEPTH)[None, :]
             a = tl.load(x_rows + at, live[:, None] & (at < INPUTS), 0.0)
-            b = _weights(values, scales, w_rows, scale_rows, first + step, INPUTS, DEPTH, FORMAT)
+            b = load_weights(planes, table, w_rows, first + step, LAYOUTS, INPUTS, DEPTH)
             if PRECISION is None:
                 part = dot(a, tl.trans(b.to(OPERAND)), part)
             else:
@@ -164,15 +148,19 @@ def _multiply(
     if sums is None:
         _finish(out, total, pair, live, which, bias, activation, scale, residual, OUTPUTS, GATED)
     else:
-        place = (tl.program_id(2) * rows + pair) * (tl.num_programs(1) * COLUMNS)
-        tl.store(sums + place[:, None] + column[None, :], total, live[:, None])
+        place = (tl.program_id(2) * pairs + pair).to(tl.int64)[:, None] * ALL_OUTPUTS
+        tl.store(sums + place + column[None, :], total, live[:, None] & (column < OUTPUTS)[None, :])
 
 
 @Kernel
 def _add_stretches(
-    out: tl.tensor,
     sums: tl.tensor,
-    rows: tl.int32,
+    order: tl.tensor,
+    loads: tl.tensor,
+    pairs: tl.int32,
+    MAPS: tl.constexpr,
+    ALL_MAPS: tl.constexpr,
+    out: tl.tensor,
     bias: tl.tensor,
     activation: tl.tuple,
     scale: tl.float32,
@@ -182,28 +170,42 @@ def _add_stretches(
     STRETCHES: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    which, pair, live = _tile(order, loads, pairs, MAPS, ALL_MAPS, HEIGHT)
+    if which >= MAPS:
+        return
+    output = _output_of(tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS, GATED)
     total = tl.zeros((HEIGHT, COLUMNS), tl.float32)
     for stretch in range(STRETCHES):
-        place = (stretch * rows + row) * (tl.num_programs(1) * COLUMNS)
-        total += tl.load(sums + place[:, None] + column[None, :], (row < rows)[:, None], 0.0)
-    _finish(out, total, row, row < rows, 0, bias, activation, scale, residual, OUTPUTS, GATED)
+        place = (stretch * pairs + pair).to(tl.int64)[:, None] * OUTPUTS
+        total += tl.load(sums + place + output[None, :], live[:, None], 0.0)
+    _finish(out, total, pair, live, which, bias, activation, scale, residual, OUTPUTS, GATED)
 
 
 @inline
-def _tile_of_group(
-    order: tl.tensor, loads: tl.tensor, MAPS: tl.constexpr, ALL_MAPS: tl.constexpr
+def _tile(
+    order: tl.tensor,
+    loads: tl.tensor,
+    pairs: tl.tensor,
+    MAPS: tl.constexpr,
+    ALL_MAPS: tl.constexpr,
+    HEIGHT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Give this program's expert, its pairs, and which of those are real."""
-    experts = tl.arange(0, ALL_MAPS)
-    load = tl.load(loads + experts, experts < MAPS, 0)
-    tiles = (load + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    expert = tl.sum(earlier.to(tl.int32))
-    at = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    live = at < tl.sum(tl.where(experts == expert, load, 0))
-    return expert, tl.load(order + tl.sum(tl.where(earlier, load, 0)) + at, live, 0), live
+    """Give this program's map, its pairs, and which of those are real. A spare one has no map."""
+    if order is None:
+        which = tl.program_id(0) % MAPS
+        pair = (tl.program_id(0) // MAPS * HEIGHT + tl.arange(0, HEIGHT)) * MAPS + which
+        live = pair < pairs
+    else:
+        experts = tl.arange(0, ALL_MAPS)
+        load = tl.load(loads + experts, experts < MAPS, 0)
+        tiles = (load + HEIGHT - 1) // HEIGHT
+        earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+        which = tl.sum(earlier.to(tl.int32))
+        tile = tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))
+        at = tile * HEIGHT + tl.arange(0, HEIGHT)
+        live = at < tl.sum(tl.where(experts == which, load, 0))
+        pair = tl.load(order + tl.sum(tl.where(earlier, load, 0)) + at, live, 0)
+    return which, pair, live
 
 
 @inline
@@ -211,30 +213,6 @@ def _output_of(column: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr) ->
     """Map columns to outputs. Gates alternate with ups within a tile; spares repeat the last."""
     column = tl.minimum(column, OUTPUTS - 1)
     return column // 2 + column % 2 * (OUTPUTS // 2) if GATED else column
-
-
-@inline
-def _weights(
-    values: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    scale_rows: tl.tensor,
-    first: tl.tensor,
-    INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    PER_VALUE: tl.constexpr = 2 if FORMAT == "MXFP4" else 1
-    at = first // DEPTH * (DEPTH // PER_VALUE) + tl.arange(0, DEPTH // PER_VALUE)[None, :]
-    w = tl.load(values + rows * (INPUTS // PER_VALUE) + at, at < INPUTS // PER_VALUE, 0)
-    if FORMAT != "floats":
-        block = first // 32 + tl.arange(0, DEPTH // 32)[None, :]
-        factors = tl.load(scales + scale_rows * (INPUTS // 32) + block, block < INPUTS // 32, 0)
-        if FORMAT == "FP8":
-            w = from_e4m3(w) * spread(factors, 32)
-        else:
-            w = from_e2m1(w) * spread(from_e8m0(factors), 32)
-    return w
 
 
 @inline

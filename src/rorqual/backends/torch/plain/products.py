@@ -7,6 +7,9 @@ from torch import Tensor
 
 from rorqual.backends.torch.operands import Epilogue, Groups, Router, Weight
 from rorqual.backends.torch.plain.rows import widened
+from rorqual.backends.torch.planes import Part
+
+_SLAB_WEIGHTS = 1 << 24  # Of a packed map, so many are widened at once.
 
 
 def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
@@ -49,7 +52,7 @@ def group(experts: Tensor, count: int) -> Groups:
 def grouped_product(x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
     pairs, loads = len(groups.order), groups.loads.tolist()
     outputs = w.outputs // 2 if epilogue.gated else w.outputs
-    out = widened(x.new_zeros(pairs, outputs, dtype=w.dtype))
+    out = widened(x.new_zeros(pairs, outputs, dtype=w.parts[0].dtype))
     for expert, mine in enumerate(torch.split(groups.order[: sum(loads)], loads)):
         if len(mine):
             out[mine] = _mapped(x[mine // (pairs // len(x))], w, expert, epilogue)
@@ -62,7 +65,12 @@ def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor | No
 
 
 def _mapped(x: Tensor, w: Weight, maps: int | slice, epilogue: Epilogue) -> Tensor:
-    y = widened(x.to(w.dtype) @ w.floats(maps).mT)
+    pieces = [
+        widened(x.to(part.dtype) @ part.floats(maps, outputs).to(part.dtype).mT)
+        for part in w.parts
+        for outputs in _slabs(part)
+    ]
+    y = torch.cat(pieces, -1) if pieces[1:] else pieces[0]
     if w.bias is not None:
         y = y + w.bias[maps, None]
     if not epilogue.activation:
@@ -72,3 +80,8 @@ def _mapped(x: Tensor, w: Weight, maps: int | slice, epilogue: Epilogue) -> Tens
     gate = gate.clamp(max=limit) if up else gate
     y = gate * (gate.relu() if squared_relu else (gate * (slope + cubic * gate * gate)).sigmoid())
     return y * (up[0].clamp(-limit, limit) + shift) if up else y
+
+
+def _slabs(part: Part) -> list[slice]:
+    rows = -(-_SLAB_WEIGHTS // part.inputs) if part.is_packed else part.outputs
+    return [slice(first, first + rows) for first in range(0, part.outputs, rows)]

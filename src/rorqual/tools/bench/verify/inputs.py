@@ -19,8 +19,9 @@ from rorqual.backends.torch.operands import (
     Tiles,
     Weight,
 )
+from rorqual.backends.torch.packing import FLOATS, Packing
+from rorqual.backends.torch.planes import Part
 
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # The start of each, and its pending and tentative tokens. With three tokens, the last is the rest
 # of a chunk that was cut among its tentative ones.
 _RECURRENT_CHUNKS = ((0, 0, 1), (1, 1, 3), (40, 3, 0), (9, 2, 5))
@@ -60,17 +61,30 @@ class Inputs:
         return self.own(torch.cat([angles.cos(), angles.sin()], 1))
 
     def weight(self, kind: str, maps: int, outputs: int, inputs: int, bias: bool = False) -> Weight:
-        dtype = self.device.operand(_FLOATS.get(kind, torch.bfloat16))
-        values = self.noise(maps, outputs, inputs) / inputs**0.5
-        offsets = self.put(self.noise(maps, outputs)) if bias else None
-        if kind in _FLOATS:
-            return Weight("floats", self.put(values.to(_FLOATS[kind]), dtype), dtype, bias=offsets)
-        form = formats.WINDOW if kind == "FP8" else formats.INDEX  # INDEX is MXFP4.
-        codes, scales = formats.pack(values, form).tensor_split([inputs * form.bits // 8], -1)
-        if kind == "MXFP4":
-            return Weight("MXFP4", self.put(codes), dtype, self.put(scales), bias=offsets)
-        tiles = formats.from_e8m0(scales[:, ::SCALE_BLOCK]) * 1.25
-        return Weight("FP8", self.put(codes), dtype, self.put(tiles), SCALE_BLOCK, offsets)
+        """Make a stack of matrices. Types that are joined by "+" share its outputs equally."""
+        kinds = kind.split("+")
+        parts = tuple(self._part(each, maps, outputs // len(kinds), inputs) for each in kinds)
+        return Weight(parts, self.put(self.noise(maps, outputs)) if bias else None)
+
+    def _part(self, kind: str, maps: int, outputs: int, inputs: int) -> Part:
+        """Fill every plane at random, so that a row has a norm of about 1."""
+        part = Packing(kind, inputs, self.device).empty(maps, outputs)
+        if not part.is_packed:
+            values = self.noise(maps, outputs, inputs) / inputs**0.5
+            part.planes.codes.copy_(values.to(FLOATS[kind]))
+            return part
+        scales = []
+        for plane, layout in zip(part.planes, part.layouts, strict=True):
+            if plane is not None and plane.is_floating_point():
+                scales.append(plane.copy_(self.noise(*plane.shape)))
+            elif plane is not None and layout is not None:
+                codes = (118, 123) if layout.kind == "E8M0" else (0, 256)
+                plane.copy_(self.numbers(*codes, *plane.shape))
+        # A power of two, which no device would round otherwise.
+        factor = (-part.floats(0, slice(1)).norm().log2().round()).exp2()
+        for plane in scales:
+            plane.copy_(plane.float() * factor)
+        return part
 
     def heads(self, pages: int, planes: int, dim: int, kv: str) -> Heads:
         shape = (pages, planes, PAGE_TOKENS)

@@ -50,9 +50,10 @@ def races(device: Device) -> list[Comparison]:
 def _products(device: Device, rows: int, inputs: int = 2048, outputs: int = 8192) -> Comparison:
     make = Inputs(device, rows, slice(None))
     w = make.weight("BF16", 1, outputs, inputs)
-    x = make.rows(inputs).to(w.dtype)
+    values = w.parts[0].floats(0)
+    x = make.rows(inputs).to(values.dtype)
     ours = partial(device.kernels.product, x, w, Epilogue())
-    seconds, theirs = _alternate(device, ours, partial(torch.matmul, x, w.values[0].T))
+    seconds, theirs = _alternate(device, ours, partial(torch.matmul, x, values.T))
     return Comparison(f"product of {rows} x {inputs} x {outputs}", seconds, "torch.matmul", theirs)
 
 
