@@ -332,6 +332,7 @@ NB_MODULE(_native, m) {
       .def("concatenate", ops::concatenate)
       .def("multiaxis_rotary", ops::multiaxis_rotary)
       .def("columns", ops::columns)
+      .def("gather", ops::gather)
       .def("position_scales", ops::position_scales)
       .def("planar_rotary", ops::planar_rotary)
       .def("exact_gelu", ops::exact_gelu)

@@ -62,6 +62,18 @@ void concatenate(Program& program, RowsRef out, RowsRef x, RowsRef y) {
   });
 }
 
+void gather(Program& program, RowsRef out, RowsRef x, std::vector<int> order) {
+  check_floats(program, {x});
+  const auto is_channel = [&](int channel) { return 0 <= channel && channel < x->width; };
+  require(order.size() == size_t(out->width) && std::all_of(order.begin(), order.end(), is_channel),
+          "gather: the shapes differ");
+  append_row_wise(program, out, [=](const Pass&, int row, float* values) {
+    const float* from = x->floats(row);
+    for (int i = 0; i < out->width; ++i) values[i] = from[order[i]];
+    std::fill(values + out->width, values + out->stride, 0.0f);
+  });
+}
+
 void columns(Program& program, RowsRef out, RowsRef x, int first) {
   check_floats(program, {x});
   require(0 <= first && first <= x->width - out->width, "columns: the shapes differ");

@@ -39,6 +39,9 @@ void clamp(Program& program, RowsRef out, RowsRef x, float least, float most);
 // out = the channels of x from `first` on.
 void columns(Program& program, RowsRef out, RowsRef x, int first);
 
+// out = the channels of x that `order` lists.
+void gather(Program& program, RowsRef out, RowsRef x, std::vector<int> order);
+
 // The channels of x, and then those of y.
 void concatenate(Program& program, RowsRef out, RowsRef x, RowsRef y);
 

@@ -32,7 +32,8 @@ Program build() {
   const Floats rates = {-7, -5, -3, -1, 1, 5}, steps = random.uniform(kHeads, 3);
   const RowsRef delta = rows(kValues), scan = rows(kValues);
   const RowsRef qkv = columns(mixed, 0, kChannels), ubc = columns(mixed, kChannels, kChannels);
-  const RowsRef gates = columns(x, 3, 2 * kHeads), dt = columns(x, 40, kHeads);
+  const RowsRef gates = columns(x, 3, 2 * kHeads), dt = rows(kHeads);
+  ops::gather(program, dt, x, {45, 0, kWidth - 1, 40, 40, 7});
   ops::delta_rule(program, delta, qkv, gates, program.recurrent_bytes, kKeyHeads, kKeyDim, rates,
                   steps);
   ops::selective_scan(program, scan, ubc, dt, program.recurrent_bytes, kKeyHeads, kKeyDim, rates,

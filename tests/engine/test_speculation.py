@@ -291,7 +291,7 @@ def test_a_quantised_model_is_told_from_another_too(tiny_dense, drafter, tmp_pat
         ({"architectures": ["LlamaForCausalLM"]}, "architectures is"),
         ({"markov_head_type": "gated"}, "markov_head_type = 'gated' is not supported"),
         ({"layer_types": ["sliding_attention"]}, "layer_types"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_theta": 1, "rope_scaling": {"type": "yarn"}}, "rope_theta"),
         ({"block_size": 3}, "confidence_temperatures"),

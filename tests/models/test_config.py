@@ -1,5 +1,4 @@
 import importlib
-import json
 from dataclasses import replace
 
 import pytest
@@ -8,12 +7,11 @@ import transformers
 import rorqual.models
 from rorqual.core.errors import StartupError
 from rorqual.models import Checkpoint, glm4_moe_lite, load_model
-from rorqual.models.loaders.safetensors import INDEX
 from rorqual.models.ngrams import prime_moduli
 from rorqual.models.qwen4_exp.config import Config as Qwen4ExpConfig
 from rorqual.models.qwen4_exp.ple import multipliers_of
 from rorqual.models.rope import build_rope
-from tests.checkpoints import FAMILIES, FP8, MODELOPT
+from tests.checkpoints import FAMILIES, FP8
 
 
 def changed(folder, **changes):
@@ -54,7 +52,7 @@ def test_defaults_are_those_of_transformers(tiny_dense, kind):
         ("model_type", ["llama"]),
         ("architectures", ["LlamaForSequenceClassification"]),
         ("hidden_act", "gelu"),
-        ("quantization_config", {"quant_method": "gptq", "bits": 4}),
+        ("quantization_config", {"quant_method": "gptq", "bits": 3}),
         ("partial_rotary_factor", 0.5),
         ("rope_interleaved", True),
         ("sliding_window", 64),
@@ -130,7 +128,7 @@ def test_granite_checks_its_own_settings(tiny_moe, name, value):
         ("gemma3_text", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
         ("gemma3_text", "rope_local_base_freq", 1),
         ("gemma3", "text_config", "small"),
-        ("gemma3", "quantization_config", {"quant_method": "awq"}),
+        ("gemma3", "quantization_config", {"quant_method": "hqq"}),
         ("gemma4_text", "use_bidirectional_attention", "all"),
         ("gemma4_text", "num_kv_shared_layers", 3),
         ("gemma4_text", "num_kv_shared_layers", 9),
@@ -192,7 +190,7 @@ def test_each_family_refuses_by_name_before_it_looks_at_weights(tiny_dense, fami
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("quant_method", "compressed-tensors"),
+        ("quant_method", "hqq"),
         ("activation_scheme", "per_token"),
         ("weight_per_tensor", True),
         ("fmt", "e5m2"),
@@ -207,30 +205,11 @@ def test_other_kinds_of_fp8_are_refused_by_name(tiny_dense, name, value):
         load_model(changed(tiny_dense, quantization_config=FP8 | {name: value}))
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "MIXED_PRECISION", "FP8_PER_CHANNEL_PER_TOKEN"])
-def test_modelopts_other_formats_are_refused_by_name(tiny_dense, algorithm):
-    settings = MODELOPT | {"quant_algo": algorithm}
-    with pytest.raises(StartupError, match=f"quant_algo = '{algorithm}' is not supported"):
-        load_model(changed(tiny_dense, quantization_config=settings))
-
-
 def test_flash_nexts_table_of_ngrams_has_the_published_hashes_and_rows(tiny_dense):
     config = Qwen4ExpConfig.read(replace(changed(tiny_dense), config={}))
     moduli = prime_moduli(config.ngram_vocab_size_base, config.ngram_heads, 0)
     assert multipliers_of(config, 0) == (23703573157769, 20109073645365, 8052911324071)
     assert sum(moduli) == 320_001_446
-
-
-@pytest.mark.parametrize("ending", ["weight_scale_2", "qweight"])
-def test_another_quantisation_is_refused_by_the_index_before_any_shard(
-    tiny_dense, tmp_path, ending
-):
-    """ModelOpt's checkpoints may say nothing of it in config.json."""
-    name = f"model.layers.0.mlp.up_proj.{ending}"
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {name: "absent.safetensors"}}))
-    (tmp_path / "config.json").write_text((tiny_dense / "config.json").read_text())
-    with pytest.raises(StartupError, match=f"tensor {name} belongs to a quantisation"):
-        load_model(changed(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,9 @@ class Ops(Protocol[T]):
     def columns(self, x: T, first: int, count: int) -> T:
         """Some consecutive channels of x."""
 
+    def gather(self, x: T, order: Tensor) -> T:
+        """The channels of x that `order` lists, as I32."""
+
     def concatenate(self, x: T, y: T) -> T:
         """The channels of x, and then those of y."""
 

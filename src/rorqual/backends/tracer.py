@@ -9,12 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
+from rorqual.backends.act_order import sorted_by_group
 from rorqual.backends.integrity import MappedFile
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Drafter, Matrix, Ops, Outputs, T, Tensor
 from rorqual.backends.sparse import SparseAttention
 
 K = TypeVar("K")
+
+_PRODUCTS = ("linear", "activate", "swiglu")  # Their first arguments are x and a matrix.
 
 
 class Value:
@@ -57,7 +60,7 @@ class DrafterGraphs(NamedTuple):
 
 
 class _Tracer:
-    """Implements `Ops` by appending a node for each call."""
+    """Implements `Ops` by appending a node for each call, and a gather before act-order."""
 
     def __init__(self) -> None:
         self.graph: Graph = []
@@ -71,6 +74,9 @@ class _Tracer:
             bound = signature.bind(self, *positional, **named)
             bound.apply_defaults()
             _, *arguments = bound.arguments.values()
+            if name in _PRODUCTS and (in_groups := sorted_by_group(arguments[1])):
+                order, blocks = in_groups
+                arguments[:2] = self.gather(arguments[0], order), blocks
             results = tuple(Value() for _ in range(result_count))
             writes_state = getattr(operation, "writes_state", False)
             self.graph.append(Node(name, tuple(arguments), results, writes_state))

@@ -6,7 +6,7 @@ import msgspec
 
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.models.loaders.quantised import Quantisation
+from rorqual.models.loaders.quantised.config import Quantisation
 from rorqual.models.rope import Count, Fraction, PartialRopeConfig, Positive, RopeConfig, Theta
 
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]

@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from rorqual.backends.torch.kernels.launching import Kernel
 from tests.checkpoints import write_tiny
+from tests.models.quantised.writing import gptq, rewritten, to_gptq
 
 pytestmark = pytest.mark.slow
 
@@ -35,10 +37,13 @@ def kernel_names():
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory, small_v41, small_gemma4):
+def jobs(tmp_path_factory, tiny_dense, small_v41, small_gemma4):
     families = ("deepseek_v3-fp8", "gpt_oss-mxfp4", "nemotron_h", "qwen4_exp_text")
     tiny = [write_tiny(tmp_path_factory.mktemp("case"), family) for family in families]
-    models = [small_v41, small_gemma4, *tiny]
+    maps = {"mlp": partial(to_gptq, seed=1), "embed|v_proj": partial(to_gptq, group=128)}
+    settings = gptq(desc_act=True, dynamic={"embed|v_proj": {"group_size": 128}})
+    packed, _ = rewritten(tiny_dense, tmp_path_factory.mktemp("packed"), settings, maps)
+    models = [small_v41, small_gemma4, packed, *tiny]
     cache = tmp_path_factory.mktemp("triton")
     with ThreadPoolExecutor(2) as processes:
         started = {sm: processes.submit(compiling, cache, sm) for sm in SHARED_MEMORY}
@@ -65,8 +70,8 @@ def test_products_use_tensor_cores_and_the_same_for_any_batch(sm, jobs):
             assert instructions.setdefault(each["case"], each["products"]) == each["products"]
         if each["kernel"] == "_multiply":
             assert all(name.startswith(MATMUL_INSTRUCTIONS[sm]) for name in each["products"]), each
-    assert len(instructions) == 13
+    assert len(instructions) == 14
 
 
 def test_whole_models_are_queued_in_a_gpus_types_without_reading_the_device(jobs):
-    assert set(jobs["models"].result()) >= kernel_names() - {"_add_stretches"}
+    assert set(jobs["models"].result()) == kernel_names()

@@ -113,7 +113,7 @@ FAULTS = {
     "experts.3.w2.weight lacks its scales": rewrite("experts.3.w2.scale", "other", INDEX),
     "layers.0.attn.wq_b.weight lacks its scales": rewrite("wq_b.scale", "other", INDEX),
     "lack tensor mtp.1.norm.weight": rewrite("mtp.1.norm", "other", INDEX),
-    "hc_attn_fn is 'I32'": rewrite('"F32"', '"I32"'),
+    "hc_attn_fn is I32": rewrite('"F32"', '"I32"'),
     "engram.embed.weight is F8_E8M0, but must be F8_E4M3": rewrite(
         'embed.weight": {"dtype": "F8_E4M3', 'embed.weight": {"dtype": "F8_E8M0'
     ),

@@ -150,6 +150,9 @@ class Lowering:
     def columns(self, x: Buffer, first: int, count: int) -> Buffer:
         return self._add("columns", Buffer(count), x.as_floats(), first)
 
+    def gather(self, x: Buffer, order: Tensor) -> Buffer:
+        return self._add("gather", Buffer(order.shape[0]), x.as_floats(), order)
+
     def concatenate(self, x: Buffer, y: Buffer) -> Buffer:
         return self._add("concatenate", Buffer(x.width + y.width), x.as_floats(), y.as_floats())
 

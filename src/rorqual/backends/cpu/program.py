@@ -44,6 +44,8 @@ def build(
                 return memory[argument]
             case Packing():
                 return matrix(argument, arrays[argument])
+            case Tensor(dtype="I32"):
+                return argument.read().tolist()
             case Tensor():
                 return read_finite(argument).astype(np.float32).ravel().tolist()
             case Attention() | SparseAttention() | CompressorState() | LastRows():

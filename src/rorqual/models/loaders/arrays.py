@@ -22,7 +22,8 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
 _BYTE_TYPES = ("F8_E4M3", "F8_E8M0", "U8", "I8")  # In safetensors, the parts of a quantised matrix.
-PLAIN_TYPES = FLOAT_TYPES | dict.fromkeys(_BYTE_TYPES, np.dtype("u1")) | {"I64": np.dtype("i8")}
+_INTEGER_TYPES: dict[str, np.dtype[Any]] = {"I32": np.dtype("i4"), "I64": np.dtype("i8")}
+PLAIN_TYPES = FLOAT_TYPES | dict.fromkeys(_BYTE_TYPES, np.dtype("u1")) | _INTEGER_TYPES
 
 
 def stored(

@@ -14,6 +14,7 @@ from rorqual.models.loaders import hub
 from rorqual.models.loaders.arrays import stored_bytes
 from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
+from rorqual.models.loaders.quantised.config import with_quantisation
 from rorqual.models.loaders.safetensors import Shards, read_json
 from rorqual.models.loaders.sources import Source, locate
 
@@ -52,6 +53,7 @@ class Checkpoint:
         if source.repo:
             hub.fetch_description(source.repo, folder)
         config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+        config = with_quantisation(config, folder)
         shards = Shards(source.repo or name, folder, from_hub=bool(source.repo))
         quantisation = config.get("quantization_config")
         return cls(

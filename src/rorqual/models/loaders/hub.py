@@ -28,7 +28,8 @@ _GENERATION = "generation_config.json"
 _ESSENTIAL = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 _MOST_PEEKED = 1 << 27
-DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, "special_tokens_map.json")
+_QUANTISATION = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, *_QUANTISATION, "special_tokens_map.json")
 SENTENCEPIECE = ("tokenizer.model", "added_tokens.json")  # For want of a tokenizer.json.
 
 

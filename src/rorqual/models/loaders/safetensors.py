@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,18 +15,20 @@ import msgspec
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders import hub
-from rorqual.models.loaders.arrays import FLOAT_TYPES, PLAIN_TYPES, stored, stored_bytes
+from rorqual.models.loaders.arrays import PLAIN_TYPES, stored, stored_bytes
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # The format's own limit.
-# How the names of tensors end in NVFP4, compressed-tensors, GPTQ and AWQ. A checkpoint of the
-# first may say nothing of it in config.json.
-_OTHER_QUANTISATIONS = (".weight_scale_2", ".weight_packed", ".qweight")
-# RoPE's tables, which the config implies, and scales for rounding activations and KV to FP8.
+# RoPE's tables, which the config implies, and what rounds activations and KV, as we do not.
 _HARMLESS = (
     *(".inv_freq", ".cos_cached", ".sin_cached", "._extra_state"),
-    *(f".{each}_scale" for each in ("activation", "input", "q", "k", "v", "kv", "prob")),
+    *(
+        f".{rounded}_{each}"
+        for rounded in ("activation", "input", "output", "q", "k", "v", "kv", "prob")
+        for each in ("scale", "global_scale", "zero_point")
+    ),
+    *(".input_scale_ub", ".k_proj.k_bias", ".v_proj.v_bias"),
 )
 _LAYER = re.compile(r".*?\.[0-9]+\.")
 _PEEKERS = 8
@@ -66,7 +68,7 @@ class Shard:
         if entry.dtype not in PLAIN_TYPES:
             raise StartupError(
                 f"{self._path}: tensor {name} is {entry.dtype!r:.20}, but only "
-                f"{', '.join(FLOAT_TYPES)}, FP8 (E4M3) and MXFP4 are supported"
+                f"{', '.join(PLAIN_TYPES)} are supported"
             )
         begin, end = entry.data_offsets
         if end - begin != stored_bytes(entry.dtype, entry.shape):
@@ -126,7 +128,6 @@ class Shards:
             if file == INDEX and self._fetch(INDEX):
                 return self._read_index()
             if file == WEIGHTS and (shard := self._peek(WEIGHTS) or self._open(WEIGHTS)):
-                self._refuse_other_quantisations(shard.entries)
                 return dict.fromkeys(shard.entries, shard)
         if self._from_hub or any(self._folder.glob("*.bin")):
             raise StartupError(
@@ -140,7 +141,6 @@ class Shards:
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise StartupError(f"{index} is damaged: its weight_map must map tensors to files")
-        self._refuse_other_quantisations(files)
         names, shards = sorted(set(files.values())), {}
         for file in names:
             if Path(file).is_absolute() or ".." in Path(file).parts or not file.isprintable():
@@ -152,13 +152,6 @@ class Shards:
                 raise StartupError(f"{self._name}: shard {file} is missing")
             shards[file] = shard
         return {name: shards[file] for name, file in files.items()}
-
-    def _refuse_other_quantisations(self, names: Iterable[str]) -> None:
-        if other := next((name for name in names if name.endswith(_OTHER_QUANTISATIONS)), None):
-            raise StartupError(
-                f"{self._name}: tensor {other:.200} belongs to a quantisation that is not "
-                "supported; use an unquantised checkpoint"
-            )
 
     def _peek(self, file: str) -> Shard | None:
         """Read the header of a file that is only on the hub, if that gives a sound one."""
