@@ -173,7 +173,9 @@ def _add_mtp_head(folder, names):
 
 def logits(model, **options):
     options = EngineOptions(**OPTIONS | {"draft": "off"} | options)
-    with closing(Engine.open(load_model(Checkpoint.open(str(model))), options)) as engine:
+    with closing(
+        Engine.open(load_model(Checkpoint.open(str(model)), options.lora), options)
+    ) as engine:
         return prompt_logits(engine, PROMPT)
 
 

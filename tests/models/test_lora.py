@@ -16,6 +16,7 @@ from rorqual.models import Checkpoint, load_model
 from rorqual.models.loaders.tensors import as_floats
 from tests.checkpoints import write_tiny
 from tests.driving import alone, open_backend, request_for
+from tests.gguf_cases import converted, distance, logits, write_case
 from tests.ggufs import describe, random_blocks, write
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
@@ -140,6 +141,22 @@ def test_stacks_of_experts_are_adapted_however_they_are_stored(tmp_path, family)
     assert_merged(fused, lora, merged)
     one_by_one = write_tiny(tmp_path / "apart", family, dtype="float32")
     assert_merged(one_by_one, lora, merged)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["llama", "qwen35", "qwen3next", "deepseek2", "granite 4"])
+def test_an_adapter_follows_what_the_converter_splits_and_reorders(tmp_path, case):
+    folder, tensors = write_case(tmp_path / "model", case), {}
+    file = write(tmp_path / "m.gguf", *converted(folder, case)[0])
+    stored = load_file(folder / "model.safetensors")
+    for name, weight in stored.items():
+        if weight.ndim == 2 and name.startswith("model.layers."):
+            tensors |= factors(name.removesuffix(".weight"), *weight.shape)
+    lora = write_adapter(tmp_path / "lora", tensors)
+    in_floats = edited(folder, tmp_path / "floats", dict.fromkeys(stored, torch.Tensor.float))
+    expected = logits(in_floats, lora=lora)
+    assert distance(logits(file, lora=lora), expected) < 1e-4
+    assert distance(logits(file), expected) > 0.05
 
 
 def test_over_a_gguf_file_only_the_adapted_blocks_become_8_bit(base, tmp_path):

@@ -29,6 +29,7 @@ _SPELLINGS = {
     r"^vision_tower\.vision_model\.": "vision_tower.",
     r"^embeddings?\.": "embed_tokens.",
     r"_moe\.input_linear\.weight$": "_moe.experts.gate_up_proj",
+    r"_moe\.(gate|up)_linear\.weight$": r"_moe.experts.\1_proj",
     r"_moe\.output_linear\.weight$": "_moe.experts.down_proj",
     r"\.self_attn\.g_proj\.": ".self_attn.gate_proj.",
     r"\.router\.layer\.": ".router.",

@@ -14,6 +14,7 @@ from rorqual.backends.ops import Dtype, Tensor
 from rorqual.models.loaders.arrays import FLOAT_TYPES
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.lora.adapter import STACKS, Adapter, Change, canonical
+from rorqual.models.loaders.lora.gguf_layouts import rearranged
 from rorqual.models.loaders.tensors import as_floats, derived, transposed
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ def load_merged(checkpoint: Checkpoint, lora: str, describe: Callable[[Checkpoin
 class _Merger:
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._adapter = base, adapter
-        self._unused = dict(adapter.changes)
+        is_gguf = base.source and base.source.gguf
+        self._changes = rearranged(adapter.changes, base) if is_gguf else adapter.changes
+        self._unused = dict(self._changes)
         self._faults: dict[str, str] = {}
         self._networks: set[str] = set()  # The first parts of the names that were found.
         self._mixtures = {name.partition(".experts.")[0] for name in adapter.changes}
@@ -56,12 +59,12 @@ class _Merger:
         # The experts of a layer must all have one type, so all are merged if any is.
         is_expert = within and mixture in self._mixtures and len(tensor.shape) > 1
         stack = within.removesuffix(".weight")
-        if is_expert and stack in STACKS and name not in self._adapter.changes:
+        if is_expert and stack in STACKS and name not in self._changes:
             merge = partial(self._merged_stack, experts=f"{mixture}.experts", maps=STACKS[stack])
             if self._adapter.interleaved and stack == within:
                 return _as_gpt_oss_stores(merge, tensor, len(STACKS[stack]))
             return merge(tensor)
-        if name in self._adapter.changes or (is_expert and tensor.dtype in BLOCK_TYPES):
+        if name in self._changes or (is_expert and tensor.dtype in BLOCK_TYPES):
             return self._merged(tensor, [name])
         return tensor
 
@@ -83,7 +86,7 @@ class _Merger:
 
     def _untied(self, name: str) -> Tensor | None:
         """Give a tied end a tensor of its own, since training changed each end by itself."""
-        changed = [end for end in _ENDS if canonical(end) in self._adapter.changes]
+        changed = [end for end in _ENDS if canonical(end) in self._changes]
         if name not in _ENDS or not changed:
             return None
         other = _ENDS[name == _ENDS[0]]
@@ -107,7 +110,7 @@ class _Merger:
 
     def _merged(self, tensor: Tensor, names: Sequence[str]) -> Tensor:
         """Apply changes to a tensor, each to an equal share of its rows."""
-        changes = [self._adapter.changes.get(name) for name in names]
+        changes = [self._changes.get(name) for name in names]
         shape = (tensor.shape[0] // len(names), *tensor.shape[1:]) if tensor.shape else ()
         for name, change in zip(names, changes, strict=True):
             if change and (others := change.shapes - {shape}):
@@ -141,7 +144,7 @@ def _type_after_merging(tensor: Tensor) -> Dtype:
     if tensor.dtype in FLOAT_TYPES:
         return tensor.dtype
     # Families may transpose FP8, which they could not do with blocks of integers.
-    return "BF16" if tensor.dtype.startswith("FP8") else "Q8_0"
+    return "BF16" if tensor.dtype.startswith("FP8") or tensor.shape[-1] % 32 else "Q8_0"
 
 
 def _merge(tensor: Tensor, changes: Sequence[Change | None], dtype: Dtype) -> Array:
@@ -162,7 +165,7 @@ def _merge(tensor: Tensor, changes: Sequence[Change | None], dtype: Dtype) -> Ar
                 floats *= lengths[some].astype(float) / np.linalg.norm(floats, axis=1)[:, None]
             slabs.append(_narrowed(floats.astype(np.float32), dtype))
     merged = np.concatenate(slabs)
-    return merged if dtype in BLOCK_TYPES else merged.reshape(tensor.shape)
+    return merged.reshape((*tensor.shape[:-1], -1) if dtype in BLOCK_TYPES else tensor.shape)
 
 
 def _narrowed(floats: Array, dtype: Dtype) -> Array:
