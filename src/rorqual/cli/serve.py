@@ -53,7 +53,7 @@ def serve(
     Parameters
     ----------
     model
-        A name on the Hugging Face hub, a folder or a GGUF file.
+        A name or URL on the Hugging Face hub, OWNER/REPO:QUANT, a folder or a GGUF file.
     """
     engine_options = options.for_engine(server.max_queue)
     with _listening(server, access) as make_server:
@@ -94,7 +94,7 @@ def fleet(
     Parameters
     ----------
     model
-        A name on the Hugging Face hub, a folder or a GGUF file.
+        A name or URL on the Hugging Face hub, OWNER/REPO:QUANT, a folder or a GGUF file.
     """
     engine_options, layout = options.for_engine(server.max_queue), workers.layout()
     needed = ["ray", "zmq"] if layout.ray_address else []
