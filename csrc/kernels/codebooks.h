@@ -49,9 +49,9 @@ struct CodebookView : View<CodebookGroup<Block>, kBits, kParts> {
     unrolled<kHalves>([&]<int kHalf>() __attribute__((always_inline)) {
       const auto entries = [&]<int kIndex>() __attribute__((always_inline)) {
         if constexpr (Block::kEntries == 256) {
-          return gather(codebook<Block>, block.low[kIndex] + kHalf * kLanes);
+          return gather(Block::codebook, block.low[kIndex] + kHalf * kLanes);
         } else {
-          return gather(codebook<Block>, indices[kIndex] + kHalf * kLanes);
+          return gather(Block::codebook, indices[kIndex] + kHalf * kLanes);
         }
       };
       const I32 signs = Self::signs(block, kHalf);

@@ -164,6 +164,8 @@ struct TernaryGroup : WholeGroup {
 // byte j, and weight 4 + j in the high one. `signs` has the same order, with the sign for the
 // block's kth eight weights in bit k of each nibble. Where signs have even parity, the last nibble
 // follows from the others, and its place holds something else.
+//
+// The codebooks are set at run time, before any matrix that needs one is made.
 template <class Block>
 struct CodebookGroup : WholeGroup {
   Half scales[kPanel];
@@ -174,48 +176,51 @@ struct CodebookGroup : WholeGroup {
 // Where there are two steps, each is a nibble, and serves one half of the block.
 struct Iq3sBlock {
   static constexpr int kEntries = 512, kWeights = 4;
+  static uint32_t codebook[kEntries];
   uint8_t low[8][kPanel];
   int32_t signs[kPanel];
   uint8_t high[kPanel], steps[kPanel];
 };
 struct Iq3xxsBlock {
   static constexpr int kEntries = 256, kWeights = 4;
+  static uint32_t codebook[kEntries];
   uint8_t low[8][kPanel];
   int32_t signs_and_step[kPanel];
 };
 struct Iq2sBlock {
   static constexpr int kEntries = 1024, kWeights = 8;
+  static uint32_t codebook[kEntries];
   uint8_t low[4][kPanel];
   int32_t signs[kPanel];
   uint8_t high[kPanel], steps[kPanel];
 };
 struct Iq2xsBlock {
   static constexpr int kEntries = 512, kWeights = 8;
+  static uint32_t codebook[kEntries];
   uint8_t low[4][kPanel];
   int32_t signs_and_high[kPanel];
   uint8_t steps[kPanel];
 };
 struct Iq2xxsBlock {
   static constexpr int kEntries = 256, kWeights = 8;
+  static uint32_t codebook[kEntries];
   uint8_t low[4][kPanel];
   int32_t signs_and_step[kPanel];
 };
 // In these two, entries hold -1, 0 or 1, and a sign says whether 1/8 is added to them or taken off.
 struct Iq1mBlock {
   static constexpr int kEntries = 2048, kWeights = 8;
+  static uint32_t codebook[kEntries];
   uint8_t low[4][kPanel];
   uint8_t high[2][kPanel];  // A nibble for each index, with a sign in its top bit.
   uint8_t steps[kPanel];
 };
 struct Iq1sBlock {
   static constexpr int kEntries = 2048, kWeights = 8;
+  static uint32_t codebook[kEntries];
   uint8_t low[4][kPanel];
   uint8_t high[2][kPanel];  // Likewise, but the top bits are those of the step, then the one sign.
 };
-
-// The codebooks are set at run time, before any matrix that needs one is made.
-template <class Block>
-inline uint32_t codebook[Block::kEntries];
 
 // Each format's name in C++ and in Python, and its unit. Those before kQ8 meet float activations.
 #define RORQUAL_FORMATS(X)                                     \

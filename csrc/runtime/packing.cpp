@@ -10,6 +10,15 @@
 #include "runtime/memory.h"
 
 namespace rorqual {
+
+uint32_t Iq3sBlock::codebook[];
+uint32_t Iq3xxsBlock::codebook[];
+uint32_t Iq2sBlock::codebook[];
+uint32_t Iq2xsBlock::codebook[];
+uint32_t Iq2xxsBlock::codebook[];
+uint32_t Iq1mBlock::codebook[];
+uint32_t Iq1sBlock::codebook[];
+
 namespace {
 
 constexpr uint32_t kOnes = 0x01010101;
@@ -418,7 +427,7 @@ void set_codebook(Format format, std::span<const uint8_t> numbers) {
     if (is_set<Block>) return;  // Kernels may be reading it.
     for (int i = 0; i < Block::kEntries; ++i) {
       const Source entry{&numbers[i * Block::kWeights]};
-      codebook<Block>[i] = entry.word(0) | (Block::kWeights == 8 ? entry.word(1) << 4 : 0);
+      Block::codebook[i] = entry.word(0) | (Block::kWeights == 8 ? entry.word(1) << 4 : 0);
     }
     is_set<Block> = true;
   });

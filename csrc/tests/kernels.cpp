@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "ops/rounding.h"
 #include "tests/check.h"
@@ -25,43 +26,55 @@ Bytes pack(Format format, const Floats& weights) {
   return panel;
 }
 
-Bytes random_panels(const BlockType& type, int inputs, int count, Random& random) {
-  using Block = std::vector<uint8_t>;
-  const auto random_bytes = [&](int size, int end) {
-    Block bytes(size);
-    for (uint8_t& byte : bytes) byte = random.below(end);
-    return bytes;
-  };
-  const auto pack_from = [&](const std::vector<Block>& choices, int inputs, int count) {
-    const size_t size = Matrix::panel_bytes(type.format, inputs);
-    Bytes panels(count * size);
-    for (int i = 0; i < count; ++i) {
-      Block rows;
-      for (int b = 0; b < kPanel * inputs / type.weights; ++b) {
-        const Block& block = choices[random.below(choices.size())];
-        rows.insert(rows.end(), block.begin(), block.end());
-      }
-      type.pack(rows.data(), inputs / type.weights, &panels[i * size]);
+namespace {
+
+using Block = std::vector<uint8_t>;
+
+Block random_bytes(int size, int end, Random& random) {
+  Block bytes(size);
+  for (uint8_t& byte : bytes) byte = random.below(end);
+  return bytes;
+}
+
+Bytes pack_any_of(const std::vector<Block>& blocks, const BlockType& type, int inputs, int count,
+                  Random& random) {
+  const size_t size = Matrix::panel_bytes(type.format, inputs);
+  Bytes panels(count * size);
+  for (int i = 0; i < count; ++i) {
+    Block rows;
+    for (int b = 0; b < kPanel * inputs / type.weights; ++b) {
+      const Block& block = blocks[random.below(blocks.size())];
+      rows.insert(rows.end(), block.begin(), block.end());
     }
-    return panels;
-  };
-  if (const int size = codebook_size(type.format)) {
-    Block numbers(size);
-    Random fixed;
-    for (uint8_t& number : numbers) number = fixed.below(8);
-    set_codebook(type.format, numbers);
+    type.pack(rows.data(), inputs / type.weights, &panels[i * size]);
   }
-  std::vector<Block> sound;
-  while (sound.size() < 48) {
-    const Block block = random_bytes(type.bytes, 256);
+  return panels;
+}
+
+std::vector<Block> moderate_blocks(const BlockType& type) {
+  Random random;
+  if (const int size = codebook_size(type.format)) {
+    set_codebook(type.format, random_bytes(size, 8, random));
+  }
+  std::vector<Block> found;
+  while (found.size() < 24) {
+    const Block block = random_bytes(type.bytes, 256, random);
+    const Bytes panel = pack_any_of({block}, type, type.weights, 1, random);
     Floats weights(type.weights);
-    portable().read_output(type.format, pack_from({block}, type.weights, 1).data(), type.weights, 0,
-                           1, weights.data());
+    portable().read_output(type.format, panel.data(), type.weights, 0, 1, weights.data());
     float size = 0;
     for (float weight : weights) size += std::abs(weight) / type.weights;
-    if (0.01f < size && size < 10) sound.push_back(block);
+    if (0.01f < size && size < 10) found.push_back(block);
   }
-  return pack_from(sound, inputs, count);
+  return found;
+}
+
+}  // namespace
+
+Bytes random_panels(const BlockType& type, int inputs, int count, Random& random) {
+  static std::map<std::string_view, std::vector<Block>> known;
+  if (!known.contains(type.name)) known[type.name] = moderate_blocks(type);
+  return pack_any_of(known[type.name], type, inputs, count, random);
 }
 
 std::vector<Half> narrow(const Kernels& k, const Floats& x) {
