@@ -32,7 +32,7 @@ from rorqual.util.files import read_object
 log = logging.getLogger(__name__)
 
 UNNAMED = "unnamed"  # Stands for packed files whose sources are not known.
-_WEIGHTS = re.compile(r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"(adapter_|gptq_)?model[^/]*\.safetensors(\.index\.json)?")
 _DESCRIPTION = {
     *hub.DESCRIPTION,
     *hub.SENTENCEPIECE,

@@ -116,6 +116,13 @@ def test_a_matrix_names_every_shard_of_its_parts(tmp_path):
     assert {file.name for file in files} == {"qweight", "qzeros", "scales", "g_idx"}
 
 
+def test_autogptqs_own_name_for_the_weights(tmp_path):
+    parts, expected = to_gptq(WEIGHT)
+    opened(tmp_path, gptq(), w=parts)
+    (tmp_path / WEIGHTS).rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    assert np.array_equal(values_of(Checkpoint.open(str(tmp_path)).find("w.weight")), expected)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "convert"),
     [

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
+from rorqual import LLM
 from tests.backends.torch.opening import distances, on_cpu, on_torch
 from tests.checkpoints import WRAPPERS, write_multimodal, write_tiny
 from tests.driving import alone, random_tokens, request_for
@@ -23,6 +24,7 @@ from tests.models.quantised.writing import (
     to_nvfp4,
     to_packed,
 )
+from tests.pictures import drawn, parts
 
 pytestmark = pytest.mark.slow
 
@@ -135,3 +137,16 @@ def test_a_multimodal_checkpoint_may_be_packed(floats, tmp_path):
     ours, same = rewritten(whole, tmp_path, settings, {"language_model.*_proj": to_packed})
     assert "INT4_32_BF16" in types_of(backend := on_torch(ours))
     assert distances(scores(backend), scores(on_cpu(same))).max() < 1e-3
+
+
+def test_a_vision_tower_may_be_quantised_too(tiny_vlm, tmp_path):
+    def logprobs(folder):
+        chat = [{"role": "user", "content": parts("a", drawn(), "?")}]
+        with LLM(folder, weights="stored", store="none", memory="16M", threads=1) as llm:
+            return dict(llm.chat(chat, max_tokens=1, temperature=0, logprobs=5).top_logprobs[0])
+
+    settings = compressed({"type": "float", "strategy": "channel"}, format="float-quantized")
+    folders = rewritten(tiny_vlm, tmp_path, settings, {"[qkv]_proj|fc1": to_fp8_rows})
+    ours, expected = map(logprobs, folders)
+    assert ours == pytest.approx(expected, abs=1e-3)
+    assert ours != pytest.approx(logprobs(tiny_vlm), abs=1e-3)

@@ -14,7 +14,7 @@ from rorqual.models.loaders import hub
 from rorqual.models.loaders.arrays import stored_bytes
 from rorqual.models.loaders.gguf.opening import Gguf
 from rorqual.models.loaders.quantised import Joiner
-from rorqual.models.loaders.quantised.config import with_quantisation
+from rorqual.models.loaders.quantised.config import autogptq_file, with_quantisation
 from rorqual.models.loaders.safetensors import Shards, read_json
 from rorqual.models.loaders.sources import Source, locate
 
@@ -54,7 +54,8 @@ class Checkpoint:
             hub.fetch_description(source.repo, folder)
         config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
         config = with_quantisation(config, folder)
-        shards = Shards(source.repo or name, folder, from_hub=bool(source.repo))
+        alias = autogptq_file(config.get("quantization_config"))
+        shards = Shards(source.repo or name, folder, from_hub=bool(source.repo), alias=alias)
         quantisation = config.get("quantization_config")
         return cls(
             name=name,

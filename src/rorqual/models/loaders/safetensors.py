@@ -90,8 +90,12 @@ class Shard:
 class Shards:
     """Finds tensors in a folder's files. Until `fetch`, the hub gives only their headers."""
 
-    def __init__(self, name: str, folder: Path, *, from_hub: bool) -> None:
+    def __init__(
+        self, name: str, folder: Path, *, from_hub: bool, alias: str | None = None
+    ) -> None:
+        """`alias` is another name that the one file of weights may have."""
         self._name, self._folder, self._from_hub = name, folder, from_hub
+        self._first_files = (WEIGHTS, INDEX, *filter(None, [alias]))
         self._remote: set[str] = set()  # The files that only their headers stand for.
         self._used: set[str] = set()
 
@@ -124,10 +128,10 @@ class Shards:
     def _shards(self) -> dict[str, Shard]:
         """The shard of each tensor."""
         # Whichever is here already spares a question to the hub.
-        for file in sorted((WEIGHTS, INDEX), key=lambda file: not self._is_here(file)):
+        for file in sorted(self._first_files, key=lambda file: not self._is_here(file)):
             if file == INDEX and self._fetch(INDEX):
                 return self._read_index()
-            if file == WEIGHTS and (shard := self._peek(WEIGHTS) or self._open(WEIGHTS)):
+            if file != INDEX and (shard := self._peek(file) or self._open(file)):
                 return dict.fromkeys(shard.entries, shard)
         if self._from_hub or any(self._folder.glob("*.bin")):
             raise StartupError(

@@ -14,9 +14,13 @@ from rorqual.models.vision import read_beside
 class SmolVlm(Llama):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = Config.read(checkpoint)
+        shared = {
+            "tie_word_embeddings": config.tie_word_embeddings,
+            "quantization_config": checkpoint.config.get("quantization_config"),
+        }
         text = replace(
             checkpoint,
-            config=config.text_config | {"tie_word_embeddings": config.tie_word_embeddings},
+            config=config.text_config | shared,
             find=lambda name: checkpoint.find(name.replace("model.", "model.text_model.", 1)),
             config_name="config.json's text_config",
         )

@@ -39,7 +39,6 @@ class Config(msgspec.Struct, frozen=True):
     vision_config: VisionConfig = VisionConfig()
     scale_factor: Count = 2  # A row stands for a square of patches with this side.
     tie_word_embeddings: bool = False
-    quantization_config: None = None
 
     def __post_init__(self) -> None:
         if (kind := self.text_config.get("model_type", "llama")) != "llama":

@@ -84,6 +84,14 @@ def with_quantisation(config: Settings, folder: Path) -> Settings:
     return config if found is None else config | {"quantization_config": found}
 
 
+def autogptq_file(settings: object) -> str | None:
+    """Give the name that AutoGPTQ gives its weights by default."""
+    match settings:
+        case {"quant_method": "gptq", "bits": int(bits), "group_size": int(group)}:
+            return f"gptq_model-{bits}bit-{group}g.safetensors"
+    return None
+
+
 def _fp8(settings: Settings) -> Quantisation:
     block = settings.pop("weight_block_size", [128, 128])
     allowed = {
