@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from blake3 import blake3
+
 from rorqual.backends.integrity import MappedFile
 from rorqual.backends.ops import Matrix, Tensor
 from rorqual.core.errors import StartupError
@@ -62,7 +64,7 @@ class Checkpoint:
             folder=folder,
             config=config,
             generation_config=read_json(generation) if generation.exists() else {},
-            find=_with_recipe(Joiner(shards.get, quantisation).find, repr(quantisation)),
+            find=_with_recipe(Joiner(shards.get, quantisation).find, quantisation),
             find_stored=shards.get,
             shards=shards,
             source=source,
@@ -157,6 +159,7 @@ class Checkpoint:
 
 
 def _with_recipe(
-    find: Callable[[str], Tensor | None], recipe: str
+    find: Callable[[str], Tensor | None], settings: object
 ) -> Callable[[str], Tensor | None]:
+    recipe = blake3(repr(settings).encode()).hexdigest(16)  # They may name every module.
     return lambda name: (tensor := find(name)) and replace(tensor, recipe=recipe)

@@ -1,7 +1,6 @@
 """Matrices of small floats: FP8, MXFP4 and NVFP4."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -40,7 +39,6 @@ def fp8(parts: Parts, blocks: Sequence[tuple[int, int]]) -> Tensor:
     served = in_blocks | by_rows
     scales = parts.get(part, (*FLOAT_TYPES, *_EXPONENTS), *served)
     height, width = served[scales.shape]
-    scales = replace(scales, recipe=f"{height} by {width}")
 
     def grid(factors: Array) -> Array:
         if factors.dtype == np.uint8:

@@ -40,7 +40,6 @@ def gptq(parts: Parts, config: Quantisation) -> Tensor:
         return _transposed(codes).view(np.uint8), scales.T, points.T
 
     shape = (rows, words * 32 // scheme.bits)
-    zeros = replace(zeros, recipe=f"plus {ones}")  # Only the config tells the versions apart.
     return _matrix(parts, (scales, zeros), shape, scheme, arrange, "g_idx", config.act_order)
 
 

@@ -78,5 +78,4 @@ def joined(
         item=item if len(shape) > 2 else None,
         map=None,
         other_files=tuple(part.file for part in parts[1:]),
-        recipe="".join(part.recipe for part in parts),
     )
