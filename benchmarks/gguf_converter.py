@@ -21,7 +21,8 @@ def as_published(hparams: dict[str, Any]) -> dict[str, Any]:
         pattern = "".join(letters[kind] for kind in hparams.pop("layers_block_type"))
         hparams |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         if "E" not in pattern:
-            del hparams["num_experts_per_tok"], hparams["n_routed_experts"]
+            for name in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
+                del hparams[name]
     if hparams.get("model_type") == "qwen4_exp_text":
         kinds = hparams["layer_types"]
         hparams["layer_types"] = [k if k.startswith("linear") else "full_attention" for k in kinds]

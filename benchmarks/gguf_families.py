@@ -25,7 +25,16 @@ from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.models.loaders.gguf.file import GgufFile
 from rorqual.models.loaders.tensors import widened
 from tests import gguf_cases
-from tests.gguf_cases import CASES, MTP_HEADS, VISION_CASES, distance, drafts, image_rows, logits
+from tests.gguf_cases import (
+    CASES,
+    MTP_HEADS,
+    VISION_CASES,
+    distance,
+    drafts,
+    image_rows,
+    logits,
+    typical_distance,
+)
 from tests.ggufs import write
 
 EXACT = 1e-3  # The most distance that passes for floats.
@@ -76,8 +85,8 @@ def check_text(folder: Path, quantiser: Path, mix: str) -> Row:
         "Floats": distance(logits(file), expected),
         "Fused": distance(logits(folder / "fused.gguf"), expected),
         "Drafts": distance(drafts(file), drafts(original)) if has_head else "",
-        "Quantised": distance(logits(packed), rounded),
-        "As q8": distance(logits(wide, weights="q8"), rounded),
+        "Quantised": typical_distance(logits(packed), rounded),
+        "As q8": typical_distance(logits(wide, weights="q8"), rounded),
         "Types": " ".join(sorted(types)),
     }
 
@@ -110,7 +119,9 @@ def check(llama_cpp: Path, root: Path, cases: Sequence[str], mix: str) -> list[s
         shown = {k: f"{v:.2g}" if isinstance(v, float) else v for k, v in row.items()}
         rows.append({"Case": case} | shown)
         progress(" | ".join(rows[-1].values()))
-    print(markdown(rows))
+    print(
+        markdown(f"GGUF files, in floats and {mix}", "Differences, as shares of the values.", rows)
+    )
     return failed
 
 

@@ -92,7 +92,7 @@ VISION_CASES = {
     "qwen3_5_moe": _TOWER,
     "gemma4 small": _TOWER | {"position_embedding_size": 840},
     "gemma4 large": _TOWER | {"position_embedding_size": 840},
-    "gemma4_unified": {"mm_posemb_size": 280},
+    "gemma4_unified": {"mm_posemb_size": 280, "mm_embed_dim": 64, "output_proj_dims": 64},
 }
 MTP_HEADS = dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), QWEN) | dict.fromkeys(
     ("deepseek2 glm", "glm4moe"), DEEPSEEK
@@ -172,10 +172,9 @@ def _add_mtp_head(folder, names):
 
 
 def logits(model, **options):
-    options = EngineOptions(**OPTIONS | {"draft": "off"} | options)
-    with closing(
-        Engine.open(load_model(Checkpoint.open(str(model)), options.lora), options)
-    ) as engine:
+    options = EngineOptions(**OPTIONS | options)
+    network = load_model(Checkpoint.open(str(model)), options.lora)
+    with closing(Engine.open(network, options)) as engine:
         return prompt_logits(engine, PROMPT)
 
 
@@ -204,6 +203,11 @@ def image_rows(model, weights="stored"):
 def distance(ours, theirs):
     """The mean difference, as a share of the mean size."""
     return float(np.abs(ours - theirs).mean() / np.abs(theirs).mean())
+
+
+def typical_distance(ours, theirs):
+    """That of the median row, since rounding sends a few tokens to other experts."""
+    return float(np.median(np.abs(ours - theirs).mean(axis=1)) / np.abs(theirs).mean())
 
 
 def assert_only_rounded(run, packed, wide):

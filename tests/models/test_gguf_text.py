@@ -145,3 +145,12 @@ def test_gemma_4_merges_pieces_in_the_stated_order(tmp_path):
 )
 def test_turns_end_at_each_familys_tokens(ends, others):
     assert tiny(["</s>"], [*ends, *others]).end_ids == list(range(1, len(ends) + 1))
+
+
+@pytest.mark.parametrize(("architecture", "ids"), [("smollm3", [2]), ("llama", [0, 1])])
+def test_smollm3_takes_a_word_that_is_a_token_whole(tmp_path, architecture, ids):
+    given = {"model": "gpt2", "pre": "smaug-bpe", "tokens": ["a", "b", "ab"], "bos_token_id": 0}
+    settings = {f"tokenizer.ggml.{key}": value for key, value in given.items()}
+    vocabulary = GgufTokenizer.read(settings | {"general.architecture": architecture})
+    (tmp_path / "tokenizer.json").write_text(vocabulary.files(None)["tokenizer.json"])
+    assert Tokenizer.load(tmp_path).encode("ab", add_special=True) == ids

@@ -47,6 +47,8 @@ class Gguf:
             vocabulary = text.GgufTokenizer.read(metadata)
             if len(vocabulary.tokens) > self.config["vocab_size"]:
                 raise ValueError("its tokenizer has more tokens than its embedding has rows")
+            if vocabulary.model == "gpt2" and not vocabulary.pre:
+                log.warning("%s names no pre-tokenizer, so its prompts may be split wrongly", path)
             beside = {}
             if mmproj.may_see(self.config, vocabulary.tokens) and (tower := fetch_projector()):
                 beside = self._add_tower(tower, metadata)

@@ -10,7 +10,7 @@ from rorqual.models.loaders.gguf.header import Json
 from rorqual.models.loaders.gguf.splitting import SPLITTINGS
 
 # Raise it with any change to what is written here, since the files are cached.
-VERSION = 3
+VERSION = 4
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 # Files name one end token, but chat models also end a turn with these.
@@ -60,6 +60,9 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         # known by its long context, does not.
         if given.get("pre") == "refact" and metadata.get("granitemoe.context_length") == 2**17:
             given["pre"] = "gpt-2"
+        # It takes SmolLM3's for Smaug's, which merges even a word that is a token.
+        if given.get("pre") == "smaug-bpe" and metadata.get("general.architecture") == "smollm3":
+            given = {"add_bos_token": False} | given | {"pre": "llama-bpe"}
         # The converter makes Gemma 4's markers of calls and thoughts ordinary added tokens.
         if given.get("model") == "gemma4" and isinstance(types := given.get("token_type"), list):
             given["token_type"] = [_CONTROL if each == _USER_DEFINED else each for each in types]
