@@ -38,6 +38,7 @@ from tests.gguf_cases import (
 from tests.ggufs import write
 
 EXACT = 1e-3  # The most distance that passes for floats.
+ONE_PRODUCT = 0.01  # The same for a tower of one quantised map, which q8 leaves in floats.
 FUSING = ("qwen3next", "qwen35moe", "qwen4exp")  # These can fuse their experts.
 MODEL, MMPROJ = "m.gguf", "mmproj.gguf"
 
@@ -114,7 +115,8 @@ def check(llama_cpp: Path, root: Path, cases: Sequence[str], mix: str) -> list[s
         row = (
             check_text(root / case, quantiser, mix) if case in CASES else check_vision(root / case)
         )
-        limits = {"Floats": EXACT, "Fused": EXACT, "Drafts": EXACT, "Quantised": 1.5 * row["As q8"]}
+        rounded = 1.5 * row["As q8"] or ONE_PRODUCT
+        limits = {"Floats": EXACT, "Fused": EXACT, "Drafts": EXACT, "Quantised": rounded}
         failed += [case] * (not all((row[name] or 0) <= most for name, most in limits.items()))
         shown = {k: f"{v:.2g}" if isinstance(v, float) else v for k, v in row.items()}
         rows.append({"Case": case} | shown)

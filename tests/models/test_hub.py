@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import write_tiny
+from tests.gguf_cases import converted, write_vision_case
 from tests.ggufs import describe, write
 
 pytestmark = pytest.mark.slow
@@ -43,6 +44,7 @@ from rorqual.cli import main
 main(["models", *sys.argv[1].split(), "--json"])
 """
 DEFAULTS = LOAD.replace("load_model(", "(").replace(".vocab_size", ".generation_config")
+TOWER = LOAD.replace(".vocab_size", ".tower.width")
 # What `AutoTokenizer` leaves in the cache.
 TOKENIZER = """
 import sys
@@ -319,6 +321,14 @@ def test_a_gguf_file_is_fetched_once_and_alone(hub, tiny_dense, tmp_path):
     assert f"{REPO} has no none.gguf; it has :other.gguf, :q/m-00001" in hub.load(
         f"{REPO}:none.gguf"
     )
+
+
+def test_a_gguf_file_brings_its_mmproj(hub, tmp_path):
+    files = converted(write_vision_case(tmp_path / "hf", "qwen3_5"), "qwen3_5")
+    text, tower = (write(tmp_path / "m.gguf", *each).read_bytes() for each in files)
+    hub.files = {"m-Q8_0.gguf": text, "mmproj-F16.gguf": tower, "mmproj-F32.gguf": b"unused"}
+    assert hub.load(program=TOWER) == "128"
+    assert hub.fetched() == {"m-Q8_0.gguf", "mmproj-F16.gguf"}
 
 
 def gguf_bytes(folder, tmp_path, settings=None, tensors=None):
