@@ -76,9 +76,7 @@ def in_floats(path: Path, out: Path) -> Path:
 
 def check_text(folder: Path, quantiser: Path, mix: str) -> Row:
     original, file, packed = folder / "hf", folder / MODEL, folder / "packed.gguf"
-    # A table of n-grams must stay in floats.
-    keep = ("--tensor-type", "per_layer_token_embd=f32") if folder.name == "qwen4exp" else ()
-    run(quantiser, "--allow-requantize", *keep, file, packed, mix, 1)
+    run(quantiser, "--allow-requantize", file, packed, mix, 1)
     types = {each.dtype for each in GgufFile(packed).tensors.values()} & BLOCK_TYPES.keys()
     expected, has_head = logits(original), folder.name in MTP_HEADS
     rounded = logits(wide := in_floats(packed, folder / "wide.gguf"))

@@ -197,12 +197,13 @@ using TableBytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::dev
 
 void init_ngrams(ops::Ngrams* self, std::vector<float> classes, int pad,
                  std::vector<uint64_t> multipliers, std::vector<uint64_t> moduli, int dim,
-                 std::vector<TableBytes> shards, std::optional<TableBytes> scales, int separator) {
+                 std::string type, std::vector<TableBytes> shards, std::optional<TableBytes> scales,
+                 int separator) {
   const auto table = [](TableBytes rows) {
     return ops::Table{
         {std::make_shared<TableBytes>(rows), rows.data()}, rows.shape(0), rows.shape(1)};
   };
-  new (self) ops::Ngrams{classes, pad, multipliers, moduli, dim, {}, {}, separator};
+  new (self) ops::Ngrams{classes, pad, multipliers, moduli, dim, type, {}, {}, separator};
   for (const TableBytes& shard : shards) self->shards.push_back(table(shard));
   if (scales) self->scales = table(*scales);
 }
@@ -227,7 +228,7 @@ void bind_sparse(nb::module_& m, nb::class_<Program>& program) {
   nb::class_<ops::Entries>(m, "Entries").def(nb::init<Slice, int, int, int>());
   nb::class_<ops::Ngrams>(m, "Ngrams")
       .def("__init__", init_ngrams, "classes"_a, "pad"_a, "multipliers"_a, "moduli"_a, "dim"_a,
-           "shards"_a, "scales"_a.none(), "separator"_a);
+           "type"_a, "shards"_a, "scales"_a.none(), "separator"_a);
   m.def("block_index_bytes", ops::block_index_bytes);
   nb::class_<ops::BlockIndex>(m, "BlockIndex").def(nb::init<Slice, int, int>());
   program.def("spread_streams", ops::spread_streams)

@@ -7,9 +7,15 @@
 #include "ops/rounding.h"
 #include "ops/row_wise.h"
 #include "ops/sparse.h"
+#include "runtime/packing.h"
 
 namespace rorqual::ops {
 namespace {
+
+// The bytes of a value, or 0 for a table of blocks.
+size_t value_bytes(const Ngrams& n) {
+  return n.type == "F32" ? 4 : n.type.ends_with("F16") ? 2 : n.type == "F8_E4M3";
+}
 
 void check(const Program& program, const Ngrams& n) {
   const size_t orders = n.multipliers.size() - 1;
@@ -27,11 +33,13 @@ void check(const Program& program, const Ngrams& n) {
             "the table's shards differ");
     rows += shard.rows;
   }
-  require(std::reduce(n.moduli.begin(), n.moduli.end()) <= rows &&
-              (n.scales ? n.scales->rows == rows && n.scales->row_bytes * kBlock == dim &&
-                              row_bytes == dim
-                        : row_bytes == dim || row_bytes == 2 * dim || row_bytes == 4 * dim),
-          "the table does not fit its n-grams");
+  const BlockType* blocks = value_bytes(n) ? nullptr : &block_type(n.type);
+  require(
+      std::reduce(n.moduli.begin(), n.moduli.end()) <= rows &&
+          (blocks ? dim % blocks->weights == 0 && row_bytes == dim / blocks->weights * blocks->bytes
+                  : row_bytes == dim * value_bytes(n)) &&
+          (!n.scales || (n.scales->rows == rows && n.scales->row_bytes * kBlock == dim)),
+      "the table does not fit its n-grams");
 }
 
 std::span<const uint8_t> row_of(const Table& table, uint64_t index) {
@@ -42,13 +50,21 @@ std::span<const uint8_t> row_of(const std::vector<Table>& shards, uint64_t index
   return row_of(shards[index / shards[0].rows], index % shards[0].rows);
 }
 
+float from_float16(int bits) {
+  const int exponent = bits >> 10 & 31, digits = (bits & 1023) + (exponent ? 1024 : 0);
+  return std::ldexp(bits >> 15 ? -float(digits) : float(digits), std::max(exponent, 1) - 25);
+}
+
 void decode(const Ngrams& n, uint64_t index, float* out) {
   const std::span<const uint8_t> codes = row_of(n.shards, index);
   const size_t size = codes.size() / n.dim;
+  const bool is_float16 = n.type == "F16";
   for (int i = 0; i < n.dim; ++i) {
     uint32_t bits = 0;  // Bfloat16 is the upper half of a float.
     for (size_t byte = 0; byte < size; ++byte) bits = bits >> 8 | codes[i * size + byte] << 24;
-    out[i] = size == 1 ? from_e4m3(codes[i]) : std::bit_cast<float>(bits);
+    out[i] = size == 1    ? from_e4m3(codes[i])
+             : is_float16 ? from_float16(bits >> 16)
+                          : std::bit_cast<float>(bits);
   }
   for (int i = 0; n.scales && i < n.dim; ++i) {
     out[i] *= from_e8m0(row_of(*n.scales, index)[i / kBlock]);
@@ -68,6 +84,24 @@ void for_table_rows(const Ngrams& n, const Step& step, int row, F f) {
     for (; column < back * heads; first_row += n.moduli[column++]) {
       f(column, first_row + hash % n.moduli[column]);
     }
+  }
+}
+
+// The kernels decode only panels, so a token's rows of blocks are packed as those.
+void decode_blocks(const Ngrams& n, const Pass& pass, int row, float* out) {
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+  const BlockType& type = block_type(n.type);
+  const size_t row_bytes = n.shards[0].row_bytes, count = n.moduli.size();
+  std::vector<uint8_t> stored((count + kPanel) * row_bytes);
+  std::vector<Line> panel(Matrix::panel_bytes(type.format, n.dim) / sizeof(Line) + 1);
+  for_table_rows(n, pass.step, row, [&](size_t column, uint64_t index) {
+    std::ranges::copy(row_of(n.shards, index), &stored[column * row_bytes]);
+  });
+  for (size_t i = 0; i < count; ++i) {
+    if (i % kPanel == 0) type.pack(&stored[i * row_bytes], n.dim / type.weights, panel.data());
+    pass.kernels.read_output(type.format, panel.data(), n.dim, i % kPanel, 1, out + i * n.dim);
   }
 }
 
@@ -106,6 +140,7 @@ void look_up(Program& program, RowsRef out, std::shared_ptr<Ngrams> ngrams) {
   require(size_t(out->width) == ngrams->moduli.size() * dim, "look_up: the shapes differ");
   append_row_wise(program, out, [ngrams, dim](const Pass& pass, int row, float* values) {
     std::fill_n(values, padded(ngrams->moduli.size() * dim), 0.0f);
+    if (!value_bytes(*ngrams)) return decode_blocks(*ngrams, pass, row, values);
     for_table_rows(*ngrams, pass.step, row, [&](size_t column, uint64_t index) {
       decode(*ngrams, index, values + column * dim);
     });

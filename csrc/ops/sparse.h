@@ -69,7 +69,8 @@ struct Ngrams {
   int pad;                     // The class before a text's start.
   std::vector<uint64_t> multipliers, moduli;
   int dim;
-  std::vector<Table> shards;    // Of E4M3, bfloat16 or float32. Only the last may be shorter.
+  std::string type;             // F8_E4M3, F16, BF16, F32, or a type of block.
+  std::vector<Table> shards;    // Only the last may be shorter.
   std::optional<Table> scales;  // E8M0, for each kBlock of E4M3.
   int separator;                // Nothing counts from this token back, unless it is the newest.
 };

@@ -16,6 +16,7 @@ from rorqual.models import Checkpoint, load_model
 from rorqual.models.loaders.gguf.architectures import ARCHITECTURES
 from rorqual.models.loaders.gguf.file import GgufFile
 from rorqual.models.loaders.gguf.network import read_config, rename_tensors
+from tests.blocks import random_array
 from tests.gguf_cases import (
     CASES,
     MTP_HEADS,
@@ -101,6 +102,29 @@ def test_rearranged_matrices_keep_their_blocks(case_of, tmp_path, case, ours, st
     found = [(part.dtype, part.read().tobytes()) for part in ours(model.layers[0]).parts]
     expected = [blocks[f"blk.0.{name}.weight"] for name in stored]
     assert found == [(kind, data.tobytes()) for kind, data in expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("F16", {}), ("Q5_1", {}), ("IQ2_XXS", {}), ("Q5_1", {"backend": "torch", "device": "cpu"})],
+)
+def test_a_table_of_ngrams_may_have_any_type(case_of, tmp_path, kind, options):
+    _, settings, tensors = case_of("qwen4exp")
+    name, width = "per_layer_token_embd.weight", 256
+    for side in ("key", "value"):
+        narrow = tensors[f"blk.0.ple_{side}.weight"]
+        tensors[f"blk.0.ple_{side}.weight"] = np.tile(narrow, 4 * width // narrow.shape[1]) / 4
+    if kind == "F16":
+        values = np.random.default_rng(0).normal(0, 0.01, (512, width)).astype("f2")
+        data = values.view("u1")
+    else:
+        data = random_array(kind, (512, width)).view("u1")
+        values = gguf.dequantize(data, Type[kind])
+    stored, wide = (
+        logits(write(tmp_path / f"{i}.gguf", settings, tensors | {name: each}), **options)
+        for i, each in enumerate([(kind, data), values.astype("f4")])
+    )
+    assert np.array_equal(stored, wide)
 
 
 def fuse(tensors, parts, fused, axis):
@@ -213,12 +237,6 @@ def test_a_matrix_takes_the_scale_that_lies_beside_it(case_of, tmp_path, kind):
         ("gemma4", {"attention.sliding_window_pattern": [True]}, {}, "for each layer"),
         ("lfm2", {}, {"blk.0.ssm_d": np.ones(4, "f4")}, "'blk.0.ssm_d' has no place"),
         ("llama", {}, {"blk.0.ffn_up.scale": np.ones(1, "f4")}, "ffn_up.scale' has no place"),
-        (
-            "qwen4exp",
-            {},
-            {"per_layer_token_embd.weight": ("Q8_0", np.zeros((512, 34), "u1"))},
-            "table of n-grams is Q8_0",
-        ),
     ],
 )
 def test_what_cannot_run_is_refused(case_of, tmp_path, case, settings, tensors, words):

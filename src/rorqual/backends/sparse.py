@@ -82,8 +82,7 @@ class BlockIndex:
 class NgramRows(NamedTuple):
     """The bytes of a table of n-grams, which stay on disk."""
 
-    # Each is [rows, bytes], of E4M3, BF16 or F32. Only the last may have fewer rows.
-    shards: list[NDArray[np.uint8]]
+    shards: list[NDArray[np.uint8]]  # Each is [rows, bytes]. Only the last may have fewer rows.
     scales: NDArray[np.uint8] | None = None  # E8M0, for each 32 values of E4M3.
 
 
@@ -103,3 +102,4 @@ class Ngrams:
     map: Callable[[], NgramRows]
     files: tuple[MappedFile, ...] = ()  # Where those lie.
     separator: int = -1  # For the tokens after this one, it is a start.
+    dtype: str = "F8_E4M3"  # Or a type of float, or of GGUF's blocks.

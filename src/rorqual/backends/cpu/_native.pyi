@@ -119,6 +119,7 @@ class Ngrams:
         multipliers: Sequence[int],
         moduli: Sequence[int],
         dim: int,
+        type: str,
         shards: Sequence[NDArray[np.uint8]],
         scales: NDArray[np.uint8] | None,
         separator: int,

@@ -131,7 +131,7 @@ class Packing:
         for parts in groups:
             if parts[0].dtype in BLOCK_TYPES:
                 stored = format = _native.format_of(parts[0].dtype)
-                _set_codebook(format)
+                set_codebook(format)
             else:
                 names = {part.dtype for part in parts}
                 stored = Format[names.pop()] if len(names) == 1 else Format.F32
@@ -146,7 +146,7 @@ class Packing:
         return runs
 
 
-def _set_codebook(format: Format) -> None:
+def set_codebook(format: Format) -> None:
     """Give the kernels the format's codebook, if it has one, as the `gguf` package holds it."""
     if _native.lacks_codebook(format):
         from gguf import quants  # Most starts do without it.

@@ -8,10 +8,10 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from rorqual.backends.blocks import read_finite
+from rorqual.backends.blocks import BLOCK_TYPES, read_finite
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.lowering import Buffer
-from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.packing import Packing, set_codebook
 from rorqual.backends.layout import State
 from rorqual.backends.ops import Activation, Attention, LastRows, RmsNorm, Routing, Tensor
 from rorqual.backends.recurrent import Convolution, DeltaNet, Mamba
@@ -61,7 +61,9 @@ def build(
             case Ngrams():
                 classes, rows = argument.classes.read().tolist(), argument.map()
                 hashing = (argument.pad, argument.multipliers, argument.moduli, argument.dim)
-                return _native.Ngrams(classes, *hashing, *rows, argument.separator)
+                if argument.dtype in BLOCK_TYPES:
+                    set_codebook(_native.format_of(argument.dtype))
+                return _native.Ngrams(classes, *hashing, argument.dtype, *rows, argument.separator)
             case str():
                 return _native.Scores[argument]
             case Activation() | RmsNorm() | Routing():

@@ -6,11 +6,16 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from rorqual.backends.blocks import BLOCK_TYPES, widen
 from rorqual.backends.sparse import Ngrams
 from rorqual.backends.step import Chunk
 
-# By the bytes of a value.
-_TYPES = {1: ml_dtypes.float8_e4m3fn, 2: ml_dtypes.bfloat16, 4: np.float32}
+_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+}
 
 
 def name_of(ngrams: Ngrams) -> str:
@@ -31,7 +36,10 @@ class NgramTable:
         codes = np.empty((len(numbers), shards[0].shape[1]), np.uint8)
         for owner in np.unique(owners):
             codes[owners == owner] = shards[owner][places[owners == owner]]
-        values = codes.view(_TYPES[codes.shape[1] // self._ngrams.dim]).astype(np.float32)
+        if (dtype := self._ngrams.dtype) in BLOCK_TYPES:
+            values = widen(codes.view(BLOCK_TYPES[dtype].dtype), dtype)
+        else:
+            values = codes.view(_FLOATS[dtype]).astype(np.float32)
         if scales is not None:
             factors = scales[numbers].view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
             values *= factors.repeat(self._ngrams.dim // scales.shape[1], axis=1)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rorqual.backends.blocks import Array, read_finite
+from rorqual.backends.blocks import GGUF_TYPES, Array, read_finite
 from rorqual.backends.ops import Ops, RmsNorm, T, Tensor
 from rorqual.backends.recurrent import Convolution
 from rorqual.backends.sparse import NgramRows, Ngrams
@@ -16,7 +16,7 @@ from rorqual.models.loaders.tensors import derived
 from rorqual.models.ngrams import map_rows, prime_moduli
 from rorqual.models.qwen4_exp.config import Config
 
-_TYPES = ("BF16", "F32", "F8_E4M3")
+_TYPES = ("BF16", "F16", "F32", "F8_E4M3", *GGUF_TYPES)
 _GGUF_TABLE = "model.ngram_embedding"  # Such a file has one, outside its layers.
 
 
@@ -90,7 +90,7 @@ def _read_ngrams(weights: Checkpoint, config: Config, name: str, nth: int, dim: 
         shards = {f"{name}.shard_{i}.weight": min(most, rows - start) for i, start in starts}
     kind = first.dtype if first and first.dtype in _TYPES else _TYPES[0]
     files = {weights.bytes(shard, kind, count, dim): count for shard, count in shards.items()}
-    if (kind == _TYPES[-1]) != bool(weights.find_stored(f"{name}.weight_scale")):
+    if (kind == "F8_E4M3") != bool(weights.find_stored(f"{name}.weight_scale")):
         raise StartupError(f"{weights.name}: {name} must have a weight_scale if, and only if, FP8")
     eos = np.ravel(config.eos_token_id or 0)[0].item()
     ids, file = np.arange(config.vocab_size, dtype=np.float32), next(iter(files)).path
@@ -103,6 +103,7 @@ def _read_ngrams(weights: Checkpoint, config: Config, name: str, nth: int, dim: 
         map=lambda: NgramRows([map_rows(file, count) for file, count in files.items()]),
         files=tuple(files),
         separator=eos,
+        dtype=kind,
     )
 
 

@@ -102,10 +102,6 @@ def _qwen4_exp(header: Header, common: Json) -> Json:
             return config
         case [int(layer)]:
             table, sizes = header.tensor("per_layer_token_embd.weight"), "ple.head_vocab_sizes"
-            if table.dtype not in ("F32", "BF16", "F8_E4M3"):
-                raise ValueError(
-                    f"its table of n-grams is {table.dtype}; it must be F32, BF16 or FP8"
-                )
             heads = header.count("ple.heads_per_ngram") * (header.count("ple.ngram_size") - 1)
             return config | {
                 "ple_layer_ids": [layer + 1],
