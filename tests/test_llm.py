@@ -6,11 +6,15 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import MappingProxyType
 
+import numpy as np
 import pytest
 
 import rorqual
 from rorqual import LLM, ContextOverflowError, EngineError, RequestError, StartupError
+from rorqual.core.request import Request
+from rorqual.distributed.rpc.wire import Wire
 from rorqual.prompt.parts import CallArguments, CallEnd, CallStart, Text
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.scripted import END, ScriptedService, logprob_of, real_processor
@@ -88,7 +92,20 @@ def test_the_forms_of_a_chat(llm, service):
 
 
 @pytest.mark.slow
+def test_settings_of_any_kind_of_number_can_be_sent_to_other_processes(llm, service):
+    settings = {"logprobs": True, "seed": False, "top_p": np.float64(0.5), "temperature": True}
+    bias = MappingProxyType({True: np.float64(2)})
+    llm.generate([True, 6], logit_bias=bias, cache_salt=np.str_("a"), **settings)
+    wire = Wire(Request)
+    sent = wire.decode(wire.encode(service.requests[0]))
+    assert (sent.prompt, sent.logprobs, sent.scope.salt) == ([1, 6], 1, "a")
+    assert (sent.sampling.top_p, sent.sampling.logit_bias) == (0.5, {1: 2})
+
+
+@pytest.mark.slow
 def test_mistakes_are_named(llm):
+    with pytest.raises(RequestError, match="cache_salt must be a string"):
+        llm.generate("Hi", cache_salt=7)
     with pytest.raises(TypeError, match="unknown setting 'max_new_tokens'"):
         llm.generate("Hi", max_new_tokens=1)
     with pytest.raises(RequestError, match="temperature"):

@@ -219,7 +219,9 @@ class LLM:
         self._check_process()
         if not self._close.alive:
             raise EngineError("this LLM is closed")
-        given = {name: value for name, value in settings.items() if name in _OF_REPLY}
+        given = {name: _plain(value) for name, value in settings.items() if name in _OF_REPLY}
+        if not isinstance(given.get("cache_salt") or "", str):
+            raise RequestError("cache_salt must be a string", "cache_salt")
         if not all(isinstance(prompt, Conversation) for prompt in prompts):
             given["format"] = _raw_format(settings)
         return self._pipeline.prepare(secrets.token_hex(12), prompts, Settings.of(**given))
@@ -288,7 +290,21 @@ def _raw(prompt: object) -> str | list[int]:
         return prompt
     if not isinstance(prompt, Sequence):
         raise RequestError("prompt must be text or a list of token ids", "prompt")
-    return list(prompt)
+    return list(map(_plain, prompt))
+
+
+def _plain(value: Any) -> Any:
+    """Turn such as `True` or NumPy's floats into the types that other processes can be sent."""
+    match value:
+        case int():
+            return int(value)
+        case float():
+            return float(value)
+        case str():
+            return "".join(value)  # `str` would give an enum's name.
+        case Mapping():
+            return {_plain(key): _plain(each) for key, each in value.items()}
+    return value
 
 
 def _conversation(messages: object, settings: Mapping[str, Any]) -> Conversation:
