@@ -105,6 +105,15 @@ def test_what_others_need_in_the_hubs_cache_stays(hub, run, tmp_path):
     assert (own.read_bytes(), (fork / "model.safetensors").read_bytes()) == (b"mine", b"weights")
 
 
+def test_a_file_that_the_user_wrote_into_the_hubs_cache_stays(hub, run, capsys):
+    folder = download(hub, "a/b", {"m-Q8_0.gguf": b"downloaded"})
+    (folder / "m-F16.gguf").write_bytes(b"converted")
+    assert "neither downloaded nor packed" in refusal(capsys, "rm", "a/b:F16")
+    run("rm", "a/b")
+    assert [path.read_bytes() for path in folder.iterdir()] == [b"converted"]
+    assert not run("list")["models"]
+
+
 def test_a_model_in_use_stays_and_packed_weights_can_go_alone(
     hub, run, tiny_dense, tmp_path, capsys
 ):

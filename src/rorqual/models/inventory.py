@@ -164,10 +164,12 @@ def _of(repo: CachedRepoInfo) -> Iterator[tuple[_Place, CachedFileInfo]]:
 def _models_in(repo: CachedRepoInfo) -> Iterator[LocalModel]:
     if repo.repo_type != "model":
         return
-    files = [(name, file) for (_, name), file in _of(repo)]
-    here = {name for name, _ in files}
     listings = (hub.cached_listing(repo.repo_id, each.snapshot_path) for each in repo.revisions)
-    listed = here.union(*filter(None, listings))
+    listed = {name for listing in listings for name in listing or ()}
+    # Any other file is the user's own: llama.cpp's converter writes beside its input.
+    files = [(name, f) for (_, name), f in _of(repo) if name in listed or f.file_path.is_symlink()]
+    here = {name for name, _ in files}
+    listed |= here
 
     def model(name: str, gguf: str | None, own: set[str]) -> LocalModel:
         downloads = [file for each, file in files if each in own]
