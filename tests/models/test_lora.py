@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.checkpoints import write_tiny
 from tests.driving import alone, open_backend, request_for
 from tests.gguf_cases import converted, distance, logits, write_case
 from tests.ggufs import describe, random_blocks, write
+from tests.models.quantised.writing import gptq, rewritten, to_gptq
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
 EXPERTS = "model.layers.1.mlp.experts"
@@ -159,19 +161,32 @@ def test_an_adapter_follows_what_the_converter_splits_and_reorders(tmp_path, cas
     assert distance(logits(file), expected) > 0.05
 
 
-def test_over_a_gguf_file_only_the_adapted_blocks_become_8_bit(base, tmp_path):
+def test_over_a_gguf_file_only_the_adapted_blocks_become_8_bit(base, tmp_path, caplog):
     settings, tensors = describe(base)
     for name, rows in (("blk.0.attn_q.weight", 128), ("blk.0.ffn_up.weight", 192)):
         tensors[name] = ("Q4_0", random_blocks("Q4_0", (rows, 128)))
     file, adapter = write(tmp_path / "m.gguf", settings, tensors), factors(Q, 128, 128)
-    lora = write_adapter(tmp_path / "lora", {f"model.{k}": v for k, v in adapter.items()})
+    whole = adapter | factors("vision_tower.encoder.layers.0.self_attn.q_proj", 16, 16)
+    lora = write_adapter(tmp_path / "lora", {f"model.{k}": v for k, v in whole.items()})
     plain, adapted = (load_model(Checkpoint.open(str(file)), each) for each in (None, lora))
     before, after = (model.layers[0].attention.qkv.parts[0] for model in (plain, adapted))
     exact = as_floats(before.read(), before) + 2 * product(adapter, Q).numpy()
     step = np.abs(exact).reshape(128, -1, 32).max(-1).repeat(32, -1) / 127
     assert (np.abs(as_floats(after.read(), after) - exact) <= 0.57 * step).all()  # With F16 scales.
+    assert "also changes vision_tower, which is not served" in caplog.text
     with open_backend(file, lora=lora) as backend:
         assert {"Q8_0", "Q4_0"} <= set(backend.summary.split()[1].split("/"))
+
+
+@pytest.mark.slow
+def test_over_act_order_the_adapter_meets_the_inputs_in_their_own_order(base, tmp_path):
+    settings, convert = gptq(sym=True, desc_act=True), partial(to_gptq, symmetric=True, seed=1)
+    ours, same = rewritten(base, tmp_path, settings, {"mlp.*_proj": convert})
+    lora = write_adapter(tmp_path / "lora", factors(UP, 192, 128))
+    options = {"backend": "torch", "device": "cpu"}  # It does not round activations.
+    expected = logits(same, lora=lora, **options)
+    assert distance(logits(ours, lora=lora, **options), expected) < 1e-3
+    assert distance(logits(ours, **options), expected) > 0.05
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def every_fp8():
     scales = torch.tensor([[1e-4, 0.3], [7.0, 1.1e-3], [2e-5, 1.0]])
     expected = values.float() * scales.kron(torch.ones(128, 128))[:ROWS, :COLUMNS]
     stored = {"w.weight": values, "w.weight_scale_inv": scales}
-    return FP8 | {"weight_block_size": [128, 128]}, stored, expected
+    return FP8 | {"weight_block_size": [128, 128], "kv_cache_scheme": "static"}, stored, expected
 
 
 def every_mxfp4():

@@ -42,8 +42,8 @@ def load_merged(checkpoint: Checkpoint, lora: str, describe: Callable[[Checkpoin
 class _Merger:
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._adapter = base, adapter
-        is_gguf = base.source and base.source.gguf
-        self._changes = rearranged(adapter.changes, base) if is_gguf else adapter.changes
+        self._is_gguf = bool(base.source and base.source.gguf)
+        self._changes = rearranged(adapter.changes, base) if self._is_gguf else adapter.changes
         self._unused = dict(self._changes)
         self._faults: dict[str, str] = {}
         self._networks: set[str] = set()  # The first parts of the names that were found.
@@ -69,7 +69,8 @@ class _Merger:
         return tensor
 
     def refuse_unused(self) -> None:
-        has_others = {"vision_config", "audio_config"} & self._base.config.keys()
+        # A GGUF file does not say whether its checkpoint had towers.
+        has_others = self._is_gguf or {"vision_config", "audio_config"} & self._base.config.keys()
         unserved = set()
         for name, change in self._unused.items():
             network = name.partition(".")[0]

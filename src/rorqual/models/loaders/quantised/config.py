@@ -19,7 +19,13 @@ _COMPRESSED_FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
 )
 # These only list modules, or concern activations and KV, which we do not round as they say.
-_DESCRIPTIVE = {"modules_to_not_convert", "modules_to_convert", "ignored_layers", "dequantize"}
+_DESCRIPTIVE = {
+    "modules_to_not_convert",
+    "modules_to_convert",
+    "ignored_layers",
+    "dequantize",
+    "kv_cache_scheme",
+}
 _MODELOPT_DESCRIPTIVE = {"config_groups", "ignore", "exclude_modules", "producer", "group_size"}
 
 
