@@ -95,11 +95,45 @@ def test_granite_splits_as_its_own_tokenizer_whatever_the_converter_named(tmp_pa
     assert GgufTokenizer.read(settings).pre == "refact"
 
 
-def tiny(tokens, controls=(), **settings):
+def tiny(tokens, controls=(), architecture="llama", **settings):
     """Read a tokenizer of these tokens and then these control tokens."""
     types = [1] * len(tokens) + [3] * len(controls)
     given = {"model": "gpt2", "tokens": [*tokens, *controls], "token_type": types} | settings
-    return GgufTokenizer.read({f"tokenizer.ggml.{key}": value for key, value in given.items()})
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in given.items()}
+    return GgufTokenizer.read(metadata | {"general.architecture": architecture})
+
+
+def loaded(vocabulary, folder):
+    (folder / "tokenizer.json").write_text(vocabulary.files(None)["tokenizer.json"])
+    return Tokenizer.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tokens", "pre", "meant"),
+    [
+        ("gpt-oss", ["a"], "default", "gpt-4o"),
+        ("qwen2", ["a"], None, "qwen2"),
+        ("qwen2", ["a"], "gpt-2", "gpt-2"),
+        ("deepseek2", ["[gMASK]"], "default", "glm4"),
+        ("llama", [""] * 128009 + ["<|eot_id|>"], None, "llama-bpe"),
+    ],
+)
+def test_a_file_that_names_no_rule_gets_its_familys(architecture, tokens, pre, meant):
+    assert tiny(tokens, architecture=architecture, pre=pre).pre == meant
+
+
+@pytest.mark.parametrize(("nfc", "text"), [(True, "\u00e9"), (False, "e\u0301")])
+def test_accents_are_composed_if_the_file_says_so(tmp_path, nfc, text):
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    ours = loaded(tiny(alphabet, pre="qwen2", **{"normalizer.nfc": nfc}), tmp_path)
+    assert ours.decode(ours.encode("e\u0301")) == text
+
+
+def test_gemma_3_ends_its_turn_whatever_the_tokens_type_and_has_no_prefix(tmp_path):
+    pieces, settings = ["a", "▁", "<end_of_turn>", "b"], {"token_type": [1, 1, 4, 1]}
+    vocabulary = tiny(pieces, architecture="gemma3", model="llama", eos_token_ids=[3], **settings)
+    ours = loaded(vocabulary, tmp_path)
+    assert (vocabulary.end_ids, ours.special_ids, ours.encode("a a")) == ([2, 3], {2}, [0, 1, 0])
 
 
 @pytest.mark.parametrize(
@@ -124,12 +158,13 @@ def test_each_rule_splits_words_where_llama_cpp_does(pre, words):
     assert "|".join(pieces) == words
 
 
-def test_gemma_4_merges_pieces_in_the_stated_order(tmp_path):
+@pytest.mark.parametrize(
+    "kind", [{"model": "gemma4", "add_bos_token": False}, {"model": "llama", "pre": "gemma4"}]
+)
+def test_gemma_4_merges_pieces_in_the_stated_order(tmp_path, kind):
     pieces = ["a", "b", "▁", "ab", "▁a", "<0xC3>", "<0xA9>", "<bos>", "<|tool_call>"]
     settings = {"merges": ["▁ a", "a b"], "bos_token_id": 7, "token_type": [1] * 5 + [6, 6, 3, 4]}
-    for name, content in tiny(pieces, model="gemma4", **settings).files(None).items():
-        (tmp_path / name).write_text(content)
-    ours = Tokenizer.load(tmp_path)
+    ours = loaded(tiny(pieces, **kind | settings), tmp_path)
     assert ours.encode("ab abé<|tool_call>", add_special=True) == [7, 3, 4, 1, 5, 6, 8]
     assert (ours.decode([4, 1, 5, 6]), ours.special_ids) == (" abé", {7, 8})
 
@@ -149,8 +184,5 @@ def test_turns_end_at_each_familys_tokens(ends, others):
 
 @pytest.mark.parametrize(("architecture", "ids"), [("smollm3", [2]), ("llama", [0, 1])])
 def test_smollm3_takes_a_word_that_is_a_token_whole(tmp_path, architecture, ids):
-    given = {"model": "gpt2", "pre": "smaug-bpe", "tokens": ["a", "b", "ab"], "bos_token_id": 0}
-    settings = {f"tokenizer.ggml.{key}": value for key, value in given.items()}
-    vocabulary = GgufTokenizer.read(settings | {"general.architecture": architecture})
-    (tmp_path / "tokenizer.json").write_text(vocabulary.files(None)["tokenizer.json"])
-    assert Tokenizer.load(tmp_path).encode("ab", add_special=True) == ids
+    vocabulary = tiny(["a", "b", "ab"], architecture=architecture, pre="smaug-bpe", bos_token_id=0)
+    assert loaded(vocabulary, tmp_path).encode("ab", add_special=True) == ids

@@ -327,6 +327,10 @@ def test_a_gguf_file_brings_its_mmproj(hub, tmp_path):
     files = converted(write_vision_case(tmp_path / "hf", "qwen3_5"), "qwen3_5")
     text, tower = (write(tmp_path / "m.gguf", *each).read_bytes() for each in files)
     hub.files = {"m-Q8_0.gguf": text, "mmproj-F16.gguf": tower, "mmproj-F32.gguf": b"unused"}
+    misshapen = files[0][1] | {"output_norm.weight": np.ones(64, "f4")}
+    hub.files["m-Q2_K.gguf"] = write(tmp_path / "m.gguf", files[0][0], misshapen).read_bytes()
+    assert "output_norm.weight has shape [64]" in hub.load(f"{REPO}:Q2_K")
+    assert not hub.fetched()
     assert hub.load(program=TOWER) == "128"
     assert hub.fetched() == {"m-Q8_0.gguf", "mmproj-F16.gguf"}
 

@@ -26,6 +26,7 @@ FILES = [
     "Qwen3-8B-UD-Q4_K_XL.gguf",
     "qwen3-8b.q8_0.gguf",
     "qwen3-8b-fp16.gguf",
+    "Qwen3-8B.imatrix.gguf",
 ]
 
 
@@ -96,6 +97,8 @@ def test_a_choice_names_one_file(choice, file):
 def test_the_default_is_near_four_bits_and_never_a_companion():
     order = [gguf_names.quantisation(file) for file in gguf_names.models(FILES)]
     assert order[1:7] == ["Q4_K_M", "UD-Q4_K_XL", "IQ4_XS", "Q8_0", "BF16", "F16"]
+    assert all(order)
+    assert gguf_names.models(files := ["imatrix/m-Q4_0.gguf", "m-Q2_K-imatrix.gguf"]) == files
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,7 @@ def test_the_default_is_near_four_bits_and_never_a_companion():
 def test_a_local_file_takes_no_other_models_projector(tmp_path, others, projector):
     for file in ("Qwen3.5-4B-Q4_K_M.gguf", *others):
         (tmp_path / file).touch()
-    found = locate(str(tmp_path / "Qwen3.5-4B-Q4_K_M.gguf")).fetch_projector()
+    found = locate(str(tmp_path / "Qwen3.5-4B-Q4_K_M.gguf")).find_projector()
     assert found == (projector and tmp_path / others[projector])
 
 

@@ -48,7 +48,8 @@ class Checkpoint:
     def open(cls, name: str) -> Self:
         source = locate(name)
         if source.gguf:
-            gguf = Gguf(source.folder / source.gguf, source.open_gguf, source.fetch_projector)
+            gguf = Gguf(source.folder / source.gguf, source.open_gguf, source.find_projector)
+            source = replace(source, projector=gguf.projector)
             settings, find = (gguf.config, gguf.generation_config), gguf.tensors.get
             return cls(name, gguf.folder, *settings, find, "its header", find, source=source)
         folder = source.folder

@@ -8,8 +8,7 @@ _ENDING = re.compile(r"(-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 _QUANTISATION = re.compile(
     r"(?<![A-Z0-9])(UD-)?([IT]?Q\d(_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|(MX|NV)FP4(_MOE)?)(?![A-Z0-9])"
 )
-# Projectors, drafters and importance matrices lie beside models, in the same format.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|imatrix)[-_./]", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash)[-_./]", re.IGNORECASE)
 # About 4.5 bits lose little. Failing those, more bits come before far fewer.
 _FOR_MODELS = (
     *("Q4_K_M", "Q4_K_XL", "Q4_K", "IQ4_XS", "IQ4", "MXFP4", "NVFP4", "Q4", "Q5_K_M", "Q5", "Q6"),
@@ -33,7 +32,7 @@ def parts(file: str) -> list[str]:
 def models(files: Iterable[str]) -> list[str]:
     """Give the files that are models or their first parts, from the best default to the worst."""
     firsts = {first_part(file) for file in files if _ENDING.search(file)}
-    return sorted((f for f in firsts if not _COMPANION.search(f)), key=_ranking(_FOR_MODELS))
+    return sorted((f for f in firsts if not _is_companion(f)), key=_ranking(_FOR_MODELS))
 
 
 def quantisation(file: str) -> str:
@@ -83,6 +82,11 @@ def projector(model: str, files: Collection[str]) -> str | None:
         lambda subject: is_alone and not (subject and own),
     ]
     return next((file for test in tests for file in named if test(named[file])), None)
+
+
+def _is_companion(file: str) -> bool:
+    """Tell the projectors, drafters and importance matrices that lie beside models."""
+    return bool(_COMPANION.search(file)) or ("imatrix" in file.lower() and not quantisation(file))
 
 
 def _stem(file: str) -> str:

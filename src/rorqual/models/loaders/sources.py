@@ -32,6 +32,7 @@ class Source:
     folder: Path
     gguf: str | None = None  # Its first part, within the folder.
     on_hub: HubName | None = None
+    projector: Path | None = None  # The GGUF file's mmproj, once that is known to fit.
 
     @property
     def repo(self) -> str | None:
@@ -51,11 +52,14 @@ class Source:
         return path if is_here else None
 
     def fetch_gguf(self) -> None:
-        for part in gguf_names.parts(self.gguf) if self.gguf and self.repo else ():
-            self._require(part)
+        if self.gguf and self.repo:
+            for part in gguf_names.parts(self.gguf):
+                self._require(part)
+            if self.projector:
+                self._require(str(self.projector.relative_to(self.folder)))
 
-    def fetch_projector(self) -> Path | None:
-        """Give the path of the GGUF file's mmproj, if it has one."""
+    def find_projector(self) -> Path | None:
+        """Give the path that the GGUF file's mmproj has or will have, if there is one."""
         assert self.gguf
         here = _files_in(self.folder)
         listed = self.repo and hub.cached_listing(self.repo, self.folder)
@@ -67,11 +71,7 @@ class Source:
         if self.repo:  # A repository has one subject, so any projector will do, and first one here.
             known = gguf_names.projector(self.gguf, here)
             file = known or file or next(iter(gguf_names.projectors(files)), None)
-        try:
-            return self.fetch(file) if file else None
-        except StartupError as error:
-            log.warning("serving text only, for want of %s: %s", file, error)
-            return None
+        return self.folder / file if file else None
 
     def open_gguf(self, path: Path) -> GgufFile:
         """Open a GGUF file, or only its header while it is still on the hub."""

@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
-from rorqual.models.loaders.gguf import mmproj, network, text
+from rorqual.models.loaders.gguf import mmproj, network, ollama, text
 from rorqual.models.loaders.gguf.file import GgufFile
 from rorqual.util.host import cache_folder
 
@@ -34,12 +34,15 @@ class Gguf:
         self,
         path: Path,
         open_file: Callable[[Path], GgufFile],
-        fetch_projector: Callable[[], Path | None],
+        find_projector: Callable[[], Path | None],
     ) -> None:
-        """`fetch_projector` downloads the model's mmproj file if need be, and gives its path."""
+        """Only headers are read, so neither the file nor its mmproj need be downloaded yet."""
         file = open_file(path)
-        metadata, tensors = file.metadata, _tensors_of_all_parts(file, open_file)
+        self.projector: Path | None = None  # The mmproj file, if it is used.
         try:
+            metadata, tensors = ollama.translated(
+                file.metadata, _tensors_of_all_parts(file, open_file)
+            )
             self.config = network.read_config(metadata, tensors)
             self.tensors = network.rename_tensors(
                 tensors, self.config, metadata["general.architecture"]
@@ -50,8 +53,8 @@ class Gguf:
             if vocabulary.model == "gpt2" and not vocabulary.pre:
                 log.warning("%s names no pre-tokenizer, so its prompts may be split wrongly", path)
             beside = {}
-            if mmproj.may_see(self.config, vocabulary.tokens) and (tower := fetch_projector()):
-                beside = self._add_tower(tower, metadata)
+            if mmproj.may_see(self.config, vocabulary.tokens) and (tower := find_projector()):
+                beside = self._add_tower(tower, open_file, metadata)
             name = file.header_digest + json.dumps(beside).encode()
             self.folder = _text_folder(
                 name, lambda: vocabulary.files(_templates(metadata)) | beside
@@ -62,14 +65,16 @@ class Gguf:
             name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()
         }
 
-    def _add_tower(self, path: Path, metadata: Mapping[str, Any]) -> dict[str, str]:
+    def _add_tower(
+        self, path: Path, open_file: Callable[[Path], GgufFile], metadata: Mapping[str, Any]
+    ) -> dict[str, str]:
         """Become a multimodal checkpoint if the mmproj fits, and give the files that one has."""
         try:
-            whole = mmproj.with_tower(GgufFile(path), metadata, self.config, self.tensors)
+            whole = mmproj.with_tower(open_file(path), metadata, self.config, self.tensors)
         except (ValueError, StartupError) as error:
             log.warning("serving text only, and not using %s: %s", path, error)
             return {}
-        self.config, self.tensors = whole.config, whole.tensors
+        self.config, self.tensors, self.projector = whole.config, whole.tensors, path
         return {"preprocessor_config.json": json.dumps(whole.processor)}
 
 

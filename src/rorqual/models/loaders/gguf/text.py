@@ -10,11 +10,13 @@ from rorqual.models.loaders.gguf.header import Json
 from rorqual.models.loaders.gguf.splitting import SPLITTINGS
 
 # Raise it with any change to what is written here, since the files are cached.
-VERSION = 4
+VERSION = 5
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 # Files name one end token, but chat models also end a turn with these.
 _ENDS = {
+    "[EOT]",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
@@ -23,14 +25,21 @@ _ENDS = {
     "<|endoftext|>",
     "<end_of_turn>",
     "<end_of_utterance>",
-    "</s>",
-    "<eos>",
     "<turn|>",
     "<|tool_response>",
     "<|return|>",
     "<|call|>",
 }
+_ENDS_IF_CONTROL = {"</s>", "<eos>"}  # Some vocabularies have them as ordinary text.
 _GLM_ENDS = {"<|user|>", "<|observation|>"}  # Its turns end where the next begins.
+# By architecture, the rule for a file that names none or "default", as old ones and Ollama's do.
+_USUAL_RULES = {
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3next"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
+    "gpt-oss": "gpt-4o",
+    "mistral3": "tekken",
+}
 
 
 class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,32 +53,52 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     scores: list[float] = []
     bos_token_id: int | None = None
     eos_token_id: int | None = None
+    eos_token_ids: list[int] = []
     eot_token_id: int | None = None
     eom_token_id: int | None = None
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
     add_space_prefix: bool | None = None
+    nfc: bool = msgspec.field(default=False, name="normalizer.nfc")
 
     @classmethod
     def read(cls, metadata: Mapping[str, Any]) -> "GgufTokenizer":
         """Read the settings. This and the other methods raise `ValueError` for bad ones."""
         prefix = "tokenizer.ggml."
         given = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-        # The converter takes Granite's rule for Refact's, which sets digits apart. Granite 3.1,
-        # known by its long context, does not.
-        if given.get("pre") == "refact" and metadata.get("granitemoe.context_length") == 2**17:
-            given["pre"] = "gpt-2"
-        # It takes SmolLM3's for Smaug's, which merges even a word that is a token.
-        if given.get("pre") == "smaug-bpe" and metadata.get("general.architecture") == "smollm3":
-            given = {"add_bos_token": False} | given | {"pre": "llama-bpe"}
-        # The converter makes Gemma 4's markers of calls and thoughts ordinary added tokens.
-        if given.get("model") == "gemma4" and isinstance(types := given.get("token_type"), list):
-            given["token_type"] = [_CONTROL if each == _USER_DEFINED else each for each in types]
         try:
-            return msgspec.convert(given, cls)
+            stated = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise ValueError(f"its tokenizer is incomplete or damaged: {error}") from None
+        return msgspec.structs.replace(stated, **stated._corrections(metadata))
+
+    def _corrections(self, metadata: Mapping[str, Any]) -> Json:
+        """Give the original tokenizer's settings, where converters are known to write others."""
+        architecture = str(metadata.get("general.architecture"))
+        types, fixed = list(self.token_type), Json()
+        for id_, token in enumerate(self.tokens if types else ()):
+            if token in _ENDS:  # Such as <end_of_turn> in Google's own files of Gemma 3.
+                types[id_] = _CONTROL
+        if "gemma4" in (self.model, self.pre):
+            # Its markers of calls and thoughts are written as ordinary added tokens.
+            types = [_CONTROL if each == _USER_DEFINED else each for each in types]
+            fixed = {"model": "gemma4", "add_bos_token": True}
+        elif architecture == "gemma3" and self.add_space_prefix is None:
+            fixed = {"add_space_prefix": False}
+        elif self.model == "gpt2" and self.pre in (None, "", "default"):
+            fixed = {"pre": self._usual_rule(architecture) or self.pre}
+        elif self.pre == "refact" and metadata.get("granitemoe.context_length") == 2**17:
+            fixed = {"pre": "gpt-2"}  # Granite 3.1, known by its context, keeps digits together.
+        elif self.pre == "smaug-bpe" and architecture == "smollm3":
+            # Smaug merges even a word that is a token.
+            fixed = {"pre": "llama-bpe", "add_bos_token": bool(self.add_bos_token)}
+        return fixed | {"token_type": types}
+
+    def _usual_rule(self, architecture: str) -> str | None:
+        if self._spelling(128009) == "<|eot_id|>":
+            return "llama-bpe"
+        return "glm4" if "[gMASK]" in self.tokens else _USUAL_RULES.get(architecture)
 
     def __post_init__(self) -> None:
         if {len(self.token_type), len(self.scores)} - {0, len(self.tokens)}:
@@ -77,9 +106,9 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def end_ids(self) -> list[int]:
-        named = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
+        named = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *self.eos_token_ids)
         controls = self._of_type(_CONTROL)
-        spellings = set(_ENDS)
+        spellings = _ENDS | _ENDS_IF_CONTROL
         if "[gMASK]" in controls.values():
             spellings |= _GLM_ENDS
         if "<|return|>" in controls.values():  # In gpt-oss, it ends each part of a reply.
@@ -100,12 +129,12 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         }
 
     def _tokenizer(self) -> Json:
-        match self.model, self.pre:
-            case ("gemma4", _) | ("gpt2", "gemma4"):
+        match self.model:
+            case "gemma4":
                 parts, usually_bos = self._pieces(self._stated_merges(), prefixed=False), True
-            case "gpt2", _:
+            case "gpt2":
                 parts, usually_bos = self._byte_level()
-            case "llama", _:
+            case "llama":
                 prefixed = self.add_space_prefix is not False
                 parts, usually_bos = self._pieces(self._merges_by_score(), prefixed=prefixed), True
             case _:
@@ -149,6 +178,7 @@ class GgufTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         return {
             "model": self._bpe(self._stated_merges(), ignore_merges=splitting.whole_words),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "normalizer": {"type": "NFC"} if self.nfc else None,
             "decoder": to_bytes,
         }, splitting.adds_bos
 
