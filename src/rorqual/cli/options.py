@@ -190,6 +190,9 @@ class AccessOptions:
     """Without keys, listen beyond loopback all the same: whoever can reach the port may use it."""
     allow_host: Repeatable = None
     """Without keys, a further name to accept in Host and Origin headers, such as a proxy's."""
+    allow_origin: Repeatable = None
+    """An origin whose pages may call from a browser, such as https://app.example.com, or with keys
+    `*` for any. Repeat it for several. Pages on loopback always may."""
     max_concurrent: int | None = None
     """Requests that a key may run at once, unless it has a limit of its own. By default, any."""
     usage: Path | None = None

@@ -21,6 +21,7 @@ from rorqual.cli.options import (
 from rorqual.cli.pricing import read_sheet
 from rorqual.core.errors import EngineError, StartupError
 from rorqual.server.auth.keyring import Keyring
+from rorqual.server.auth.origins import Origins
 from rorqual.server.http.listener import Listener
 from rorqual.server.metering.ledger import Ledger
 from rorqual.server.metering.meter import Meter
@@ -176,8 +177,9 @@ def _listening(server: ServerOptions, access: AccessOptions) -> Iterator[_MakeSe
 def _auth(access: AccessOptions, host: str) -> "Auth":
     from rorqual.server.auth.checks import KeyAuth, KeylessAuth
 
+    origins = Origins(access.allow_origin or ())
     if access.has_keys:
-        return KeyAuth(Keyring(access.api_key or (), access.keys))
+        return KeyAuth(Keyring(access.api_key or (), access.keys), origins)
     # The URL that the server announces must work.
     names = [*(access.allow_host or ()), *([host] if host and ":" not in host else [])]
-    return KeylessAuth(names, networked=access.allow_anonymous)
+    return KeylessAuth(names, networked=access.allow_anonymous, origins=origins)

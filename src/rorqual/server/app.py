@@ -23,6 +23,7 @@ from rorqual.server.body_reader import BodyReader
 from rorqual.server.chat_completions import request as chat_completions
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.context import ContextMiddleware, RequestObserver, error_response
+from rorqual.server.cors import CorsMiddleware
 from rorqual.server.disconnects import cancel_on_disconnect
 from rorqual.server.errors import HttpError
 from rorqual.server.fair_pools import FairThreadPool
@@ -167,7 +168,10 @@ def create_app(
             Route("/metrics", scrape),
             Route("/fleet", fleet),
         ],
-        middleware=[Middleware(ContextMiddleware, auth, accounts, metrics, observers)],
+        middleware=[
+            Middleware(CorsMiddleware, auth.origins),
+            Middleware(ContextMiddleware, auth, accounts, metrics, observers),
+        ],
         exception_handlers={404: _no_route, 405: _no_route},
     )
 

@@ -2,7 +2,6 @@
 
 import ipaddress
 import logging
-import re
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -11,14 +10,15 @@ from starlette.datastructures import Headers
 from rorqual.core.errors import StartupError
 from rorqual.server.auth.key import Key
 from rorqual.server.auth.keyring import Keyring
+from rorqual.server.auth.origins import Origins, host_of, is_loopback
 from rorqual.server.errors import HttpError
 
 log = logging.getLogger(__name__)
 
-_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
-
 
 class Auth(Protocol):
+    origins: Origins  # Of the pages that may read its answers.
+
     def admit(self, path: str, headers: Headers) -> Key | None:
         """Give the caller's key, if one is needed. A refusal is an `HttpError`."""
 
@@ -27,9 +27,10 @@ class Auth(Protocol):
 
 
 class KeyAuth:
-    """This admits callers with a key. A web page has none, so Host and Origin need no check."""
+    """This admits callers with a key. A stray page has none, so Host and Origin go unchecked."""
 
-    def __init__(self, keyring: Keyring) -> None:
+    def __init__(self, keyring: Keyring, origins: Origins | None = None) -> None:
+        self.origins = origins or Origins()
         self._keyring = keyring
 
     def admit(self, path: str, headers: Headers) -> Key | None:
@@ -47,31 +48,37 @@ class KeyAuth:
 
 
 class KeylessAuth:
-    """This admits any program, but no web page from elsewhere.
+    """This admits any program, but no web page from elsewhere unless its origin is allowed.
 
     Such a page shows in Origin, or in Host if it has pointed a domain of its own at this server.
     """
 
-    def __init__(self, names: Iterable[str] = (), *, networked: bool = False) -> None:
+    def __init__(
+        self, names: Iterable[str] = (), *, networked: bool = False, origins: Origins | None = None
+    ) -> None:
+        self.origins = origins or Origins()
+        if self.origins.has_wildcard:
+            raise StartupError("allow-origin * needs keys, or any site could use this server")
         self._names = set()
         self._networked = networked
         for name in names:
-            if not (host := _host(name)):
+            if not (host := host_of(name)):
                 raise StartupError(f"{name!r} is not a plain host name, such as llm.example.com")
             self._names.add(host)
 
     def admit(self, path: str, headers: Headers) -> None:
         authority = headers.get("host", "localhost").lower()  # Browsers always send one.
-        host = _host(authority)
+        host = host_of(authority)
         if not (self._trusts(host) or (self._networked and _is_no_domain(host))):
             message = "without API keys, this Host is refused; the server's --allow-host admits it"
             raise HttpError(403, "foreign_host", message)
         for origin in headers.getlist("origin"):
             scheme, _, page = origin.lower().partition("://")
-            if scheme not in ("http", "https") or not (
-                page == authority or self._trusts(_host(page))
-            ):
-                message = "without API keys, requests from other sites' pages are refused"
+            is_own = scheme in ("http", "https") and (
+                page == authority or self._trusts(host_of(page))
+            )
+            if not (is_own or origin in self.origins):
+                message = "this page's origin is refused; the server's --allow-origin admits one"
                 raise HttpError(403, "foreign_origin", message)
 
     def describe(self) -> None:
@@ -79,22 +86,13 @@ class KeylessAuth:
             log.warning("there are no keys: all who reach the port may call, and share one cache")
 
     def _trusts(self, host: str) -> bool:
-        try:
-            return host in self._names or ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host.rpartition(".")[2] == "localhost"
+        return host in self._names or is_loopback(host)
 
 
 def _offered(headers: Headers) -> Iterator[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
     return filter(None, (bearer.strip(), headers.get("x-api-key", "").strip()))
-
-
-def _host(authority: str) -> str:
-    """Strip the port and brackets from an authority. A malformed one gives an empty host."""
-    match = _AUTHORITY.fullmatch(authority.strip().lower())
-    return (match[1] or match[2]) if match else ""
 
 
 def _is_no_domain(host: str) -> bool:
