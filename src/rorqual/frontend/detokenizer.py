@@ -1,8 +1,10 @@
-"""Turns a reply's tokens into text as they come, and finds the stop strings in that text."""
+"""Turns a reply's tokens into text as they come, and finds where that text must stop."""
 
 import codecs
+import time
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rorqual.frontend.tokenizer import Tokenizer
 
@@ -79,3 +81,50 @@ class StopScanner:
     def _begins_a_stop(self, text: str) -> bool:
         at = bisect_left(self._stops, text)
         return at < len(self._stops) and self._stops[at].startswith(text)
+
+
+class LineLimits(NamedTuple):
+    """These end a reply between two lines."""
+
+    indent: int  # Before a line that begins with fewer spaces or tabs. Blank lines pass.
+    seconds: float  # At the first line break that comes so long after its first text.
+
+
+class LineScanner(StopScanner):
+    """This is a stop scanner that also cuts at line limits, and has then found an empty string."""
+
+    def __init__(self, stops: Sequence[str], limits: LineLimits) -> None:
+        super().__init__(stops)
+        self._limits = limits
+        self._deadline: float | None = None
+        self._gap = (
+            ""  # A line break and the white space after it, until the line shows its indent.
+        )
+
+    def add(self, text: str) -> str:
+        return self._cut(super().add(text))
+
+    def flush(self) -> str:
+        if self.found == "":
+            return ""
+        text = self._cut(super().flush())
+        gap, self._gap = self._gap, ""
+        return text + gap
+
+    def _cut(self, text: str) -> str:
+        now, kept = time.monotonic(), ""
+        self._deadline = self._deadline or now + self._limits.seconds
+        for char in text:
+            if char == "\n":
+                ends = now > self._deadline
+            else:
+                indent = len(self._gap) - self._gap.rfind("\n") - 1
+                ends = bool(self._gap) and not char.isspace() and indent < self._limits.indent
+            if ends:
+                self.found, self._gap = "", ""
+                break
+            if char == "\n" or (self._gap and char.isspace()):
+                self._gap += char
+            else:
+                kept, self._gap = kept + self._gap + char, ""
+        return kept

@@ -13,11 +13,12 @@ from rorqual.core.request import DEFAULT_TENANT, Image, ReasoningBudget, Scope
 from rorqual.core.service import Service
 from rorqual.frontend.chat_prompt import ChatPrompt, render_chat, reply_spec
 from rorqual.frontend.conversation import Conversation, Display, Format
-from rorqual.frontend.detokenizer import Detokenizer, StopScanner
+from rorqual.frontend.detokenizer import Detokenizer, LineScanner, StopScanner
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.grammars.replies import text_grammar
 from rorqual.frontend.images import ImageLoader
+from rorqual.frontend.infill import Infill
 from rorqual.frontend.markup import NO_MARKUP
 from rorqual.frontend.miss_analysis.detector import MissDetector
 from rorqual.frontend.miss_analysis.miss import ExpectedHit
@@ -34,7 +35,7 @@ from rorqual.frontend.text_processor import TextProcessor
 from rorqual.store.erasure import Erasures, Permit
 from rorqual.util.lru import ScopedLru
 
-Prompt = Conversation | str | Sequence[int]
+Prompt = Conversation | Infill | str | Sequence[int]
 
 
 class CacheAccess(NamedTuple):
@@ -57,6 +58,7 @@ class _Rendered:
     prefixes: tuple[int, int | None] = (0, None)  # The lengths of the shared and the stable one.
     budget: ReasoningBudget | None = None
     display: Display = "apart"
+    ends: frozenset[int] = frozenset()  # Beside the model's end tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,10 +108,12 @@ class Pipeline:
                 each.budget,
                 each.images,
                 *each.prefixes,
+                more_ends=each.ends,
             )
             by_prompt.append(replies := [])
             for index, request in enumerate(requests, number * settings.n):
-                markup, scanner = each.spec.markup, StopScanner(stops)
+                markup, limits = each.spec.markup, settings.line_limits
+                scanner = LineScanner(stops, limits) if limits else StopScanner(stops)
                 text = Detokenizer(tokenizer, new_text=each.new_text, stand_ins=markup.stand_ins)
                 parser, display = ReplyParser(each.spec), ReasoningDisplay(each.display)
                 replies.append(
@@ -150,9 +154,17 @@ class Pipeline:
         retention = min(self.retention, settings.retention)
         return self.cache_access(settings)._replace(retention=retention)
 
-    def _render_raw(self, prompt: str | Sequence[int], format_: Format | None) -> _Rendered:
+    def _render_raw(
+        self, prompt: Infill | str | Sequence[int], format_: Format | None
+    ) -> _Rendered:
+        limit = self.service.info.max_context
+        if isinstance(prompt, Infill):
+            infill = self.processor.require_infill()
+            ids, files_end, line_start = infill.encode(prompt, limit)
+            rendered = self._render_raw(ids, format_)
+            return replace(rendered, prefixes=(files_end, line_start), ends=infill.stop_tokens)
         if isinstance(prompt, str):
-            prompt = self.processor.encode_text(prompt, self.service.info.max_context)
+            prompt = self.processor.encode_text(prompt, limit)
         self._check_length(prompt)
         return _Rendered(prompt, ReplySpec(NO_MARKUP), text_grammar(format_) if format_ else None)
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 from rorqual.core.errors import RequestError, StartupError
 from rorqual.core.request import SAMPLING_FIELDS, Image, ReasoningBudget, Request, Sampling, Scope
 from rorqual.frontend.conversation import Format
+from rorqual.frontend.detokenizer import LineLimits
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.util.cancellation import checkpoint
 
@@ -28,6 +29,7 @@ class Settings:
     max_tokens: int | None = None
     stop: str | Sequence[str] | None = None
     stop_tokens: frozenset[int] = frozenset()  # Beside the model's.
+    line_limits: LineLimits | None = None
     ignore_eos: bool | None = None
     format: Format | None = None  # For raw prompts; a conversation has its own.
     logprobs: int | None = None
@@ -98,6 +100,7 @@ class Defaults:
         images: Sequence[Image] = (),
         shared_prefix: int = 0,
         stable_prefix: int | None = None,
+        more_ends: frozenset[int] = frozenset(),
     ) -> list[Request]:
         """Make one request for each of the prompt's `n` replies."""
         checkpoint()
@@ -105,7 +108,7 @@ class Defaults:
         if given.get("seed") is None:
             given["seed"] = secrets.randbits(63)
         sampling = self.sampling_with(given)
-        ends = frozenset() if settings.ignore_eos else self.stop_tokens
+        ends = frozenset() if settings.ignore_eos else self.stop_tokens | more_ends
         return [
             Request(
                 id=request_id,

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rorqual.core.errors import RequestError
+from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.frontend.conversation import Conversation
+from rorqual.frontend.infill import InfillFormat
 from rorqual.frontend.settings import Defaults
 from rorqual.frontend.templates.chat_format import ChatFormat
 from rorqual.frontend.templates.deepseek import DeepSeekTemplate, is_deepseek_v41
@@ -23,6 +24,7 @@ class TextProcessor:
     chat: ChatFormat | None
     defaults: Defaults
     tool_chat: ChatFormat | None = None  # For requests with tools, if it has a template for them.
+    infill: InfillFormat | None = None
 
     @classmethod
     def load(
@@ -57,7 +59,8 @@ class TextProcessor:
         defaults = Defaults.read(generation_config, config, tokenizer)
         if chat:
             defaults = replace(defaults, stop_tokens=chat.stop_tokens(defaults.stop_tokens))
-        return cls(tokenizer, chat, defaults)
+        infill = InfillFormat.find(tokenizer, chat.template.source if chat else "")
+        return cls(tokenizer, chat, defaults, infill=infill)
 
     def encode_text(self, text: str, limit: int, *, add_special: bool = True) -> list[int]:
         """Tokenise a raw prompt. It has no template, so it may spell control tokens."""
@@ -70,6 +73,12 @@ class TextProcessor:
 
     def chat_for(self, conversation: Conversation) -> ChatFormat:
         return self.tool_chat if self.tool_chat and conversation.tools else self.require_chat()
+
+    def require_infill(self, field: str = "suffix") -> InfillFormat:
+        if self.infill is None:
+            feature = "filling in the middle with this model, whose tokenizer has no tokens for it"
+            raise UnsupportedError(field, feature)
+        return self.infill
 
     def require_chat(self) -> ChatFormat:
         if self.chat is None:

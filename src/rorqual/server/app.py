@@ -16,7 +16,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from rorqual.frontend.pipeline import Pipeline
-from rorqual.server import completions
+from rorqual.server import completions, infill
 from rorqual.server.adapter import ApiAdapter, RequestParser
 from rorqual.server.auth.checks import Auth
 from rorqual.server.body_reader import BodyReader
@@ -154,6 +154,7 @@ def create_app(
             generating(RESPONSES, responses.parse_request),
             generating(MESSAGES, messages.parse_request),
             generating("/v1/completions", completions.parse_request),
+            generating("/infill", infill.parse_request),
             computing(f"{RESPONSES}/input_tokens", responses.input_tokens),
             of_stored(RESPONSES + "/{id:response}", GET=stored.retrieve, DELETE=stored.delete),
             of_stored(RESPONSES + "/{id}/input_items", GET=stored.input_items),

@@ -8,6 +8,7 @@ from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.core.events import Token
 from rorqual.frontend.detokenizer import Detokenizer
 from rorqual.frontend.generation import Generation
+from rorqual.frontend.infill import Infill
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.reply import Delta
 from rorqual.frontend.tokenizer import Tokenizer
@@ -41,11 +42,19 @@ class CompletionBody(ChoicesBody, kw_only=True):
             raise RequestError("prompt must be text, token ids, or a list of either", "prompt")
         return cast(list[str | list[int]], self.prompt)
 
+    def infills(self) -> list[Infill]:
+        """Give each prompt as the text before a gap, if there is a suffix."""
+        if not self.suffix:
+            return []
+        if self.echo:
+            raise UnsupportedError("echo", "echo together with a suffix")
+        if not all(isinstance(prompt, str) for prompt in self.prompts()):
+            raise RequestError("with a suffix, prompt must be text", "prompt")
+        return [Infill(cast(str, prompt), self.suffix) for prompt in self.prompts()]
+
 
 def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
     body = parse(data, CompletionBody)
-    if body.suffix:
-        raise UnsupportedError("suffix", "filling in the middle")
     if (body.best_of or 1) > (body.n_cmpl or body.n or 1):
         raise UnsupportedError("best_of", "more candidates than n")
     prompts, shared = body.prompts(), parse(data, BudgetFields)
@@ -76,7 +85,7 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
         echoed = prompts if body.echo else ()
         return CompletionsAdapter(pipeline, request_id, body, settings, generation, echoed)
 
-    return ParsedRequest(prompts, settings, make_adapter)
+    return ParsedRequest(body.infills() or prompts, settings, make_adapter)
 
 
 @dataclass(eq=False, repr=False)
