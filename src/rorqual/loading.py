@@ -14,7 +14,14 @@ from blake3 import blake3
 
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.core.errors import StartupError
-from rorqual.core.options import PREFIX_RULES, EngineOptions, FleetLayout, PrefixRule, StoreOptions
+from rorqual.core.options import (
+    PREFIX_RULES,
+    EngineOptions,
+    FleetLayout,
+    LogLevel,
+    PrefixRule,
+    StoreOptions,
+)
 from rorqual.core.service import Service
 from rorqual.distributed.fleet import OtherGateways, open_fleet
 from rorqual.distributed.group.service import GroupService
@@ -93,13 +100,16 @@ class ModelFrontend:
         store.erasures.subscribe(engine.erase)
         return engine, store
 
-    def worker_spec(self, options: EngineOptions, storing: StoreOptions) -> WorkerSpec:
+    def worker_spec(
+        self, options: EngineOptions, storing: StoreOptions, log_level: LogLevel = "info"
+    ) -> WorkerSpec:
         return WorkerSpec(
             engine_factory=f"{__name__}:{open_worker_engine.__name__}",
             model=self.checkpoint.exact_name,
             chat_template=self.chat_template and Path(self.chat_template),
             engine=options,
             store=storing,
+            log_level=log_level,
         )
 
     def pipeline(self, service: Service, store: Store, retention: float) -> Pipeline:
@@ -127,6 +137,7 @@ def open_pipeline(
     without_rules: Sequence[str] | None = None,
     image_hosts: Sequence[str] | None = None,
     reasoning_budget: int | None = None,
+    log_level: LogLevel = "info",
 ) -> Iterator[Pipeline]:
     front = ModelFrontend.open(model, chat_template, without_rules, image_hosts, reasoning_budget)
     if options.expert_parallel == 1:
@@ -135,7 +146,7 @@ def open_pipeline(
             yield front.pipeline(engine, store, store_options.retention)
         return
     load_drafter(options.draft)  # Or each rank would have to start before a bad one was refused.
-    spec = front.worker_spec(options, store_options)
+    spec = front.worker_spec(options, store_options, log_level)
     # The ranks open the store too; this one is for metadata.
     with closing(Store.open(store_options)) as store, closing(GroupService(spec)) as group:
         yield front.pipeline(group, store, store_options.retention)
@@ -143,14 +154,19 @@ def open_pipeline(
 
 @asynccontextmanager
 async def open_fleet_pipeline(
-    front: ModelFrontend, layout: FleetLayout, options: EngineOptions, storing: StoreOptions
+    front: ModelFrontend,
+    layout: FleetLayout,
+    options: EngineOptions,
+    storing: StoreOptions,
+    log_level: LogLevel = "info",
 ) -> AsyncIterator[tuple[Pipeline, OtherGateways | None]]:
     if options.replay == "both":
         raise StartupError("a fleet refuses replay both: a request that moves would change")
     chat = front.processor.chat
     if "encode" in layout.workers and not (chat and chat.image_layout):
         raise StartupError(f"encode workers are for images, and {front.name} reads only text")
-    spec, identity = front.worker_spec(options, storing), await asyncio.to_thread(front.identity)
+    spec = front.worker_spec(options, storing, log_level)
+    identity = await asyncio.to_thread(front.identity)
     with closing(Store.open(storing)) as store:  # For metadata, and to hear of purges.
         async with open_fleet(layout, spec, identity, front.vocabulary, store) as (gateway, others):
             yield front.pipeline(gateway, store, storing.retention), others

@@ -1,3 +1,4 @@
+import logging
 import socket
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rorqual.cli import app, main
+from rorqual.cli.other_servers import translate
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.util.units import parse_size
@@ -50,6 +52,31 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
     assert given["options"].for_engine(given["server"].max_queue) == EngineOptions(
         threads=1, max_context=2, max_queue=1, memory=3 * 2**29, isa="avx2", weights="stored"
     )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "--jinja -c 4096 -m m -t 2 -a x",
+            "m --max-context 4096 --threads 2 --served-model-name x",
+        ),
+        ("-hf o/r:Q8_0 --ctx-size 0 -t -1 -v", "o/r:Q8_0 --log-level debug"),
+        ("--model=m --max_model_len 32K --enable-prefix-caching", "m --max-context 32768"),
+        ("m --temp 0 --repeat-penalty 1.1", "m --temperature 0 --repetition-penalty 1.1"),
+        ("--port 1 -- -c", "--port 1 -- -c"),
+    ],
+)
+def test_other_servers_flags_mean_ours(theirs, ours):
+    assert parse(translate(["serve", *theirs.split()])) == parse(f"serve {ours}")
+
+
+def test_a_fleet_takes_sampling_and_the_log_level_from_variables_and_the_file(monkeypatch):
+    Path("r.toml").write_text('top-k = -1\nlog-level = "error"')
+    monkeypatch.setenv("RORQUAL_TEMPERATURE", "0.5")
+    given = parse("fleet m --config r.toml")
+    assert given["sampling"].checked() == {"temperature": 0.5, "top_k": 0}
+    assert given["server"].log_level == "error"
 
 
 def test_every_command_reads_variables_and_the_file(monkeypatch):
@@ -100,6 +127,12 @@ def test_a_url_on_the_command_line_hides_a_model_in_the_environment(monkeypatch)
         ("serve ./m --port 0 --tls-key k", "--tls-key needs --tls-cert"),
         ("serve ./m --port 0 --tls-cert c", "cannot use c for TLS: No such file"),
         ("serve ./m --port 0", "./m"),
+        ("serve ./m --port 0 --top-p 2", "top-p must be"),
+        ("serve ./m --port 0 --log-level loud", "loud"),
+        ("serve ./m --port 0 --allow-origin *", "needs keys"),
+        ("serve ./m -ngl 99", "there is no -ngl here: --backend torch"),
+        ("fleet ./m --kv_cache_dtype=fp8", "--kv q8"),
+        ("serve ./m -c", "-c needs a value"),
         ("chat", "either a MODEL or the --url"),
         ("chat ./m --url http://127.0.0.1:1", "either a MODEL or the --url"),
     ],
@@ -112,6 +145,7 @@ def test_a_bad_command_line_gives_one_line(capsys, line, complaint):
     ("content", "complaint"),
     [
         ("prot = 1", "no option 'prot'"),
+        ("ctx_size = 1", "here it is max-context"),
         ("port = ", "not valid TOML"),
         ("threads = [1]", "threads must be a string or a number"),
         ('threads = "x"', "r.toml"),
@@ -120,6 +154,12 @@ def test_a_bad_command_line_gives_one_line(capsys, line, complaint):
 def test_a_bad_file_gives_one_line(capsys, content, complaint):
     Path("r.toml").write_text(content)
     assert complaint in failure(capsys, "serve ./m --port 0 --config r.toml")
+
+
+def test_the_log_level_holds_from_the_start(capsys, caplog):
+    caplog.set_level(logging.INFO, "rorqual")  # So that the level is put back afterwards.
+    failure(capsys, "serve ./m --port 0 --log-level error")
+    assert logging.getLogger("rorqual").level == logging.ERROR
 
 
 def test_a_bad_variable_is_named(capsys, monkeypatch):

@@ -16,6 +16,19 @@ def test_one_model_whatever_its_name(client):
     assert client.models.retrieve("scripted/model") == client.models.retrieve("other") == model
 
 
+def test_a_404_on_another_servers_route_names_ours(http):
+    for path, ours in {
+        "/api/chat": "POST /v1/chat/completions",
+        "/completion": "POST /v1/completions",
+        "/chat/completions": "/v1/chat/completions",
+        "/v1/v1/messages": "/v1/messages",
+        "/nothing": "",
+    }.items():
+        answer = http.post(path)
+        hint = answer.json()["error"]["message"].partition("; this server has ")[2]
+        assert (answer.status_code, hint) == (404, ours)
+
+
 def test_tokenize_and_back(http):
     text = "a é😸<|im_end|>"
     answer = http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()

@@ -14,6 +14,7 @@ from rorqual.cli.drafter import drafter
 from rorqual.cli.explain import explain
 from rorqual.cli.keys import keys
 from rorqual.cli.models import models
+from rorqual.cli.other_servers import translate
 from rorqual.cli.plan import plan
 from rorqual.cli.serve import fleet, serve
 from rorqual.cli.simulate import simulate
@@ -44,7 +45,8 @@ for command in (serve, fleet, chat, bench, models, cache, keys, explain, drafter
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, print_error=False, exit_on_error=False)
+        words = translate(sys.argv[1:] if arguments is None else arguments)
+        app(words, print_error=False, exit_on_error=False)
     except (CycloptsError, RorqualError) as error:
         print("rorqual:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, CycloptsError) else 1)

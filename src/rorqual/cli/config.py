@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cyclopts import App, Argument, ArgumentCollection, Token
 
+from rorqual.cli.other_servers import advice_on
 from rorqual.core.errors import StartupError
 from rorqual.util.files import read_text
 
@@ -82,7 +83,8 @@ def _from_file(path: Path) -> Settings:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name == "config" or not (types := [c[name].hint for c in commands if name in c]):
-            raise StartupError(f"{path}: there is no option {key!r}")
+            advice = f": {instead}" if (instead := advice_on(key)) else ""
+            raise StartupError(f"{path}: there is no option {key!r}{advice}")
         is_list = _LIST in types
         values = value if is_list and type(value) is list and value else [value]
         if bool in types:

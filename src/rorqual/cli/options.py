@@ -6,16 +6,18 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rorqual.core.errors import StartupError
+from rorqual.core.errors import RequestError, StartupError
 from rorqual.core.options import (
     BackendName,
     EngineOptions,
     FleetLayout,
     Isa,
     KvFormat,
+    LogLevel,
     Replay,
     WeightFormat,
 )
+from rorqual.core.request import Sampling
 from rorqual.util.units import parse_duration, parse_size
 
 _ENGINE = EngineOptions()
@@ -99,6 +101,10 @@ class ServerOptions:
     """The address to listen on."""
     port: int = 8000
     """The port to listen on; 0 takes a free one."""
+    served_model_name: str | None = None
+    """The model's name in answers and in /v1/models. By default, MODEL."""
+    log_level: LogLevel = "info"
+    """The least level that is logged. Above info, only requests that meet a fault get a line."""
     max_queue: int = _ENGINE.max_queue
     """Requests that may wait for their first token."""
     image_host: Repeatable = None
@@ -114,6 +120,36 @@ class ServerOptions:
     trace_log: Path | None = None
     """A file to which each request's time, lengths and keyed block ids are added, for `rorqual
     plan` and `rorqual simulate`. It holds no text."""
+
+
+@Parameter(name="*", group=Group("Sampling, where a request does not set it", sort_key=5))
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    temperature: float | None = None
+    """0 takes the likeliest token. By default the model's, else 1."""
+    top_k: int | None = None
+    """0 keeps all tokens. By default the model's, else 0."""
+    top_p: float | None = None
+    """By default the model's, else 1."""
+    min_p: float | None = None
+    """By default the model's, else 0."""
+    repetition_penalty: float | None = None
+    """Over prompt and reply. By default the model's, else 1."""
+    presence_penalty: float | None = None
+    """-2 to 2, over the reply. By default 0."""
+    frequency_penalty: float | None = None
+    """The same, for each time that a token has come."""
+
+    def checked(self) -> dict[str, float]:
+        """Give those that are set, by name."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if self.top_k == -1:  # As in a request.
+            given["top_k"] = 0
+        try:
+            Sampling(**given)
+        except RequestError as error:
+            raise StartupError(str(error).replace("_", "-")) from None
+        return given
 
 
 @Parameter(name="*", group=Group("Fleet", sort_key=0))

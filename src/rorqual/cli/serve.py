@@ -15,6 +15,7 @@ from rorqual.cli.options import (
     ConfigFile,
     FleetOptions,
     ModelOptions,
+    SamplingOptions,
     ServerOptions,
     StoreFlags,
 )
@@ -47,6 +48,7 @@ def serve(
     options: ModelOptions = ModelOptions(),  # noqa: B008
     storing: StoreFlags = StoreFlags(),  # noqa: B008
     access: AccessOptions = AccessOptions(),  # noqa: B008
+    sampling: SamplingOptions = SamplingOptions(),  # noqa: B008
     config: ConfigFile = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs.
@@ -57,7 +59,7 @@ def serve(
         A name or URL on the Hugging Face hub, OWNER/REPO:QUANT, a folder or a GGUF file.
     """
     engine_options = options.for_engine(server.max_queue)
-    with _listening(server, access) as make_server:
+    with _listening(server, access, sampling) as make_server:
         from rorqual.engine import Engine
         from rorqual.loading import open_pipeline, read_store_options
 
@@ -69,6 +71,7 @@ def serve(
             options.disable_rule,
             server.image_host,
             options.reasoning_budget,
+            server.log_level,
         ) as pipeline:
             http, service = make_server(pipeline), pipeline.service
             # A group of ranks has no such end: it restarts its own processes.
@@ -88,6 +91,7 @@ def fleet(
     options: ModelOptions = ModelOptions(),  # noqa: B008
     storing: StoreFlags = StoreFlags(),  # noqa: B008
     access: AccessOptions = AccessOptions(),  # noqa: B008
+    sampling: SamplingOptions = SamplingOptions(),  # noqa: B008
     config: ConfigFile = None,
 ) -> None:
     """Serve a model from many workers, with the routes and the bits of one.
@@ -109,12 +113,12 @@ def fleet(
     store_options = read_store_options(**asdict(storing))
 
     async def run() -> None:
-        opened = open_fleet_pipeline(front, layout, engine_options, store_options)
+        opened = open_fleet_pipeline(front, layout, engine_options, store_options, server.log_level)
         async with opened as (pipeline, others):
             http = make_server(pipeline, others, asyncio.get_running_loop())
             await http.serve_until_stopped()
 
-    with _listening(server, access) as make_server, suppress(KeyboardInterrupt):
+    with _listening(server, access, sampling) as make_server, suppress(KeyboardInterrupt):
         front = ModelFrontend.open(
             model,
             options.chat_template,
@@ -126,12 +130,14 @@ def fleet(
 
 
 @contextmanager
-def _listening(server: ServerOptions, access: AccessOptions) -> Iterator[_MakeServer]:
+def _listening(
+    server: ServerOptions, access: AccessOptions, sampling: SamplingOptions
+) -> Iterator[_MakeServer]:
     """Open the port and files before the model loads, so that mistakes show early.
 
     The function that this gives makes the HTTP server, once there is a pipeline.
     """
-    auth = _auth(access, server.host)
+    auth, defaults = _auth(access, server.host), sampling.checked()
     prices = None if server.prices is None else read_sheet(server.prices)
     listener = Listener.open(
         server.host,
@@ -140,7 +146,7 @@ def _listening(server: ServerOptions, access: AccessOptions) -> Iterator[_MakeSe
         server.tls_key,
         loopback_only=not (access.has_keys or access.allow_anonymous),
     )
-    with logs.queued_stderr(), listener.socket, ExitStack() as stack:
+    with logs.queued_stderr(server.log_level), listener.socket, ExitStack() as stack:
         if access.max_concurrent is not None and access.max_concurrent < 1:
             raise StartupError(f"max-concurrent must be 1 or more, not {access.max_concurrent}")
         metered = str(access.usage) != "none" and (access.usage or access.has_keys)
@@ -167,6 +173,7 @@ def _listening(server: ServerOptions, access: AccessOptions) -> Iterator[_MakeSe
                 summary = pipeline.service.info.summary
                 print(f"Serving {pipeline.model_name} at {listener.url} with {summary}", flush=True)
 
+            pipeline = pipeline.served_as(server.served_model_name, defaults)
             accounts = Accounts(meter, access.max_concurrent, peers)
             app = create_app(pipeline, auth, accounts, prices, observers)
             return HttpServer(app, listener, announce, loop)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self, get_args
 
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.core.errors import StartupError
-from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.options import EngineOptions, LogLevel, StoreOptions
 from rorqual.distributed.messages import Role
 from rorqual.distributed.secret import Secret
 
@@ -21,6 +21,7 @@ class WorkerSpec:
     chat_template: Path | None = None
     engine: EngineOptions  # Its threads and memory are the whole worker's: its ranks share them.
     store: StoreOptions
+    log_level: LogLevel = "info"
     role: Role = "all"
     drain_seconds: float = 0
     secret_file: str = ""

@@ -1,6 +1,6 @@
 """The pipeline turns prompts into a generation. Every API, and `LLM`, goes through it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -84,6 +84,13 @@ class Pipeline:
     def for_tenant(self, tenant: str, retention: float | None = None) -> Self:
         retention = self.retention if retention is None else retention
         return replace(self, tenant=tenant, retention=retention)
+
+    def served_as(self, name: str | None, sampling: Mapping[str, float]) -> Self:
+        """Give the model an operator's name, and sampling defaults in place of its checkpoint's."""
+        defaults = self.processor.defaults
+        defaults = replace(defaults, sampling=defaults.sampling_with(sampling))
+        processor = replace(self.processor, defaults=defaults)
+        return replace(self, model_name=name or self.model_name, processor=processor)
 
     def prepare(self, request_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
         """Render and check the prompts, but submit nothing. It may be slow, on any thread."""

@@ -32,6 +32,7 @@ from rorqual.server.limits import Accounts
 from rorqual.server.messages import request as messages
 from rorqual.server.metering.prices import PriceSheet
 from rorqual.server.metrics import CONTENT_TYPE, Metrics
+from rorqual.server.other_servers import our_route
 from rorqual.server.responses import request as responses
 from rorqual.server.responses import stored
 from rorqual.server.status.board import StatusBoard
@@ -208,6 +209,9 @@ async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     code = "not_found" if error.status_code == 404 else "method_not_allowed"
     message = f"there is no route for {request.method} {request.scope['path']}"
+    served = [route.path for route in request.app.routes]
+    if error.status_code == 404 and (ours := our_route(request.scope["path"], served)):
+        message += f"; this server has {ours}"
     failure = request.scope["context"].fail(HttpError(error.status_code, code, message))
     response = error_response(failure, request.scope)
     response.headers.update(error.headers or {})

@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rorqual.core.options import LogLevel
+
 _QUEUE_BYTES = 1 << 20
 _FLUSH_SECONDS = 2
 _STDERR = 2
@@ -80,11 +82,11 @@ def dropped_lines() -> int:
 
 
 @contextmanager
-def queued_stderr() -> Iterator[None]:
+def queued_stderr(level: LogLevel = "info") -> Iterator[None]:
     """Send the log, and all else that Python writes to standard error, through the queue."""
     usual = sys.stderr
     sys.stderr = io.TextIOWrapper(_stderr(), "utf-8", "backslashreplace", line_buffering=True)
-    start()
+    start(level)
     try:
         yield
     finally:
@@ -92,10 +94,10 @@ def queued_stderr() -> Iterator[None]:
         sys.stderr = usual
 
 
-def start(prefix: str = "") -> None:
+def start(level: LogLevel = "info", prefix: str = "") -> None:
     """Give the log its format and level."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {prefix}%(message)s")
-    logging.getLogger("rorqual").setLevel(logging.INFO)
+    logging.getLogger("rorqual").setLevel(level.upper())
 
 
 @contextmanager

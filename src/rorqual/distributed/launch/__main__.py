@@ -47,7 +47,7 @@ def main(parent: socket.socket, folder: str) -> None:
         return
     spec = CONTROL.decode(message)
     assert isinstance(spec, WorkerSpec)
-    logs.start(f"rank {spec.rank.index}: " if spec.rank else "")
+    logs.start(spec.log_level, f"rank {spec.rank.index}: " if spec.rank else "")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if spec.rank:  # Service managers signal every process, but a group stops in good order.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

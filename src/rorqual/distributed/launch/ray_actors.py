@@ -57,7 +57,7 @@ class RorqualWorker:
                 log.info("this worker has retired; Ray will report that it died, and start another")
                 os._exit(0)
 
-        logs.start()
+        logs.start(spec.log_level)
         # A group counts as having no node until its ranks have theirs.
         self._status = WorkerStatus(None if spec.is_group else os.getpid())
         # Python would run a handler only when Ray's loop let it, but it writes to this at once.
@@ -87,7 +87,7 @@ class RorqualRank:
 
     async def open(self, spec: WorkerSpec) -> WorkerStatus:
         assert spec.rank
-        logs.start(f"rank {spec.rank.index}: ")
+        logs.start(spec.log_level, f"rank {spec.rank.index}: ")
         self._statuses: asyncio.Queue[WorkerStatus] = asyncio.Queue()
         self._process = WorkerProcess(spec, self._statuses.put_nowait)
         self._running = asyncio.create_task(self._process.run(partial(_transport, spec)))

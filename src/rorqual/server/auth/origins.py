@@ -36,7 +36,7 @@ def host_of(authority: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """Say whether a host is this machine by its spelling. What DNS says of it counts for nothing."""
+    """Say whether a host is this machine by its spelling, whatever DNS says of it."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
