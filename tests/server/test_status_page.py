@@ -1,6 +1,7 @@
 """The status page in a real browser, over the real engine's cache."""
 
 import re
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -13,7 +14,9 @@ from rorqual.core.service import DraftStats, ServiceStats, TierStats, WorkerStat
 from rorqual.server.auth.checks import KeyAuth
 from rorqual.server.auth.keyring import Keyring
 from tests.browser import chromium
+from tests.frontend.families import bytewise_processor
 from tests.scripted import ScriptedEngine, ScriptedService, serving
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +85,26 @@ def test_a_chat_shows_its_hits_and_markup_stays_text(page, engine):
         "/v1/chat/completions",
     }
     expect(page.get_by_role("status")).to_have_text("no answer from the server")
+
+
+def test_several_lines_reasoning_apart_and_a_stop(page):
+    script = "<think>\nHmm.\n</think>\n\nSo far", threading.Event()
+    service = ScriptedService(*script, processor=bytewise_processor("qwen"))
+    with serving(service) as server:
+        page.goto(server.url)
+        for key in ("a", "Shift+Enter", "b", "Enter"):
+            page.get_by_label("Message").press(key)
+        expect(page.locator("#turns span")).to_have_text("So far")
+        expect(page.get_by_text("Hmm.")).to_be_hidden()
+        page.get_by_text("Reasoning").click()
+        expect(page.get_by_text("Hmm.")).to_be_visible()
+
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("#turns small")).to_have_text("stopped")
+        eventually(lambda: service.cancelled)
+        service.script = ["Done"]
+        assert "cached" in say(page, "Go on")
+    assert re.search("a\nb.*So far.*Go on", service.prompt_text(), re.DOTALL)
 
 
 def test_each_key_sees_its_own_misses(page, engine):

@@ -1,13 +1,19 @@
 // The chat box.
 
-const MOST_TOKENS = 1024;
-let conversation;
+let messages = [];
+let running = null; // The controller that stops the turn under way.
+
+function setRunning(turn) {
+  running = turn;
+  byId("send").hidden = Boolean(turn);
+  byId("stop").hidden = !turn;
+}
 
 function restartChat() {
-  conversation?.stop.abort();
-  conversation = { messages: [], stop: new AbortController() };
+  running?.abort();
+  setRunning(null);
+  messages = [];
   byId("turns").replaceChildren();
-  byId("send").disabled = false;
 }
 
 async function* chunksOf(response) {
@@ -24,47 +30,84 @@ async function* chunksOf(response) {
   throw new Error("the reply ended early");
 }
 
-async function takeTurn(content) {
-  const own = conversation, turns = byId("turns"), asked = { role: "user", content };
+// Reasoning is shown in a box of its own, which folds away when the answer begins.
+function replyView() {
   const thought = element("i"), said = element("span"), note = element("small");
-  const question = Object.assign(element("div", content), { className: "user" });
-  turns.append(question, element("div", thought, said, note));
-  byId("send").disabled = true;
-  const sent = performance.now();
-  let wait;
+  const reasoning = element("details", element("summary", "Reasoning"), thought);
+  Object.assign(reasoning, { hidden: true, open: true });
+  const add = (delta) => {
+    if (delta.reasoning_content) reasoning.hidden = false;
+    if (delta.content && !said.textContent) reasoning.open = false;
+    thought.append(delta.reasoning_content ?? "");
+    said.append(delta.content ?? "");
+  };
+  const message = () => ({
+    role: "assistant",
+    content: said.textContent,
+    ...(thought.textContent && { reasoning_content: thought.textContent }),
+  });
+  return { root: element("div", reasoning, said, note), note, add, message };
+}
+
+// The log follows what is added, unless the reader has scrolled back.
+function following(change) {
+  const turns = byId("turns");
+  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 24;
+  change();
+  if (atEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+async function takeTurn(content) {
+  const history = messages, asked = { role: "user", content }, reply = replyView();
+  const turns = byId("turns"), turn = new AbortController(), sent = performance.now();
+  const noting = (text, className = "") =>
+    following(() => Object.assign(reply.note, { textContent: text, className }));
+  turns.append(Object.assign(element("div", content), { className: "user" }), reply.root);
+  turns.scrollTop = turns.scrollHeight;
+  setRunning(turn);
+  let wait, ending = "";
   try {
     const body = JSON.stringify({
-      messages: [...own.messages, asked],
-      max_tokens: MOST_TOKENS,
+      messages: [...history, asked],
       stream: true,
       stream_options: { include_usage: true },
     });
-    const options = { method: "POST", body, signal: own.stop.signal };
+    const options = { method: "POST", body, signal: turn.signal };
     for await (const chunk of chunksOf(await call("v1/chat/completions", options))) {
       if (chunk.error) throw new Error(chunk.error.message);
-      const delta = chunk.choices[0]?.delta ?? {};
+      const { delta = {}, finish_reason: finish } = chunk.choices[0] ?? {};
       if (delta.content || delta.reasoning_content) wait ??= (performance.now() - sent) / 1000;
-      thought.append(delta.reasoning_content ?? "");
-      said.append(delta.content ?? "");
+      if (finish === "length") ending = "; the context is full";
+      following(() => reply.add(delta));
       if (chunk.usage) {
         const { prompt_tokens: prompt, prompt_tokens_details: details } = chunk.usage;
         const cached = `${count(details.cached_tokens)} of ${count(prompt)} prompt tokens cached`;
-        note.textContent = `${cached}; first token in ${duration(wait)}`;
+        noting(`${cached}; first token in ${duration(wait)}${ending}`);
       }
-      turns.scrollTop = turns.scrollHeight;
     }
-    const reasoning = thought.textContent && { reasoning_content: thought.textContent };
-    own.messages.push(asked, { role: "assistant", content: said.textContent, ...reasoning });
+    history.push(asked, reply.message());
   } catch (error) {
-    Object.assign(note, { className: "fault", textContent: error.message });
-    turns.scrollTop = turns.scrollHeight;
+    if (!turn.signal.aborted) noting(error.message, "fault");
+    else noting("stopped");
+    // What was said before a stop stays in the conversation, as it does on the page.
+    if (turn.signal.aborted && reply.message().content) history.push(asked, reply.message());
   }
-  if (own === conversation) byId("send").disabled = false;
+  if (running === turn) setRunning(null);
 }
 
 byId("chat").addEventListener("submit", (event) => {
   event.preventDefault();
+  if (running || !byId("message").value.trim()) return;
   takeTurn(byId("message").value);
   byId("message").value = "";
+});
+byId("message").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  byId("chat").requestSubmit();
+});
+byId("stop").addEventListener("click", () => {
+  running?.abort();
+  byId("message").focus();
 });
 byId("restart").addEventListener("click", restartChat);
