@@ -4,6 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 # Options for the target's program, as in: make serve ARGS="--port 9000"
 ARGS ?=
+# Where `make wheel` puts the wheel.
+DIST ?= dist
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -21,7 +23,20 @@ seaweedfs := seaweedfs=4.18
 valkey := valkey-server=9.1
 CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
-.PHONY: serve check test lint bench install pins
+WHEEL_TOOLS := build auditwheel==6.8.2 patchelf==0.19.3.0
+
+define check-toolchain
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Rorqual needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ..." >&2; exit 1; }
+	@echo '#include <span>' | $(CXX) -std=c++20 -x c++ -fsyntax-only - 2>/dev/null || { \
+		echo "Rorqual needs a C++20 compiler. Install g++ or clang++, or name one: make CXX=..." >&2; \
+		exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+		2>/dev/null || { echo "Rorqual needs Python's headers and venv module" \
+		"(on Debian: python3-dev and python3-venv)." >&2; exit 1; }
+endef
+
+.PHONY: serve check test lint bench install wheel pins
 
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
@@ -46,6 +61,16 @@ bench: install
 
 install: $(VENV)/.base $(VENV)/.extras
 
+# A wheel for $(PYTHON), built from the sdist alone. auditwheel reads which symbols it needs from
+# the system's libraries, and tags it with the oldest Linux that has them all.
+wheel:
+	$(check-toolchain)
+	@set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+		$(PYTHON) -m venv "$$work"; PATH="$$work/bin:$$PATH"; \
+		pip install --quiet --disable-pip-version-check --constraint constraints.txt $(WHEEL_TOOLS); \
+		python -m build --outdir "$$work/dist" --dependency-constraints-txt constraints.txt .; \
+		auditwheel repair --wheel-dir "$(DIST)" "$$work"/dist/*.whl
+
 # Pins whatever the project now needs. Delete a pin first to let that package move on, and
 # then raise its floor in pyproject.toml.
 pins:
@@ -56,14 +81,7 @@ pins:
 	mv build/pins/constraints.txt constraints.txt && rm -rf build/pins
 
 $(VENV)/.tools: constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "Rorqual needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ..." >&2; exit 1; }
-	@echo '#include <span>' | $(CXX) -std=c++20 -x c++ -fsyntax-only - 2>/dev/null || { \
-		echo "Rorqual needs a C++20 compiler. Install g++ or clang++, or name one: make CXX=..." >&2; \
-		exit 1; }
-	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
-		2>/dev/null || { echo "Rorqual needs Python's headers and venv module" \
-		"(on Debian: python3-dev and python3-venv)." >&2; exit 1; }
+	$(check-toolchain)
 	@echo "Setting up $(VENV)" >&2
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@$(PIP) $(BUILD_TOOLS)

@@ -42,14 +42,20 @@ TOKENIZER_TESTS = [
 pytestmark = pytest.mark.timeout(1200)
 
 
-def pip(env, *arguments):
+def without_a_compiler(env):
+    """Give variables with which no program is found but the environment's own."""
+    kept = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}
+    return kept | {"PATH": str(env / "bin")}
+
+
+def pip(env, *arguments, variables=None):
     command = [sys.executable, "-m", "pip", "--python", env / "bin" / "python", *arguments]
-    return subprocess.check_output(command, text=True)
+    return subprocess.check_output(command, text=True, env=variables)
 
 
-def install(source, env):
+def install(env, *arguments, variables=None):
     venv.create(env, symlinks=os.name == "posix")
-    pip(env, "install", "--no-compile", source)
+    pip(env, "install", "--no-compile", *arguments, variables=variables)
     installed = pip(env, "freeze")
     assert "rorqual" in installed
     assert "torch" not in installed
@@ -68,20 +74,19 @@ def away_from_the_checkout(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_wheel(tmp_path_factory):
-    # Without --wheel, `build` makes the sdist and then builds the wheel from that alone. The pins
-    # hold only the build tools, at their floors; the other install takes the newest of those too.
+    # The pins hold only the build tools, at their floors; the other install takes their newest.
     folder = tmp_path_factory.mktemp("wheel")
-    options = ["--outdir", folder, "--dependency-constraints-txt", PINS]
-    subprocess.run([sys.executable, "-m", "build", *options, ROOT], check=True)
-    (wheel,) = folder.glob("*.whl")
-    return install(wheel, folder / "env")
+    make = ["make", "wheel", f"PYTHON={sys.executable}", f"DIST={folder}"]
+    subprocess.run(make, cwd=ROOT, check=True)
+    (wheel,), env = folder.glob("rorqual-*-manylinux*.whl"), folder / "env"
+    return install(env, "--only-binary", ":all:", wheel, variables=without_a_compiler(env))
 
 
 @pytest.fixture(scope="module")
 def from_git(tmp_path_factory):
     if not (ROOT / ".git").exists():
         pytest.skip("this copy of the source is not a git repository")
-    return install(f"git+{ROOT.as_uri()}", tmp_path_factory.mktemp("git") / "env")
+    return install(tmp_path_factory.mktemp("git") / "env", f"git+{ROOT.as_uri()}")
 
 
 def wait_until_ready(server, url):
@@ -101,7 +106,7 @@ def serving(env, model):
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     serve = [env / "bin" / "rorqual", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(serve) as server:
+    with subprocess.Popen(serve, env=without_a_compiler(env)) as server:
         try:
             wait_until_ready(server, url)
             with openai.OpenAI(base_url=f"{url}/v1", api_key="test", max_retries=0) as client:
