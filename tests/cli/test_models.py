@@ -85,7 +85,9 @@ def test_one_quantisation_goes_and_the_projector_with_the_last(hub, run, capsys)
     assert sizes(run("list")) == {"a/b:Q4_K_M": (14, 0), "a/b:Q8_0": (13, 0)}
     assert "may be a/b:Q4_K_M or a/b:Q8_0" in refusal(capsys, "rm", "a/b")
     assert "neither downloaded nor packed" in refusal(capsys, "rm", "a/b:Q8_0", "a/b:Q2_K")
-    assert run("rm", "a/b:q8_0")["removed"][0]["downloaded_bytes"] == 3
+    assert "neither downloaded nor packed" in refusal(capsys, "rm", "a b/c:Q8_0")
+    assert "cannot open" in refusal(capsys, "rm", "~no one/m.gguf")
+    assert run("rm", "A/B@main:q8_0")["removed"][0]["downloaded_bytes"] == 3
     assert {path.name for path in folder.iterdir()} == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}
     run("rm", "a/b")
     assert not list(hub.iterdir())

@@ -233,6 +233,7 @@ def test_an_expert_group_serves_the_adapter(tiny_moe, tmp_path):
         (factors(Q, 128, 128), {"r": 8}, "implies rank 8"),
         (factors(Q, 128, 128), {"use_dora": True}, "lora_magnitude_vector"),
         (factors(EXPERTS, 128, 128), {}, "none of target_parameters"),
+        ({}, {"lora_alpha": float("nan")}, "at `lora_alpha`"),
         ({}, {"peft_type": "IA3"}, "only LORA"),
         ({}, {"init_lora_weights": "pissa_niter_4"}, "changes the base model"),
         ({}, {"alora_invocation_tokens": [1]}, "cannot be merged"),

@@ -6,6 +6,7 @@ count as that model's, and the hub's client deletes them, since it knows which b
 
 import fcntl
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -78,7 +79,7 @@ def list_models() -> list[LocalModel]:
 
 def find_model(name: str, models: list[LocalModel]) -> LocalModel:
     """Give the one model that a name means, among those listed. A deleted file's path counts."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     if exact := [each for each in models if each.name in (name, str(path.absolute()))]:
         return exact[0]
     parsed = names.parse(name)
@@ -217,16 +218,18 @@ def _from(name: HubName, models: list[LocalModel]) -> list[LocalModel]:
     found = [
         each for each in models if each.repo and each.repo.repo_id.lower() == name.repo.lower()
     ]
+    if not (repo := found[0].repo if found else None):
+        return []
     if name.choice:
         # Among all that the hub has, or Q2_K would mean UD-Q2_K where only that is downloaded.
         files = {each.gguf for each in found if each.gguf}
-        for folder in hub.cached_snapshots(name.repo):
-            files.update(hub.cached_listing(name.repo, folder) or ())
+        for folder in hub.cached_snapshots(repo.repo_id):
+            files.update(hub.cached_listing(repo.repo_id, folder) or ())
         found = [each for each in found if each.gguf in gguf_names.matching(files, name.choice)]
     else:
         found = [each for each in found if not each.gguf] or found
     if name.revision:
-        commit = hub.cached_snapshot(name.repo, name.revision)
+        commit = hub.cached_snapshot(repo.repo_id, name.revision)
         found = [at for each in found if (at := _within(each, commit)).downloads]
     return found
 

@@ -12,6 +12,7 @@ from rorqual.models.loaders.safetensors import read_json
 
 V = TypeVar("V")
 Rank = Annotated[int, msgspec.Meta(gt=0)]
+Alpha = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]  # Which keeps NaN out.
 
 # With these, an adapter is not a sum that can be added to the base model's weights.
 _UNMERGEABLE = (
@@ -26,11 +27,11 @@ class LoraConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The settings that merging depends on. The tensors' names tell which modules are adapted."""
 
     r: Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: Alpha = 8
     use_rslora: bool = False
     use_dora: bool = False
     rank_pattern: dict[str, Rank] = {}
-    alpha_pattern: dict[str, float] = {}
+    alpha_pattern: dict[str, Alpha] = {}
     target_parameters: list[str] = []
     ensure_weight_tying: bool = False
 
