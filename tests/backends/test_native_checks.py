@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,19 +16,20 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 TABLES = {"avx2": "kAvx2", "avx512": "kAvx512", "avx512_vnni": "kAvx512Vnni"}
+# Joining the sources saves much of the time. Those with their own -m flags stay apart.
+UNITY = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
 
 
 def run(*command: str | Path) -> str:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
+    env = os.environ | {"PATH": path, "CCACHE_BASEDIR": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def build(folder: Path, *options: str) -> Path:
-    # Joining the sources saves much of the time. Those with their own -m flags stay apart.
-    unity = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
-    run("cmake", "-S", ROOT, "-B", folder, "-DRORQUAL_CHECK=ON", *unity, *options)
+    run("cmake", "-S", ROOT, "-B", folder, "-DRORQUAL_CHECK=ON", *options)
     run("cmake", "--build", folder, "--parallel", str(os.cpu_count() or 1))
     return folder / "check"
 
@@ -42,31 +44,44 @@ def build_sanitized(folder: Path, sanitizers: str) -> Path:
     except AssertionError as error:
         pytest.skip(f"-fsanitize={sanitizers} does not work here: {error}")
     wide = f"-DRORQUAL_AVX512={'avx512' in _native.available_isas()}"  # Only what can run.
-    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}", wide)
+    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}", wide, *UNITY)
+
+
+def beside_the_install():
+    """An empty folder from which ccache finds what the install, or an earlier run, compiled."""
+    (ROOT / "build").mkdir(exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="check-", dir=ROOT / "build")
+
+
+@pytest.fixture
+def folder():
+    with beside_the_install() as path:
+        yield Path(path)
 
 
 @pytest.fixture(scope="module")
-def optimised(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("optimised"))
+def optimised():
+    with beside_the_install() as path:
+        yield build(Path(path))
 
 
 def test_every_instruction_set_and_schedule_gives_the_same_bits(optimised):
     run(optimised)
 
 
-def test_no_memory_errors_or_undefined_behaviour(optimised, tmp_path):
-    check = build_sanitized(tmp_path, "address,undefined,float-cast-overflow")
+def test_no_memory_errors_or_undefined_behaviour(optimised, folder):
+    check = build_sanitized(folder, "address,undefined,float-cast-overflow")
     assert run(check) == run(optimised), "the digest depends on the optimiser"
 
 
-def test_arm_gives_the_same_bits(optimised, tmp_path):
+def test_arm_gives_the_same_bits(optimised, folder):
     compiler, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
     if not (compiler and emulator):
         assert not os.environ.get("CI") or platform.machine() != "x86_64", "CI must have these"
         pytest.skip("it needs Debian's g++-aarch64-linux-gnu and qemu-user")
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     linking = [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
-    check = build(tmp_path, *target, *linking)
+    check = build(folder, *target, *linking, *UNITY)
     sets, *results = run(emulator, "-cpu", "max", check).splitlines()
     assert sets == "instruction sets: neon portable"
     assert results == run(optimised).splitlines()[1:]
@@ -74,8 +89,8 @@ def test_arm_gives_the_same_bits(optimised, tmp_path):
     assert older.startswith("instruction sets: portable\n")
 
 
-def test_no_data_races(tmp_path):
-    run(build_sanitized(tmp_path, "thread"), "schedules")
+def test_no_data_races(folder):
+    run(build_sanitized(folder, "thread"), "schedules")
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 ELF")

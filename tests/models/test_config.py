@@ -196,7 +196,7 @@ def test_each_family_refuses_by_name_before_it_looks_at_weights(tiny_dense, fami
         ("fmt", "e5m2"),
         ("expert_dtype", "int4"),
         ("weight_block_size", [1, 128]),
-        ("kv_cache_scheme", {"num_bits": 8}),
+        ("weight_rotation", {"kind": "hadamard"}),
     ],
     ids=str,
 )

@@ -59,8 +59,10 @@ class StepLoop:
         self._backend, self._store, self._wake = backend, store, wake
         self._step_seconds, self._speculation = step_seconds, speculation
         # One step may be unlucky, and a slow guess would cut short turns into many steps.
-        quickest = min(self.probe() for _ in range(4))
-        self.cost = CostModel(max(quickest, 1e-6))
+        trials = [self.probe(), self.probe()]
+        if min(trials) < step_seconds:  # With a slower model, more would delay the start.
+            trials += [self.probe(), self.probe()]
+        self.cost = CostModel(max(min(trials), 1e-6))
         self._steps = self._computed_tokens = 0
         self._begin()
 
