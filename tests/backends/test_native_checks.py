@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,8 @@ UNITY = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
 
 def run(*command: str | Path) -> str:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = os.environ | {"PATH": path, "CCACHE_BASEDIR": str(ROOT)}
+    compiler = {"CXX": sysconfig.get_config_var("CXX")}  # By the name that the install calls it.
+    env = compiler | dict(os.environ) | {"PATH": path, "CCACHE_BASEDIR": str(ROOT)}
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

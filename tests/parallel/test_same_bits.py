@@ -1,5 +1,6 @@
 """However its experts are placed, a group gives the bits of one process."""
 
+import itertools
 import math
 import threading
 from dataclasses import replace
@@ -68,10 +69,16 @@ def test_before_during_and_after_a_rebalance(model, cold, width, link, monkeypat
             allowed = math.inf
         assert serve(engines, afresh(ASKED, "while the others move")) == cold
         eventually(lambda: engines[0].stats().experts.rebalances)
-        assert serve(engines, afresh(ASKED, "after")) == cold
+        salts = map("after {}".format, itertools.count())
+
+        def shows_imbalance():  # It covers only the last few steps, which may happen to be even.
+            assert serve(engines, afresh(ASKED, next(salts))) == cold
+            return all(engine.stats().experts.imbalance > 1 for engine in engines)
+
+        eventually(shows_imbalance)
         stats = [engine.stats().experts for engine in engines]
     assert sum(each.moved_experts for each in stats) > 0
-    assert all(each.held_bytes < each.total_bytes and each.imbalance > 1 for each in stats)
+    assert all(each.held_bytes < each.total_bytes for each in stats)
 
 
 @pytest.mark.parametrize("width", [2, 4])
