@@ -41,9 +41,10 @@ endef
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
 
-# The quick loop. Tests that are marked slow need a download, a service, a build or much time.
+# The quick loop. It sees no downloaded model, and ends by naming the tests that may need marking.
 check: lint
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(ARGS)
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=build/no-models \
+		$(PYTEST) -m "not slow" --durations=10 --durations-min=0.5 $(ARGS)
 
 test: install $(SERVICES:%=$(VENV)/%) $(VENV)/clients
 	$(PYTEST) $(ARGS)

@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 import uuid
 
 import hypothesis
@@ -11,6 +13,11 @@ from tests.seaweedfs import environment, running_seaweedfs
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, whoever imports it first.
+# Idle threads of torch and numpy would spin on the core that the other test process needs.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+# Many containers set this. Each of the hundreds of processes that tests start would compile anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -22,6 +29,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spare the garbage collector the millions of objects that imports leave for good."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

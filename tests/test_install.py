@@ -117,6 +117,7 @@ def serving(env, model):
             server.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
 def test_an_installed_copy_serves(source, request):
     with serving(request.getfixturevalue(source), SMOLLM2_135M) as chat:
@@ -133,6 +134,7 @@ def test_an_installed_copy_serves(source, request):
         assert json.loads(reply.tool_calls[0].function.arguments).keys() == {"city"}
 
 
+@pytest.mark.slow
 def test_an_installed_copy_serves_a_gguf_file(from_wheel, tiny_dense, tmp_path, monkeypatch):
     monkeypatch.setenv("RORQUAL_CACHE", str(tmp_path))
     with serving(from_wheel, ggufs.write(tmp_path / "m.gguf", *ggufs.describe(tiny_dense))) as chat:
@@ -141,6 +143,7 @@ def test_an_installed_copy_serves_a_gguf_file(from_wheel, tiny_dense, tmp_path, 
         assert json.loads(reply.content).keys() == {"city"}
 
 
+@pytest.mark.slow
 def test_the_newest_tokenizers_give_the_same_tokens(from_wheel, tmp_path):
     tools = ["gguf", "hypothesis", "pytest", "pytest-timeout", "sentencepiece"]
     pip(from_wheel, "install", "--no-compile", "--constraint", PINS, *tools)

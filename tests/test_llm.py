@@ -160,6 +160,7 @@ def test_close_ends_running_and_later_calls(llm, service):
             call()
 
 
+@pytest.mark.slow
 def test_a_forgotten_llm_leaves_no_thread(tiny_dense):
     before = set(threading.enumerate())
     forgotten = LLM(tiny_dense, memory="16M", threads=1)

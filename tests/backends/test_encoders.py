@@ -67,6 +67,7 @@ def test_an_encoder_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense
         assert whole.run(tokens)[0][-1].tobytes() == token.logits
 
 
+@pytest.mark.slow
 def test_steps_come_between_the_slices_of_one_long_operation(backend, monkeypatch):
     monkeypatch.setattr("rorqual.backends.cpu.encoder._SLICE_SECONDS", 0)
     attention = Attention(8, 8, DIM, scale=0.4, rope=None)

@@ -79,6 +79,7 @@ def test_a_fleet_takes_sampling_and_the_log_level_from_variables_and_the_file(mo
     assert given["server"].log_level == "error"
 
 
+@pytest.mark.slow
 def test_every_command_reads_variables_and_the_file(monkeypatch):
     Path("r.toml").write_text(
         'speed = 2\nworkload = ["decode"]\nepochs = 7\nout = "o"\njson = true'

@@ -35,6 +35,7 @@ async def test_many_choices_leave_room_for_the_next_call(scope):
         await served_before(fleet, request_for([3], 3, id="short", scope=scope), crowd)
 
 
+@pytest.mark.slow
 @OTHER_CALLER
 async def test_a_short_request_overtakes_one_that_does_not_fit(scope):
     with crawling(300):

@@ -213,6 +213,7 @@ async def test_a_request_that_kills_workers_fails_alone():
         await until(lambda: len(fleet.of("all")) == 2)
 
 
+@pytest.mark.slow
 async def test_a_stream_waits_for_a_worker_of_its_own_numerics():
     async with Fleet("all") as fleet:
         with crawling():

@@ -53,6 +53,7 @@ async def test_every_kind_of_state_moves(tmp_path, family):
     assert reply.tokens == (await served_alone(engine(), request)).tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [320, 333])
 async def test_recurrent_state_moves_to_the_decoder_and_back_for_the_next_turn(length):
     first = request_for(PROMPT[:length], 150)
@@ -101,6 +102,7 @@ async def test_pages_arrive_while_the_prompt_is_still_being_computed():
         assert (await reply).ids == expected_ids(request, CONTEXT)
 
 
+@pytest.mark.slow
 async def test_a_short_suffix_skips_the_prefill_pool_and_a_long_one_gets_the_reply_s_kv():
     async with Fleet("prefill", "decode") as fleet:
         prefill, decode = fleet.posts
@@ -165,6 +167,7 @@ def image_request(model, fleet, count):
     return replace(generation.replies[0].request, keep_logits=True)
 
 
+@pytest.mark.slow
 async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
     engine = opener(tiny_vlm)
     async with Fleet("encode", "encode", "prefill", "decode", engine=engine) as fleet:
@@ -175,6 +178,7 @@ async def test_an_image_is_encoded_once_by_the_encode_pool(tiny_vlm):
     assert first.tokens == again.tokens == (await served_alone(engine(), request)).tokens
 
 
+@pytest.mark.slow
 async def test_images_are_not_encoded_for_a_client_that_has_left(tiny_vlm, monkeypatch):
     async with Fleet("encode", "all", engine=opener(tiny_vlm)) as fleet:
         engine, gate = fleet.posts[0].engine, threading.Event()
@@ -189,6 +193,7 @@ async def test_images_are_not_encoded_for_a_client_that_has_left(tiny_vlm, monke
         assert engine.stats().encoded_images == 1
 
 
+@pytest.mark.slow
 async def test_a_purge_makes_the_gateway_forget_a_tenants_images(tiny_vlm):
     async with Fleet("encode", "all", engine=opener(tiny_vlm)) as fleet:
         await fleet.ask(request := image_request(tiny_vlm, fleet, 1))

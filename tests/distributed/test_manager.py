@@ -169,6 +169,7 @@ async def retiring(fleet, manager, statuses):
     return [post.worker._retiring is not None for post in fleet.posts]
 
 
+@pytest.mark.slow
 async def test_an_old_decoder_stays_for_the_streams_of_one_that_is_leaving():
     backend = Paced()
     async with Fleet() as fleet:
@@ -189,6 +190,7 @@ async def test_an_old_decoder_stays_for_the_streams_of_one_that_is_leaving():
         assert await retiring(fleet, manager, statuses) == [True, True, False, False]
 
 
+@pytest.mark.slow
 async def test_an_upgrade_that_cannot_load_costs_a_full_cluster_no_further_worker():
     async with Fleet("all", "all") as fleet:
         manager, statuses, (one, other) = await upgrading(

@@ -149,6 +149,7 @@ def seconds_with(lies, streams, drafter=True):
     return len(driver.steps) + 0.06 * driver.computed + 0.2 * backend.blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [1, 32])
 def test_a_useless_drafter_costs_almost_nothing_however_sure_it_is(streams):
     assert seconds_with(1.0, streams) < 1.02 * seconds_with(1.0, streams, drafter=False)

@@ -23,6 +23,8 @@ from tests.scripted import serving
 from tests.server.sdks import APIS, user
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow  # They need SmolVLM's tokenizer.
+
 ONE, OTHER, THIRD = (drawn(seed=seed) for seed in range(3))
 EXACT = {"max_tokens": 4, "seed": 1, "logprobs": 5, "ignore_eos": True}
 

@@ -172,6 +172,7 @@ def test_waiting_choices_do_not_copy_their_prompt():
     assert sum("tokens" in vars(each.sequence) for each in choices) <= 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [0, 3])
 def test_under_a_random_flood_every_reply_is_right_and_none_starves(window):
     preemptions = 0

@@ -122,6 +122,7 @@ def test_tokens_that_the_tokenizer_lacks_are_never_drawn(serve):
     assert max(reply.ids) < TOKENIZER_SIZE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_tokens", [(END,), ()])
 def test_it_carries_on_from_any_output(serve, stop_tokens):
     request = matching(WORDS, stop_tokens=stop_tokens)
@@ -234,6 +235,7 @@ SCHEMA = {
 }
 
 
+@pytest.mark.slow
 def test_200_samples_of_a_real_model_all_fit_their_schema():
     options, no_store = EngineOptions(memory=1 << 30), StoreOptions(locations=())
     grammar = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_pattern": " ?"})

@@ -71,6 +71,7 @@ def linked_definitions(count):
     return {"$defs": links | {f"d{count}": {}}, "$ref": "#/$defs/d0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grammar", "limit"),
     [
@@ -143,6 +144,7 @@ def test_grammars_work_again_after_the_fork_server_was_killed(grammars):
     check(grammars, matching("b"))
 
 
+@pytest.mark.slow
 def test_a_grammar_with_costly_masks_loses_its_priority_and_then_fails(backend, grammars):
     def priorities():
         return sorted(each.nice() for each in fork_server(grammars).children())
@@ -214,6 +216,7 @@ def test_late_masks_change_no_bit(tmp_path, grammars, monkeypatch, family, draft
     assert [(r.scores, r.tokens) for r in replies] == [(r.scores, r.tokens) for r in expected]
 
 
+@pytest.mark.slow
 def test_closing_does_not_wait_for_a_forked_child_and_a_default_timeout_does_no_harm(tiny_dense):
     script = """
 import multiprocessing, socket, sys, rorqual

@@ -106,6 +106,7 @@ def run_history(seed, replay, totals):
                 tier.delete(record.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replay", ["off", "decoder", "both"])
 def test_replies_are_right_and_nothing_leaks(replay):
     totals = Counter()

@@ -70,6 +70,7 @@ def add_call(rng, driver, name, opening):
         driver.replies[sequence] = Reply(sequence)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_replies_are_right_and_nothing_stalls_or_leaks(kind):
     late = preemptions = 0

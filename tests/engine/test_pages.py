@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ def hit(pool, tokens):
     return pool.match(Scope(), tokens, len(tokens)).length
 
 
+@pytest.mark.slow
 @given(st.lists(sequences, max_size=12), sequences)
 def test_a_match_is_the_longest_prefix_ever_cached(cached, wanted):
     pool = PrefixCache(100, SIZE)

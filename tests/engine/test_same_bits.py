@@ -34,8 +34,8 @@ class Case:
         ("tiny_moe", "q8", 763),
         ("tiny_moe", "stored", 763),
         ("tiny_moe", "q4+q8", 763),
-        (SMOLLM2_135M, "q8", 251),
-        (GRANITE_MOE, "q8", 59),
+        pytest.param((SMOLLM2_135M, "q8", 251), marks=pytest.mark.slow),
+        pytest.param((GRANITE_MOE, "q8", 59), marks=pytest.mark.slow),
     ],
     ids=lambda param: f"{param[0].split('/')[-1]}-{param[1]}",
 )
@@ -121,6 +121,7 @@ def test_prefill_against_decode(case):
     assert list(alone(case.backend, whole).scores[-12:]) == case.cold.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", available_isas()[1:])
 def test_every_instruction_set(case, isa):
     # The portable kernels need about a second for each token of a real model.

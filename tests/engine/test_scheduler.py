@@ -45,6 +45,7 @@ KINDS = ["plain", "drafts", "windows", "drafts and windows"]
 HYBRIDS = ["drafts and states", "drafts, windows and states"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "first_seed"), [*product(KINDS, [0, 100]), *product(HYBRIDS, [0])]
 )

@@ -143,6 +143,7 @@ def test_a_prompt_without_the_last_reasoning_repeats_little(server, offset):
         prompt += reply[100:] + random_tokens(90, turn + 1)
 
 
+@pytest.mark.slow
 @OFFSETS
 def test_reasoning_that_is_dropped_from_many_tool_calls_at_once_repeats_little(server, offset):
     history = random_tokens(608 + offset)
@@ -157,6 +158,7 @@ def test_reasoning_that_is_dropped_from_many_tool_calls_at_once_repeats_little(s
         history += kept + random_tokens(30, turn + 1)
 
 
+@pytest.mark.slow
 @OFFSETS
 @pytest.mark.parametrize("hinted", [False, True])
 def test_conversations_with_one_system_prompt_share_it(server, offset, hinted):

@@ -326,6 +326,7 @@ def test_a_misspelt_source_is_refused(tiny_dense):
         LLM(tiny_dense, draft="./lokup", store="none")
 
 
+@pytest.mark.slow
 def test_a_real_model_quotes_with_lookup_by_default_and_stops_where_it_would():
     text = "The rorquals are the largest group of baleen whales, and feed by lunging at krill. " * 2
     replies, accepted = [], []

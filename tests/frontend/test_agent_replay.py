@@ -121,6 +121,7 @@ def with_recurrent_state(conversations, processor):
     return [(shared(now.prompt, last.computed), now.cached) for last, now in pairs]
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_computes_little_of_a_turn_again():
     conversations = list(map(made_conversation, range(6)))
     counts = with_recurrent_state(conversations, bytewise_processor("qwen3.5"))

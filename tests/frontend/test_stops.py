@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ def by_definition(stops, text):
     return text, None
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),

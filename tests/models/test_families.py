@@ -670,6 +670,7 @@ def test_the_comparison_notices_a_state_that_lasts_only_a_hundred_tokens(case, w
     assert error(written(case), served=folder) > 15 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_a_table_of_ngrams_may_be_fp8_with_one_scale(backend, written, tmp_path):
     def changed(name, change, **more):

@@ -83,6 +83,7 @@ def error(model, reference, question=QUESTION):
     return (np.linalg.norm(answer.logits - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "question",
     [QUESTION, Question(saved(drawn(30, 200, 1).convert("L"))), replace(QUESTION, detail="low")],
@@ -106,6 +107,7 @@ def test_the_comparison_notices_a_wrong_tower(tiny_vlm, reference, mistake, tmp_
     assert error(edited(tiny_vlm, tmp_path, *mistake), reference) > 5 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "path", "value"),
     [
@@ -142,6 +144,7 @@ def test_the_real_tower_agrees_with_transformers_in_8_bits(monkeypatch):
     assert divergence(Transformers(SMOLVLM).logits(question, answer), answer.logits) < 0.001
 
 
+@pytest.mark.slow
 def test_a_whole_download_needs_no_network(tiny_vlm, monkeypatch):
     """`hf download` leaves no note of the files that a repository lacks."""
     monkeypatch.setattr(hub, "fetch_file", lambda *asked: pytest.fail(f"it asked for {asked}"))

@@ -124,6 +124,7 @@ def test_a_client_that_does_not_read_holds_up_nothing(server, service, http):
     assert max(len(chunk["choices"][0]["text"]) for chunk in chunks) > 20 * len(" word")
 
 
+@pytest.mark.slow
 def test_a_client_that_never_reads_is_dropped(server, service, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "rorqual")
     monkeypatch.setattr(protocol, "STALL_SECONDS", 0.05)
@@ -133,6 +134,7 @@ def test_a_client_that_never_reads_is_dropped(server, service, caplog, monkeypat
     assert (service.open, len(service.cancelled)) == (0, 12)
 
 
+@pytest.mark.slow
 def test_concurrent_streams_keep_their_own_text(client, service):
     service.script = lambda request: request.prompt
 

@@ -128,6 +128,7 @@ def test_other_requests_run_while_a_load_is_under_way(host, monkeypatch):
         assert loading.cached == STORED
 
 
+@pytest.mark.slow
 def test_a_tier_that_is_slower_than_computing_is_passed_over(host, monkeypatch):
     monkeypatch.setattr(loader, "LEAST_PATIENCE", 600)
     other = random_tokens(400, seed=1)

@@ -170,6 +170,7 @@ def test_a_write_that_was_under_way_does_not_outlast_the_purge(start, tmp_path):
     assert (result.confirmed, result.records, stored(tmp_path)) == (1, 0, [])
 
 
+@pytest.mark.slow
 def test_a_server_that_was_cut_off_is_named_and_serves_nothing_erased(start, impatient, tmp_path):
     outage = Outage()
     server = start(tmp_path, **outage.calls)

@@ -55,6 +55,7 @@ def test_a_lone_request_takes_what_its_steps_cost():
     assert served.done_at - served.first_at == approx(100 * 0.01)
 
 
+@pytest.mark.slow
 def test_the_built_in_profile_has_the_published_speeds():
     context, setup = list(range(77_000 // 64)), Setup(prefill=1, decode=1)
     turns = [(100, 92_000, 1, context[:-220]) for _ in range(40)]
@@ -88,6 +89,7 @@ def test_hits_fall_with_the_room_and_the_retention(report, write_trace):
     assert report(line, "--retention", "10s")["hit_rate"] == none
 
 
+@pytest.mark.slow
 def test_requests_that_come_together_compute_their_prefix_once():
     requests = [(0, 6400 + 500, 5, list(range(100)))] * 6
     outcome = simulate(timeline_of(requests), Setup(prefill=6, decode=1, store_bytes=0))
@@ -100,6 +102,7 @@ def test_a_conversation_awaits_each_reply():
     assert second.arrived_at == first.done_at > 1
 
 
+@pytest.mark.slow
 def test_scarce_memory_preempts_and_what_cannot_fit_is_refused(report, write_trace):
     requests = [(0, 500, 3000, [])] * 8 + [(1, 20_000, 1, [])]
     result = report(f"simulate {write_trace(requests)} --memory {890 * 10_000}")

@@ -43,6 +43,7 @@ def ours(backend):
     return np.array(logits)
 
 
+@pytest.mark.slow
 def test_logits_agree_across_the_edges_of_chunks_and_images(ours, plain):
     assert error(ours, plain.run(SHOWN, ROWS)[0][:, :-1]) < TOLERANCE
 

@@ -146,6 +146,7 @@ def test_its_own_drafter_changes_no_bit_and_drafts_alike_after_a_restart(
     assert drafts[0] == drafts[1]
 
 
+@pytest.mark.slow
 def test_replay_is_exact_for_a_short_prompt_and_off_for_one_that_is_scored(folder):
     off, decoder = (open_v41(folder, replay) for replay in ("off", "decoder"))
     for request, same in (

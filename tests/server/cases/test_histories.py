@@ -8,6 +8,8 @@ import pytest
 
 from tests.server.sdks import Chat, Messages, Responses, assistant, result, system, tool, user
 
+pytestmark = pytest.mark.slow  # They need SmolVLM's tokenizer.
+
 READ = tool("read", path={"type": "string"})
 CALLED = assistant("Let me see.", ("a", "read", '{"path": "x"}'))
 PDF = b"%PDF-1.7 \xe2\xe3"
