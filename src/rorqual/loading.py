@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -13,6 +13,7 @@ from typing import Self
 from blake3 import blake3
 
 from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.backends.opening import check_weights
 from rorqual.core.errors import StartupError
 from rorqual.core.options import (
     PREFIX_RULES,
@@ -88,7 +89,8 @@ class ModelFrontend:
         self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
     ) -> tuple[Engine, Store]:
         # The quick steps come first, so that their errors do not wait for the weights to be packed.
-        network = load_model(self.checkpoint, options.lora)
+        checkpoint = replace(self.checkpoint, check=partial(check_weights, options))
+        network = load_model(checkpoint, options.lora)
         drafter = load_drafter(options.draft)
         store = Store.open(storing)
         opener = partial(Engine.open_rank, rank) if rank else Engine.open

@@ -1,11 +1,14 @@
 """The packed-weight cache, and the numerics id."""
 
+import errno
+import functools
 import gc
 import json
 import os
 import re
 import resource
 import shutil
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -71,8 +74,24 @@ def test_a_second_start_does_not_read_the_checkpoint_through(tiny_moe, cache, mo
     assert behaviour(tiny_moe) == first
 
 
-def test_large_weights_are_timed_only_at_their_first_start(tiny_moe, cache, monkeypatch):
-    monkeypatch.setattr(startup, "SLOW_TRIAL_BYTES", 0)
+def test_a_new_checkpoint_is_read_through_once_and_beside_its_packing(tiny_moe, cache, monkeypatch):
+    packing, digested = threading.Event(), []
+    pack, digest = Packing.pack, integrity._digest_file.__wrapped__
+
+    @functools.cache
+    def digest_while_packing(path, version):
+        digested.append(
+            packing.wait(60) and threading.current_thread() is not threading.main_thread()
+        )
+        return digest(path, version)
+
+    monkeypatch.setattr(Packing, "pack", lambda *given: packing.set() or pack(*given))
+    monkeypatch.setattr(integrity, "_digest_file", digest_while_packing)
+    behaviour(tiny_moe)
+    assert digested == [True]
+
+
+def test_weights_are_timed_only_at_their_first_start(tiny_moe, cache, monkeypatch):
     first = behaviour(tiny_moe)
     monkeypatch.setattr(startup, "_time_readings", lambda *_: pytest.fail("it timed them again"))
     assert behaviour(tiny_moe) == first
@@ -133,6 +152,15 @@ def test_a_disk_that_fills_up_is_left_as_it_was(tiny_dense, cache, monkeypatch, 
     assert not list(cache.iterdir())
     assert behaviour(tiny_dense) == cramped
     assert f"need {format_size(next(cache.iterdir()).stat().st_size)} in {cache}" in caplog.text
+
+
+def test_a_file_system_that_cannot_reserve_room_still_caches(tiny_dense, cache, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "posix_fallocate", unsupported, raising=False)
+    behaviour(tiny_dense)
+    assert len(list(cache.iterdir())) == 1
 
 
 def test_a_checkpoint_that_changes_while_it_is_packed_is_not_cached(tmp_path, cache, monkeypatch):

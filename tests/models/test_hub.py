@@ -63,6 +63,14 @@ try:
 except StartupError as error:
     print(error)
 """
+AS_Q8 = """
+import sys
+from rorqual import LLM, StartupError
+try:
+    LLM(sys.argv[1], weights="q8", store="none")
+except StartupError as error:
+    print(error)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -373,6 +381,13 @@ def test_a_gguf_file_is_refused_by_its_header(hub, tiny_dense, tmp_path, tensors
     divisors = {"rope_freqs.weight": np.ones(16, "f4")}  # These are read, as settings.
     hub.files = {"m.gguf": gguf_bytes(tiny_dense, tmp_path, tensors=tensors | divisors)}
     assert message in hub.load()
+    assert not hub.fetched()
+
+
+def test_quantising_a_quantised_file_is_refused_before_it_is_fetched(hub, tiny_dense, tmp_path):
+    blocks = {"output.weight": ("Q8_0", np.zeros((320, 4 * 34), "u1"))}
+    hub.files = {"m.gguf": gguf_bytes(tiny_dense, tmp_path, tensors=blocks)}
+    assert "already quantised (Q8_0)" in hub.load(program=AS_Q8)
     assert not hub.fetched()
 
 

@@ -77,6 +77,22 @@ def fresh_digest(path: Path) -> bytes:
         return _digest_file(path.resolve(), FileVersion.of(path))
 
 
+@contextmanager
+def digesting(paths: Iterable[Path]) -> Iterator[None]:
+    """Read files through beside other work, so that both kinds of digest are at hand after it."""
+
+    def read() -> None:
+        with suppress(StartupError):  # Whoever asks for that digest will hear of it.
+            for path in paths:
+                fresh_digest(path)
+                content_digest(path)
+
+    reader = threading.Thread(target=read, name="rorqual-digest", daemon=True)
+    reader.start()
+    yield
+    reader.join()  # Neither an error nor Ctrl-C waits for it.
+
+
 def sha256_of(path: Path) -> str:
     """Give a file's SHA-256. That is several times slower to take, so it goes by the digest."""
 

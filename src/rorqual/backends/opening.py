@@ -3,9 +3,11 @@
 from importlib.util import find_spec
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.cpu.startup import choose_weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
+from rorqual.backends.tracer import trace
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 
@@ -16,6 +18,12 @@ def require_torch() -> None:
             "backend is torch, but PyTorch is missing: install Rorqual's extra `torch`, "
             "as with `make install` or `pip install '.[torch]'`"
         )
+
+
+def check_weights(options: EngineOptions, model: Model) -> None:
+    """Refuse a format that the model's weights cannot take. It reads none of them."""
+    if options.backend == "cpu" and options.weights:
+        choose_weights(trace(model.forward)[0], options.weights)
 
 
 def open_backend(

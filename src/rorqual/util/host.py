@@ -1,6 +1,7 @@
 """Finds what this process may use of the machine, inside a container too."""
 
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -66,6 +67,16 @@ def populate(memory: mmap.mmap) -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             memory.madvise(_MADV_POPULATE_READ)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Give a new file its room on disk. Writes then cost less, and a full disk shows at once."""
+    if sys.platform == "linux":
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
 
 
 def available_memory(root: Path = Path("/")) -> int:

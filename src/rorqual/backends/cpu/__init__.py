@@ -106,17 +106,15 @@ class CpuBackend:
             shard.start(runner)
         if fit:  # Otherwise it would time the disk.
             # Ranks step together, so none may wait for another's answer.
-            once = weight_bytes > startup.SLOW_TRIAL_BYTES and not member
-            setting = (exact, self._isa, threads) if once else None
+            setting = None if member else (exact, self._isa, threads)
             startup.choose_reading(machine, self.launch, setting)
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
         block = drafting.block if drafting else 0
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
-        _, weight_format = startup.choose_weights(graph, options.weights)
         self.summary = (
-            f"{weight_format} weights ({format_size(weight_bytes)}), "
+            f"{startup.name_weights(target)} weights ({format_size(weight_bytes)}), "
             f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}, "
             + layout.summary(kv_bytes, options.kv)
         )
@@ -150,7 +148,7 @@ class CpuBackend:
     ) -> CpuEncoderRunner:
         graph, outputs = trace(network.forward)
         graph = prune(graph, outputs)
-        weights, _ = startup.choose_weights(graph, weights or self._options.weights)
+        weights = startup.choose_weights(graph, weights or self._options.weights)
         byte_attention = weights == "q8" and not causal
         lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
         lowering.lower(graph)

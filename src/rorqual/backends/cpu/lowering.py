@@ -81,7 +81,7 @@ class Lowering:
         With `byte_attention`, plain attention is bidirectional and runs as 8-bit products.
         """
         self._targets, self.kv, self.vocab_size = _TARGETS[weights], kv, vocab_size
-        self._byte_attention = byte_attention
+        self.weights, self._byte_attention = weights, byte_attention
         self._angles: dict[tuple[Rope, int], Buffer] = {}
         self.buffers: dict[Value, Any] = dict(target.buffers) if target else {}
         self._shared = {each.matrix: each for each in target.packings} if target else {}

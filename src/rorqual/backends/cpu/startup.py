@@ -12,7 +12,7 @@ from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import remembered
-from rorqual.backends.ops import Experts, Matrix, Model
+from rorqual.backends.ops import Experts, Matrix, Model, Tensor
 from rorqual.backends.step import (
     Chunk,
     Launched,
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 256 << 20  # Python, activations and logits.
 _TRIAL_SECONDS = 0.2
-SLOW_TRIAL_BYTES = 2 << 30  # With more weights, the fewest trials take longer than that.
 
 
 @contextmanager
@@ -81,7 +80,7 @@ def _time_readings(machine: _native.Machine, launch: Callable[[Step], Launched])
 
 def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:
     """Lower a model's graph with the formats that the options name. It loads no weights."""
-    weights, _ = choose_weights(graph, options.weights)
+    weights = choose_weights(graph, options.weights)
     lowering = Lowering(weights, _native.KvFormat[options.kv.upper()], vocab_size)
     lowering.lower(graph)
     return lowering
@@ -93,19 +92,30 @@ def check_world_size(model: Model, ranks: int) -> None:
     shapes_of([(each.down.experts, each.routing.groups) for each in find(Experts, graph)], ranks)
 
 
-def choose_weights(graph: Graph, wanted: WeightFormat | None) -> tuple[WeightFormat, str]:
-    """Choose the weights' format, and give its name for the summary too."""
+def choose_weights(graph: Graph, wanted: WeightFormat | None) -> WeightFormat:
+    """Choose the weights' format. It needs only the tensors' types."""
     tensors = [part for matrix in find(Matrix, graph) for part in matrix.parts]
     wanted = wanted or ("stored" if any(each.final for each in tensors) else "q8")
-    types = [name for name, _ in Counter(each.dtype for each in tensors).most_common()]
-    if wanted == "stored":
-        return wanted, f"stored {'/'.join(types)}"
-    if quantised := [name for name in types if name in BLOCK_TYPES]:
+    quantised = [name for name in _types_of(tensors) if name in BLOCK_TYPES]
+    if quantised and wanted != "stored":
         raise StartupError(
             f"weights is {wanted}, but this checkpoint is already quantised ({quantised[0]}); "
             "leave the option out, or use an unquantised checkpoint"
         )
-    return wanted, wanted
+    return wanted
+
+
+def name_weights(lowering: Lowering) -> str:
+    """Name the weights' format for the summary."""
+    if lowering.weights != "stored":
+        return lowering.weights
+    tensors = [part for each in lowering.packings for part in each.matrix.parts]
+    return f"stored {'/'.join(_types_of(tensors))}"
+
+
+def _types_of(tensors: list[Tensor]) -> list[str]:
+    """List the types, from the most common."""
+    return [name for name, _ in Counter(each.dtype for each in tensors).most_common()]
 
 
 def share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:

@@ -25,10 +25,16 @@ from blake3 import blake3
 
 from rorqual.backends import weight_cache
 from rorqual.backends.cpu.packing import Bytes, Packing
-from rorqual.backends.integrity import FileVersion, MappedFile, content_digest, fresh_digest
+from rorqual.backends.integrity import (
+    FileVersion,
+    MappedFile,
+    content_digest,
+    digesting,
+    fresh_digest,
+)
 from rorqual.backends.weights import InPlace
 from rorqual.core.errors import StartupError
-from rorqual.util.host import available_memory, prefer_huge_pages
+from rorqual.util.host import available_memory, prefer_huge_pages, reserve
 from rorqual.util.progress import progress
 from rorqual.util.units import format_size
 
@@ -80,7 +86,7 @@ def load_weights(
         log.warning("cannot cache the packed weights, so every start packs them: %s", fault)
         memory = mmap.mmap(-1, job.size, mmap.MAP_PRIVATE)
         prefer_huge_pages(memory)
-        job.pack(memory.write, bytes(_DIGEST))
+        memory[-_DIGEST:] = job.pack(memory.write)
     offsets = [*accumulate(packing.size for packing in packings)]
     arrays = np.split(np.frombuffer(memory, np.uint8, offsets[-1]), offsets[:-1])
     return Weights(dict(zip(packings, arrays, strict=True)), memory[-_DIGEST:], file)
@@ -100,6 +106,8 @@ class _Job:
         self.size = sum(packing.size for packing in packings) + 2 * _DIGEST
 
     def map_cached(self, digest: Callable[[Path], bytes] = content_digest) -> MappedFile | None:
+        if self._is_new():
+            return None
         stamp, sources = self._stamp(digest)
         if file := self._map_if_sound(stamp):
             weight_cache.note_use(file.path, sources)
@@ -107,22 +115,23 @@ class _Job:
 
     def write_cached(self) -> MappedFile:
         with weight_cache.locked():
-            if file := self.map_cached():
-                return file
-            # It is named by what is read now, since a failing disk leaves no trace in a status.
             versions = [FileVersion.of(each) for each in self._files]
-            stamp, sources = self._stamp(fresh_digest)
-            if stamp != self._stamp(content_digest)[0] and (file := self.map_cached(fresh_digest)):
+            # It is named by what is read now, since a failing disk leaves no trace in a status.
+            if file := self.map_cached() or self.map_cached(fresh_digest):
                 return file
-            path, partial = _path_of(stamp), weight_cache.folder() / weight_cache.PARTIAL
-            path.unlink(missing_ok=True)
-            weight_cache.make_room(self.size, sources)
+            replaced: weight_cache.Sources = {}
+            if not self._is_new():
+                stamp, replaced = self._stamp(fresh_digest)
+                _path_of(stamp).unlink(missing_ok=True)
+            weight_cache.make_room(self.size, replaced)
+            partial = weight_cache.folder() / weight_cache.PARTIAL
             try:
-                digest = self._write(partial, stamp)
+                digest = self._write(partial)
+                stamp, sources = self._stamp(fresh_digest)
                 for each, before in zip(self._files, versions, strict=True):
                     if FileVersion.of(each) != before:
                         raise StartupError(f"{each} changed while it was being read; start again")
-                partial.replace(path)
+                partial.replace(path := _path_of(stamp))
             finally:
                 partial.unlink(missing_ok=True)
             weight_cache.note_use(path, sources)
@@ -131,8 +140,8 @@ class _Job:
             weight_cache.PackedFile.read(path).delete()
             raise OSError(errno.EIO, "the disk does not give back what was written")
 
-    def pack(self, write: Callable[[memoryview], object], stamp: bytes) -> bytes:
-        """Write all the bytes of the file, and give the weights' digest."""
+    def pack(self, write: Callable[[memoryview], object]) -> bytes:
+        """Write the matrices, and give their digest."""
         content, count = blake3(), min(self._threads, _PACKERS)
         if self._threads > _PACKERS:  # Otherwise the packers keep every core busy.
             content = blake3(max_threads=self._threads - _PACKERS + 1)
@@ -141,8 +150,13 @@ class _Job:
                 content.update(packed.data)
                 write(packed.data)
                 advance(packed.size)
-        write(memoryview(stamp + content.digest()))
         return content.digest()
+
+    def _is_new(self) -> bool:
+        """Say whether it is plain, without a digest, that no cached file is this or its elder."""
+        paths = {str(file.absolute()) for file in self._files}
+        cached = weight_cache.packed_files()
+        return not any(each.size == self.size or paths & each.sources.keys() for each in cached)
 
     def _stamp(self, digest: Callable[[Path], bytes]) -> tuple[bytes, weight_cache.Sources]:
         """Digest all that the packed bytes depend on. Give the name of each file's content too."""
@@ -172,11 +186,14 @@ class _Job:
             digest = file.digest_in_memory(self._threads)
         return file if digest == memory[-_DIGEST:] else None
 
-    def _write(self, path: Path, stamp: bytes) -> bytes:
+    def _write(self, path: Path) -> bytes:
         with path.open("wb") as file:
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_SH)  # It is in use, unlike one that a crash left.
-            digest = self.pack(file.write, stamp)
+            reserve(file.fileno(), self.size)
+            with digesting(self._files):  # Beside the packers, so that the disk is read once.
+                digest = self.pack(file.write)
+            file.write(self._stamp(fresh_digest)[0] + digest)
             if not self._fits:  # No later start would notice what a power cut had lost.
                 file.flush()
                 os.fsync(file.fileno())

@@ -43,6 +43,7 @@ class Checkpoint:
     stored_name: Callable[[str], str] = str  # Of a tensor that `find` lacks, for errors.
     shards: Shards | None = None
     source: Source | None = None
+    check: Callable[[Any], None] = lambda model: None  # It may refuse one before the download.
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -79,6 +80,7 @@ class Checkpoint:
         """Have a model look its weights up, refuse any that it overlooks, and fetch them."""
         with self.shards.refusing_unused() if self.shards else nullcontext():
             model = describe(self)
+        self.check(model)
         self.fetch()
         return model
 
