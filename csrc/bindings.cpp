@@ -336,6 +336,7 @@ NB_MODULE(_native, m) {
       .def("gather", ops::gather)
       .def("position_scales", ops::position_scales)
       .def("planar_rotary", ops::planar_rotary)
+      .def("hand_out", ops::hand_out)
       .def("exact_gelu", ops::exact_gelu)
       .def("attend", ops::attend, "out"_a.none(), "qkv"_a, "angles"_a.none(), "heads"_a,
            "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,

@@ -101,7 +101,7 @@ void attend_selected(Program& program, RowsRef out, RowsRef queries, RowsRef ang
                      int kv_heads, int head_dim, float scale, KvFormat format, Slice slice,
                      std::optional<RmsNorm> query_norm, RowsRef selection, int block_size);
 
-// Every row of the step sees every other, and all is rounded to 8 bits. It uses no pages.
+// Every row of a chunk sees every other, and all is rounded to 8 bits. It uses no pages.
 void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, float scale);
 
 // All heads read one cached row a token: that of `kv`, whose first channels are normalised and
@@ -126,6 +126,8 @@ void emit(Program& program, RowsRef x);
 
 // Turns logits into the step's results.
 void sample(Program& program, RowsRef logits);
+// Gives each read its row of x in place of logits, and chooses no token.
+void hand_out(Program& program, RowsRef x);
 
 // The same for chunks of `block` rows, all read. Each chunk's rows are sampled in order, from
 // their logits plus head(e), where e is the table's row for the token before. It emits the product

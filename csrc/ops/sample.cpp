@@ -150,7 +150,27 @@ class Sample : public Op {
   const RowsRef logits_;
 };
 
+class HandOut : public Op {
+ public:
+  explicit HandOut(RowsRef x) : x_(x) {}
+
+  void schedule(const Pass& pass) override {
+    pass.for_rows([this, &pass](int row) {
+      (*pass.step.results)[row].logits.assign(x_->floats(row), x_->floats(row) + x_->width);
+    });
+  }
+
+ private:
+  const RowsRef x_;
+};
+
 }  // namespace
+
+void hand_out(Program& program, RowsRef x) {
+  require(program.reads_only && x->has_floats, "hand_out: the rows do not fit");
+  program.check_capacity(*x);
+  program.append(std::make_shared<HandOut>(x));
+}
 
 void sample(Program& program, RowsRef logits) {
   require(program.reads_only && logits->has_floats && logits->width == program.limits.vocab_size,

@@ -15,13 +15,14 @@ __all__ = [
     "Completion",
     "ContextOverflowError",
     "EngineError",
+    "Ranked",
     "RequestError",
     "RorqualError",
     "StartupError",
 ]
 
 if TYPE_CHECKING:
-    from rorqual.llm import LLM, Completion
+    from rorqual.llm import LLM, Completion, Ranked
 else:
 
     def __getattr__(name: str) -> object:

@@ -5,13 +5,15 @@ import os
 import secrets
 import sys
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence, Set
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, cast, overload
+
+import numpy as np
 
 from rorqual.core.errors import EngineError, RequestError
 from rorqual.core.options import (
@@ -28,6 +30,7 @@ from rorqual.frontend.conversation import Conversation, Format
 from rorqual.frontend.generation import Generation
 from rorqual.frontend.miss_analysis.miss import Miss
 from rorqual.frontend.pipeline import Prompt
+from rorqual.frontend.pooling import Vector
 from rorqual.frontend.reply import Delta, Finish, Reply
 from rorqual.frontend.settings import Settings
 from rorqual.images.local import with_image_urls
@@ -36,10 +39,12 @@ from rorqual.prompt.parts import Part, Text, ToolCall
 from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.common.reasoning import REASONING_FIELDS
 from rorqual.server.parsing import convert
+from rorqual.server.pooling import EmbeddingsBody, PoolingBody, RerankBody
 from rorqual.util.loop_thread import LoopThread
 from rorqual.util.units import parse_size
 
 T = TypeVar("T")
+B = TypeVar("B", bound=PoolingBody)
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -51,6 +56,7 @@ _OF_CHAT = {
 }
 _OF_REPLY = {*SAMPLING_FIELDS, "max_tokens", "stop", "ignore_eos", "logprobs", "cache_salt"}
 _OF_ANY_PROMPT = {"response_format", "structured_outputs", "chat_template_kwargs"}
+_OF_ANSWERS = {"encoding_format", "return_documents"}  # They only shape an HTTP answer.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,6 +86,14 @@ class Completion:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    """A document, by its index among those that were given, and its score."""
+
+    index: int
+    relevance_score: float
 
 
 class LLM:
@@ -195,6 +209,22 @@ class LLM:
         only = _conversation(prompt, settings) if is_chat else _raw(prompt)
         return self._stream(self._prepare([only], settings))
 
+    def embed(self, texts: str | Sequence[str | Sequence[int]], **settings: Any) -> Vector:
+        """Give a text's vector, or a row for each of a list. Settings are as in /v1/embeddings."""
+        single = not isinstance(texts, list | tuple) or _starts_with(texts, int)
+        inputs = [_raw(each) for each in ([texts] if single else texts)]
+        body = self._pooling_body(EmbeddingsBody, settings, input=inputs)
+        call = body.prepare(self._pipeline, secrets.token_hex(12))
+        vectors = np.array([*map(call.finish, _wait(self._loop.submit(call.pooling.results())))])
+        return vectors[0] if single else vectors
+
+    def rerank(self, query: str, documents: Sequence[str], **settings: Any) -> list[Ranked]:
+        """Score documents for a query, and give the best first. Settings are as in /v1/rerank."""
+        body = self._pooling_body(RerankBody, settings, query=query, documents=documents)
+        call = body.prepare(self._pipeline, secrets.token_hex(12))
+        results = _wait(self._loop.submit(call.pooling.results()))
+        return [Ranked(*each) for each in call.ranking(results, body.top_n)]
+
     def close(self) -> None:
         """Cancel what is running and free the model."""
         self._close()
@@ -213,12 +243,19 @@ class LLM:
                 "call it from threads, or make an LLM in each process"
             )
 
-    def _prepare(self, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> Generation:
-        if unknown := settings.keys() - _OF_CHAT - _OF_REPLY:
+    def _check_open(self, settings: Mapping[str, Any], known: Set[str]) -> None:
+        if unknown := settings.keys() - known:
             raise TypeError(f"unknown setting {min(unknown)!r}")
         self._check_process()
         if not self._close.alive:
             raise EngineError("this LLM is closed")
+
+    def _pooling_body(self, shape: type[B], settings: Mapping[str, Any], **inputs: object) -> B:
+        self._check_open(settings, {*shape.__struct_fields__} - {*inputs, *_OF_ANSWERS})
+        return convert({**settings, **inputs}, shape)
+
+    def _prepare(self, prompts: Sequence[Prompt], settings: Mapping[str, Any]) -> Generation:
+        self._check_open(settings, _OF_CHAT | _OF_REPLY)
         given = {name: _plain(value) for name, value in settings.items() if name in _OF_REPLY}
         if not isinstance(given.get("cache_salt") or "", str):
             raise RequestError("cache_salt must be a string", "cache_salt")

@@ -20,6 +20,7 @@ from rorqual.core.options import (
     EngineOptions,
     FleetLayout,
     LogLevel,
+    ModelKind,
     PrefixRule,
     StoreOptions,
 )
@@ -33,9 +34,10 @@ from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.text_processor import TextProcessor
 from rorqual.images.fetching import Hosts
-from rorqual.models import FAMILIES, family_of, load_model
+from rorqual.models import FAMILIES, bert, family_of, load_model
 from rorqual.models.dspark import load_drafter
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.pooling_config import ENCODER_TYPES, read_pooling
 from rorqual.store.store import Store
 from rorqual.util.units import parse_duration, parse_size
 
@@ -75,6 +77,10 @@ class ModelFrontend:
         return self.checkpoint.name
 
     @property
+    def kind(self) -> ModelKind:
+        return self.processor.kind
+
+    @property
     def vocabulary(self) -> GrammarVocabulary:
         end_token = min(self.processor.defaults.stop_tokens, default=None)
         tokenizer = self.processor.tokenizer
@@ -88,6 +94,8 @@ class ModelFrontend:
     def open_engine(
         self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
     ) -> tuple[Engine, Store]:
+        if self.kind != "generate":
+            options = replace(options, draft="off")
         # The quick steps come first, so that their errors do not wait for the weights to be packed.
         checkpoint = replace(self.checkpoint, check=partial(check_weights, options))
         network = load_model(checkpoint, options.lora)
@@ -187,6 +195,10 @@ def open_processor(model: str, chat_template: Path | None = None) -> TextProcess
 
 
 def _load_processor(checkpoint: Checkpoint, chat_template: Path | None) -> TextProcessor:
+    if pooling := read_pooling(checkpoint):
+        is_encoder = pooling.model_type in ENCODER_TYPES
+        second_segment = bert.Config.read(checkpoint).second_segment if is_encoder else 0
+        return TextProcessor.load_pooling(checkpoint.folder, pooling, second_segment, chat_template)
     family = FAMILIES.get(str(checkpoint.config.get("model_type")))
     images = family.image_layout(checkpoint) if family and hasattr(family, "image_layout") else None
     return TextProcessor.load(

@@ -153,9 +153,9 @@ def test_bad_tokenizer_files_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(whole | {"normalizer": {"type": "Odd"}}))
     with pytest.raises(StartupError, match=r"tokenizer\.json is damaged"):
         Tokenizer.load(tmp_path)
-    decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    decoder = {"type": "BPEDecoder", "suffix": "</w>"}
     (tmp_path / "tokenizer.json").write_text(json.dumps(whole | {"decoder": decoder}))
-    with pytest.raises(StartupError, match="WordPiece decoder is not supported"):
+    with pytest.raises(StartupError, match="BPEDecoder decoder is not supported"):
         Tokenizer.load(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text("[]")
     with pytest.raises(StartupError, match=r"tokenizer_config\.json is damaged"):

@@ -8,7 +8,7 @@ from blake3 import blake3
 from rorqual.backends.ops import Attention, LastRows
 from rorqual.backends.recurrent import Recurrent
 from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
-from rorqual.backends.step import Limits, Part, PartInfo
+from rorqual.backends.step import Chunk, Floats, Limits, Part, PartInfo
 from rorqual.core.errors import StartupError
 from rorqual.core.options import KvFormat, Replay
 from rorqual.util.units import format_size
@@ -141,6 +141,19 @@ class Layout:
             "recurrent": f"{numerics_id} recurrent",
         }
         return {part: PartInfo(ids[part], size) for part, size in self.part_bytes.items()}
+
+
+def encoder_chunks(
+    tokens: Sequence[int], embeddings: Floats | None, lengths: Sequence[int], causal: bool
+) -> list[Chunk]:
+    """Cut an encoder's tokens into whole sequences, each with pages of its own."""
+    chunks, first, page = [], 0, 0
+    for length in lengths or [len(tokens)]:
+        own, pages = slice(first, first + length), range(page, page - (-length // PAGE_TOKENS))
+        rows = {} if embeddings is None else dict(enumerate(embeddings[own]))
+        chunks.append(Chunk([*tokens[own]], 0, [*pages], [*pages], rows, bidirectional=not causal))
+        first, page = own.stop, pages.stop
+    return chunks
 
 
 def pool_of(state: State) -> Part:

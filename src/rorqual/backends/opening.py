@@ -2,8 +2,9 @@
 
 from importlib.util import find_spec
 
-from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.cpu import CpuBackend, CpuDevice
 from rorqual.backends.cpu.startup import choose_weights
+from rorqual.backends.encoder_backend import EncoderBackend, EncoderDevice, TextEncoder
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
@@ -32,9 +33,20 @@ def open_backend(
     drafter: Drafter | None = None,
     member: Member | None = None,
 ) -> Backend:
+    if isinstance(model, TextEncoder):
+        return EncoderBackend(model, _open_encoder_device(options), options.weights)
     if options.backend == "cpu":
         return CpuBackend(model, options, drafter, member)
     require_torch()
     from rorqual.backends.torch.backend import TorchBackend
 
     return TorchBackend(model, options, drafter, member)
+
+
+def _open_encoder_device(options: EngineOptions) -> EncoderDevice:
+    if options.backend == "cpu":
+        return CpuDevice(options)
+    require_torch()
+    from rorqual.backends.torch.encoder_device import TorchEncoderDevice
+
+    return TorchEncoderDevice(options)

@@ -44,6 +44,7 @@ class Limits:
     replayed: int = 0  # If not 0, only so many of a prompt's last tokens run the decoder's layers.
     approximate: bool = False  # After a hit, windows are made from that many tokens alone.
     draft_block: int = 0  # The tokens that the drafter proposes at once.
+    bidirectional: bool = False  # A prompt's tokens all see each other, so a chunk must hold all.
 
     @property
     def context(self) -> int:
@@ -151,14 +152,29 @@ class Launched(Protocol):
 class EncoderRunner(Protocol):
     numerics_id: str
 
-    def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
+    def run(
+        self, tokens: Sequence[int], embeddings: Floats | None = None, lengths: Sequence[int] = ()
+    ) -> list[Floats]:
         """The network's values, each [tokens, width]. `embeddings` has a row for every token.
 
-        Any thread may call. The work takes turns with the steps, in short slices.
+        With `lengths`, the tokens are several sequences, each of which takes whole pages of the
+        runner's rows. Any thread may call. The work takes turns with the steps, in short slices.
         """
 
 
-class Backend(Protocol):
+class EncoderLoader(Protocol):
+    def load_encoder(
+        self,
+        network: Network,
+        rows: int,
+        *,
+        causal: bool = False,
+        weights: WeightFormat | None = None,
+    ) -> EncoderRunner:
+        """Load a network for up to `rows` tokens. By default, its weights follow the options."""
+
+
+class Backend(EncoderLoader, Protocol):
     limits: Limits
     parts: Mapping[Part, PartInfo]
     block_bytes: Mapping[Part, int]  # The memory of one block, for each part that has a pool.
@@ -170,16 +186,6 @@ class Backend(Protocol):
 
     def draft(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         """Run the drafter behind the launched steps, and wait for it."""
-
-    def load_encoder(
-        self,
-        network: Network,
-        rows: int,
-        *,
-        causal: bool = False,
-        weights: WeightFormat | None = None,
-    ) -> EncoderRunner:
-        """Load a network for up to `rows` tokens. By default, its weights follow the options."""
 
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         """Copy full pages out, as one section for each layer with every page's bytes in turn.

@@ -1,5 +1,13 @@
 """Errors whose messages are written for users. Any other exception is a bug."""
 
+from collections.abc import Sequence
+
+_KINDS = {
+    "generate": "a model that generates text",
+    "embed": "an embedding model",
+    "rerank": "a reranker",
+}
+
 
 class RorqualError(Exception):
     """The message is one line that names the cause."""
@@ -20,8 +28,9 @@ class RequestError(RorqualError):
 class ContextOverflowError(RequestError):
     """The prompt leaves no room in the context."""
 
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
+    def __init__(self, tokens: int, limit: int, field: str | None = None, advice: str = "") -> None:
+        what = field or "prompt"
+        super().__init__(f"{what} is too long: {tokens} tokens > {limit} maximum{advice}", field)
         self.tokens = tokens
         self.limit = limit
 
@@ -31,6 +40,16 @@ class UnsupportedError(RequestError):
 
     def __init__(self, field: str, feature: str) -> None:
         super().__init__(f"{field}: this server does not support {feature}", field)
+
+
+class WrongKindError(RequestError):
+    """The model cannot do what was asked of it, as when an embedding model is to chat."""
+
+    def __init__(self, name: str, kind: str, wanted: str, suitable: Sequence[str] = ()) -> None:
+        """The kinds are `ModelKind`s. `suitable` names the models that would do."""
+        others = f"use {', '.join(suitable)}" if suitable else "none is being served"
+        message = f"{name} is {_KINDS[kind]}, but this needs {_KINDS[wanted]}: {others}"
+        super().__init__(message, "model")
 
 
 class ErasedError(RequestError):

@@ -39,6 +39,8 @@ class Prefilled:
 
     cached_tokens: int  # Prompt tokens that were not computed for this request.
     scores: tuple[Token, ...] = ()  # For `score_prompt`: every prompt token but the first.
+    # For `keep_logits` with no token to generate: the last token's, or a pooling model's result.
+    logits: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,8 @@ from cachetools import LRUCache
 
 from rorqual.core.request import Scope
 
+RESULT = b"result:"  # How the name of a text's embedding or score begins.
+
 _ENTRY_BYTES = 400  # What Python spends on an entry beside its value.
 _UNSTORED_SECONDS = 3600  # A retention of 0 keeps an entry off the tiers, but not out of use.
 

@@ -13,6 +13,7 @@ Isa = Literal["avx512-vnni", "avx512", "avx2", "neon", "portable"]
 WeightFormat = Literal["q8", "q4", "stored"]
 KvFormat = Literal["f16", "q8"]
 Replay = Literal["off", "decoder", "both"]
+ModelKind = Literal["generate", "embed", "rerank"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 PrefixRule = Literal["billing", "tool-order", "schema-order", "system-in-place", "replay", "date"]
 

@@ -147,7 +147,8 @@ class Engine:
             if has_grammar:
                 constraint = await running.enter_async_context(self._grammars.constrain(request))
                 constraint.wake = self._wake
-            sequence = Sequence(request, self.info.max_context, constraint, embeddings, reasoning)
+            context, whole = self.info.max_context, self.limits.bidirectional
+            sequence = Sequence(request, context, constraint, embeddings, reasoning, whole)
             messages = self._submit(sequence, look_up=first)
             running.callback(self._inbox.put, partial(self._cancel, sequence))
             if not waits:

@@ -47,7 +47,9 @@ class Sequence:
         constraint: Constraint | None = None,
         images: abc.Sequence[ImageEmbedding] = (),
         reasoning: ReasoningTracker | None = None,
+        bidirectional: bool = False,
     ) -> None:
+        """A `bidirectional` prompt is computed in one chunk, and none of it is ever a hit."""
         self.request = request
         self.tenant: str = request.tenant
         self.call: abc.Hashable = request.call
@@ -66,7 +68,9 @@ class Sequence:
         self._images = images
         self._embeddings: dict[int, tuple[Floats, int | None]] = {}  # Rows, each with its id.
         self.rope_positions = RopePositions((e.positions, e.columns) for e in images if e.columns)
-        self._spans = Spans(each.positions for each in images if each.bidirectional)
+        self._bidirectional = bidirectional
+        spans = (each.positions for each in images if each.bidirectional)
+        self._spans = Spans([range(self.known)] if bidirectional else spans)
 
         allowance = max_context if request.max_tokens is None else request.max_tokens
         self._end = self.known if self._stopped() else min(self._prompt + allowance, max_context)
@@ -103,7 +107,8 @@ class Sequence:
 
     @property
     def least(self) -> int:
-        return self.chunk_end(self.computed) - self.computed if self._images else 1
+        has_spans = self._images or self._bidirectional
+        return self.chunk_end(self.computed) - self.computed if has_spans else 1
 
     @property
     def awaits_token(self) -> bool:
@@ -124,6 +129,8 @@ class Sequence:
 
     @property
     def hit_limit(self) -> int:
+        if self._bidirectional:
+            return 0
         return self._next_score if self._next_score < self._prompt - 1 else len(self.tokens) - 1
 
     def ids(self, start: int, end: int) -> list[int]:
@@ -220,7 +227,9 @@ class Sequence:
             if logits.token is not None:
                 self._scores.append(token)
                 return events
-            events.append(Prefilled(min(self.cached or 0, self._prompt), tuple(self._scores)))
+            cached = min(self.cached or 0, self._prompt)
+            last = token.logits if self.request.max_tokens == 0 else None
+            events.append(Prefilled(cached, tuple(self._scores), last))
             self._scores = None
         if self.known in self._grammar_ends:
             self.finished = True

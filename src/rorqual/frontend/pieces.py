@@ -31,6 +31,7 @@ class Pieces(dict[int, bytes]):
         self._byte_level = self._byte_tokens = False
         self._replacements: list[tuple[str, str]] = []
         self._separator = "" if decoder else " "
+        self._joiner = ""  # A token that begins with this has no separator.
         # Whether the encoder puts a space before a text, for the decoder to take off again.
         self.leading_space = bool(self._separator)
         if decoder:
@@ -52,6 +53,8 @@ class Pieces(dict[int, bytes]):
             return bytes.fromhex(match[1])
         for old, new in self._replacements:
             token = token.replace(old, new)
+        if self._joiner and token.startswith(self._joiner):
+            return token.removeprefix(self._joiner).encode()
         return (self._separator + token).encode()
 
     def _adopt(self, decoder: dict[str, Any]) -> None:
@@ -70,6 +73,8 @@ class Pieces(dict[int, bytes]):
                 self.leading_space = scheme != "never"
             case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0}:
                 self.leading_space = bool(start)
+            case {"type": "WordPiece", "prefix": prefix}:
+                self._separator, self._joiner, self.leading_space = " ", prefix, True
             case {"type": "Fuse"}:
                 pass
             case _:

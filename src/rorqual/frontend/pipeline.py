@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple, Self
 
-from rorqual.core.errors import ContextOverflowError, ErasedError
+from rorqual.core.errors import ContextOverflowError, ErasedError, WrongKindError
 from rorqual.core.metadata import MemoryMetadata, MetadataStore
-from rorqual.core.options import PREFIX_RULES, PrefixRule, StoreOptions
+from rorqual.core.options import PREFIX_RULES, ModelKind, PrefixRule, StoreOptions
 from rorqual.core.request import DEFAULT_TENANT, Image, ReasoningBudget, Scope
 from rorqual.core.service import Service
 from rorqual.frontend.chat_prompt import ChatPrompt, render_chat, reply_spec
@@ -22,6 +22,7 @@ from rorqual.frontend.infill import Infill
 from rorqual.frontend.markup import NO_MARKUP
 from rorqual.frontend.miss_analysis.detector import MissDetector
 from rorqual.frontend.miss_analysis.miss import ExpectedHit
+from rorqual.frontend.pooling_format import PoolingFormat
 from rorqual.frontend.prefix_hints import HintCache, PrefixHints
 from rorqual.frontend.prefix_rules import replay
 from rorqual.frontend.prefix_rules.digests import digest
@@ -92,8 +93,23 @@ class Pipeline:
         processor = replace(self.processor, defaults=defaults)
         return replace(self, model_name=name or self.model_name, processor=processor)
 
+    @property
+    def kind(self) -> ModelKind:
+        return self.processor.kind
+
+    def require(self, kind: ModelKind) -> None:
+        """Refuse work that takes another kind of model."""
+        if kind != self.kind:
+            raise WrongKindError(self.model_name, self.kind, kind)
+
+    def pooling_format(self, kind: ModelKind) -> PoolingFormat:
+        self.require(kind)
+        assert self.processor.pooling
+        return self.processor.pooling
+
     def prepare(self, request_id: str, prompts: Sequence[Prompt], settings: Settings) -> Generation:
         """Render and check the prompts, but submit nothing. It may be slow, on any thread."""
+        self.require("generate")
         stops, tokenizer = settings.stop_strings(), self.processor.tokenizer
         scope, retention, permit = access = self._prompt_access(settings)
         with permit.hold():

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rorqual.core.errors import RequestError, UnsupportedError
+from rorqual.core.options import ModelKind
 from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.infill import InfillFormat
+from rorqual.frontend.pooling_format import PoolingFormat
 from rorqual.frontend.settings import Defaults
 from rorqual.frontend.templates.chat_format import ChatFormat
 from rorqual.frontend.templates.deepseek import DeepSeekTemplate, is_deepseek_v41
@@ -15,6 +17,7 @@ from rorqual.frontend.templates.normalise import normalise
 from rorqual.frontend.templates.template import find_templates
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.images.layout import ImageLayout
+from rorqual.models.pooling_config import PoolingConfig
 from rorqual.util.files import read_text
 
 
@@ -25,6 +28,11 @@ class TextProcessor:
     defaults: Defaults
     tool_chat: ChatFormat | None = None  # For requests with tools, if it has a template for them.
     infill: InfillFormat | None = None
+    pooling: PoolingFormat | None = None  # If the model embeds or reranks.
+
+    @property
+    def kind(self) -> ModelKind:
+        return self.pooling.config.kind if self.pooling else "generate"
 
     @classmethod
     def load(
@@ -44,6 +52,16 @@ class TextProcessor:
         chat = ChatFormat(for_tools, tokenizer, images)
         stops = chat.stop_tokens(built.defaults.stop_tokens)
         return replace(built, tool_chat=chat, defaults=replace(built.defaults, stop_tokens=stops))
+
+    @classmethod
+    def load_pooling(
+        cls, folder: Path, config: PoolingConfig, second_segment: int, chat_template: Path | None
+    ) -> "TextProcessor":
+        """Load the processor of a model that embeds or reranks."""
+        tokenizer = Tokenizer.load(folder)
+        named = {"default": read_text(chat_template)} if chat_template else find_templates(folder)
+        pooling = PoolingFormat(config, tokenizer, second_segment, named.get("default"))
+        return cls(tokenizer, None, Defaults.read({}, {}, tokenizer), pooling=pooling)
 
     @classmethod
     def build(

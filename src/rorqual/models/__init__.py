@@ -1,9 +1,11 @@
 """Checkpoints, and the model families that read them."""
 
 from collections.abc import Callable
+from functools import partial
 
 from rorqual.backends.ops import Model
 from rorqual.core.errors import StartupError
+from rorqual.models.bert import Bert
 from rorqual.models.deepseek_v3 import DeepseekV3
 from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.gemma3 import Gemma3
@@ -23,6 +25,8 @@ from rorqual.models.loaders.lora.merging import load_merged
 from rorqual.models.ministral3 import Ministral3
 from rorqual.models.mistral import Mistral
 from rorqual.models.nemotron_h import NemotronH
+from rorqual.models.pooling import PoolingDecoder
+from rorqual.models.pooling_config import ENCODER_TYPES, read_pooling
 from rorqual.models.qwen2 import Qwen2
 from rorqual.models.qwen3 import Qwen3
 from rorqual.models.qwen3_5 import Qwen35, Qwen35Moe
@@ -86,6 +90,7 @@ FAMILIES: dict[str, Family] = {
     "deepseek_v41": DeepseekV41,
     "idefics3": SmolVlm,
 }
+MODEL_TYPES = (*FAMILIES, *ENCODER_TYPES)
 
 
 def load_model(checkpoint: Checkpoint, lora: str | None = None) -> Model:
@@ -96,9 +101,13 @@ def load_model(checkpoint: Checkpoint, lora: str | None = None) -> Model:
 
 def family_of(checkpoint: Checkpoint) -> Family:
     kind = checkpoint.config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+    if not isinstance(kind, str) or kind not in MODEL_TYPES:
         fault = "has no model_type" if kind is None else f"has unsupported model_type {kind!r:.60}"
         raise StartupError(
-            f"{checkpoint.name}: config.json {fault}; supported are {', '.join(FAMILIES)}"
+            f"{checkpoint.name}: config.json {fault}; supported are {', '.join(MODEL_TYPES)}"
         )
-    return FAMILIES[kind]
+    if not (pooling := read_pooling(checkpoint)):
+        return FAMILIES[kind]
+    if kind in ENCODER_TYPES:
+        return partial(Bert, pooling=pooling)
+    return partial(PoolingDecoder, pooling=pooling, family=FAMILIES[kind])

@@ -25,7 +25,7 @@ from huggingface_hub import (
 
 from rorqual.backends.weight_cache import PackedFile, packed_files
 from rorqual.core.errors import RorqualError, StartupError
-from rorqual.models import FAMILIES
+from rorqual.models import MODEL_TYPES
 from rorqual.models.loaders import gguf_names, hub, names
 from rorqual.models.loaders.names import HubName, LocalName
 from rorqual.util.files import read_object
@@ -196,7 +196,7 @@ def _is_ours(model: LocalModel) -> bool:
     if "adapter_config.json" in paths or gguf_names.projectors(paths):
         return True
     with suppress(KeyError, StartupError):
-        return str(read_object(paths["config.json"]).get("model_type")) in FAMILIES
+        return str(read_object(paths["config.json"]).get("model_type")) in MODEL_TYPES
     return False
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.ops import Matrix, Network, Ops, T
-from rorqual.backends.step import Backend, EncoderRunner, Floats
+from rorqual.backends.step import EncoderLoader, EncoderRunner, Floats
 from rorqual.core.errors import StartupError
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.safetensors import INDEX
@@ -97,7 +97,7 @@ def map_rows(runner: EncoderRunner, rows: Floats) -> Floats:
     return mapped
 
 
-def load_unrounded(backend: Backend, network: Network, rows: int) -> EncoderRunner:
+def load_unrounded(backend: EncoderLoader, network: Network, rows: int) -> EncoderRunner:
     """Load a network that has so little of the work that rounding it would gain nothing."""
     return backend.load_encoder(network, rows, weights="stored")
 

@@ -33,6 +33,7 @@ from rorqual.server.messages import request as messages
 from rorqual.server.metering.prices import PriceSheet
 from rorqual.server.metrics import CONTENT_TYPE, Metrics
 from rorqual.server.other_servers import our_route
+from rorqual.server.pooling import EMBEDDINGS, RERANK, PoolingParser, parse_embeddings, parse_rerank
 from rorqual.server.responses import request as responses
 from rorqual.server.responses import stored
 from rorqual.server.status.board import StatusBoard
@@ -65,6 +66,7 @@ class Handlers:
         context, pipeline = request.scope["context"], self._tenants_pipeline(request)
 
         def prepare(body: bytes) -> ApiAdapter:
+            pipeline.require("generate")
             # 1. Parse the body into prompts and settings.
             parsed = parse(pipeline, context.id, body)
             # 2. Render the prompts to token ids, with an engine request for each reply.
@@ -79,6 +81,17 @@ class Handlers:
                 # 4. Stream the replies. Leaving this block cancels those that still run.
                 last = await response.stream()
             await response.finish(last)
+
+    async def pool(self, parse: PoolingParser, request: Request, send: Send) -> None:
+        """Serve a request for embeddings or scores."""
+        context, pipeline = request.scope["context"], self._tenants_pipeline(request)
+        async with self.bodies.read(request, partial(parse, pipeline, context.id)) as call:
+            async with cancel_on_disconnect(request.receive):
+                context.generation = call.pooling
+                write = partial(call.write, await call.pooling.results())
+                answer = await self.writers.run(context.tenant, write)
+            response = Response(answer, media_type="application/json")
+            await response(request.scope, request.receive, send)
 
     async def compute(
         self, work: Callable[[Pipeline, bytes], Json], request: Request, send: Send
@@ -118,6 +131,9 @@ def create_app(
     def generating(path: str, parse: RequestParser) -> Route:
         return Route(path, _Asgi(partial(handlers.generate, parse)), methods=["POST"])
 
+    def pooling(path: str, parse: PoolingParser) -> Route:
+        return Route(path, _Asgi(partial(handlers.pool, parse)), methods=["POST"])
+
     def computing(path: str, work: Callable[[Pipeline, bytes], Json]) -> Route:
         return Route(path, _Asgi(partial(handlers.compute, work)), methods=["POST"])
 
@@ -156,6 +172,8 @@ def create_app(
             generating(MESSAGES, messages.parse_request),
             generating("/v1/completions", completions.parse_request),
             generating("/infill", infill.parse_request),
+            pooling(EMBEDDINGS, parse_embeddings),
+            pooling(RERANK, parse_rerank),
             computing(f"{RESPONSES}/input_tokens", responses.input_tokens),
             of_stored(RESPONSES + "/{id:response}", GET=stored.retrieve, DELETE=stored.delete),
             of_stored(RESPONSES + "/{id}/input_items", GET=stored.input_items),

@@ -8,6 +8,8 @@ _THEIRS = {
     f"POST {CHAT}": "/api/chat",
     "POST /v1/completions": "/api/generate /completion /generate /generate_stream",
     "POST /v1/completions with a suffix": "/v1/fim/completions",
+    "POST /v1/embeddings": "/api/embed /api/embeddings /embedding /embed /v2/embed /encode",
+    "POST /v1/rerank": "/reranking /v2/rerank /score",
     "POST /tokenize": "/apply-template",
     "GET /v1/models": "/api/tags /api/show /api/ps /props /info /get_model_info",
     "GET /health": "/api/version /version /ping /healthz",

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from rorqual.core.errors import ErasedError, OverloadedError
-from rorqual.core.metadata import MemoryMetadata
+from rorqual.core.metadata import RESULT, MemoryMetadata
 from rorqual.core.request import Scope
 from rorqual.store.erasure import Erasures, Permit, Selection
 from rorqual.store.keys import Chain, record_name
@@ -27,7 +27,7 @@ class StoredMetadata:
 
     def __init__(self, executors: Sequence[TierExecutor], erasures: Erasures) -> None:
         self._executors, self._erasures = executors, erasures
-        # Apart, or a few images would push out the notes of thousands of replies.
+        # Apart, or a few images or a corpus would push out the notes of thousands of replies.
         self._small, self._large = MemoryMetadata(), MemoryMetadata()
         self._renewed: dict[int, float] = {}
         erasures.subscribe(self._erase)
@@ -86,7 +86,8 @@ class StoredMetadata:
                 self._renewed.pop(key, None)  # So that its next use tries again.
 
         with suppress(ErasedError), permit.hold():
-            memory = self._small if len(value) < _LARGE_BYTES else self._large
+            is_bulk = len(value) >= _LARGE_BYTES or name.startswith(RESULT)
+            memory = self._large if is_bulk else self._small
             memory.put(scope, name, value, retention)
             if self._executors and retention > 0 and self._is_due(key, retention):
                 for executor in self._executors:

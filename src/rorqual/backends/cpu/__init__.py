@@ -47,7 +47,61 @@ STEP_TOKENS = 512
 STEP_READS = 128
 
 
-class CpuBackend:
+class CpuDevice:
+    """The kernels' threads, and the weights that are loaded for them. Alone, it runs encoders."""
+
+    step_tokens = STEP_TOKENS
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._mapped: list[MappedFile] = []
+        self._isa = startup.choose_isa(options.isa)
+        self._threads = threads = options.threads or host.usable_cores()
+        with startup.refusing_bad_shapes():
+            self._machine = _native.Machine(self._isa, threads)
+        self.summary = f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}"
+
+    def load_encoder(
+        self,
+        network: Network,
+        rows: int,
+        *,
+        causal: bool = False,
+        weights: WeightFormat | None = None,
+    ) -> CpuEncoderRunner:
+        graph, outputs = trace(network.forward)
+        graph = prune(graph, outputs)
+        weights = startup.choose_weights(graph, weights or self._options.weights)
+        byte_attention = weights == "q8" and not causal
+        lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
+        lowering.lower(graph)
+        lowering.emit(outputs)
+        packed = self._load(lowering.packings)
+        with startup.refusing_bad_shapes():
+            machine, check = self._machine, self._check_files
+            runner = CpuEncoderRunner(
+                lowering, packed, machine, rows, causal, KERNEL_VERSION, check
+            )
+        check_downloads(source_files(graph), runner.numerics_id)
+        return runner
+
+    def close(self) -> None:
+        vars(self).pop("_machine", None)
+        self._mapped = []
+
+    def _load(self, packings: Sequence[Packing], *, fit: bool = True) -> Weights:
+        weights = load_weights(packings, KERNEL_VERSION, self._isa, self._threads, fit=fit)
+        if weights.file:
+            self._mapped.append(weights.file)
+        return weights
+
+    def _check_files(self) -> None:
+        """Nothing leaves the back end once a file that it reads in place has changed."""
+        for file in self._mapped:
+            file.check()
+
+
+class CpuBackend(CpuDevice):
     def __init__(
         self,
         model: Model,
@@ -55,10 +109,7 @@ class CpuBackend:
         drafter: Drafter | None = None,
         member: Member | None = None,
     ) -> None:
-        self._options = options
-        self._mapped: list[MappedFile] = []
-        self._isa = startup.choose_isa(options.isa)
-        self._threads = threads = options.threads or host.usable_cores()
+        super().__init__(options)
         graph, outputs = trace(model.forward)
         target, states = startup.lower(graph, model.vocab_size, options), states_of(graph)
         target.sample(outputs.logits)
@@ -87,8 +138,7 @@ class CpuBackend:
         if shard:
             nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
         with startup.refusing_bad_shapes():
-            cache = Cache(layout, kv_bytes)
-            machine = _native.Machine(self._isa, threads)
+            cache, machine = Cache(layout, kv_bytes), self._machine
             if drafting:
                 own = self._load(drafting.packings, fit=fit)
                 nodes, arrays = nodes + drafting.context, arrays | own.arrays
@@ -106,7 +156,7 @@ class CpuBackend:
             shard.start(runner)
         if fit:  # Otherwise it would time the disk.
             # Ranks step together, so none may wait for another's answer.
-            setting = None if member else (exact, self._isa, threads)
+            setting = None if member else (exact, self._isa, self._threads)
             startup.choose_reading(machine, self.launch, setting)
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
@@ -115,7 +165,7 @@ class CpuBackend:
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
         self.summary = (
             f"{startup.name_weights(target)} weights ({format_size(weight_bytes)}), "
-            f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}, "
+            f"{self.summary}, "
             + layout.summary(kv_bytes, options.kv)
         )
 
@@ -138,30 +188,6 @@ class CpuBackend:
         assert self._opened.drafting, "there is no drafter"
         return self._opened.drafting.run(anchors)
 
-    def load_encoder(
-        self,
-        network: Network,
-        rows: int,
-        *,
-        causal: bool = False,
-        weights: WeightFormat | None = None,
-    ) -> CpuEncoderRunner:
-        graph, outputs = trace(network.forward)
-        graph = prune(graph, outputs)
-        weights = startup.choose_weights(graph, weights or self._options.weights)
-        byte_attention = weights == "q8" and not causal
-        lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
-        lowering.lower(graph)
-        lowering.emit(outputs)
-        packed = self._load(lowering.packings)
-        with startup.refusing_bad_shapes():
-            machine, check = self._opened.machine, self._check_files
-            runner = CpuEncoderRunner(
-                lowering, packed, machine, rows, causal, KERNEL_VERSION, check
-            )
-        check_downloads(source_files(graph), runner.numerics_id)
-        return runner
-
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         self._check_files()
         return self._opened.cache.read(pages, part)
@@ -180,23 +206,13 @@ class CpuBackend:
     def close(self) -> None:
         if self._member:
             self._member.close()
-        self._open, self._mapped = None, []
+        self._open = None
+        super().close()
 
     @property
     def _opened(self) -> "_Open":
         assert self._open, "the back end is closed"
         return self._open
-
-    def _load(self, packings: Sequence[Packing], *, fit: bool = True) -> Weights:
-        weights = load_weights(packings, KERNEL_VERSION, self._isa, self._threads, fit=fit)
-        if weights.file:
-            self._mapped.append(weights.file)
-        return weights
-
-    def _check_files(self) -> None:
-        """Nothing leaves the back end once a file that it reads in place has changed."""
-        for file in self._mapped:
-            file.check()
 
 
 @dataclass(frozen=True, slots=True)

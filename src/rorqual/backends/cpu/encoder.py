@@ -10,8 +10,9 @@ from rorqual.backends.cpu import _native, program
 from rorqual.backends.cpu.cache import slice_bytes
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.weights import Weights
+from rorqual.backends.layout import encoder_chunks
 from rorqual.backends.ops import Attention
-from rorqual.backends.step import Chunk, Floats, Step
+from rorqual.backends.step import Floats, Step
 from rorqual.backends.tracer import states_of
 
 _SLICE_SECONDS = 0.06  # How long a decode step may wait for the encoder.
@@ -37,8 +38,7 @@ class CpuEncoderRunner:
         # A layer's keys are of no use once it is done, so all layers take the same slice.
         slices = {each: _native.Slice(each.window or 0, 0) for each in attentions}
         page_bytes = max((slice_bytes(each, lowering.kv) for each in attentions), default=64)
-        self._pages = list(range(-(-rows // _native.PAGE_TOKENS)))
-        pages = _native.Pages(len(self._pages), page_bytes)
+        pages = _native.Pages(-(-rows // _native.PAGE_TOKENS), page_bytes)
         tables = (node.arguments[1].matrix.outputs for node in nodes if node.name == "embed")
         ids = min(tables, default=rows + 1)  # Without a table, an id can only be a grid's width.
         built = program.build(nodes, weights.arrays, slices, rows, 1, ids)
@@ -46,12 +46,13 @@ class CpuEncoderRunner:
         self._causal, self._check_files = causal, check_files
         self._lock = threading.Lock()
 
-    def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
-        floats = () if embeddings is None else np.ascontiguousarray(embeddings, np.float32)
-        pages, rows = self._pages, dict(enumerate(floats))
-        chunk = Chunk(list(tokens), 0, pages, pages, rows, bidirectional=not self._causal)
+    def run(
+        self, tokens: Sequence[int], embeddings: Floats | None = None, lengths: Sequence[int] = ()
+    ) -> list[Floats]:
+        floats = None if embeddings is None else np.ascontiguousarray(embeddings, np.float32)
+        step = Step(encoder_chunks(tokens, floats, lengths, self._causal))
         with self._lock:
             self._check_files()
-            outputs = self._runner.run_in_slices(Step([chunk]), _SLICE_SECONDS)
+            outputs = self._runner.run_in_slices(step, _SLICE_SECONDS)
         self._check_files()
         return [np.frombuffer(each, np.float32).reshape(len(tokens), -1) for each in outputs]

@@ -102,7 +102,9 @@ class Lowering:
     # A program ends with one of the next three.
 
     def sample(self, logits: Value) -> None:
-        self.nodes.append(Node("sample", (self.buffers[logits].as_floats(),)))
+        """Choose tokens, unless a pooling model has put its vector in the place of the logits."""
+        rows = self.buffers[logits].as_floats()
+        self.nodes.append(Node("sample" if rows.width == self.vocab_size else "hand_out", (rows,)))
 
     def draft(self, outputs: Outputs[Value], markov: MarkovHead) -> None:
         logits, final = (self.buffers[each].as_floats() for each in (outputs.logits, outputs.final))

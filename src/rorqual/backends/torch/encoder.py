@@ -7,9 +7,9 @@ from blake3 import blake3
 from torch import Tensor
 
 from rorqual.backends.integrity import check_downloads
-from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.layout import PAGE_TOKENS, encoder_chunks
 from rorqual.backends.ops import Network
-from rorqual.backends.step import Chunk, Floats
+from rorqual.backends.step import Floats
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.buffers import download
 from rorqual.backends.torch.cache import Cache
@@ -29,21 +29,20 @@ class TorchEncoderRunner:
         digest = weights.digest((program.graph, outputs))
         self.numerics_id = blake3(f"{numerics} {causal} {digest}".encode()).hexdigest(16)
         check_downloads(source_files(program.graph), self.numerics_id)
-        self._pages = list(range(-(-rows // PAGE_TOKENS)))
-        cache = Cache.for_one_pass(program.states, len(self._pages), device)
+        cache = Cache.for_one_pass(program.states, -(-rows // PAGE_TOKENS), device)
         self._runner = Runner(program, device, weights, cache)
         self._device, self._stream, self._causal = device, device.new_stream(), causal
         self._lock = threading.Lock()
         device.record_event().synchronize()  # Its stream would not wait for the weights.
 
-    def run(self, tokens: Sequence[int], embeddings: Floats | None = None) -> list[Floats]:
-        rows = {} if embeddings is None else dict(enumerate(embeddings))
-        pages = self._pages
-        chunk = Chunk(list(tokens), 0, pages, pages, rows, bidirectional=not self._causal)
+    def run(
+        self, tokens: Sequence[int], embeddings: Floats | None = None, lengths: Sequence[int] = ()
+    ) -> list[Floats]:
+        chunks = encoder_chunks(tokens, embeddings, lengths, self._causal)
         results: list[Tensor] = []
 
         def work() -> None:
-            outputs = self._runner.whole(Batch([chunk], range(len(tokens))), {}, Progress())
+            outputs = self._runner.whole(Batch(chunks, range(len(tokens))), {}, Progress())
             results.extend(download(self._device, each.float()) for each in outputs)
 
         with self._lock:

@@ -29,7 +29,9 @@ _ESSENTIAL = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 _MOST_PEEKED = 1 << 27
 _QUANTISATION = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-DESCRIPTION = (*_ESSENTIAL, _GENERATION, *_TEMPLATES, *_QUANTISATION, "special_tokens_map.json")
+_POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_OPTIONAL = (_GENERATION, *_TEMPLATES, *_QUANTISATION, *_POOLING, "special_tokens_map.json")
+DESCRIPTION = (*_ESSENTIAL, *_OPTIONAL)
 SENTENCEPIECE = ("tokenizer.model", "added_tokens.json")  # For want of a tokenizer.json.
 
 

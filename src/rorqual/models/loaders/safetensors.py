@@ -20,9 +20,9 @@ from rorqual.models.loaders.arrays import PLAIN_TYPES, stored, stored_bytes
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_HEADER = 100_000_000  # The format's own limit.
-# RoPE's tables, which the config implies, and what rounds activations and KV, as we do not.
+# Tables of positions, which the config implies, and what rounds activations and KV, as we do not.
 _HARMLESS = (
-    *(".inv_freq", ".cos_cached", ".sin_cached", "._extra_state"),
+    *(".inv_freq", ".cos_cached", ".sin_cached", "._extra_state", ".position_ids"),
     *(
         f".{rounded}_{each}"
         for rounded in ("activation", "input", "output", "q", "k", "v", "kv", "prob")

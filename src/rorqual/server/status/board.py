@@ -62,7 +62,7 @@ class StatusBoard:
         waits = generation.ttft_seconds(context.arrived_at)
         tenant.ttft += waits
         tenant.tpot += generation.tpot_seconds()
-        if tally.miss and len(waits) == len(generation.replies):
+        if tally.miss and waits and len(waits) == len(generation.replies):
             self._token_seconds = min(self._token_seconds, max(waits) / tally.miss)
         entry = {"id": context.id, "at": now}
         outcome = {"failure": context.failure and context.failure.code, **asdict(tally)}

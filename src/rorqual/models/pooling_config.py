@@ -1,0 +1,209 @@
+"""How a checkpoint that embeds or reranks is to be used, as sentence-transformers records it."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from rorqual.core.errors import StartupError
+from rorqual.models.config import Index
+from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.rope import Count
+from rorqual.models.vision import convert_settings
+from rorqual.util.files import read_object, read_text
+
+S = TypeVar("S")
+Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+ENCODER_TYPES = ("bert", "roberta", "xlm-roberta")
+_FLAGS: dict[str, Mode] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_QWEN3_ANSWERS = (9693, 2152)  # "yes" and "no".
+
+
+class Dense(msgspec.Struct, frozen=True):
+    """A linear map of the pooled vector, whose weights are in the folder `path`."""
+
+    in_features: Count
+    out_features: Count
+    bias: bool = True
+    activation_function: Literal[
+        "torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"
+    ] = "torch.nn.modules.activation.Tanh"
+    use_residual: bool = False
+    path: str = ""
+
+    def __post_init__(self) -> None:
+        if self.use_residual:
+            raise ValueError("use_residual = true is not supported")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingConfig:
+    """The settings of a pooling model, which gives one vector or score for a whole input."""
+
+    kind: Literal["embed", "rerank"]
+    model_type: str = ""
+    modes: tuple[Mode, ...] = ("mean",)  # Their vectors are concatenated.
+    dense: tuple[Dense, ...] = ()
+    width: int = 1  # Of a result.
+    normalised: bool = False
+    answers: tuple[int, ...] = ()  # The score is the first token's logit, less any second one's.
+    sigmoid: bool = True  # Of the score.
+    max_length: int | None = None
+    lowercase: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+class _Model(msgspec.Struct):
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    activation_fn: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.default_prompt_name and self.default_prompt_name not in (self.prompts or ()):
+            raise ValueError("default_prompt_name is not among the prompts")
+
+
+class _Widths(msgspec.Struct):
+    hidden_size: Count
+
+
+class _Transformer(msgspec.Struct):
+    max_seq_length: Count | None = None
+    do_lower_case: bool = False
+
+
+class _Pooling(msgspec.Struct):
+    pooling_mode: Mode | Annotated[list[Mode], msgspec.Meta(min_length=1)]
+    include_prompt: bool = True
+
+
+class _LogitScore(msgspec.Struct):
+    true_token_id: Index
+    false_token_id: Index | None = None
+
+
+def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
+    """Read the settings, without any weights. A model that generates text has none."""
+    config, modules = checkpoint.config, _read_modules(checkpoint)
+    if [each.name for each in modules] == ["LogitScore"]:
+        score = _convert(checkpoint, *_module_config(checkpoint, modules[0]), _LogitScore)
+        answers = (score.true_token_id, score.false_token_id)
+        found = PoolingConfig(kind="rerank", answers=tuple(a for a in answers if a is not None))
+    elif modules:
+        found = _read_embedder(checkpoint, modules)
+    elif "ForSequenceClassification" in str(config.get("architectures")):
+        found = PoolingConfig(kind="rerank")
+    elif config.get("model_type") in ENCODER_TYPES:
+        found = PoolingConfig(kind="embed")
+    # Nothing in its first releases' files tells it from a chat model.
+    elif config.get("model_type") == "qwen3" and "qwen3-reranker" in checkpoint.name.lower():
+        found = PoolingConfig(kind="rerank", answers=_QWEN3_ANSWERS)
+    else:
+        return None
+    model = _read(checkpoint, "config_sentence_transformers.json", _Model)
+    transformer = _read(checkpoint, "sentence_bert_config.json", _Transformer)
+    prompts = {name: text or "" for name, text in (model.prompts or {}).items()}
+    if found.kind == "embed":
+        hidden = _convert(checkpoint, config, "config.json", _Widths).hidden_size
+        width = found.dense[-1].out_features if found.dense else hidden * len(found.modes)
+        found = replace(found, width=width)
+    return replace(
+        found,
+        model_type=str(config.get("model_type")),
+        sigmoid=_has_sigmoid(checkpoint, model),
+        max_length=transformer.max_seq_length or _tokenizer_length(checkpoint.folder),
+        lowercase=transformer.do_lower_case,
+        prompts=prompts,
+        default_prompt=prompts.get(model.default_prompt_name or "", ""),
+    )
+
+
+def _read_modules(checkpoint: Checkpoint) -> list[_Module]:
+    """Read the modules that follow the transformer."""
+    if not (path := checkpoint.folder / "modules.json").exists():
+        return []
+    try:
+        modules = msgspec.json.decode(read_text(path), type=list[_Module])
+    except msgspec.DecodeError as error:
+        raise StartupError(f"{path} is damaged: {error}") from None
+    for each in modules:
+        if (place := PurePosixPath(each.path)).is_absolute() or ".." in place.parts:
+            raise StartupError(f"{path}: path {each.path!r:.60} lies outside the checkpoint")
+    if not modules or (modules[0].name, modules[0].path) != ("Transformer", ""):
+        raise StartupError(f"{path}: the first module must be a Transformer in the same folder")
+    return [each for each in modules[1:] if each.name != "Dropout"]
+
+
+def _read_embedder(checkpoint: Checkpoint, modules: list[_Module]) -> PoolingConfig:
+    normalised = modules[-1].name == "Normalize"
+    first, *dense = modules[:-1] if normalised and modules[1:] else modules
+    if first.name != "Pooling" or any(each.name != "Dense" for each in dense):
+        raise StartupError(
+            f"{checkpoint.name}: modules.json has {', '.join(m.name for m in modules):.200}; "
+            "supported are Pooling, then any Dense and Normalize, or else LogitScore"
+        )
+    given, file = _module_config(checkpoint, first)
+    flagged = [mode for flag, mode in _FLAGS.items() if given.get(flag)] or ["mean"]
+    pooling = _convert(checkpoint, {"pooling_mode": flagged} | given, file, _Pooling)
+    if not pooling.include_prompt:
+        raise StartupError(f"{checkpoint.name}: {file}: include_prompt = false is not supported")
+    maps = []
+    for module in dense:
+        given, file = _module_config(checkpoint, module)
+        maps.append(_convert(checkpoint, given | {"path": module.path}, file, Dense))
+    mode = pooling.pooling_mode
+    modes = (mode,) if isinstance(mode, str) else tuple(mode)
+    return PoolingConfig(kind="embed", modes=modes, dense=tuple(maps), normalised=normalised)
+
+
+def _has_sigmoid(checkpoint: Checkpoint, model: _Model) -> bool:
+    """Say whether a score is a probability. Releases have recorded that in three places."""
+    nested = checkpoint.config.get("sentence_transformers")
+    named = (
+        model.activation_fn
+        or (isinstance(nested, dict) and nested.get("activation_fn"))
+        or checkpoint.config.get("sbert_ce_default_activation_function")
+        or "Sigmoid"
+    )
+    if (name := str(named).rpartition(".")[2]) not in ("Sigmoid", "Identity"):
+        raise StartupError(f"{checkpoint.name}: activation {named!r:.60} is not supported")
+    return name == "Sigmoid"
+
+
+def _tokenizer_length(folder: Path) -> int | None:
+    length = read_object(folder / "tokenizer_config.json").get("model_max_length")
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def _module_config(checkpoint: Checkpoint, module: _Module) -> tuple[dict[str, Any], str]:
+    """Fetch and read a module's settings, and name their file."""
+    if not (path := checkpoint.beside(file := f"{module.path}/config.json".lstrip("/"))):
+        raise StartupError(f"{checkpoint.name} lacks {file}, which modules.json names")
+    return read_object(path), file
+
+
+def _read(checkpoint: Checkpoint, file: str, shape: type[S]) -> S:
+    return _convert(checkpoint, read_object(checkpoint.folder / file), file, shape)
+
+
+def _convert(checkpoint: Checkpoint, given: object, file: str, shape: type[S]) -> S:
+    return convert_settings(given, shape, f"{checkpoint.name}: {file}")
