@@ -44,6 +44,8 @@ def test_the_public_names():
     assert not hasattr(rorqual, "Engine")
     assert {name for name in vars(LLM) if name[0] != "_"} == {
         "generate",
+        "embed",
+        "rerank",
         "chat",
         "stream",
         "stream_parts",

@@ -66,14 +66,14 @@ def test_copies_share_packed_weights_until_the_last_is_removed(hub, run, tiny_de
     copy = shutil.copytree(tiny_dense, tmp_path / "copy")
     pack(download(hub, "a/b", files))
     pack(copy)
-    download(hub, "other/bert", {"config.json": b'{"model_type": "bert"}'})
+    download(hub, "other/t5", {"config.json": b'{"model_type": "t5"}'})
     [size] = [file.stat().st_size for file in (tmp_path / "cache/weights").iterdir()]
     listed, downloaded = run("list"), sum(map(len, files.values()))
     assert sizes(listed) == {"a/b": (downloaded, size), str(copy): (0, size)}
     assert listed["packed_bytes"] == size
     [removed] = run("rm", "hf.co/a/b")["removed"]
     assert removed == {"name": "a/b", "downloaded_bytes": downloaded, "packed_bytes": 0}
-    assert [path.name for path in hub.iterdir()] == ["models--other--bert"]
+    assert [path.name for path in hub.iterdir()] == ["models--other--t5"]
     assert run("rm", copy)["removed"][0]["packed_bytes"] == size
     assert {path.name: path.read_bytes() for path in copy.iterdir()} == files
     assert not run("list")["models"]

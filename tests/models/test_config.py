@@ -50,7 +50,7 @@ def test_defaults_are_those_of_transformers(tiny_dense, kind):
     [
         ("model_type", "mamba"),
         ("model_type", ["llama"]),
-        ("architectures", ["LlamaForSequenceClassification"]),
+        ("architectures", ["LlamaForTokenClassification"]),
         ("hidden_act", "gelu"),
         ("quantization_config", {"quant_method": "gptq", "bits": 3}),
         ("partial_rotary_factor", 0.5),

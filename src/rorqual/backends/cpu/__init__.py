@@ -165,8 +165,7 @@ class CpuBackend(CpuDevice):
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
         self.summary = (
             f"{startup.name_weights(target)} weights ({format_size(weight_bytes)}), "
-            f"{self.summary}, "
-            + layout.summary(kv_bytes, options.kv)
+            f"{self.summary}, " + layout.summary(kv_bytes, options.kv)
         )
 
     def launch(self, step: Step) -> "_Launched":
