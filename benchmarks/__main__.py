@@ -13,6 +13,7 @@ from typing import get_args
 from benchmarks.bench import GGUF_KINDS, Bench
 from benchmarks.parts.footprint import footprint
 from benchmarks.parts.load import interference, scaling
+from benchmarks.parts.models import soak, swap
 from benchmarks.parts.quality import gguf, quality
 from benchmarks.parts.speed import speed
 from benchmarks.parts.store import restart, writing
@@ -38,6 +39,8 @@ PARTS = {
     footprint: [SMALL, MOE],
     restart: [SMALL],
     writing: [SMALL],
+    swap: [SMALL],
+    soak: [SMALL],
     gguf: [SMALL, MOE],
     quality: [SMALL, LARGE, MOE],
 }

@@ -27,6 +27,7 @@ from rorqual.server.http.server import HttpServer
 from rorqual.server.limits import Accounts
 from rorqual.server.metering.ledger import Ledger
 from rorqual.server.metering.meter import Meter
+from rorqual.server.registry.registry import ModelRegistry
 from rorqual.store.store import Store
 from tests.checkpoints import GRANITE_MOE
 from tests.scripted import ScriptedService, real_processor
@@ -62,7 +63,7 @@ def serve(ready: Connection, folder: Path, crowded: bool) -> None:
     store = Store.open(StoreOptions(locations=(str(folder / "store"),)))
     accounts = Accounts(Meter(Ledger(folder / "usage.db")))
     pipeline = replace(service.pipeline(), metadata=store.metadata)
-    app = create_app(pipeline, KeyAuth(Keyring(["test"])), accounts)
+    app = create_app(ModelRegistry.of(pipeline), KeyAuth(Keyring(["test"])), accounts)
     listener = Listener.open("127.0.0.1", 0)
     gc.freeze()  # As `rorqual serve` does.
     HttpServer(app, listener, lambda: ready.send(listener.socket.getsockname())).run_until_stopped()

@@ -124,9 +124,11 @@ def free_port() -> int:
 
 
 @contextmanager
-def serve(model: str, options: Sequence[str], cache: Path, how: str = "serve") -> Iterator[Server]:
-    port = free_port()
-    command = [sys.executable, "-m", "rorqual", how, model, "--host", HOST, "--port", str(port)]
+def serve(
+    model: str | list[str], options: Sequence[str], cache: Path, how: str = "serve"
+) -> Iterator[Server]:
+    port, models = free_port(), [model] if isinstance(model, str) else model
+    command = [sys.executable, "-m", "rorqual", how, *models, "--host", HOST, "--port", str(port)]
     env = {name: value for name, value in os.environ.items() if not name.startswith("RORQUAL_")}
     env["RORQUAL_CACHE"] = str(cache)
     started = time.perf_counter()

@@ -21,6 +21,7 @@ from rorqual.server.app import create_app
 from rorqual.server.auth.checks import KeylessAuth
 from rorqual.server.http.listener import Listener
 from rorqual.server.http.server import HttpServer
+from rorqual.server.registry.registry import ModelRegistry
 from rorqual.store.store import Store
 from tests.checkpoints import SMOLLM2_135M
 
@@ -199,7 +200,9 @@ class RunningServer:
         ready = threading.Event()
         self.url = listener.url
         self.address = listener.socket.getsockname()
-        app = create_app(service.pipeline(), auth, accounts, **options)
+        is_registry = isinstance(service, ModelRegistry)
+        models = service if is_registry else ModelRegistry.of(service.pipeline())
+        app = create_app(models, auth, accounts, **options)
         self._server = HttpServer(app, listener, ready.set)
         self.thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self.thread.start()

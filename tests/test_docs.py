@@ -2,12 +2,15 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rorqual.cli import app
 from rorqual.core.service import ExpertStats, ServiceStats, WorkerStats
 from rorqual.server.metrics import Metrics
+from rorqual.server.registry.model import ModelStatus
+from rorqual.server.registry.registry import ModelRegistry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,12 +48,13 @@ def test_every_command_and_option_is_described():
 
 
 def test_every_metric_is_described():
-    class Everything:
-        def stats(self):
-            worker = WorkerStats(name="", role="all", state="ready")
-            return ServiceStats(workers=(worker,), experts=ExpertStats(ranks=2))
-
-    names = re.findall(r"# TYPE rorqual_(\w+)", Metrics(Everything()).render().decode())
+    worker = WorkerStats(name="", role="all", state="ready")
+    stats = ServiceStats(workers=(worker,), experts=ExpertStats(ranks=2))
+    status = ModelStatus(state="loaded", info=None, stats=stats)
+    models = ModelRegistry(
+        [SimpleNamespace(name=name, status=lambda: status) for name in "ab"], None
+    )
+    names = re.findall(r"# TYPE rorqual_(\w+)", Metrics(models).render().decode())
     short = {re.sub("^(store|expert)_", "", name) for name in names if "_created" not in name}
     assert len(short) > 30
     assert short - set(re.findall(r"`(\w+)", MANUAL)) == set()

@@ -14,6 +14,7 @@ from blake3 import blake3
 
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.opening import check_weights
+from rorqual.backends.ops import Model
 from rorqual.core.errors import StartupError
 from rorqual.core.options import (
     PREFIX_RULES,
@@ -21,11 +22,12 @@ from rorqual.core.options import (
     FleetLayout,
     LogLevel,
     ModelKind,
+    ModelSpec,
     PrefixRule,
     StoreOptions,
 )
 from rorqual.core.service import Service
-from rorqual.distributed.fleet import OtherGateways, open_fleet
+from rorqual.distributed.fleet import Fleet, Portion
 from rorqual.distributed.group.service import GroupService
 from rorqual.distributed.spec import WorkerSpec
 from rorqual.engine import Engine
@@ -72,6 +74,11 @@ class ModelFrontend:
         processor = _load_processor(checkpoint, chat_template)
         return cls(checkpoint, chat_template, processor, rules, ImageLoader(hosts), budget)
 
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Self:
+        settings = spec.chat_template, spec.without_rules, spec.image_hosts, spec.reasoning_budget
+        return cls.open(spec.model, *settings)
+
     @property
     def name(self) -> str:
         return self.checkpoint.name
@@ -91,24 +98,56 @@ class ModelFrontend:
         config = json.dumps(self.checkpoint.config, sort_keys=True, default=str)
         return blake3((config + self.processor.tokenizer.to_json()).encode()).hexdigest(16)
 
-    def open_engine(
-        self, options: EngineOptions, storing: StoreOptions, rank: Rank | None = None
-    ) -> tuple[Engine, Store]:
+    def network(self, options: EngineOptions) -> Model:
+        """Describe the model, and download its weights unless the options do not suit them."""
+        checkpoint = replace(self.checkpoint, check=partial(check_weights, options))
+        return load_model(checkpoint, options.lora)
+
+    def open_engine(self, options: EngineOptions, store: Store, rank: Rank | None = None) -> Engine:
+        """Load the weights. The engine owns the store, which is closed if it fails to open."""
         if self.kind != "generate":
             options = replace(options, draft="off")
-        # The quick steps come first, so that their errors do not wait for the weights to be packed.
-        checkpoint = replace(self.checkpoint, check=partial(check_weights, options))
-        network = load_model(checkpoint, options.lora)
-        drafter = load_drafter(options.draft)
-        store = Store.open(storing)
         opener = partial(Engine.open_rank, rank) if rank else Engine.open
         try:
+            network = self.network(options)
+            drafter = load_drafter(options.draft)
             engine = opener(network, options, store, self.vocabulary, drafter)
         except BaseException:
             store.close()
             raise
         store.erasures.subscribe(engine.erase)
-        return engine, store
+        return engine
+
+    @contextmanager
+    def running(
+        self, options: EngineOptions, store: Store, storing: StoreOptions, log_level: LogLevel
+    ) -> Iterator[Service]:
+        """Run the model on this machine, as an engine or a group of ranks. It closes the store."""
+        if options.expert_parallel == 1:
+            with closing(self.open_engine(options, store)) as engine:
+                try:
+                    yield engine
+                finally:
+                    store.erasures.unsubscribe(engine.erase)
+            return
+        with closing(store):  # The ranks open their own; this one is for metadata.
+            load_drafter(options.draft)  # Or each rank would start before a bad one was refused.
+            with closing(GroupService(self.worker_spec(options, storing, log_level))) as group:
+                yield group
+
+    @asynccontextmanager
+    async def in_fleet(
+        self, fleet: Fleet, layout: FleetLayout, spec: WorkerSpec, portion: Portion | None = None
+    ) -> AsyncIterator[Pipeline]:
+        """Run the model on workers like `spec`, behind a gateway."""
+        if spec.engine.replay == "both":
+            raise StartupError("a fleet refuses replay both: a request that moves would change")
+        chat = self.processor.chat
+        if "encode" in layout.workers and not (chat and chat.image_layout):
+            raise StartupError(f"encode workers are for images, and {self.name} reads only text")
+        identity = await asyncio.to_thread(self.identity)
+        async with fleet.pools(layout, spec, identity, self.vocabulary, portion) as gateway:
+            yield self.pipeline(gateway, fleet.store, spec.store.retention)
 
     def worker_spec(
         self, options: EngineOptions, storing: StoreOptions, log_level: LogLevel = "info"
@@ -150,43 +189,16 @@ def open_pipeline(
     log_level: LogLevel = "info",
 ) -> Iterator[Pipeline]:
     front = ModelFrontend.open(model, chat_template, without_rules, image_hosts, reasoning_budget)
-    if options.expert_parallel == 1:
-        engine, store = front.open_engine(options, store_options)
-        with closing(engine):
-            yield front.pipeline(engine, store, store_options.retention)
-        return
-    load_drafter(options.draft)  # Or each rank would have to start before a bad one was refused.
-    spec = front.worker_spec(options, store_options, log_level)
-    # The ranks open the store too; this one is for metadata.
-    with closing(Store.open(store_options)) as store, closing(GroupService(spec)) as group:
-        yield front.pipeline(group, store, store_options.retention)
-
-
-@asynccontextmanager
-async def open_fleet_pipeline(
-    front: ModelFrontend,
-    layout: FleetLayout,
-    options: EngineOptions,
-    storing: StoreOptions,
-    log_level: LogLevel = "info",
-) -> AsyncIterator[tuple[Pipeline, OtherGateways | None]]:
-    if options.replay == "both":
-        raise StartupError("a fleet refuses replay both: a request that moves would change")
-    chat = front.processor.chat
-    if "encode" in layout.workers and not (chat and chat.image_layout):
-        raise StartupError(f"encode workers are for images, and {front.name} reads only text")
-    spec = front.worker_spec(options, storing, log_level)
-    identity = await asyncio.to_thread(front.identity)
-    with closing(Store.open(storing)) as store:  # For metadata, and to hear of purges.
-        async with open_fleet(layout, spec, identity, front.vocabulary, store) as (gateway, others):
-            yield front.pipeline(gateway, store, storing.retention), others
+    store = Store.open(store_options)
+    with front.running(options, store, store_options, log_level) as service:
+        yield front.pipeline(service, store, store_options.retention)
 
 
 def open_worker_engine(spec: WorkerSpec) -> tuple[Engine, str]:
     """Open the engine of a worker or a rank, in its own process. Give the model's identity too."""
     front = ModelFrontend.open(spec.model, spec.chat_template)
     identity = front.identity()
-    return front.open_engine(spec.engine, spec.store, spec.rank)[0], identity
+    return front.open_engine(spec.engine, Store.open(spec.store), spec.rank), identity
 
 
 def open_processor(model: str, chat_template: Path | None = None) -> TextProcessor:

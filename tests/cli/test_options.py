@@ -48,7 +48,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
     for name, value in {"CONFIG": "r.toml", "PORT": "2", "MAX_CONTEXT": "2", "ISA": ""}.items():
         monkeypatch.setenv(f"RORQUAL_{name}", value)
     given = parse("serve --port 3 --weights stored")
-    assert (given["model"], given["server"].port) == ("m", 3)
+    assert (given["model"], given["server"].port) == (["m"], 3)
     assert given["options"].for_engine(given["server"].max_queue) == EngineOptions(
         threads=1, max_context=2, max_queue=1, memory=3 * 2**29, isa="avx2", weights="stored"
     )

@@ -61,7 +61,7 @@ def opener(model, *store, **options):
     front = ModelFrontend.open(str(model))
     options = EngineOptions(**{"memory": 2**24, "threads": 1, "draft": "off"} | options)
     storing = StoreOptions(locations=tuple(map(str, store)))
-    return lambda: front.open_engine(options, storing)[0]
+    return lambda: front.open_engine(options, Store.open(storing))
 
 
 def fake_engine(backend=None, numerics_id="fake", context=CONTEXT):

@@ -11,7 +11,7 @@ import pytest
 from rorqual.cli.options import FleetOptions
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
-from rorqual.distributed.fleet import deployments_of
+from rorqual.distributed.fleet import deployments_of, portions_of
 from rorqual.distributed.group.supervisor import RankSupervisor
 from rorqual.distributed.launch import local, ray_driver, reconciler
 from rorqual.distributed.launch.local import LocalLauncher
@@ -94,6 +94,17 @@ def test_threads_and_memory_are_a_worker_s_and_its_ranks_share_them(monkeypatch)
     layout = FleetOptions(prefill=1, decode=1, decode_expert_parallel=4).layout()
     assert each_rank_s(threads=8, memory=400) == [(8, 400), (2, 100)]
     assert each_rank_s() == [(2, 100), (2, 100)]
+
+
+def test_several_models_divide_one_machine(monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 12)
+    monkeypatch.setattr(host, "available_memory", lambda: 1800)
+    one, scaling = FleetOptions(all=1).layout(), FleetOptions(all=1, max_all=4).layout()
+    cpu, gpu = EngineOptions(), EngineOptions(backend="torch")
+    portions = portions_of([(scaling, gpu), (one, cpu), (one, gpu)])
+    assert ["abcdef"[each.gpus] for each in portions] == ["abcd", "", "e"]
+    engine = deployments_of(one, replace(SPEC, engine=cpu), portions[1])["all"].spec.engine
+    assert (engine.threads, engine.memory) == (2, 100)
 
 
 def cluster(monkeypatch, *nodes, dead=()):

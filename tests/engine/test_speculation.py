@@ -21,6 +21,7 @@ from rorqual.engine.grammar import GrammarVocabulary
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.server.metrics import Metrics
+from rorqual.server.registry.registry import ModelRegistry
 from rorqual.train.layout import read_drafter
 from tests import ggufs
 from tests.checkpoints import SMOLLM2_135M, write_tiny
@@ -333,7 +334,7 @@ def test_a_real_model_quotes_with_lookup_by_default_and_stops_where_it_would():
     for draft in ("off", None):
         with LLM(SMOLLM2_135M, draft=draft, store="none") as llm:
             replies.append(llm.generate(text + "The", temperature=0, stop=" lung", logprobs=2))
-            metrics = Metrics(llm._pipeline.service).render().decode()
+            metrics = Metrics(ModelRegistry.of(llm._pipeline)).render().decode()
             accepted += re.findall(r'rorqual_accepted_tokens_total{source="lookup"} (.+)', metrics)
     assert replies[0] == replies[1]
     assert replies[0].text.endswith("and feed by")

@@ -18,6 +18,7 @@ from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.settings import Settings
 from rorqual.loading import ModelFrontend
 from rorqual.server.context import RequestContext
+from rorqual.server.registry.registry import ModelRegistry
 from rorqual.server.responses.request import parse_request
 from rorqual.server.status.board import StatusBoard
 from rorqual.store.erasure import Erasures, Selection
@@ -105,7 +106,7 @@ def test_a_running_request_ends_and_leaves_nothing(store, service, http, stream)
 
 def test_a_call_that_ends_only_after_the_erasure_leaves_nothing(store, service):
     pipeline, call = service.pipeline(), RequestContext()
-    board = StatusBoard(pipeline, None)
+    board = StatusBoard(ModelRegistry.of(pipeline), None)
     board.begins(call)
     parsed = parse_request(pipeline, call.id, b'{"input": "private", "stream": true}')
     adapter = parsed.make_adapter(pipeline.prepare(call.id, parsed.prompts, parsed.settings))

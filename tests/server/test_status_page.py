@@ -16,6 +16,7 @@ from rorqual.server.auth.keyring import Keyring
 from tests.browser import chromium
 from tests.frontend.families import bytewise_processor
 from tests.scripted import ScriptedEngine, ScriptedService, serving
+from tests.server.registry.sources import scripted_models
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -105,6 +106,29 @@ def test_several_lines_reasoning_apart_and_a_stop(page):
         service.script = ["Done"]
         assert "cached" in say(page, "Go on")
     assert re.search("a\nb.*So far.*Go on", service.prompt_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_a_choice_among_several_models(page, width):
+    long = "org/" + "x" * 80
+    models, sources = scripted_models(MARKUP, long, "broken", "vectors", room=1, default=long)
+    sources["broken"].fault, sources["vectors"].kind = MARKUP, "embed"
+    page.set_viewport_size({"width": width, "height": 800})
+    with serving(models) as server:
+        page.goto(server.url)
+        choice = page.get_by_label("Model")
+        expect(choice.locator("option")).to_have_text([MARKUP, long, "broken"])
+        assert say(page, "Hi").startswith(f"{long}: ")
+        choice.select_option(MARKUP)
+        assert say(page, "Again").startswith(f"{MARKUP}: ")
+        expect(page.locator("#requests td:nth-child(3)")).to_have_text([MARKUP, long])
+        choice.select_option("broken")
+        assert say(page, "And you?") == f"the model broken failed to load: {MARKUP}"
+        states = page.locator("#models td:nth-child(2)")
+        expect(states).to_have_text(["loaded", "unloaded", "failed", "unloaded"])
+        expect(choice).to_have_value("broken")
+    assert page.locator("html").evaluate("html => html.scrollWidth") == width
+    assert not page.locator("img").count()
 
 
 def test_each_key_sees_its_own_misses(page, engine):

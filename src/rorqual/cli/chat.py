@@ -35,7 +35,9 @@ def chat(
     with ExitStack() as stack:
         if session.url and not model:
             secret = session.api_key[0] if session.api_key else None
-            answer = partial(stream_chat, session.url, secret, **settings)
+            answer = partial(
+                stream_chat, session.url, secret, model=session.served_model, **settings
+            )
         elif model and not session.url:
             from rorqual.llm import LLM
 

@@ -5,7 +5,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -50,6 +50,7 @@ def add(
     tenant: str | None = None,
     retention: str | None = None,
     concurrency: int | None = None,
+    allow_model: Repeatable = None,
     options: KeysOptions = _DEFAULTS,
 ) -> None:
     """Make a key and show it, this once.
@@ -64,9 +65,14 @@ def add(
         How long this key's unused KV is kept, such as 12h; 0 stores none. By default, the server's.
     concurrency
         Requests that it may run at once. By default, the server's --max-concurrent.
+    allow_model
+        A served name that it may use. Repeat it for several. By default, all.
     """
     owner = name if tenant is None else tenant
-    key, secret = Key.generate(name, owner, retention=retention, concurrency=concurrency)
+    models = tuple(dict.fromkeys(allow_model or ())) or None
+    key, secret = Key.generate(
+        name, owner, retention=retention, concurrency=concurrency, models=models
+    )
     with options.file().edit(create=True) as filed:
         if namesake := next((each for each in filed if each.name == name), None):
             raise StartupError(
@@ -101,8 +107,11 @@ def list_(*, api_key: Repeatable = None, options: KeysOptions = _DEFAULTS) -> No
     if options.json:
         print(json.dumps({"keys": list(map(_public, found))}, indent=1))
         return
-    rows = [["NAME", "TENANT", "RETENTION", "CONCURRENCY", "CREATED", "REVOKED"]]
-    _print_table(rows + [[str(value or "-") for value in _public(key).values()] for key in found])
+    rows = [["NAME", "TENANT", "RETENTION", "CONCURRENCY", "CREATED", "REVOKED", "MODELS"]]
+    for key in found:
+        shown = _public(key) | {"models": ",".join(key.models or ())}
+        rows.append([str(value or "-") for value in shown.values()])
+    _print_table(rows)
 
 
 @keys.command(sort_key=3)
@@ -139,6 +148,25 @@ def limit(
 
 
 @keys.command(sort_key=5)
+def allow(name: str, /, *models: str, options: KeysOptions = _DEFAULTS) -> None:
+    """Change which models a key may use.
+
+    Parameters
+    ----------
+    name
+        The key's name, or the key itself.
+    models
+        Their served names, in place of those that it had; or all.
+    """
+    if not models:
+        raise StartupError("name the models that the key may use, or give all")
+    allowed = None if models == ("all",) else tuple(dict.fromkeys(models))
+    key = _change(options.file(), name, lambda key: replace(key, models=allowed))
+    said = f"{key.name} may now use {', '.join(allowed or ['all models'])}."
+    print(json.dumps(_public(key), indent=1) if options.json else said)
+
+
+@keys.command(sort_key=6)
 def usage(
     *,
     since: str | None = None,
@@ -160,34 +188,59 @@ def usage(
     end = _moment("until", until) if until else math.inf
     if start >= end:
         raise StartupError("until must be later than since")
-    tallies = defaultdict[tuple[str, str], Tally](Tally)  # By key and tenant.
-    costs = defaultdict[tuple[str, str], Decimal](Decimal)
-    for (period, key, tenant), tally in Ledger(files.usage).read(start, end):
-        tallies[key, tenant] += tally
-        costs[key, tenant] += prices.cost(period, tally) if prices else 0
-    lines = [(*names, tallies[names], costs[names]) for names in sorted(tallies)]
-    total = sum(tallies.values(), Tally()), sum(costs.values(), Decimal())
+    bills = defaultdict[tuple[str, str], defaultdict[str, _Bill]](lambda: defaultdict(_Bill))
+    for (period, key, tenant, model), tally in Ledger(files.usage).read(start, end):
+        cost = prices.cost(period, tally, model) if prices else Decimal()
+        bills[key, tenant][model] += _Bill(tally, cost)
+    lines = [(*names, dict(sorted(bills[names].items()))) for names in sorted(bills)]
+    total = sum((bill for *_, own in lines for bill in own.values()), _Bill())
     currency = prices.currency if prices else None
 
-    def record(tally: Tally, cost: Decimal) -> dict[str, object]:
+    def record(bill: _Bill) -> dict[str, object]:
         return {
-            "requests": tally.requests,
-            "hit_tokens": tally.hit,
-            "miss_tokens": tally.miss,
-            "output_tokens": tally.output,
-            "cost": float(cost) if prices else None,
+            "requests": bill.tally.requests,
+            "hit_tokens": bill.tally.hit,
+            "miss_tokens": bill.tally.miss,
+            "output_tokens": bill.tally.output,
+            "cost": float(bill.cost) if prices else None,
         }
 
-    def row(key: str, tenant: str, tally: Tally, cost: Decimal) -> list[str]:
-        return [key, tenant, *map(str, astuple(tally)), *([f"{cost:.6f}"] if prices else [])]
+    def row(names: list[str], bill: _Bill) -> list[str]:
+        return [*names, *map(str, astuple(bill.tally)), *([f"{bill.cost:.6f}"] if prices else [])]
 
     if options.json:
-        found = [{"name": k, "tenant": t} | record(tally, cost) for k, t, tally, cost in lines]
-        print(json.dumps({"keys": found, "total": record(*total), "currency": currency}, indent=1))
+        found = [
+            {"name": key, "tenant": tenant}
+            | record(sum(own.values(), _Bill()))
+            | {"models": [{"model": name or None} | record(bill) for name, bill in own.items()]}
+            for key, tenant, own in lines
+        ]
+        print(json.dumps({"keys": found, "total": record(total), "currency": currency}, indent=1))
         return
-    heading = ["NAME", "TENANT", "REQUESTS", "HIT", "MISS", "OUTPUT"]
-    heading += [f"COST {currency or ''}"] if prices else []
-    _print_table([heading, *(row(*line) for line in lines), row("(total)", "", *total)])
+    if len({model for *_, own in lines for model in own} - {""}) > 1:
+        heading = ["NAME", "TENANT", "MODEL"]
+        rows = [row([k, t, m or "-"], bill) for k, t, own in lines for m, bill in own.items()]
+    else:
+        heading = ["NAME", "TENANT"]
+        rows = [row([key, tenant], sum(own.values(), _Bill())) for key, tenant, own in lines]
+    rows.append(row(["(total)", *[""] * (len(heading) - 1)], total))
+    heading += [
+        "REQUESTS",
+        "HIT",
+        "MISS",
+        "OUTPUT",
+        *([f"COST {currency or ''}"] if prices else []),
+    ]
+    _print_table([heading, *rows])
+
+
+@dataclass(frozen=True)
+class _Bill:
+    tally: Tally = field(default_factory=Tally)
+    cost: Decimal = Decimal()
+
+    def __add__(self, other: "_Bill") -> "_Bill":
+        return _Bill(self.tally + other.tally, self.cost + other.cost)
 
 
 def _change(file: KeyFile, name: str, change: Callable[[Key], Key]) -> Key:
@@ -218,4 +271,4 @@ def _print_table(rows: list[list[str]]) -> None:
 
 
 def _public(key: Key) -> dict[str, object]:
-    return {field: value for field, value in asdict(key).items() if field != "sha256"}
+    return {name: value for name, value in asdict(key).items() if name != "sha256"}

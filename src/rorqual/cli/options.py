@@ -21,12 +21,13 @@ from rorqual.core.request import Sampling
 from rorqual.util.units import parse_duration, parse_size
 
 _ENGINE = EngineOptions()
+MODEL_GROUP = Group("Model", sort_key=2)
 
 ConfigFile = Annotated[Path | None, Parameter(help="A TOML file of options.")]
 Repeatable = Annotated[list[str] | None, Parameter(consume_multiple=False)]
 
 
-@Parameter(name="*", group=Group("Model", sort_key=2))
+@Parameter(name="*", group=MODEL_GROUP)
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     backend: BackendName = _ENGINE.backend
@@ -47,7 +48,7 @@ class ModelOptions:
     """The format of the KV cache: 16-bit floats, or 8 bits at about half the size."""
     memory: str | None = None
     """KV held in memory by the server, or by each worker of a fleet, such as 512M or 20G; its
-    ranks share it. By default, a share of what is free."""
+    ranks share it, and so do a server's several models. By default, a share of what is free."""
     max_context: int | None = None
     """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
     draft: str | None = None
@@ -102,7 +103,10 @@ class ServerOptions:
     port: int = 8000
     """The port to listen on; 0 takes a free one."""
     served_model_name: str | None = None
-    """The model's name in answers and in /v1/models. By default, MODEL."""
+    """The only model's name in answers and in /v1/models. By default, MODEL."""
+    default_model: str | None = None
+    """Of several models, the one that serves requests which name none of them. By default, those
+    are refused."""
     log_level: LogLevel = "info"
     """The least level that is logged. Above info, only requests that meet a fault get a line."""
     max_queue: int = _ENGINE.max_queue
@@ -254,6 +258,8 @@ class UsageOptions:
 class ChatOptions:
     url: str | None = None
     """A running server to talk to, in place of MODEL."""
+    served_model: str | None = None
+    """Which of that server's models to talk to, if it has several."""
     api_key: Repeatable = None
     """The key to send to that server. Of several, the first."""
     system: str | None = None

@@ -60,6 +60,8 @@ _ADVICE = _by_flag(
             "leave it out, as the model's template shows how it calls tools and reasons"
         ),
         "--trust-remote-code": "leave it out, as no checkpoint's code is ever run",
+        "--models-max": "--memory-budget limits what is loaded at once",
+        "--models-dir --models-preset": "name each model, here or in the --config file",
         "--mmproj": "put the mmproj file beside the model's",
         "-hff --hf-file": "name the model as OWNER/REPO:FILE.gguf",
         "--revision": "name the model as OWNER/REPO@REVISION",
@@ -85,7 +87,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
     """Give a command line with our own flags. Only those of `serve` and `fleet` change."""
     if not arguments or arguments[0] not in ("serve", "fleet"):
         return list(arguments)
-    ours, words = [], iter(arguments)
+    ours, words, models = [], iter(arguments), []
     for word in words:
         spelled, has_value, value = word.partition("=")
         flag = spelled.replace("_", "-")
@@ -100,10 +102,10 @@ def translate(arguments: Sequence[str]) -> list[str]:
         elif not (value := value if has_value else next(words, "")):
             raise CycloptsError(msg=f"{spelled} needs a value")
         elif _RENAMED[flag] == _MODEL:
-            ours.insert(1, value)
+            models.append(value)
         else:
             ours += _option(_RENAMED[flag], value)
-    return ours
+    return [ours[0], *models, *ours[1:]]
 
 
 def advice_on(key: str) -> str | None:

@@ -1,7 +1,7 @@
 """How an engine is set up. The command line and `LLM` both end here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
@@ -64,6 +64,10 @@ class EngineOptions:
             raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")
         self._check_backend()
 
+    @property
+    def takes_gpu(self) -> bool:
+        return self.backend != "cpu" and self.device not in ("cpu", "interpreter")
+
     def _check_backend(self) -> None:
         if self.device is not None and not (isinstance(self.device, str) and self.device):
             raise StartupError(f"device must be a name such as cuda:0, not {self.device!r}")
@@ -116,3 +120,18 @@ class FleetLayout:
             raise StartupError("keep-workers needs --ray-address: local workers end with the fleet")
         if self.ray_address is not None and not re.fullmatch(r"auto|[^/]+:\d+", self.ray_address):
             raise StartupError(f"ray-address must be HOST:PORT or auto, not {self.ray_address!r}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    """All that one model is served with."""
+
+    name: str
+    model: str  # A name on the hub, a folder or a file.
+    engine: EngineOptions
+    chat_template: Path | None = None
+    without_rules: Sequence[str] | None = None
+    image_hosts: Sequence[str] | None = None
+    reasoning_budget: int | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    layout: FleetLayout | None = None  # In a fleet.

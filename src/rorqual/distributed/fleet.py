@@ -1,13 +1,15 @@
-"""Opens a fleet: a gateway, its index, and the launcher and manager of its workers."""
+"""Opens a fleet: its index, and for each model a gateway, a launcher and a manager."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from dataclasses import replace
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
-from rorqual.core.options import FleetLayout
+from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions, FleetLayout
 from rorqual.distributed.gateway.gateway import Gateway, GatewayOptions
 from rorqual.distributed.index.index import Index
 from rorqual.distributed.launch.local import LocalLauncher, visible_gpus
@@ -45,48 +47,88 @@ class OtherGateways:
             await asyncio.wait(writes, timeout=_SETTLING_SECONDS)
 
 
+class Portion(NamedTuple):
+    """A model's part of one machine, whose workers serve several."""
+
+    all_ranks: int  # Of all the models.
+    gpus: slice
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What all models of a fleet share in a gateway."""
+
+    index: Index
+    store: Store  # For metadata, and to hear of purges.
+    secret: Secret
+
+    @property
+    def others(self) -> OtherGateways | None:
+        return OtherGateways(self.index, self.store) if self.index.shared else None
+
+    @contextlib.asynccontextmanager
+    async def pools(
+        self,
+        layout: FleetLayout,
+        spec: WorkerSpec,
+        model: str,
+        vocabulary: GrammarVocabulary,
+        portion: Portion | None = None,
+    ) -> AsyncIterator[Gateway]:
+        """Run workers like `spec`, and give a gateway to those whose identity is `model`."""
+        secret, erasures = self.secret, self.store.erasures
+        spec = replace(spec, secret_file=str(secret.path), secret_check=secret.check)
+        async with contextlib.AsyncExitStack() as stack:
+            transport, launcher = await _open_launcher(layout, spec, secret, portion)
+            stack.callback(transport.close)
+            options = GatewayOptions(
+                max_queue=spec.engine.max_queue,
+                max_wait=layout.max_wait,
+                retention=spec.store.retention,
+            )
+            gateway = Gateway(
+                model, transport, self.index, secret.key("index"), options, vocabulary
+            )
+            stack.callback(gateway.close)
+            erasures.subscribe(gateway.erase)
+            stack.callback(erasures.unsubscribe, gateway.erase)
+            stack.push_async_callback(launcher.close)
+            manager = Manager(gateway, deployments_of(layout, _portable(spec), portion))
+            reconciler = Reconciler(gateway.registry, manager, launcher)
+            stack.push_async_callback(reconciler.stop, dismiss=not layout.keep_workers)
+            await reconciler.start()
+            yield gateway
+
+
 @contextlib.asynccontextmanager
-async def open_fleet(
-    layout: FleetLayout, spec: WorkerSpec, model: str, vocabulary: GrammarVocabulary, store: Store
-) -> AsyncIterator[tuple[Gateway, OtherGateways | None]]:
-    """Run workers like `spec`, and give a gateway to those whose identity is `model`."""
-    secret = Secret(layout.secret_file or users_secret())
-    spec = replace(spec, secret_file=str(secret.path), secret_check=secret.check)
+async def open_fleet(layout: FleetLayout, store: Store) -> AsyncIterator[Fleet]:
+    secret, index = Secret(layout.secret_file or users_secret()), Index(layout.index, layout.name)
+    loop = asyncio.get_running_loop()
+
+    def erase_index(selection: Selection) -> None:
+        asyncio.run_coroutine_threadsafe(index.erase(selection), loop).result()
+
     async with contextlib.AsyncExitStack() as stack:
-        index = Index(layout.index, layout.name)
         if index.shared:
             stack.push_async_callback(index.shared.close)
             await index.shared.start()
-        transport, launcher = await _open_launcher(layout, spec, secret)
-        stack.callback(transport.close)
-        options = GatewayOptions(
-            max_queue=spec.engine.max_queue,
-            max_wait=layout.max_wait,
-            retention=spec.store.retention,
-        )
-        gateway = Gateway(model, transport, index, secret.key("index"), options, vocabulary)
-        stack.callback(gateway.close)
-        loop = asyncio.get_running_loop()
-
-        def erase_index(selection: Selection) -> None:
-            asyncio.run_coroutine_threadsafe(index.erase(selection), loop).result()
-
         store.erasures.subscribe(erase_index)
-        store.erasures.subscribe(gateway.erase)
-        stack.push_async_callback(launcher.close)
-        manager = Manager(gateway, deployments_of(layout, _portable(spec)))
-        reconciler = Reconciler(gateway.registry, manager, launcher)
-        stack.push_async_callback(reconciler.stop, dismiss=not layout.keep_workers)
-        await reconciler.start()
-        yield gateway, OtherGateways(index, store) if index.shared else None
+        yield Fleet(index, store, secret)
 
 
-def deployments_of(layout: FleetLayout, spec: WorkerSpec) -> dict[str, Deployment]:
+def portions_of(models: Sequence[tuple[FleetLayout, EngineOptions]]) -> list[Portion]:
+    """Divide one machine among several models, by the most ranks that each may have."""
+    ranks = [_most_ranks(*each) for each in models]
+    gpus = [count * options.takes_gpu for count, (_, options) in zip(ranks, models, strict=True)]
+    return [Portion(sum(ranks), slice(*ends)) for ends in pairwise(accumulate(gpus, initial=0))]
+
+
+def deployments_of(
+    layout: FleetLayout, spec: WorkerSpec, portion: Portion | None = None
+) -> dict[str, Deployment]:
     """Give each role its spec. On one machine, a worker's default share follows its ranks."""
-    usual = spec.engine.expert_parallel
-    sizes = {role: layout.world_sizes.get(role, usual) for role in layout.workers}
-    sizes["encode"] = 1  # It computes no experts.
-    ranks = sum(most * sizes[role] for role, (_, most) in layout.workers.items())
+    sizes = _world_sizes(layout, spec.engine)
+    ranks = portion.all_ranks if portion else _most_ranks(layout, spec.engine)
     deployments, memory = {}, host.available_memory() // 3
     for role, (least, most) in layout.workers.items():
         engine = replace(spec.engine, expert_parallel=(size := sizes[role]))
@@ -102,11 +144,23 @@ def deployments_of(layout: FleetLayout, spec: WorkerSpec) -> dict[str, Deploymen
     return deployments
 
 
+def _world_sizes(layout: FleetLayout, options: EngineOptions) -> dict[str, int]:
+    sizes = {role: layout.world_sizes.get(role, options.expert_parallel) for role in layout.workers}
+    return sizes | {"encode": 1}  # It computes no experts.
+
+
+def _most_ranks(layout: FleetLayout, options: EngineOptions) -> int:
+    sizes = _world_sizes(layout, options)
+    return sum(most * sizes[role] for role, (_, most) in layout.workers.items())
+
+
 async def _open_launcher(
-    layout: FleetLayout, spec: WorkerSpec, secret: Secret
+    layout: FleetLayout, spec: WorkerSpec, secret: Secret, portion: Portion | None
 ) -> tuple[Transport, Launcher]:
     if layout.ray_address is None:
         gpus = await asyncio.to_thread(visible_gpus) if spec.takes_gpu else []
+        if gpus and portion and not (gpus := gpus[portion.gpus]):
+            raise StartupError("the workers of the models before it may take all the GPUs")
         return LocalTransport(), LocalLauncher(gpus)
     from rorqual.distributed.rpc.curve import CurveTransport  # It needs the extra `fleet`.
 

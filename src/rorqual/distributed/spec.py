@@ -35,7 +35,7 @@ class WorkerSpec:
 
     @property
     def takes_gpu(self) -> bool:
-        return self.engine.backend != "cpu" and self.engine.device not in ("cpu", "interpreter")
+        return self.engine.takes_gpu
 
     def share(self, ranks: int) -> EngineOptions:
         """Give the options of each of so many ranks."""

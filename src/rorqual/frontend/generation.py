@@ -1,7 +1,7 @@
 """Submits a request's replies to the service, and gathers their events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Self
@@ -39,6 +39,7 @@ class Generation:
     def __post_init__(self) -> None:
         self.replies = [reply for replies in self.by_prompt for reply in replies]
         self.unenforced: Sequence[str] = ()  # Keywords of its schemas; known once it is entered.
+        self.on_computed: Callable[[], object] = lambda: None  # When the service has done its part.
         self._unread_logprobs = 0
         self._streams: list[AsyncGenerator[Event, None]] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -161,6 +162,8 @@ class Generation:
         self._changed.set()
         if self._error or not self._unfinished:
             self._ended.set()
+        if not self._unfinished:
+            self.on_computed()
 
 
 def _cached_tokens(replies: Sequence[Reply]) -> int | None:

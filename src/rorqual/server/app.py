@@ -1,11 +1,14 @@
 """The routes, and the one function that every generating request goes through."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
+from typing import TypeVar
 
+import msgspec
 from starlette.applications import Starlette
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
@@ -15,17 +18,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from rorqual.core.options import ModelKind
 from rorqual.frontend.pipeline import Pipeline
-from rorqual.server import completions, infill
+from rorqual.server import completions, infill, parsing
 from rorqual.server.adapter import ApiAdapter, RequestParser
 from rorqual.server.auth.checks import Auth
-from rorqual.server.body_reader import BodyReader
+from rorqual.server.body_reader import Body, BodyReader
 from rorqual.server.chat_completions import request as chat_completions
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.context import ContextMiddleware, RequestObserver, error_response
 from rorqual.server.cors import CorsMiddleware
 from rorqual.server.disconnects import cancel_on_disconnect
-from rorqual.server.errors import HttpError
+from rorqual.server.errors import HttpError, LoadError
 from rorqual.server.fair_pools import FairThreadPool
 from rorqual.server.formats import CHAT, MESSAGES, RESPONSES
 from rorqual.server.limits import Accounts
@@ -33,7 +37,16 @@ from rorqual.server.messages import request as messages
 from rorqual.server.metering.prices import PriceSheet
 from rorqual.server.metrics import CONTENT_TYPE, Metrics
 from rorqual.server.other_servers import our_route
-from rorqual.server.pooling import EMBEDDINGS, RERANK, PoolingParser, parse_embeddings, parse_rerank
+from rorqual.server.pooling import (
+    EMBEDDINGS,
+    RERANK,
+    PoolingCall,
+    PoolingParser,
+    parse_embeddings,
+    parse_rerank,
+)
+from rorqual.server.registry.model import ServedModel
+from rorqual.server.registry.registry import ModelRegistry
 from rorqual.server.responses import request as responses
 from rorqual.server.responses import stored
 from rorqual.server.status.board import StatusBoard
@@ -50,30 +63,37 @@ class _ResponseId(StringConvertor):
 
 register_url_convertor("response", _ResponseId())
 
-_OnStored = Callable[[Pipeline, str, Mapping[str, str]], Json]  # Takes an id, and the URL's query.
+T = TypeVar("T")
+
+_Computing = Callable[[Pipeline, bytes], Json]
+_OnStored = Callable[[stored.Caller, str, Mapping[str, str]], Json]  # Takes an id, and a query.
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
 
 
 @dataclass(frozen=True)
 class Handlers:
     """These serve the APIs' routes, whose work on a request runs off the event loop."""
 
-    pipeline: Pipeline
+    models: ModelRegistry
     bodies: BodyReader
     writers: FairThreadPool
 
     async def generate(self, parse: RequestParser, request: Request, send: Send) -> None:
         """Serve one request to any generating API: parse, render, submit and stream."""
-        context, pipeline = request.scope["context"], self._tenants_pipeline(request)
+        context = request.scope["context"]
 
-        def prepare(body: bytes) -> ApiAdapter:
-            pipeline.require("generate")
+        def prepare(pipeline: Pipeline, body: bytes) -> ApiAdapter:
             # 1. Parse the body into prompts and settings.
             parsed = parse(pipeline, context.id, body)
             # 2. Render the prompts to token ids, with an engine request for each reply.
             generation = pipeline.prepare(context.id, parsed.prompts, parsed.settings)
             return parsed.make_adapter(generation)
 
-        async with self.bodies.read(request, prepare) as adapter:
+        async with self._prepared(request, "generate", prepare) as (adapter, lease):
+            adapter.generation.on_computed = lease.close  # A slow reader holds no model.
             response = GenerationResponse(adapter, context, send, self.writers)
             async with AsyncExitStack() as running, cancel_on_disconnect(request.receive):
                 # 3. Submit them. A refusal is raised here, before any status has been sent.
@@ -82,69 +102,117 @@ class Handlers:
                 last = await response.stream()
             await response.finish(last)
 
-    async def pool(self, parse: PoolingParser, request: Request, send: Send) -> None:
+    async def pool(
+        self, kind: ModelKind, parse: PoolingParser, request: Request, send: Send
+    ) -> None:
         """Serve a request for embeddings or scores."""
-        context, pipeline = request.scope["context"], self._tenants_pipeline(request)
-        async with self.bodies.read(request, partial(parse, pipeline, context.id)) as call:
+        context = request.scope["context"]
+
+        def prepare(pipeline: Pipeline, body: bytes) -> PoolingCall:
+            return parse(pipeline, context.id, body)
+
+        async with self._prepared(request, kind, prepare) as (call, lease):
             async with cancel_on_disconnect(request.receive):
                 context.generation = call.pooling
                 write = partial(call.write, await call.pooling.results())
+                lease.close()
                 answer = await self.writers.run(context.tenant, write)
-            response = Response(answer, media_type="application/json")
-            await response(request.scope, request.receive, send)
+            await _send_json(answer, request, send)
 
     async def compute(
-        self, work: Callable[[Pipeline, bytes], Json], request: Request, send: Send
+        self, kind: ModelKind | None, work: _Computing, request: Request, send: Send
     ) -> None:
         """Serve a request that needs only the tokenizer and the template."""
-        pipeline = self._tenants_pipeline(request)
-        async with self.bodies.read(request, lambda body: encode(work(pipeline, body))) as answer:
-            response = Response(answer, media_type="application/json")
-            await response(request.scope, request.receive, send)
+
+        def answer(pipeline: Pipeline, body: bytes) -> bytes:
+            return encode(work(pipeline, body))
+
+        async with self._prepared(request, kind, answer, weights=False) as (data, lease):
+            lease.close()
+            await _send_json(data, request, send)
 
     async def stored(self, works: Mapping[str, _OnStored], request: Request, send: Send) -> None:
         """Serve a request about a stored response, with the work for its method."""
         work = works.get(request.method) or works["GET"]  # Or it is HEAD.
-        response_id, query = request.path_params["id"], request.query_params
-        await self.compute(lambda pipeline, _: work(pipeline, response_id, query), request, send)
+        context, records = request.scope["context"], self.models.records
+        if context.key and (retention := context.key.retention_seconds()) is not None:
+            records = records._replace(retention=retention)
+        caller = stored.Caller(records, context.tenant, self.models.default or "")
 
-    def _tenants_pipeline(self, request: Request) -> Pipeline:
-        # The APIs are handed only this, so that none can drop or choose the tenant.
-        if key := request.scope["context"].key:
-            return self.pipeline.for_tenant(key.tenant, key.retention_seconds())
-        return self.pipeline
+        def answer(_: bytes) -> bytes:
+            return encode(work(caller, request.path_params["id"], request.query_params))
+
+        async with self.bodies.read(request, lambda body: body.run(answer)) as data:
+            await _send_json(data, request, send)
+
+    @asynccontextmanager
+    async def _prepared(
+        self,
+        request: Request,
+        kind: ModelKind | None,
+        work: Callable[[Pipeline, bytes], T],
+        weights: bool = True,
+    ) -> AsyncIterator[tuple[T, ExitStack]]:
+        """Read the body, wait for the model that it names, and do `work` on another thread.
+
+        The model stays loaded until the block ends, or until the stack that this gives is closed.
+        """
+        context, key = request.scope["context"], request.scope["context"].key
+
+        async def prepare(body: Body) -> T:
+            name = (await body.run(_read_name)) if self.models.has_several else None
+            model = self.models.find(name, key, kind)
+            context.model = model.name
+            if self.models.has_several:
+                await body.stand_aside()
+            try:
+                pipeline = await model.acquire(context, lease, weights)
+            except LoadError:
+                if key:  # It may not see the server's paths.
+                    raise LoadError(model.name) from None
+                raise
+            if key:  # The APIs are handed only this, so that none can drop or choose the tenant.
+                pipeline = pipeline.for_tenant(key.tenant, key.retention_seconds())
+            return await body.run(partial(work, pipeline))
+
+        with ExitStack() as lease:
+            async with self.bodies.read(request, prepare) as prepared:
+                yield prepared, lease
 
 
 def create_app(
-    pipeline: Pipeline,
+    models: ModelRegistry,
     auth: Auth,
     accounts: Accounts | None = None,
     prices: PriceSheet | None = None,
     observers: Sequence[RequestObserver] = (),
 ) -> Starlette:
-    metrics, board = Metrics(pipeline.service), StatusBoard(pipeline, prices)
-    handlers = Handlers(pipeline, BodyReader(), FairThreadPool(_WRITING_THREADS))
+    metrics, board = Metrics(models), StatusBoard(models, prices)
+    handlers = Handlers(models, BodyReader(), FairThreadPool(_WRITING_THREADS))
     accounts, observers = accounts or Accounts(), [board, *observers]
-    model = _describe_model(pipeline)
-    paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
+    describe = partial(_describe_model, datetime.now(UTC))
 
     def generating(path: str, parse: RequestParser) -> Route:
         return Route(path, _Asgi(partial(handlers.generate, parse)), methods=["POST"])
 
-    def pooling(path: str, parse: PoolingParser) -> Route:
-        return Route(path, _Asgi(partial(handlers.pool, parse)), methods=["POST"])
+    def pooling(path: str, kind: ModelKind, parse: PoolingParser) -> Route:
+        return Route(path, _Asgi(partial(handlers.pool, kind, parse)), methods=["POST"])
 
-    def computing(path: str, work: Callable[[Pipeline, bytes], Json]) -> Route:
-        return Route(path, _Asgi(partial(handlers.compute, work)), methods=["POST"])
+    def computing(path: str, work: _Computing, kind: ModelKind | None = None) -> Route:
+        return Route(path, _Asgi(partial(handlers.compute, kind, work)), methods=["POST"])
 
     def of_stored(path: str, **works: _OnStored) -> Route:
         return Route(path, _Asgi(partial(handlers.stored, works)), methods=list(works))
 
-    def fixed(path: str, content: Json) -> Route:
-        async def endpoint(request: Request) -> Response:
-            return JSONResponse(content)
+    async def list_models(request: Request) -> Response:
+        data = [describe(each) for each in models.offered_to(request.scope["context"].key)]
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        paging = {"has_more": False, "first_id": first, "last_id": last}
+        return JSONResponse({"object": "list", "data": data, **paging})
 
-        return Route(path, endpoint)
+    async def one_model(request: Request) -> Response:
+        model = models.find(request.path_params["name"], request.scope["context"].key)
+        return JSONResponse(describe(model))
 
     async def status_page(request: Request) -> Response:
         return page()
@@ -154,16 +222,17 @@ def create_app(
         return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 
     async def health(request: Request) -> Response:
-        outage = pipeline.service.stats().outage
+        outage = models.stats().outage
         return JSONResponse({"status": outage or "ok"}, 503 if outage else 200)
 
     async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)
 
     async def fleet(request: Request) -> Response:
-        stats = pipeline.service.stats()
-        workers = [asdict(worker) for worker in stats.workers]
-        return JSONResponse({"workers": workers, "wanted": stats.wanted_workers})
+        pools = {each.name: each.status().stats for each in models.models}
+        workers = [asdict(w) | {"model": name} for name in pools for w in pools[name].workers]
+        wanted = sum((Counter(each.wanted_workers) for each in pools.values()), Counter[str]())
+        return JSONResponse({"workers": workers, "wanted": wanted})
 
     return Starlette(
         routes=[
@@ -172,16 +241,16 @@ def create_app(
             generating(MESSAGES, messages.parse_request),
             generating("/v1/completions", completions.parse_request),
             generating("/infill", infill.parse_request),
-            pooling(EMBEDDINGS, parse_embeddings),
-            pooling(RERANK, parse_rerank),
-            computing(f"{RESPONSES}/input_tokens", responses.input_tokens),
+            pooling(EMBEDDINGS, "embed", parse_embeddings),
+            pooling(RERANK, "rerank", parse_rerank),
+            computing(f"{RESPONSES}/input_tokens", responses.input_tokens, "generate"),
             of_stored(RESPONSES + "/{id:response}", GET=stored.retrieve, DELETE=stored.delete),
             of_stored(RESPONSES + "/{id}/input_items", GET=stored.input_items),
-            computing(f"{MESSAGES}/count_tokens", messages.count_tokens),
+            computing(f"{MESSAGES}/count_tokens", messages.count_tokens, "generate"),
             computing("/tokenize", tokenize),
             computing("/detokenize", detokenize),
-            fixed("/v1/models", {"object": "list", "data": [model], **paging}),
-            fixed("/v1/models/{name:path}", model),
+            Route("/v1/models", list_models),
+            Route("/v1/models/{name:path}", one_model),
             Route("/", status_page),
             Route("/status", status),
             Route("/health", health),
@@ -206,20 +275,31 @@ class _Asgi:
         await self.handle(Request(scope, receive), send)
 
 
-def _describe_model(pipeline: Pipeline) -> Json:
+async def _send_json(data: bytes, request: Request, send: Send) -> None:
+    await Response(data, media_type="application/json")(request.scope, request.receive, send)
+
+
+def _read_name(body: bytes) -> str | None:
+    return parsing.parse(body, _Named).model
+
+
+def _describe_model(started: datetime, model: ServedModel) -> Json:
     """Describe the model with OpenAI's fields and Anthropic's, since they share the route."""
-    now = datetime.now(UTC)
+    status = model.status()
+    context = status.info.max_context if status.info else None
     return {
-        "id": pipeline.model_name,
+        "id": model.name,
         "object": "model",
-        "created": int(now.timestamp()),
+        "created": int(started.timestamp()),
         "owned_by": "rorqual",
-        "max_model_len": pipeline.service.info.max_context,
+        "max_model_len": context,
         "type": "model",
-        "display_name": pipeline.model_name,
-        "created_at": now.isoformat(timespec="seconds"),
+        "display_name": model.name,
+        "created_at": started.isoformat(timespec="seconds"),
         "lifecycle": "active",
-        "max_input_tokens": pipeline.service.info.max_context,
+        "max_input_tokens": context,
+        "kind": model.kind,
+        "state": status.state,
     }
 
 

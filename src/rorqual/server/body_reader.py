@@ -6,8 +6,9 @@ never waits behind large ones. Within a class, tenants have fair shares.
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -45,6 +46,27 @@ class _SizeClass:
         self.admitted = FairBudget(max(available_memory() // 16, BUFFER_BYTES))
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class Body:
+    """This is a body that has been read, and the threads of its class."""
+
+    _data: bytes
+    _tenant: str
+    _threads: FairThreadPool
+    _buffered: AsyncExitStack
+
+    async def run(self, work: Callable[[bytes], T]) -> T:
+        """Do `work` on another thread."""
+        try:
+            return await self._threads.run(self._tenant, partial(work, self._data))
+        except RecursionError:
+            raise RequestError("the request body is nested too deeply") from None
+
+    async def stand_aside(self) -> None:
+        """Let other bodies be read while this one waits. It still counts as admitted."""
+        await self._buffered.aclose()
+
+
 class BodyReader:
     """The reader admits every request's body. It belongs to the running event loop."""
 
@@ -52,13 +74,18 @@ class BodyReader:
         self._classes = [_SizeClass(*each) for each in _CLASSES]
 
     @asynccontextmanager
-    async def read(self, request: Request, work: Callable[[bytes], T]) -> AsyncIterator[T]:
-        """Read the body and do `work` on another thread. Its memory counts until the block ends."""
+    async def read(
+        self, request: Request, prepare: Callable[[Body], Awaitable[T]]
+    ) -> AsyncIterator[T]:
+        """Read the body and `prepare` it, unless the client leaves.
+
+        Its memory counts until the block ends.
+        """
         async with AsyncExitStack() as admitted:
-            yield await self._prepare(request, work, admitted)
+            yield await self._prepare(request, prepare, admitted)
 
     async def _prepare(
-        self, request: Request, work: Callable[[bytes], T], admitted: AsyncExitStack
+        self, request: Request, prepare: Callable[[Body], Awaitable[T]], admitted: AsyncExitStack
     ) -> T:
         tenant = request.scope["context"].tenant
         async with AsyncExitStack() as buffered:
@@ -66,16 +93,13 @@ class BodyReader:
             threads = size_class.download_threads if _URL.search(body) else size_class.threads
             async with cancel_on_disconnect(request.receive):
                 await admitted.enter_async_context(size_class.admitted.hold(tenant, len(body)))
-                try:
-                    return await threads.run(tenant, partial(work, body))
-                except RecursionError:
-                    raise RequestError("the request body is nested too deeply") from None
+                return await prepare(Body(body, tenant, threads, buffered))
 
     async def _receive(
         self, request: Request, buffered: AsyncExitStack
     ) -> tuple[_SizeClass, bytes]:
         """Read the body once there is room. One of unknown length rises in class as it grows."""
-        tenant, body = request.scope["context"].tenant, _Body()
+        tenant, body = request.scope["context"].tenant, _PartialBody()
         length = int(request.headers.get("content-length", "0").lstrip("0") or 0)
         async with aclosing(request.stream()) as chunks:
             for size_class in self._classes:
@@ -90,7 +114,7 @@ class BodyReader:
         raise HttpError(413, "request_too_large", message)
 
 
-class _Body:
+class _PartialBody:
     """This is a body as far as it has been read."""
 
     def __init__(self) -> None:

@@ -42,6 +42,7 @@ class RequestContext:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived_at: float = field(default_factory=time.monotonic)
     key: Key | None = None  # As authenticated.
+    model: str = ""  # The served name, once it is chosen.
     status: int | None = None  # As sent.
     failure: Failure | None = None  # May come after a status of 200.
     generation: Generation | None = None
@@ -49,6 +50,10 @@ class RequestContext:
     @property
     def tenant(self) -> str:
         return self.key.tenant if self.key else DEFAULT_TENANT
+
+    @property
+    def call(self) -> str:
+        return self.id
 
     def fail(self, error: Exception) -> Failure:
         self.failure = _CLIENT_LEFT if isinstance(error, ClientDisconnect) else Failure.of(error)
@@ -117,7 +122,7 @@ class ContextMiddleware:
     def _record(self, context: RequestContext, scope: Scope) -> None:
         status = context.failure.status if context.failure else context.status or 500
         route = scope["route"].path if "route" in scope else "other"
-        self.metrics.count_request(route, status)
+        self.metrics.count_request(context.model, route, status)
         if status == 200 and route in _PROBES:
             return
         # The path is the caller's text, so it is quoted. Error messages may cite a prompt.
@@ -126,9 +131,11 @@ class ContextMiddleware:
             words.append(context.failure.code)
         if context.key:
             words.append(f"tenant={context.key.tenant}")
+        if context.model and self.metrics.names_models:
+            words.append(f"model={quote(context.model, safe='/:@')}")
         if context.generation:
-            self.accounts.charge(context.key, context.generation)
-            self.metrics.count_generation(context.generation, context.arrived_at)
+            self.accounts.charge(context.key, context.model, context.generation)
+            self.metrics.count_generation(context.model, context.generation, context.arrived_at)
             words += _describe(context.generation, context.arrived_at)
         words.append(f"time={time.monotonic() - context.arrived_at:.3f}s")
         log.log(logging.ERROR if status == 500 else logging.INFO, "%s", " ".join(words))

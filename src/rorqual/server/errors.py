@@ -8,6 +8,7 @@ from rorqual.core.errors import (
     RequestError,
     RorqualError,
     UnsupportedError,
+    WrongKindError,
 )
 from rorqual.server.common.encoding import Json
 
@@ -28,10 +29,17 @@ _ANTHROPIC_TYPES = {
 class HttpError(RequestError):
     """The request was refused before its content mattered."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(message, field)
         self.status = status
         self.code = code
+
+
+class LoadError(HttpError):
+    """The request's model failed to load. The cause may name the server's files."""
+
+    def __init__(self, model: str, cause: str = "the server's log has the cause") -> None:
+        super().__init__(500, "model_load_failed", f"the model {model} failed to load: {cause}")
 
 
 class MissingError(RequestError):
@@ -56,10 +64,12 @@ class Failure:
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        message = str(error)[:_MAX_MESSAGE].encode(errors="replace").decode()
+        lists_models = isinstance(error, HttpError | WrongKindError) and error.field == "model"
+        most = None if lists_models else _MAX_MESSAGE
+        message = str(error)[:most].encode(errors="replace").decode()
         match error:
             case HttpError():
-                return cls(error.status, error.code, message)
+                return cls(error.status, error.code, message, error.field)
             case ContextOverflowError():
                 return cls(400, "context_length_exceeded", message, error.field)
             case UnsupportedError():

@@ -57,10 +57,10 @@ class Accounts:
                     await self.peers.count(name, self._running[name])
                 await self.peers.settle()
 
-    def charge(self, key: Key | None, generation: Generation) -> None:
+    def charge(self, key: Key | None, model: str, generation: Generation) -> None:
         if self.meter:
             name, tenant = (key.name, key.tenant) if key else (DEFAULT_TENANT, DEFAULT_TENANT)
-            self.meter.count(name, tenant, tally_of(generation))
+            self.meter.count(name, tenant, model, tally_of(generation))
 
     async def _is_within(self, name: str, limit: int) -> bool:
         if (running := self._running[name]) > limit:

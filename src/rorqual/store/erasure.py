@@ -96,6 +96,9 @@ class Erasures:
         """Have `erase` called for each erasure, before those that subscribed earlier."""
         self._erasers.append(erase)
 
+    def unsubscribe(self, erase: Callable[[Selection], object]) -> None:
+        self._erasers.remove(erase)
+
     def permit(self, tenant: str) -> Permit:
         """Give the tenant's permit at once. During an erasure of the tenant, it is not valid."""
         with self._changed:
@@ -149,7 +152,7 @@ class Erasures:
         for permit in permits:
             permit.wait_for_holders()
         errors = []
-        for erase in reversed(self._erasers):
+        for erase in self._erasers[::-1]:
             try:
                 erase(selection)
             except Exception as error:  # One that fails must not spare the data of the others.

@@ -262,6 +262,20 @@ class Store:
         return sum(tier_io.written_bytes for tier_io in self.tier_ios)
 
 
+class SharedStore(Store):
+    """A store as one of several engines uses it. Its owner closes it and reports its figures."""
+
+    def __init__(self, owned: Store) -> None:
+        vars(self).update(vars(owned))
+
+    def stats(self) -> list[TierStats]:
+        return []
+
+    def close(self) -> None:
+        for executor in self._executors.values():
+            executor.finish_writes()
+
+
 def _chains(
     geometry: Geometry, scope: Scope, tokens: Sequence[int]
 ) -> Callable[[TierExecutor], Chain | None]:

@@ -60,7 +60,7 @@ class TierExecutor:
             self._backlog += size + _TASK_BYTES
         return self._writer.submit(run)
 
-    def close(self) -> None:
+    def finish_writes(self) -> None:
         """Finish the writes, for as long as they make progress."""
         last, before = self._writer.submit(lambda: None), None
         while not last.done() and before != (
@@ -70,6 +70,9 @@ class TierExecutor:
             wait([last], _FLUSH_PATIENCE)
         if not last.done():
             self.tier_io.faults.report("unavailable", "gave up waiting for the last writes")
+
+    def close(self) -> None:
+        self.finish_writes()
         self.readers.shutdown()
         self._writer.shutdown()
         self.watcher.close()

@@ -1,12 +1,27 @@
-"""Runs an event loop on a thread of its own, for callers that are not asynchronous."""
+"""Joins threads and event loops: a loop for blocking callers, and a thread for blocking work."""
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """Do as `asyncio.to_thread`, but the process may end while the work runs, as in a download."""
+
+    def run() -> None:
+        if done.set_running_or_notify_cancel():
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+    done: Future[T] = Future()
+    threading.Thread(target=run, name="rorqual-loading", daemon=True).start()
+    return await asyncio.wrap_future(done)
 
 
 class LoopThread:

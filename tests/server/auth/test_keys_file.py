@@ -12,7 +12,8 @@ from rorqual.server.auth.keyring import Keyring
 from rorqual.server.auth.keys_file import KeyFile
 
 ANN, SECRET = Key.generate("ann", "team")
-TEXT = json.dumps({"version": 1, "keys": [asdict(ANN)]}, indent=1)
+FIELDS_OF_1 = ("name", "tenant", "sha256", "retention", "concurrency", "created", "revoked")
+TEXT = json.dumps({"version": 1, "keys": [{f: getattr(ANN, f) for f in FIELDS_OF_1}]}, indent=1)
 
 
 @pytest.fixture
@@ -60,6 +61,19 @@ def test_a_keyring_follows_additions_and_revocations_at_once(keys, path):
     assert keyring.find([second]) is None
 
 
+def test_a_file_is_of_version_1_unless_a_key_has_models(keys, path):
+    keyring = Keyring(path=written(path, TEXT))
+    secret = keys("add", "bo", "--allow-model", "a", "--allow-model", "org/b")["key"]
+    assert json.loads(path.read_text())["version"] == 2
+    assert [keyring.find([secret]).may_use(m) for m in ("a", "org/b", "c")] == [True, True, False]
+    assert keyring.find([SECRET]) == ANN
+    assert keys("allow", "bo", "c")["models"] == ["c"]
+    assert not keyring.find([secret]).may_use("a")
+    keys("allow", "bo", "all")
+    content = json.loads(path.read_text())
+    assert (content["version"], tuple(content["keys"][1])) == (1, FIELDS_OF_1)
+
+
 def test_a_file_that_breaks_admits_nobody_until_it_is_repaired(path, caplog):
     keyring = Keyring(["given"], written(path, TEXT))
     written(path, TEXT[:-2])
@@ -97,8 +111,10 @@ def test_edits_at_the_same_time_lose_no_key(path):
         (["add", "bob", "--tenant", SECRET], "tenant must be"),
         (["add", "bob", "--retention", "3"], "retention must be a time"),
         (["revoke", SECRET + "0"], "no such key"),
+        (["allow", "ann"], "name the models"),
+        (["allow", "ann", ""], "one or more names"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_refused_command_changes_nothing_and_repeats_no_secret(
     keys, path, capsys, words, message
@@ -123,7 +139,7 @@ def test_a_file_saved_on_windows_is_read(path, encoding):
         ("", "it is empty"),
         (b"\x80\x81", "not JSON text"),
         (SECRET, "line 1 is not valid JSON"),
-        (TEXT.replace('"version": 1', '"version": 2'), "needs a newer Rorqual"),
+        (TEXT.replace('"version": 1', '"version": 3'), "needs a newer Rorqual"),
         (TEXT.replace('"revoked": null', '"revokd": "today"'), "a field other than"),
         (TEXT.replace('"revoked": null', '"revoked": "x", "revoked": null'), "given twice"),
         (TEXT.replace('"revoked": null', '"revoked": true'), r"\[0\].revoked"),

@@ -21,7 +21,7 @@ from rorqual.server.metering.ledger import Entry, Ledger, Tally
 sys.modules[Ledger.__module__]._BUSY_SECONDS = 300  # SQLite's lock is not fair to those that wait.
 ledger, own = Ledger(Path(sys.argv[1])), sys.argv[2]
 while True:
-    ledger.add({Entry(0, key, "t"): Tally(1, 9, 1, 2) for key in ("all", own)})
+    ledger.add({Entry(0, key, "t", "m"): Tally(1, 9, 1, 2) for key in ("all", own)})
     print(flush=True)
     time.sleep(0.002)
 """
@@ -35,11 +35,11 @@ def ledger(tmp_path):
 def test_usage_adds_up_by_quarter_hour_across_restarts(ledger):
     for now in (900, 1799.9, 1800):
         with closing(Meter(ledger, lambda now=now: now)) as meter:
-            meter.count("ada", "lab", ONE)
-            meter.count("ada", "lab", ONE)
+            meter.count("ada", "lab", "m", ONE)
+            meter.count("ada", "lab", "m", ONE)
     assert ledger.read() == [
-        (Entry(900, "ada", "lab"), Tally(4, 3600, 400, 28)),
-        (Entry(1800, "ada", "lab"), Tally(2, 1800, 200, 14)),
+        (Entry(900, "ada", "lab", "m"), Tally(4, 3600, 400, 28)),
+        (Entry(1800, "ada", "lab", "m"), Tally(2, 1800, 200, 14)),
     ]
     assert ledger.read(since=1800) + ledger.read(until=1800) == ledger.read()[::-1]
     assert ledger.path.stat().st_mode & 0o777 == 0o600
@@ -68,33 +68,33 @@ def test_counting_goes_on_while_the_file_is_locked(ledger, monkeypatch, caplog):
     with closing(Meter(ledger, lambda: 0)) as meter:
         with closing(sqlite3.connect(ledger.path)) as other:
             other.execute("BEGIN EXCLUSIVE")
-            meter.count("ada", "lab", ONE)
+            meter.count("ada", "lab", "m", ONE)
             eventually(lambda: "held in memory" in caplog.text)
-            meter.count("ada", "lab", ONE)
+            meter.count("ada", "lab", "m", ONE)
         monkeypatch.undo()
-        eventually(lambda: ledger.read() == [(Entry(0, "ada", "lab"), ONE + ONE)])
+        eventually(lambda: ledger.read() == [(Entry(0, "ada", "lab", "m"), ONE + ONE)])
 
 
 def test_a_file_that_is_moved_away_is_begun_again(ledger, tmp_path):
     with closing(Meter(ledger, lambda: 0)) as meter:
-        meter.count("ada", "lab", ONE)
+        meter.count("ada", "lab", "m", ONE)
         eventually(ledger.read)
         moved = Ledger(ledger.path.rename(tmp_path / "december.db"))
-        meter.count("ada", "lab", ONE)
-    assert moved.read() == ledger.read() == [(Entry(0, "ada", "lab"), ONE)]
+        meter.count("ada", "lab", "m", ONE)
+    assert moved.read() == ledger.read() == [(Entry(0, "ada", "lab", "m"), ONE)]
 
 
 def test_what_could_never_be_written_is_logged(ledger, caplog):
     with closing(Meter(ledger)) as meter:
         ledger.path.write_text("damaged" * 100)
-        meter.count("ada", "lab", ONE)
+        meter.count("ada", "lab", "m", ONE)
     assert "hit=900, miss=100, output=7" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ("PRAGMA user_version = 2", "needs a newer Rorqual"),
+        ("PRAGMA user_version = 3", "needs a newer Rorqual"),
         ("PRAGMA application_id = 7", "another program's database"),
     ],
 )
@@ -117,6 +117,9 @@ def test_version_1_as_it_is_documented(tmp_path):
             " PRIMARY KEY (period, key, tenant));"
             "INSERT INTO usage VALUES (900, 'ada', 'lab', 1, 900, 100, 7);"
         )
-    ledger = Ledger(tmp_path / "usage.db")
-    ledger.add({Entry(900, "ada", "lab"): ONE})
-    assert ledger.read() == [(Entry(900, "ada", "lab"), ONE + ONE)]
+    ledger, old = Ledger(tmp_path / "usage.db"), (Entry(900, "ada", "lab", ""), ONE)
+    before = ledger.path.read_bytes()
+    assert ledger.read() == [old]
+    assert ledger.path.read_bytes() == before
+    ledger.add({Entry(900, "ada", "lab", model): ONE for model in "ab"})
+    assert ledger.read() == [old, *((Entry(900, "ada", "lab", model), ONE) for model in "ab")]

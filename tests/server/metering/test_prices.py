@@ -84,6 +84,9 @@ def test_a_sheet_as_people_type_and_save_it(read):
         ("0.15", "0,15", r"not valid TOML.*line 3"),
         ("holidays", "holiday", "'peak.holiday' is none of"),
         ("[peak]", "[[peak]]", "one table"),
+        ("[peak]", "[models.a]\nhit = 0\n[peak]", "for the model 'a', miss must be"),
+        ("[peak]", "[models.qwen3.5]\nhit = 0\n[peak]", "a name with a dot needs quotes"),
+        ("[peak]", "[[models]]\n[peak]", "a table for each model"),
         ("04:00", "04:10", "quarter hours.*04:10"),
         ("04:00", "25:00", "quarter hours.*25:00"),
         ('"fri"', '"fr"', "peak.days.*'fr'"),
@@ -103,9 +106,9 @@ def usage(tmp_path, monkeypatch, capsys):
     (tmp_path / "prices.toml").write_text(SHEET)
     Ledger().add(
         {
-            Entry(moment("2026-09-29 02:00"), "bo", "lab"): USED,
-            Entry(moment("2026-09-30 02:00"), "ada", "lab"): USED,
-            Entry(moment("2026-09-30 05:00"), "ada", "lab"): USED,
+            Entry(moment("2026-09-29 02:00"), "bo", "lab", "big"): USED,
+            Entry(moment("2026-09-30 02:00"), "ada", "lab", "big"): USED,
+            Entry(moment("2026-09-30 05:00"), "ada", "lab", "big"): USED,
         }
     )
 
@@ -126,12 +129,28 @@ def test_the_usage_command(usage):
     assert "COST" not in usage()
 
 
+def test_a_model_with_prices_of_its_own(usage, tmp_path):
+    own = '[models."org/small-1.5"]\nhit = 0\nmiss = 0.01\noutput = 0.02\n'
+    (tmp_path / "prices.toml").write_text(SHEET + own)
+    at_peak = moment("2026-09-30 02:00")
+    Ledger().add({Entry(at_peak, "bo", "lab", model): USED for model in ("org/small-1.5", "")})
+    rows = [line.split() for line in usage("--prices prices.toml").splitlines()]
+    assert [[*row[:3], row[-1]] for row in rows] == [
+        ["NAME", "TENANT", "MODEL", "USD"],
+        ["ada", "lab", "big", "1.368000"],
+        ["bo", "lab", "-", "0.912000"],
+        ["bo", "lab", "big", "0.912000"],
+        ["bo", "lab", "org/small-1.5", "0.020000"],
+        ["(total)", "15", "10000000", "3.212000"],
+    ]
+
+
 def test_the_usage_command_as_json_for_a_span(usage, monkeypatch):
     monkeypatch.setenv("RORQUAL_PRICES", "prices.toml")
     report = json.loads(usage("--json --since 2026-09-30 --until 2026-09-30T07:00+02:00"))
     total = {"hit_tokens": 2_000_000, "miss_tokens": 1_000_000, "output_tokens": 500_000}
     total |= {"requests": 3, "cost": 0.912}
-    ada = {"name": "ada", "tenant": "lab"} | total
+    ada = {"name": "ada", "tenant": "lab", "models": [{"model": "big"} | total]} | total
     assert report == {"keys": [ada], "total": total, "currency": "USD"}
 
 

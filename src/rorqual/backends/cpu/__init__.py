@@ -14,6 +14,7 @@ from rorqual.backends.cpu.encoder import CpuEncoderRunner
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.shard import CpuShard
+from rorqual.backends.cpu.threads import Threads, shared_threads
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.integrity import MappedFile, check_downloads
@@ -52,13 +53,13 @@ class CpuDevice:
 
     step_tokens = STEP_TOKENS
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, shares_threads: bool = True) -> None:
         self._options = options
         self._mapped: list[MappedFile] = []
         self._isa = startup.choose_isa(options.isa)
         self._threads = threads = options.threads or host.usable_cores()
         with startup.refusing_bad_shapes():
-            self._machine = _native.Machine(self._isa, threads)
+            self._pool = (shared_threads if shares_threads else Threads.start)(self._isa, threads)
         self.summary = f"{self._isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}"
 
     def load_encoder(
@@ -78,7 +79,7 @@ class CpuDevice:
         lowering.emit(outputs)
         packed = self._load(lowering.packings)
         with startup.refusing_bad_shapes():
-            machine, check = self._machine, self._check_files
+            machine, check = self._pool.machine, self._check_files
             runner = CpuEncoderRunner(
                 lowering, packed, machine, rows, causal, KERNEL_VERSION, check
             )
@@ -86,7 +87,7 @@ class CpuDevice:
         return runner
 
     def close(self) -> None:
-        vars(self).pop("_machine", None)
+        vars(self).pop("_pool", None)
         self._mapped = []
 
     def _load(self, packings: Sequence[Packing], *, fit: bool = True) -> Weights:
@@ -109,7 +110,8 @@ class CpuBackend(CpuDevice):
         drafter: Drafter | None = None,
         member: Member | None = None,
     ) -> None:
-        super().__init__(options)
+        # Ranks wait for each other within a step, so none may queue behind another.
+        super().__init__(options, shares_threads=not member)
         graph, outputs = trace(model.forward)
         target, states = startup.lower(graph, model.vocab_size, options), states_of(graph)
         target.sample(outputs.logits)
@@ -138,7 +140,7 @@ class CpuBackend(CpuDevice):
         if shard:
             nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
         with startup.refusing_bad_shapes():
-            cache, machine = Cache(layout, kv_bytes), self._machine
+            cache, machine = Cache(layout, kv_bytes), self._pool.machine
             if drafting:
                 own = self._load(drafting.packings, fit=fit)
                 nodes, arrays = nodes + drafting.context, arrays | own.arrays
@@ -154,7 +156,8 @@ class CpuBackend(CpuDevice):
         self._operations = [program.label(node) for node in nodes]
         if shard:
             shard.start(runner)
-        if fit:  # Otherwise it would time the disk.
+        if fit and weight_bytes > self._pool.tuned_for:  # It must not time the disk.
+            self._pool.tuned_for = weight_bytes
             # Ranks step together, so none may wait for another's answer.
             setting = None if member else (exact, self._isa, self._threads)
             startup.choose_reading(machine, self.launch, setting)

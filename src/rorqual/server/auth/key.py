@@ -24,6 +24,7 @@ class Key:
     concurrency: int | None = None  # Most requests at once. None: the server's.
     created: str | None = None
     revoked: str | None = None
+    models: tuple[str, ...] | None = None  # The only ones that it may use. None: all.
 
     def __post_init__(self) -> None:
         for field in ("name", "tenant"):
@@ -36,6 +37,8 @@ class Key:
             raise StartupError(f"the sha256 of {self.name} must be 64 lower-case hex digits")
         if self.concurrency is not None and self.concurrency < 1:
             raise StartupError(f"a key's concurrency must be 1 or more, not {self.concurrency}")
+        if self.models is not None and not (self.models and all(map(is_model_name, self.models))):
+            raise StartupError(f"the models of {self.name} must be one or more names")
         self.retention_seconds()
 
     @classmethod
@@ -54,8 +57,15 @@ class Key:
         name = f"key-{tag.hex()}"
         return cls(name=name, tenant=name, sha256=digest(secret))
 
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
     def retention_seconds(self) -> float | None:
         return None if self.retention is None else parse_duration("retention", self.retention)
+
+
+def is_model_name(name: str) -> bool:
+    return bool(name) and name == name.strip() and name.isprintable()
 
 
 def checked(secret: str) -> str:

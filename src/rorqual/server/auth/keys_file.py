@@ -15,7 +15,7 @@ import msgspec
 from rorqual.core.errors import StartupError
 from rorqual.server.auth.key import Key
 
-VERSION = 1
+VERSION = 2  # A file is of version 1, which older releases read too, until a key has models.
 _MAX_BYTES = 16 * 2**20
 
 
@@ -81,7 +81,7 @@ def _parse(data: bytes) -> list[Key]:
     match content:
         case {"version": int(version)} if version > VERSION:
             raise StartupError(f"it has version {version}, which needs a newer Rorqual")
-        case {"version": 1, "keys": list(entries)} if len(content) == 2:
+        case {"version": 1 | 2, "keys": list(entries)} if len(content) == 2:
             keys = msgspec.convert(entries, list[Key])
         case _:
             raise StartupError("expected a version and a list of keys, as `rorqual keys` writes")
@@ -102,6 +102,14 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return table
 
 
+def _content_of(keys: Sequence[Key]) -> dict[str, object]:
+    entries = [asdict(key) for key in keys]
+    for entry in entries:
+        if entry["models"] is None:
+            del entry["models"]
+    return {"version": VERSION if any(key.models for key in keys) else 1, "keys": entries}
+
+
 def _replace(target: Path, keys: Sequence[Key]) -> None:
     descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")  # 0600.
     try:
@@ -109,7 +117,7 @@ def _replace(target: Path, keys: Sequence[Key]) -> None:
             # After an edit by root, the server's own user must still be able to read it.
             with suppress(FileNotFoundError, PermissionError):
                 os.fchown(descriptor, target.stat().st_uid, -1)
-            json.dump({"version": VERSION, "keys": list(map(asdict, keys))}, file, indent=2)
+            json.dump(_content_of(keys), file, indent=2)
             file.write("\n")
             file.flush()
             os.fsync(descriptor)

@@ -28,9 +28,9 @@ class Meter:
         self._thread = threading.Thread(target=self._run, name="rorqual-meter", daemon=True)
         self._thread.start()
 
-    def count(self, key: str, tenant: str, tally: Tally) -> None:
+    def count(self, key: str, tenant: str, model: str, tally: Tally) -> None:
         period = int(self._clock()) // PERIOD_SECONDS * PERIOD_SECONDS
-        self._hold(Entry(period, key, tenant), tally)
+        self._hold(Entry(period, key, tenant, model), tally)
 
     def close(self) -> None:
         self._closed.set()

@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -71,6 +71,7 @@ class PriceSheet:
     currency: str | None
     rates: Rates
     peak: Peak | None
+    models: Mapping[str, "PriceSheet"] = field(default_factory=dict)  # Those with their own.
 
     @classmethod
     def flat(cls, dollars: Iterable[float]) -> "PriceSheet":
@@ -81,19 +82,33 @@ class PriceSheet:
         text = read_text(path.expanduser(), f"the price sheet {path}")
         try:  # Text that is pasted from a page may hold no-break spaces.
             table = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "), parse_float=Decimal)
-            _check_names(table, "", (*_KINDS, "currency", "peak"))
-            currency, peak = table.get("currency"), table.get("peak")
+            _check_names(table, "", (*_KINDS, "currency", "peak", "models"))
+            currency, models = table.get("currency"), table.get("models", {})
             if not (currency is None or (isinstance(currency, str) and currency.isprintable())):
                 raise ValueError('currency must be a name such as "USD"')
-            return cls(currency, _rates(table, ""), None if peak is None else _peak(peak))
+            if not (isinstance(models, dict) and all(type(m) is dict for m in models.values())):
+                raise ValueError('models takes a table for each model, written [models."NAME"]')
+            own = {name: _of_model(name, prices, currency) for name, prices in models.items()}
+            return cls(currency, _rates(table, ""), _peak(table.get("peak")), own)
         except tomllib.TOMLDecodeError as error:
             raise StartupError(f"the price sheet {path} is not valid TOML: {error}") from None
         except ValueError as error:
             raise StartupError(f"cannot use the price sheet {path}: {error}") from None
 
-    def cost(self, period: int, tally: Tally) -> Decimal:
-        rates = self.peak.rates if self.peak and self.peak.covers(period) else self.rates
+    def cost(self, period: int, tally: Tally, model: str = "") -> Decimal:
+        sheet = self.models.get(model, self)
+        rates = sheet.peak.rates if sheet.peak and sheet.peak.covers(period) else sheet.rates
         return rates.cost(tally)
+
+
+def _of_model(name: str, table: Mapping[str, Any], currency: str | None) -> PriceSheet:
+    try:
+        _check_names(table, "", (*_KINDS, "peak"))
+        return PriceSheet(currency, _rates(table, ""), _peak(table.get("peak")))
+    except ValueError as error:
+        dotted = any(type(value) is dict for key, value in table.items() if key != "peak")
+        advice = "; a name with a dot needs quotes" if dotted else ""
+        raise ValueError(f"for the model {name!r}, {error}{advice}") from None
 
 
 def _check_names(table: Mapping[str, Any], prefix: str, known: Collection[str]) -> None:
@@ -114,7 +129,9 @@ def _price(given: object, name: str) -> Decimal:
     raise ValueError(f"{name} must be the price of a million tokens, such as 0.30; {found}")
 
 
-def _peak(table: object) -> Peak:
+def _peak(table: object) -> Peak | None:
+    if table is None:
+        return None
     if not isinstance(table, dict):
         raise ValueError("peak must be one table, written [peak]")
     _check_names(table, "peak.", (*_KINDS, "hours", "days", "holidays", "timezone"))

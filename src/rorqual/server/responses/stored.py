@@ -1,23 +1,30 @@
 """Answers the routes of a stored response: fetching it, deleting it, and listing its input."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 from rorqual.core.errors import RequestError, UnsupportedError
-from rorqual.core.request import Sampling
-from rorqual.frontend.pipeline import Pipeline
-from rorqual.frontend.settings import Settings
+from rorqual.core.request import Sampling, Scope
 from rorqual.server.common.content import ContentPart, as_text
 from rorqual.server.common.encoding import Json
 from rorqual.server.parsing import convert
+from rorqual.server.registry.registry import Records
 from rorqual.server.responses.echo import Echo
 from rorqual.server.responses.items import Item
 from rorqual.server.responses.store import ResponseStore
 
 _TEXTS = ("text", "input_text", "output_text")
+
+
+class Caller(NamedTuple):
+    """Whose responses a request is about. They are the same for all models."""
+
+    records: Records  # With the caller's own retention.
+    tenant: str
+    model: str  # For a response that names none.
 
 
 class Query(msgspec.Struct):
@@ -29,8 +36,8 @@ class Query(msgspec.Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-def retrieve(pipeline: Pipeline, response_id: str, parameters: Mapping[str, str]) -> Json:
-    store, query = _open(pipeline, parameters)
+def retrieve(caller: Caller, response_id: str, parameters: Mapping[str, str]) -> Json:
+    store, query = _open(caller, parameters)
     if query.stream:
         raise UnsupportedError("stream", "streaming a stored response")
     stored = store.response(response_id)
@@ -42,7 +49,7 @@ def retrieve(pipeline: Pipeline, response_id: str, parameters: Mapping[str, str]
         "object": "response",
         "created_at": 0,
         "completed_at": None,
-        "model": pipeline.model_name,
+        "model": caller.model,
         "status": "incomplete" if cut_short else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
         "error": None,
@@ -51,14 +58,14 @@ def retrieve(pipeline: Pipeline, response_id: str, parameters: Mapping[str, str]
     return unknown | stored
 
 
-def delete(pipeline: Pipeline, response_id: str, parameters: Mapping[str, str]) -> Json:
-    store, _ = _open(pipeline, parameters)
+def delete(caller: Caller, response_id: str, parameters: Mapping[str, str]) -> Json:
+    store, _ = _open(caller, parameters)
     store.delete(response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
-def input_items(pipeline: Pipeline, response_id: str, parameters: Mapping[str, str]) -> Json:
-    store, query = _open(pipeline, parameters)
+def input_items(caller: Caller, response_id: str, parameters: Mapping[str, str]) -> Json:
+    store, query = _open(caller, parameters)
     items = dict(_identified(store.inputs(response_id)))
     store.permit.check()
     ids = list(items if query.order == "asc" else reversed(items))
@@ -74,10 +81,11 @@ def input_items(pipeline: Pipeline, response_id: str, parameters: Mapping[str, s
     }
 
 
-def _open(pipeline: Pipeline, parameters: Mapping[str, str]) -> tuple[ResponseStore, Query]:
+def _open(caller: Caller, parameters: Mapping[str, str]) -> tuple[ResponseStore, Query]:
     query = convert(dict(parameters), Query, strict=False)
-    access = pipeline.cache_access(Settings(cache_salt=query.cache_salt))
-    return ResponseStore(pipeline.metadata, *access), query
+    metadata, erasures, retention = caller.records
+    scope = Scope(caller.tenant, query.cache_salt or "")
+    return ResponseStore(metadata, scope, retention, erasures.admit(caller.tenant)), query
 
 
 def _place(ids: list[str], id_: str, field: str) -> int:

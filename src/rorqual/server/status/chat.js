@@ -9,6 +9,17 @@ function setRunning(turn) {
   byId("stop").hidden = !turn;
 }
 
+// The choice is left alone while the names stay, so that an open list does not close.
+function offerModels(models, preferred) {
+  const choice = byId("choice"), chosen = choice.value;
+  const names = models.filter((each) => each.kind === "generate").map((each) => each.name);
+  if (names.join("\n") !== [...choice.options].map((each) => each.value).join("\n")) {
+    choice.replaceChildren(...names.map((name) => new Option(name, name)));
+    choice.value = [chosen, preferred].find((name) => names.includes(name)) ?? names[0];
+  }
+  choice.hidden = names.length < 2;
+}
+
 function restartChat() {
   running?.abort();
   setRunning(null);
@@ -60,6 +71,7 @@ function following(change) {
 async function takeTurn(content) {
   const history = messages, asked = { role: "user", content }, reply = replyView();
   const turns = byId("turns"), turn = new AbortController(), sent = performance.now();
+  const model = byId("choice").value, author = byId("choice").hidden ? "" : `${model}: `;
   const noting = (text, className = "") =>
     following(() => Object.assign(reply.note, { textContent: text, className }));
   turns.append(Object.assign(element("div", content), { className: "user" }), reply.root);
@@ -68,6 +80,7 @@ async function takeTurn(content) {
   let wait, ending = "";
   try {
     const body = JSON.stringify({
+      model,
       messages: [...history, asked],
       stream: true,
       stream_options: { include_usage: true },
@@ -82,7 +95,7 @@ async function takeTurn(content) {
       if (chunk.usage) {
         const { prompt_tokens: prompt, prompt_tokens_details: details } = chunk.usage;
         const cached = `${count(details.cached_tokens)} of ${count(prompt)} prompt tokens cached`;
-        noting(`${cached}; first token in ${duration(wait)}${ending}`);
+        noting(`${author}${cached}; first token in ${duration(wait)}${ending}`);
       }
     }
     history.push(asked, reply.message());

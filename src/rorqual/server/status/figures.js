@@ -29,7 +29,16 @@ function showRates(samples, { now, tokens }) {
   }
 }
 
+const span = (className, text) => Object.assign(element("span", text), { className });
+
+// A table's column of models, which a server of one model does without.
+const modelColumn = ({ model }) => ({
+  head: model ? [] : ["Model"],
+  cell: (name) => (model ? [] : [span("name", name)]),
+});
+
 function showOwn({ tenant, tokens, saved, requests, misses, ...status }) {
+  const { head, cell } = modelColumn(status);
   show(byId("own"), tenant ? `Requests of ${tenant}` : "Requests");
   const prompt = tokens.hit + tokens.miss;
   tile("hit-rate", percent(tokens.hit, prompt), `${count(tokens.hit)} of ${count(prompt)} prompt tokens`);
@@ -46,10 +55,11 @@ function showOwn({ tenant, tokens, saved, requests, misses, ...status }) {
   }
   table(
     "requests",
-    ["Ended", "Id", "Prompt", "Cached", "Output", "First token"],
+    ["Ended", "Id", ...head, "Prompt", "Cached", "Output", "First token"],
     requests.map((each) => [
       clock(each.at),
       each.id.slice(0, 8),
+      ...cell(each.model),
       ...[each.hit + each.miss, each.hit, each.output].map(count),
       each.failure ?? duration(each.first_token),
     ]),
@@ -57,9 +67,10 @@ function showOwn({ tenant, tokens, saved, requests, misses, ...status }) {
   );
   table(
     "misses",
-    ["Ended", "Cause", "Where", "Tokens lost"],
+    ["Ended", ...head, "Cause", "Where", "Tokens lost"],
     misses.map((each) => [
       clock(each.at),
+      ...cell(each.model),
       CAUSES[each.cause] ?? each.cause,
       each.where || `token ${count(each.token)}`,
       count(each.lost_tokens),
@@ -68,7 +79,25 @@ function showOwn({ tenant, tokens, saved, requests, misses, ...status }) {
   );
 }
 
-function showService({ service, hit_rate_by_tier: rates, running }) {
+function showModels({ model, models, default_model: preferred }) {
+  offerModels(models, preferred);
+  byId("of-models").hidden = Boolean(model);
+  table(
+    "models",
+    ["Model", "State", "Memory", "Running", "Waiting", "Loads", "Your hit rate"],
+    models.map(({ name, state, fault, summary, tokens, service, ...each }) => [
+      Object.assign(span("name", name), { title: summary }),
+      Object.assign(span(state, state), { title: fault ?? "" }),
+      each.memory_bytes ? bytes(each.memory_bytes) : null,
+      ...[service.running, service.waiting, each.loads].map(count),
+      percent(tokens.hit, tokens.hit + tokens.miss),
+    ]),
+    "This key may use none of them.",
+  );
+}
+
+function showService({ service, models, hit_rate_by_tier: rates, running, ...status }) {
+  const { head, cell } = modelColumn(status);
   tile("running", count(service.running), `yours, waiting ones too: ${count(running)}`);
   tile("waiting", count(service.waiting), `preemptions so far: ${count(service.preemptions)}`);
   const { kv_bytes_active: active, kv_bytes_cached: cached, kv_bytes_capacity: room } = service;
@@ -89,11 +118,13 @@ function showService({ service, hit_rate_by_tier: rates, running }) {
     "There is no tier.",
   );
   const alone = { ...service, name: "this process", role: "all", state: "ready" };
+  const workers = models.flatMap((model) => model.service.workers.map((each) => ({ ...each, model: model.name })));
   table(
     "workers",
-    ["Worker", "Role", "State", "Running", "Waiting", "KV in use"],
-    (service.workers.length ? service.workers : [alone]).map((each) => [
+    ["Worker", ...(workers.length ? head : []), "Role", "State", "Running", "Waiting", "KV in use"],
+    (workers.length ? workers : [alone]).map((each) => [
       each.name,
+      ...(workers.length ? cell(each.model) : []),
       each.role,
       each.state,
       ...[each.running, each.waiting].map(count),
@@ -110,10 +141,11 @@ function showState(text, isFault) {
 async function refresh(own) {
   const status = await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
   if (own !== viewing) return;
-  show(byId("model"), status.model);
+  show(byId("model"), status.model || `${status.models.length} model${status.models.length === 1 ? "" : "s"}`);
   show(byId("summary"), status.summary);
   showRates(own.samples, status);
   showOwn(status);
+  showModels(status);
   showService(status);
   showState("live", false);
   byId("main").hidden = false;
@@ -126,7 +158,7 @@ function useKey(key) {
   viewing = { samples: [] };
   restartChat();
   for (const id of ["main", "forget", "login"]) byId(id).hidden = true;
-  for (const id of ["requests", "misses", "own", "model", "summary"]) show(byId(id), "");
+  for (const id of ["requests", "misses", "models", "choice", "own", "model", "summary"]) show(byId(id), "");
   return viewing;
 }
 

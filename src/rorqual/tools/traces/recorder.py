@@ -24,7 +24,8 @@ BLOCK_TOKENS = 64
 _BACKLOG = 1024  # Prompts that wait for the disk.
 _CLOSING_SECONDS = 10
 
-_Entry = tuple[float, Request, Sequence[int], int]  # Its arrival, one reply, and all output.
+# Its arrival and its model, one reply, and the count of all output.
+_Entry = tuple[float, str, Request, Sequence[int], int]
 
 
 class TraceLog:
@@ -55,7 +56,8 @@ class TraceLog:
                 self._complain("the disk is too slow")
             elif replies[0].cached_tokens is not None:  # The prompt was computed.
                 output = sum(reply.output_tokens for reply in replies)
-                self._entries.put((arrived, replies[0].request, replies[0].token_ids, output))
+                first = replies[0]
+                self._entries.put((arrived, context.model, first.request, first.token_ids, output))
 
     def close(self) -> None:
         self._entries.put(None)
@@ -75,14 +77,14 @@ class TraceLog:
             self._complain("the disk is full")
 
     def _line(
-        self, arrived: float, request: Request, reply: Sequence[int], output: int
+        self, arrived: float, model: str, request: Request, reply: Sequence[int], output: int
     ) -> TraceLine:
         # A reply's last token is sampled, but never computed.
         tokens = array("Q", [*request.prompt, *reply[:-1]])
         for image in request.images:
             for position in image.positions:
                 tokens[position] = int.from_bytes(image.digest[:8], "little")
-        chain, ids = blake3(msgspec.json.encode(request.scope), key=self._key), []
+        chain, ids = blake3(msgspec.json.encode((model, request.scope)), key=self._key), []
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             chain.update(tokens[end - BLOCK_TOKENS : end].tobytes())
             ids.append(int.from_bytes(chain.digest(7), "little") >> 3)  # Exact in any JSON reader.
