@@ -29,6 +29,7 @@ _STEP_INPUTS = 128
 
 class LoadedTextEncoder(Protocol):
     numerics: str  # It names all that can change a vector's bits.
+    summary: str
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
         """Give a row for each input, which depends on no other."""
@@ -63,11 +64,10 @@ class EncoderBackend:
     ) -> None:
         tokens = max(device.step_tokens, model.max_context + _STEP_INPUTS)
         rows = tokens + _STEP_INPUTS * (PAGE_TOKENS - 1)
-        # In 4 bits an encoder is hardly quicker, since it is not bound by memory, and is far worse.
-        self._encoder = model.load(device, rows, "q8" if weights == "q4" else weights)
+        self._encoder = model.load(device, rows, weights)
         self._device, self._thread = device, ThreadPoolExecutor(1, "rorqual-encoder")
         self.numerics_id = blake3(self._encoder.numerics.encode()).hexdigest(16)
-        self.summary = f"encoder, {device.summary}"
+        self.summary = f"{self._encoder.summary}, {device.summary}"
         self.block_bytes: Mapping[Part, int] = {"kv": 1}
         self.parts: Mapping[Part, PartInfo] = {"kv": PartInfo(self.numerics_id, 1)}
         self.limits = Limits(

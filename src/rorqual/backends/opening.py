@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from rorqual.backends.cpu import CpuBackend, CpuDevice
 from rorqual.backends.cpu.startup import choose_weights
-from rorqual.backends.encoder_backend import EncoderBackend, EncoderDevice, TextEncoder
+from rorqual.backends.encoder_backend import EncoderBackend, TextEncoder
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.ops import Drafter, Model
 from rorqual.backends.step import Backend
@@ -34,7 +34,7 @@ def open_backend(
     member: Member | None = None,
 ) -> Backend:
     if isinstance(model, TextEncoder):
-        return EncoderBackend(model, _open_encoder_device(options), options.weights)
+        return _open_encoder(model, options)
     if options.backend == "cpu":
         return CpuBackend(model, options, drafter, member)
     require_torch()
@@ -43,10 +43,10 @@ def open_backend(
     return TorchBackend(model, options, drafter, member)
 
 
-def _open_encoder_device(options: EngineOptions) -> EncoderDevice:
+def _open_encoder(model: TextEncoder, options: EngineOptions) -> Backend:
     if options.backend == "cpu":
-        return CpuDevice(options)
+        return EncoderBackend(model, CpuDevice(options), options.weights)
     require_torch()
     from rorqual.backends.torch.encoder_device import TorchEncoderDevice
 
-    return TorchEncoderDevice(options)
+    return EncoderBackend(model, TorchEncoderDevice(options), "stored")

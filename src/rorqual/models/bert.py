@@ -10,17 +10,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.ops import Attention, Ops, Outputs, T, Tensor
-from rorqual.backends.step import EncoderLoader, Floats
+from rorqual.backends.ops import GELU, Attention, Matrix, Ops, Outputs, T, Tensor
+from rorqual.backends.step import EncoderLoader, EncoderRunner, Floats
 from rorqual.core.options import WeightFormat
 from rorqual.models.config import Epsilon, Index
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.pooling import Head, Map, pool, read_classifier, read_dense
 from rorqual.models.pooling_config import PoolingConfig
+from rorqual.models.smoothing import smoothed
+from rorqual.models.loaders.tensors import derived
 from rorqual.models.rope import Count
 from rorqual.models.towers import LayerNorm, Table, load_unrounded, map_rows
 from rorqual.models.vision import convert_settings
 
+# Most of the rounding error is in the special tokens, whose activations are huge. In an input of
+# fewer tokens than this, too few others dilute it.
+SHORT = 12
 _BERT_HEAD = ("pooler.dense", "classifier")
 _ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
 
@@ -67,23 +72,36 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Layer:
-    def __init__(self, weights: Checkpoint, config: Config, name: str) -> None:
+    """A post-norm layer. It begins with the norm that the checkpoint has at the end of the last."""
+
+    def __init__(self, weights: Checkpoint, config: Config, name: str, norm: LayerNorm) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
         heads, head_dim = config.num_attention_heads, hidden // config.num_attention_heads
         qkv = {f"{name}.attention.self.{part}": hidden for part in ("query", "key", "value")}
-        self.qkv = weights.linear(hidden, qkv, bias=True)
+        self.attention_norm, self.qkv = norm, weights.linear(hidden, qkv, bias=True)
         self.attention = Attention(heads, heads, head_dim, 1 / math.sqrt(head_dim), rope=None)
         self.out = weights.linear(hidden, {f"{name}.attention.output.dense": hidden}, bias=True)
-        self.attention_norm = _read_norm(weights, config, f"{name}.attention.output")
+        self.mlp_norm = _read_norm(weights, config, f"{name}.attention.output")
         self.up = weights.linear(hidden, {f"{name}.intermediate.dense": inner}, bias=True)
         self.down = weights.linear(inner, {f"{name}.output.dense": hidden}, bias=True)
-        self.norm = _read_norm(weights, config, f"{name}.output")
 
     def __call__(self, ops: Ops[T], x: T) -> T:
+        x = self.attention_norm(ops, x)
         mixed = ops.attend(ops.linear(x, self.qkv), self.attention)
-        x = self.attention_norm(ops, ops.linear(mixed, self.out, residual=x))
-        hidden = ops.exact_gelu(ops.linear(x, self.up))
-        return self.norm(ops, ops.linear(hidden, self.down, residual=x))
+        x = self.mlp_norm(ops, ops.linear(mixed, self.out, residual=x))
+        return ops.linear(ops.exact_gelu(ops.linear(x, self.up)), self.down, residual=x)
+
+    def in_8_bits(self, ops: Ops[T], x: T) -> T:
+        """The same, arranged to lose little in rounding, beside which GELU's tanh form is exact."""
+        norm, qkv = smoothed(self.attention_norm, self.qkv)
+        # The keys' bias adds the same to all of a query's scores, and would only take up bits.
+        of_queries, of_keys, of_values = qkv.biases
+        qkv = Matrix(qkv.parts, (of_queries, derived(of_keys, of_keys.shape, np.zeros_like), of_values))
+        mixed = ops.attend(ops.linear(norm(ops, x), qkv), self.attention)
+        x = ops.linear(mixed, self.out, residual=self.attention_norm(ops, x))
+        norm, up = smoothed(self.mlp_norm, self.up)
+        hidden = ops.activate(norm(ops, x), up, GELU)
+        return ops.linear(hidden, self.down, residual=self.mlp_norm(ops, x))
 
 
 class Bert:
@@ -105,8 +123,10 @@ class Bert:
             )
         )
         self.norm = _read_norm(weights, config, "embeddings")
-        count = config.num_hidden_layers
-        self.layers = [Layer(weights, config, f"encoder.layer.{i}") for i in range(count)]
+        self.layers: list[Layer] = []
+        for name in (f"encoder.layer.{i}" for i in range(config.num_hidden_layers)):
+            self.layers.append(Layer(weights, config, name, self.norm))
+            self.norm = _read_norm(weights, config, f"{name}.output")
         if pooling.kind == "embed":
             self.modes = pooling.modes
             self.head = read_dense(checkpoint, pooling, hidden * len(self.modes))
@@ -117,48 +137,70 @@ class Bert:
             score = read_classifier(checkpoint, last, hidden, bias=True)
             self.modes, self.head = ("cls",), Head([Map(dense, tanh=True), Map(score)])
 
+    def embed(self, ops: Ops[T]) -> T:
+        return ops.add(ops.embed(self.words), ops.input_embeddings(self.words.inputs))
+
     def forward(self, ops: Ops[T]) -> Outputs[T]:
-        x = ops.add(ops.embed(self.words), ops.input_embeddings(self.words.inputs))
-        x = self.norm(ops, x)
+        x = self.embed(ops)
         layers = [x := layer(ops, x) for layer in self.layers]
-        return Outputs(x, x, layers)
+        return Outputs(x := self.norm(ops, x), x, layers)
 
     def load(self, loader: EncoderLoader, rows: int, weights: WeightFormat | None) -> "LoadedBert":
         return LoadedBert(self, loader, rows, weights)
 
 
 @dataclass(frozen=True)
-class _Layers:
+class _Network:
     model: Bert
+    in_8_bits: bool
 
     def forward(self, ops: Ops[T]) -> Sequence[T]:
-        return [self.model.forward(ops).final]
+        x = self.model.embed(ops)
+        for layer in self.model.layers:
+            x = layer.in_8_bits(ops, x) if self.in_8_bits else layer(ops, x)
+        return [self.model.norm(ops, x)]
 
 
 class LoadedBert:
+    """By default, it runs in 8 bits, but for the shortest inputs, which take the stored weights."""
+
     def __init__(
         self, model: Bert, loader: EncoderLoader, rows: int, weights: WeightFormat | None
     ) -> None:
+        def load(format_: WeightFormat) -> EncoderRunner:
+            return loader.load_encoder(_Network(model, format_ == "q8"), rows, weights=format_)
+
         self._config, self._modes = model.config, model.modes
-        self._layers = loader.load_encoder(_Layers(model), rows, weights=weights)
+        # In 4 bits an encoder is hardly quicker, since it is not bound by memory, and is far worse.
+        self._usual = load("stored" if weights == "stored" else "q8")
+        self._short = self._usual if weights else load("stored")
         self._head = load_unrounded(loader, model.head, rows) if model.head.maps else None
-        runners, tables = [self._layers, *filter(None, [self._head])], []
+        runners, tables = [self._usual, self._short, *filter(None, [self._head])], []
         for table in (model.positions, model.segments):
             runners.append(load_unrounded(loader, Table(table), table.outputs))
             tables += runners[-1].run(range(table.outputs))
         self._positions, self._segments = tables
         ids = [each.numerics_id for each in runners]
-        self.numerics = f"{ids} {self._modes} {self._config.first_position}"
+        self.numerics = f"{ids} {self._modes} {self._config.first_position} {SHORT}"
+        self.summary = {None: "q8 and stored", "stored": "stored"}.get(weights, "q8") + " weights"
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        runners = [self._short if len(each) < SHORT else self._usual for each in inputs]
+        pooled: dict[int, Floats] = {}
+        for runner in dict.fromkeys(runners):
+            own = [index for index, each in enumerate(runners) if each is runner]
+            pooled.update(zip(own, self._run(runner, [inputs[i] for i in own]), strict=True))
+        vectors = np.array([pooled[index] for index in range(len(inputs))])
+        return map_rows(self._head, vectors) if self._head else vectors
+
+    def _run(self, runner: EncoderRunner, inputs: Sequence[Sequence[int]]) -> list[Floats]:
         lengths = [len(each) for each in inputs]
         segments, ids = np.divmod(np.fromiter(chain(*inputs), np.intp), self._config.vocab_size)
         cuts = list(accumulate(lengths[:-1]))
         positions = np.concatenate([self._place(each) for each in np.split(ids, cuts)])
         added = self._positions[positions] + self._segments[segments]
-        [states] = self._layers.run(ids.tolist(), added, lengths)
-        pooled = np.array([self._pool(rows) for rows in np.split(states, cuts)])
-        return map_rows(self._head, pooled) if self._head else pooled
+        [states] = runner.run(ids.tolist(), added, lengths)
+        return [self._pool(rows) for rows in np.split(states, cuts)]
 
     def _place(self, ids: NDArray[np.intp]) -> NDArray[Any]:
         """Give the positions of one input's tokens."""

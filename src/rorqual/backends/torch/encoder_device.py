@@ -19,7 +19,7 @@ class TorchEncoderDevice:
         if device.is_host:
             torch.set_num_threads(options.threads or host.usable_cores())
         self.step_tokens = _HOST_TOKENS if device.is_host else _DEVICE_TOKENS
-        self.summary = f"stored weights, {device.summary}"
+        self.summary = device.summary
 
     def load_encoder(
         self,
