@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.bench import GGUF_KINDS, Bench
+from benchmarks.parts.embeddings import E5, MINILM, embeddings
 from benchmarks.parts.footprint import footprint
 from benchmarks.parts.load import interference, scaling
 from benchmarks.parts.models import soak, swap
@@ -41,6 +42,7 @@ PARTS = {
     writing: [SMALL],
     swap: [SMALL],
     soak: [SMALL],
+    embeddings: [MINILM, E5],
     gguf: [SMALL, MOE],
     quality: [SMALL, LARGE, MOE],
 }
@@ -58,6 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--llama-cpp", type=Path, metavar="DIR", help="holds llama.cpp's source/ and build/bin/")
     add("--ik-llama-cpp", type=Path, metavar="DIR", help="holds ik_llama.cpp's build/bin/")
     add("--openvino", type=Path, metavar="PYTHON", help="of an environment with openvino-genai")
+    add("--embedders", type=Path, metavar="PYTHON", help="with sentence-transformers, onnxruntime")
     add("--parts", nargs="+", choices=NAMES, default=NAMES)
     add("--models", nargs="+", metavar="MODEL", help="hub names or folders")
     add("--workloads", nargs="+", choices=WORKLOADS)
@@ -65,13 +68,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--pairs", type=count, default=7, help="timed runs of each engine (default: 7)")
     add("--threads", type=count, default=usable_cores(), help="for every engine")
     add("--isa", choices=get_args(Isa), help="Rorqual's kernels (default: the best)")
-    add("--corpus", type=Path, default=CORPUS, metavar="FILE", help="the text for quality")
+    add("--corpus", type=Path, default=CORPUS, metavar="FILE", help="text for quality and passages")
     add("--windows", type=count, default=8, help="of 512 tokens, for quality (default: 8)")
     add("--json", type=Path, metavar="FILE", help="also write the figures of every run here")
     arguments = parser.parse_args()
     if (arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp:
         parser.error("the other peers need --llama-cpp, which converts the models")
-    if {"quality", "gguf"} & {*arguments.parts} and not arguments.corpus.is_file():
+    if {"quality", "gguf", "embeddings"} & {*arguments.parts} and not arguments.corpus.is_file():
         parser.error(f"there is no {arguments.corpus}: give WikiText-2's test text as --corpus")
     return arguments
 
@@ -100,6 +103,7 @@ def main() -> None:
     bench = Bench(
         peers=[peer(folder, arguments.threads) for peer, folder in folders.items() if folder],
         openvino=arguments.openvino and OpenVino(arguments.openvino, arguments.threads),
+        embedders=arguments.embedders and arguments.embedders.absolute(),
         weights=arguments.weights,
         workloads=arguments.workloads,
         pairs=arguments.pairs,

@@ -24,6 +24,7 @@ GGUF_KINDS = {"q8": "Q8_0", "q4": "Q4_0"}  # What the peers run, beside each of 
 class Bench:
     peers: list[LlamaCpp]
     openvino: OpenVino | None
+    embedders: Path | None  # A Python that has sentence-transformers and ONNX Runtime.
     weights: list[str]
     workloads: list[str] | None
     pairs: int

@@ -108,6 +108,13 @@ class LlamaCpp:
         (speed,) = re.findall(r'"avg_ts": *([^,\s]+)', output)
         return float(speed)
 
+    def embedding_speed(self, gguf: Path, flash: int, tokens: int, inputs: int) -> float:
+        """Tokens a second, for so many inputs one after another."""
+        options = ("-m", gguf, "-t", self.threads, "-fa", flash, "-embd", 1, "-o", "json")
+        output = run(self._tool("bench"), *options, "-p", tokens, "-n", 0, "-r", inputs)
+        (speed,) = re.findall(r'"avg_ts": *([^,\s]+)', output)
+        return float(speed)
+
     def server_command(self, gguf: Path) -> list[object]:
         return [self._tool("server"), "-m", gguf, "-t", self.threads, *self.common_options]
 

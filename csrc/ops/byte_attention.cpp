@@ -1,4 +1,4 @@
-// Attention among all of a chunk's rows, as two products in 8 bits. Nothing is cached, so unlike a
+// Attention among all of a step's rows, as two products in 8 bits. Nothing is cached, so unlike a
 // language model's, its scales may span tokens.
 #include <algorithm>
 #include <limits>
@@ -11,21 +11,17 @@ namespace {
 
 using Block = ScaledBlock<8>;
 
-// One chunk's keys and values as matrices. A head's keys have a panel for each page of tokens, and
+// One step's keys and values as matrices. A head's keys have a panel for each page of tokens, and
 // its values one for each slab of channels.
 struct Panels {
-  Panels(int heads, int slabs, int first_row, int rows)
-      : slabs(slabs),
-        first_row(first_row),
-        rows(rows),
-        pages(divide_up(rows, kPageTokens)),
-        blocks(new Block[size_t(2) * heads * slabs * pages]) {}
+  Panels(int heads, int slabs, int pages)
+      : slabs(slabs), pages(pages), blocks(new Block[size_t(2) * heads * slabs * pages]) {}
 
   Block* keys(int head, int page) const { return at(2 * head) + page * slabs; }
   Block* values(int head, int slab) const { return at(2 * head + 1) + slab * pages; }
   Block* at(int matrix) const { return &blocks[size_t(matrix) * slabs * pages]; }
 
-  const int slabs, first_row, rows, pages;
+  const int slabs, pages;
   const std::unique_ptr<Block[]> blocks;
 };
 
@@ -39,30 +35,17 @@ class ByteAttention : public Op {
         scale_(scale * std::numbers::log2e_v<float>) {}
 
   void schedule(const Pass& pass) override {
-    require(pass.step.reads.empty() && pass.step.late_rows == pass.rows &&
-                pass.rows == pass.step.rows(),
-            "attend_in_bytes: the step's rows must be in their chunks' order");
-    const auto work = std::make_shared<Work>();
-    for (const Chunk& chunk : pass.step.chunks) {
-      require(chunk.bidirectional && chunk.start == 0,
-              "attend_in_bytes: each chunk must be whole and bidirectional");
-      const int rows = chunk.tokens.size(), first_row = pass.step.rows_of(chunk)[0];
-      const Panels* panels = &work->panels.emplace_back(heads_, dim_ / kBlock, first_row, rows);
-      for (int first = 0; first < rows; first += kPageTokens)
-        work->pages.push_back({panels, first});
-      for (int head = 0; head < heads_; ++head) {
-        for (int first = 0; first < rows; first += kQueries) {
-          work->queries.push_back({panels, first, head});
-        }
-      }
-    }
-    pass.step.add(heads_ * work->pages.size(), [this, &pass, work](int task) {
-      const Task& page = work->pages[task / heads_];
-      pack(pass, *page.panels, task % heads_, page.first / kPageTokens);
+    require(pass.step.chunks.size() == 1 && pass.step.chunks[0].bidirectional &&
+                pass.step.chunks[0].start == 0 && pass.rows == pass.step.rows(),
+            "attend_in_bytes: the step must be one whole bidirectional chunk");
+    const int pages = divide_up(pass.rows, kPageTokens), groups = divide_up(pass.rows, kQueries);
+    const auto panels = std::make_shared<Panels>(heads_, dim_ / kBlock, pages);
+    pass.step.add(heads_ * pages, [this, &pass, panels](int task) {
+      pack(pass, *panels, task % heads_, task / heads_);
     });
-    pass.step.add(work->queries.size(), [this, &pass, work](int task) {
-      const auto [panels, first, head] = work->queries[task];
-      attend(pass, *panels, head, first, std::min(kQueries, panels->rows - first));
+    pass.step.add(heads_ * groups, [this, &pass, panels, groups](int task) {
+      const int first = task % groups * kQueries;
+      attend(pass, *panels, task / groups, first, std::min(kQueries, pass.rows - first));
     });
   }
 
@@ -70,27 +53,18 @@ class ByteAttention : public Op {
   static constexpr int kQueries = 24;  // Whole tiles on every CPU, and few enough for its L2 cache.
   enum Part { kQuery, kKey, kValue };
 
-  struct Task {
-    const Panels* panels;
-    int first, head = 0;
-  };
-  struct Work {
-    std::deque<Panels> panels;
-    std::vector<Task> pages, queries;
-  };
-
-  const float* read(const Panels& panels, Part part, int head, int row) const {
-    return qkv_->floats(panels.first_row + row) + (part * heads_ + head) * dim_;
+  const float* read(Part part, int head, int row) const {
+    return qkv_->floats(row) + (part * heads_ + head) * dim_;
   }
 
   void pack(const Pass& pass, const Panels& panels, int head, int page) const {
-    const int first = page * kPageTokens, count = std::min(kPageTokens, panels.rows - first);
+    const int first = page * kPageTokens, count = std::min(kPageTokens, pass.rows - first);
     float keys[kBlock][kPanel] = {}, values[kBlock][kPanel] = {};
     for (int slab = 0; slab < panels.slabs; ++slab) {
       for (int t = 0; t < count; ++t) {
-        const float* key = read(panels, kKey, head, first + t) + slab * kBlock;
+        const float* key = read(kKey, head, first + t) + slab * kBlock;
         for (int channel = 0; channel < kBlock; ++channel) keys[channel][t] = key[channel];
-        std::copy_n(read(panels, kValue, head, first + t) + slab * kBlock, kPanel, values[t]);
+        std::copy_n(read(kValue, head, first + t) + slab * kBlock, kPanel, values[t]);
       }
       pass.kernels.round_block(keys[0], panels.keys(head, page) + slab);
       pass.kernels.round_block(values[0], panels.values(head, slab) + page);
@@ -119,14 +93,13 @@ class ByteAttention : public Op {
 
     float row[kMaxHeadDim], totals[kQueries];
     for (int r = 0; r < count; ++r) {
-      kernels.add_scaled(nullptr, read(panels, kQuery, head, first + r), scale_, dim_,
-                         sums + r * dim_);
+      kernels.add_scaled(nullptr, read(kQuery, head, first + r), scale_, dim_, sums + r * dim_);
     }
     kernels.quantize(sums, count * dim_, blocks);
     multiply(panels.keys(head, 0), pages, slabs);
     for (int r = 0; r < count; ++r) {
       float* last = sums + (pages - 1) * pitch + r * kPanel;
-      std::fill(last + (panels.rows - 1) % kPanel + 1, last + kPanel,
+      std::fill(last + (pass.rows - 1) % kPanel + 1, last + kPanel,
                 -std::numeric_limits<float>::infinity());
       totals[r] = kernels.weigh(sums + r * kPanel, pitch, pages, blocks + r * pages);
     }
@@ -136,7 +109,7 @@ class ByteAttention : public Op {
         const float* mixed = sums + slab * pitch + r * kPanel;
         kernels.add_scaled(nullptr, mixed, 1 / totals[r], kPanel, row + slab * kPanel);
       }
-      out_->write(kernels, panels.first_row + first + r, head * dim_, row, dim_);
+      out_->write(kernels, first + r, head * dim_, row, dim_);
     }
   }
 

@@ -25,7 +25,7 @@ from rorqual.models.vision import convert_settings
 
 # Most of the rounding error is in the special tokens, whose activations are huge. In an input of
 # fewer tokens than this, too few others dilute it.
-SHORT = 12
+SHORT = 16
 _BERT_HEAD = ("pooler.dense", "classifier")
 _ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
 
@@ -94,9 +94,6 @@ class Layer:
     def in_8_bits(self, ops: Ops[T], x: T) -> T:
         """The same, arranged to lose little in rounding, beside which GELU's tanh form is exact."""
         norm, qkv = smoothed(self.attention_norm, self.qkv)
-        # The keys' bias adds the same to all of a query's scores, and would only take up bits.
-        of_queries, of_keys, of_values = qkv.biases
-        qkv = Matrix(qkv.parts, (of_queries, derived(of_keys, of_keys.shape, np.zeros_like), of_values))
         mixed = ops.attend(ops.linear(norm(ops, x), qkv), self.attention)
         x = ops.linear(mixed, self.out, residual=self.attention_norm(ops, x))
         norm, up = smoothed(self.mlp_norm, self.up)

@@ -51,7 +51,8 @@ STEP_READS = 128
 class CpuDevice:
     """The kernels' threads, and the weights that are loaded for them. Alone, it runs encoders."""
 
-    step_tokens = STEP_TOKENS
+    step_tokens = 2 * STEP_TOKENS
+    _byte_attention = False  # It would double the error of a text's vector, to save 3% of the time.
 
     def __init__(self, options: EngineOptions, shares_threads: bool = True) -> None:
         self._options = options
@@ -73,7 +74,7 @@ class CpuDevice:
         graph, outputs = trace(network.forward)
         graph = prune(graph, outputs)
         weights = startup.choose_weights(graph, weights or self._options.weights)
-        byte_attention = weights == "q8" and not causal
+        byte_attention = self._byte_attention and weights == "q8" and not causal
         lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
         lowering.lower(graph)
         lowering.emit(outputs)
@@ -103,6 +104,8 @@ class CpuDevice:
 
 
 class CpuBackend(CpuDevice):
+    _byte_attention = True  # Its encoders are image towers, with thousands of rows.
+
     def __init__(
         self,
         model: Model,
