@@ -102,7 +102,7 @@ class _Rorqual:
 
 
 def _llama_cpp(bench: Bench, checkpoint: Checkpoint, tokens: int) -> dict[str, Run]:
-    """Its own tool, in its quickest setting, on inputs of the mean length that need no tokenising."""
+    """Its own tool, in its quickest setting, on token ids of the mean length."""
     if not bench.peers:
         return {}
     peer, length = bench.peers[0], round(tokens / PASSAGES)
@@ -130,7 +130,8 @@ def _driven(bench: Bench, checkpoint: Checkpoint, passages: Path, *onnx: str) ->
             print(out, file=process.stdin, flush=True)
             return float(read("seconds")), np.load(out)
 
-        progress(f"{onnx or REFERENCE} is quickest in batches of {read('batch')}")
+        name = Path(*onnx).name or REFERENCE
+        progress(f"{name} is quickest in batches of {read('batch')}")
         yield run
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from rorqual.core.errors import OverloadedError
-from rorqual.core.metadata import MemoryMetadata
+from rorqual.core.metadata import RESULT, MemoryMetadata
 from rorqual.core.options import StoreOptions
 from rorqual.core.request import Scope
 from rorqual.store import metadata
@@ -195,3 +195,21 @@ def test_a_note_whose_write_failed_is_written_at_its_next_use(tmp_path):
         tier_io.tier = tier
         assert store.metadata.get(ANN, b"name", DAY)
     assert get(tmp_path) == b"value"
+
+
+def test_a_corpus_of_results_holds_up_no_other_write_and_is_all_written(tmp_path):
+    def slow_put(real, name, parts):
+        if name.startswith("records/"):
+            gate.wait()
+            written.append(b"".join(parts).count(b"a reply"))
+        return real(name, parts)
+
+    gate, written = threading.Event(), []
+    with started(tmp_path) as store:
+        store.erasures.admit(ANN.tenant)
+        store.tier_ios[0].tier = Wrapped(store.tier_ios[0].tier, put=slow_put)
+        for index in range(20):
+            store.metadata.put(ANN, RESULT + bytes([index]), b"a vector", DAY)
+        store.metadata.put(ANN, b"name", b"a reply", DAY)
+        gate.set()
+    assert written == [0, 1] + [0] * 19

@@ -27,9 +27,14 @@ from rorqual.core.options import WeightFormat
 _STEP_INPUTS = 128
 
 
+def encoder_formats(wanted: WeightFormat | None) -> tuple[WeightFormat, ...]:
+    """Give an encoder's format, and then any other that its shortest inputs take."""
+    # In 4 bits an encoder is hardly quicker, since it is not bound by memory, and is far worse.
+    return ("q8", "stored") if wanted is None else ("q8" if wanted == "q4" else wanted,)
+
+
 class LoadedTextEncoder(Protocol):
     numerics: str  # It names all that can change a vector's bits.
-    summary: str
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
         """Give a row for each input, which depends on no other."""
@@ -40,7 +45,7 @@ class TextEncoder(Model, Protocol):
     """A model whose tokens all see each other, so that no part of an input can be reused."""
 
     def load(
-        self, loader: EncoderLoader, rows: int, weights: WeightFormat | None
+        self, loader: EncoderLoader, rows: int, formats: Sequence[WeightFormat]
     ) -> LoadedTextEncoder: ...
 
 
@@ -64,10 +69,10 @@ class EncoderBackend:
     ) -> None:
         tokens = max(device.step_tokens, model.max_context + _STEP_INPUTS)
         rows = tokens + _STEP_INPUTS * (PAGE_TOKENS - 1)
-        self._encoder = model.load(device, rows, weights)
+        self._encoder = model.load(device, rows, formats := encoder_formats(weights))
         self._device, self._thread = device, ThreadPoolExecutor(1, "rorqual-encoder")
         self.numerics_id = blake3(self._encoder.numerics.encode()).hexdigest(16)
-        self.summary = f"{self._encoder.summary}, {device.summary}"
+        self.summary = f"{' and '.join(formats)} weights, {device.summary}"
         self.block_bytes: Mapping[Part, int] = {"kv": 1}
         self.parts: Mapping[Part, PartInfo] = {"kv": PartInfo(self.numerics_id, 1)}
         self.limits = Limits(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu.startup import WORKING_MEMORY, choose_weights
+from rorqual.backends.encoder_backend import TextEncoder, encoder_formats
 from rorqual.backends.opening import require_torch
 from rorqual.backends.ops import Drafter, Matrix, Model, Tensor
 from rorqual.backends.tracer import find, trace
@@ -39,10 +40,12 @@ def weight_bytes(model: Model, options: EngineOptions, drafter: Drafter | None =
     """Add up the matrices of a model, with its vision tower and its drafter."""
     graph, _ = trace(model.forward)
     wanted = options.weights if options.backend == "cpu" else "stored"
-    packed = _BYTES.get(choose_weights(graph, wanted))
+    is_encoder = isinstance(model, TextEncoder)
+    formats = encoder_formats(wanted) if is_encoder else [choose_weights(graph, wanted)]
     matrices = *find(Matrix, graph), *_matrices_in([model, drafter])
     tensors = {part for matrix in matrices for part in matrix.parts}
-    return int(sum(math.prod(each.shape) * (packed or _stored_bytes(each)) for each in tensors))
+    sizes = ((each, _BYTES.get(f) or _stored_bytes(each)) for each in tensors for f in formats)
+    return int(sum(math.prod(tensor.shape) * size for tensor, size in sizes))
 
 
 def _matrices_in(thing: object) -> Iterator[Matrix]:

@@ -99,6 +99,13 @@ def load_model(checkpoint: Checkpoint, lora: str | None = None) -> Model:
     return load_merged(checkpoint, lora, family) if lora else checkpoint.load(family)
 
 
+def load_generator(checkpoint: Checkpoint, lora: str | None = None) -> Model:
+    """As `load_model`, for work that makes no sense with a model that embeds or reranks."""
+    if pooling := read_pooling(checkpoint):
+        raise StartupError(f"{checkpoint.name} can only {pooling.kind}, and generates no text")
+    return load_model(checkpoint, lora)
+
+
 def family_of(checkpoint: Checkpoint) -> Family:
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in MODEL_TYPES:

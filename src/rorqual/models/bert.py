@@ -10,16 +10,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rorqual.backends.ops import GELU, Attention, Matrix, Ops, Outputs, T, Tensor
+from rorqual.backends.ops import GELU, Attention, Ops, Outputs, T, Tensor
 from rorqual.backends.step import EncoderLoader, EncoderRunner, Floats
 from rorqual.core.options import WeightFormat
 from rorqual.models.config import Epsilon, Index
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.pooling import Head, Map, pool, read_classifier, read_dense
 from rorqual.models.pooling_config import PoolingConfig
-from rorqual.models.smoothing import smoothed
-from rorqual.models.loaders.tensors import derived
 from rorqual.models.rope import Count
+from rorqual.models.smoothing import smoothed
 from rorqual.models.towers import LayerNorm, Table, load_unrounded, map_rows
 from rorqual.models.vision import convert_settings
 
@@ -142,8 +141,10 @@ class Bert:
         layers = [x := layer(ops, x) for layer in self.layers]
         return Outputs(x := self.norm(ops, x), x, layers)
 
-    def load(self, loader: EncoderLoader, rows: int, weights: WeightFormat | None) -> "LoadedBert":
-        return LoadedBert(self, loader, rows, weights)
+    def load(
+        self, loader: EncoderLoader, rows: int, formats: Sequence[WeightFormat]
+    ) -> "LoadedBert":
+        return LoadedBert(self, loader, rows, formats)
 
 
 @dataclass(frozen=True)
@@ -159,27 +160,23 @@ class _Network:
 
 
 class LoadedBert:
-    """By default, it runs in 8 bits, but for the shortest inputs, which take the stored weights."""
-
     def __init__(
-        self, model: Bert, loader: EncoderLoader, rows: int, weights: WeightFormat | None
+        self, model: Bert, loader: EncoderLoader, rows: int, formats: Sequence[WeightFormat]
     ) -> None:
-        def load(format_: WeightFormat) -> EncoderRunner:
-            return loader.load_encoder(_Network(model, format_ == "q8"), rows, weights=format_)
-
         self._config, self._modes = model.config, model.modes
-        # In 4 bits an encoder is hardly quicker, since it is not bound by memory, and is far worse.
-        self._usual = load("stored" if weights == "stored" else "q8")
-        self._short = self._usual if weights else load("stored")
+        runners = [
+            loader.load_encoder(_Network(model, f == "q8"), rows, weights=f) for f in formats
+        ]
+        self._usual, self._short = runners[0], runners[-1]
         self._head = load_unrounded(loader, model.head, rows) if model.head.maps else None
-        runners, tables = [self._usual, self._short, *filter(None, [self._head])], []
+        runners += filter(None, [self._head])
+        tables = []
         for table in (model.positions, model.segments):
             runners.append(load_unrounded(loader, Table(table), table.outputs))
             tables += runners[-1].run(range(table.outputs))
         self._positions, self._segments = tables
         ids = [each.numerics_id for each in runners]
         self.numerics = f"{ids} {self._modes} {self._config.first_position} {SHORT}"
-        self.summary = {None: "q8 and stored", "stored": "stored"}.get(weights, "q8") + " weights"
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
         runners = [self._short if len(each) < SHORT else self._usual for each in inputs]

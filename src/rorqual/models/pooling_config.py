@@ -89,6 +89,7 @@ class _Widths(msgspec.Struct):
 class _Transformer(msgspec.Struct):
     max_seq_length: Count | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, Any] | None = None
 
 
 class _Pooling(msgspec.Struct):
@@ -123,6 +124,8 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
     transformer = _read(checkpoint, "sentence_bert_config.json", _Transformer)
     prompts = {name: text or "" for name, text in (model.prompts or {}).items()}
     if found.kind == "embed":
+        if "message" in (transformer.modality_config or ()):
+            raise StartupError(f"{checkpoint.name}: embedding by a chat template is not supported")
         hidden = _convert(checkpoint, config, "config.json", _Widths).hidden_size
         width = found.dense[-1].out_features if found.dense else hidden * len(found.modes)
         found = replace(found, width=width)

@@ -86,12 +86,15 @@ class StoredMetadata:
                 self._renewed.pop(key, None)  # So that its next use tries again.
 
         with suppress(ErasedError), permit.hold():
-            is_bulk = len(value) >= _LARGE_BYTES or name.startswith(RESULT)
-            memory = self._large if is_bulk else self._small
+            is_bulk = name.startswith(RESULT)
+            memory = self._large if is_bulk or len(value) >= _LARGE_BYTES else self._small
             memory.put(scope, name, value, retention)
             if self._executors and retention > 0 and self._is_due(key, retention):
                 for executor in self._executors:
-                    if not executor.write(partial(write, executor), len(value)):
+                    queue = (
+                        partial(executor.write_bulk, permit=permit) if is_bulk else executor.write
+                    )
+                    if not queue(partial(write, executor), len(value)):
                         self._renewed.pop(key, None)
 
     def _is_due(self, key: int, retention: float) -> bool:

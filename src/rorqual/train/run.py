@@ -15,7 +15,7 @@ from rorqual.backends.tracer import embedding_of, states_of, trace
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.loading import open_processor
-from rorqual.models import load_model
+from rorqual.models import load_generator
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.models.loaders.tensors import as_floats
 from rorqual.train.calibration import calibrate, calibration_errors
@@ -107,7 +107,7 @@ def train_drafter(
     started = time.process_time()
     _refuse_to_overwrite(out)
     given, checkpoint = PromptFile.read(prompt_file), Checkpoint.open(model)
-    target, processor = Target.of(load_model(checkpoint)), open_processor(model, chat_template)
+    target, processor = Target.of(load_generator(checkpoint)), open_processor(model, chat_template)
     numerics_id, context = _as_served(target, options)
     prompts = given.tokenize(processor, context)
     _require_enough(len(prompts), f"{prompt_file} has too few distinct prompts")

@@ -10,7 +10,7 @@ from rorqual.backends.opening import require_torch
 from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
 from rorqual.engine import Engine
-from rorqual.models import load_model
+from rorqual.models import load_generator
 from rorqual.models.dspark import load_drafter
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.bench import timing
@@ -60,7 +60,7 @@ def measure(
     check_workloads(workloads, runs)
     if with_profile and options.backend != "cpu":
         raise StartupError("profile is for the cpu back end; for torch, use --verify")
-    model = load_model(Checkpoint.open(name), options.lora)
+    model = load_generator(Checkpoint.open(name), options.lora)
     # The limits are those of the kernels, computing every token in every layer.
     options = replace(options, draft=options.draft or "off", replay=options.replay or "off")
     drafter = load_drafter(options.draft)
