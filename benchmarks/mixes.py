@@ -154,18 +154,29 @@ def packed_share(file: Path, cache: str) -> float:
     return max(sizes) / file.stat().st_size
 
 
+def read_through(file: Path) -> None:
+    with file.open("rb") as stream:
+        while stream.read(1 << 24):
+            pass
+
+
 def starts(llama: LlamaCpp, given: argparse.Namespace) -> Iterator[Row]:
-    """Time a copy of a 10 GB file, a first start and later ones, with nothing left to write."""
+    """Time a copy of a 10 GB file, a first start and later ones, with nothing left to write.
+
+    The copy and the first start both find the file in the page cache.
+    """
     file = write_random(given.folder / "random-large.gguf", "Q4_K_M", 164, llama)
     options = [*OPTIONS, "--threads", str(llama.threads)]
     seconds: dict[str, list[float]] = {"Copy": [], "First start": [], "Second start": []}
     for _ in range(given.rounds):
         with tempfile.TemporaryDirectory(dir=given.folder) as scratch:
+            read_through(file)
             os.sync()
             began = time.perf_counter()
             copy = shutil.copyfile(file, Path(scratch, "copy"))
             seconds["Copy"].append(time.perf_counter() - began)
             copy.unlink()
+            read_through(file)
             for name in ("First start", "Second start"):
                 os.sync()
                 with server.serve(str(file), options, Path(scratch)) as ours:

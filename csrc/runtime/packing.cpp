@@ -332,7 +332,12 @@ constexpr BlockType type(std::string_view name) {
     auto* out = static_cast<decltype(unit_of(kRead))>(panel);
     const size_t pitch = size_t(blocks) * kBytes;
     for (size_t at = 0; at < pitch; at += kBytes, out += kWeights / kBlock / out->kBlocks) {
-      for (int row = 0; row < kPanel; ++row) kRead({rows + row * pitch + at}, out, row);
+      // The CPU cannot follow so many rows at once, so the next panel's are fetched in order.
+      const uint8_t* ahead = rows + kPanel * (pitch + at);
+      for (int row = 0; row < kPanel; ++row, ahead += kBytes) {
+        for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+        kRead({rows + row * pitch + at}, out, row);
+      }
     }
     for (int row = 0; row < kPanel && has_row_scales(kFormat); ++row) {
       reinterpret_cast<float*>(out)[row] = kOwnScale ? Source{rows + row * pitch}.as<float>() : 1;

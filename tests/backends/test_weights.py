@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -89,6 +90,18 @@ def test_a_new_checkpoint_is_read_through_once_and_beside_its_packing(tiny_moe, 
     monkeypatch.setattr(integrity, "_digest_file", digest_while_packing)
     behaviour(tiny_moe)
     assert digested == [True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does it advise the page cache")
+def test_a_source_leaves_the_page_cache_only_if_memory_is_short(tiny_dense, cache, monkeypatch):
+    evicted = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, advice: evicted.append(size))
+    first = behaviour(tiny_dense)
+    assert not evicted
+    shutil.rmtree(cache)
+    monkeypatch.setattr("rorqual.backends.cpu.weights.available_memory", lambda: 1 << 20)
+    assert behaviour(tiny_dense) == first
+    assert sum(evicted) > 0.9 * (tiny_dense / "model.safetensors").stat().st_size
 
 
 def test_weights_are_timed_only_at_their_first_start(tiny_moe, cache, monkeypatch):

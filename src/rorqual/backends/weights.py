@@ -17,6 +17,9 @@ class InPlace(Protocol):
     def in_place(self) -> NDArray[Any]:
         """Give the array without a copy, for one pass. A write to the file would reach it."""
 
+    def evict(self) -> None:
+        """Have the system drop these bytes from its page cache."""
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:

@@ -69,6 +69,13 @@ def populate(memory: mmap.mmap) -> None:
             memory.madvise(_MADV_POPULATE_READ)
 
 
+def evict(path: Path, start: int, size: int) -> None:
+    """Drop a stretch of a file from the page cache, but for pages that are mapped or unwritten."""
+    if sys.platform == "linux":
+        with suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
 def reserve(descriptor: int, size: int) -> None:
     """Give a new file its room on disk. Writes then cost less, and a full disk shows at once."""
     if sys.platform == "linux":

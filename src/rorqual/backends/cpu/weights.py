@@ -145,10 +145,17 @@ class _Job:
         content, count = blake3(), min(self._threads, _PACKERS)
         if self._threads > _PACKERS:  # Otherwise the packers keep every core busy.
             content = blake3(max_threads=self._threads - _PACKERS + 1)
-        with progress("Packing weights", self.size - 2 * _DIGEST) as advance:
-            for packed in _pack_in_order(self._pieces, self._isa, count):
-                content.update(packed.data)
+        # The system would sooner evict what is written here than a source that was read twice.
+        is_cramped = 4 * self.size > available_memory()
+        showing = progress("Packing weights", self.size - 2 * _DIGEST)
+        with showing as advance, ThreadPoolExecutor(1) as hasher:
+            in_order = _pack_in_order(self._pieces, self._isa, count)
+            for piece, packed in zip(self._pieces, in_order, strict=True):
+                if is_cramped:
+                    _evict_source(piece)
+                hashing = hasher.submit(content.update, packed.data)
                 write(packed.data)
+                hashing.result()
                 advance(packed.size)
         return content.digest()
 
@@ -207,6 +214,12 @@ def _in_place(packing: Packing) -> Packing:
         for part in packing.matrix.parts
     )
     return replace(packing, matrix=replace(packing.matrix, parts=parts))
+
+
+def _evict_source(packing: Packing) -> None:
+    for part in packing.matrix.parts:
+        if isinstance(part.read, InPlace):
+            part.read.evict()
 
 
 def _path_of(stamp: bytes) -> Path:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rorqual.backends.blocks import GGUF_TYPES
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
-from rorqual.util.host import populate, prefer_huge_pages
+from rorqual.util.host import evict, populate, prefer_huge_pages
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
@@ -75,6 +75,9 @@ class _Reader:
             return self()  # Which says why, if it fails too.
         populate(memory)
         return np.frombuffer(memory, self.dtype, count, skipped).reshape(self.shape)
+
+    def evict(self) -> None:
+        evict(self.path, self.offset, math.prod(self.shape) * self.dtype.itemsize)
 
 
 def _map_array(
