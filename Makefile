@@ -18,7 +18,8 @@ PIP := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet \
 # Most tests keep one core busy, so two processes each take whole files.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # From conda-forge, each in a folder of its name.
-SERVICES := seaweedfs valkey
+SERVICES := compose seaweedfs valkey
+compose := docker-compose=5.5
 seaweedfs := seaweedfs=4.18
 valkey := valkey-server=9.1
 CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358

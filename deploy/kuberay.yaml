@@ -1,4 +1,4 @@
-# Checked against Kubernetes' schemas, but not yet run on a cluster. It needs the KubeRay operator,
+# Tests run its pods' commands, but it has not yet run on a cluster. It needs the KubeRay operator,
 # the image of deploy/Dockerfile, a bucket, and two secrets:
 #   kubectl create secret generic rorqual --from-literal=RAY_AUTH_TOKEN=... \
 #     --from-literal=RORQUAL_API_KEY=... --from-literal=AWS_REGION=... \
@@ -10,6 +10,10 @@ metadata:
   name: rorqual
 spec:
   headGroupSpec:
+    headService:
+      spec:
+        # The gateway is not ready until it has workers, and they join through this service.
+        publishNotReadyAddresses: true
     rayStartParams:
       num-cpus: "0"  # No worker is placed here.
       include-dashboard: "false"
@@ -19,6 +23,8 @@ spec:
         labels: {app: rorqual-gateway}
       spec:
         terminationGracePeriodSeconds: 120
+        shareProcessNamespace: true  # A driver finds its raylet in the list of processes.
+        enableServiceLinks: false  # A service's variable, such as RORQUAL_PORT, would be an option.
         containers:
           - name: ray
             image: &image rorqual:latest

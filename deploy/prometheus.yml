@@ -5,6 +5,6 @@ scrape_configs:
     authorization:
       credentials_file: api-key  # Beside this file. Any of the gateways' keys will do.
     dns_sd_configs:
-      - names: [rorqual.default.svc.cluster.local]
+      - names: [rorqual]  # From another Kubernetes namespace, rorqual.NAMESPACE.svc.cluster.local.
         type: A
         port: 8000

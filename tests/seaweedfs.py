@@ -49,8 +49,8 @@ def environment(endpoint):
 
 
 @contextmanager
-def running_seaweedfs(folder, ports=None, host="127.0.0.1"):
-    """Gives the endpoint, which has a bucket named "store". It takes eight ports."""
+def running_seaweedfs(folder, ports=None, host="127.0.0.1", bucket="store"):
+    """Gives the endpoint, which has that bucket. It takes eight ports."""
     weed = installed("seaweedfs", "weed")
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
@@ -74,13 +74,13 @@ def running_seaweedfs(folder, ports=None, host="127.0.0.1"):
     ):
         try:
             _wait_for_port(process, host, ports["s3.port"], folder)
-            _write_once(endpoint := f"http://{host}:{ports['s3.port']}")
+            _write_once(endpoint := f"http://{host}:{ports['s3.port']}", bucket)
             yield endpoint
         finally:
             process.kill()
 
 
-def _write_once(endpoint):
+def _write_once(endpoint, bucket):
     """Make the bucket and its volumes.
 
     This must be the first write: once it has a volume, a new service makes no more for 15 seconds.
@@ -88,7 +88,7 @@ def _write_once(endpoint):
     from obstore.store import S3Store
 
     options = {"allow_http": True, "timeout": "120s"}
-    S3Store("store", config=environment(endpoint), client_options=options).put("warm", b"warm")
+    S3Store(bucket, config=environment(endpoint), client_options=options).put("warm", b"warm")
 
 
 def _wait_for_port(process, host, port, folder):

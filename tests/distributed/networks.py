@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
+HUB = "10.0.0.1"
 
 
 def need_namespaces():
@@ -42,6 +44,41 @@ def private_network():
     with subprocess.Popen(command, **pipes) as holder, ExitStack() as stack:
         assert holder.stdout.readline() == b"up\n"
         yield PrivateNetwork(stack, holder.pid)
+
+
+def run_on_a_hub(module, log, *arguments):
+    """Run a module of the tests in a namespace of its own, which others can be plugged into."""
+    from tests.distributed.processes import started  # This file is also run alone, as a forwarder.
+
+    need_namespaces()
+    command = [*UNSHARE, sys.executable, "-m", module, *arguments]
+    with started(command, log, cwd=Path(__file__).parents[2]) as hub:
+        assert hub.wait() == 0, log.read_text()
+
+
+def raise_the_hub():
+    _run("ip link set lo up", f"ip address add {HUB}/32 dev lo")
+
+
+def plug_in(pid, number):
+    """Give a process's namespace the address 10.0.`number`.2, and a route to the hub alone."""
+    _run(
+        f"ip link add to{number} type veth peer name eth netns {pid}",
+        f"ip address add 10.0.{number}.1/24 dev to{number}",
+        f"ip link set to{number} up",
+    )
+    _run(
+        "ip link set lo up",
+        f"ip address add 10.0.{number}.2/24 dev eth",
+        "ip link set eth up",
+        f"ip route add 10.0.0.0/16 via 10.0.{number}.1",
+        within=["nsenter", "--target", str(pid), "--net"],
+    )
+
+
+def _run(*commands, within=()):
+    for command in commands:
+        subprocess.run([*within, *command.split()], check=True)
 
 
 async def forward(listener, port):

@@ -1,4 +1,4 @@
-"""The files in deploy/, by their linters."""
+"""The files in deploy/, by their linters. test_containers.py runs their commands."""
 
 import shutil
 import subprocess

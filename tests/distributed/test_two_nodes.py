@@ -1,7 +1,6 @@
 """Two machines, as network namespaces on a hub that has S3 and Valkey and no way out."""
 
 import itertools
-import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -10,34 +9,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.distributed.networks import UNSHARE, need_namespaces
+from tests.distributed.networks import HUB, plug_in, raise_the_hub, run_on_a_hub
 from tests.distributed.processes import RAY, ray_head, ray_node, rorqual, started, valkey
 from tests.seaweedfs import environment, installed, running_seaweedfs
 from tests.server.sdks import Chat, user
 from tests.waiting import eventually
 
-HUB = "10.0.0.1"
-
 
 @pytest.mark.slow
 def test_they_serve_one_conversation_in_turn_and_hit_each_other_s_cache(tiny_dense, tmp_path):
     installed("valkey", "valkey-server"), installed("seaweedfs", "weed")
-    need_namespaces()
-    command = [
-        *UNSHARE,
-        sys.executable,
-        "-m",
-        "tests.distributed.test_two_nodes",
-        tiny_dense,
-        tmp_path,
-    ]
-    with started(command, log := tmp_path / "log", cwd=Path(__file__).parents[2]) as hub:
-        assert hub.wait() == 0, log.read_text()
-
-
-def run(*commands, within=()):
-    for command in commands:
-        subprocess.run([*within, *command.split()], check=True)
+    run_on_a_hub("tests.distributed.test_two_nodes", tmp_path / "log", tiny_dense, tmp_path)
 
 
 class Node:
@@ -52,18 +34,7 @@ class Node:
         holder = stack.enter_context(started(sleeper, self.folder / "log"))
         eventually(lambda: psutil.Process(holder.pid).name() == "sleep")
         self.within = ["nsenter", "--target", str(holder.pid), "--net"]
-        run(
-            f"ip link add to{number} type veth peer name eth netns {holder.pid}",
-            f"ip address add 10.0.{number}.1/24 dev to{number}",
-            f"ip link set to{number} up",
-        )
-        run(
-            "ip link set lo up",
-            f"ip address add {self.address}/24 dev eth",
-            "ip link set eth up",
-            f"ip route add 10.0.0.0/16 via 10.0.{number}.1",
-            within=self.within,
-        )
+        plug_in(holder.pid, number)
 
     def fleet(self, *options):
         listening = ["--host", self.address, "--allow-anonymous"]
@@ -135,7 +106,7 @@ def together(nodes, options, secret):
 
 
 def on_the_hub(model, folder):
-    run("ip link set lo up", f"ip address add {HUB}/32 dev lo")
+    raise_the_hub()
     (secret := folder / "secret").write_text("a secret for the tests of two nodes")
     with ExitStack() as stack:
         (folder / "s3").mkdir()
