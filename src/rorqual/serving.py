@@ -222,7 +222,7 @@ async def open_models(
     memory = MemoryBudget(budget, kv, sharers)
     sources = [_LocalSource(spec, survey.kind, shared, memory) for spec, survey in found]
     async with _registry(sources, default, shared) as registry:
-        summary = f"{len(specs)} models that load on demand, {shared.store.summary}"
+        summary = f"models that load on demand, {shared.store.summary}"
         yield replace(registry, summary=summary, shared_tiers=shared.store.stats)
 
 
@@ -254,7 +254,7 @@ async def open_fleet_models(
         await asyncio.gather(*map(start, registry.models))
         if all(faults := [model.status().fault for model in registry.models]):
             raise StartupError(f"no model could start; {specs[0].name}: {faults[0]}")
-        yield replace(registry, summary=f"workers for each of {len(specs)} models")
+        yield replace(registry, summary="workers for each model")
 
 
 @asynccontextmanager

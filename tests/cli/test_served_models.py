@@ -59,7 +59,7 @@ def test_names_and_paths_with_an_equals_sign(monkeypatch):
 def test_a_table_beats_the_options_for_all():
     chat, small = specs("serve --config r.toml --max-context 150")
     assert (chat.name, chat.model, small.model) == ("chat", "org/big:Q4_K_M", "org/small-1.5")
-    assert (chat.engine.max_context, small.engine.max_context) == (200, 150)
+    assert (chat.engine.max_context, small.engine.context_cap) == (200, 150)
     assert (chat.engine.memory, small.engine.memory) == (1 << 30, None)
     assert (chat.without_rules, small.without_rules) == (["date", "replay"], None)
     assert (chat.sampling, small.sampling) == (

@@ -114,7 +114,8 @@ def test_models_share_threads_and_memory_and_a_broken_one_fails_alone(
     broken = shutil.copytree(tiny_dense, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"")
     models = f"a={tiny_dense}", f"b={tiny_moe}", f"c={broken}", f"d={tmp_path}/absent"
-    with server(tmp_path / "log", "serve", *models, "--memory", "64M") as (process, http):
+    options = "--memory", "64M", "--max-context", "1000000"  # More than any of them has.
+    with server(tmp_path / "log", "serve", *models, *options) as (process, http):
         assert "d cannot be opened" in (tmp_path / "log").read_text()
         for name in "cd":
             assert complete(http, name, [5]).json()["error"]["code"] == "model_load_failed"

@@ -53,10 +53,13 @@ def read_specs(
         if refused:
             raise StartupError(f"{table[min(refused)][0]} is for all models; put it at the top")
         own = _overridden(options, table)
+        engine = own.for_engine(server.max_queue)
+        if len(words) > 1 and "max_context" not in table:
+            engine = replace(engine, max_context=None, context_cap=engine.max_context)
         return ModelSpec(
             name=server.served_model_name or name,
             model=located[0] if model == name else model,
-            engine=own.for_engine(server.max_queue),
+            engine=engine,
             chat_template=own.chat_template,
             without_rules=own.disable_rule,
             image_hosts=server.image_host,

@@ -34,6 +34,7 @@ class EngineOptions:
     kv: KvFormat = "f16"
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
+    context_cap: int | None = None  # As `max_context`, but a model that has less keeps its own.
     max_queue: int = 1024  # Requests that may wait for their first token.
     replay: Replay | None = None
     draft: str | None = None  # "off", "lookup", or a drafter's folder or name on the hub.
@@ -48,9 +49,8 @@ class EngineOptions:
             if value not in get_args(kind) and not (value is None and name in optional):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
         of_groups = {"expert_parallel": 1, "redundant_experts": 0, "rebalance_steps": 0}
-        for name, least in (
-            {"threads": 1, "memory": 1, "max_context": 1, "max_queue": 1} | of_groups
-        ).items():
+        counts = dict.fromkeys(("threads", "memory", "max_context", "context_cap", "max_queue"), 1)
+        for name, least in (counts | of_groups).items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise StartupError(f"{name} must be a whole number from {least} up, not {value!r}")

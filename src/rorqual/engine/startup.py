@@ -41,7 +41,7 @@ def load(
         encoder = Encoder.open(model.tower, backend, options.weights, store.metadata)
         numerics_id = blake3(f"{numerics_id} {encoder.numerics_id}".encode()).hexdigest(16)
     room = backend.limits.context_with(encoder.span if encoder else 0)
-    context = options.max_context or min(model.max_context, room)
+    context = options.max_context or min(model.max_context, room, options.context_cap or room)
     if context > room:
         raise StartupError(
             f"too little memory: max_context is {context}, but the KV cache holds {room} tokens"

@@ -67,7 +67,7 @@ function showOwn({ tenant, tokens, saved, requests, misses, ...status }) {
   );
   table(
     "misses",
-    ["Ended", ...head, "Cause", "Where", "Tokens lost"],
+    ["Ended", ...head, "Cause", "Where", "Lost"],
     misses.map((each) => [
       clock(each.at),
       ...cell(each.model),
@@ -81,6 +81,7 @@ function showOwn({ tenant, tokens, saved, requests, misses, ...status }) {
 
 function showModels({ model, models, default_model: preferred }) {
   offerModels(models, preferred);
+  byId("main").classList.toggle("several", !model);
   byId("of-models").hidden = Boolean(model);
   table(
     "models",
