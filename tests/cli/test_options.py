@@ -64,6 +64,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
         ("-hf o/r:Q8_0 --ctx-size 0 -t -1 -v", "o/r:Q8_0 --log-level debug"),
         ("--model=m --max_model_len 32K --enable-prefix-caching", "m --max-context 32768"),
         ("m --temp 0 --repeat-penalty 1.1", "m --temperature 0 --repetition-penalty 1.1"),
+        ("-m a --embeddings -m b", "a b"),
         ("--port 1 -- -c", "--port 1 -- -c"),
     ],
 )

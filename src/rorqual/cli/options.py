@@ -122,8 +122,8 @@ class ServerOptions:
     """HIT,MISS,OUT for a million tokens, or a price sheet, for what the status page says that hits
     have saved. By default, DeepSeek-V4.1's."""
     trace_log: Path | None = None
-    """A file to which each request's time, lengths and keyed block ids are added, for `rorqual
-    plan` and `rorqual simulate`. It holds no text."""
+    """A file to which each request's time, lengths and keyed block ids are added, for
+    `rorqual plan` and `rorqual simulate`. It holds no text."""
 
 
 @Parameter(name="*", group=Group("Sampling, where a request does not set it", sort_key=5))

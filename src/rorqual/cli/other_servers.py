@@ -35,7 +35,8 @@ _SWITCHES = _by_flag(
         "-v --verbose": ["--log-level=debug"],
         "--jinja --metrics -cb --cont-batching --no-context-shift": [],
         "--enable-prefix-caching --enable-chunked-prefill --enable-auto-tool-choice": [],
-        "--enable-prompt-tokens-details": [],
+        "--enable-prompt-tokens-details --cache-prompt --kv-unified --disable-log-stats": [],
+        "--embedding --embeddings --rerank --reranking": [],  # The checkpoint says what it does.
     }
 )
 _ADVICE = _by_flag(
@@ -53,12 +54,26 @@ _ADVICE = _by_flag(
             "requests are batched as --memory allows; --max-concurrent limits a key"
         ),
         "-b --batch-size -ub --ubatch-size --max-num-batched-tokens -tb --threads-batch -fa "
-        "--flash-attn --enforce-eager --block-size --mlock --no-mmap --cache-reuse": (
+        "--flash-attn --enforce-eager --block-size --mlock --no-mmap --cache-reuse --numa "
+        "--swa-full --no-warmup --load-format --draft-max --draft-min": (
             "leave it out, as the server chooses this itself"
         ),
         "--tool-call-parser --reasoning-parser --reasoning-format": (
             "leave it out, as the model's template shows how it calls tools and reasons"
         ),
+        "--pooling --task --runner --convert --pooler-config": (
+            "leave it out, as the checkpoint shows whether it embeds or reranks, and how it pools"
+        ),
+        "--tokenizer --rope-scaling --rope-scale --hf-overrides": (
+            "serve a folder whose tokenizer and config.json are as you want them"
+        ),
+        "-cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor": (
+            "a model runs wholly on the CPU, or with --backend torch wholly on a GPU"
+        ),
+        "--webui --no-webui --slots --no-slots": "the status page is always at /, under your keys",
+        "--context-shift": "a prompt that is too long is refused, and never cut",
+        "--no-enable-prefix-caching": "hits change no reply; --store none keeps them off the disk",
+        "--api-prefix --root-path": "have your proxy remove the prefix",
         "--trust-remote-code": "leave it out, as no checkpoint's code is ever run",
         "--models-max": "--memory-budget limits what is loaded at once",
         "--models-dir --models-preset": "name each model, here or in the --config file",
