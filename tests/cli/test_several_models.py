@@ -156,7 +156,8 @@ def test_loads_unloads_and_cancellations_leak_nothing(tmp_path, tiny_dense, tiny
         return size, blocks, len(threads_of(process))
 
     rng, models = random.Random(0), (f"a={tiny_dense}", f"b={tiny_moe}")
-    with server(tmp_path / "log", "serve", *models, *ROOM_FOR_ONE) as (process, http):
+    store = "--store", tmp_path / "store", "--store-size", "6M"  # A larger one gets buffers, once.
+    with server(tmp_path / "log", "serve", *models, *ROOM_FOR_ONE, *store) as (process, http):
         before, after = held_after(20), held_after(15)  # The pools of threads grow at first.
         assert metric(http, "model_loads_total") == 70
         assert metric(http, 'requests_total{[^}]*"499"') > 10
