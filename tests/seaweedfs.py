@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import contextmanager, suppress
 from itertools import cycle, islice
 from pathlib import Path
@@ -73,7 +74,7 @@ def running_seaweedfs(folder, ports=None, host="127.0.0.1", bucket="store"):
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
     ):
         try:
-            _wait_for_port(process, host, ports["s3.port"], folder)
+            _wait_for_bucket(process, host, ports, folder, bucket)
             _write_once(endpoint := f"http://{host}:{ports['s3.port']}", bucket)
             yield endpoint
         finally:
@@ -81,21 +82,21 @@ def running_seaweedfs(folder, ports=None, host="127.0.0.1", bucket="store"):
 
 
 def _write_once(endpoint, bucket):
-    """Make the bucket and its volumes.
-
-    This must be the first write: once it has a volume, a new service makes no more for 15 seconds.
-    """
+    """A new service may hold its first S3 write for 15 seconds, which looks like a hung tier."""
     from obstore.store import S3Store
 
     options = {"allow_http": True, "timeout": "120s"}
     S3Store(bucket, config=environment(endpoint), client_options=options).put("warm", b"warm")
 
 
-def _wait_for_port(process, host, port, folder):
+def _wait_for_bucket(process, host, ports, folder, bucket):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    url = f"http://{host}:{ports['filer.port']}/buckets/{bucket}/ready"
     deadline = time.monotonic() + 120
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            return socket.create_connection((host, port)).close()
+            direct.open(urllib.request.Request(url, b"ready", method="PUT"), timeout=30).close()
+            return socket.create_connection((host, ports["s3.port"])).close()
         except OSError:
             time.sleep(0.2)
     pytest.fail(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-2000:]}")
