@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.bench import GGUF_KINDS, Bench
-from benchmarks.parts.embeddings import E5, MINILM, embeddings
+from benchmarks.parts.embeddings import E5, MINILM, embeddings, indexing
 from benchmarks.parts.footprint import footprint
 from benchmarks.parts.load import interference, scaling
 from benchmarks.parts.models import soak, swap
@@ -43,6 +43,7 @@ PARTS = {
     swap: [SMALL],
     soak: [SMALL],
     embeddings: [MINILM, E5],
+    indexing: [SMALL],
     gguf: [SMALL, MOE],
     quality: [SMALL, LARGE, MOE],
 }
@@ -74,7 +75,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if (arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp:
         parser.error("the other peers need --llama-cpp, which converts the models")
-    if {"quality", "gguf", "embeddings"} & {*arguments.parts} and not arguments.corpus.is_file():
+    if {"quality", "gguf", "embeddings", "indexing"} & {
+        *arguments.parts
+    } and not arguments.corpus.is_file():
         parser.error(f"there is no {arguments.corpus}: give WikiText-2's test text as --corpus")
     return arguments
 

@@ -1,24 +1,29 @@
 """Embedding passages: Rorqual and its peers turn about, and Rorqual again after a restart."""
 
+import asyncio
 import base64
 import json
 import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.bench import Bench, scratch_folder
-from benchmarks.report import Row, Runs
+from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import Server, serve
 from benchmarks.tools import BenchmarkError, progress
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.tools.bench.workloads import Workload
 from rorqual.util.host import cache_folder
 
 PASSAGES, WORDS = 256, 100
@@ -33,8 +38,7 @@ Run = Callable[[], tuple[float, np.ndarray | None]]  # It gives its seconds, and
 def embeddings(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
     """Passages of 100 words a second, and their vectors' least cosine with the reference's."""
     load_model(checkpoint)  # The peers read its files too.
-    words = bench.corpus.read_text().replace("<unk>", "").replace("@", "").split()
-    texts = [" ".join(words[at : at + WORDS]) for at in range(0, PASSAGES * WORDS, WORDS)]
+    texts = _passages(bench)
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         ours = _Rorqual(bench, checkpoint, folder / "store", texts)
@@ -62,6 +66,52 @@ def embeddings(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
             "To Rorqual": Runs(ratios, ".2f"),
             "Least cosine": _least_cosine(vectors[name], vectors.get(REFERENCE)),
         }
+
+
+def indexing(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
+    """Milliseconds that a chat model's stream and a query wait, alone and while passages run."""
+
+    def embed(texts: list[str]) -> float:
+        body = {"model": "embedder", "input": texts, "cache_salt": os.urandom(8).hex()}
+        began = time.perf_counter()
+        server.post("/v1/embeddings", body)
+        return 1000 * (time.perf_counter() - began)
+
+    def stream() -> list[float]:
+        arrivals = asyncio.run(server.stream(Workload(8, generated=12), model="chat"))
+        return [1000 * (later[0] - earlier[0]) for earlier, later in pairwise(arrivals)]
+
+    models = [f"chat={checkpoint.name}", f"embedder={MINILM}"]
+    options = ["--threads", str(bench.threads), "--draft", "off"]
+    query, texts = ["What do blue whales eat?"], _passages(bench)
+    with (
+        scratch_folder() as store,
+        serve(models, [*options, "--store", str(store)], cache_folder()) as server,
+        ThreadPoolExecutor(1) as background,
+    ):
+        embed(query), stream()
+        for is_busy in (False, True):
+            gaps, queries = [], []
+            for _ in range(bench.pairs):
+                corpus = background.submit(embed, texts) if is_busy else None
+                time.sleep(0.3)
+                gaps += stream()
+                queries.append(embed(query))
+                if corpus and corpus.done():
+                    raise BenchmarkError("the passages ended before the stream and the query did")
+                if corpus:
+                    corpus.result()
+            yield {
+                "Beside": "passages" if is_busy else "nothing",
+                "Median gap": Figure(median(gaps), ".0f"),
+                "Longest gap": Figure(max(gaps), ".0f"),
+                "Query": Runs(queries, ".0f"),
+            }
+
+
+def _passages(bench: Bench) -> list[str]:
+    words = bench.corpus.read_text().replace("<unk>", "").replace("@", "").split()
+    return [" ".join(words[at : at + WORDS]) for at in range(0, PASSAGES * WORDS, WORDS)]
 
 
 class _Rorqual:

@@ -196,7 +196,9 @@ def test_a_decoder_scores_by_its_own_template_and_tokens(tmp_path):
     identity = "torch.nn.modules.linear.Identity"
     write_modules(folder, ("LogitScore", {"true_token_id": 7}), activation_fn=identity)
     source = "{% for m in messages %}{{ 'D' if m.role == 'document' else 'Q' }}{{ m.content }}"
-    (folder / "chat_template.jinja").write_text(source + "{% endfor %}?")
+    (folder / "chat_template.jinja").write_text(source + "{% endfor %}{{ mark }}")
+    variables = {"processing_kwargs": {"chat_template": {"mark": "?"}}}
+    write_json(folder / "sentence_bert_config.json", variables)
     texts = [f"Q{QUERY}D{text}?" for text in TEXTS]
     logits = reference(folder, "AutoModelForCausalLM", *texts, add_special_tokens=False)
     with opened(folder) as llm:
@@ -206,7 +208,7 @@ def test_a_decoder_scores_by_its_own_template_and_tokens(tmp_path):
 
 def test_a_decoder_with_a_classifier_scores(tmp_path):
     folder = write_decoder(tmp_path, CLASSIFIER, num_labels=1)
-    ids = [*sum(qwen3_ids(folder, TEXTS[0], "Be strict"), [])]  # noqa: RUF017
+    ids = [id_ for part in qwen3_ids(folder, TEXTS[0], "Be strict") for id_ in part]
     with opened(folder) as llm:
         ours = scores_of(llm, QUERY, TEXTS[:1], instruction="Be strict")
     np.testing.assert_allclose(ours, sigmoid([*reference(folder, CLASSIFIER, ids)]), atol=TOLERANCE)

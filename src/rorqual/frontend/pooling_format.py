@@ -69,8 +69,8 @@ class PoolingFormat:
     @cached_property
     def digest(self) -> bytes:
         """Name all that decides a text's ids."""
-        source = self._template and self._template.source
-        settings = repr((self.config.lowercase, self._second_segment, source))
+        source, variables = self._template and self._template.source, self.config.template_variables
+        settings = repr((self.config.lowercase, self._second_segment, source, variables))
         return blake3((settings + self._tokenizer.to_json()).encode()).digest()
 
     def prompt(self, name: str | None) -> str:
@@ -121,7 +121,9 @@ class PoolingFormat:
         """Only the document is ever cut, and no caller's text makes a control token."""
         controls, stand_in = self._controls, random_word()
         prompt, query = (controls.mark(self._bounded(each, limit)) for each in (prompt, query))
-        before, _, after = _render(template, prompt, query, stand_in).rpartition(stand_in)
+        before, _, after = _render(template, self.config, prompt, query, stand_in).rpartition(
+            stand_in
+        )
         ending = controls.encode(after)
         least = len(controls.encode(before)) + len(ending)
 
@@ -183,7 +185,7 @@ def _pair_template(
     if source and re.search(r"[\"']document[\"']", source):
         template, words = ChatTemplate(source, tokenizer.named), (random_word(), random_word())
         with suppress(RequestError):
-            if all(word in _render(template, "", *words) for word in words):
+            if all(word in _render(template, config, "", *words) for word in words):
                 return template
     if config.model_type == "qwen3":
         return ChatTemplate(_QWEN3_TEMPLATE, tokenizer.named)
@@ -195,7 +197,9 @@ def _pair_template(
     return None
 
 
-def _render(template: ChatTemplate, prompt: str, query: str, document: str) -> str:
+def _render(
+    template: ChatTemplate, config: PoolingConfig, prompt: str, query: str, document: str
+) -> str:
     turns = [("system", prompt)] * bool(prompt) + [("query", query), ("document", document)]
     messages = [{"role": role, "content": content} for role, content in turns]
-    return template.render({"messages": messages, "add_generation_prompt": False})
+    return template.render(config.template_variables | {"messages": messages})

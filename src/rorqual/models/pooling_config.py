@@ -61,6 +61,7 @@ class PoolingConfig:
     lowercase: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
+    template_variables: dict[str, Any] = field(default_factory=dict)
 
 
 class _Module(msgspec.Struct):
@@ -90,6 +91,7 @@ class _Transformer(msgspec.Struct):
     max_seq_length: Count | None = None
     do_lower_case: bool = False
     modality_config: dict[str, Any] | None = None
+    processing_kwargs: dict[Literal["chat_template"], dict[str, Any]] | None = None
 
 
 class _Pooling(msgspec.Struct):
@@ -136,6 +138,7 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
         max_length=transformer.max_seq_length or _tokenizer_length(checkpoint.folder),
         lowercase=transformer.do_lower_case,
         prompts=prompts,
+        template_variables=(transformer.processing_kwargs or {}).get("chat_template", {}),
         default_prompt=prompts.get(model.default_prompt_name or "", ""),
     )
 
