@@ -4,7 +4,9 @@ import asyncio
 import json
 import random
 import shutil
+import threading
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -225,10 +227,22 @@ def test_a_vector_has_the_same_bits_in_any_batch_and_on_any_cpu(embedder):
         assert np.array_equal([llm.embed(each) for each in inputs[:20]], together[:20])
 
 
+def test_a_vector_has_the_same_bits_in_any_batch_on_the_triton_kernels(embedder):
+    inputs = [random_tokens(length, length, 150) for length in (3, 2, 5, 33, 9)]
+    expected = unit([rows.mean(0) for rows in reference(embedder, "AutoModel", *inputs)])
+    with opened(embedder, "torch", device="interpreter") as llm:
+        together = llm.embed(inputs)
+        assert llm._pipeline.service.stats().steps < len(inputs)
+        assert np.array_equal(llm.embed(inputs[-1], cache_salt="alone"), together[-1])
+    np.testing.assert_allclose(together, expected, atol=TOLERANCE / 8)
+
+
 def test_a_query_does_not_wait_for_another_tenants_corpus(embedder):
     async def embed(tenant, seed):
         prompt = random_tokens(CONTEXT, seed, 150)
         async for event in engine.generate(request_for(prompt, 0, id=tenant, scope=Scope(tenant))):
+            if tenant == "other":
+                all_queued.set()
             if isinstance(event, Prefilled):
                 order.append(tenant)
 
@@ -236,9 +250,11 @@ def test_a_query_does_not_wait_for_another_tenants_corpus(embedder):
         await asyncio.gather(*(embed("bulk", seed) for seed in range(400)), embed("other", 400))
 
     model, order = load_model(Checkpoint.open(str(embedder))), []
+    all_queued = threading.Event()
     with closing(Engine.open(model, EngineOptions(threads=1))) as engine:
+        engine._inbox.put(partial(all_queued.wait, 60))
         asyncio.run(run())
-    assert "bulk" in order[order.index("other") :][100:]
+    assert order.index("other") < 30  # A step holds ten.
 
 
 POOLING = "1_Pooling/config.json"
