@@ -67,3 +67,17 @@ def test_usable_cores(machine, files, cores):
 )
 def test_available_memory(machine, files, gibibytes):
     assert host.available_memory(machine(files)) == gibibytes * GIB
+
+
+@pytest.mark.parametrize(
+    ("device", "visible", "found"),
+    [
+        ("nvidia3", None, True),
+        ("nvidia0", "0", True),
+        ("nvidia0", "", False),
+        ("nvidiactl", None, False),
+    ],
+)
+def test_a_gpu_is_found_by_its_device_file(machine, monkeypatch, device, visible, found):
+    monkeypatch.setattr(os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    assert host.has_gpu(machine({f"dev/{device}": ""})) == found

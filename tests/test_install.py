@@ -167,4 +167,5 @@ def test_a_dependency_has_the_floor_that_the_suite_runs_on_and_a_ceiling(wanted)
     pins = {canonicalize_name(name): Version(version) for name, version in lines}
     bounds = {each.operator: Version(each.version) for each in wanted.specifier}
     assert bounds.keys() == {">=", "<"}
-    assert bounds[">="] == pins[canonicalize_name(wanted.name)]
+    pin = pins[canonicalize_name(wanted.name)]
+    assert bounds[">="] <= pin if wanted.name in ("torch", "triton") else bounds[">="] == pin

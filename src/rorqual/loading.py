@@ -79,6 +79,11 @@ class ModelFrontend:
         settings = spec.chat_template, spec.without_rules, spec.image_hosts, spec.reasoning_budget
         return cls.open(spec.model, *settings)
 
+    @classmethod
+    def with_defaults(cls, checkpoint: Checkpoint) -> Self:
+        processor = _load_processor(checkpoint, None)
+        return cls(checkpoint, None, processor, PREFIX_RULES, ImageLoader(Hosts(())))
+
     @property
     def name(self) -> str:
         return self.checkpoint.name

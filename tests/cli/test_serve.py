@@ -144,3 +144,13 @@ def test_a_trace_log_and_prices_of_ones_own(tmp_path, tiny_dense):
         assert process.wait() == 0
     first, second = read_trace(tmp_path / "trace")
     assert (first.input_tokens, len(first.blocks), first.blocks) == (70, 1, second.blocks)
+
+
+def test_the_first_line_says_how_to_use_a_gpu_that_is_idle(tiny_dense):
+    script = "import rorqual.util.host as h; h.has_gpu = lambda: 1; import rorqual.__main__"
+    options = ["--port", "0", "--memory", "16M", "--store", "none"]
+    command = [sys.executable, "-c", script, "serve", tiny_dense, *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        line = process.stdout.readline()
+        process.kill()
+    assert line.endswith(". The GPU is idle: --backend torch uses it\n")

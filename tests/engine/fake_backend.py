@@ -88,6 +88,7 @@ class FakeBackend:
         self.lies, self.random, self.blocks = lies, random.Random(0), 0
 
     def launch(self, step):
+        step = step.with_whole_histories()
         for memory, copies in (self.memory, step.copies), (self.window_memory, step.window_copies):
             for source, target in copies:
                 memory[target] = memory[source].copy()

@@ -5,7 +5,7 @@ a page that an unfinished earlier step reads.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -98,7 +98,10 @@ class LogitsRequest:
     row: int  # Counted over the step's chunks. Requests are in rising order.
     sampling: Sampling
     token: int | None = None
-    history: Sequence[int] = ()  # For penalties: the tokens before the row's own.
+    # For penalties: the tokens before the row's own, but for the last `drafts`, which are the
+    # step's. A sequence brings the same list to each step, which only grows between steps.
+    history: Sequence[int] = ()
+    drafts: int = 0
     prompt_length: int = 0
     logprobs: int | None = None
     keep_logits: bool = False
@@ -112,6 +115,19 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # Pages (from, to); done first.
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     recurrent_copies: list[tuple[int, int]] = field(default_factory=list)
+
+    def with_whole_histories(self) -> "Step":
+        """Give the same step, with the drafts before each penalised row added to its history."""
+        if not any(each.drafts and each.sampling.penalises for each in self.logits_requests):
+            return self
+        tokens = [token for chunk in self.chunks for token in chunk.tokens]
+        requests = [
+            replace(r, history=[*r.history, *tokens[r.row - r.drafts : r.row]], drafts=0)
+            if r.sampling.penalises
+            else r
+            for r in self.logits_requests
+        ]
+        return replace(self, logits_requests=requests)
 
 
 @dataclass(frozen=True, slots=True)

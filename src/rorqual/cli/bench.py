@@ -28,6 +28,7 @@ def bench(
     runs: int = 3,
     profile: bool = False,
     verify: bool = False,
+    tune: bool = False,
     trace: Path | None = None,
     shape: TraceOptions = TraceOptions(),  # noqa: B008 (it is frozen)
     api_key: Repeatable = None,
@@ -52,7 +53,9 @@ def bench(
         Also give the time of each operation.
     verify
         Check the torch back end on this machine's device: its kernels against their references,
-        the same-bits promise, and its speed. By default with a SmolLM2 model.
+        the same-bits promise, and its speed. With no model it makes random ones, offline.
+    tune
+        Time the tiles of the torch back end's products on this GPU, and save the quickest.
     trace
         A trace to replay against any OpenAI-compatible server.
     api_key
@@ -62,11 +65,11 @@ def bench(
     json
         Print JSON.
     """
-    if verify:
+    if verify or tune:
         if trace or profile:
-            raise StartupError("--verify takes neither --trace nor --profile")
+            raise StartupError("--verify and --tune take neither --trace nor --profile")
         engine = replace(options, backend="torch").for_engine(max_queue=1)
-        _verify(model, engine, workload, runs, json)
+        _on_device(model, engine, workload, runs, tune=tune, verify=verify, json=json)
         return
     if model is None:
         raise StartupError("name a model to measure, or use --verify")
@@ -76,30 +79,50 @@ def bench(
         _replay(model, api_key[0] if api_key else None, served_model, shape.read(trace), json)
         return
 
-    from rorqual.tools.bench.report import measure
+    from rorqual.models.loaders.checkpoint import Checkpoint
+    from rorqual.tools.bench.report import check_workloads, measure
 
-    report = measure(model, options.for_engine(max_queue=1), workload, runs, profile, _announce)
+    engine = options.for_engine(max_queue=1)
+    check_workloads(workload, runs)
+    report = measure(Checkpoint.open(model), engine, workload, runs, profile, _announce)
     lines = [f"{report.model} with {report.summary}", *_lines(report, options.backend)]
     print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(lines))
 
 
-def _verify(
-    model: str | None, options: EngineOptions, workloads: list[str] | None, runs: int, json: bool
+def _on_device(
+    model: str | None,
+    options: EngineOptions,
+    workloads: list[str] | None,
+    runs: int,
+    *,
+    tune: bool,
+    verify: bool,
+    json: bool,
 ) -> None:
     from rorqual.backends.opening import require_torch
 
     require_torch()
-    from rorqual.tools.bench.verify.verdict import verify
+    from rorqual.tools.bench.verify import verdict
+    from rorqual.tools.bench.verify.jobs import Finding
 
-    verdict = verify(model, options, workloads, runs, _announce)
-    failures = verdict.failures()
+    findings: list[Finding] = []
+
+    def report(finding: Finding) -> None:
+        findings.append(finding)
+        print(f"{finding.line}\n", end="", file=sys.stderr if json else sys.stdout, flush=True)
+
+    if tune:
+        verdict.tune(model, options, report)
+    if verify:
+        verdict.verify(model, options, workloads, runs, report)
+    failures = [each.name for each in findings if each.passed is False]
     if json:
-        print(json_module.dumps(asdict(verdict) | {"failures": failures}, indent=1))
-    else:
-        speed = ["", *_lines(verdict.speed, "torch")] if verdict.speed else []
-        print(*verdict.lines(), *speed, *([] if failures else ["\nEvery check passed."]), sep="\n")
+        results = {"findings": [asdict(each) for each in findings], "failures": failures}
+        print(json_module.dumps(results, indent=1))
     if failures:
-        raise RorqualError(f"the torch back end fails on {verdict.device}: {'; '.join(failures)}")
+        raise RorqualError(f"the torch back end fails these checks: {'; '.join(failures)}")
+    if verify and not json:
+        print("\nEvery check passed.")
 
 
 def _announce(line: str) -> None:

@@ -33,6 +33,7 @@ from rorqual.server.http.listener import Listener
 from rorqual.server.metering.ledger import Ledger
 from rorqual.server.metering.meter import Meter
 from rorqual.util import logs
+from rorqual.util.host import has_gpu
 from rorqual.util.units import parse_size
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def serve(
     if budget == 0:
         raise StartupError("memory-budget must be above 0")
     specs = read_specs(model or (), config, server, options, sampling)
-    with _listening(server, access) as make_server:
+    with _listening(server, access, specs) as make_server:
         from rorqual.loading import read_store_options
 
         store_options = read_store_options(**asdict(storing))
@@ -121,7 +122,7 @@ def fleet(
             await _serve_until_stopped(make_server(models, opened.others), shared.failure)
 
     store_options = read_store_options(**asdict(storing))
-    with _listening(server, access) as make_server:
+    with _listening(server, access, specs) as make_server:
         _run(run, store_options, server)
 
 
@@ -166,7 +167,9 @@ async def _serve_until_stopped(http: "HttpServer", failure: Future[str]) -> None
 
 
 @contextmanager
-def _listening(server: ServerOptions, access: AccessOptions) -> Iterator[_MakeServer]:
+def _listening(
+    server: ServerOptions, access: AccessOptions, specs: list[ModelSpec]
+) -> Iterator[_MakeServer]:
     """Open the port and files before the model loads, so that mistakes show early.
 
     The function that this gives makes the HTTP server, on the running event loop.
@@ -203,13 +206,20 @@ def _listening(server: ServerOptions, access: AccessOptions) -> Iterator[_MakeSe
                 sys.setswitchinterval(_GIL_SECONDS)
                 auth.describe()
                 names = ",".join(model.name for model in models.models)
-                print(f"Serving {names} at {listener.url} with {models.summary}", flush=True)
+                summary = models.summary + _about_an_idle_gpu(specs)
+                print(f"Serving {names} at {listener.url} with {summary}", flush=True)
 
             accounts = Accounts(meter, access.max_concurrent, peers)
             app = create_app(models, auth, accounts, prices, observers)
             return HttpServer(app, listener, announce, asyncio.get_running_loop())
 
         yield make_server
+
+
+def _about_an_idle_gpu(specs: list[ModelSpec]) -> str:
+    if has_gpu() and all(spec.engine.backend == "cpu" for spec in specs):
+        return ". The GPU is idle: --backend torch uses it"
+    return ""
 
 
 def _auth(access: AccessOptions, host: str) -> "Auth":

@@ -79,6 +79,7 @@ class Sequence:
         self._next_score = 0 if request.score_prompt else self._prompt - 1
         self._scores: list[Token] | None = []  # None once they are reported.
         self._drafts: list[int] = []  # Being verified.
+        self._history: list[int] = []  # For penalties.
         self._void_results = 0  # Those that follow a rejected draft.
         self._grammar_ends: dict[int, Finished | RorqualError] = {}  # In place of these samples.
 
@@ -180,7 +181,8 @@ class Sequence:
             step.logits_requests.append(self._logits_request(first_row + position - start, scored))
             self._next_score = position + 1
         if count == self.remaining:
-            history = [*self.ids(0, end), *drafts] if self.request.sampling.penalises else []
+            if self.request.sampling.penalises:
+                self._history += self.ids(len(self._history), end - 1)
             self._await_sample(~len(step.logits_requests))
             self._drafts = list(drafts)
             if drafts and self.constraint:
@@ -190,7 +192,7 @@ class Sequence:
                 logits = self._logits_request(first_row + count - 1 + i, None)
                 step.logits_requests.append(logits)
                 logits.masked = masked
-                logits.history, logits.prompt_length = history[: end - 1 + i], self._prompt
+                logits.history, logits.drafts, logits.prompt_length = self._history, i, self._prompt
         self.computed = end
         return chunk
 

@@ -43,6 +43,12 @@ def cores_by_node(root: Path = Path("/")) -> list[list[list[int]]]:
     return [list(cores.values()) for cores in nodes.values()]
 
 
+def has_gpu(root: Path = Path("/")) -> bool:
+    """Say whether this process is given an NVIDIA GPU. Asking PyTorch would take seconds."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(root.glob("dev/nvidia[0-9]*"))
+
+
 def allow_many_connections() -> None:
     """Raise the limit on open files, which on most systems starts at only 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

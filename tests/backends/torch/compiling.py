@@ -5,7 +5,10 @@ It needs a process of its own, since Triton is set up once: to compile, or to in
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -15,10 +18,13 @@ from triton.compiler import ASTSource, make_backend
 from rorqual.backends.torch import kernels
 from rorqual.backends.torch.backend import TorchBackend
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.kernels.launching import Kernel
+from rorqual.backends.torch.kernels.launching import Kernel, options
 from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
 from rorqual.tools.bench.verify.kernels import REAL
+
+# Bytes that a block may have. Cards of sm_86 and sm_89 run sm_80's code with less than an A100.
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 
 
 class Driver:
@@ -26,6 +32,8 @@ class Driver:
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = lambda: 0
         self.get_current_stream = lambda device: 0
+        facts = {"multiprocessor_count": 132, "max_shared_mem": SHARED_MEMORY[capability]}
+        self.utils = SimpleNamespace(get_device_properties=lambda device: facts)
 
 
 class Absent(Device):
@@ -48,9 +56,20 @@ class Absent(Device):
         return Device(torch.device("cpu")).record_event()
 
 
+def stack_bytes(cubin):
+    """What a thread spills."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        )
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
 def compile_real_shapes():
     def launch(kernel, grid, *arguments, **named):
-        compiled = kernel.compiled.warmup(*arguments, grid=grid, **named, **Kernel.OPTIONS)
+        compiled = kernel.compiled.warmup(*arguments, grid=grid, **named, **options())
         seen[case, compiled.hash] = {
             "case": case,
             "kernel": compiled.name,
@@ -64,6 +83,7 @@ def compile_real_shapes():
                     )
                 )
             ),
+            "stack": stack_bytes(compiled.asm["cubin"]),
             "atomic": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
         }
 
@@ -91,8 +111,8 @@ def type_check_models(folders):
     seen, triton.JITFunction._do_compile = set(), lower
     for folder in folders:
         model = load_model(Checkpoint.open(folder))
-        options = EngineOptions(backend="torch", memory=1 << 24)
-        TorchBackend(model, options, getattr(model, "drafter", None), device=Absent())
+        settings = EngineOptions(backend="torch", memory=1 << 24)
+        TorchBackend(model, settings, getattr(model, "drafter", None), device=Absent())
     return sorted({kernel.__name__ for kernel, _ in seen})
 
 

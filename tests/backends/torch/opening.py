@@ -1,9 +1,13 @@
 """Back ends on tiny models, and how far apart their replies are."""
 
+import sys
+
 import numpy as np
 
 from rorqual.backends.cpu import CpuBackend
+from rorqual.backends.torch import kernels
 from rorqual.backends.torch.backend import TorchBackend
+from rorqual.backends.torch.kernels.launching import Kernel
 from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
 from rorqual.models.dspark import load_drafter
@@ -44,3 +48,8 @@ class Unprobed:
 def distances(ours, theirs):
     """Of each token's logits."""
     return np.array(errors(logits_of(ours), logits_of(theirs)))
+
+
+def all_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith(kernels.__name__)]
+    return {each for module in modules for each in vars(module).values() if type(each) is Kernel}

@@ -77,6 +77,10 @@ class Queued(Device):
         super().__init__(device.where, device.kernels)
         self.streams, self.graphs = [], []
 
+    @property
+    def launches(self):
+        return sum(graph.launches for graph in self.graphs)
+
     def new_stream(self):
         self.streams.append(LateStream())
         return self.streams[-1]

@@ -1,7 +1,9 @@
 """Its ids, its copies to and from the store, and what it does when something is missing."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -220,3 +222,17 @@ def test_a_missing_extra_is_named_in_one_line(tiny_dense, missing):
     [line] = done.stderr.splitlines()
     assert "is missing: install Rorqual's extra `torch`" in line
     assert done.returncode == 1
+
+
+def test_closing_frees_the_cache_without_the_garbage_collector(tiny_dense, monkeypatch):
+    """A server freezes what it has at its start, and unloads models later."""
+    device = open_device("cpu")
+    monkeypatch.setattr(device, "capturing", lambda: lambda work: lambda: None)
+    gc.disable()
+    try:
+        backend = on_torch(tiny_dense, device)
+        pool = weakref.ref(backend._opened.cache.pools["kv"])
+        backend.close()
+        assert pool() is None
+    finally:
+        gc.enable()

@@ -1,15 +1,21 @@
 """`rorqual serve --backend torch` on a real model, and `rorqual bench --verify`."""
 
 import json
+import os
 import signal
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 
 from rorqual import LLM
 from rorqual.backends.torch import kernels as triton_kernels
-from rorqual.backends.torch import plain
+from rorqual.backends.torch import plain, probing
+from rorqual.backends.torch.kernels import tiling
 from rorqual.cli import main
-from rorqual.tools.bench.verify import kernels
+from rorqual.tools.bench.verify import kernels, models, tuning, verdict
+from rorqual.tools.bench.verify.jobs import Finding, Job, run_apart
 from tests.checkpoints import SMOLLM2_135M, write_tiny
 from tests.cli.test_serve import chat, serve
 
@@ -39,40 +45,93 @@ def test_it_serves_agrees_with_the_cpu_and_hits_its_store_after_a_restart(tmp_pa
 
 
 @pytest.fixture
-def few_kernels(monkeypatch):
+def offline(monkeypatch, tmp_path):
+    """A machine with nothing downloaded, packed or compiled."""
+    for name in ("HF_HOME", "HF_HUB_CACHE", "RORQUAL_CACHE", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def few_checks(monkeypatch):
+    """The other kernels and models have their own tests under the interpreter."""
     names = ("RMS norm", "softmax routing")
     monkeypatch.setattr(kernels, "RAGGED", {name: kernels.RAGGED[name] for name in names})
+    monkeypatch.setattr(models, "MODELS", {"Qwen3-8B": models.MODELS["Qwen3-8B"]})
 
 
-def test_verify_prints_speed_beside_pytorchs_own(tiny_moe, capsys):
-    main(["bench", str(tiny_moe), "--verify", "--device", "cpu", "--runs", "1", *TINY])
-    words = ["% of torch.matmul", "% of PyTorch's attention", "GB/s", "\ndecode ", "check passed"]
-    printed = capsys.readouterr().out
-    assert [word for word in words if word not in printed] == []
+@pytest.mark.usefixtures("offline")
+def test_verify_needs_no_model_and_prints_speed_beside_pytorchs_own():
+    arguments = ["bench", "--verify", "--device", "cpu", "--runs", "1", "--workload", "prefill"]
+    done = subprocess.run(
+        [sys.executable, "-m", "rorqual", *arguments, *TINY], capture_output=True, text=True
+    )
+    words = [f"ok     {name} agrees with the CPU back end" for name in models.MODELS]
+    words += [
+        "HTTP with 8 clients",
+        "% of torch.matmul",
+        "% of PyTorch's attention",
+        "check passed",
+    ]
+    assert [word for word in words if word not in done.stdout] == [], done.stderr
 
 
-@pytest.mark.usefixtures("few_kernels")
-def test_verify_passes_the_triton_kernels(tmp_path, capsys):
-    folder = write_tiny(tmp_path, num_hidden_layers=1)
-    main(["bench", str(folder), "--verify", "--device", "interpreter", "--json", *TINY])
-    verdict = json.loads(capsys.readouterr().out)
-    assert verdict["promises_same_bits"]
-    assert (len(verdict["kernels"]), verdict["failures"]) == (2, [])
-    assert list(verdict["serving"]["same_bits"].values()) == [True] * 4
+@pytest.mark.usefixtures("offline", "few_checks")
+def test_verify_passes_the_triton_kernels(capsys):
+    main(["bench", "--verify", "--device", "interpreter", "--json", *TINY])
+    printed = json.loads(capsys.readouterr().out)
+    passed = [each["name"] for each in printed["findings"] if each["passed"]]
+    assert printed["failures"] == []
+    assert sum("has the same bits" in name for name in passed) == 6
+    assert {"RMS norm", "Qwen3-8B follows a grammar"} < set(passed)
 
 
-@pytest.mark.usefixtures("few_kernels")
-def test_verify_notices_wrong_results_and_a_dependence_on_the_batch(
-    tiny_dense, capsys, monkeypatch
-):
+@pytest.mark.usefixtures("few_checks")
+def test_verify_notices_wrong_results_and_carries_on_past_them(capsys, monkeypatch):
     def skewed(x, norm, residual):
         return plain.normalise(x, norm, residual) * (1.3 + 1e-6 * len(x))
 
     for name in plain.__all__:  # They are quicker, and are held to the promise all the same.
         monkeypatch.setattr(triton_kernels, name, getattr(plain, name))
     monkeypatch.setattr(triton_kernels, "normalise", skewed)
+    monkeypatch.setattr(verdict, "_INTERPRETED_LENGTHS", verdict._LENGTHS._replace(prompt=62))
+    monkeypatch.setattr(triton_kernels, "route", lambda *_: 1 / 0)
     with pytest.raises(SystemExit):
-        main(["bench", str(tiny_dense), "--verify", "--device", "interpreter", *TINY])
-    line = capsys.readouterr().err.splitlines()[-1]
-    assert "RMS norm disagrees; the model disagrees with the CPU back end; RMS norm depends" in line
-    assert "the model's bits differ in a batch; the model's bits differ as one prompt" in line
+        main(["bench", "--verify", "--device", "interpreter", *TINY])
+    failed = [line[7:] for line in capsys.readouterr().out.splitlines() if line[:6] == "FAILED"]
+    assert {f"Qwen3-8B has the same bits {w}" for w in ("in a batch", "as one prompt")} < {*failed}
+    assert failed[-3].startswith("Qwen3-8B agrees with the CPU back end: KL")
+    assert failed[-2].endswith("allowed, and its bits depend on its batch")
+    assert failed[-1] == "softmax routing: ZeroDivisionError: division by zero"
+
+
+def test_a_check_that_crashes_takes_no_other_with_it():
+    findings, passing = [], partial(list, [Finding("sound", True)])
+    jobs = [Job("first", passing), Job("crash", os.abort), Job("error", int), Job("last", passing)]
+    run_apart(jobs, 1, findings.append)
+    assert [each.line[:37] for each in findings] == [
+        "ok     sound",
+        "FAILED crash: its process crashed",
+        "FAILED error: TypeError: 'int' object",
+        "ok     sound",
+    ]
+
+
+def test_tuning_saves_a_quicker_tile_unless_it_changes_bits(tmp_path, interpreter, monkeypatch):
+    default, quick, wrong = (tiling.ProductTile(64, columns, 64, 4, 4) for columns in (128, 64, 32))
+    monkeypatch.setenv("RORQUAL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        tiling, "product_tiles", lambda _: [default, quick, wrong._replace(depth=16)]
+    )
+    monkeypatch.setattr(tiling, "_likeliest", lambda *_: default)
+    monkeypatch.setattr(tiling, "tuned", {})
+    monkeypatch.setattr(probing, "_probed", {interpreter.name})
+    monkeypatch.setattr(tuning, "ROWS", (2,))
+    monkeypatch.setattr(tuning, "alternate", lambda _, *works, repeats: [3, 2, 1][: len(works)])
+    folder = write_tiny(tmp_path / "model", num_hidden_layers=1)
+    main(["bench", str(folder), "--tune", "--device", "interpreter"])
+    chosen = dict(tiling.tuned)
+    tiling.tuned.clear()
+    probing._load_tunings(interpreter)
+    assert len(chosen) >= 4
+    assert {tiling.for_product(each) for each in chosen} == {quick}

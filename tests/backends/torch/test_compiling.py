@@ -1,6 +1,5 @@
 """The kernels through Triton's real compiler and NVIDIA's assembler, without a GPU."""
 
-import gc
 import json
 import os
 import subprocess
@@ -11,14 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from rorqual.backends.torch.kernels.launching import Kernel
+from tests.backends.torch.compiling import SHARED_MEMORY
+from tests.backends.torch.opening import all_kernels
 from tests.checkpoints import write_tiny
 from tests.models.quantised.writing import gptq, rewritten, to_gptq
 
 pytestmark = pytest.mark.slow
 
-# Bytes that a block may have. Cards of sm_86 and sm_89 run sm_80's code with less than an A100.
-SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 TENSOR_MEMORY = 512  # Columns.
 MATMUL_INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
@@ -33,7 +31,7 @@ def compiling(cache, *arguments):
 
 
 def kernel_names():
-    return {each.compiled.__name__ for each in gc.get_objects() if type(each) is Kernel}
+    return {each.compiled.__name__ for each in all_kernels()}
 
 
 @pytest.fixture(scope="module")
@@ -58,19 +56,21 @@ def test_every_kernel_compiles_within_the_limits(sm, jobs):
         assert each["binary"] > 0, each
         assert each["shared"] <= SHARED_MEMORY[sm], each
         assert each["tensor memory"] <= TENSOR_MEMORY, each
+        assert each["stack"] <= (0 if (sm, each["kernel"]) == (90, "_attend") else 192), each
         assert not each["atomic"], each
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
-def test_products_use_tensor_cores_and_the_same_for_any_batch(sm, jobs):
-    instructions = {}
+def test_large_products_and_attention_use_the_best_tensor_cores(sm, jobs):
+    large = {}  # A case's first is that for all its rows.
     for each in jobs[sm].result():
         if each["kernel"] in ("_multiply", "_attend", "_attend_sparse", "_score"):
             assert each["products"], each
-            assert instructions.setdefault(each["case"], each["products"]) == each["products"]
-        if each["kernel"] == "_multiply":
-            assert all(name.startswith(MATMUL_INSTRUCTIONS[sm]) for name in each["products"]), each
-    assert len(instructions) == 14
+        if each["kernel"] in ("_multiply", "_attend"):
+            large.setdefault(each["case"], each["products"])
+    assert len(large) == 14
+    for case, names in large.items():
+        assert all(name.startswith(MATMUL_INSTRUCTIONS[sm]) for name in names), case
 
 
 def test_whole_models_are_queued_in_a_gpus_types_without_reading_the_device(jobs):

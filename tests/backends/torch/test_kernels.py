@@ -1,6 +1,5 @@
 """Every Triton kernel under the interpreter. That proves its indexing, not a GPU's rounding."""
 
-import gc
 import math
 from functools import cache
 
@@ -9,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from rorqual.backends.torch import formats
-from rorqual.backends.torch.kernels import attention, products
+from rorqual.backends.torch import formats, probing
+from rorqual.backends.torch.kernels import attention, tiling
 from rorqual.backends.torch.kernels.launching import Kernel
 from rorqual.tools.bench.verify.kernels import RAGGED
+from tests.backends.torch.opening import all_kernels
 
 pytestmark = pytest.mark.slow
 
@@ -44,29 +44,44 @@ def test_a_kernel_agrees_with_its_reference_and_ignores_its_batch(name, checked)
 
 
 def test_every_kernel_is_checked(checked):
-    kernels = {each for each in gc.get_objects() if type(each) is Kernel}
-    assert set().union(*(checked(name)[1] for name in RAGGED)) == kernels
+    assert set().union(*(checked(name)[1] for name in RAGGED)) == all_kernels()
 
 
 @pytest.mark.parametrize(
-    ("name", "module"),
-    [
-        ("BF16 product in stretches", products),
-        ("MXFP4 gated product", products),
-        ("Q4_K beside Q6_K", products),
-        ("attention", attention),
-        ("attention with a window and sinks", attention),
-    ],
+    "name", ["attention", "attention with a window and sinks", "attention where spans grow"]
 )
-def test_splitting_a_sum_between_programs_changes_no_bit(name, module, interpreter, monkeypatch):
+def test_splitting_keys_between_programs_changes_no_bit(name, interpreter, monkeypatch):
     grids, launch = [], Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", lambda *a, **k: grids.append(launch(*a, **k) or a[1]))
     [apart] = RAGGED[name].run(interpreter)
     count = len(grids)
-    monkeypatch.setattr(module, "BUSY", 1)
+    monkeypatch.setattr(attention, "BUSY", 1)
     [together] = RAGGED[name].run(interpreter)
     assert math.prod(grids[count]) < math.prod(grids[0])
     assert torch.equal(apart, together)
+
+
+@pytest.mark.parametrize("name", ["BF16 gated product", "FP8 experts"])
+def test_every_tile_gives_a_product_the_same_bits(name, interpreter):
+    results = []
+    for tile in tiling.product_tiles("BF16" if "BF16" in name else "packed"):
+        with tiling.forcing(tile):
+            results += RAGGED[name].run(interpreter)
+    assert len(results) > 2
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+def test_a_tile_that_changes_bits_on_a_device_is_left_out(interpreter, monkeypatch):
+    """The interpreter sums a tile's depth at once, so there the depth changes bits."""
+    sound, odd = (tiling.ProductTile(256, 256, depth, 4, 4) for depth in (16, 8))
+    tall = tiling.AttentionTile(128, 64, 128, 4, 3)
+    monkeypatch.setattr(tiling, "product_tiles", lambda _: [sound, sound._replace(rows=128), odd])
+    monkeypatch.setattr(tiling, "attention_tiles", lambda _: [tall, tall._replace(keys=32)])
+    monkeypatch.setattr(tiling, "rejected", set())
+    monkeypatch.setattr(probing, "_probed", set())
+    monkeypatch.setattr(probing, "_SIDE", 64)
+    probing.prepare_tiles(interpreter)
+    assert tiling.rejected == {odd, tall._replace(keys=32)}
 
 
 @pytest.mark.parametrize(

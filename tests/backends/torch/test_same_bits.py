@@ -10,7 +10,7 @@ import torch
 from rorqual.backends.step import Anchor, Chunk, Step
 from rorqual.backends.torch.device import open_device
 from rorqual.backends.torch.encoder import TorchEncoderRunner
-from rorqual.backends.torch.runner import Runner
+from rorqual.backends.torch.executor import Executor
 from rorqual.core.request import Sampling
 from rorqual.models import Checkpoint, load_model
 from tests.backends.torch.opening import Unprobed, distances, on_torch
@@ -72,26 +72,27 @@ def test_chunks_and_batches_change_no_bit(name, served):
     assert reply.tokens == cold.tokens
 
 
-@pytest.mark.parametrize("name", ["tiny_dense", "small_v41"])
-def test_decode_steps_run_as_captured_graphs(name, served, interpreter):
+@pytest.mark.parametrize("name", ["tiny_dense", "small_gemma4", "small_v41"])
+def test_every_step_runs_as_a_captured_graph(name, served, interpreter):
     folder, _, cold = served(name)
     backend = Unprobed(on_torch(folder, device := Queued(interpreter)))
-    driver, [graph] = Driver(backend), device.graphs  # Of one row, from the trial at start.
-    before = graph.launches
+    driver, before = Driver(backend), device.launches
     [reply] = driver.run(REQUESTS[name])
-    assert graph.launches - before == len(cold.tokens) - 1
+    replayed = name == "small_v41"  # Only some rows of its prompt run the decoder.
+    assert device.launches - before == len(driver.steps) - replayed
     assert reply.tokens == cold.tokens
 
 
 def test_drafts_are_verified_in_padded_graphs(served, interpreter):
     folder, _, cold = served("tiny_dense")
     backend = Unprobed(on_torch(folder, device := Queued(interpreter)))
+    driver = Driver(Adversary(backend, cold), speculation=drafting(verify_up_to(2)))
+    before = device.launches
     for _ in range(2):
-        driver = Driver(Adversary(backend, cold), speculation=drafting(verify_up_to(2)))
         assert driver.run(DENSE)[0].tokens == cold.tokens
     assert driver.drafts("drafter").accepted > 0
     assert any(len(step.logits_requests) == 3 for step in driver.steps)
-    assert device.graphs[1].launches > 1
+    assert device.launches - before == len(driver.steps)
 
 
 def test_a_drafters_block_runs_as_a_captured_graph(tiny_dense, drafter, interpreter):
@@ -132,15 +133,15 @@ def test_after_a_hit_and_after_a_restart(served, interpreter, tmp_path):
 @pytest.mark.parametrize("name", ["tiny_dense", "small_v41"])
 def test_a_step_that_runs_out_of_memory_is_repeated_in_pieces(name, served, monkeypatch, caplog):
     _, backend, cold = served(name)
-    run, sizes = Runner._run, []
+    run, sizes = Executor.run, []
 
-    def short_of_memory(runner, shape, *rest):
+    def short_of_memory(executor, shape, *rest):
         sizes.append(shape.counts[-1])
         if sizes[-1] > 8:
             raise torch.OutOfMemoryError
-        return run(runner, shape, *rest)
+        return run(executor, shape, *rest)
 
-    monkeypatch.setattr(Runner, "_run", short_of_memory)
+    monkeypatch.setattr(Executor, "run", short_of_memory)
     assert alone(backend, replace(REQUESTS[name], max_tokens=1)).tokens == cold.tokens[:1]
     assert sizes[-3:] == [15, 7, 8]
     assert "short of memory" in caplog.text

@@ -175,7 +175,7 @@ class CpuBackend(CpuDevice):
         )
 
     def launch(self, step: Step) -> "_Launched":
-        start = partial(self._opened.runner.launch, step)
+        start = partial(self._opened.runner.launch, step.with_whole_histories())
         guard = self._member.peers.failing_together if self._member else nullcontext
         with guard():
             self._check_files()  # One that has shrunk would crash the kernels.

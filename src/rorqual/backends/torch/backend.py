@@ -20,8 +20,11 @@ from rorqual.backends.torch.cache import Cache, log_bytes, slice_bytes
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.drafting import Drafting
 from rorqual.backends.torch.encoder import TorchEncoderRunner
+from rorqual.backends.torch.executor import Program
+from rorqual.backends.torch.graphs import shapes_for
 from rorqual.backends.torch.kv_copier import KvCopier
-from rorqual.backends.torch.runner import Program, Runner
+from rorqual.backends.torch.penalties import Penalties
+from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.shard import TorchShard
 from rorqual.backends.torch.steps import Launched
 from rorqual.backends.torch.weights import Weights
@@ -34,7 +37,7 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Raise it with any change to the bits of a logit or a KV page, or to a digest.
-KERNEL_VERSION = 4
+KERNEL_VERSION = 5
 
 _HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
 
@@ -53,7 +56,7 @@ class TorchBackend:
         )
         if device.is_host:
             torch.set_num_threads(options.threads or host.usable_cores())
-        self._member = member
+        self._member, self._vocab_size = member, model.vocab_size
         self._numerics = f"torch {KERNEL_VERSION} {device.identity}"
         tokens, reads = _HOST_STEP if device.is_host else _DEVICE_STEP
 
@@ -83,26 +86,40 @@ class TorchBackend:
             if shard:
                 shard.start(self.numerics_id)
 
-            def open_with(counts: Mapping[Part, int]) -> _Open:
-                cache = Cache.of(layout, counts, device, options.kv)
-                runner = Runner(program, device, weights, cache, reads, shard)
-                return _Open(cache, KvCopier(device, cache, layout), runner, drafting)
+            penalties = Penalties(device, reads, model.vocab_size)
 
+            def open_with(counts: Mapping[Part, int], pages: int) -> _Open:
+                cache = Cache.of(layout, counts, device, options.kv)
+                shapes = shapes_for(program.graph, tokens, reads, pages)
+                runner = Runner(program, device, weights, cache, shapes, shard)
+                return _Open(cache, KvCopier(device, cache, layout), runner, penalties, drafting)
+
+            pages = -(-(options.max_context or model.max_context) // PAGE_TOKENS)
             if not device.is_host and not member:
                 # PyTorch keeps the memory that this step needs, so what is then free is to spare.
-                self._open: _Open | None = open_with(dict.fromkeys(layout.block_bytes, 1))
-                self.launch(_trial(tokens, reads)).wait()
+                self._open: _Open | None = open_with(dict.fromkeys(layout.block_bytes, 1), pages)
+                self._open.runner.compile()
+                self._try(tokens, reads, masked=False)
                 self._open = None
             size = options.memory or memory.cache_bytes(
                 device,
                 member.ranks_on_host if member else 1,
                 shard.working_bytes(tokens) if shard else 0,
             )
-            self._open = opened = open_with(layout.count_blocks(size))
+            counts = layout.count_blocks(size)
+            pages = min(pages, counts["kv"])
+            self._open = opened = open_with(counts, pages)
+            runners = [opened.runner]
             if drafting:
-                drafting.start(device, weights, opened.cache, opened.copier)
+                runners.append(
+                    drafting.start(device, weights, opened.cache, opened.copier, penalties, pages)
+                )
+            if not device.is_host:
+                for runner in runners:
+                    runner.compile()
+                    runner.capture()
             if not member:  # A group has its first step once all its ranks are ready.
-                self.launch(_trial(1, 1)).wait()
+                self._try(1, 1, masked=True)
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
@@ -124,7 +141,7 @@ class TorchBackend:
 
         def start() -> Launched:
             with self._guard(), self.device.active():
-                parts = (self.device, opened.runner, opened.cache)
+                parts = (self.device, opened.runner, opened.cache, opened.penalties)
                 pending = opened.copier.pending_loads(step)
                 opened.last = Launched(step, *parts, pending, opened.last, self._guard)
                 return opened.last
@@ -173,6 +190,15 @@ class TorchBackend:
         self._open = None
         self.device.release()
 
+    def _try(self, tokens: int, reads: int, *, masked: bool) -> None:
+        """Run a trial step, which needs only the first block of each kind."""
+        pages, sampling = [0] * -(-tokens // PAGE_TOKENS), Sampling(repetition_penalty=2)
+        rows = range(tokens - reads, tokens)
+        wanted = [LogitsRequest(row, sampling, logprobs=1, masked=masked) for row in rows]
+        launched = self.launch(Step([Chunk([0] * tokens, 0, pages, pages)], wanted))
+        launched.allow([b"\xff" * -(-self._vocab_size // 8)] * reads)
+        launched.wait()
+
     @contextmanager
     def _guard(self) -> Iterator[None]:
         """Guard the launch of a step, or the wait for it."""
@@ -202,13 +228,6 @@ class _Open:
     cache: Cache
     copier: KvCopier
     runner: Runner
+    penalties: Penalties
     drafting: Drafting | None
     last: Launched | None = None
-
-
-def _trial(tokens: int, reads: int) -> Step:
-    """Make a trial step, which needs only the first page of each kind."""
-    pages = [0] * -(-tokens // PAGE_TOKENS)
-    sampling = Sampling(repetition_penalty=2)
-    wanted = [LogitsRequest(row, sampling, logprobs=1) for row in range(tokens - reads, tokens)]
-    return Step([Chunk([0] * tokens, 0, pages, pages)], wanted)

@@ -75,7 +75,7 @@ class Cache:
         self, pools: Mapping[Part, Tensor], places: Mapping[State, slice], kv: KvFormat
     ) -> None:
         self.pools = pools
-        self.spare, self.window_spare, self.recurrent_spare = (len(pools[p]) - 1 for p in _POOLS)
+        self.spare, self.window_spare = len(pools["kv"]) - 1, len(pools["window"]) - 1
         self.has_recurrent = any(isinstance(state, Recurrent) for state in places)
         self.views: dict[State, list[Tensor]] = {}
         for state, place in places.items():

@@ -16,16 +16,18 @@ from rorqual.backends.torch.operands import (
     Groups,
     HeadNorms,
     Heads,
+    HeadShape,
     KeyRanges,
     Norm,
     Paged,
+    Plan,
+    PlanLimits,
     Router,
     Rule,
     SamplingTensors,
     Sinkhorn,
     Slots,
     Spans,
-    Tiles,
     Weight,
 )
 
@@ -41,7 +43,7 @@ class Kernels(Protocol):
         """Multiply x by a weight. Each map of a stack has its own share of x and of the result."""
 
     def route(self, logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Give each row's experts, best first, and their weights. A token's image row is -1."""
+        """Give each row's experts, best first, and their weights. Those of padding are -1."""
 
     def group(self, experts: Tensor, count: int) -> Groups:
         """Sort pairs by their experts. Those outside range(count) are left out."""
@@ -80,12 +82,15 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Do the same for the three rows of `Ops.attend_mla`."""
 
+    def plan_limits(self, shape: HeadShape, rows: int) -> PlanLimits:
+        """Say how `attend` wants its work cut, in a pass of so many rows."""
+
     def attend(
         self,
         queries: Tensor,
         cache: Heads,
         ranges: KeyRanges,
-        tiles: Tiles,
+        plan: Plan,
         scale: float,
         sinks: Tensor | None,
         value_dim: int,

@@ -135,6 +135,13 @@ class Device:
         """Give a capturer of CUDA graphs. Its graphs share memory, so they must not overlap."""
         return None
 
+    def prepare_kernels(self) -> None:
+        """Do what must come before a model's first pass."""
+
+    def compiling(self) -> AbstractContextManager[object]:
+        """Within this, kernels may be compiled and not run, so that their results mean nothing."""
+        return nullcontext()
+
 
 class Cuda(Device):
     """A CUDA device, for which the host only queues work."""
@@ -198,6 +205,17 @@ class Cuda(Device):
             return graph.replay
 
         return capture if self.same_bits else None  # The plain kernels read the device.
+
+    def prepare_kernels(self) -> None:
+        if self.same_bits:
+            from rorqual.backends.torch.probing import prepare_tiles
+
+            prepare_tiles(self)
+
+    def compiling(self) -> AbstractContextManager[object]:
+        from rorqual.backends.torch.kernels.launching import compiling
+
+        return compiling()
 
 
 def open_device(name: str | None, rank: int = 0) -> Device:

@@ -12,9 +12,12 @@ from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.buffers import upload_ids
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.executor import Program
+from rorqual.backends.torch.graphs import shapes_for
 from rorqual.backends.torch.kv_copier import KvCopier
 from rorqual.backends.torch.operands import Epilogue
-from rorqual.backends.torch.runner import Program, Runner
+from rorqual.backends.torch.penalties import Penalties
+from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.sampling import SampledTokens, choose
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import DrafterGraphs, states_of
@@ -31,9 +34,26 @@ class Drafting:
         markov = drafter.markov if isinstance(drafter, BlockDrafter) else None
         self.used = (graphs.context, graphs.block, markov)
 
-    def start(self, device: Device, weights: Weights, cache: Cache, copier: KvCopier) -> None:
+    def start(
+        self,
+        device: Device,
+        weights: Weights,
+        cache: Cache,
+        copier: KvCopier,
+        penalties: Penalties,
+        pages: int,
+    ) -> Runner:
+        """Take the target's cache, whose block tables have up to so many pages."""
         self._device, self._weights, self._copier = device, weights, copier
-        self._runner = Runner(self._program, device, weights, cache, _ROWS)
+        self._penalties = penalties
+        self._runner = Runner(
+            self._program,
+            device,
+            weights,
+            cache,
+            shapes_for(self._program.graph, _ROWS, _ROWS, pages),
+        )
+        return self._runner
 
     def run(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         if not isinstance(drafter := self._drafter, BlockDrafter):
@@ -52,7 +72,8 @@ class Drafting:
         batch = Batch(step.chunks, range(len(requests)))
         logits, _ = self._runner.forward(batch, self._copier.pending_loads(step))
         ids, positions = zip(*((c.tokens[0], c.start + 1) for c in step.chunks), strict=True)
-        tokens = choose(device, logits, requests, positions, lambda: upload_ids(device, ids))
+        penalised = self._penalties.apply(logits, requests, ids, self._runner.resolved)
+        tokens = choose(device, penalised, requests, positions)
         sampled = SampledTokens(device, logits, tokens, requests)
         device.record_event().synchronize()
         return sampled.tokens()
@@ -66,13 +87,14 @@ class Drafting:
         logits, final = self._runner.forward(batch, self._copier.pending_loads(step))
         table, head = self._weights[markov.table], self._weights[markov.head]
         tokens = [upload_ids(device, [anchor.token for anchor in anchors])]
-        embedded = []
+        embedded, ids = [], [0] * len(requests)
         for k in range(block):
             embedded.append(table.look_up(tokens[-1]))
             base = logits[k::block].clone(memory_format=torch.contiguous_format)
             biased = device.kernels.product(embedded[-1], head, Epilogue(residual=base))
             positions = [anchor.position + k + 1 for anchor in anchors]
-            tokens.append(choose(device, biased, requests[::block], positions, tokens[-1].clone))
+            biased = self._penalties.apply(biased, requests[::block], ids, lambda _: tokens[-1])
+            tokens.append(choose(device, biased, requests[::block], positions))
         states = torch.cat([final.float(), torch.stack(embedded, 1).flatten(0, 1)], 1)
         confidence = self._weights.vector(markov.confidence)
         return torch.stack(tokens[1:], 1), (states * confidence[:-1]).sum(1) + confidence[-1]

@@ -14,7 +14,8 @@ from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.buffers import download
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device
-from rorqual.backends.torch.runner import Program, Progress, Runner
+from rorqual.backends.torch.executor import Program, Progress
+from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import prune, source_files, trace
 

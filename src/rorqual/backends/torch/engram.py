@@ -27,6 +27,7 @@ class NgramTable:
     def __init__(self, ngrams: Ngrams) -> None:
         self.name = name_of(ngrams)
         self._ngrams, self._table = ngrams, ngrams.map()
+        self.width = len(ngrams.moduli) * ngrams.dim
         self._classes = ngrams.classes.read().astype(np.uint64)
 
     def rows(self, chunk: Chunk) -> NDArray[np.float32]:

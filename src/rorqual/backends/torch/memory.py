@@ -36,9 +36,10 @@ def cache_bytes(device: Device, sharers: int, reserve: int = 0) -> int:
 
 @contextmanager
 def starting(device: Device) -> Iterator[None]:
-    """Turn whatever the device refuses at start into a one-line `StartupError`."""
+    """Ready the device, and turn whatever it refuses at start into a one-line `StartupError`."""
     try:
         with device.active():
+            device.prepare_kernels()
             yield
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(

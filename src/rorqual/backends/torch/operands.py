@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rorqual.backends.ops import Activation, Routing
 from rorqual.backends.torch.planes import Part
 
-TILE_TOKENS = 64
+PADDING = -2  # In place of a row's number among those of images, which for a token is -1.
 SCALE_BLOCK = 32  # The channels of a quantised weight, key or value that share a scale.
 
 
@@ -73,6 +73,7 @@ class Router(NamedTuple):
     routing: Routing
     top_k: int
     biases: Tensor  # [2, experts]: for tokens, and for the rows of images.
+    scales: Tensor | None = None  # Of each expert's weight.
 
 
 class Groups(NamedTuple):
@@ -107,17 +108,45 @@ class KeyRanges(NamedTuple):
     chunks: Tensor  # Each row's.
     begins: Tensor
     ends: Tensor
-    reach: int  # The rows of one chunk see no more positions between them.
     # With these, begins and ends count within each row's own positions, and a tile is one row.
     selected: Tensor | None = None
 
 
-class Tiles(NamedTuple):
-    """Runs of up to TILE_TOKENS tokens of one chunk."""
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+
+
+class PlanLimits(NamedTuple):
+    """What a kernel for attention wants of its `Plan`."""
+
+    tokens: int  # Of a tile, at most.
+    items: int = 0  # So many would keep the device busy.
+    slots: int = 0
+
+
+class WorkItem(NamedTuple):
+    """A tile of one chunk's tokens, with some or all of their keys. An empty one is all zeros."""
+
+    place: Any  # Its first, in `Plan.order`.
+    count: Any
+    chunk: Any
+    first_key: Any
+    end_key: Any
+    span_size: Any  # Of its first span.
+    slot: Any  # For that span's result for its first token, if the tile is split.
+    spans: Any  # Those of the whole tile if it is split, and otherwise 0.
+
+
+class Plan(NamedTuple):
+    """How attention's work is dealt to programs."""
 
     order: Tensor  # The rows in the order of their chunks and positions.
-    bounds: Tensor  # [tiles, 2]: the first place in `order`, and the count.
-    longest: int
+    work: Tensor  # `WorkItem`s.
+    slots: Tensor  # [rows, 2]: the first of each row's partial results, and their count.
+    capacity: int  # No more slots are used.
 
 
 class Span(NamedTuple):

@@ -35,8 +35,8 @@ from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.contract import Kernels
 from rorqual.backends.torch.engram import name_of
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW
+from rorqual.backends.torch.indexing import PlanKey, range_names
 from rorqual.backends.torch.operands import (
-    TILE_TOKENS,
     Epilogue,
     Filter,
     HeadNorms,
@@ -44,12 +44,12 @@ from rorqual.backends.torch.operands import (
     KeyRanges,
     Norm,
     Paged,
+    Plan,
     Router,
     Rule,
     Sinkhorn,
     Slots,
     Spans,
-    Tiles,
     Weight,
 )
 from rorqual.backends.torch.plain.heads import with_rope
@@ -69,11 +69,10 @@ class Pass:
         cache: Cache,
         inputs: Mapping[str, Tensor],
         rows: int,
-        longest: int,
         late: bool,
     ) -> None:
         self._kernels, self._weights, self._cache = kernels, weights, cache
-        self._inputs, self._rows, self._longest, self._late = inputs, rows, longest, late
+        self._inputs, self._rows, self._late = inputs, rows, late
         self._angles: dict[tuple[Rope, int], Tensor] = {}
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
@@ -139,18 +138,16 @@ class Pass:
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         queries = self._cache_heads(qkv, attention.heads, attention, attention.query_norm)
-        return self._attend(queries, attention, attention.head_dim)
+        return self._attend(queries, attention)
 
     def attend_cached(self, queries: Tensor, attention: Attention, norm: RmsNorm | None) -> Tensor:
         queries = self._cache_heads(queries, attention.heads, attention, norm)
-        return self._attend(queries, attention, attention.head_dim)
+        return self._attend(queries, attention)
 
     def attend_mla(
         self, queries: Tensor, rope_queries: Tensor, kv: Tensor, attention: Attention
     ) -> Tensor:
-        assert attention.mla
-        joined = self._cache_mla((queries, rope_queries, kv), attention)
-        return self._attend(joined, attention, attention.mla.norm.gain.shape[0])
+        return self._attend(self._cache_mla((queries, rope_queries, kv), attention), attention)
 
     def cache(self, kv: Tensor, attention: Attention) -> None:
         if attention.mla:  # The kernel wants a query, so the row itself stands in for one.
@@ -194,11 +191,9 @@ class Pass:
             )
 
         logits = self._kernels.product(x, self._weights[experts.router], Epilogue())
-        router = Router(experts.routing, experts.top_k, self._weights.constant(experts, biases))
-        chosen, shares = self._kernels.route(logits, router, self._each("image rows"))
-        if scales := experts.routing.scales:
-            shares = shares * self._weights.vector(scales)[chosen]
-        return chosen, shares
+        scales = self._weights.vector(experts.routing.scales) if experts.routing.scales else None
+        settings = (experts.routing, experts.top_k, self._weights.constant(experts, biases), scales)
+        return self._kernels.route(logits, Router(*settings), self._each("image rows"))
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         weight, bias = self._weights.vector(convolution.weight), convolution.bias
@@ -234,17 +229,11 @@ class Pass:
         self, queries: Tensor, attention: Attention, selection: Tensor, size: int
     ) -> Tensor:
         queries = self._cache_heads(queries, attention.heads, attention, attention.query_norm)
-        seen, count = self._each("positions") + 1, selection.shape[1]
         blocks = pad(selection, (0, 1), value=-1)  # Any that is unfinished comes after the others.
-        blocks = torch.where(blocks < 0, seen[:, None] // size, blocks)
-        rows = torch.arange(max(len(seen), size), dtype=torch.int32, device=seen.device)
-        positions = (blocks[..., None] * size + rows[:size]).flatten(1)
-        ends = (seen // size).clamp(max=count) * size + seen % size
-        tables, chunks = self._inputs["block tables"], self._each("chunks")
-        ranges = KeyRanges(tables, chunks, ends * 0, ends, positions.shape[1], positions)
-        tiles = Tiles(rows, pad(rows[: len(seen), None], (0, 1), value=1), 1)
-        settings = (attention.scale, None, attention.head_dim)
-        return self._kernels.attend(queries, self._heads(attention), ranges, tiles, *settings)
+        blocks = torch.where(blocks < 0, (self._each("positions")[:, None] + 1) // size, blocks)
+        within = torch.arange(size, dtype=torch.int32, device=blocks.device)
+        positions = (blocks[..., None] * size + within).flatten(1)
+        return self._attend(queries, attention, (size, selection.shape[1]), positions)
 
     # The rest are DeepSeek-V4.1's.
 
@@ -372,19 +361,25 @@ class Pass:
         place = (self._heads(attention), self._slots(attention.window))
         return self._kernels.cache_heads(qkv, heads, angles, norms, *place)
 
-    def _attend(self, queries: Tensor, attention: Attention, value_dim: int) -> Tensor:
+    def _attend(
+        self,
+        queries: Tensor,
+        attention: Attention,
+        selection: tuple[int, int] | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
         if attention.position_scale:
             beta, period = attention.position_scale
             factors = 1 + beta * (1 + self._each("positions") // period).float().log()
             queries = (queries * factors[:, None, None]).to(queries.dtype)
-        which = "" if self._rows == len(self._inputs["order"]) else "read "
-        order, bounds = self._inputs[f"{which}order"], self._inputs[f"{which}tiles"]
-        tiles = Tiles(order, bounds, min(self._longest, TILE_TOKENS))
+        inputs, key = self._inputs, PlanKey.of(attention, selection, self._rows)
+        ranges = self._ranges(attention.window, selection)._replace(selected=selected)
+        order = inputs["order" if self._rows == len(inputs["order"]) else "read order"]
+        capacity = key.limits(self._kernels, ranges.block_tables.shape[1]).slots
+        plan = Plan(order, inputs[f"work {key}"], inputs[f"slots {key}"], capacity)
         sinks = self._weights.vector(attention.sinks) if attention.sinks else None
-        cache, ranges = self._heads(attention), self._ranges(attention.window)
-        return self._kernels.attend(
-            queries, cache, ranges, tiles, attention.scale, sinks, value_dim
-        )
+        settings = (attention.scale, sinks, key.shape.value_dim)
+        return self._kernels.attend(queries, self._heads(attention), ranges, plan, *settings)
 
     def _recur(self, x: Tensor, gates: Tensor, layer: DeltaNet | Mamba) -> Tensor:
         vector, (states, log) = self._weights.vector, self._cache.views[layer]
@@ -419,14 +414,12 @@ class Pass:
     def _slots(self, window: int | None) -> Slots:
         return Slots(self._each("window pages" if window else "pages"), self._each("offsets"))
 
-    def _ranges(self, window: int | None) -> KeyRanges:
+    def _ranges(self, window: int | None, selection: tuple[int, int] | None = None) -> KeyRanges:
         tables = self._inputs["window tables" if window else "block tables"]
-        begins = self._each(f"begins {window or 0}")
+        begins, ends = map(self._each, range_names(window, selection))
         if self._late:
             begins = begins.maximum(self._each("late begins"))
-        reach = window + self._longest if window else tables.shape[1] * PAGE_TOKENS
-        ends = self._each("window ends" if window else "ends")
-        return KeyRanges(tables, self._each("chunks"), begins, ends, reach)
+        return KeyRanges(tables, self._each("chunks"), begins, ends)
 
     def _norm(self, norm: RmsNorm) -> Norm:
         return Norm(self._weights.vector(norm.gain), norm.epsilon)

@@ -37,7 +37,7 @@ class Packing:
         planes: list[Any] = [each and allocate(*each) for each in self._row]
         layouts: list[Any] = [each and each.layout for each in self._row]
         levels = torch.tensor(table, dtype=torch.int8).to(where) if table else None
-        return Part(Planes(*planes), self._operand, Planes(*layouts), levels)
+        return Part(self.dtype, Planes(*planes), self._operand, Planes(*layouts), levels)
 
     def fill(self, part: Part, index: int, first: int, rows: Array) -> None:
         """Put a tensor's rows into one map of a part, from its output `first` on."""

@@ -39,6 +39,7 @@ class Planes(NamedTuple, Generic[P]):
 class Part:
     """Consecutive outputs of a stack of matrices, of one type. Planes are [maps, rows, numbers]."""
 
+    kind: str  # The type that it had in its checkpoint.
     planes: Planes[Tensor]
     dtype: torch.dtype  # In which it is multiplied.
     layouts: Planes[Layout] = Planes(Layout())  # noqa: RUF009 (it is a tuple)

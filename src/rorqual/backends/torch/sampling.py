@@ -1,6 +1,6 @@
 """From a step's logits to its tokens, which stay on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,9 @@ def choose(
     logits: Tensor,
     requests: Sequence[LogitsRequest],
     positions: Sequence[int],
-    own: Callable[[], Tensor],
     masks: Sequence[bytes] = (),
 ) -> Tensor:
-    """Sample the token at each position. `own` gives those just before, for penalties."""
+    """Sample the token at each position."""
     size, samplings = logits.shape[1], [request.sampling for request in requests]
     keys = np.array(list(map(_noise_key, samplings, positions)), np.uint64)
     arrays: dict[str, NDArray[Any]] = {
@@ -42,15 +41,11 @@ def choose(
     if any(masks):
         everything = b"\xff" * -(-size // 8)
         arrays["masks"] = np.stack([np.frombuffer(m or everything, np.uint8) for m in masks])
-    if any(each.penalises for each in samplings):
-        arrays |= _uses(requests)
     if biases := [(r, *item) for r, s in enumerate(samplings) for item in s.logit_bias.items()]:
         rows, ids, amounts = zip(*biases, strict=True)
         arrays |= {"biased": _integers([rows, ids]), "biases": _floats(amounts)}
 
     sent = upload(device, arrays)
-    if "uses" in sent:
-        logits = _penalised(logits, own(), sent)
     if biases:
         place = tuple(sent["biased"])
         logits = logits.index_put(place, logits[place] + sent["biases"])
@@ -102,35 +97,6 @@ class SampledTokens:
 def _temperature(request: LogitsRequest) -> float:
     temperature = request.sampling.temperature
     return temperature if request.token is None and temperature >= _COLDEST else 0
-
-
-def _uses(requests: Sequence[LogitsRequest]) -> dict[str, NDArray[Any]]:
-    """Count uses for penalties: a half for a token in the history, plus its uses in the output."""
-    places, uses = [], []
-    for row, request in enumerate(requests):
-        ids, inverse = np.unique(_integers(request.history), return_inverse=True)
-        places.append(np.stack([np.full_like(ids, row), ids]))
-        uses.append(0.5 + np.bincount(inverse[request.prompt_length :], minlength=len(ids)))
-    penalties = [
-        (s.repetition_penalty, s.presence_penalty, s.frequency_penalty, len(r.history) >= at)
-        for r in requests
-        for s, at in [(r.sampling, r.prompt_length)]
-    ]
-    return {
-        "used": np.concatenate(places, axis=1),
-        "uses": _floats(np.concatenate(uses)),
-        "penalties": _floats(penalties),
-    }
-
-
-def _penalised(logits: Tensor, own: Tensor, sent: dict[str, Tensor]) -> Tensor:
-    repetition, presence, frequency, own_is_output = sent["penalties"].chunk(4, 1)
-    uses, last = torch.zeros_like(logits), own[:, None].long()
-    uses[tuple(sent["used"])] = sent["uses"]
-    uses.scatter_(1, last, uses.gather(1, last).clamp(min=0.5) + own_is_output)
-    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
-    damped = torch.where(uses > 1, damped - (presence + frequency * (uses - 0.5)), damped)
-    return torch.where(uses > 0, damped, logits)
 
 
 def _noise_key(sampling: Sampling, position: int) -> int:

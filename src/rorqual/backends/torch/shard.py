@@ -17,9 +17,9 @@ from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator
 from rorqual.backends.ops import Experts
 from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.executor import Program
 from rorqual.backends.torch.operands import Epilogue, Weight
 from rorqual.backends.torch.operations import Pass, run_experts
-from rorqual.backends.torch.runner import Program
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import RowSet
 from rorqual.core.errors import StartupError

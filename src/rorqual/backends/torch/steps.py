@@ -9,10 +9,10 @@ from torch import Tensor
 
 from rorqual.backends.step import Step, StepOutput
 from rorqual.backends.torch.batch import Batch
-from rorqual.backends.torch.buffers import upload_ids
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Event
 from rorqual.backends.torch.kv_copier import PendingLoads, copies_of
+from rorqual.backends.torch.penalties import Penalties
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.sampling import SampledTokens, choose
 
@@ -26,6 +26,7 @@ class Launched:
         device: Device,
         runner: Runner,
         cache: Cache,
+        penalties: Penalties,
         pending: PendingLoads,
         previous: "Launched | None",
         guard: Guard,
@@ -33,12 +34,14 @@ class Launched:
         if runner.needs_ids and previous:
             step = _with_ids(step, previous)
         self._step, self._device, self._runner, self._guard = step, device, runner, guard
+        self._penalties = penalties
         self._sampled: Sequence[SampledTokens] = ()
         self._end: Event | None = None
         self._start = device.record_event()
         for pool, copies in copies_of(step).items():
             for source, target in copies:
                 cache.pools[pool][target] = cache.pools[pool][source]
+        penalties.count(step.logits_requests)
         batch = Batch(step.chunks, [request.row for request in step.logits_requests])
         self._outputs = runner.forward(batch, pending)
         if not any(request.masked for request in step.logits_requests):
@@ -68,14 +71,13 @@ class Launched:
     ) -> list[tuple[Tensor, SampledTokens]]:
         """Sample for the requests from `first` on: at once, or in halves if memory is short."""
         device, requests = self._device, self._step.logits_requests[first : first + len(logits)]
-        rows = [(c.start + i + 1, t) for c in self._step.chunks for i, t in enumerate(c.tokens)]
-        positions, ids = zip(*(rows[request.row] for request in requests), strict=True)
-
-        def own() -> Tensor:
-            return self._runner.resolved(upload_ids(device, ids))
-
+        chunks = self._step.chunks
+        ids = [token for chunk in chunks for token in chunk.tokens]
+        following = [chunk.start + i + 1 for chunk in chunks for i in range(len(chunk.tokens))]
+        positions = [following[request.row] for request in requests]
         try:
-            tokens = choose(device, logits, requests, positions, own, masks[first:][: len(logits)])
+            penalised = self._penalties.apply(logits, requests, ids, self._runner.resolved)
+            tokens = choose(device, penalised, requests, positions, masks[first:][: len(logits)])
             return [(tokens, SampledTokens(device, logits, tokens, requests))]
         except torch.OutOfMemoryError:
             if len(requests) == 1:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors on the device. All but the rarest quantised types stay packed."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass
 from itertools import groupby
 
@@ -17,6 +18,9 @@ from rorqual.backends.torch.operands import Weight
 from rorqual.backends.torch.packing import FLOATS, Packing, as_torch
 from rorqual.backends.tracer import Value, find, walk
 from rorqual.core.errors import StartupError
+from rorqual.util import host
+
+_READERS = 8  # Each holds a matrix, or one expert's, on the host.
 
 
 class Weights:
@@ -51,9 +55,10 @@ class Weights:
 
     def load(self, used: object, without: Collection[Matrix] = ()) -> None:
         """Load every matrix within some graphs."""
-        for matrix in find(Matrix, used):
-            if matrix not in self._matrices and matrix not in without:
-                self._matrices[matrix] = self.read(matrix, range(matrix.experts))
+        new = [m for m in find(Matrix, used) if m not in self._matrices and m not in without]
+        with ThreadPoolExecutor(min(host.usable_cores(), _READERS)) as readers:
+            loaded = readers.map(lambda matrix: self.read(matrix, range(matrix.experts)), new)
+            self._matrices.update(zip(new, loaded, strict=True))
 
     def read(self, matrix: Matrix, maps: Sequence[int]) -> Weight:
         """Read some maps of a stack. The host holds one at a time, where the checkpoint allows."""

@@ -50,17 +50,16 @@ def check_workloads(workloads: Sequence[str] | None, runs: int) -> None:
 
 
 def measure(
-    name: str,
+    checkpoint: Checkpoint,
     options: EngineOptions,
     workloads: Sequence[str] | None,
     runs: int,
     with_profile: bool,
     announce: Callable[[str], object],
 ) -> BenchReport:
-    check_workloads(workloads, runs)
     if with_profile and options.backend != "cpu":
         raise StartupError("profile is for the cpu back end; for torch, use --verify")
-    model = load_generator(Checkpoint.open(name), options.lora)
+    model = load_generator(checkpoint, options.lora)
     # The limits are those of the kernels, computing every token in every layer.
     options = replace(options, draft=options.draft or "off", replay=options.replay or "off")
     drafter = load_drafter(options.draft)
@@ -87,7 +86,9 @@ def measure(
                 seconds = timing.profile(backend, model.vocab_size, WORKLOADS[label])
                 results[label] = replace(result, seconds_per_token=seconds)
     info = engine.info
-    return BenchReport(name, info.summary, info.numerics_id, limits, results, skipped, room)
+    return BenchReport(
+        checkpoint.name, info.summary, info.numerics_id, limits, results, skipped, room
+    )
 
 
 def _limits(options: EngineOptions) -> Roofline:

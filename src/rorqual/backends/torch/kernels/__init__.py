@@ -4,7 +4,7 @@ A row's bits do not depend on its batch. Tiles and the order of every sum follow
 shapes alone, nothing is added atomically, and one compiled kernel serves every size of batch.
 """
 
-from rorqual.backends.torch.kernels.attention import attend
+from rorqual.backends.torch.kernels.attention import attend, plan_limits
 from rorqual.backends.torch.kernels.caching import cache_heads, cache_mla
 from rorqual.backends.torch.kernels.indexer import highest, score, score_blocks
 from rorqual.backends.torch.kernels.products import grouped_product, product
@@ -16,6 +16,6 @@ from rorqual.backends.torch.kernels.sparse import attend_sparse, pack
 
 __all__ = [
     "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "convolve", "gate", "group",
-    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "product", "recur",
-    "route", "sample_tokens", "score", "score_blocks", "weigh_streams",
+    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "plan_limits",
+    "product", "recur", "route", "sample_tokens", "score", "score_blocks", "weigh_streams",
 ]  # fmt: skip

@@ -6,7 +6,14 @@ from torch import Tensor
 from rorqual.backends import layout
 from rorqual.backends.torch import operands
 from rorqual.backends.torch.kernels.formats import block_peaks, load_rows, spread, store_rows
-from rorqual.backends.torch.kernels.launching import HALF, Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.launching import (
+    HALF,
+    Kernel,
+    await_inputs,
+    blocks,
+    inline,
+    padded,
+)
 from rorqual.backends.torch.kernels.rows import inverse_size
 from rorqual.backends.torch.operands import HeadNorms, Heads, Norm, Slots
 
@@ -93,6 +100,7 @@ def _cache_heads(
     PAGE_STRIDE: tl.constexpr,
     SCALES_STRIDE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, head = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     live, is_query = head < HEADS + 2 * KV_HEADS, head < HEADS
     rotates = head < HEADS + KV_HEADS
@@ -134,6 +142,7 @@ def _cache_mla(
     PAGE_STRIDE: tl.constexpr,
     SCALES_STRIDE: tl.constexpr,
 ) -> None:
+    await_inputs()
     REST: tl.constexpr = DIM - RANK
     row, head = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     query, live, angles = row * HEADS + head, head < HEADS, angles + row * REST

@@ -1,15 +1,21 @@
-"""FP8 and FP4 in registers. They are decoded by their bits, so no GPU needs to know the types."""
+"""FP8 and FP4 in registers. A GPU that lacks the types decodes them by their bits."""
 
 import triton.language as tl
 
-from rorqual.backends.torch.kernels.launching import inline
+from rorqual.backends.torch.kernels.launching import INTERPRETED, inline
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 @inline
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.uint16)
-    half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
-    return half.to(tl.float32) * 256.0
+    if not _INTERPRETED and tl.target_info.cuda_capability_geq(8, 9):
+        values = codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:
+        bits = codes.to(tl.uint16)
+        half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
+        values = half.to(tl.float32) * 256.0
+    return values
 
 
 @inline
@@ -54,18 +60,16 @@ def block_peaks(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def load_rows(
-    rows: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Load the first COUNT elements at each live pointer, and zeros elsewhere."""
+def load_rows(rows: tl.tensor, live: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Load the first `count` elements at each live pointer, and zeros elsewhere."""
     at = tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows[:, None] + at, live[:, None] & (at < COUNT), 0)
+    return tl.load(rows[:, None] + at, live[:, None] & (at < count), 0)
 
 
 @inline
-def store_rows(rows: tl.tensor, x: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> None:
+def store_rows(rows: tl.tensor, x: tl.tensor, live: tl.tensor, count: tl.tensor) -> None:
     at = tl.arange(0, x.shape[1])[None, :]
-    tl.store(rows[:, None] + at, x, live[:, None] & (at < COUNT))
+    tl.store(rows[:, None] + at, x, live[:, None] & (at < count))
 
 
 @inline

@@ -6,7 +6,15 @@ from torch import Tensor
 
 from rorqual.backends.torch.formats import INDEX
 from rorqual.backends.torch.kernels.formats import load_rows, unpack
-from rorqual.backends.torch.kernels.launching import OPERAND, Kernel, blocks, dot, inline, padded
+from rorqual.backends.torch.kernels.launching import (
+    OPERAND,
+    Kernel,
+    await_inputs,
+    blocks,
+    dot,
+    inline,
+    padded,
+)
 from rorqual.backends.torch.kernels.sparse import gather, paging
 from rorqual.backends.torch.operands import Paged
 
@@ -68,6 +76,7 @@ def _score(
     WIDTH: tl.constexpr,
     PAGING: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, at = tl.program_id(0), tl.program_id(1) * KEYS + tl.arange(0, KEYS)
     entry = tl.load(entries + row * width + at, at < width, -1)
     scores = tl.full((KEYS,), NEVER, tl.float32)
@@ -98,6 +107,7 @@ def _score_blocks(
     PAGE_KEYS: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, block = tl.program_id(0), tl.program_id(1) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
     live, width, at = block < tl.load(counts + row), table_width * PAGE_KEYS, tl.arange(0, WIDTH)
     page = tl.load(tables + tl.load(chunks + row) * table_width + block // PAGE_KEYS, live, 0)
@@ -114,6 +124,7 @@ def _score_blocks(
 @Kernel
 def _highest(out: tl.tensor, scores: tl.tensor, width: tl.int32, COUNT: tl.constexpr) -> None:
     """Find the top scores by bisecting on a floor, with floats numbered in their order."""
+    await_inputs()
     out, scores = out + tl.program_id(0) * COUNT, scores + tl.program_id(0) * width
     low, high = tl.full((), -0x7F7FFFFF, tl.int64), tl.full((), 0x7F800000, tl.int64)
     reaching, above = _count_from(scores, width, _numbered(low)), 0

@@ -3,7 +3,10 @@
 import triton.language as tl
 
 from rorqual.backends.torch.kernels.formats import from_e2m1, from_e4m3, from_e8m0, spread
-from rorqual.backends.torch.kernels.launching import inline
+from rorqual.backends.torch.kernels.launching import constant, inline
+
+# Around this number, a float's last bit counts 1.
+_BIAS, _BIAS_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 @inline
@@ -20,27 +23,32 @@ def load_weights(
 
     Those beyond a row's end are finite. A stack's rows are numbered through all its maps.
     """
-    w = _numbers(planes.codes, LAYOUTS.codes, rows, first, INPUTS, DEPTH)
+    w = _numbers(planes.codes, constant(LAYOUTS.codes), rows, first, INPUTS, DEPTH)
     if planes.scales is not None:
         if planes.high is not None:
-            high = _numbers(planes.high, LAYOUTS.high, rows, first, INPUTS, DEPTH)
+            high = _numbers(planes.high, constant(LAYOUTS.high), rows, first, INPUTS, DEPTH)
             w |= high << LAYOUTS.codes.bits
         if table is not None:
             w = _looked_up(table, w)
-        w = w.to(tl.float32)
-        if LAYOUTS.codes.zero != 0:
-            w -= LAYOUTS.codes.zero
+        zero = LAYOUTS.codes.zero
         if planes.zeros is not None:
-            w -= _numbers(planes.zeros, LAYOUTS.zeros, rows, first, INPUTS, DEPTH)
-        scales = _numbers(planes.scales, LAYOUTS.scales, rows, first, INPUTS, DEPTH)
+            zero += _numbers(planes.zeros, constant(LAYOUTS.zeros), rows, first, INPUTS, DEPTH)
+        if w.dtype.is_int() and LAYOUTS.codes.zero % 1 == 0:  # A conversion would be far slower.
+            w = (w.to(tl.int32) + _BIAS_BITS).to(tl.float32, bitcast=True) - (zero + _BIAS)
+        else:
+            w = w.to(tl.float32) - zero
+        scales = _numbers(planes.scales, constant(LAYOUTS.scales), rows, first, INPUTS, DEPTH)
         if planes.steps is not None:
-            scales *= _numbers(planes.steps, LAYOUTS.steps, rows, first, INPUTS, DEPTH)
-        w *= scales
-        if planes.mins is not None:
-            mins = _numbers(planes.mins, LAYOUTS.mins, rows, first, INPUTS, DEPTH)
+            scales *= _numbers(planes.steps, constant(LAYOUTS.steps), rows, first, INPUTS, DEPTH)
+        if planes.mins is None:
+            w *= scales
+        else:
+            mins = _numbers(planes.mins, constant(LAYOUTS.mins), rows, first, INPUTS, DEPTH)
             if planes.min_steps is not None:
-                mins *= _numbers(planes.min_steps, LAYOUTS.min_steps, rows, first, INPUTS, DEPTH)
-            w -= mins
+                mins *= _numbers(
+                    planes.min_steps, constant(LAYOUTS.min_steps), rows, first, INPUTS, DEPTH
+                )
+            w = tl.fma(w, scales, -mins)
     return w
 
 

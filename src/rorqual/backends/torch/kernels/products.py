@@ -1,8 +1,8 @@
 """Matrix products, for one map, a stack of maps, or groups of rows with an expert each.
 
-A matrix's shape cuts its inputs into stretches. Each is summed from zero in rising order, and then
-their sums are added in order. With few rows, each stretch has a program of its own, so that the
-whole GPU reads weights; with many, one program takes them in turn. The additions are the same.
+One program sums all of an output's inputs, in rising order, so its tile changes no bit. Only a
+matrix with too few outputs to keep a GPU busy is cut into stretches of inputs (split-K), whatever
+the batch. Their sums are then added in order.
 
 A matrix of several types has a launch for each part, and one more that finishes their sums.
 """
@@ -11,11 +11,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from rorqual.backends.torch.kernels import tiling
 from rorqual.backends.torch.kernels.launching import (
-    INTERPRETED,
     NARROW,
     OPERAND,
     Kernel,
+    await_inputs,
     blocks,
     dot,
     inline,
@@ -26,40 +27,38 @@ from rorqual.backends.torch.kernels.rows import swish
 from rorqual.backends.torch.operands import Epilogue, Groups, Weight
 from rorqual.backends.torch.planes import Part
 
-# One tile for all batches: another might use other instructions, which may round otherwise.
-ROWS, COLUMNS = tl.constexpr(64), tl.constexpr(128)
-BUSY = 128  # So many programs keep a large GPU busy.
-_PROGRAMS = 256  # Stretches are cut to give about so many. Unlike BUSY, this changes bits.
-_LEAST_STRETCH = 256
-_SUMMED_ROWS = 8
+_THIN_OUTPUTS, _THIN_INPUTS, _STRETCH = 256, 4096, 512
+_SUMMED_ROWS, _SUMMED_COLUMNS = 8, 128
 # TF32 holds a float16 exactly and has the range that activations need. Three make a float32.
 _PRECISIONS = {torch.float32: "tf32x3", torch.float16: "tf32"}
 
 
 def product(x: Tensor, w: Weight, epilogue: Epilogue) -> Tensor:
-    columns = blocks(w.outputs, COLUMNS.value)
-    wanted = blocks(_PROGRAMS, columns) if w.maps == 1 else 1
-    stretch = min(_LEAST_STRETCH * blocks(w.inputs, _LEAST_STRETCH * wanted), w.inputs)
-    is_busy = blocks(len(x), ROWS.value) * columns >= BUSY
-    split = stretch < w.inputs and not is_busy
-    return _run(x, w, None, epilogue, stretch, split=split).view(len(x), -1)
+    return _run(x, w, None, epilogue).view(len(x), -1)
 
 
 def grouped_product(x: Tensor, w: Weight, groups: Groups, epilogue: Epilogue) -> Tensor:
-    return _run(x, w, groups, epilogue, w.inputs, split=False)
+    return _run(x, w, groups, epilogue)
 
 
-def _run(
-    x: Tensor, w: Weight, groups: Groups | None, epilogue: Epilogue, stretch: int, *, split: bool
-) -> Tensor:
-    """Give a row for each pair of a row and a map. With `split`, each stretch has its programs."""
+def describe(part: Part, maps: int, grouped: bool, pairs: int) -> tiling.Product:
+    operands = "TF32" if part.dtype in _PRECISIONS else "packed" if part.is_packed else "BF16"
+    sizes = (maps, part.outputs, part.inputs, grouped, tiling.round_pairs(pairs))
+    return tiling.Product(part.kind, operands, *sizes)
+
+
+def _run(x: Tensor, w: Weight, groups: Groups | None, epilogue: Epilogue) -> Tensor:
+    """Give a row for each pair of a row and a map."""
     pairs = len(groups.order) if groups else len(x) * w.maps
     narrow = NARROW if epilogue.activation else torch.float32  # It goes into another product.
     out = x.new_empty(pairs, w.outputs // 2 if epilogue.gated else w.outputs, dtype=narrow)
     activation = epilogue.activation and tuple(map(float, epilogue.activation))
     finish = (out, w.bias, activation, epilogue.scale, epilogue.residual, epilogue.gated)
-    tiling = (*(groups or (None, None)), pairs, w.maps, padded(w.maps))
-    stretches = blocks(w.inputs, stretch) if split else 1
+    grouping = (*(groups or (None, None)), pairs, w.maps, padded(w.maps))
+
+    is_thin = w.maps * w.outputs <= _THIN_OUTPUTS and w.inputs > _THIN_INPUTS
+    stretch = _STRETCH if is_thin else w.inputs
+    stretches = blocks(w.inputs, stretch)
 
     def tiles(height: int) -> int:
         # Only the device knows the groups, so there are programs for as many tiles as there can be.
@@ -67,10 +66,11 @@ def _run(
 
     def multiply(part: Part, sums: Tensor | None) -> None:
         precision = _PRECISIONS.get(part.dtype)
+        tile = tiling.for_product(describe(part, w.maps, bool(groups), pairs))
         _multiply(
-            (tiles(ROWS.value), blocks(part.outputs, COLUMNS.value), stretches),
+            (tiles(tile.rows), blocks(part.outputs, tile.columns), stretches),
             *(sums, x if precision else x.to(NARROW), pairs // len(x) if groups else 1),
-            *(part.planes, part.table, *tiling),
+            *(part.planes, part.table, *grouping),
             *(finish if sums is None else (None, None, None, 1.0, None, False)),
             LAYOUTS=part.layouts,
             OUTPUTS=part.outputs,
@@ -78,21 +78,27 @@ def _run(
             INPUTS=w.inputs,
             PRECISION=precision,
             STRETCH=stretch,
-            SPLIT=split,
-            DEPTH=32 if precision and not INTERPRETED else 64,
-            num_warps=4,
-            num_stages=3,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            DEPTH=tile.depth,
+            FLIPPED=tile.flipped,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
 
-    if len(w.parts) == 1 and not split:
+    if len(w.parts) == stretches == 1:
         multiply(w.parts[0], None)
         return out
     sums = x.new_empty(stretches, pairs, w.outputs, dtype=torch.float32)
     for part, own in zip(w.parts, sums.split([each.outputs for each in w.parts], 2), strict=True):
         multiply(part, own)
-    grid = (tiles(_SUMMED_ROWS), blocks(w.outputs, COLUMNS.value))
     _add_stretches(
-        grid, sums, *tiling, *finish, OUTPUTS=w.outputs, STRETCHES=stretches, HEIGHT=_SUMMED_ROWS
+        (tiles(_SUMMED_ROWS), blocks(w.outputs, _SUMMED_COLUMNS)),
+        *(sums, *grouping, *finish),
+        OUTPUTS=w.outputs,
+        STRETCHES=stretches,
+        ROWS=_SUMMED_ROWS,
+        COLUMNS=_SUMMED_COLUMNS,
     )
     return out
 
@@ -121,35 +127,48 @@ def _multiply(
     INPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
     STRETCH: tl.constexpr,
-    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FLIPPED: tl.constexpr,
 ) -> None:
+    await_inputs()
     which, pair, live = _tile(order, loads, pairs, MAPS, ALL_MAPS, ROWS)
-    if which >= MAPS:
-        return
+    if order is not None:  # noqa: SIM102 (Triton decides only this as it compiles)
+        if which >= MAPS:
+            return
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     x_rows = x + (pair // pairs_per_row).to(tl.int64)[:, None] * INPUTS
     w_rows = (which.to(tl.int64) * OUTPUTS + _output_of(column, OUTPUTS, GATED))[:, None]
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for stretch in range(1 if SPLIT else tl.cdiv(INPUTS, STRETCH)):
-        first = (tl.program_id(2) if SPLIT else stretch) * STRETCH
-        part = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(0, STRETCH, DEPTH):
-            at = first + step + tl.arange(0, DEPTH)[None, :]
-            a = tl.load(x_rows + at, live[:, None] & (at < INPUTS), 0.0)
-            b = load_weights(planes, table, w_rows, first + step, LAYOUTS, INPUTS, DEPTH)
-            if PRECISION is None:
-                part = dot(a, tl.trans(b.to(OPERAND)), part)
-            else:
-                part = dot(a.to(tl.float32), tl.trans(b.to(tl.float32)), part, PRECISION)
-        total += part
+    total = tl.zeros((COLUMNS, ROWS) if FLIPPED else (ROWS, COLUMNS), tl.float32)
+    for step in range(0, STRETCH, DEPTH):
+        start = step + tl.program_id(2) * STRETCH if STRETCH < INPUTS else step
+        at = start + tl.arange(0, DEPTH)[None, :]
+        a = tl.load(x_rows + at, live[:, None] & (at < INPUTS), 0.0)
+        b = load_weights(planes, table, w_rows, start, LAYOUTS, INPUTS, DEPTH)
+        if PRECISION is None:
+            b = b.to(OPERAND)
+        else:
+            a, b = a.to(tl.float32), b.to(tl.float32)
+        if FLIPPED:
+            total = dot(b, tl.trans(a), total, PRECISION)
+        else:
+            total = dot(a, tl.trans(b), total, PRECISION)
+    if FLIPPED:
+        total = tl.trans(total)
 
-    if sums is None:
-        _finish(out, total, pair, live, which, bias, activation, scale, residual, OUTPUTS, GATED)
-    else:
+    rows, first = (pair, live, which), tl.program_id(1) * COLUMNS
+    if sums is not None:
         place = (tl.program_id(2) * pairs + pair).to(tl.int64)[:, None] * ALL_OUTPUTS
         tl.store(sums + place + column[None, :], total, live[:, None] & (column < OUTPUTS)[None, :])
+    elif COLUMNS > 128:  # All at once, it would need more registers than there are.
+        halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            y, left = halves[half], first + half * (COLUMNS // 2)
+            _finish(out, y, rows, left, bias, activation, scale, residual, OUTPUTS, GATED)
+    else:
+        _finish(out, total, rows, first, bias, activation, scale, residual, OUTPUTS, GATED)
 
 
 @Kernel
@@ -168,17 +187,20 @@ def _add_stretches(
     GATED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STRETCHES: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    which, pair, live = _tile(order, loads, pairs, MAPS, ALL_MAPS, HEIGHT)
+    await_inputs()
+    which, pair, live = _tile(order, loads, pairs, MAPS, ALL_MAPS, ROWS)
     if which >= MAPS:
         return
     output = _output_of(tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS, GATED)
-    total = tl.zeros((HEIGHT, COLUMNS), tl.float32)
-    for stretch in range(STRETCHES):
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for stretch in tl.range(STRETCHES, loop_unroll_factor=8):
         place = (stretch * pairs + pair).to(tl.int64)[:, None] * OUTPUTS
         total += tl.load(sums + place + output[None, :], live[:, None], 0.0)
-    _finish(out, total, pair, live, which, bias, activation, scale, residual, OUTPUTS, GATED)
+    rows, first = (pair, live, which), tl.program_id(1) * COLUMNS
+    _finish(out, total, rows, first, bias, activation, scale, residual, OUTPUTS, GATED)
 
 
 @inline
@@ -219,9 +241,8 @@ def _output_of(column: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr) ->
 def _finish(
     out: tl.tensor,
     y: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    which: tl.tensor,
+    rows: tl.tuple,
+    first: tl.tensor,  # The first column's number.
     bias: tl.tensor,
     activation: tl.tuple,
     scale: tl.tensor,
@@ -229,8 +250,10 @@ def _finish(
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    COLUMNS: tl.constexpr = y.shape[1]
+    row, live, which = rows
     if bias is not None:
-        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        column = first + tl.arange(0, COLUMNS)
         y += tl.load(bias + which * OUTPUTS + _output_of(column, OUTPUTS, GATED))[None, :]
     if activation is not None:
         slope, cubic, limit, shift, squared_relu = activation
@@ -241,7 +264,7 @@ def _finish(
         if GATED:
             y *= tl.minimum(tl.maximum(up, -limit), limit) + shift
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    at = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    at = (first // 2 if GATED else first) + tl.arange(0, y.shape[1])[None, :]
     place, inside = row.to(tl.int64)[:, None] * WIDTH + at, live[:, None] & (at < WIDTH)
     y *= scale
     if residual is not None:

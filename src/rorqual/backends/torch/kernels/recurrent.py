@@ -10,14 +10,23 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.torch.kernels.launching import Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.launching import (
+    INTERPRETED,
+    Kernel,
+    await_inputs,
+    blocks,
+    inline,
+    padded,
+)
 from rorqual.backends.torch.kernels.routing import softplus
 from rorqual.backends.torch.kernels.rows import swish
 from rorqual.backends.torch.operands import Filter, Rule, Span, Spans
 
 _SPAN_FIELDS = tl.constexpr(len(Span._fields))
 _CHANNELS = 512  # Of one program's inputs.
-_VALUES = 32  # A program keeps so many rows of a head's state in its registers.
+# A program keeps so many rows of a head's state in the registers of one warp, so it needs no
+# barrier. The interpreter's time goes with the count of programs.
+_VALUES = 32 if INTERPRETED else 4
 
 
 def convolve(x: Tensor, taps: Filter, log: Tensor, spans: Spans) -> Tensor:
@@ -52,6 +61,7 @@ def recur(x: Tensor, rule: Rule, states: Tensor, log: Tensor, spans: Spans) -> T
         LOG_STRIDE=log.stride(0),
         KEYS=padded(key_dim),
         VALUES=_VALUES,
+        num_warps=1,
     )
     _write_log(x, log, spans, back=0)
     return out
@@ -87,6 +97,7 @@ def _convolve(
     STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     block, first, base, start, _, _ = _span(table, tl.load(chunks + row))
     inside, snapshot = at < WIDTH, tl.load(snapshots + row).to(tl.int64)
@@ -129,6 +140,7 @@ def _recur(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
+    await_inputs()
     ALL_KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     ALL_VALUES: tl.constexpr = HEADS * VALUE_DIM
     block, first, base, start, settled, end = _span(table, tl.program_id(0))
@@ -139,37 +151,42 @@ def _recur(
     cells, inside = states + values[:, None] * KEY_DIM + across[None, :], is_value[:, None] & is_key
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
 
+    if start >= end:
+        return
+    # Where a token's query, key, value and gates lie in its row.
+    if skip is None:
+        places = (keys, ALL_KEYS + keys, 2 * ALL_KEYS + values, WIDTH - HEADS + head)
+    else:
+        places = (ALL_VALUES + ALL_KEYS + keys, ALL_VALUES + keys, values, WIDTH - HEADS + head)
+    order, logged = order + first - start, log + block * LOG_STRIDE - base.to(tl.int64) * WIDTH
+    sources = (x, logged, snapshots, start, places, is_key, is_value)
+
+    # Each token is loaded a turn early, and its row's number two.
     state = tl.load(cells + block * STATE_STRIDE, inside & (base > 0), 0.0)
+    row, next_row = _row_of(order, base, start <= base), _next_row(order, base, start, end)
+    token = _token(sources, base, row, HEADS, WIDTH)
     for position in range(base, end):
-        fresh = start <= position
-        row = _row_of(order + first, position - start, fresh)
-        logged = log + block * LOG_STRIDE + (position - base) * WIDTH
-        token = tl.where(fresh, x + row * WIDTH, logged)
-        step = softplus(tl.load(token + (WIDTH - HEADS) + head) + bias)
+        query, key, value, step, beta, snapshot = token
+        token = _token(sources, tl.minimum(position + 1, end - 1), next_row, HEADS, WIDTH)
+        later_row = _next_row(order, position + 1, start, end)
+        step = softplus(step + bias)
         if skip is None:
-            query = _unit(tl.load(token + keys, is_key, 0.0)) * query_scale
-            key = _unit(tl.load(token + ALL_KEYS + keys, is_key, 0.0))
-            value = tl.load(token + 2 * ALL_KEYS + values, is_value, 0.0)
+            query, key = _unit(query) * query_scale, _unit(key)
             state *= tl.exp(-rate * step)
-            beta = tl.sigmoid(tl.load(token + (WIDTH - 2 * HEADS) + head))
-            update = beta * (value - tl.sum(state * key[None, :], 1))
+            update = tl.sigmoid(beta) * (value - tl.sum(state * key[None, :], 1))
         else:
-            value = tl.load(token + values, is_value, 0.0)
-            key = tl.load(token + ALL_VALUES + keys, is_key, 0.0)
-            query = tl.load(token + (ALL_VALUES + ALL_KEYS) + keys, is_key, 0.0)
             step = tl.minimum(tl.maximum(step, least_step), most_step)
             state *= tl.exp(-rate * step)
             update = step * value
-        state += update[:, None] * key[None, :]
+        state = tl.fma(update[:, None], key[None, :], state)
 
-        if fresh:
-            y = tl.sum(state * query[None, :], 1)
-            if skip is not None:
-                y += tl.load(skip + head) * value
-            tl.store(out + row * ALL_VALUES + values, y, is_value)
-            snapshot = tl.load(snapshots + row).to(tl.int64)
-            if snapshot >= 0:
-                tl.store(cells + snapshot * STATE_STRIDE, state, inside)
+        y = tl.sum(state * query[None, :], 1)
+        if skip is not None:
+            y += tl.load(skip + head) * value
+        tl.store(out + row * ALL_VALUES + values, y, is_value & (start <= position))
+        if snapshot >= 0:
+            tl.store(cells + snapshot.to(tl.int64) * STATE_STRIDE, state, inside)
+        row, next_row = next_row, later_row
         if settled == position + 1:
             tl.store(cells + block * STATE_STRIDE, state, inside)
 
@@ -186,6 +203,7 @@ def _log_inputs(
     STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     block, first, base, start, settled, end = _span(table, tl.program_id(0))
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slot = tl.arange(0, HEIGHT)[:, None]
@@ -209,6 +227,24 @@ def _span(table: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, ...]:
 @inline
 def _row_of(rows: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
     return tl.load(rows + index, live, 0).to(tl.int64)
+
+
+@inline
+def _next_row(rows: tl.tensor, position: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return _row_of(rows, position + 1, (start <= position + 1) & (position + 1 < end))
+
+
+@inline
+def _token(
+    sources: tl.tuple, position: tl.tensor, row: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Load a token's query, key, value, step and beta, and the block for a snapshot after it."""
+    x, logged, snapshots, start, places, is_key, is_value = sources
+    at = tl.where(start <= position, x + row * WIDTH, logged + position.to(tl.int64) * WIDTH)
+    query, key = tl.load(at + places[0], is_key, 0.0), tl.load(at + places[1], is_key, 0.0)
+    value, step = tl.load(at + places[2], is_value, 0.0), tl.load(at + places[3])
+    snapshot = tl.load(snapshots + row, start <= position, -1)
+    return query, key, value, step, tl.load(at + places[3] - HEADS), snapshot
 
 
 @inline

@@ -4,11 +4,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.torch.kernels.launching import Kernel, blocks, inline, padded
+from rorqual.backends.torch import operands
+from rorqual.backends.torch.kernels.launching import Kernel, await_inputs, blocks, inline, padded
 from rorqual.backends.torch.operands import Groups, Router
 
 NEVER = tl.constexpr(float("-inf"))
-BLOCK = tl.constexpr(1024)
+BLOCK, PADDING = tl.constexpr(1024), tl.constexpr(operands.PADDING)
 
 
 def route(logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,7 +18,7 @@ def route(logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, T
     shares = logits.new_empty(rows, router.top_k)
     _route(
         (rows,),
-        *(experts, shares, logits, router.biases, image_rows),
+        *(experts, shares, logits, router.biases, router.scales, image_rows),
         SCORES=routing.scores,
         NORMALISED=routing.normalised,
         GROUPS=routing.groups,
@@ -52,6 +53,7 @@ def _route(
     shares: tl.tensor,
     logits: tl.tensor,
     biases: tl.tensor,
+    scales: tl.tensor,
     image_rows: tl.tensor,
     SCORES: tl.constexpr,
     NORMALISED: tl.constexpr,
@@ -63,6 +65,7 @@ def _route(
     ALL_SIZE: tl.constexpr,
     ALL_K: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, groups, members = tl.program_id(0), tl.arange(0, ALL_GROUPS), tl.arange(0, ALL_SIZE)
     real = (groups < GROUPS)[:, None] & (members < SIZE)[None, :]
     expert = tl.where(real, groups[:, None] * SIZE + members[None, :], GROUPS * SIZE)
@@ -92,6 +95,9 @@ def _route(
         ranks = tl.where(expert == best, NEVER, ranks)
     if NORMALISED:
         weights /= tl.sum(weights) + 1e-20
+    if scales is not None:
+        weights *= tl.load(scales + chosen)
+    chosen = tl.where(tl.load(image_rows + row) == PADDING, -1, chosen)
     tl.store(experts + row * TOP_K + places, chosen, places < TOP_K)
     tl.store(shares + row * TOP_K + places, weights, places < TOP_K)
 
@@ -107,6 +113,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @Kernel
 def _group(order: tl.tensor, loads: tl.tensor, experts: tl.tensor, pairs: tl.int32) -> None:
+    await_inputs()
     expert, start = tl.program_id(0), 0
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
@@ -131,6 +138,7 @@ def _combine(
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):

@@ -7,7 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.backends.ops import GELU, SILU, Function
-from rorqual.backends.torch.kernels.launching import NARROW, Kernel, blocks, inline, padded
+from rorqual.backends.torch.kernels.launching import (
+    NARROW,
+    Kernel,
+    await_inputs,
+    blocks,
+    inline,
+    padded,
+)
 from rorqual.backends.torch.operands import Norm, Sinkhorn
 
 _GATED_CHANNELS = 1024  # Of one program.
@@ -92,6 +99,7 @@ def _normalise(
     GAINS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     at = tl.arange(0, BLOCK)
     place, inside = tl.program_id(0) * WIDTH + at, at < WIDTH
     x = tl.load(rows + place, inside, 0.0).to(tl.float32)
@@ -119,6 +127,7 @@ def _gate(
     GATES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place, inside = row * WIDTH + at, at < WIDTH
     factors = tl.load(gates + row * GATES + at // (WIDTH // GATES), inside, 0.0).to(tl.float32)
@@ -147,6 +156,7 @@ def _weigh_streams(
     ALL: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0)
     squares = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, WIDTH, BLOCK):
@@ -192,6 +202,7 @@ def _inject(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, stream, count = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     at = tl.arange(0, BLOCK)
     place, inside = (row * count + stream) * WIDTH + at, at < WIDTH

@@ -1,21 +1,24 @@
-"""From logits to tokens, with the noise of the CPU back end. A program has a row; none sorts."""
+"""From logits to tokens, with the noise of the CPU back end.
+
+A program has a row, and passes over the vocabulary three times at most. For top-k and top-p it
+lists the tokens that may be among them, and then bisects that list for a floor; it never sorts.
+"""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.torch.kernels.launching import Kernel, inline, padded
+from rorqual.backends.torch.kernels.launching import Kernel, await_inputs, inline, padded
 from rorqual.backends.torch.operands import SamplingTensors
 
 NEVER = tl.constexpr(float("-inf"))
-_MOST_AT_ONCE = 8192
+_MOST_AT_ONCE = 4096
 
 
 def sample_tokens(logits: Tensor, params: SamplingTensors, masks: Tensor | None) -> Tensor:
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
-    _sample(
-        (len(logits),), tokens, torch.empty_like(logits), logits, masks, *params, **_shape(logits)
-    )
+    lists = (torch.empty_like(logits), torch.empty_like(logits, dtype=torch.int32))
+    _sample((len(logits),), tokens, *lists, logits, masks, *params, **_shape(logits))
     return tokens
 
 
@@ -34,6 +37,7 @@ def _shape(logits: Tensor) -> dict[str, int]:
 def _sample(
     tokens: tl.tensor,
     weights: tl.tensor,
+    ids: tl.tensor,
     logits: tl.tensor,
     masks: tl.tensor,
     temperatures: tl.tensor,
@@ -44,36 +48,63 @@ def _sample(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    weights, logits = weights + row * SIZE, logits + row * SIZE
-    peak, token = tl.full((), NEVER, tl.float32), 0
-    for first in range(0, SIZE, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        peak, token = _better(peak, token, _allowed(logits, masks, at, SIZE), at)
+    await_inputs()
+    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    weights, ids, logits = weights + row * SIZE, ids + row * SIZE, logits + row * SIZE
+    peaks, places = tl.full((BLOCK,), NEVER, tl.float32), lane
+    for first in tl.range(0, SIZE, BLOCK, loop_unroll_factor=4):
+        x = _allowed(logits, masks, first + lane, SIZE)
+        peaks, places = _higher(peaks, places, x, first + lane)
+    peak, token = tl.max(peaks), _best(peaks, places)
 
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         # The best token has weight 1, and every filter is a floor under the weights. Ties are kept.
-        for first in range(0, SIZE, BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            weight = tl.exp((_allowed(logits, masks, at, SIZE) - peak) / temperature)
-            tl.store(weights + at, weight, at < SIZE)
-        tl.debug_barrier()
         floor, top_k, top_p = 0.0, tl.load(top_ks + row), tl.load(top_ps + row)
-        if top_k > 0:
-            floor = _highest_floor(weights, top_k.to(tl.float32), True, SIZE, BLOCK)
-        if top_p < 1:
-            goal = top_p * _tally(weights, floor, False, SIZE, BLOCK)
-            floor = tl.maximum(floor, _highest_floor(weights, goal, False, SIZE, BLOCK))
+        count, is_listed, total = SIZE, (top_k > 0) | (top_p < 1), 0.0
+        if is_listed:
+            if top_k > 0:  # The k best of the lanes' peaks are no better than the k best of all.
+                tl.store(weights + lane, tl.exp((peaks - peak) / temperature), lane < SIZE)
+                tl.debug_barrier()
+                floor = _highest_floor(weights, min(SIZE, BLOCK), 0.0, top_k * 1.0, True, BLOCK)
+            else:  # Those below this floor are together less than half of what top-p drops.
+                sums = tl.zeros((BLOCK,), tl.float32)
+                for first in tl.range(0, SIZE, BLOCK, loop_unroll_factor=4):
+                    x = _allowed(logits, masks, first + lane, SIZE)
+                    sums += tl.exp((x - peak) / temperature)
+                total = tl.sum(sums)
+                floor = (1 - top_p) * total / (2 * SIZE)
+            tl.debug_barrier()
+            count = 0
+            for first in range(0, SIZE, BLOCK):
+                weight = tl.exp((_allowed(logits, masks, first + lane, SIZE) - peak) / temperature)
+                kept = ((weight >= floor) & (weight > 0)).to(tl.int32)
+                place = count + tl.cumsum(kept, 0) - 1
+                tl.store(weights + place, weight, kept > 0)
+                tl.store(ids + place, first + lane, kept > 0)
+                count += tl.sum(kept)
+            tl.debug_barrier()
+            if top_k > 0:
+                floor = _highest_floor(weights, count, floor, top_k * 1.0, True, BLOCK)
+                total = _tally(weights, count, floor, False, BLOCK)
+            if top_p < 1:
+                floor = _highest_floor(weights, count, floor, top_p * total, False, BLOCK)
         floor = tl.maximum(floor, tl.load(min_ps + row))
 
         # The Gumbel-max rule, exponentiated: the greatest weight / noise wins.
-        best = 0.0
-        for first in range(0, SIZE, BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            weight = tl.load(weights + at, at < SIZE, 0.0)
+        best, winners = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), token, tl.int32)
+        for first in range(0, count, BLOCK):
+            at = first + lane
+            if is_listed:
+                weight, at = (
+                    tl.load(weights + at, at < count, 0.0),
+                    tl.load(ids + at, at < count, 0),
+                )
+            else:
+                weight = tl.exp((_allowed(logits, masks, at, SIZE) - peak) / temperature)
             scores = tl.where(weight < floor, 0.0, weight / _noise(at, keys + 2 * row))
-            best, token = _better(best, token, scores, at)
+            best, winners = _higher(best, winners, scores, at)
+        token = _best(best, winners)
     tl.store(tokens + row, tl.minimum(token, SIZE - 1))
 
 
@@ -81,6 +112,7 @@ def _sample(
 def _log_softmax(
     out: tl.tensor, logits: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     out, logits = out + tl.program_id(0) * SIZE, logits + tl.program_id(0) * SIZE
     peaks, sums = tl.full((BLOCK,), NEVER, tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, SIZE, BLOCK):
@@ -104,28 +136,32 @@ def _allowed(logits: tl.tensor, masks: tl.tensor, at: tl.tensor, SIZE: tl.conste
 
 
 @inline
-def _better(
-    best: tl.tensor, token: tl.tensor, scores: tl.tensor, at: tl.tensor
+def _higher(
+    best: tl.tensor, tokens: tl.tensor, scores: tl.tensor, at: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Keep the highest so far, the lowest id among equals."""
-    highest = tl.max(scores)
-    found = tl.min(tl.where(scores == highest, at, 0x7FFFFFFF))
-    return tl.maximum(best, highest), tl.where(highest > best, found, token)
+    """Keep each lane's highest score so far, the earliest among equals."""
+    return tl.maximum(best, scores), tl.where(scores > best, at, tokens)
+
+
+@inline
+def _best(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Give the token with the highest score, the lowest among equals."""
+    return tl.min(tl.where(scores == tl.max(scores), tokens, 0x7FFFFFFF))
 
 
 @inline
 def _tally(
     weights: tl.tensor,
+    count: tl.tensor,
     floor: tl.tensor,
     COUNTING: tl.constexpr,
-    SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Count or sum the weights that reach the floor. The result never rises with the floor."""
     sums = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, SIZE, BLOCK):
+    for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        weight = tl.load(weights + at, at < SIZE, -1.0)
+        weight = tl.load(weights + at, at < count, -1.0)
         sums += tl.where(weight < floor, 0.0, 1.0 if COUNTING else weight)
     return tl.sum(sums)
 
@@ -133,16 +169,19 @@ def _tally(
 @inline
 def _highest_floor(
     weights: tl.tensor,
+    count: tl.tensor,
+    least: tl.tensor,
     goal: tl.tensor,
     COUNTING: tl.constexpr,
-    SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Bisect on a float's bits for the highest floor, up to 1, whose tally reaches the goal."""
-    low, high = tl.full((), 0, tl.int32), tl.full((), 0x3F800000, tl.int32)
+    low, high = tl.cast(least, tl.int32, bitcast=True), tl.full((), 0x3F800000, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2
-        enough = _tally(weights, middle.to(tl.float32, bitcast=True), COUNTING, SIZE, BLOCK) >= goal
+        enough = (
+            _tally(weights, count, middle.to(tl.float32, bitcast=True), COUNTING, BLOCK) >= goal
+        )
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
     return low.to(tl.float32, bitcast=True)
 

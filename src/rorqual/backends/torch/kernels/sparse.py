@@ -15,6 +15,7 @@ from rorqual.backends.torch.kernels.launching import (
     NARROW,
     OPERAND,
     Kernel,
+    await_inputs,
     blocks,
     dot,
     inline,
@@ -110,6 +111,7 @@ def _pack(
     BLOCK: tl.constexpr,
     POWERS: tl.constexpr,
 ) -> None:
+    await_inputs()
     head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     row, live = tl.program_id(0) * HEADS + head, head < HEADS
     x = load_rows(rows + row * DIM, live, DIM, WIDTH).to(tl.float32)
@@ -157,6 +159,7 @@ def _attend_sparse(
     IN_WINDOW: tl.constexpr,
     IN_ENTRIES: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, head = tl.program_id(0), tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     query, live, chunk = row * HEADS + head, head < HEADS, tl.load(chunks + row)
     angles += row * ROPE_DIM
@@ -168,16 +171,16 @@ def _attend_sparse(
     for first in range(tl.load(begins + row), end, KEYS):
         key = first + tl.arange(0, KEYS)
         k = gather(window, table, key, key < end, DIM, WIDTH, IN_WINDOW)
-        scores = dot(q, tl.trans(k)) * scale
-        mix, peak, total = add_keys(mix, peak, total, scores, (key < end)[None, :], k)
+        scores = tl.where((key < end)[None, :], dot(q, tl.trans(k)), float("-inf"))
+        mix, peak, total = add_keys(mix, peak, total, scores, scale, k)
     if numbers is not None:
         table = tables + chunk * table_width
         for first in range(0, CHOSEN, KEYS):
             at = first + tl.arange(0, KEYS)
             entry = tl.load(numbers + row * CHOSEN + at, at < CHOSEN, -1)
             k = gather(entries, table, entry, entry >= 0, DIM, WIDTH, IN_ENTRIES)
-            scores = dot(q, tl.trans(k)) * scale
-            mix, peak, total = add_keys(mix, peak, total, scores, (entry >= 0)[None, :], k)
+            scores = tl.where((entry >= 0)[None, :], dot(q, tl.trans(k)), float("-inf"))
+            mix, peak, total = add_keys(mix, peak, total, scores, scale, k)
 
     # The values had RoPE too, which this undoes.
     mix = _rotate_tail(mix / total[:, None], angles, -1.0, DIM, ROPE_DIM)

@@ -11,10 +11,12 @@ from rorqual.backends.torch.operands import (
     SCALE_BLOCK,
     HeadNorms,
     Heads,
+    HeadShape,
     KeyRanges,
     Norm,
+    Plan,
+    PlanLimits,
     Slots,
-    Tiles,
 )
 from rorqual.backends.torch.plain.rows import normalise
 
@@ -66,22 +68,24 @@ def rotated(a: Tensor, b: Tensor, angles: Tensor, direction: int = 1) -> tuple[T
     return a * cosines - b * sines, a * sines + b * cosines
 
 
+def plan_limits(shape: HeadShape, rows: int) -> PlanLimits:
+    return PlanLimits(tokens=64)
+
+
 def attend(
     queries: Tensor,
     cache: Heads,
     ranges: KeyRanges,
-    tiles: Tiles,
+    plan: Plan,
     scale: float,
     sinks: Tensor | None,
     value_dim: int,
 ) -> Tensor:
     out = queries.new_empty(*queries.shape[:2], value_dim)
-    order, begins, ends = (each.tolist() for each in (tiles.order, ranges.begins, ranges.ends))
-    for first, count in (tile for tile in tiles.bounds.tolist() if tile[1]):
-        rows, earliest, latest = tiles.order[first:][:count], order[first], order[first + count - 1]
-        positions = torch.arange(begins[earliest], ends[latest], device=out.device)
-        held = positions if ranges.selected is None else ranges.selected[earliest, positions]
-        planes = _read(cache, ranges.block_tables[ranges.chunks[earliest]], held).to(out.dtype)
+    for first, count, chunk, begin, end, *_ in (item for item in plan.work.tolist() if item[1]):
+        rows, positions = plan.order[first:][:count], torch.arange(begin, end, device=out.device)
+        held = positions if ranges.selected is None else ranges.selected[rows[0], positions]
+        planes = _read(cache, ranges.block_tables[chunk], held).to(out.dtype)
         keys, values = planes[:, : cache.kv_heads], planes[:, -cache.kv_heads :, :value_dim]
         grouped = queries[rows].unflatten(1, (cache.kv_heads, -1))
         scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2) * scale

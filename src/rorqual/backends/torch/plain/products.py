@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from rorqual.backends.torch.operands import Epilogue, Groups, Router, Weight
+from rorqual.backends.torch.operands import PADDING, Epilogue, Groups, Router, Weight
 from rorqual.backends.torch.plain.rows import widened
 from rorqual.backends.torch.planes import Part
 
@@ -35,7 +35,9 @@ def route(logits: Tensor, router: Router, image_rows: Tensor) -> tuple[Tensor, T
     shares = scores.gather(1, experts)
     if routing.normalised:
         shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return experts.int().contiguous(), shares
+    if router.scales is not None:
+        shares = shares * router.scales[experts]
+    return experts.int().masked_fill(image_rows[:, None] == PADDING, -1), shares
 
 
 def falling(values: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from rorqual.backends.torch.operands import (
     Filter,
     HeadNorms,
     Heads,
+    HeadShape,
     Paged,
     Router,
     Rule,
@@ -129,7 +130,8 @@ def attend(
     queries = make.own(make.noise(make.count, heads, dim).half(), make.half)
     ranges, sinks = make.ranges(chunks, window), make.vector(heads) if window else None
     settings = (2 / math.sqrt(dim), sinks, value_dim or dim)
-    return [make.device.kernels.attend(queries, cache, ranges, make.tiles(chunks), *settings)]
+    plan = make.plan(chunks, window, HeadShape(*shape, value_dim or dim))
+    return [make.device.kernels.attend(queries, cache, ranges, plan, *settings)]
 
 
 def convolve(make: Inputs, length: int, channels: int, taps: int, bare: bool = False) -> Results:
@@ -186,11 +188,9 @@ def attend_selected(
     queries = make.own(make.noise(make.count, heads, dim).half(), make.half)
     numbers = make.own(make.numbers(0, 1 << 20, make.count, count), torch.int32)
     selected, ends = numbers % whole.ends[:, None], whole.ends.clamp(max=count)
-    ranges = whole._replace(ends=ends, reach=count, selected=selected)
-    tiles = make.tiles([range(1)] * make.count)
-    return [
-        make.device.kernels.attend(queries, cache, ranges, tiles, 2 / math.sqrt(dim), None, dim)
-    ]
+    ranges = whole._replace(ends=ends, selected=selected)
+    plan = make.plan(chunks, None, HeadShape(*shape, dim), count)
+    return [make.device.kernels.attend(queries, cache, ranges, plan, 2 / math.sqrt(dim), None, dim)]
 
 
 def highest(make: Inputs, width: int, count: int) -> Results:

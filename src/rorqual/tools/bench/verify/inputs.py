@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.step import Chunk
-from rorqual.backends.torch import formats
-from rorqual.backends.torch.batch import recurrent_spans, tile_bounds
+from rorqual.backends.torch import formats, planning
 from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.indexing import recurrent_spans
 from rorqual.backends.torch.operands import (
     SCALE_BLOCK,
     Heads,
+    HeadShape,
     KeyRanges,
     Norm,
+    Plan,
     Spans,
-    Tiles,
     Weight,
 )
 from rorqual.backends.torch.packing import FLOATS, Packing
@@ -79,7 +81,9 @@ class Inputs:
                 scales.append(plane.copy_(self.noise(*plane.shape)))
             elif plane is not None and layout is not None:
                 codes = (118, 123) if layout.kind == "E8M0" else (0, 256)
-                plane.copy_(self.numbers(*codes, *plane.shape))
+                drawn = self.numbers(*codes, *plane.shape)
+                is_nan = (drawn & 0x7F == 0x7F) & (layout.kind == "E4M3")
+                plane.copy_(drawn.masked_fill(is_nan, 0))
         # A power of two, which no device would round otherwise.
         factor = (-part.floats(0, slice(1)).norm().log2().round()).exp2()
         for plane in scales:
@@ -101,19 +105,28 @@ class Inputs:
         """Make key ranges for these positions. Each chunk has pages of its own, in no order."""
         width = pages_for(chunks) // len(chunks)
         tables = self.noise(len(chunks) * width).argsort().view(-1, width)
-        owners = torch.tensor([index for index, chunk in enumerate(chunks) for _ in chunk])
-        ends = torch.tensor([position + 1 for chunk in chunks for position in chunk])
-        begins = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
-        reach = window + max(map(len, chunks)) if window else width * PAGE_TOKENS
-        own = (self.own(each, torch.int32) for each in (owners, begins, ends))
-        return KeyRanges(self.put(tables, torch.int32), next(own), next(own), next(own), reach)
+        own = (self.put(torch.from_numpy(each), torch.int32) for each in self._keys(chunks, window))
+        return KeyRanges(self.put(tables, torch.int32), next(own), next(own), next(own))
 
-    def tiles(self, chunks: Sequence[range]) -> Tiles:
-        owners = [index for index, chunk in enumerate(chunks) for _ in chunk][self._chosen]
-        bounds = tile_bounds([owners.count(index) for index in range(len(chunks))])
-        order, places = torch.arange(len(owners)), torch.tensor(bounds)
-        longest = max(count for _, count in bounds)
-        return Tiles(self.put(order, torch.int32), self.put(places, torch.int32), longest)
+    def plan(
+        self, chunks: Sequence[range], window: int | None, shape: HeadShape, selected: int = 0
+    ) -> Plan:
+        """Plan attention over those ranges, or over at most so many `selected` keys of each."""
+        owners, begins, ends = self._keys(chunks, window)
+        limits = self.device.kernels.plan_limits(shape, len(owners))
+        if selected:
+            limits, ends = limits._replace(tokens=1), ends.clip(max=selected)
+        work, slots = planning.plan(np.bincount(owners), begins, ends, limits)
+        arrays = (np.arange(len(owners)), work, slots)
+        order, items, places = (self.put(torch.from_numpy(each), torch.int32) for each in arrays)
+        return Plan(order, items, places, int(slots[:, 1].sum()))
+
+    def _keys(self, chunks: Sequence[range], window: int | None) -> list[planning.Integers]:
+        """Give each chosen row's chunk, and where its keys begin and end."""
+        owners = np.arange(len(chunks)).repeat([len(chunk) for chunk in chunks])
+        ends = np.concatenate(chunks) + 1
+        begins = (ends - window).clip(0) if window else np.zeros_like(ends)
+        return [each[self._chosen] for each in (owners, begins, ends)]
 
     def spans(self, length: int) -> Spans:
         """Make a chunk of `length` tokens for each row. Chunk i has blocks 2i and 2i + 1.

@@ -83,8 +83,9 @@ _CLAMPED = Activation(1.702, limit=0.8, shift=1.0)
 _GROUPED = Routing("SIGMOID", groups=8, top_groups=3)
 _ROOTS = Routing("ROOT_OF_SOFTPLUS")
 # A first token, a tile and one more, and the edges of a page and of a span.
-_EDGES = (range(1), range(190, 255), range(31, 33), range(255, 258), range(511, 513))
+_EDGES = (range(1), range(190, 255), range(31, 33), range(511, 514), range(1023, 1025))
 _FEW = (range(2), range(31, 34), range(299, 301))
+_FAR = (range(17600, 17603), range(34000, 34001))
 _LONG = (range(1), range(700, 2000), range(2999, 3000))
 
 # Shapes that fit no tile, and lengths on either side of each boundary.
@@ -96,7 +97,7 @@ RAGGED = {
     "a gate for each channel": _case(3, calls.gate, 1030, 1030, "IDENTITY", "SILU", "GELU"),
     "shared gates with a residual": _case(3, calls.gate, 90, 3, "SIGMOID", adds=True),
     "BF16 product": _case(65, calls.product, "BF16", (1, 129, 77)),
-    "BF16 product in stretches": _case(67, calls.product, "BF16", (1, 127, 513)),
+    "BF16 product in stretches": _case(7, calls.product, "BF16", (1, 27, 4100)),
     "BF16 gated product": _case(9, calls.product, "BF16", (1, 154, 300), _CLAMPED, gated=True),
     "F16 product with GELU": _case(64, calls.product, "F16", (1, 128, 64), GELU),
     "F32 stack of products": _case(63, calls.product, "F32", (3, 20, 90)),
@@ -124,6 +125,7 @@ RAGGED = {
     "attention": _paged(calls.attend, _EDGES, (3, 1, 18)),
     "q8 attention": _paged(calls.attend, _FEW, (2, 2, 80), "q8"),
     "attention with a window and sinks": _paged(calls.attend, _EDGES, (4, 2, 32), window=40),
+    "attention where spans grow": _paged(calls.attend, _FAR, (2, 1, 32), window=1800),
     "latent attention": _paged(calls.attend, _FEW, (9, 1, 168), value_dim=160),
     "latent q8 attention": _paged(calls.attend, _FEW, (3, 1, 80), "q8", value_dim=64),
     "convolution": _case(4, calls.convolve, 3, 515, 4),
@@ -150,6 +152,7 @@ REAL = {
     "RMS norm of 5120": _case(300, calls.normalise, 5120),
     "gates of 4096": _case(300, calls.gate, 4096, 4096, "SILU"),
     "BF16 2048 to 2 x 4096": _case(300, calls.product, "BF16", (1, 8192, 2048), SILU, gated=True),
+    "BF16 2048 to 4096": _case(1024, calls.product, "BF16", (1, 4096, 2048)),
     "F16 2048 to 2048": _case(600, calls.product, "F16", (1, 2048, 2048)),
     "F32 20480 to 24": _case(300, calls.product, "F32", (1, 24, 20480)),
     "FP8 5120 to 1280": _case(900, calls.product, "FP8", (1, 1280, 5120)),
@@ -160,6 +163,7 @@ REAL = {
     "write of 8 heads of 128": _case(300, calls.cache_heads, (32, 8, 128), "q8", 3, rotated=32),
     "latent write of 576": _case(300, calls.cache_mla, (128, 512, 64), "f16", interleaved=True),
     "attention, 32 heads of 64": _paged(calls.attend, _LONG, (32, 32, 64)),
+    "attention, 8 heads of 128": _paged(calls.attend, _LONG, (8, 2, 128)),
     "q8 attention, 32 heads of 128": _paged(calls.attend, _LONG, (32, 8, 128), "q8", window=1024),
     "attention, 8 heads of 256": _paged(calls.attend, _LONG, (8, 4, 256)),
     "latent attention of 576": _paged(calls.attend, _LONG, (16, 1, 576), value_dim=512),

@@ -1,54 +1,28 @@
-"""One run of `rorqual bench --verify`."""
+"""One run of `rorqual bench --verify`: which checks a device gets, and in what order."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 
-from rorqual.backends.torch.device import open_device
+import torch
+
+from rorqual.backends.torch import memory
+from rorqual.backends.torch.device import Device, open_device
+from rorqual.core.errors import StartupError
 from rorqual.core.options import EngineOptions
-from rorqual.models import load_model
+from rorqual.models import load_generator
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.tools.bench.report import BenchReport, check_workloads, measure
-from rorqual.tools.bench.verify import kernels, serving, speed
-from rorqual.tools.bench.verify.kernels import KernelResult
+from rorqual.tools.bench.report import check_workloads, measure
+from rorqual.tools.bench.verify import http, kernels, models, serving, speed
+from rorqual.tools.bench.verify.jobs import Finding, Job, run_apart
+from rorqual.util import host
 
-_LARGE, _SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    model: str
-    device: str
-    promises_same_bits: bool
-    kernels: list[KernelResult]
-    serving: serving.Serving
-    races: list[speed.Comparison]
-    speed: BenchReport | None
-
-    def failures(self) -> list[str]:
-        failed = [f"{each.name} disagrees" for each in self.kernels if not each.agrees]
-        failed += [] if self.serving.agrees else ["the model disagrees with the CPU back end"]
-        if self.promises_same_bits:
-            failed += [f"{f.name} depends on its batch" for f in self.kernels if not f.same_bits]
-            ways = self.serving.same_bits.items()
-            failed += [f"the model's bits differ {way}" for way, same in ways if not same]
-        return failed
-
-    def lines(self) -> Iterator[str]:
-        def bits(same: bool) -> str:
-            return "yes" if same else "NO" if self.promises_same_bits else "no (not promised)"
-
-        yield f"{self.model} with {self.serving.summary}"
-        if self.kernels:
-            yield f"\n{'KERNEL':36}{'ERROR':>9}{'ALLOWED':>9}  SAME BITS"
-        for each in self.kernels:
-            yield f"{each.name:36}{each.error:9.1e}{each.tolerance:9.0e}  {bits(each.same_bits)}"
-        yield f"\nKL from the CPU back end: {self.serving.kl:.1e} (limit {serving.KL_TOLERANCE})"
-        yield from (f"Same bits {way}: {bits(s)}" for way, s in self.serving.same_bits.items())
-        if self.races:
-            yield f"\n{'OPERATION':36}{'µs':>9}{'RIVAL':>9}{'SPEED':>7}"
-        for race in self.races:
-            times = f"{race.seconds * 1e6:9.1f}{race.rival_seconds * 1e6:9.1f}"
-            yield f"{race.name:36}{times}{race.rival_seconds / race.seconds:7.0%} of {race.rival}"
+_PROCESS_BYTES = 6 << 30  # Of the device's memory and of the host's, for one check.
+_CACHE_BYTES = 1 << 30
+_LENGTHS, _INTERPRETED_LENGTHS = serving.Lengths(702, 40, 11), serving.Lengths(62, 6, 1)
 
 
 def verify(
@@ -56,24 +30,103 @@ def verify(
     options: EngineOptions,
     workloads: Sequence[str] | None,
     runs: int,
-    announce: Callable[[str], object],
-) -> Verdict:
+    report: Callable[[Finding], object],
+) -> None:
+    """Check a device with the named model, or else with random ones. Report each result at once."""
     check_workloads(workloads, runs)
-    device = open_device(options.device)
-    name = name or (_SMALL if device.is_host else _LARGE)
-    model = load_model(Checkpoint.open(name), options.lora)
+    device, names = open_device(options.device), [name] if name else list(models.MODELS)
+    if name:
+        Checkpoint.open(name)  # A wrong name is refused before any work.
     interpreted = device.is_host and device.same_bits  # It is slow, and its speed means nothing.
-    cases = kernels.RAGGED if interpreted else {}
+    cases = {} if device.is_host else kernels.REAL
+    cases = cases | kernels.RAGGED if device.same_bits or cases else {}
+    small = replace(
+        options,
+        memory=options.memory or _CACHE_BYTES,
+        threads=options.threads or min(host.usable_cores(), 4),
+    )
+    checks = [Job(each, partial(_serve, each, small)) for each in names]
+    checks += [] if interpreted else [Job("HTTP", partial(_serve_http, small))]
+    checks += [Job(each, partial(_check_kernel, each, options.device)) for each in cases]
+    timed = [Job(each, partial(_time, each, options, workloads, runs)) for each in names]
+    timings = [] if interpreted else [Job("races", partial(speed.races, options.device)), *timed]
+    if device.is_host:
+        for job in checks + timings:
+            for finding in job.findings():
+                report(finding)
+        return
+    room = min(device.free_bytes(), host.available_memory()) // _PROCESS_BYTES
+    run_apart(checks, 1 if name else max(min(room, host.usable_cores()), 1), report)
+    for job in timings:  # Each has all the device.
+        run_apart([job], 1, report)
+
+
+def tune(name: str | None, options: EngineOptions, report: Callable[[Finding], object]) -> None:
+    """Search for the quickest tiles for the named model, or else for the random ones."""
+    device = open_device(options.device)
+    if not device.same_bits:
+        raise StartupError(
+            f"only Triton's kernels have tiles, and {device.name} runs plain PyTorch"
+        )
+    from rorqual.tools.bench.verify import tuning
+
+    for each in [name] if name else models.MODELS:
+        with _opened(each, device, shallow=False) as checkpoint, memory.starting(device):
+            for finding in tuning.tune(each, load_generator(checkpoint, options.lora), device):
+                report(finding)
+        device.release()
+
+
+def _check_kernel(name: str, device_name: str | None) -> Iterator[Finding]:
+    device = open_device(device_name)
     if not device.is_host:
-        cases = kernels.RAGGED | kernels.REAL
-    findings = []
-    for label, case in cases.items():
-        announce(f"Checking {label}")
-        findings.append(case.check(label, device))
-    announce(f"Checking {name}")
-    served = serving.check(model, options, *((33, 2) if interpreted else (490, 40)))
-    report, races = None, []
-    if not interpreted:
-        report = measure(name, options, workloads or ("prefill", "decode"), runs, False, announce)
-        races = speed.races(device)
-    return Verdict(name, device.name, device.same_bits, findings, served, races, report)
+        torch.set_num_threads(2)  # Other checks run beside it.
+    with device.active():
+        device.prepare_kernels()
+    result = (kernels.RAGGED | kernels.REAL)[name].check(name, device)
+    detail = f"error {result.error:.1e} of {result.tolerance:.0e} allowed"
+    detail += "" if result.same_bits else ", and its bits depend on its batch"
+    passed = result.agrees and (result.same_bits or not device.same_bits)
+    yield Finding(name, passed, detail, asdict(result))
+
+
+def _serve(name: str, options: EngineOptions) -> Iterator[Finding]:
+    device = open_device(options.device)
+    lengths = _INTERPRETED_LENGTHS if device.is_host and device.same_bits else _LENGTHS
+    with _opened(name, device, shallow=True) as checkpoint:
+        yield from serving.Trial(checkpoint, options, lengths).findings()
+
+
+def _serve_http(options: EngineOptions) -> Iterator[Finding]:
+    device = open_device(options.device)
+    with _random(next(iter(models.MODELS)), device, shallow=True) as checkpoint:
+        checkpoint.save()
+        load = (8, 8) if device.is_host else (64, 100)
+        yield from http.under_load(str(checkpoint.folder), options, *load, device.same_bits)
+
+
+def _time(
+    name: str, options: EngineOptions, workloads: Sequence[str] | None, runs: int
+) -> Iterator[Finding]:
+    device = open_device(options.device)
+    with _opened(name, device, shallow=False) as checkpoint:
+        report = measure(checkpoint, options, workloads, runs, False, lambda line: None)
+    name = checkpoint.name  # It says what was left out to make it fit.
+    yield Finding(name, None, report.summary.rpartition(", ")[0], asdict(report.limits))
+    for label, each in report.workloads.items():
+        detail = f"{each.tokens_per_second:,.0f} tokens/s, {each.share_of_limit:.0%} of the limit"
+        yield Finding(f"{name}, {label}", None, detail, asdict(each))
+
+
+def _opened(name: str, device: Device, *, shallow: bool) -> AbstractContextManager[Checkpoint]:
+    if name in models.MODELS:
+        return _random(name, device, shallow=shallow)
+    return nullcontext(Checkpoint.open(name))
+
+
+@contextmanager
+def _random(name: str, device: Device, *, shallow: bool) -> Iterator[models.RandomCheckpoint]:
+    config = models.config_of(name, shallow=shallow, tiny=device.is_host)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = models.RandomCheckpoint.create(name, config, Path(folder))
+        yield checkpoint.within(device.free_bytes() * 4 // 5)

@@ -1,0 +1,88 @@
+"""Runs checks so that one that fails, crashes or hangs takes no other with it."""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from queue import Empty, SimpleQueue
+from typing import Any
+
+_MOST_SILENT_SECONDS = 240
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    passed: bool | None  # None for a measurement, or for what is not promised.
+    detail: str = ""
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def line(self) -> str:
+        verdict = {True: "ok", False: "FAILED", None: ""}[self.passed]
+        return f"{verdict:7}{self.name}{self.detail and ': '}{self.detail}"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    checks: Callable[[], Iterable[Finding]]  # It can be pickled.
+
+    def findings(self) -> Iterator[Finding]:
+        try:
+            yield from self.checks()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+            yield Finding(self.name, False, cause, {"traceback": traceback.format_exc()})
+
+
+def run_apart(jobs: Sequence[Job], processes: int, report: Callable[[Finding], object]) -> None:
+    """Run jobs in other processes. After an error one is replaced, as its GPU may be lost."""
+    context, waiting = multiprocessing.get_context("forkserver"), SimpleQueue[Job]()
+    context.set_forkserver_preload([f"{__package__}.verdict"])
+    for job in jobs:
+        waiting.put(job)
+
+    def supervise() -> None:
+        while not waiting.empty():
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_work, args=(theirs,), daemon=True)
+            process.start()
+            theirs.close()
+            try:
+                while _relay(waiting.get_nowait(), ours, report):
+                    pass
+            except Empty:
+                pass
+            finally:
+                process.kill()
+                process.join()
+
+    with ThreadPoolExecutor(processes) as threads:
+        for supervisor in [threads.submit(supervise) for _ in range(processes)]:
+            supervisor.result()
+
+
+def _relay(job: Job, pipe: Connection, report: Callable[[Finding], object]) -> bool:
+    """Have a process run a job, and say whether it raised nothing."""
+    is_sound = True
+    try:
+        pipe.send(job)
+        while pipe.poll(_MOST_SILENT_SECONDS):
+            if (finding := pipe.recv()) is None:
+                return is_sound
+            is_sound &= "traceback" not in finding.figures
+            report(finding)
+        report(Finding(job.name, False, f"it gave no result for {_MOST_SILENT_SECONDS} s"))
+    except (EOFError, ConnectionError):
+        report(Finding(job.name, False, "its process crashed"))
+    return False
+
+
+def _work(pipe: Connection) -> None:
+    while True:
+        for finding in pipe.recv().findings():
+            pipe.send(finding)
+        pipe.send(None)
