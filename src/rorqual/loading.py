@@ -129,11 +129,12 @@ class ModelFrontend:
     ) -> Iterator[Service]:
         """Run the model on this machine, as an engine or a group of ranks. It closes the store."""
         if options.expert_parallel == 1:
-            with closing(self.open_engine(options, store)) as engine:
-                try:
-                    yield engine
-                finally:
-                    store.erasures.unsubscribe(engine.erase)
+            engine = self.open_engine(options, store)
+            try:
+                yield engine
+            finally:
+                engine.close()
+                store.erasures.unsubscribe(engine.erase)  # Only now has it written its last.
             return
         with closing(store):  # The ranks open their own; this one is for metadata.
             load_drafter(options.draft)  # Or each rank would start before a bad one was refused.

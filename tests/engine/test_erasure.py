@@ -4,17 +4,22 @@ import asyncio
 import random
 import threading
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 
 from benchmarks.memory_tier import MemoryTier
 from rorqual.core.errors import EngineError, ErasedError
+from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Scope
+from rorqual.engine.loop import StepLoop
+from rorqual.loading import ModelFrontend
 from rorqual.store.catalog import Catalog
+from rorqual.store.erasure import Selection
 from rorqual.store.faults import Faults
-from rorqual.store.store import Store
+from rorqual.store.store import SharedStore, Store
 from rorqual.store.tier_io import TierIo
 from tests.distributed.fleets import CONTEXT, Paced, Reply, fake_engine, until
 from tests.driving import Driver, drafting, random_tokens, request_for, verify_up_to
@@ -145,3 +150,36 @@ def test_a_request_that_arrives_during_an_erasure_fails_alone():
 
     with closing(fake_engine(backend := Paced())) as engine:
         asyncio.run(scenario(engine, backend))
+
+
+@pytest.mark.slow
+def test_an_erasure_outlasts_the_last_writes_of_a_model_that_is_unloaded(tiny_dense, monkeypatch):
+    def step_a_little(loop):
+        return step(loop) if loop.stats().steps < 4 or not loop.scheduler.running else []
+
+    def close_after_an_erasure(loop):
+        with store.erasures.erasing(Selection()):
+            pass
+        wait([erasers.submit(store.erasures.wait)], 0.2)  # It would end now, if it could.
+        close(loop)
+
+    async def leave_running(engine):
+        reply = Reply(engine, request_for(PROMPT[:70], 99, scope=ANN))
+        await until(lambda: reply.ids)
+        await asyncio.to_thread(running.close)
+        with pytest.raises(EngineError, match="closed"):
+            await reply
+
+    step, close, front = StepLoop.step, StepLoop.close, ModelFrontend.open(str(tiny_dense))
+    monkeypatch.setattr(StepLoop, "step", step_a_little)
+    monkeypatch.setattr(StepLoop, "close", close_after_an_erasure)
+    options = EngineOptions(memory=16 << 20, threads=1, draft="off")
+    with (
+        store_on(tier := MemoryTier()) as store,
+        ThreadPoolExecutor(1) as erasers,
+        ExitStack() as running,
+    ):
+        engine = front.running(options, SharedStore(store), StoreOptions(), "info")
+        asyncio.run(leave_running(running.enter_context(engine)))
+        store.erasures.wait()
+    assert not list(tier.list("records/"))

@@ -167,11 +167,13 @@ class Engine:
             self.encoder.erase(selects)
         done: Future[None] = Future()
         with self._lock:
-            if self._closed:
-                return
-            self._inbox.put(partial(self._erase, selects, done))
-        done.result()
-        self._grammars.erase(selects)
+            if is_open := not self._closed:
+                self._inbox.put(partial(self._erase, selects, done))
+        if is_open:
+            done.result()
+            self._grammars.erase(selects)
+        else:  # Closing saves its sequences, which the store refuses only during an erasure.
+            self._thread.join()
 
     def close(self) -> None:
         """Stop now, and flush the store. Running requests fail."""
