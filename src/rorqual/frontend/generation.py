@@ -44,7 +44,7 @@ class Generation:
         self._streams: list[AsyncGenerator[Event, None]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._unread: dict[Reply, None] = {}  # An ordered set.
-        self._unfinished = len(self.replies)
+        self._unfinished = self._computing = len(self.replies)  # One that fails stays unfinished.
         self._error: Exception | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
@@ -162,7 +162,8 @@ class Generation:
         self._changed.set()
         if self._error or not self._unfinished:
             self._ended.set()
-        if not self._unfinished:
+        self._computing -= 1
+        if not self._computing:
             self.on_computed()
 
 

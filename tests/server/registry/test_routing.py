@@ -12,6 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from rorqual.core.errors import EngineError
 from rorqual.server.auth.checks import KeyAuth
 from rorqual.server.auth.key import Key
 from rorqual.server.auth.keyring import Keyring
@@ -161,8 +162,8 @@ def test_a_slow_load_holds_up_only_its_own_bounded_queue():
         assert [said(each.result()) for each in queued] == ["b", "b"]
 
 
-def test_a_reader_that_stalls_does_not_hold_its_model(monkeypatch):
-
+@pytest.mark.parametrize("step", ["a", EngineError("broken")], ids=["finished", "failed"])
+def test_a_reader_that_stalls_does_not_hold_its_model(monkeypatch, step):
     async def stall(self, data, more=True):
         while self._context.model == "a" and not read.is_set():
             await asyncio.sleep(0.002)
@@ -170,14 +171,15 @@ def test_a_reader_that_stalls_does_not_hold_its_model(monkeypatch):
 
     read, write = threading.Event(), GenerationResponse._write
     monkeypatch.setattr(GenerationResponse, "_write", stall)
-    with several("a", "b", room=1) as (http, _):
+    with several("a", "b", room=1) as (http, sources):
+        sources["a"].service.script = [step]
         body = {"model": "a", "messages": HI, "stream": True}
         with http.stream("POST", "/v1/chat/completions", json=body) as stream:
             try:
                 assert said(ask(http, "b", timeout=10)) == "b"
             finally:
                 read.set()
-            assert stream.read().endswith(b"[DONE]\n\n")
+            assert (b"[DONE]" if step == "a" else b"broken") in stream.read()
 
 
 def test_counting_and_stored_responses_load_nothing():

@@ -124,8 +124,8 @@ class OnDemandModel:
         )
 
     async def acquire(self, request: Owned, lease: ExitStack, weights: bool = True) -> Pipeline:
-        if not weights and self._source.pipeline:
-            return self._source.pipeline
+        if not weights and (pipeline := self._source.pipeline):  # Another thread may drop it.
+            return pipeline
         if self._fault and self._clock() < self._retry_at:
             raise LoadError(self.name, self._fault)
         if self._is_open:
