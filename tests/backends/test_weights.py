@@ -184,6 +184,14 @@ def test_a_checkpoint_that_changes_while_it_is_packed_is_not_cached(tmp_path, ca
     assert not list(cache.iterdir())
 
 
+def test_a_checkpoint_that_changes_is_refused_without_a_cache_too(tmp_path, cache, monkeypatch):
+    file, pack = write_tiny(tmp_path / "model") / "model.safetensors", Packing.pack
+    cache.parent.write_text("in the way")
+    monkeypatch.setattr(Packing, "pack", lambda p, *rest: os.utime(file, (1, 1)) or pack(p, *rest))
+    with pytest.raises(StartupError, match="changed while it was being read"):
+        behaviour(file.parent)
+
+
 def test_packing_logs_its_progress(tiny_dense, cache, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
     with caplog.at_level("DEBUG", "rorqual.util.progress"):

@@ -86,7 +86,8 @@ def load_weights(
         log.warning("cannot cache the packed weights, so every start packs them: %s", fault)
         memory = mmap.mmap(-1, job.size, mmap.MAP_PRIVATE)
         prefer_huge_pages(memory)
-        memory[-_DIGEST:] = job.pack(memory.write)
+        with job.unchanged_sources():
+            memory[-_DIGEST:] = job.pack(memory.write)
     offsets = [*accumulate(packing.size for packing in packings)]
     arrays = np.split(np.frombuffer(memory, np.uint8, offsets[-1]), offsets[:-1])
     return Weights(dict(zip(packings, arrays, strict=True)), memory[-_DIGEST:], file)
@@ -115,7 +116,6 @@ class _Job:
 
     def write_cached(self) -> MappedFile:
         with weight_cache.locked():
-            versions = [FileVersion.of(each) for each in self._files]
             # It is named by what is read now, since a failing disk leaves no trace in a status.
             if file := self.map_cached() or self.map_cached(fresh_digest):
                 return file
@@ -126,11 +126,9 @@ class _Job:
             weight_cache.make_room(self.size, replaced)
             partial = weight_cache.folder() / weight_cache.PARTIAL
             try:
-                digest = self._write(partial)
-                stamp, sources = self._stamp(fresh_digest)
-                for each, before in zip(self._files, versions, strict=True):
-                    if FileVersion.of(each) != before:
-                        raise StartupError(f"{each} changed while it was being read; start again")
+                with self.unchanged_sources():
+                    digest = self._write(partial)
+                    stamp, sources = self._stamp(fresh_digest)
                 partial.replace(path := _path_of(stamp))
             finally:
                 partial.unlink(missing_ok=True)
@@ -139,6 +137,15 @@ class _Job:
                 return file
             weight_cache.PackedFile.read(path).delete()
             raise OSError(errno.EIO, "the disk does not give back what was written")
+
+    @contextlib.contextmanager
+    def unchanged_sources(self) -> Iterator[None]:
+        """Refuse what the block has made, if a file of the checkpoint changed meanwhile."""
+        before = [_version_of(each) for each in self._files]
+        yield
+        for each, version in zip(self._files, before, strict=True):
+            if _version_of(each) != version:
+                raise StartupError(f"{each} changed while it was being read; start again")
 
     def pack(self, write: Callable[[memoryview], object]) -> bytes:
         """Write the matrices, and give their digest."""
@@ -205,6 +212,13 @@ class _Job:
                 file.flush()
                 os.fsync(file.fileno())
         return digest
+
+
+def _version_of(source: Path) -> FileVersion:
+    try:
+        return FileVersion.of(source)
+    except OSError as error:  # It must not pass for a fault of the cache.
+        raise StartupError(f"cannot read {source}: {error.strerror}") from None
 
 
 def _in_place(packing: Packing) -> Packing:
