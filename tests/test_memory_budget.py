@@ -5,12 +5,14 @@ from contextlib import closing
 
 import pytest
 
+from rorqual.backends.cpu.startup import share_memory
 from rorqual.backends.footprint import weight_bytes
 from rorqual.backends.opening import open_backend
 from rorqual.core.options import EngineOptions
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.serving import MemoryBudget
+from rorqual.util import host
 from rorqual.util.units import parse_size
 
 M, G = 1 << 20, 1 << 30
@@ -27,11 +29,20 @@ M, G = 1 << 20, 1 << 30
         (40 * G, 6 * G, 5 * G, 8 * G, 5 * G),
     ],
 )
-def test_a_model_s_share_of_kv(total, kv, own, weights, share):
+def test_a_model_s_share_of_kv(monkeypatch, total, kv, own, weights, share):
+    monkeypatch.setattr(host, "available_memory", lambda: 100 * G)
     budget, options = MemoryBudget(total, kv, sharers=2), EngineOptions(memory=own)
     options, footprint = budget.share(options, weights, has_kv=True)
     assert (options.memory, footprint.size) == (share, weights + 32 * M + share)
     assert budget.share(options, weights, has_kv=False)[1].size == weights + 32 * M
+
+
+@pytest.mark.parametrize("total", [None, 8 * G, 64 * G])
+def test_a_model_of_any_size_gets_a_share_that_the_machine_has(monkeypatch, total):
+    monkeypatch.setattr(host, "available_memory", lambda: 24 * G)
+    for weights in range(G, 30 * G, 100 * M):
+        options, _ = MemoryBudget(total, None, sharers=2).share(EngineOptions(), weights, True)
+        assert share_memory(weights, options.memory)[0] == options.memory > 128 * M
 
 
 @pytest.mark.slow

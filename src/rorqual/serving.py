@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from rorqual.backends.cpu.startup import usual_kv_bytes
 from rorqual.backends.encoder_backend import TextEncoder
 from rorqual.backends.footprint import memory_for, weight_bytes
 from rorqual.backends.integrity import FileVersion
@@ -71,17 +72,19 @@ class MemoryBudget:
     def __init__(self, total: int | None, kv: int | None, sharers: int) -> None:
         """`total` is for weights and KV on each device, and `kv` for so many `sharers` in all."""
         self._total, self._kv, self._sharers = total, kv, max(sharers, 1)
-        self._by_device: dict[str, int] = {}
+        self._free_at_first: dict[str, int] = {}  # By device.
 
     def share(
         self, options: EngineOptions, weights: int, has_kv: bool
     ) -> tuple[EngineOptions, Footprint]:
         memory = memory_for(options)
-        budget = self._by_device.setdefault(memory.device, self._total or memory.free)
+        free = self._free_at_first.setdefault(memory.device, memory.free)
+        budget = self._total or free
         spare = budget - weights - memory.working
         least = min(max(weights // 4, _LEAST_KV), max(spare, budget // 8))
-        usual = self._kv // self._sharers if self._kv else max(spare // 2 // self._sharers, least)
-        kv = options.memory or max(usual, 1)
+        most, _ = usual_kv_bytes(weights, free)  # With more than it gets alone, it may not load.
+        usual = min(max(spare // 2 // self._sharers, least), most)
+        kv = options.memory or max(self._kv // self._sharers if self._kv else usual, 1)
         footprint = Footprint(weights + memory.working + kv * has_kv, memory.device, budget)
         return replace(options, memory=kv), footprint
 

@@ -122,7 +122,7 @@ def share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:
     """Give the bytes of the KV cache, and whether the weights fit beside it."""
     available = host.available_memory()
     room = available - WORKING_MEMORY
-    fit = weight_bytes < room - room // 64  # Or there would be next to nothing for the cache.
+    usual, fit = usual_kv_bytes(weight_bytes, room)
     spare = room - weight_bytes if fit else room
     if spare < (wanted or 0):
         raise StartupError(
@@ -130,10 +130,16 @@ def share_memory(weight_bytes: int, wanted: int | None) -> tuple[int, bool]:
             f"{format_size(weight_bytes)}, the server {format_size(WORKING_MEMORY)}"
             + (f" and the KV cache {format_size(wanted)}" if wanted else "")
         )
-    if fit:
-        return wanted or spare // 2, True
-    log.warning(
-        "the weights take %s, but %s of memory is available: steps will wait for the disk",
-        *map(format_size, (weight_bytes, available)),
-    )
-    return wanted or room // 8, False  # The rest holds the weights that were used last.
+    if not fit:
+        log.warning(
+            "the weights take %s, but %s of memory is available: steps will wait for the disk",
+            *map(format_size, (weight_bytes, available)),
+        )
+    return wanted or usual, fit
+
+
+def usual_kv_bytes(weight_bytes: int, room: int) -> tuple[int, bool]:
+    """Give the KV cache of a model that has this room to itself, and whether its weights fit."""
+    if weight_bytes < room - room // 64:  # Or there would be next to nothing for the cache.
+        return (room - weight_bytes) // 2, True
+    return room // 8, False  # The rest holds the weights that were used last.
