@@ -98,6 +98,8 @@ def test_each_model_of_a_fleet_has_its_own_workers():
         ("serve a b", '[models.a]\nkv = "q3"', "models.a: Invalid value"),
         ("serve a b", "[models.a]\ntop-p = 7", "models.a: top-p"),
         ("serve", "[models.qwen3.5]\nkv = 'q8'", 'needs quotes: [models."qwen3.5"]'),
+        ("serve", '[models."a=o/r"]\nkv = "q8"', 'write [models."a"], and give it model'),
+        ("serve", '[models.a]\nmodel = ""', "models.a: model must be one name or path"),
         ("serve", 'models = ["a", "b"]', "a list goes in model"),
         ("serve", "[[models]]\nmodel = 'a'", "a table for each"),
         ("serve", "", "MODEL"),

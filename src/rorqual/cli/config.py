@@ -114,6 +114,8 @@ def _model_tables(path: Path, tables: object) -> dict[str, Settings]:
             f'{path}: models takes a table for each, written [models."NAME"]; a list goes in model'
         )
     for name, table in tables.items():
+        if (own := split_name(name)[0]) != name:
+            raise StartupError(f'{path}: write [models."{own}"], and give it model = "…"')
         if inner := next((key for key, value in table.items() if type(value) is dict), None):
             raise StartupError(f'{path}: a name with a dot needs quotes: [models."{name}.{inner}"]')
     return {name: _settings(table, f"{path}: models.{name}") for name, table in tables.items()}

@@ -45,7 +45,7 @@ def read_specs(
     def read(name: str, model: str) -> ModelSpec:
         table = dict(tables.get(name, {}))
         _, located = table.pop("model", ("", [name]))
-        if len(located) > 1:
+        if len(located) > 1 or not located[0]:
             raise StartupError("model must be one name or path")
         refused = table.keys() - _OWN
         if len(words) > 1 and not workers:

@@ -1,6 +1,7 @@
 """Reads small text files: those that users name, and those beside a checkpoint's weights."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from rorqual.core.errors import StartupError
 def read_text(path: Path, name: str | None = None) -> str:
     """Read a file in any Unicode encoding, with any line endings. Errors call it `name`."""
     try:
-        data = path.read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111 (Path's may raise)
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise StartupError(f"cannot read {name or path}: {error.strerror}") from None

@@ -79,7 +79,7 @@ class PriceSheet:
 
     @classmethod
     def read(cls, path: Path) -> "PriceSheet":
-        text = read_text(path.expanduser(), f"the price sheet {path}")
+        text = read_text(path, f"the price sheet {path}")
         try:  # Text that is pasted from a page may hold no-break spaces.
             table = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "), parse_float=Decimal)
             _check_names(table, "", (*_KINDS, "currency", "peak", "models"))
