@@ -1,14 +1,11 @@
-"""The routes, and the one function that every generating request goes through."""
+"""The routes, and the answers of those that only describe the server."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import TypeVar
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
@@ -19,19 +16,18 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from rorqual.core.options import ModelKind
-from rorqual.frontend.pipeline import Pipeline
-from rorqual.server import completions, infill, parsing
-from rorqual.server.adapter import ApiAdapter, RequestParser
+from rorqual.server import completions, infill
+from rorqual.server.adapter import RequestParser
 from rorqual.server.auth.checks import Auth
-from rorqual.server.body_reader import Body, BodyReader
+from rorqual.server.body_reader import BodyReader
 from rorqual.server.chat_completions import request as chat_completions
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.context import ContextMiddleware, RequestObserver, error_response
 from rorqual.server.cors import CorsMiddleware
-from rorqual.server.disconnects import cancel_on_disconnect
-from rorqual.server.errors import HttpError, LoadError
+from rorqual.server.errors import HttpError
 from rorqual.server.fair_pools import FairThreadPool
 from rorqual.server.formats import CHAT, MESSAGES, RESPONSES
+from rorqual.server.handlers import Computing, Handlers, OnStored
 from rorqual.server.limits import Accounts
 from rorqual.server.messages import request as messages
 from rorqual.server.metering.prices import PriceSheet
@@ -40,7 +36,6 @@ from rorqual.server.other_servers import our_route
 from rorqual.server.pooling import (
     EMBEDDINGS,
     RERANK,
-    PoolingCall,
     PoolingParser,
     parse_embeddings,
     parse_rerank,
@@ -51,7 +46,6 @@ from rorqual.server.responses import request as responses
 from rorqual.server.responses import stored
 from rorqual.server.status.board import StatusBoard
 from rorqual.server.status.page import page
-from rorqual.server.streaming import GenerationResponse
 from rorqual.server.tokenize import detokenize, tokenize
 
 _WRITING_THREADS = 4  # For large answers.
@@ -62,122 +56,6 @@ class _ResponseId(StringConvertor):
 
 
 register_url_convertor("response", _ResponseId())
-
-T = TypeVar("T")
-
-_Computing = Callable[[Pipeline, bytes], Json]
-_OnStored = Callable[[stored.Caller, str, Mapping[str, str]], Json]  # Takes an id, and a query.
-
-
-class _Named(msgspec.Struct):
-    model: str | None = None
-
-
-@dataclass(frozen=True)
-class Handlers:
-    """These serve the APIs' routes, whose work on a request runs off the event loop."""
-
-    models: ModelRegistry
-    bodies: BodyReader
-    writers: FairThreadPool
-
-    async def generate(self, parse: RequestParser, request: Request, send: Send) -> None:
-        """Serve one request to any generating API: parse, render, submit and stream."""
-        context = request.scope["context"]
-
-        def prepare(pipeline: Pipeline, body: bytes) -> ApiAdapter:
-            # 1. Parse the body into prompts and settings.
-            parsed = parse(pipeline, context.id, body)
-            # 2. Render the prompts to token ids, with an engine request for each reply.
-            generation = pipeline.prepare(context.id, parsed.prompts, parsed.settings)
-            return parsed.make_adapter(generation)
-
-        async with self._prepared(request, "generate", prepare) as (adapter, lease):
-            adapter.generation.on_computed = lease.close  # A slow reader holds no model.
-            response = GenerationResponse(adapter, context, send, self.writers)
-            async with AsyncExitStack() as running, cancel_on_disconnect(request.receive):
-                # 3. Submit them. A refusal is raised here, before any status has been sent.
-                context.generation = await running.enter_async_context(adapter.generation)
-                # 4. Stream the replies. Leaving this block cancels those that still run.
-                last = await response.stream()
-            await response.finish(last)
-
-    async def pool(
-        self, kind: ModelKind, parse: PoolingParser, request: Request, send: Send
-    ) -> None:
-        """Serve a request for embeddings or scores."""
-        context = request.scope["context"]
-
-        def prepare(pipeline: Pipeline, body: bytes) -> PoolingCall:
-            return parse(pipeline, context.id, body)
-
-        async with self._prepared(request, kind, prepare) as (call, lease):
-            async with cancel_on_disconnect(request.receive):
-                context.generation = call.pooling
-                write = partial(call.write, await call.pooling.results())
-                lease.close()
-                answer = await self.writers.run(context.tenant, write)
-            await _send_json(answer, request, send)
-
-    async def compute(
-        self, kind: ModelKind | None, work: _Computing, request: Request, send: Send
-    ) -> None:
-        """Serve a request that needs only the tokenizer and the template."""
-
-        def answer(pipeline: Pipeline, body: bytes) -> bytes:
-            return encode(work(pipeline, body))
-
-        async with self._prepared(request, kind, answer, weights=False) as (data, lease):
-            lease.close()
-            await _send_json(data, request, send)
-
-    async def stored(self, works: Mapping[str, _OnStored], request: Request, send: Send) -> None:
-        """Serve a request about a stored response, with the work for its method."""
-        work = works.get(request.method) or works["GET"]  # Or it is HEAD.
-        context, records = request.scope["context"], self.models.records
-        if context.key and (retention := context.key.retention_seconds()) is not None:
-            records = records._replace(retention=retention)
-        caller = stored.Caller(records, context.tenant, self.models.default or "")
-
-        def answer(_: bytes) -> bytes:
-            return encode(work(caller, request.path_params["id"], request.query_params))
-
-        async with self.bodies.read(request, lambda body: body.run(answer)) as data:
-            await _send_json(data, request, send)
-
-    @asynccontextmanager
-    async def _prepared(
-        self,
-        request: Request,
-        kind: ModelKind | None,
-        work: Callable[[Pipeline, bytes], T],
-        weights: bool = True,
-    ) -> AsyncIterator[tuple[T, ExitStack]]:
-        """Read the body, wait for the model that it names, and do `work` on another thread.
-
-        The model stays loaded until the block ends, or until the stack that this gives is closed.
-        """
-        context, key = request.scope["context"], request.scope["context"].key
-
-        async def prepare(body: Body) -> T:
-            name = (await body.run(_read_name)) if self.models.has_several else None
-            model = self.models.find(name, key, kind)
-            context.model = model.name
-            if self.models.has_several:
-                await body.stand_aside()
-            try:
-                pipeline = await model.acquire(context, lease, weights)
-            except LoadError:
-                if key:  # It may not see the server's paths.
-                    raise LoadError(model.name) from None
-                raise
-            if key:  # The APIs are handed only this, so that none can drop or choose the tenant.
-                pipeline = pipeline.for_tenant(key.tenant, key.retention_seconds())
-            return await body.run(partial(work, pipeline))
-
-        with ExitStack() as lease:
-            async with self.bodies.read(request, prepare) as prepared:
-                yield prepared, lease
 
 
 def create_app(
@@ -198,10 +76,10 @@ def create_app(
     def pooling(path: str, kind: ModelKind, parse: PoolingParser) -> Route:
         return Route(path, _Asgi(partial(handlers.pool, kind, parse)), methods=["POST"])
 
-    def computing(path: str, work: _Computing, kind: ModelKind | None = None) -> Route:
+    def computing(path: str, work: Computing, kind: ModelKind | None = None) -> Route:
         return Route(path, _Asgi(partial(handlers.compute, kind, work)), methods=["POST"])
 
-    def of_stored(path: str, **works: _OnStored) -> Route:
+    def of_stored(path: str, **works: OnStored) -> Route:
         return Route(path, _Asgi(partial(handlers.stored, works)), methods=list(works))
 
     async def list_models(request: Request) -> Response:
@@ -273,14 +151,6 @@ class _Asgi:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.handle(Request(scope, receive), send)
-
-
-async def _send_json(data: bytes, request: Request, send: Send) -> None:
-    await Response(data, media_type="application/json")(request.scope, request.receive, send)
-
-
-def _read_name(body: bytes) -> str | None:
-    return parsing.parse(body, _Named).model
 
 
 def _describe_model(started: datetime, model: ServedModel) -> Json:
