@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 import weakref
-from collections.abc import Generator, Mapping, Sequence, Set
+from collections.abc import Generator, Iterable, Mapping, Sequence, Set
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -209,19 +209,19 @@ class LLM:
         only = _conversation(prompt, settings) if is_chat else _raw(prompt)
         return self._stream(self._prepare([only], settings))
 
-    def embed(self, texts: str | Sequence[str | Sequence[int]], **settings: Any) -> Vector:
+    def embed(self, texts: str | Iterable[str | Iterable[int]], **settings: Any) -> Vector:
         """Give a text's vector, or a row for each of a list. Settings are as in /v1/embeddings."""
-        single = not isinstance(texts, list | tuple) or _starts_with(texts, int)
-        inputs = [_raw(each) for each in ([texts] if single else texts)]
-        body = self._pooling_body(EmbeddingsBody, settings, input=inputs)
-        call = body.prepare(self._pipeline, secrets.token_hex(12))
+        given = _listed(texts)
+        single = isinstance(given, str) or _starts_with(given, int)
+        body = self._pooling_body(EmbeddingsBody, settings, input=given)
+        call = body.prepare(self._pipeline, secrets.token_hex(12), limited=False)
         vectors = np.array([*map(call.finish, _wait(self._loop.submit(call.pooling.results())))])
         return vectors[0] if single else vectors
 
-    def rerank(self, query: str, documents: Sequence[str], **settings: Any) -> list[Ranked]:
+    def rerank(self, query: str, documents: Iterable[str], **settings: Any) -> list[Ranked]:
         """Score documents for a query, and give the best first. Settings are as in /v1/rerank."""
-        body = self._pooling_body(RerankBody, settings, query=query, documents=documents)
-        call = body.prepare(self._pipeline, secrets.token_hex(12))
+        body = self._pooling_body(RerankBody, settings, query=query, documents=_listed(documents))
+        call = body.prepare(self._pipeline, secrets.token_hex(12), limited=False)
         results = _wait(self._loop.submit(call.pooling.results()))
         return [Ranked(*each) for each in call.ranking(results, body.top_n)]
 
@@ -320,6 +320,15 @@ def _text_of(parts: Generator[Part, None, None]) -> Generator[str, None, None]:
 
 def _starts_with(items: object, kind: Any) -> bool:
     return isinstance(items, Sequence) and len(items) > 0 and isinstance(items[0], kind)
+
+
+def _listed(items: object) -> object:
+    """Turn arrays, columns and generators into lists. Bytes are left, to be refused."""
+    if isinstance(items, np.ndarray | np.generic):
+        items = items.tolist()
+    if isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping):
+        return list(map(_listed, items))
+    return _plain(items)
 
 
 def _raw(prompt: object) -> str | list[int]:

@@ -41,6 +41,8 @@ MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 PASSAGES = [
     *TEXTS,
     "!!!",
+    "-" * 40,
+    ". " * 20,
     "Größe des Wals: 鯨 🐋",
     "def mean(xs):\n    return sum(xs) / len(xs)  # Undefined for an empty list.",
     "Blue whales eat almost nothing but krill, and take in several tonnes of it on a summer's day.",
@@ -119,6 +121,17 @@ def test_prompts_case_and_length_are_the_checkpoints(embedder, tmp_path):
     np.testing.assert_allclose(ours, unit([rows.mean(0) for rows in states]), atol=TOLERANCE / 8)
 
 
+def test_lowercasing_spares_special_tokens_and_dimensions_are_the_checkpoints(embedder, tmp_path):
+    folder = shutil.copytree(embedder, tmp_path / "model")
+    write_json(folder / "config_sentence_transformers.json", {"truncate_dim": 16})
+    write_json(folder / "sentence_bert_config.json", {"do_lower_case": True})
+    [rows] = reference(folder, "AutoModel", "a title [SEP] its abstract")
+    with opened(folder) as llm:
+        for asked, kept in ((None, 16), (32, 32)):
+            ours = llm.embed("A Title [SEP] Its Abstract", dimensions=asked)
+            np.testing.assert_allclose(ours, unit(rows.mean(0)[:kept]), atol=TOLERANCE / 4)
+
+
 def test_a_plain_encoder_with_old_names_pools_by_the_mean(tmp_path):
     folder = write_encoder(tmp_path, auto="AutoModelForMaskedLM")
     expected = [rows.mean(0) for rows in reference(folder, "AutoModel", *TEXTS)]
@@ -189,6 +202,9 @@ def test_qwen3_reranker_weighs_yes_against_no_and_its_query_hits(tmp_path, backe
         ours = [*scores_of(llm, QUERY, documents, truncate=True)]
         assert computed(llm) < sum(map(len, inputs[:3])) - 2 * (len(parts[0][0]) + len(usual))
         ours += [*scores_of(llm, QUERY, documents[:1], instruction="Be strict")]
+        no_room = sum(map(len, qwen3_ids(folder, "", usual)))
+        with pytest.raises(ContextOverflowError):
+            llm.rerank(QUERY, documents, truncate_prompt_tokens=no_room)
     assert max(map(len, inputs)) == most
     np.testing.assert_allclose(ours, sigmoid(logits), atol=TOLERANCE)
 
@@ -271,6 +287,7 @@ POOLING = "1_Pooling/config.json"
         (POOLING, {"include_prompt": False}, "include_prompt"),
         (POOLING, None, "lacks 1_Pooling/config.json"),
         ("config_sentence_transformers.json", {"default_prompt_name": "x"}, "default_prompt_name"),
+        ("config_sentence_transformers.json", {"model_type": "CrossEncoder"}, "a CrossEncoder"),
         ("sentence_bert_config.json", {"max_seq_length": 0}, "max_seq_length"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
         ("modules.json", {}, "modules.json is damaged"),

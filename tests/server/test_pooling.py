@@ -131,6 +131,9 @@ def test_reranking_gives_the_best_first(servers):
         (EMBED, {"input": "a", "prompt_name": "a", "instruction": "b"}, "not both"),
         (EMBED, {"input": "a", "truncate_prompt_tokens": 0}, "above 0"),
         (EMBED, {"input": "a", "truncate_prompt_tokens": 2}, "3 tokens > 2 maximum$"),
+        (EMBED, {"input": "a", "instruction": LONG, "truncate": True}, "instruction is too long"),
+        (EMBED, {"input": ["a"] * 600, "instruction": " " * 2**16}, "at most 512 items, not 600"),
+        (EMBED, {"input": " " * 2**19 + "a", "truncate": True}, "too large for its tokens"),
         (RERANK, {"documents": ["a"]}, "query is required"),
         (RERANK, {"query": "a", "documents": []}, "documents: .*length >= 1"),
         (RERANK, {"query": "a", "documents": [1]}, r"documents\[0\]"),
@@ -164,6 +167,25 @@ def test_an_input_that_was_cut_is_never_taken_for_a_whole_one(servers):
     assert tokens_of(post(http, input="a " * 2**18, truncate=True, **salt)) == (CONTEXT, 0)
     assert tokens_of(post(http, input=LONG, truncate=True, **salt)) == (CONTEXT, 0)
     assert http.post(EMBED, json={"input": LONG} | salt).status_code == 400
+
+
+def test_a_text_is_cut_by_its_tokens_and_not_by_its_characters(servers):
+    http, text = servers[EMBED], "x" * 2**17 + " krill"  # The first word is one unknown token.
+    cut = post(http, input=text, truncate=True)
+    assert cut["data"] == post(http, input=text)["data"] == post(http, input="? krill")["data"]
+
+
+def test_python_takes_a_whole_corpus_in_any_collection(models):
+    with LLM(models[EMBED], store="none", threads=1) as llm:
+        usual = llm.embed(TEXTS)
+        assert np.array_equal(llm.embed(TEXTS * 500), np.tile(usual, (500, 1)))
+        for given in (np.array(TEXTS), np.array(TEXTS, object), iter(TEXTS)):
+            assert np.array_equal(llm.embed(given), usual)
+        assert np.array_equal(llm.embed(np.array([[5, 6]]))[0], llm.embed([5, 6]))
+        with pytest.raises(RequestError, match="got `bytes`"):
+            llm.embed(b"abc")
+    with LLM(models[RERANK], store="none", threads=1) as llm:
+        assert len(llm.rerank("krill", np.array(TEXTS * 500))) == 2500
 
 
 def test_a_text_is_embedded_once_until_it_is_purged(models, tmp_path):
@@ -204,6 +226,36 @@ def test_tenants_share_no_results(models):
             pooling, results = embed(pipeline.for_tenant(tenant), TEXTS)
             asyncio.run(results())
             assert pooling.usage().cached_tokens == is_known * pooling.usage().prompt_tokens
+
+
+def test_calls_that_miss_a_text_together_compute_it_once(models):
+    async def run():
+        leaving, *staying = (asyncio.create_task(results()) for _, results in calls)
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # The first call now has every turn.
+        assert all(item.pending.turn.locked() for item in calls[1][0].items)
+        leaving.cancel()
+        return await asyncio.gather(*staying)
+
+    async def generate(request):
+        if len(asked := asked_for.setdefault(request.tenant, [])) < len(TEXTS):
+            asked.append(request)
+            if request.tenant == "ann":
+                await asyncio.Future()
+        async for event in real.service.generate(request):
+            yield event
+
+    with opened(models[EMBED]) as real:
+        service, asked_for = SimpleNamespace(generate=generate, info=real.service.info), {}
+        pipeline = replace(real, service=service)
+        calls = [embed(pipeline.for_tenant(each), TEXTS) for each in ("ann", "ann", "ann", "bob")]
+        first, *others = asyncio.run(run())
+        computed = real.service.stats().computed_tokens
+    assert all(np.array_equal(first, each) for each in others)
+    usages = [pooling.usage() for pooling, _ in calls]
+    tokens = usages[1].prompt_tokens
+    assert [each.prompt_tokens - each.cached_tokens for each in usages] == [0, tokens, 0, tokens]
+    assert computed == 2 * tokens
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "purged"])

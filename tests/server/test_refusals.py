@@ -189,7 +189,7 @@ def test_a_full_queue_says_when_to_retry(http, service, stream):
 
 
 def test_unknown_routes_and_methods(http):
-    assert "/v1/embeddings" in error_of(http.post("/v1/embeddings"), 404)["message"]
+    assert "/v1/moderations" in error_of(http.post("/v1/moderations"), 404)["message"]
     wrong_method = http.get(CHAT)
     assert error_of(wrong_method, 405)["code"] == "method_not_allowed"
     assert wrong_method.headers["allow"] == "POST"

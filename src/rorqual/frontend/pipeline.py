@@ -22,6 +22,7 @@ from rorqual.frontend.infill import Infill
 from rorqual.frontend.markup import NO_MARKUP
 from rorqual.frontend.miss_analysis.detector import MissDetector
 from rorqual.frontend.miss_analysis.miss import ExpectedHit
+from rorqual.frontend.pending import PendingResults
 from rorqual.frontend.pooling_format import PoolingFormat
 from rorqual.frontend.prefix_hints import HintCache, PrefixHints
 from rorqual.frontend.prefix_rules import replay
@@ -78,6 +79,7 @@ class Pipeline:
     image_loader: ImageLoader = field(default_factory=ImageLoader)
     erasures: Erasures = field(default_factory=Erasures)
     miss_detector: MissDetector | None = field(default_factory=MissDetector)  # It only observes.
+    pending: PendingResults = field(default_factory=PendingResults)
     _absent: ScopedLru[bool] = field(default_factory=lambda: ScopedLru(32 << 20))
     _histories: Histories = field(default_factory=Histories)
     _hints: HintCache = field(default_factory=lambda: ScopedLru(8 << 20))

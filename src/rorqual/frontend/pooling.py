@@ -20,6 +20,7 @@ from rorqual.core.metadata import RESULT, MetadataStore
 from rorqual.core.request import Request, Sampling
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation, Usage
+from rorqual.frontend.pending import PendingResult
 from rorqual.frontend.pipeline import CacheAccess, Pipeline
 from rorqual.frontend.pooling_format import Limit
 from rorqual.frontend.settings import Settings
@@ -30,6 +31,7 @@ Vector = NDArray[np.float32]
 
 MAX_INPUTS = 2048
 MAX_TOKENS = 2**21  # Of a call's inputs that have to be computed.
+MAX_REPEATED_BYTES = 2**25  # Of a call's prompt and query, counted once for each input.
 _SUBMITTED = 128  # A call's inputs that the service has at once.
 _MISSING_SECONDS = 2.0  # That a call may spend on asking a slow store for what it lacks.
 _LENGTH = struct.Struct("<I")  # A record is its input's tokens, and then the result as float32.
@@ -46,6 +48,7 @@ class PoolingSettings:
     max_tokens: int | None = None  # Of an input, if less than the context.
     dimensions: int | None = None
     cache_salt: str | None = None
+    limited: bool = True  # The call's size is, since others share the server.
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +58,7 @@ class _Item:
     name: bytes
     ids: Sequence[int] = ()  # Until it is computed.
     result: bytes | None = None
+    pending: PendingResult | None = None  # Unless it was found.
     uses: int = 0
     tokens: int = 0  # As far as they are computed or found.
     cached_tokens: int = 0
@@ -76,7 +80,7 @@ class Pooling(Generation):
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in missing[:_SUBMITTED]:
-                    group.create_task(self._compute(queue))
+                    group.create_task(self._work_through(queue))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return [np.frombuffer(item.result or b"", "<f4") for item in self.items]
@@ -98,15 +102,13 @@ class Pooling(Generation):
         encode: Callable[[str], Sequence[int]],
         asked: Sequence[str],
         limit: Limit,
-        cache_salt: str | None,
+        settings: PoolingSettings,
         field: str,
     ) -> Self:
         """Find or encode each input, which follows the texts that were `asked`. It may be slow."""
-        if len(inputs) > MAX_INPUTS:
-            raise RequestError(
-                f"{field} takes at most {MAX_INPUTS} items, not {len(inputs)}", field
-            )
-        access = pipeline.cache_access(Settings(cache_salt=cache_salt))
+        if settings.limited:
+            _check_size(len(inputs), asked, field)
+        access = pipeline.cache_access(Settings(cache_salt=settings.cache_salt))
         finder = _Finder(pipeline, access, asked, limit)
         items, total = [], 0
         with access.permit.hold():
@@ -116,38 +118,50 @@ class Pooling(Generation):
                     item = finder.item(given, encode)
                 except ContextOverflowError as error:
                     raise _overflow(error, f"{field}[{index}]", limit) from None
-                if (total := total + len(item.ids) * (not item.uses)) > MAX_TOKENS:
+                total += len(item.ids) * (not item.uses)
+                if settings.limited and total > MAX_TOKENS:
                     raise RequestError(f"{field} takes at most {MAX_TOKENS} new tokens", field)
                 item.uses += 1
                 items.append(item)
         service = ErasableService(pipeline.service, pipeline.erasures, access.permit)
         return cls(service, [], [], 0, request_id, access, pipeline.metadata, items)
 
-    async def _compute(self, queue: Iterator[_Item]) -> None:
+    async def _work_through(self, queue: Iterator[_Item]) -> None:
         scope, retention, permit = self.access
         for item in queue:
-            # The result makes the input's KV needless, so that stays off the store.
-            request = Request(
-                id=self.id,
-                prompt=item.ids,
-                sampling=_GREEDY,
-                max_tokens=0,
-                keep_logits=True,
-                scope=scope,
-                retention=0,
-            )
-            async with aclosing(self.service.generate(request)) as events:
-                async for event in events:
-                    if isinstance(event, Prefilling):
-                        item.tokens, item.cached_tokens = event.done_tokens, event.cached_tokens
-                    elif isinstance(event, Prefilled):
-                        item.tokens, item.cached_tokens = len(item.ids), event.cached_tokens
-                        item.result, item.ids = event.logits, ()
-            if not item.result or not np.isfinite(np.frombuffer(item.result, "<f4")).all():
-                raise EngineError("the model gave no finite result")
+            assert item.pending
+            async with item.pending.turn:
+                if item.pending.value is None:
+                    item.pending.value = await self._compute(item)
+                else:
+                    item.cached_tokens = len(item.ids)
+            item.tokens, item.result, item.ids = len(item.ids), item.pending.value, ()
             with permit.hold():
                 record = _LENGTH.pack(item.tokens) + item.result
                 self.metadata.put(scope, item.name, record, retention)
+
+    async def _compute(self, item: _Item) -> bytes:
+        # The result makes the input's KV needless, so that stays off the store.
+        request = Request(
+            id=self.id,
+            prompt=item.ids,
+            sampling=_GREEDY,
+            max_tokens=0,
+            keep_logits=True,
+            scope=self.access.scope,
+            retention=0,
+        )
+        result = None
+        async with aclosing(self.service.generate(request)) as events:
+            async for event in events:
+                if isinstance(event, Prefilling):
+                    item.tokens, item.cached_tokens = event.done_tokens, event.cached_tokens
+                elif isinstance(event, Prefilled):
+                    item.tokens, item.cached_tokens = len(item.ids), event.cached_tokens
+                    result = event.logits
+        if not result or not np.isfinite(np.frombuffer(result, "<f4")).all():
+            raise EngineError("the model gave no finite result")
+        return result
 
 
 class _Finder:
@@ -158,7 +172,7 @@ class _Finder:
     ) -> None:
         assert pipeline.processor.pooling
         self._metadata, self._access, self._limit = pipeline.metadata, access, limit
-        self._info = pipeline.service.info
+        self._info, self._pending = pipeline.service.info, pipeline.pending
         model = (self._info.numerics_id, pipeline.processor.pooling.digest)
         self._key = blake3(msgspec.msgpack.encode((model, [*map(_bytes, asked)]))).digest()
         self._items: dict[bytes, _Item] = {}
@@ -178,12 +192,16 @@ class _Finder:
     ) -> _Item:
         most, truncate = self._limit
         cut = name + _LENGTH.pack(most)  # The name of an input that may have lost its end.
-        for each in (name, cut) if truncate else (name,):
+        names, (scope, _, permit) = (name, cut) if truncate else (name,), self._access
+        # Held before the look-up, or a call that ended just after that would leave no trace.
+        pending = {each: self._pending.get((permit, scope, each)) for each in names}
+        for each in names:
             if (found := self._find(each)) and found.tokens <= most:
                 return found
         if not (ids := encode(given) if isinstance(given, str) else given):
             raise RequestError("an input is empty", "input")
-        return _Item(cut if truncate and len(ids) == most else name, ids)
+        name = cut if truncate and len(ids) == most else name
+        return _Item(name, ids, pending=pending[name])
 
     def _fitted(self, ids: Sequence[int]) -> Sequence[int]:
         most, truncate = self._limit
@@ -219,12 +237,19 @@ class Embedding:
     ) -> Self:
         format_, limit = pipeline.pooling_format("embed"), _limit(pipeline, settings)
         width, dimensions = format_.config.width, settings.dimensions
-        if dimensions is not None and not 1 <= dimensions <= width:
+        if dimensions is None:
+            dimensions = format_.config.dimensions
+        elif not 1 <= dimensions <= width:
             message = f"dimensions must be between 1 and {width}, not {dimensions}"
             raise RequestError(message, "dimensions")
         prompt = _prompt(pipeline, settings)
-        encode, salt = format_.texts(prompt, limit), settings.cache_salt
-        call = Pooling.prepare(pipeline, request_id, inputs, encode, [prompt], limit, salt, "input")
+        try:
+            encode = format_.texts(prompt, limit)
+        except ContextOverflowError as error:
+            raise ContextOverflowError(error.tokens, error.limit, "instruction") from None
+        call = Pooling.prepare(
+            pipeline, request_id, inputs, encode, [prompt], limit, settings, "input"
+        )
         return cls(call, dimensions, format_.config.normalised)
 
     def finish(self, result: Vector) -> Vector:
@@ -252,13 +277,13 @@ class Reranking:
         settings: PoolingSettings,
     ) -> Self:
         format_, limit = pipeline.pooling_format("rerank"), _limit(pipeline, settings)
-        asked, salt = (_prompt(pipeline, settings), query), settings.cache_salt
+        asked = _prompt(pipeline, settings), query
         try:
             encode = format_.pairs(*asked, limit)
         except ContextOverflowError as error:
             raise _overflow(error, "query", limit) from None
         call = Pooling.prepare(
-            pipeline, request_id, documents, encode, asked, limit, salt, "documents"
+            pipeline, request_id, documents, encode, asked, limit, settings, "documents"
         )
         return cls(call, format_.config.sigmoid)
 
@@ -267,6 +292,16 @@ class Reranking:
         logits = [float(each[0]) for each in results]
         best = sorted(range(len(logits)), key=lambda index: -logits[index])[:top_n]
         return [(i, _sigmoid(logits[i]) if self.sigmoid else logits[i]) for i in best]
+
+
+def _check_size(count: int, asked: Sequence[str], field: str) -> None:
+    if count > MAX_INPUTS:
+        raise RequestError(f"{field} takes at most {MAX_INPUTS} items, not {count}", field)
+    # They are tokenised with each input, even if they make few tokens or are then cut.
+    if (size := sum(len(_bytes(each)) for each in asked)) * count > MAX_REPEATED_BYTES:
+        most = MAX_REPEATED_BYTES // size
+        message = f"after an instruction or query of {size} bytes, {field} takes at most {most}"
+        raise RequestError(f"{message} items, not {count}", field)
 
 
 def _limit(pipeline: Pipeline, settings: PoolingSettings) -> Limit:

@@ -15,8 +15,6 @@ from rorqual.frontend.templates.template import ChatTemplate
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models.pooling_config import PoolingConfig
 
-# A text that is to be cut is read only so far: these characters, and more for each token.
-_READ_CHARACTERS, _CHARACTERS_PER_TOKEN = 2**16, 16
 # The prompt that Qwen3-Reranker was trained with, which its first releases' files lack.
 _QWEN3_TEMPLATE = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
@@ -70,7 +68,7 @@ class PoolingFormat:
     def digest(self) -> bytes:
         """Name all that decides a text's ids."""
         source, variables = self._template and self._template.source, self.config.template_variables
-        settings = repr((self.config.lowercase, self._second_segment, source, variables))
+        settings = repr((self._second_segment, source, variables))
         return blake3((settings + self._tokenizer.to_json()).encode()).digest()
 
     def prompt(self, name: str | None) -> str:
@@ -85,7 +83,10 @@ class PoolingFormat:
         return prompts[name]
 
     def texts(self, prompt: str, limit: Limit) -> Encode:
-        """Give a function that encodes a text after the prompt."""
+        """Give a function that encodes a text after the prompt, which must leave it room."""
+        least = sum(len(each.special) for each in self._single) + len(self._encode(prompt, limit))
+        if prompt and least >= limit.tokens:  # Or every text would be cut to the same vector.
+            raise ContextOverflowError(least + 1, limit.tokens)
         return lambda text: self._join(self._single, [self._encode(prompt + text, limit)], limit)
 
     def pairs(self, prompt: str, query: str, limit: Limit) -> Encode:
@@ -96,12 +97,11 @@ class PoolingFormat:
         return lambda text: self._join(self._pair, [first, self._encode(text, limit)], limit)
 
     def _encode(self, text: str, limit: Limit) -> list[int]:
-        text = self._bounded(text, limit)
-        return self._tokenizer.encode(text.lower() if self.config.lowercase else text)
+        return self._tokenizer.encode(self._bounded(text, limit))
 
     def _bounded(self, text: str, limit: Limit) -> str:
         if limit.truncate:
-            return text[: _READ_CHARACTERS + _CHARACTERS_PER_TOKEN * limit.tokens]
+            return self._tokenizer.beginning(text, limit.tokens)
         self._tokenizer.refuse_enormous(text, limit.tokens)
         return text
 
@@ -131,7 +131,7 @@ class PoolingFormat:
             ids = controls.encode(before + controls.mark(self._bounded(document, limit)) + after)
             if len(ids) <= limit.tokens:
                 return ids
-            if not limit.truncate or least > limit.tokens:
+            if not limit.truncate or least >= limit.tokens:
                 raise ContextOverflowError(len(ids), limit.tokens)
             return ids[: limit.tokens - len(ending)] + ending
 

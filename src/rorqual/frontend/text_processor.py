@@ -59,6 +59,7 @@ class TextProcessor:
     ) -> "TextProcessor":
         """Load the processor of a model that embeds or reranks."""
         tokenizer = Tokenizer.load(folder)
+        tokenizer = tokenizer.lowercasing() if config.lowercase else tokenizer
         named = {"default": read_text(chat_template)} if chat_template else find_templates(folder)
         pooling = PoolingFormat(config, tokenizer, second_segment, named.get("default"))
         return cls(tokenizer, None, Defaults.read({}, {}, tokenizer), pooling=pooling)

@@ -1,5 +1,6 @@
 """Turns text into token ids and back, as a checkpoint's tokenizer files define it."""
 
+import json
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -54,6 +55,13 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing more specific.
             raise StartupError(f"{path} is damaged: {error}") from None
 
+    def lowercasing(self) -> "Tokenizer":
+        """Make a tokenizer that first lowercases a text, but not the special tokens in it."""
+        spec = json.loads(self.to_json())
+        steps = [{"type": "Lowercase"}, *filter(None, [spec.get("normalizer")])]
+        source = json.dumps(spec | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+        return Tokenizer(tokenizers.Tokenizer.from_str(source), self.named, source)
+
     def to_json(self) -> str:
         """Give the tokenizer.json, which is the same with every release of the library."""
         return self._source.decode() if self._source else str(self.spec.to_str())
@@ -80,20 +88,32 @@ class Tokenizer:
         It is read a sample at a time, and no further than it takes to tell, since a text of many
         megabytes would take seconds and gigabytes. An overflow has an estimated count.
         """
+        if excess := self._find_excess(text, limit):
+            count, end = excess
+            raise ContextOverflowError(count * len(text) // end, limit)
+
+    def beginning(self, text: str, limit: int) -> str:
+        """Cut an enormous text well after `limit` tokens, or refuse one far larger than its own."""
+        excess = self._find_excess(text, limit)
+        return text[: excess[1] + _SAMPLE] if excess else text
+
+    def _find_excess(self, text: str, limit: int) -> tuple[int, int] | None:
+        """Give the tokens and characters that were read until they were far beyond `limit`."""
         if len(text) <= _FREE_BYTES and _size(text) <= _FREE_BYTES:
-            return
+            return None
         count = size = 0
         for end in range(_SAMPLE, len(text), _SAMPLE):
             sample = text[end - _SAMPLE : end]
             count += len(self.encode(sample))
             size += _size(sample)
             if count > 1.25 * limit:  # The margin is for words that the samples cut in two.
-                raise ContextOverflowError(count * len(text) // end, limit)
+                return count, end
             if size > _FREE_BYTES + _BYTES_PER_TOKEN * count:
                 raise RequestError(
                     f"the text is too large for its tokens: its first {size} bytes make {count}, "
                     f"and the limit is {_FREE_BYTES} bytes plus {_BYTES_PER_TOKEN} for each token"
                 )
+        return None
 
 
 def _size(text: str) -> int:

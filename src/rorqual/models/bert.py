@@ -23,7 +23,7 @@ from rorqual.models.towers import LayerNorm, Table, load_unrounded, map_rows
 from rorqual.models.vision import convert_settings
 
 # Most of the rounding error is in the special tokens, whose activations are huge. In an input of
-# fewer tokens than this, too few others dilute it.
+# fewer distinct tokens than this, too few others dilute it: a token that recurs errs alike.
 SHORT = 16
 _BERT_HEAD = ("pooler.dense", "classifier")
 _ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
@@ -176,10 +176,10 @@ class LoadedBert:
             tables += runners[-1].run(range(table.outputs))
         self._positions, self._segments = tables
         ids = [each.numerics_id for each in runners]
-        self.numerics = f"{ids} {self._modes} {self._config.first_position} {SHORT}"
+        self.numerics = f"{ids} {self._modes} {self._config.first_position} {SHORT} distinct"
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
-        runners = [self._short if len(each) < SHORT else self._usual for each in inputs]
+        runners = [self._short if len(set(each)) < SHORT else self._usual for each in inputs]
         pooled: dict[int, Floats] = {}
         for runner in dict.fromkeys(runners):
             own = [index for index, each in enumerate(runners) if each is runner]

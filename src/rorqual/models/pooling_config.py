@@ -54,6 +54,7 @@ class PoolingConfig:
     modes: tuple[Mode, ...] = ("mean",)  # Their vectors are concatenated.
     dense: tuple[Dense, ...] = ()
     width: int = 1  # Of a result.
+    dimensions: int | None = None  # That a vector keeps of those, unless a call says otherwise.
     normalised: bool = False
     answers: tuple[int, ...] = ()  # The score is the first token's logit, less any second one's.
     sigmoid: bool = True  # Of the score.
@@ -77,6 +78,8 @@ class _Model(msgspec.Struct):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     activation_fn: str | None = None
+    model_type: str | None = None
+    truncate_dim: Count | None = None
 
     def __post_init__(self) -> None:
         if self.default_prompt_name and self.default_prompt_name not in (self.prompts or ()):
@@ -128,9 +131,13 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
     if found.kind == "embed":
         if "message" in (transformer.modality_config or ()):
             raise StartupError(f"{checkpoint.name}: embedding by a chat template is not supported")
+        if model.model_type not in (None, "SentenceTransformer"):
+            raise StartupError(
+                f"{checkpoint.name}: a {model.model_type:.60} with these modules is not supported"
+            )
         hidden = _convert(checkpoint, config, "config.json", _Widths).hidden_size
         width = found.dense[-1].out_features if found.dense else hidden * len(found.modes)
-        found = replace(found, width=width)
+        found = replace(found, width=width, dimensions=model.truncate_dim)
     return replace(
         found,
         model_type=str(config.get("model_type")),

@@ -43,7 +43,7 @@ class PoolingBody(msgspec.Struct, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's. -1 is the context.
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
 
-    def settings(self, dimensions: int | None = None) -> PoolingSettings:
+    def settings(self, limited: bool, dimensions: int | None = None) -> PoolingSettings:
         if (most := self.truncate_prompt_tokens) == 0:
             field = "truncate_prompt_tokens"
             raise RequestError(f"{field} must be above 0, or -1 for the whole context", field)
@@ -54,6 +54,7 @@ class PoolingBody(msgspec.Struct, kw_only=True):
             max_tokens=None if most == -1 else most,
             dimensions=dimensions,
             cache_salt=self.cache_salt,
+            limited=limited,
         )
 
 
@@ -62,9 +63,9 @@ class EmbeddingsBody(PoolingBody, kw_only=True):
     dimensions: int | None = None
     encoding_format: Literal["float", "base64"] | None = None
 
-    def prepare(self, pipeline: Pipeline, request_id: str) -> Embedding:
+    def prepare(self, pipeline: Pipeline, request_id: str, limited: bool = True) -> Embedding:
         return Embedding.prepare(
-            pipeline, request_id, self._inputs(), self.settings(self.dimensions)
+            pipeline, request_id, self._inputs(), self.settings(limited, self.dimensions)
         )
 
     def _inputs(self) -> Sequence[Input]:
@@ -87,8 +88,10 @@ class RerankBody(PoolingBody, kw_only=True):
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool | None = None
 
-    def prepare(self, pipeline: Pipeline, request_id: str) -> Reranking:
-        return Reranking.prepare(pipeline, request_id, self.query, self.texts(), self.settings())
+    def prepare(self, pipeline: Pipeline, request_id: str, limited: bool = True) -> Reranking:
+        return Reranking.prepare(
+            pipeline, request_id, self.query, self.texts(), self.settings(limited)
+        )
 
     def texts(self) -> list[str]:
         return [each if isinstance(each, str) else each.text for each in self.documents]
