@@ -108,7 +108,7 @@ def test_verify_notices_wrong_results_and_carries_on_past_them(capsys, monkeypat
 def test_a_check_that_crashes_takes_no_other_with_it():
     findings, passing = [], partial(list, [Finding("sound", True)])
     jobs = [Job("first", passing), Job("crash", os.abort), Job("error", int), Job("last", passing)]
-    run_apart(jobs, 1, findings.append)
+    run_apart(jobs, 1, findings.append, None)
     assert [each.line[:37] for each in findings] == [
         "ok     sound",
         "FAILED crash: its process crashed",
@@ -125,7 +125,6 @@ def test_tuning_saves_a_quicker_tile_unless_it_changes_bits(tmp_path, interprete
     )
     monkeypatch.setattr(tiling, "_likeliest", lambda *_: default)
     monkeypatch.setattr(tiling, "tuned", {})
-    monkeypatch.setattr(probing, "_probed", {interpreter.name})
     monkeypatch.setattr(tuning, "ROWS", (2,))
     monkeypatch.setattr(tuning, "alternate", lambda _, *works, repeats: [3, 2, 1][: len(works)])
     folder = write_tiny(tmp_path / "model", num_hidden_layers=1)

@@ -80,7 +80,7 @@ def test_a_tile_that_changes_bits_on_a_device_is_left_out(interpreter, monkeypat
     monkeypatch.setattr(tiling, "rejected", set())
     monkeypatch.setattr(probing, "_probed", set())
     monkeypatch.setattr(probing, "_SIDE", 64)
-    probing.prepare_tiles(interpreter)
+    probing.prepare_tiles(interpreter, ["F16", "FP8"])
     assert tiling.rejected == {odd, tall._replace(keys=32)}
 
 

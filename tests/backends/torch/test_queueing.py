@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.backends.torch import backend as backend_module
 from rorqual.backends.torch import planning
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.device import Device, open_device
@@ -141,3 +142,21 @@ def test_penalties_read_each_token_once_and_follow_sequences_that_come_and_go():
         assert histories[0].read == len(histories[0]), turn
         present[0] += tokens[:1]
         present[1] += tokens[2:]
+
+
+def test_a_shape_without_room_for_its_graph_is_queued_node_by_node(tiny_dense, monkeypatch):
+    def capture(work):
+        if not captures:
+            captures.append("too large")
+            raise torch.OutOfMemoryError
+        return lambda: captures.append("replayed")
+
+    captures, device = ["the trial's"], open_device("cpu")
+    monkeypatch.setattr(device, "capturing", lambda: capture)
+    monkeypatch.setattr(backend_module, "_HOST_STEP", (4, 4))
+    backend = on_torch(tiny_dense, device)
+    captures.clear()
+    backend._opened.runner.capture()
+    for rows in (4, 2):
+        backend.launch(Step([Chunk([5] * rows, 0, [0])])).wait()
+    assert captures == ["too large", "replayed"]

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -135,8 +135,8 @@ class Device:
         """Give a capturer of CUDA graphs. Its graphs share memory, so they must not overlap."""
         return None
 
-    def prepare_kernels(self) -> None:
-        """Do what must come before a model's first pass."""
+    def prepare_kernels(self, kinds: Iterable[str]) -> None:
+        """Do what must come before the first pass with weights of these types."""
 
     def compiling(self) -> AbstractContextManager[object]:
         """Within this, kernels may be compiled and not run, so that their results mean nothing."""
@@ -206,11 +206,12 @@ class Cuda(Device):
 
         return capture if self.same_bits else None  # The plain kernels read the device.
 
-    def prepare_kernels(self) -> None:
+    def prepare_kernels(self, kinds: Iterable[str]) -> None:
         if self.same_bits:
             from rorqual.backends.torch.probing import prepare_tiles
 
-            prepare_tiles(self)
+            with self.active():
+                prepare_tiles(self, kinds)
 
     def compiling(self) -> AbstractContextManager[object]:
         from rorqual.backends.torch.kernels.launching import compiling

@@ -48,7 +48,7 @@ class Graphs:
         shapes: Sequence[BatchShape],
     ) -> None:
         self._device, self._capture, self._indexing = device, capture, indexing
-        self._executor, self.shapes = executor, shapes
+        self._executor, self._shapes = executor, shapes
         self._graphs: dict[BatchShape, tuple[InputBuffer, Work]] = {}
         size = max((shape.chunks + 1) * shape.pages for shape in shapes)
         self._tables = {
@@ -61,7 +61,7 @@ class Graphs:
     def shape_for(self, batch: Batch) -> BatchShape | None:
         if any(chunk.embeddings for chunk in batch.chunks):
             return None
-        return next((shape for shape in self.shapes if shape.holds(batch.shape)), None)
+        return next((shape for shape in self._shapes if shape.holds(batch.shape)), None)
 
     def launch(self, batch: Batch, shape: BatchShape) -> list[Tensor]:
         buffer, launch = self._graphs.get(shape) or self.capture(shape)
@@ -79,7 +79,7 @@ class Graphs:
     def capture(self, shape: BatchShape) -> tuple[InputBuffer, Work]:
         buffer, outputs = self.rehearse(shape)  # It loads whatever the pass needs.
         if not self._results:
-            reads = max(each.counts[RowSet.READ] for each in self.shapes)
+            reads = max(each.counts[RowSet.READ] for each in self._shapes)
             self._results = [each.new_empty(reads, each.shape[1]) for each in outputs]
 
         def work() -> None:

@@ -36,10 +36,9 @@ def cache_bytes(device: Device, sharers: int, reserve: int = 0) -> int:
 
 @contextmanager
 def starting(device: Device) -> Iterator[None]:
-    """Ready the device, and turn whatever it refuses at start into a one-line `StartupError`."""
+    """Turn whatever the device refuses at start into a one-line `StartupError`."""
     try:
         with device.active():
-            device.prepare_kernels()
             yield
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(

@@ -1,7 +1,7 @@
 """Readies the choice of tiles for a GPU: rejects any that changes bits there, and loads tunings."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,26 +17,27 @@ from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels import tiling
 from rorqual.backends.torch.operands import Epilogue, Heads, HeadShape, KeyRanges, Plan, Weight
 from rorqual.backends.torch.packing import Packing
+from rorqual.backends.torch.splitting import SPLITS
 from rorqual.util import host
 
 log = logging.getLogger(__name__)
 
 _SIDE = 256
-_SHAPES = (HeadShape(4, 1, 64, 64), HeadShape(4, 1, 128, 128))
+_SHAPES = {HeadShape(4, 1, 64, 64), HeadShape(4, 1, 128, 128)}
 _Tunings = list[tuple[tiling.Product, tiling.ProductTile]]
 
-_probed: set[str] = set()
+_probed: set[str | HeadShape] = set()
 
 
-def prepare_tiles(device: Device) -> None:
-    if device.name in _probed:
-        return
+def prepare_tiles(device: Device, kinds: Iterable[str]) -> None:
+    """Probe attention, and products with weights of these types, once in a process."""
+    new = {"BF16", *SPLITS}.intersection(kinds) - _probed  # The others have one tile.
     noise = torch.Generator(device.where).manual_seed(0)
     probes: list[tuple[Callable[[], Tensor], Sequence[tiling.Tile]]] = [
-        (_product(device, noise, "BF16"), tiling.product_tiles("BF16")),
-        (_product(device, noise, "Q8_0"), tiling.product_tiles("packed")),
-        *((_attention(device, noise, shape), tiling.attention_tiles(shape)) for shape in _SHAPES),
+        (_product(device, noise, kind), tiling.product_tiles("packed" if kind in SPLITS else kind))
+        for kind in new
     ]
+    probes += [(_attention(device, noise, s), tiling.attention_tiles(s)) for s in _SHAPES - _probed]
     with device.compiling():
         for probe, tiles in probes:
             _results(probe, tiles)
@@ -46,8 +47,9 @@ def prepare_tiles(device: Device) -> None:
             if not torch.equal(result, results[0]):
                 log.info("%s gives other bits with %s, which is left out", device.name, tile)
                 tiling.rejected.add(tile)
-    _probed.add(device.name)
-    _load_tunings(device)
+    if probes:
+        _probed.update(new, _SHAPES)
+        _load_tunings(device)
 
 
 def save_tunings(device: Device) -> Path:
@@ -59,7 +61,7 @@ def save_tunings(device: Device) -> Path:
 def _load_tunings(device: Device) -> None:
     try:
         saved = msgspec.json.decode(_tunings_file(device).read_bytes(), type=_Tunings)
-        tiling.tuned |= {p: tile for p, tile in saved if tile in tiling.product_tiles(p.operands)}
+        tiling.tuned = {p: tile for p, tile in saved if tile in tiling.product_tiles(p.operands)}
     except FileNotFoundError:
         pass
     except (OSError, KeyError, msgspec.DecodeError) as error:
@@ -80,8 +82,11 @@ def _results(probe: Callable[[], Tensor], tiles: Sequence[tiling.Tile]) -> list[
 
 def _product(device: Device, noise: torch.Generator, kind: str) -> Callable[[], Tensor]:
     part = Packing(kind, 2 * _SIDE, device).empty(1, _SIDE)
-    for plane in (each for each in part.planes if each is not None):
-        plane.copy_(30 * torch.randn(plane.shape, generator=noise, device=device.where))
+    for plane, layout in zip(part.planes, part.layouts, strict=True):
+        if plane is not None and layout is not None:
+            drawn = torch.rand(plane.shape, generator=noise, device=device.where)
+            low, high = (118, 123) if layout.kind == "E8M0" else (0, 127)  # As FP8, 127 is NaN.
+            plane.copy_(drawn - 0.5 if plane.is_floating_point() else low + (high - low) * drawn)
     x = torch.randn(_SIDE, 2 * _SIDE, generator=noise, device=device.where)
     return partial(device.kernels.product, x, Weight((part,)), Epilogue())
 

@@ -32,7 +32,7 @@ class Runner:
         shard: ShardedExperts | None = None,
     ) -> None:
         """Passes that fit one of the `shapes` run as CUDA graphs, if the device has those."""
-        self._device, self._cache, self._shard, self._shapes = device, cache, shard, shapes
+        self._device, self._cache, self._shard, self._shapes = device, cache, shard, [*shapes]
         self._indexing = Indexing(cache, device.kernels, program.graph, program.rows)
         # On the host, where no token may be a placeholder.
         self.needs_ids = bool(self._indexing.ngram_tables)
@@ -52,8 +52,11 @@ class Runner:
     def capture(self) -> None:
         """Capture every shape now, so that no stream waits for that. The largest sizes the pool."""
         if self._graphs:
-            for shape in reversed(self._shapes):
-                self._graphs.capture(shape)
+            for shape in self._shapes[::-1]:
+                try:
+                    self._graphs.capture(shape)
+                except torch.OutOfMemoryError:  # Such steps are queued node by node.
+                    self._shapes.remove(shape)
 
     def forward(self, batch: Batch, pending: PendingLoads) -> list[Tensor]:
         """Queue a pass, and give its outputs if any row is read. They last until the next pass."""

@@ -65,6 +65,7 @@ class Inputs:
     def weight(self, kind: str, maps: int, outputs: int, inputs: int, bias: bool = False) -> Weight:
         """Make a stack of matrices. Types that are joined by "+" share its outputs equally."""
         kinds = kind.split("+")
+        self.device.prepare_kernels(kinds)
         parts = tuple(self._part(each, maps, outputs // len(kinds), inputs) for each in kinds)
         return Weight(parts, self.put(self.noise(maps, outputs)) if bias else None)
 
@@ -91,6 +92,7 @@ class Inputs:
         return part
 
     def heads(self, pages: int, planes: int, dim: int, kv: str) -> Heads:
+        self.device.prepare_kernels(())
         shape = (pages, planes, PAGE_TOKENS)
         if kv == "f16":
             return Heads(self.put(self.noise(*shape, dim), torch.float16), None)

@@ -9,8 +9,6 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
 
-_MOST_SILENT_SECONDS = 240
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -38,8 +36,13 @@ class Job:
             yield Finding(self.name, False, cause, {"traceback": traceback.format_exc()})
 
 
-def run_apart(jobs: Sequence[Job], processes: int, report: Callable[[Finding], object]) -> None:
-    """Run jobs in other processes. After an error one is replaced, as its GPU may be lost."""
+def run_apart(
+    jobs: Sequence[Job], processes: int, report: Callable[[Finding], object], patience: float | None
+) -> None:
+    """Run jobs in other processes. After an error one is replaced, as its GPU may be lost.
+
+    A job fails if it gives no result for `patience` seconds.
+    """
     context, waiting = multiprocessing.get_context("forkserver"), SimpleQueue[Job]()
     context.set_forkserver_preload([f"{__package__}.verdict"])
     for job in jobs:
@@ -52,7 +55,7 @@ def run_apart(jobs: Sequence[Job], processes: int, report: Callable[[Finding], o
             process.start()
             theirs.close()
             try:
-                while _relay(waiting.get_nowait(), ours, report):
+                while _relay(waiting.get_nowait(), ours, report, patience):
                     pass
             except Empty:
                 pass
@@ -65,17 +68,19 @@ def run_apart(jobs: Sequence[Job], processes: int, report: Callable[[Finding], o
             supervisor.result()
 
 
-def _relay(job: Job, pipe: Connection, report: Callable[[Finding], object]) -> bool:
+def _relay(
+    job: Job, pipe: Connection, report: Callable[[Finding], object], patience: float | None
+) -> bool:
     """Have a process run a job, and say whether it raised nothing."""
     is_sound = True
     try:
         pipe.send(job)
-        while pipe.poll(_MOST_SILENT_SECONDS):
+        while pipe.poll(patience):
             if (finding := pipe.recv()) is None:
                 return is_sound
             is_sound &= "traceback" not in finding.figures
             report(finding)
-        report(Finding(job.name, False, f"it gave no result for {_MOST_SILENT_SECONDS} s"))
+        report(Finding(job.name, False, f"it gave no result for {patience} s"))
     except (EOFError, ConnectionError):
         report(Finding(job.name, False, "its process crashed"))
     return False

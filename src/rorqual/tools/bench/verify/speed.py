@@ -33,7 +33,6 @@ def races(device_name: str | None) -> Iterator[Finding]:
     device = open_device(device_name)
     length = 256 if device.is_host else 2048
     with device.active():
-        device.prepare_kernels()
         for rows in (1, 64, length // 4, length):
             yield _products(device, rows, 2 * length, 12 * length)
         for chunk in (

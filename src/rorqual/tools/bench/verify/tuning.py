@@ -25,7 +25,6 @@ Call = Callable[[], Tensor]
 
 
 def tune(name: str, model: Model, device: Device) -> Iterator[Finding]:
-    probing.prepare_tiles(device)
     graph, weights = trace(model.forward)[0], Weights(device)
     weights.load(graph)
     uses: dict[tuple[tiling.Product, Epilogue, int], list[Weight]] = defaultdict(list)

@@ -22,6 +22,7 @@ from rorqual.util import host
 
 _PROCESS_BYTES = 6 << 30  # Of the device's memory and of the host's, for one check.
 _CACHE_BYTES = 1 << 30
+_PATIENCE_SECONDS = 240
 _LENGTHS, _INTERPRETED_LENGTHS = serving.Lengths(702, 40, 11), serving.Lengths(62, 6, 1)
 
 
@@ -36,7 +37,7 @@ def verify(
     check_workloads(workloads, runs)
     device, names = open_device(options.device), [name] if name else list(models.MODELS)
     if name:
-        Checkpoint.open(name)  # A wrong name is refused before any work.
+        load_generator(Checkpoint.open(name), options.lora)  # It is refused or fetched first.
     interpreted = device.is_host and device.same_bits  # It is slow, and its speed means nothing.
     cases = {} if device.is_host else kernels.REAL
     cases = cases | kernels.RAGGED if device.same_bits or cases else {}
@@ -55,10 +56,11 @@ def verify(
             for finding in job.findings():
                 report(finding)
         return
+    patience = None if name else _PATIENCE_SECONDS  # A named model may be of any size.
     room = min(device.free_bytes(), host.available_memory()) // _PROCESS_BYTES
-    run_apart(checks, 1 if name else max(min(room, host.usable_cores()), 1), report)
+    run_apart(checks, 1 if name else max(min(room, host.usable_cores()), 1), report, patience)
     for job in timings:  # Each has all the device.
-        run_apart([job], 1, report)
+        run_apart([job], 1, report, patience)
 
 
 def tune(name: str | None, options: EngineOptions, report: Callable[[Finding], object]) -> None:
@@ -81,8 +83,6 @@ def _check_kernel(name: str, device_name: str | None) -> Iterator[Finding]:
     device = open_device(device_name)
     if not device.is_host:
         torch.set_num_threads(2)  # Other checks run beside it.
-    with device.active():
-        device.prepare_kernels()
     result = (kernels.RAGGED | kernels.REAL)[name].check(name, device)
     detail = f"error {result.error:.1e} of {result.tolerance:.0e} allowed"
     detail += "" if result.same_bits else ", and its bits depend on its batch"
