@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -190,6 +191,50 @@ def test_a_checkpoint_that_changes_is_refused_without_a_cache_too(tmp_path, cach
     monkeypatch.setattr(Packing, "pack", lambda p, *rest: os.utime(file, (1, 1)) or pack(p, *rest))
     with pytest.raises(StartupError, match="changed while it was being read"):
         behaviour(file.parent)
+
+
+# It reads a file in both ways, each time cutting the file off as soon as it is mapped.
+CUT_OFF = """
+import os, pathlib, sys, threading
+from blake3 import blake3
+from rorqual.backends import integrity
+from rorqual.models.loaders import arrays
+
+def cut_off(memory):
+    writer.start()
+    waiting = f":{file.stat().st_ino} "
+    while writer.is_alive():
+        locks = pathlib.Path("/proc/locks").read_text().splitlines()
+        if any("BREAKING" in line and waiting in line for line in locks):
+            break
+
+file, data = pathlib.Path(sys.argv[1]), os.urandom(1 << 16)
+arrays.populate = integrity.populate = cut_off
+tensor = arrays.stored("t", (len(data),), "U8", file, 0)
+for read in (lambda: blake3(tensor.read.in_place()).digest(), lambda: integrity.fresh_digest(file)):
+    file.write_bytes(data)
+    writer = threading.Thread(target=os.truncate, args=(file, 0))
+    print(read() == blake3(data).digest())
+    writer.join()
+    print(file.stat().st_size)
+"""
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_is_cut_off_while_it_is_mapped_does_not_kill_the_process(tmp_path):
+    command = [sys.executable, "-c", CUT_OFF, tmp_path / "file"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (ended.returncode, ended.stdout.split()) == (0, ["True", "0"] * 2), ended.stderr
+
+
+def test_a_checkpoint_that_is_open_for_writing_is_packed_all_the_same(tiny_dense, tmp_path, cache):
+    folder = shutil.copytree(tiny_dense, tmp_path / "model")
+    with (folder / "model.safetensors").open("r+b"):
+        copied = behaviour(folder)
+    [name] = cache.iterdir()
+    name.unlink()
+    assert behaviour(tiny_dense) == copied
+    assert list(cache.iterdir()) == [name]
 
 
 def test_packing_logs_its_progress(tiny_dense, cache, monkeypatch, caplog):

@@ -21,7 +21,7 @@ from typing import NamedTuple, Self
 from blake3 import blake3
 
 from rorqual.core.errors import EngineError, StartupError
-from rorqual.util.host import cache_folder, populate, usable_cores
+from rorqual.util.host import cache_folder, map_briefly, populate, usable_cores
 
 _READ_BYTES = 16 << 20
 _MAP_BYTES = 64 << 20
@@ -106,13 +106,11 @@ def sha256_of(path: Path) -> str:
 @cache
 def _digest_file(path: Path, version: FileVersion) -> bytes:
     content = blake3(max_threads=usable_cores())
-    with path.open("rb") as file:
-        for first in range(0, version.size, _MAP_BYTES):
-            size = min(_MAP_BYTES, version.size - first)
-            with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=first) as window:
-                window.madvise(mmap.MADV_SEQUENTIAL)
-                populate(window)  # In order, as a disk likes it, which the threads would not.
-                content.update(window)
+    for first in range(0, version.size, _MAP_BYTES):
+        with map_briefly(path, first, min(_MAP_BYTES, version.size - first)) as window:
+            window.madvise(mmap.MADV_SEQUENTIAL)
+            populate(window)  # In order, as a disk likes it, which the threads would not.
+            content.update(window)
     return content.digest()
 
 

@@ -2,10 +2,12 @@
 
 import ctypes
 import errno
+import fcntl
 import math
 import mmap
 import os
 import resource
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -80,6 +82,28 @@ def evict(path: Path, start: int, size: int) -> None:
     if sys.platform == "linux":
         with suppress(OSError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
+def map_briefly(path: Path, start: int, size: int) -> mmap.mmap:
+    """Map a stretch of a file for one pass. To read beyond a file's end would kill the process.
+
+    So the mapping holds a lease, which makes a writer wait for it. If one is there already, the
+    stretch is copied. Linux grants leases only on a user's own files. Raises `ValueError` if the
+    file is too short.
+    """
+    with path.open("rb") as file:
+        try:
+            if sys.platform == "linux":
+                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # Unlike SIGIO, it is ignored.
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            file.seek(start)
+            if file.readinto(copy := mmap.mmap(-1, size, mmap.MAP_PRIVATE)) < size:
+                raise ValueError("it was truncated while it was being read") from None
+            return copy
+        except OSError:
+            pass
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
 
 
 def reserve(descriptor: int, size: int) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rorqual.backends.blocks import GGUF_TYPES
 from rorqual.backends.ops import Tensor
 from rorqual.core.errors import StartupError
-from rorqual.util.host import evict, populate, prefer_huge_pages
+from rorqual.util.host import evict, map_briefly, populate, prefer_huge_pages
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
@@ -69,8 +69,7 @@ class _Reader:
         if self.offset % self.dtype.alignment:
             return self()
         try:
-            with self.path.open("rb") as file:
-                memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=first)
+            memory = map_briefly(self.path, first, size)
         except (OSError, ValueError):
             return self()  # Which says why, if it fails too.
         populate(memory)
