@@ -106,6 +106,7 @@ class TorchBackend:
                 member.ranks_on_host if member else 1,
                 shard.working_bytes(tokens) if shard else 0,
             )
+            device.release()  # Or the trial's memory would be of no use to the graphs.
             counts = layout.count_blocks(size)
             pages = min(pages, counts["kv"])
             self._open = opened = open_with(counts, pages)

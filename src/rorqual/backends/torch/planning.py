@@ -50,9 +50,9 @@ def plan(
     span, tile_span = _STARTS.searchsorted([first, begin[tile]], "right") - 1
     slot = ((kept * count).cumsum() - kept * count)[tile] + span - tile_span
     fields = (place[tile], count[tile], chunk[tile], first, last, _SIZES[span], slot, kept[tile])
-    work = np.array(WorkItem(*fields), np.int32).T
+    work = np.stack(WorkItem(*fields), 1).astype(np.int32)
     of_rows = kept.repeat(count)
-    slots = np.array([of_rows.cumsum() - of_rows, of_rows], np.int32).T
+    slots = np.stack([of_rows.cumsum() - of_rows, of_rows], 1).astype(np.int32)
     return work[np.argsort(first - last, kind="stable")], slots  # The longest start first.
 
 

@@ -9,18 +9,21 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
+from triton import TritonError
 
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.torch import planning
-from rorqual.backends.torch.buffers import upload
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels import tiling
+from rorqual.backends.torch.kernels.launching import HALF
 from rorqual.backends.torch.operands import Epilogue, Heads, HeadShape, KeyRanges, Plan, Weight
 from rorqual.backends.torch.packing import Packing
 from rorqual.backends.torch.splitting import SPLITS
 from rorqual.util import host
 
 log = logging.getLogger(__name__)
+
+Probe = Callable[[], Tensor]
 
 _SIDE = 256
 _SHAPES = {HeadShape(4, 1, 64, 64), HeadShape(4, 1, 128, 128)}
@@ -33,19 +36,24 @@ def prepare_tiles(device: Device, kinds: Iterable[str]) -> None:
     """Probe attention, and products with weights of these types, once in a process."""
     new = {"BF16", *SPLITS}.intersection(kinds) - _probed  # The others have one tile.
     noise = torch.Generator(device.where).manual_seed(0)
-    probes: list[tuple[Callable[[], Tensor], Sequence[tiling.Tile]]] = [
+    probes: list[tuple[Probe, Sequence[tiling.Tile]]] = [
         (_product(device, noise, kind), tiling.product_tiles("packed" if kind in SPLITS else kind))
         for kind in new
     ]
     probes += [(_attention(device, noise, s), tiling.attention_tiles(s)) for s in _SHAPES - _probed]
     with device.compiling():
         for probe, tiles in probes:
-            _results(probe, tiles)
-    for probe, tiles in probes:
-        results = _results(probe, tiles)
-        for tile, result in zip(tiles, results, strict=True):
-            if not torch.equal(result, results[0]):
-                log.info("%s gives other bits with %s, which is left out", device.name, tile)
+            for tile in tiles:
+                _with(tile, probe)
+    for probe, (first, *others) in probes:
+        expected = _with(first, probe)
+        for tile in others:
+            try:
+                fault = "" if torch.equal(_with(tile, probe), expected) else "it gives other bits"
+            except TritonError as error:  # It may want more of the device than there is.
+                fault = str(error).partition("\n")[0]
+            if fault:
+                log.info("%s is left out on %s: %s", tile, device.name, fault)
                 tiling.rejected.add(tile)
     if probes:
         _probed.update(new, _SHAPES)
@@ -72,15 +80,12 @@ def _tunings_file(device: Device) -> Path:
     return host.cache_folder() / "tiles" / f"{device.name.replace('/', ' ')}.json"
 
 
-def _results(probe: Callable[[], Tensor], tiles: Sequence[tiling.Tile]) -> list[Tensor]:
-    results = []
-    for tile in tiles:
-        with tiling.forcing(tile):
-            results.append(probe())
-    return results
+def _with(tile: tiling.Tile, probe: Probe) -> Tensor:
+    with tiling.forcing(tile):
+        return probe()
 
 
-def _product(device: Device, noise: torch.Generator, kind: str) -> Callable[[], Tensor]:
+def _product(device: Device, noise: torch.Generator, kind: str) -> Probe:
     part = Packing(kind, 2 * _SIDE, device).empty(1, _SIDE)
     for plane, layout in zip(part.planes, part.layouts, strict=True):
         if plane is not None and layout is not None:
@@ -91,33 +96,19 @@ def _product(device: Device, noise: torch.Generator, kind: str) -> Callable[[], 
     return partial(device.kernels.product, x, Weight((part,)), Epilogue())
 
 
-def _attention(device: Device, noise: torch.Generator, shape: HeadShape) -> Callable[[], Tensor]:
+def _attention(device: Device, noise: torch.Generator, shape: HeadShape) -> Probe:
+    """Make a probe of one prompt, whose keys are all in one span."""
     randn = partial(torch.randn, generator=noise, device=device.where)
+    put = partial(torch.tensor, dtype=torch.int32, device=device.where)
     pages, rows = _SIDE // PAGE_TOKENS, np.arange(_SIDE)
     cache = Heads(randn(pages, 2, PAGE_TOKENS, shape.dim).half(), None)
-    queries = randn(_SIDE, shape.heads, shape.dim).to(
-        torch.float32 if device.is_host else torch.half
-    )
+    queries = randn(_SIDE, shape.heads, shape.dim).to(HALF)
+    ranges = KeyRanges(put(rows[None, :pages]), put(0 * rows), put(0 * rows), put(rows + 1))
 
     def probe() -> Tensor:
         limits = device.kernels.plan_limits(shape, _SIDE)
         work, slots = planning.plan([_SIDE], 0 * rows, rows + 1, limits)
-        arrays: tuple[planning.Integers, ...] = (
-            rows[None, :pages],
-            0 * rows,
-            0 * rows,
-            rows + 1,
-            rows,
-            work,
-            slots,
-        )
-        sent = [
-            *upload(device, {str(i): a.astype(np.int32) for i, a in enumerate(arrays)}).values()
-        ]
-        ranges, plan = (
-            KeyRanges(sent[0], sent[1], sent[2], sent[3]),
-            Plan(sent[4], sent[5], sent[6], 0),
-        )
+        plan = Plan(put(rows), put(work), put(slots), capacity=0)
         return device.kernels.attend(queries, cache, ranges, plan, 0.2, None, shape.dim)
 
     return probe

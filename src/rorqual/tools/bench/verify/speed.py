@@ -33,7 +33,7 @@ def races(device_name: str | None) -> Iterator[Finding]:
     device = open_device(device_name)
     length = 256 if device.is_host else 2048
     with device.active():
-        for rows in (1, 64, length // 4, length):
+        for rows in (1, length // 32, length // 4, length):
             yield _products(device, rows, 2 * length, 12 * length)
         for chunk in (
             range(length),

@@ -39,8 +39,9 @@ def verify(
     if name:
         load_generator(Checkpoint.open(name), options.lora)  # It is refused or fetched first.
     interpreted = device.is_host and device.same_bits  # It is slow, and its speed means nothing.
-    cases = {} if device.is_host else kernels.REAL
-    cases = cases | kernels.RAGGED if device.same_bits or cases else {}
+    cases = kernels.RAGGED if interpreted else {}
+    if not device.is_host:
+        cases = kernels.REAL | kernels.RAGGED
     small = replace(
         options,
         memory=options.memory or _CACHE_BYTES,
