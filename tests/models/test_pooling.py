@@ -17,6 +17,7 @@ from rorqual.core.events import Prefilled
 from rorqual.core.options import EngineOptions
 from rorqual.core.request import Scope
 from rorqual.engine import Engine
+from rorqual.loading import open_processor
 from rorqual.models import load_generator, load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
 from tests.driving import random_tokens, request_for
@@ -132,6 +133,20 @@ def test_lowercasing_spares_special_tokens_and_dimensions_are_the_checkpoints(em
             np.testing.assert_allclose(ours, unit(rows.mean(0)[:kept]), atol=TOLERANCE / 4)
 
 
+@pytest.mark.parametrize("setting", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
+def test_berts_tokenizer_config_goes_before_its_tokenizer_json(embedder, tmp_path, setting):
+    import transformers
+
+    folder, text = shutil.copytree(embedder, tmp_path / "model"), "Café a鯨b"
+    vocab = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    transformers.BertTokenizer(vocab).save_pretrained(folder)
+    before = open_processor(str(folder)).tokenizer.encode(text, add_special=True)
+    path = folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {setting: False})
+    ours = open_processor(str(folder)).tokenizer.encode(text, add_special=True)
+    assert before != ours == transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+
+
 def test_a_plain_encoder_with_old_names_pools_by_the_mean(tmp_path):
     folder = write_encoder(tmp_path, auto="AutoModelForMaskedLM")
     expected = [rows.mean(0) for rows in reference(folder, "AutoModel", *TEXTS)]
@@ -203,7 +218,7 @@ def test_qwen3_reranker_weighs_yes_against_no_and_its_query_hits(tmp_path, backe
         assert computed(llm) < sum(map(len, inputs[:3])) - 2 * (len(parts[0][0]) + len(usual))
         ours += [*scores_of(llm, QUERY, documents[:1], instruction="Be strict")]
         no_room = sum(map(len, qwen3_ids(folder, "", usual)))
-        with pytest.raises(ContextOverflowError):
+        with pytest.raises(ContextOverflowError, match="query is too long"):
             llm.rerank(QUERY, documents, truncate_prompt_tokens=no_room)
     assert max(map(len, inputs)) == most
     np.testing.assert_allclose(ours, sigmoid(logits), atol=TOLERANCE)
@@ -222,6 +237,9 @@ def test_a_decoder_scores_by_its_own_template_and_tokens(tmp_path):
     with opened(folder) as llm:
         expected = [each[-1, 7] for each in logits]
         np.testing.assert_allclose(scores_of(llm, QUERY, TEXTS), expected, atol=TOLERANCE)
+        digest = llm._pipeline.processor.pooling.digest
+    write_json(folder / "special_tokens_map.json", {"sep_token": "<|im_end|>"})
+    assert open_processor(str(folder)).pooling.digest != digest  # A template may show that token.
 
 
 def test_a_decoder_with_a_classifier_scores(tmp_path):

@@ -135,6 +135,7 @@ def test_reranking_gives_the_best_first(servers):
         (EMBED, {"input": ["a"] * 600, "instruction": " " * 2**16}, "at most 512 items, not 600"),
         (EMBED, {"input": " " * 2**19 + "a", "truncate": True}, "too large for its tokens"),
         (RERANK, {"documents": ["a"]}, "query is required"),
+        (RERANK, {"query": LONG, "documents": ["a"]}, f"^query .* 123 tokens > {CONTEXT} maximum"),
         (RERANK, {"query": "a", "documents": []}, "documents: .*length >= 1"),
         (RERANK, {"query": "a", "documents": [1]}, r"documents\[0\]"),
         (RERANK, {"query": "a", "documents": ["b"], "top_n": 0}, "top_n"),

@@ -14,6 +14,7 @@ from rorqual.frontend.templates.control import ControlTokens, random_word
 from rorqual.frontend.templates.template import ChatTemplate
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models.pooling_config import PoolingConfig
+from rorqual.util.tokenizers_compat import describe
 
 # The prompt that Qwen3-Reranker was trained with, which its first releases' files lack.
 _QWEN3_TEMPLATE = (
@@ -68,7 +69,7 @@ class PoolingFormat:
     def digest(self) -> bytes:
         """Name all that decides a text's ids."""
         source, variables = self._template and self._template.source, self.config.template_variables
-        settings = repr((self._second_segment, source, variables))
+        settings = repr((self._second_segment, source, variables, self._tokenizer.named))
         return blake3((settings + self._tokenizer.to_json()).encode()).digest()
 
     def prompt(self, name: str | None) -> str:
@@ -94,6 +95,7 @@ class PoolingFormat:
         if self._template:
             return self._templated(self._template, prompt, query, limit)
         first = self._encode(prompt + query, limit)
+        self._join(self._pair, [first, []], limit)  # So that no document is blamed for the query.
         return lambda text: self._join(self._pair, [first, self._encode(text, limit)], limit)
 
     def _encode(self, text: str, limit: Limit) -> list[int]:
@@ -125,13 +127,14 @@ class PoolingFormat:
             stand_in
         )
         ending = controls.encode(after)
-        least = len(controls.encode(before)) + len(ending)
+        if (least := len(controls.encode(before)) + len(ending)) >= limit.tokens:
+            raise ContextOverflowError(least + 1, limit.tokens)  # No document would be read.
 
         def encode(document: str) -> list[int]:
             ids = controls.encode(before + controls.mark(self._bounded(document, limit)) + after)
             if len(ids) <= limit.tokens:
                 return ids
-            if not limit.truncate or least >= limit.tokens:
+            if not limit.truncate:
                 raise ContextOverflowError(len(ids), limit.tokens)
             return ids[: limit.tokens - len(ending)] + ending
 
@@ -141,6 +144,17 @@ class PoolingFormat:
     def _controls(self) -> ControlTokens:
         assert self._template
         return ControlTokens(self._tokenizer, self._template.source)
+
+
+def as_configured(tokenizer: Tokenizer, config: PoolingConfig) -> Tokenizer:
+    """Normalise as the checkpoint's other files say. Special tokens in a text keep their case."""
+    own = wanted = describe(found) if (found := tokenizer.spec.normalizer) else {}
+    if own.get("type") == "BertNormalizer":
+        wanted = own | config.bert_normalizer
+    if config.lowercase:
+        steps = [{"type": "Lowercase"}, *filter(None, [wanted])]
+        wanted = {"type": "Sequence", "normalizers": steps}
+    return tokenizer if wanted == own else tokenizer.with_normalizer(wanted)
 
 
 def _longest_first(lengths: list[int], room: int) -> list[int]:

@@ -9,7 +9,7 @@ from rorqual.core.errors import RequestError, UnsupportedError
 from rorqual.core.options import ModelKind
 from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.infill import InfillFormat
-from rorqual.frontend.pooling_format import PoolingFormat
+from rorqual.frontend.pooling_format import PoolingFormat, as_configured
 from rorqual.frontend.settings import Defaults
 from rorqual.frontend.templates.chat_format import ChatFormat
 from rorqual.frontend.templates.deepseek import DeepSeekTemplate, is_deepseek_v41
@@ -58,8 +58,7 @@ class TextProcessor:
         cls, folder: Path, config: PoolingConfig, second_segment: int, chat_template: Path | None
     ) -> "TextProcessor":
         """Load the processor of a model that embeds or reranks."""
-        tokenizer = Tokenizer.load(folder)
-        tokenizer = tokenizer.lowercasing() if config.lowercase else tokenizer
+        tokenizer = as_configured(Tokenizer.load(folder), config)
         named = {"default": read_text(chat_template)} if chat_template else find_templates(folder)
         pooling = PoolingFormat(config, tokenizer, second_segment, named.get("default"))
         return cls(tokenizer, None, Defaults.read({}, {}, tokenizer), pooling=pooling)

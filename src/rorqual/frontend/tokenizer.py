@@ -55,11 +55,9 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing more specific.
             raise StartupError(f"{path} is damaged: {error}") from None
 
-    def lowercasing(self) -> "Tokenizer":
-        """Make a tokenizer that first lowercases a text, but not the special tokens in it."""
-        spec = json.loads(self.to_json())
-        steps = [{"type": "Lowercase"}, *filter(None, [spec.get("normalizer")])]
-        source = json.dumps(spec | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+    def with_normalizer(self, description: object) -> "Tokenizer":
+        """Make a copy with another normalizer, which is given as in tokenizer.json."""
+        source = json.dumps(json.loads(self.to_json()) | {"normalizer": description})
         return Tokenizer(tokenizers.Tokenizer.from_str(source), self.named, source)
 
     def to_json(self) -> str:

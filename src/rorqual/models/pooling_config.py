@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from rorqual.core.errors import StartupError
 from rorqual.models.config import Index
@@ -60,6 +61,7 @@ class PoolingConfig:
     sigmoid: bool = True  # Of the score.
     max_length: int | None = None
     lowercase: bool = False
+    bert_normalizer: dict[str, bool | None] = field(default_factory=dict)  # Over tokenizer.json's.
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     template_variables: dict[str, Any] = field(default_factory=dict)
@@ -95,6 +97,16 @@ class _Transformer(msgspec.Struct):
     do_lower_case: bool = False
     modality_config: dict[str, Any] | None = None
     processing_kwargs: dict[Literal["chat_template"], dict[str, Any]] | None = None
+
+
+class _BertTokenizer(msgspec.Struct):
+    """Its fields have the names of tokenizer.json's normalizer."""
+
+    lowercase: bool | UnsetType = msgspec.field(default=UNSET, name="do_lower_case")
+    strip_accents: bool | UnsetType | None = UNSET
+    handle_chinese_chars: bool | UnsetType = msgspec.field(
+        default=UNSET, name="tokenize_chinese_chars"
+    )
 
 
 class _Pooling(msgspec.Struct):
@@ -144,6 +156,7 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
         sigmoid=_has_sigmoid(checkpoint, model),
         max_length=transformer.max_seq_length or _tokenizer_length(checkpoint.folder),
         lowercase=transformer.do_lower_case,
+        bert_normalizer=_bert_normalizer(checkpoint),
         prompts=prompts,
         template_variables=(transformer.processing_kwargs or {}).get("chat_template", {}),
         default_prompt=prompts.get(model.default_prompt_name or "", ""),
@@ -205,6 +218,15 @@ def _has_sigmoid(checkpoint: Checkpoint, model: _Model) -> bool:
 def _tokenizer_length(folder: Path) -> int | None:
     length = read_object(folder / "tokenizer_config.json").get("model_max_length")
     return length if isinstance(length, int) and length > 0 else None
+
+
+def _bert_normalizer(checkpoint: Checkpoint) -> dict[str, bool | None]:
+    """Read the settings that BERT's tokenizer in transformers prefers to its tokenizer.json's."""
+    given = read_object(checkpoint.folder / (file := "tokenizer_config.json"))
+    if not str(given.get("tokenizer_class") or "Bert").startswith("Bert"):
+        return {}
+    settings = msgspec.structs.asdict(_convert(checkpoint, given, file, _BertTokenizer))
+    return {name: value for name, value in settings.items() if value is not UNSET}
 
 
 def _module_config(checkpoint: Checkpoint, module: _Module) -> tuple[dict[str, Any], str]:
