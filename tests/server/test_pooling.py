@@ -317,7 +317,9 @@ def test_a_retrieval_app_embeds_reranks_and_chats_through_one_server(tmp_path, t
         best = found[sdk.post("/rerank", body=body, cast_to=object)["results"][0]["index"]]
         assert best == notes[1]
         messages = [user(f"{best}\n{question}")]
-        reply = sdk.chat.completions.create(model="chat", messages=messages, max_tokens=3)
+        reply = sdk.chat.completions.create(
+            model="chat", messages=messages, max_tokens=3, extra_body={"ignore_eos": True}
+        )
         assert (reply.model, reply.usage.completion_tokens) == ("chat", 3)
         with pytest.raises(openai.BadRequestError, match="needs an embedding model: use embedder"):
             sdk.embeddings.create(model="chat", input=question)
