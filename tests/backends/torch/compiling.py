@@ -18,7 +18,10 @@ from triton.compiler import ASTSource, make_backend
 from rorqual.backends.torch import kernels
 from rorqual.backends.torch.backend import TorchBackend
 from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.kernels import tiling
 from rorqual.backends.torch.kernels.launching import Kernel, options
+from rorqual.backends.torch.operands import Epilogue, Weight
+from rorqual.backends.torch.packing import Packing
 from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
 from rorqual.tools.bench.verify.kernels import REAL
@@ -95,6 +98,22 @@ def compile_real_shapes():
     return list(seen.values())
 
 
+def additions_of_a_bias():
+    """Count those outside the tensor cores, for a tile that is too shallow and one that is not."""
+
+    def launch(kernel, grid, *arguments, **named):
+        compiled = kernel.compiled.warmup(*arguments, grid=grid, **named, **options())
+        counts.append(len(re.findall(r"arith\.addf|math\.fma", compiled.asm["ttir"])))
+
+    counts, Kernel.__call__ = [], launch
+    with torch.device("meta"):
+        w = Weight((Packing("BF16", 64, Absent()).empty(1, 16),), torch.empty(1, 16))
+        for depth in (32, 64):
+            with tiling.forcing(tiling.ProductTile(16, 16, depth, 2, 3)):
+                kernels.product(torch.empty(1, 64), w, Epilogue())
+    return counts
+
+
 def type_check_models(folders):
     """The largest step and the smallest, as far as the compiler's front end."""
 
@@ -120,4 +139,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     capability, *folders = sys.argv[1:]
     triton.runtime.driver.set_active(Driver(int(capability)))
-    print(json.dumps(type_check_models(folders) if folders else compile_real_shapes()))
+    if folders == ["--bias"]:
+        print(json.dumps(additions_of_a_bias()))
+    else:
+        print(json.dumps(type_check_models(folders) if folders else compile_real_shapes()))

@@ -75,3 +75,7 @@ def test_large_products_and_attention_use_the_best_tensor_cores(sm, jobs):
 
 def test_whole_models_are_queued_in_a_gpus_types_without_reading_the_device(jobs):
     assert set(jobs["models"].result()) == kernel_names()
+
+
+def test_a_bias_is_added_last_even_if_one_tile_holds_all_the_inputs(tmp_path):
+    assert compiling(tmp_path, 90, "--bias") == [1, 1]

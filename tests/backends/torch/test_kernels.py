@@ -84,6 +84,18 @@ def test_a_tile_that_changes_bits_on_a_device_is_left_out(interpreter, monkeypat
     assert tiling.rejected == {odd, tall._replace(keys=32)}
 
 
+def test_a_tile_that_changes_bits_only_with_quantised_kv_is_left_out(interpreter, monkeypatch):
+    def attend(queries, cache, *_):
+        height = tiling.for_attention(None, 0).height
+        return torch.tensor(0 if cache.scales is None else height)
+
+    monkeypatch.setattr(interpreter.kernels, "attend", attend)
+    monkeypatch.setattr(tiling, "rejected", set())
+    monkeypatch.setattr(probing, "_probed", set())
+    probing.prepare_tiles(interpreter, [])
+    assert [tile.height for tile in tiling.rejected] == [128]
+
+
 @pytest.mark.parametrize(
     ("form", "dtype"),
     [(formats.WINDOW, ml_dtypes.float8_e4m3fn), (formats.INDEX, ml_dtypes.float4_e2m1fn)],

@@ -11,7 +11,7 @@ from blake3 import blake3
 from rorqual.backends.torch import backend
 
 # After a change that can move a bit, raise KERNEL_VERSION. After any, replace the digest.
-PINNED = (5, "dae9117f7e1a26af")
+PINNED = (5, "39732f56f60f15a8")
 ARITHMETIC = (
     "kernels/*.py",
     "plain/*.py",

@@ -192,9 +192,10 @@ class Cuda(Device):
     def capturing(self) -> Capture | None:
         # PyTorch hands its streams out in turn. With a priority, this one is never `new_stream`'s.
         stream, pool = torch.cuda.Stream(self.where, priority=-1), torch.cuda.graph_pool_handle()
+        graphs = []  # Failed ones too, since PyTorch refuses a pool whose last graph has gone.
 
         def capture(work: Work) -> Work:
-            graph = torch.cuda.CUDAGraph()
+            graphs.append(graph := torch.cuda.CUDAGraph())
             # Not `torch.cuda.graph`, which would wait for the device. The store's threads carry on.
             with torch.cuda.stream(stream):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -216,7 +217,7 @@ class Cuda(Device):
     def compiling(self) -> AbstractContextManager[object]:
         from rorqual.backends.torch.kernels.launching import compiling
 
-        return compiling()
+        return compiling(self.where)
 
 
 def open_device(name: str | None, rank: int = 0) -> Device:

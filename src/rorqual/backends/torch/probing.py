@@ -16,7 +16,15 @@ from rorqual.backends.torch import planning
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels import tiling
 from rorqual.backends.torch.kernels.launching import HALF
-from rorqual.backends.torch.operands import Epilogue, Heads, HeadShape, KeyRanges, Plan, Weight
+from rorqual.backends.torch.operands import (
+    SCALE_BLOCK,
+    Epilogue,
+    Heads,
+    HeadShape,
+    KeyRanges,
+    Plan,
+    Weight,
+)
 from rorqual.backends.torch.packing import Packing
 from rorqual.backends.torch.splitting import SPLITS
 from rorqual.util import host
@@ -40,7 +48,11 @@ def prepare_tiles(device: Device, kinds: Iterable[str]) -> None:
         (_product(device, noise, kind), tiling.product_tiles("packed" if kind in SPLITS else kind))
         for kind in new
     ]
-    probes += [(_attention(device, noise, s), tiling.attention_tiles(s)) for s in _SHAPES - _probed]
+    probes += [
+        (_attention(device, noise, shape, quantised), tiling.attention_tiles(shape))
+        for shape in _SHAPES - _probed
+        for quantised in (False, True)
+    ]
     with device.compiling():
         for probe, tiles in probes:
             for tile in tiles:
@@ -96,12 +108,15 @@ def _product(device: Device, noise: torch.Generator, kind: str) -> Probe:
     return partial(device.kernels.product, x, Weight((part,)), Epilogue())
 
 
-def _attention(device: Device, noise: torch.Generator, shape: HeadShape) -> Probe:
+def _attention(device: Device, noise: torch.Generator, shape: HeadShape, quantised: bool) -> Probe:
     """Make a probe of one prompt, whose keys are all in one span."""
     randn = partial(torch.randn, generator=noise, device=device.where)
     put = partial(torch.tensor, dtype=torch.int32, device=device.where)
     pages, rows = _SIDE // PAGE_TOKENS, np.arange(_SIDE)
     cache = Heads(randn(pages, 2, PAGE_TOKENS, shape.dim).half(), None)
+    if quantised:  # That is another kernel, which takes fewer keys at a time.
+        scales = cache.rows[..., ::SCALE_BLOCK].abs().contiguous() / 24
+        cache = Heads((24 * cache.rows).clamp(-127, 127).to(torch.int8), scales)
     queries = randn(_SIDE, shape.heads, shape.dim).to(HALF)
     ranges = KeyRanges(put(rows[None, :pages]), put(0 * rows), put(0 * rows), put(rows + 1))
 

@@ -75,17 +75,18 @@ class Kernel:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def compiling(where: torch.device) -> Iterator[None]:
     """Compile the kernels that this thread calls, on all cores, and run none.
 
-    One that fails to compile raises its error when it is first run.
+    One that fails to compile raises its error when it is first run. `tl.target_info` describes the
+    compiling thread's GPU, so each must be on this one.
     """
     token = _COMPILING.set(True)
+    pool = ThreadPoolExecutor(
+        host.usable_cores(), initializer=torch.cuda.set_device, initargs=(where,)
+    )
     try:
-        with (
-            ThreadPoolExecutor(host.usable_cores()) as threads,
-            triton.AsyncCompileMode(threads, ignore_errors=True),
-        ):
+        with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             yield
     finally:
         _COMPILING.reset(token)

@@ -254,7 +254,9 @@ def _finish(
     row, live, which = rows
     if bias is not None:
         column = first + tl.arange(0, COLUMNS)
-        y += tl.load(bias + which * OUTPUTS + _output_of(column, OUTPUTS, GATED))[None, :]
+        offsets = tl.load(bias + which * OUTPUTS + _output_of(column, OUTPUTS, GATED))[None, :]
+        # Not `+`: if one tile holds all the inputs, Triton would then start the sum from the bias.
+        y = tl.fma(y, 1.0, offsets)
     if activation is not None:
         slope, cubic, limit, shift, squared_relu = activation
         if GATED:
