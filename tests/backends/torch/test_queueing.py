@@ -121,8 +121,9 @@ class Watched(list):
         return part
 
 
-def test_penalties_read_each_token_once_and_follow_sequences_that_come_and_go():
-    draw, penalties = random.Random(0), Penalties(open_device("cpu"), rows=4, vocab_size=12)
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_penalties_read_each_token_once_and_follow_sequences_that_come_and_go(rows):
+    draw, penalties = random.Random(0), Penalties(open_device("cpu"), rows, vocab_size=12)
     sampling = Sampling(repetition_penalty=2, presence_penalty=0.25, frequency_penalty=0.5)
     histories = [Watched(draw.choices(range(12), k=4)) for _ in range(4)]
     for turn in range(30):
@@ -142,6 +143,16 @@ def test_penalties_read_each_token_once_and_follow_sequences_that_come_and_go():
         assert histories[0].read == len(histories[0]), turn
         present[0] += tokens[:1]
         present[1] += tokens[2:]
+
+
+@pytest.mark.parametrize(("absent", "reads"), [(1, 1), (100, 2)])
+def test_penalties_are_kept_for_a_sequence_that_sits_out_only_a_few_steps(absent, reads):
+    penalties, sampling = Penalties(open_device("cpu"), 2, 12), Sampling(frequency_penalty=1)
+    ours, other = (LogitsRequest(0, sampling, history=Watched([i] * 3)) for i in (1, 2))
+    for requests in [[ours], *[[other], []] * absent, [ours]]:
+        penalties.count(requests)
+    assert ours.history.read == 3 * reads
+    assert penalties.apply(torch.zeros(1, 4), [ours], [3], lambda x: x).tolist() == [[0, -3, 0, -1]]
 
 
 def test_a_shape_without_room_for_its_graph_is_queued_node_by_node(tiny_dense, monkeypatch):

@@ -13,17 +13,19 @@ from rorqual.backends.torch.buffers import upload
 from rorqual.backends.torch.device import Device
 
 _IN_PROMPT = 1 << 24  # A token's uses are this, if the prompt has it, plus its count in the output.
+_KEPT_STEPS = 16  # A sequence may sit steps out, as when its grammar mask is late.
 
 
 @dataclass(slots=True)
 class _Counted:
-    history: Sequence[int]
+    history: Sequence[int]  # While it is held, no other has its identity.
     row: int  # Of the table.
     length: int = 0
+    absent: int = 0  # Steps in a row.
 
 
 class Penalties:
-    """A table of uses, with a row for each history that the last step read."""
+    """A table of uses, with a row for each history that a recent step read."""
 
     def __init__(self, device: Device, rows: int, vocab_size: int) -> None:
         self._device = device
@@ -34,19 +36,20 @@ class Penalties:
         """Add the tokens that are new in the histories of a step's requests."""
         wanted = {id(r.history): r for r in requests if r.history and r.sampling.penalises}
         last, self._counted = self._counted, {}  # If this fails, all are counted again.
-        kept = {key: last[key] for key in wanted.keys() & last.keys()}
+        for key, each in last.items():
+            each.absent = 0 if key in wanted else each.absent + 1
+        new, rows = wanted.keys() - last.keys(), len(self._uses) - 1
+        latest = sorted(last, key=lambda key: last[key].absent)[: rows - len(new)]
+        kept = {key: last[key] for key in latest if last[key].absent <= _KEPT_STEPS}
         if not wanted:
+            self._counted = kept
             return
-        cleared: list[int] = []
-        if len(kept) < len(wanted):
-            taken = {each.row for each in kept.values()}
-            free = (row for row in range(len(self._uses)) if row not in taken)
-            for key in wanted.keys() - kept.keys():
-                kept[key] = _Counted(wanted[key].history, next(free))
-                cleared.append(kept[key].row)
+        cleared = list({*range(rows)} - {each.row for each in kept.values()})[: len(new)]
+        kept |= {k: _Counted(wanted[k].history, row) for k, row in zip(new, cleared, strict=True)}
         prompts, outputs, size = [np.zeros(0, np.int32)], list[int](), self._uses.shape[1]
-        for key, each in kept.items():
-            history, first, prompt = each.history, each.row * size, wanted[key].prompt_length
+        for key, request in wanted.items():
+            each, history, prompt = kept[key], request.history, request.prompt_length
+            first = each.row * size
             if each.length < prompt:
                 prompts.append(np.array(history[each.length : prompt], np.int32) + first)
             outputs += [first + token for token in history[max(each.length, prompt) :]]
