@@ -1,5 +1,7 @@
 """The torch back end against the CPU back end, beyond the plain text of the family table."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -12,7 +14,15 @@ from rorqual.core.request import Sampling
 from tests.backends.torch.opening import distances, on_cpu, on_torch
 from tests.backends.torch.queued import Queued
 from tests.checkpoints import write_tiny
-from tests.driving import Driver, alone, drafting, random_tokens, request_for, verify_up_to
+from tests.driving import (
+    Adversary,
+    Driver,
+    alone,
+    drafting,
+    random_tokens,
+    request_for,
+    verify_up_to,
+)
 from tests.ggufs import describe, random_blocks, write
 from tests.models.v41.comparing import TOLERANCE
 from tests.models.v41.tiny import TINY_VISION, write_v41
@@ -53,6 +63,24 @@ def test_it_samples_the_same_tokens_from_the_same_seeds(pair):
         assert first.logprob == pytest.approx(expected.logprob, abs=1e-3)
         assert dict(first.top) == pytest.approx(dict(expected.top), abs=1e-3)
         assert list(dict(first.top)) == list(dict(expected.top))
+
+
+@pytest.mark.slow
+def test_penalties_agree_under_drafts_preemption_scoring_and_resuming(pair):
+    ours, theirs = pair
+    few = dict.fromkeys([5, 6, PROMPT[0]], 100.0)  # Their counts decide whose turn it is.
+    request = request_for(PROMPT[:20], 20, replace(GREEDY, frequency_penalty=2, logit_bias=few))
+    expected = alone(theirs, request)
+    driver = Driver(Adversary(ours, expected), speculation=drafting(verify_up_to(3)))
+    assert driver.run(request)[0].ids == expected.ids
+    assert driver.drafts("drafter").accepted > 0
+
+    driver = Driver(ours, pages=3)
+    scored, resumed = replace(request, score_prompt=True), replace(request, output=expected.ids[:5])
+    other = request_for(PROMPT[20:], 20, request.sampling)
+    assert driver.run(other, scored)[1].ids == expected.ids
+    assert driver.scheduler.preemptions > 0
+    assert alone(ours, resumed).ids == expected.ids[5:]
 
 
 def test_masks_arrive_after_the_forward_pass_and_tokens_carry_on(pair):

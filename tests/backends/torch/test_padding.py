@@ -75,3 +75,15 @@ def test_an_mtp_head_drafts_in_padded_graphs(interpreter, tmp_path, monkeypatch)
     assert [graph.launches for graph in device.graphs] == [1, len(ours.tokens)]
     assert ours.tokens == plain.tokens
     assert ours.confidences == pytest.approx(plain.confidences, rel=1e-3)
+
+
+def test_padding_takes_no_expert(small_gemma4, interpreter, monkeypatch):
+    def group(*arguments):
+        groups.append(grouping(*arguments))
+        return groups[-1]
+
+    groups, grouping = [], interpreter.kernels.group
+    monkeypatch.setattr(interpreter.kernels, "group", group)
+    backend = on_torch(small_gemma4, Queued(interpreter))
+    backend._opened.runner._graphs.rehearse(BatchShape((1, 2, 2), 1, 2))
+    assert [each.loads.sum() for each in groups] == [0, 0]
