@@ -1,13 +1,17 @@
 """Runs checks so that one that fails, crashes or hangs takes no other with it."""
 
 import multiprocessing
+import signal
+import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from queue import Empty, SimpleQueue
 from typing import Any
+
+_ENDING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -43,29 +47,32 @@ def run_apart(
 
     A job fails if it gives no result for `patience` seconds.
     """
-    context, waiting = multiprocessing.get_context("forkserver"), SimpleQueue[Job]()
+    context, waiting = multiprocessing.get_context("forkserver"), deque(jobs)
     context.set_forkserver_preload([f"{__package__}.verdict"])
-    for job in jobs:
-        waiting.put(job)
 
     def supervise() -> None:
-        while not waiting.empty():
+        while waiting:
             ours, theirs = context.Pipe()
             process = context.Process(target=_work, args=(theirs,), daemon=True)
             process.start()
             theirs.close()
             try:
-                while _relay(waiting.get_nowait(), ours, report, patience):
+                while _relay(waiting.popleft(), ours, report, patience):
                     pass
-            except Empty:
+            except IndexError:
                 pass
             finally:
+                process.terminate()  # It then ends any server that it has started.
+                process.join(_ENDING_SECONDS)
                 process.kill()
                 process.join()
 
     with ThreadPoolExecutor(processes) as threads:
-        for supervisor in [threads.submit(supervise) for _ in range(processes)]:
-            supervisor.result()
+        try:
+            for supervisor in [threads.submit(supervise) for _ in range(processes)]:
+                supervisor.result()
+        finally:  # After Ctrl-C, no further job starts.
+            waiting.clear()
 
 
 def _relay(
@@ -87,6 +94,8 @@ def _relay(
 
 
 def _work(pipe: Connection) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(1))
     while True:
         for finding in pipe.recv().findings():
             pipe.send(finding)
