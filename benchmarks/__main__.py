@@ -15,6 +15,7 @@ from benchmarks.parts.embeddings import E5, MINILM, embeddings, indexing
 from benchmarks.parts.footprint import footprint
 from benchmarks.parts.load import interference, scaling
 from benchmarks.parts.models import soak, swap
+from benchmarks.parts.pipeline import pipeline
 from benchmarks.parts.quality import gguf, quality
 from benchmarks.parts.speed import speed
 from benchmarks.parts.store import restart, writing
@@ -38,6 +39,7 @@ PARTS = {
     interference: [SMALL],
     scaling: [SMALL, MOE],
     footprint: [SMALL, MOE],
+    pipeline: [SMALL],
     restart: [SMALL],
     writing: [SMALL],
     swap: [SMALL],

@@ -25,6 +25,7 @@ void bind_group(nb::module_& m, nb::class_<Program>& program);
 namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using MutableBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 template <class T>
@@ -46,9 +47,8 @@ Sampling to_sampling(nb::handle s) {
 }
 
 Chunk to_chunk(nb::handle c) {
-  using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   std::map<int, std::vector<float>> embeddings;
-  for (const auto& [index, row] : field<std::map<int, Row>>(c, "embeddings")) {
+  for (const auto& [index, row] : field<std::map<int, Floats>>(c, "embeddings")) {
     embeddings[index].assign(row.data(), row.data() + row.size());
   }
   return {field<std::vector<int>>(c, "tokens"),
@@ -79,8 +79,12 @@ Order to_order(nb::handle step) {
                      field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
                      field<bool>(r, "keep_logits"), field<bool>(r, "masked")});
   }
-  return {std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
-          field<Copies>(step, "window_copies"), field<Copies>(step, "recurrent_copies")};
+  Order order{std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
+              field<Copies>(step, "window_copies"), field<Copies>(step, "recurrent_copies")};
+  for (const Floats& value : field<std::vector<Floats>>(step, "received")) {
+    order.received.emplace_back(value.data(), value.data() + value.size());
+  }
+  return order;
 }
 
 std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
@@ -352,6 +356,7 @@ NB_MODULE(_native, m) {
       .def("delay", ops::delay, "out"_a, "x"_a.none(), "slice"_a)
       .def("input_embeddings", ops::input_embeddings, "out"_a, "otherwise"_a.none())
       .def("emit", ops::emit)
+      .def("receive", ops::receive)
       .def("sample", ops::sample)
       .def("draft", ops::draft);
 

@@ -123,6 +123,8 @@ void delay(Program& program, RowsRef out, RowsRef x, Slice slice);
 
 // Adds the rows to the step's `emitted`.
 void emit(Program& program, RowsRef x);
+// The reverse: the rows of the step's `received[index]`, or zeros if it has received nothing.
+void receive(Program& program, RowsRef out, size_t index);
 
 // Turns logits into the step's results.
 void sample(Program& program, RowsRef logits);

@@ -45,6 +45,29 @@ class Emit : public Op {
   const RowsRef x_;
 };
 
+class Receive : public Op {
+ public:
+  Receive(RowsRef out, size_t index) : out_(out), index_(index) {}
+
+  void schedule(const Pass& pass) override {
+    const auto& all = pass.step.received;
+    const size_t width = out_->width;
+    require(all.empty() || (index_ < all.size() && all[index_].size() == pass.step.rows() * width),
+            "a received value is missing or does not fit");
+    const float* floats = all.empty() ? nullptr : all[index_].data();
+    pass.for_rows([this, &pass, floats, width](int row) {
+      float* values = scratch(out_->stride);
+      std::fill_n(values, out_->stride, 0.0f);
+      if (floats) std::copy_n(floats + row * width, width, values);
+      out_->write(pass.kernels, row, 0, values, out_->stride);
+    });
+  }
+
+ private:
+  const RowsRef out_;
+  const size_t index_;
+};
+
 // The cosine and sine, from basic operations in double precision, which all machines round alike.
 std::pair<double, double> turn(double angle) {
   constexpr double kQuarterHigh = 0x1.921fb5p0;  // Few bits, so that its multiples are exact.
@@ -109,6 +132,11 @@ void emit(Program& program, RowsRef x) {
   require(x->has_floats, "emit: the buffer holds no floats");
   program.check_capacity(*x);
   program.append(std::make_shared<Emit>(x));
+}
+
+void receive(Program& program, RowsRef out, size_t index) {
+  program.check_capacity(*out);
+  program.append(std::make_shared<Receive>(out, index));
 }
 
 void rms_norm(Program& program, RowsRef out, RowsRef x, std::vector<float> gain, float epsilon,

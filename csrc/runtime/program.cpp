@@ -91,6 +91,7 @@ void Runner::finish() {
 std::shared_ptr<Step> Runner::schedule(Order order) const {
   const auto step = std::make_shared<StepWithPasses>(
       std::move(order.chunks), std::move(order.reads), program_.limits, previous_);
+  step->received = std::move(order.received);
   const int threads = machine_->pool.threads();
   const auto tile = [&](const std::set<int>& windows, int rows, std::map<int, Tiling>& tilings) {
     for (const int window : windows) {

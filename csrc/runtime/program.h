@@ -91,6 +91,7 @@ struct Order {
   std::vector<Chunk> chunks;
   std::vector<LogitsRequest> reads;
   Copies copies = {}, window_copies = {}, recurrent_copies = {};
+  std::vector<std::vector<float>> received = {};
 };
 
 class Runner {

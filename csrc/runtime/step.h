@@ -93,7 +93,8 @@ class Step : public Job {
   const std::vector<Chunk> chunks;
   const std::vector<LogitsRequest> reads;
   const std::shared_ptr<std::vector<Result>> results;
-  std::deque<std::vector<float>> emitted;  // One for each operation that hands out floats.
+  std::deque<std::vector<float>> emitted;    // One for each operation that hands out floats.
+  std::vector<std::vector<float>> received;  // What the stage before has emitted.
 
   // By row. Rows that are read come first and in order, then the other late ones, so work for
   // either takes a prefix.

@@ -13,8 +13,9 @@ from typing import Self
 from blake3 import blake3
 
 from rorqual.backends.expert_parallel.rank import Rank
-from rorqual.backends.opening import check_weights
+from rorqual.backends.opening import check_weights, open_later_stage
 from rorqual.backends.ops import Model
+from rorqual.backends.pipeline.relay import Relay
 from rorqual.core.errors import StartupError
 from rorqual.core.options import (
     PREFIX_RULES,
@@ -32,6 +33,7 @@ from rorqual.distributed.group.service import GroupService
 from rorqual.distributed.spec import WorkerSpec
 from rorqual.engine import Engine
 from rorqual.engine.grammar import GrammarVocabulary
+from rorqual.engine.startup import choose_drafter
 from rorqual.frontend.images import ImageLoader
 from rorqual.frontend.pipeline import Pipeline
 from rorqual.frontend.text_processor import TextProcessor
@@ -110,8 +112,7 @@ class ModelFrontend:
 
     def open_engine(self, options: EngineOptions, store: Store, rank: Rank | None = None) -> Engine:
         """Load the weights. The engine owns the store, which is closed if it fails to open."""
-        if self.kind != "generate":
-            options = replace(options, draft="off")
+        options = self._suited(options)
         opener = partial(Engine.open_rank, rank) if rank else Engine.open
         try:
             network = self.network(options)
@@ -123,12 +124,18 @@ class ModelFrontend:
         store.erasures.subscribe(engine.erase)
         return engine
 
+    def open_stage(self, options: EngineOptions, rank: Rank) -> Relay:
+        """Load the layers of a pipeline's later stage, which has neither engine nor store."""
+        network = self.network(options := self._suited(options))
+        drafter = choose_drafter(network, options, load_drafter(options.draft))
+        return open_later_stage(rank, network, options, drafter)
+
     @contextmanager
     def running(
         self, options: EngineOptions, store: Store, storing: StoreOptions, log_level: LogLevel
     ) -> Iterator[Service]:
         """Run the model on this machine, as an engine or a group of ranks. It closes the store."""
-        if options.expert_parallel == 1:
+        if options.world_size == 1:
             engine = self.open_engine(options, store)
             try:
                 yield engine
@@ -182,6 +189,9 @@ class ModelFrontend:
         store.erasures.subscribe(pipeline.erase)
         return pipeline
 
+    def _suited(self, options: EngineOptions) -> EngineOptions:
+        return options if self.kind == "generate" else replace(options, draft="off")
+
 
 @contextmanager
 def open_pipeline(
@@ -200,10 +210,12 @@ def open_pipeline(
         yield front.pipeline(service, store, store_options.retention)
 
 
-def open_worker_engine(spec: WorkerSpec) -> tuple[Engine, str]:
+def open_worker_engine(spec: WorkerSpec) -> tuple[Engine | Relay, str]:
     """Open the engine of a worker or a rank, in its own process. Give the model's identity too."""
     front = ModelFrontend.open(spec.model, spec.chat_template)
     identity = front.identity()
+    if spec.rank and spec.rank.index and spec.engine.pipeline_parallel > 1:
+        return front.open_stage(spec.engine, spec.rank), identity
     return front.open_engine(spec.engine, Store.open(spec.store), spec.rank), identity
 
 

@@ -1,7 +1,8 @@
 """Where each layer's state lies in a page, and how memory is divided into pages."""
 
+import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from blake3 import blake3
 
@@ -56,15 +57,9 @@ class Layout:
             "draft": sorted(drafts, key=lambda each: isinstance(each, LastRows)),
             "recurrent": [each for each in target if pool_of(each) == "recurrent"],
         }
-        self.places: dict[State, slice] = {}
-        self.exported: dict[State, slice] = {}  # What moves to the store and to other engines.
-        ends: dict[Part, int] = {"kv": 0}
-        for each in (*self.parts["kv"], *self.parts["draft"], *windows, *self.parts["recurrent"]):
-            start = -(-ends.get(pool_of(each), 0) // 64) * 64
-            end = ends[pool_of(each)] = start + slice_bytes(each)
-            self.places[each] = slice(start, end)
-            self.exported[each] = slice(start, end - log_bytes(each))
-        self.block_bytes = {pool: _spread(end) for pool, end in ends.items()}
+        self._slice_bytes, self._log_bytes = slice_bytes, log_bytes
+        in_order = (*self.parts["kv"], *self.parts["draft"], *windows, *self.parts["recurrent"])
+        self._place(in_order, pools=["kv"])
         self.part_bytes: dict[Part, int] = {
             part: _spread(sum(slice_bytes(each) - log_bytes(each) for each in states))
             for part, states in self.parts.items()
@@ -77,6 +72,13 @@ class Layout:
         self.window_back = max(backs.values(), default=0)
         self.window_reach = sum([backs[e] for e in self.parts["window"] if e in target][:-1])
         self._windows_hold_drafts = bool(set(drafter) & set(self.parts["window"]))
+
+    def only(self, states: Collection[State]) -> "Layout":
+        """Give the layout of the blocks that a stage of a pipeline holds, for its own states."""
+        own = copy.copy(self)
+        own.parts = {part: [s for s in each if s in states] for part, each in self.parts.items()}
+        own._place([each for each in self.places if each in states], pools=[*self.block_bytes])
+        return own
 
     def count_blocks(self, size: int) -> dict[Part, int]:
         """Divide so many bytes into a count of blocks for each pool."""
@@ -141,6 +143,17 @@ class Layout:
             "recurrent": f"{numerics_id} recurrent",
         }
         return {part: PartInfo(ids[part], size) for part, size in self.part_bytes.items()}
+
+    def _place(self, states: Sequence[State], pools: Sequence[Part]) -> None:
+        self.places: dict[State, slice] = {}
+        self.exported: dict[State, slice] = {}  # What moves to the store and to other engines.
+        ends = dict.fromkeys(pools, 0)
+        for each in states:
+            start = -(-ends.get(pool_of(each), 0) // 64) * 64
+            end = ends[pool_of(each)] = start + self._slice_bytes(each)
+            self.places[each] = slice(start, end)
+            self.exported[each] = slice(start, end - self._log_bytes(each))
+        self.block_bytes = {pool: _spread(end) for pool, end in ends.items()}
 
 
 def encoder_chunks(

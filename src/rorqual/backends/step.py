@@ -90,6 +90,39 @@ class Chunk:
     # end within the chunk. The first may begin before it.
     image_spans: Sequence[tuple[int, int]] = ()
 
+    def can_cut(self, at: int) -> bool:
+        """Say if a cut after so many tokens would part none that see each other."""
+        spans = self.image_spans
+        return not self.bidirectional and not any(a < self.start + at < b for a, b in spans)
+
+    def cut(self, at: int) -> tuple["Chunk", "Chunk"]:
+        """Give two chunks that compute the same, one after the other."""
+        position = self.start + at
+        ids = [-1 if i in self.embeddings else token for i, token in enumerate(self.tokens[:at])]
+        # A cut among the tentative tokens leaves the earlier ones in the log, and still tentative.
+        logged = max(self.tentative - (len(self.tokens) - at), 0)
+        first = replace(
+            self,
+            tokens=self.tokens[:at],
+            embeddings={i: row for i, row in self.embeddings.items() if i < at},
+            tentative=logged,
+            snapshots={end: block for end, block in self.snapshots.items() if end <= position},
+            rope_positions=self.rope_positions[:at],
+            image_spans=[span for span in self.image_spans if span[1] <= position],
+        )
+        rest = replace(
+            self,
+            tokens=self.tokens[at:],
+            start=position,
+            embeddings={i - at: row for i, row in self.embeddings.items() if i >= at},
+            before=[*self.before, *ids][-LOOKBACK:],
+            pending=logged,
+            snapshots={end: block for end, block in self.snapshots.items() if end > position},
+            rope_positions=self.rope_positions[at:],
+            image_spans=[span for span in self.image_spans if span[1] > position],
+        )
+        return first, rest
+
 
 @dataclass(slots=True)
 class LogitsRequest:
@@ -115,6 +148,7 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # Pages (from, to); done first.
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     recurrent_copies: list[tuple[int, int]] = field(default_factory=list)
+    received: Sequence[Floats] = ()  # In a pipeline, what the stage before has sent; else zeros.
 
     def with_whole_histories(self) -> "Step":
         """Give the same step, with the drafts before each penalised row added to its history."""
@@ -153,6 +187,8 @@ class DraftBlock:
 class StepOutput:
     tokens: list[Token]  # One for each logits request.
     seconds: float  # Of running, without the wait for earlier steps.
+    # In place of tokens, a stage that is not the last gives the values for the next, each flat.
+    sent: Sequence[Floats] = ()
 
 
 class Launched(Protocol):

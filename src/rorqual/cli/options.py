@@ -57,6 +57,8 @@ class ModelOptions:
     replay: Replay | None = None
     """For DeepSeek-V4.1: run the decoder on a prompt's last window only (its default), also rebuild
     windows approximately after a hit, or neither."""
+    pipeline_parallel: int = _ENGINE.pipeline_parallel
+    """Processes that each hold a run of a model's layers, and share its threads and memory."""
     expert_parallel: int = _ENGINE.expert_parallel
     """Processes that share a model's experts, and its threads and memory."""
     redundant_experts: int = _ENGINE.redundant_experts

@@ -21,6 +21,7 @@ _RENAMED = _by_flag(
         "-c --ctx-size --max-model-len": "--max-context",
         "-a --alias": "--served-model-name",
         "-t": "--threads",
+        "-pp --pipeline-parallel-size": "--pipeline-parallel",
         "--temp": "--temperature",
         "--repeat-penalty": "--repetition-penalty",
         "--chat-template-file": "--chat-template",
@@ -42,8 +43,9 @@ _SWITCHES = _by_flag(
 _ADVICE = _by_flag(
     {
         "-ngl --gpu-layers --n-gpu-layers": "--backend torch runs the whole model on a GPU",
-        "-tp --tensor-parallel-size -pp --pipeline-parallel-size -ts --tensor-split -sm "
-        "--split-mode -ep --enable-expert-parallel": "only experts are split: --expert-parallel N",
+        "-tp --tensor-parallel-size -ts --tensor-split -sm --split-mode -ep "
+        "--enable-expert-parallel": "split by layers with --pipeline-parallel N, or by experts "
+        "with --expert-parallel N",
         "-dp --data-parallel-size": "run `rorqual fleet MODEL --all N`",
         "--gpu-memory-utilization --kv-cache-memory-bytes -cram --cache-ram": (
             "size the KV cache with --memory, such as 20G"

@@ -38,6 +38,7 @@ class EngineOptions:
     max_queue: int = 1024  # Requests that may wait for their first token.
     replay: Replay | None = None
     draft: str | None = None  # "off", "lookup", or a drafter's folder or name on the hub.
+    pipeline_parallel: int = 1  # Stages that share the layers.
     expert_parallel: int = 1  # Ranks that share the experts.
     redundant_experts: int = 0  # Further copies in each layer, at least.
     rebalance_steps: int = 1000  # 0 never moves an expert.
@@ -48,7 +49,8 @@ class EngineOptions:
             value = getattr(self, name)
             if value not in get_args(kind) and not (value is None and name in optional):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
-        of_groups = {"expert_parallel": 1, "redundant_experts": 0, "rebalance_steps": 0}
+        of_groups = {"pipeline_parallel": 1, "expert_parallel": 1}
+        of_groups |= {"redundant_experts": 0, "rebalance_steps": 0}
         counts = dict.fromkeys(("threads", "memory", "max_context", "context_cap", "max_queue"), 1)
         for name, least in (counts | of_groups).items():
             value = getattr(self, name)
@@ -62,7 +64,14 @@ class EngineOptions:
             raise StartupError(f"lora must be an adapter's folder or name, not {self.lora!r}")
         if (self.threads or 1) > MAX_THREADS:
             raise StartupError(f"threads must be at most {MAX_THREADS}, not {self.threads}")
+        if self.pipeline_parallel > 1 and self.expert_parallel > 1:
+            raise StartupError("pipeline-parallel and expert-parallel do not combine; choose one")
         self._check_backend()
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes, or ranks, that run the model."""
+        return self.pipeline_parallel * self.expert_parallel
 
     @property
     def takes_gpu(self) -> bool:

@@ -127,11 +127,11 @@ def deployments_of(
     layout: FleetLayout, spec: WorkerSpec, portion: Portion | None = None
 ) -> dict[str, Deployment]:
     """Give each role its spec. On one machine, a worker's default share follows its ranks."""
-    sizes = _world_sizes(layout, spec.engine)
     ranks = portion.all_ranks if portion else _most_ranks(layout, spec.engine)
     deployments, memory = {}, host.available_memory() // 3
     for role, (least, most) in layout.workers.items():
-        engine = replace(spec.engine, expert_parallel=(size := sizes[role]))
+        engine = _options_of(role, layout, spec.engine)
+        size = engine.world_size
         if layout.ray_address is None:
             threads = max(host.usable_cores() // ranks, 1) * size
             engine = replace(engine, threads=engine.threads or threads)
@@ -144,13 +144,14 @@ def deployments_of(
     return deployments
 
 
-def _world_sizes(layout: FleetLayout, options: EngineOptions) -> dict[str, int]:
-    sizes = {role: layout.world_sizes.get(role, options.expert_parallel) for role in layout.workers}
-    return sizes | {"encode": 1}  # It computes no experts.
+def _options_of(role: str, layout: FleetLayout, options: EngineOptions) -> EngineOptions:
+    if role == "encode":  # It computes no experts. It loads the layers, so it keeps any stages.
+        return replace(options, expert_parallel=1)
+    return replace(options, expert_parallel=layout.world_sizes.get(role, options.expert_parallel))
 
 
 def _most_ranks(layout: FleetLayout, options: EngineOptions) -> int:
-    sizes = _world_sizes(layout, options)
+    sizes = {role: _options_of(role, layout, options).world_size for role in layout.workers}
     return sum(most * sizes[role] for role, (_, most) in layout.workers.items())
 
 

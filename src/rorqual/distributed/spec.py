@@ -16,6 +16,7 @@ class WorkerSpec:
     """All that a worker is started with. Its paths must mean the same on every node."""
 
     # As MODULE:FUNCTION. Given this spec, it returns an `Engine` and the model's identity.
+    # For a pipeline's later stages, a `Relay` takes the engine's place.
     engine_factory: str
     model: str
     chat_template: Path | None = None
@@ -31,7 +32,7 @@ class WorkerSpec:
 
     @property
     def is_group(self) -> bool:
-        return self.engine.expert_parallel > 1 and not self.rank
+        return self.engine.world_size > 1 and not self.rank
 
     @property
     def takes_gpu(self) -> bool:
@@ -42,6 +43,12 @@ class WorkerSpec:
         threads, memory = self.engine.threads, self.engine.memory
         threads, memory = threads and max(threads // ranks, 1), memory and -(-memory // ranks)
         return replace(self.engine, threads=threads, memory=memory)
+
+    def in_group_of(self, ranks: int) -> Self:
+        """Give the spec for a group that may have shrunk. A pipeline never does."""
+        if self.engine.pipeline_parallel > 1:
+            return self
+        return replace(self, engine=replace(self.engine, expert_parallel=ranks))
 
     def open_secret(self, host: str) -> Secret:
         if (secret := Secret(Path(self.secret_file))).check != self.secret_check:

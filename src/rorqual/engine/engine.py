@@ -15,6 +15,7 @@ from typing import Self
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.backends.ops import Drafter, Model
+from rorqual.backends.pipeline.stage import Stage
 from rorqual.backends.step import Backend
 from rorqual.core.errors import (
     EngineError,
@@ -61,7 +62,7 @@ class Engine:
         vocabulary: GrammarVocabulary | None = None,
         speculation: Speculation | None = speculate,
         encoder: Encoder | None = None,
-        member: Member | None = None,
+        member: Member | Stage | None = None,
     ) -> None:
         self.member = member  # Of a group of ranks. Once its `broken` is done, every request fails.
         self.info = info
@@ -93,7 +94,7 @@ class Engine:
         store: Store | None = None,
         vocabulary: GrammarVocabulary | None = None,
         drafter: Drafter | None = None,
-        member: Member | None = None,
+        member: Member | Stage | None = None,
     ) -> Self:
         """Load the model. Once open, the engine owns the store and the membership."""
         store = store or Store()
@@ -113,8 +114,8 @@ class Engine:
         vocabulary: GrammarVocabulary | None = None,
         drafter: Drafter | None = None,
     ) -> Self:
-        """Open one rank of a group that shares the experts, and wait until all have opened."""
-        member = Member(rank, options)
+        """Open a rank that shares the experts, or a pipeline's first stage. It waits for all."""
+        member = Stage(rank) if options.pipeline_parallel > 1 else Member(rank, options)
         try:
             return cls.open(model, options, store, vocabulary, drafter, member)
         except BaseException:
@@ -248,7 +249,7 @@ class Engine:
     def _take_commands(self) -> bool:
         """Run what is in the inbox, and give False when it is time to close."""
         timeout = self._loop.idle_timeout
-        if self.member:
+        if isinstance(self.member, Member):
             self.member.lockstep.expect_steps(timeout == 0)
         with contextlib.suppress(Empty):
             while command := self._inbox.get(timeout=timeout):

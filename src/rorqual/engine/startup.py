@@ -5,6 +5,7 @@ from blake3 import blake3
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.opening import open_backend
 from rorqual.backends.ops import BlockDrafter, Drafter, Model, MultiTokenPredicting, SelfDrafting
+from rorqual.backends.pipeline.stage import Stage
 from rorqual.backends.step import Backend
 from rorqual.core.errors import (
     StartupError,
@@ -26,15 +27,16 @@ def load(
     options: EngineOptions,
     store: Store,
     drafter: Drafter | None,
-    member: Member | None,
+    member: Member | Stage | None,
 ) -> tuple[Backend, Encoder | None, ServiceInfo]:
-    if options.expert_parallel > 1 and not member:
-        raise StartupError("expert-parallel is for serving; this command runs in one process")
+    if options.world_size > 1 and not member:
+        name = "expert" if options.expert_parallel > 1 else "pipeline"
+        raise StartupError(f"{name}-parallel is for serving; this command runs in one process")
     if (options.max_context or 0) > model.max_context:
         raise StartupError(
             f"max_context is {options.max_context}, but the model has {model.max_context}"
         )
-    drafter = _choose_drafter(model, options, drafter)
+    drafter = choose_drafter(model, options, drafter)
     backend = open_backend(model, options, drafter, member)
     numerics_id, encoder = backend.numerics_id, None
     if isinstance(model, Multimodal):
@@ -61,7 +63,7 @@ def load(
     return backend, encoder, info
 
 
-def _choose_drafter(model: Model, options: EngineOptions, given: Drafter | None) -> Drafter | None:
+def choose_drafter(model: Model, options: EngineOptions, given: Drafter | None) -> Drafter | None:
     """Give the drafter that was named, or by default the checkpoint's own."""
     if isinstance(model, SelfDrafting):
         if given:

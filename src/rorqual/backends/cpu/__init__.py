@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from blake3 import blake3
 
 from rorqual.backends.cpu import _native, program, startup
@@ -14,12 +15,15 @@ from rorqual.backends.cpu.encoder import CpuEncoderRunner
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.shard import CpuShard
+from rorqual.backends.cpu.stage import CpuStage
 from rorqual.backends.cpu.threads import Threads, shared_threads
 from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import Layout
 from rorqual.backends.ops import Drafter, Model, Network
+from rorqual.backends.pipeline.cuts import segments_of
+from rorqual.backends.pipeline.stage import Stage
 from rorqual.backends.step import (
     Anchor,
     DraftBlock,
@@ -112,15 +116,15 @@ class CpuBackend(CpuDevice):
         options: EngineOptions,
         drafter: Drafter | None = None,
         member: Member | None = None,
+        stage: Stage | None = None,
     ) -> None:
         # Ranks wait for each other within a step, so none may queue behind another.
-        super().__init__(options, shares_threads=not member)
+        super().__init__(options, shares_threads=not (member or stage))
         graph, outputs = trace(model.forward)
         target, states = startup.lower(graph, model.vocab_size, options), states_of(graph)
         target.sample(outputs.logits)
-        drafting = None
-        if drafter:
-            drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers), target)
+        graphs = drafter and trace_drafter(drafter, graph, outputs.layers)
+        drafting = Drafting(drafter, graphs, target) if drafter and graphs else None
         with startup.refusing_bad_shapes():
             context = drafting.states if drafting else []
             sizes = partial(slice_bytes, kv=target.kv)
@@ -130,6 +134,8 @@ class CpuBackend(CpuDevice):
         self._member, shard = member, member and CpuShard(member, target.nodes)
         if shard:
             kv_bytes, fit = shard.share_memory(weight_bytes, options.memory, startup.WORKING_MEMORY)
+        elif stage:
+            fit = False  # It reads its own weights when it knows which those are.
         else:
             kv_bytes, fit = startup.share_memory(weight_bytes, options.memory)
         weights = self._load(target.packings, fit=fit)
@@ -143,12 +149,27 @@ class CpuBackend(CpuDevice):
         if shard:
             nodes = shard.spread(nodes, weights, self.numerics_id, STEP_TOKENS)
         with startup.refusing_bad_shapes():
-            cache, machine = Cache(layout, kv_bytes), self._pool.machine
+            machine, held, block = self._pool.machine, layout, drafting.block if drafting else 0
             if drafting:
                 own = self._load(drafting.packings, fit=fit)
-                nodes, arrays = nodes + drafting.context, arrays | own.arrays
-                drafter_id = _name(drafting.digest(own))
+                arrays, drafter_id = arrays | own.arrays, _name(drafting.digest(own))
                 check_downloads(source_files(drafting.packings), drafter_id)
+            if stage:
+                share = CpuStage(stage, target, outputs.logits, layout)
+                reads, replay = graphs.context if graphs else [], bool(layout.replayed)
+                segments = segments_of(graph, outputs, reads, replay)
+                span = share.choose_span(segments, arrays, machine, drafting)
+                lowered, drafting = share.lower(span), None
+                if drafter and graphs and span.is_last:
+                    drafting = Drafting(drafter, graphs, lowered)
+                nodes = lowered.nodes
+                for packing in set(weights.arrays).difference(lowered.packings):
+                    weights.let_go_of(packing)  # It may have been timed.
+                held = layout.only(states_of(span.nodes) + (context if drafting else []))
+                kv_bytes, fit = share.share_memory(held, options.memory)
+            cache = Cache(held, layout.count_blocks(kv_bytes))
+            if drafting:
+                nodes = nodes + drafting.context
                 drafting.start(arrays, cache, machine)
             shape = (STEP_TOKENS, STEP_READS, model.vocab_size)
             built = program.build(nodes, arrays, cache.slices, *shape, bool(layout.replayed))
@@ -167,7 +188,6 @@ class CpuBackend(CpuDevice):
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
-        block = drafting.block if drafting else 0
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
         self.summary = (
             f"{startup.name_weights(target)} weights ({format_size(weight_bytes)}), "
@@ -243,6 +263,8 @@ class _Launched:
         with self.guard():
             results, seconds = self.step.wait()
             self.check_files()
+        if sent := [np.frombuffer(each, np.float32) for each in self.step.emitted()]:
+            return StepOutput([], seconds, sent)
         return StepOutput([Token(*result) for result in results], seconds)
 
 

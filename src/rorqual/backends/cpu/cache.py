@@ -1,6 +1,6 @@
 """The memory of the KV cache, and where each layer lies in a page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,10 +44,9 @@ def _recurrent_bytes(state: Recurrent) -> _native.RecurrentBytes:
 
 
 class Cache:
-    def __init__(self, layout: Layout, size: int) -> None:
+    def __init__(self, layout: Layout, counts: Mapping[Part, int]) -> None:
         pools = {
-            pool: _native.Pages(count, layout.block_bytes[pool])
-            for pool, count in layout.count_blocks(size).items()
+            pool: _native.Pages(count, layout.block_bytes[pool]) for pool, count in counts.items()
         }
         self.pages, self.recurrent = pools["kv"], pools.get("recurrent")
         self.window_pages = pools.get("window") or _native.Pages(1, 64)

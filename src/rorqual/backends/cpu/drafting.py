@@ -34,8 +34,9 @@ class Drafting:
             self._own.sample(graphs.outputs.logits)
         self._drafter, self.block = drafter, block_size(drafter)
         self.context, self.states = context.nodes, states_of(graphs.context)
-        used, shared = dict.fromkeys(context.packings + self._own.packings), set(target.packings)
-        self.packings = [each for each in used if each not in shared]
+        self.used = list(dict.fromkeys(context.packings + self._own.packings))
+        shared = set(target.packings)
+        self.packings = [each for each in self.used if each not in shared]
 
     def digest(self, weights: Weights) -> bytes:
         return program.digest(self.context + self._own.nodes, weights.digest)

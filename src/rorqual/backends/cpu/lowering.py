@@ -84,12 +84,18 @@ class Lowering:
         self.weights, self._byte_attention = weights, byte_attention
         self._angles: dict[tuple[Rope, int], Buffer] = {}
         self.buffers: dict[Value, Any] = dict(target.buffers) if target else {}
-        self._shared = {each.matrix: each for each in target.packings} if target else {}
+        self._shared: dict[Matrix, Packing] = {}
+        if target:
+            self._shared = target._shared | {each.matrix: each for each in target.packings}
         self.nodes: Graph = []
 
     @property
     def packings(self) -> list[Packing]:
         return find(Packing, self.nodes)
+
+    @property
+    def widths(self) -> dict[Value, int]:
+        return {value: buffer.width for value, buffer in self.buffers.items() if buffer}
 
     def lower(self, graph: Graph) -> None:
         for node in graph:
@@ -117,6 +123,14 @@ class Lowering:
         """Hand every row of these values to the caller."""
         for value in values:
             self.nodes.append(Node("emit", (self.buffers[value].as_floats(),), writes_state=True))
+
+    # A stage of a pipeline begins and ends with these.
+
+    def receive(self, index: int, width: int) -> Buffer:
+        return self._add("receive", Buffer(width), index)
+
+    def send(self, x: Buffer, index: int) -> None:
+        self.nodes.append(Node("emit", (x.as_floats(),)))
 
     # The operations of csrc/ops/ops.h.
 

@@ -10,9 +10,11 @@ from functools import partial
 from rorqual.backends.blocks import BLOCK_TYPES
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu.lowering import Lowering
+from rorqual.backends.encoder_backend import TextEncoder
 from rorqual.backends.expert_parallel.placement import shapes_of
 from rorqual.backends.integrity import remembered
 from rorqual.backends.ops import Experts, Matrix, Model, Tensor
+from rorqual.backends.pipeline.cuts import check_stages, segments_of
 from rorqual.backends.step import (
     Chunk,
     Launched,
@@ -21,6 +23,7 @@ from rorqual.backends.step import (
 )
 from rorqual.backends.tracer import (
     Graph,
+    Value,
     find,
     trace,
 )
@@ -90,6 +93,20 @@ def check_world_size(model: Model, ranks: int) -> None:
     """Refuse a group that the model cannot take, on any back end. It loads no weights."""
     graph, _ = trace(model.forward)
     shapes_of([(each.down.experts, each.routing.groups) for each in find(Experts, graph)], ranks)
+
+
+def check_stage_count(model: Model, options: EngineOptions) -> None:
+    """Refuse a pipeline that the model cannot take, on any back end. It loads no weights."""
+    if isinstance(model, TextEncoder):
+        raise StartupError("pipeline-parallel is for decoders; this model is an encoder")
+    graph, outputs = trace(model.forward)
+    segments = segments_of(graph, outputs, [], replay=options.replay != "off")
+    check_stages(segments, options.pipeline_parallel)
+
+
+def widths_of(graph: Graph, vocab_size: int) -> dict[Value, int]:
+    """Give the width of each of a graph's values, for any back end. It loads no weights."""
+    return lower(graph, vocab_size, EngineOptions(weights="stored")).widths
 
 
 def choose_weights(graph: Graph, wanted: WeightFormat | None) -> WeightFormat:

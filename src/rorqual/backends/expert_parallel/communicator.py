@@ -31,7 +31,7 @@ class Communicator(Protocol):
     """
 
     def send(self, rank: int, message: bytes) -> None:
-        """Send a message to a rank. One thread at a time may call it."""
+        """Send a message to a rank. For each rank, one thread at a time may call it."""
 
     def receive(self, rank: int) -> bytes:
         """Wait for a rank's next message, however long. One thread may call it for each rank."""

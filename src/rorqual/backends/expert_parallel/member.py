@@ -27,7 +27,7 @@ class Member:
     def __init__(self, rank: Rank, options: EngineOptions) -> None:
         """Connect to the other ranks, and wait until all have met."""
         self.rank, self._options = rank, options
-        self.communicator = _connect(rank, shares_memory=options.backend == "cpu")
+        self.communicator = connect(rank, shares_memory=options.backend == "cpu")
         self.peers = Peers(rank, self.communicator)
         self.broken = self.peers.broken
         self.lockstep = Lockstep(self.peers)
@@ -96,7 +96,7 @@ class Member:
         self.communicator.close()
 
 
-def _connect(rank: Rank, shares_memory: bool) -> Communicator:
+def connect(rank: Rank, shares_memory: bool) -> Communicator:
     try:
         if shares_memory and not rank.init_method.startswith("tcp://"):
             return SharedMemoryCommunicator(rank)

@@ -11,7 +11,7 @@ from rorqual.backends.expert_parallel.communicator import Communicator
 from rorqual.backends.expert_parallel.rank import Rank
 from rorqual.core.errors import EngineError
 
-_ROUND, _PIECE = b"b", b"p"
+_ROUND, _PIECE, _DIRECT = b"b", b"p", b"d"
 _NUMBER = struct.Struct("<q")
 
 
@@ -20,8 +20,9 @@ class Peers:
         self.rank = rank
         self.broken: Future[str] = Future()  # With the first cause. A group never mends.
         self.on_round: Callable[[int], None] = lambda number: None
+        self.on_message: Callable[[memoryview], None] = lambda message: None  # What `send` sent.
         self._communicator = communicator
-        self._sending = threading.Lock()
+        self._sending = {other: threading.Lock() for other in rank.others}
         self._pieces: dict[int, SimpleQueue[bytes | None]] = {r: SimpleQueue() for r in rank.others}
         self._listeners = [
             threading.Thread(target=self._listen, args=[other], name="rorqual-peer", daemon=True)
@@ -31,11 +32,14 @@ class Peers:
             listener.start()
 
     def announce_round(self, number: int) -> None:
-        self._tell_all(_ROUND + _NUMBER.pack(number))
+        self._tell(self.rank.others, _ROUND + _NUMBER.pack(number))
+
+    def send(self, other: int, message: bytes) -> None:
+        self._tell([other], _DIRECT + message)
 
     def gather(self, piece: bytes) -> list[bytes]:
         """All-gather a piece from every rank. All make these calls in one order, one at a time."""
-        self._tell_all(_PIECE + piece)
+        self._tell(self.rank.others, _PIECE + piece)
         pieces = []
         for index in range(self.rank.world_size):
             if (found := piece if index == self.rank.index else self._pieces[index].get()) is None:
@@ -71,11 +75,11 @@ class Peers:
         for listener in self._listeners:
             listener.join()
 
-    def _tell_all(self, message: bytes) -> None:
+    def _tell(self, others: list[int], message: bytes) -> None:
         if self.broken.done():
             raise self.error()
-        with self._sending, self.failing_together():
-            for other in self.rank.others:
+        for other in others:
+            with self._sending[other], self.failing_together():
                 self._communicator.send(other, message)
 
     def _listen(self, other: int) -> None:
@@ -84,7 +88,9 @@ class Peers:
                 message = self._communicator.receive(other)
                 if message.startswith(_ROUND):
                     self.on_round(*_NUMBER.unpack_from(message, 1))
+                elif message.startswith(_DIRECT):
+                    self.on_message(memoryview(message)[1:])
                 else:
                     self._pieces[other].put(message[1:])
-        except (OSError, RuntimeError):
+        except (OSError, RuntimeError, EngineError):
             self.fail(f"the connection to rank {other} was lost")

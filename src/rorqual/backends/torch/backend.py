@@ -14,6 +14,7 @@ from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import PAGE_TOKENS, Layout
 from rorqual.backends.ops import Drafter, Matrix, Model, Network
+from rorqual.backends.pipeline.stage import Stage
 from rorqual.backends.step import Anchor, Chunk, DraftBlock, LogitsRequest, Part, PartInfo, Step
 from rorqual.backends.torch import memory
 from rorqual.backends.torch.cache import Cache, log_bytes, slice_bytes
@@ -26,6 +27,7 @@ from rorqual.backends.torch.kv_copier import KvCopier
 from rorqual.backends.torch.penalties import Penalties
 from rorqual.backends.torch.runner import Runner
 from rorqual.backends.torch.shard import TorchShard
+from rorqual.backends.torch.stage import TorchStage
 from rorqual.backends.torch.steps import Launched
 from rorqual.backends.torch.weights import Weights
 from rorqual.backends.tracer import find, source_files, states_of, trace, trace_drafter
@@ -50,10 +52,10 @@ class TorchBackend:
         drafter: Drafter | None = None,
         member: Member | None = None,
         device: Device | None = None,
+        stage: Stage | None = None,
     ) -> None:
-        self.device = device = device or open_device(
-            options.device, member.rank.index if member else 0
-        )
+        index = group.rank.index if (group := member or stage) else 0
+        self.device = device = device or open_device(options.device, index)
         if device.is_host:
             torch.set_num_threads(options.threads or host.usable_cores())
         self._member, self._vocab_size = member, model.vocab_size
@@ -67,32 +69,41 @@ class TorchBackend:
         context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
         sizes = partial(slice_bytes, kv=options.kv)
         layout = Layout(states_of(graph), drafter_states, sizes, options.replay, log_bytes)
-        program = Program(graph + context, [outputs.logits], bool(layout.replayed))
+        used, block = (graph, drafting and drafting.used), drafting.block if drafting else 0
+        nodes, results, held, share = graph, [outputs.logits], layout, None
 
         with memory.starting(device):
-            weights, used = Weights(device), (graph, drafting and drafting.used)
+            if stage:
+                share = TorchStage(stage, device, layout, options.kv, model.vocab_size)
+                nodes = share.choose_nodes(graph, outputs, drafting)
+                if not stage.is_last:
+                    results, drafting, context = [], None, []
+                held = layout.only(states_of(nodes + context))
+            program = Program(nodes + context, results, bool(layout.replayed))
+            weights, own = Weights(device), (nodes, drafting and drafting.used)
             shard = TorchShard(member, program, device, weights) if member else None
             spread = shard.matrices if shard else set()
-            weight_bytes = sum(weights.size(m) for m in find(Matrix, used) if m not in spread)
+            weight_bytes = sum(weights.size(m) for m in find(Matrix, own) if m not in spread)
             weight_bytes += shard.held_bytes if shard else 0
             memory.check_room(device, weight_bytes, options.memory)
-            weights.load(used, without=spread)
+            weights.load(own, without=spread)
             numerics = f"{self._numerics} {options.kv} {weights.digest(graph)}"
             exact = blake3(numerics.encode()).hexdigest(16)
             self.numerics_id = layout.numerics_id(exact)
-            drafter_id = weights.digest(used) if drafting else None
+            drafter_id = weights.digest(used) if drafter else None
             check_downloads(source_files(used), f"{exact} {drafter_id}")
             self._mapped = find(MappedFile, graph)
             if shard:
                 shard.start(self.numerics_id)
 
-            penalties = Penalties(device, reads, model.vocab_size)
+            penalties = Penalties(device, reads if results else 0, model.vocab_size)
+            outbox = share.outbox(tokens) if share else []
 
             def open_with(counts: Mapping[Part, int], pages: int) -> _Open:
-                cache = Cache.of(layout, counts, device, options.kv)
+                cache = Cache.of(held, counts, device, options.kv)
                 shapes = shapes_for(program.graph, tokens, reads, pages)
-                runner = Runner(program, device, weights, cache, shapes, shard)
-                return _Open(cache, KvCopier(device, cache, layout), runner, penalties, drafting)
+                runner = Runner(program, device, weights, cache, shapes, shard, outbox)
+                return _Open(cache, KvCopier(device, cache, held), runner, penalties, drafting)
 
             pages = -(-(options.max_context or model.max_context) // PAGE_TOKENS)
             if not device.is_host and not member:
@@ -101,11 +112,15 @@ class TorchBackend:
                 self._open.runner.compile()
                 self._try(tokens, reads, masked=False)
                 self._open = None
-            size = options.memory or memory.cache_bytes(
-                device,
-                member.ranks_on_host if member else 1,
-                shard.working_bytes(tokens) if shard else 0,
-            )
+            if share:
+                size = share.cache_bytes(held, options.memory)
+                weight_bytes = sum(map(weights.size, find(Matrix, used)))
+            else:
+                size = options.memory or memory.cache_bytes(
+                    device,
+                    member.ranks_on_host if member else 1,
+                    shard.working_bytes(tokens) if shard else 0,
+                )
             device.release()  # Or the trial's memory would be of no use to the graphs.
             counts = layout.count_blocks(size)
             pages = min(pages, counts["kv"])
@@ -124,7 +139,7 @@ class TorchBackend:
 
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
-        self.limits = layout.limits(size, tokens, reads, drafting.block if drafting else 0)
+        self.limits = layout.limits(size, tokens, reads, block)
         types = Counter(part.dtype for each in find(Matrix, graph) for part in each.parts)
         self.summary = (
             f"stored {'/'.join(name for name, _ in types.most_common())} weights "

@@ -1,7 +1,7 @@
 """The chunks of one forward pass, and how they are cut when memory is short."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.backends.layout import PAGE_TOKENS
-from rorqual.backends.step import LOOKBACK, Chunk
+from rorqual.backends.step import Chunk, Floats
 from rorqual.backends.tracer import RowSet
 
 
@@ -31,6 +31,8 @@ class BatchShape(NamedTuple):
 class Batch:
     chunks: Sequence[Chunk]
     reads: Sequence[int]  # Rows, counted over the chunks, in rising order.
+    received: Sequence[Floats] = ()  # As in `Step`, with the rows of the whole step.
+    first: int = 0  # Its first row, if it is a piece of a step.
 
     @cached_property
     def lengths(self) -> NDArray[np.intp]:
@@ -66,13 +68,18 @@ class Batch:
             middle = len(self.chunks) // 2
             first, second = self.chunks[:middle], self.chunks[middle:]
         elif at := _where_to_cut(self.chunks[0]):
-            first, second = ([part] for part in _cut(self.chunks[0], at))
+            first, second = ([part] for part in self.chunks[0].cut(at))
         else:
             return None
         cut = sum(len(chunk.tokens) for chunk in first)
         return (
-            Batch(first, [row for row in self.reads if row < cut]),
-            Batch(second, [row - cut for row in self.reads if row >= cut]),
+            Batch(first, [row for row in self.reads if row < cut], self.received, self.first),
+            Batch(
+                second,
+                [row - cut for row in self.reads if row >= cut],
+                self.received,
+                self.first + cut,
+            ),
         )
 
 
@@ -81,19 +88,6 @@ NOTHING = Batch((), ())
 
 def _where_to_cut(chunk: Chunk) -> int:
     """Find the place nearest its middle that parts no tokens which see each other, or give 0."""
-    count, spans = len(chunk.tokens), chunk.image_spans
-    places = (at for at in range(1, count) if not any(a < chunk.start + at < b for a, b in spans))
-    return 0 if chunk.bidirectional else min(places, key=lambda at: abs(at - count // 2), default=0)
-
-
-def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
-    ids = [-1 if i in chunk.embeddings else token for i, token in enumerate(chunk.tokens[:at])]
-    early = {i: row for i, row in chunk.embeddings.items() if i < at}
-    late = {i - at: row for i, row in chunk.embeddings.items() if i >= at}
-    rest = replace(chunk, tokens=chunk.tokens[at:], start=chunk.start + at, embeddings=late)
-    rest.before = [*chunk.before, *ids][-LOOKBACK:]
-    # A cut among the tentative tokens leaves the earlier ones in the log, and still tentative.
-    rest.pending = logged = max(chunk.tentative - len(rest.tokens), 0)
-    first = replace(chunk, tokens=chunk.tokens[:at], embeddings=early, tentative=logged)
-    first.rope_positions, rest.rope_positions = chunk.rope_positions[:at], chunk.rope_positions[at:]
-    return first, rest
+    count = len(chunk.tokens)
+    places = filter(chunk.can_cut, range(1, count))
+    return min(places, key=lambda at: abs(at - count // 2), default=0)

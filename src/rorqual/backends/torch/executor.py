@@ -76,9 +76,11 @@ class Executor:
         cache: Cache,
         reads: int,
         shard: ShardedExperts | None,
+        outbox: Sequence[Tensor] = (),
     ) -> None:
         self._program, self._device, self._weights, self._cache = program, device, weights, cache
         self._shard = shard
+        self._outbox = {f"outbox {index}": each for index, each in enumerate(outbox)}
         # The last step's tokens, for which placeholders stand.
         self.carried = torch.zeros(reads, dtype=torch.int32, device=device.where)
 
@@ -93,7 +95,7 @@ class Executor:
         progress: Progress,
     ) -> list[Tensor]:
         program, counts = self._program, shape.counts
-        inputs = {**inputs, "tokens": self.resolved(inputs["tokens"])}
+        inputs = {**inputs, **self._outbox, "tokens": self.resolved(inputs["tokens"])}
         shared = (self._device.kernels, self._weights, self._cache, inputs)
         views = [Pass(*shared, counts[rows], rows is RowSet.LATE) for rows in RowSet]
         if self._shard:

@@ -55,6 +55,8 @@ class Indexing:
         self._windows = sorted({state.window for state in states_of(graph) if state.window})
         self._has_axes = any(rope.axes for rope in find(Rope, graph))
         self._delays = bool(find(LastRows, graph))
+        self._received = dict(node.arguments for node in graph if node.name == "receive")
+        self._sends = any(node.name == "send" for node in graph)
         self._pages, self._window_pages = _Tables(cache.spare), _Tables(cache.window_spare)
         self._plans: set[PlanKey] = set()  # With a `RowSet` for its rows.
         selections = {}
@@ -73,7 +75,7 @@ class Indexing:
         for rough in self._plans:
             key = rough._replace(rows=shape.counts[rough.rows])
             whole |= self._planned(key, batch, by_row, shape) if key.rows else {}
-        fillers = {"chunks": len(chunks), "image rows": PADDING, "snapshots": -1}
+        fillers = {"chunks": len(chunks), "image rows": PADDING, "snapshots": -1, "step rows": -1}
         fillers |= dict.fromkeys(("pages", "pages before", "last rows' pages"), cache.spare)
         fillers["window pages"] = cache.window_spare
         rows = shape.counts[RowSet.ALL]
@@ -88,6 +90,10 @@ class Indexing:
             arrays[table.name] = found = np.zeros((rows, table.width), np.float32)
             if chunks:
                 found[: len(order)] = np.concatenate([table.rows(c) for c in chunks])[order]
+        for index, width in self._received.items():
+            arrays[f"received {index}"] = found = np.zeros((rows, width), np.float32)
+            if batch.received:
+                found[: len(order)] = batch.received[index].reshape(-1, width)[batch.first + order]
         return arrays
 
     def _in_order_of_chunks(self, batch: Batch, shape: BatchShape) -> tuple[Arrays, Arrays]:
@@ -147,6 +153,8 @@ class Indexing:
             end = np.minimum(start + length, (positions // PAGE_TOKENS + 1) * PAGE_TOKENS)
             is_last = positions >= end - LastRows.count
             by_row["last rows' pages"] = np.where(is_last, by_row["pages"], cache.spare)
+        if self._sends:
+            by_row["step rows"] = batch.first + np.arange(rows)
         if cache.has_recurrent:
             tables["spans"], by_row["snapshots"] = recurrent_spans(chunks, shape.chunks + 1)
         return by_row, tables
@@ -181,7 +189,7 @@ def recurrent_spans(
         base, settled = start - chunk.pending, end - chunk.tentative
         row[:] = Span(chunk.recurrent_block, first, base, start, settled, end)
         for at, block in chunk.snapshots.items():
-            if start < at <= end:  # Others belong to the rest of a chunk that was cut.
+            if start < at <= end:
                 snapshots[first + at - start - 1] = block
         first += len(chunk.tokens)
     return table, snapshots

@@ -22,7 +22,8 @@ def check_room(device: Device, weights: int, wanted: int | None) -> None:
             f"too little memory: {device.name} has {format_size(free)} free, but the weights take "
             f"{format_size(weights)}, the server {format_size(_WORKING_MEMORY)}"
             + (f" and the KV cache {format_size(wanted)}" if wanted else "")
-            + "; take a smaller model or --memory, or spread experts with --expert-parallel"
+            + "; take a smaller model or --memory, or spread it with --pipeline-parallel or "
+            "--expert-parallel"
         )
 
 

@@ -87,6 +87,15 @@ class Pass:
             return otherwise
         return torch.where(numbers[:, None] >= 0, rows[numbers], otherwise)
 
+    def receive(self, index: int, width: int) -> Tensor:
+        return self._each(f"received {index}")
+
+    def send(self, x: Tensor, index: int) -> None:
+        """Leave a value for the next stage, with its rows in the step's order."""
+        if x.dtype != torch.float32:  # Widened, it could be added up differently there.
+            raise TypeError("only float32 values can pass between stages")
+        self._inputs[f"outbox {index}"][self._each("step rows")] = x
+
     def rms_norm(
         self, x: Tensor, gain: stored.Tensor, epsilon: float, residual: Tensor | None
     ) -> Tensor:

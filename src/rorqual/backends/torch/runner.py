@@ -30,14 +30,19 @@ class Runner:
         cache: Cache,
         shapes: Sequence[BatchShape] = (),
         shard: ShardedExperts | None = None,
+        outbox: Sequence[Tensor] = (),
     ) -> None:
-        """Passes that fit one of the `shapes` run as CUDA graphs, if the device has those."""
+        """Passes that fit one of the `shapes` run as CUDA graphs, if the device has those.
+
+        `send` nodes write to the `outbox`, whose last rows are spare, for padding.
+        """
+        self.outbox = outbox
         self._device, self._cache, self._shard, self._shapes = device, cache, shard, [*shapes]
         self._indexing = Indexing(cache, device.kernels, program.graph, program.rows)
         # On the host, where no token may be a placeholder.
         self.needs_ids = bool(self._indexing.ngram_tables)
         reads = max((shape.counts[RowSet.READ] for shape in shapes), default=1)
-        self._executor = Executor(program, device, weights, cache, reads, shard)
+        self._executor = Executor(program, device, weights, cache, reads, shard, outbox)
         self.carried, self.resolved = self._executor.carried, self._executor.resolved
         self._graphs = self._new_graphs()
         self._warned = False

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rorqual.backends.step import Step, StepOutput
 from rorqual.backends.torch.batch import Batch
+from rorqual.backends.torch.buffers import download
 from rorqual.backends.torch.cache import Cache
 from rorqual.backends.torch.device import Device, Event
 from rorqual.backends.torch.kv_copier import PendingLoads, copies_of
@@ -42,8 +43,9 @@ class Launched:
             for source, target in copies:
                 cache.pools[pool][target] = cache.pools[pool][source]
         penalties.count(step.logits_requests)
-        batch = Batch(step.chunks, [request.row for request in step.logits_requests])
+        batch = Batch(step.chunks, [request.row for request in step.logits_requests], step.received)
         self._outputs = runner.forward(batch, pending)
+        self._sent = [download(device, each[: batch.rows]) for each in runner.outbox]
         if not any(request.masked for request in step.logits_requests):
             self._sample(())
 
@@ -58,10 +60,11 @@ class Launched:
         with self._guard():
             self._end.synchronize()
         tokens = [token for part in self._sampled for token in part.tokens()]
-        return StepOutput(tokens, self._start.elapsed_time(self._end) / 1000)
+        sent = [each.numpy().reshape(-1) for each in self._sent]
+        return StepOutput(tokens, self._start.elapsed_time(self._end) / 1000, sent)
 
     def _sample(self, masks: Sequence[bytes]) -> None:
-        if count := len(self._step.logits_requests):
+        if not self._sent and (count := len(self._step.logits_requests)):
             tokens, self._sampled = zip(*self._choose(self._outputs.pop(), masks, 0), strict=True)
             torch.cat(tokens, out=self._runner.carried[:count])
         self._end = self._device.record_event()

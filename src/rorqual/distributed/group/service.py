@@ -50,7 +50,7 @@ class GroupService:
         policy: RestartPolicy = RestartPolicy(),  # noqa: B008 (it is frozen)
         heartbeat: Heartbeat = _HEARTBEAT,
     ) -> None:
-        """Start the ranks, and wait until all have loaded their experts."""
+        """Start the ranks, and wait until all have loaded their weights."""
         check_group(spec)
         self._queue = QueuePlaces(spec.engine.max_queue)  # One for all ranks.
         spec = replace(spec, engine=replace(spec.engine, max_queue=sys.maxsize))
@@ -172,7 +172,8 @@ class GroupService:
     def _adopt(self, info: ServiceInfo, world_size: int) -> None:
         """Hold every later group to the context and the numerics of the first."""
         if not hasattr(self, "info"):
-            self.info = replace(info, summary=f"{world_size} ranks, each with {info.summary}")
+            ranks = f"{world_size} ranks, each with " if world_size > 1 else ""  # Or a pipeline.
+            self.info = replace(info, summary=ranks + info.summary)
             spec = self._supervisor.spec
             options = replace(spec.engine, max_context=info.max_context)
             self._supervisor.spec = replace(spec, engine=options)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Protocol
 
-from rorqual.backends.cpu.startup import check_world_size
+from rorqual.backends.cpu.startup import check_stage_count, check_world_size
 from rorqual.core.errors import RorqualError, StartupError
 from rorqual.core.events import Prefilled
 from rorqual.core.service import add_up
@@ -55,11 +55,17 @@ class RankLauncher(Protocol):
 
 
 class RankGroup:
-    """The ranks of a group, from one start until the first is lost. Each is a `Worker`."""
+    """The ranks of a group, from one start until the first is lost.
 
-    def __init__(self, ranks: Mapping[int, RankProcess], policy: RestartPolicy) -> None:
-        self.addresses: list[str] = []
-        self.router = DataParallelRouter(len(ranks))
+    The first so many `engines` are `Worker`s. Any others are a pipeline's later stages.
+    """
+
+    def __init__(
+        self, ranks: Mapping[int, RankProcess], engines: int, policy: RestartPolicy
+    ) -> None:
+        self.addresses: list[str] = []  # Of the workers.
+        self.router = DataParallelRouter(engines)
+        self._engines = engines
         self.broken = asyncio.Event()
         self._ranks, self._policy = ranks, policy
         self._loop = asyncio.get_running_loop()
@@ -75,10 +81,13 @@ class RankGroup:
         finally:
             for each in openings:
                 each.cancel()
-        for status in (each.result() for each in openings):
+        self._addresses, statuses = [], [each.result() for each in openings]
+        for status in statuses:
             if not status.address:
                 raise StartupError(status.fault)
-            self.addresses.append(status.address)
+            self._addresses.append(status.address)
+        self.addresses = self._addresses[: self._engines]
+        self._pids = tuple(each.pid for each in statuses if each.pid)
         self._watches = [asyncio.create_task(rank.stopped()) for rank in self._ranks.values()]
         for watch in self._watches:
             watch.add_done_callback(lambda _: self.broken.set())
@@ -86,7 +95,7 @@ class RankGroup:
     async def call(self, rank: int, call: m.RpcCall, clients: RpcClients) -> Replies:
         """Call one rank, from any event loop. If that rank is lost, the group is broken."""
         try:
-            async with aclosing(clients.to(self.addresses[rank]).call(call)) as replies:
+            async with aclosing(clients.to(self._addresses[rank]).call(call)) as replies:
                 async for reply in replies:
                     yield reply
         except LostError:
@@ -118,7 +127,14 @@ class RankGroup:
             self._report_loss()
             raise LostError("a rank has stopped taking steps")
 
-        reports = await asyncio.gather(*map(ask, range(len(self.addresses))))
+        async def ping(stage: int) -> None:
+            async for _ in self.call(stage, m.Watch(), clients):
+                pass
+
+        reports, _ = await asyncio.gather(
+            asyncio.gather(*map(ask, range(self._engines))),
+            asyncio.gather(*map(ping, range(self._engines, len(self._addresses)))),
+        )
         return replace(
             reports[0],
             info=min((each.info for each in reports), key=lambda info: info.max_context),
@@ -129,7 +145,7 @@ class RankGroup:
             work=sum(each.work for each in reports) / len(reports),
             received_tokens=sum(each.received_tokens for each in reports),
             retiring=any(each.retiring for each in reports),
-            rank_pids=tuple(each.pid for each in reports),
+            rank_pids=self._pids,
         )
 
     async def stop(self) -> list[int]:
@@ -165,12 +181,17 @@ class RankSupervisor:
         self.spec = spec
         self.restarts = 0
         self._launcher, self._policy = launcher, policy
-        self._slots = self._all_slots = list(range(spec.engine.expert_parallel))
+        self._slots = self._all_slots = list(range(spec.engine.world_size))
 
     @contextlib.asynccontextmanager
     async def start(self) -> AsyncIterator[RankGroup]:
-        """Run the ranks that were healthy at the last end; after a failure, all ranks again."""
+        """Run the ranks that were healthy at the last end; after a failure, all ranks again.
+
+        A pipeline always starts whole, since its model may not fit on fewer stages.
+        """
         slots, self._slots = self._slots, self._all_slots
+        if is_pipeline := self.spec.engine.pipeline_parallel > 1:
+            slots = self._all_slots
         if not slots:
             raise StartupError("no rank is left")
         if self.restarts:
@@ -180,7 +201,7 @@ class RankSupervisor:
             try:
                 async with asyncio.timeout(seconds):
                     ranks = await stack.enter_async_context(self._launcher.start(self.spec, slots))
-                    group = RankGroup(ranks, self._policy)
+                    group = RankGroup(ranks, 1 if is_pipeline else len(ranks), self._policy)
                     stack.push_async_callback(group.stop)
                     await group.open()
             except TimeoutError:
@@ -192,4 +213,7 @@ class RankSupervisor:
 def check_group(spec: WorkerSpec) -> None:
     """Refuse a model that cannot be spread so widely, before so many processes are started."""
     model = load_model(Checkpoint.open(spec.model), spec.engine.lora)
-    check_world_size(model, spec.engine.expert_parallel)
+    if spec.engine.pipeline_parallel > 1:
+        check_stage_count(model, spec.engine)
+    else:
+        check_world_size(model, spec.engine.expert_parallel)

@@ -117,7 +117,7 @@ class LocalRanks:
     async def start(
         self, spec: WorkerSpec, slots: Sequence[int]
     ) -> AsyncIterator[Mapping[int, LocalWorker]]:
-        size, whole = len(slots), spec.engine.expert_parallel
+        size, whole = len(slots), spec.engine.world_size
         # Ranks take the GPUs in turn, so those of the ranks that died must be hidden.
         gpus = os.environ.get(_GPUS, ",".join(map(str, range(whole)))).split(",")
         gpus = [gpus[slot] for slot in slots] if size < whole <= len(gpus) else []
@@ -126,7 +126,7 @@ class LocalRanks:
         ranks, folder = {}, private_folder(self._within)
         try:
             for index, (slot, (cpus, threads)) in enumerate(zip(slots, shares, strict=True)):
-                options = replace(spec.share(size), expert_parallel=size, threads=threads)
+                options = replace(spec.in_group_of(size).share(size), threads=threads)
                 rank = Rank(index=index, world_size=size, init_method=folder)
                 ranks[slot] = LocalWorker(replace(spec, engine=options, rank=rank, cpus=cpus), gpus)
             yield ranks
@@ -173,7 +173,7 @@ class LocalLauncher:
             await self._kill(name)
 
     def _gpus_for(self, spec: WorkerSpec) -> int:
-        return spec.engine.expert_parallel if self._gpus and spec.takes_gpu else 0
+        return spec.engine.world_size if self._gpus and spec.takes_gpu else 0
 
     async def _kill(self, name: str) -> None:
         if worker := self._workers.pop(name, None):

@@ -9,13 +9,16 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import closing
 
+from rorqual.backends.pipeline.relay import Relay
 from rorqual.core.errors import EngineError, RorqualError
 from rorqual.distributed.group.proxy import GroupProxy
 from rorqual.distributed.group.supervisor import RankLauncher, RankSupervisor, check_group
 from rorqual.distributed.policies.restart import RestartPolicy
 from rorqual.distributed.rpc.protocol import Transport
+from rorqual.distributed.rpc.server import Replies, RpcServer
 from rorqual.distributed.spec import WorkerSpec, WorkerStatus
 from rorqual.distributed.worker import Worker
+from rorqual.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,12 @@ class WorkerProcess:
             os._exit(0)  # Packing cannot be interrupted, and there is nothing to save yet.
         engine, model = opening.result()
         gc.freeze()  # Full collections pause every stream; spare them what start-up made.
+        if isinstance(engine, Relay):
+            await self._serve_stage(engine, transport)
+        else:
+            await self._serve_worker(engine, model, transport)
+
+    async def _serve_worker(self, engine: Engine, model: str, transport: Transport) -> None:
         engine.failure.add_done_callback(_exit_on_failure)
         self._announce(worker := Worker(engine, self._spec.role, model, transport))
         if engine.member:  # A rank that has retired serves its experts until all have.
@@ -77,6 +86,17 @@ class WorkerProcess:
             await _first_of(worker.retired.wait(), self.dismissed.wait())
             await asyncio.to_thread(engine.close)  # First, since falling silent says it is done.
             await worker.close()
+
+    async def _serve_stage(self, relay: Relay, transport: Transport) -> None:
+        """Work for the first stage until that has ended, since it needs all to flush the store."""
+        server = RpcServer(transport, _answer_nothing)
+        self._report(WorkerStatus(os.getpid(), server.address))
+        broken = asyncio.wrap_future(relay.stage.broken)
+        await _first_of(asyncio.shield(broken), self.dismissed.wait())
+        self._announce(None)
+        await broken
+        await server.close()
+        await asyncio.to_thread(relay.close)
 
     async def _serve_group(self, transport: Transport, ranks: RankLauncher) -> None:
         supervisor = RankSupervisor(self._spec, ranks, RestartPolicy())
@@ -96,6 +116,12 @@ class WorkerProcess:
         self._report(WorkerStatus(os.getpid(), worker.rpc_server.address if worker else None))
         if self._retires:
             self.retire()
+
+
+async def _answer_nothing(*_: object) -> Replies:
+    """End each call at once, which shows a supervisor that the process does not hang."""
+    return
+    yield
 
 
 def _exit_on_failure(failure: Future[str]) -> None:

@@ -48,7 +48,7 @@ class RorqualWorker:
 
             process = WorkerProcess(spec, partial(setattr, self, "_status"))
             asyncio.get_running_loop().add_reader(signals, take_signals)
-            place_ranks = partial(RayRanks.place, spec.engine.expert_parallel, needs)
+            place_ranks = partial(RayRanks.place, spec.engine.world_size, needs)
             return await process.run(partial(_transport, spec), place_ranks)
 
         def run() -> None:
@@ -163,7 +163,7 @@ class RayRanks:
     ) -> AsyncIterator[Mapping[int, _RayRank]]:
         size, actors = len(slots), {slot: self._new_actor(slot) for slot in slots}
         # A bundle does not grow when the group shrinks, so neither does a rank's share.
-        options = replace(spec.share(spec.engine.expert_parallel), expert_parallel=size)
+        options = spec.in_group_of(size).share(spec.engine.world_size)
         try:
             try:
                 hosts = {slot: await actor.host.remote() for slot, actor in actors.items()}

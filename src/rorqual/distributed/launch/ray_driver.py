@@ -83,7 +83,7 @@ def _needs_of_a_rank(spec: WorkerSpec) -> dict[str, Any] | None:
     # Unless told its threads, a process uses all the cores of its node.
     usual = 1 if on_gpu else min(each["CPU"] for each in nodes)
     return {
-        "num_cpus": spec.share(spec.engine.expert_parallel).threads or usual,
+        "num_cpus": spec.share(spec.engine.world_size).threads or usual,
         "num_gpus": int(on_gpu),
         "resources": {role: 1} if has_roles else {},
     }
