@@ -190,6 +190,18 @@ int64_t spin(const std::string& isa, bool integers, int rounds) {
   return kernels_for(isa).spin(integers, rounds);
 }
 
+// A kernel thread that drops the last reference to a step needs Python's lock to free its arrays,
+// so the threads are joined without it.
+std::shared_ptr<Machine> new_machine(const std::string& isa, int threads) {
+  return {new Machine(isa, threads), [](Machine* machine) {
+            {
+              WithoutGil released;
+              machine->pool.stop();
+            }
+            delete machine;
+          }};
+}
+
 void init_matrix(Matrix* self, Bytes data, std::vector<Format> formats, int experts, int outputs,
                  int inputs, bool gated, std::vector<float> bias) {
   const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
@@ -366,7 +378,7 @@ NB_MODULE(_native, m) {
       .def("emitted", emitted)
       .def("profile", profile);
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::new_(&new_machine))
       .def_rw("interleaves", &Machine::interleaves);
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<const Program&, std::shared_ptr<Machine>, std::shared_ptr<Pages>,

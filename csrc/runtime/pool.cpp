@@ -126,6 +126,7 @@ void Pool::stop() {
   }
   submitted_.notify_all();
   for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
 }
 
 void Pool::submit(std::shared_ptr<Job> job) {

@@ -71,6 +71,9 @@ class Pool {
   explicit Pool(int threads);
   ~Pool() { stop(); }  // Finishes the submitted jobs first.
 
+  // Finishes the jobs, and ends the threads.
+  void stop();
+
   int threads() const { return size_; }
   void submit(std::shared_ptr<Job> job);
   // Runs a long job's tasks as several jobs of about so many seconds, so that others come between.
@@ -79,7 +82,6 @@ class Pool {
 
  private:
   void work(int thread);
-  void stop();
 
   const int size_;
   std::mutex mutex_;
