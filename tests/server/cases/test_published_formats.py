@@ -57,7 +57,6 @@ def test_log_probabilities_are_those_of_the_text_alone(api, service, script, opt
     assert [entry.top_logprobs[1].logprob for entry in entries] == [logprob_of(i, 1) for i in ids]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [True])
 @pytest.mark.parametrize("asked", [INCLUDE, {"top_logprobs": 1}, {}])
 def test_each_delta_of_a_response_has_its_log_probabilities(responses, http, asked):
