@@ -133,6 +133,26 @@ def test_lowercasing_spares_special_tokens_and_dimensions_are_the_checkpoints(em
             np.testing.assert_allclose(ours, unit(rows.mean(0)[:kept]), atol=TOLERANCE / 4)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_text_is_cut_on_the_checkpoints_side(embedder, tmp_path, side):
+    import transformers
+
+    folder, text = (
+        shutil.copytree(embedder, tmp_path / "model"),
+        "one two three four five " * 9 + "end",
+    )
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 12})
+    path = folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {"truncation_side": side})
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
+        text, truncation=True, max_length=12, return_tensors="pt"
+    )
+    rows = transformers.AutoModel.from_pretrained(folder)(**inputs)[0][0].detach().numpy()
+    with opened(folder) as llm:
+        ours = llm.embed(text, truncate=True)
+    np.testing.assert_allclose(ours, unit(rows.mean(0)), atol=TOLERANCE / 4)
+
+
 @pytest.mark.parametrize("setting", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
 def test_berts_tokenizer_config_goes_before_its_tokenizer_json(embedder, tmp_path, setting):
     import transformers

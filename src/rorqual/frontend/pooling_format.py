@@ -64,12 +64,14 @@ class PoolingFormat:
         processor = msgspec.json.decode(tokenizer.to_json(), type=_Processing).post_processor
         self._single, self._pair = _layouts(processor)
         self._template = _pair_template(config, template, tokenizer)
+        self._keeps_end = config.keeps_end and not self._template
 
     @cached_property
     def digest(self) -> bytes:
         """Name all that decides a text's ids."""
         source, variables = self._template and self._template.source, self.config.template_variables
-        settings = repr((self._second_segment, source, variables, self._tokenizer.named))
+        named = self._tokenizer.named
+        settings = repr((self._second_segment, self._keeps_end, source, variables, named))
         return blake3((settings + self._tokenizer.to_json()).encode()).digest()
 
     def prompt(self, name: str | None) -> str:
@@ -102,6 +104,8 @@ class PoolingFormat:
         return self._tokenizer.encode(self._bounded(text, limit))
 
     def _bounded(self, text: str, limit: Limit) -> str:
+        if limit.truncate and self._keeps_end:
+            return text  # Where its last tokens begin depends on all before them.
         if limit.truncate:
             return self._tokenizer.beginning(text, limit.tokens)
         self._tokenizer.refuse_enormous(text, limit.tokens)
@@ -115,9 +119,12 @@ class PoolingFormat:
             lengths = _longest_first(lengths, limit.tokens - specials)
         ids: list[int] = []
         for special, text, segment in layout:
-            run = special if text is None else texts[text][: lengths[text]]
+            run = special if text is None else self._cut(texts[text], lengths[text])
             ids += [id_ + self._second_segment for id_ in run] if segment else run
         return ids
+
+    def _cut(self, ids: list[int], length: int) -> list[int]:
+        return ids[len(ids) - length :] if self._keeps_end else ids[:length]
 
     def _templated(self, template: ChatTemplate, prompt: str, query: str, limit: Limit) -> Encode:
         """Only the document is ever cut, and no caller's text makes a control token."""

@@ -60,6 +60,7 @@ class PoolingConfig:
     answers: tuple[int, ...] = ()  # The score is the first token's logit, less any second one's.
     sigmoid: bool = True  # Of the score.
     max_length: int | None = None
+    keeps_end: bool = False  # Of a text that is cut.
     lowercase: bool = False
     bert_normalizer: dict[str, bool | None] = field(default_factory=dict)  # Over tokenizer.json's.
     prompts: dict[str, str] = field(default_factory=dict)
@@ -155,6 +156,7 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
         model_type=str(config.get("model_type")),
         sigmoid=_has_sigmoid(checkpoint, model),
         max_length=transformer.max_seq_length or _tokenizer_length(checkpoint.folder),
+        keeps_end=_tokenizer_config(checkpoint.folder).get("truncation_side") == "left",
         lowercase=transformer.do_lower_case,
         bert_normalizer=_bert_normalizer(checkpoint),
         prompts=prompts,
@@ -215,8 +217,12 @@ def _has_sigmoid(checkpoint: Checkpoint, model: _Model) -> bool:
     return name == "Sigmoid"
 
 
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    return read_object(folder / "tokenizer_config.json")
+
+
 def _tokenizer_length(folder: Path) -> int | None:
-    length = read_object(folder / "tokenizer_config.json").get("model_max_length")
+    length = _tokenizer_config(folder).get("model_max_length")
     return length if isinstance(length, int) and length > 0 else None
 
 
