@@ -145,6 +145,7 @@ def test_an_mtp_head_runs_on_the_last_stage_over_gloo(tmp_path):
     check_the_same_bits(write_with_head(tmp_path, "qwen3_5_text")[0], 2, "gloo")
 
 
+@pytest.mark.slow
 def test_an_image_s_rows_reach_the_stages_across_a_cut_in_the_prompt(tiny_vlm):
     with open_whole(tiny_vlm) as whole, open_stages(tiny_vlm, 2) as (pipeline, _):
         width = embedding_of(trace(network(tiny_vlm).forward)[0]).inputs
