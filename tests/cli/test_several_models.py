@@ -140,6 +140,12 @@ def test_a_checkpoint_that_changes_while_unloaded_is_read_again(
 
 
 def test_loads_unloads_and_cancellations_leak_nothing(tmp_path, tiny_dense, tiny_moe):
+    def blocks_with_one_engine():
+        """One census may count garbage: Python skips a collection while another is under way."""
+        process.send_signal(signal.SIGUSR1)
+        engines, blocks = map(int, process.stdout.readline().split())
+        return engines == 1 and blocks
+
     def held_after(rounds):
         for _ in range(rounds):
             for name in "ab":
@@ -150,9 +156,8 @@ def test_loads_unloads_and_cancellations_leak_nothing(tmp_path, tiny_dense, tiny
         eventually(lambda: not metric(http, "requests_(?:running|waiting)"))
         own = Path(f"/proc/{process.pid}")
         size = int(re.search(r"RssAnon:\s*(\d+)", (own / "status").read_text())[1]) << 10
-        process.send_signal(signal.SIGUSR1)
-        engines, blocks = map(int, process.stdout.readline().split())
-        assert engines == (own / "maps").read_text().count("/weights/") == 1
+        blocks = eventually(blocks_with_one_engine)
+        assert (own / "maps").read_text().count("/weights/") == 1
         return size, blocks, len(threads_of(process))
 
     rng, models = random.Random(0), (f"a={tiny_dense}", f"b={tiny_moe}")
