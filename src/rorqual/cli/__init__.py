@@ -18,6 +18,7 @@ from rorqual.cli.other_servers import translate
 from rorqual.cli.plan import plan
 from rorqual.cli.serve import fleet, serve
 from rorqual.cli.simulate import simulate
+from rorqual.cli.vocab import vocab
 from rorqual.core.errors import RorqualError
 
 
@@ -39,7 +40,8 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_none",
 )
-for command in (serve, fleet, chat, bench, models, cache, keys, explain, drafter, plan, simulate):
+_OF_SERVING = serve, fleet, chat, bench, models, cache, keys, explain
+for command in (*_OF_SERVING, drafter, vocab, plan, simulate):
     app.command(command)
 
 

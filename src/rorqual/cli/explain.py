@@ -68,7 +68,7 @@ def explain(
 
 
 def _report(path: Path, audit: "Audit") -> Report:
-    from rorqual.cli.request_log import read_entries, read_request
+    from rorqual.tools.request_log import read_entries, read_request
 
     findings, misses, skipped = [], [], []
     lost = Counter[str]()

@@ -27,6 +27,12 @@ class Progress:
             timing = f"took {_clock(spent)}"
         self._show(f", {note}, {timing}" if note else f", {timing}")
 
+    def finish(self) -> None:
+        """End a phase that had less to do than it might have."""
+        if self._done < self._total:
+            self._total = self._done
+            self._show(f", took {_clock(time.monotonic() - self._started)}")
+
     def _show(self, details: str) -> None:
         line = f"{self._what}: {self._done} of {self._total}{details}"
         if self._terminal:

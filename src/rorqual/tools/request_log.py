@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from rorqual.core.errors import RequestError
 from rorqual.core.request import DEFAULT_TENANT, Scope
 from rorqual.frontend.conversation import Conversation
 from rorqual.server.formats import read_conversation
-from rorqual.util.files import read_text
+from rorqual.util.files import read_lines
 
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_FIRST_GAP = re.compile(rf"{_GAP.pattern}(?:\[{_GAP.pattern})?")
+_GAP_IN_ARRAY = re.compile(rf"{_GAP.pattern}(?:\]{_GAP.pattern}\Z)?")
 _MILLISECONDS_FROM = 1e11  # As seconds, this is three thousand years away.
 
 
@@ -26,20 +29,33 @@ class Logged:
 
 
 def read_entries(path: Path) -> Iterator[tuple[int, object]]:
-    """Yield each JSON value with its line, or a `RequestError` in place of a damaged one."""
-    text, decoder = read_text(path), json.JSONDecoder()
-    at = counted = 0
-    line = 1
-    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):
-        at, text = text.index("[") + 1, text.rstrip()[:-1]
-    while (gap := _GAP.match(text, at)) and (at := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, at), at
+    """Yield each JSON value with its line, or a `RequestError` in place of a damaged one.
+
+    The values may be the items of one array. Only the one that is being read is held in memory.
+    """
+    lines, decoder = read_lines(path), json.JSONDecoder()
+    text, at, line, gaps = "", 0, 1, _FIRST_GAP
+    while True:
+        start = gap.end() if (gap := gaps.match(text, at)) else at
+        if gaps is _FIRST_GAP and (start < len(text) or "[" in text):
+            gaps = _GAP_IN_ARRAY if "[" in text[:start] else _GAP
+        line, at = line + text.count("\n", at, start), start
+        if at == len(text):
+            if not (text := next(lines, "")):
+                return
+            at = 0
+            continue
         try:
-            entry, at = decoder.raw_decode(text, at)
+            entry, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
+            is_cut = getattr(error, "pos", None) == len(text)
+            if is_cut and (more := "".join(islice(lines, 1 + text.count("\n", at)))):
+                text, at = text[at:] + more, 0
+                continue
             entry = RequestError(f"not valid JSON: {getattr(error, 'msg', 'it is too deep')}")
-            at = text.find("\n", at) + 1 or len(text)
+            end = text.find("\n", at) + 1 or len(text)
         yield line, entry
+        line, at = line + text.count("\n", at, end), end
 
 
 def read_request(entry: object) -> Logged:

@@ -1,0 +1,91 @@
+"""`rorqual vocab`"""
+
+import json as json_module
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, Group, Parameter
+
+from rorqual.cli.options import ConfigFile, ModelOptions
+from rorqual.tools.vocab.budget import Budget
+
+if TYPE_CHECKING:
+    from rorqual.tools.vocab.report import VocabularyReport
+
+vocab = App(name="vocab", help="Mine traffic for what it repeats.")
+
+BudgetOptions = Annotated[Budget, Parameter(name="*", group=Group("Vocabulary", sort_key=0))]
+
+
+@vocab.command
+def report(
+    model: str,
+    /,
+    *,
+    corpus: Path,
+    costs: str | None = None,
+    json: bool = False,
+    budget: BudgetOptions = Budget(),  # noqa: B008 (it is frozen)
+    options: ModelOptions = ModelOptions(),  # noqa: B008
+    config: ConfigFile = None,
+) -> None:
+    """Say what a vocabulary fitted to a corpus would save. It writes nothing.
+
+    Parameters
+    ----------
+    model
+        A name on the Hugging Face hub, a folder or a GGUF file.
+    corpus
+        JSONL of conversations with their replies, or a request log.
+    costs
+        The milliseconds of a generated, a computed and a cached token, such as 8,1,0.05. By
+        default they are measured on this machine.
+    json
+        Print the report as JSON.
+    """
+    from rorqual.loading import open_processor
+    from rorqual.models.loaders.checkpoint import Checkpoint
+    from rorqual.tools.vocab.corpus import Corpus
+    from rorqual.tools.vocab.costs import Costs
+    from rorqual.tools.vocab.report import design_vocabulary
+
+    given, engine = None if costs is None else Costs.parse(costs), options.for_engine(max_queue=1)
+    _, found = design_vocabulary(
+        *Corpus.open(corpus).split(),
+        open_processor(model, options.chat_template),
+        budget,
+        lambda: given or Costs.measure(Checkpoint.open(model), engine),
+    )
+    print(json_module.dumps(asdict(found), indent=1) if json else "\n".join(_savings(found)))
+
+
+def _savings(report: "VocabularyReport") -> Iterator[str]:
+    costs = report.token_seconds
+    yield (
+        f"A generated token costs {costs.generated * 1000:.3g} ms, a computed one "
+        f"{costs.computed * 1000:.3g} ms, and a cached one {costs.cached * 1000:.3g} ms."
+    )
+    yield (
+        f"The corpus never uses {report.unused_share:.0%} of the vocabulary. "
+        f"{report.mined_conversations:,} conversations gave {report.new_tokens:,} new tokens."
+    )
+    yield f"\nOn {report.held_out_conversations:,} held-out conversations:"
+    yield f"  {'':<16}{'before':>12}{'after':>12}"
+    for name in ("vocabulary", "reply_tokens", "computed_tokens", "cached_tokens", "seconds"):
+        yield _row(name, getattr(report, f"{name}_before"), getattr(report, f"{name}_after"))
+    yield "With spans chosen by frequency instead of cost:"
+    yield _row("reply_tokens", report.reply_tokens_before, report.reply_tokens_by_frequency)
+    yield _row("seconds", report.seconds_before, report.seconds_by_frequency)
+    yield from ["\nThe spans that save most:"] if report.spans else ()
+    for span in report.spans:
+        yield f"  {span.seconds:8.2f} s  {span.kind:<11}{span.text!r}"
+
+
+def _row(name: str, before: float, after: float) -> str:
+    figures = (
+        f"{each:>12,}" if type(each) is int else f"{each:>12,.2f}" for each in (before, after)
+    )
+    share = f"{after / before:7.0%}" if before else ""
+    return f"  {name.replace('_', ' '):<16}{''.join(figures)}{share}"

@@ -1,0 +1,1 @@
+"""`rorqual vocab`: what a deployment's traffic repeats, as drafts or as a new vocabulary."""
