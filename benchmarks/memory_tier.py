@@ -13,9 +13,9 @@ class MemoryTier:
         self.location = f"memory:{id(self)}"
         self._objects: dict[str, tuple[bytes, float]] = {}
 
-    def get(self, name: str, limit: int | None = None) -> Bytes | None:
+    def get(self, name: str, limit: int | None = None, start: int = 0) -> Bytes | None:
         found = self._objects.get(name)
-        return memoryview(found[0])[:limit] if found else None
+        return memoryview(found[0])[start:][:limit] if found else None
 
     def put(self, name: str, parts: Sequence[Bytes]) -> bool:
         new = (b"".join(parts), time.time())

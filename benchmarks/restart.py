@@ -30,9 +30,9 @@ class Restart:
         with start() as server:
             self._time("cold", lambda: self._ours(server, cached=0))
         files = list(store.glob("records/*/*/*"))
-        self.seconds["read"].append(min(_read_time(files, flags) for flags in (0, os.O_DIRECT)))
+        self.seconds["read"].append(read_time(files))
         with start() as server:
-            _leave_page_cache(files)
+            leave_page_cache(files)
             self._time("restart", lambda: self._ours(server, cached=HISTORY))
             time.sleep(0.5)  # For its write.
             self._time("turn", lambda: self._ours(server, cached=HISTORY))
@@ -50,7 +50,7 @@ class Restart:
             self._time("peer cold", lambda: self._theirs(server, cached=0))
             server.post("/slots/0?action=save", slot)
         with llama_server(command) as server:
-            _leave_page_cache([folder / "slot"])
+            leave_page_cache([folder / "slot"])
             self._time("peer restart", restore_and_answer)
 
     def _time(self, step: str, action: Callable[[], None]) -> None:
@@ -64,28 +64,31 @@ class Restart:
 
     def _ours(self, server: Server, cached: int) -> None:
         reply = server.post("/v1/completions", {"prompt": self._next_prompt(), "max_tokens": 1})
-        _expect(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached)
+        expect_hit(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached)
 
     def _theirs(self, server: Server, cached: int) -> None:
         reply = server.post("/completion", {"prompt": self._next_prompt(), "n_predict": 1})
-        _expect(HISTORY + TURN - reply["timings"]["prompt_n"], cached)
+        expect_hit(HISTORY + TURN - reply["timings"]["prompt_n"], cached)
 
 
-def _expect(cached: int, wanted: int) -> None:
+def expect_hit(cached: int, wanted: int) -> None:
     if cached != wanted:
         raise BenchmarkError(f"{cached} tokens were hits, not {wanted}")
 
 
-def _leave_page_cache(files: list[Path]) -> None:
+def leave_page_cache(files: list[Path]) -> None:
     os.sync()
     for path in files:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _read_time(files: list[Path], flags: int) -> float:
+def read_time(files: list[Path]) -> float:
     """Reading the files from the disk on four threads, and doing nothing with them."""
+    return min(_read_time(files, flags) for flags in (0, os.O_DIRECT))
 
+
+def _read_time(files: list[Path], flags: int) -> float:
     def read(paths: list[Path], buffer: mmap.mmap) -> None:
         for path in paths:
             with os.fdopen(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:
@@ -96,7 +99,7 @@ def _read_time(files: list[Path], flags: int) -> float:
     for buffer in buffers:
         buffer.madvise(mmap.MADV_HUGEPAGE)
         buffer[:] = bytes(len(buffer))
-    _leave_page_cache(files)
+    leave_page_cache(files)
     with ThreadPoolExecutor(len(buffers)) as readers:
         began = time.perf_counter()
         list(readers.map(read, [files[i :: len(buffers)] for i in range(len(buffers))], buffers))

@@ -320,6 +320,7 @@ NB_MODULE(_native, m) {
   nb::class_<Slice>(m, "Slice").def(nb::init<int, size_t>()).def_ro("offset", &Slice::offset);
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<int, size_t>())
+      .def("prepare", &Pages::prepare, nb::call_guard<WithoutGil>())
       .def_prop_ro("bytes", view_pages, nb::rv_policy::reference_internal);
 
   nb::class_<Program> program(m, "Program");
@@ -386,6 +387,9 @@ NB_MODULE(_native, m) {
            "program"_a, "machine"_a, "pages"_a, "window_pages"_a, "recurrent"_a = nb::none())
       .def("launch", launch)
       .def("run_in_slices", run_in_slices)
+      .def("begin_sweep",
+           [](Runner& runner, nb::handle step) { runner.begin_sweep(to_order(step)); })
+      .def("sweep", &Runner::sweep, nb::call_guard<WithoutGil>())
       .def("serve_others", &Runner::serve_others)
       .def("finish", &Runner::finish, nb::call_guard<WithoutGil>());
 }

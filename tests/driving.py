@@ -161,12 +161,15 @@ class Driver:
         grammars=None,
         speculation=None,
         pieces=None,
+        largest_hit=0,
         **limits,
     ):
         self.grammars, self.pieces = grammars, pieces
         limited = Limited(backend, limits)
         self.woken = threading.Event()
-        self.loop = StepLoop(limited, store or Store(), self.woken.set, step_seconds, speculation)
+        self.loop = StepLoop(
+            limited, store or Store(), self.woken.set, step_seconds, speculation, largest_hit
+        )
         self.scheduler = self.loop.scheduler
         self.pool, snapshots = self.loop.state.prefix_cache, self.loop.state.snapshot_kinds
         self.window_pool = snapshots[0].pool if snapshots else SnapshotPool(0)

@@ -42,6 +42,19 @@ Mapping::~Mapping() {
   if (data_) munmap(data_, bytes_);
 }
 
+void Mapping::prepare(size_t first, size_t end) const {
+  constexpr uintptr_t kPage = 4 << 10, kHugePage = 2 << 20;  // Advice for less would split one.
+  const auto base = reinterpret_cast<uintptr_t>(data_);
+  const auto next_huge_page = [&](size_t at) {
+    return std::min((base + at + kHugePage - 1) / kHugePage * kHugePage, base + bytes_);
+  };
+  const uintptr_t from = next_huge_page(first), to = next_huge_page(end);
+  for (uintptr_t at = from; at < to; at += kPage) *reinterpret_cast<volatile char*>(at) = 0;
+#ifdef MADV_FREE
+  if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_FREE);
+#endif
+}
+
 Rows::Rows(int capacity, int width, bool floats, bool blocks)
     : capacity(checked(capacity)),
       width(checked(width)),
@@ -101,6 +114,11 @@ bool Matrix::accepts(const Rows& x, int copies) const {
 
 Pages::Pages(int count, size_t bytes)
     : count(count), bytes(bytes), memory_(pool_bytes(count, bytes)) {}
+
+void Pages::prepare(int first, int end) const {
+  require(0 <= first && first <= end && end <= count, "a page is out of range");
+  memory_.prepare(first * bytes, end * bytes);
+}
 
 float* scratch(size_t floats) {
   struct alignas(64) Vector {

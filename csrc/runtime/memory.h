@@ -31,6 +31,9 @@ class Mapping {
   T* as() const {
     return static_cast<T*>(data_);
   }
+  // Makes the huge pages that begin in bytes [first, end) resident, but lets the system take them
+  // back until they are written. Nothing from `first` on may hold a value.
+  void prepare(size_t first, size_t end) const;
 
  private:
   void* data_ = nullptr;
@@ -98,6 +101,8 @@ class Pages {
   const size_t bytes;
 
   std::byte* operator[](int page) const { return memory_.as<std::byte>() + page * bytes; }
+  // Makes pages [first, end) quick to write. None from `first` on may hold a value.
+  void prepare(int first, int end) const;
 
  private:
   Mapping memory_;

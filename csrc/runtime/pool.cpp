@@ -26,6 +26,12 @@ void Job::add(int tasks, std::function<void(int)> run) {
   if (tasks > 0) phases_.push_back({tasks, std::move(run)});
 }
 
+std::shared_ptr<Job> Job::part(size_t first, size_t end) const {
+  const auto job = std::make_shared<Job>();
+  job->phases_.assign(phases_.begin() + first, phases_.begin() + end);
+  return job;
+}
+
 double Job::wait() {
   std::unique_lock lock(mutex_);
   job_ended_.wait(lock, [&] { return done_; });

@@ -31,6 +31,8 @@ class Job {
   double wait();
 
   size_t phases() const { return phases_.size(); }
+  // A job of phases [first, end) alone. This one must outlive it.
+  std::shared_ptr<Job> part(size_t first, size_t end) const;
   // Once it is done: the seconds that phases [first, end) took.
   double seconds_in(size_t first, size_t end) const;
 

@@ -130,8 +130,26 @@ std::shared_ptr<Step> Runner::run_in_slices(Order order, double seconds) {
   return step;
 }
 
+void Runner::begin_sweep(Order order) {
+  require(order.reads.empty(), "a sweep reads no logits");
+  sweep_ = schedule(std::move(order));
+  swept_ = 0;
+}
+
+void Runner::sweep(size_t end) {
+  const std::shared_ptr<Step> step = sweep_;
+  require(step && end < step->op_phases.size(), "there is no sweep with such an operation");
+  const size_t first = swept_;
+  swept_ = std::max(first, step->op_phases[end]);
+  const auto part = step->part(first, swept_);
+  end_wait_for_masks();
+  machine_->pool.submit(part);
+  part->wait();
+}
+
 std::shared_ptr<Step> Runner::launch(Order order) {
   const auto step = schedule(std::move(order));
+  sweep_.reset();
   end_wait_for_masks();
   last_ = step;
   machine_->pool.submit(step);

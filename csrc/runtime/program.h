@@ -104,6 +104,11 @@ class Runner {
   std::shared_ptr<Step> launch(Order order);
   // Runs a step that reads no logits to its end. Other runners' steps come between its slices.
   std::shared_ptr<Step> run_in_slices(Order order, double seconds);
+  // Begins a step that reads no logits, and whose operations run only as `sweep` asks. They keep
+  // their values in the buffers of all steps, so the next launch ends it.
+  void begin_sweep(Order order);
+  // Runs what is left of its operations before `end`, and waits for them.
+  void sweep(size_t end);
   // Queues a step without tokens. It is not the previous step of the next one.
   std::shared_ptr<Step> serve_others();
   void finish();  // Waits for its steps.
@@ -116,6 +121,8 @@ class Runner {
   }
 
   std::weak_ptr<Step> last_, last_for_others_;
+  std::shared_ptr<Step> sweep_;
+  size_t swept_ = 0;  // Its phases that have run.
   const Program program_;
   const std::shared_ptr<Machine> machine_;
   const std::shared_ptr<Pages> pages_, window_pages_, recurrent_;

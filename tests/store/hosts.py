@@ -34,9 +34,9 @@ class Disk(DirectoryTier):
         super().__init__(folder)
         self.undeletable, self.calls = set(), []
 
-    def get(self, name, limit=None):
+    def get(self, name, limit=None, start=0):
         self.calls.append(("get", name))
-        return super().get(name, limit)
+        return super().get(name, limit, start)
 
     def list(self, prefix):
         self.calls.append(("list", prefix))

@@ -27,6 +27,7 @@ def test_objects_are_put_read_and_deleted(tier):
     assert tier.put("a/b", [b"one", memoryview(b"two")])
     assert not tier.put("a/b", [b"other"])
     assert [tier.get("a/b", limit) for limit in (None, 2, 99)] == [b"onetwo", b"on", b"onetwo"]
+    assert [tier.get("a/b", 2, start) for start in (1, 5, 6)] == [b"ne", b"o", b""]
     tier.delete("a/b")
     tier.delete("a/b")
     assert tier.get("a/b") is None
@@ -100,6 +101,13 @@ def test_a_large_object_keeps_its_exact_size(tmp_path, size):
     tier, content = open_tier(str(tmp_path)), large(0, size)
     assert tier.put("name", [content[:77], memoryview(content)[77:]])
     assert (tmp_path / "name").read_bytes() == content == bytes(tier.get("name"))
+
+
+def test_a_large_range_is_read_from_any_byte(tmp_path):
+    tier, data = open_tier(str(tmp_path)), random.randbytes(2 * direct.LARGE + 5)
+    tier.put("large", [data])
+    for start in (0, 1, 4096, 5000, direct.LARGE + 9, len(data) + 1):
+        assert tier.get("large", direct.LARGE + 3, start) == data[start:][: direct.LARGE + 3]
 
 
 def test_a_buffer_is_reused_but_never_while_a_view_of_it_lives(tmp_path):

@@ -110,7 +110,7 @@ class EncoderBackend:
     def lack_drafts(self, pages: list[int]) -> None:
         pass
 
-    def prepare_pages(self, count: int) -> None:
+    def prepare_pages(self, first: int, end: int) -> None:
         pass
 
     def close(self) -> None:

@@ -44,6 +44,7 @@ class Limits:
     replayed: int = 0  # If not 0, only so many of a prompt's last tokens run the decoder's layers.
     approximate: bool = False  # After a hit, windows are made from that many tokens alone.
     draft_block: int = 0  # The tokens that the drafter proposes at once.
+    swept_layers: int = 0  # If not 0, the back end is `Sweeping`, over so many layers.
     bidirectional: bool = False  # A prompt's tokens all see each other, so a chunk must hold all.
 
     @property
@@ -253,8 +254,23 @@ class Backend(EncoderLoader, Protocol):
     def lack_drafts(self, pages: list[int]) -> None:
         """Mark imported pages whose drafter's context was not to be had."""
 
-    def prepare_pages(self, count: int) -> None:
-        """Make the first pages, which hold nothing yet, quick to write."""
+    def prepare_pages(self, first: int, end: int) -> None:
+        """Make these pages quick to write. None from `first` on has held anything yet."""
 
     def close(self) -> None:
         """Finish what was launched, and give back threads and memory."""
+
+
+class Sweeping(Protocol):
+    """A back end that can sweep: compute a chunk layer by layer, while its context still arrives.
+
+    A layer is a section of the "kv" part. One sweep is under way at a time, and a launch ends it.
+    """
+
+    def import_layers(self, pages: list[int], first: int, sections: Sequence[memoryview]) -> None:
+        """Import the layers from `first` on. Any thread may, if the sweep has not reached them."""
+
+    def begin_sweep(self, chunk: Chunk) -> None: ...
+
+    def sweep(self, layers: int | None = None) -> None:
+        """Compute all that needs only the first so many layers, or else the rest, and wait."""

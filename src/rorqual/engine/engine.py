@@ -75,7 +75,11 @@ class Engine:
         self.encoder = encoder
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._wake = partial(self._inbox.put, lambda: None)
-        self._loop = StepLoop(backend, store, self._wake, speculation=speculation)
+        stored = -(-store.prepare_to_load() // backend.block_bytes["kv"])
+        largest = min(stored, -(-info.max_context // self.limits.page_tokens))
+        self._loop = StepLoop(
+            backend, store, self._wake, speculation=speculation, largest_hit=largest
+        )
         self.cost = self._loop.cost
         self.peer_transfer = PeerTransfer(backend, self._loop, encoder, self._inbox.put)
         self.token_bytes = backend.block_bytes["kv"] / backend.limits.page_tokens

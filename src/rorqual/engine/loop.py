@@ -25,7 +25,11 @@ from rorqual.store.store import Store
 
 STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are computed.
 _DEADLINE_SECONDS = 0.05  # How closely the deadlines of transfers are kept.
+_PREPARING_SECONDS = 1e-4  # Between pieces.
 _LEARN_EVERY = 4
+# The first touch of memory can take longer than reading a hit into it. So pages are prepared: so
+# many bytes at start, and the rest while the engine is idle, in pieces that delay no request much.
+_PREPARED_AT_START, _PREPARED_AT_ONCE = 154 << 20, 4 << 20
 
 Speculation = Callable[[Backend, CacheManager, CostModel], Speculator]
 
@@ -54,8 +58,12 @@ class StepLoop:
         wake: Callable[[], None],
         step_seconds: float = STEP_SECONDS,
         speculation: Speculation | None = speculate,
+        largest_hit: int = 0,
     ) -> None:
-        """`wake` is called, from any thread, when there is reason to `step` again."""
+        """`wake` is called, from any thread, when there is reason to `step` again.
+
+        `largest_hit` is the most pages that the first load could bring.
+        """
         self._backend, self._store, self._wake = backend, store, wake
         self._step_seconds, self._speculation = step_seconds, speculation
         # One step may be unlucky, and a slow guess would cut short turns into many steps.
@@ -65,13 +73,17 @@ class StepLoop:
         self.cost = CostModel(max(min(trials), 1e-6))
         self._steps = self._computed_tokens = 0
         self._begin()
+        self._unprepared = range(min(largest_hit, backend.limits.pages))
+        self._prepare_pages(_PREPARED_AT_START)
 
     @property
     def idle_timeout(self) -> float | None:
         """How long the next `step` can wait for a request or a wake. None is for ever."""
         if self._moving:
             return 0
-        return _DEADLINE_SECONDS if self.scheduler.running or self.scheduler.waiting else None
+        if self.scheduler.running or self.scheduler.waiting:
+            return _DEADLINE_SECONDS
+        return _PREPARING_SECONDS if self._unprepared else None
 
     def step(self) -> list[tuple[Sequence, Message]]:
         """Launch the next step, then settle the previous one, unless drafts need that first."""
@@ -80,7 +92,8 @@ class StepLoop:
         events = self._settle(previous) if previous and first else []
         for transfers in (self._saver, self.loader, self.receiver):
             transfers.poll()
-        plan = self.scheduler.plan()
+        if plan := self.scheduler.plan():
+            self.loader.give_way()
         self._in_flight = _Flight(plan, self._backend.launch(plan.step), first) if plan else None
         self._moving |= bool(plan)
         if previous and not first:
@@ -93,6 +106,10 @@ class StepLoop:
         if previous:  # Only now, so that the back end does not wait for it.
             self._learn(previous)
         self.transfers.step_settled(another_is_running=bool(plan))
+        if not self._moving:
+            self.loader.compute_ahead(self.scheduler.lone_seconds)
+            if not (self.scheduler.running or self.scheduler.waiting):
+                self._prepare_pages(_PREPARED_AT_ONCE)
         return events
 
     def probe(self) -> float:
@@ -115,6 +132,7 @@ class StepLoop:
     def reset(self) -> None:
         """Forget every sequence and page."""
         self._revoke_pins()
+        self._computed_tokens += self.loader.computed_tokens
         self._begin()
 
     def close(self) -> None:
@@ -143,7 +161,7 @@ class StepLoop:
             kv_bytes_cached=idle,
             kv_bytes_capacity=capacity,
             steps=self._steps,
-            computed_tokens=self._computed_tokens,
+            computed_tokens=self._computed_tokens + self.loader.computed_tokens,
             preemptions=scheduler.preemptions,
             tiers=(memory, *self._store.stats()),
             drafts=self.speculator.stats() if self.speculator else (),
@@ -163,6 +181,14 @@ class StepLoop:
         self._in_flight = None
         self._moving = False
         self._settled_at = 0.0  # By a clock that stands still while a drafter runs.
+
+    def _prepare_pages(self, size: int) -> None:
+        """Prepare the next so many bytes of the pages that have never been used."""
+        first = max(self._unprepared.start, self.state.prefix_cache.touched)
+        end = min(first - (-size // self.state.block_bytes["kv"]), self._unprepared.stop)
+        self._unprepared = range(end, self._unprepared.stop)
+        if first < end:
+            self._backend.prepare_pages(first, end)
 
     def _revoke_pins(self) -> None:
         for pinned in self.transfers.pinned:

@@ -57,6 +57,17 @@ class Scheduler(Generic[S]):
         """The rows of a step that are left when every running sequence has one."""
         return max(min(self._limits.step_logits, self._limits.step_tokens) - len(self.running), 0)
 
+    @property
+    def lone_seconds(self) -> float:
+        """The time in a step for a prompt that is alone."""
+        ample = self._cost.rows(_LONE_ROWS) - self._cost.fixed
+        return max(self._seconds, min(ample, _LONE_STEPS * self._step_seconds))
+
+    @property
+    def _seconds(self) -> float:
+        # Steps of a large model must outlast the reading of its weights, or prompts would crawl.
+        return max(self._step_seconds - self._cost.fixed, 2 * self._cost.fixed)
+
     def add(self, sequence: S) -> None:
         self.waiting.add(sequence, 1)
 
@@ -202,8 +213,7 @@ class Scheduler(Generic[S]):
             if each.remaining and not each.awaits_mask and self._cache.has_room(each)
         ]
         prompts = [each for each in ready if each.remaining > 1]
-        # Steps of a large model must outlast the reading of its weights, or prompts would crawl.
-        budget = max(self._step_seconds - self._cost.fixed, 2 * self._cost.fixed)
+        budget = self._seconds
         streams = self._shares.streams([each for each in ready if each.remaining == 1], budget)
         drafts = {}
         # A drafter would run before the copies, on pages that are not yet what they should be.
@@ -213,8 +223,7 @@ class Scheduler(Generic[S]):
         for sequence in streams:
             self._advance(sequence, 1, plan, drafts.get(sequence, []))
         if prompts and len(self.running) == 1 and not self.waiting:
-            ample = self._cost.rows(_LONE_ROWS) - self._cost.fixed
-            budget = max(budget, min(ample, _LONE_STEPS * self._step_seconds))
+            budget = self.lone_seconds
         if prompts:
             counts = [(len(chunk.tokens), chunk.start) for chunk in plan.step.chunks]
             spent = sum(self._cost.chunk(count, context, count) for count, context in counts)

@@ -58,6 +58,7 @@ class Sequence:
         self.computed = 0
         self._settled = 0  # Tokens that no later step will reject, or compute again.
         self.cached: int | None = None  # The hit, when it was first admitted.
+        self.hit_end = max_context  # Any cached tokens from here on were computed for it.
         self.running = self.finished = False
 
         self._reasoning = reasoning
@@ -150,8 +151,12 @@ class Sequence:
         """Give the first place where a chunk that begins here can end."""
         return self._spans.around(start + 1)[1]
 
+    def chunk_start(self, position: int) -> int:
+        """Give the last place up to this position where a chunk can begin."""
+        return self._spans.around(position)[0]
+
     def round_down(self, count: int) -> int:
-        return max(self._spans.around(self.computed + count)[0] - self.computed, 0)
+        return max(self.chunk_start(self.computed + count) - self.computed, 0)
 
     def logits_in(self, count: int) -> int:
         return len(self._scored_in(count)) + (1 if count == self.remaining else 0)
@@ -159,7 +164,7 @@ class Sequence:
     def start(self, position: int) -> None:
         self.running = True
         self.computed = self._settled = position
-        self.cached = position if self.cached is None else self.cached
+        self.cached = min(position, self.hit_end) if self.cached is None else self.cached
 
     def finish(self) -> None:
         self.finished = True
@@ -167,14 +172,19 @@ class Sequence:
     def stop(self) -> None:
         self.running, self.computed = False, 0
 
-    def advance(self, count: int, step: Step, first_row: int, drafts: abc.Sequence[int]) -> Chunk:
-        start, end = self.computed, self.computed + count
+    def chunk(self, start: int, end: int, drafts: abc.Sequence[int] = ()) -> Chunk:
+        """Give a chunk of these tokens, which does not yet say where their state lies."""
         chunk = Chunk([*self.ids(start, end), *drafts], start)
         chunk.before = self.tokens[max(start - LOOKBACK, 0) : start]
-        chunk.pending, chunk.tentative = start - self._settled, 1 + len(drafts)
-        self._settled = end - 1
         if self._embeddings:
             self._show_images(chunk)
+        return chunk
+
+    def advance(self, count: int, step: Step, first_row: int, drafts: abc.Sequence[int]) -> Chunk:
+        start, end = self.computed, self.computed + count
+        chunk = self.chunk(start, end, drafts)
+        chunk.pending, chunk.tentative = start - self._settled, 1 + len(drafts)
+        self._settled = end - 1
         step.chunks.append(chunk)
         for position in self._scored_in(count):
             scored = self.request.prompt[position + 1]

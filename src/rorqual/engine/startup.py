@@ -17,10 +17,6 @@ from rorqual.models.vision import Multimodal
 from rorqual.store.store import Store
 from rorqual.util.host import return_free_memory
 
-# Bytes of KV made ready for the first loads: touching fresh memory takes longer than reading.
-# It counts against the 300 MB that a server may hold beyond its weights and the KV in use.
-_PREPARED = 154 << 20
-
 
 def load(
     model: Model,
@@ -58,8 +54,6 @@ def load(
         summary=f"{backend.summary}, context of {context} tokens, {drafts} drafts, {store.summary}",
     )
     return_free_memory()  # Parsing a tokenizer leaves tens of megabytes behind.
-    prepared = min(store.prepare_to_load(), _PREPARED)
-    backend.prepare_pages(-(-prepared // backend.block_bytes["kv"]))
     return backend, encoder, info
 
 

@@ -21,10 +21,13 @@ class Cipher:
         aes = self._for_record(salt)
         return [aes.encrypt(_nonce(i), part, identity) for i, part in enumerate(sections)]
 
-    def open(self, salt: bytes, identity: bytes, sections: Sequence[Bytes]) -> list[Bytes] | None:
+    def open(
+        self, salt: bytes, identity: bytes, sections: Sequence[Bytes], first: int = 0
+    ) -> list[Bytes] | None:
+        """Decrypt a record's sections from `first` on, or give None if they are not authentic."""
         aes = self._for_record(salt)
         try:
-            return [aes.decrypt(_nonce(i), part, identity) for i, part in enumerate(sections)]
+            return [aes.decrypt(_nonce(i), s, identity) for i, s in enumerate(sections, first)]
         except InvalidTag:
             return None
 

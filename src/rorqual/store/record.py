@@ -62,7 +62,11 @@ class Header:
 
     @property
     def record_size(self) -> int:
-        return self.length + sum(size for size, _ in self.sections)
+        return self.offset(len(self.sections))
+
+    def offset(self, section: int) -> int:
+        """Give where in the record a section begins."""
+        return self.length + sum([size for size, _ in self.sections[:section]])
 
     @classmethod
     def parse(cls, data: Bytes, name: str) -> "Header":
@@ -125,24 +129,41 @@ def verify(data: Bytes, name: str) -> tuple[Header, list[Bytes]]:
     header, data = Header.parse(data, name), memoryview(data)
     if len(data) != header.record_size:
         raise RecordError(f"it has {len(data)} bytes, not {header.record_size}")
-    sections: list[Bytes] = []
-    start = header.length
-    for size, checksum in header.sections:
-        sections.append(data[start : start + size])
-        start += size
-        if _checksum(sections[-1]) != checksum:
-            raise RecordError("its content fails the checksum")
-    return header, sections
+    return header, _checked(data[header.length :], header.sections)
 
 
 def decode(data: Bytes, name: str, cipher: "Cipher | None") -> tuple[Header, list[Bytes]]:
     header, sections = verify(data, name)
+    return header, _decrypted(sections, header, 0, cipher)
+
+
+def decode_sections(
+    data: Bytes, header: Header, which: range, cipher: "Cipher | None"
+) -> list[Bytes]:
+    """Check and decrypt some of a record's sections, given the bytes from the first of those."""
+    sections = _checked(memoryview(data), header.sections[which.start : which.stop])
+    return _decrypted(sections, header, which.start, cipher)
+
+
+def _checked(data: memoryview, table: Sequence[tuple[int, bytes]]) -> list[Bytes]:
+    sections: list[Bytes] = []
+    for size, checksum in table:
+        section, data = data[:size], data[size:]
+        if _checksum(section) != checksum:
+            raise RecordError("its content fails the checksum")
+        sections.append(section)
+    return sections
+
+
+def _decrypted(
+    sections: list[Bytes], header: Header, first: int, cipher: "Cipher | None"
+) -> list[Bytes]:
     if cipher is None and header.salt is None:
-        return header, sections
+        return sections
     if cipher and header.salt:
-        opened = cipher.open(header.salt, header.identity(len(sections)), sections)
-        if opened is not None:
-            return header, opened
+        identity = header.identity(len(header.sections))
+        if (opened := cipher.open(header.salt, identity, sections, first)) is not None:
+            return opened
     raise RecordError("it was not written with this store key")
 
 

@@ -26,6 +26,7 @@ from rorqual.store.tier_io import Extent, Source, TierIo
 from rorqual.store.tiers import default_location, direct, open_tier
 
 RECORD_BYTES = 8 << 20  # Large enough to read at a disk's full rate, small enough to read whole.
+STRIPE_BYTES = 5 << 18  # Of a record that is read a few layers at a time. Each read has its cost.
 
 Write = Future[list[Extent]]  # It gives the records that one tier then has of what was saved.
 
@@ -182,6 +183,28 @@ class Store:
             return sections is not None and sink(sections)
 
         return self._executors[extent.tier_io].readers.submit(read)
+
+    def stripes(self, extents: Sequence[Extent], layers: int) -> list[range]:
+        """Divide the layers into runs, each of which is worth a read of its own from these records.
+
+        A bucket's records are read whole, since it takes long to answer, and charges for each call.
+        """
+        near = all(each.tier_io.tier.kind == "directory" for each in extents)
+        reads = max(each.size for each in extents) // STRIPE_BYTES if near else 0
+        count = max(min(reads, layers), 1)
+        return [range(layers * i // count, layers * (i + 1) // count) for i in range(count)]
+
+    def layer_loader(
+        self, extent: Extent, first: int, sink: Callable[[int, list[memoryview]], bool]
+    ) -> Callable[[range], Future[bool]]:
+        """Give a function that is like `load` for a run of layers. `sink` is told the first."""
+        reader = extent.tier_io.layer_reader(extent, first)
+
+        def read(layers: range) -> bool:
+            sections = reader(layers)
+            return sections is not None and sink(layers.start, sections)
+
+        return lambda layers: self._executors[extent.tier_io].readers.submit(read, layers)
 
     def count_hit(self, extent: Extent, tokens: int) -> None:
         self._executors[extent.tier_io].hit_tokens += tokens

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 # Gives the sections of blocks [first, end), or None if they are no longer to be had.
 Source = Callable[[int, int], Sequence[Bytes] | None]
 
+# Gives some of a record's sections, or None after any fault.
+LayerReader = Callable[[range], list[memoryview] | None]
+
 # Says whether a record may be written, or kept now that it has been: a purge may come between.
 Allowed = Callable[[], bool]
 
@@ -103,6 +106,14 @@ class Extent:
     def end(self) -> int:
         return self.first + len(self.keys)
 
+    def is_in(self, header: Header) -> bool:
+        return header.keys[: len(self.keys)] == tuple(self.keys)
+
+    def cut(self, header: Header, sections: Sequence[Bytes], first: int) -> list[memoryview]:
+        """Give blocks [first, end) of each of the record's sections."""
+        skip, wanted, held = first - self.first, len(self.keys), len(header.keys)
+        return [memoryview(s)[len(s) // held * skip : len(s) // held * wanted] for s in sections]
+
 
 class TierIo:
     """Finds, reads and writes the records of one tier, on the caller's thread."""
@@ -147,12 +158,39 @@ class TierIo:
         except RecordError as error:
             self._reject(extent.name, error)
         else:
-            skip, wanted, held = first - extent.first, len(extent.keys), len(header.keys)
-            if header.keys[:wanted] == tuple(extent.keys):
-                views = [memoryview(section) for section in sections]
-                return [v[len(v) // held * skip : len(v) // held * wanted] for v in views]
+            if extent.is_in(header):
+                return extent.cut(header, sections, first)
             self._forget(extent.name)  # Deleted, and written again with another ending.
         return None
+
+    def layer_reader(self, extent: Extent, first: int) -> LayerReader:
+        """Give a function that is like `read`, but reads only some of the sections at each call."""
+        header: Header | None = None
+        failed = False
+
+        def read_some(layers: range) -> list[memoryview] | None:
+            nonlocal header
+            if not header:
+                data = self.tier.get(extent.name, record.MAX_HEADER_BYTES)
+                header = Header.parse(data or b"", extent.name)
+            start, end = header.offset(layers.start), header.offset(layers.stop)
+            with self.latency.timing(end - start):
+                data = self.tier.get(extent.name, end - start, start)
+            sections = record.decode_sections(data or b"", header, layers, self._cipher)
+            return extent.cut(header, sections, first) if extent.is_in(header) else None
+
+        def read(layers: range) -> list[memoryview] | None:
+            nonlocal failed
+            if failed:
+                return None
+            with contextlib.suppress(OSError, RecordError):
+                if sections := read_some(layers):
+                    return sections
+            # Only the whole record tells damage from a record that has been written again.
+            failed = (whole := self.read(extent, first)) is None
+            return whole and whole[layers.start : layers.stop]
+
+        return read
 
     def save(
         self,

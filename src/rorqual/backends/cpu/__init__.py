@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -26,6 +26,7 @@ from rorqual.backends.pipeline.cuts import segments_of
 from rorqual.backends.pipeline.stage import Stage
 from rorqual.backends.step import (
     Anchor,
+    Chunk,
     DraftBlock,
     Part,
     PartInfo,
@@ -178,6 +179,7 @@ class CpuBackend(CpuDevice):
             )
         self._open: _Open | None = _Open(machine, cache, runner, drafting)
         self._operations = [program.label(node) for node in nodes]
+        self._reaches = program.reaches(nodes, held.parts["kv"])
         if shard:
             shard.start(runner)
         if fit and weight_bytes > self._pool.tuned_for:  # It must not time the disk.
@@ -189,6 +191,8 @@ class CpuBackend(CpuDevice):
         self.block_bytes: Mapping[Part, int] = layout.block_bytes
         self.parts: Mapping[Part, PartInfo] = layout.name_parts(exact, drafter_id)
         self.limits = layout.limits(kv_bytes, STEP_TOKENS, STEP_READS, block)
+        if not (member or stage):  # Those step together with other processes.
+            self.limits = replace(self.limits, swept_layers=len(layout.parts["kv"]))
         self.summary = (
             f"{startup.name_weights(target)} weights ({format_size(weight_bytes)}), "
             f"{self.summary}, " + layout.summary(kv_bytes, options.kv)
@@ -222,11 +226,23 @@ class CpuBackend(CpuDevice):
     ) -> None:
         self._opened.cache.write(pages, sections, part)
 
+    def import_layers(self, pages: list[int], first: int, sections: Sequence[memoryview]) -> None:
+        self._opened.cache.write_layers(pages, first, sections)
+
+    def begin_sweep(self, chunk: Chunk) -> None:
+        self._opened.runner.begin_sweep(Step([chunk]))
+
+    def sweep(self, layers: int | None = None) -> None:
+        self._check_files()
+        end = len(self._operations) if layers is None else self._reaches[layers]
+        self._opened.runner.sweep(end)
+        self._check_files()
+
     def lack_drafts(self, pages: list[int]) -> None:
         self._opened.cache.clear_drafts(pages)
 
-    def prepare_pages(self, count: int) -> None:
-        self._opened.cache.touch(count)
+    def prepare_pages(self, first: int, end: int) -> None:
+        self._opened.cache.pages.prepare(first, end)
 
     def close(self) -> None:
         if self._member:

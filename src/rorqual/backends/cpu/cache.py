@@ -63,12 +63,10 @@ class Cache:
         return [layer[pages].reshape(-1).data for layer in self._layers[part]]
 
     def write(self, pages: list[int], sections: Sequence[memoryview], part: Part) -> None:
-        for layer, section in zip(self._layers[part], sections, strict=True):
-            layer[pages] = np.frombuffer(section, np.uint8).reshape(len(pages), layer.shape[1])
+        _scatter(sections, self._layers[part], pages)
 
-    def touch(self, count: int) -> None:
-        for layer in self._layers["kv"] + self._layers["draft"]:
-            layer[:count, ::4096] = 0
+    def write_layers(self, pages: list[int], first: int, sections: Sequence[memoryview]) -> None:
+        _scatter(sections, self._layers["kv"][first : first + len(sections)], pages)
 
     def clear_drafts(self, pages: list[int]) -> None:
         """Zero the drafter's context, which marks it as missing even in copies and in the store."""
@@ -81,3 +79,11 @@ class Cache:
             for cleared in np.flatnonzero(layer[:, :8].view(np.uint64)[pages, 0] == 0)[-1:]:
                 return (int(cleared) + 1) * PAGE_TOKENS
         return 0
+
+
+def _scatter(
+    sections: Sequence[memoryview], layers: Sequence[NDArray[np.uint8]], pages: list[int]
+) -> None:
+    index = np.array(pages, np.intp)
+    for layer, section in zip(layers, sections, strict=True):
+        layer[index] = np.frombuffer(section, np.uint8).reshape(len(pages), layer.shape[1])

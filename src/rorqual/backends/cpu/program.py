@@ -1,7 +1,9 @@
 """Builds a native program from lowered nodes, and digests what it computes."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -88,6 +90,14 @@ def label(node: Node) -> str:
         kind = "gated linear" if w.gated else "linear"
         return f"{kind} {w.matrix.inputs} to {w.outputs}"
     return node.name.replace("_", " ")
+
+
+def reaches(nodes: Graph, layers: Sequence[State]) -> list[int]:
+    """Count the leading nodes that need no state, then only the first layer's, and so on."""
+    ranks = {layer: rank for rank, layer in enumerate(layers, 1)}
+    own = (max((ranks.get(s, len(ranks) + 1) for s in node.states), default=0) for node in nodes)
+    needed = list(accumulate(own, max))
+    return [bisect_right(needed, count) for count in range(len(layers) + 1)]
 
 
 def digest(nodes: Graph, of_weights: bytes) -> bytes:

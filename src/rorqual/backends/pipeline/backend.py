@@ -85,8 +85,8 @@ class PipelineBackend:
     def lack_drafts(self, pages: list[int]) -> None:
         self._ask(dict.fromkeys(self._holders("draft") if pages else (), m.LackDrafts(pages)))
 
-    def prepare_pages(self, count: int) -> None:
-        self._ask(dict.fromkeys(self._holders("kv"), m.Prepare(count)))
+    def prepare_pages(self, first: int, end: int) -> None:
+        self._ask(dict.fromkeys(self._holders("kv"), m.Prepare(first, end)))
 
     def close(self) -> None:
         self._relay.close()

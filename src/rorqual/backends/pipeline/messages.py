@@ -51,7 +51,8 @@ class LackDrafts(_Tagged):
 
 
 class Prepare(_Tagged):
-    count: int
+    first: int
+    end: int
 
 
 class Draft(_Tagged):

@@ -48,8 +48,8 @@ class Relay:
                 backend.import_pages(pages, sections, part)
             case m.LackDrafts(pages):
                 backend.lack_drafts(pages)
-            case m.Prepare(count):
-                backend.prepare_pages(count)
+            case m.Prepare(first, end):
+                backend.prepare_pages(first, end)
             case m.Draft(anchors):
                 answer.blocks = backend.draft(anchors)
         return answer

@@ -193,9 +193,9 @@ class TorchBackend:
     def lack_drafts(self, pages: list[int]) -> None:
         self._opened.copier.clear_drafts(pages)
 
-    def prepare_pages(self, count: int) -> None:
+    def prepare_pages(self, first: int, end: int) -> None:
         if self.device.is_host:
-            self._opened.cache.pools["kv"][:count, ::4096] = 0
+            self._opened.cache.pools["kv"][first:end, ::4096] = 0
 
     def close(self) -> None:
         if self._member:

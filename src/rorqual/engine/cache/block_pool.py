@@ -25,6 +25,11 @@ class BlockPool(ABC):
     def idle(self) -> int:
         return len(self._idle)
 
+    @property
+    def touched(self) -> int:
+        """The first block that has never been used. Nor has any after it."""
+        return self._untouched
+
     def available(self) -> int:
         """Count the blocks that can be allocated, idle ones included."""
         return self.capacity - len(self._holders)

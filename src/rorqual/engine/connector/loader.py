@@ -1,9 +1,10 @@
 """The loader brings hits from the store into memory, while other requests run.
 
 A sequence's pages are loaded first, and then each kind's snapshot at their end. The sequence then
-starts like any other, with a hit in memory.
+starts like any other, with a hit in memory. An idle engine gives it a `HeadStart` meanwhile.
 """
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from itertools import groupby, takewhile
 from rorqual.backends.step import Part
 from rorqual.engine.cache.kind import SnapshotKind, StateKind
 from rorqual.engine.cache.state import CacheHit
+from rorqual.engine.connector.head_start import HeadStart
 from rorqual.engine.connector.pinned import Destination, TransferContext
 from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
@@ -22,6 +24,30 @@ from rorqual.store.tier_io import Extent
 
 NEGLIGIBLE = 0.25  # Seconds. Estimates are too rough to refuse a load that is quicker than this.
 LEAST_PATIENCE = 1.0  # Seconds, for a look-up or a load that has begun.
+
+
+class _Stripe:
+    """The reads of the same layers from each record. `wake` is called once, when all have ended."""
+
+    def __init__(self, reads: list[Future[bool]], wake: Callable[[], None]) -> None:
+        self.reads, self._wake = reads, wake
+        self._left, self._lock = len(reads), threading.Lock()
+        for read in reads:
+            read.add_done_callback(self._count)
+
+    @property
+    def done(self) -> bool:
+        return not self._left
+
+    def landed(self) -> int:
+        """Count the leading records that have arrived sound."""
+        return len(list(takewhile(_succeeded, self.reads)))
+
+    def _count(self, _: Future[bool]) -> None:
+        with self._lock:
+            self._left -= 1
+        if self.done:
+            self._wake()
 
 
 class _Load:
@@ -35,8 +61,10 @@ class _Load:
         hit: CacheHit,
         found: Mapping[Part, list[Extent]],
         patience: float,
+        head_start: HeadStart | None,
     ) -> None:
         self._context, self.kind, self._patience = context, kind, patience
+        self.head_start = head_start
         extents, self._is_snapshot = found[kind.part], isinstance(kind, SnapshotKind)
         tokens = sequence.tokens[: extents[-1].end * context.page_tokens]
         wanted = {kind: [each.first for each in extents]} if isinstance(kind, SnapshotKind) else {}
@@ -48,10 +76,11 @@ class _Load:
             self._extents = {
                 p: _within(each, to.first, extents[-1].end) for p, each in found.items()
             }
-        self._reads: dict[Part, list[Future[bool]]] = {}
+        self._stripes: dict[Part, list[_Stripe]] = {}
+        self._swept = 0  # Stripes.
         self._deadline = float("inf")
         self.reached = hit.start if self._is_snapshot else hit.prefix.length  # Tokens.
-        self.gained = 0
+        self.gained = self.computed = 0
         self.failed = False
 
     def brings(self, sequence: Sequence, start: int) -> bool:
@@ -61,14 +90,29 @@ class _Load:
         return to.scope == sequence.request.scope and to.tokens[:end] == sequence.tokens[:end]
 
     def is_over(self) -> bool:
-        done = all(read.done() for reads in self._reads.values() for read in reads)
-        return (bool(self._reads) and done) or time.monotonic() >= self._deadline
+        done = all(each.done for stripes in self._stripes.values() for each in stripes)
+        return (bool(self._stripes) and done) or time.monotonic() >= self._deadline
+
+    def compute_ahead(self, cost: CostModel, seconds: float) -> None:
+        """Take the head start through the next stripe, if that has arrived."""
+        head_start, stripes = self.head_start, self._stripes.get(self.kind.part, [])[self._swept :]
+        if not (head_start and stripes and stripes[0].done):
+            return
+        is_sound = stripes[0].landed() == len(stripes[0].reads)
+        if is_sound and not self._swept:
+            head_start.begin(self.destination, cost, seconds)
+        if is_sound and head_start.tokens:
+            self._swept += 1
+            head_start.advance(self._swept)
+            self._context.wake()  # The next may be there already.
+        else:
+            self.head_start = None
 
     def finish(self) -> None:
         """Cache what has been read."""
         to, part = self.destination, self.kind.part
         to.pinned.revoke()
-        done = all(read.done() for read in self._reads[part])
+        done = all(each.done for each in self._stripes[part])
         landed = self._landed(part)
         self.failed = done and len(landed) < len(self._extents[part])
         if not done:
@@ -86,32 +130,38 @@ class _Load:
             gain = extent.end * self._context.page_tokens - self.reached
             self._context.store.count_hit(extent, gain)
             self.reached, self.gained = self.reached + gain, self.gained + gain
-        self.close(self.reached if landed else 0, [])
+        if self.head_start and self._swept and len(landed) == len(self._extents[part]):
+            self.head_start.finish()
+            self.computed = len(self.head_start.tokens)
+        self.close(self.reached + self.computed if landed else 0, [])
 
     def close(self, end: int, blocks: list[int]) -> None:
-        for reads in self._reads.values():
-            for read in reads:
+        for stripes in self._stripes.values():
+            for read in (read for each in stripes for read in each.reads):
                 read.cancel()
         self.destination.close(end, {self.kind.part: blocks})
 
     def _landed(self, part: Part) -> list[Extent]:
-        return self._extents[part][: len(list(takewhile(_succeeded, self._reads[part])))]
+        return self._extents[part][: min(each.landed() for each in self._stripes[part])]
 
     def _start(self) -> None:
         if not self.destination.pinned.revoked:
             self._deadline = time.monotonic() + self._patience
-            self._reads = {part: self._read(part) for part in self._extents}
+            self._stripes = {part: self._read(part) for part in self._extents}
             self._context.wake()  # There may be no reads to wait for.
 
-    def _read(self, part: Part) -> list[Future[bool]]:
-        reads, first = [], 0 if self._is_snapshot else self.destination.first
+    def _read(self, part: Part) -> list[_Stripe]:
+        store, wake, pinned = self._context.store, self._context.wake, self.destination.pinned
+        runs, first = [], 0 if self._is_snapshot else self.destination.first
         for extent in self._extents[part]:
-            first = max(first, extent.first)  # Records may overlap.
-            place = partial(self.destination.pinned.write, part, first, extent.end)
-            reads.append(self._context.store.load(extent, first, place))
+            runs.append((extent, max(first, extent.first)))  # Records may overlap.
             first = extent.end
-        self._context.watch(reads)
-        return reads
+        if not (self.head_start and part == self.kind.part):
+            reads = [store.load(e, at, partial(pinned.write, part, at, e.end)) for e, at in runs]
+            return [_Stripe(reads, wake)]
+        write = partial(pinned.write_layers, self.head_start.backend)
+        loaders = [store.layer_loader(e, at, partial(write, at, e.end)) for e, at in runs]
+        return [_Stripe([load(each) for load in loaders], wake) for each in self.head_start.stripes]
 
 
 @dataclass(eq=False)
@@ -127,7 +177,7 @@ class _Search:
 
     @property
     def gained(self) -> int:
-        return self.gained_earlier + (self.load.gained if self.load else 0)
+        return self.gained_earlier + (self.load.gained + self.load.computed if self.load else 0)
 
 
 class Loader:
@@ -138,6 +188,7 @@ class Loader:
         self._searches: dict[Sequence, dict[StateKind, _Search]] = {}
         self._loads: list[_Load] = []
         self._fetching: set[Sequence] = set()
+        self.computed_tokens = 0  # In head starts.
 
     def expect(self, sequence: Sequence) -> None:
         """Start a new sequence's look-up ahead of its turn. Any thread may call this."""
@@ -166,14 +217,28 @@ class Loader:
         return sequence in self._fetching
 
     def forget(self, sequence: Sequence) -> int:
-        """Drop the sequence's searches, and return the tokens that were loaded for it."""
+        """Drop the sequence's searches, and return the tokens that were brought for it."""
         self._fetching.discard(sequence)
+        for load in self._loads:
+            if load.head_start and load.head_start.sequence is sequence:
+                load.head_start = None
         return sum(search.gained for search in self._searches.pop(sequence, {}).values())
 
     def poll(self) -> None:
         for load in [load for load in self._loads if load.is_over()]:
             self._loads.remove(load)
             load.finish()
+            self.computed_tokens += load.computed
+
+    def compute_ahead(self, seconds: float) -> None:
+        """Use a moment without steps for a head start, which takes about `seconds` in all."""
+        for load in self._loads:
+            load.compute_ahead(self._cost, seconds)
+
+    def give_way(self) -> None:
+        """Drop any head start, since a step is to be launched."""
+        for load in self._loads:
+            load.head_start = None
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         for load in [load for load in self._loads if selects(load.destination.scope.tenant)]:
@@ -200,7 +265,8 @@ class Loader:
         found[kind.part] = extents = self._worth_loading(kind, found[kind.part], start, goal)
         if extents:
             patience = max(self._computing(start, extents[-1].end * self._size), LEAST_PATIENCE)
-            search.load = _Load(self._context, kind, sequence, hit, found, patience)
+            head_start = None if self._loads else HeadStart.of(self._context, sequence, extents)
+            search.load = _Load(self._context, kind, sequence, hit, found, patience, head_start)
             self._loads.append(search.load)
         search.refused = not extents and isinstance(kind, SnapshotKind)
         return bool(extents)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from rorqual.backends.step import Backend, Part
+from rorqual.backends.step import Backend, Part, Sweeping
 from rorqual.core.request import Scope
 from rorqual.engine.cache.kind import SnapshotKind
 from rorqual.engine.cache.prefix_cache import PrefixHit
@@ -42,6 +42,14 @@ class PinnedPages:
         with self._access() as allowed:
             if allowed:
                 self._backend.import_pages(self._ids(part, first, end), sections, part)
+            return allowed
+
+    def write_layers(
+        self, backend: Sweeping, first: int, end: int, layer: int, sections: Sequence[memoryview]
+    ) -> bool:
+        with self._access() as allowed:
+            if allowed:
+                backend.import_layers(self.pages[first:end], layer, sections)
             return allowed
 
     def renumber(self, part: Part, old: int, new: int) -> None:
@@ -146,6 +154,12 @@ class Destination:
         pages += [context.pool.allocate() for _ in range(self.first, count)]
         for kind, indices in self.empty.items():
             cached[kind].update({index: kind.pool.allocate() for index in indices})
+
+    def extend(self, tokens: list[int]) -> None:
+        """Allocate the pages for a longer prefix too."""
+        self.tokens, pages = tokens, self.pinned.pages
+        count = -(-len(tokens) // self._context.page_tokens)
+        pages += [self._context.pool.allocate() for _ in range(len(pages), count)]
 
     def takes(self, part: Part, index: int) -> bool:
         """Claim an empty block for one that arrives. A sender's snapshot may be an earlier one."""

@@ -26,10 +26,11 @@ _DIRECT = getattr(os, "O_DIRECT", 0)
 _spare: deque[mmap.mmap] = deque(maxlen=_BUFFERS)
 
 
-def read(descriptor: int, size: int) -> memoryview:
-    buffer = _borrow(size)
-    done = _transfer(descriptor, size, lambda at: os.preadv(descriptor, [buffer[at:]], at))
-    return buffer[:done]
+def read(descriptor: int, size: int, start: int) -> memoryview:
+    skip = start % _ALIGNMENT
+    buffer, first, end = _borrow(skip + size), start - skip, skip + size
+    done = _transfer(descriptor, end, lambda at: os.preadv(descriptor, [buffer[at:]], first + at))
+    return buffer[skip : min(done, end)]
 
 
 def write(descriptor: int, parts: Sequence[Bytes]) -> None:

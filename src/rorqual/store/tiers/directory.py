@@ -21,18 +21,15 @@ class DirectoryTier:
         self._root = Path(folder).expanduser().resolve()
         self.location = str(self._root)
 
-    def get(self, name: str, limit: int | None = None) -> Bytes | None:
+    def get(self, name: str, limit: int | None = None, start: int = 0) -> Bytes | None:
         try:
             # Without O_NONBLOCK, a pipe in a record's place would hold the reader for ever.
             descriptor = os.open(f"{self.location}/{name}", os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
         try:
-            if limit is not None:
-                return os.pread(descriptor, limit, 0)
-            if (size := os.fstat(descriptor).st_size) < direct.LARGE:
-                return os.pread(descriptor, size, 0)
-            return direct.read(descriptor, size)
+            size = os.fstat(descriptor).st_size if limit is None else limit
+            return (os.pread if size < direct.LARGE else direct.read)(descriptor, size, start)
         finally:
             os.close(descriptor)
 

@@ -54,15 +54,15 @@ class S3Tier:
         place = f"s3://{bucket}/{prefix.strip('/')}".rstrip("/")
         self.location = f"{place} at {host}" if host else place
 
-    def get(self, name: str, limit: int | None = None) -> Bytes | None:
+    def get(self, name: str, limit: int | None = None, start: int = 0) -> Bytes | None:
         with suppress(FileNotFoundError), _as_os_error():
             if limit is None:
                 return memoryview(self._store.get(name).bytes())
             try:
-                return memoryview(self._store.get_range(name, start=0, end=limit))
+                return memoryview(self._store.get_range(name, start=start, end=start + limit))
             except exceptions.GenericError as error:
-                if "416" in str(error) and self._store.head(name)["size"] == 0:
-                    return b""  # An empty object has no range to give.
+                if "416" in str(error) and self._store.head(name)["size"] <= start:
+                    return b""  # It has no such range to give.
                 raise
         return None
 

@@ -18,8 +18,8 @@ class Tier(Protocol):
     kind: str  # "memory", "directory" or "s3".
     location: str  # The same for all who share the tier on this host. It holds no secret.
 
-    def get(self, name: str, limit: int | None = None) -> Bytes | None:
-        """Read an object, or at most its first `limit` bytes. Give None if there is none."""
+    def get(self, name: str, limit: int | None = None, start: int = 0) -> Bytes | None:
+        """Read an object, or at most `limit` bytes from `start`. Give None if there is none."""
 
     def put(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Create an object, whole and durable or not at all. False if the name is taken."""

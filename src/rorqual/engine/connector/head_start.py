@@ -1,0 +1,58 @@
+"""A head start computes the tokens that follow a hit, layer by layer, while the hit still loads.
+
+It runs on the engine's thread when no step would, and only over layers that have arrived and passed
+their checks, so nothing waits for the store. Like a load, it only fills the cache, and only once
+all is sound: the sequence then starts with a longer hit. One that is dropped leaves no trace.
+"""
+
+from bisect import bisect_right
+from typing import Self, cast
+
+from rorqual.backends.step import Sweeping
+from rorqual.engine.connector.pinned import Destination, TransferContext
+from rorqual.engine.cost import CostModel
+from rorqual.engine.sequence import Sequence
+from rorqual.store.tier_io import Extent
+
+
+class HeadStart:
+    def __init__(
+        self, context: TransferContext, backend: Sweeping, sequence: Sequence, stripes: list[range]
+    ) -> None:
+        self.backend, self.sequence = backend, sequence
+        self.stripes = stripes  # The runs of layers, in the order in which they are loaded.
+        self.tokens = range(0)  # Those that it computes, once it has begun.
+        self._context = context
+
+    @classmethod
+    def of(cls, context: TransferContext, sequence: Sequence, extents: list[Extent]) -> Self | None:
+        """Give one for the load of these records, if the engine is idle and able."""
+        backend, state = cast(Sweeping, context.backend), context.state
+        if state.snapshot_kinds or state.context.tables:
+            return None
+        stripes = context.store.stripes(extents, context.backend.limits.swept_layers)
+        start = extents[-1].end * context.page_tokens
+        can_begin = sequence.chunk_start(start) == start < sequence.hit_limit
+        return cls(context, backend, sequence, stripes) if can_begin and stripes[1:] else None
+
+    def begin(self, to: Destination, cost: CostModel, seconds: float) -> None:
+        """Take as many tokens as fit in a step of this time, with pages for them."""
+        context, sequence, start = self._context, self.sequence, len(to.tokens)
+        room = context.pool.available() * context.page_tokens
+        most = min(sequence.hit_limit - start, context.backend.limits.step_tokens, room)
+        count = bisect_right(range(1, most + 1), seconds, key=lambda n: cost.chunk(n, start))
+        self.tokens = range(start, sequence.chunk_start(start + count))
+        if self.tokens:
+            to.extend(sequence.tokens[: self.tokens.stop])
+            chunk = sequence.chunk(start, self.tokens.stop)
+            chunk.pages, chunk.kept = to.pinned.pages, start
+            self.backend.begin_sweep(chunk)
+
+    def advance(self, stripes: int) -> None:
+        """Compute as far as so many stripes allow."""
+        self.backend.sweep(self.stripes[stripes - 1].stop)
+
+    def finish(self) -> None:
+        """Compute the rest. Every part of the hit must be in its pages."""
+        self.backend.sweep()
+        self.sequence.hit_end = min(self.sequence.hit_end, self.tokens.start)
