@@ -69,15 +69,33 @@ Chunk to_chunk(nb::handle c) {
           field<std::vector<std::pair<int, int>>>(c, "image_spans")};
 }
 
-Order to_order(nb::handle step) {
+// The tallies that a step's reads use, by the read's index, each with the tokens that it lacks.
+using Tallies = std::map<int, std::pair<std::shared_ptr<Tally>, std::vector<int>>>;
+
+LogitsRequest to_read(nb::handle r, Tallies::node_type counted) {
+  LogitsRequest read{field<int>(r, "row"),
+                     field<std::optional<int>>(r, "token"),
+                     to_sampling(r.attr("sampling")),
+                     {},
+                     field<int>(r, "prompt_length"),
+                     field<std::optional<int>>(r, "logprobs"),
+                     field<bool>(r, "keep_logits"),
+                     field<bool>(r, "masked"),
+                     field<int>(r, "drafts")};
+  if (counted) {
+    std::tie(read.tally, read.history) = std::move(counted.mapped());
+  } else {
+    read.history = field<std::vector<int>>(r, "history");
+  }
+  return read;
+}
+
+Order to_order(nb::handle step, Tallies tallies = {}) {
   std::vector<Chunk> chunks;
   for (nb::handle c : step.attr("chunks")) chunks.push_back(to_chunk(c));
   std::vector<LogitsRequest> reads;
   for (nb::handle r : step.attr("logits_requests")) {
-    reads.push_back({field<int>(r, "row"), field<std::optional<int>>(r, "token"),
-                     to_sampling(r.attr("sampling")), field<std::vector<int>>(r, "history"),
-                     field<int>(r, "prompt_length"), field<std::optional<int>>(r, "logprobs"),
-                     field<bool>(r, "keep_logits"), field<bool>(r, "masked")});
+    reads.push_back(to_read(r, tallies.extract(reads.size())));
   }
   Order order{std::move(chunks), std::move(reads), field<Copies>(step, "copies"),
               field<Copies>(step, "window_copies"), field<Copies>(step, "recurrent_copies")};
@@ -87,8 +105,8 @@ Order to_order(nb::handle step) {
   return order;
 }
 
-std::shared_ptr<Step> launch(Runner& runner, nb::handle step) {
-  return runner.launch(to_order(step));
+std::shared_ptr<Step> launch(Runner& runner, nb::handle step, Tallies tallies) {
+  return runner.launch(to_order(step, std::move(tallies)));
 }
 
 void allow(Step& step, const std::vector<nb::bytes>& given) {
@@ -373,6 +391,7 @@ NB_MODULE(_native, m) {
       .def("sample", ops::sample)
       .def("draft", ops::draft);
 
+  nb::class_<Tally>(m, "Tally").def(nb::new_([] { return std::make_shared<Tally>(); }));
   nb::class_<Step>(m, "Step")
       .def("allow", allow)
       .def("wait", wait_for)
@@ -385,7 +404,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<const Program&, std::shared_ptr<Machine>, std::shared_ptr<Pages>,
                     std::shared_ptr<Pages>, std::shared_ptr<Pages>>(),
            "program"_a, "machine"_a, "pages"_a, "window_pages"_a, "recurrent"_a = nb::none())
-      .def("launch", launch)
+      .def("launch", launch, "step"_a, "tallies"_a = nb::dict())
       .def("run_in_slices", run_in_slices)
       .def("begin_sweep",
            [](Runner& runner, nb::handle step) { runner.begin_sweep(to_order(step)); })

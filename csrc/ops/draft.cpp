@@ -54,8 +54,8 @@ struct Draft : Op {
     float* sum = bias->floats(chunk);
     pass.kernels.add_scaled(sum, logits->floats(row), 1, length, sum);
     std::fill(sum + vocab_size, sum + length, -std::numeric_limits<float>::infinity());
-    const int token = choose(pass.kernels, step.reads[row], {}, token_before(step, row),
-                             step.positions[row] + 1, sum, length, scratch(2 * size_t(length)));
+    const int token = choose(pass.kernels, step.reads[row], {}, std::array{token_before(step, row)},
+                             step.positions[row] + 1, sum, length, scratch(length));
     (*step.results)[row].token = std::min(token, vocab_size - 1);
   }
 

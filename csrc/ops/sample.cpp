@@ -37,21 +37,20 @@ float highest_floor(Enough enough) {
   return std::bit_cast<float>(low);
 }
 
-// `seen` is zeroed working space, which counts each token's uses in the output plus a half.
-void penalise(const LogitsRequest& read, int last_token, float* logits, float* seen) {
+// Writes the logits of the tokens that the tally or `recent`, which follows it, holds.
+void penalise(const LogitsRequest& read, std::span<const int> recent, const float* logits,
+              float* out) {
   const Sampling& s = read.sampling;
-  const int length = read.history.size() + 1;
-  const auto token_at = [&](int i) { return i + 1 < length ? read.history[i] : last_token; };
-  for (int i = 0; i < length; ++i) {
-    float& count = seen[token_at(i)];
-    count = std::max(count, 0.5f) + (i >= read.prompt_length);
-  }
-  for (int i = 0; i < length; ++i) {
-    const float count = std::exchange(seen[token_at(i)], 0.0f);
-    if (count == 0) continue;
-    float& logit = logits[token_at(i)];
+  const Tally& tally = *read.tally;
+  const auto write = [&](int token, int uses) {
+    float logit = logits[token];
     logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
-    if (count > 1) logit -= s.presence_penalty + s.frequency_penalty * (count - 0.5f);
+    out[token] = uses ? logit - (s.presence_penalty + s.frequency_penalty * float(uses)) : logit;
+  };
+  for (const auto& [token, uses] : tally.entries()) write(token, uses);
+  const int in_prompt = std::clamp<int>(read.prompt_length - tally.length(), 0, recent.size());
+  for (const int token : recent) {
+    write(token, tally.uses(token) + std::ranges::count(recent.subspan(in_prompt), token));
   }
 }
 
@@ -83,13 +82,14 @@ std::vector<std::pair<int, float>> highest(const float* logits, int vocab_size, 
 
 }  // namespace
 
-int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask, int last_token,
-           int position, const float* logits, int length, float* room) {
+int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask,
+           std::span<const int> recent, int position, const float* logits, int length,
+           float* room) {
   const Sampling& s = read.sampling;
   const bool penalises = s.repetition_penalty != 1 || s.presence_penalty || s.frequency_penalty;
   if (penalises || !s.logit_bias.empty() || !mask.empty()) {
-    std::fill_n(std::copy_n(logits, length, room), length, 0.0f);
-    if (penalises) penalise(read, last_token, room, room + length);
+    std::copy_n(logits, length, room);
+    if (penalises) penalise(read, recent, logits, room);
     for (const auto& [id, bias] : s.logit_bias) room[id] += bias;
     forbid(mask, room);
     logits = room;
@@ -128,14 +128,14 @@ class Sample : public Op {
     Result& result = (*step.results)[row];
     const int vocab_size = logits_->width, length = logits_->stride;
     float* logits = logits_->floats(row);
-    float* room = scratch(2 * size_t(length));
+    float* room = scratch(length);
     std::fill(logits + vocab_size, logits + length, -std::numeric_limits<float>::infinity());
 
     const Mask none;
     const Mask& mask = read.masked ? step.mask(row, vocab_size) : none;
     result.token = read.token ? *read.token
-                              : choose(k, read, mask, step.tokens[row], step.positions[row] + 1,
-                                       logits, length, room);
+                              : choose(k, read, mask, step.tokens_up_to(row, read.drafts),
+                                       step.positions[row] + 1, logits, length, room);
     result.token = std::min(result.token, vocab_size - 1);  // NaN logits may pick the padding.
     if (read.keep_logits) result.logits.assign(logits, logits + vocab_size);
     if (read.logprobs) {

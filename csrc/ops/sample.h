@@ -5,8 +5,9 @@
 
 namespace rorqual::ops {
 
-// The token for `position`. Padding among the logits must be -infinity. `room` holds two rows.
-int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask, int last_token,
-           int position, const float* logits, int length, float* room);
+// The token for `position`. `recent` has the tokens between the read's tally and that position.
+// Padding among the logits must be -infinity. `room` holds one row.
+int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask,
+           std::span<const int> recent, int position, const float* logits, int length, float* room);
 
 }  // namespace rorqual::ops

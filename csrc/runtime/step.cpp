@@ -38,9 +38,23 @@ void check_read(const LogitsRequest& read, int vocab_size) {
     require(is_token(id), "a biased token id is out of range");
   }
   require(read.logprobs.value_or(0) >= 0 && read.prompt_length >= 0, "a count is negative");
+  require(0 <= read.drafts && read.drafts <= read.row, "a read's drafts are not in the step");
 }
 
 }  // namespace
+
+void Tally::add(std::span<const int> tokens, int prompt_length) {
+  for (const int token : tokens) {
+    const auto [place, is_new] = places_.try_emplace(token, entries_.size());
+    if (is_new) entries_.emplace_back(token, 0);
+    entries_[place->second].second += length_++ >= prompt_length;
+  }
+}
+
+int Tally::uses(int token) const {
+  const auto place = places_.find(token);
+  return place == places_.end() ? 0 : entries_[place->second].second;
+}
 
 Step::Step(std::vector<Chunk> asked, std::vector<LogitsRequest> wanted, const Limits& limits,
            std::shared_ptr<const std::vector<Result>> previous)
@@ -66,6 +80,7 @@ Step::Step(std::vector<Chunk> asked, std::vector<LogitsRequest> wanted, const Li
     for (int& token : tokens) {
       if (token < 0) token = (*previous)[~token].token;
     }
+    for (const LogitsRequest& read : reads) read.tally->add(read.history, read.prompt_length);
   });
 }
 
@@ -121,6 +136,14 @@ int Step::token_before(int row, int back) const {
   }
   const int earlier = rows_[ranks_[row] - back];
   return embeddings[earlier] ? -1 : tokens[earlier];
+}
+
+std::vector<int> Step::tokens_up_to(int row, int count) const {
+  std::vector<int> last;
+  for (int rank = ranks_[row] - count; rank <= ranks_[row]; ++rank) {
+    last.push_back(tokens[rows_[rank]]);
+  }
+  return last;
 }
 
 void Step::check_recurrent(const Pages& blocks) const {

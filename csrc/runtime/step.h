@@ -7,6 +7,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -59,15 +61,34 @@ struct Chunk {
   }
 };
 
+// How often a sequence has used each token, for penalties. It lasts from step to step, and each
+// step adds what is new when it starts to run.
+class Tally {
+ public:
+  // Adds the next tokens of the sequence. Those of its prompt are only noted, with no use counted.
+  void add(std::span<const int> tokens, int prompt_length);
+  int uses(int token) const;
+
+  int length() const { return length_; }
+  const std::vector<std::pair<int, int>>& entries() const { return entries_; }  // (token, uses)
+
+ private:
+  std::vector<std::pair<int, int>> entries_;
+  std::unordered_map<int, int> places_;  // Of the tokens among the entries.
+  int length_ = 0;
+};
+
 struct LogitsRequest {
   int row;
   std::optional<int> token;
   Sampling sampling;
-  std::vector<int> history;
+  std::vector<int> history;  // Only what the tally lacks.
   int prompt_length;
   std::optional<int> logprobs;
   bool keep_logits;
   bool masked = false;
+  int drafts = 0;
+  std::shared_ptr<Tally> tally = std::make_shared<Tally>();
 };
 
 using Mask = std::vector<uint8_t>;
@@ -109,6 +130,9 @@ class Step : public Job {
 
   // The token so many positions before a row's, or -1 for an image or for none.
   int token_before(int row, int back) const;
+
+  // A row's token, after the `count` that come before it in the step.
+  std::vector<int> tokens_up_to(int row, int count) const;
 
   // The rows of one of its chunks' tokens, in order.
   std::span<const int> rows_of(const Chunk& chunk) const {

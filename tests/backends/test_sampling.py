@@ -107,6 +107,27 @@ def test_penalties_and_bias_match_those_of_transformers(backend, settings):
     assert any(token.id != logits_of(token).argmax() for token in reply.tokens)
 
 
+def test_a_step_reads_only_what_is_new_in_a_history(backend):
+    class Watched(list):
+        read = 0
+
+        def __getitem__(self, part):
+            self.read += len(tokens := super().__getitem__(part))
+            return tokens
+
+    def chosen(history, drafts):
+        """The last of four rows, whose token is favoured by its uses."""
+        sampling = Sampling(temperature=0, frequency_penalty=-1000)
+        read = LogitsRequest(3, sampling, history=history, drafts=drafts, prompt_length=100)
+        return backend.launch(Step([Chunk([8, 8, 8, 9], 0, [0])], [read])).wait().tokens[0].id
+
+    history = Watched([4] * 100 + [5, 5])
+    assert (chosen(history, 0), chosen(history, 3)) == (5, 8)
+    history += [6] * 4
+    assert (chosen(history, 3), chosen([7] * 105, 3), chosen(history, 0)) == (6, 7, 6)
+    assert history.read == len(history)
+
+
 def test_log_probabilities_are_the_raw_ones(backend):
     sampling = Sampling(temperature=3, top_k=50, presence_penalty=1, logit_bias={4: 3})
     for token in alone(backend, request_for(PROMPT, 20, sampling, logprobs=20)).tokens:

@@ -88,7 +88,6 @@ class FakeBackend:
         self.lies, self.random, self.blocks = lies, random.Random(0), 0
 
     def launch(self, step):
-        step = step.with_whole_histories()
         for memory, copies in (self.memory, step.copies), (self.window_memory, step.window_copies):
             for source, target in copies:
                 memory[target] = memory[source].copy()
@@ -120,7 +119,8 @@ class FakeBackend:
             {read.row for read in step.logits_requests}
         )
 
-        self.previous = [self._read(read, states[read.row]) for read in step.logits_requests]
+        tokens = [token for chunk in step.chunks for token in chunk.tokens]
+        self.previous = [self._read(r, states[r.row], tokens) for r in step.logits_requests]
         return Done(StepOutput(self.previous, self.rates[0] + self.rates[1] * len(states)))
 
     def draft(self, anchors):
@@ -217,8 +217,9 @@ class FakeBackend:
             tokens.append((choose(state, anchor.sampling, ()) + lie) % VOCAB_SIZE)
         return DraftBlock(tokens[1:], [0.95] * block)
 
-    def _read(self, read, state):
-        drawn = choose(state, read.sampling, read.history)
+    def _read(self, read, state, tokens):
+        drafts = tokens[read.row - read.drafts : read.row] if read.sampling.penalises else ()
+        drawn = choose(state, read.sampling, [*read.history, *drafts])
         return Token(drawn if read.token is None else read.token, logprob=state)
 
 

@@ -12,13 +12,20 @@ from rorqual.engine import loop
 from rorqual.engine.connector import loader
 from rorqual.engine.sequence import ImageEmbedding
 from rorqual.store import store
-from tests.checkpoints import DENSE
-from tests.driving import Driver, alone, random_tokens, request_for
+from tests.checkpoints import DENSE, write_tiny
+from tests.driving import Driver, alone, open_backend, random_tokens, request_for
 from tests.models.test_mtp import open_with_head, write_with_head
 from tests.store.serving import PROMPT, STORED, Host, Wrapped
 
 TURN = PROMPT + random_tokens(50, seed=1)
 AHEAD = len(TURN) - 1 - STORED
+
+
+@pytest.fixture(scope="module")
+def backends(tmp_path_factory):
+    model = write_tiny(tmp_path_factory.mktemp("model"), num_hidden_layers=4)
+    with open_backend(model, threads=1) as one, open_backend(model, threads=1) as other:
+        yield one, other
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +36,14 @@ def by_layer(monkeypatch):
 
 
 @contextmanager
-def before_the_last_layer(host, pictures=(), **options):
-    """Give a run that has swept all other layers of a turn, the reply, and the way to go on."""
+def half_way(host, pictures=(), **options):
+    """Give a run that has swept the first half of the layers, the reply, and the way to go on."""
     alone(host.backend, request_for(random_tokens(500, seed=2), 1))  # No page is right by chance.
     release, swept, sweep = threading.Event(), [], host.backend.sweep
+    sizes = {path.name: path.stat().st_size for path in host.records()}
 
     def get(real, name, limit=None, start=0):
-        if start and start + limit == Path(host.location, name).stat().st_size:
+        if start and start > sizes[Path(name).name] / 2:
             assert release.wait(60)
         return real(name, limit, start)
 
@@ -45,7 +53,7 @@ def before_the_last_layer(host, pictures=(), **options):
     ):
         patch.setattr(host.backend, "sweep", lambda *layers: swept.append(sweep(*layers)))
         reply = run.driver.add(request_for(TURN), pictures)
-        while len(swept) < host.backend.limits.swept_layers - 1:
+        while len(swept) < host.backend.limits.swept_layers // 2:
             assert reply.cached is None
             run.driver.step()
             run.driver.woken.wait(0.001)
@@ -61,12 +69,12 @@ def finish(host, run, reply):
     assert reply.tokens == alone(host.reference, reply.sequence.request).tokens
 
 
-@pytest.mark.parametrize("encrypted", [False, True])
+@pytest.mark.parametrize("encrypted", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_turn_is_computed_before_its_hit_has_arrived(host, tmp_path, encrypted):
     (key := tmp_path / "key").write_text("a secret of at least thirty-two bytes")
     options = {"key_file": key} if encrypted else {}
     host.hit(start=options)
-    with before_the_last_layer(host, **options) as (run, reply, release):
+    with half_way(host, **options) as (run, reply, release):
         release()
         finish(host, run, reply)
         assert reply.cached == run.tier().hit_tokens == STORED
@@ -81,7 +89,7 @@ def test_a_turn_is_computed_before_its_hit_has_arrived(host, tmp_path, encrypted
 def test_a_fault_in_the_last_layer_changes_no_bit(host, fault, record):
     host.hit()
     path = host.records()[record]
-    with before_the_last_layer(host) as (run, reply, release):
+    with half_way(host) as (run, reply, release):
         data = path.read_bytes()
         path.write_bytes(data[:-1] + (bytes([data[-1] ^ 1]) if fault == "damaged" else b""))
         if fault == "vanished":
@@ -107,7 +115,7 @@ def test_a_layer_that_cannot_be_read_alone_is_read_with_its_record(host):
 
 def test_another_request_is_served_while_the_store_is_stuck(host):
     host.hit()
-    with before_the_last_layer(host) as (run, reply, release):
+    with half_way(host) as (run, reply, release):
         other = run.driver.add(request_for([1], 20))
         while other.reason is None:
             run.driver.step()
@@ -121,7 +129,7 @@ def test_another_request_is_served_while_the_store_is_stuck(host):
 @pytest.mark.parametrize("end", ["cancelled", "erased", "given up"])
 def test_a_head_start_that_ends_early_leaves_nothing(host, end):
     host.hit()
-    with before_the_last_layer(host) as (run, reply, release):
+    with half_way(host) as (run, reply, release):
         if end == "given up":
             run.driver.loop.loader._loads[0]._deadline = 0
             run.driver.step()
@@ -141,7 +149,7 @@ def test_an_image_in_the_turn_is_shown(host):
     pictures = [ImageEmbedding(b"\1" * 32, range(410, 430), rows)]
     cold = (driver := Driver(host.reference)).add(request_for(TURN), pictures)
     driver.run()
-    with before_the_last_layer(host, pictures=pictures) as (run, reply, release):
+    with half_way(host, pictures=pictures) as (run, reply, release):
         release()
         run.driver.run()
         assert (reply.tokens, run.driver.loop.loader.computed_tokens) == (cold.tokens, AHEAD)
@@ -159,7 +167,7 @@ def test_a_drafters_context_is_computed_too(host, tmp_path):
         (cold := Driver(backend)).run(request_for(TURN))
         expected = context(cold)
         host.hit()
-        with before_the_last_layer(host) as (run, _, release):
+        with half_way(host) as (run, _, release):
             release()
             run.driver.run()
             assert run.driver.loop.loader.computed_tokens == AHEAD

@@ -151,19 +151,6 @@ class Step:
     recurrent_copies: list[tuple[int, int]] = field(default_factory=list)
     received: Sequence[Floats] = ()  # In a pipeline, what the stage before has sent; else zeros.
 
-    def with_whole_histories(self) -> "Step":
-        """Give the same step, with the drafts before each penalised row added to its history."""
-        if not any(each.drafts and each.sampling.penalises for each in self.logits_requests):
-            return self
-        tokens = [token for chunk in self.chunks for token in chunk.tokens]
-        requests = [
-            replace(r, history=[*r.history, *tokens[r.row - r.drafts : r.row]], drafts=0)
-            if r.sampling.penalises
-            else r
-            for r in self.logits_requests
-        ]
-        return replace(self, logits_requests=requests)
-
 
 @dataclass(frozen=True, slots=True)
 class Anchor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from rorqual.backends.cpu.drafting import Drafting
 from rorqual.backends.cpu.encoder import CpuEncoderRunner
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.packing import Packing
+from rorqual.backends.cpu.penalties import Tallies
 from rorqual.backends.cpu.shard import CpuShard
 from rorqual.backends.cpu.stage import CpuStage
 from rorqual.backends.cpu.threads import Threads, shared_threads
@@ -199,7 +200,7 @@ class CpuBackend(CpuDevice):
         )
 
     def launch(self, step: Step) -> "_Launched":
-        start = partial(self._opened.runner.launch, step.with_whole_histories())
+        start = partial(self._opened.tallies.launch, self._opened.runner, step)
         guard = self._member.peers.failing_together if self._member else nullcontext
         with guard():
             self._check_files()  # One that has shrunk would crash the kernels.
@@ -264,6 +265,7 @@ class _Open:
     cache: Cache
     runner: _native.Runner
     drafting: Drafting | None
+    tallies: Tallies = field(default_factory=Tallies)
 
 
 @dataclass(frozen=True, slots=True)
