@@ -4,12 +4,15 @@ import json
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
 
 from rorqual.core.errors import ContextOverflowError, RequestError, StartupError
-from rorqual.frontend import sentencepiece_model
+from rorqual.frontend import sentencepiece_model, word_cuts
+from rorqual.frontend.parallel import encode_each
 from rorqual.frontend.pieces import Pieces
 from rorqual.util.files import read_object, read_text
 from rorqual.util.tokenizers_compat import Spec, added_tokens, compile_spec, encode
@@ -73,7 +76,11 @@ class Tokenizer:
             size = len(text.encode())
         # The library may hold a hundred times a text's size, so long texts take turns.
         with self._one_long_text if size > _FREE_BYTES else nullcontext():
-            return encode(self.backend, text, add_special=add_special)
+            if len(parts := word_cuts.cut(text)) == 1 or not self._can_cut:
+                return encode(self.backend, text, add_special=add_special)
+            pieces = encode_each(partial(encode, self.backend), parts)
+        before, after = self._around if add_special else ([], [])
+        return list(chain(before, *pieces, after))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Decode a whole text, with its special tokens spelled out."""
@@ -95,9 +102,20 @@ class Tokenizer:
         excess = self._find_excess(text, limit)
         return text[: excess[1] + _SAMPLE] if excess else text
 
+    @cached_property
+    def _can_cut(self) -> bool:
+        return bool(self._source and word_cuts.can_cut(self._source) and self.encode("a"))
+
+    @cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        """The tokens that `add_special` puts before a text, and after it."""
+        whole, own = self.encode("a", add_special=True), self.encode("a")
+        at = whole.index(own[0])
+        return whole[:at], whole[at + len(own) :]
+
     def _find_excess(self, text: str, limit: int) -> tuple[int, int] | None:
         """Give the tokens and characters that were read until they were far beyond `limit`."""
-        if len(text) <= _FREE_BYTES and _size(text) <= _FREE_BYTES:
+        if (whole := _size(text)) <= _FREE_BYTES:
             return None
         count = size = 0
         for end in range(_SAMPLE, len(text), _SAMPLE):
@@ -111,6 +129,8 @@ class Tokenizer:
                     f"the text is too large for its tokens: its first {size} bytes make {count}, "
                     f"and the limit is {_FREE_BYTES} bytes plus {_BYTES_PER_TOKEN} for each token"
                 )
+            if whole <= _FREE_BYTES + _BYTES_PER_TOKEN * count and count * whole <= limit * size:
+                break  # It has paid for all its bytes, and seems to fit.
         return None
 
 

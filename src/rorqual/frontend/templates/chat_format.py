@@ -11,6 +11,7 @@ from rorqual.core.errors import RequestError
 from rorqual.core.request import Image, Scope
 from rorqual.frontend.conversation import Conversation
 from rorqual.frontend.markup import Markup
+from rorqual.frontend.parallel import encode_each
 from rorqual.frontend.reply_parser import Start
 from rorqual.frontend.templates import convention, harmony
 from rorqual.frontend.templates.control import MARK, ControlTokens, Segment, random_word, unmark
@@ -260,8 +261,9 @@ class ChatFormat:
             packed.append(ids or b"")
 
         self.tokenizer.refuse_enormous(unmark("".join(text for _, text in new)), limit)
-        for (control, text), places in new.items():
-            ids = pack(self.controls.encode(control + _TAG.sub(MARK, text)))
+        marked = [control + _TAG.sub(MARK, text) for control, text in new]
+        encoded = map(pack, encode_each(self.controls.encode, marked))
+        for ((control, text), places), ids in zip(new.items(), encoded, strict=True):
             size = text.__sizeof__() + len(ids) + len(scope.salt)
             self._segments.put((scope, control, text), ids, size)
             for place in places:
