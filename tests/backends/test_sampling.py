@@ -116,15 +116,15 @@ def test_a_step_reads_only_what_is_new_in_a_history(backend):
             return tokens
 
     def chosen(history, drafts):
-        """The last of four rows, whose token is favoured by its uses."""
-        sampling = Sampling(temperature=0, frequency_penalty=-1000)
-        read = LogitsRequest(3, sampling, history=history, drafts=drafts, prompt_length=100)
-        return backend.launch(Step([Chunk([8, 8, 8, 9], 0, [0])], [read])).wait().tokens[0].id
+        """The last of 30 rows, whose token is favoured by its uses."""
+        sampling = Sampling(temperature=0, frequency_penalty=-2)
+        read = LogitsRequest(29, sampling, history=history, drafts=drafts, prompt_length=100)
+        return backend.launch(Step([Chunk([8] * 29 + [9], 0, [0])], [read])).wait().tokens[0].id
 
-    history = Watched([4] * 100 + [5, 5])
-    assert (chosen(history, 0), chosen(history, 3)) == (5, 8)
-    history += [6] * 4
-    assert (chosen(history, 3), chosen([7] * 105, 3), chosen(history, 0)) == (6, 7, 6)
+    history = Watched([4] * 100 + [5] * 15)
+    assert (chosen(history, 0), chosen(history, 29)) == (5, 8)
+    history += [6] * 45
+    assert (chosen(history, 29), chosen([7] * 160, 29), chosen(history, 0)) == (6, 7, 6)
     assert history.read == len(history)
 
 

@@ -166,7 +166,7 @@ class TierIo:
     def layer_reader(self, extent: Extent, first: int) -> LayerReader:
         """Give a function that is like `read`, but reads only some of the sections at each call."""
         header: Header | None = None
-        failed = False
+        failed, one_at_a_time = False, threading.Lock()  # So that a fault is reported once.
 
         def read_some(layers: range) -> list[memoryview] | None:
             nonlocal header
@@ -181,13 +181,13 @@ class TierIo:
 
         def read(layers: range) -> list[memoryview] | None:
             nonlocal failed
-            if failed:
-                return None
             with contextlib.suppress(OSError, RecordError):
-                if sections := read_some(layers):
+                if not failed and (sections := read_some(layers)):
                     return sections
             # Only the whole record tells damage from a record that has been written again.
-            failed = (whole := self.read(extent, first)) is None
+            with one_at_a_time:
+                whole = None if failed else self.read(extent, first)
+                failed = whole is None
             return whole and whole[layers.start : layers.stop]
 
         return read
