@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from rorqual.core.errors import OverloadedError
-from rorqual.core.metadata import RESULT, MemoryMetadata
+from rorqual.core.metadata import MemoryMetadata
 from rorqual.core.options import StoreOptions
 from rorqual.core.request import Scope
 from rorqual.store import metadata
@@ -166,20 +166,20 @@ def test_a_vital_note_that_a_tier_cannot_give_is_not_called_missing(tmp_path):
         raise OSError("no route")
 
     with started(tmp_path) as store:
-        assert store.metadata.get(ANN, b"name", DAY, vital=True) is None
+        assert store.metadata.get(ANN, b"name", DAY, priority="vital") is None
         [tier_io] = store.tier_ios
         tier_io.tier = Wrapped(tier_io.tier, get=fail)
         assert store.metadata.get(ANN, b"name", DAY) is None
         with pytest.raises(OverloadedError, match="does not answer"):
-            store.metadata.get(ANN, b"name", DAY, vital=True)
+            store.metadata.get(ANN, b"name", DAY, priority="vital")
 
 
-@pytest.mark.parametrize("vital", [False, True])
-def test_a_busy_tenant_does_not_push_out_a_vital_note(tmp_path, vital):
+@pytest.mark.parametrize("priority", ["usual", "vital"])
+def test_a_busy_tenant_does_not_push_out_a_vital_note(tmp_path, priority):
     with started(tmp_path, sizes=(100_000,)) as store:
-        store.metadata.put(ANN, b"name", b"value", DAY, vital=True)
+        store.metadata.put(ANN, b"name", b"value", DAY, priority="vital")
         for number in range(30):
-            store.metadata.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY, vital)
+            store.metadata.put(Scope("bob"), b"%d" % number, bytes(10_000), DAY, priority)
     assert get(tmp_path) == b"value"
 
 
@@ -209,7 +209,7 @@ def test_a_corpus_of_results_holds_up_no_other_write_and_is_all_written(tmp_path
         store.erasures.admit(ANN.tenant)
         store.tier_ios[0].tier = Wrapped(store.tier_ios[0].tier, put=slow_put)
         for index in range(20):
-            store.metadata.put(ANN, RESULT + bytes([index]), b"a vector", DAY)
+            store.metadata.put(ANN, bytes([index]), b"a vector", DAY, "bulk")
         store.metadata.put(ANN, b"name", b"a reply", DAY)
         gate.set()
     assert written == [0, 1] + [0] * 19

@@ -72,7 +72,7 @@ def keep(store, scope, name=b"name"):
 
 
 def has(store, scope):
-    return store.metadata.get(scope, b"name", DAY, vital=True) is not None
+    return store.metadata.get(scope, b"name", DAY, priority="vital") is not None
 
 
 def stored(place, tenant="ann"):

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Protocol
+from typing import Literal, Protocol
 
 from cachetools import LRUCache
 
 from rorqual.core.request import Scope
 
-RESULT = b"result:"  # How the name of a text's embedding or score begins.
+# Bulk entries, such as texts' embeddings, come by the thousand, and must neither delay the others
+# nor push them out. A vital one, such as a stored response, cannot be made again.
+Priority = Literal["bulk", "usual", "vital"]
 
 _ENTRY_BYTES = 400  # What Python spends on an entry beside its value.
 _UNSTORED_SECONDS = 3600  # A retention of 0 keeps an entry off the tiers, but not out of use.
@@ -20,18 +22,25 @@ _UNSTORED_SECONDS = 3600  # A retention of 0 keeps an entry off the tiers, but n
 class MetadataStore(Protocol):
     """This keeps named values with a tenant's KV: any gateway finds them, and a purge removes them.
 
-    An entry never changes. Most can be made again, and may be lost at any time. A `vital` one, such
-    as a stored response, cannot, so it is the last to be evicted. Any thread may call.
+    An entry never changes. Most can be made again, and may be lost at any time. A vital one is
+    the last to be evicted. Any thread may call.
     """
 
-    def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
+    def get(
+        self, scope: Scope, name: bytes, retention: float, priority: Priority = "usual"
+    ) -> bytes | None:
         """Find an entry and renew it. This may wait for a tier, so keep it off the event loop.
 
         A tier that does not answer is a miss, but for a vital entry it is an `OverloadedError`.
         """
 
     def put(
-        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
+        self,
+        scope: Scope,
+        name: bytes,
+        value: bytes,
+        retention: float,
+        priority: Priority = "usual",
     ) -> None:
         """Add an entry without waiting. This process finds it from now on, and others soon."""
 
@@ -60,13 +69,20 @@ class MemoryMetadata:
         self._lock = threading.Lock()
         self._entries: LRUCache[tuple[Scope, bytes], _Entry] = LRUCache(size, attrgetter("size"))
 
-    def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
+    def get(
+        self, scope: Scope, name: bytes, retention: float, priority: Priority = "usual"
+    ) -> bytes | None:
         with self._lock:
             entry = self._renew((scope, name), retention)
         return entry.value if entry else None
 
     def put(
-        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
+        self,
+        scope: Scope,
+        name: bytes,
+        value: bytes,
+        retention: float,
+        priority: Priority = "usual",
     ) -> None:
         size = len(scope.salt) + len(name) + len(value) + _ENTRY_BYTES
         with self._lock:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rorqual.core.errors import ContextOverflowError, EngineError, RequestError
 from rorqual.core.events import Prefilled, Prefilling
-from rorqual.core.metadata import RESULT, MetadataStore
+from rorqual.core.metadata import MetadataStore
 from rorqual.core.request import Request, Sampling
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation, Usage
@@ -138,7 +138,7 @@ class Pooling(Generation):
             item.tokens, item.result, item.ids = len(item.ids), item.pending.value, ()
             with permit.hold():
                 record = _LENGTH.pack(item.tokens) + item.result
-                self.metadata.put(scope, item.name, record, retention)
+                self.metadata.put(scope, item.name, record, retention, "bulk")
 
     async def _compute(self, item: _Item) -> bytes:
         # The result makes the input's KV needless, so that stays off the store.
@@ -182,7 +182,7 @@ class _Finder:
         if not isinstance(given, str):
             given = self._fitted(given)
         content = msgspec.msgpack.encode(_bytes(given) if isinstance(given, str) else given)
-        name = RESULT + blake3(content, key=self._key).digest()
+        name = b"result:" + blake3(content, key=self._key).digest()
         if name not in self._items:
             self._items[name] = self._find_or_encode(name, given, encode)
         return self._items[name]
@@ -216,7 +216,7 @@ class _Finder:
         if self._patience <= 0:
             return None
         began, (scope, retention, _) = time.monotonic(), self._access
-        if not (record := self._metadata.get(scope, name, retention)):
+        if not (record := self._metadata.get(scope, name, retention, "bulk")):
             self._patience -= time.monotonic() - began
             return None
         [tokens] = _LENGTH.unpack_from(record)

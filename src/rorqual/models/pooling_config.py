@@ -1,8 +1,9 @@
 """How a checkpoint that embeds or reranks is to be used, as sentence-transformers records it."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -26,6 +27,7 @@ _FLAGS: dict[str, Mode] = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _QWEN3_ANSWERS = (9693, 2152)  # "yes" and "no".
 
 
@@ -120,8 +122,17 @@ class _LogitScore(msgspec.Struct):
     false_token_id: Index | None = None
 
 
+_READ = WeakKeyDictionary[Checkpoint, PoolingConfig | None]()
+
+
 def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
-    """Read the settings, without any weights. A model that generates text has none."""
+    """Read the settings once, without any weights. A model that generates text has none."""
+    if checkpoint not in _READ:
+        _READ[checkpoint] = _read_pooling(checkpoint)
+    return _READ[checkpoint]
+
+
+def _read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
     config, modules = checkpoint.config, _read_modules(checkpoint)
     if [each.name for each in modules] == ["LogitScore"]:
         score = _convert(checkpoint, *_module_config(checkpoint, modules[0]), _LogitScore)
@@ -151,14 +162,15 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingConfig | None:
         hidden = _convert(checkpoint, config, "config.json", _Widths).hidden_size
         width = found.dense[-1].out_features if found.dense else hidden * len(found.modes)
         found = replace(found, width=width, dimensions=model.truncate_dim)
+    tokenizer = read_object(checkpoint.folder / _TOKENIZER_CONFIG)
     return replace(
         found,
         model_type=str(config.get("model_type")),
         sigmoid=_has_sigmoid(checkpoint, model),
-        max_length=transformer.max_seq_length or _tokenizer_length(checkpoint.folder),
-        keeps_end=_tokenizer_config(checkpoint.folder).get("truncation_side") == "left",
+        max_length=transformer.max_seq_length or _tokenizer_length(tokenizer),
+        keeps_end=tokenizer.get("truncation_side") == "left",
         lowercase=transformer.do_lower_case,
-        bert_normalizer=_bert_normalizer(checkpoint),
+        bert_normalizer=_bert_normalizer(checkpoint, tokenizer),
         prompts=prompts,
         template_variables=(transformer.processing_kwargs or {}).get("chat_template", {}),
         default_prompt=prompts.get(model.default_prompt_name or "", ""),
@@ -217,21 +229,18 @@ def _has_sigmoid(checkpoint: Checkpoint, model: _Model) -> bool:
     return name == "Sigmoid"
 
 
-def _tokenizer_config(folder: Path) -> dict[str, Any]:
-    return read_object(folder / "tokenizer_config.json")
-
-
-def _tokenizer_length(folder: Path) -> int | None:
-    length = _tokenizer_config(folder).get("model_max_length")
+def _tokenizer_length(tokenizer: dict[str, Any]) -> int | None:
+    length = tokenizer.get("model_max_length")
     return length if isinstance(length, int) and length > 0 else None
 
 
-def _bert_normalizer(checkpoint: Checkpoint) -> dict[str, bool | None]:
+def _bert_normalizer(checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, bool | None]:
     """Read the settings that BERT's tokenizer in transformers prefers to its tokenizer.json's."""
-    given = read_object(checkpoint.folder / (file := "tokenizer_config.json"))
     if not str(given.get("tokenizer_class") or "Bert").startswith("Bert"):
         return {}
-    settings = msgspec.structs.asdict(_convert(checkpoint, given, file, _BertTokenizer))
+    settings = msgspec.structs.asdict(
+        _convert(checkpoint, given, _TOKENIZER_CONFIG, _BertTokenizer)
+    )
     return {name: value for name, value in settings.items() if value is not UNSET}
 
 

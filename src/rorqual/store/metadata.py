@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from rorqual.core.errors import ErasedError, OverloadedError
-from rorqual.core.metadata import RESULT, MemoryMetadata
+from rorqual.core.metadata import MemoryMetadata, Priority
 from rorqual.core.request import Scope
 from rorqual.store.erasure import Erasures, Permit, Selection
 from rorqual.store.keys import Chain, record_name
@@ -32,7 +32,10 @@ class StoredMetadata:
         self._renewed: dict[int, float] = {}
         erasures.subscribe(self._erase)
 
-    def get(self, scope: Scope, name: bytes, retention: float, vital: bool = False) -> bytes | None:
+    def get(
+        self, scope: Scope, name: bytes, retention: float, priority: Priority = "usual"
+    ) -> bytes | None:
+        vital = priority == "vital"
         if vital and not all(executor.watcher.catch_up(PATIENCE) for executor in self._executors):
             raise OverloadedError(_NO_ANSWER)  # The copy in memory may have been purged.
         permit = self._erasures.permit(scope.tenant)
@@ -40,14 +43,19 @@ class StoredMetadata:
         if value is None:
             value = self._read(scope, name, vital)
         if value is not None:
-            self._keep(scope, name, value, retention, vital, permit)
+            self._keep(scope, name, value, retention, priority, permit)
         return value if permit.valid else None
 
     def put(
-        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool = False
+        self,
+        scope: Scope,
+        name: bytes,
+        value: bytes,
+        retention: float,
+        priority: Priority = "usual",
     ) -> None:
         """Every tier that lacks the note gets it, and the others renew it."""
-        self._keep(scope, name, value, retention, vital, self._erasures.permit(scope.tenant))
+        self._keep(scope, name, value, retention, priority, self._erasures.permit(scope.tenant))
 
     def commit(self, scope: Scope, name: bytes, value: bytes, retention: float) -> None:
         permit = self._erasures.permit(scope.tenant)
@@ -58,7 +66,7 @@ class StoredMetadata:
         wait(filter(None, writes), _COMMIT_SECONDS)
         if not all(write and write.done() and write.result() for write in writes):
             raise OverloadedError("the store takes no writes now, so this cannot be recorded")
-        self._keep(scope, name, value, retention, True, permit)
+        self._keep(scope, name, value, retention, "vital", permit)
 
     def forget(self, scope: Scope, name: bytes) -> None:
         self._small.forget(scope, name)
@@ -77,16 +85,22 @@ class StoredMetadata:
         return None
 
     def _keep(
-        self, scope: Scope, name: bytes, value: bytes, retention: float, vital: bool, permit: Permit
+        self,
+        scope: Scope,
+        name: bytes,
+        value: bytes,
+        retention: float,
+        priority: Priority,
+        permit: Permit,
     ) -> None:
         key = hash((scope, name, retention))
 
         def write(executor: TierExecutor) -> None:
-            if not _write(executor, scope, name, value, retention, permit, vital):
+            if not _write(executor, scope, name, value, retention, permit, priority == "vital"):
                 self._renewed.pop(key, None)  # So that its next use tries again.
 
         with suppress(ErasedError), permit.hold():
-            is_bulk = name.startswith(RESULT)
+            is_bulk = priority == "bulk"
             memory = self._large if is_bulk or len(value) >= _LARGE_BYTES else self._small
             memory.put(scope, name, value, retention)
             if self._executors and retention > 0 and self._is_due(key, retention):

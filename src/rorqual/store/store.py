@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from rorqual.core.errors import StartupError
 from rorqual.core.metadata import MetadataStore
@@ -53,6 +53,25 @@ class Lookup:
     extents: list[Extent] = field(default_factory=list)  # Grows as each tier answers.
 
 
+class _Workers(NamedTuple):
+    """A store's threads, with what they keep. Several engines may share them."""
+
+    erasures: Erasures
+    metadata: MetadataStore
+    executors: dict[TierIo, TierExecutor]
+    finders: DaemonExecutor
+
+    @classmethod
+    def start(cls, tier_ios: Sequence[TierIo], naming_key: bytes) -> Self:
+        erasures, server = Erasures(), Server.new()
+        executors = {each: TierExecutor(each, naming_key, erasures, server) for each in tier_ios}
+        metadata = StoredMetadata(list(executors.values()), erasures)
+        watchers = [executor.watcher for executor in executors.values()]
+        erasures.sources += watchers
+        PurgeWatcher.start(watchers)
+        return cls(erasures, metadata, executors, DaemonExecutor(16))
+
+
 class Store:
     """The KV store. With no tiers it keeps no KV, and keeps metadata only in memory."""
 
@@ -61,20 +80,11 @@ class Store:
         tier_ios: Sequence[TierIo] = (),
         retention: float = StoreOptions().retention,
         naming_key: bytes = b"",
+        workers: _Workers | None = None,
     ) -> None:
-        self.tier_ios = tier_ios
-        self.erasures, server = Erasures(), Server.new()
-        self._executors = {
-            tier_io: TierExecutor(tier_io, naming_key, self.erasures, server)
-            for tier_io in tier_ios
-        }
-        self._retention = retention
-        self._naming_key = naming_key
-        self._finders = DaemonExecutor(16)
-        self.metadata: MetadataStore = StoredMetadata(list(self._executors.values()), self.erasures)
-        watchers = [executor.watcher for executor in self._executors.values()]
-        self.erasures.sources += watchers
-        PurgeWatcher.start(watchers)
+        self.tier_ios, self._retention, self._naming_key = tier_ios, retention, naming_key
+        self._workers = workers or _Workers.start(tier_ios, naming_key)
+        self.erasures, self.metadata, self._executors, self._finders = self._workers
 
     @classmethod
     def open(cls, options: StoreOptions) -> Self:
@@ -289,7 +299,7 @@ class SharedStore(Store):
     """A store as one of several engines uses it. Its owner closes it and reports its figures."""
 
     def __init__(self, owned: Store) -> None:
-        vars(self).update(vars(owned))
+        super().__init__(owned.tier_ios, owned._retention, owned._naming_key, owned._workers)
 
     def stats(self) -> list[TierStats]:
         return []

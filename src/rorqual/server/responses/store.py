@@ -201,7 +201,7 @@ class ResponseStore:
         return items + stored.input
 
     def _get(self, name: str, missing: RequestError) -> bytes | None:
-        value = self._metadata.get(self._scope, name.encode(), self._retention, vital=True)
+        value = self._metadata.get(self._scope, name.encode(), self._retention, priority="vital")
         self._bytes_read += len(value or b"")
         if self._bytes_read > MAX_READ_BYTES:
             limit, field = format_size(MAX_READ_BYTES), missing.field or "id"
@@ -209,7 +209,7 @@ class ResponseStore:
         return value
 
     def _put(self, name: str, value: bytes) -> None:
-        self._metadata.put(self._scope, name.encode(), value, self._retention, vital=True)
+        self._metadata.put(self._scope, name.encode(), value, self._retention, priority="vital")
 
 
 def _not_found() -> HttpError:
