@@ -12,7 +12,7 @@ from rorqual.core.options import PREFIX_RULES, ModelKind, PrefixRule, StoreOptio
 from rorqual.core.request import DEFAULT_TENANT, Image, ReasoningBudget, Scope
 from rorqual.core.service import Service
 from rorqual.frontend.chat_prompt import ChatPrompt, render_chat, reply_spec
-from rorqual.frontend.conversation import Conversation, Display, Format
+from rorqual.frontend.conversation import Conversation, Display, Format, Message
 from rorqual.frontend.detokenizer import Detokenizer, LineScanner, StopScanner
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation
@@ -38,6 +38,7 @@ from rorqual.store.erasure import Erasures, Permit
 from rorqual.util.lru import ScopedLru
 
 Prompt = Conversation | Infill | str | Sequence[int]
+MessageCache = ScopedLru[list[tuple[Message, ...]]]  # What the APIs have read of long histories.
 
 
 class CacheAccess(NamedTuple):
@@ -80,6 +81,7 @@ class Pipeline:
     erasures: Erasures = field(default_factory=Erasures)
     miss_detector: MissDetector | None = field(default_factory=MissDetector)  # It only observes.
     pending: PendingResults = field(default_factory=PendingResults)
+    read_messages: MessageCache = field(default_factory=lambda: ScopedLru(64 << 20))
     _absent: ScopedLru[bool] = field(default_factory=lambda: ScopedLru(32 << 20))
     _histories: Histories = field(default_factory=Histories)
     _hints: HintCache = field(default_factory=lambda: ScopedLru(8 << 20))
@@ -170,7 +172,7 @@ class Pipeline:
     def erase(self, selects: Callable[[str], bool]) -> None:
         """Forget all that the front end has cached for the selected tenants."""
         caches = self._absent, self._histories, self._hints, self.miss_detector, self.image_loader
-        for cache in (*caches, self.processor.chat, self.processor.tool_chat):
+        for cache in (*caches, self.read_messages, self.processor.chat, self.processor.tool_chat):
             if cache is not None:
                 cache.erase(selects)
 

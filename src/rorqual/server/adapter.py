@@ -9,6 +9,7 @@ from rorqual.frontend.pipeline import Pipeline, Prompt
 from rorqual.frontend.reply import Delta
 from rorqual.frontend.settings import Settings
 from rorqual.server.errors import Failure
+from rorqual.server.parsing import JsonBody
 
 
 class ParsedRequest(NamedTuple):
@@ -19,7 +20,7 @@ class ParsedRequest(NamedTuple):
     make_adapter: Callable[[Generation], "ApiAdapter"]
 
 
-RequestParser = Callable[[Pipeline, str, bytes], ParsedRequest]  # Takes the request's id and body.
+RequestParser = Callable[[Pipeline, str, JsonBody], ParsedRequest]  # Takes an id and the body.
 
 
 class ApiAdapter(ABC):

@@ -18,6 +18,7 @@ from rorqual.core.errors import RequestError
 from rorqual.server.disconnects import cancel_on_disconnect
 from rorqual.server.errors import HttpError
 from rorqual.server.fair_pools import MAX_WAITING, FairBudget, FairThreadPool
+from rorqual.server.parsing import JsonBody
 from rorqual.util.host import available_memory
 from rorqual.util.units import format_size
 
@@ -50,12 +51,12 @@ class _SizeClass:
 class Body:
     """This is a body that has been read, and the threads of its class."""
 
-    _data: bytes
+    _data: JsonBody
     _tenant: str
     _threads: FairThreadPool
     _buffered: AsyncExitStack
 
-    async def run(self, work: Callable[[bytes], T]) -> T:
+    async def run(self, work: Callable[[JsonBody], T]) -> T:
         """Do `work` on another thread."""
         try:
             return await self._threads.run(self._tenant, partial(work, self._data))
@@ -93,7 +94,7 @@ class BodyReader:
             threads = size_class.download_threads if _URL.search(body) else size_class.threads
             async with cancel_on_disconnect(request.receive):
                 await admitted.enter_async_context(size_class.admitted.hold(tenant, len(body)))
-                return await prepare(Body(body, tenant, threads, buffered))
+                return await prepare(Body(JsonBody(body), tenant, threads, buffered))
 
     async def _receive(
         self, request: Request, buffered: AsyncExitStack

@@ -19,7 +19,7 @@ from rorqual.server.common.encoding import Json
 from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives, finite, token_name, written
 from rorqual.server.common.reasoning import BudgetFields
 from rorqual.server.common.sampling import MAX_REPLIES
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 
 DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
 
@@ -53,7 +53,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
         return [Infill(cast(str, prompt), self.suffix) for prompt in self.prompts()]
 
 
-def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
     body = parse(data, CompletionBody)
     if (body.best_of or 1) > (body.n_cmpl or body.n or 1):
         raise UnsupportedError("best_of", "more candidates than n")

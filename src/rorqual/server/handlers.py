@@ -20,6 +20,7 @@ from rorqual.server.common.encoding import Json, encode
 from rorqual.server.disconnects import cancel_on_disconnect
 from rorqual.server.errors import LoadError
 from rorqual.server.fair_pools import FairThreadPool
+from rorqual.server.parsing import JsonBody
 from rorqual.server.pooling import PoolingCall, PoolingParser
 from rorqual.server.registry.registry import ModelRegistry
 from rorqual.server.responses import stored
@@ -27,7 +28,7 @@ from rorqual.server.streaming import GenerationResponse
 
 T = TypeVar("T")
 
-Computing = Callable[[Pipeline, bytes], Json]
+Computing = Callable[[Pipeline, JsonBody], Json]
 OnStored = Callable[[stored.Caller, str, Mapping[str, str]], Json]  # Takes an id, and a query.
 
 
@@ -47,7 +48,7 @@ class Handlers:
         """Serve one request to any generating API: parse, render, submit and stream."""
         context = request.scope["context"]
 
-        def prepare(pipeline: Pipeline, body: bytes) -> ApiAdapter:
+        def prepare(pipeline: Pipeline, body: JsonBody) -> ApiAdapter:
             # 1. Parse the body into prompts and settings.
             parsed = parse(pipeline, context.id, body)
             # 2. Render the prompts to token ids, with an engine request for each reply.
@@ -70,7 +71,7 @@ class Handlers:
         """Serve a request for embeddings or scores."""
         context = request.scope["context"]
 
-        def prepare(pipeline: Pipeline, body: bytes) -> PoolingCall:
+        def prepare(pipeline: Pipeline, body: JsonBody) -> PoolingCall:
             return parse(pipeline, context.id, body)
 
         async with self._prepared(request, kind, prepare) as (call, lease):
@@ -86,7 +87,7 @@ class Handlers:
     ) -> None:
         """Serve a request that needs only the tokenizer and the template."""
 
-        def answer(pipeline: Pipeline, body: bytes) -> bytes:
+        def answer(pipeline: Pipeline, body: JsonBody) -> bytes:
             return encode(work(pipeline, body))
 
         async with self._prepared(request, kind, answer, weights=False) as (data, lease):
@@ -101,7 +102,7 @@ class Handlers:
             records = records._replace(retention=retention)
         caller = stored.Caller(records, context.tenant, self.models.default or "")
 
-        def answer(_: bytes) -> bytes:
+        def answer(_: JsonBody) -> bytes:
             return encode(work(caller, request.path_params["id"], request.query_params))
 
         async with self.bodies.read(request, lambda body: body.run(answer)) as data:
@@ -112,7 +113,7 @@ class Handlers:
         self,
         request: Request,
         kind: ModelKind | None,
-        work: Callable[[Pipeline, bytes], T],
+        work: Callable[[Pipeline, JsonBody], T],
         weights: bool = True,
     ) -> AsyncIterator[tuple[T, ExitStack]]:
         """Read the body, wait for the model that it names, and do `work` on another thread.
@@ -146,5 +147,5 @@ async def _send_json(data: bytes, request: Request, send: Send) -> None:
     await Response(data, media_type="application/json")(request.scope, request.receive, send)
 
 
-def _read_name(body: bytes) -> str | None:
+def _read_name(body: JsonBody) -> str | None:
     return parsing.parse(body, _Named).model

@@ -20,7 +20,7 @@ from rorqual.server.common.encoding import Json, data_event, encode
 from rorqual.server.common.reasoning import BudgetFields
 from rorqual.server.common.sampling import Phrase, SamplingBody
 from rorqual.server.errors import Failure, openai_error
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 
 MAX_FILES = 1024
 
@@ -46,7 +46,7 @@ class InfillBody(SamplingBody, kw_only=True):
         return LineLimits(indent, ms / 1000 or math.inf) if indent or ms else None
 
 
-def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
     body, shared = parse(data, InfillBody), parse(data, BudgetFields)
     pipeline.processor.require_infill("input_suffix")
     shared.refuse_budgets()

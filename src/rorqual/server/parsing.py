@@ -15,12 +15,37 @@ _HALF = rb"%b(?!%b)|%b|\xed[\xa0-\xbf][\x80-\xbf]" % (_HIGH, _LOW, _LOW)
 # Whole pairs and escaped backslashes are passed over, so that what follows one is not misread.
 _SOUND = rb"[^\\\xed]{1,256}|\\\\|%b%b|(?!%b)." % (_HIGH, _LOW, _HALF)
 _PIECE = re.compile(rb"(?P<half>%b)|(?:%b){1,4096}+" % (_HALF, _SOUND), re.DOTALL)
+_MOST_FIELDS = 2**17  # A dictionary of more would hold the GIL for long.
 _COMPLAINT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 
-def parse(body: bytes, shape: type[T]) -> T:
+class JsonBody:
+    """A request's body. One pass finds its fields, and each shape then decodes only its own."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._fields: dict[str, msgspec.Raw] | None = None
+
+    @property
+    def fields(self) -> dict[str, msgspec.Raw]:
+        if self._fields is None:
+            self._fields = parse(self._data, dict[str, msgspec.Raw])
+        return self._fields
+
+    def part_for(self, shape: type[msgspec.Struct]) -> bytes:
+        """Give JSON that holds all that the shape reads."""
+        if self._fields is None and self._data.count(b":") > _MOST_FIELDS:
+            return self._data
+        names = shape.__struct_encode_fields__
+        return msgspec.json.encode({name: v for name, v in self.fields.items() if name in names})
+
+
+def parse(body: bytes | JsonBody, shape: type[T]) -> T:
     checkpoint()
+    if isinstance(body, JsonBody):
+        assert issubclass(shape, msgspec.Struct)
+        body = body.part_for(shape)
     try:
         return _decode(body, shape)
     except msgspec.ValidationError as error:

@@ -18,7 +18,7 @@ from rorqual.frontend.pooling import (
     Vector,
 )
 from rorqual.server.common.encoding import Json, encode
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 from rorqual.util.cancellation import checkpoint
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -31,7 +31,7 @@ class PoolingCall(NamedTuple):
     write: Callable[[Sequence[Vector]], bytes]
 
 
-PoolingParser = Callable[[Pipeline, str, bytes], PoolingCall]  # It takes an id and the body.
+PoolingParser = Callable[[Pipeline, str, JsonBody], PoolingCall]  # It takes an id and the body.
 
 
 class PoolingBody(msgspec.Struct, kw_only=True):
@@ -97,7 +97,7 @@ class RerankBody(PoolingBody, kw_only=True):
         return [each if isinstance(each, str) else each.text for each in self.documents]
 
 
-def parse_embeddings(pipeline: Pipeline, request_id: str, data: bytes) -> PoolingCall:
+def parse_embeddings(pipeline: Pipeline, request_id: str, data: JsonBody) -> PoolingCall:
     pipeline.require("embed")
     body = parse(data, EmbeddingsBody)
     call, as_base64 = body.prepare(pipeline, request_id), body.encoding_format == "base64"
@@ -115,7 +115,7 @@ def parse_embeddings(pipeline: Pipeline, request_id: str, data: bytes) -> Poolin
     return PoolingCall(call.pooling, write)
 
 
-def parse_rerank(pipeline: Pipeline, request_id: str, data: bytes) -> PoolingCall:
+def parse_rerank(pipeline: Pipeline, request_id: str, data: JsonBody) -> PoolingCall:
     pipeline.require("rerank")
     body = parse(data, RerankBody)
     call, texts = body.prepare(pipeline, request_id), body.texts()

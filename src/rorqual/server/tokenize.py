@@ -8,7 +8,7 @@ from rorqual.server.chat_completions.request import ChatHistory
 from rorqual.server.common.encoding import Json
 from rorqual.server.common.logprobs import token_name
 from rorqual.server.common.sampling import SamplingBody
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 
 
 class TokenizeBody(msgspec.Struct):
@@ -21,7 +21,7 @@ class DetokenizeBody(msgspec.Struct):
     tokens: list[int]
 
 
-def tokenize(pipeline: Pipeline, data: bytes) -> Json:
+def tokenize(pipeline: Pipeline, data: JsonBody) -> Json:
     body, processor = parse(data, TokenizeBody), pipeline.processor
     if body.prompt is None:
         settings = parse(data, SamplingBody).settings(pipeline, None, several=True)
@@ -38,7 +38,7 @@ def tokenize(pipeline: Pipeline, data: bytes) -> Json:
     }
 
 
-def detokenize(pipeline: Pipeline, data: bytes) -> Json:
+def detokenize(pipeline: Pipeline, data: JsonBody) -> Json:
     ids = parse(data, DetokenizeBody).tokens
     vocab_size = pipeline.service.info.vocab_size
     if len(ids) > (limit := pipeline.max_counted_tokens):

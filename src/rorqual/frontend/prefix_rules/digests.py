@@ -10,6 +10,8 @@ from rorqual.core.errors import RequestError
 from rorqual.frontend.conversation import IMAGE, Message, Tool
 from rorqual.prompt.parts import ToolCall
 
+_RUN = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Digests:
@@ -45,7 +47,10 @@ class Digests:
 
 
 def first_difference(old: Sequence[object], new: Sequence[object]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
+    # Whole runs are compared first, which is quick where they hold the very same objects.
+    starts = range(0, len(old), _RUN)
+    start = next((at for at in starts if old[at : at + _RUN] != new[at : at + _RUN]), len(old))
+    pairs = enumerate(zip(old[start:], new[start:], strict=False), start)
     return next((place for place, (a, b) in pairs if a != b), min(len(old), len(new)))
 
 

@@ -1,6 +1,7 @@
 """Parses a Chat Completions request into a conversation and its settings."""
 
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -29,16 +30,17 @@ from rorqual.server.common.encoding import Json
 from rorqual.server.common.logprobs import Alternatives
 from rorqual.server.common.past_reasoning import PastReasoning
 from rorqual.server.common.reasoning import ReasoningFields
+from rorqual.server.common.runs import Runs, read_each
 from rorqual.server.common.sampling import Limit
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 
 
-def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
     history, body = parse(data, ChatHistory), parse(data, ChatBody)
     settings, older = body.read(pipeline), history.has_functions
     adapter = partial(ChatAdapter, pipeline, request_id, body, settings, has_functions=older)
-    return ParsedRequest([history.conversation()], settings, adapter)
+    return ParsedRequest([history.conversation(Runs.of(pipeline, settings))], settings, adapter)
 
 
 class Invocation(msgspec.Struct):
@@ -118,18 +120,16 @@ class ChatHistory(ReasoningFields, kw_only=True):
         """Whether it offers tools in the older way, which allows one call to a reply."""
         return bool(self.functions and not self.tools)
 
-    def conversation(self) -> Conversation:
+    def conversation(self, runs: Runs | None = None) -> Conversation:
         if self.has_functions:
             tools = read_tools(self.functions, "functions")
             choice = read_choice(self.function_call, False, "function_call")
         else:
             tools = read_tools(self.tools, "tools")
             choice = read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice")
-        for message in self.messages[:-1]:
-            message.mend()
         continues = bool(self.continue_final_message or self.messages[-1].prefix)
         conversation = Conversation(
-            [each.read(f"messages[{index}]") for index, each in enumerate(self.messages)],
+            list(chain.from_iterable(read_each(self.messages, self._read, runs, "chat"))),
             open_reply=continues or self.add_generation_prompt is not False,
             continue_final=continues,
             tools=tools,
@@ -137,6 +137,11 @@ class ChatHistory(ReasoningFields, kw_only=True):
             format=self.format(self.response_format, "response_format"),
         )
         return self.with_reasoning(conversation)
+
+    def _read(self, index: int, message: ChatMessage) -> list[Message]:
+        if index < len(self.messages) - 1:
+            message.mend()
+        return [message.read(f"messages[{index}]")]
 
 
 class ChatBody(ChoicesBody, kw_only=True):

@@ -95,7 +95,7 @@ class TurnReader:
     """This reads turns as messages. It knows the request's tools, which a block may load."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self._tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
+        self.tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
 
     def read(self, role: Role, content: Given, path: str) -> Iterator[Message]:
         """Read one turn. A user's gives its tool results first, each as a message."""
@@ -140,7 +140,7 @@ class TurnReader:
         change = block.tool or ToolChange(block.tool_name)
         if change.definition and not change.definition.is_hosted:
             yield change.definition.read(f"{path}.tool.definition")
-        elif (tool := self._tools.get(change.name or "")) and tool.deferred:
+        elif (tool := self.tools.get(change.name or "")) and tool.deferred:
             yield tool
 
 

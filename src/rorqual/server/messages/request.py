@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from rorqual.frontend.conversation import Conversation, Tool, ToolChoice
+from rorqual.frontend.conversation import Conversation, Message, Tool, ToolChoice
 from rorqual.frontend.pipeline import Pipeline
+from rorqual.frontend.prefix_rules.digests import digest
 from rorqual.frontend.settings import MAX_STOP_LENGTH, MAX_STOPS, Settings
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.constraints import OutputFormat
@@ -16,6 +18,7 @@ from rorqual.server.common.content import MAX_MESSAGES, required
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.past_reasoning import PastReasoning
 from rorqual.server.common.reasoning import ReasoningFields
+from rorqual.server.common.runs import Runs, read_each
 from rorqual.server.common.sampling import SamplingBody, check_ttl
 from rorqual.server.messages.blocks import (
     CacheControl,
@@ -25,30 +28,30 @@ from rorqual.server.messages.blocks import (
     mend_blocks,
 )
 from rorqual.server.messages.response import MessagesAdapter
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 
-def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
     conversation, settings, streamed = _read(pipeline, data)
     adapter = partial(MessagesAdapter, pipeline.model_name, request_id, streamed)
     return ParsedRequest([conversation], settings, adapter)
 
 
-def count_tokens(pipeline: Pipeline, data: bytes) -> Json:
+def count_tokens(pipeline: Pipeline, data: JsonBody) -> Json:
     conversation, settings, _ = _read(pipeline, data)
     return {"input_tokens": len(pipeline.tokenize(conversation, settings))}
 
 
-def _read(pipeline: Pipeline, data: bytes) -> tuple[Conversation, Settings, bool]:
-    if b'"extra_params"' in data and (extra := parse(data, _Extra).extra_params):
-        data = encode(parse(data, dict[str, msgspec.Raw]) | extra)
+def _read(pipeline: Pipeline, data: JsonBody) -> tuple[Conversation, Settings, bool]:
+    if extra := parse(data, _Extra).extra_params:
+        data = JsonBody(encode(data.fields | extra))
     history, body = parse(data, MessagesHistory), parse(data, MessagesBody)
     history.check_cache_marks()
     settings = body.settings(pipeline, body.max_tokens)
     settings = replace(settings, stop=body.stop_sequences or body.stop)
-    return history.conversation(), settings, bool(body.stream)
+    return history.conversation(Runs.of(pipeline, settings)), settings, bool(body.stream)
 
 
 class _Extra(msgspec.Struct):
@@ -88,18 +91,16 @@ class MessagesHistory(ReasoningFields, kw_only=True):
     output_format: OutputFormat | None = None  # Its earlier place.
     cache_control: CacheControl | None = None
 
-    def conversation(self) -> Conversation:
+    def conversation(self, runs: Runs | None = None) -> Conversation:
         tools = self._tools()
         reader = TurnReader(tools)
         messages = list(reader.read("system", self.system, "system")) if self.system else []
-        *earlier, newest = self.messages
-        required(newest.content, f"messages[{len(earlier)}].content")
-        for turn in earlier:
-            mend_blocks(turn.content, turn.role)
-        for index, turn in enumerate(self.messages):
-            messages += reader.read(turn.role, turn.content, f"messages[{index}]")
-            if turn.role == "assistant" and not messages[-1].reasoning:
-                messages[-1].reasoning = turn.past_reasoning()
+        required(self.messages[-1].content, f"messages[{len(self.messages) - 1}].content")
+        # A block may load a tool by its name.
+        loadable = [each for each in reader.tools.values() if each.deferred]
+        context = "messages", digest(b"", repr(loadable))
+        read = read_each(self.messages, partial(self._read, reader), runs, context)
+        messages += chain.from_iterable(read)
         config = self.output_config or OutputConfig()
         last = messages[-1]
         conversation = Conversation(
@@ -120,6 +121,14 @@ class MessagesHistory(ReasoningFields, kw_only=True):
         marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
         for ttl in {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}:
             check_ttl("cache_control.ttl", ttl)
+
+    def _read(self, reader: TurnReader, index: int, turn: MessageParam) -> list[Message]:
+        if index < len(self.messages) - 1:
+            mend_blocks(turn.content, turn.role)
+        messages = list(reader.read(turn.role, turn.content, f"messages[{index}]"))
+        if turn.role == "assistant" and not messages[-1].reasoning:
+            messages[-1].reasoning = turn.past_reasoning()
+        return messages
 
     def _tools(self) -> list[Tool]:
         specs = self.tools or ()

@@ -1,6 +1,6 @@
 """Parses the items of a Responses conversation into messages."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -107,13 +107,14 @@ class Item(PastReasoning, omit_defaults=True):
         )
 
 
-def read_items(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
-    """Read items, each given with its path. The assistant's neighbouring items make one turn."""
+def join_turns(items: Iterable[tuple[Item, Sequence[Message]]]) -> Iterator[Message]:
+    """Give the items' messages, of which each has one or none. The assistant's make one turn."""
     turn: list[list[Message]] = []  # Each message, with those that carry it on.
     unfinished = False
-    for path, item in items:
-        if not (message := item.read(path)):
+    for item, read in items:
+        if not read:
             continue
+        [message] = read
         if message.role == "assistant":
             if turn and unfinished and item.role:  # It carries on, perhaps in mid-word.
                 turn[-1].append(message)

@@ -1,7 +1,7 @@
 """Parses a Responses request into a conversation and its settings."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -19,24 +19,26 @@ from rorqual.server.common.content import MAX_MESSAGES, required
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives
 from rorqual.server.common.reasoning import ReasoningFields
+from rorqual.server.common.runs import Runs, read_each
 from rorqual.server.common.sampling import Limit, SamplingBody
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
-from rorqual.server.parsing import parse
+from rorqual.server.parsing import JsonBody, parse
 from rorqual.server.responses.echo import Echo
-from rorqual.server.responses.items import Item, read_items
+from rorqual.server.responses.items import Item, join_turns
 from rorqual.server.responses.output import Output
 from rorqual.server.responses.response import ResponsesAdapter
 from rorqual.server.responses.store import ResponseStore, inline_images
 
 
-def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedRequest:
+def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
     history, body = parse(data, ResponsesHistory), parse(data, ResponsesBody)
     settings = body.read(pipeline)
-    store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
+    runs = Runs.of(pipeline, settings)
+    store = ResponseStore(pipeline.metadata, *runs.access)
     items = history.items(store)
     if body.store is not False and pipeline.processor.require_chat().images:
         items = inline_images(items, Downloads(pipeline.image_loader.hosts))
-    conversation = history.conversation(store, items)
+    conversation = history.conversation(store, items, runs)
     sampling = pipeline.processor.defaults.sampling_with(settings.sampling)
     echo = parse(data, Echo).fields(sampling, settings.max_tokens, settings.logprobs)
     own = {
@@ -63,11 +65,19 @@ def parse_request(pipeline: Pipeline, request_id: str, data: bytes) -> ParsedReq
     return ParsedRequest([conversation], settings, adapter)
 
 
-def input_tokens(pipeline: Pipeline, data: bytes) -> Json:
+def input_tokens(pipeline: Pipeline, data: JsonBody) -> Json:
     history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read(pipeline)
     store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
     ids = pipeline.tokenize(history.conversation(store, history.items(store)), settings)
     return {"object": "response.input_tokens", "input_tokens": len(ids)}
+
+
+def _read_stored(_: int, item: Item) -> Iterable[Message]:
+    return filter(None, [item.read("previous_response_id")])
+
+
+def _read_input(index: int, item: Item) -> Iterable[Message]:
+    return filter(None, [item.read(f"input[{index}]")])
 
 
 class TextOptions(msgspec.Struct):
@@ -101,7 +111,9 @@ class ResponsesHistory(ReasoningFields, kw_only=True):
             for n, item in enumerate(self.input or ())
         ]
 
-    def conversation(self, store: ResponseStore, items: Sequence[Item]) -> Conversation:
+    def conversation(
+        self, store: ResponseStore, items: Sequence[Item], runs: Runs | None = None
+    ) -> Conversation:
         if self.conversation_:
             raise UnsupportedError("conversation", "stored conversations; use previous_response_id")
         if isinstance(self.prompt, dict):
@@ -109,10 +121,9 @@ class ResponsesHistory(ReasoningFields, kw_only=True):
         system = self.instructions
         messages = [Message("system", system, path="instructions")] if system else []
         earlier = store.history(self.previous_response_id)
-        messages += read_items(
-            [("previous_response_id", item) for item in earlier]
-            + [(f"input[{index}]", item) for index, item in enumerate(items)]
-        )
+        read = read_each(earlier, _read_stored, runs, "stored items")
+        read += read_each(items, _read_input, runs, "input")
+        messages += join_turns(zip([*earlier, *items], read, strict=True))
         if not messages:
             raise RequestError("input is required", "input")
         conversation = Conversation(
