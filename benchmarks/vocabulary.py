@@ -18,11 +18,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COSTS = Costs.parse("8,1,0.05")
 
 
-def split_by_task() -> tuple[Corpus, Corpus]:
+def split_by_task(fold: int = 0) -> tuple[Corpus, Corpus]:
     """Hold out every fifth task of the airline, since a task's conversations share its details."""
     corpus = Corpus.open(CORPUS)
     tasks = [json.loads(line)["task_id"] for line in CORPUS.read_text("utf-8").splitlines()]
-    held_out = tuple(each for each in corpus.entries if tasks[each.number] % 5 == 0)
+    held_out = tuple(each for each in corpus.entries if tasks[each.number] % 5 == fold)
     mined = tuple(each for each in corpus.entries if each not in held_out)
     return replace(corpus, entries=mined), replace(corpus, entries=held_out)
 

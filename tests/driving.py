@@ -73,12 +73,12 @@ class EveryRound(DrafterRunner):
         return list(gains)
 
 
-def drafting(policy):
+def drafting(policy, phrases=None):
     """A `speculation` that uses the drafter, if there is one, whether or not that pays."""
 
     def speculation(backend, cache, cost):
         rounds = EveryRound(backend, cost.fixed) if backend.limits.draft_block else None
-        return Speculator(cache, Flat(), rounds, policy)
+        return Speculator(cache, Flat(), rounds, policy, phrases)
 
     return speculation
 

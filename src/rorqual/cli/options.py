@@ -52,8 +52,8 @@ class ModelOptions:
     max_context: int | None = None
     """Most tokens in a prompt and its reply. By default the model's, as far as memory allows."""
     draft: str | None = None
-    """Where drafts come from: off, lookup, or a drafter's folder or name on the hub. They change
-    no reply. By default the model's own drafter, or else lookup."""
+    """Where drafts come from: off, lookup, a .json file of mined phrases, or a drafter's folder or
+    name on the hub. They change no reply. By default the model's own drafter, or else lookup."""
     replay: Replay | None = None
     """For DeepSeek-V4.1: run the decoder on a prompt's last window only (its default), also rebuild
     windows approximately after a hit, or neither."""

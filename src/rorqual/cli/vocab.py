@@ -61,6 +61,51 @@ def report(
     print(json_module.dumps(asdict(found), indent=1) if json else "\n".join(_savings(found)))
 
 
+@vocab.command
+def phrases(
+    model: str,
+    /,
+    *,
+    corpus: Path,
+    out: Path,
+    tenant: Annotated[list[str], Parameter(consume_multiple=False)],
+    chat_template: Path | None = None,
+    json: bool = False,
+    config: ConfigFile = None,
+) -> None:
+    """Mine a corpus for phrases to draft from. They change no reply.
+
+    Parameters
+    ----------
+    model
+        A name on the Hugging Face hub, a folder or a GGUF file. Its weights are not read.
+    corpus
+        JSONL of conversations with their replies, or a request log.
+    out
+        The .json file to write, which `rorqual serve --draft` takes. It holds the corpus's text.
+    tenant
+        A tenant that the phrases will serve. Repeat it for several. A server without keys has
+        one, named default.
+    chat_template
+        A Jinja file to use in place of the model's chat template.
+    json
+        Print the report as JSON.
+    """
+    from rorqual.loading import open_processor
+    from rorqual.tools.vocab.corpus import Corpus
+    from rorqual.tools.vocab.phrases import check_destination, write_phrases
+
+    check_destination(out)
+    conversations = Corpus.open(corpus, tenant)
+    found = write_phrases(conversations, open_processor(model, chat_template), tenant, out)
+    summary = (
+        f"Wrote {found.contexts:,} phrases of {found.conversations:,} conversations to {out}, for "
+        f"{', '.join(found.tenants)}.\nHeld out, {found.predicted_share:.0%} of "
+        f"{found.held_out_tokens:,} reply tokens were predicted."
+    )
+    print(json_module.dumps(asdict(found), indent=1) if json else summary)
+
+
 def _savings(report: "VocabularyReport") -> Iterator[str]:
     costs = report.token_seconds
     yield (

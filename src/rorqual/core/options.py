@@ -21,6 +21,11 @@ MAX_THREADS = 1024
 PREFIX_RULES: frozenset[PrefixRule] = frozenset(get_args(PrefixRule))
 
 
+def phrase_file(draft: str | None) -> Path | None:
+    """Give the file of mined phrases that the `draft` option names, if it names one."""
+    return Path(draft) if draft and draft.lower().endswith(".json") else None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOptions:
     """How an engine runs its model. `None` lets it choose from the model and the machine."""
@@ -37,7 +42,7 @@ class EngineOptions:
     context_cap: int | None = None  # As `max_context`, but a model that has less keeps its own.
     max_queue: int = 1024  # Requests that may wait for their first token.
     replay: Replay | None = None
-    draft: str | None = None  # "off", "lookup", or a drafter's folder or name on the hub.
+    draft: str | None = None  # "off", "lookup", a file of phrases, or a drafter's folder or name.
     pipeline_parallel: int = 1  # Stages that share the layers.
     expert_parallel: int = 1  # Ranks that share the experts.
     redundant_experts: int = 0  # Further copies in each layer, at least.

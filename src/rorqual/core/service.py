@@ -37,7 +37,7 @@ class TierStats:
 class DraftStats:
     """Tokens from one source of drafts, counted from the start."""
 
-    source: str  # "lookup", "grammar" or "drafter".
+    source: str  # "lookup", "grammar", "phrases" or "drafter".
     drafted: int = 0
     verified: int = 0
     accepted: int = 0

@@ -26,7 +26,7 @@ from rorqual.core.errors import (
 )
 from rorqual.core.events import Accepted, Event, Finished, Prefilled
 from rorqual.core.fairness import QueuePlaces
-from rorqual.core.options import EngineOptions
+from rorqual.core.options import EngineOptions, phrase_file
 from rorqual.core.request import Request
 from rorqual.core.service import ServiceInfo, ServiceStats
 from rorqual.engine.connector.peer import PeerTransfer
@@ -36,6 +36,7 @@ from rorqual.engine.interfaces import Message
 from rorqual.engine.loop import Speculation, StepLoop, speculate
 from rorqual.engine.reasoning import ReasoningTracker
 from rorqual.engine.sequence import Sequence
+from rorqual.engine.speculative.phrases import PhraseTable
 from rorqual.engine.startup import load
 from rorqual.store.store import Store
 
@@ -102,8 +103,10 @@ class Engine:
     ) -> Self:
         """Load the model. Once open, the engine owns the store and the membership."""
         store = store or Store()
+        file, pieces = phrase_file(options.draft), vocabulary.pieces if vocabulary else None
+        phrases = PhraseTable.read(file, model.vocab_size, pieces) if file else None
         backend, encoder, info = load(model, options, store, drafter, member)
-        speculation = None if options.draft == "off" else speculate
+        speculation = None if options.draft == "off" else partial(speculate, phrases=phrases)
         return cls(
             backend, store, info, options.max_queue, vocabulary, speculation, encoder, member
         )

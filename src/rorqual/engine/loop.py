@@ -21,6 +21,7 @@ from rorqual.engine.scheduler import Scheduler, StepPlan
 from rorqual.engine.sequence import Sequence
 from rorqual.engine.speculative import Speculator
 from rorqual.engine.speculative.drafter import DrafterRunner
+from rorqual.engine.speculative.phrases import PhraseTable
 from rorqual.store.store import Store
 
 STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are computed.
@@ -34,10 +35,11 @@ _PREPARED_AT_START, _PREPARED_AT_ONCE = 154 << 20, 4 << 20
 Speculation = Callable[[Backend, CacheManager, CostModel], Speculator]
 
 
-def speculate(backend: Backend, cache: CacheManager, cost: CostModel) -> Speculator:
-    return Speculator(
-        cache, cost, DrafterRunner(backend, cost.fixed) if backend.limits.draft_block else None
-    )
+def speculate(
+    backend: Backend, cache: CacheManager, cost: CostModel, phrases: PhraseTable | None = None
+) -> Speculator:
+    drafter = DrafterRunner(backend, cost.fixed) if backend.limits.draft_block else None
+    return Speculator(cache, cost, drafter, phrases=phrases)
 
 
 @dataclass(slots=True)
@@ -127,7 +129,7 @@ class StepLoop:
         for part in (*transfers, self.state.prefix_cache, self._thinning):
             part.erase(selects)
         if self.speculator:
-            self.speculator.replies.erase(selects)
+            self.speculator.erase(selects)
 
     def reset(self) -> None:
         """Forget every sequence and page."""

@@ -10,7 +10,7 @@ from rorqual.backends.step import Backend
 from rorqual.core.errors import (
     StartupError,
 )
-from rorqual.core.options import EngineOptions
+from rorqual.core.options import EngineOptions, phrase_file
 from rorqual.core.service import ServiceInfo
 from rorqual.engine.encoder import Encoder
 from rorqual.models.vision import Multimodal
@@ -46,6 +46,7 @@ def load(
         )
     kind = "DSpark" if isinstance(drafter, BlockDrafter) else "MTP"
     drafts = "no" if options.draft == "off" else f"{kind} and lookup" if drafter else "lookup"
+    drafts = "phrase and lookup" if phrase_file(options.draft) else drafts
     info = ServiceInfo(
         numerics_id=numerics_id,
         vocab_size=model.vocab_size,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rorqual.backends.ops import MarkovHead, Matrix, Ops, Outputs, T, Tensor
 from rorqual.core.errors import StartupError
+from rorqual.core.options import phrase_file
 from rorqual.models.blocks import SelfAttention, read_mlp, read_norm
 from rorqual.models.config import Allowed, DecoderConfig, Index
 from rorqual.models.decoder import PreNormLayer
@@ -131,7 +132,7 @@ class DSpark:
 
 def load_drafter(draft: str | None) -> DSpark | None:
     """Load the drafter that the `draft` option names, if it names one."""
-    if draft in (None, "off", "lookup"):
+    if draft in (None, "off", "lookup") or phrase_file(draft):
         return None
     try:
         checkpoint = Checkpoint.open(draft)

@@ -59,10 +59,11 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+def write_whole(path: Path, data: bytes, *, private: bool = False) -> None:
+    partial, mode = path.with_name(f"{path.name}.partial"), 0o600 if private else 0o666
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # Or it would keep its mode.
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

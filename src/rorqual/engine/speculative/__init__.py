@@ -1,7 +1,7 @@
 """Speculation: where drafts come from, and which of them a step verifies."""
 
 from collections import Counter, abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rorqual.core.service import DraftStats
 from rorqual.engine.cache.manager import CacheManager
@@ -11,6 +11,7 @@ from rorqual.engine.sequence import Sequence
 from rorqual.engine.speculative.drafter import DrafterRunner
 from rorqual.engine.speculative.guess import Calibration, Guess
 from rorqual.engine.speculative.lookup import NgramLookup, Replies
+from rorqual.engine.speculative.phrases import LONGEST_CONTEXT, PhraseTable
 from rorqual.engine.speculative.policy import DraftCosts, Policy, Stream, most_tokens_a_second
 
 _LULL = 16  # Tokens without a forced one, after which steps stop waiting for the grammar.
@@ -46,14 +47,15 @@ class Speculator:
         cost: CostModel,
         drafter: DrafterRunner | None = None,
         policy: Policy = most_tokens_a_second,
+        phrases: PhraseTable | None = None,
     ) -> None:
-        self._cache = cache
+        self._cache, self._phrases = cache, phrases
         self._cost, self._drafter, self._policy = cost, drafter, policy
         self.replies = Replies()
         self._followers: dict[Sequence, _Follower] = {}
-        self._calibrations = {"lookup": Calibration(), "drafter": Calibration()}
+        self._calibrations = {source: Calibration() for source in ("lookup", "phrases", "drafter")}
         self._verifying: list[tuple[Sequence, int, _Offer, int]] = []
-        sources = ("lookup", "grammar", "drafter") if drafter else ("lookup", "grammar")
+        sources = ["lookup", "grammar", *["phrases"] * bool(phrases), *["drafter"] * bool(drafter)]
         self._counts: dict[str, Counter[str]] = {source: Counter() for source in sources}
 
     def look_ahead(self, streams: list[Sequence], room: int) -> bool:
@@ -114,6 +116,11 @@ class Speculator:
         if sequence.finished and sequence.known > start + 2:
             self.replies.add(sequence.request.scope, sequence.tokens[start : sequence.known])
 
+    def erase(self, selects: abc.Callable[[str], bool]) -> None:
+        self.replies.erase(selects)
+        if self._phrases:
+            self._phrases.erase(selects)
+
     @property
     def drafting_seconds(self) -> float:
         return self._drafter.spent if self._drafter else 0
@@ -127,12 +134,27 @@ class Speculator:
         return self._cache.reserve(sequence, following + drafts, spare) - following
 
     def _look_up(self, sequence: Sequence, costs: DraftCosts) -> _Offer:
-        follower = self._follow(sequence)
-        if (lookup := follower.lookup).is_due(sequence.known, costs.draft):
-            lookup.extend(sequence.ids(lookup.length, sequence.known))
-            self._replace(sequence, "lookup", lookup.guess(self.replies.of(sequence.request.scope)))
-        guess = follower.guesses["lookup"] if lookup.length == sequence.known else None
-        return self._offer(sequence, guess, costs.draft)
+        follower, known, scope = self._follow(sequence), sequence.known, sequence.request.scope
+        if (lookup := follower.lookup).is_due(known, costs.draft):
+            lookup.extend(sequence.ids(lookup.length, known))
+            self._replace(sequence, "lookup", lookup.guess(self.replies.of(scope)))
+            self._replace(sequence, "phrases", self._with_phrases(sequence, costs.draft))
+        if lookup.length != known:
+            return self._offer(sequence, None, costs.draft)
+        found, pooled = follower.guesses["lookup"], follower.guesses["phrases"]
+        offer = self._offer(sequence, pooled or found, costs.draft)
+        if pooled and found and offer.tokens == found.tokens[: len(offer.tokens)]:
+            return replace(offer, source="lookup")  # Phrases get credit only for what they add.
+        return offer
+
+    def _with_phrases(self, sequence: Sequence, least: float) -> Guess | None:
+        if not self._phrases or sequence.request.scope.tenant not in self._phrases.tenants:
+            return None
+        follower, known = self._followers[sequence], sequence.known
+        guess, chance = follower.guesses["lookup"], follower.calibrations["lookup"].chance
+        found = zip(guess.tokens, map(chance, guess.claims), strict=True) if guess else ()
+        recent = sequence.ids(max(known - LONGEST_CONTEXT, 0), known)
+        return self._phrases.guess(recent, known, found, least)
 
     def _improve(
         self,
