@@ -1,12 +1,21 @@
-"""Vocabularies fitted to traffic. `tokens`: what they save on the airline conversations."""
+"""Vocabularies fitted to traffic.
+
+`tokens` counts what they save on the airline conversations. `fit` fine-tunes a fitted model and the
+original on a narrow task, and serves both; run it on an idle machine.
+"""
 
 import argparse
 import json
 import sys
+import time
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.airline import CORPUS
 from benchmarks.report import Figure, Row, markdown
+from benchmarks.tickets import ticket
+from rorqual import LLM
+from rorqual.cli import main as rorqual
 from rorqual.core.errors import RorqualError
 from rorqual.loading import open_processor
 from rorqual.tools.vocab.budget import Budget
@@ -16,6 +25,8 @@ from rorqual.tools.vocab.report import design_vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COSTS = Costs.parse("8,1,0.05")
+
+_UNSEEN = 10**9  # The number of the first ticket that is served.
 
 
 def split_by_task(fold: int = 0) -> tuple[Corpus, Corpus]:
@@ -48,6 +59,49 @@ def tokens(arguments: argparse.Namespace) -> None:
     print(markdown("Tokens", f"Shares of the original's, whose replies take {replies:,}.", rows))
 
 
+def serve(model: Path, draft: str, streams: int, count: int) -> tuple[float, float, float]:
+    """Give the requests a second, the share of right answers, and the tokens in a reply."""
+    tickets = [ticket(_UNSEEN + number) for number in range(count + 1)]
+    settings, replies = {"temperature": 0, "max_tokens": 96}, []
+    with LLM(model, draft=draft, store="none", memory="1G") as llm:
+        llm.chat(tickets.pop()[:-1], **settings)
+        began = time.perf_counter()
+        for first in range(0, count, streams):
+            replies += llm.chat(
+                [each[:-1] for each in tickets[first : first + streams]], **settings
+            )
+        seconds = time.perf_counter() - began
+    right = sum(a.text == b[-1]["content"] for a, b in zip(replies, tickets, strict=True))
+    return count / seconds, right / count, sum(len(each.token_ids) for each in replies) / count
+
+
+def fit(arguments: argparse.Namespace) -> None:
+    folder = arguments.folder
+    corpus, fitted, original = folder / "tickets.jsonl", folder / "fitted", folder / "original"
+    if not (fitted / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        lines = (json.dumps({"messages": ticket(n)}) + "\n" for n in range(arguments.tickets))
+        corpus.write_text("".join(lines))
+        places = ["--corpus", corpus, "--out", fitted, "--baseline", original]
+        rorqual(
+            ["vocab", "fit", *map(str, [arguments.model, *places, "--epochs", arguments.epochs])]
+        )
+    rows: list[Row] = []
+    for streams in arguments.streams:
+        for draft in ("off", "lookup"):
+            old, new = (
+                serve(each, draft, streams, arguments.requests) for each in (original, fitted)
+            )
+            speeds = {"Original": old[0], "Fitted": new[0], "Ratio": new[0] / old[0]}
+            setting = {"Streams": str(streams), "`--draft`": draft}
+            rows.append(setting | {name: Figure(each, ".2f") for name, each in speeds.items()})
+    caption = (
+        f"Requests a second. The original is right in {old[1]:.1%} with {old[2]:.1f} tokens a "
+        f"reply, and the fitted model in {new[1]:.1%} with {new[2]:.1f}."
+    )
+    print(markdown("Fit", caption, rows))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.vocabulary", description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -55,6 +109,13 @@ def main() -> None:
     part = parts.add_parser("tokens")
     part.add_argument("--spans", type=int, nargs="+", default=[256, 1024, Budget().spans])
     part.set_defaults(run=tokens)
+    part = parts.add_parser("fit")
+    part.add_argument("folder", type=Path, help="for both models; a second run only serves them")
+    part.add_argument("--tickets", type=int, default=1250)
+    part.add_argument("--epochs", type=int, default=2)
+    part.add_argument("--requests", type=int, default=200)
+    part.add_argument("--streams", type=int, nargs="+", default=[1, 16])
+    part.set_defaults(run=fit)
     arguments = parser.parse_args()
     arguments.run(arguments)
 

@@ -14,7 +14,7 @@ import transformers
 from rorqual.cli import main
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
-from rorqual.train import fitting, run
+from rorqual.train import run, steps
 from rorqual.train.layout import read_drafter
 from rorqual.train.progress import Progress
 from rorqual.train.run import Target
@@ -101,7 +101,7 @@ def test_a_run_interrupted_in_each_phase_ends_with_the_same_bytes(
         if (progress._what, progress._done) == point:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(steps, "SAVE_SECONDS", 0)
     monkeypatch.setattr(Progress, "advance", interrupting)
     for point in [("replies", 5), ("hidden states", 7), ("steps", 3)]:  # noqa: B007
         with pytest.raises(SystemExit, match="130"):

@@ -3,6 +3,7 @@
 import json as json_module
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,19 +52,26 @@ def train(
     json
         Print the report as JSON.
     """
-    if not all(map(find_spec, ("torch", "safetensors"))):
-        raise StartupError("training a drafter needs the torch extra: pip install '.[torch]'")
-    from rorqual.train.run import train_drafter
+    with training("training a drafter", "torch", "safetensors"):
+        from rorqual.train.run import train_drafter
 
-    engine = options.for_engine(max_queue=1)
-    try:
+        engine = options.for_engine(max_queue=1)
         report = train_drafter(
             model, prompts, out, recipe, engine, options.chat_template, keep_work
         )
+    print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(_lines(report)))
+
+
+@contextmanager
+def training(what: str, *modules: str) -> Iterator[None]:
+    """Run a command that needs the torch extra, and that carries on after an interruption."""
+    if not all(map(find_spec, modules)):
+        raise StartupError(f"{what} needs the torch extra: pip install '.[torch]'")
+    try:
+        yield
     except KeyboardInterrupt:
         print("\nrorqual: interrupted; the same command carries on from here", file=sys.stderr)
         sys.exit(130)
-    print(json_module.dumps(asdict(report), indent=1) if json else "\n".join(_lines(report)))
 
 
 def _lines(report: "TrainingReport") -> Iterator[str]:

@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Group, Parameter
 
+from rorqual.cli.drafter import training
 from rorqual.cli.options import ConfigFile, ModelOptions
 from rorqual.tools.vocab.budget import Budget
+from rorqual.tools.vocab.schedule import Schedule
 
 if TYPE_CHECKING:
+    from rorqual.tools.vocab.fit import FitReport
     from rorqual.tools.vocab.report import VocabularyReport
 
 vocab = App(name="vocab", help="Mine traffic for what it repeats.")
 
 BudgetOptions = Annotated[Budget, Parameter(name="*", group=Group("Vocabulary", sort_key=0))]
+ScheduleOptions = Annotated[Schedule, Parameter(name="*", group=Group("Training", sort_key=1))]
 
 
 @vocab.command
@@ -104,6 +108,77 @@ def phrases(
         f"{found.held_out_tokens:,} reply tokens were predicted."
     )
     print(json_module.dumps(asdict(found), indent=1) if json else summary)
+
+
+@vocab.command
+def fit(
+    model: str,
+    /,
+    *,
+    corpus: Path,
+    out: Path,
+    baseline: Path | None = None,
+    skip_baseline: bool = False,
+    costs: str | None = None,
+    json: bool = False,
+    budget: BudgetOptions = Budget(),  # noqa: B008 (it is frozen)
+    schedule: ScheduleOptions = Schedule(),  # noqa: B008
+    options: ModelOptions = ModelOptions(),  # noqa: B008
+    config: ConfigFile = None,
+) -> None:
+    """Make a new model, with a vocabulary fitted to a corpus. Its replies will differ.
+
+    After an interruption, run the same command again.
+
+    Parameters
+    ----------
+    model
+        A name on the Hugging Face hub, or a folder.
+    corpus
+        JSONL of conversations with their replies, or a request log.
+    out
+        The folder to write, which Rorqual and transformers both load.
+    baseline
+        A folder for the original model, which is fine-tuned alike for comparison.
+    skip_baseline
+        Do not fine-tune the original. It saves over half of the time.
+    costs
+        The milliseconds of a generated, a computed and a cached token, such as 8,1,0.05. By
+        default they are measured on this machine.
+    json
+        Print the report as JSON.
+    """
+    from rorqual.tools.vocab.corpus import Corpus
+    from rorqual.tools.vocab.costs import Costs
+
+    given, engine = None if costs is None else Costs.parse(costs), options.for_engine(max_queue=1)
+    with training("fitting a vocabulary", "torch", "safetensors", "transformers"):
+        conversations = Corpus.open(corpus)
+        from rorqual.tools.vocab.fit import Destination, fit_vocabulary
+
+        to = Destination(out, baseline, skip_baseline)
+        found = fit_vocabulary(
+            model, conversations, to, budget, schedule, engine, given, options.chat_template
+        )
+    print(json_module.dumps(asdict(found), indent=1) if json else "\n".join(_comparison(found)))
+
+
+def _comparison(report: "FitReport") -> Iterator[str]:
+    yield (
+        f"Wrote {report.out}, a new model, after {report.steps:,} steps on "
+        f"{report.training_replies:,} replies."
+    )
+    if report.replies_left_out:
+        yield f"{report.replies_left_out:,} replies end beyond --max-tokens, and were left out."
+    yield "On held-out conversations, beside the original:"
+    yield f"  {'':<16}{'original':>12}{'fitted':>12}"
+    counts, fitted = report.vocabulary, report.fitted
+    yield _row("vocabulary", counts.vocabulary_before, counts.vocabulary_after)
+    yield _row("reply_tokens", counts.reply_tokens_before, counts.reply_tokens_after)
+    yield _row("seconds", report.seconds_baseline, report.seconds_fitted)
+    for name, spec in ("bits_per_byte", ".3f"), ("exact_replies", ".1%"):
+        old, new = (format(getattr(x, name), spec) if x else "-" for x in (report.baseline, fitted))
+        yield f"  {name.replace('_', ' '):<16}{old:>12}{new:>12}"
 
 
 def _savings(report: "VocabularyReport") -> Iterator[str]:

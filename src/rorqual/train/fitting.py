@@ -1,33 +1,25 @@
-"""The training loop, which saves its state as it goes."""
+"""A drafter's training: its batches, optimisers and steps."""
 
-import io
-import math
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from rorqual.core.errors import StartupError
 from rorqual.train.examples import Example
 from rorqual.train.first_weights import initialise
 from rorqual.train.muon import Muon
 from rorqual.train.network import Drafter
 from rorqual.train.objective import ANCHORS, CandidateSampler, score
-from rorqual.train.progress import Progress
 from rorqual.train.recipe import Recipe
-from rorqual.train.work import write_whole
-
-SAVE_SECONDS = 60.0
+from rorqual.train.steps import Steps
 
 _BATCH = 8  # Replies.
 _MATRIX_RATE, _MARKOV_RATE, _OTHER_RATE = 0.02, 0.005, 0.01
-_WARM_UP, _COOL_DOWN = 0.03, 0.6  # Shares of the steps.
 _SAMPLE = 32  # Replies.
 
 
 class Fitting:
-    """The training loop. Steps are seeded by number, so a resumed run repeats an unbroken one."""
+    """The training of one drafter on its examples."""
 
     def __init__(self, drafter: Drafter, examples: Sequence[Example], recipe: Recipe) -> None:
         self._drafter, self._seed = drafter, recipe.seed
@@ -48,20 +40,14 @@ class Fitting:
         self._optimisers = _optimisers(self._weights)
 
     def run(self, saved: Path) -> None:
-        if not (done := self._restore(saved) if saved.exists() else 0):
+        if not saved.exists():
             initialise(self._drafter, self._replies, self._vocabulary, self._sample)
-        progress, saved_at = Progress("steps", len(self._batches), done), time.monotonic()
-        for step in range(done, len(self._batches)):
-            note = self._step(step)
-            if step + 1 == len(self._batches) or time.monotonic() - saved_at >= SAVE_SECONDS:
-                self._save(saved, step + 1)
-                saved_at = time.monotonic()
-            progress.advance(note)
+        steps = Steps(self._weights, self._optimisers, len(self._batches), self._seed, saved)
+        steps.run(self._backward)
         self._drafter.requires_grad_(False)
         self._drafter.fc.weight.mul_(self._scale)
 
-    def _step(self, step: int) -> str:
-        torch.manual_seed(self._seed + 1_000_003 * (step + 1))
+    def _backward(self, step: int) -> tuple[float, str]:
         batch = self._batches[step]
         anchors = sum(min(ANCHORS, len(example.reply.anchors)) for example in batch)
         loss = accepted = 0.0
@@ -71,29 +57,7 @@ class Fitting:
             scored = score(self._drafter, example.reply, features, final, self._vocabulary)
             torch.autograd.backward(scored.loss / anchors)
             loss, accepted = loss + scored.loss.item(), accepted + scored.accepted
-        if not math.isfinite(loss):
-            raise StartupError(f"the loss is {loss} at step {step + 1}; try another --seed")
-        torch.nn.utils.clip_grad_norm_(self._weights.values(), 1.0)
-        share = (step + 0.5) / len(self._batches)
-        for optimiser in self._optimisers:
-            for group in optimiser.param_groups:
-                peak = group.setdefault("peak", group["lr"])
-                group["lr"] = peak * min(share / _WARM_UP, 1, (1 - share) / _COOL_DOWN)
-            optimiser.step()
-            optimiser.zero_grad(set_to_none=False)
-        return f"loss {loss / anchors:.2f}, {accepted / anchors:.2f} drafts accepted"
-
-    def _save(self, path: Path, done: int) -> None:
-        optimisers = [each.state_dict() for each in self._optimisers]
-        torch.save((done, self._weights, optimisers), buffer := io.BytesIO())
-        write_whole(path, buffer.getvalue())
-
-    def _restore(self, path: Path) -> int:
-        done, weights, optimisers = torch.load(path, weights_only=True)
-        self._drafter.load_state_dict(weights, strict=False)
-        for optimiser, state in zip(self._optimisers, optimisers, strict=True):
-            optimiser.load_state_dict(state)
-        return int(done)
+        return loss, f"loss {loss / anchors:.2f}, {accepted / anchors:.2f} drafts accepted"
 
 
 def _optimisers(weights: dict[str, torch.nn.Parameter]) -> list[torch.optim.Optimizer]:

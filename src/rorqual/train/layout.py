@@ -9,9 +9,7 @@ import torch
 
 from rorqual.train.network import Drafter, DrafterConfig
 from rorqual.train.objective import ANCHORS
-from rorqual.train.work import write_whole
-
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+from rorqual.train.work import CONFIG, WEIGHTS, write_whole
 
 _FIXED = {
     "architectures": ["Qwen3DSparkModel"],

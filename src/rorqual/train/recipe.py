@@ -1,6 +1,7 @@
 """The choices of a training run. The defaults suit a small model and an hour of a CPU."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from rorqual.core.errors import StartupError
 
@@ -30,8 +31,11 @@ class Recipe:
     """Decides the first weights, and the order of training."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            (low, high), value = _BOUNDS[field.name], getattr(self, field.name)
-            if not low <= value <= high:
-                option = field.name.replace("_", "-")
-                raise StartupError(f"{option} must be between {low} and {high}, not {value}")
+        check_bounds(self, _BOUNDS)
+
+
+def check_bounds(options: object, bounds: Mapping[str, tuple[float, float]]) -> None:
+    for name, (low, high) in bounds.items():
+        if not low <= (value := getattr(options, name)) <= high:
+            option = name.replace("_", "-")
+            raise StartupError(f"{option} must be between {low} and {high}, not {value}")

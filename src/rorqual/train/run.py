@@ -21,18 +21,17 @@ from rorqual.models.loaders.tensors import as_floats
 from rorqual.train.calibration import calibrate, calibration_errors
 from rorqual.train.examples import make_examples
 from rorqual.train.fitting import Fitting
-from rorqual.train.layout import CONFIG, WEIGHTS, round_as_stored, write_drafter
+from rorqual.train.layout import round_as_stored, write_drafter
 from rorqual.train.network import Drafter, DrafterConfig
 from rorqual.train.prompts import PromptFile
 from rorqual.train.recipe import Recipe
 from rorqual.train.replies import Reply, generate_replies
 from rorqual.train.rounds import markov_baseline, walk
-from rorqual.train.work import WorkFolder, digest, locked
+from rorqual.train.work import WORK, WorkFolder, digest, locked, refuse_to_overwrite
 from rorqual.util import host
 
 LEAST_REPLIES = 10
 
-_WORK = "work"
 _MOST_HELD_OUT = 50  # For calibration, and as many for the report.
 _HEAD_DIM = 64
 
@@ -105,14 +104,14 @@ def train_drafter(
     keep_work: bool = False,
 ) -> TrainingReport:
     started = time.process_time()
-    _refuse_to_overwrite(out)
+    refuse_to_overwrite(out)
     given, checkpoint = PromptFile.read(prompt_file), Checkpoint.open(model)
     target, processor = Target.of(load_generator(checkpoint)), open_processor(model, chat_template)
     numerics_id, context = _as_served(target, options)
     prompts = given.tokenize(processor, context)
     _require_enough(len(prompts), f"{prompt_file} has too few distinct prompts")
     torch.set_num_threads(options.threads or host.usable_cores())
-    work = WorkFolder(out / _WORK, numerics_id)
+    work = WorkFolder(out / WORK, numerics_id)
     with locked(work.folder):
         stops = processor.defaults.stop_tokens
         replies = generate_replies(target.network, options, prompts, recipe.max_tokens, stops, work)
@@ -163,13 +162,6 @@ def _as_served(target: Target, options: EngineOptions) -> tuple[str, int]:
     with closing(CpuBackend(target.network, options)) as backend:
         fits = min(target.network.max_context, backend.limits.context)
         return backend.numerics_id, options.max_context or fits
-
-
-def _refuse_to_overwrite(out: Path) -> None:
-    # The config is written last, so weights without one may be those of an interrupted run.
-    taken = [CONFIG] if (out / _WORK).is_dir() else [CONFIG, WEIGHTS]
-    if found := [name for name in taken if (out / name).exists()]:
-        raise StartupError(f"{out} already holds {found[0]}; remove it, or give another --out")
 
 
 def _require_enough(count: int, complaint: str) -> None:

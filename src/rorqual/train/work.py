@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from blake3 import blake3
 
 from rorqual.core.errors import StartupError
+
+CONFIG, WEIGHTS, WORK = "config.json", "model.safetensors", "work"  # In the folder of a result.
 
 _OURS = re.compile(r"[a-z]+-[0-9a-f]{32}(\.partial)?")
 
@@ -59,16 +62,35 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def refuse_to_overwrite(out: Path, option: str = "--out") -> None:
+    # The config is written last, so weights without one may be those of an interrupted run.
+    taken = [CONFIG] if (out / WORK).is_dir() else [CONFIG, WEIGHTS]
+    if found := [name for name in taken if (out / name).exists()]:
+        raise StartupError(f"{out} already holds {found[0]}; remove it, or give another {option}")
+
+
 def write_whole(path: Path, data: bytes, *, private: bool = False) -> None:
+    with writing_whole(path, private=private) as file:
+        file.write(data)
+
+
+@contextmanager
+def writing_whole(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """Give a file that takes its name only once it is whole."""
     partial, mode = path.with_name(f"{path.name}.partial"), 0o600 if private else 0o666
     try:
         partial.unlink(missing_ok=True)  # Or it would keep its mode.
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
+        # PyTorch's writer raises an error of its own while it handles the system's.
+        if not isinstance(
+            cause := error if isinstance(error, OSError) else error.__context__, OSError
+        ):
+            raise
         raise StartupError(
-            f"cannot write {path}: {error.strerror}; the same command carries on from here"
+            f"cannot write {path}: {cause.strerror}; the same command carries on from here"
         ) from None

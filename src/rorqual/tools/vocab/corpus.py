@@ -79,10 +79,10 @@ class Corpus:
         mined, held_out = (tuple(sorted(part)) for part in (ranked[held:], ranked[:held]))
         return replace(self, entries=mined), replace(self, entries=held_out)
 
-    def read(self, what: str) -> Iterator[tuple[Entry, Conversation]]:
-        """Stream the conversations, and show the progress of `what` is done with them."""
+    def read(self, what: str | None) -> Iterator[tuple[Entry, Conversation]]:
+        """Stream the conversations, and show the progress of `what` is done with them, if named."""
         wanted = {entry.number: entry for entry in self.entries}
-        progress = Progress(what, len(wanted))
+        progress = Progress(what, len(wanted)) if what else None
         for number, (line, value) in enumerate(read_entries(self.path)):
             if entry := wanted.pop(number, None):
                 with blaming(self.path, line):
@@ -91,7 +91,8 @@ class Corpus:
                 if entry.digest not in links:
                     break
                 yield entry, conversation
-                progress.advance()
+                if progress:
+                    progress.advance()
             if not wanted:
                 return
         raise StartupError(f"{self.path} changed while it was being read")

@@ -48,7 +48,7 @@ class Passage(Usage):
     conversations: set[int] = field(default_factory=set)  # Up to `SUPPORT` of those.
 
 
-def read_turns(corpus: Corpus, processor: TextProcessor, what: str) -> Iterator[list[Turn]]:
+def read_turns(corpus: Corpus, processor: TextProcessor, what: str | None) -> Iterator[list[Turn]]:
     """Stream each conversation's turns, as the model's template and tokenizer spell them."""
     processor.require_chat()
     for entry, conversation in corpus.read(what):
