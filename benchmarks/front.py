@@ -36,6 +36,7 @@ from tests.server.sdks import APIS, Api, Responses, assistant, result, system, t
 
 TOKENS = 100_000
 FOLLOW_UPS = 40
+COLD_TURNS = 3  # Of the whole conversation, under salts that have cached nothing.
 STREAMS, WORDS = 1000, 20
 TOOLS = [
     tool(f"tool_{n}", f"Does job {n}, and says how it went. " * 8, path={"type": "string"})
@@ -90,27 +91,30 @@ def converse(address: Address, api: Api, words: int, chained: bool) -> Row:
     fields: dict[str, object] = {}
     times: list[float] = []
     turn = 0
+
+    def ask(extra: dict[str, object]) -> tuple[dict, float]:
+        body = json.dumps(api.json(*history, tools=TOOLS, extra=extra | {"seed": turn})).encode()
+        start = time.perf_counter()
+        connection.request("POST", api.path, body, {"x-api-key": "test"})
+        data = connection.getresponse().read()
+        milliseconds = (time.perf_counter() - start) * 1000
+        if "usage" not in (answer := json.loads(data)):
+            raise BenchmarkError(f"{api.path} answered {answer}")
+        return answer, milliseconds
+
     with closing(http.client.HTTPConnection(*address)) as connection:
         while len(times) < FOLLOW_UPS:
             turn += 1
-            body = json.dumps(
-                api.json(*history, tools=TOOLS, extra=fields | {"seed": turn})
-            ).encode()
-            start = time.perf_counter()
-            connection.request("POST", api.path, body, {"x-api-key": "test"})
-            data = connection.getresponse().read()
-            seconds = time.perf_counter() - start
-            answer = json.loads(data)
-            if "usage" not in answer:
-                raise BenchmarkError(f"{api.path} answered {answer}")
+            answer, milliseconds = ask(fields)
             tokens = answer["usage"].get("prompt_tokens") or answer["usage"]["input_tokens"]
             if tokens >= TOKENS:
-                times.append(seconds * 1000)
+                times.append(milliseconds)
             call_id = call_id_in(answer)
             answered = result(call_id, " ".join(draw.choices(VOCABULARY, k=words)))
             history += [assistant("", (call_id, "tool_1", arguments_at(turn))), answered]
             if chained:
                 history, fields = [answered], {"previous_response_id": answer["id"]}
+        cold = [] if chained else [ask({"cache_salt": str(n)})[1] for n in range(COLD_TURNS)]
     return {
         "API": type(api).__name__ + " by `previous_response_id`" * chained,
         "Messages": Figure(2 * turn, ","),
@@ -118,6 +122,7 @@ def converse(address: Address, api: Api, words: int, chained: bool) -> Row:
         "Median ms": Figure(median(times), ".1f"),
         "90th percentile": Figure(quantiles(times, n=10)[-1], ".1f"),
         "Slowest": Figure(max(times), ".1f"),
+        "Cold": Figure(median(cold), ".0f") if cold else "",
     }
 
 
