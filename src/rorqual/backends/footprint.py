@@ -14,7 +14,6 @@ from rorqual.core.options import EngineOptions
 from rorqual.util import host
 
 _BYTES = {"q8": 34 / 32, "q4": 18 / 32, "F32": 4, "F16": 2, "BF16": 2}  # Of a weight.
-_DEVICE_RESERVE = 1 << 30  # For an accelerator's graphs and scores.
 _HOST_WORK = 32 << 20  # A step's activations and logits.
 
 
@@ -30,9 +29,10 @@ def memory_for(options: EngineOptions) -> Memory:
     if options.backend == "torch":
         require_torch()
         from rorqual.backends.torch.device import open_device
+        from rorqual.backends.torch.memory import GPU_RESERVE
 
         if not (device := open_device(options.device)).is_host:
-            return Memory(str(device.where), device.free_bytes(), _DEVICE_RESERVE)
+            return Memory(str(device.where), device.free_bytes(), GPU_RESERVE)
     return Memory("cpu", max(host.available_memory() - WORKING_MEMORY, 0), _HOST_WORK)
 
 

@@ -75,6 +75,6 @@ def _open_encoder(model: TextEncoder, options: EngineOptions) -> Backend:
     if options.backend == "cpu":
         return EncoderBackend(model, CpuDevice(options), options.weights)
     require_torch()
-    from rorqual.backends.torch.encoder_device import TorchEncoderDevice
+    from rorqual.backends.torch.backend import TorchDevice
 
-    return EncoderBackend(model, TorchEncoderDevice(options), "stored")
+    return EncoderBackend(model, TorchDevice(options), "stored")

@@ -109,8 +109,8 @@ def additions_of_a_bias():
     with torch.device("meta"):
         w = Weight((Packing("BF16", 64, Absent()).empty(1, 16),), torch.empty(1, 16))
         for depth in (32, 64):
-            with tiling.forcing(tiling.ProductTile(16, 16, depth, 2, 3)):
-                kernels.product(torch.empty(1, 64), w, Epilogue())
+            tile = tiling.ProductTile(16, 16, depth, 2, 3)
+            tiling.run_with(tile, lambda: kernels.product(torch.empty(1, 64), w, Epilogue()))
     return counts
 
 

@@ -65,8 +65,7 @@ def test_splitting_keys_between_programs_changes_no_bit(name, interpreter, monke
 def test_every_tile_gives_a_product_the_same_bits(name, interpreter):
     results = []
     for tile in tiling.product_tiles("BF16" if "BF16" in name else "packed"):
-        with tiling.forcing(tile):
-            results += RAGGED[name].run(interpreter)
+        results += tiling.run_with(tile, lambda: RAGGED[name].run(interpreter))
     assert len(results) > 2
     assert all(torch.equal(each, results[0]) for each in results)
 

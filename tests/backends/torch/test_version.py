@@ -11,7 +11,7 @@ from blake3 import blake3
 from rorqual.backends.torch import backend
 
 # After a change that can move a bit, raise KERNEL_VERSION. After any, replace the digest.
-PINNED = (5, "cbb278ea47c2f501")
+PINNED = (5, "6ae98ebad56ad345")
 ARITHMETIC = (
     "kernels/*.py",
     "plain/*.py",

@@ -42,9 +42,37 @@ log = logging.getLogger(__name__)
 KERNEL_VERSION = 5
 
 _HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
+_HOST_ENCODER_TOKENS, _DEVICE_ENCODER_TOKENS = 1024, 8192
 
 
-class TorchBackend:
+class TorchDevice:
+    """A device with its threads, and the facts that name its bits. Alone, it runs encoders."""
+
+    def __init__(self, options: EngineOptions, device: Device | None = None, rank: int = 0) -> None:
+        self.device = device = device or open_device(options.device, rank)
+        if device.is_host:
+            torch.set_num_threads(options.threads or host.usable_cores())
+        self._numerics = f"torch {KERNEL_VERSION} {device.identity}"
+        self.step_tokens = _HOST_ENCODER_TOKENS if device.is_host else _DEVICE_ENCODER_TOKENS
+        self.summary = device.summary
+
+    def load_encoder(
+        self,
+        network: Network,
+        rows: int,
+        *,
+        causal: bool = False,
+        weights: WeightFormat | None = None,
+    ) -> TorchEncoderRunner:
+        """Load an encoder. Its weights stay as stored, like all others here."""
+        with memory.starting(self.device):
+            return TorchEncoderRunner(network, self.device, rows, causal, self._numerics)
+
+    def close(self) -> None:
+        self.device.release()
+
+
+class TorchBackend(TorchDevice):
     def __init__(
         self,
         model: Model,
@@ -54,12 +82,8 @@ class TorchBackend:
         device: Device | None = None,
         stage: Stage | None = None,
     ) -> None:
-        index = group.rank.index if (group := member or stage) else 0
-        self.device = device = device or open_device(options.device, index)
-        if device.is_host:
-            torch.set_num_threads(options.threads or host.usable_cores())
-        self._member, self._vocab_size = member, model.vocab_size
-        self._numerics = f"torch {KERNEL_VERSION} {device.identity}"
+        super().__init__(options, device, group.rank.index if (group := member or stage) else 0)
+        device, self._member, self._vocab_size = self.device, member, model.vocab_size
         tokens, reads = _HOST_STEP if device.is_host else _DEVICE_STEP
 
         graph, outputs = trace(model.forward)
@@ -169,18 +193,6 @@ class TorchBackend:
         with self.device.active():
             return self._opened.drafting.run(anchors)
 
-    def load_encoder(
-        self,
-        network: Network,
-        rows: int,
-        *,
-        causal: bool = False,
-        weights: WeightFormat | None = None,
-    ) -> TorchEncoderRunner:
-        """Load an encoder. Its weights stay as stored, like all others here."""
-        with memory.starting(self.device):
-            return TorchEncoderRunner(network, self.device, rows, causal, self._numerics)
-
     def export_pages(self, pages: list[int], part: Part = "kv") -> list[memoryview]:
         self._check_files()
         return self._opened.copier.read(pages, part)
@@ -204,7 +216,7 @@ class TorchBackend:
             self._open.copier.finish()
             self.device.record_event().synchronize()
         self._open = None
-        self.device.release()
+        super().close()
 
     def _try(self, tokens: int, reads: int, *, masked: bool) -> None:
         """Run a trial step, which needs only the first block of each kind."""

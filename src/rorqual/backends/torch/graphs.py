@@ -9,7 +9,7 @@ from rorqual.backends.torch.batch import NOTHING, Batch, BatchShape
 from rorqual.backends.torch.buffers import InputBuffer, upload
 from rorqual.backends.torch.device import Capture, Device, Work
 from rorqual.backends.torch.executor import Executor, Progress
-from rorqual.backends.torch.indexing import TABLES, Arrays, Indexing
+from rorqual.backends.torch.indexing import Arrays, Indexing
 from rorqual.backends.tracer import Graph, RowSet
 
 _SMALL = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)
@@ -53,8 +53,7 @@ class Graphs:
         size = max((shape.chunks + 1) * shape.pages for shape in shapes)
         self._tables = {
             name: torch.zeros(size, dtype=torch.int32, device=device.where)
-            for name in TABLES
-            if name in indexing.lay_out(NOTHING, shapes[0])
+            for name in indexing.tables
         }
         self._results: list[Tensor] = []
 
@@ -72,7 +71,8 @@ class Graphs:
     def rehearse(self, shape: BatchShape) -> tuple[InputBuffer, list[Tensor]]:
         """Run a pass of nothing but padding, which leaves no trace in the cache."""
         arrays = self._indexing.lay_out(NOTHING, shape)
-        buffer = InputBuffer(self._device, {n: a for n, a in arrays.items() if n not in TABLES})
+        others = {name: each for name, each in arrays.items() if name not in self._tables}
+        buffer = InputBuffer(self._device, others)
         self._send(arrays, shape, buffer)
         return buffer, self._run(shape, buffer)
 

@@ -20,8 +20,6 @@ from rorqual.backends.tracer import Graph, RowSet, find, states_of
 
 Arrays = dict[str, NDArray[Any]]
 
-TABLES = ("block tables", "window tables")  # They have only the batch's own size.
-
 
 class PlanKey(NamedTuple):
     """All that the plan of a layer's attention depends on. Layers that are alike share one."""
@@ -53,6 +51,8 @@ class Indexing:
         self._cache, self._kernels = cache, kernels
         self.ngram_tables = [NgramTable(each) for each in find(Ngrams, graph)]
         self._windows = sorted({state.window for state in states_of(graph) if state.window})
+        # Unlike the other arrays, these have only the batch's own size.
+        self.tables = ["block tables", *["window tables"] * bool(self._windows)]
         self._has_axes = any(rope.axes for rope in find(Rope, graph))
         self._delays = bool(find(LastRows, graph))
         self._received = dict(node.arguments for node in graph if node.name == "receive")
@@ -189,8 +189,7 @@ def recurrent_spans(
         base, settled = start - chunk.pending, end - chunk.tentative
         row[:] = Span(chunk.recurrent_block, first, base, start, settled, end)
         for at, block in chunk.snapshots.items():
-            if start < at <= end:
-                snapshots[first + at - start - 1] = block
+            snapshots[first + at - start - 1] = block
         first += len(chunk.tokens)
     return table, snapshots
 

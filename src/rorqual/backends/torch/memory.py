@@ -11,7 +11,7 @@ from rorqual.core.errors import RorqualError, StartupError
 from rorqual.util.units import format_size
 
 _WORKING_MEMORY = 256 << 20  # At least.
-_GPU_RESERVE = 1 << 30  # For graphs, long contexts' scores and an image encoder.
+GPU_RESERVE = 1 << 30  # For graphs, long contexts' scores and an image encoder.
 
 
 def check_room(device: Device, weights: int, wanted: int | None) -> None:
@@ -32,7 +32,7 @@ def cache_bytes(device: Device, sharers: int, reserve: int = 0) -> int:
     free = max(device.free_bytes() - reserve, 0)
     if device.where.type != "cuda":  # The host may need the rest.
         return max(free - _WORKING_MEMORY, 0) // 2 // sharers
-    return max(free - _GPU_RESERVE, free // 2) * 9 // 10
+    return max(free - GPU_RESERVE, free // 2) * 9 // 10
 
 
 @contextmanager

@@ -39,6 +39,28 @@ class Packing:
         levels = torch.tensor(table, dtype=torch.int8).to(where) if table else None
         return Part(self.dtype, Planes(*planes), self._operand, Planes(*layouts), levels)
 
+    def random(self, maps: int, outputs: int, noise: torch.Generator) -> Part:
+        """Draw a part whose rows have norms of about 1. It is the same on every device."""
+        part = self.empty(maps, outputs)
+        if not part.is_packed:
+            values = torch.randn(maps, outputs, self.inputs, generator=noise) / self.inputs**0.5
+            part.planes.codes.copy_(values.to(FLOATS[self.dtype]))
+            return part
+        scales = []
+        for plane, layout in zip(part.planes, part.layouts, strict=True):
+            if plane is not None and plane.is_floating_point():
+                scales.append(plane.copy_(torch.randn(plane.shape, generator=noise)))
+            elif plane is not None and layout is not None:
+                codes = (118, 123) if layout.kind == "E8M0" else (0, 256)
+                drawn = torch.randint(*codes, plane.shape, generator=noise, dtype=torch.int32)
+                is_nan = (drawn & 0x7F == 0x7F) & (layout.kind == "E4M3")
+                plane.copy_(drawn.masked_fill(is_nan, 0))
+        # A power of two, which no device would round otherwise.
+        factor = (-part.floats(0, slice(1)).norm().log2().round()).exp2()
+        for plane in scales:
+            plane.copy_(plane.float() * factor)
+        return part
+
     def fill(self, part: Part, index: int, first: int, rows: Array) -> None:
         """Put a tensor's rows into one map of a part, from its output `first` on."""
         count = -(-_SLAB_WEIGHTS // self.inputs // SCALE_BLOCK) * SCALE_BLOCK

@@ -43,7 +43,7 @@ _probed: set[str | HeadShape] = set()
 def prepare_tiles(device: Device, kinds: Iterable[str]) -> None:
     """Probe attention, and products with weights of these types, once in a process."""
     new = {"BF16", *SPLITS}.intersection(kinds) - _probed  # The others have one tile.
-    noise = torch.Generator(device.where).manual_seed(0)
+    noise = torch.Generator().manual_seed(0)
     probes: list[tuple[Probe, Sequence[tiling.Tile]]] = [
         (_product(device, noise, kind), tiling.product_tiles("packed" if kind in SPLITS else kind))
         for kind in new
@@ -56,12 +56,13 @@ def prepare_tiles(device: Device, kinds: Iterable[str]) -> None:
     with device.compiling():
         for probe, tiles in probes:
             for tile in tiles:
-                _with(tile, probe)
+                tiling.run_with(tile, probe)
     for probe, (first, *others) in probes:
-        expected = _with(first, probe)
+        expected = tiling.run_with(first, probe)
         for tile in others:
             try:
-                fault = "" if torch.equal(_with(tile, probe), expected) else "it gives other bits"
+                is_same = torch.equal(tiling.run_with(tile, probe), expected)
+                fault = "" if is_same else "it gives other bits"
             except TritonError as error:  # It may want more of the device than there is.
                 fault = str(error).partition("\n")[0]
             if fault:
@@ -92,25 +93,18 @@ def _tunings_file(device: Device) -> Path:
     return host.cache_folder() / "tiles" / f"{device.name.replace('/', ' ')}.json"
 
 
-def _with(tile: tiling.Tile, probe: Probe) -> Tensor:
-    with tiling.forcing(tile):
-        return probe()
-
-
 def _product(device: Device, noise: torch.Generator, kind: str) -> Probe:
-    part = Packing(kind, 2 * _SIDE, device).empty(1, _SIDE)
-    for plane, layout in zip(part.planes, part.layouts, strict=True):
-        if plane is not None and layout is not None:
-            drawn = torch.rand(plane.shape, generator=noise, device=device.where)
-            low, high = (118, 123) if layout.kind == "E8M0" else (0, 127)  # As FP8, 127 is NaN.
-            plane.copy_(drawn - 0.5 if plane.is_floating_point() else low + (high - low) * drawn)
-    x = torch.randn(_SIDE, 2 * _SIDE, generator=noise, device=device.where)
+    part = Packing(kind, 2 * _SIDE, device).random(1, _SIDE, noise)
+    x = torch.randn(_SIDE, 2 * _SIDE, generator=noise).to(device.where)
     return partial(device.kernels.product, x, Weight((part,)), Epilogue())
 
 
 def _attention(device: Device, noise: torch.Generator, shape: HeadShape, quantised: bool) -> Probe:
     """Make a probe of one prompt, whose keys are all in one span."""
-    randn = partial(torch.randn, generator=noise, device=device.where)
+
+    def randn(*sizes: int) -> Tensor:
+        return torch.randn(sizes, generator=noise).to(device.where)
+
     put = partial(torch.tensor, dtype=torch.int32, device=device.where)
     pages, rows = _SIDE // PAGE_TOKENS, np.arange(_SIDE)
     cache = Heads(randn(pages, 2, PAGE_TOKENS, shape.dim).half(), None)

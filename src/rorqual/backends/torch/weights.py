@@ -55,8 +55,9 @@ class Weights:
 
     def load(self, used: object, without: Collection[Matrix] = ()) -> None:
         """Load every matrix within some graphs."""
-        self._device.prepare_kernels(p.dtype for m in find(Matrix, used) for p in m.parts)
-        new = [m for m in find(Matrix, used) if m not in self._matrices and m not in without]
+        matrices = find(Matrix, used)
+        self._device.prepare_kernels(part.dtype for m in matrices for part in m.parts)
+        new = [m for m in matrices if m not in self._matrices and m not in without]
         with ThreadPoolExecutor(min(host.usable_cores(), _READERS)) as readers:
             loaded = readers.map(lambda matrix: self.read(matrix, range(matrix.experts)), new)
             self._matrices.update(zip(new, loaded, strict=True))

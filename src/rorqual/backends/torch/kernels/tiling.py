@@ -4,14 +4,15 @@ Tensor cores add 16 products at a time to a sum, in the order of their inputs, w
 around them. No manual promises that, so `probing.py` checks it on the device at hand.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rorqual.backends.torch.kernels.launching import INTERPRETED, blocks, gpu, padded
 from rorqual.backends.torch.operands import HeadShape
+
+T = TypeVar("T")
 
 
 class Product(NamedTuple):
@@ -75,11 +76,11 @@ tuned: dict[Product, ProductTile] = {}
 _forced: ContextVar[Tile | None] = ContextVar("tile", default=None)
 
 
-@contextmanager
-def forcing(tile: Tile) -> Iterator[None]:
+def run_with(tile: Tile, work: Callable[[], T]) -> T:
+    """Do some work with this tile in place of the usual choice."""
     token = _forced.set(tile)
     try:
-        yield
+        return work()
     finally:
         _forced.reset(token)
 

@@ -21,8 +21,7 @@ from rorqual.backends.torch.operands import (
     Spans,
     Weight,
 )
-from rorqual.backends.torch.packing import FLOATS, Packing
-from rorqual.backends.torch.planes import Part
+from rorqual.backends.torch.packing import Packing
 
 # The start of each, and its pending and tentative tokens. With three tokens, the last is the rest
 # of a chunk that was cut among its tentative ones.
@@ -66,30 +65,9 @@ class Inputs:
         """Make a stack of matrices. Types that are joined by "+" share its outputs equally."""
         kinds = kind.split("+")
         self.device.prepare_kernels(kinds)
-        parts = tuple(self._part(each, maps, outputs // len(kinds), inputs) for each in kinds)
+        packings = (Packing(each, inputs, self.device) for each in kinds)
+        parts = tuple(each.random(maps, outputs // len(kinds), self._random) for each in packings)
         return Weight(parts, self.put(self.noise(maps, outputs)) if bias else None)
-
-    def _part(self, kind: str, maps: int, outputs: int, inputs: int) -> Part:
-        """Fill every plane at random, so that a row has a norm of about 1."""
-        part = Packing(kind, inputs, self.device).empty(maps, outputs)
-        if not part.is_packed:
-            values = self.noise(maps, outputs, inputs) / inputs**0.5
-            part.planes.codes.copy_(values.to(FLOATS[kind]))
-            return part
-        scales = []
-        for plane, layout in zip(part.planes, part.layouts, strict=True):
-            if plane is not None and plane.is_floating_point():
-                scales.append(plane.copy_(self.noise(*plane.shape)))
-            elif plane is not None and layout is not None:
-                codes = (118, 123) if layout.kind == "E8M0" else (0, 256)
-                drawn = self.numbers(*codes, *plane.shape)
-                is_nan = (drawn & 0x7F == 0x7F) & (layout.kind == "E4M3")
-                plane.copy_(drawn.masked_fill(is_nan, 0))
-        # A power of two, which no device would round otherwise.
-        factor = (-part.floats(0, slice(1)).norm().log2().round()).exp2()
-        for plane in scales:
-            plane.copy_(plane.float() * factor)
-        return part
 
     def heads(self, pages: int, planes: int, dim: int, kv: str) -> Heads:
         self.device.prepare_kernels(())

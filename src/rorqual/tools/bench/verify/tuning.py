@@ -34,7 +34,7 @@ def tune(name: str, model: Model, device: Device) -> Iterator[Finding]:
     with device.compiling():
         for (product, epilogue, top_k), alike in uses.items():
             for tile in tiling.product_tiles(product.operands):
-                _with(tile, _calls(device, alike[:1], epilogue, top_k, 1))()
+                tiling.run_with(tile, _calls(device, alike[:1], epilogue, top_k, 1)[0])
     for (product, epilogue, top_k), alike in uses.items():
         gains, times = {}, {}
         for rows in ROWS:
@@ -84,27 +84,18 @@ def _calls(
     return [partial(kernels.grouped_product, x, w, each, epilogue) for each in groups]
 
 
-def _with(tile: tiling.ProductTile, calls: list[Call]) -> Call:
-    def run() -> Tensor:
-        with tiling.forcing(tile):
-            return [call() for call in calls][-1]
-
-    return run
-
-
 def _race(
     device: Device, product: tiling.Product, calls: list[Call]
 ) -> dict[tiling.ProductTile, float]:
     """Give the seconds of each tile that has the bits of the first, and is not hopeless."""
     first, *others = tiling.product_tiles(product.operands)
-    rows, expected = product.pairs / product.maps, _with(first, calls[:1])()
-    tiles = [
-        first,
-        *(
-            t
-            for t in others
-            if rows <= 32 * t.rows and torch.equal(_with(t, calls[:1])(), expected)
-        ),
-    ]
-    seconds = alternate(device, *(_with(tile, calls) for tile in tiles), repeats=2)
+    rows, expected = product.pairs / product.maps, tiling.run_with(first, calls[0])
+    hopeful = (tile for tile in others if rows <= 32 * tile.rows)
+    tiles = [first, *(t for t in hopeful if torch.equal(tiling.run_with(t, calls[0]), expected))]
+
+    def call_all() -> None:
+        for call in calls:
+            call()
+
+    seconds = alternate(device, *(partial(tiling.run_with, t, call_all) for t in tiles), repeats=2)
     return {tile: spent / len(calls) for tile, spent in zip(tiles, seconds, strict=True)}
