@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from rorqual.backends.expert_parallel import dispatch
 from rorqual.backends.expert_parallel.dispatch import ExpertCounts, FixedExchange, PlacementTable
 from rorqual.backends.expert_parallel.placement import ExpertLayout
 from rorqual.backends.expert_parallel.rank import Rank
@@ -58,11 +59,26 @@ def mix(exchange, rows, chosen, capacity, table, tally):
     """Expert e multiplies by e + 1. A choice that is not this rank's gives NaN."""
     arrival = exchange.dispatch(rows, chosen, capacity, table, tally)
     factors = torch.tensor([*(expert + 1 for expert in table.held), torch.nan])
-    return exchange.combine(arrival, arrival.rows.float()[:, None] * factors[arrival.slots, None])
+    results = arrival.rows.float()[:, None] * factors[arrival.slots, None]
+    out = torch.empty(chosen.numel(), rows.shape[1])
+    exchange.combine(arrival, results.flatten(0, 1), out)
+    return out.unflatten(0, chosen.shape)
 
 
-@pytest.mark.parametrize(("dtype", "link"), [(torch.int8, "gloo"), (torch.bfloat16, "folder")])
-def test_fixed_buffers_bring_every_result_home(dtype, link):
+@pytest.mark.parametrize(
+    ("dtype", "link", "padded"),
+    [(torch.int8, "gloo", True), (torch.bfloat16, "folder", True), (torch.int8, "folder", False)],
+)
+def test_every_result_comes_home_and_many_come_without_padding(dtype, link, padded, monkeypatch):
+    def swap(exchange, out, *sizes):
+        returned.append(len(out) if out.dtype == torch.float32 else 0)
+        return real_swap(exchange, out, *sizes)
+
+    returned, real_swap = [], FixedExchange._swap
+    monkeypatch.setattr(FixedExchange, "_swap", swap)
+    if not padded:
+        monkeypatch.setattr(dispatch, "_MOST_PADDED_BYTES", 0)
+
     def work(link):
         index, exchange = link.rank.index, FixedExchange(link, CPU)
         table, tally = PlacementTable(PLACEMENT, index, CPU), ExpertCounts(EXPERTS, CPU)
@@ -75,6 +91,7 @@ def test_fixed_buffers_bring_every_result_home(dtype, link):
         return tally
 
     tallies = together(work, link)
+    assert sum(returned) == (WIDTH * WIDTH * 41 if padded else 48) * TOP_K
     expected = PLACEMENT.rank_loads(sum(each.chosen for each in tallies).tolist())
     assert sum(each.served for each in tallies) == 48 * TOP_K
     assert [int(each.served) for each in tallies] == pytest.approx(expected, abs=5)
@@ -96,7 +113,7 @@ class Nowhere:
 
 
 @pytest.mark.slow
-def test_the_host_never_reads_the_device():
+def test_the_host_never_reads_the_device_for_few_results():
     with FakeTensorMode():  # Its tensors have no values, so to ask for one raises.
         state = (PlacementTable(PLACEMENT, 1, CPU), ExpertCounts(EXPERTS, CPU))
         rows, chosen = torch.empty(5, 32), torch.empty(5, TOP_K, dtype=torch.int64)

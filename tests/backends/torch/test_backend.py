@@ -167,6 +167,29 @@ def test_ranks_run_experts_that_are_scaled_or_not_gated(family, small_gemma4, tm
     assert max(distances(*pair).max() for pair in pairs) < 1e-3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_a_group_outlives_a_rank_that_runs_out_of_memory(family, tmp_path, monkeypatch):
+    """The hybrid's pieces go on from its attention, after the experts of its earlier layers."""
+
+    def short_of_memory(view, x, *rest):
+        if len(x) > room:
+            raise torch.OutOfMemoryError
+        return attend(view, x, *rest)
+
+    model, asked, attend = write_tiny(tmp_path, family), requests(2, tokens=2), Pass.attend
+    options = {"backend": "torch", "device": "cpu", "draft": "off"}
+    expected = served_alone(model, asked, **options)
+    with open_ranks(model, 2, "gloo", **options) as engines:
+        monkeypatch.setattr(Pass, "attend", short_of_memory)
+        room = 0
+        with pytest.raises(EngineError, match="out of memory"):
+            serve(engines, asked[:1])
+        room = 30  # Enough for the first rank's prompt.
+        pairs = zip(serve(engines, asked), expected, strict=True)
+    assert max(distances(*pair).max() for pair in pairs) < 1e-3
+
+
 def refusal(capsys, *arguments):
     with pytest.raises(SystemExit):
         main(["serve", *map(str, arguments), "--port", "0", "--store", "none"])

@@ -1,9 +1,11 @@
 """Dispatch and combine for tensors on any device, in buffers of a fixed capacity.
 
-No shape depends on the routing, so the host queues a whole step without waiting for a GPU. The
-price is padding: no token may be dropped, so every rank is sent room for all of another's choices.
+No token may be dropped, so every rank is sent room for all of another's rows. Few results come back
+in the same way, and then no shape depends on the routing, so the host never waits for a GPU. Many
+come back without padding, for which the host must read their counts.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from rorqual.backends.expert_parallel.placement import Placement
 from rorqual.backends.expert_parallel.torch_distributed import TorchCommunicator, distributed
+
+_MOST_PADDED_BYTES = 32 << 20  # Of one layer's results, on one rank.
 
 
 class PlacementTable:
@@ -94,18 +98,28 @@ class FixedExchange:
         counts.served += (slots >= 0).sum()
         return Arrival(padded.view(rows.dtype), slots, sent_to)
 
-    def combine(self, arrival: Arrival, results: Tensor) -> Tensor:
+    def combine(self, arrival: Arrival, results: Tensor, out: Tensor) -> None:
         """Send each result back to its token's rank.
 
-        `results` is [ranks * capacity, top_k, width], with anything where the slot is -1. This rank
-        gets [tokens, top_k, width], which the caller adds up in the router's order.
+        `results` has a row for each of the arrival's slots, with anything where that is -1. `out`
+        gets a row for each of this rank's choices, which the caller adds up in the router's order.
         """
-        back = self._swap(results.contiguous().view(self._world_size, -1, *results.shape[1:]))
-        tokens, top_k = (torch.arange(n, device=back.device) for n in arrival.sent_to.shape)
-        return back[arrival.sent_to, tokens[:, None], top_k]
+        homes = arrival.sent_to.flatten()
+        if results.nbytes <= _MOST_PADDED_BYTES:  # All ranks have the same size.
+            back, room = self._swap(results), len(results) // self._world_size
+            places = homes * room + torch.arange(len(homes), device=homes.device)
+        else:
+            is_spare = arrival.slots.view(self._world_size, -1) < 0
+            is_due = homes == torch.arange(self._world_size, device=homes.device)[:, None]
+            sent, due = torch.stack([(~is_spare).sum(1), is_due.sum(1)]).tolist()
+            computed = is_spare.flatten().byte().argsort(stable=True)[: sum(sent)]
+            back = self._swap(results[computed], sent, due)
+            places = homes.argsort(stable=True).argsort()
+        torch.index_select(back, 0, places, out=out)
 
-    def _swap(self, out: Tensor) -> Tensor:
-        into = torch.empty_like(out)
+    def _swap(self, out: Tensor, sent: Sequence[int] = (), due: Sequence[int] = ()) -> Tensor:
+        """Send so many rows to each rank and get so many from it, or else equal shares."""
+        into = out.new_empty(sum(due) if due else len(out), *out.shape[1:])
         # With NCCL, it is the device's stream that waits.
-        self._devices.alltoall_base(into.view(torch.uint8), out.view(torch.uint8), [], []).wait()
+        self._devices.alltoall_base(into.view(torch.uint8), out.view(torch.uint8), due, sent).wait()
         return into

@@ -62,10 +62,15 @@ class Peers:
         return EngineError(f"the group of ranks has broken: {self.broken.result()}")
 
     @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """Break the group if the block fails, since the other ranks would wait for it in vain."""
+    def failing_together(self, *harmless: type[Exception]) -> Iterator[None]:
+        """Break the group if the block fails, since the other ranks would wait for it in vain.
+
+        Errors that are `harmless` leave no exchange half done.
+        """
         try:
             yield
+        except harmless:
+            raise
         except Exception as error:
             self.fail(str(error).partition("\n")[0] or repr(error))
             raise self.error() from error

@@ -39,7 +39,7 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Raise it with any change to the bits of a logit or a KV page, or to a digest.
-KERNEL_VERSION = 5
+KERNEL_VERSION = 6
 
 _HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
 _HOST_ENCODER_TOKENS, _DEVICE_ENCODER_TOKENS = 1024, 8192
@@ -118,7 +118,7 @@ class TorchBackend(TorchDevice):
             check_downloads(source_files(used), f"{exact} {drafter_id}")
             self._mapped = find(MappedFile, graph)
             if shard:
-                shard.start(self.numerics_id)
+                shard.start(self.numerics_id, tokens)
 
             penalties = Penalties(device, reads if results else 0, model.vocab_size)
             outbox = share.outbox(tokens) if share else []
@@ -143,7 +143,7 @@ class TorchBackend(TorchDevice):
                 size = options.memory or memory.cache_bytes(
                     device,
                     member.ranks_on_host if member else 1,
-                    shard.working_bytes(tokens) if shard else 0,
+                    shard.moving_bytes if shard else 0,
                 )
             device.release()  # Or the trial's memory would be of no use to the graphs.
             counts = layout.count_blocks(size)
@@ -178,15 +178,11 @@ class TorchBackend(TorchDevice):
 
     def launch(self, step: Step) -> Launched:
         opened = self._opened
-
-        def start() -> Launched:
-            with self._guard(), self.device.active():
-                parts = (self.device, opened.runner, opened.cache, opened.penalties)
-                pending = opened.copier.pending_loads(step)
-                opened.last = Launched(step, *parts, pending, opened.last, self._guard)
-                return opened.last
-
-        return self._member.lockstep.launch(start) if self._member else start()
+        with self._guard(), self.device.active():
+            parts = (self.device, opened.runner, opened.cache, opened.penalties)
+            pending = opened.copier.pending_loads(step)
+            opened.last = Launched(step, *parts, pending, opened.last, self._guard)
+            return opened.last
 
     def draft(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
         assert self._opened.drafting, "there is no drafter"
@@ -230,7 +226,7 @@ class TorchBackend(TorchDevice):
     @contextmanager
     def _guard(self) -> Iterator[None]:
         """Guard the launch of a step, or the wait for it."""
-        with self._member.peers.failing_together() if self._member else nullcontext():
+        with self._member.peers.failing_together(MemoryError) if self._member else nullcontext():
             self._check_files()
             try:
                 yield

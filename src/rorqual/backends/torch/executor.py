@@ -1,6 +1,6 @@
 """Queues a program's nodes on the device, one by one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -60,11 +60,13 @@ class Progress:
 
 
 class ShardedExperts(Protocol):
-    """A rank's share of a group's experts. It joins every exchange, even without rows."""
+    """A rank's share of a group's experts."""
 
-    def begin(self, counts: Sequence[int]) -> None: ...
+    def run(self, counts: Sequence[int], work: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Queue a pass with so many rows in each `RowSet`, as this rank's part in a round."""
 
-    def mix(self, view: Pass | None, *arguments: Any) -> Tensor | None: ...
+    def mix(self, view: Pass, *arguments: Any) -> Tensor:
+        """Do what `Pass.mix_experts` does, within `run`."""
 
 
 class Executor:
@@ -98,8 +100,6 @@ class Executor:
         inputs = {**inputs, **self._outbox, "tokens": self.resolved(inputs["tokens"])}
         shared = (self._device.kernels, self._weights, self._cache, inputs)
         views = [Pass(*shared, counts[rows], rows is RowSet.LATE) for rows in RowSet]
-        if self._shard:
-            self._shard.begin(counts)
         values, done = progress.values, progress.done
         for node, rows in zip(program.graph[done:], program.rows[done:], strict=True):
             count, out = counts[rows], None
@@ -109,8 +109,8 @@ class Executor:
                 _first(values[each], count) if isinstance(each, Value) else each
                 for each in node.arguments
             ]
-            if self._shard and node.name == "mix_experts":
-                out = self._shard.mix(views[rows] if count else None, *arguments)
+            if count and self._shard and node.name == "mix_experts":
+                out = self._shard.mix(views[rows], *arguments)
             elif count:
                 out = getattr(views[rows], node.name)(*arguments)
             for index, result in enumerate(node.results):

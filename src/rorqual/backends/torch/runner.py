@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,14 +67,11 @@ class Runner:
     def forward(self, batch: Batch, pending: PendingLoads) -> list[Tensor]:
         """Queue a pass, and give its outputs if any row is read. They last until the next pass."""
         progress = Progress()
-        try:
+        with contextlib.suppress(torch.OutOfMemoryError):
             # A graph cannot wait midway for a layer's pages.
             if self._graphs and not pending and (shape := self._graphs.shape_for(batch)):
                 return self._graphs.launch(batch, shape)
             return self.whole(batch, pending, progress)
-        except torch.OutOfMemoryError:
-            if self._shard:  # The other ranks are in the middle of this pass.
-                raise
         if not self._cache.has_recurrent:  # No node has advanced a state, so all can run again.
             progress = Progress()
         # Only here, outside the handler, is the failed pass's memory free again.
@@ -83,7 +81,9 @@ class Runner:
     def whole(self, batch: Batch, pending: PendingLoads, progress: Progress) -> list[Tensor]:
         arrays = self._indexing.lay_out(batch, batch.shape)
         progress.gather(self._device)
-        return self._executor.run(batch.shape, upload(self._device, arrays), pending, progress)
+        inputs = upload(self._device, arrays)
+        work = partial(self._executor.run, batch.shape, inputs, pending, progress)
+        return self._shard.run(batch.shape.counts, work) if self._shard else work()
 
     def _in_halves(self, batch: Batch, pending: PendingLoads, progress: Progress) -> list[Tensor]:
         """Finish a pass in pieces, which is exact since no row depends on its batch."""

@@ -50,7 +50,8 @@ def describe(part: Part, maps: int, grouped: bool, pairs: int) -> tiling.Product
 def _run(x: Tensor, w: Weight, groups: Groups | None, epilogue: Epilogue) -> Tensor:
     """Give a row for each pair of a row and a map."""
     pairs = len(groups.order) if groups else len(x) * w.maps
-    narrow = NARROW if epilogue.activation else torch.float32  # It goes into another product.
+    # It goes into another product or, from an expert, perhaps to another GPU.
+    narrow = NARROW if epilogue.activation or groups else torch.float32
     out = x.new_empty(pairs, w.outputs // 2 if epilogue.gated else w.outputs, dtype=narrow)
     activation = epilogue.activation and tuple(map(float, epilogue.activation))
     finish = (out, w.bias, activation, epilogue.scale, epilogue.residual, epilogue.gated)

@@ -41,7 +41,7 @@ def group(experts: Tensor, count: int) -> Groups:
 
 def combine(outputs: Tensor, shares: Tensor, scale: float, residual: Tensor | None) -> Tensor:
     (rows, top_k), width = shares.shape, outputs.shape[1]
-    out = outputs.new_empty(rows, width)
+    out = shares.new_empty(rows, width)
     grid = (rows, blocks(width, BLOCK.value))
     _combine(grid, out, outputs, shares, residual, scale, WIDTH=width, TOP_K=top_k)
     return out
