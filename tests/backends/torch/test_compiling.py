@@ -56,7 +56,7 @@ def test_every_kernel_compiles_within_the_limits(sm, jobs):
         assert each["binary"] > 0, each
         assert each["shared"] <= SHARED_MEMORY[sm], each
         assert each["tensor memory"] <= TENSOR_MEMORY, each
-        assert each["stack"] <= (0 if (sm, each["kernel"]) == (90, "_attend") else 192), each
+        assert each["stack"] <= (40 if sm == 80 else 8 if each["kernel"] == "_pack" else 0), each
         assert not each["atomic"], each
 
 

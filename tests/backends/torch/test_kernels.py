@@ -61,7 +61,7 @@ def test_splitting_keys_between_programs_changes_no_bit(name, interpreter, monke
     assert torch.equal(apart, together)
 
 
-@pytest.mark.parametrize("name", ["BF16 gated product", "FP8 experts"])
+@pytest.mark.parametrize("name", ["BF16 product", "BF16 gated product", "FP8 experts"])
 def test_every_tile_gives_a_product_the_same_bits(name, interpreter):
     results = []
     for tile in tiling.product_tiles("BF16" if "BF16" in name else "packed"):

@@ -163,13 +163,12 @@ def _multiply(
     if sums is not None:
         place = (tl.program_id(2) * pairs + pair).to(tl.int64)[:, None] * ALL_OUTPUTS
         tl.store(sums + place + column[None, :], total, live[:, None] & (column < OUTPUTS)[None, :])
-    elif COLUMNS > 128:  # All at once, it would need more registers than there are.
-        halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
-        for half in tl.static_range(2):
-            y, left = halves[half], first + half * (COLUMNS // 2)
+    else:  # All at once, the widest tiles would need more registers than there are.
+        AT_ONCE: tl.constexpr = 32 if COLUMNS > 128 and residual is not None else 128
+        parts = _cut(total, AT_ONCE)
+        for part in tl.static_range(len(parts)):
+            y, left = parts[part], first + part * AT_ONCE
             _finish(out, y, rows, left, bias, activation, scale, residual, OUTPUTS, GATED)
-    else:
-        _finish(out, total, rows, first, bias, activation, scale, residual, OUTPUTS, GATED)
 
 
 @Kernel
@@ -229,6 +228,16 @@ def _tile(
         live = at < tl.sum(tl.where(experts == which, load, 0))
         pair = tl.load(order + tl.sum(tl.where(earlier, load, 0)) + at, live, 0)
     return which, pair, live
+
+
+@inline
+def _cut(y: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """Cut a tile into parts of at most so many columns, from left to right."""
+    if y.shape[1] <= COLUMNS:
+        return (y,)
+    else:  # noqa: RET505 (Triton would compile what follows a `return`)
+        halves = tl.split(tl.permute(tl.reshape(y, (y.shape[0], 2, y.shape[1] // 2)), (0, 2, 1)))
+        return _cut(halves[0], COLUMNS) + _cut(halves[1], COLUMNS)
 
 
 @inline
