@@ -44,7 +44,7 @@ PENALISED = Sampling(repetition_penalty=1.1, frequency_penalty=0.1)
 
 
 class Idle(Device):
-    """A device whose graphs and sampler do nothing. What PyTorch computes is on a tiny model."""
+    """A device whose graphs and kernels do nothing. What PyTorch computes is on a tiny model."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), plain)
@@ -55,6 +55,9 @@ class Idle(Device):
 
     def plan_limits(self, shape, rows):
         return plain.plan_limits(shape, rows)._replace(tokens=16, items=64, slots=1 << 14)
+
+    def penalise(self, logits, uses, rates):
+        return logits
 
     def sample_tokens(self, logits, params, masks):
         return torch.ones(len(logits), dtype=torch.int32)

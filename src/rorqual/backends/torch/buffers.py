@@ -13,7 +13,7 @@ from rorqual.backends.torch.device import Device
 Arrays = Mapping[str, NDArray[Any]]
 
 _ALIGNMENT = 16  # Triton would compile a kernel again for a pointer with less.
-_TYPES = {"int32": torch.int32, "float32": torch.float32, "uint8": torch.uint8}
+_TYPES = {np.int32: torch.int32, np.float32: torch.float32, np.uint8: torch.uint8}
 
 
 class InputBuffer:
@@ -26,7 +26,7 @@ class InputBuffer:
             size += array.nbytes + -array.nbytes % _ALIGNMENT
         self._bytes = torch.empty(size, dtype=torch.uint8, device=device.where)
         self.tensors = {
-            name: self._bytes[self._places[name]].view(_TYPES[array.dtype.name]).view(array.shape)
+            name: self._bytes[self._places[name]].view(_TYPES[array.dtype.type]).view(array.shape)
             for name, array in arrays.items()
         }
 

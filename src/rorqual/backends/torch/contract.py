@@ -1,7 +1,8 @@
 """The kernels that `plain` and `kernels` both offer.
 
-They are all the operations that add up more than a few numbers, and the gates. The rest work
-element by element, which PyTorch does alike in any batch. A result may be narrower than float32.
+They are all the operations that add up more than a few numbers, the gates and the penalties. The
+rest work element by element, which PyTorch does alike in any batch. A result may be narrower than
+float32.
 """
 
 from typing import Protocol
@@ -28,6 +29,7 @@ from rorqual.backends.torch.operands import (
     Sinkhorn,
     Slots,
     Spans,
+    Uses,
     Weight,
 )
 
@@ -137,6 +139,9 @@ class Kernels(Protocol):
 
     def inject(self, streams: Tensor, keys_and_value: Tensor, norm: Norm) -> Tensor:
         """Give the value for each stream, as far as that matches its key."""
+
+    def penalise(self, logits: Tensor, uses: Uses, rates: Tensor) -> Tensor:
+        """Lower the logits of used tokens. A row's rates are repetition, presence and frequency."""
 
     def sample_tokens(
         self, logits: Tensor, params: SamplingTensors, masks: Tensor | None

@@ -93,7 +93,7 @@ class Drafting:
             base = logits[k::block].clone(memory_format=torch.contiguous_format)
             biased = device.kernels.product(embedded[-1], head, Epilogue(residual=base))
             positions = [anchor.position + k + 1 for anchor in anchors]
-            biased = self._penalties.apply(biased, requests[::block], ids, lambda _: tokens[-1])
+            biased = self._penalties.apply(biased, requests[::block], ids, tokens[-1].view_as)
             tokens.append(choose(device, biased, requests[::block], positions))
         states = torch.cat([final.float(), torch.stack(embedded, 1).flatten(0, 1)], 1)
         confidence = self._weights.vector(markov.confidence)

@@ -10,6 +10,7 @@ from rorqual.backends.ops import Activation, Routing
 from rorqual.backends.torch.planes import Part
 
 PADDING = -2  # In place of a row's number among those of images, which for a token is -1.
+IN_PROMPT = 1 << 24  # A token's uses are this, if the prompt has it, plus its count in the output.
 SCALE_BLOCK = 32  # The channels of a quantised weight, key or value that share a scale.
 
 
@@ -194,6 +195,15 @@ class Paged(NamedTuple):
     rows: Tensor  # [pages, rows in a page, a row]
     block_tables: Tensor
     chunks: Tensor
+
+
+class Uses(NamedTuple):
+    """The tokens that each row's sequence has used, as `IN_PROMPT` counts them."""
+
+    table: Tensor  # [sequences, vocabulary]
+    rows: Tensor  # Each row's place in the table.
+    recent: Tensor  # [rows, any]: tokens that the table still lacks,
+    amounts: Tensor  # and what each adds to it.
 
 
 class SamplingTensors(NamedTuple):

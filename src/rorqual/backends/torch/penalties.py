@@ -11,8 +11,8 @@ from torch import Tensor
 from rorqual.backends.step import LogitsRequest
 from rorqual.backends.torch.buffers import upload
 from rorqual.backends.torch.device import Device
+from rorqual.backends.torch.operands import IN_PROMPT, Uses
 
-_IN_PROMPT = 1 << 24  # A token's uses are this, if the prompt has it, plus its count in the output.
 _KEPT_STEPS = 16  # A sequence may sit steps out, as when its grammar mask is late.
 
 
@@ -35,17 +35,20 @@ class Penalties:
     def count(self, requests: Sequence[LogitsRequest]) -> None:
         """Add the tokens that are new in the histories of a step's requests."""
         wanted = {id(r.history): r for r in requests if r.history and r.sampling.penalises}
-        last, self._counted = self._counted, {}  # If this fails, all are counted again.
-        for key, each in last.items():
+        kept, self._counted = self._counted, {}  # If this fails, all are counted again.
+        for key, each in list(kept.items()):
             each.absent = 0 if key in wanted else each.absent + 1
-        new, rows = wanted.keys() - last.keys(), len(self._uses) - 1
-        latest = sorted(last, key=lambda key: last[key].absent)[: rows - len(new)]
-        kept = {key: last[key] for key in latest if last[key].absent <= _KEPT_STEPS}
+            if each.absent > _KEPT_STEPS:
+                del kept[key]
+        cleared: list[int] = []
+        if new := wanted.keys() - kept.keys():
+            rows = len(self._uses) - 1
+            kept = dict(sorted(kept.items(), key=lambda item: item[1].absent)[: rows - len(new)])
+            cleared = list({*range(rows)} - {each.row for each in kept.values()})[: len(new)]
+            kept |= {k: _Counted(wanted[k].history, r) for k, r in zip(new, cleared, strict=True)}
         if not wanted:
             self._counted = kept
             return
-        cleared = list({*range(rows)} - {each.row for each in kept.values()})[: len(new)]
-        kept |= {k: _Counted(wanted[k].history, row) for k, row in zip(new, cleared, strict=True)}
         prompts, outputs, size = [np.zeros(0, np.int32)], list[int](), self._uses.shape[1]
         for key, request in wanted.items():
             each, history, prompt = kept[key], request.history, request.prompt_length
@@ -65,7 +68,7 @@ class Penalties:
         if "rows" in sent:
             self._uses.index_fill_(0, sent["rows"].long(), 0)
         if "prompts" in sent:
-            self._uses.view(-1).index_fill_(0, sent["prompts"].long(), _IN_PROMPT)
+            self._uses.view(-1).index_fill_(0, sent["prompts"].long(), IN_PROMPT)
         if "outputs" in sent:
             self._uses.view(-1).index_add_(0, sent["outputs"], torch.ones_like(sent["outputs"]))
         self._counted = kept
@@ -82,25 +85,19 @@ class Penalties:
         if not any(each.penalises for each in samplings):
             return logits
         counted = [self._counted.get(id(request.history)) for request in requests]
-        recent = [
-            (index, token, 1 if len(r.history) + at >= r.prompt_length else _IN_PROMPT)
-            for index, r in enumerate(requests)
-            for at, token in enumerate(tokens[r.row - r.drafts : r.row + 1])
-        ]
+        # Of each row's own token and the drafts before it: the ids, and what they add to the uses.
+        width = 1 + max(request.drafts for request in requests)
+        rows, drafts, in_prompt = np.array(
+            [(r.row, r.drafts, r.prompt_length - len(r.history)) for r in requests]
+        ).T[..., None]
+        at = np.arange(width)
         rates = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
         arrays = {
             "rows": np.array([c.row if c else len(self._uses) - 1 for c in counted], np.int32),
-            "recent": np.array(recent, np.int32).T,
+            "recent": np.array(tokens, np.int32)[np.minimum(rows - drafts + at, rows)],
+            "amounts": (np.where(at < in_prompt, IN_PROMPT, 1) * (at <= drafts)).astype(np.int32),
             "rates": np.array(rates, np.float32),
         }
         sent = upload(self._device, arrays)
-        uses, (rows, ids, amounts) = self._uses.index_select(0, sent["rows"]), sent["recent"]
-        uses.view(-1).index_add_(0, rows * uses.shape[1] + resolve(ids), amounts)
-        uses = uses[:, : logits.shape[1]]  # A pooling model has other outputs in their place.
-        repetition, presence, frequency = sent["rates"].chunk(3, 1)
-        damped, count = (
-            torch.where(logits > 0, logits / repetition, logits * repetition),
-            uses % _IN_PROMPT,
-        )
-        damped = torch.where(count > 0, damped - (presence + frequency * count), damped)
-        return torch.where(uses > 0, damped, logits)
+        uses = Uses(self._uses, sent["rows"], resolve(sent["recent"]), sent["amounts"])
+        return self._device.kernels.penalise(logits, uses, sent["rates"])

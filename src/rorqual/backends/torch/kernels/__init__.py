@@ -11,11 +11,12 @@ from rorqual.backends.torch.kernels.products import grouped_product, product
 from rorqual.backends.torch.kernels.recurrent import convolve, recur
 from rorqual.backends.torch.kernels.routing import combine, group, route
 from rorqual.backends.torch.kernels.rows import gate, inject, normalise, weigh_streams
-from rorqual.backends.torch.kernels.sampling import log_softmax, sample_tokens
+from rorqual.backends.torch.kernels.sampling import log_softmax, penalise, sample_tokens
 from rorqual.backends.torch.kernels.sparse import attend_sparse, pack
 
 __all__ = [
     "attend", "attend_sparse", "cache_heads", "cache_mla", "combine", "convolve", "gate", "group",
-    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "plan_limits",
-    "product", "recur", "route", "sample_tokens", "score", "score_blocks", "weigh_streams",
+    "grouped_product", "highest", "inject", "log_softmax", "normalise", "pack", "penalise",
+    "plan_limits", "product", "recur", "route", "sample_tokens", "score", "score_blocks",
+    "weigh_streams",
 ]  # fmt: skip

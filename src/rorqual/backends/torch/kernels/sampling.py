@@ -8,11 +8,25 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.backends.torch.kernels.launching import Kernel, await_inputs, inline, padded
-from rorqual.backends.torch.operands import SamplingTensors
+from rorqual.backends.torch import operands
+from rorqual.backends.torch.kernels.launching import Kernel, await_inputs, blocks, inline, padded
+from rorqual.backends.torch.operands import SamplingTensors, Uses
 
 NEVER = tl.constexpr(float("-inf"))
-_MOST_AT_ONCE = 4096
+IN_PROMPT = tl.constexpr(operands.IN_PROMPT)
+_MOST_AT_ONCE, _PENALISED_AT_ONCE = 4096, 1024
+
+
+def penalise(logits: Tensor, uses: Uses, rates: Tensor) -> Tensor:
+    out, (rows, size) = torch.empty_like(logits), logits.shape
+    _penalise(
+        (rows, blocks(size, _PENALISED_AT_ONCE)),
+        *(out, logits, *uses, uses.recent.shape[1], rates),
+        SIZE=size,
+        STRIDE=uses.table.stride(0),
+        BLOCK=_PENALISED_AT_ONCE,
+    )
+    return out
 
 
 def sample_tokens(logits: Tensor, params: SamplingTensors, masks: Tensor | None) -> Tensor:
@@ -31,6 +45,33 @@ def log_softmax(logits: Tensor) -> Tensor:
 def _shape(logits: Tensor) -> dict[str, int]:
     size = logits.shape[1]
     return {"SIZE": size, "BLOCK": min(padded(size), _MOST_AT_ONCE), "num_warps": 16}
+
+
+@Kernel
+def _penalise(
+    out: tl.tensor,
+    logits: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    recent: tl.tensor,
+    amounts: tl.tensor,
+    width: tl.int32,
+    rates: tl.tensor,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits + row * SIZE + token, token < SIZE)
+    used = tl.load(table + tl.load(rows + row) * STRIDE + token, token < SIZE, 0)
+    for at in range(row * width, (row + 1) * width):
+        used += tl.where(token == tl.load(recent + at), tl.load(amounts + at), 0)
+    rates += 3 * row
+    repetition, presence, frequency = tl.load(rates), tl.load(rates + 1), tl.load(rates + 2)
+    damped, count = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition), used % IN_PROMPT
+    damped = tl.where(count > 0, damped - (presence + frequency * count), damped)
+    tl.store(out + row * SIZE + token, tl.where(used > 0, damped, x), token < SIZE)
 
 
 @Kernel

@@ -149,7 +149,7 @@ def attention_tiles(shape: HeadShape) -> list[AttentionTile]:
         return [AttentionTile(64, 32 if shape.dim <= 256 else 16, values, 8, 3)]
     if not is_roomy:
         return [AttentionTile(64, 32, 128, 4, 3)]
-    if gpu().capability >= 100:  # There, warps share a row's sums. Fewer, or more rows, would spill.
+    if gpu().capability >= 100:  # There, warps can share a row. With fewer, its sums would spill.
         return [AttentionTile(64, 64, 128, 8, 3)]
     tiles = [AttentionTile(64, 64, 128, 4, 3), AttentionTile(128, 64, 128, 8, 3)]
     return [tile for tile in tiles if tile not in rejected]

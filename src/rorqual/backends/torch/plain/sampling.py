@@ -5,9 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from rorqual.backends.torch.operands import SamplingTensors
+from rorqual.backends.torch.operands import IN_PROMPT, SamplingTensors, Uses
 
 _WORD = 2**32 - 1
+
+
+def penalise(logits: Tensor, uses: Uses, rates: Tensor) -> Tensor:
+    used = uses.table[uses.rows].scatter_add_(1, uses.recent.long(), uses.amounts)
+    used = used[:, : logits.shape[1]]  # A pooling model has other outputs in their place.
+    (repetition, presence, frequency), count = rates.chunk(3, 1), used % IN_PROMPT
+    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+    damped = torch.where(count > 0, damped - (presence + frequency * count), damped)
+    return torch.where(used > 0, damped, logits)
 
 
 def sample_tokens(logits: Tensor, params: SamplingTensors, masks: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from rorqual.backends.ops import SILU, SQUARED_RELU, Activation, Function, Routi
 from rorqual.backends.step import MOST_TENTATIVE
 from rorqual.backends.torch.formats import ENTRY, INDEX, WINDOW, Form
 from rorqual.backends.torch.operands import (
+    IN_PROMPT,
     SCALE_BLOCK,
     Epilogue,
     Filter,
@@ -23,6 +24,7 @@ from rorqual.backends.torch.operands import (
     SamplingTensors,
     Sinkhorn,
     Slots,
+    Uses,
 )
 from rorqual.backends.torch.operations import run_experts
 from rorqual.tools.bench.verify.inputs import Inputs, pages_for
@@ -222,6 +224,16 @@ def streams(make: Inputs, count: int, width: int) -> Results:
         kernels.weigh_streams(x, make.rows(size), sinkhorn),
         kernels.inject(x, make.rows((count + 1) * width), make.norm(count * width)),
     ]
+
+
+def penalise(make: Inputs, size: int) -> Results:
+    table = make.numbers(0, 3, 4, size) + IN_PROMPT * make.numbers(0, 2, 4, size)
+    recent = make.numbers(size - 4, size, make.count, 3)  # Some are the same.
+    amounts = torch.tensor([IN_PROMPT, 1, 1]) * make.numbers(0, 2, make.count, 3)
+    rows = make.numbers(0, 4, make.count)
+    own = (make.own(each, torch.int32) for each in (rows, recent, amounts))
+    rates = make.own(0.5 + make.noise(make.count, 3).abs())
+    return [make.device.kernels.penalise(make.rows(size), Uses(make.put(table), *own), rates)]
 
 
 def sample_tokens(make: Inputs, size: int, masked: bool) -> Results:

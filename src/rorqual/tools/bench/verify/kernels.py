@@ -143,6 +143,7 @@ RAGGED = {
     "sparse attention": _paged(calls.attend_sparse, _FEW, (17, 96, 16), 33, 35),
     "sparse attention, window only": _paged(calls.attend_sparse, _FEW, (4, 64, 16), 24, 0),
     "residual streams": _case(3, calls.streams, 3, 96),
+    "penalties": _case(5, calls.penalise, 1030),
     "sampling": _case(21, calls.sample_tokens, 301, masked=False),
     "sampling under masks": _case(5, calls.sample_tokens, 8193, masked=True),
 }
@@ -178,5 +179,6 @@ REAL = {
     "top 512": _case(64, calls.highest, 100_000, 512),
     "sparse attention of 512": _paged(calls.attend_sparse, _FEW, (64, 512, 64), 128, 512),
     "4 streams of 5120": _case(300, calls.streams, 4, 5120),
+    "penalties on 151936": _case(21, calls.penalise, 151936),
     "sampling from 129280": _case(21, calls.sample_tokens, 129280, masked=True),
 }
