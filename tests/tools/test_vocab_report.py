@@ -1,6 +1,8 @@
 """`rorqual vocab report`: reading a corpus, and the vocabulary that is designed for it."""
 
 import json
+import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -110,6 +112,20 @@ def test_a_users_spelling_of_a_control_token_stays_text(tmp_path, processor):
     assert fitted.tokenizer.encode("", add_special=True) == [start]
     for [turn] in read_turns(corpus, fitted, ""):
         assert turn.prompt.count(end) == 2
+
+
+@pytest.mark.slow
+def test_digits_that_recur_by_chance_make_no_span(tmp_path, processor):
+    chance = random.Random(0)
+    entries = [
+        {"question": str(n), "answer": f"No. {chance.randrange(1000):03}"} for n in range(500)
+    ]
+    corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", entries))
+    spans = spans_of(
+        *design_vocabulary(*corpus.split(), processor, Budget(pieces=0, spans=250), lambda: COSTS)
+    )
+    assert "No" in spans
+    assert not [span for span in spans if re.search(r"\d{3}", span)]
 
 
 def test_the_vocabulary_never_grows(corpus, processor):

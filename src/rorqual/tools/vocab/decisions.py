@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from rorqual.tools.vocab.traffic import SUPPORT, Passage
+from rorqual.tools.vocab.traffic import Passage
 
 _FRAME = 4  # Tokens.
-_RECURRING = 0.1  # A frame comes at least so many times for each conversation.
+_RECURRING = 0.1  # A frame comes at least so many times for each conversation,
+_LEAST = 3  # and so many in all.
 _CERTAIN = 0.95  # A token that follows its frame this often decides nothing.
 
 
@@ -19,7 +20,7 @@ class Decisions:
         for reply in replies:
             for frame in _frames(reply.ids):
                 totals[frame] += reply.generated
-        least = max(SUPPORT, _RECURRING * conversations)
+        least = max(_LEAST, _RECURRING * conversations)
         following: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
         for reply in replies:
             for frame, token in zip(_frames(reply.ids), reply.ids, strict=True):

@@ -144,8 +144,15 @@ def fit_vocabulary(
         write(model, new, to.out)
         work.remove()
 
-    usage = Usage(
+    after = Usage(
         report.reply_tokens_after, report.computed_tokens_after, report.cached_tokens_after
+    )
+    before = Usage(
+        report.reply_tokens_before, report.computed_tokens_before, report.cached_tokens_before
+    )
+    # The original is timed again, since the machine's speed may have changed since the start.
+    theirs, ours = (
+        costs or Costs.measure(x, options) for x in (checkpoint, Checkpoint.open(str(to.out)))
     )
     return FitReport(
         model=name,
@@ -156,8 +163,8 @@ def fit_vocabulary(
         replies_left_out=training.left_out + held_out.left_out,
         fitted=quality,
         baseline=baseline,
-        seconds_fitted=(costs or Costs.measure(Checkpoint.open(str(to.out)), options)).of(usage),
-        seconds_baseline=report.seconds_before,
+        seconds_fitted=ours.of(after),
+        seconds_baseline=theirs.of(before),
         vocabulary=report,
     )
 

@@ -15,10 +15,13 @@ from typing import NamedTuple
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.tools.vocab.bpe import Bpe, Merge
 from rorqual.tools.vocab.decisions import Decisions
-from rorqual.tools.vocab.traffic import SUPPORT, Passage, Traffic
+from rorqual.tools.vocab.traffic import MOST_SUPPORT, Passage, Traffic
 from rorqual.train.progress import Progress
 
 _LONGEST = 128  # Bytes in a token.
+# The conversations that must hold a span. A model learns a rare token badly, and chance alone makes
+# rare runs of digits recur in a large corpus.
+_LEAST_SUPPORT, _SUPPORT_SHARE = 3, 1 / 30
 _RESOLUTION = 2**40  # Weights are whole numbers, so that sums do not depend on their order.
 _NONE = -1
 _LINE_END = re.compile(rb"\n *\Z")
@@ -55,6 +58,9 @@ class _Merger:
         self._texts = [tokenizer.pieces[id_] for id_ in range(len(base.tokens))]
         self._controls = [each.encode() for each in base.added]
         self._passages = traffic.passages
+        self._support = min(
+            max(_SUPPORT_SHARE * traffic.conversations, _LEAST_SUPPORT), MOST_SUPPORT
+        )
         weights = [weigh(passage) for passage in self._passages]
         unit = max(weights) / _RESOLUTION
         self._weights = [round(weight / unit) for weight in weights]
@@ -116,7 +122,7 @@ class _Merger:
         conversations: set[int] = set()
         for at in places:
             conversations |= self._passages[self._owner[at]].conversations
-            if len(conversations) >= SUPPORT:
+            if len(conversations) >= self._support:
                 return True
         return False
 

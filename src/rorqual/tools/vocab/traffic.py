@@ -15,7 +15,7 @@ from rorqual.frontend.conversation import Conversation, Message
 from rorqual.frontend.text_processor import TextProcessor
 from rorqual.tools.vocab.corpus import Corpus, blaming
 
-SUPPORT = 3  # Conversations that must hold a text before it is mined.
+MOST_SUPPORT = 50  # Conversations that hold a text, beyond which they are not counted.
 
 _LONGEST = 1 << 24  # Tokens of a prompt.
 _OPENING = 16  # Tokens that a template may write only before a reply, such as <think>.
@@ -45,7 +45,7 @@ class Passage(Usage):
 
     ids: Sequence[int] = ()
     written: int = 0  # The times that it stands in the corpus.
-    conversations: set[int] = field(default_factory=set)  # Up to `SUPPORT` of those.
+    conversations: set[int] = field(default_factory=set)  # Up to `MOST_SUPPORT` of those.
 
 
 def read_turns(corpus: Corpus, processor: TextProcessor, what: str | None) -> Iterator[list[Turn]]:
@@ -143,6 +143,6 @@ class Traffic:
         key = ids.tobytes()
         passage = self._passages.setdefault(key, Passage(ids=memoryview(key).cast("I")))
         passage.written += 1
-        if len(passage.conversations) < SUPPORT:
+        if len(passage.conversations) < MOST_SUPPORT:
             passage.conversations.add(self.conversations)
         return passage
