@@ -62,7 +62,7 @@ def time_turn(server: Server, history: list[int], tokens: int) -> float:
 
 
 def measure(arguments: argparse.Namespace, more: list[str], store: Path) -> list[Row]:
-    options = ["--draft", "off", "--store", str(store), "--max-context", "32768", *more]
+    options = ["--draft", "off", "--store", str(store), *more]
     history = random.choices(TOKEN_IDS, k=arguments.history + -arguments.history % PAGE_TOKENS)
     with serve(arguments.model, options, cache_folder()) as server:
         progress(server.summary)

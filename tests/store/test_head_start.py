@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rorqual.engine import loop
-from rorqual.engine.connector import loader
+from rorqual.engine.connector import head_start, loader
 from rorqual.engine.sequence import ImageEmbedding
 from rorqual.store import store
 from tests.checkpoints import DENSE, write_tiny
@@ -31,6 +31,7 @@ def backends(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def by_layer(monkeypatch):
     monkeypatch.setattr(store, "STRIPE_BYTES", 1)
+    monkeypatch.setattr(head_start, "FASTEST_LOAD", 1)
     monkeypatch.setattr(loader, "LEAST_PATIENCE", 600)
     monkeypatch.setattr(loader, "NEGLIGIBLE", 600)
 
@@ -111,6 +112,14 @@ def test_a_layer_that_cannot_be_read_alone_is_read_with_its_record(host):
 
     with host.start(wrap=lambda tier: Wrapped(tier, get=get)) as run:
         assert run.ask(TURN).cached == STORED
+
+
+def test_a_hit_that_loads_in_less_than_a_step_gets_no_head_start(host):
+    host.hit()
+    with host.start() as run:
+        run.driver.loop.cost.fixed = 1e9
+        assert run.ask(TURN, 1).cached == STORED
+        assert run.driver.computed == len(TURN) - STORED
 
 
 def test_another_request_is_served_while_the_store_is_stuck(host):

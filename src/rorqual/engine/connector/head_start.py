@@ -14,6 +14,8 @@ from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
 from rorqual.store.tier_io import Extent
 
+FASTEST_LOAD = 4e9  # Bytes a second, for a tier that has not been timed yet.
+
 
 class HeadStart:
     def __init__(
@@ -25,15 +27,21 @@ class HeadStart:
         self._context = context
 
     @classmethod
-    def of(cls, context: TransferContext, sequence: Sequence, extents: list[Extent]) -> Self | None:
-        """Give one for the load of these records, if the engine is idle and able."""
-        backend, state = cast(Sweeping, context.backend), context.state
-        if state.snapshot_kinds or state.context.tables:
-            return None
-        stripes = context.store.stripes(extents, context.backend.limits.swept_layers)
-        start = extents[-1].end * context.page_tokens
+    def of(
+        cls, context: TransferContext, cost: CostModel, sequence: Sequence, extents: list[Extent]
+    ) -> Self | None:
+        """Give one for the load of these records, if the engine is idle and would gain by it."""
+        store, state, start = context.store, context.state, extents[-1].end * context.page_tokens
         can_begin = sequence.chunk_start(start) == start < sequence.hit_limit
-        return cls(context, backend, sequence, stripes) if can_begin and stripes[1:] else None
+        if state.snapshot_kinds or state.context.tables or not can_begin:
+            return None
+        stripes = store.stripes(extents, context.backend.limits.swept_layers)
+        loading = max(store.seconds_to_load(extents), sum(e.size for e in extents) / FASTEST_LOAD)
+        # The prompt's last token then takes a step of its own, which reads the weights again. And a
+        # load needs cores too, so only about half of its time can be hidden.
+        if len(stripes) == 1 or loading / 2 < cost.fixed:
+            return None
+        return cls(context, cast(Sweeping, context.backend), sequence, stripes)
 
     def begin(self, to: Destination, cost: CostModel, seconds: float) -> None:
         """Take as many tokens as fit in a step of this time, with pages for them."""

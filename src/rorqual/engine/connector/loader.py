@@ -265,7 +265,9 @@ class Loader:
         found[kind.part] = extents = self._worth_loading(kind, found[kind.part], start, goal)
         if extents:
             patience = max(self._computing(start, extents[-1].end * self._size), LEAST_PATIENCE)
-            head_start = None if self._loads else HeadStart.of(self._context, sequence, extents)
+            head_start = None
+            if not self._loads:  # There can be only one.
+                head_start = HeadStart.of(self._context, self._cost, sequence, extents)
             search.load = _Load(self._context, kind, sequence, hit, found, patience, head_start)
             self._loads.append(search.load)
         search.refused = not extents and isinstance(kind, SnapshotKind)
