@@ -1,7 +1,7 @@
 """Calls as models really write them, in every dialect."""
 
 import json
-import time
+import tracemalloc
 
 import pytest
 
@@ -301,16 +301,27 @@ def test_a_long_call_that_breaks_is_never_valid_json_and_becomes_text(dialect):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["hermes", "qwen-coder", "glm", "gemma4"])
-def test_time_is_linear_in_the_length_of_a_reply(dialect):
+def test_work_is_linear_in_the_length_of_a_reply(dialect):
+    """Work is counted in bytes allocated, since to read text again copies it."""
     begun = write(dialect, CALL).partition("a.txt")[0]
     *_, closer = MARKER.findall(whole := write(dialect, CALL))
     ending = whole.rpartition("b.txt")[2]
 
-    def seconds(lead, unit, count):
-        text = lead + unit * count + ending
-        start = time.process_time()
-        parse(dialect, text, cut=lambda t: (t[at : at + 4] for at in range(0, len(t), 4)))
-        return time.process_time() - start
+    def work(lead, unit, count):
+        allocated = []
+
+        def cut(text):
+            for at in range(0, len(text), 4):
+                tracemalloc.clear_traces()
+                yield text[at : at + 4]
+                allocated.append(tracemalloc.get_traced_memory()[1])
+
+        tracemalloc.start()
+        try:
+            parse(dialect, lead + unit * count + ending, cut=cut)
+            return sum(allocated) + tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
     for lead, unit in [
         *((lead, begun) for lead in ("", "<think>", "```\n")),
@@ -318,4 +329,4 @@ def test_time_is_linear_in_the_length_of_a_reply(dialect):
         ("", "\n"),
     ]:
         count = 3000 // len(unit)
-        assert seconds(lead, unit, 8 * count) < 24 * seconds(lead, unit, count) + 0.02, (lead, unit)
+        assert work(lead, unit, 8 * count) < 24 * work(lead, unit, count), (lead, unit)

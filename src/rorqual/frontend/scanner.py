@@ -45,7 +45,11 @@ class Scanner:
         """Go to a position that was reached before."""
         pieces = [self._text]
         while self._past_size > position:
-            pieces.append(self._past.pop())
+            # Only what is needed of a piece returns, or going back often would make one grow.
+            piece = self._past.pop()
+            kept = max(len(piece) - (self._past_size - position), 0)
+            self._past += [piece[:kept]] if kept else []
+            pieces.append(piece[kept:])
             self._past_size -= len(pieces[-1])
         self._text, self._at = "".join(reversed(pieces)), position - self._past_size
 
