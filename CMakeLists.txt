@@ -46,12 +46,14 @@ target_link_libraries(core PUBLIC Threads::Threads)
 target_compile_options(core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno -Wall)
 
 option(RORQUAL_AVX512 "Build the AVX-512 kernels, which take half of the time" ON)
+option(RORQUAL_AVX_VNNI "Build the AVX-VNNI kernels, if the assembler knows them" ON)
 function(add_isa name)
   target_sources(core PRIVATE csrc/isa/${name}.cpp)
   set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon -march=armv8.2-a+dotprod)
+  add_isa(i8mm -march=armv8.2-a+dotprod+i8mm -Wno-unused-function)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about the deliberately undefined values inside its own AVX-512 intrinsics.
@@ -61,13 +63,21 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   if(RORQUAL_AVX512)
     add_isa(avx512 ${avx512})
     add_isa(avx512_vnni ${avx512} -mavx512vnni)
-    set_source_files_properties(csrc/isa/detect.cpp PROPERTIES COMPILE_DEFINITIONS RORQUAL_AVX512)
+    set_property(SOURCE csrc/isa/detect.cpp APPEND PROPERTY COMPILE_DEFINITIONS RORQUAL_AVX512)
+  endif()
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[int main() { asm("%{vex%} vpdpbusd %%ymm0, %%ymm0, %%ymm0" :); }]]
+    ASSEMBLES_AVX_VNNI)
+  if(RORQUAL_AVX_VNNI AND ASSEMBLES_AVX_VNNI)
+    add_isa(avx_vnni ${avx2})
+    set_property(SOURCE csrc/isa/detect.cpp APPEND PROPERTY COMPILE_DEFINITIONS RORQUAL_AVX_VNNI)
   endif()
 endif()
 
 option(RORQUAL_CHECK "Build the check in csrc/tests instead of the Python module" OFF)
 if(RORQUAL_CHECK)
   add_executable(check
+    csrc/tests/emulation.cpp
     csrc/tests/kernels.cpp
     csrc/tests/main.cpp
     csrc/tests/programs.cpp

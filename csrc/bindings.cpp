@@ -170,7 +170,8 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
   const size_t from = Matrix::panel_bytes(format, inputs);
   const size_t to = Matrix::panel_bytes(wanted, inputs);
   const size_t count = panels.size() / from;
-  require(wanted == Format::kQ8 || wanted == Format::kQ6 || wanted == Format::kQ4Table,
+  require(wanted == Format::kQ8 || wanted == Format::kQ8Bounded || wanted == Format::kQ6 ||
+              wanted == Format::kQ4Bounded,
           "there is no quantiser for this format");
   require(format < Format::kFp8 && panels.size() == count * from && out.size() == count * to,
           "the panels do not fit their shape");
@@ -295,7 +296,10 @@ NB_MODULE(_native, m) {
 #define X(name, label, ...) formats.value(#label, Format::name);
   RORQUAL_FORMATS(X)
 #undef X
-  nb::enum_<KvFormat>(m, "KvFormat").value("F16", KvFormat::kF16).value("Q8", KvFormat::kQ8);
+  nb::enum_<KvFormat>(m, "KvFormat")
+      .value("F16", KvFormat::kF16)
+      .value("K16V8", KvFormat::kK16V8)
+      .value("Q8", KvFormat::kQ8);
 
   m.def("available_isas", available_isas);
   m.def("panel_bytes", Matrix::panel_bytes);
@@ -308,6 +312,7 @@ NB_MODULE(_native, m) {
     set_codebook(format, {numbers.data(), numbers.size()});
   });
   m.def("last_rows_bytes", ops::last_rows_bytes);
+  m.def("latent_bytes", &ops::latent_bytes);
   m.def("slice_bytes", ops::slice_bytes);
   m.def("quantize_panels", quantize_panels, "isa"_a, "format"_a, "panels"_a.noconvert(), "inputs"_a,
         "wanted"_a, "out"_a.noconvert());

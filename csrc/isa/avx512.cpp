@@ -20,6 +20,12 @@ inline I32 add_pair_products(I32 words, I32 weights, I32 values) {
 inline I32 add_pairs(I32 sum, I32 words, int16_t factor) {
   return in_order(_mm512_add_epi32(sum.v, _mm512_madd_epi16(words.v, _mm512_set1_epi16(factor))));
 }
+inline I32 pair_sums(I32 words) { return {_mm512_madd_epi16(words.v, _mm512_set1_epi16(1))}; }
+inline I32 dot2(I32 sum, I32 pairs, I32 words) {
+  // In a loop, GCC 12 copies the sum after every _mm512_add_epi32.
+  asm("vpaddd %1, %0, %0" : "+v"(sum.v) : "v"(_mm512_madd_epi16(pairs.v, words.v)));
+  return sum;
+}
 inline I32 dot4(I32 sum, I32 weights, I32 values) {
   return add_pairs(sum, pair_products(weights, values), 1);
 }

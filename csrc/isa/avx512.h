@@ -13,6 +13,7 @@ namespace {
 constexpr int kDotVectors = 16, kDotRows = 6, kMostDotRows = 8;
 constexpr int kFloatVectors = 16, kFloatRows = 8;
 constexpr int kRegisterBytes = 64;
+constexpr bool kCentresWeights = false;
 
 struct F32 {
   __m512 v;
@@ -64,6 +65,13 @@ inline I32 load(const uint8_t* p) { return {_mm512_cvtepu8_epi32(load_bytes(p))}
 inline void store(int8_t* p, I32 x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(x.v));
 }
+inline void store(uint8_t* p, I32 low, I32 high) {
+  const __m512i words = _mm512_packs_epi32(low.v, high.v),
+                bytes = _mm512_packus_epi16(words, words);
+  const __m512i order = _mm512_zextsi256_si512(_mm256_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
+                      _mm512_castsi512_si256(_mm512_permutexvar_epi32(order, bytes)));
+}
 inline I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.v, b.v)}; }
 inline I32 operator*(I32 a, I32 b) { return {_mm512_mullo_epi32(a.v, b.v)}; }
 inline I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.v, b.v)}; }
@@ -84,7 +92,7 @@ inline I32 round_to_int(F32 x) { return {_mm512_cvtps_epi32(x.v)}; }
 
 inline I32 load_quads(const void* p) { return {_mm512_loadu_si512(p)}; }
 inline void store_quads(void* p, I32 x) { _mm512_storeu_si512(p, x.v); }
-inline I32 splat_quad(const int8_t* p) {
+inline I32 splat_quad(const void* p) {
   int32_t quad;
   __builtin_memcpy(&quad, p, sizeof quad);
   return splat(quad);
@@ -95,6 +103,8 @@ inline I32 look_up(const int8_t* table, I32 bytes) {
 inline I32 gather(const uint32_t* table, const auto* indices) {
   return {_mm512_i32gather_epi32(load(indices).v, table, sizeof *table)};
 }
+inline I32 load_pairs(const int16_t* p) { return load_quads(p); }
+inline I32 load_pairs(const int8_t* p) { return {_mm512_cvtepi8_epi16(load_words(p))}; }
 inline I32 dot_start(int32_t offset) { return splat(offset); }
 inline I32 uncentred_start(int32_t) { return splat(0); }
 inline I32 dot_weights(I32 bytes) { return bytes; }

@@ -11,6 +11,10 @@ inline I32 dot4(I32 sum, I32 weights, I32 values) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.v) : "v"(weights.v), "v"(values.v));
   return sum;
 }
+inline I32 dot2(I32 sum, I32 pairs, I32 words) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum.v) : "v"(pairs.v), "v"(words.v));
+  return sum;
+}
 
 }  // namespace
 }  // namespace rorqual

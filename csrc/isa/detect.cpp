@@ -12,6 +12,9 @@
 #endif
 
 namespace rorqual {
+
+bool emulates_avx_vnni = false;
+
 namespace {
 
 std::vector<std::pair<std::string, const Kernels*>> detect() {
@@ -26,10 +29,18 @@ std::vector<std::pair<std::string, const Kernels*>> detect() {
       found.emplace_back("avx512", &kAvx512);
     }
 #endif
+#ifdef RORQUAL_AVX_VNNI
+    const bool vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+    if (vnni || emulates_avx_vnni) found.emplace_back("avx-vnni", &kAvxVnni);
+#endif
     found.emplace_back("avx2", &kAvx2);
   }
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neon", &kNeon);
+  constexpr int kHwcap2I8mm = 1 << 13;  // Older headers lack it.
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (getauxval(AT_HWCAP2) & kHwcap2I8mm) found.emplace_back("i8mm", &i8mm_kernels());
+    found.emplace_back("neon", &kNeon);
+  }
 #elif defined(__aarch64__) && defined(__APPLE__)
   found.emplace_back("neon", &kNeon);  // Every Arm Mac has the dot products.
 #endif

@@ -14,4 +14,7 @@ std::vector<std::string> available_isas();
 // Throws unless the instruction set is available.
 const Kernels& kernels_for(const std::string& isa);
 
+// Set by a check that traps the instructions, to list that set on a CPU that lacks it.
+extern bool emulates_avx_vnni;
+
 }  // namespace rorqual

@@ -5,6 +5,7 @@
 
 namespace rorqual {
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon;
+const Kernels& i8mm_kernels();  // Only a CPU that has it may ask.
 
 }  // namespace rorqual

@@ -16,9 +16,10 @@ constexpr int kDotVectors = 2, kDotRows = 1, kMostDotRows = 1;
 constexpr int kFloatVectors = 2, kFloatRows = 1;
 constexpr int kRegisterBytes = 16;
 // Where a dot product takes two multiplications, the first one's 16-bit results can be added up
-// before the second, if the weights are short enough. Such an instruction set has three more
-// operations: `pair_products`, `add_pair_products` and `add_pairs`.
+// before the second, if the weights are short enough. Such an instruction set has four more
+// operations: `pair_products`, `add_pair_products`, `pair_sums` and `add_pairs`.
 constexpr bool kSumsInWords = false;
+constexpr bool kCentresWeights = false;  // See `dot_weights`.
 
 struct F32 {
   float lane[kLanes];
@@ -84,6 +85,11 @@ I32 load(const uint8_t* p) { return EACH(I32, p[i]); }
 void store(int8_t* p, I32 x) {
   for (int i = 0; i < kLanes; ++i) p[i] = std::clamp(int32_t(x.lane[i]), -128, 127);
 }
+void store(uint8_t* p, I32 low, I32 high) {
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    p[i] = std::clamp(int32_t((i < kLanes ? low : high).lane[i % kLanes]), 0, 255);
+  }
+}
 I32 operator+(I32 a, I32 b) { return {a.lane + b.lane}; }
 I32 operator*(I32 a, I32 b) { return {a.lane * b.lane}; }
 I32 operator&(I32 a, I32 b) { return {a.lane & b.lane}; }
@@ -112,7 +118,7 @@ I32 load_quads(const void* p) {
   return x;
 }
 void store_quads(void* p, I32 x) { std::memcpy(p, &x, sizeof x); }
-I32 splat_quad(const int8_t* p) {
+I32 splat_quad(const void* p) {
   int32_t quad;
   std::memcpy(&quad, p, sizeof quad);
   return splat(quad);
@@ -138,6 +144,19 @@ I32 dot4(I32 sum, I32 weights, I32 values) {
     }
     return total;
   });
+}
+
+// Two signed numbers for each lane, in whatever order `dot2` wants them.
+I32 load_pairs(const int16_t* p) { return load_quads(p); }
+I32 load_pairs(const int8_t* p) {
+  return EACH(I32, uint16_t(p[2 * i]) | uint32_t(p[2 * i + 1]) << 16);
+}
+// Adds their products with two words, which are the same in all lanes.
+I32 dot2(I32 sum, I32 pairs, I32 words) {
+  const auto product = [&](int i, int shift) {
+    return uint32_t(int16_t(pairs.lane[i] >> shift) * int16_t(words.lane[i] >> shift));
+  };
+  return EACH(I32, sum.lane[i] + product(i, 0) + product(i, 16));
 }
 
 }  // namespace

@@ -111,6 +111,24 @@ struct Codec<ScaledBlock<kBits>> : View<ScaledBlock<kBits>, kBits> {
   F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
 };
 
+template <>
+struct Codec<BoundedBlock> : Codec<ScaledBlock<8>> {
+  static constexpr bool kBounded = true;
+  // As with `Unpacked`, from another bounded format.
+  struct Block : BoundedBlock {
+    void fill(const auto& from) {
+      for (int half = 0; half < kHalves; ++half) {
+        unrolled<kQuads>([&]<int kQuad>() __attribute__((always_inline)) {
+          store_quads(codes.vectors[half][kQuad], from.template bytes<kQuad, 0>(half));
+        });
+      }
+      __builtin_memcpy(scales, from.unit.scales, sizeof scales);
+    }
+  };
+
+  using Codec<ScaledBlock<8>>::Codec;
+};
+
 template <int kBits>
 struct Codec<OffsetBlock<kBits>> : View<OffsetBlock<kBits>, kBits, 1, true> {
   using Codec::View::View;
@@ -120,6 +138,14 @@ struct Codec<OffsetBlock<kBits>> : View<OffsetBlock<kBits>, kBits, 1, true> {
 
 template <>
 struct Codec<TableBlock> : TableView<TableBlock, kLevels, 8> {
+  using TableView::TableView;
+  F32 scale(int half, int) const { return lanes(unit.scales, half); }
+};
+
+template <>
+struct Codec<BoundedTableBlock> : TableView<BoundedTableBlock, kBoundedLevels, 8> {
+  static constexpr bool kBounded = true;
+
   using TableView::TableView;
   F32 scale(int half, int) const { return lanes(unit.scales, half); }
 };

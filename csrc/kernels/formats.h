@@ -22,30 +22,45 @@ struct BFloat {
   uint16_t bits;
 };
 
-// The scale is chosen so that values 2i and 2i + 1 add up to at most 128 in magnitude. Against
-// unsigned weights their products then sum within 16 bits, so the saturating byte multiply of
-// AVX2 and AVX-512 is exact, and gives the bits that VNNI does.
+// A CPU without VNNI multiplies bytes in pairs, and adds up the pairs in 16 bits as far as it may.
+// A *run* is what one such sum takes of a block: the first pair of each quad, or else the second.
+// If the Euclidean norms of a run's weights and activations are within these bounds, their dot
+// product fits, by the Cauchy-Schwarz inequality. The sum may wrap on the way.
+constexpr int kWeightNorm = 190, kActivationNorm = 32767 / kWeightNorm;
+constexpr float kRoundingNorm = 2.01f;  // The most that rounding adds to a run's norm.
+
+// The scale keeps each run within its bound, and values 2i and 2i + 1 add up to at most 128 in
+// magnitude. Against unsigned weights their products then sum within 16 bits, so the saturating
+// byte multiply of AVX2 and AVX-512 is exact, and gives the bits that VNNI does.
 struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
   int32_t offset;           // -128 * the sum of the values, which centres unsigned weights.
   int32_t part_offsets[2];  // The same for each half of the values.
+  uint16_t run_offsets[2];  // And for each run, modulo 2^16.
 };
 
 // Keys and values lie in slabs of kBlock channels by kPageTokens tokens. A slab of keys is a panel
 // over its channels, and a slab of values is a panel over its tokens.
-enum class KvFormat { kF16, kQ8 };
+enum class KvFormat { kF16, kK16V8, kQ8 };
 
 struct HalfSlab {
   Half values[kBlock][kPanel];
 };
 
-struct ByteSlab {
-  int8_t values[kBlock][kPanel];
-  Half scales[kPageTokens];  // No scale spans tokens, so none changes as a page fills.
+// No scale spans tokens, so none changes as a page fills.
+template <class Number>
+struct KeySlab {
+  Number pairs[kBlock / 2][kPageTokens][2];
+  BFloat scales[kPageTokens];
 };
 
-// One KV head of one layer in a page is its slabs of keys, then as many slabs of values.
+struct ValueSlab {
+  int8_t quads[kPageTokens / 4][kBlock][4];
+};
+
+// One KV head of one layer in a page is its slabs of keys, then as many slabs of values. With
+// integers, a BFloat scale for each token's whole value lies between them.
 struct HeadLayout {
   KvFormat format;
   int padded_dim;

@@ -90,7 +90,7 @@ struct IndexQuery {
 // All lengths are multiples of kBlock.
 struct Kernels {
   void (*multiply)(const PanelProduct& product);
-  // From a float format to kQ8, kQ6 or kQ4Table, whose codes still take a byte each.
+  // From a float format to kQ8, kQ8Bounded, kQ6 or kQ4Bounded, whose codes still take a byte each.
   void (*quantize_panel)(Format from, const void* panel, int inputs, Format to,
                          ScaledBlock<8>* out);
   // float[kBlock][kPanel] as kQ8, with no search for the best scales.
@@ -117,10 +117,15 @@ struct Kernels {
   // `angles` holds dim / 2 cosines, then as many sines. Any even dim will do.
   void (*rotate)(const float* x, const float* angles, int dim, float factor, float* out);
   void (*cache)(HeadLayout head, void* page, int slot, const float* key, const float* value);
-  // For keys that are their own values. A page holds them once, in half of a head's bytes, and
+  // For keys whose first `value_dim` channels are their values. A page holds only the keys, and
   // `expand` writes it out as an ordinary head.
   void (*cache_once)(HeadLayout head, void* page, int slot, const float* key);
-  void (*expand)(HeadLayout head, const void* page, void* out);
+  void (*expand)(HeadLayout head, const void* page, int value_dim, void* out);
+  void (*copy_slot)(HeadLayout head, const void* page, int slot, void* out, int out_slot);
+  // `attend` takes queries that are encoded, and gives sums of values that are yet to be decoded.
+  // Both are done in place.
+  void (*encode_query)(HeadLayout head, float* query);
+  void (*decode_values)(HeadLayout head, float* total);
   // Scores are powers of two, not of e.
   // Neither edge of a query's sight lies before that of the previous query.
   void (*attend)(const Span& span, const float* queries, const Sight* sights, int count,

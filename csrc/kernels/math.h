@@ -88,7 +88,7 @@ inline F32 exp(F32 x) {
 
 // For x <= 0, to within two units in the last place: half the work of `exp`, for attention.
 // Zero below -100, so that products with it are seldom subnormal.
-inline F32 two_to(F32 x) {
+[[gnu::always_inline]] inline F32 two_to(F32 x) {
   const I32 power = round_to_int(x);
   const F32 series = polynomial(x - to_float(power), 0.00132647273f, 0.00967151299f, 0.0555073358f,
                                 0.240222424f, 0.693147004f, 1.0f);

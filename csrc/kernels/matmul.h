@@ -92,20 +92,29 @@ void multiply_panels(const PanelProduct& p) {
   });
 }
 
-template <class Codec>
-void multiply_integers(const PanelProduct& p) {
-  if constexpr (Codec::kDirectRows > 0) {
-    if (p.count <= Codec::kDirectRows) return multiply_panels<IntegerBlocks<Codec>>(p);
-  }
-  // Codes any shorter would gain nothing, and would take tiles of their own to compile.
-  constexpr int kLeast = !kSumsInWords ? 8 : Codec::kParts == 1 ? 5 : 6;
-  using Bytes =
-      Unpacked < kLeast<Codec::kBits ? Codec::kBits : kLeast, Codec::kParts, Codec::kHasMin>;
-  typename Bytes::Block blocks[kStretch];
+// Unpacks each stretch into the L1 cache, as the blocks of `Bytes`.
+template <class Codec, class Bytes, class Blocks = IntegerBlocks<Bytes>>
+void multiply_unpacked(const PanelProduct& p) {
+  alignas(kLine) typename Bytes::Block blocks[kStretch];
   for_stretches(p, Codec::kBytes, [&](int i, int first, int count, uintptr_t next) {
     for (int b = 0; b < count; ++b) blocks[b].fill(Codec(p.panels[i], first + b));
-    add_stretch<IntegerBlocks<Bytes>>(p, blocks, 0, count, first, p.out[i], next, Codec::kBytes);
+    add_stretch<Blocks>(p, blocks, 0, count, first, p.out[i], next, Codec::kBytes);
   });
+}
+
+template <class From>
+void multiply_integers(const PanelProduct& p) {
+  if constexpr (From::kDirectRows > 0) {
+    if (p.count <= From::kDirectRows) return multiply_panels<IntegerBlocks<From>>(p);
+  }
+  if constexpr (kAddsRuns<From>) {
+    multiply_unpacked<From, Codec<BoundedBlock>>(p);
+  } else {
+    // Codes any shorter would gain nothing, and would take tiles of their own to compile.
+    constexpr int kLeast = !kSumsInWords ? 8 : From::kParts == 1 ? 5 : 6;
+    constexpr int kBits = kLeast < From::kBits ? From::kBits : kLeast;
+    multiply_unpacked<From, Unpacked<kBits, From::kParts, From::kHasMin>>(p);
+  }
 }
 
 }  // namespace

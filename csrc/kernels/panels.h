@@ -54,6 +54,9 @@ struct ScaledBlock : OneBlock {
   Half scales[kPanel];
 };
 
+// Each run of its signed codes has a norm within kWeightNorm.
+struct BoundedBlock : ScaledBlock<8> {};
+
 // weight = scale * code - min
 template <int kBits>
 struct OffsetBlock : OneBlock {
@@ -66,6 +69,14 @@ constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
 
 // weight = scale * kLevels[code]
 struct TableBlock : ScaledBlock<4> {};
+
+// The same, shrunk so that any run of them has a norm within kWeightNorm.
+constexpr int8_t kBoundedLevels[16] = {-47, -38, -31, -24, -18, -13, -8, -4,
+                                       0,   5,   9,   14,  20,  26,  33, 42};
+static_assert(4 * -kBoundedLevels[0] <= kWeightNorm);
+
+// weight = scale * kBoundedLevels[code]
+struct BoundedTableBlock : ScaledBlock<4> {};
 
 // weight = scale * step * kLevels[code]
 struct TableGroup : WholeGroup {
@@ -259,7 +270,9 @@ struct Iq1sBlock {
   X(kInt8By128, INT8_128, ZeroPointGroup<8, 4, float>)         \
   X(kInt4By32, INT4_32, ZeroPointGroup<4, 1, float>)           \
   X(kInt4By32Bf16, INT4_32_BF16, ZeroPointGroup<4, 1, BFloat>) \
-  X(kInt4By128, INT4_128, ZeroPointGroup<4, 4, float>)
+  X(kInt4By128, INT4_128, ZeroPointGroup<4, 4, float>)         \
+  X(kQ8Bounded, Q8_BOUNDED, BoundedBlock)                      \
+  X(kQ4Bounded, Q4_BOUNDED, BoundedTableBlock)
 
 enum class Format {
 #define X(name, ...) name,

@@ -6,24 +6,40 @@
 namespace rorqual {
 namespace {
 
+// Gives each lane the sum of its run's lanes.
+inline F32 sum_runs(F32 x) {
+  x = x + swap<8>(x);
+  x = x + swap<4>(x);
+  return x + swap<1>(x);
+}
+
 [[gnu::always_inline]] inline void quantize_block(F32 low, F32 high, ActivationBlock& out) {
   // See ActivationBlock: neighbours count together. Rounding adds at most 1 to their sum.
   const auto reach = [](F32 v) { return max(abs(v), abs(v + swap<1>(v))); };
-  const float peak = reduce_max(max(reach(low), reach(high)));
-  const F32 inverse = splat(peak > 1e-30f ? 127.0f / peak : 0.0f);
+  constexpr float kShare = 127 / (kActivationNorm - kRoundingNorm);
+  const F32 pairs = max(reach(low), reach(high));
+  const F32 norms = sum_runs(fma(low, low, high * high));
+  const float peak =
+      __builtin_sqrtf(reduce_max(max(pairs * pairs, norms * splat(kShare * kShare))));
+  const F32 inverse = splat(peak > 1e-18f ? 127.0f / peak : 0.0f);
   const I32 low_steps = round_to_int(low * inverse), high_steps = round_to_int(high * inverse);
   store(out.values, low_steps);
   store(out.values + kLanes, high_steps);
   // Each half's sum is within 1,024, so one exact float carries both.
   // x - x is NaN unless x is finite. Such a block has no exact product, so it poisons its row.
   const F32 both = to_float(low_steps + shift_left<12>(high_steps));
-  const float sum = reduce_sum(both + ((low - low) + (high - high)));
-  const int32_t sums = sum == sum ? static_cast<int32_t>(sum) : 0;
-  const int32_t high_sum = (sums + 2048) >> 12, low_sum = sums - high_sum * 4096;
-  out.scale = sum == sum ? peak * (1.0f / 127) : sum;
-  out.offset = -128 * (low_sum + high_sum);
-  out.part_offsets[0] = -128 * low_sum;
-  out.part_offsets[1] = -128 * high_sum;
+  const F32 runs = sum_runs(both + ((low - low) + (high - high)));
+  const float sums[] = {first(runs), first(swap<2>(runs))}, total = sums[0] + sums[1];
+  out.scale = total == total ? peak * (1.0f / 127) : total;
+  out.part_offsets[0] = out.part_offsets[1] = 0;
+  for (int run = 0; run < 2; ++run) {
+    const int32_t sum = total == total ? static_cast<int32_t>(sums[run]) : 0;
+    const int32_t high_sum = (sum + 2048) >> 12, low_sum = sum - high_sum * 4096;
+    out.part_offsets[0] -= 128 * low_sum;
+    out.part_offsets[1] -= 128 * high_sum;
+    out.run_offsets[run] = -128 * (low_sum + high_sum);
+  }
+  out.offset = out.part_offsets[0] + out.part_offsets[1];
 }
 
 void quantize(const float* x, int length, ActivationBlock* out) {

@@ -62,6 +62,38 @@ template <int kRoom, int kStep, int kSteps, class Vector>
   }
 }
 
+template <class Codec>
+constexpr bool kAddsRuns = kSumsInWords && requires { Codec::kBounded; };
+
+// The same for codes that fill their bytes, but whose runs are bounded.
+template <int kQuad, class Vector>
+[[gnu::always_inline]] inline void add_to_run(Vector& dot, Vector& words, Vector codes, Vector x,
+                                              const ActivationBlock& row) {
+  words = add_pair_products(kQuad ? words : splat_quad(row.run_offsets), codes, x);
+  if (kQuad + 1 == kQuads) dot = pair_sums(words);
+}
+
+template <class Codec>
+[[gnu::always_inline]] inline int32_t part_offset(const ActivationBlock& row, int part) {
+  return Codec::kParts == 1 ? row.offset : row.part_offsets[part];
+}
+
+// What each unit of a row's offset adds.
+template <class Codec>
+[[gnu::always_inline]] inline F32 shift_of(const Codec& w, int half, int part) {
+  if constexpr (Codec::kHasMin) return w.shift(half, part);
+  return splat(0.0f);
+}
+
+// Adds the dot product of one part of a block, at its scales.
+template <class Codec>
+[[gnu::always_inline]] inline F32 add_part(F32 sum, I32 dot, F32 scale, F32 shift,
+                                           const ActivationBlock& row, int part) {
+  F32 product = to_float(dot) * scale;
+  if (Codec::kHasMin) product = fma(to_float(splat(part_offset<Codec>(row, part))), shift, product);
+  return fma(product, splat(row.scale), sum);
+}
+
 // Adds one block of weights times block b of each row.
 template <class Codec, int kRows, int kWide>
 [[gnu::always_inline]] inline void add_block(const Codec& w, int half,
@@ -70,9 +102,6 @@ template <class Codec, int kRows, int kWide>
   constexpr int kPartQuads = kQuads / Codec::kParts, kRoom = kHeadroom<Codec>;
   for (int h = 0; h < kWide; ++h) prefetcher.advance();
   unrolled<Codec::kParts>([&]<int kPart>() __attribute__((always_inline)) {
-    const auto offset = [&](int r) {
-      return Codec::kParts == 1 ? rows[r][b].offset : rows[r][b].part_offsets[kPart];
-    };
     I32 dot[kRows][kWide], words[kRows][kWide];
     unrolled<kPartQuads>([&]<int kStep>() __attribute__((always_inline)) {
       constexpr int kQuad = kPart * kPartQuads + kStep;
@@ -85,26 +114,27 @@ template <class Codec, int kRows, int kWide>
       for (int r = 0; r < kRows; ++r) {
         const I32 values = splat_quad(rows[r][b].values + 4 * kQuad);
         for (int h = 0; h < kWide; ++h) {
-          if (kStep + 1 == lesser(1 << kRoom, kPartQuads)) {  // Not before it is needed.
-            dot[r][h] = Codec::kHasMin ? uncentred_start(offset(r)) : dot_start(offset(r));
+          if constexpr (kAddsRuns<Codec>) {
+            add_to_run<kQuad>(dot[r][h], words[r][h], weights[h], values, rows[r][b]);
+          } else {
+            if (kStep + 1 == lesser(1 << kRoom, kPartQuads)) {  // Not before it is needed.
+              const int32_t offset = part_offset<Codec>(rows[r][b], kPart);
+              dot[r][h] = Codec::kHasMin ? uncentred_start(offset) : dot_start(offset);
+            }
+            add_quad<kRoom, kStep, kPartQuads>(dot[r][h], words[r][h], weights[h], values);
           }
-          add_quad<kRoom, kStep, kPartQuads>(dot[r][h], words[r][h], weights[h], values);
         }
       }
     });
 
-    F32 scale[kWide];
-    [[maybe_unused]] F32 shift[kWide];  // What each unit of a row's offset adds.
+    F32 scale[kWide], shift[kWide];
     for (int h = 0; h < kWide; ++h) {
       scale[h] = w.scale(half + h, kPart);
-      if constexpr (Codec::kHasMin) shift[h] = w.shift(half + h, kPart);
+      shift[h] = shift_of(w, half + h, kPart);
     }
     sums.each([&](int r, int h) __attribute__((always_inline)) {
-      F32 product = to_float(dot[r][h]) * scale[h];
-      if constexpr (Codec::kHasMin) {
-        product = fma(to_float(splat(offset(r))), shift[h], product);
-      }
-      sums.at[r][h] = fma(product, splat(rows[r][b].scale), sums.at[r][h]);
+      sums.at[r][h] =
+          add_part<Codec>(sums.at[r][h], dot[r][h], scale[h], shift[h], rows[r][b], kPart);
     });
   });
 }

@@ -9,6 +9,7 @@ namespace {
 // A grid is the values that a format's codes stand for, before their scale.
 struct EvenGrid {
   float reach;
+  float norm = kInfinity;  // The most that a run's may be, before rounding.
   float first_try() const { return reach - 0.75f; }
   float spacing() const { return reach / 256 + 0.0625f; }
   static constexpr float kLeaning = 0;
@@ -21,13 +22,14 @@ struct EvenGrid {
 
 // Its levels are closer together near zero, where most weights are.
 struct TableGrid {
-  float first_try() const { return 133; }
-  float spacing() const { return 2; }
+  static constexpr float norm = kInfinity;
+  float first_try() const { return 49.25f; }
+  float spacing() const { return 0.75f; }
   // How much more a large weight's error counts. With so few bits, that lowers the model's error.
   static constexpr float kLeaning = 1;
 
   F32 nearest(F32 x) const {
-    return choose(x, [](int i) { return kLevels[i]; });
+    return choose(x, [](int i) { return kBoundedLevels[i]; });
   }
   F32 code(F32 x) const {
     return choose(x, [](int i) { return i; });
@@ -37,12 +39,29 @@ struct TableGrid {
     F32 chosen = splat(float(result(0)));
 #pragma GCC unroll 16
     for (int i = 1; i < 16; ++i) {
-      const float boundary = (kLevels[i - 1] + kLevels[i]) / 2.0f;
+      const float boundary = (kBoundedLevels[i - 1] + kBoundedLevels[i]) / 2.0f;
       chosen = if_less(splat(boundary), x, splat(float(result(i))), chosen);
     }
     return chosen;
   }
 };
+
+// The most by which weights may be multiplied, for each of their runs to keep within `norm`.
+inline F32 room_in(const F32 (&w)[kBlock], F32 unit, float norm) {
+  F32 most = splat(0.0f);
+  for (int run = 0; run < 2; ++run) {
+    F32 squares = splat(0.0f);
+    for (int i = 0; i < kBlock / 2; ++i) {
+      const F32 x = w[i / 2 * 4 + 2 * run + i % 2] * unit;
+      squares = fma(x, x, squares);
+    }
+    most = max(squares, most);
+  }
+  float room[kLanes];
+  store(room, most);
+  for (float& each : room) each = norm / __builtin_sqrtf(each);
+  return load(room);
+}
 
 // Tries scales that put the largest weight near the lowest level, fits each to the levels that it
 // picks by least squares, and keeps the one that explains most.
@@ -60,8 +79,9 @@ F32 best_scales(const F32 (&w)[kBlock], Grid grid) {
   for (int k = 0; k < kBlock; ++k) {
     importance[k] = fma(x[k] * x[k], splat(Grid::kLeaning * kBlock), squares);
   }
+  const F32 shrinking = min(room_in(w, unit, grid.norm) / splat(grid.first_try()), splat(1.0f));
   for (int candidate = 0; candidate < kCandidates; ++candidate) {
-    const F32 inverse = splat(grid.spacing() * candidate - grid.first_try());
+    const F32 inverse = splat(grid.spacing() * candidate - grid.first_try()) * shrinking;
     F32 cross = zero, norm = zero;
     for (int k = 0; k < kBlock; ++k) {
       const F32 level = grid.nearest(x[k] * inverse), weighted = level * importance[k];
@@ -78,7 +98,9 @@ F32 best_scales(const F32 (&w)[kBlock], Grid grid) {
 template <class Grid>
 void write_codes(const F32 (&w)[kBlock], F32 scales, Grid grid, int half, ScaledBlock<8>& out) {
   store(out.scales + half * kLanes, saturate(scales));
-  const F32 inverse = reciprocal_or_zero(load(out.scales + half * kLanes));
+  F32 inverse = reciprocal_or_zero(load(out.scales + half * kLanes));
+  // Fitting and rounding the scale may have made it a little too small.
+  if (grid.norm < kInfinity) inverse = inverse * min(room_in(w, inverse, grid.norm), splat(1.0f));
   for (int quad = 0; quad < kQuads; ++quad) {
     I32 codes = splat(0);
     for (int k = 4 * quad + 3; k >= 4 * quad; --k) {
@@ -114,8 +136,11 @@ void quantize_panel(Format from, const void* panel, int inputs, Format to, Scale
   with_format(
       from, []<class>() {},
       [&]<class Codec>() {
-        if (to == Format::kQ4Table) return quantize_blocks<Codec>(panel, inputs, TableGrid{}, out);
-        quantize_blocks<Codec>(panel, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f}, out);
+        if (to == Format::kQ4Bounded)
+          return quantize_blocks<Codec>(panel, inputs, TableGrid{}, out);
+        const float norm = to == Format::kQ8Bounded ? kWeightNorm - kRoundingNorm : kInfinity;
+        quantize_blocks<Codec>(panel, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f, norm},
+                               out);
       },
       [] {});
 }

@@ -66,6 +66,7 @@ struct AttendSelected : AttendHeads {
     float* queries = latest + group * stride();
     for (int g = 0; g < group; ++g) {
       query(pass.kernels, row, kv_head * group + g, queries + g * head.padded_dim);
+      pass.kernels.encode_query(head, queries + g * head.padded_dim);
     }
     std::byte* gathered = reinterpret_cast<std::byte*>(room);
     Span span{head, {}, {}};
@@ -78,10 +79,10 @@ struct AttendSelected : AttendHeads {
         const float block = nth < chosen ? selection->floats(row)[nth] : whole;
         const int source = (0 <= block && block < whole ? int(block) : (seen - 1) / size) * size;
         const uint8_t* page = page_of(pass, slice, row, source) + kv_head * head_pitch;
-        const auto copy =
-            head.format == KvFormat::kQ8 ? copy_slots<ByteSlab> : copy_slots<HalfSlab>;
-        copy(page, source % kPageTokens, gathered + at / kPageTokens * head_pitch, at % kPageTokens,
-             size, head.padded_dim / kBlock);
+        for (int i = 0; i < size; ++i) {
+          pass.kernels.copy_slot(head, page, source % kPageTokens + i,
+                                 gathered + at / kPageTokens * head_pitch, at % kPageTokens + i);
+        }
       }
       Sight sights[kMaxGroup];
       std::fill_n(sights, group, Sight{0, count});
@@ -91,26 +92,6 @@ struct AttendSelected : AttendHeads {
       }
     }
     finish(pass, Tile{.count = 1, .rows = {row}}, kv_head, total);
-  }
-
-  // A head's page holds so many `slabs` of keys, by channel, and then as many of values, by slot.
-  template <class Slab>
-  static void copy_slots(const void* page, int slot, void* out, int out_slot, int count,
-                         int slabs) {
-    const Slab* from = static_cast<const Slab*>(page);
-    Slab* to = static_cast<Slab*>(out);
-    for (int s = 0; s < slabs; ++s) {
-      for (int i = 0; i < count; ++i) {
-        for (int c = 0; c < kBlock; ++c)
-          to[s].values[c][out_slot + i] = from[s].values[c][slot + i];
-        std::ranges::copy(from[slabs + s].values[slot + i], to[slabs + s].values[out_slot + i]);
-      }
-    }
-    if constexpr (requires { from->scales; }) {
-      for (int s = 0; s < 2 * slabs; ++s) {
-        std::copy_n(from[s].scales + slot, count, to[s].scales + out_slot);
-      }
-    }
   }
 
   RowsRef selection;

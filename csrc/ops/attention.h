@@ -106,6 +106,7 @@ struct Attend : Op {
       for (int t = 0; t < tile->count; ++t) {
         for (int g = 0; g < group; ++g, next_query += head.padded_dim) {
           query(pass.kernels, tile->rows[t], kv_head * group + g, next_query);
+          pass.kernels.encode_query(head, next_query);
         }
       }
     }
@@ -171,6 +172,7 @@ struct Attend : Op {
         if (!sinks.empty()) {
           pass.kernels.merge(total, &sinks[(kv_head * group + g) * stride()], head.padded_dim);
         }
+        pass.kernels.decode_values(head, total);
         const float inverse = 1 / total[head.padded_dim + 1];
         pass.kernels.add_scaled(nullptr, total, inverse, head.padded_dim, total);
         if (heads_are_blocks()) {

@@ -27,7 +27,7 @@ struct AttendLatent : Attend {
       const bool repeats = span.pages[p] == latest;
       latest = span.pages[p];
       float* expanded = room + p * room_floats / kSpanPages;
-      if (!repeats) kernels.expand(head, latest, expanded);
+      if (!repeats) kernels.expand(head, latest, dim, expanded);
       span.pages[p] = repeats ? span.pages[p - 1] : expanded;
     }
   }
@@ -48,10 +48,16 @@ struct AttendLatent : Attend {
 
 }  // namespace
 
+size_t latent_bytes(int width, KvFormat format) {
+  require(0 < width && width <= kMaxHeadDim && width % 2 == 0,
+          "attend_latent: a row's size must be even and at most 1024");
+  return key_bytes({format, padded(width)});
+}
+
 void attend_latent(Program& program, RowsRef out, RowsRef queries, RowsRef turning, RowsRef kv,
                    RowsRef angles, int heads, float scale, KvFormat format, Slice slice,
                    RmsNorm norm, bool interleaved) {
-  const size_t bytes = slice_bytes(1, kv->width, format) / 2;
+  const size_t bytes = latent_bytes(kv->width, format);
   const int rank = kv->width - angles->width;
   require(0 <= heads && heads <= 4096, "attend_latent: the head count is out of range");
   require(rank > 0 && rank % kBlock == 0, "attend_latent: the rank must be a multiple of 32");

@@ -85,6 +85,7 @@ void position_scales(Program& program, RowsRef out, float beta, int period);
 
 // The bytes of a page that such a layer takes.
 size_t slice_bytes(int kv_heads, int head_dim, KvFormat format);
+size_t latent_bytes(int width, KvFormat format);
 
 // A row of `qkv` is queries, keys and values. Without values the keys serve as those too, and
 // without either it attends over what is cached. With no `out` and no heads, it only caches. RoPE

@@ -87,9 +87,16 @@ class Matrix {
   std::vector<size_t> offsets_{0};
 };
 
+constexpr size_t key_bytes(HeadLayout head) {
+  const size_t slab = head.format == KvFormat::kF16     ? sizeof(HalfSlab)
+                      : head.format == KvFormat::kK16V8 ? sizeof(KeySlab<int16_t>)
+                                                        : sizeof(KeySlab<int8_t>);
+  return head.padded_dim / kBlock * slab;
+}
+
 constexpr size_t head_bytes(HeadLayout head) {
-  const size_t slab = head.format == KvFormat::kQ8 ? sizeof(ByteSlab) : sizeof(HalfSlab);
-  return 2 * head.padded_dim / kBlock * slab;
+  if (head.format == KvFormat::kF16) return 2 * key_bytes(head);
+  return key_bytes(head) + kPageTokens * (sizeof(BFloat) + head.padded_dim);
 }
 
 // The KV cache. A page holds all layers of kPageTokens tokens.

@@ -420,7 +420,9 @@ const BlockType& block_type(std::string_view name) {
 }
 
 void narrow_panel(const ScaledBlock<8>* blocks, int inputs, Format to, void* panel) {
-  (to == kQ8 ? narrow<8> : to == kQ6 ? narrow<6> : narrow<4>)(blocks, inputs / kBlock, panel);
+  (to == kQ4Bounded ? narrow<4>
+   : to == kQ6      ? narrow<6>
+                    : narrow<8>)(blocks, inputs / kBlock, panel);
 }
 
 void set_codebook(Format format, std::span<const uint8_t> numbers) {

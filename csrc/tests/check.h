@@ -19,7 +19,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr Format kFormats[] = {Format::kF32, Format::kF16, Format::kBF16, Format::kQ8};
 constexpr Activation kSilu, kGelu = {1.5957691f, 0.0713548f}, kClamped = {1.702f, 0, 7, 1};
-constexpr KvFormat kKvFormats[] = {KvFormat::kF16, KvFormat::kQ8};
+constexpr KvFormat kKvFormats[] = {KvFormat::kF16, KvFormat::kK16V8, KvFormat::kQ8};
+constexpr Format kBoundedFormats[] = {Format::kQ8Bounded, Format::kQ4Bounded};
 
 // The standard distributions and libm differ between machines, so this uses neither. Compilers
 // evaluate arguments and operands in different orders: draw at most once in an expression.
@@ -67,6 +68,7 @@ struct Trace {
     add(block.scale);
     add(block.offset);
     add(block.part_offsets);
+    add(block.run_offsets);
   }
   template <class Values>
     requires requires(Values& values) { std::begin(values); }
@@ -98,18 +100,21 @@ std::vector<ActivationBlock> quantize(const Kernels& k, const Floats& x);
 Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs, const Floats& x,
                 bool interleaved = false);
 
-// One span of random keys and values for one head.
+// One span of keys and values for one head. Slots that they do not fill hold NaN.
 struct Cache {
+  Cache(const Kernels& k, HeadLayout head, Floats keys, Floats values);
   Cache(const Kernels& k, Random& random, HeadLayout head);
 
   int stride() const { return head.padded_dim + kPartialTail; }
-  Floats attend(const Kernels& k, const Floats& queries, const std::vector<int>& visible) const;
+  // The results are decoded.
+  Floats attend(const Kernels& k, Floats queries, const std::vector<int>& visible) const;
 
   HeadLayout head;
   Floats keys, values;  // [token][channel], before rounding.
   Bytes pages[kSpanPages];
 };
 
+void emulate_avx_vnni();
 void compare_kernels();
 void compare_with_doubles();
 void compare_programs();

@@ -19,9 +19,10 @@ Bytes pack(Format format, const Floats& weights) {
   for (int i = 0; i < count && format == Format::kBF16; ++i) {
     static_cast<BFloat*>(out)[i].bits = std::bit_cast<uint32_t>(weights[i]) >> 16;
   }
-  if (format == Format::kQ8) {
-    portable().quantize_panel(Format::kF32, weights.data(), count / kPanel, format,
-                              static_cast<ScaledBlock<8>*>(out));
+  if (is_integer(format)) {
+    std::vector<ScaledBlock<8>> blocks(count / kPanel / kBlock);
+    portable().quantize_panel(Format::kF32, weights.data(), count / kPanel, format, blocks.data());
+    narrow_panel(blocks.data(), count / kPanel, format, out);
   }
   return panel;
 }
@@ -112,25 +113,28 @@ Floats multiply(const Kernels& k, Format format, const Bytes& panels, int inputs
   return out;
 }
 
-Cache::Cache(const Kernels& k, Random& random, HeadLayout head)
-    : head(head),
-      keys(random.uniform(kSpanTokens * head.padded_dim)),
-      values(random.uniform(keys.size())) {
-  for (Bytes& page : pages) page.resize(head_bytes(head));
-  for (int t = 0; t < kSpanTokens; ++t) {
+Cache::Cache(const Kernels& k, HeadLayout head, Floats keys, Floats values)
+    : head(head), keys(keys), values(values) {
+  for (Bytes& page : pages) page.resize(head_bytes(head), std::byte(0xff));
+  for (size_t t = 0; t < keys.size() / head.padded_dim; ++t) {
     k.cache(head, pages[t / kPageTokens].data(), t % kPageTokens, &keys[t * head.padded_dim],
             &values[t * head.padded_dim]);
   }
 }
 
-Floats Cache::attend(const Kernels& k, const Floats& queries,
-                     const std::vector<int>& visible) const {
+Cache::Cache(const Kernels& k, Random& random, HeadLayout head)
+    : Cache{k, head, random.uniform(kSpanTokens * head.padded_dim),
+            random.uniform(kSpanTokens * head.padded_dim)} {}
+
+Floats Cache::attend(const Kernels& k, Floats queries, const std::vector<int>& visible) const {
   Span span{head, {}, {}};
   for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = pages[p].data();
   Floats partials(visible.size() * stride(), kNan);
   std::vector<Sight> sights;
   for (int end : visible) sights.push_back({0, end});
+  for (size_t q = 0; q < sights.size(); ++q) k.encode_query(head, &queries[q * head.padded_dim]);
   k.attend(span, queries.data(), sights.data(), sights.size(), partials.data());
+  for (size_t q = 0; q < sights.size(); ++q) k.decode_values(head, &partials[q * stride()]);
   return partials;
 }
 
@@ -197,6 +201,26 @@ void saturating_products(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
+// Weights and activations that are nearly parallel, so that a run's sum is as large as can be.
+void bounded_products(const Kernels& k, Random& random, Trace& trace) {
+  constexpr int kInputs = 18 * kBlock;
+  for (Format format : kBoundedFormats) {
+    for (float spread : {0.0f, 0.1f, 1.0f, 9.0f}) {
+      const Floats direction = random.uniform(kInputs, spread);
+      Floats w(kInputs * kPanel);
+      for (size_t i = 0; i < w.size(); ++i)
+        w[i] = (1 + direction[i / kPanel]) * (i % kPanel - 9.3f);
+      const Bytes panel = pack(format, w);
+      for (int count : {1, 2, 3, 4, 7, 8, 19}) {
+        Floats x(count * kInputs);
+        for (size_t i = 0; i < x.size(); ++i)
+          x[i] = (1 + direction[i % kInputs]) * (i / kInputs - 1.7f);
+        trace.add(multiply(k, format, panel, kInputs, x, count % 2));
+      }
+    }
+  }
+}
+
 void weights(const Kernels& k, Random& random, Trace& trace) {
   constexpr int kInputs = 3 * kBlock;
   for (Format format : kFormats) {
@@ -212,7 +236,7 @@ void weights(const Kernels& k, Random& random, Trace& trace) {
       k.round_block(random.uniform(kBlock * kPanel, bound).data(),
                     reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
       trace.add(blocks);
-      for (Format wanted : {Format::kQ8, Format::kQ6, Format::kQ4Table}) {
+      for (Format wanted : {Format::kQ8, Format::kQ8Bounded, Format::kQ6, Format::kQ4Bounded}) {
         k.quantize_panel(format, panel.data(), kInputs, wanted,
                          reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
         trace.add(blocks);
@@ -252,14 +276,21 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
     poisoned[width - 1] = width % 2 ? NAN : INFINITY;
     trace.add(Floats{float(std::isnan(quantize(k, poisoned).back().scale))});
     for (KvFormat format : kKvFormats) {
-      Bytes page(head_bytes({format, length}));
-      k.cache({format, length}, page.data(), width % kPageTokens, x.data(), y.data());
+      const HeadLayout head{format, length};
+      const int slot = width % kPageTokens;
+      Bytes page(head_bytes(head)), copy(page), once(key_bytes(head)), expanded(page);
+      k.cache(head, page.data(), slot, x.data(), y.data());
+      k.copy_slot(head, page.data(), slot, copy.data(), 5);
+      k.copy_slot(head, copy.data(), 5, expanded.data(), slot);
+      expect(expanded == page, "a slot is copied whole");
       if (width % 8 == 0) trace.add(page);
-      Bytes once(page.size() / 2), expanded(page.size());
-      k.cache({format, length}, page.data(), width % kPageTokens, x.data(), x.data());
-      k.cache_once({format, length}, once.data(), width % kPageTokens, x.data());
-      k.expand({format, length}, once.data(), expanded.data());
-      expect(expanded == page, "a key that is cached once expands to a key and a value");
+      k.cache(head, page.data(), slot, x.data(), x.data());
+      k.cache_once(head, once.data(), slot, x.data());
+      k.expand(head, once.data(), length, expanded.data());
+      const size_t exact = format == KvFormat::kF16 ? page.size() : once.size();
+      expect(!std::memcmp(expanded.data(), page.data(), exact),
+             "a key that is cached once expands");
+      if (width % 8 == 1) trace.add(expanded);
     }
     k.rotate(x.data(), y.data(), width / 2 * 2, 0.3f, out.data());
     trace.add(out);
@@ -282,8 +313,11 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
 }
 
 void attention(const Kernels& k, Random& random, Trace& trace) {
-  for (HeadLayout head :
-       {HeadLayout{KvFormat::kF16, 32}, {KvFormat::kF16, 96}, {KvFormat::kQ8, 64}}) {
+  for (HeadLayout head : {HeadLayout{KvFormat::kF16, 32},
+                          {KvFormat::kF16, 96},
+                          {KvFormat::kK16V8, 32},
+                          {KvFormat::kK16V8, 96},
+                          {KvFormat::kQ8, 64}}) {
     const Cache cache(k, random, head);
     const int dim = head.padded_dim;
     for (int count : row_counts()) {
@@ -298,6 +332,15 @@ void attention(const Kernels& k, Random& random, Trace& trace) {
       }
       trace.add(partials);
     }
+    // Equal weights on values that fill their bytes give the largest sums.
+    Floats spikes(kSpanTokens * dim);
+    for (size_t i = 0; i < spikes.size(); i += kBlock)
+      spikes[i] = i / kBlock % (dim / kBlock) ? -127 : 127;
+    for (int keys : {1, 2, 34, 130, 225, 256}) {
+      trace.add(Cache(k, head, spikes, spikes).attend(k, Floats(dim), {keys}));
+    }
+    const Floats awkward = random.extreme(kSpanTokens * dim);
+    trace.add(Cache(k, head, cache.keys, awkward).attend(k, random.uniform(2 * dim), {9, 256}));
   }
 }
 
@@ -413,10 +456,11 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 
 void compare_kernels() {
   // All but `scan` and `spin`, which compute nothing, and `recur`, which recurrent.cpp compares.
-  static_assert(sizeof(Kernels) == 31 * sizeof(void*), "a new kernel needs a case here");
+  static_assert(sizeof(Kernels) == 34 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
   compare("short products", short_products);
   compare("saturating products", saturating_products);
+  compare("bounded products", bounded_products);
   compare("weights", weights);
   compare("halves", halves);
   compare("rows", rows);

@@ -1,7 +1,7 @@
 // Checks the native core without Python, so that it runs under sanitizers and emulators.
 //
 //   cmake -B build/check -DRORQUAL_CHECK=ON && cmake --build build/check
-//   build/check/check [part...]
+//   build/check/check [--emulate-avx-vnni] [part...]
 //
 // The same parts must give the same digest with any CPU and compiler.
 #include <algorithm>
@@ -49,6 +49,7 @@ int main(int argc, char** argv) {
                                                    {"programs", compare_programs},
                                                    {"schedules", compare_schedules},
                                                    {"bad-weights", survive_bad_weights}};
+  if (argc > 1 && argv[1] == std::string("--emulate-avx-vnni")) emulate_avx_vnni(), --argc, ++argv;
   std::printf("instruction sets:");
   for (const std::string& isa : rorqual::available_isas()) std::printf(" %s", isa.c_str());
   std::printf("\n");

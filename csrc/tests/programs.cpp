@@ -28,7 +28,7 @@ void spoil(Bytes& data, Format format, float value, Random& random) {
     if (format == Format::kF32) any(value) = value;
     if (format == Format::kF16) any(half) = half;
     if (format == Format::kBF16) any(BFloat{}).bits = bits >> 16;
-    if (format == Format::kQ8) any(ScaledBlock<8>{}).scales[i] = half;
+    if (is_integer(format)) any(ScaledBlock<8>{}).scales[i] = half;
   }
 }
 
@@ -87,16 +87,16 @@ Program build(Damage damage = {}) {
   RowsRef x = rows(kWidth);
   ops::embed(program, x, matrix(kQ8, kVocab, kWidth, false), 3);
   x = attend(x, kBF16, 4, 2, 10, KvFormat::kF16);
-  x = linear(linear(norm(x), kF16, kHidden, nullptr, true), kQ8, kWidth, x);
+  x = linear(linear(norm(x), kF16, kHidden, nullptr, true), kQ8Bounded, kWidth, x);
   x = attend(x, kQ8, 1, 1, 34, KvFormat::kQ8);
-  x = attend(x, kQ8, 2, 1, 32, KvFormat::kF16, kWindow);
+  x = attend(x, kQ8, 2, 1, 32, KvFormat::kK16V8, kWindow);
 
   const RowsRef stacked = rows(2 * kBlock), angles = rows(6), mixed = rows(2 * kBlock);
   const RowsRef shares = linear(x, kQ8, 2 * kBlock), turning = linear(x, kF16, 2 * 6);
   const RowsRef kv = linear(x, kF32, kBlock + 6);
   ops::linear(program, stacked, shares, matrix(kQ8, kBlock, kBlock, false, 2), 1, nullptr, kGelu);
   ops::rotary(program, angles, random.uniform(3), 1);
-  ops::attend_latent(program, mixed, stacked, turning, kv, angles, 2, 0.3f, KvFormat::kF16,
+  ops::attend_latent(program, mixed, stacked, turning, kv, angles, 2, 0.3f, KvFormat::kK16V8,
                      {0, program.page_bytes}, head_norm(kBlock), true);
   x = linear(mixed, kQ8, kWidth, x);
 

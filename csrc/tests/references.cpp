@@ -20,6 +20,15 @@ double widen(Half h) {
   return h.bits >> 15 ? -magnitude : magnitude;
 }
 
+// The sum and the norm of one run of a block.
+std::pair<double, double> measure_run(const auto& block, int run) {
+  double sum = 0, squares = 0;
+  for (int i = 0; i < kBlock; ++i) {
+    if (i / 2 % 2 == run) sum += block[i], squares += double(block[i]) * block[i];
+  }
+  return {sum, std::sqrt(squares)};
+}
+
 void check_elementary(const Kernels& k, Random& random) {
   constexpr int kCount = 8192;
   const Floats x = random.uniform(kCount, 87), y = random.uniform(kCount);
@@ -77,9 +86,17 @@ void check_activations(const Kernels& k, Random& random) {
     }
     expect_near(block.offset, -128 * (sums[0] + sums[1]), 0, "the activations' offset");
     for (int i : {0, 1}) expect_near(block.part_offsets[i], -128 * sums[i], 0, "a part's offset");
-    if (peak > 1e38) continue;  // A pair's sum may overflow.
-    expect_near(block.scale, 0, peak / 63.49 + 1e-30, "the activations' scale");
-    expect_near(error, 0, 0.5001 * block.scale + 1e-30, "the activations' error");
+    for (int run : {0, 1}) {
+      const auto [sum, norm] = measure_run(block.values, run);
+      expect_near(norm, 0, kActivationNorm, "a run of activations is bounded");
+      expect(block.run_offsets[run] == uint16_t(-128 * int(sum)), "a run's offset");
+    }
+    if (std::isinf(block.scale)) {
+      expect(peak > 1e18, "only squares that overflow poison a row");
+      continue;
+    }
+    expect_near(block.scale, 0, peak / 42.4 + 1e-20, "the activations' scale");
+    expect_near(error, 0, 0.5001 * block.scale + 1e-18, "the activations' error");
   }
 }
 
@@ -121,6 +138,18 @@ void check_products(const Kernels& k, Random& random) {
       }
     }
   }
+  for (Format format : kBoundedFormats) check_product(k, format, pack(format, w), kInputs, random);
+  for (float bound : {1e-7f, 1e-5f, 1.0f, 3e38f}) {  // Small scales are rounded coarsely.
+    const Bytes panel = pack(Format::kQ8Bounded, random.uniform(kBlock * kPanel, bound));
+    const auto& codes = reinterpret_cast<const BoundedBlock*>(panel.data())->codes.vectors;
+    for (int output = 0; output < kPanel; ++output) {
+      int block[kBlock];
+      for (int i = 0; i < kBlock; ++i)
+        block[i] = codes[output / kLanes][i / 4][output % kLanes * 4 + i % 4] - 128;
+      for (int run : {0, 1})
+        expect_near(measure_run(block, run).second, 0, kWeightNorm, "a run of weights is bounded");
+    }
+  }
   for (const BlockType& type : block_types()) {
     check_product(k, type.format, random_panels(type, 3 * kGroup, 1, random), 3 * kGroup, random);
   }
@@ -132,22 +161,15 @@ double cached(const Cache& cache, bool is_key, int token, int channel) {
   const int index = (is_key ? channel : dim + channel) / kBlock;
   const int row = is_key ? at : slot, lane = is_key ? slot : at;
   const std::byte* page = cache.pages[token / kPageTokens].data();
-  double value, tolerance = 0x1p-12;
-  if (cache.head.format == KvFormat::kF16) {
-    value = widen(reinterpret_cast<const HalfSlab*>(page)[index].values[row][lane]);
-  } else {
-    const ByteSlab& slab = reinterpret_cast<const ByteSlab*>(page)[index];
-    value = slab.values[row][lane] * widen(slab.scales[slot]);
-    tolerance = 0.501 / 127;
-  }
-  expect_near(value, (is_key ? cache.keys : cache.values)[token * dim + channel], tolerance, "KV");
+  const double value = widen(reinterpret_cast<const HalfSlab*>(page)[index].values[row][lane]);
+  expect_near(value, (is_key ? cache.keys : cache.values)[token * dim + channel], 0x1p-12, "KV");
   return value;
 }
 
 // One whole span, merged with part of another.
-void check_attention(const Kernels& k, Random& random, KvFormat format) {
+void check_float_attention(const Kernels& k, Random& random) {
   constexpr int kDim = 64;
-  const Cache spans[] = {{k, random, {format, kDim}}, {k, random, {format, kDim}}};
+  const Cache spans[] = {{k, random, {KvFormat::kF16, kDim}}, {k, random, {KvFormat::kF16, kDim}}};
   for (int visible : {1, 17, 32, 33, 255, 256}) {
     const Floats query = random.uniform(kDim, 2);
     Floats total = spans[0].attend(k, query, {kSpanTokens});
@@ -169,6 +191,57 @@ void check_attention(const Kernels& k, Random& random, KvFormat format) {
   }
 }
 
+// How far a result lies from that of the keys and values before rounding, as a share of its length.
+double attention_error(const Kernels& k, const Cache& cache, const Floats& query, int value_dim) {
+  const int dim = query.size(), keys = cache.keys.size() / dim;
+  const Floats total = cache.attend(k, query, {keys});
+  std::vector<double> mixed(dim);
+  double sum = 0, error = 0, length = 0;
+  for (int t = 0; t < keys; ++t) {
+    double score = 0;
+    for (int i = 0; i < dim; ++i) score += double(query[i]) * cache.keys[t * dim + i];
+    const double weight = std::exp2(score - total[dim]);
+    sum += weight;
+    for (int i = 0; i < dim; ++i) mixed[i] += weight * cache.values[t * dim + i];
+  }
+  for (int i = 0; i < value_dim; ++i) {
+    error += std::pow(total[i] / total[dim + 1] - mixed[i] / sum, 2);
+    length += std::pow(mixed[i] / sum, 2);
+  }
+  return std::sqrt(error / length) + std::abs(total[dim + 1] / sum - 1);
+}
+
+void check_integer_attention(const Kernels& k, Random& random, HeadLayout head, double tolerance) {
+  const int dim = head.padded_dim;
+  for (int count : {1, 17, 33, 255, 256}) {
+    Floats keys = random.uniform(count * dim), values = random.uniform(count * dim);
+    Floats query = random.uniform(dim, 40 / std::sqrt(dim) / 8);
+    const auto check = [&](const Cache& cache, int value_dim, const char* what) {
+      expect_near(attention_error(k, cache, query, value_dim), 0, tolerance, what);
+    };
+    check({k, head, keys, values}, dim, "integer attention");
+
+    if (Cache latent(k, head, keys, keys); dim > kBlock) {
+      for (Bytes& page : latent.pages)
+        k.expand(head, Bytes(page).data(), dim - kBlock, page.data());
+      check(latent, dim - kBlock, "latent integer attention");
+    }
+    if (head.format != KvFormat::kK16V8) continue;
+    for (int channel : {3, 4, 30}) {
+      for (int t = 0; t < count; ++t) keys[t * dim + channel] *= 50;
+      query[channel] /= 50;
+    }
+    check({k, head, keys, values}, dim, "integer attention over keys with outliers");
+
+    // Rotated, one channel fills a slab with the largest words.
+    std::ranges::fill(keys, 0);
+    std::ranges::fill(query, 0);
+    for (int t = 0; t < count; ++t) keys[t * dim] = t % 3 - 1.0f;
+    query[0] = 1;
+    check({k, head, keys, values}, dim, "integer attention with the largest scores");
+  }
+}
+
 }  // namespace
 
 void compare_with_doubles() {
@@ -177,7 +250,11 @@ void compare_with_doubles() {
   check_layer_norm_and_gates(portable(), random);
   check_activations(portable(), random);
   check_products(portable(), random);
-  for (KvFormat format : kKvFormats) check_attention(portable(), random, format);
+  check_float_attention(portable(), random);
+  for (int dim : {32, 96, 512}) {
+    check_integer_attention(portable(), random, {KvFormat::kK16V8, dim}, 0.025);
+    check_integer_attention(portable(), random, {KvFormat::kQ8, dim}, 0.03);
+  }
 }
 
 }  // namespace rorqual::check

@@ -113,7 +113,7 @@ class LLM:
         isa: Isa | None = None,
         weights: WeightFormat | None = None,
         lora: Place | None = None,
-        kv: KvFormat = "f16",
+        kv: KvFormat | None = None,
         memory: int | str | None = None,
         max_context: int | None = None,
         draft: Place | None = None,

@@ -43,7 +43,7 @@ def activations():
     """Rows that 8 bits hold exactly, as numbers and as a table."""
     blocks = random_array("Q8_0", (INPUTS, INPUTS))
     signed = blocks["signed"].view(np.int8)
-    signed //= 3
+    signed //= 4
     signed[..., 0], signed[..., 1], blocks["scale"] = 127, 0, 1 / 64
     return widen(blocks, "Q8_0"), native(Packing(Matrix((tensor_of(blocks, "Q8_0"),)), None))
 

@@ -1,6 +1,5 @@
 """Networks that run beside the steps, and the kinds of attention that they make easy to see."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -57,14 +56,17 @@ def test_attention_sees_exactly_its_keys(backend, window, length):
     np.testing.assert_allclose(ours, plain_attention(qkv, visible), atol=2e-5)
 
 
-def test_an_encoder_of_the_model_gives_the_bits_of_its_steps(backend, tiny_dense, monkeypatch):
+def test_an_encoder_of_the_model_gives_the_bits_of_its_steps(tiny_dense, monkeypatch):
     model, tokens = load_model(Checkpoint.open(str(tiny_dense))), random_tokens(70)
-    whole = backend.load_encoder(Network(lambda ops: [model.forward(ops).logits]), 70, causal=True)
-    read = LogitsRequest(69, Sampling(), keep_logits=True)
-    [token] = backend.launch(Step([Chunk(tokens, 0, [0, 1, 2])], [read])).wait().tokens
-    for seconds in (0, 60):  # The first run is cut after every task, and the second is not.
-        monkeypatch.setattr("rorqual.backends.cpu.encoder._SLICE_SECONDS", seconds)
-        assert whole.run(tokens)[0][-1].tobytes() == token.logits
+    with open_backend(tiny_dense, threads=3, weights="stored") as backend:
+        whole = backend.load_encoder(
+            Network(lambda ops: [model.forward(ops).logits]), 70, causal=True
+        )
+        read = LogitsRequest(69, Sampling(), keep_logits=True)
+        [token] = backend.launch(Step([Chunk(tokens, 0, [0, 1, 2])], [read])).wait().tokens
+        for seconds in (0, 60):  # The first run is cut after every task; the second is not.
+            monkeypatch.setattr("rorqual.backends.cpu.encoder._SLICE_SECONDS", seconds)
+            assert whole.run(tokens)[0][-1].tobytes() == token.logits
 
 
 @pytest.mark.slow
@@ -73,14 +75,14 @@ def test_steps_come_between_the_slices_of_one_long_operation(backend, monkeypatc
     attention = Attention(8, 8, DIM, scale=0.4, rope=None)
     network = Network(lambda ops: [ops.attend(ops.input_embeddings(24 * DIM), attention)])
     encoder, qkv = backend.load_encoder(network, 4000), np.ones((4000, 24 * DIM), np.float32)
-    times = [time.perf_counter()]
+    steps = 0
     with ThreadPoolExecutor(1) as thread:
         encoding = thread.submit(encoder.run, [0] * len(qkv), qkv)
         while not encoding.done():
             backend.launch(Step([Chunk([5], 0, [0])])).wait()
-            times.append(time.perf_counter())
+            steps += encoder._lock.locked()
     np.testing.assert_allclose(encoding.result()[0], 1, rtol=1e-5)
-    assert max(np.diff(times)) < (times[-1] - times[0]) / 3
+    assert steps > 50  # It has three phases, of some 2,000 tasks.
 
 
 def test_an_encoder_refuses_rows_that_do_not_fit(backend):

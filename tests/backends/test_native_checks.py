@@ -16,7 +16,12 @@ from rorqual.backends.cpu import _native
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-TABLES = {"avx2": "kAvx2", "avx512": "kAvx512", "avx512_vnni": "kAvx512Vnni"}
+TABLES = {
+    "avx2": "kAvx2",
+    "avx_vnni": "kAvxVnni",
+    "avx512": "kAvx512",
+    "avx512_vnni": "kAvx512Vnni",
+}
 # Joining the sources saves much of the time. Those with their own -m flags stay apart.
 UNITY = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
 
@@ -45,8 +50,9 @@ def build_sanitized(folder: Path, sanitizers: str) -> Path:
         run(folder / "a")
     except AssertionError as error:
         pytest.skip(f"-fsanitize={sanitizers} does not work here: {error}")
-    wide = f"-DRORQUAL_AVX512={'avx512' in _native.available_isas()}"  # Only what can run.
-    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}", wide, *UNITY)
+    isas = _native.available_isas()  # Only what can run.
+    sets = [f"-DRORQUAL_AVX512={'avx512' in isas}", f"-DRORQUAL_AVX_VNNI={'avx-vnni' in isas}"]
+    return build(folder, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}", *sets, *UNITY)
 
 
 def beside_the_install():
@@ -85,10 +91,17 @@ def test_arm_gives_the_same_bits(optimised, folder):
     linking = [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
     check = build(folder, *target, *linking, *UNITY)
     sets, *results = run(emulator, "-cpu", "max", check).splitlines()
-    assert sets == "instruction sets: neon portable"
+    assert sets == "instruction sets: i8mm neon portable"
     assert results == run(optimised).splitlines()[1:]
     older = run(emulator, "-cpu", "cortex-a72", check, "references")
     assert older.startswith("instruction sets: portable\n")
+    graviton2 = run(emulator, "-cpu", "neoverse-n1", check, "references")
+    assert graviton2.startswith("instruction sets: neon portable\n")
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 Linux")
+def test_avx_vnni_gives_the_same_bits_even_where_it_must_be_emulated(optimised):
+    assert " avx-vnni " in run(optimised, "--emulate-avx-vnni", "programs")
 
 
 def test_no_data_races(folder):

@@ -118,7 +118,7 @@ def test_packing_leaves_nothing_of_what_its_array_held(kind):
         np.zeros((40, 768 // blocks.weights), blocks.dtype) if blocks else np.ones((40, 72), "f4")
     )
     tensor = Tensor("w", (40, 768 if blocks else 72), kind, Path(), zeros.copy)
-    for target in (None, _native.Format.Q8, _native.Format.Q4_TABLE):
+    for target in (None, _native.Format.Q8, _native.Format.Q4_BOUNDED):
         packing = Packing(Matrix((tensor,)), target)
         packed = (packing.pack("portable", np.full(packing.size, old, "u1")) for old in (0, 255))
         assert np.array_equal(*packed)
@@ -297,10 +297,17 @@ def test_the_numerics_id_follows_what_changes_bits(tiny_moe, tmp_path):
     assert variant(initializer_range=0.5) == behaviour(tiny_moe, memory=10**6)[0] == ids[0]
 
 
-def test_8_bit_kv_takes_about_half_the_store(tiny_dense):
-    with open_backend(tiny_dense) as wide, open_backend(tiny_dense, kv="q8") as narrow:
+@pytest.mark.parametrize(("kv", "share"), [(None, 25 / 32), ("q8", 17 / 32)])
+def test_integer_kv_takes_less_of_the_store(tiny_dense, kv, share):
+    with open_backend(tiny_dense, kv="f16") as wide, open_backend(tiny_dense, kv=kv) as narrow:
         sizes = [sum(map(len, backend.export_pages([0]))) for backend in (wide, narrow)]
-    assert sizes[1] / sizes[0] == 17 / 32
+    assert sizes[1] / sizes[0] == share
+
+
+@pytest.mark.parametrize(("weights", "kv"), [(None, "k16v8"), ("q4", "k16v8"), ("stored", "f16")])
+def test_attention_multiplies_integers_where_the_weights_do(tiny_dense, weights, kv):
+    with open_backend(tiny_dense, weights=weights) as backend:
+        assert f"{kv} KV cache" in backend.summary
 
 
 def test_a_cpu_without_vector_kernels_says_so(tiny_dense, monkeypatch, caplog):
@@ -383,10 +390,10 @@ def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cach
 # Machines share cached KV on the strength of the numerics id. Each row has a digest of the logits,
 # and the id. If a change moves either on purpose, raise KERNEL_VERSION and replace the table.
 PINNED = {
-    (3, SMOLLM2_135M, "q8"): ("8e1e8ce4bc7cbd33", "e901aa4be74ece4b7724f80874ccffcb"),
-    (3, SMOLLM2_135M, "stored"): ("87795061782011cc", "b7e30fb515b4f24be3337168863fe194"),
-    (3, SMOLLM2_135M, "q4+q8"): ("5861852c502736f9", "40e4ed96835039c5a43c85697f7970fc"),
-    (3, GRANITE_MOE, "q8"): ("08d8a0c569177d36", "2dd641275d4afbca3a89a15262f95d57"),
+    (4, SMOLLM2_135M, "q8"): ("27bfc77770821e62", "0217cbe02752875a74e52afe03cc7c51"),
+    (4, SMOLLM2_135M, "stored"): ("87795061782011cc", "995541d8c721b58038e77c40a89d54d3"),
+    (4, SMOLLM2_135M, "q4+q8"): ("60c57ed0338efb57", "c01397a39aedb6d3c04d7f110a100bc7"),
+    (4, GRANITE_MOE, "q8"): ("01034571af088e25", "a76e8650e0db33e05597d1e539f8bd63"),
 }
 
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("patient")
 PROMPT = random_tokens(333)
 
 
-@pytest.mark.parametrize("kv", ["f16", "q8"])
+@pytest.mark.parametrize("kv", ["f16", "k16v8", "q8"])
 @pytest.mark.parametrize("length", [65, 96, 333])
 async def test_the_decoder_computes_none_of_the_prompt(tiny_dense, kv, length):
     engine = opener(tiny_dense, kv=kv)

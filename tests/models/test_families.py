@@ -342,7 +342,7 @@ def reference(folder):
     raise AssertionError("the routers are never sure")
 
 
-def error(folder, backend="cpu", *, served=None, **mistakes):
+def error(folder, backend="cpu", *, served=None, kv=None, **mistakes):
     """The worst position's relative error, when only our side is given the mistakes.
 
     Our side reads the folder `served`, if that is another.
@@ -355,7 +355,9 @@ def error(folder, backend="cpu", *, served=None, **mistakes):
     options = EngineOptions(
         backend=backend, device="cpu", threads=1 if backend == "torch" else None
     )
-    with closing(Engine.open(model, replace(options, weights="stored", memory=2**24))) as engine:
+    with closing(
+        Engine.open(model, replace(options, weights="stored", kv=kv, memory=2**24))
+    ) as engine:
         ours = prompt_logits(engine, prompt)
     return (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
 
@@ -382,13 +384,30 @@ def test_logits_agree_with_transformers(case, backend, written):
     assert error(written(case), backend) < TOLERANCE
 
 
+@pytest.mark.parametrize(("kv", "most"), [("k16v8", 0.08), ("q8", 0.15)])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {"head_dim": 256}),
+        ("gemma4_text", {"global_head_dim": 512}),  # With windows, and layers that share KV.
+        ("gpt_oss", {"num_experts_per_tok": 8}),  # With sinks.
+        ("deepseek_v3", {"first_k_dense_replace": 2}),
+    ],
+)
+def test_integer_attention_differs_from_transformers_only_by_its_rounding(
+    family, changes, kv, most, tmp_path
+):
+    """Random weights make sharp scores and magnify errors. With a mistake, they are near 1."""
+    assert TOLERANCE < error(write_tiny(tmp_path, family, **changes), kv=kv) < most
+
+
 def test_mxfp4_agrees_with_transformers_on_the_torch_back_end(tmp_path):
     assert error(write_tiny(tmp_path, "gpt_oss-mxfp4"), "torch") < TOLERANCE
 
 
 def test_mxfp4_differs_from_transformers_only_by_8_bit_activations(tmp_path):
     """Every expert is taken, since that rounding could change the choice of a few."""
-    assert error(write_tiny(tmp_path, "gpt_oss-mxfp4", num_experts_per_tok=8)) < 0.03
+    assert error(write_tiny(tmp_path, "gpt_oss-mxfp4", num_experts_per_tok=8), kv="f16") < 0.03
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -729,7 +748,8 @@ def test_a_prompt_skips_the_layers_that_share_kv_and_the_bench_knows(written):
     first = [node.name for node in graph].index("attend_cached")
     assert set(row_sets(graph, decoder_replay=False)[first:]) == {RowSet.READ}
     prefill, decode = (
-        step_cost(model, EngineOptions(), each) for each in (Workload(512), WORKLOADS["decode"])
+        step_cost(model, EngineOptions(kv="f16"), each)
+        for each in (Workload(512), WORKLOADS["decode"])
     )
     assert prefill.int8 / prefill.tokens < 0.6 * decode.int8
 
@@ -737,4 +757,4 @@ def test_a_prompt_skips_the_layers_that_share_kv_and_the_bench_knows(written):
 def test_a_latent_cache_holds_one_row_a_token(written):
     with open_backend(written("deepseek_v3")) as backend:
         layers = [len(section) for section in backend.export_pages([0])]
-        assert layers == [backend.limits.page_tokens * (64 + 32) * 2] * 2
+        assert layers == [backend.limits.page_tokens * (64 + 32 + 3) * 2] * 2  # With three scales.

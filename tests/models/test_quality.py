@@ -1,12 +1,13 @@
 """The real models against transformers in float32, on text that Python ships and on WikiText."""
 
+import copy
 from pydoc_data.topics import topics
 
 import pytest
 
-from benchmarks.quality import CORPUS, Sample
+from benchmarks.quality import CORPUS, Sample, with_outlying_keys
 from rorqual.core.options import EngineOptions
-from rorqual.models import Checkpoint
+from rorqual.models import Checkpoint, load_model
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 
 WINDOWS = 2
@@ -48,6 +49,12 @@ def test_q8_weights_lose_little_more_than_llama_cpp_does(sample, name):
 
 def test_8_bit_kv_stays_within_the_same_bound(sample, name):
     assert sample.mean_kl(EngineOptions(weights="q8", kv="q8")) < 1.5 * LLAMA_CPP_Q8_0[name]
+
+
+def test_keys_with_outlying_channels_keep_it_by_default(sample, name):
+    outlying = copy.copy(sample)
+    outlying.model = load_model(with_outlying_keys(Checkpoint.open(name)))
+    assert outlying.mean_kl(EngineOptions()) < 1.5 * LLAMA_CPP_Q8_0[name]
 
 
 def test_q4_weights_lose_less_than_llama_cpp_does(sample, name):

@@ -11,7 +11,7 @@ from rorqual.backends.recurrent import Recurrent
 from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Chunk, Floats, Limits, Part, PartInfo
 from rorqual.core.errors import StartupError
-from rorqual.core.options import KvFormat, Replay
+from rorqual.core.options import Replay
 from rorqual.util.units import format_size
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class Layout:
             draft_block=draft_block,
         )
 
-    def summary(self, size: int, kv: KvFormat) -> str:
+    def summary(self, size: int, kv: str) -> str:
         held = format_size(self.bytes_of(self.count_blocks(size)))
         kind = kv if self._obeys_kv_format else "FP4 and FP8"
         return f"{kind} KV cache (up to {held}){_REPLAY_SUMMARIES[self.replay]}"

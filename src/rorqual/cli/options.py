@@ -44,8 +44,9 @@ class ModelOptions:
     stays as stored."""
     lora: str | None = None
     """A PEFT adapter's folder or name on the hub, which is merged into the weights."""
-    kv: KvFormat = _ENGINE.kv
-    """The format of the KV cache: 16-bit floats, or 8 bits at about half the size."""
+    kv: KvFormat | None = _ENGINE.kv
+    """The KV cache's format: 16-bit keys and 8-bit values, 8 bits for both, or 16-bit floats. By
+    default k16v8, but f16 with float weights and on the torch back end."""
     memory: str | None = None
     """KV held in memory by the server, or by each worker of a fleet, such as 512M or 20G; its
     ranks share it, and so do a server's several models. By default, a share of what is free."""

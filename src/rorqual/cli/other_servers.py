@@ -50,7 +50,7 @@ _ADVICE = _by_flag(
         "--gpu-memory-utilization --kv-cache-memory-bytes -cram --cache-ram": (
             "size the KV cache with --memory, such as 20G"
         ),
-        "-ctk -ctv --cache-type-k --cache-type-v --kv-cache-dtype": "give --kv f16 or --kv q8",
+        "-ctk -ctv --cache-type-k --cache-type-v --kv-cache-dtype": "give --kv q8, k16v8 or f16",
         "-q --quantization --dtype": "the checkpoint's format is detected; see --weights",
         "-np --parallel --max-num-seqs": (
             "requests are batched as --memory allows; --max-concurrent limits a key"

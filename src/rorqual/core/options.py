@@ -9,9 +9,9 @@ from typing import Literal, get_args
 from rorqual.core.errors import StartupError
 
 BackendName = Literal["cpu", "torch"]
-Isa = Literal["avx512-vnni", "avx512", "avx2", "neon", "portable"]
+Isa = Literal["avx512-vnni", "avx512", "avx-vnni", "avx2", "i8mm", "neon", "portable"]
 WeightFormat = Literal["q8", "q4", "stored"]
-KvFormat = Literal["f16", "q8"]
+KvFormat = Literal["k16v8", "q8", "f16"]
 Replay = Literal["off", "decoder", "both"]
 ModelKind = Literal["generate", "embed", "rerank"]
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -36,7 +36,7 @@ class EngineOptions:
     isa: Isa | None = None
     weights: WeightFormat | None = None
     lora: str | None = None  # An adapter's folder or name on the hub.
-    kv: KvFormat = "f16"
+    kv: KvFormat | None = None
     memory: int | None = None  # Bytes of KV held in memory.
     max_context: int | None = None
     context_cap: int | None = None  # As `max_context`, but a model that has less keeps its own.
@@ -49,8 +49,8 @@ class EngineOptions:
     rebalance_steps: int = 1000  # 0 never moves an expert.
 
     def __post_init__(self) -> None:
-        optional = {"weights": WeightFormat, "isa": Isa, "replay": Replay}
-        for name, kind in {"backend": BackendName, "kv": KvFormat, **optional}.items():
+        optional = {"weights": WeightFormat, "kv": KvFormat, "isa": Isa, "replay": Replay}
+        for name, kind in {"backend": BackendName, **optional}.items():
             value = getattr(self, name)
             if value not in get_args(kind) and not (value is None and name in optional):
                 raise StartupError(f"{name} must be {' or '.join(get_args(kind))}, not {value!r}")
@@ -89,6 +89,8 @@ class EngineOptions:
             raise StartupError(f"device is {self.device}, which needs backend torch")
         if self.backend == "torch" and self.isa:
             raise StartupError("isa is for the cpu back end; leave it out with backend torch")
+        if self.backend == "torch" and self.kv == "k16v8":
+            raise StartupError("kv k16v8 is for the cpu back end; backend torch has f16 and q8")
         if self.backend == "torch" and self.weights not in (None, "stored"):
             raise StartupError(
                 f"weights is {self.weights}, but the torch back end keeps them as stored; "

@@ -101,11 +101,11 @@ def test_masks_arrive_after_the_forward_pass_and_tokens_carry_on(pair):
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_an_8_bit_cache(family, tmp_path):
-    """It rounds as the CPU's does, so the two are far closer than either is to 16 bits."""
+    """The two back ends round their bytes in different ways, and lose about as much."""
     folder, request = write_tiny(tmp_path, family), request_for(PROMPT, 0, score_prompt=True)
     ours, wide = (alone(on_torch(folder, kv=kv), request).scores for kv in ("q8", "f16"))
     theirs = alone(on_cpu(folder, kv="q8"), request).scores
-    assert np.median(distances(ours, theirs)) < np.median(distances(ours, wide)) / 10
+    assert 0 < np.median(distances(ours, wide)) < np.median(distances(theirs, wide))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3-fp8", "gpt_oss-mxfp4"])

@@ -48,7 +48,7 @@ from rorqual.util import host
 from rorqual.util.units import format_size
 
 # Raise it with any change to the bits of a logit, a KV page or a packed weight, or to a digest.
-KERNEL_VERSION = 3
+KERNEL_VERSION = 4
 
 STEP_TOKENS = 512
 STEP_READS = 128
@@ -141,7 +141,8 @@ class CpuBackend(CpuDevice):
         else:
             kv_bytes, fit = startup.share_memory(weight_bytes, options.memory)
         weights = self._load(target.packings, fit=fit)
-        numerics = f"cpu {KERNEL_VERSION} {options.kv}".encode()
+        kv = target.kv.name.lower()
+        numerics = f"cpu {KERNEL_VERSION} {kv}".encode()
         exact = _name(numerics + program.digest(target.nodes, weights.digest))
         self.numerics_id = layout.numerics_id(exact)
         check_downloads(source_files(graph), exact)
@@ -196,7 +197,7 @@ class CpuBackend(CpuDevice):
             self.limits = replace(self.limits, swept_layers=len(layout.parts["kv"]))
         self.summary = (
             f"{startup.name_weights(target)} weights ({format_size(weight_bytes)}), "
-            f"{self.summary}, " + layout.summary(kv_bytes, options.kv)
+            f"{self.summary}, " + layout.summary(kv_bytes, kv)
         )
 
     def launch(self, step: Step) -> "_Launched":

@@ -18,11 +18,13 @@ class Format(enum.Enum):
     BF16 = 2
     Q8 = 5
     Q6 = 6
-    Q4_TABLE = 11
+    Q8_BOUNDED = 36
+    Q4_BOUNDED = 37
 
 class KvFormat(enum.Enum):
     F16 = 0
-    Q8 = 1
+    K16V8 = 1
+    Q8 = 2
 
 class Function(enum.Enum):
     IDENTITY = 0
@@ -47,6 +49,7 @@ def set_codebook(format: Format, numbers: NDArray[np.uint8], /) -> None: ...
 def pack_blocks(
     type: str, rows: NDArray[np.uint8], inputs: int, out: NDArray[np.uint8]
 ) -> None: ...
+def latent_bytes(width: int, format: KvFormat, /) -> int: ...
 def slice_bytes(kv_heads: int, head_dim: int, format: KvFormat, /) -> int: ...
 def last_rows_bytes(width: int, /) -> int: ...
 def entries_bytes(ratio: int, dim: int, index_dim: int, /) -> int: ...

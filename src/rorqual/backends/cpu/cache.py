@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rorqual.backends.cpu import _native
 from rorqual.backends.cpu._native import PAGE_TOKENS, KvFormat
 from rorqual.backends.layout import Layout, State, pool_of
-from rorqual.backends.ops import Attention, LastRows
+from rorqual.backends.ops import Attention, LastRows, Mla
 from rorqual.backends.recurrent import Convolution, Recurrent
 from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Part
@@ -16,9 +16,10 @@ from rorqual.backends.step import Part
 
 def slice_bytes(state: State, kv: KvFormat) -> int:
     match state:
+        case Attention(mla=Mla()):  # Its keys are its values.
+            return _native.latent_bytes(state.head_dim, kv)
         case Attention():
-            both = _native.slice_bytes(state.kv_heads, state.head_dim, kv)
-            return both // 2 if state.mla else both  # Its keys are its values.
+            return _native.slice_bytes(state.kv_heads, state.head_dim, kv)
         case SparseAttention():
             return _native.window_bytes(state.dim)
         case CompressedKv():

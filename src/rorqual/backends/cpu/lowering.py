@@ -34,8 +34,8 @@ from rorqual.core.options import WeightFormat
 # The format of most matrices, and of the vocabulary's, whose errors go straight into the logits.
 _TARGETS = {
     "stored": (None, None),
-    "q8": (Format.Q8, Format.Q8),
-    "q4": (Format.Q4_TABLE, Format.Q6),
+    "q8": (Format.Q8_BOUNDED, Format.Q8),
+    "q4": (Format.Q4_BOUNDED, Format.Q6),
 }
 
 

@@ -91,14 +91,15 @@ class TorchBackend(TorchDevice):
         if drafter:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers))
         context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
-        sizes = partial(slice_bytes, kv=options.kv)
+        kv = options.kv or "f16"
+        sizes = partial(slice_bytes, kv=kv)
         layout = Layout(states_of(graph), drafter_states, sizes, options.replay, log_bytes)
         used, block = (graph, drafting and drafting.used), drafting.block if drafting else 0
         nodes, results, held, share = graph, [outputs.logits], layout, None
 
         with memory.starting(device):
             if stage:
-                share = TorchStage(stage, device, layout, options.kv, model.vocab_size)
+                share = TorchStage(stage, device, layout, kv, model.vocab_size)
                 nodes = share.choose_nodes(graph, outputs, drafting)
                 if not stage.is_last:
                     results, drafting, context = [], None, []
@@ -111,7 +112,7 @@ class TorchBackend(TorchDevice):
             weight_bytes += shard.held_bytes if shard else 0
             memory.check_room(device, weight_bytes, options.memory)
             weights.load(own, without=spread)
-            numerics = f"{self._numerics} {options.kv} {weights.digest(graph)}"
+            numerics = f"{self._numerics} {kv} {weights.digest(graph)}"
             exact = blake3(numerics.encode()).hexdigest(16)
             self.numerics_id = layout.numerics_id(exact)
             drafter_id = weights.digest(used) if drafter else None
@@ -124,7 +125,7 @@ class TorchBackend(TorchDevice):
             outbox = share.outbox(tokens) if share else []
 
             def open_with(counts: Mapping[Part, int], pages: int) -> _Open:
-                cache = Cache.of(held, counts, device, options.kv)
+                cache = Cache.of(held, counts, device, kv)
                 shapes = shapes_for(program.graph, tokens, reads, pages)
                 runner = Runner(program, device, weights, cache, shapes, shard, outbox)
                 return _Open(cache, KvCopier(device, cache, held), runner, penalties, drafting)
@@ -167,7 +168,7 @@ class TorchBackend(TorchDevice):
         types = Counter(part.dtype for each in find(Matrix, graph) for part in each.parts)
         self.summary = (
             f"stored {'/'.join(name for name, _ in types.most_common())} weights "
-            f"({format_size(weight_bytes)}), {device.summary}, {layout.summary(size, options.kv)}"
+            f"({format_size(weight_bytes)}), {device.summary}, {layout.summary(size, kv)}"
         )
         if not device.same_bits:
             log.warning(

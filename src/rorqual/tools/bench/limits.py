@@ -11,9 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from rorqual.backends.cpu import _native
+from rorqual.backends.cpu.cache import slice_bytes
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.startup import lower
-from rorqual.backends.ops import Matrix, Model
+from rorqual.backends.layout import PAGE_TOKENS
+from rorqual.backends.ops import Attention, Matrix, Model
 from rorqual.backends.tracer import Node, trace
 from rorqual.core.options import EngineOptions
 from rorqual.tools.bench.workloads import Workload
@@ -24,7 +26,6 @@ _SCANNED_BYTES = 1 << 30  # Far beyond any cache, as a model's weights are.
 # Streams, and bytes of prefetching. Which is quickest differs from one CPU to the next.
 _WAYS_OF_READING = [(1, 0), (1, 4096), (1, 16384), (2, 0), (2, 2048), (4, 0), (4, 384), (7, 0)]
 _ROUNDS = 5_000_000
-_KV_BYTES = {"f16": 2, "q8": 34 / 32}
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,9 @@ def _rate(pool: ThreadPoolExecutor, work: Callable[..., int], jobs: list[Any]) -
 
 def step_cost(model: Model, options: EngineOptions, workload: Workload) -> "StepCost":
     graph, _ = trace(model.forward)
-    packings = {each.matrix: each for each in lower(graph, model.vocab_size, options).packings}
-    cost = partial(StepCost, packings, model.vocab_size, _KV_BYTES[options.kv])
+    lowering = lower(graph, model.vocab_size, options)
+    packings = {each.matrix: each for each in lowering.packings}
+    cost = partial(StepCost, packings, model.vocab_size, lowering.kv)
     if workload.generated:
         step = cost(workload.streams, workload.streams, workload.prompt + workload.generated / 2)
     else:
@@ -96,7 +98,7 @@ class StepCost:
 
     packings: dict[Matrix, Packing]
     vocab_size: int
-    kv_bytes: float  # For each number.
+    kv: _native.KvFormat
     tokens: int
     sequences: int
     context: float  # The keys that a token sees, on average.
@@ -123,18 +125,12 @@ class StepCost:
                 for w in (experts.gate_up, experts.down):
                     self._multiply(w, self.tokens * experts.top_k, touched)
                     self.expert_bytes += touched * self.packings[w].size
-            case "attend" | "attend_cached", (_, attention, *_):
-                channels = min(self.context, attention.window or self.context) * attention.head_dim
-                self.float32 += 4 * self.tokens * attention.heads * channels
-                self.bytes += 2 * self.kv_bytes * self.sequences * attention.kv_heads * channels
+            case ("attend" | "attend_cached", (_, attention, *_)) | ("attend_mla", (*_, attention)):
+                self._attend(attention)
             case "delta_rule" | "selective_scan", (*_, layer):
                 numbers = layer.heads * layer.key_dim * layer.value_dim
                 self.float32 += (7 if node.name == "delta_rule" else 5) * self.tokens * numbers
                 self.bytes += 2 * 4 * self.sequences * numbers  # It is read and written.
-            case "attend_mla", (*_, attention):
-                channels = self.context * attention.head_dim
-                self.float32 += 4 * self.tokens * attention.heads * channels
-                self.bytes += self.kv_bytes * self.sequences * channels
             case "select", (_, _, compressed, count, pool, _):
                 keys = self.context / compressed.ratio
                 self._selected = min(count, keys)
@@ -146,6 +142,15 @@ class StepCost:
                 entries, heads = self._selected if compressed else 0, attention.sinks.shape[0]
                 self.float32 += 4 * self.tokens * heads * attention.dim * (window + entries)
                 self.bytes += self.sequences * attention.dim * (window * 33 / 32 + entries * 9 / 16)
+
+    def _attend(self, attention: Attention) -> None:
+        keys = min(self.context, attention.window or self.context)
+        self.bytes += self.sequences * keys * slice_bytes(attention, self.kv) / PAGE_TOKENS
+        product = 2 * self.tokens * attention.heads * keys * attention.head_dim
+        if self.kv is _native.KvFormat.F16:
+            self.float32 += 2 * product
+        else:  # Scores are multiplied in 16 bits, which counts twice.
+            self.int8 += 3 * product
 
     def _multiply(self, w: Matrix, rows: int, share_read: float = 1) -> None:
         packing, operations = self.packings[w], 2 * rows * w.outputs * w.inputs
