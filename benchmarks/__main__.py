@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.bench import GGUF_KINDS, Bench
+from benchmarks.parts.context import context, drift
 from benchmarks.parts.embeddings import E5, MINILM, embeddings, indexing
 from benchmarks.parts.footprint import footprint
 from benchmarks.parts.load import interference, scaling
@@ -36,6 +37,7 @@ MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # PyTorch's threads and memory in this process.
 PARTS = {
     speed: [SMALL, LARGE, MOE],
+    context: [MOE],
     interference: [SMALL],
     scaling: [SMALL, MOE],
     footprint: [SMALL, MOE],
@@ -47,6 +49,7 @@ PARTS = {
     embeddings: [MINILM, E5],
     indexing: [SMALL],
     gguf: [SMALL, MOE],
+    drift: [MOE],
     quality: [SMALL, LARGE, MOE],
 }
 NAMES = ["limits", *(part.__name__ for part in PARTS)]
@@ -77,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if (arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp:
         parser.error("the other peers need --llama-cpp, which converts the models")
-    if {"quality", "gguf", "embeddings", "indexing"} & {
+    if {"quality", "drift", "gguf", "embeddings", "indexing"} & {
         *arguments.parts
     } and not arguments.corpus.is_file():
         parser.error(f"there is no {arguments.corpus}: give WikiText-2's test text as --corpus")

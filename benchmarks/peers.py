@@ -34,6 +34,7 @@ class LlamaCpp:
     name = "llama.cpp"
     bench_options = ("-fa", "1")
     common_options = ("-fa", "1")
+    no_warm_up: tuple[str, ...] = ("--no-warmup",)
 
     def __init__(self, folder: Path, threads: int) -> None:
         self.folder = folder.absolute()
@@ -98,15 +99,23 @@ class LlamaCpp:
         options = ("-t", self.threads, "-c", WINDOW, "--chunk", skipped, "--chunks", windows)
         run(self._tool("imatrix"), "-m", gguf, "-f", corpus.absolute(), "-o", out, *options)
 
-    def speed(self, gguf: Path, workload: Workload) -> float:
-        """Tokens a second in one run, which the tool warms up itself."""
+    def speed(self, gguf: Path, workload: Workload, kv: str = "f16") -> float:
+        """Tokens a second in one run, which the tool warms up itself unless it is long."""
         if workload.streams > 1:
             return self._batched_speed(gguf, workload)
         test = self._decode(workload) if workload.generated else ("-p", workload.prompt, "-n", 0)
         options = ("-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *self.bench_options)
-        output = run(self._tool("bench"), *options, *test)
+        cold = self.no_warm_up if workload.prompt > WINDOW and not workload.generated else ()
+        output = run(self._tool("bench"), *options, *cold, "-ctk", kv, "-ctv", kv, *test)
         (speed,) = re.findall(r'"avg_ts": *([^,\s]+)', output)
         return float(speed)
+
+    def try_caches(self, gguf: Path, workload: Workload) -> tuple[float, str]:
+        """The faster of its 16- and 8-bit caches on a shorter context, with its speed there."""
+        trial = Workload(2048, min(workload.generated, 32))
+        speeds = {kv: self.speed(gguf, trial, kv) for kv in ("f16", "q8_0")}
+        progress(f"{self.name} on {trial}: {speeds}")
+        return max((speed, kv) for kv, speed in speeds.items())
 
     def embedding_speed(self, gguf: Path, flash: int, tokens: int, inputs: int) -> float:
         """Tokens a second, for so many inputs one after another."""
@@ -166,6 +175,7 @@ class IkLlamaCpp(LlamaCpp):
     name = "ik_llama.cpp"
     bench_options = ("-fa", "1", "-rtr", "1")
     common_options = ("-fa", "1", "-rtr")
+    no_warm_up = ("-w", "0")
 
     def _decode(self, workload: Workload) -> tuple[object, ...]:
         return ("-p", 0, "-n", 0, "-gp", f"{workload.prompt},{workload.generated}")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from benchmarks.tools import BenchmarkError
-from rorqual.backends.ops import Model
+from rorqual.backends.ops import Model, Tensor
 from rorqual.core.events import Prefilled
 from rorqual.core.options import EngineOptions
 from rorqual.core.request import Request
@@ -18,6 +19,7 @@ from rorqual.core.service import Service
 from rorqual.engine import Engine
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
+from rorqual.models.loaders.tensors import as_floats
 
 CORPUS = Path(__file__).parents[2] / "shared/corpora/wikitext2_test.txt"
 WINDOW = 512
@@ -53,6 +55,32 @@ def read_windows(checkpoint: Checkpoint, corpus: Path, count: int) -> list[list[
     if len(ids) <= count * WINDOW:
         raise BenchmarkError(f"{corpus} is too short for {count} windows of {WINDOW} tokens")
     return [ids[i * WINDOW : (i + 1) * WINDOW] for i in range(count)]
+
+
+def with_outlying_keys(checkpoint: Checkpoint, factor: float = 50) -> Checkpoint:
+    """The same function, but four channels of each key are `factor` times as large as they were.
+
+    Queries shrink to match. The model must have Llama's projections, with no bias or norm.
+    """
+    config = checkpoint.config
+    dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    head = np.ones(dim, np.float32)
+    head.reshape(2, -1)[:, [dim // 8, dim // 2 - 1]] = factor  # RoPE turns these in pairs.
+
+    def find(name: str) -> Tensor | None:
+        tensor = checkpoint.find(name)
+        if not (tensor and name.endswith(("k_proj.weight", "q_proj.weight"))):
+            return tensor
+        scales = np.resize(head if "k_proj" in name else 1 / head, tensor.shape[0])[:, None]
+        return replace(
+            tensor,
+            dtype="F32",
+            read=lambda: as_floats(tensor.read(), tensor) * scales,
+            map=None,
+            recipe=f"outliers of {factor}",
+        )
+
+    return replace(checkpoint, find=find, shards=None)
 
 
 def perplexity(model: Model, options: EngineOptions, windows: Sequence[Sequence[int]]) -> float:

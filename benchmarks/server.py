@@ -80,7 +80,7 @@ class Server:
                 raise BenchmarkError(f"{path} gave status {response.status}")
             return response.read().decode()
 
-    async def stream(self, workload: Workload, **fields: object) -> Arrivals:
+    async def stream(self, workload: Workload, cached: int = 0, **fields: object) -> Arrivals:
         """The client shares the server's cores, so it parses nothing until the reply has ended."""
         tokens = workload.generated + 1  # The first comes with the prompt.
         body = json.dumps(
@@ -111,7 +111,7 @@ class Server:
         counts = [(at, len(e["choices"][0]["logprobs"]["tokens"])) for at, e in events[:-1]]
         if (
             usage["prompt_tokens"] != workload.prompt
-            or usage["prompt_tokens_details"]["cached_tokens"] != 0
+            or usage["prompt_tokens_details"]["cached_tokens"] != cached
             or not usage["completion_tokens"] == sum(count for _, count in counts) == tokens
         ):
             raise BenchmarkError(f"{workload} was not computed as asked: {usage}")

@@ -27,7 +27,8 @@ def quality(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
         theirs[weights] = bench.peers[0].mean_kl(gguf, sample), gguf.stat().st_size
     for weights, kv in [
         ("stored", "f16"),
-        *((each, "f16") for each in bench.weights),
+        *((each, "k16v8") for each in bench.weights),
+        ("q8", "f16"),
         ("q8", "q8"),
     ]:
         options = EngineOptions(weights=weights, kv=kv, threads=bench.threads, isa=bench.isa)

@@ -11,6 +11,7 @@ from benchmarks.bench import (
     Bench,
     scratch_folder,
 )
+from benchmarks.quality import WINDOW
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.tools import progress
 from rorqual.core.options import EngineOptions
@@ -33,10 +34,13 @@ def speed(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
             progress(server.summary)
             gguf = bench.gguf(checkpoint, GGUF_KINDS[weights]) if bench.peers else None
             engines = {"Rorqual": server.speed}
-            engines |= {peer.name: partial(peer.speed, gguf) for peer in bench.peers}
             if bench.openvino and checkpoint.config["model_type"] == "llama":  # It reads no other.
                 engines[bench.openvino.name] = stack.enter_context(bench.openvino.running(gguf))
             for name in bench.workloads or usual:
+                for peer in bench.peers:
+                    is_long = WORKLOADS[name].prompt > WINDOW
+                    kv = peer.try_caches(gguf, WORKLOADS[name])[1] if is_long else "f16"
+                    engines[peer.name] = partial(peer.speed, gguf, kv=kv)
                 server.speed(WARM_UP)
                 row = _race(bench, engines, checkpoint, EngineOptions(weights=weights), name)
                 yield {"Weights": weights, "Workload": name} | row
