@@ -23,23 +23,25 @@ OTHER = random_tokens(400, seed=1)
 
 # Serves prompts in a process of its own. With a count, it dies half way through that write.
 CHILD = """
-import os, signal, sys
+import os, signal, sys, threading
 from rorqual.store import store, tiers
 from tests.driving import open_backend, random_tokens
 from tests.store.serving import SEGMENT, Host
 
 model, location, seeds, writes = sys.argv[1:]
 left, real_put = int(writes), tiers.DirectoryTier.put
+one_at_a_time = threading.Lock()  # Or the death would cut other writes short too.
 
 def die(descriptor):
     os.kill(os.getpid(), signal.SIGKILL)
 
 def put(self, name, parts):
     global left
-    left -= name.startswith("records/")
-    if not left:
-        parts, os.fsync = parts[:-1], die
-    return real_put(self, name, parts)
+    with one_at_a_time:
+        left -= name.startswith("records/")
+        if not left:
+            parts, os.fsync = parts[:-1], die
+        return real_put(self, name, parts)
 
 tiers.DirectoryTier.put = put
 with open_backend(model, threads=1) as one, open_backend(model, threads=1) as other:
