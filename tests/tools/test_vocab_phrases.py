@@ -79,6 +79,11 @@ def test_the_file_is_private_and_holds_only_the_named_tenants_text(model, tmp_pa
     assert tokenizer.decode(guess.tokens) == '": "Well done."}<|im_end|>'
 
 
+def test_another_tenants_bad_request_is_passed_over(tmp_path):
+    log = [*map(graded, range(5)), {"tenant": "b", "messages": 7}]
+    assert len(Corpus.open(write_corpus(tmp_path / "log.jsonl", log), ["a"])) == 5
+
+
 def test_chances_are_corrected_on_held_out_conversations(model, tmp_path):
     processor = TextProcessor.load(model, {}, {})
     corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", map(graded, range(30))))

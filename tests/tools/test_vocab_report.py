@@ -181,6 +181,22 @@ def test_a_log_counts_each_conversation_once(tmp_path, corpus, style, ends):
     assert replies_in(logged) == replies_in(corpus)[:6]
 
 
+def test_a_reply_that_branches_share_counts_once_and_is_not_both_mined_and_held_out(tmp_path):
+    def branch(number, which):
+        first = graded(number)["messages"][1]
+        asked = [first, {"role": "assistant", "content": f"Shared {number}."}, first]
+        return {"messages": [*asked, {"role": "assistant", "content": f"Try {which}."}]}
+
+    branches = [branch(number, which) for number in range(10) for which in range(2)]
+    corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", branches))
+    shared = [text for texts in replies_in(corpus) for text in texts if "Shared" in text]
+    assert (len(corpus), sorted(shared)) == (20, [f"Shared {number}." for number in range(10)])
+    mined, held_out = corpus.split()
+    seen = {message.content for _, chat in mined.read("") for message in chat.messages}
+    tried = {text for texts in replies_in(held_out) for text in texts}
+    assert not tried.intersection(seen, shared)
+
+
 def test_a_prompts_examples_are_no_replies(tmp_path):
     chats = [graded(99)["messages"] + graded(n)["messages"][1:] for n in range(5)]
     corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", [{"messages": m} for m in chats]))

@@ -47,12 +47,11 @@ class Corpus:
         found: dict[bytes, tuple[Entry, list[bytes]]] = {}
         continued: set[bytes] = set()
         for number, (line, value) in enumerate(read_entries(path)):
-            with blaming(path, line):
-                conversation = _read(value)
-            assert isinstance(value, dict)
-            if tenants and value.get("tenant") and str(value["tenant"]) not in tenants:
+            tenant = value.get("tenant") if isinstance(value, dict) else None
+            if tenants and tenant and str(tenant) not in tenants:
                 continue
-            messages = conversation.messages
+            with blaming(path, line):
+                messages = _read(value).messages
             links = Digests.begin(b"").then(0, messages).links[1:]
             replies = [i for i, each in enumerate(messages) if i and _is_reply(each)]
             if replies and links[replies[-1]] not in continued:
@@ -67,7 +66,7 @@ class Corpus:
                 f"{path} is too small to hold anything out: it has {len(found)} distinct "
                 f"conversations with an assistant's reply, and needs {LEAST_CONVERSATIONS}"
             )
-        return cls(path, _without_examples(found.values()))
+        return cls(path, _with_own_replies(found.values()))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -111,14 +110,19 @@ def _is_reply(message: Message) -> bool:
     return message.role == "assistant" and bool(said)
 
 
-def _without_examples(found: Collection[tuple[Entry, list[bytes]]]) -> tuple[Entry, ...]:
-    """Leave out the replies with which most conversations begin: a prompt's own examples."""
+def _with_own_replies(found: Collection[tuple[Entry, list[bytes]]]) -> tuple[Entry, ...]:
+    """Count a reply once, however many branches of a conversation go on from it.
+
+    It goes to the highest digest, so it is held out only if all its branches are. The replies with
+    which most conversations begin are a prompt's own examples, and go to none.
+    """
     shared = Counter(end for _, ends in found for end in ends)
-    examples = {end for end, count in shared.items() if count > len(found) / 2}
-    return tuple(
-        entry._replace(replies=entry.replies[len(examples.intersection(ends)) :])
-        for entry, ends in found
-    )
+    taken = {end for end, count in shared.items() if count > len(found) / 2}
+    entries = []
+    for entry, ends in sorted(found, key=lambda each: each[0].digest, reverse=True):
+        entries.append(entry._replace(replies=entry.replies[len(taken.intersection(ends)) :]))
+        taken.update(ends)
+    return tuple(sorted(entries))
 
 
 def _read(value: object) -> Conversation:
