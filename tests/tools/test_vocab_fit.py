@@ -13,11 +13,13 @@ import transformers
 
 from rorqual import LLM
 from rorqual.cli import main
+from rorqual.core.errors import StartupError
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.tools.vocab.bpe import Bpe
 from rorqual.tools.vocab.checkpoint import change_vocabulary
 from rorqual.tools.vocab.corpus import Corpus
 from rorqual.tools.vocab.costs import Costs
+from rorqual.tools.vocab.fit import Destination
 from rorqual.tools.vocab.traffic import Turn
 from rorqual.tools.vocab.tuning import examples_of
 from rorqual.train import steps
@@ -176,3 +178,25 @@ def test_a_checkpoint_is_never_overwritten(model, corpus, tmp_path, capsys):
         with pytest.raises(SystemExit):
             fit(model, corpus, *places)
         assert "already holds config.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja", "model.safetensors"])
+def test_files_of_another_model_are_never_overwritten_or_mixed_in(tmp_path, name):
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "work").mkdir()
+    (theirs / name).touch()
+    for to in Destination(theirs), Destination(tmp_path / "out", theirs):
+        with pytest.raises(StartupError, match=f"already holds {name}"):
+            to.check()
+
+
+def test_a_run_that_could_not_write_carries_on(model, corpus, tmp_path, capsys):
+    out, options = tmp_path / "out", ("--baseline", tmp_path / "b", "--epochs", 1, *TRAINING[-2:])
+    out.mkdir()
+    (obstacle := out / "checkpoint.partial").touch()
+    with pytest.raises(SystemExit):
+        fit(model, corpus, out, *options)
+    assert "the same command carries on" in capsys.readouterr().err
+    obstacle.unlink()
+    fit(model, corpus, out, *options)
+    assert not (out / "work").exists()

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,10 +62,10 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def refuse_to_overwrite(out: Path, option: str = "--out") -> None:
+def refuse_to_overwrite(out: Path, option: str = "--out", others: Iterable[str] = ()) -> None:
     # The config is written last, so weights without one may be those of an interrupted run.
     taken = [CONFIG] if (out / WORK).is_dir() else [CONFIG, WEIGHTS]
-    if found := [name for name in taken if (out / name).exists()]:
+    if found := [name for name in (*taken, *others) if (out / name).exists()]:
         raise StartupError(f"{out} already holds {found[0]}; remove it, or give another {option}")
 
 

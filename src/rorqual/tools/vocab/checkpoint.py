@@ -17,8 +17,14 @@ from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models import load_generator
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.vocab.bpe import Bpe
-from rorqual.train.work import CONFIG
+from rorqual.train.work import CONFIG, WEIGHTS
 from rorqual.util.files import read_object
+
+# Files that writing a checkpoint would replace, or that a loader would read along with it.
+NAMES = (
+    *(CONFIG, "generation_config.json", WEIGHTS, f"{WEIGHTS}.index.json", "adapter_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+)
 
 _ID_LISTS = ("suppress_tokens", "begin_suppress_tokens")
 # These would undo tokenizer.json.

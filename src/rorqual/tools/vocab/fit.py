@@ -58,8 +58,13 @@ class Destination(NamedTuple):
         if self.baseline and (self.skip_baseline or self.baseline.resolve() == self.out.resolve()):
             raise StartupError("baseline needs a folder of its own, and no --skip-baseline")
         refuse_to_overwrite(self.out)
-        if self.baseline:
-            refuse_to_overwrite(self.baseline, "--baseline")
+        for folder, option in (self.out, "--out"), (self.baseline, "--baseline"):
+            if folder and not self.claim_on(folder).exists():
+                refuse_to_overwrite(folder, option, files.NAMES)
+
+    def claim_on(self, folder: Path) -> Path:
+        """Name the file which says that an unfinished run has begun to write to a folder."""
+        return WorkFolder(self.out / WORK, "").path("claim", folder.resolve())
 
 
 class Dataset(NamedTuple):
@@ -124,6 +129,7 @@ def fit_vocabulary(
 
     def write(model: PreTrainedModel, processor: TextProcessor, out: Path) -> None:
         texts = files.tokenizer_files(checkpoint, processor.tokenizer, templates)
+        write_whole(to.claim_on(out), b"")
         files.write_model(model.to(files.stored_type(checkpoint)), texts, out)
 
     with locked(work.folder):
