@@ -3,16 +3,21 @@
 import json
 import random
 from array import array
+from contextlib import closing
 
 import pytest
 
 from rorqual import LLM
 from rorqual.cli import main
 from rorqual.core.errors import StartupError
+from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Scope
 from rorqual.engine.speculative.phrases import PhraseTable
 from rorqual.frontend.text_processor import TextProcessor
-from rorqual.loading import open_processor
+from rorqual.loading import ModelFrontend, open_processor
+from rorqual.store.erasure import Selection
+from rorqual.store.keys import tenant_id
+from rorqual.store.store import SharedStore, Store
 from rorqual.tools.vocab.corpus import Corpus
 from rorqual.tools.vocab.phrases import Replies, mine_contexts, write_phrases
 from rorqual.tools.vocab.traffic import Turn, read_turns
@@ -154,3 +159,18 @@ def test_the_draft_option_takes_the_file(tiny_dense, model, tmp_path):
         assert "phrases" in [each.source for each in llm._pipeline.service.stats().drafts]
     with pytest.raises(StartupError, match="another tokenizer"):
         LLM(tiny_dense, draft=tmp_path / "other.json", store="none")
+
+
+@pytest.mark.slow
+def test_a_model_that_is_loaded_after_a_purge_has_no_phrases(tiny_dense, tmp_path, caplog):
+    corpus = write_corpus(tmp_path / "c.jsonl", map(graded, range(9)))
+    mine(tiny_dense, corpus, out := tmp_path / "p.json", "--tenant", "acme")
+    front = ModelFrontend.open(str(tiny_dense))
+    options = EngineOptions(draft=str(out), threads=1, memory=16 << 20)
+    with closing(Store()) as store:
+        for tenant in "other", "acme":
+            with store.erasures.erasing(Selection(frozenset({tenant_id(tenant)}))):
+                pass
+            store.erasures.wait()
+            with front.running(options, SharedStore(store), StoreOptions(), "info"):
+                assert ("ended drafts from phrases" in caplog.text) == (tenant == "acme")

@@ -89,6 +89,7 @@ class Erasures:
         self._changed = threading.Condition()
         self._permits: dict[str, Permit] = {}
         self._running: list[Selection] = []
+        self._begun: set[Selection] = set()
         self._thread = DaemonExecutor(1)
         self._latest: Future[None] | None = None
 
@@ -123,11 +124,17 @@ class Erasures:
         """Say whether the tenant's work should pause, as an erasure is running or may be due."""
         return any(source.in_doubt() for source in self.sources) or self._is_erasing(tenant)
 
+    def was_erased(self, tenant: str) -> bool:
+        """Say whether any erasure since the start has taken the tenant."""
+        with self._changed:
+            return any(selection(tenant) for selection in self._begun)
+
     @contextmanager
     def erasing(self, selection: Selection) -> Iterator[None]:
         """Revoke the tenants' permits now, and erase their data in the background afterwards."""
         with self._changed:
             self._running = [*self._running, selection]
+            self._begun.add(selection)
             permits = [self._permits.pop(name) for name in list(self._permits) if selection(name)]
             for permit in permits:
                 permit.revoke()
