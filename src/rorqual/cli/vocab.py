@@ -141,7 +141,7 @@ def fit(
     baseline
         A folder for the original model, which is fine-tuned alike for comparison.
     skip_baseline
-        Do not fine-tune the original. It saves over half of the time.
+        Do not fine-tune the original.
     costs
         The milliseconds of a generated, a computed and a cached token, such as 8,1,0.05. By
         default they are measured on this machine.
