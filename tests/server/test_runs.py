@@ -1,6 +1,7 @@
 """A follow-up turn reads only its new messages, and a body is scanned once for its fields."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from rorqual.server.formats import read_conversation
 from rorqual.server.messages import request as messages
 from rorqual.server.parsing import JsonBody
 from rorqual.server.responses import request as responses
+from rorqual.util.lru import ScopedLru
 from tests.scripted import ScriptedService
 from tests.server.sdks import APIS, assistant, result, user
 
@@ -80,6 +82,32 @@ def test_a_tool_that_an_old_message_loads_is_the_one_now_offered():
         body = {"messages": [loads] * (RUN + 1), "tools": [tool | {"input_schema": {}}]}
         parsed = messages.parse_request(pipeline, "0", JsonBody(json.dumps(body).encode()))
         assert parsed.prompts[0].messages[0].loads[0].description == description
+
+
+def test_a_tool_that_is_offered_later_is_loaded_by_an_old_message():
+    pipeline = ScriptedService().pipeline()
+    loads = {"role": "user", "content": [{"type": "tool_reference", "tool_name": "late"}]}
+    for tools in ([], [{"name": "late", "defer_loading": True, "input_schema": {}}]):
+        body = JsonBody(json.dumps({"messages": [loads] * (RUN + 1), "tools": tools}).encode())
+        [conversation] = messages.parse_request(pipeline, "0", body).prompts
+        assert len(conversation.messages[0].loads) == len(tools)
+
+
+@pytest.mark.parametrize(
+    ("parse", "content"),
+    [
+        (messages.parse_request, [{"type": "tool_reference", "tool_name": "late"}]),
+        (chat.parse_request, [{"type": "odd"}] * 3000),
+    ],
+    ids=["tools", "attachments"],
+)
+def test_what_is_kept_of_a_run_counts_in_full(parse, content):
+    pipeline = replace(ScriptedService().pipeline(), read_messages=ScopedLru(1 << 20))
+    tool = {"name": "late", "description": "x" * 2**20, "defer_loading": True, "input_schema": {}}
+    turns = [{"role": "user", "content": each} for each in [content] + ["Hi"] * RUN]
+    body = json.dumps({"messages": turns, "tools": [tool]}).encode()
+    first, again = (parse(pipeline, "0", JsonBody(body)).prompts[0].messages for _ in range(2))
+    assert count_new(again, first) == len(first)  # It is too large for the cache.
 
 
 def test_small_shapes_do_not_scan_the_messages(monkeypatch):

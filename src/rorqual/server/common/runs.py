@@ -12,7 +12,7 @@ from rorqual.frontend.settings import Settings
 from rorqual.server.common.encoding import encode
 
 RUN = 32
-_MESSAGE_BYTES = 400  # What Python spends on one beside its text.
+_PART_BYTES = 400  # What Python spends on a message, a call or an attachment, beside its text.
 
 G = TypeVar("G")
 Read = tuple[Message, ...]  # What one of an API's messages or items gives.
@@ -39,6 +39,7 @@ def read_each(
     """Read each with its index. `context` stands for all else on which `read` depends.
 
     The last is always read anew, since its sender can still take it back, and so may be refused.
+    So is a run that loads tools, which may take far more memory than the words that name them.
     """
 
     def read_from(start: int, run: Sequence[G]) -> list[Read]:
@@ -52,8 +53,15 @@ def read_each(
         key = runs.access.scope, context, start, blake3(spelled).digest()
         if (known := runs.cache.get(key)) is None:
             known = read_from(start, run)
-            texts = sum([m.content.__sizeof__() + _MESSAGE_BYTES for each in known for m in each])
-            with runs.access.permit.hold():
-                runs.cache.put(key, known, texts + len(spelled) + len(runs.access.scope.salt))
+            messages = [message for each in known for message in each]
+            if not any(message.loads for message in messages):
+                size = sum(map(_size, messages)) + len(spelled) + len(runs.access.scope.salt)
+                with runs.access.permit.hold():
+                    runs.cache.put(key, known, size)
         results += known
     return results + read_from(len(results), given[len(results) :])
+
+
+def _size(message: Message) -> int:
+    parts = 1 + len(message.tool_calls) + len(message.attachments)
+    return message.content.__sizeof__() + parts * _PART_BYTES

@@ -97,7 +97,7 @@ class MessagesHistory(ReasoningFields, kw_only=True):
         messages = list(reader.read("system", self.system, "system")) if self.system else []
         required(self.messages[-1].content, f"messages[{len(self.messages) - 1}].content")
         # A block may load a tool by its name.
-        loadable = [each for each in reader.tools.values() if each.deferred]
+        loadable = [name for name, tool in reader.tools.items() if tool.deferred]
         context = "messages", digest(b"", repr(loadable))
         read = read_each(self.messages, partial(self._read, reader), runs, context)
         messages += chain.from_iterable(read)
