@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.backends.step import Chunk, History, LogitsRequest, Step
 from rorqual.core.request import Sampling
 from tests.checkpoints import write_tiny
 from tests.driving import alone, open_backend, random_tokens, request_for
@@ -108,7 +109,7 @@ def test_penalties_and_bias_match_those_of_transformers(backend, settings):
 
 
 def test_a_step_reads_only_what_is_new_in_a_history(backend):
-    class Watched(list):
+    class Watched(History):
         read = 0
 
         def __getitem__(self, part):
@@ -126,6 +127,20 @@ def test_a_step_reads_only_what_is_new_in_a_history(backend):
     history += [6] * 45
     assert (chosen(history, 29), chosen([7] * 160, 29), chosen(history, 0)) == (6, 7, 6)
     assert history.read == len(history)
+
+
+def test_nothing_is_kept_of_a_history_that_will_not_come_again(backend):
+    sampling, counted = Sampling(temperature=0, frequency_penalty=1), backend._opened.tallies
+    reply = alone(backend, request_for(PROMPT, 3, sampling))
+    key = id(reply.sequence._history)
+    assert key in counted._counted
+    del reply
+    gc.collect()
+    assert key not in counted._counted
+
+    copy = [4, 5]  # As a pipeline's stage gets with every step.
+    backend.launch(Step([Chunk([8], 0, [0])], [LogitsRequest(0, sampling, history=copy)])).wait()
+    assert id(copy) not in counted._counted
 
 
 def test_log_probabilities_are_the_raw_ones(backend):

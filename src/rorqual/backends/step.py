@@ -125,6 +125,10 @@ class Chunk:
         return first, rest
 
 
+class History(list[int]):
+    """A history that comes again. Unlike a plain list, it can tell a back end when it is gone."""
+
+
 @dataclass(slots=True)
 class LogitsRequest:
     """A use of one token's logits: to choose the next token, or to score a given one."""
@@ -133,7 +137,7 @@ class LogitsRequest:
     sampling: Sampling
     token: int | None = None
     # For penalties: the tokens before the row's own, but for the last `drafts`, which are the
-    # step's. A sequence brings the same list to each step, which only grows between steps.
+    # step's. A sequence brings the same `History` to each step, which only grows between steps.
     history: Sequence[int] = ()
     drafts: int = 0
     prompt_length: int = 0

@@ -4,7 +4,7 @@ from collections import abc
 from dataclasses import dataclass
 from functools import cached_property
 
-from rorqual.backends.step import LOOKBACK, Chunk, Floats, LogitsRequest, Step
+from rorqual.backends.step import LOOKBACK, Chunk, Floats, History, LogitsRequest, Step
 from rorqual.core.errors import RorqualError
 from rorqual.core.events import Finished, Prefilled, Prefilling, Token
 from rorqual.core.request import Request
@@ -80,7 +80,7 @@ class Sequence:
         self._next_score = 0 if request.score_prompt else self._prompt - 1
         self._scores: list[Token] | None = []  # None once they are reported.
         self._drafts: list[int] = []  # Being verified.
-        self._history: list[int] = []  # For penalties.
+        self._history = History()  # For penalties.
         self._void_results = 0  # Those that follow a rejected draft.
         self._grammar_ends: dict[int, Finished | RorqualError] = {}  # In place of these samples.
 
