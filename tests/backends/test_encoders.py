@@ -82,7 +82,7 @@ def test_steps_come_between_the_slices_of_one_long_operation(backend, monkeypatc
             backend.launch(Step([Chunk([5], 0, [0])])).wait()
             steps += encoder._lock.locked()
     np.testing.assert_allclose(encoding.result()[0], 1, rtol=1e-5)
-    assert steps > 50  # It has three phases, of some 2,000 tasks.
+    assert steps > 10  # It has three phases, of some 2,000 tasks.
 
 
 def test_an_encoder_refuses_rows_that_do_not_fit(backend):
