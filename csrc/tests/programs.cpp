@@ -242,10 +242,10 @@ Trace attend_in_bytes(const std::string& isa, int threads, int rows) {
 
 void compare_programs() {
   compare_recurrent();
-  for (const std::string& isa : available_isas()) {
-    for (int rows : {1, 33, 75}) {
-      const Trace expected = attend_in_bytes("portable", 1, rows);
-      publish(expected);
+  for (int rows : {1, 33, 75}) {
+    const Trace expected = attend_in_bytes("portable", 1, rows);
+    publish(expected);
+    for (const std::string& isa : available_isas()) {
       expect_same(attend_in_bytes(isa, 3, rows), expected, "attention in bytes on " + isa);
     }
   }

@@ -89,7 +89,7 @@ def requests_of(sampling, count, **fields):
     ]
 
 
-def speculate(backends, source, requests, grammars=None):
+def speculate(backends, source, requests, grammars=None, *, together=True):
     """The cold replies, the replies with drafts, and their driver."""
     cold = [alone(backends["plain"], request, grammars=grammars) for request in requests]
     backend = backends["trained" if source == "trained" else "plain"]
@@ -99,16 +99,17 @@ def speculate(backends, source, requests, grammars=None):
     for reply in cold if source == "lookup" else ():  # It has seen each reply, but for some tokens.
         like = [7 if i % 11 == 10 else token for i, token in enumerate(reply.ids)]
         driver.run(request_for([9], len(like), output=like))
-    replies = driver.run(*requests)
+    replies = driver.run(*requests) if together else [driver.run(each)[0] for each in requests]
     assert driver.pool.held == 0
     return cold, replies, driver
 
 
-@pytest.mark.parametrize("streams", [1, 6])
+@pytest.mark.parametrize("together", [False, True], ids=["alone", "together"])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("source", ["lookup", "trained", "adversarial"])
-def test_drafts_change_no_bit(backends, source, sampling, streams):
-    cold, replies, driver = speculate(backends, source, requests_of(SAMPLINGS[sampling], streams))
+def test_drafts_change_no_bit(backends, source, sampling, together):
+    requests = requests_of(SAMPLINGS[sampling], 6)  # A tiny drafter may miss all of one reply.
+    cold, replies, driver = speculate(backends, source, requests, together=together)
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in cold]
     counts = driver.drafts("lookup" if source == "lookup" else "drafter")
     assert counts.drafted >= counts.verified > counts.accepted > 0
