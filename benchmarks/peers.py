@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -113,7 +113,9 @@ class LlamaCpp:
     def try_caches(self, gguf: Path, workload: Workload) -> tuple[float, str]:
         """The faster of its 16- and 8-bit caches on a shorter context, with its speed there."""
         trial = Workload(2048, min(workload.generated, 32))
-        speeds = {kv: self.speed(gguf, trial, kv) for kv in ("f16", "q8_0")}
+        speeds = {"f16": self.speed(gguf, trial)}
+        with suppress(BenchmarkError):  # llama.cpp aborts with it on some models.
+            speeds["q8_0"] = self.speed(gguf, trial, "q8_0")
         progress(f"{self.name} on {trial}: {speeds}")
         return max((speed, kv) for kv, speed in speeds.items())
 
