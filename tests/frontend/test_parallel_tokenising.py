@@ -9,10 +9,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rorqual.core.errors import RequestError
 from rorqual.frontend import parallel, word_cuts
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.models.loaders.gguf.splitting import SPLITTINGS
-from rorqual.util.cancellation import CancelScope
+from rorqual.util.cancellation import CancelScope, checkpoint
 from rorqual.util.tokenizers_compat import encode
 from tests.checkpoints import GRANITE_MOE, SMOLLM2_135M
 from tests.scripted import real_processor
@@ -133,3 +134,31 @@ def test_nobody_waits_for_a_helper_that_is_busy(helper):
     free.set()
     helper.shutdown()
     assert len(seen) == 1
+
+
+def test_a_helpers_time_counts_towards_the_requests_limit(helper, monkeypatch):
+    clock, owner, both = threading.local(), threading.get_ident(), threading.Barrier(2, timeout=60)
+    monkeypatch.setattr("time.thread_time", lambda: getattr(clock, "seconds", 0))
+
+    def encode(text):
+        both.wait()
+        clock.seconds = 0 if threading.get_ident() == owner else 21
+        return []
+
+    with pytest.raises(RequestError, match="20 seconds of processor time"):
+        CancelScope(20).run(lambda: parallel.encode_each(encode, "ab") and checkpoint())
+
+
+def test_a_helper_stops_within_a_text_when_the_request_is_cancelled(helper):
+    scope, both, went_on = CancelScope(), threading.Barrier(2, timeout=60), []
+
+    def encode(text):
+        both.wait()
+        scope.cancel()
+        checkpoint()
+        went_on.append(text)
+
+    with pytest.raises(CancelledError):
+        scope.run(lambda: parallel.encode_each(encode, "ab"))
+    helper.shutdown()
+    assert not went_on

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from rorqual.util import host
-from rorqual.util.cancellation import checkpoint
+from rorqual.util.cancellation import checkpoint, in_this_scope
 
 SHARE = 2**14  # Characters that are worth another thread; some 5 ms of work.
 _MOST_THREADS = 8  # Python's own part of the work leaves little for more.
@@ -26,7 +26,7 @@ def encode_each(encode: Encoder, texts: Sequence[str]) -> list[list[int]]:
             results[item[0]] = encode(item[1])
 
     threads = min(sum(map(len, texts)) // SHARE, len(texts), _threads())
-    helping = [_helpers().submit(work) for _ in range(threads - 1)]
+    helping = [_helpers().submit(in_this_scope(work)) for _ in range(threads - 1)]
     try:
         work()
     finally:
