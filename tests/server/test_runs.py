@@ -110,6 +110,31 @@ def test_what_is_kept_of_a_run_counts_in_full(parse, content):
     assert count_new(again, first) == len(first)  # It is too large for the cache.
 
 
+def test_old_messages_are_not_decoded_again(api, monkeypatch):
+    pipeline, turns = ScriptedService().pipeline(), history(200)
+    read(pipeline, api, turns)
+    calls, decode = [], parsing._decode
+    monkeypatch.setattr(parsing, "_decode", lambda b, s: calls.append(s) or decode(b, s))
+    PARSERS[api.path](pipeline, "1", JsonBody(json.dumps(api.json(*turns)).encode()))
+    assert len(calls) < RUN
+
+
+def test_a_fault_in_an_old_message_is_named_by_its_place(api):
+    body, field = api.json(*history(40)), "input" if "responses" in api.path else "messages"
+    body[field][RUN + 1]["role"] = 7
+    with pytest.raises(RequestError, match=rf"{field}\[{RUN + 1}\].role: Expected"):
+        PARSERS[api.path](ScriptedService().pipeline(), "0", JsonBody(json.dumps(body).encode()))
+
+
+def test_an_assistants_items_make_one_turn_across_runs():
+    said = {"role": "assistant", "content": "a", "status": "incomplete"}
+    items = [user("Go"), *[said] * (3 * RUN), user("More")]
+    pipeline, body = ScriptedService().pipeline(), json.dumps({"input": items}).encode()
+    for _ in range(2):
+        [conversation] = responses.parse_request(pipeline, "0", JsonBody(body)).prompts
+        assert [each.content for each in conversation.messages] == ["Go", "a" * 3 * RUN, "More"]
+
+
 def test_small_shapes_do_not_scan_the_messages(monkeypatch):
     sizes, decode = [], parsing._decode
     monkeypatch.setattr(parsing, "_decode", lambda b, s: sizes.append(len(b)) or decode(b, s))

@@ -130,6 +130,41 @@ def test_a_delete_is_final_and_ends_the_responses_that_continue_it(service):
         assert_gone(api, first)
 
 
+def test_a_follow_up_reads_only_the_last_response_until_the_others_are_due(service, monkeypatch):
+    class Counting(MemoryMetadata):
+        def get(self, scope, name, *rest, **options):
+            reads.extend([name] * name.startswith(b"response/"))
+            return super().get(scope, name, *rest, **options)
+
+    def count_reads(answer):
+        reads.clear()
+        answers.append(api.ask(user("more"), extra=after(answer)))
+        return len(reads)
+
+    reads = []
+    with keeping(service, Counting()) as api:
+        answers = [api.ask(user("Whale?"))]
+        assert [count_reads(answers[-1]) for _ in range(4)] == [1] * 4
+        service.pipeline().erase(lambda _: True)
+        assert count_reads(answers[3]) == 4
+        assert service.requests[-1].prompt == service.requests[-2].prompt
+        monkeypatch.setattr("rorqual.server.responses.store._RENEW_SECONDS", 0)
+        assert count_reads(answers[4]) == 5
+        monkeypatch.undo()
+        api.resource.delete(answers[1].raw.id)
+        with pytest.raises(openai.BadRequestError, match="previous_response_id: not found"):
+            count_reads(answers[4])
+
+
+def test_a_reference_in_a_long_input_is_looked_up_each_time(responses):
+    first = responses.ask(user("Whale?"))
+    body = {"model": "any", "input": [{"id": first.raw.output[-1].id}, *[user("more")] * 40]}
+    responses.send(body)
+    responses.resource.delete(first.raw.id)
+    with pytest.raises(openai.BadRequestError, match="not found"):
+        responses.send(body)
+
+
 def test_a_delete_erases_the_text_and_no_server_writes_it_back(service, tmp_path, monkeypatch):
     monkeypatch.setattr("rorqual.store.metadata._RENEW_SECONDS", 0)
 

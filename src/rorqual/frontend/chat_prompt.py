@@ -14,12 +14,11 @@ from rorqual.frontend.prefix_rules import replay
 from rorqual.frontend.prefix_rules.canonicalise import as_first_spelled, canonicalise
 from rorqual.frontend.prefix_rules.dates import pinned_moment
 from rorqual.frontend.prefix_rules.digests import Digests, definition, digest, sorted_json
-from rorqual.frontend.prefix_rules.histories import Histories, History
+from rorqual.frontend.prefix_rules.histories import Histories, History, normalise_new
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
 from rorqual.frontend.reply_parser import ReplySpec
 from rorqual.frontend.templates.chat_format import ChatFormat, Encoded, Recalled
-from rorqual.frontend.templates.inline_reasoning import with_reasoning_apart
-from rorqual.frontend.templates.normalise import callable_tools, normalise, offered_tools
+from rorqual.frontend.templates.normalise import callable_tools, offered_tools
 from rorqual.frontend.templates.template import Clock
 
 
@@ -47,12 +46,15 @@ def render_chat(
     now: datetime,
 ) -> ChatPrompt:
     """Render a conversation, and tokenise what is new in it. This may wait for the store."""
-    conversation = with_reasoning_apart(conversation, chat.traits.thinking)
-    conversation = canonicalise(normalise(conversation), rules)
+    given = conversation.messages
+    earlier = histories.find(given, metadata, now.timestamp())
+    conversation, normalised = normalise_new(conversation, chat.traits.thinking, earlier)
+    conversation = canonicalise(conversation, rules)
     messages, first_link = conversation.messages, _first_link(conversation, chat, metadata.model)
 
     # The work for the messages before `first` was done in an earlier turn.
-    earlier, first = histories.find(messages, first_link, metadata, now.timestamp())
+    if (first := earlier.resumes_at(messages, first_link) if earlier else None) is None:
+        earlier, first = None, 0
     known = earlier.digests if earlier else Digests.begin(first_link)
     digests = known.then(first, messages[first:])
     recalled = {p: t for p, t in earlier.recalled.items() if p < first} if earlier else {}
@@ -76,7 +78,8 @@ def render_chat(
 
     if not conversation.continue_final:  # Its last message is laid out as no later one is.
         checked_at = earlier.checked_at if earlier else now.timestamp()
-        histories.keep(History(messages, digests, recalled, encoded, checked_at), metadata)
+        history = History(normalised, messages, digests, recalled, encoded, checked_at)
+        histories.keep(given, history, metadata)
     options = sorted_json(_options(conversation))
     return ChatPrompt(conversation, digests, tools, options, recalled, clock, encoded, images)
 

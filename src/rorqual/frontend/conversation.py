@@ -17,6 +17,7 @@ from rorqual.prompt.parts import ToolCall, full_name
 IMAGE = f"image{secrets.token_hex(12)}"
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+SYSTEM_ROLES = ("system", "developer")
 Effort = Literal["low", "medium", "high", "max"]
 # Where a reply's reasoning goes: in its own parts, in tags before the text, or nowhere.
 Display = Literal["apart", "text", "both", "hidden"]

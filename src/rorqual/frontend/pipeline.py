@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from rorqual.core.errors import ContextOverflowError, ErasedError, WrongKindError
 from rorqual.core.metadata import MemoryMetadata, MetadataStore
@@ -12,7 +12,7 @@ from rorqual.core.options import PREFIX_RULES, ModelKind, PrefixRule, StoreOptio
 from rorqual.core.request import DEFAULT_TENANT, Image, ReasoningBudget, Scope
 from rorqual.core.service import Service
 from rorqual.frontend.chat_prompt import ChatPrompt, render_chat, reply_spec
-from rorqual.frontend.conversation import Conversation, Display, Format, Message
+from rorqual.frontend.conversation import Conversation, Display, Format
 from rorqual.frontend.detokenizer import Detokenizer, LineScanner, StopScanner
 from rorqual.frontend.erasable import ErasableService
 from rorqual.frontend.generation import Generation
@@ -38,7 +38,7 @@ from rorqual.store.erasure import Erasures, Permit
 from rorqual.util.lru import ScopedLru
 
 Prompt = Conversation | Infill | str | Sequence[int]
-MessageCache = ScopedLru[list[tuple[Message, ...]]]  # What the APIs have read of long histories.
+MessageCache = ScopedLru[Any]  # What the APIs have read of long histories.
 
 
 class CacheAccess(NamedTuple):

@@ -37,7 +37,7 @@ def read_conversation(body: bytes, path: str | None = None) -> Conversation:
     if route == RESPONSES:
         history = parse(body, ResponsesHistory)
         nothing = ResponseStore(MemoryMetadata(), Scope(), 0)
-        return history.conversation(nothing, history.items(nothing))
+        return history.conversation(nothing, history.read_input(nothing))
     if route == MESSAGES:
         return parse(body, MessagesHistory).conversation()
     return parse(body, ChatHistory).conversation()

@@ -1,6 +1,7 @@
 """Parses JSON into typed values, with errors that name the field."""
 
 import re
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -41,7 +42,8 @@ class JsonBody:
         return msgspec.json.encode({name: v for name, v in self.fields.items() if name in names})
 
 
-def parse(body: bytes | JsonBody, shape: type[T]) -> T:
+def parse(body: bytes | JsonBody, shape: type[T], path: str = "") -> T:
+    """Parse a body, or the value at `path` in one."""
     checkpoint()
     if isinstance(body, JsonBody):
         assert issubclass(shape, msgspec.Struct)
@@ -49,11 +51,17 @@ def parse(body: bytes | JsonBody, shape: type[T]) -> T:
     try:
         return _decode(body, shape)
     except msgspec.ValidationError as error:
-        raise _invalid(error) from None
+        raise _invalid(error, path) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     except RecursionError:
         raise RequestError("the request body is nested too deeply") from None
+
+
+def element(given: Sequence[T | msgspec.Raw], index: int, shape: type[T], field: str) -> T:
+    """Give an element of an array, which may have been left as JSON until it is needed."""
+    each = given[index]
+    return parse(bytes(each), shape, f"{field}[{index}]") if isinstance(each, msgspec.Raw) else each
 
 
 def convert(value: object, shape: type[T], strict: bool = True) -> T:
@@ -91,10 +99,11 @@ def _without_half_pairs(body: bytes) -> bytearray:
     return repaired
 
 
-def _invalid(error: msgspec.ValidationError) -> RequestError:
+def _invalid(error: msgspec.ValidationError, path: str = "") -> RequestError:
     match = _COMPLAINT.fullmatch(str(error))
     assert match  # The pattern takes any text.
     complaint, field = match.groups()
+    field = ".".join(filter(None, (path, field)))
     if missing := _MISSING.fullmatch(complaint):
         field = f"{field}.{missing[1]}" if field else missing[1]
         return RequestError(f"{field} is required", field)

@@ -29,6 +29,10 @@ class ScopedLru(Generic[V]):
             except KeyError:
                 return None
 
+    def drop(self, key: Key) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def put(self, key: Key, value: V, size: int = 0) -> None:
         """Add an entry, whose value and key take `size` bytes."""
         size += _ENTRY_BYTES
@@ -41,5 +45,4 @@ class ScopedLru(Generic[V]):
             keys = list(self._entries)
         for key in keys:  # Outside the lock, since `selects` hashes each name.
             if selects(key[0].tenant):
-                with self._lock:
-                    self._entries.pop(key, None)
+                self.drop(key)

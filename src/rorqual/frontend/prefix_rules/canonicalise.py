@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from rorqual.core.options import PrefixRule
-from rorqual.frontend.conversation import Conversation, Message, Tool
+from rorqual.frontend.conversation import SYSTEM_ROLES, Conversation, Message, Tool
 from rorqual.frontend.prefix_rules.digests import digest, sorted_json
 from rorqual.frontend.prefix_rules.metadata import ScopedMetadata
-from rorqual.frontend.templates.variables import is_system
 
 _BILLING = "x-anthropic-billing-header:"
 # Some proxies join blocks with nothing between them, so the line may end at its last field.
@@ -21,7 +20,7 @@ _BILLING_LINE = re.compile(
 def canonicalise(conversation: Conversation, rules: Collection[PrefixRule]) -> Conversation:
     messages, tools = conversation.messages, conversation.tools
     if "billing" in rules:
-        messages = list(_without_billing(messages)) or messages
+        messages = without_billing(messages) or messages
     if "system-in-place" not in rules:
         messages = _with_system_on_top(messages)
     if "tool-order" in rules:
@@ -46,18 +45,24 @@ def as_first_spelled(tools: list[Tool], metadata: ScopedMetadata) -> list[Tool]:
     return [replace(t, parameters=each) for t, each in zip(tools, json.loads(first), strict=True)]
 
 
-def _without_billing(messages: Sequence[Message]) -> Iterator[Message]:
-    for message in messages:
-        if not (is_system(message) and _BILLING in message.content):
-            yield message
-        elif (content := _BILLING_LINE.sub("", message.content)) or message.loads:
-            yield replace(message, content=content)
+def without_billing(messages: Sequence[Message]) -> list[Message]:
+    kept = list(messages)
+    for place in reversed(_system_places(messages)):
+        if _BILLING in (message := messages[place]).content:
+            content = _BILLING_LINE.sub("", message.content)
+            is_left = content or message.loads
+            kept[place : place + 1] = [replace(message, content=content)] if is_left else []
+    return kept
+
+
+def _system_places(messages: Sequence[Message]) -> list[int]:
+    return [place for place, message in enumerate(messages) if message.role in SYSTEM_ROLES]
 
 
 def _with_system_on_top(messages: Sequence[Message]) -> Sequence[Message]:
-    system = [message for message in messages if is_system(message)]
+    system = [messages[place] for place in _system_places(messages)]
     if not system:
         return messages
     content = "\n".join(message.content for message in system)
     top = replace(system[0], content=content, loads=[t for each in system for t in each.loads])
-    return [top, *(message for message in messages if not is_system(message))]
+    return [top, *[message for message in messages if message.role not in SYSTEM_ROLES]]

@@ -14,6 +14,7 @@ from rorqual.frontend.markup import Markup
 from rorqual.frontend.parallel import encode_each
 from rorqual.frontend.reply_parser import Start
 from rorqual.frontend.templates import convention, harmony
+from rorqual.frontend.templates.bookmarks import VARIABLE, Bookmark, Bookmarks
 from rorqual.frontend.templates.control import MARK, ControlTokens, Segment, random_word, unmark
 from rorqual.frontend.templates.images import ImageFormat
 from rorqual.frontend.templates.mended import mended
@@ -50,6 +51,7 @@ class Encoded:
     turns: Turns
     settled: str  # The rendered text before the last segment.
     images: Sequence[str]  # Their digests, in order.
+    bookmarks: Mapping[int, Bookmark]
 
     @property
     def settled_tokens(self) -> int:
@@ -124,7 +126,10 @@ class ChatFormat:
         recalled = recalled or {}
         earlier, first = resume or (None, 0)
         builder = VariableBuilder(self.traits, self._bounded_mark(limit))
-        text, turns, images = self._render(builder, conversation, recalled, clock, earlier, first)
+        bookmarks = Bookmarks(earlier.bookmarks if earlier else None)
+        text, turns, images = self._render(
+            builder, bookmarks, conversation, recalled, clock, earlier, first
+        )
         ids, done = array("I"), 0
         if earlier and earlier.is_settled_in(text):
             ids = earlier.ids[: earlier.settled_tokens]
@@ -135,7 +140,7 @@ class ChatFormat:
         last = segments[-1]
         settled = text[: len(text) - len(last[0]) - len(last[1])]
         start = self._start(conversation, last[1])
-        return Encoded(ids, last, packed[-1], start, turns, settled, images)
+        return Encoded(ids, last, packed[-1], start, turns, settled, images, bookmarks.left)
 
     def place_images(self, conversation: Conversation, encoded: Encoded) -> list[Image]:
         shown = [conversation.images[digest] for digest in encoded.images]
@@ -162,6 +167,7 @@ class ChatFormat:
     def _render(
         self,
         builder: VariableBuilder,
+        bookmarks: Bookmarks,
         conversation: Conversation,
         recalled: Mapping[int, Recalled],
         clock: Clock,
@@ -186,6 +192,7 @@ class ChatFormat:
         except RecursionError:
             raise RequestError("the conversation is nested too deeply", "messages") from None
         variables["messages"] += turns.messages
+        variables[VARIABLE] = bookmarks
         if self.traits.tool_parser is HARMONY:
             variables = harmony.adapt(variables)
         if self.images and conversation.images:

@@ -19,10 +19,13 @@ _NAME = re.compile(r"[\w.:/-]{1,256}")
 _NO_RESULT = Message("tool", "(no result)")
 
 
-def normalise(conversation: Conversation) -> Conversation:
-    """Check a conversation, merge split turns, and sort results into the order of their calls."""
+def normalise(conversation: Conversation, left_out: Sequence[Message] = ()) -> Conversation:
+    """Check a conversation, merge split turns, and sort results into the order of their calls.
+
+    The turns that are `left_out` were normalised before, and only count towards its size.
+    """
     _check_tools(conversation.tools)
-    _check_size(conversation)
+    _check_size(conversation, left_out)
     if not conversation.messages:
         raise RequestError("the conversation has no messages", "messages")
     if conversation.continue_final:
@@ -177,14 +180,14 @@ def _in_order(calls: Sequence[ToolCall], results: Sequence[Message]) -> Iterator
     yield from rest
 
 
-def _check_size(conversation: Conversation) -> None:
+def _check_size(conversation: Conversation, left_out: Sequence[Message]) -> None:
     """Refuse a conversation whose tools, variables or calls are far beyond any real one's."""
     shown = _Budget("tools, schemas and template variables")
     shown.spend(conversation.variables, "chat_template_kwargs")
     if isinstance(format_ := conversation.format, JsonSchema):
         shown.spend(format_.schema, format_.path)
     # A few bytes load a tool by its name, and each load shows all of it again.
-    loads = [tool for message in conversation.messages for tool in message.loads]
+    loads = [tool for message in (*left_out, *conversation.messages) for tool in message.loads]
     for tool in (*conversation.tools, *loads):
         shown.spend([tool.description, tool.parameters], tool.path)
     for message in conversation.messages:

@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from rorqual.core.errors import RequestError, StartupError
+from rorqual.frontend.templates.bookmarks import VARIABLE, Bookmarks, add_bookmarks
 from rorqual.util.cancellation import checkpoint
 from rorqual.util.files import read_object, read_text
 
@@ -64,14 +65,17 @@ class ChatTemplate:
         if self._needs_parts:
             messages = [m | {"content": _as_parts(m["content"])} for m in variables["messages"]]
             variables = {**variables, "messages": messages}
+        bookmarks = variables.get(VARIABLE) or Bookmarks()
+        bookmarks.written = []
         try:
-            return self._template.render(
+            pieces = self._template.generate(
                 {"documents": None}
                 | dict(variables)
-                | {"tools": variables.get("tools") or self._no_tools}
+                | {"tools": variables.get("tools") or self._no_tools, VARIABLE: bookmarks}
                 | self._named_tokens
                 | {"strftime_now": lambda pattern: clock().strftime(pattern)}
             )
+            return _join(pieces, bookmarks.written)
         except RecursionError:
             raise RequestError("the conversation is nested too deeply", "messages") from None
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -120,14 +124,16 @@ def _check_length(length: int) -> None:
         raise OverflowError(f"it makes a text of over {MAX_CHARACTERS} characters, the limit")
 
 
-def _join(pieces: Iterable[str]) -> str:
-    kept, length = [], 0
+def _join(pieces: Iterable[str], kept: list[str] | None = None) -> str:
+    """Join a text of bounded length. Others may add to the list `kept` meanwhile."""
+    kept, length = [] if kept is None else kept, 0
     for piece in pieces:
         kept.append(piece)
         if (length := length + len(piece)) > MAX_CHARACTERS:
             break
     _check_length(length)
-    return "".join(kept)
+    _check_length(len(text := "".join(kept)))
+    return text
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -140,7 +146,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset("*")
 
     def compile_with_checkpoints(self, source: str) -> jinja2.Template:
-        tree = self.parse(source)
+        add_bookmarks(tree := self.parse(source), self)
         for loop in list(tree.find_all(For)):
             loop.body.insert(
                 0, ExprStmt(EnvironmentAttribute("loop_checkpoint"), lineno=loop.lineno)

@@ -4,7 +4,14 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from rorqual.frontend.conversation import SWITCHES, Conversation, JsonSchema, Message, Tool
+from rorqual.frontend.conversation import (
+    SWITCHES,
+    SYSTEM_ROLES,
+    Conversation,
+    JsonSchema,
+    Message,
+    Tool,
+)
 from rorqual.frontend.templates import convention
 from rorqual.frontend.templates.normalise import arguments_of
 from rorqual.frontend.templates.traits import NO_THINK, Json, Traits
@@ -222,7 +229,7 @@ class VariableBuilder:
 
 
 def is_system(message: Message) -> bool:
-    return message.role in ("system", "developer")
+    return message.role in SYSTEM_ROLES
 
 
 def _is_spoken(message: Json) -> bool:

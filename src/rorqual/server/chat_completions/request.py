@@ -1,7 +1,6 @@
 """Parses a Chat Completions request into a conversation and its settings."""
 
 from functools import partial
-from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -30,14 +29,16 @@ from rorqual.server.common.encoding import Json
 from rorqual.server.common.logprobs import Alternatives
 from rorqual.server.common.past_reasoning import PastReasoning
 from rorqual.server.common.reasoning import ReasoningFields
-from rorqual.server.common.runs import Runs, read_each
+from rorqual.server.common.runs import Runs, read_messages
 from rorqual.server.common.sampling import Limit
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
-from rorqual.server.parsing import JsonBody, parse
+from rorqual.server.parsing import JsonBody, element, parse
+
+_COUNT = Meta(min_length=1, max_length=MAX_MESSAGES)
 
 
 def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
-    history, body = parse(data, ChatHistory), parse(data, ChatBody)
+    history, body = parse(data, _LazyHistory), parse(data, ChatBody)
     settings, older = body.read(pipeline), history.has_functions
     adapter = partial(ChatAdapter, pipeline, request_id, body, settings, has_functions=older)
     return ParsedRequest([history.conversation(Runs.of(pipeline, settings))], settings, adapter)
@@ -105,7 +106,7 @@ class ChatMessage(PastReasoning):
 class ChatHistory(ReasoningFields, kw_only=True):
     """These fields make the conversation. /tokenize and the Python API take them too."""
 
-    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[ChatMessage], _COUNT]
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     tools: list[ToolSpec] | None = None
@@ -127,9 +128,10 @@ class ChatHistory(ReasoningFields, kw_only=True):
         else:
             tools = read_tools(self.tools, "tools")
             choice = read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice")
-        continues = bool(self.continue_final_message or self.messages[-1].prefix)
+        last = element(self.messages, len(self.messages) - 1, ChatMessage, "messages")
+        continues = bool(self.continue_final_message or last.prefix)
         conversation = Conversation(
-            list(chain.from_iterable(read_each(self.messages, self._read, runs, "chat"))),
+            read_messages(self.messages, self._read, runs, "chat"),
             open_reply=continues or self.add_generation_prompt is not False,
             continue_final=continues,
             tools=tools,
@@ -138,10 +140,17 @@ class ChatHistory(ReasoningFields, kw_only=True):
         )
         return self.with_reasoning(conversation)
 
-    def _read(self, index: int, message: ChatMessage) -> list[Message]:
+    def _read(self, index: int) -> list[Message]:
+        message = element(self.messages, index, ChatMessage, "messages")
         if index < len(self.messages) - 1:
             message.mend()
         return [message.read(f"messages[{index}]")]
+
+
+class _LazyHistory(ChatHistory, kw_only=True):
+    """This leaves each message as JSON, since most have been read before."""
+
+    messages: Annotated[list[msgspec.Raw], _COUNT]  # type: ignore[assignment]
 
 
 class ChatBody(ChoicesBody, kw_only=True):

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Annotated, Literal
 
 import msgspec
@@ -18,7 +17,7 @@ from rorqual.server.common.content import MAX_MESSAGES, required
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.past_reasoning import PastReasoning
 from rorqual.server.common.reasoning import ReasoningFields
-from rorqual.server.common.runs import Runs, read_each
+from rorqual.server.common.runs import Runs, read_messages
 from rorqual.server.common.sampling import SamplingBody, check_ttl
 from rorqual.server.messages.blocks import (
     CacheControl,
@@ -28,7 +27,7 @@ from rorqual.server.messages.blocks import (
     mend_blocks,
 )
 from rorqual.server.messages.response import MessagesAdapter
-from rorqual.server.parsing import JsonBody, parse
+from rorqual.server.parsing import JsonBody, element, parse
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
@@ -48,10 +47,17 @@ def _read(pipeline: Pipeline, data: JsonBody) -> tuple[Conversation, Settings, b
     if extra := parse(data, _Extra).extra_params:
         data = JsonBody(encode(data.fields | extra))
     history, body = parse(data, MessagesHistory), parse(data, MessagesBody)
-    history.check_cache_marks()
+    _check_cache_marks(history.system, history.tools, [history])
     settings = body.settings(pipeline, body.max_tokens)
     settings = replace(settings, stop=body.stop_sequences or body.stop)
     return history.conversation(Runs.of(pipeline, settings)), settings, bool(body.stream)
+
+
+def _check_cache_marks(*contents: object) -> None:
+    """Check the cache marks, which set no limit: every prefix is kept for the key's time."""
+    marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
+    for ttl in {mark.ttl for mark in marks if mark and mark.ttl}:
+        check_ttl("cache_control.ttl", ttl)
 
 
 class _Extra(msgspec.Struct):
@@ -83,7 +89,8 @@ class OutputConfig(msgspec.Struct):
 class MessagesHistory(ReasoningFields, kw_only=True):
     """These fields make the conversation."""
 
-    messages: Annotated[list[MessageParam], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    # Each is a `MessageParam`, left as JSON since most have been read before.
+    messages: Annotated[list[msgspec.Raw], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[ContentBlock] | None = None
     tools: list[ToolSpec] | None = None
     tool_choice: ToolChoiceSpec | None = None
@@ -95,12 +102,10 @@ class MessagesHistory(ReasoningFields, kw_only=True):
         tools = self._tools()
         reader = TurnReader(tools)
         messages = list(reader.read("system", self.system, "system")) if self.system else []
-        required(self.messages[-1].content, f"messages[{len(self.messages) - 1}].content")
         # A block may load a tool by its name.
         loadable = [name for name, tool in reader.tools.items() if tool.deferred]
         context = "messages", digest(b"", repr(loadable))
-        read = read_each(self.messages, partial(self._read, reader), runs, context)
-        messages += chain.from_iterable(read)
+        messages += read_messages(self.messages, partial(self._read, reader), runs, context)
         config = self.output_config or OutputConfig()
         last = messages[-1]
         conversation = Conversation(
@@ -115,16 +120,13 @@ class MessagesHistory(ReasoningFields, kw_only=True):
         )
         return self.with_reasoning(conversation, config.effort)
 
-    def check_cache_marks(self) -> None:
-        """Check the cache marks, which set no limit: every prefix is kept for the key's time."""
-        contents = [self.system, self.tools, *(turn.content for turn in self.messages)]
-        marks = [each.cache_control for c in contents if isinstance(c, list) for each in c]
-        for ttl in {mark.ttl for mark in (self.cache_control, *marks) if mark and mark.ttl}:
-            check_ttl("cache_control.ttl", ttl)
-
-    def _read(self, reader: TurnReader, index: int, turn: MessageParam) -> list[Message]:
+    def _read(self, reader: TurnReader, index: int) -> list[Message]:
+        turn = element(self.messages, index, MessageParam, "messages")
+        _check_cache_marks(turn.content)
         if index < len(self.messages) - 1:
             mend_blocks(turn.content, turn.role)
+        else:
+            required(turn.content, f"messages[{index}].content")
         messages = list(reader.read(turn.role, turn.content, f"messages[{index}]"))
         if turn.role == "assistant" and not messages[-1].reasoning:
             messages[-1].reasoning = turn.past_reasoning()

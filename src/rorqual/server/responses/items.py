@@ -1,8 +1,8 @@
 """Parses the items of a Responses conversation into messages."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from rorqual.frontend.conversation import IMAGE, Attachment, Message
 from rorqual.frontend.templates.convention import UNKNOWN_TOOL
@@ -107,27 +107,58 @@ class Item(PastReasoning, omit_defaults=True):
         )
 
 
-def join_turns(items: Iterable[tuple[Item, Sequence[Message]]]) -> Iterator[Message]:
-    """Give the items' messages, of which each has one or none. The assistant's make one turn."""
-    turn: list[list[Message]] = []  # Each message, with those that carry it on.
-    unfinished = False
-    for item, read in items:
-        if not read:
-            continue
-        [message] = read
+class _Part(NamedTuple):
+    """This is what one item gives of an assistant's turn."""
+
+    message: Message
+    is_text: bool
+    is_unfinished: bool
+
+
+@dataclass(slots=True)
+class Transcript:
+    """A transcript is what items in a row give. The assistant's in a row make one turn.
+
+    So those at either end stay apart, for the transcripts before and after it to add to.
+    """
+
+    before: list[_Part] = field(default_factory=list)
+    settled: list[Message] = field(default_factory=list)  # It begins and ends with another's.
+    after: list[_Part] = field(default_factory=list)
+
+    def add(self, item: Item, path: str) -> list[Message]:
+        """Add an item, and give its message, if it has one."""
+        if not (message := item.read(path)):
+            return []
         if message.role == "assistant":
-            if turn and unfinished and item.role:  # It carries on, perhaps in mid-word.
-                turn[-1].append(message)
-            else:
-                turn.append([message])
-            unfinished = item.is_unfinished_text
-            continue
-        if turn:
-            yield _merged(turn)
-            turn = []
-        yield message
-    if turn:
-        yield _merged(turn)
+            self._join([_Part(message, bool(item.role), item.is_unfinished_text)], [])
+        else:
+            self._join([], [message])
+        return [message]
+
+    def extend(self, other: "Transcript") -> None:
+        self._join(other.before, other.settled)
+        self.after += other.after
+
+    def messages(self) -> list[Message]:
+        return [*_turn(self.before), *self.settled, *_turn(self.after)]
+
+    def _join(self, parts: Sequence[_Part], settled: Sequence[Message]) -> None:
+        (self.after if self.settled else self.before).extend(parts)
+        if settled:
+            self.settled += _turn(self.after)
+            self.settled += settled
+            self.after = []
+
+
+def _turn(parts: Sequence[_Part]) -> list[Message]:
+    pieces: list[list[Message]] = []  # Each message, with those that carry it on.
+    for place, part in enumerate(parts):
+        if place and parts[place - 1].is_unfinished and part.is_text:  # Perhaps in mid-word.
+            pieces[-1].append(part.message)
+        else:
+            pieces.append([part.message])
+    return [_merged(pieces)] if pieces else []
 
 
 def _thoughts(parts: str | list[ContentPart] | None) -> str | None:

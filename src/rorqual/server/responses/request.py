@@ -1,7 +1,6 @@
 """Parses a Responses request into a conversation and its settings."""
 
 import time
-from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,30 +14,31 @@ from rorqual.frontend.settings import Settings
 from rorqual.images.fetching import Downloads
 from rorqual.server.adapter import ParsedRequest
 from rorqual.server.common.constraints import OutputFormat
-from rorqual.server.common.content import MAX_MESSAGES, required
+from rorqual.server.common.content import MAX_MESSAGES
 from rorqual.server.common.encoding import Json, encode
 from rorqual.server.common.logprobs import MAX_LOGPROBS, Alternatives
 from rorqual.server.common.reasoning import ReasoningFields
-from rorqual.server.common.runs import Runs, read_each
+from rorqual.server.common.runs import Runs
 from rorqual.server.common.sampling import Limit, SamplingBody
 from rorqual.server.common.tools import GivenChoice, ToolSpec, read_choice, read_tools
 from rorqual.server.parsing import JsonBody, parse
 from rorqual.server.responses.echo import Echo
-from rorqual.server.responses.items import Item, join_turns
+from rorqual.server.responses.input import Input, InputReader
+from rorqual.server.responses.items import Item, Transcript
 from rorqual.server.responses.output import Output
 from rorqual.server.responses.response import ResponsesAdapter
-from rorqual.server.responses.store import ResponseStore, inline_images
+from rorqual.server.responses.store import ResponseStore
 
 
 def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> ParsedRequest:
     history, body = parse(data, ResponsesHistory), parse(data, ResponsesBody)
-    settings = body.read(pipeline)
+    settings, stores = body.read(pipeline), body.store is not False
     runs = Runs.of(pipeline, settings)
     store = ResponseStore(pipeline.metadata, *runs.access)
-    items = history.items(store)
-    if body.store is not False and pipeline.processor.require_chat().images:
-        items = inline_images(items, Downloads(pipeline.image_loader.hosts))
-    conversation = history.conversation(store, items, runs)
+    shows_images = stores and pipeline.processor.require_chat().images
+    downloads = Downloads(pipeline.image_loader.hosts) if shows_images else None
+    given = history.read_input(store, runs, stores, downloads)
+    conversation = history.conversation(store, given, runs)
     sampling = pipeline.processor.defaults.sampling_with(settings.sampling)
     echo = parse(data, Echo).fields(sampling, settings.max_tokens, settings.logprobs)
     own = {
@@ -52,10 +52,9 @@ def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> Parsed
     # Encoded once, and off the event loop.
     echo = {name: msgspec.Raw(encode(value)) for name, value in echo.items()}
     save = None
-    if body.store is not False:
-        if conversation.continue_final and items:  # So that a later turn joins the reply to it.
-            items[-1] = msgspec.structs.replace(items[-1], status="incomplete")
-        packed = store.pack(request_id, history.previous_response_id, items, echo, own)
+    if stores:
+        previous = history.previous_response_id
+        packed = store.pack(request_id, previous, given.pieces, given.length, echo, own)
         save = partial(store.save, request_id, packed)
     searches_tools = any(tool.is_tool_search for tool in history.tools or ())
     encodes_reasoning = "reasoning.encrypted_content" in (body.include or ())
@@ -68,16 +67,8 @@ def parse_request(pipeline: Pipeline, request_id: str, data: JsonBody) -> Parsed
 def input_tokens(pipeline: Pipeline, data: JsonBody) -> Json:
     history, settings = parse(data, ResponsesHistory), parse(data, ResponsesBody).read(pipeline)
     store = ResponseStore(pipeline.metadata, *pipeline.cache_access(settings))
-    ids = pipeline.tokenize(history.conversation(store, history.items(store)), settings)
+    ids = pipeline.tokenize(history.conversation(store, history.read_input(store)), settings)
     return {"object": "response.input_tokens", "input_tokens": len(ids)}
-
-
-def _read_stored(_: int, item: Item) -> Iterable[Message]:
-    return filter(None, [item.read("previous_response_id")])
-
-
-def _read_input(index: int, item: Item) -> Iterable[Message]:
-    return filter(None, [item.read(f"input[{index}]")])
 
 
 class TextOptions(msgspec.Struct):
@@ -87,7 +78,8 @@ class TextOptions(msgspec.Struct):
 class ResponsesHistory(ReasoningFields, kw_only=True):
     """These fields make the conversation."""
 
-    input: str | Annotated[list[Item], Meta(max_length=MAX_MESSAGES)] | None = None
+    # Each element is an `Item`, left as JSON since most have been read before.
+    input: str | Annotated[list[msgspec.Raw], Meta(max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[ToolSpec] | None = None
@@ -98,21 +90,19 @@ class ResponsesHistory(ReasoningFields, kw_only=True):
     conversation_: Any = msgspec.field(default=None, name="conversation")
     prompt: Any = None
 
-    def items(self, store: ResponseStore) -> list[Item]:
-        """Give the request's own items, with references looked up."""
-        if isinstance(self.input, str):
-            return [Item(role="user", content=self.input)]
-        for item in (self.input or [])[:-1]:
-            item.mend()
-        return [
-            store.item(required(item.id, f"input[{n}].id"), f"input[{n}].id")
-            if item.is_reference
-            else item
-            for n, item in enumerate(self.input or ())
-        ]
+    def read_input(
+        self,
+        store: ResponseStore,
+        runs: Runs | None = None,
+        stores: bool = False,
+        downloads: Downloads | None = None,
+    ) -> Input:
+        given = () if self.input is None else self.input
+        items = [Item(role="user", content=given)] if isinstance(given, str) else given
+        return InputReader(items, store, stores, downloads).read(self.continue_final_message, runs)
 
     def conversation(
-        self, store: ResponseStore, items: Sequence[Item], runs: Runs | None = None
+        self, store: ResponseStore, given: Input, runs: Runs | None = None
     ) -> Conversation:
         if self.conversation_:
             raise UnsupportedError("conversation", "stored conversations; use previous_response_id")
@@ -120,26 +110,21 @@ class ResponsesHistory(ReasoningFields, kw_only=True):
             raise UnsupportedError("prompt", "stored prompts")
         system = self.instructions
         messages = [Message("system", system, path="instructions")] if system else []
-        earlier = store.history(self.previous_response_id)
-        read = read_each(earlier, _read_stored, runs, "stored items")
-        read += read_each(items, _read_input, runs, "input")
-        messages += join_turns(zip([*earlier, *items], read, strict=True))
+        transcript = Transcript()
+        transcript.extend(store.history(self.previous_response_id, runs))
+        transcript.extend(given.transcript)
+        messages += transcript.messages()
         if not messages:
             raise RequestError("input is required", "input")
         conversation = Conversation(
             messages,
-            continue_final=self._continues(items),
+            continue_final=given.continues,
             tools=read_tools(self.tools, "tools"),
             tool_choice=read_choice(self.tool_choice, self.parallel_tool_calls, "tool_choice"),
             format=self.format(self.text.format if self.text else None, "text.format"),
         )
         store.permit.check()  # What was read from the store may have been purged since.
         return self.with_reasoning(conversation)
-
-    def _continues(self, items: Sequence[Item]) -> bool:
-        if self.continue_final_message is not None or not items:
-            return bool(self.continue_final_message)
-        return items[-1].is_unfinished_text
 
 
 class ResponsesBody(SamplingBody, kw_only=True):

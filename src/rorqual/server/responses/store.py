@@ -4,31 +4,31 @@ Each is a metadata entry with its own items and the id of the response before it
 kept in runs, and what only a fetch needs, such as tools and log-probabilities, in further pieces.
 Clients that send their whole history every time have it stored too, so a piece that is sent again
 is shared under a digest. A conversation thus takes room in proportion to its length. Reading
-renews it all.
+renews it all. What was read of a conversation is cached, so that its next turn reads only the last
+response.
 
 A delete overwrites a response and the pieces that are its alone with blanks, which no renewal can
 undo. Other servers may hold them in memory, so it also leaves a tombstone.
 """
 
 import re
-from base64 import b64encode
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import msgspec
 from blake3 import blake3
-from msgspec.structs import replace
 
 from rorqual.core.errors import ErasedError, RequestError
 from rorqual.core.metadata import MetadataStore
 from rorqual.core.request import Scope
-from rorqual.images.data_urls import data_url, is_data_url
-from rorqual.images.fetching import Downloads, check_total_size
-from rorqual.server.common.content import ContentPart, ImageUrl
 from rorqual.server.common.encoding import Json, encode
+from rorqual.server.common.runs import Runs, size_of
 from rorqual.server.errors import HttpError, MissingError
-from rorqual.server.responses.items import Item
+from rorqual.server.responses.items import Item, Transcript
 from rorqual.store.erasure import Permit
 from rorqual.util.units import format_size
 
@@ -37,7 +37,10 @@ MAX_READ_BYTES = 64 * 2**20  # By one request, whose few bytes could otherwise n
 _RESPONSE, _RUN = "response/1:", "response-items/1:"  # Another layout takes another number.
 _FIELDS, _TOMBSTONE, _SEEN = "response-fields/1:", "response-tombstone/1:", "response-seen/1:"
 _TOMBSTONE_SECONDS = 10 * 365 * 24 * 3600  # Another server's memory may keep what it hides.
+_EPOCH = b"response-epoch"  # It is only in memory, and is made anew after each delete.
+_RENEW_SECONDS = 60  # Between renewals of a cached conversation's responses.
 _RUN_ITEMS = 16
+_TOOL_BYTES = 32  # The most that Python spends on a byte of a tool's JSON.
 _RESPONSE_ID = re.compile(r"resp_([0-9a-f]{1,64})")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{1,64})_[0-9]+")
 
@@ -50,6 +53,30 @@ class _Stored(msgspec.Struct):
     # Release 0.1.0 wrote neither of these.
     own: Json = {}  # The response's small fields.
     fields: list[str] = []  # The names of objects that hold the others.
+
+
+class Piece(NamedTuple):
+    """A piece is JSON that responses may share."""
+
+    digest: str
+    data: bytes
+
+    @classmethod
+    def of(cls, value: object) -> Self:
+        return cls(blake3(data := encode(value)).hexdigest(), data)
+
+
+class _Chain(NamedTuple):
+    """This is what has been read of a response and of all before it."""
+
+    transcript: Transcript
+    size: int
+    bytes_read: int
+    renewed_at: float
+
+
+def pieces_of(items: Sequence[Item]) -> list[Piece]:
+    return [Piece.of(items[at : at + _RUN_ITEMS]) for at in range(0, len(items), _RUN_ITEMS)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,22 +105,28 @@ class ResponseStore:
         self._bytes_read = 0
 
     def pack(
-        self, request_id: str, previous: str | None, items: Sequence[Item], echo: Json, own: Json
+        self,
+        request_id: str,
+        previous: str | None,
+        pieces: Sequence[Piece],
+        count: int,
+        echo: Json,
+        own: Json,
     ) -> PackedRequest:
-        whole = len(items) - len(items) % _RUN_ITEMS
-        runs = (items[at : at + _RUN_ITEMS] for at in range(0, whole, _RUN_ITEMS))
-        [settings] = self._pieces(request_id, [echo])
-        pieces = list(self._pieces(request_id, runs))
-        return PackedRequest(previous, pieces, encode(items[whole:]), settings, own)
+        """Name what a request stores. Its input has `count` items, in these pieces."""
+        whole = count // _RUN_ITEMS
+        with self.permit.hold():
+            [settings] = self._named(request_id, [Piece.of(echo)])
+            runs = list(self._named(request_id, pieces[:whole]))
+        rest = pieces[whole].data if count % _RUN_ITEMS else b"[]"
+        return PackedRequest(previous, runs, rest, settings, own)
 
-    def _pieces(self, request_id: str, values: Iterable[object]) -> Iterator[tuple[str, bytes]]:
-        """Name values. From the first that no recent request had, they are this response's own."""
+    def _named(self, request_id: str, pieces: Iterable[Piece]) -> Iterator[tuple[str, bytes]]:
+        """Name pieces. From the first that no recent request had, they are this response's own."""
         is_shared = True
-        for data in map(encode, values):
-            digest = blake3(data).hexdigest()
+        for digest, data in pieces:
             seen = (_SEEN + digest).encode()  # A retention of 0 keeps this in memory.
-            with self.permit.hold():
-                is_shared = is_shared and bool(self._metadata.get(self._scope, seen, 0))
+            if not (is_shared := is_shared and bool(self._metadata.get(self._scope, seen, 0))):
                 self._metadata.put(self._scope, seen, b"seen", 0)
             yield digest if is_shared else f"{request_id}-{digest}", data
 
@@ -117,17 +150,41 @@ class ResponseStore:
                 self._put(_FIELDS + digest, value)
             self._put(_RESPONSE + request_id, encode(stored))
 
-    def history(self, response_id: str | None) -> list[Item]:
-        """Give every item up to the end of that response."""
+    def history(self, response_id: str | None, runs: Runs | None) -> Transcript:
+        """Read every item up to the end of that response. The result must not be changed."""
         if not response_id:
-            return []
+            return Transcript()
         missing = MissingError("previous_response_id", "previous_response_not_found")
-        chain = list(self._chain(self._key(_RESPONSE_ID, response_id, missing), missing))
-        return [
-            item
-            for _, stored in reversed(chain)
-            for item in (*self._input(stored, missing), *_decode_items(stored.output))
-        ]
+        last = self._key(_RESPONSE_ID, response_id, missing)
+        context = self._epoch(), self._retention
+        now, bytes_before = time.monotonic(), self._bytes_read
+        key: str | None = last
+        known, new = _Chain(Transcript(), 0, 0, now), list[tuple[list[Item], int]]()
+        while key:
+            if runs and (cached := runs.get((context, key))):
+                known = cached
+                break
+            start, stored = self._bytes_read, self._stored(key, missing)
+            items = self._input(stored, missing) + _decode_items(stored.output)
+            new.append((items, self._bytes_read - start))
+            key = _previous(stored)
+        if now - known.renewed_at < min(_RENEW_SECONDS, self._retention / 20 or _RENEW_SECONDS):
+            self._count(known.bytes_read, missing)
+        else:
+            for _, stored in self._chain(key, missing):
+                self._input(stored, missing)
+            known = known._replace(renewed_at=now)
+
+        transcript, size = Transcript(), known.size
+        transcript.extend(known.transcript)
+        for items, length in reversed(new):
+            messages = [m for item in items for m in transcript.add(item, "previous_response_id")]
+            size += length + (size_of(messages) or _TOOL_BYTES * length)
+        if runs:
+            runs.drop((context, key))
+            chain = _Chain(transcript, size, self._bytes_read - bytes_before, known.renewed_at)
+            runs.put((context, last), chain, size)
+        return transcript
 
     def item(self, item_id: str, path: str) -> Item:
         missing = MissingError(path, "item_not_found")
@@ -174,6 +231,14 @@ class ResponseStore:
             self._metadata.commit(self._scope, (_TOMBSTONE + key).encode(), b"deleted", retention)
             for name in names:  # Only now, so that a delete that failed can be tried again.
                 self._metadata.forget(self._scope, name.encode())
+            self._metadata.forget(self._scope, _EPOCH)
+
+    def _epoch(self) -> bytes:
+        """Give a word that changes with each delete, which any cached chain may have passed."""
+        if not (epoch := self._metadata.get(self._scope, _EPOCH, 0)):
+            with self.permit.hold():
+                self._metadata.put(self._scope, _EPOCH, epoch := secrets.token_bytes(16), 0)
+        return epoch
 
     def _key(self, form: re.Pattern[str], id_: str, missing: RequestError) -> str:
         """Give the key of the response that an id belongs to, unless that was deleted."""
@@ -185,7 +250,7 @@ class ResponseStore:
         """Give a response, and then each one before it."""
         while key:
             yield key, (stored := self._stored(key, missing))
-            key = stored.previous and stored.previous.removeprefix("resp_")
+            key = _previous(stored)
 
     def _stored(self, key: str, missing: RequestError) -> _Stored:
         if not (value := self._get(_RESPONSE + key, missing)):
@@ -202,58 +267,23 @@ class ResponseStore:
 
     def _get(self, name: str, missing: RequestError) -> bytes | None:
         value = self._metadata.get(self._scope, name.encode(), self._retention, priority="vital")
-        self._bytes_read += len(value or b"")
+        self._count(len(value or b""), missing)
+        return value
+
+    def _count(self, size: int, missing: RequestError) -> None:
+        self._bytes_read += size
         if self._bytes_read > MAX_READ_BYTES:
             limit, field = format_size(MAX_READ_BYTES), missing.field or "id"
             raise RequestError(f"{field}: the stored responses named come to over {limit}", field)
-        return value
 
     def _put(self, name: str, value: bytes) -> None:
         self._metadata.put(self._scope, name.encode(), value, self._retention, priority="vital")
 
 
+def _previous(stored: _Stored) -> str | None:
+    return stored.previous and stored.previous.removeprefix("resp_")
+
+
 def _not_found() -> HttpError:
     message = "this response, or one that it continues, was not stored, has expired or was deleted"
     return HttpError(404, "response_not_found", message)
-
-
-def inline_images(items: Sequence[Item], downloads: Downloads) -> list[Item]:
-    """Replace the items' image URLs by data URLs.
-
-    One that fails is refused if it can be taken back, and is otherwise left for a placeholder.
-    """
-    size = 0
-    others = (n for n, item in enumerate(items) if item.role in (None, "assistant"))
-    settled = max(others, default=-1)
-    if settled >= 0 and items[settled].output is not None:
-        settled = len(items)
-
-    def inline(url: str) -> str:
-        """Fetch one image. Each part gets a copy, so a file counts as often as it is named."""
-        nonlocal size
-        file = downloads.get(url)
-        check_total_size(size := size + len(file))
-        return data_url(b64encode(file).decode())
-
-    inlined = []
-    for index, item in enumerate(items):
-        field = "content" if item.role else "output"
-        if isinstance(parts := getattr(item, field), list):
-            path = f"input[{index}].{field}" if index > settled else None
-            parts = [
-                _inlined(part, inline, path and f"{path}[{n}]") for n, part in enumerate(parts)
-            ]
-            item = replace(item, **{field: parts})
-        inlined.append(item)
-    return inlined
-
-
-def _inlined(part: ContentPart, inline: Callable[[str], str], path: str | None) -> ContentPart:
-    if not (image := part.image) or not image.url or is_data_url(url := image.url.strip()):
-        return part
-    try:
-        return replace(part, image_url=ImageUrl(inline(url), image.detail))
-    except RequestError as error:
-        if path is None:
-            return replace(part, image_url=None)
-        raise RequestError(f"{path}: {error}", path) from None
