@@ -17,12 +17,13 @@ from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import TOKEN_IDS, Server
 from benchmarks.tools import progress
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.backends.step import LogitsRequest, Step
 from rorqual.core.options import EngineOptions
 from rorqual.core.request import Sampling
 from rorqual.models import load_model
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.bench.limits import Roofline
+from rorqual.tools.bench.timing import in_chunks
 from rorqual.tools.bench.workloads import Workload, generation_speed
 
 CONTEXT, TURN, GENERATED = 16_384, 512, 64
@@ -94,10 +95,9 @@ def drift(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
 
 def _last_logits(backend: CpuBackend, tokens: list[int]) -> Floats:
     limits, rows = backend.limits, []
-    size, pages = min(limits.step_logits, WINDOW), list(range(len(tokens) // limits.page_tokens))
-    for start in range(0, len(tokens), size):
-        chunk = tokens[start : start + size]
-        scored = [row for row in range(len(chunk)) if start + row >= len(tokens) - WINDOW]
+    size, pages = min(limits.step_logits, WINDOW), range(len(tokens) // limits.page_tokens)
+    for chunk in in_chunks(tokens, size, pages, limits):
+        scored = range(max(len(tokens) - WINDOW - chunk.start, 0), len(chunk.tokens))
         reads = [LogitsRequest(row, Sampling(temperature=0), keep_logits=True) for row in scored]
-        rows += backend.launch(Step([Chunk(chunk, start, pages)], reads)).wait().tokens
+        rows += backend.launch(Step([chunk], reads)).wait().tokens
     return np.stack([np.frombuffer(row.logits, np.float32) for row in rows])

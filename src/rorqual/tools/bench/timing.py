@@ -5,10 +5,11 @@ import random
 import secrets
 import time
 from collections import defaultdict
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from rorqual.backends.cpu import CpuBackend
-from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.backends.step import Chunk, Limits, LogitsRequest, Step
 from rorqual.core.events import Token
 from rorqual.core.request import Request, Sampling, Scope
 from rorqual.core.service import Service
@@ -46,25 +47,32 @@ def profile(backend: CpuBackend, vocab_size: int, workload: Workload) -> dict[st
     limits = backend.limits
     pages = (workload.prompt + workload.generated) // limits.page_tokens + 1
 
-    def step(streams: range, start: int, end: int) -> Step:
-        count = end - start
-        tokens = [random.choices(range(vocab_size), k=count) for _ in streams]
-        owned = [list(range(s * pages, (s + 1) * pages)) for s in streams]
-        reads = [LogitsRequest((i + 1) * count - 1, _GREEDY) for i in range(len(streams))]
-        # Window pages are too few to have one each, so they go round.
-        windows = [[page % max(limits.window_pages, 1) for page in own] for own in owned]
-        chunks = zip(tokens, owned, windows, strict=True)
-        return Step([Chunk(t, start, p, w) for t, p, w in chunks], reads)
+    def chunks(stream: int, start: int, count: int, size: int) -> Iterator[Chunk]:
+        own = range(stream * pages, (stream + 1) * pages)
+        return in_chunks(random.choices(range(vocab_size), k=count), size, own, limits, start)
+
+    def run(*batch: Chunk) -> dict[str, float]:
+        ends = accumulate(len(each.tokens) for each in batch)
+        return backend.profile(Step([*batch], [LogitsRequest(end - 1, _GREEDY) for end in ends]))
 
     everyone = range(workload.streams)
-    cuts = [*range(0, workload.prompt, limits.step_tokens), workload.prompt]
     timed = [
-        backend.profile(step(range(s, s + 1), *cut)) for s in everyone for cut in pairwise(cuts)
+        run(each) for s in everyone for each in chunks(s, 0, workload.prompt, limits.step_tokens)
     ]
     if workload.generated:
-        positions = range(workload.prompt, workload.prompt + workload.generated)
-        timed = [backend.profile(step(everyone, at, at + 1)) for at in positions]
+        replies = (chunks(s, workload.prompt, workload.generated, 1) for s in everyone)
+        timed = [run(*batch) for batch in zip(*replies, strict=True)]
     seconds: dict[str, float] = defaultdict(float)
     for name, spent in (item for each in timed for item in each.items()):
         seconds[name] += spent / (workload.streams * (workload.generated or workload.prompt))
     return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+
+def in_chunks(
+    tokens: Sequence[int], size: int, pages: range, limits: Limits, start: int = 0
+) -> Iterator[Chunk]:
+    """Cut a sequence's tokens, from position `start` on, into chunks for bare steps."""
+    # Window pages are too few to have one each, so they go round.
+    windows = [page % max(limits.window_pages, 1) for page in pages]
+    for at in range(0, len(tokens), size):
+        yield Chunk(tokens[at : at + size], start + at, [*pages], windows)
