@@ -26,7 +26,6 @@ from rorqual.core.options import (
     ModelSpec,
     PrefixRule,
     StoreOptions,
-    phrase_file,
 )
 from rorqual.core.service import Service
 from rorqual.distributed.fleet import Fleet, Portion
@@ -123,8 +122,6 @@ class ModelFrontend:
             store.close()
             raise
         store.erasures.subscribe(engine.erase)
-        if phrase_file(options.draft):  # The file outlasts a purge, and a model may be reloaded.
-            engine.erase(store.erasures.was_erased)
         return engine
 
     def open_stage(self, options: EngineOptions, rank: Rank) -> Relay:

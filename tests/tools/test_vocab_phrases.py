@@ -10,14 +10,14 @@ import pytest
 from rorqual import LLM
 from rorqual.cli import main
 from rorqual.core.errors import StartupError
-from rorqual.core.options import EngineOptions, StoreOptions
+from rorqual.core.options import StoreOptions
 from rorqual.core.request import Scope
 from rorqual.engine.speculative.phrases import PhraseTable
 from rorqual.frontend.text_processor import TextProcessor
-from rorqual.loading import ModelFrontend, open_processor
-from rorqual.store.erasure import Selection
+from rorqual.loading import open_processor
 from rorqual.store.keys import tenant_id
-from rorqual.store.store import SharedStore, Store
+from rorqual.store.purging.log import Order
+from rorqual.store.store import Store
 from rorqual.tools.vocab.corpus import Corpus
 from rorqual.tools.vocab.phrases import Replies, mine_contexts, write_phrases
 from rorqual.tools.vocab.traffic import Turn, read_turns
@@ -78,7 +78,7 @@ def test_the_file_is_private_and_holds_only_the_named_tenants_text(model, tmp_pa
     assert out.stat().st_mode & 0o777 == 0o600
     tokenizer = open_processor(str(model)).tokenizer
     table = PhraseTable.read(out, 512, tokenizer.pieces)
-    assert table.tenants == {"a"}
+    assert (table.serves("a"), table.serves("b")) == (True, False)
     assert table.predict(tokenizer.encode("quantum zebras"))[1] == 0
     guess = table.guess(tokenizer.encode('"note'), 0, (), 0.3)
     assert tokenizer.decode(guess.tokens) == '": "Well done."}<|im_end|>'
@@ -162,15 +162,26 @@ def test_the_draft_option_takes_the_file(tiny_dense, model, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_that_is_loaded_after_a_purge_has_no_phrases(tiny_dense, tmp_path, caplog):
-    corpus = write_corpus(tmp_path / "c.jsonl", map(graded, range(9)))
-    mine(tiny_dense, corpus, out := tmp_path / "p.json", "--tenant", "acme")
-    front = ModelFrontend.open(str(tiny_dense))
-    options = EngineOptions(draft=str(out), threads=1, memory=16 << 20)
-    with closing(Store()) as store:
-        for tenant in "other", "acme":
-            with store.erasures.erasing(Selection(frozenset({tenant_id(tenant)}))):
-                pass
-            store.erasures.wait()
-            with front.running(options, SharedStore(store), StoreOptions(), "info"):
-                assert ("ended drafts from phrases" in caplog.text) == (tenant == "acme")
+def test_a_purge_outlasts_a_restart_but_not_a_new_mining(tiny_dense, tmp_path):
+    corpus, out = write_corpus(tmp_path / "c.jsonl", map(graded, range(9))), tmp_path / "p.json"
+    store = str(tmp_path / "store")
+
+    def is_served_after_purging(tenant):
+        with closing(Store.open(StoreOptions(locations=(store,)))) as opened:
+            opened.tier_ios[0].tier.put(Order.new(tenant_id(tenant)).name, [])
+        options = {"draft": out, "store": store, "threads": 1, "memory": "16M"}
+        with LLM(tiny_dense, **options) as llm:
+            return llm._pipeline.service._loop.speculator._phrases.serves("acme")
+
+    mine(tiny_dense, corpus, out, "--tenant", "acme", "--tenant", "beta")
+    assert [is_served_after_purging(each) for each in ("x", "beta", "x")] == [True, False, False]
+    mine(tiny_dense, corpus, out, "--tenant", "acme", "--tenant", "beta")
+    assert is_served_after_purging("x")
+
+
+def test_phrases_wait_until_the_log_of_purges_is_read():
+    purged = {"acme": None}
+    table = PhraseTable([], ["acme"], purged.get)
+    assert not table.serves("acme")
+    purged["acme"] = False
+    assert table.serves("acme")

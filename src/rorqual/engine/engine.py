@@ -104,7 +104,8 @@ class Engine:
         """Load the model. Once open, the engine owns the store and the membership."""
         store = store or Store()
         file, pieces = phrase_file(options.draft), vocabulary.pieces if vocabulary else None
-        phrases = PhraseTable.read(file, model.vocab_size, pieces) if file else None
+        purged_since = store.erasures.purged_since
+        phrases = PhraseTable.read(file, model.vocab_size, pieces, purged_since) if file else None
         backend, encoder, info = load(model, options, store, drafter, member)
         speculation = None if options.draft == "off" else partial(speculate, phrases=phrases)
         return cls(

@@ -40,6 +40,9 @@ class PurgeSource(Protocol):
     def announce(self, tenant: str) -> None:
         """Make it known that this process holds something of the tenant."""
 
+    def purged_since(self, tenant: str, when: float) -> bool | None:
+        """Say whether a purge since a Unix time took the tenant, or None if it is not yet known."""
+
 
 class Permit:
     """A permit is the right to use and keep a tenant's data, until that tenant's next erasure."""
@@ -89,7 +92,6 @@ class Erasures:
         self._changed = threading.Condition()
         self._permits: dict[str, Permit] = {}
         self._running: list[Selection] = []
-        self._begun: set[Selection] = set()
         self._thread = DaemonExecutor(1)
         self._latest: Future[None] | None = None
 
@@ -124,17 +126,16 @@ class Erasures:
         """Say whether the tenant's work should pause, as an erasure is running or may be due."""
         return any(source.in_doubt() for source in self.sources) or self._is_erasing(tenant)
 
-    def was_erased(self, tenant: str) -> bool:
-        """Say whether any erasure since the start has taken the tenant."""
-        with self._changed:
-            return any(selection(tenant) for selection in self._begun)
+    def purged_since(self, tenant: str, when: float) -> bool | None:
+        """Ask all sources, which also know of purges from before this process began."""
+        answers = [source.purged_since(tenant, when) for source in self.sources]
+        return any(answers) or (None if None in answers else False)
 
     @contextmanager
     def erasing(self, selection: Selection) -> Iterator[None]:
         """Revoke the tenants' permits now, and erase their data in the background afterwards."""
         with self._changed:
             self._running = [*self._running, selection]
-            self._begun.add(selection)
             permits = [self._permits.pop(name) for name in list(self._permits) if selection(name)]
             for permit in permits:
                 permit.revoke()

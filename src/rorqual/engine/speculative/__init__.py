@@ -35,6 +35,7 @@ class _Follower:
     lookup: NgramLookup
     calibrations: dict[str, Calibration]
     forces_until: int  # Its grammar is expected to force more tokens before this position.
+    phrases: PhraseTable | None  # If they serve its tenant.
     guesses: dict[str, Guess | None] = field(default_factory=dict)  # The latest of each source.
 
 
@@ -148,13 +149,13 @@ class Speculator:
         return offer
 
     def _with_phrases(self, sequence: Sequence, least: float) -> Guess | None:
-        if not self._phrases or sequence.request.scope.tenant not in self._phrases.tenants:
-            return None
         follower, known = self._followers[sequence], sequence.known
+        if not follower.phrases:
+            return None
         guess, chance = follower.guesses["lookup"], follower.calibrations["lookup"].chance
         found = zip(guess.tokens, map(chance, guess.claims), strict=True) if guess else ()
         recent = sequence.ids(max(known - LONGEST_CONTEXT, 0), known)
-        return self._phrases.guess(recent, known, found, least)
+        return follower.phrases.guess(recent, known, found, least)
 
     def _improve(
         self,
@@ -182,8 +183,12 @@ class Speculator:
     def _follow(self, sequence: Sequence) -> _Follower:
         if sequence not in self._followers:
             own = {name: Calibration(common) for name, common in self._calibrations.items()}
+            served = self._phrases and self._phrases.serves(sequence.request.scope.tenant)
             self._followers[sequence] = _Follower(
-                NgramLookup(sequence.known), own, sequence.known + _LULL
+                NgramLookup(sequence.known),
+                own,
+                sequence.known + _LULL,
+                self._phrases if served else None,
             )
         return self._followers[sequence]
 

@@ -39,6 +39,7 @@ class PhraseFile(msgspec.Struct, kw_only=True):
     format: Literal["rorqual-phrases"]
     version: Literal[1]
     tenants: list[str]
+    mined_at: float  # Unix seconds. A later purge of one of its tenants ends its use for good.
     spelling: str  # A digest of what its token ids stand for.
     contexts: list[Context]
 
@@ -61,8 +62,14 @@ class PhraseTable:
     It holds its tenants' text, so it serves no others: timing would tell of it.
     """
 
-    def __init__(self, contexts: Sequence[Context], tenants: Sequence[str] = ()) -> None:
-        self.tenants = frozenset(tenants)
+    def __init__(
+        self,
+        contexts: Sequence[Context],
+        tenants: Sequence[str] = (),
+        was_purged: Callable[[str], bool | None] = lambda tenant: False,
+    ) -> None:
+        """`was_purged` says if a tenant was since the mining, or None while that is unknown."""
+        self._tenants, self._was_purged = frozenset(tenants), was_purged
         self._predictions = [(0, 0.0), *((each.following, each.chance) for each in contexts)]
         self._longer = {
             each.shorter << _TOKEN_BITS | each.first: place
@@ -70,12 +77,24 @@ class PhraseTable:
         }
 
     @classmethod
-    def read(cls, path: Path, vocab_size: int, pieces: Mapping[int, bytes] | None) -> Self:
+    def read(
+        cls,
+        path: Path,
+        vocab_size: int,
+        pieces: Mapping[int, bytes] | None,
+        purged_since: Callable[[str, float], bool | None] = lambda tenant, when: False,
+    ) -> Self:
         file = PhraseFile.read(path)
         fits = all(max(each.first, each.following) < vocab_size for each in file.contexts)
         if not fits or (pieces is not None and spelling_of(file.contexts, pieces) != file.spelling):
             raise StartupError(f"{path} was mined with another tokenizer than this model's")
-        return cls(file.contexts, file.tenants)
+        mined_at = file.mined_at
+        table = cls(file.contexts, file.tenants, lambda tenant: purged_since(tenant, mined_at))
+        table._heed_purges()
+        return table
+
+    def serves(self, tenant: str) -> bool:
+        return tenant in self._tenants and self._heed_purges()
 
     def predict(self, tokens: Sequence[int]) -> Draft:
         """Give the token after the longest known context that ends a text, and its chance, or 0."""
@@ -108,9 +127,15 @@ class PhraseTable:
 
     def erase(self, selects: Callable[[str], bool]) -> None:
         """Forget everything if any of its tenants is selected, since their text is mingled."""
-        if any(map(selects, self.tenants)):
+        if any(map(selects, self._tenants)):
             log.warning("a purge has ended drafts from phrases; delete their file")
-            self.tenants, self._predictions, self._longer = frozenset(), self._predictions[:1], {}
+            self._tenants, self._predictions, self._longer = frozenset(), self._predictions[:1], {}
+
+    def _heed_purges(self) -> bool:
+        """Carry out the purges that the file has outlasted, and say if there surely were none."""
+        purged = {tenant: self._was_purged(tenant) for tenant in self._tenants}
+        self.erase(lambda tenant: bool(purged[tenant]))
+        return all(each is False for each in purged.values())
 
 
 def _pooled(one: Draft, other: Draft) -> Draft:

@@ -100,6 +100,11 @@ class PurgeWatcher:
         self._unannounced.add(tenant)
         self._wake.set()
 
+    def purged_since(self, tenant: str, when: float) -> bool | None:
+        if (orders := self._orders) is None:
+            return None
+        return log.selection_of([each for each in orders if each.given_at >= when])(tenant)
+
     def generation(self, tenant: str) -> bytes | None:
         """Give what purges add to the tenant's keys here, or None if that cannot be known now."""
         if not self.catch_up(0):

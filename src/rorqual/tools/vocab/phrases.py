@@ -1,5 +1,6 @@
 """Mines phrases for drafts: the contexts that recur in replies, and what follows each."""
 
+import time
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,7 @@ def write_phrases(
     corpus: Corpus, processor: TextProcessor, tenants: Sequence[str], out: Path
 ) -> PhraseReport:
     """Mine a whole corpus. The chances are corrected by how those of a part fare on the rest."""
+    began = time.time()
     replies = Replies.of(read_turns(corpus, processor, "conversations"))
     held_out = set(corpus.split()[1].entries)
     is_held = np.array([entry in held_out for entry in corpus.entries])[replies.conversations]
@@ -101,7 +103,12 @@ def write_phrases(
     _calibrate(contexts, chances, right)
     spelling, names = spelling_of(contexts, processor.tokenizer.pieces), sorted(set(tenants))
     file = PhraseFile(
-        format="rorqual-phrases", version=1, tenants=names, spelling=spelling, contexts=contexts
+        format="rorqual-phrases",
+        version=1,
+        tenants=names,
+        mined_at=began,
+        spelling=spelling,
+        contexts=contexts,
     )
     write_whole(out, msgspec.json.encode(file), private=True)
     return PhraseReport(
