@@ -16,7 +16,7 @@ from rorqual.cli import main
 from rorqual.core.errors import StartupError
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.tools.vocab.bpe import Bpe
-from rorqual.tools.vocab.checkpoint import change_vocabulary
+from rorqual.tools.vocab.checkpoint import change_vocabulary, write_model
 from rorqual.tools.vocab.corpus import Corpus
 from rorqual.tools.vocab.costs import Costs
 from rorqual.tools.vocab.fit import Destination
@@ -121,6 +121,27 @@ def test_new_rows_start_from_their_pieces(model):
     torch.testing.assert_close(network.model.embed_tokens.weight[-1], embedding[pieces].mean(0))
     assert torch.equal(network.lm_head.weight[-1], head[pieces[0]])
     assert torch.equal(network.lm_head.weight[network.config.eos_token_id], head[511])
+
+
+def test_a_tied_head_gets_rows_of_its_own_and_keeps_them_on_disk(tmp_path):
+    folder = write_bpe(write_tiny(tmp_path / "old", vocab_size=512, tie_word_embeddings=True))
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    table, original = network.lm_head.weight.clone(), Bpe.of(Tokenizer.load(folder))
+    change_vocabulary(network, original.pruned(300, ["Ġriver"]).extended([("Ġriver", "!")]))
+    write_model(network, {}, tmp_path / "new")
+    read = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new", dtype=torch.float32)
+    pieces = table[[original.original_ids[each] for each in ("Ġriver", "!")]]
+    torch.testing.assert_close(read.model.embed_tokens.weight[-1], pieces.mean(0))
+    assert torch.equal(read.lm_head.weight[-1], pieces[0])
+
+
+def test_a_log_of_several_tenants_is_refused_unless_they_are_named(model, tmp_path, capsys):
+    entries = [graded(number) | {"tenant": "ab"[number < 3]} for number in range(9)]
+    log = write_corpus(tmp_path / "log.jsonl", entries)
+    for options, complaint in ((), "2 tenants' text"), (("--tenant", "b"), "it has 3 distinct"):
+        with pytest.raises(SystemExit):
+            fit(model, log, tmp_path / "out", *options)
+        assert complaint in capsys.readouterr().err
 
 
 def test_turns_share_a_sequence_unless_the_template_rewrites_them():

@@ -90,6 +90,22 @@ def test_no_span_joins_a_decision_to_its_frame(design):
     assert not [span for span in spans if '"yes' in span or '"no"' in span or '"river' in span]
 
 
+def test_a_copied_value_keeps_its_pieces_in_prompt_and_reply(tmp_path, processor):
+    def exchange(order):
+        return {"question": f"Order {order} is late.", "answer": f'{{"order": {order}, "ok": no}}'}
+
+    orders = random.Random(0).sample(range(100, 1000), 120)
+    corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", map(exchange, orders)))
+    budget = Budget(pieces=0, spans=250)
+    vocabulary, _ = design_vocabulary(*corpus.split(), processor, budget, lambda: COSTS)
+    tokenizer = vocabulary.tokenizer()
+    for order in range(100, 1000, 7):
+        for text in exchange(order).values():
+            before, after = text.split(str(order))
+            pieces = [tokenizer.decode([each]) for each in tokenizer.encode(text)]
+            assert pieces == [before, *str(order), after]
+
+
 @pytest.mark.parametrize(
     "text", [UNUSED, "".join(map(chr, range(0x900))), " \n\n  a\r\n🐋 鯨 "], ids=len
 )

@@ -2,7 +2,7 @@
 
 import json as json_module
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,15 +10,39 @@ from cyclopts import App, Group, Parameter
 
 from rorqual.cli.drafter import training
 from rorqual.cli.options import ConfigFile, ModelOptions
+from rorqual.core.errors import StartupError
 from rorqual.tools.vocab.budget import Budget
 from rorqual.tools.vocab.schedule import Schedule
 
 if TYPE_CHECKING:
+    from rorqual.tools.vocab.corpus import Corpus
+    from rorqual.tools.vocab.costs import Pricing
     from rorqual.tools.vocab.fit import FitReport
     from rorqual.tools.vocab.report import VocabularyReport
 
 vocab = App(name="vocab", help="Mine traffic for what it repeats.")
 
+
+@dataclass(frozen=True, kw_only=True)
+class _Traffic:
+    corpus: Path
+    """JSONL of conversations with their replies, or a request log."""
+    tenant: Annotated[tuple[str, ...], Parameter(consume_multiple=False, negative=())] = ()
+    """Pass over a log's entries of other tenants. Repeat it for several."""
+    costs: str | None = None
+    """The milliseconds of a generated, a computed and a cached token, such as 8,1,0.05. By default
+    they are measured on this machine."""
+
+    def open(self, options: ModelOptions) -> tuple["Corpus", "Pricing"]:
+        from rorqual.tools.vocab.corpus import Corpus
+        from rorqual.tools.vocab.costs import Costs, Pricing
+
+        given = None if self.costs is None else Costs.parse(self.costs)
+        pricing = Pricing(options.for_engine(max_queue=1), given)
+        return Corpus.open(self.corpus, self.tenant), pricing
+
+
+TrafficOptions = Annotated[_Traffic, Parameter(name="*")]
 BudgetOptions = Annotated[Budget, Parameter(name="*", group=Group("Vocabulary", sort_key=0))]
 ScheduleOptions = Annotated[Schedule, Parameter(name="*", group=Group("Training", sort_key=1))]
 
@@ -28,8 +52,7 @@ def report(
     model: str,
     /,
     *,
-    corpus: Path,
-    costs: str | None = None,
+    traffic: TrafficOptions,
     json: bool = False,
     budget: BudgetOptions = Budget(),  # noqa: B008 (it is frozen)
     options: ModelOptions = ModelOptions(),  # noqa: B008
@@ -41,27 +64,15 @@ def report(
     ----------
     model
         A name on the Hugging Face hub, a folder or a GGUF file.
-    corpus
-        JSONL of conversations with their replies, or a request log.
-    costs
-        The milliseconds of a generated, a computed and a cached token, such as 8,1,0.05. By
-        default they are measured on this machine.
     json
         Print the report as JSON.
     """
     from rorqual.loading import open_processor
-    from rorqual.models.loaders.checkpoint import Checkpoint
-    from rorqual.tools.vocab.corpus import Corpus
-    from rorqual.tools.vocab.costs import Costs
     from rorqual.tools.vocab.report import design_vocabulary
 
-    given, engine = None if costs is None else Costs.parse(costs), options.for_engine(max_queue=1)
-    _, found = design_vocabulary(
-        *Corpus.open(corpus).split(),
-        open_processor(model, options.chat_template),
-        budget,
-        lambda: given or Costs.measure(Checkpoint.open(model), engine),
-    )
+    corpus, pricing = traffic.open(options)
+    processor = open_processor(model, options.chat_template)
+    _, found = design_vocabulary(*corpus.split(), processor, budget, lambda: pricing.of(model))
     print(json_module.dumps(asdict(found), indent=1) if json else "\n".join(_savings(found)))
 
 
@@ -115,11 +126,10 @@ def fit(
     model: str,
     /,
     *,
-    corpus: Path,
+    traffic: TrafficOptions,
     out: Path,
     baseline: Path | None = None,
     skip_baseline: bool = False,
-    costs: str | None = None,
     json: bool = False,
     budget: BudgetOptions = Budget(),  # noqa: B008 (it is frozen)
     schedule: ScheduleOptions = Schedule(),  # noqa: B008
@@ -134,32 +144,26 @@ def fit(
     ----------
     model
         A name on the Hugging Face hub, or a folder.
-    corpus
-        JSONL of conversations with their replies, or a request log.
     out
         The folder to write, which Rorqual and transformers both load.
     baseline
         A folder for the original model, which is fine-tuned alike for comparison.
     skip_baseline
         Do not fine-tune the original.
-    costs
-        The milliseconds of a generated, a computed and a cached token, such as 8,1,0.05. By
-        default they are measured on this machine.
     json
         Print the report as JSON.
     """
-    from rorqual.tools.vocab.corpus import Corpus
-    from rorqual.tools.vocab.costs import Costs
-
-    given, engine = None if costs is None else Costs.parse(costs), options.for_engine(max_queue=1)
     with training("fitting a vocabulary", "torch", "safetensors", "transformers"):
-        conversations = Corpus.open(corpus)
+        corpus, pricing = traffic.open(options)
+        if len(corpus.tenants) > 1 and not traffic.tenant:
+            raise StartupError(
+                f"{corpus.path} has {len(corpus.tenants)} tenants' text, which the model would "
+                "give away; name those to learn from with --tenant"
+            )
         from rorqual.tools.vocab.fit import Destination, fit_vocabulary
 
         to = Destination(out, baseline, skip_baseline)
-        found = fit_vocabulary(
-            model, conversations, to, budget, schedule, engine, given, options.chat_template
-        )
+        found = fit_vocabulary(model, corpus, to, budget, schedule, pricing, options.chat_template)
     print(json_module.dumps(asdict(found), indent=1) if json else "\n".join(_comparison(found)))
 
 

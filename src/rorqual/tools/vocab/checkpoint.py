@@ -63,8 +63,8 @@ def fingerprint(model: PreTrainedModel) -> str:
 def change_vocabulary(model: PreTrainedModel, vocabulary: Bpe) -> None:
     """Start each token's rows from its old pieces.
 
-    An embedding is their mean. A separate head's row is the first piece's, which is what the model
-    would have predicted there.
+    An embedding is their mean. The head's row is the first piece's, which is what the model would
+    have predicted there. One row cannot be both, so a tied head becomes a table of its own.
     """
     origins = vocabulary.origins()
 
@@ -78,9 +78,10 @@ def change_vocabulary(model: PreTrainedModel, vocabulary: Bpe) -> None:
         for name, value in _renumbered(settings.to_dict(), vocabulary.renumbering()).items():
             setattr(settings, name, value)
     model.resize_token_embeddings(len(origins), mean_resizing=False)
-    for name, weight in model.get_output_embeddings().named_parameters():
-        weight.copy_(head[name])
-    _embedding(model).weight.copy_(embedding)  # Last, since a tied head is this table.
+    _embedding(model).weight.copy_(embedding)
+    model.config.tie_word_embeddings = False
+    for name, table in head.items():
+        setattr(model.get_output_embeddings(), name, torch.nn.Parameter(table))
 
 
 def _embedding(model: PreTrainedModel) -> torch.nn.Embedding:

@@ -38,6 +38,7 @@ class Corpus:
 
     path: Path
     entries: tuple[Entry, ...]
+    tenants: frozenset[str] = frozenset()  # Those that its lines name.
 
     @classmethod
     def open(cls, path: Path, tenants: Collection[str] | None = None) -> Self:
@@ -46,10 +47,12 @@ class Corpus:
             raise StartupError(f"{path} must be a plain file, since it is read several times")
         found: dict[bytes, tuple[Entry, list[bytes]]] = {}
         continued: set[bytes] = set()
+        named: set[str] = set()
         for number, (line, value) in enumerate(read_entries(path)):
             tenant = value.get("tenant") if isinstance(value, dict) else None
             if tenants and tenant and str(tenant) not in tenants:
                 continue
+            named.update([str(tenant)] if tenant else ())
             with blaming(path, line):
                 messages = _read(value).messages
             links = Digests.begin(b"").then(0, messages).links[1:]
@@ -66,7 +69,7 @@ class Corpus:
                 f"{path} is too small to hold anything out: it has {len(found)} distinct "
                 f"conversations with an assistant's reply, and needs {LEAST_CONVERSATIONS}"
             )
-        return cls(path, _with_own_replies(found.values()))
+        return cls(path, _with_own_replies(found.values()), frozenset(named))
 
     def __len__(self) -> int:
         return len(self.entries)

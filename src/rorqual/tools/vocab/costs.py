@@ -66,6 +66,17 @@ class Costs:
         return cls(after_short / _REPLY, prefill / length, attention)
 
 
+@dataclass(frozen=True, slots=True)
+class Pricing:
+    """Where costs come from: the operator, or else a timing with these options."""
+
+    options: EngineOptions
+    given: Costs | None = None
+
+    def of(self, model: str) -> Costs:
+        return self.given or Costs.measure(Checkpoint.open(model), self.options)
+
+
 async def _time(engine: Engine, prompt: list[int]) -> tuple[float, float]:
     """Give the seconds until a reply's first token, and those of the rest."""
     greedy, began = Sampling(temperature=0), time.perf_counter()

@@ -12,7 +12,6 @@ from blake3 import blake3
 from transformers import PreTrainedModel
 
 from rorqual.core.errors import StartupError
-from rorqual.core.options import EngineOptions
 from rorqual.frontend.templates.template import find_templates
 from rorqual.frontend.text_processor import TextProcessor
 from rorqual.loading import open_processor
@@ -21,7 +20,7 @@ from rorqual.tools.vocab import checkpoint as files
 from rorqual.tools.vocab.bpe import Bpe
 from rorqual.tools.vocab.budget import Budget
 from rorqual.tools.vocab.corpus import Corpus
-from rorqual.tools.vocab.costs import Costs
+from rorqual.tools.vocab.costs import Costs, Pricing
 from rorqual.tools.vocab.design import processor_with
 from rorqual.tools.vocab.report import VocabularyReport, design_vocabulary
 from rorqual.tools.vocab.schedule import Schedule
@@ -101,12 +100,11 @@ def fit_vocabulary(
     to: Destination,
     budget: Budget,
     schedule: Schedule,
-    options: EngineOptions,
-    costs: Costs | None = None,
+    pricing: Pricing,
     chat_template: Path | None = None,
 ) -> FitReport:
     to.check()
-    if options.lora:
+    if pricing.options.lora:
         raise StartupError("fit takes no adapter; merge it into the checkpoint first")
     checkpoint, old = Checkpoint.open(name), open_processor(name, chat_template)
     Bpe.of(old.tokenizer)  # It may refuse, before the weights are downloaded.
@@ -115,7 +113,7 @@ def fit_vocabulary(
         if chat_template
         else find_templates(checkpoint.folder)
     )
-    torch.set_num_threads(options.threads or host.usable_cores())
+    torch.set_num_threads(pricing.options.threads or host.usable_cores())
     model = files.read_model(checkpoint)
     work = WorkFolder(to.out / WORK, files.fingerprint(model))
     limit = min(schedule.max_tokens, getattr(model.config, "max_position_embeddings", 1 << 20))
@@ -135,7 +133,7 @@ def fit_vocabulary(
     with locked(work.folder):
         parts = corpus.split()
         vocabulary, report = design_vocabulary(
-            *parts, old, budget, lambda: costs or _costs_once(checkpoint, options, work)
+            *parts, old, budget, lambda: _costs_once(name, pricing, work)
         )
         new = processor_with(vocabulary, old)
         training, held_out = (Dataset.of(each, old, new, limit) for each in parts)
@@ -157,9 +155,7 @@ def fit_vocabulary(
         report.reply_tokens_before, report.computed_tokens_before, report.cached_tokens_before
     )
     # The original is timed again, since the machine's speed may have changed since the start.
-    theirs, ours = (
-        costs or Costs.measure(x, options) for x in (checkpoint, Checkpoint.open(str(to.out)))
-    )
+    theirs, ours = pricing.of(name), pricing.of(str(to.out))
     return FitReport(
         model=name,
         out=str(to.out),
@@ -175,10 +171,10 @@ def fit_vocabulary(
     )
 
 
-def _costs_once(checkpoint: Checkpoint, options: EngineOptions, work: WorkFolder) -> Costs:
+def _costs_once(name: str, pricing: Pricing, work: WorkFolder) -> Costs:
     """Measure costs in the first run only, or a resumed one would design another vocabulary."""
-    if not (path := work.path("costs")).exists():
-        write_whole(path, json.dumps(astuple(Costs.measure(checkpoint, options))).encode())
+    if not (path := work.path("costs", pricing.given)).exists():
+        write_whole(path, json.dumps(astuple(pricing.of(name))).encode())
     return Costs(*json.loads(path.read_bytes()))
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rorqual.frontend.tokenizer import Tokenizer
 from rorqual.tools.vocab.bpe import Bpe, Merge
-from rorqual.tools.vocab.decisions import Decisions
+from rorqual.tools.vocab.decisions import CopiedValues, Decisions
 from rorqual.tools.vocab.traffic import MOST_SUPPORT, Passage, Traffic
 from rorqual.train.progress import Progress
 
@@ -67,15 +67,19 @@ class _Merger:
         # By position in the corpus:
         self._token, self._owner = array("i"), array("i")
         self._before, self._after = array("i"), array("i")
-        self._decides = bytearray()
+        self._apart = bytearray()  # Whether a token must stay apart from the one before.
         self._places: dict[Pair, array[int]] = defaultdict(lambda: array("i"))  # Some are stale.
         self._worth: dict[Pair, int] = defaultdict(int)
         decisions = Decisions(self._passages, traffic.conversations)
+        values = CopiedValues(traffic, decisions, self._texts)
         for number, passage in enumerate(self._passages):
             self._link(number, passage.ids, tokenizer)
-            self._decides.extend(
-                decisions.within(passage.ids) if passage.generated else bytes(len(passage.ids))
+            apart = bytearray(
+                decisions.within(passage.ids) if passage.generated else len(passage.ids)
             )
+            for at in values.edges(passage.ids):
+                apart[at] = True
+            self._apart += apart
 
     def spans(self) -> Iterator[Span]:
         queue = [(-worth, pair) for pair, worth in self._worth.items()]
@@ -133,8 +137,8 @@ class _Merger:
         return not any(control in span.text for control in self._controls)
 
     def _swallows(self, places: list[int]) -> bool:
-        """Say whether merging a pair would join a decision to its frame, in any reply."""
-        return any(self._decides[self._after[at]] for at in places)
+        """Say whether merging a pair would ever join a decision to its frame, or touch a value."""
+        return any(self._apart[self._after[at]] for at in places)
 
     def _merge(self, pair: Pair, places: list[int], span: Span) -> set[Pair]:
         """Put a new token in place of the pair, and give the pairs that it is part of."""
