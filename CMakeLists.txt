@@ -22,6 +22,7 @@ add_library(core STATIC
   csrc/ops/elementwise.cpp
   csrc/ops/engram.cpp
   csrc/ops/experts.cpp
+  csrc/ops/head.cpp
   csrc/ops/latent.cpp
   csrc/ops/product.cpp
   csrc/ops/recurrence.cpp

@@ -1,4 +1,4 @@
-"""A drafter on held-out questions: scheduled by confidence, against always verifying five.
+"""A drafter on held-out questions: scheduled by confidence, always verified, and idle.
 
 Run it on an idle machine.
 """
@@ -50,8 +50,13 @@ class EveryRound(DrafterRunner):
         return list(gains)
 
 
-def five_each(streams: Sequence[Stream], cost: object, room: int) -> list[int]:
-    return [min(len(stream.survivals), 5) for stream in streams]
+class NeverRight(DrafterRunner):
+    def run(self, sequences, cache):
+        return [replace(each, tokens=[0] * self.block) for each in super().run(sequences, cache)]
+
+
+def every_draft(streams: Sequence[Stream], cost: object, room: int) -> list[int]:
+    return [len(stream.survivals) for stream in streams]
 
 
 def drafter_alone(rounds: type[DrafterRunner], policy: object) -> Speculation:
@@ -62,10 +67,12 @@ def drafter_alone(rounds: type[DrafterRunner], policy: object) -> Speculation:
 
 # Whether each loads the drafter, and how it speculates.
 WAYS: dict[str, tuple[bool, Speculation | None]] = {
-    "Off": (False, None),
-    "Always five": (True, drafter_alone(EveryRound, five_each)),
-    "Scheduled": (True, drafter_alone(DrafterRunner, most_tokens_a_second)),
-    "With lookup": (True, speculate),
+    "off": (False, None),
+    "scheduled": (True, drafter_alone(DrafterRunner, most_tokens_a_second)),
+    "always": (True, drafter_alone(EveryRound, every_draft)),
+    "idle": (True, drafter_alone(NeverRight, most_tokens_a_second)),
+    "lookup": (False, speculate),
+    "both": (True, speculate),
 }
 
 
@@ -102,26 +109,11 @@ def compare(engines: dict[str, Engine], requests: list[Request], streams: int, t
         if any(reply != replies[0] for reply in replies):
             raise BenchmarkError("drafts changed a reply")
 
-    def ratio(to: str) -> Runs:
-        return Runs([a / b for a, b in zip(speeds["Scheduled"], speeds[to], strict=True)], ".2f")
-
-    return (
-        {"Streams": str(streams)}
-        | {name: Figure(median(each), ".0f") for name, each in speeds.items()}
-        | {"Scheduled ÷ five": ratio("Always five"), "Scheduled ÷ off": ratio("Off")}
-    )
-
-
-def tokens_per_round(engine: Engine, requests: list[Request]) -> float:
-    """Every token comes from a round, or is a draft that one accepted."""
-
-    def accepted() -> int:
-        return sum(each.accepted for each in engine.stats().drafts)
-
-    before, tokens = accepted(), 0
-    for first in range(0, len(requests), 16):
-        tokens += sum(map(len, asyncio.run(run(engine, requests[first : first + 16]))[1]))
-    return tokens / (tokens - accepted() + before)
+    off = speeds.pop("off")
+    return {"Streams": str(streams), "off": Figure(median(off), ".0f")} | {
+        name: Runs([a / b for a, b in zip(each, off, strict=True)], ".3f")
+        for name, each in speeds.items()
+    }
 
 
 def asking(question: str) -> Conversation:
@@ -135,8 +127,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--questions", type=Path, default=CORPUS.with_name("gsm8k_test.jsonl"))
     parser.add_argument("--last", type=int, default=119, help="questions that training never saw")
-    parser.add_argument("--streams", type=int, nargs="*", default=[1, 4, 16, 32])
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 4, 16, 32])
+    parser.add_argument("--turns", type=int, default=7, help="or more, to answer 24 questions")
+    parser.add_argument("--ways", nargs="+", choices=[*WAYS][1:], default=[*WAYS][1:])
     arguments = parser.parse_args()
 
     processor, lines = (
@@ -155,19 +148,15 @@ def main() -> None:
     ]
     with ExitStack() as stack:
         engines = {}
-        for name, (loads, speculation) in WAYS.items():
+        for name in ("off", *arguments.ways):
+            loads, speculation = WAYS[name]
             engine = open_engine(arguments.model, arguments.drafter if loads else None, speculation)
             engines[name] = stack.enter_context(closing(engine))
-        per_round = tokens_per_round(engines["Always five"], requests)
-        progress(f"{per_round:.3f} tokens a round")
         rows = []
         for streams in arguments.streams:
             rows.append(compare(engines, requests, streams, max(arguments.turns, 24 // streams)))
             progress(" ".join(map(str, rows[-1].values())))
-    caption = (
-        f"Median tokens a second, greedy. Verifying five gives {per_round:.2f} tokens a round."
-    )
-    print(markdown("Drafter", caption, rows) if rows else caption)
+    print(markdown("Drafter", "Greedy tokens a second when off, and multiples of that.", rows))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,26 @@
 """Vocabularies fitted to traffic.
 
 `tokens` counts what they save on the airline conversations. `fit` fine-tunes a fitted model and the
-original on a narrow task, and serves both; run it on an idle machine.
+original on a narrow task, and serves both. `head` times replies under a grammar, with and without
+the rows of the output head that it forbids. Run those two on an idle machine.
 """
 
 import argparse
 import json
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.airline import CORPUS
-from benchmarks.report import Figure, Row, markdown
-from benchmarks.tickets import ticket
+from benchmarks.report import Figure, Row, Runs, markdown
+from benchmarks.tickets import CATEGORIES, CITIES, PRODUCTS, ticket
+from benchmarks.tools import BenchmarkError
 from rorqual import LLM
+from rorqual.backends.cpu import _native
 from rorqual.cli import main as rorqual
 from rorqual.core.errors import RorqualError
 from rorqual.loading import open_processor
@@ -24,7 +30,7 @@ from rorqual.tools.vocab.costs import Costs
 from rorqual.tools.vocab.report import design_vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COSTS = Costs.parse("8,1,0.05")
+COSTS = "8,1,0.05"
 
 _UNSEEN = 10**9  # The number of the first ticket that is served.
 
@@ -40,9 +46,10 @@ def split_by_task(fold: int = 0) -> tuple[Corpus, Corpus]:
 
 def tokens(arguments: argparse.Namespace) -> None:
     rows: list[Row] = []
+    costs = Costs.parse(COSTS)
     for spans in arguments.spans:
         processor, budget = open_processor(arguments.model), Budget(spans=spans)
-        _, report = design_vocabulary(*split_by_task(), processor, budget, lambda: COSTS)
+        _, report = design_vocabulary(*split_by_task(), processor, budget, lambda: costs)
         replies, seconds = report.reply_tokens_before, report.seconds_before
         rows.append(
             {
@@ -83,9 +90,9 @@ def fit(arguments: argparse.Namespace) -> None:
         lines = (json.dumps({"messages": ticket(n)}) + "\n" for n in range(arguments.tickets))
         corpus.write_text("".join(lines))
         places = ["--corpus", corpus, "--out", fitted, "--baseline", original]
-        rorqual(
-            ["vocab", "fit", *map(str, [arguments.model, *places, "--epochs", arguments.epochs])]
-        )
+        choices = ["--epochs", arguments.epochs, "--batch-size", 4, "--costs", COSTS]
+        threads = ["--threads", arguments.threads]
+        rorqual(["vocab", "fit", *map(str, [arguments.model, *places, *choices, *threads])])
     rows: list[Row] = []
     for streams in arguments.streams:
         for draft in ("off", "lookup"):
@@ -102,6 +109,42 @@ def fit(arguments: argparse.Namespace) -> None:
     print(markdown("Fit", caption, rows))
 
 
+def head(arguments: argparse.Namespace) -> None:
+    def whole(program, out, x, w, scale, drafts):
+        program.linear(out, x, w, scale, None)
+
+    choices = {"product": PRODUCTS, "customer_city": CITIES, "category": [*CATEGORIES]}
+    fields = {name: {"enum": values} for name, values in choices.items()}
+    schemas = {"Choices": fields, "Free text": {"summary": {"type": "string"}}}
+    rows: list[Row] = []
+    for draft in ("off", "lookup"):
+        with ExitStack() as stack:
+            opening = partial(LLM, arguments.model, draft=draft, store="none", memory="256M")
+            with patch.object(_native.Program, "head", whole):
+                llms = [stack.enter_context(opening())]
+            llms.append(stack.enter_context(opening()))
+            for name, properties in schemas.items():
+                ratios = [_faster(llms, properties, n) for n in range(arguments.pairs + 1)][1:]
+                speed = Runs(ratios, ".2f")
+                rows.append({"`--draft`": draft, "Schema": name, "Allowed rows ÷ all": speed})
+    print(markdown("Head", "The ratio of speeds of one stream, whose prompt is cached.", rows))
+
+
+def _faster(llms: list[LLM], properties: dict[str, object], number: int) -> float:
+    """Give the second's speed as a multiple of the first's, on one ticket."""
+    schema = {"type": "object", "properties": properties, "required": [*properties]}
+    ask = {"structured_outputs": {"json": schema}, "temperature": 0, "cache_salt": str(number)}
+    seconds, texts = {}, set()
+    for llm in llms[:: 1 if number % 2 else -1]:
+        llm.chat(ticket(number)[:-1], **ask, max_tokens=1)
+        began = time.perf_counter()
+        texts.add(llm.chat(ticket(number)[:-1], **ask, max_tokens=32).text)
+        seconds[llm] = time.perf_counter() - began
+    if len(texts) > 1:
+        raise BenchmarkError("skipping rows changed a reply")
+    return seconds[llms[0]] / seconds[llms[1]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.vocabulary", description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -111,11 +154,15 @@ def main() -> None:
     part.set_defaults(run=tokens)
     part = parts.add_parser("fit")
     part.add_argument("folder", type=Path, help="for both models; a second run only serves them")
-    part.add_argument("--tickets", type=int, default=1250)
-    part.add_argument("--epochs", type=int, default=2)
+    part.add_argument("--tickets", type=int, default=1000)
+    part.add_argument("--epochs", type=int, default=1)
+    part.add_argument("--threads", type=int, default=1, help="of the training")
     part.add_argument("--requests", type=int, default=200)
     part.add_argument("--streams", type=int, nargs="+", default=[1, 16])
     part.set_defaults(run=fit)
+    part = parts.add_parser("head")
+    part.add_argument("--pairs", type=int, default=11)
+    part.set_defaults(run=head)
     arguments = parser.parse_args()
     arguments.run(arguments)
 
@@ -123,5 +170,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except RorqualError as error:
+    except (BenchmarkError, RorqualError) as error:
         sys.exit(str(error))

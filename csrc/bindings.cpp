@@ -393,6 +393,7 @@ NB_MODULE(_native, m) {
       .def("input_embeddings", ops::input_embeddings, "out"_a, "otherwise"_a.none())
       .def("emit", ops::emit)
       .def("receive", ops::receive)
+      .def("head", ops::head)
       .def("sample", ops::sample)
       .def("draft", ops::draft);
 

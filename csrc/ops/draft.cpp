@@ -3,8 +3,8 @@
 #include <limits>
 #include <numeric>
 
+#include "ops/head.h"
 #include "ops/ops.h"
-#include "ops/product.h"
 #include "ops/sample.h"
 
 namespace rorqual::ops {
@@ -21,14 +21,12 @@ struct Draft : Op {
                 chunks <= Group::kMaxRows,
             "the chunks do not fit the drafter's block");
     float* confidences = step.emitted.emplace_back(pass.rows).data();
-    const Product::Cut cut = bias_of.cut(1, chunks, pass);
+    const AllowedColumns columns(pass, logits->width);
     for (int k = 0; k < block; ++k) {
       step.add(chunks, [this, &pass, confidences, k](int chunk) {
         confidences[chunk * block + k] = embed(pass, chunk, k);
       });
-      step.add(cut.tasks(), [this, &pass, chunks, cut](int task) {
-        bias_of.run(pass.kernels, {0, 0, chunks}, cut, task, nullptr);
-      });
+      columns.multiply(bias_of, chunks);
       step.add(chunks, [this, &pass, k](int chunk) { draw(pass, chunk, k); });
     }
   }
@@ -54,8 +52,9 @@ struct Draft : Op {
     float* sum = bias->floats(chunk);
     pass.kernels.add_scaled(sum, logits->floats(row), 1, length, sum);
     std::fill(sum + vocab_size, sum + length, -std::numeric_limits<float>::infinity());
-    const int token = choose(pass.kernels, step.reads[row], {}, std::array{token_before(step, row)},
-                             step.positions[row] + 1, sum, length, scratch(length));
+    const int token = choose(pass.kernels, step.reads[row], step.mask(row, vocab_size),
+                             std::array{token_before(step, row)}, step.positions[row] + 1, sum,
+                             length, scratch(length));
     (*step.results)[row].token = std::min(token, vocab_size - 1);
   }
 
@@ -74,7 +73,8 @@ void draft(Program& program, RowsRef logits, RowsRef states, int block, MatrixRe
   require(program.reads_only && logits->has_floats && states->has_floats && bias->has_floats &&
               logits->width == vocab_size && bias->width == vocab_size && block > 0,
           "draft: the logits do not fit");
-  require(!table->gated && table->outputs >= vocab_size && table->inputs == embedded->width &&
+  require(!table->gated && !head->gated && table->outputs >= vocab_size &&
+              table->inputs == embedded->width &&
               confidence.size() == size_t(states->width + embedded->width + 1),
           "draft: the heads do not fit");
   for (const RowsRef& rows : {logits, states, embedded, bias}) program.check_capacity(*rows);

@@ -127,6 +127,10 @@ void emit(Program& program, RowsRef x);
 // The reverse: the rows of the step's `received[index]`, or zeros if it has received nothing.
 void receive(Program& program, RowsRef out, size_t index);
 
+// As `linear`, for logits that only `sample` or `draft` reads. Where all reads are masked and none
+// wants its logits or their probabilities, it skips what the masks forbid. With `drafts` it does
+// so whatever they want, and probabilities are among the allowed tokens.
+void head(Program& program, RowsRef logits, RowsRef x, MatrixRef w, float scale, bool drafts);
 // Turns logits into the step's results.
 void sample(Program& program, RowsRef logits);
 // Gives each read its row of x in place of logits, and chooses no token.
@@ -134,7 +138,8 @@ void hand_out(Program& program, RowsRef x);
 
 // The same for chunks of `block` rows, all read. Each chunk's rows are sampled in order, from
 // their logits plus head(e), where e is the table's row for the token before. It emits the product
-// of each (state, e, 1) with `confidence`. `embedded` and `bias` are working space.
+// of each (state, e, 1) with `confidence`. `embedded` and `bias` are working space. Every
+// read is masked.
 void draft(Program& program, RowsRef logits, RowsRef states, int block, MatrixRef table,
            MatrixRef head, std::vector<float> confidence, RowsRef embedded, RowsRef bias);
 

@@ -33,9 +33,19 @@ Product::Cut Product::cut(int groups, int rows_per_group, const Pass& pass) cons
 
 void Product::run(const Kernels& kernels, const Group& group, Cut cut, int task,
                   const int* sources) const {
+  const int64_t part = task / cut.tasks_per_part;
+  const int first = columns() * part / cut.parts + task % cut.tasks_per_part;
+  const int end = columns() * (part + 1) / cut.parts;
+  int comb[PanelProduct::kMostPanels], teeth = 0;
+  for (int column = first; column < end; column += cut.tasks_per_part) comb[teeth++] = column;
+  run(kernels, group, std::span(comb, teeth), cut.interleaved, sources);
+}
+
+void Product::run(const Kernels& kernels, const Group& group, std::span<const int> chosen,
+                  bool interleaved, const int* sources) const {
   const void* rows[Group::kMaxRows];
   const int skip = share(group) * w_->inputs;
-  PanelProduct product{{}, padded(w_->inputs), rows, group.count, 0, {}, {}, cut.interleaved};
+  PanelProduct product{{}, padded(w_->inputs), rows, group.count, 0, {}, {}, interleaved};
   const auto multiply = [&] {
     if (product.panel_count == 0) return;
     for (int r = 0; r < group.count; ++r) {
@@ -47,11 +57,9 @@ void Product::run(const Kernels& kernels, const Group& group, Cut cut, int task,
     product.panel_count = 0;
   };
 
-  const int64_t part = task / cut.tasks_per_part;
-  const int first = columns() * part / cut.parts + task % cut.tasks_per_part;
-  const int end = columns() * (part + 1) / cut.parts, floats = group.count * kPanel;
+  const int floats = group.count * kPanel;
   float* sums = scratch(PanelProduct::kMostPanels * floats);
-  for (int i = 0, column = first; column < end; column += cut.tasks_per_part) {
+  for (int i = 0; const int column : chosen) {
     for (int panel = column; panel < w_->panels(); panel += columns(), ++i) {
       if (w_->formats[panel] != product.format) multiply();
       product.format = w_->formats[panel];
@@ -60,8 +68,8 @@ void Product::run(const Kernels& kernels, const Group& group, Cut cut, int task,
     }
   }
   multiply();
-  for (int i = 0, column = first; column < end; ++i, column += cut.tasks_per_part) {
-    finish(kernels, group, column, sums + i * panels_per_column() * floats);
+  for (int i = 0; const int column : chosen) {
+    finish(kernels, group, column, sums + i++ * panels_per_column() * floats);
   }
 }
 

@@ -32,6 +32,9 @@ class Product {
   Cut cut(int groups, int rows_per_group, const Pass& pass) const;
   // Output row r reads input row sources[r], or r where there are no sources.
   void run(const Kernels& kernels, const Group& group, Cut cut, int task, const int* sources) const;
+  // The same for any columns, of at most PanelProduct::kMostPanels panels in all.
+  void run(const Kernels& kernels, const Group& group, std::span<const int> chosen,
+           bool interleaved, const int* sources) const;
 
  private:
   int columns() const { return padded(w_->outputs) / kPanel; }

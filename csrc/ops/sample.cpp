@@ -54,18 +54,6 @@ void penalise(const LogitsRequest& read, std::span<const int> recent, const floa
   }
 }
 
-void forbid(const Mask& mask, float* logits) {
-  constexpr float kNever = -std::numeric_limits<float>::infinity();
-  for (const uint8_t bits : mask) {
-    if (bits == 0) {  // Most bytes are this or 0xff.
-      std::fill_n(logits, 8, kNever);
-    } else if (bits != 0xff) {
-      for (int i = 0; i < 8; ++i) logits[i] = bits >> i & 1 ? logits[i] : kNever;
-    }
-    logits += 8;
-  }
-}
-
 // The highest logits in falling order, the lowest id among equals.
 std::vector<std::pair<int, float>> highest(const float* logits, int vocab_size, size_t count) {
   std::vector<std::pair<int, float>> top;
@@ -81,6 +69,18 @@ std::vector<std::pair<int, float>> highest(const float* logits, int vocab_size, 
 }
 
 }  // namespace
+
+void forbid(const Mask& mask, float* logits) {
+  constexpr float kNever = -std::numeric_limits<float>::infinity();
+  for (const uint8_t bits : mask) {
+    if (bits == 0) {  // Most bytes are this or 0xff.
+      std::fill_n(logits, 8, kNever);
+    } else if (bits != 0xff) {
+      for (int i = 0; i < 8; ++i) logits[i] = bits >> i & 1 ? logits[i] : kNever;
+    }
+    logits += 8;
+  }
+}
 
 int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask,
            std::span<const int> recent, int position, const float* logits, int length,

@@ -5,6 +5,9 @@
 
 namespace rorqual::ops {
 
+// Sets the logits that a mask forbids to -infinity.
+void forbid(const Mask& mask, float* logits);
+
 // The token for `position`. `recent` has the tokens between the read's tally and that position.
 // Padding among the logits must be -infinity. `room` holds one row.
 int choose(const Kernels& k, const LogitsRequest& read, const Mask& mask,

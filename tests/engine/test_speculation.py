@@ -14,7 +14,7 @@ import torch
 from llguidance import LLMatcher
 
 from rorqual import LLM
-from rorqual.backends.step import Anchor, Chunk, Step
+from rorqual.backends.step import RECENT, Anchor, Chunk, LogitsRequest, Step
 from rorqual.core.errors import StartupError
 from rorqual.core.request import Sampling
 from rorqual.engine.grammar import GrammarVocabulary
@@ -227,7 +227,8 @@ def test_our_kernels_draft_what_the_trained_network_does(backends, tiny_dense, d
     blocks, pages = [], list(range(10))
     for position in positions:
         backend.launch(Step([Chunk(tokens[:position], 0, pages)])).wait()
-        blocks += backend.draft([Anchor(tokens[position], position, pages, SAMPLINGS["greedy"])])
+        anchor = Anchor(tokens[position], position, pages, SAMPLINGS["greedy"], recent=range(320))
+        blocks += backend.draft([anchor])
 
     def disagreement(shift):
         """How far our drafts fall short of the network's best logit, and our confidences off."""
@@ -246,6 +247,47 @@ def test_our_kernels_draft_what_the_trained_network_does(backends, tiny_dense, d
     assert right[0] < 0.003  # Weights and activations have 8 bits on our side.
     assert right[1] < 0.003
     assert wrong[1] > 3 * right[1]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_drafter_scores_its_frequent_tokens_and_one_requests_own(
+    tiny_dense, drafter, tmp_path, backend
+):
+    config = shutil.copytree(drafter, tmp_path / "d") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"frequent_tokens": [5, 70]}))
+    options = {"backend": backend, "device": "cpu", "threads": 1, "memory": 2**24}
+    with open_backend(tiny_dense, draft=str(config.parent), **options) as opened:
+        opened.launch(Step([Chunk([5, 6, 7], 0, [page]) for page in (0, 1)])).wait()
+        bare = Anchor(5, 3, [0], Sampling(seed=1))
+        whole, few = opened.draft([replace(bare, pages=[1], recent=range(320)), bare])
+        [enough] = opened.draft([replace(bare, recent=whole.tokens)])
+    assert {*few.tokens} <= {5, 70}
+    assert not {*whole.tokens} <= {5, 70}
+    assert enough.tokens == whole.tokens
+
+
+def test_the_engine_tells_the_drafter_a_requests_last_tokens(backends, monkeypatch):
+    anchors, draft = [], backends["trained"].draft
+    monkeypatch.setattr(backends["trained"], "draft", lambda a: anchors.extend(a) or draft(a))
+    request = request_for(random_tokens(RECENT + 9), 3)
+    [reply] = Driver(backends["trained"], speculation=EAGER).run(request)
+    assert anchors[0].recent == [*request.prompt, reply.ids[0]][-RECENT:]
+
+
+def test_a_head_that_skips_forbidden_rows_chooses_the_same_tokens(backends):
+    def chosen(masks, logprobs):
+        chunks = [Chunk([i + 3], 0, [i]) for i in range(len(masks))]
+        samplings = (Sampling(seed=i, top_p=0.9) for i in range(len(masks)))
+        reads = [LogitsRequest(*x, masked=True, logprobs=logprobs) for x in enumerate(samplings)]
+        backends["plain"].launch(Step([Chunk([9], 0, [9])], reads[:1])).allow([b""])  # Stale rows.
+        (launched := backends["plain"].launch(Step(chunks, reads))).allow(masks)
+        return [token.id for token in launched.wait().tokens]
+
+    for seed, counts in enumerate([(2,), (3,), (2, 2), (4, 1), (3, 200), (2, 0)] * 3):
+        allowed = [random_tokens(count, 2 * seed + i, 320) for i, count in enumerate(counts)]
+        bits = (np.isin(np.arange(320), each) for each in allowed)
+        masks = [np.packbits(b, bitorder="little").tobytes() * bool(b.any()) for b in bits]
+        assert chosen(masks, logprobs=None) == chosen(masks, logprobs=0)
 
 
 def test_drafts_share_the_targets_noise(backends):
@@ -296,6 +338,7 @@ def test_a_quantised_model_is_told_from_another_too(tiny_dense, drafter, tmp_pat
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_theta": 1, "rope_scaling": {"type": "yarn"}}, "rope_theta"),
+        ({"frequent_tokens": [320]}, "frequent_tokens"),
         ({"block_size": 3}, "confidence_temperatures"),
         ({"mask_token_id": 320}, "mask_token_id"),
         ({"markov_rank": 7}, "markov_w1.weight has shape"),
@@ -313,7 +356,7 @@ def test_a_drafter_that_we_cannot_run_is_refused(tiny_dense, drafter, tmp_path, 
 def test_a_published_drafter_needs_none_of_our_own_keys(tiny_dense, drafter, tmp_path, backends):
     folder = shutil.copytree(drafter, tmp_path / "copy")
     config = json.loads((folder / "config.json").read_text())
-    del config["confidence_temperatures"], config["target_model"]
+    del config["confidence_temperatures"], config["target_model"], config["frequent_tokens"]
     (folder / "config.json").write_text(json.dumps(config))
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     weights["hidden_norm.weight"] *= 2

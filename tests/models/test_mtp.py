@@ -117,6 +117,23 @@ def test_drafts_are_those_of_the_reference(written, family, backend, monkeypatch
         assert confidence == pytest.approx(logprobs[token].exp().item(), rel=0.03)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_head_scores_the_lowest_ids_and_the_requests_own(written, backend, monkeypatch):
+    monkeypatch.setattr("rorqual.backends.drafts._LEAST_CHANCE", 0)
+    monkeypatch.setattr("rorqual.backends.drafts._LEAST_FREQUENT", 50)
+    monkeypatch.setattr("rorqual.backends.cpu.drafting._WEIGHTS", "stored")
+    (folder, *reference), own = written("qwen3_5_text"), range(200, 230)
+    with open_with_head(folder, backend, weights="stored") as opened:
+        opened.launch(Step([Chunk(PROMPT[:74], 0, [2, 0, 1])])).wait()
+        [block] = opened.draft([Anchor(PROMPT[74], 74, [2, 0, 1], GREEDY, recent=own)])
+    scored = sorted({*range(50), *own, PROMPT[74]})
+    expected = reference_logprobs(folder, *reference, PROMPT, block.tokens)
+    for token, confidence, logprobs in zip(block.tokens, block.confidences, expected, strict=True):
+        chances = logprobs[scored].softmax(0)
+        assert token in scored
+        assert confidence == pytest.approx(chances.max().item(), rel=0.03)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "glm4_moe_lite"])
 def test_drafts_change_no_bit_and_their_context_outlives_a_restart(written, family, tmp_path):
     # The bias makes replies that the head guesses now and then.

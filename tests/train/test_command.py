@@ -82,7 +82,8 @@ def test_the_report_is_what_the_written_drafter_does_with_transformers_states(tr
         while at < len(ids) - 1:
             states = drafter(features[:at], ids[at, None], torch.tensor([at]))
             actual = ids[at + 1 : at + 6]
-            drafts = drafter.draft(states, ids[at, None])[0, 1 : 1 + len(actual)]
+            own = [ids[: at + 1].tolist()]
+            drafts = drafter.draft(states, ids[at, None], own)[0, 1 : 1 + len(actual)]
             at, rounds = at + 1 + int((drafts == actual).cumprod(0).sum()), rounds + 1
         tokens += len(ids) - 1 - reply.start
     assert report["tokens_per_round"] == pytest.approx(tokens / rounds, rel=0.03)

@@ -364,6 +364,14 @@ class BlockDrafter(Drafter, Protocol):
 
 
 @runtime_checkable
+class KnowsFrequentTokens(Protocol):
+    """A drafter that may list the tokens which were frequent in its training."""
+
+    @property
+    def frequent_tokens(self) -> Sequence[int] | None: ...
+
+
+@runtime_checkable
 class SelfDrafting(Protocol):
     """A model that takes no drafter but the one that its checkpoint may hold."""
 

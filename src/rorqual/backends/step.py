@@ -18,6 +18,7 @@ from rorqual.core.request import Sampling
 
 Floats = NDArray[np.float32]
 LOOKBACK = 7  # The most tokens before a chunk whose ids a model may read.
+RECENT = 512  # Tokens.
 MOST_TENTATIVE = 8  # Of a chunk's tokens, in a model with recurrent layers.
 # What is kept of a page's tokens. Layers with a window have pages of their own, which a sequence
 # needs only for its last tokens. A drafter's context shares the others, and may be missing.
@@ -167,6 +168,7 @@ class Anchor:
     window_pages: Sequence[int] = ()
     attention_start: int = 0  # The decoder's windows hold nothing before this position.
     rope_lag: int = 0  # How far images have put its position for M-RoPE behind `position`.
+    recent: Sequence[int] = ()  # Its last `RECENT` tokens, which a drafter scores however rare.
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     markov_rank: Count
     confidence_head_with_markov: bool = True
     confidence_temperatures: list[Positive] | None = None
+    frequent_tokens: Annotated[list[Index], msgspec.Meta(min_length=1)] | None = None
     # Neither says anything of a block, which sees all of itself and of its context.
     is_causal: Any = None
     sliding_window: Any = None
@@ -56,6 +57,8 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("target_layer_ids names a layer twice")
         if self.mask_token_id >= self.vocab_size:
             raise ValueError("mask_token_id must be below vocab_size")
+        if max(self.frequent_tokens or [0]) >= self.vocab_size:
+            raise ValueError("frequent_tokens must be below vocab_size")
         if len(self.confidence_temperatures or range(self.block_size)) != self.block_size:
             raise ValueError("confidence_temperatures must hold block_size numbers")
 
@@ -78,7 +81,7 @@ class DSpark:
         self._name, self._config = checkpoint.name, (config := Config.read(checkpoint))
         hidden, vocab_size, rank = config.hidden_size, config.vocab_size, config.markov_rank
         fc = checkpoint.tensor("fc.weight", hidden, len(config.target_layer_ids) * hidden)
-        self.mask_token = config.mask_token_id
+        self.mask_token, self.frequent_tokens = config.mask_token_id, config.frequent_tokens
         self._table = checkpoint.linear(hidden, {"embed_tokens": vocab_size})
         self._fc = {
             layer: Matrix((columns(fc, i * hidden, hidden),))

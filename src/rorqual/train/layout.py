@@ -38,6 +38,7 @@ def write_drafter(drafter: Drafter, folder: Path, target_model: str) -> None:
         "layer_types": ["full_attention"] * drafter.shape.num_hidden_layers,
         "confidence_temperatures": [round(each, 4) for each in drafter.temperatures.tolist()],
         "target_model": target_model,
+        "frequent_tokens": drafter.frequent.nonzero()[:, 0].tolist(),
     }
     weights = {name: weight.bfloat16() for name, weight in drafter.state_dict().items()}
     write_whole(folder / WEIGHTS, safetensors.torch.save(weights, {"format": "pt"}))
@@ -54,4 +55,6 @@ def read_drafter(folder: Path) -> Drafter:
     drafter = Drafter(shape, *tables)
     drafter.load_state_dict(weights)
     drafter.temperatures = torch.tensor(config["confidence_temperatures"])
+    if listed := config.get("frequent_tokens"):
+        drafter.frequent = torch.isin(torch.arange(shape.vocab_size), torch.tensor(listed))
     return drafter.requires_grad_(False)

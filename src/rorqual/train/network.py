@@ -1,5 +1,6 @@
 """The DSpark drafter in PyTorch. Its parameters have the names of the published checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -117,6 +118,7 @@ class ConfidenceHead(nn.Module):
 
 class Drafter(nn.Module):
     temperatures: Tensor  # Of the confidences, one for each draft position.
+    frequent: Tensor  # For each token: whether it is scored for every request.
 
     def __init__(self, shape: DrafterConfig, embedding: Tensor, head: Tensor) -> None:
         """The two tables are the target's, [vocabulary, hidden], and are never trained."""
@@ -132,6 +134,7 @@ class Drafter(nn.Module):
         self.markov_head = MarkovHead(shape)
         self.confidence_head = ConfidenceHead(shape)
         self.register_buffer("temperatures", torch.ones(shape.block_size), persistent=False)
+        self.register_buffer("frequent", torch.ones(len(head), dtype=torch.bool), persistent=False)
 
     def forward(self, features: Tensor, anchors: Tensor, positions: Tensor) -> Tensor:
         """The states, [anchors, block, hidden], for anchor tokens at positions of one sequence.
@@ -172,11 +175,19 @@ class Drafter(nn.Module):
         """Give [..., block]: the chance that a draft is accepted, if those before it are."""
         return (self.confidence_logits(states, previous) / self.temperatures).sigmoid()
 
-    def draft(self, states: Tensor, anchors: Tensor) -> Tensor:
-        """Give [anchors, 1 + block]: each anchor, and then the likeliest tokens in order."""
-        tokens = [anchors]
-        for logits in self.base_logits(states).unbind(1):
-            tokens.append((logits + self.markov_bias(tokens[-1])).argmax(-1))
+    def draft(self, states: Tensor, anchors: Tensor, own: Sequence[Sequence[int]]) -> Tensor:
+        """Give [anchors, 1 + block]: each anchor, and then the likeliest tokens in order.
+
+        As in serving, they are among the frequent tokens and each anchor's `own`.
+        """
+        allowed = self.frequent.repeat(len(anchors), 1)
+        for row, recent in zip(allowed, own, strict=True):
+            row[list(recent)] = True
+        ids, markov = allowed.any(0).nonzero()[:, 0], self.markov_head
+        base = (states @ self.lm_head(ids).T).where(allowed[:, None, ids], -torch.inf)
+        tokens, outputs = [anchors], markov.markov_w2.weight[ids]
+        for logits in base.unbind(1):
+            tokens.append(ids[(logits + markov.markov_w1(tokens[-1]) @ outputs.T).argmax(-1)])
         return torch.stack(tokens, 1)
 
     def angles(self, positions: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from rorqual.backends.step import RECENT
 from rorqual.train.examples import Example
 from rorqual.train.network import Drafter
 from rorqual.train.progress import Progress
@@ -33,7 +34,7 @@ class Rounds:
 
 
 def walk(drafter: Drafter, examples: Sequence[Example], what: str) -> Rounds:
-    """Walk the replies with greedy drafts from the whole vocabulary, verifying them all."""
+    """Walk the replies with greedy drafts from the small vocabulary, verifying them all."""
     progress = Progress(what, len(examples))
     inputs, accepted = [], []
     for first in range(0, len(examples), _TOGETHER):
@@ -41,7 +42,8 @@ def walk(drafter: Drafter, examples: Sequence[Example], what: str) -> Rounds:
         walking = [(each.reply, _states(drafter, each), each.reply.start) for each in group]
         while walking:
             states = torch.stack([of_all[at - reply.start] for reply, of_all, at in walking])
-            drafts = drafter.draft(states, torch.tensor([r.tokens[at] for r, _, at in walking]))
+            own = [reply.tokens[: at + 1][-RECENT:] for reply, _, at in walking]
+            drafts = drafter.draft(states, torch.tensor([each[-1] for each in own]), own)
             inputs.append(drafter.confidence_inputs(states, drafts[:, :-1]))
             walked, walking = walking, []
             for (reply, of_all, at), drafted in zip(walked, drafts[:, 1:].tolist(), strict=True):

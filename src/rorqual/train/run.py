@@ -34,6 +34,7 @@ LEAST_REPLIES = 10
 
 _MOST_HELD_OUT = 50  # For calibration, and as many for the report.
 _HEAD_DIM = 64
+_FREQUENT = 0.01  # The share of replies that hold a frequent token.
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +131,7 @@ def train_drafter(
         torch.manual_seed(recipe.seed)
         drafter = Drafter(shape, *target.tables())
         Fitting(drafter, training, recipe).run(work.path("steps", recipe, shape, replies))
+        drafter.frequent = _frequent([each.reply for each in training], shape.vocab_size)
         round_as_stored(drafter)
         calibrate(drafter, walk(drafter, calibration, "calibration"))
         round_as_stored(drafter)
@@ -167,6 +169,12 @@ def _as_served(target: Target, options: EngineOptions) -> tuple[str, int]:
 def _require_enough(count: int, complaint: str) -> None:
     if count < LEAST_REPLIES:
         raise StartupError(f"{complaint}: {count}, where at least {LEAST_REPLIES} are needed")
+
+
+def _frequent(replies: Sequence[Reply], vocab_size: int) -> torch.Tensor:
+    used = torch.tensor([token for each in replies for token in set(each.tokens[each.start :])])
+    holders = used.bincount(minlength=vocab_size)
+    return holders >= min(_FREQUENT * len(replies), int(holders.max()))
 
 
 def _choose_shape(target: Target, recipe: Recipe, replies: Sequence[Reply]) -> DrafterConfig:

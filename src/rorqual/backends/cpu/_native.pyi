@@ -145,6 +145,7 @@ class Program:
     reads_only: bool
     late_only: bool
     def __init__(self, rows: int, reads: int, vocab_size: int, /) -> None: ...
+    def head(self, out: Rows, x: Rows, w: Matrix, scale: float, drafts: bool, /) -> None: ...
 
 _Result = tuple[int, float | None, tuple[tuple[int, float], ...], bytes | None]
 

@@ -10,7 +10,13 @@ from rorqual.backends.cpu.cache import Cache
 from rorqual.backends.cpu.lowering import Lowering
 from rorqual.backends.cpu.packing import Packing
 from rorqual.backends.cpu.weights import Weights
-from rorqual.backends.drafts import block_size, block_step, draft_in_turn, read_blocks
+from rorqual.backends.drafts import (
+    SmallVocabulary,
+    block_size,
+    block_step,
+    draft_in_turn,
+    read_blocks,
+)
 from rorqual.backends.ops import BlockDrafter, Drafter
 from rorqual.backends.step import Anchor, DraftBlock, Step
 from rorqual.backends.tracer import DrafterGraphs, states_of
@@ -32,7 +38,9 @@ class Drafting:
             self._own.draft(graphs.outputs, drafter.markov)
         else:
             self._own.sample(graphs.outputs.logits)
-        self._drafter, self.block = drafter, block_size(drafter)
+        self._of_blocks = drafter if isinstance(drafter, BlockDrafter) else None  # A slow test.
+        self.block = block_size(drafter)
+        self._vocabulary = SmallVocabulary(drafter, target.vocab_size)
         self.context, self.states = context.nodes, states_of(graphs.context)
         self.used = list(dict.fromkeys(context.packings + self._own.packings))
         shared = set(target.packings)
@@ -45,20 +53,33 @@ class Drafting:
         self, arrays: Mapping[Packing, NDArray[np.uint8]], cache: Cache, machine: _native.Machine
     ) -> None:
         shape = (_ROWS, _ROWS, self._own.vocab_size)
-        built = program.build(self._own.nodes, arrays, cache.slices, *shape)
+        built = program.build(self._own.nodes, arrays, cache.slices, *shape, drafts=True)
         self._drafts_from = cache.drafts_from
         self._runner = _native.Runner(built, machine, cache.pages, cache.window_pages)
 
     def run(self, anchors: Sequence[Anchor]) -> list[DraftBlock]:
-        if not isinstance(drafter := self._drafter, BlockDrafter):
+        if not (drafter := self._of_blocks):
             return draft_in_turn(anchors, self._drafts_from, self._sample)
         most, blocks = _ROWS // self.block, []
         some = (anchors[i : i + most] for i in range(0, len(anchors), most))
-        steps = [block_step(drafter, self.states, each, self._drafts_from) for each in some]
-        for step in list(map(self._runner.launch, steps)):
+        for step in [
+            self._launch(block_step(drafter, self.states, each, self._drafts_from), each)
+            for each in some
+        ]:
             tokens = [result[0] for result in step.wait()[0]]
-            blocks += read_blocks(drafter, tokens, np.frombuffer(step.emitted()[0], np.float32))
+            blocks += read_blocks(drafter, tokens, memoryview(step.emitted()[0]).cast("f"))
         return blocks
 
-    def _sample(self, step: Step) -> list[Token]:
-        return [Token(*result) for result in self._runner.launch(step).wait()[0]]
+    def _sample(self, step: Step, anchors: Sequence[Anchor]) -> list[Token]:
+        return [Token(*result) for result in self._launch(step, anchors).wait()[0]]
+
+    def _launch(self, step: Step, anchors: Sequence[Anchor]) -> _native.Step:
+        """Launch a chunk for each anchor. Masks hold it to the small vocabulary, as a grammar's."""
+        for request in step.logits_requests:
+            request.masked = True
+        launched, masks = self._runner.launch(step), []
+        for anchor, chunk in zip(anchors, step.chunks, strict=True):
+            mask = np.packbits(self._vocabulary.of(anchor), bitorder="little").tobytes()
+            masks += [mask] * len(chunk.tokens)
+        launched.allow(masks)
+        return launched

@@ -35,7 +35,9 @@ def build(
     reads: int,
     vocab_size: int,
     decoder_replay: bool = False,
+    drafts: bool = False,
 ) -> _native.Program:
+    """Build a model's program, or with `drafts` a drafter's, whose masks always save rows."""
     program = _native.Program(rows, reads, vocab_size)
     sets = row_sets(nodes, decoder_replay)
     memory = _allocate(nodes, [reads if each is RowSet.READ else rows for each in sets])
@@ -72,9 +74,14 @@ def build(
                 return getattr(_native, type(argument).__name__)(*map(convert, argument))
         return argument
 
+    logits = [node.arguments[0] for node in nodes if node.name in ("sample", "draft")]
     for node, each in zip(nodes, sets, strict=True):
         program.reads_only, program.late_only = each is RowSet.READ, each is RowSet.LATE
-        getattr(program, node.name)(*map(convert, node.arguments))
+        match node.name, node.arguments:
+            case "linear", (out, x, w, scale, None, None) if out in logits:
+                program.head(memory[out], memory[x], matrix(w, arrays[w]), scale, drafts)
+            case name, arguments:
+                getattr(program, name)(*map(convert, arguments))
     return program
 
 

@@ -112,6 +112,8 @@ class TorchBackend(TorchDevice):
             weight_bytes += shard.held_bytes if shard else 0
             memory.check_room(device, weight_bytes, options.memory)
             weights.load(own, without=spread)
+            if drafting:
+                drafting.copy_rows(device, weights)
             numerics = f"{self._numerics} {kv} {weights.digest(graph)}"
             exact = blake3(numerics.encode()).hexdigest(16)
             self.numerics_id = layout.numerics_id(exact)

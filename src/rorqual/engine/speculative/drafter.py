@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rorqual.backends.step import Anchor, Backend, Chunk
+from rorqual.backends.step import RECENT, Anchor, Backend, Chunk
 from rorqual.engine.cache.manager import CacheManager
 from rorqual.engine.cost import CostModel
 from rorqual.engine.sequence import Sequence
@@ -14,7 +14,8 @@ from rorqual.engine.speculative.policy import DraftCosts
 
 _SAMPLE = 48  # Recent blocks, by which the next are judged.
 _MARGIN = 1.1  # Gains are priced at the cheapest rows.
-_TRIAL_SHARE = 0.005  # Of the time, to notice when a drafter that does not pay begins to.
+_LEARN_EVERY = 8  # Runs, after the first. The next step waits while their cost is learnt.
+_TRIAL_SHARE = 0.0025  # Of the time, to notice when a drafter that does not pay begins to.
 
 
 class DrafterRunner:
@@ -25,7 +26,7 @@ class DrafterRunner:
         self._backend, self._clock = backend, clock
         self._cost = CostModel(step_seconds / 8)
         self._recent = np.zeros((_SAMPLE, self.block))  # Survivals.
-        self._noted = 0
+        self._noted = self._runs = 0
         self.spent = 0.0  # Seconds.
         self._savings = 0.0  # Seconds that trials may spend.
 
@@ -42,14 +43,16 @@ class DrafterRunner:
         if sum(usual - gains[each] for each in needy) > _MARGIN * price:
             return needy
         trial = list(gains)[:1]
-        return trial if self._savings > self._seconds(trial) else []
+        return trial if self._savings > self._seconds(trial) + costs.pause / costs.second else []
 
     def run(self, sequences: list[Sequence], cache: CacheManager) -> list[Guess]:
         anchors = [_anchor(each, cache) for each in sequences]
         began = self._clock()
         blocks = self._backend.draft(anchors)
-        chunks = [(self.block, anchor.position) for anchor in anchors]
-        self._cost.observe(chunks, self.block * len(anchors), seconds := self._clock() - began)
+        seconds, self._runs = self._clock() - began, self._runs + 1
+        if self._runs < _SAMPLE or self._runs % _LEARN_EVERY == 0:
+            chunks = [(self.block, anchor.position) for anchor in anchors]
+            self._cost.observe(chunks, self.block * len(anchors), seconds)
         self.spent += seconds
         self._savings = 0
         return [
@@ -75,4 +78,5 @@ def _anchor(sequence: Sequence, cache: CacheManager) -> Anchor:
     start = max(chunk.attention_start, chunk.decoder_start)
     position = sequence.computed
     lag = position - max(sequence.rope_positions.at(position))
-    return Anchor(token, position, [*chunk.pages], sampling, chunk.window_pages, start, lag)
+    recent = sequence.ids(max(sequence.known - RECENT, 0), sequence.known)
+    return Anchor(token, position, [*chunk.pages], sampling, chunk.window_pages, start, lag, recent)
