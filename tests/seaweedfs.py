@@ -9,12 +9,13 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import pytest
 
 KEY, SECRET = "test-key", "test-secret"
+_SERVERS = ("master", "volume", "filer", "s3")
 
 # Above those of Ray's workers. Runs that share a machine begin at different places.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4  # Each has ports of its own.
@@ -56,7 +57,7 @@ def running_seaweedfs(folder, ports=None, host="127.0.0.1", bucket="store"):
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    names = [f"{s}.port{g}" for s in ("master", "volume", "filer", "s3") for g in ("", ".grpc")]
+    names = [f"{s}.port{g}" for s in _SERVERS for g in ("", ".grpc")]
     ports = dict(zip(names, ports or free_ports(len(names)), strict=True))
     command = [
         *(weed, "server", "-s3", "-dir=.", "-s3.config=s3.json", "-master.telemetry=false"),
@@ -79,6 +80,8 @@ def running_seaweedfs(folder, ports=None, host="127.0.0.1", bucket="store"):
             yield endpoint
         finally:
             process.kill()
+            for name, port in product(_SERVERS, ports.values()):  # No option moves these.
+                Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 def _write_once(endpoint, bucket):

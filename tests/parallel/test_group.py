@@ -29,7 +29,7 @@ from rorqual.core.options import EngineOptions, StoreOptions
 from rorqual.core.request import Sampling, Scope
 from rorqual.distributed.group.service import GroupService
 from rorqual.distributed.group.supervisor import RankGroup
-from rorqual.distributed.launch.local import LocalWorker
+from rorqual.distributed.launch.local import LocalRanks, LocalWorker
 from rorqual.distributed.policies.restart import RestartPolicy
 from rorqual.distributed.rpc.client import LostError
 from rorqual.distributed.rpc.protocol import Heartbeat
@@ -346,3 +346,18 @@ def test_a_group_s_worker_that_is_killed_leaves_no_folder_behind(tiny_moe, monke
         monkeypatch.setattr(tempfile, "tempdir", folder)
         asyncio.run(start_and_kill())
         eventually(lambda: not list(Path(folder).glob("rorqual-*")))
+
+
+def test_ranks_that_are_killed_as_they_start_leave_no_folder_behind(tiny_moe, monkeypatch):
+    async def start_and_leave():
+        async with LocalRanks(pins=False).start(spec, [0, 1]) as ranks:
+            assert list(Path(folder).iterdir())
+        left = list(Path(folder).iterdir())
+        await asyncio.gather(*(each.ended() for each in ranks.values()))
+        return left
+
+    options = EngineOptions(expert_parallel=2, memory=1 << 27)
+    spec = ModelFrontend.open(str(tiny_moe)).worker_spec(options, NO_STORE)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        assert not asyncio.run(start_and_leave())

@@ -65,12 +65,14 @@ class ChildProcess:
 class LocalWorker(ChildProcess):
     """The process of a worker or a rank. It flushes its store and ends if this process dies."""
 
-    def __init__(self, spec: WorkerSpec, gpus: Sequence[str] = ()) -> None:
-        """With `gpus`, it sees only those."""
+    def __init__(
+        self, spec: WorkerSpec, gpus: Sequence[str] = (), within: str | None = None
+    ) -> None:
+        """With `gpus`, it sees only those. Its folder lies `within` one that goes with it."""
         self.spec, self.gpus = spec, gpus
         self.has_ended = False
         self._opened, self._stopped = asyncio.Event(), asyncio.Event()
-        self._folder = private_folder()  # For its sockets.
+        self._folder = private_folder(within)  # For its sockets.
         environment = {_GPUS: ",".join(gpus)} if gpus else {}
         super().__init__(["rorqual.distributed.launch", self._folder], environment, self._hear)
         self.status = WorkerStatus(self.pid)
@@ -128,7 +130,8 @@ class LocalRanks:
             for index, (slot, (cpus, threads)) in enumerate(zip(slots, shares, strict=True)):
                 options = replace(spec.in_group_of(size).share(size), threads=threads)
                 rank = Rank(index=index, world_size=size, init_method=folder)
-                ranks[slot] = LocalWorker(replace(spec, engine=options, rank=rank, cpus=cpus), gpus)
+                own = replace(spec, engine=options, rank=rank, cpus=cpus)
+                ranks[slot] = LocalWorker(own, gpus, folder)
             yield ranks
         finally:
             for each in ranks.values():

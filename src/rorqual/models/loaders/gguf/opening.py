@@ -1,7 +1,9 @@
 """From a GGUF file, which may be the first of several parts, to what a checkpoint holds."""
 
+import atexit
 import json
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -107,7 +109,9 @@ def _text_folder(key: bytes, files: Callable[[], Mapping[str, str]]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = _write(contents, folder.parent)
     except OSError:
-        return _write(contents, None)
+        draft = _write(contents, None)
+        atexit.register(_remove, draft, os.getpid())
+        return draft
     if not _is_sound(folder):  # Another process may have been quicker.
         shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):
@@ -123,6 +127,11 @@ def _write(contents: Mapping[str, str], parent: Path | None) -> Path:
     for name, content in contents.items():
         (folder / name).write_text(content, encoding="utf-8")
     return folder
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # Not at the exit of a forked child.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_sound(folder: Path) -> bool:
