@@ -4,18 +4,22 @@ import errno
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from rorqual.engine import loop
 from rorqual.engine.connector import head_start, loader
+from rorqual.engine.cost import CostModel
+from rorqual.engine.scheduler import Scheduler
 from rorqual.engine.sequence import ImageEmbedding
 from rorqual.store import store
 from tests.checkpoints import DENSE, write_tiny
 from tests.driving import Driver, alone, open_backend, random_tokens, request_for
 from tests.models.test_mtp import open_with_head, write_with_head
 from tests.store.serving import PROMPT, STORED, Host, Wrapped
+from tests.waiting import eventually
 
 TURN = PROMPT + random_tokens(50, seed=1)
 AHEAD = len(TURN) - 1 - STORED
@@ -183,7 +187,42 @@ def test_a_drafters_context_is_computed_too(host, tmp_path):
             assert context(run.driver) == expected
 
 
+def test_a_hit_that_has_arrived_is_still_swept_one_stripe_at_a_time(host):
+    host.hit()
+    with half_way(host) as (run, reply, release):
+        release()
+        [load] = run.driver.loop.loader._loads
+        eventually(lambda: all(each.done for each in load._stripes["kv"]))
+        run.driver.step()
+        assert (load._swept, load.computed) == (3, 0)
+        finish(host, run, reply)
+        assert load.computed == AHEAD
+
+
+def test_a_head_start_outlasts_one_step_if_the_load_does(host, monkeypatch):
+    host.hit()
+    monkeypatch.setattr(Scheduler, "lone_seconds", AHEAD / 4)
+    monkeypatch.setattr(CostModel, "chunk", lambda _, tokens, *rest: tokens)
+    with half_way(host) as (run, reply, release):
+        release()
+        finish(host, run, reply)
+        assert run.driver.loop.loader.computed_tokens == AHEAD
+
+
+def test_a_start_prepares_all_that_it_has_time_for(host, monkeypatch):
+    monkeypatch.setattr(loop, "_PREPARING_AT_START", 600)
+    monkeypatch.setattr(loop, "_PREPARED_AT_START", 8 * host.backend.block_bytes["kv"])
+    monkeypatch.setattr("rorqual.backends.cpu.cache._SHARE_BYTES", 1)
+    cache, prepared = host.backend._opened.cache, []
+    pages = SimpleNamespace(bytes=cache.pages.bytes, prepare=lambda *each: prepared.append(each))
+    monkeypatch.setattr(cache, "pages", pages)
+    monkeypatch.setattr(host.backend, "_threads", 2)
+    Driver(host.backend, largest_hit=13)
+    assert sorted(prepared) == [(0, 4), (4, 8), (8, 10), (10, 13)]
+
+
 def test_an_idle_engine_prepares_only_pages_that_were_never_used(host, monkeypatch):
+    monkeypatch.setattr(loop, "_PREPARING_AT_START", 0)
     monkeypatch.setattr(loop, "_PREPARED_AT_START", 2 * host.backend.block_bytes["kv"])
     monkeypatch.setattr(loop, "_PREPARED_AT_ONCE", 3 * host.backend.block_bytes["kv"])
     prepared, prepare = [], host.backend.prepare_pages

@@ -28,9 +28,10 @@ STEP_SECONDS = 0.16  # The gap that a stream may see while others' prompts are c
 _DEADLINE_SECONDS = 0.05  # How closely the deadlines of transfers are kept.
 _PREPARING_SECONDS = 1e-4  # Between pieces.
 _LEARN_EVERY = 4
-# The first touch of memory can take longer than reading a hit into it. So pages are prepared: so
-# many bytes at start, and the rest while the engine is idle, in pieces that delay no request much.
-_PREPARED_AT_START, _PREPARED_AT_ONCE = 154 << 20, 4 << 20
+# The first touch of memory can take longer than reading a hit into it. So pages are prepared: for a
+# while at start, and the rest when the engine is idle, in pieces that delay no request much.
+_PREPARING_AT_START = 0.5  # Seconds.
+_PREPARED_AT_START, _PREPARED_AT_ONCE = 64 << 20, 4 << 20  # Bytes in a piece.
 
 Speculation = Callable[[Backend, CacheManager, CostModel], Speculator]
 
@@ -76,7 +77,10 @@ class StepLoop:
         self._steps = self._computed_tokens = 0
         self._begin()
         self._unprepared = range(min(largest_hit, backend.limits.pages))
+        deadline = time.monotonic() + _PREPARING_AT_START
         self._prepare_pages(_PREPARED_AT_START)
+        while self._unprepared and time.monotonic() < deadline:
+            self._prepare_pages(_PREPARED_AT_START)
 
     @property
     def idle_timeout(self) -> float | None:

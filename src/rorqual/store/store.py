@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from rorqual.core.errors import StartupError
@@ -197,12 +198,14 @@ class Store:
     def stripes(self, extents: Sequence[Extent], layers: int) -> list[range]:
         """Divide the layers into runs, each of which is worth a read of its own from these records.
 
+        The first is short, since nothing is computed until it has come, and each next is longer.
         A bucket's records are read whole, since it takes long to answer, and charges for each call.
         """
         near = all(each.tier_io.tier.kind == "directory" for each in extents)
         reads = max(each.size for each in extents) // STRIPE_BYTES if near else 0
         count = max(min(reads, layers), 1)
-        return [range(layers * i // count, layers * (i + 1) // count) for i in range(count)]
+        cuts = [i + (layers - count) * i**2 // count**2 for i in range(count + 1)]
+        return [range(*each) for each in pairwise(cuts)]
 
     def layer_loader(
         self, extent: Extent, first: int, sink: Callable[[int, list[memoryview]], bool]

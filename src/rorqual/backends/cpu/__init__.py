@@ -244,7 +244,7 @@ class CpuBackend(CpuDevice):
         self._opened.cache.clear_drafts(pages)
 
     def prepare_pages(self, first: int, end: int) -> None:
-        self._opened.cache.pages.prepare(first, end)
+        self._opened.cache.prepare(first, end, self._threads)
 
     def close(self) -> None:
         if self._member:

@@ -1,6 +1,7 @@
 """The memory of the KV cache, and where each layer lies in a page."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from rorqual.backends.ops import Attention, LastRows, Mla
 from rorqual.backends.recurrent import Convolution, Recurrent
 from rorqual.backends.sparse import BlockIndex, CompressedKv, CompressorState, SparseAttention
 from rorqual.backends.step import Part
+
+_SHARE_BYTES = 8 << 20  # Of memory to prepare, that are worth another thread.
 
 
 def slice_bytes(state: State, kv: KvFormat) -> int:
@@ -59,6 +62,13 @@ class Cache:
             part: [pools[pool_of(each)].bytes[:, layout.exported[each]] for each in states]
             for part, states in layout.parts.items()
         }
+
+    def prepare(self, first: int, end: int, threads: int) -> None:
+        """Make pages that have never been used quick to write."""
+        count = min(threads, self.pages.bytes[first:end].size // _SHARE_BYTES) or 1
+        cuts = [first + (end - first) * share // count for share in range(count + 1)]
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(self.pages.prepare, cuts, cuts[1:]))
 
     def read(self, pages: list[int], part: Part) -> list[memoryview]:
         return [layer[pages].reshape(-1).data for layer in self._layers[part]]

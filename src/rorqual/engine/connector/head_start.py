@@ -15,16 +15,22 @@ from rorqual.engine.sequence import Sequence
 from rorqual.store.tier_io import Extent
 
 FASTEST_LOAD = 4e9  # Bytes a second, for a tier that has not been timed yet.
+_SLOWER_BESIDE_KERNELS = 3  # A load shares their cores.
 
 
 class HeadStart:
     def __init__(
-        self, context: TransferContext, backend: Sweeping, sequence: Sequence, stripes: list[range]
+        self,
+        context: TransferContext,
+        backend: Sweeping,
+        sequence: Sequence,
+        stripes: list[range],
+        loading: float,
     ) -> None:
         self.backend, self.sequence = backend, sequence
         self.stripes = stripes  # The runs of layers, in the order in which they are loaded.
         self.tokens = range(0)  # Those that it computes, once it has begun.
-        self._context = context
+        self._context, self._loading = context, loading
 
     @classmethod
     def of(
@@ -41,10 +47,12 @@ class HeadStart:
         # load needs cores too, so only about half of its time can be hidden.
         if len(stripes) == 1 or loading / 2 < cost.fixed:
             return None
-        return cls(context, cast(Sweeping, context.backend), sequence, stripes)
+        return cls(context, cast(Sweeping, context.backend), sequence, stripes, loading)
 
     def begin(self, to: Destination, cost: CostModel, seconds: float) -> None:
-        """Take as many tokens as fit in a step of this time, with pages for them."""
+        """Take tokens that outlast the load, and pages. No stripe takes longer than `seconds`."""
+        longest = max(map(len, self.stripes)) / self.stripes[-1].stop
+        seconds = min(max(seconds, _SLOWER_BESIDE_KERNELS * self._loading), seconds / longest)
         context, sequence, start = self._context, self.sequence, len(to.tokens)
         room = context.pool.available() * context.page_tokens
         most = min(sequence.hit_limit - start, context.backend.limits.step_tokens, room)

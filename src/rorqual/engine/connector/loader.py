@@ -91,6 +91,8 @@ class _Load:
 
     def is_over(self) -> bool:
         done = all(each.done for stripes in self._stripes.values() for each in stripes)
+        if self.head_start and 0 < self._swept < len(self.head_start.stripes) - 1:
+            done = False  # All the rest at once would keep another request waiting.
         return (bool(self._stripes) and done) or time.monotonic() >= self._deadline
 
     def compute_ahead(self, cost: CostModel, seconds: float) -> None:
@@ -231,7 +233,7 @@ class Loader:
             self.computed_tokens += load.computed
 
     def compute_ahead(self, seconds: float) -> None:
-        """Use a moment without steps for a head start, which takes about `seconds` in all."""
+        """Use a moment without steps for a head start, which takes about `seconds` at most."""
         for load in self._loads:
             load.compute_ahead(self._cost, seconds)
 

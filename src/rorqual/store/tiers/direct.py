@@ -17,7 +17,8 @@ import numpy as np
 from rorqual.store.tiers.tier import Bytes
 
 LARGE = 1 << 20
-_BUFFER_BYTES = 9 << 20  # A whole record, with its header.
+_HUGE_PAGE = 2 << 20
+_BUFFER_BYTES = 10 << 20  # A whole record, with its header.
 _BUFFERS = 4
 _PREPARED = 3
 _ALIGNMENT = 4096
@@ -71,7 +72,7 @@ def _borrow(size: int) -> memoryview:
     """Give an aligned buffer of whole blocks. It is reused once the last view of it has gone."""
     size += -size % _ALIGNMENT
     if size > _BUFFER_BYTES:
-        return memoryview(_map(size))
+        return memoryview(_map(size))[:size]
     try:
         memory = _spare.pop()
     except IndexError:
@@ -82,7 +83,8 @@ def _borrow(size: int) -> memoryview:
 
 
 def _map(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    """Map whole huge pages, which Linux aligns. A read into small ones is many small transfers."""
+    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

@@ -29,7 +29,8 @@ class DirectoryTier:
             return None
         try:
             size = os.fstat(descriptor).st_size if limit is None else limit
-            return (os.pread if size < direct.LARGE else direct.read)(descriptor, size, start)
+            is_large = size >= direct.LARGE or start > 0  # Only large files are read in parts.
+            return (direct.read if is_large else os.pread)(descriptor, size, start)
         finally:
             os.close(descriptor)
 
