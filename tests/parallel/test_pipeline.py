@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from rorqual.backends import opening
 from rorqual.backends.expert_parallel.rank import Rank
+from rorqual.backends.pipeline import messages
 from rorqual.backends.pipeline.balance import balance
 from rorqual.backends.pipeline.micro_batches import micro_batches
 from rorqual.backends.pipeline.stage import Stage
-from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.backends.step import Chunk, History, LogitsRequest, Step
 from rorqual.backends.tracer import embedding_of, trace
 from rorqual.core.errors import EngineError, StartupError
 from rorqual.core.options import EngineOptions
@@ -34,6 +35,7 @@ from tests.driving import (
 from tests.models.test_mtp import write_with_head
 from tests.models.v41.tiny import write_v41
 from tests.parallel.ranks import OPTIONS, meeting, network, on_every_rank
+from tests.waiting import eventually
 
 slow = pytest.mark.slow
 ASKED = [
@@ -209,6 +211,33 @@ def test_a_lost_stage_fails_every_step_and_transfer(dense):
                 call()
 
 
+def test_a_history_travels_once_and_the_last_stage_drops_it_when_it_is_gone(dense, monkeypatch):
+    def chosen(history):
+        """Choose a token, of which the most used is favoured."""
+        sampling = Sampling(temperature=0, frequency_penalty=-2)
+        read = LogitsRequest(0, sampling, history=history)
+        return pipeline.launch(Step([Chunk([8], 0, [0])], [read])).wait().tokens[0].id
+
+    def encode(message, encode=messages.encode):
+        sizes.append(len(data := encode(message)))
+        return data
+
+    sizes = []
+    monkeypatch.setattr(messages, "encode", encode)
+    with open_stages(dense, 3) as (pipeline, _, last):
+        history = History([4] * 5000 + [5] * 4990)
+        assert chosen(history) == 4
+        sizes.clear()
+        history += [5] * 50
+        assert chosen(history) == 5
+        assert max(sizes) < 2000
+        assert chosen([6] * 50) == 6
+        mirrored = last._histories._histories
+        assert [len(each) for each in mirrored.values()] == [len(history)]
+        del history
+        eventually(lambda: not mirrored)
+
+
 def test_unlike_stages_and_too_many_are_refused(dense):
     with (
         pytest.raises(StartupError, match="differ in their numerics id"),
@@ -233,13 +262,13 @@ def test_stages_are_balanced_by_time_unless_one_would_hold_too_much():
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=12), st.integers(1, 5))
 def test_micro_batches_hold_every_row_once_and_in_order(lengths, count):
     chunks = [Chunk(random_tokens(n, n), 3, [i], tentative=1) for i, n in enumerate(lengths)]
-    rows = [(c.pages, c.start + i, t) for c in chunks for i, t in enumerate(c.tokens)]
+    rows = [(*c.pages, c.start + i, t) for c in chunks for i, t in enumerate(c.tokens)]
     reads = [LogitsRequest(row, Sampling(seed=row)) for row in range(0, len(rows), 7)]
     batches = micro_batches(Step(chunks, reads, copies=[(1, 2)]), count)
     found, found_reads = [], []
     for each in batches:
         found_reads += [replace(r, row=r.row + len(found)) for r in each.logits_requests]
-        found += [(c.pages, c.start + i, t) for c in each.chunks for i, t in enumerate(c.tokens)]
+        found += [(*c.pages, c.start + i, t) for c in each.chunks for i, t in enumerate(c.tokens)]
     assert (found, found_reads) == (rows, reads)
     assert [each.copies for each in batches] == [[(1, 2)], *[[]] * (len(batches) - 1)]
     sizes = [sum(len(chunk.tokens) for chunk in each.chunks) for each in batches]

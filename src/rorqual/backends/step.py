@@ -127,7 +127,12 @@ class Chunk:
 
 
 class History(list[int]):
-    """A history that comes again. Unlike a plain list, it can tell a back end when it is gone."""
+    """A history that comes again. Unlike a plain list, it can tell a back end when it is gone.
+
+    It equals only itself, so it can be a weak key. A back end holds none beyond its step.
+    """
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
 
 
 @dataclass(slots=True)

@@ -82,6 +82,10 @@ class EngineOptions:
     def takes_gpu(self) -> bool:
         return self.backend != "cpu" and self.device not in ("cpu", "interpreter")
 
+    def kv_format(self, integer_weights: bool = False) -> KvFormat:
+        """Choose the cache's format. On the CPU, attention multiplies integers if products do."""
+        return self.kv or ("k16v8" if self.backend == "cpu" and integer_weights else "f16")
+
     def _check_backend(self) -> None:
         if self.device is not None and not (isinstance(self.device, str) and self.device):
             raise StartupError(f"device must be a name such as cuda:0, not {self.device!r}")

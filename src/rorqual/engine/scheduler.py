@@ -95,7 +95,8 @@ class Scheduler(Generic[S]):
         requests = plan.step.logits_requests
         for sequence, request, token in zip(plan.receivers, requests, tokens, strict=True):
             if not sequence.finished:
-                events += [(sequence, event) for event in sequence.receive(request, token)]
+                for event in sequence.receive(request, token):
+                    events.append((sequence, event))
         for sequence in alive:
             if sequence.running:
                 self._cache.commit(sequence)
@@ -207,14 +208,12 @@ class Scheduler(Generic[S]):
 
     def _fill(self, plan: StepPlan[S]) -> None:
         """Give streams their tokens and drafts. Prompts then share what is left of the time."""
-        ready = [
-            each
-            for each in self.running
-            if each.remaining and not each.awaits_mask and self._cache.has_room(each)
-        ]
-        prompts = [each for each in ready if each.remaining > 1]
+        streams, prompts = list[S](), list[S]()
+        for each in self.running:
+            if (left := each.remaining) and not each.awaits_mask and self._cache.has_room(each):
+                (streams if left == 1 else prompts).append(each)
         budget = self._seconds
-        streams = self._shares.streams([each for each in ready if each.remaining == 1], budget)
+        streams = self._shares.streams(streams, budget)
         drafts = {}
         # A drafter would run before the copies, on pages that are not yet what they should be.
         if self._drafts and not plan.step.copies:
@@ -222,6 +221,7 @@ class Scheduler(Generic[S]):
             drafts = self._drafts.propose(streams, self.room_for_drafts, spare)
         for sequence in streams:
             self._advance(sequence, 1, plan, drafts.get(sequence, []))
+        self._shares.planned(len(streams))
         if prompts and len(self.running) == 1 and not self.waiting:
             budget = self.lone_seconds
         if prompts:
@@ -239,6 +239,7 @@ class Scheduler(Generic[S]):
             cost = self._cost.chunk(count, sequence.computed, sequence.logits_in(count))
             self._shares.charge(sequence, cost)
             self._advance(sequence, count, plan, [])
+            self._shares.planned(count)
             seconds -= cost
             if seconds <= 0 or not sequence.awaits_token:
                 return
@@ -260,4 +261,3 @@ class Scheduler(Generic[S]):
         plan.receivers += [sequence] * (len(plan.step.logits_requests) - len(plan.receivers))
         plan.rows += count + len(drafts)
         plan.drafts += len(drafts)
-        self._shares.planned(count)

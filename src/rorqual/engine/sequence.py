@@ -54,7 +54,8 @@ class Sequence:
         self.tenant: str = request.tenant
         self.call: abc.Hashable = request.call
         self.constraint = constraint
-        self.known = len(request.prompt) + len(request.output)
+        self._prompt = len(request.prompt)
+        self.known = self._prompt + len(request.output)
         self.computed = 0
         self._settled = 0  # Tokens that no later step will reject, or compute again.
         self.cached: int | None = None  # The hit, when it was first admitted.
@@ -101,7 +102,7 @@ class Sequence:
     @property
     def committed(self) -> int:
         """The tokens that are both computed and known, whose state is therefore final."""
-        return min(self.computed, self.known)
+        return self.computed if self.computed < self.known else self.known
 
     @property
     def remaining(self) -> int:
@@ -175,7 +176,7 @@ class Sequence:
     def chunk(self, start: int, end: int, drafts: abc.Sequence[int] = ()) -> Chunk:
         """Give a chunk of these tokens, which does not yet say where their state lies."""
         chunk = Chunk([*self.ids(start, end), *drafts], start)
-        chunk.before = self.tokens[max(start - LOOKBACK, 0) : start]
+        chunk.before = self.tokens[start - LOOKBACK if start > LOOKBACK else 0 : start]
         if self._embeddings:
             self._show_images(chunk)
         return chunk
@@ -186,23 +187,10 @@ class Sequence:
         chunk.pending, chunk.tentative = start - self._settled, 1 + len(drafts)
         self._settled = end - 1
         step.chunks.append(chunk)
-        for position in self._scored_in(count):
-            scored = self.request.prompt[position + 1]
-            step.logits_requests.append(self._logits_request(first_row + position - start, scored))
-            self._next_score = position + 1
+        if self._next_score < self._prompt - 1:
+            self._ask_for_scores(count, step, first_row)
         if count == self.remaining:
-            if self.request.sampling.penalises:
-                self._history += self.ids(len(self._history), end - 1)
-            self._await_sample(~len(step.logits_requests))
-            self._drafts = list(drafts)
-            if drafts and self.constraint:
-                self.constraint.request_preview(drafts)
-            masked = self.constraint is not None or self._may_force(end + len(drafts))
-            for i in range(len(drafts) + 1):
-                logits = self._logits_request(first_row + count - 1 + i, None)
-                step.logits_requests.append(logits)
-                logits.masked = masked
-                logits.history, logits.drafts, logits.prompt_length = self._history, i, self._prompt
+            self._ask_for_samples(end, step, first_row + count - 1, drafts)
         self.computed = end
         return chunk
 
@@ -262,10 +250,6 @@ class Sequence:
                 self.constraint.request_mask()
         return events
 
-    @property
-    def _prompt(self) -> int:
-        return len(self.request.prompt)
-
     def _may_force(self, position: int) -> bool:
         return self._reasoning is not None and self._reasoning.may_force(position - self._prompt)
 
@@ -309,9 +293,27 @@ class Sequence:
             max(self._next_score, self.computed), min(self.computed + count, self._prompt - 1)
         )
 
-    def _logits_request(self, row: int, given: int | None) -> LogitsRequest:
+    def _ask_for_scores(self, count: int, step: Step, first_row: int) -> None:
         request = self.request
-        logprobs = request.logprobs if given is None else request.logprobs or 0
-        return LogitsRequest(
-            row, request.sampling, given, logprobs=logprobs, keep_logits=request.keep_logits
-        )
+        for position in self._scored_in(count):
+            row, scored = first_row + position - self.computed, request.prompt[position + 1]
+            logits = LogitsRequest(row, request.sampling, scored)
+            logits.logprobs, logits.keep_logits = request.logprobs or 0, request.keep_logits
+            step.logits_requests.append(logits)
+            self._next_score = position + 1
+
+    def _ask_for_samples(self, end: int, step: Step, row: int, drafts: abc.Sequence[int]) -> None:
+        """Ask for the token at `end`, from this row of the step, and for one after each draft."""
+        request = self.request
+        if request.sampling.penalises:
+            self._history += self.ids(len(self._history), end - 1)
+        self._await_sample(~len(step.logits_requests))
+        self._drafts = [*drafts]
+        if drafts and self.constraint:
+            self.constraint.request_preview(drafts)
+        masked = self.constraint is not None or self._may_force(end + len(drafts))
+        for i in range(len(drafts) + 1):
+            logits = LogitsRequest(row + i, request.sampling, None, self._history, i, self._prompt)
+            logits.logprobs, logits.keep_logits = request.logprobs, request.keep_logits
+            logits.masked = masked
+            step.logits_requests.append(logits)

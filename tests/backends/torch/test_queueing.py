@@ -1,6 +1,7 @@
 """The host's share of a step: attention's plan, the shapes of graphs, launches and penalties."""
 
 import random
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rorqual.backends.step import Chunk, LogitsRequest, Step
+from rorqual.backends.step import Chunk, History, LogitsRequest, Step
 from rorqual.backends.torch import backend as backend_module
 from rorqual.backends.torch import planning
 from rorqual.backends.torch.batch import Batch
@@ -113,7 +114,7 @@ def test_any_step_of_text_has_a_graph_with_less_than_a_tile_to_spare(tiny_dense)
         assert rows <= shape.counts[-1] < rows + 128
 
 
-class Watched(list):
+class Watched(History):
     read = 0
 
     def __getitem__(self, some):
@@ -145,14 +146,35 @@ def test_penalties_read_each_token_once_and_follow_sequences_that_come_and_go(ro
         present[1] += tokens[2:]
 
 
-@pytest.mark.parametrize(("absent", "reads"), [(1, 1), (100, 2)])
-def test_penalties_are_kept_for_a_sequence_that_sits_out_only_a_few_steps(absent, reads):
+@pytest.mark.parametrize(("others", "reads"), [(1, 1), (2, 2)])
+def test_penalties_are_kept_for_a_sequence_that_sits_out_unless_its_row_is_needed(others, reads):
     penalties, sampling = Penalties(open_device("cpu"), 2, 12), Sampling(frequency_penalty=1)
-    ours, other = (LogitsRequest(0, sampling, history=Watched([i] * 3)) for i in (1, 2))
-    for requests in [[ours], *[[other], []] * absent, [ours]]:
-        penalties.count(requests)
+    ours = LogitsRequest(0, sampling, history=Watched([1] * 3))
+    penalties.count([ours])
+    for _ in range(20):  # The rows of those that are gone serve again.
+        penalties.count([LogitsRequest(i, sampling, history=Watched([2])) for i in range(others)])
+    penalties.count([ours])
     assert ours.history.read == 3 * reads
     assert penalties.apply(torch.zeros(1, 4), [ours], [3], lambda x: x).tolist() == [[0, -3, 0, -1]]
+
+
+def test_a_plain_list_is_counted_anew_in_each_step():
+    penalties, sampling = Penalties(open_device("cpu"), 1, 12), Sampling(frequency_penalty=1)
+    request = LogitsRequest(0, sampling, history=[1, 1])
+    penalties.count([request])
+    request.history[0] = 2
+    penalties.count([request])
+    logits = penalties.apply(torch.zeros(1, 4), [request], [3], lambda x: x)
+    assert logits.tolist() == [[0, -1, -1, -1]]
+
+
+def test_no_token_of_a_sequence_is_held_once_it_has_gone(tiny_dense):
+    backend, history = on_torch(tiny_dense, open_device("cpu")), History([4, 5])
+    read = LogitsRequest(0, Sampling(frequency_penalty=1), history=history, logprobs=1)
+    backend.launch(Step([Chunk([6], 2, [0])], [read])).wait()
+    watcher = weakref.ref(history)
+    del history, read
+    assert watcher() is None
 
 
 def test_a_shape_without_room_for_its_graph_is_queued_node_by_node(tiny_dense, monkeypatch):

@@ -28,7 +28,7 @@ from rorqual.backends.tracer import (
     trace,
 )
 from rorqual.core.errors import StartupError
-from rorqual.core.options import EngineOptions, KvFormat, WeightFormat
+from rorqual.core.options import EngineOptions, WeightFormat
 from rorqual.core.request import Sampling
 from rorqual.util import host
 from rorqual.util.units import format_size
@@ -84,7 +84,7 @@ def _time_readings(machine: _native.Machine, launch: Callable[[Step], Launched])
 def lower(graph: Graph, vocab_size: int, options: EngineOptions) -> Lowering:
     """Lower a model's graph with the formats that the options name. It loads no weights."""
     weights = choose_weights(graph, options.weights)
-    kv = options.kv or usual_kv(graph, weights)
+    kv = options.kv_format(_multiplies_integers(graph, weights))
     lowering = Lowering(weights, _native.KvFormat[kv.upper()], vocab_size)
     lowering.lower(graph)
     return lowering
@@ -123,11 +123,10 @@ def choose_weights(graph: Graph, wanted: WeightFormat | None) -> WeightFormat:
     return wanted
 
 
-def usual_kv(graph: Graph, weights: WeightFormat) -> KvFormat:
-    """Choose the cache's format: attention multiplies integers if any other product does."""
+def _multiplies_integers(graph: Graph, weights: WeightFormat) -> bool:
     types = {part.dtype for matrix in find(Matrix, graph) for part in matrix.parts}
     formats = map(_native.format_of, types.intersection(BLOCK_TYPES))
-    return "k16v8" if weights != "stored" or any(map(_native.is_integer, formats)) else "f16"
+    return weights != "stored" or any(map(_native.is_integer, formats))
 
 
 def name_weights(lowering: Lowering) -> str:

@@ -5,12 +5,14 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from rorqual.backends.pipeline import messages as m
+from rorqual.backends.pipeline.histories import HistorySender
 from rorqual.backends.pipeline.micro_batches import micro_batches
 from rorqual.backends.pipeline.relay import Relay
 from rorqual.backends.pipeline.stage import Stage
@@ -51,6 +53,11 @@ class PipelineBackend:
         self._previous: _Launched | None = None
         self._relay = Relay(stage, own, self._hear)
         stage.broken.add_done_callback(lambda _: self._fail_all())
+        # A history may go in any thread, whatever locks that holds, so another tells the stages.
+        self._gone: SimpleQueue[int | None] = SimpleQueue()
+        self._histories = HistorySender(self._gone.put)
+        self._teller = threading.Thread(target=self._tell_gone, name="rorqual-stage", daemon=True)
+        self._teller.start()
 
     def launch(self, step: Step) -> "_Launched":
         batches = micro_batches(step, self._stage.rank.world_size)
@@ -61,7 +68,7 @@ class PipelineBackend:
         for batch, result in zip(batches, launched.results, strict=True):
             with self._lock:
                 self._running.append(self._expected(result))
-            self._relay.run(partial(_with_ids, batch, sources))
+            self._relay.run(partial(_with_ids, self._histories.pack(batch), sources))
         self._previous = launched
         return launched
 
@@ -89,7 +96,13 @@ class PipelineBackend:
         self._ask(dict.fromkeys(self._holders("kv"), m.Prepare(first, end)))
 
     def close(self) -> None:
+        self._gone.put(None)
+        self._teller.join()
         self._relay.close()
+
+    def _tell_gone(self) -> None:
+        for number in iter(self._gone.get, None):
+            self._relay.forget(m.Forget(number))
 
     def _holders(self, part: Part) -> dict[int, int]:
         """Give the stages that hold layers of a part, with the number of those."""
@@ -131,29 +144,26 @@ class PipelineBackend:
                 each.set_exception(self._stage.peers.error())
 
 
-@dataclass
 class _Launched:
-    relay: Relay
-    last_stage: int
-    batches: list[Step]
-    began: float = field(default_factory=time.perf_counter)
+    """A step on its way. It outlasts the step, so it keeps none of its chunks or requests."""
 
-    def __post_init__(self) -> None:
-        self.results = [Future[_Result]() for _ in self.batches]
+    def __init__(self, relay: Relay, last_stage: int, batches: list[Step]) -> None:
+        self._relay, self._last_stage, self._began = relay, last_stage, time.perf_counter()
+        self.results = [Future[_Result]() for _ in batches]
         self.sources = [  # Where each request's token will be.
             (result, index)
-            for batch, result in zip(self.batches, self.results, strict=True)
+            for batch, result in zip(batches, self.results, strict=True)
             for index in range(len(batch.logits_requests))
         ]
-        self._awaits_masks = any(r.masked for each in self.batches for r in each.logits_requests)
-        self._lacks_masks = False
+        self._masked = [[request.masked for request in each.logits_requests] for each in batches]
+        self._awaits_masks, self._lacks_masks = any(map(any, self._masked)), False
 
     def allow(self, masks: list[bytes]) -> None:
         awaited, self._awaits_masks, left = self._awaits_masks, False, iter(masks)
-        for batch in self.batches if awaited else ():
-            own = [*islice(left, len(batch.logits_requests))]
-            if any(each.masked for each in batch.logits_requests):
-                self.relay.send(self.last_stage, m.Masks(own))
+        for masked in self._masked if awaited else ():
+            own = [*islice(left, len(masked))]
+            if any(masked):
+                self._relay.send(self._last_stage, m.Masks(own))
 
     def give_up_masks(self) -> None:
         """Fail this step if its masks have not come, but let the last stage go on."""
@@ -166,17 +176,17 @@ class _Launched:
         results = [each.result() for each in self.results]
         if self._lacks_masks:
             raise ValueError("the step lacks a mask for each read")
-        seconds = results[-1].ended - max(self.began, results[0].previous_ended)
+        seconds = results[-1].ended - max(self._began, results[0].previous_ended)
         return StepOutput([token for each in results for token in each.tokens], seconds)
 
 
-def _with_ids(batch: Step, sources: Sequence[tuple[Future[_Result], int]]) -> Step:
+def _with_ids(batch: m.MicroBatch, sources: Sequence[tuple[Future[_Result], int]]) -> m.MicroBatch:
     """Replace a micro-batch's placeholders, which waits until their tokens have been sampled."""
 
     def sampled(placeholder: int) -> int:
         result, index = sources[~placeholder]
         return result.result().tokens[index].id
 
-    for chunk in batch.chunks:
+    for chunk in batch.step.chunks:
         chunk.tokens = [each if each >= 0 else sampled(each) for each in chunk.tokens]
     return batch

@@ -1,7 +1,7 @@
 """What stages send each other. Decoding builds only these types."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,10 +14,25 @@ class _Tagged(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Growth(NamedTuple):
+    """The tokens by which a request's history has grown since it was last sent."""
+
+    request: int
+    history: int  # Its number.
+    tokens: list[int]
+
+
 class MicroBatch(_Tagged):
     """From each stage to the next, with the values that are live between them."""
 
     step: Step
+    growths: list[Growth]
+
+
+class Forget(_Tagged):
+    """From each stage to the next, behind the last micro-batch of a history that is gone."""
+
+    history: int
 
 
 class Masks(_Tagged):
@@ -73,7 +88,7 @@ class Answer(_Tagged):
     blocks: list[DraftBlock] = []
 
 
-Message = MicroBatch | Masks | Sampled | Call | Answer
+Message = MicroBatch | Forget | Masks | Sampled | Call | Answer
 
 
 def _plain(value: Any) -> memoryview | list[Any]:

@@ -10,15 +10,13 @@ _LEAST_PIECE = 16  # Tokens. A shorter piece of a prompt does not pay for readin
 def micro_batches(step: Step, count: int) -> list[Step]:
     """Give up to `count` steps of about equal rows, which compute the same if run in order.
 
-    They share no list with the step, whose block tables and histories may change once it is
-    launched. Placeholders still count the previous step's requests as a whole.
+    They share no chunk with the step, whose block tables may change once it is launched.
+    Placeholders still count the previous step's requests as a whole.
     """
     left = [
-        replace(each, pages=[*each.pages], window_pages=[*each.window_pages])
+        replace(each, pages=tuple(each.pages), window_pages=tuple(each.window_pages))
         for each in reversed(step.chunks)
     ]
-    histories = {id(r.history): r.history for r in step.logits_requests if r.sampling.penalises}
-    histories = {key: [*history] for key, history in histories.items()}
     rows, done = sum(len(chunk.tokens) for chunk in left), 0
     batches: list[Step] = []
     while left:
@@ -33,7 +31,7 @@ def micro_batches(step: Step, count: int) -> list[Step]:
             chunks.append(chunk)
             done += len(chunk.tokens)
         requests = [
-            replace(each, row=each.row - first, history=histories.get(id(each.history), ()))
+            replace(each, row=each.row - first)
             for each in step.logits_requests
             if first <= each.row < done
         ]

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 
 from rorqual.backends.pipeline import messages as m
+from rorqual.backends.pipeline.histories import HistoryMirror
 from rorqual.backends.pipeline.stage import Stage
-from rorqual.backends.step import Backend, Launched, LogitsRequest, Step
+from rorqual.backends.step import Backend, Launched, LogitsRequest
 from rorqual.core.errors import EngineError
 from rorqual.core.request import Sampling
 
@@ -31,13 +33,22 @@ class Relay:
             ThreadPoolExecutor(count, "rorqual-stage") for count in (1, 1, _CALLS)
         )
         self._masks: SimpleQueue[list[bytes]] = SimpleQueue()
+        self._histories = HistoryMirror()
         stage.broken.add_done_callback(lambda _: self._masks.put([]))
         stage.peers.on_message = self._hear
         stage.agree(" ".join([backend.numerics_id, *(part.id for part in backend.parts.values())]))
 
-    def run(self, ready: Callable[[], Step]) -> None:
+    def run(self, ready: Callable[[], m.MicroBatch]) -> None:
         """Queue a micro-batch. `ready` gives it once its turn has come, and may wait."""
         self._queue(self._launcher, lambda: self._launch(ready()))
+
+    def forget(self, message: m.Forget) -> None:
+        """Drop a history or hand that on, behind the micro-batches that are queued."""
+        if self.stage.is_last:
+            self._queue(self._launcher, partial(self._histories.forget, message.history))
+        else:
+            hand_on = partial(self.send, self.stage.rank.index + 1, message)
+            self._queue(self._launcher, partial(self._queue, self._finisher, hand_on))
 
     def perform(self, call: m.Call) -> m.Answer:
         backend, answer = self._backend, m.Answer(call.number)
@@ -67,8 +78,10 @@ class Relay:
     def _hear(self, data: memoryview) -> None:
         with self.stage.peers.failing_together():
             match message := m.decode(data):
-                case m.MicroBatch(step):
-                    self.run(lambda: step)
+                case m.MicroBatch():
+                    self.run(lambda: message)
+                case m.Forget():
+                    self.forget(message)
                 case m.Masks(masks):
                     self._masks.put(masks)
                 case m.Call():
@@ -76,22 +89,24 @@ class Relay:
                 case _ if self._on_result:
                     self._on_result(message)
 
-    def _launch(self, step: Step) -> None:
+    def _launch(self, batch: m.MicroBatch) -> None:
+        step = batch.step
         if self.stage.is_last:
-            launched = self._backend.launch(step)
+            launched = self._backend.launch(self._histories.unpack(batch))
             if any(each.masked for each in step.logits_requests):
                 launched.allow(self._masks.get())
         else:  # The rows that are read still decide the order of all rows.
             reads = [LogitsRequest(each.row, _UNUSED) for each in step.logits_requests]
             launched = self._backend.launch(replace(step, logits_requests=reads))
-        self._queue(self._finisher, lambda: self._hand_on(step, launched))
+        self._queue(self._finisher, lambda: self._hand_on(batch, launched))
 
-    def _hand_on(self, step: Step, launched: Launched) -> None:
+    def _hand_on(self, batch: m.MicroBatch, launched: Launched) -> None:
         output = launched.wait()
         if self.stage.is_last:
             self.send(0, m.Sampled(output.tokens))
         else:
-            self.send(self.stage.rank.index + 1, m.MicroBatch(replace(step, received=output.sent)))
+            batch.step = replace(batch.step, received=output.sent)
+            self.send(self.stage.rank.index + 1, batch)
 
     def _queue(self, threads: ThreadPoolExecutor, work: Callable[[], None]) -> None:
         def unless_broken() -> None:

@@ -39,7 +39,7 @@ from rorqual.util.units import format_size
 log = logging.getLogger(__name__)
 
 # Raise it with any change to the bits of a logit or a KV page, or to a digest.
-KERNEL_VERSION = 6
+KERNEL_VERSION = 7
 
 _HOST_STEP, _DEVICE_STEP = (512, 128), (2048, 256)  # Tokens and reads.
 _HOST_ENCODER_TOKENS, _DEVICE_ENCODER_TOKENS = 1024, 8192
@@ -91,7 +91,7 @@ class TorchBackend(TorchDevice):
         if drafter:
             drafting = Drafting(drafter, trace_drafter(drafter, graph, outputs.layers))
         context, drafter_states = (drafting.context, drafting.states) if drafting else ([], [])
-        kv = options.kv or "f16"
+        kv = options.kv_format()
         sizes = partial(slice_bytes, kv=kv)
         layout = Layout(states_of(graph), drafter_states, sizes, options.replay, log_bytes)
         used, block = (graph, drafting and drafting.used), drafting.block if drafting else 0

@@ -1,12 +1,9 @@
 """The chunks of one forward pass, and how they are cut when memory is short."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rorqual.backends.layout import PAGE_TOKENS
 from rorqual.backends.step import Chunk, Floats
@@ -27,40 +24,35 @@ class BatchShape(NamedTuple):
         return has_rows and other.chunks <= self.chunks and other.pages <= self.pages
 
 
-@dataclass(frozen=True)
 class Batch:
-    chunks: Sequence[Chunk]
-    reads: Sequence[int]  # Rows, counted over the chunks, in rising order.
-    received: Sequence[Floats] = ()  # As in `Step`, with the rows of the whole step.
-    first: int = 0  # Its first row, if it is a piece of a step.
+    """Chunks, with their rows end to end."""
 
-    @cached_property
-    def lengths(self) -> NDArray[np.intp]:
-        return np.array([len(chunk.tokens) for chunk in self.chunks], np.intp)
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        reads: Sequence[int],
+        received: Sequence[Floats] = (),
+        first: int = 0,
+    ) -> None:
+        self.chunks = chunks
+        self.reads = reads  # Rows, counted over the chunks, in rising order.
+        self.received = received  # As in `Step`, with the rows of the whole step.
+        self.first = first  # Its first row, if it is a piece of a step.
+        self.tokens = [token for chunk in chunks for token in chunk.tokens]
+        self.rows = rows = len(self.tokens)
+        self.has_images = any(chunk.embeddings for chunk in chunks)
+        self.lengths = lengths = np.array([len(chunk.tokens) for chunk in chunks], np.intp)
+        self.firsts = lengths.cumsum() - lengths  # Each chunk's first row.
+        starts = np.array([chunk.start for chunk in chunks], np.intp)
+        self.positions = (starts - self.firsts).repeat(lengths) + np.arange(rows)
 
-    @cached_property
-    def firsts(self) -> NDArray[np.intp]:
-        """Each chunk's first row."""
-        return self.lengths.cumsum() - self.lengths
-
-    @cached_property
-    def rows(self) -> int:
-        return int(self.lengths.sum())
-
-    @cached_property
-    def order(self) -> tuple[NDArray[np.intp], tuple[int, int, int]]:
-        """Its rows in the order of `RowSet`, and the count of each set."""
-        late_from = self.firsts + [c.decoder_start - c.start for c in self.chunks]
-        is_early = np.arange(self.rows) < late_from.repeat(self.lengths)
-        sets = np.where(is_early, RowSet.ALL, RowSet.LATE)
-        sets[list(self.reads)] = RowSet.READ
-        counts = (len(self.reads), int((sets < RowSet.ALL).sum()), len(sets))
-        return np.argsort(sets, kind="stable"), counts
-
-    @cached_property
-    def shape(self) -> BatchShape:
-        end = max((chunk.start + len(chunk.tokens) for chunk in self.chunks), default=1)
-        return BatchShape(self.order[1], len(self.chunks), -(-end // PAGE_TOKENS))
+        is_early = self.positions < np.array([c.decoder_start for c in chunks]).repeat(lengths)
+        sets = np.where(is_early, RowSet.ALL.value, RowSet.LATE.value)
+        sets[list(reads)] = RowSet.READ.value
+        counts = (len(reads), int(np.count_nonzero(sets < RowSet.ALL.value)), rows)
+        self.order = sets.argsort(kind="stable")  # Its rows, in the order of `RowSet`.
+        pages = int(self.positions.max(initial=0)) // PAGE_TOKENS + 1
+        self.shape = BatchShape(counts, len(chunks), pages)
 
     def halves(self) -> tuple["Batch", "Batch"] | None:
         """Split it into two batches that compute the same, if that can be done."""

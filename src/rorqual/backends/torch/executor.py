@@ -44,8 +44,7 @@ class Progress:
 
     def of_piece(self, batch: Batch, first: int, count: int) -> "Progress":
         """Give the progress of `count` of its batch's rows, from the `first` on."""
-        order, _ = batch.order
-        rows = np.flatnonzero((first <= order) & (order < first + count))
+        rows = np.flatnonzero((first <= batch.order) & (batch.order < first + count))
         return Progress(self.done, self.values, rows if self.rows is None else self.rows[rows])
 
     def gather(self, device: Device) -> None:

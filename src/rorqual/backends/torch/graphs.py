@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rorqual.backends.torch.batch import NOTHING, Batch, BatchShape
-from rorqual.backends.torch.buffers import InputBuffer, upload
+from rorqual.backends.torch.buffers import InputBuffer, upload_into
 from rorqual.backends.torch.device import Capture, Device, Work
 from rorqual.backends.torch.executor import Executor, Progress
 from rorqual.backends.torch.indexing import Arrays, Indexing
@@ -58,7 +58,7 @@ class Graphs:
         self._results: list[Tensor] = []
 
     def shape_for(self, batch: Batch) -> BatchShape | None:
-        if any(chunk.embeddings for chunk in batch.chunks):
+        if batch.has_images:
             return None
         return next((shape for shape in self._shapes if shape.holds(batch.shape)), None)
 
@@ -94,9 +94,9 @@ class Graphs:
         return self._executor.run(shape, buffer.tensors | self._tables_of(shape), {}, Progress())
 
     def _send(self, arrays: Arrays, shape: BatchShape, buffer: InputBuffer) -> None:
-        sent = upload(self._device, {name: arrays.pop(name) for name in self._tables})
-        for name, table in self._tables_of(shape).items():  # No kernel reads what lies beyond.
-            table[: sent[name].shape[0], : sent[name].shape[1]] = sent[name]
+        for name, table in self._tables_of(shape).items():
+            height, width = arrays[name].shape  # No kernel reads what lies beyond.
+            upload_into(self._device, arrays.pop(name), table[:height, :width])
         buffer.fill(arrays)
 
     def _tables_of(self, shape: BatchShape) -> dict[str, Tensor]:

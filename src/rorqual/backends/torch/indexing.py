@@ -70,7 +70,7 @@ class Indexing:
 
     def lay_out(self, batch: Batch, shape: BatchShape) -> Arrays:
         """Give the batch's arrays, padded to a shape. Padding is in the chunk after the last."""
-        chunks, cache, (order, _) = batch.chunks, self._cache, batch.order
+        chunks, cache, order = batch.chunks, self._cache, batch.order
         by_row, whole = self._in_order_of_chunks(batch, shape)
         for rough in self._plans:
             key = rough._replace(rows=shape.counts[rough.rows])
@@ -82,9 +82,10 @@ class Indexing:
         arrays: Arrays = {
             name: _padded(each[order], rows, fillers.get(name, 0)) for name, each in by_row.items()
         }
-        whole |= {"order": _padded(np.argsort(order), rows), "read order": np.arange(rows)}
+        whole |= {"order": _padded(order.argsort(), rows), "read order": np.arange(rows)}
         arrays |= {name: each.astype(np.int32, copy=False) for name, each in whole.items()}
-        if embeddings := [row for chunk in chunks for row in chunk.embeddings.values()]:
+        if batch.has_images:
+            embeddings = [row for chunk in chunks for row in chunk.embeddings.values()]
             arrays["embeddings"] = np.array(embeddings, np.float32)
         for table in self.ngram_tables:
             arrays[table.name] = found = np.zeros((rows, table.width), np.float32)
@@ -101,22 +102,24 @@ class Indexing:
         chunks, cache, rows, firsts = batch.chunks, self._cache, batch.rows, batch.firsts
         own = np.arange(len(chunks)).repeat(batch.lengths)
         facts = [
-            (c.start, len(c.tokens), c.attention_start, c.kept, c.bidirectional, c.decoder_start)
+            fact
             for c in chunks
+            for fact in (c.start, c.attention_start, c.kept, c.bidirectional, c.decoder_start)
         ]
-        start, length, attention_start, kept, bidirectional, decoder_start = (
-            np.array(facts, int).reshape(-1, 6)[own].T
+        start, attention_start, kept, bidirectional, decoder_start = (
+            np.fromiter(facts, int).reshape(-1, 5)[own].T
         )
-        positions = start + np.arange(rows) - firsts[own]
-        embedded = [firsts[i] + at for i, chunk in enumerate(chunks) for at in chunk.embeddings]
+        length, positions = batch.lengths[own], batch.positions
         numbers = np.full(rows, -1)
-        numbers[embedded] = np.arange(len(embedded))
+        if batch.has_images:
+            embedded = [firsts[i] + at for i, c in enumerate(chunks) for at in c.embeddings]
+            numbers[embedded] = np.arange(len(embedded))
 
         width = batch.shape.pages
         table = self._pages.of([chunk.pages for chunk in chunks], width)
         tables = {"block tables": table}
         by_row = {
-            "tokens": np.array([token for chunk in chunks for token in chunk.tokens], int),
+            "tokens": np.array(batch.tokens, int),
             "positions": positions,
             "offsets": positions % PAGE_TOKENS,
             "pages": np.where(positions < kept, cache.spare, table[own, positions // PAGE_TOKENS]),
@@ -147,7 +150,7 @@ class Indexing:
                 if chunk.rope_positions:
                     axes[first : first + len(chunk.tokens)] = chunk.rope_positions
         if self._delays:
-            earlier = np.argsort(batch.order[0])[np.arange(rows) - 1]
+            earlier = batch.order.argsort()[np.arange(rows) - 1]
             by_row["rows before"] = np.where(positions > start, earlier, -1)
             by_row["pages before"] = table[own, np.maximum(positions - 1, 0) // PAGE_TOKENS]
             end = np.minimum(start + length, (positions // PAGE_TOKENS + 1) * PAGE_TOKENS)
@@ -168,7 +171,7 @@ class Indexing:
         work, slots = planning.plan(np.bincount(by_row["chunks"][rows]), begins, ends, limits)
         return {
             f"work {key}": _padded(work, planning.most_items(key.rows, shape.chunks, limits)),
-            f"slots {key}": _padded(slots[batch.order[0]] if is_whole else slots, key.rows),
+            f"slots {key}": _padded(slots[batch.order] if is_whole else slots, key.rows),
         }
 
 
@@ -199,22 +202,39 @@ class _Tables:
 
     def __init__(self, spare: int) -> None:
         self._spare = spare
-        self._last: dict[int, tuple[list[int], NDArray[np.int32]]] = {}  # By their last pages.
+        self._table = np.empty((0, 0), np.int32)
+        self._rows: list[_Row] = []
 
     def of(self, lists: list[Sequence[int]], width: int) -> NDArray[np.int32]:
-        table, known = np.full((len(lists) + 1, width), self._spare, np.int32), {}
-        for row, pages in zip(table, lists, strict=False):
-            if pages:
-                entry = self._last.get(pages[-1])
-                if not entry or entry[0] != pages:
-                    entry = (list(pages), np.array(pages, np.int32))
-                known[pages[-1]] = entry
-                row[: len(pages)] = entry[1][:width]
-        self._last = known
+        """Give a table that lasts until the next call."""
+        table, rows, known = self._table, self._rows, self._rows.copy()
+        if table.shape != (len(lists) + 1, width):
+            table = np.full((len(lists) + 1, width), self._spare, np.int32)
+            rows = [_NO_PAGES] * len(lists)
+        self._table, self._rows = table, rows
+        # The engine brings the same tuple until a sequence's pages change.
+        if changed := [at for at, pages in enumerate(lists) if pages is not rows[at].pages]:
+            by_last = {each.pages[-1:]: each for each in known}
+            for at in changed:
+                pages = tuple(lists[at])
+                row = by_last.get(pages[-1:], _NO_PAGES)
+                array = row.array if row.pages == pages else np.array(pages, np.int32)
+                table[at, : len(pages)], table[at, len(pages) :] = array[:width], self._spare
+                rows[at] = _Row(pages, array)
         return table
 
 
+class _Row(NamedTuple):
+    pages: tuple[int, ...]
+    array: NDArray[np.int32]
+
+
+_NO_PAGES = _Row((), np.zeros(0, np.int32))
+
+
 def _padded(array: NDArray[Any], length: int, filler: int = 0) -> NDArray[np.int32]:
+    if len(array) == length:
+        return array.astype(np.int32)
     whole = np.empty((length, *array.shape[1:]), np.int32)
     whole[: len(array)], whole[len(array) :] = array, filler
     return whole

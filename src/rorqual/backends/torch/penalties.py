@@ -2,76 +2,52 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.backends.step import LogitsRequest
-from rorqual.backends.torch.buffers import upload
+from rorqual.backends.step import History, LogitsRequest
+from rorqual.backends.torch.buffers import upload, upload_ids
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import IN_PROMPT, Uses
-
-_KEPT_STEPS = 16  # A sequence may sit steps out, as when its grammar mask is late.
 
 
 @dataclass(slots=True)
 class _Counted:
-    history: Sequence[int]  # While it is held, no other has its identity.
     row: int  # Of the table.
     length: int = 0
-    absent: int = 0  # Steps in a row.
 
 
 class Penalties:
-    """A table of uses, with a row for each history that a recent step read."""
+    """A table of uses. A `History` has a row until it is gone, or until a step needs that row.
+
+    Any other list is counted anew in its step.
+    """
 
     def __init__(self, device: Device, rows: int, vocab_size: int) -> None:
-        self._device = device
-        self._uses = device.zeros(rows + 1, vocab_size * 4).view(torch.int32)  # The last stays 0.
-        self._counted: dict[int, _Counted] = {}  # By the identity of the history.
+        self._device, self._spare = device, rows  # That row stays 0.
+        self._uses = device.zeros(rows + 1, vocab_size * 4).view(torch.int32)
+        self._kept = WeakKeyDictionary[History, _Counted]()
+        self._in_step: dict[int, _Counted] = {}  # By the identity of the history.
 
     def count(self, requests: Sequence[LogitsRequest]) -> None:
         """Add the tokens that are new in the histories of a step's requests."""
         wanted = {id(r.history): r for r in requests if r.history and r.sampling.penalises}
-        kept, self._counted = self._counted, {}  # If this fails, all are counted again.
-        for key, each in list(kept.items()):
-            each.absent = 0 if key in wanted else each.absent + 1
-            if each.absent > _KEPT_STEPS:
-                del kept[key]
-        cleared: list[int] = []
-        if new := wanted.keys() - kept.keys():
-            rows = len(self._uses) - 1
-            kept = dict(sorted(kept.items(), key=lambda item: item[1].absent)[: rows - len(new)])
-            cleared = list({*range(rows)} - {each.row for each in kept.values()})[: len(new)]
-            kept |= {k: _Counted(wanted[k].history, r) for k, r in zip(new, cleared, strict=True)}
-        if not wanted:
-            self._counted = kept
-            return
-        prompts, outputs, size = [np.zeros(0, np.int32)], list[int](), self._uses.shape[1]
-        for key, request in wanted.items():
-            each, history, prompt = kept[key], request.history, request.prompt_length
-            first = each.row * size
-            if each.length < prompt:
-                prompts.append(np.array(history[each.length : prompt], np.int32) + first)
-            outputs += [first + token for token in history[max(each.length, prompt) :]]
-            each.length = len(history)
-        lists: dict[str, Any] = {
-            "rows": cleared,
-            "prompts": np.concatenate(prompts),
-            "outputs": outputs,
+        self._in_step = {
+            key: kept
+            for key, each in wanted.items()
+            if isinstance(each.history, History) and (kept := self._kept.get(each.history))
         }
-        sent = upload(
-            self._device, {n: np.asarray(a, np.int32) for n, a in lists.items() if len(a)}
-        )
-        if "rows" in sent:
-            self._uses.index_fill_(0, sent["rows"].long(), 0)
-        if "prompts" in sent:
-            self._uses.view(-1).index_fill_(0, sent["prompts"].long(), IN_PROMPT)
-        if "outputs" in sent:
-            self._uses.view(-1).index_add_(0, sent["outputs"], torch.ones_like(sent["outputs"]))
-        self._counted = kept
+        try:
+            if new := [each.history for key, each in wanted.items() if key not in self._in_step]:
+                self._give_rows(new)
+            self._add(wanted)
+        except BaseException:
+            self._kept.clear()  # So all are counted again.
+            raise
 
     def apply(
         self,
@@ -84,20 +60,55 @@ class Penalties:
         samplings = [request.sampling for request in requests]
         if not any(each.penalises for each in samplings):
             return logits
-        counted = [self._counted.get(id(request.history)) for request in requests]
-        # Of each row's own token and the drafts before it: the ids, and what they add to the uses.
-        width = 1 + max(request.drafts for request in requests)
-        rows, drafts, in_prompt = np.array(
-            [(r.row, r.drafts, r.prompt_length - len(r.history)) for r in requests]
-        ).T[..., None]
-        at = np.arange(width)
+        counted = [self._in_step.get(id(request.history)) for request in requests]
         rates = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
+        # Of each row's own token and the drafts before it: the ids, and what they add to the uses.
+        backs = range(1 + max([request.drafts for request in requests]))
+        recent = [[tokens[request.row - back] for request in requests] for back in backs]
+        amounts = [[_amount(request, back) for request in requests] for back in backs]
         arrays = {
-            "rows": np.array([c.row if c else len(self._uses) - 1 for c in counted], np.int32),
-            "recent": np.array(tokens, np.int32)[np.minimum(rows - drafts + at, rows)],
-            "amounts": (np.where(at < in_prompt, IN_PROMPT, 1) * (at <= drafts)).astype(np.int32),
-            "rates": np.array(rates, np.float32),
+            "rows": np.array([each.row if each else self._spare for each in counted], np.int32),
+            "recent": np.array(recent, np.int32).T,
+            "amounts": np.array(amounts, np.int32).T,
+            "rates": np.fromiter(chain(*rates), np.float32).reshape(-1, 3),
         }
         sent = upload(self._device, arrays)
         uses = Uses(self._uses, sent["rows"], resolve(sent["recent"]), sent["amounts"])
         return self._device.kernels.penalise(logits, uses, sent["rates"])
+
+    def _give_rows(self, histories: list[Sequence[int]]) -> None:
+        """Clear a row for each: a free one, or else that of a history which sits this step out."""
+        owners = {each.row: history for history, each in self._kept.items()}
+        unused = {*range(self._spare)} - {each.row for each in self._in_step.values()}
+        rows = sorted(unused, key=owners.__contains__)[: len(histories)]
+        for history, row in zip(histories, rows, strict=True):
+            if row in owners:
+                del self._kept[owners[row]]
+            self._in_step[id(history)] = counted = _Counted(row)
+            if isinstance(history, History):
+                self._kept[history] = counted
+        self._uses.index_fill_(0, upload_ids(self._device, rows).long(), 0)
+
+    def _add(self, requests: dict[int, LogitsRequest]) -> None:
+        prompts, outputs, size = [], [], self._uses.shape[1]
+        for key, request in requests.items():
+            each, history = self._in_step[key], request.history
+            first, counted, each.length = each.row * size, each.length, len(history)
+            if counted < request.prompt_length:
+                prompts.append(np.array(history[counted : request.prompt_length], np.int32) + first)
+                counted = request.prompt_length
+            for token in history[counted:]:
+                outputs.append(first + token)
+        if prompts:
+            places = upload_ids(self._device, np.concatenate(prompts))
+            self._uses.view(-1).index_fill_(0, places.long(), IN_PROMPT)
+        if outputs:
+            places = upload_ids(self._device, outputs)
+            self._uses.view(-1).index_add_(0, places, torch.ones_like(places))
+
+
+def _amount(request: LogitsRequest, back: int) -> int:
+    """Give what the token so many rows before a request's own adds to its uses."""
+    if back > request.drafts:
+        return 0
+    return IN_PROMPT if len(request.history) + request.drafts - back < request.prompt_length else 1

@@ -44,16 +44,16 @@ def plan(
     kept = np.where(pieces > 1, spans, 0)  # Partial results, for each of a tile's rows.
 
     tile, piece = _expand(pieces)
-    cuts = begin[tile] + (end - begin)[tile] * np.stack([piece, piece + 1]) // pieces[tile]
-    first, last = _STARTS[_STARTS.searchsorted(cuts)].clip(max=end[tile])
+    cuts = begin[tile] + (end - begin)[tile] * np.array([piece, piece + 1]) // pieces[tile]
+    first, last = np.minimum(_STARTS[_STARTS.searchsorted(cuts)], end[tile])
     first = np.where(piece > 0, first, begin[tile])
     span, tile_span = _STARTS.searchsorted([first, begin[tile]], "right") - 1
     slot = ((kept * count).cumsum() - kept * count)[tile] + span - tile_span
     fields = (place[tile], count[tile], chunk[tile], first, last, _SIZES[span], slot, kept[tile])
-    work = np.stack(WorkItem(*fields), 1).astype(np.int32)
+    work = np.array(WorkItem(*fields), np.int32).T
     of_rows = kept.repeat(count)
-    slots = np.stack([of_rows.cumsum() - of_rows, of_rows], 1).astype(np.int32)
-    return work[np.argsort(first - last, kind="stable")], slots  # The longest start first.
+    slots = np.array([of_rows.cumsum() - of_rows, of_rows], np.int32).T.copy()
+    return work.take((first - last).argsort(kind="stable"), 0), slots  # The longest start first.
 
 
 def _pieces(keys: Integers, spans: Integers, tokens: Integers, limits: PlanLimits) -> Integers:
@@ -62,7 +62,8 @@ def _pieces(keys: Integers, spans: Integers, tokens: Integers, limits: PlanLimit
     Streams have the first claim, the longest first. Prompts are cut either all or not at all,
     since a step would wait for any that was left whole.
     """
-    pieces = (keys * limits.items / max(keys.sum(), 1)).round().astype(int).clip(1, spans)
+    shares = np.rint(keys * limits.items / max(keys.sum(), 1)).astype(int)
+    pieces = np.minimum(np.maximum(shares, 1), spans)
     needed = np.where(pieces > 1, spans * tokens, 0)
     if needed.sum() > limits.slots:
         claims = np.lexsort((-keys, tokens > _SHORT))

@@ -28,7 +28,7 @@ def choose(
 ) -> Tensor:
     """Sample the token at each position."""
     size, samplings = logits.shape[1], [request.sampling for request in requests]
-    keys = np.array(list(map(_noise_key, samplings, positions)), np.uint64)
+    keys = _noise_keys(samplings, positions)
     arrays: dict[str, NDArray[Any]] = {
         "temperatures": _floats([_temperature(request) for request in requests]),
         "top_k": _integers([each.top_k if each.top_k < size else 0 for each in samplings]),
@@ -41,7 +41,8 @@ def choose(
     if any(masks):
         everything = b"\xff" * -(-size // 8)
         arrays["masks"] = np.stack([np.frombuffer(m or everything, np.uint8) for m in masks])
-    if biases := [(r, *item) for r, s in enumerate(samplings) for item in s.logit_bias.items()]:
+    biased = [(row, each.logit_bias) for row, each in enumerate(samplings) if each.logit_bias]
+    if biases := [(row, *item) for row, bias in biased for item in bias.items()]:
         rows, ids, amounts = zip(*biases, strict=True)
         arrays |= {"biased": _integers([rows, ids]), "biases": _floats(amounts)}
 
@@ -71,24 +72,26 @@ class SampledTokens:
                 found["top logprobs"] = logprobs.gather(1, places)
         if any(request.keep_logits for request in requests):
             found["logits"] = logits
-        self._requests = requests
+        self._asked = [(request.logprobs, request.keep_logits) for request in requests]
         self._found = {name: download(device, each) for name, each in found.items()}
 
     def tokens(self) -> list[Token]:
         """Give the tokens, once the step's last event has been reached."""
+        if len(self._found) == 1:
+            return list(map(Token, self._found["tokens"].tolist()))
         found, tokens = {name: each.numpy() for name, each in self._found.items()}, []
-        for row, request in enumerate(self._requests):
+        for row, (count, keeps_logits) in enumerate(self._asked):
             top: tuple[tuple[int, float], ...] = ()
-            if request.logprobs:  # The ids rise, so the lowest comes first among equals.
+            if count:  # The ids rise, so the lowest comes first among equals.
                 ids, logprobs = found["top"][row], found["top logprobs"][row]
                 order = np.argsort(-found["top logits"][row], kind="stable")
                 top = tuple((int(ids[i]), float(logprobs[i])) for i in order if ids[i] >= 0)
             tokens.append(
                 Token(
                     int(found["tokens"][row]),
-                    None if request.logprobs is None else float(found["logprobs"][row, 0]),
-                    top[: request.logprobs],
-                    found["logits"][row].tobytes() if request.keep_logits else None,
+                    None if count is None else float(found["logprobs"][row, 0]),
+                    top[:count],
+                    found["logits"][row].tobytes() if keeps_logits else None,
                 )
             )
         return tokens
@@ -99,14 +102,15 @@ def _temperature(request: LogitsRequest) -> float:
     return temperature if request.token is None and temperature >= _COLDEST else 0
 
 
-def _noise_key(sampling: Sampling, position: int) -> int:
-    return _mix(_mix(sampling.seed + 0x9E3779B97F4A7C15) ^ (sampling.choice << 32 | position))
+def _noise_keys(samplings: Sequence[Sampling], positions: Sequence[int]) -> NDArray[np.uint64]:
+    seeds = np.array([each.seed % _WORDS for each in samplings], np.uint64)
+    places = [each.choice << 32 | at for each, at in zip(samplings, positions, strict=True)]
+    return _mix(_mix(seeds + 0x9E3779B97F4A7C15) ^ np.array(places, np.uint64))
 
 
-def _mix(x: int) -> int:
-    x %= _WORDS
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % _WORDS
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % _WORDS
+def _mix(x: NDArray[Any]) -> NDArray[np.uint64]:
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
     return x ^ x >> 31
 
 

@@ -34,7 +34,7 @@ class Launched:
     ) -> None:
         if runner.needs_ids and previous:
             step = _with_ids(step, previous)
-        self._step, self._device, self._runner, self._guard = step, device, runner, guard
+        self._device, self._runner, self._guard = device, runner, guard
         self._penalties = penalties
         self._sampled: Sequence[SampledTokens] = ()
         self._end: Event | None = None
@@ -44,6 +44,7 @@ class Launched:
                 cache.pools[pool][target] = cache.pools[pool][source]
         penalties.count(step.logits_requests)
         batch = Batch(step.chunks, [request.row for request in step.logits_requests], step.received)
+        self._batch, self._requests = batch, step.logits_requests
         self._outputs = runner.forward(batch, pending)
         self._sent = [download(device, each[: batch.rows]) for each in runner.outbox]
         if not any(request.masked for request in step.logits_requests):
@@ -64,19 +65,18 @@ class Launched:
         return StepOutput(tokens, self._start.elapsed_time(self._end) / 1000, sent)
 
     def _sample(self, masks: Sequence[bytes]) -> None:
-        if not self._sent and (count := len(self._step.logits_requests)):
+        if not self._sent and (count := len(self._requests)):
             tokens, self._sampled = zip(*self._choose(self._outputs.pop(), masks, 0), strict=True)
             torch.cat(tokens, out=self._runner.carried[:count])
         self._end = self._device.record_event()
+        del self._batch, self._requests  # This outlasts the step, whose tokens may be purged.
 
     def _choose(
         self, logits: Tensor, masks: Sequence[bytes], first: int
     ) -> list[tuple[Tensor, SampledTokens]]:
         """Sample for the requests from `first` on: at once, or in halves if memory is short."""
-        device, requests = self._device, self._step.logits_requests[first : first + len(logits)]
-        chunks = self._step.chunks
-        ids = [token for chunk in chunks for token in chunk.tokens]
-        following = [chunk.start + i + 1 for chunk in chunks for i in range(len(chunk.tokens))]
+        device, requests = self._device, self._requests[first : first + len(logits)]
+        ids, following = self._batch.tokens, (self._batch.positions + 1).tolist()
         positions = [following[request.row] for request in requests]
         try:
             penalised = self._penalties.apply(logits, requests, ids, self._runner.resolved)

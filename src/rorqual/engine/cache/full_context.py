@@ -14,6 +14,7 @@ class BlockTable:
 
     pages: list[int]
     published: int  # Tokens that others can find. It exceeds `computed` while a kind catches up.
+    frozen: tuple[int, ...] = ()  # The copy that its chunks share, until the pages change.
 
 
 class FullContext(StateKind):
@@ -33,11 +34,13 @@ class FullContext(StateKind):
         return self._missing(sequence, prefix.shared) + self.pool.count_idle(prefix.shared)
 
     def has_room(self, sequence: Sequence) -> bool:
-        return self._missing(sequence, self.tables[sequence].pages) <= 0
+        return len(self.tables[sequence].pages) * self.pool.page_tokens >= len(sequence.tokens)
 
     def describe(self, sequence: Sequence, chunk: Chunk) -> None:
         table = self.tables[sequence]
-        chunk.pages, chunk.kept = table.pages.copy(), table.published
+        if len(table.frozen) != len(table.pages):
+            table.frozen = tuple(table.pages)
+        chunk.pages, chunk.kept = table.frozen, table.published
 
     def begin(self, sequence: Sequence, prefix: PrefixHit, resume: Resume, step: Step) -> None:
         self.pool.hold(prefix.shared)
@@ -49,6 +52,8 @@ class FullContext(StateKind):
 
     def reserve(self, sequence: Sequence, end: int, spare: int) -> int:
         pages, size, length = self.tables[sequence].pages, self.pool.page_tokens, sequence.length
+        if end <= length <= len(pages) * size:
+            return end
         while len(pages) * size < max(end, length) and self.pool.available() > spare:
             pages.append(self.pool.allocate())
         return min(end, len(pages) * size) if len(pages) * size >= length else sequence.computed
@@ -60,7 +65,12 @@ class FullContext(StateKind):
             return []
         self.pool.publish(sequence.request.scope, table.pages, sequence.tokens, start, end)
         table.published = end
-        return [range(end // size)] if end // size > start // size else []
+        if end // size == start // size:
+            return []
+        filled = slice(start // size, end // size)
+        if table.frozen[filled] != tuple(table.pages[filled]):  # A twin has taken a page's place.
+            table.frozen = ()
+        return [range(end // size)]
 
     def snapshot(self, sequence: Sequence) -> list[range]:
         return [range(self.tables[sequence].published // self.pool.page_tokens)]

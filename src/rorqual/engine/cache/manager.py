@@ -34,7 +34,10 @@ class CacheManager:
         return self._saver.is_busy()
 
     def has_room(self, sequence: Sequence) -> bool:
-        return all(kind.has_room(sequence) for kind in self._kinds)
+        for kind in self._kinds:  # noqa: SIM110 (a generator would triple the time)
+            if not kind.has_room(sequence):
+                return False
+        return True
 
     def pages(self, sequence: Sequence) -> list[int]:
         return self._state.context.tables[sequence].pages

@@ -53,7 +53,8 @@ class PrefixCache(BlockPool):
         """
         size = self.page_tokens
         for index in range(start // size, -(-end // size)):
-            held = tuple(tokens[index * size : min((index + 1) * size, end)])
+            after = (index + 1) * size
+            held = tuple(tokens[index * size : after if after < end else end])
             pages[index] = self._link(pages[index - 1] if index else scope, pages[index], held)
 
     def release(self, blocks: Iterable[int]) -> None:
@@ -81,6 +82,10 @@ class PrefixCache(BlockPool):
             tell(block)
 
     def _link(self, parent: Parent, page: int, tokens: Tokens) -> int:
+        siblings = self._children.get(parent, [])
+        if len(siblings) == 1 and siblings[0][1] == page:  # A stream's last page has grown.
+            siblings[0], self._places[page] = (tokens, page), (parent, tokens)
+            return page
         self._unlink(page)
         siblings = self._children.setdefault(parent, [])
         at = bisect_left(siblings, (tokens,))
