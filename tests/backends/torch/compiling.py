@@ -5,19 +5,15 @@ It needs a process of its own, since Triton is set up once: to compile, or to in
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from benchmarks.compiling import Absent, Driver, run_cases, stack_bytes
 from rorqual.backends.torch import kernels
 from rorqual.backends.torch.backend import TorchBackend
-from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels import tiling
 from rorqual.backends.torch.kernels.launching import Kernel, options
 from rorqual.backends.torch.operands import Epilogue, Weight
@@ -25,49 +21,6 @@ from rorqual.backends.torch.packing import Packing
 from rorqual.core.options import EngineOptions
 from rorqual.models import Checkpoint, load_model
 from rorqual.tools.bench.verify.kernels import REAL
-
-# Bytes that a block may have. Cards of sm_86 and sm_89 run sm_80's code with less than an A100.
-SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
-
-
-class Driver:
-    def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = lambda: 0
-        self.get_current_stream = lambda device: 0
-        facts = {"multiprocessor_count": 132, "max_shared_mem": SHARED_MEMORY[capability]}
-        self.utils = SimpleNamespace(get_device_properties=lambda device: facts)
-
-
-class Absent(Device):
-    """Its tensors have a GPU's types but no values, so the host cannot read one."""
-
-    def __init__(self):
-        super().__init__(torch.device("meta"), kernels)
-        self.narrow = torch.bfloat16
-
-    def free_bytes(self):
-        return 1 << 32
-
-    def release(self):
-        pass
-
-    def copy(self, source, target):
-        target.zero_()
-
-    def record_event(self):
-        return Device(torch.device("cpu")).record_event()
-
-
-def stack_bytes(cubin):
-    """What a thread spills."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        )
-    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 def compile_real_shapes():
@@ -86,15 +39,13 @@ def compile_real_shapes():
                     )
                 )
             ),
-            "stack": stack_bytes(compiled.asm["cubin"]),
+            "stack": stack_bytes(compiled),
             "atomic": bool(re.search(r"\b(atom|red)\.", compiled.asm["ptx"])),
         }
 
     seen, Kernel.__call__ = {}, launch
     for case, each in REAL.items():  # noqa: B007 (`launch` reads it)
-        for rows in (slice(None), slice(1)):
-            with torch.device("meta"):
-                each.run(Absent(), rows)
+        run_cases(each)
     return list(seen.values())
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.torch.compiling import SHARED_MEMORY
+from benchmarks.compiling import SHARED_MEMORY
 from tests.backends.torch.opening import all_kernels
 from tests.checkpoints import write_tiny
 from tests.models.quantised.writing import gptq, rewritten, to_gptq
@@ -56,7 +56,7 @@ def test_every_kernel_compiles_within_the_limits(sm, jobs):
         assert each["binary"] > 0, each
         assert each["shared"] <= SHARED_MEMORY[sm], each
         assert each["tensor memory"] <= TENSOR_MEMORY, each
-        assert each["stack"] <= (40 if sm == 80 else 8 if each["kernel"] == "_pack" else 0), each
+        assert each["stack"] == 0, each
         assert not each["atomic"], each
 
 
@@ -66,9 +66,8 @@ def test_large_products_and_attention_use_the_best_tensor_cores(sm, jobs):
     for each in jobs[sm].result():
         if each["kernel"] in ("_multiply", "_attend", "_attend_sparse", "_score"):
             assert each["products"], each
-        if each["kernel"] in ("_multiply", "_attend"):
             large.setdefault(each["case"], each["products"])
-    assert len(large) == 14
+    assert len(large) == 16
     for case, names in large.items():
         assert all(name.startswith(MATMUL_INSTRUCTIONS[sm]) for name in names), case
 

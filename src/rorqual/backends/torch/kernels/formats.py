@@ -41,10 +41,11 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 @inline
 def to_e2m1(x: tl.tensor) -> tl.tensor:
-    size = tl.abs(x)
-    # A midpoint belongs to the neighbour with the even code.
-    code = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
-    return code + (size > 2.5) + (size >= 3.5) + (size > 5.0) | (x < 0).to(tl.int32) << 3
+    size = tl.minimum(tl.abs(x), 6.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x1FFFFF + (bits >> 22 & 1)) >> 22) - 252
+    small = (size + 4194304.0).to(tl.int32, bitcast=True) & 3  # That sum has steps of 1/2.
+    return tl.where(size < 1.0, small, normal) | (x < 0).to(tl.int32) << 3
 
 
 @inline

@@ -86,8 +86,8 @@ def _score(
         q = unpack(queries + query * PAGING[1], live, DIM, WIDTH, PAGING[3], PAGING[4], PAGING[5])
         table = tables + tl.load(chunks + row) * table_width
         k = gather(keys, table, entry, entry >= 0, DIM, WIDTH, PAGING)
-        products = tl.maximum(dot(q.to(OPERAND), tl.trans(k)), 0.0)
-        sums = tl.sum(products * tl.load(weights + query, live, 0.0)[:, None], 0)
+        products = tl.maximum(dot(k, tl.trans(q.to(OPERAND))), 0.0)  # Heads are too few for wgmma.
+        sums = tl.sum(products * tl.load(weights + query, live, 0.0)[None, :], 1)
         scores = tl.where(entry >= 0, sums, NEVER)
     tl.store(out + row * width + at, scores, at < width)
 

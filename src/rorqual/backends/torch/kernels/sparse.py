@@ -18,18 +18,19 @@ from rorqual.backends.torch.kernels.launching import (
     await_inputs,
     blocks,
     dot,
+    gpu,
     inline,
     padded,
 )
 from rorqual.backends.torch.operands import KeyRanges, Paged
 
-HEIGHT, KEYS = tl.constexpr(16), tl.constexpr(32)
+AT_ONCE = 8  # Heads, outside attention itself.
 
 
 def pack(x: Tensor, angles: Tensor, form: Form) -> Tensor:
     rows, heads, dim = x.shape
     out = x.new_empty(rows, heads, form.row_bytes(dim), dtype=torch.uint8)
-    height = min(padded(heads), HEIGHT.value)
+    height = min(padded(heads), AT_ONCE)
     _pack(
         (rows, blocks(heads, height)),
         *(out, x, angles, form.least, form.top),
@@ -57,9 +58,21 @@ def attend_sparse(
     out, dim = torch.empty_like(queries, dtype=NARROW), queries.shape[1] // len(sinks)
     # Without entries, the window stands in for their pages, and none is read.
     entries, numbers = chosen or (Paged(window, ranges.block_tables, ranges.chunks), None)
+    rotated = torch.empty_like(out)
+    _rotate_queries(
+        (len(queries), blocks(len(sinks), AT_ONCE)),
+        *(rotated, queries, angles),
+        HEADS=len(sinks),
+        AT_ONCE=AT_ONCE,
+        DIM=dim,
+        WIDTH=padded(dim),
+        ROPE_DIM=angles.shape[1],
+    )
+    # 64 heads fill the instructions of newer tensor cores. Older ones lack the room for them.
+    height, keys = (64, 32) if gpu().is_roomy and len(sinks) > 16 else (16, 16)
     _attend_sparse(
-        (len(queries), blocks(len(sinks), HEIGHT.value)),
-        *(out, queries, angles, sinks, scale * LOG2_E.value),
+        (len(queries), blocks(len(sinks), height)),
+        *(out, rotated, angles, sinks, scale * LOG2_E.value),
         *(window, *ranges[:4], ranges.block_tables.shape[1]),
         *(entries.rows, entries.block_tables, entries.block_tables.shape[1], numbers),
         HEADS=len(sinks),
@@ -69,6 +82,8 @@ def attend_sparse(
         CHOSEN=0 if numbers is None else numbers.shape[1],
         IN_WINDOW=paging(window, WINDOW),
         IN_ENTRIES=paging(entries.rows, ENTRY),
+        HEIGHT=height,
+        KEYS=keys,
         num_warps=8,
         num_stages=1,
     )
@@ -119,11 +134,10 @@ def _pack(
     steps = tl.div_rn(tl.maximum(formats.block_peaks(x, BLOCK), least), top)
     if POWERS:
         scales = tl.minimum(tl.maximum((steps.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 1), 253)
-        steps = formats.from_e8m0(scales)
+        x *= formats.spread(formats.from_e8m0(254 - scales), BLOCK)  # An exact inverse.
     else:
         scales = formats.to_e4m3(steps)
-        steps = formats.from_e4m3(scales)
-    x = tl.div_rn(x, formats.spread(steps, BLOCK))
+        x = tl.div_rn(x, formats.spread(formats.from_e4m3(scales), BLOCK))
     if BITS == 8:
         codes = formats.to_e4m3(x)
     else:
@@ -132,6 +146,25 @@ def _pack(
     out += row * (DIM * BITS // 8 + DIM // BLOCK)
     store_rows(out, codes, live, DIM * BITS // 8)
     store_rows(out + DIM * BITS // 8, scales, live, DIM // BLOCK)
+
+
+@Kernel
+def _rotate_queries(
+    out: tl.tensor,
+    queries: tl.tensor,
+    angles: tl.tensor,
+    HEADS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+) -> None:
+    """Apply RoPE. Attention would hold queries that it had computed itself in its registers."""
+    await_inputs()
+    row, head = tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    place, live = (row * HEADS + head) * DIM, head < HEADS
+    q = load_rows(queries + place, live, DIM, WIDTH)
+    store_rows(out + place, _rotate_tail(q, angles + row * ROPE_DIM, 1.0, DIM, ROPE_DIM), live, DIM)
 
 
 @Kernel
@@ -158,24 +191,25 @@ def _attend_sparse(
     CHOSEN: tl.constexpr,
     IN_WINDOW: tl.constexpr,
     IN_ENTRIES: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
     await_inputs()
     row, head = tl.program_id(0), tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     query, live, chunk = row * HEADS + head, head < HEADS, tl.load(chunks + row)
     angles += row * ROPE_DIM
     q = load_rows(queries + query * DIM, live, DIM, WIDTH)
-    q = _rotate_tail(q, angles, 1.0, DIM, ROPE_DIM).to(OPERAND)
     mix, peak, total = begin_softmax(sinks, head, live, WIDTH)
 
     table, end = window_tables + chunk * window_table_width, tl.load(ends + row)
-    for first in range(tl.load(begins + row), end, KEYS):
+    for first in tl.range(tl.load(begins + row), end, KEYS, disable_licm=True):
         key = first + tl.arange(0, KEYS)
         k = gather(window, table, key, key < end, DIM, WIDTH, IN_WINDOW)
         scores = tl.where((key < end)[None, :], dot(q, tl.trans(k)), float("-inf"))
         mix, peak, total = add_keys(mix, peak, total, scores, scale, k)
     if numbers is not None:
         table = tables + chunk * table_width
-        for first in range(0, CHOSEN, KEYS):
+        for first in tl.range(0, CHOSEN, KEYS, disable_licm=True):
             at = first + tl.arange(0, KEYS)
             entry = tl.load(numbers + row * CHOSEN + at, at < CHOSEN, -1)
             k = gather(entries, table, entry, entry >= 0, DIM, WIDTH, IN_ENTRIES)

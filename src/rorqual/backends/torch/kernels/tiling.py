@@ -106,6 +106,8 @@ def product_tiles(operands: str) -> list[ProductTile]:
         ]
     tiles = []
     for tile in _PRODUCT_TILES[operands]:
+        if tile.flipped and not gpu().is_roomy:  # Without wgmma, widening more would spill.
+            tile = tile._replace(columns=64)
         stage_bytes = 2 * (tile.rows + tile.columns) * tile.depth
         tiles.append(tile._replace(stages=min(tile.stages, gpu().shared_bytes // stage_bytes)))
     return [tile for tile in tiles if tile.stages > 2 and tile not in rejected]
@@ -148,7 +150,7 @@ def attention_tiles(shape: HeadShape) -> list[AttentionTile]:
         values = 256 if gpu().capability < 100 else 128  # There, more would spill.
         return [AttentionTile(64, 32 if shape.dim <= 256 else 16, values, 8, 3)]
     if not is_roomy:
-        return [AttentionTile(64, 32, 128, 4, 3)]
+        return [AttentionTile(64, 32, 128, 8, 3)]
     if gpu().capability >= 100:  # There, warps can share a row. With fewer, its sums would spill.
         return [AttentionTile(64, 64, 128, 8, 3)]
     tiles = [AttentionTile(64, 64, 128, 4, 3), AttentionTile(128, 64, 128, 8, 3)]
