@@ -5,17 +5,20 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
+import torch
 
 from rorqual import LLM
 from rorqual.backends.torch import kernels as triton_kernels
 from rorqual.backends.torch import plain, probing
+from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.kernels import tiling
 from rorqual.cli import main
 from rorqual.tools.bench.verify import kernels, models, tuning, verdict
-from rorqual.tools.bench.verify.jobs import Finding, Job, run_apart
+from rorqual.tools.bench.verify.jobs import Finding, Job, TimeLimits, run_apart
 from tests.checkpoints import SMOLLM2_135M, write_tiny
 from tests.cli.test_serve import chat, serve
 
@@ -108,13 +111,36 @@ def test_verify_notices_wrong_results_and_carries_on_past_them(capsys, monkeypat
 def test_a_check_that_crashes_takes_no_other_with_it():
     findings, passing = [], partial(list, [Finding("sound", True)])
     jobs = [Job("first", passing), Job("crash", os.abort), Job("error", int), Job("last", passing)]
-    run_apart(jobs, 1, findings.append, None)
+    run_apart(jobs, 1, findings.append, TimeLimits())
     assert [each.line[:37] for each in findings] == [
         "ok     sound",
         "FAILED crash: its process crashed",
         "FAILED error: TypeError: 'int' object",
         "ok     sound",
     ]
+
+
+def test_what_the_deadline_cuts_off_is_named_and_no_check_passes_unmade():
+    findings, endless = [], partial(time.sleep, 3600)
+    jobs = [Job("cut", endless), Job("check", endless), Job("speed", endless, only_measures=True)]
+    run_apart(jobs, 1, findings.append, TimeLimits(3600, time.monotonic() + 0.5))
+    verdicts = [(each.name, each.passed) for each in findings if "time ran out" in each.detail]
+    assert verdicts == [("cut", False), ("check", False), ("speed", None)]
+
+
+def test_a_folder_is_checked_even_if_a_random_model_has_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_tiny(tmp_path / "Qwen3-8B").parent)
+    [subject] = verdict._subjects("Qwen3-8B")
+    with subject.open(Device(torch.device("cpu")), shallow=True) as checkpoint:
+        assert checkpoint.config["model_type"] == "llama"
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("shallow", [True, False])
+def test_the_random_models_open_at_the_sizes_that_a_gpu_gets(name, shallow, tmp_path):
+    config = models.config_of(name, shallow=shallow, tiny=False)
+    checkpoint = models.RandomCheckpoint.create(name, config, tmp_path)
+    assert checkpoint.within(80 << 30) is checkpoint
 
 
 def test_tuning_saves_a_quicker_tile_unless_it_changes_bits(tmp_path, interpreter, monkeypatch):

@@ -72,7 +72,12 @@ MODELS = {
         | {"moe_intermediate_size": 32},
     ),
     "Qwen3.5-9B": Shapes(
-        {"model_type": "qwen3_5_text", "hidden_size": 4096, "num_hidden_layers": 32},
+        {
+            "model_type": "qwen3_5_text",
+            "vocab_size": 248320,
+            "hidden_size": 4096,
+            "num_hidden_layers": 32,
+        },
         {"num_hidden_layers": 2, "full_attention_interval": 2},
         _SMALL
         | _SMALL_HEADS

@@ -1,11 +1,13 @@
 """One run of `rorqual bench --verify`: which checks a device gets, and in what order."""
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,13 +19,26 @@ from rorqual.models import load_generator
 from rorqual.models.loaders.checkpoint import Checkpoint
 from rorqual.tools.bench.report import check_workloads, measure
 from rorqual.tools.bench.verify import http, kernels, models, serving, speed
-from rorqual.tools.bench.verify.jobs import Finding, Job, run_apart
+from rorqual.tools.bench.verify.jobs import Finding, Job, TimeLimits, run_apart
 from rorqual.util import host
 
 _PROCESS_BYTES = 6 << 30  # Of the device's memory and of the host's, for one check.
 _CACHE_BYTES = 1 << 30
 _PATIENCE_SECONDS = 240
+_SECONDS = 450  # Of 8 minutes. The rest is for the imports before, and to end the last processes.
 _LENGTHS, _INTERPRETED_LENGTHS = serving.Lengths(702, 40, 11), serving.Lengths(62, 6, 1)
+
+
+class _Subject(NamedTuple):
+    """A model to check. A user's folder may well have the name of a random one."""
+
+    name: str
+    is_random: bool
+
+    def open(self, device: Device, *, shallow: bool) -> AbstractContextManager[Checkpoint]:
+        if self.is_random:
+            return _random(self.name, device, shallow=shallow)
+        return nullcontext(Checkpoint.open(self.name))
 
 
 def verify(
@@ -35,7 +50,9 @@ def verify(
 ) -> None:
     """Check a device with the named model, or else with random ones. Report each result at once."""
     check_workloads(workloads, runs)
-    device, names = open_device(options.device), [name] if name else list(models.MODELS)
+    # A named model may be of any size.
+    limits = TimeLimits() if name else TimeLimits(_PATIENCE_SECONDS, time.monotonic() + _SECONDS)
+    device, subjects = open_device(options.device), _subjects(name)
     if name:
         load_generator(Checkpoint.open(name), options.lora)  # It is refused or fetched first.
     interpreted = device.is_host and device.same_bits  # It is slow, and its speed means nothing.
@@ -47,21 +64,21 @@ def verify(
         memory=options.memory or _CACHE_BYTES,
         threads=options.threads or min(host.usable_cores(), 4),
     )
-    checks = [Job(each, partial(_serve, each, small)) for each in names]
+    checks = [Job(each.name, partial(_serve, each, small)) for each in subjects]
     checks += [] if interpreted else [Job("HTTP", partial(_serve_http, small))]
     checks += [Job(each, partial(_check_kernel, each, options.device)) for each in cases]
-    timed = [Job(each, partial(_time, each, options, workloads, runs)) for each in names]
-    timings = [] if interpreted else [Job("races", partial(speed.races, options.device)), *timed]
+    timed = {"Speed of operations": partial(speed.races, options.device)}
+    timed |= {f"Speed of {s.name}": partial(_time, s, options, workloads, runs) for s in subjects}
+    timings = [] if interpreted else [Job(*each, only_measures=True) for each in timed.items()]
     if device.is_host:
         for job in checks + timings:
             for finding in job.findings():
                 report(finding)
         return
-    patience = None if name else _PATIENCE_SECONDS  # A named model may be of any size.
     room = min(device.free_bytes(), host.available_memory()) // _PROCESS_BYTES
-    run_apart(checks, 1 if name else max(min(room, host.usable_cores()), 1), report, patience)
+    run_apart(checks, 1 if name else max(min(room, host.usable_cores()), 1), report, limits)
     for job in timings:  # Each has all the device.
-        run_apart([job], 1, report, patience)
+        run_apart([job], 1, report, limits)
 
 
 def tune(name: str | None, options: EngineOptions, report: Callable[[Finding], object]) -> None:
@@ -73,9 +90,9 @@ def tune(name: str | None, options: EngineOptions, report: Callable[[Finding], o
         )
     from rorqual.tools.bench.verify import tuning
 
-    for each in [name] if name else models.MODELS:
-        with _opened(each, device, shallow=False) as checkpoint, memory.starting(device):
-            for finding in tuning.tune(each, load_generator(checkpoint, options.lora), device):
+    for each in _subjects(name):
+        with each.open(device, shallow=False) as checkpoint, memory.starting(device):
+            for finding in tuning.tune(each.name, load_generator(checkpoint, options.lora), device):
                 report(finding)
         device.release()
 
@@ -91,10 +108,10 @@ def _check_kernel(name: str, device_name: str | None) -> Iterator[Finding]:
     yield Finding(name, passed, detail, asdict(result))
 
 
-def _serve(name: str, options: EngineOptions) -> Iterator[Finding]:
+def _serve(subject: _Subject, options: EngineOptions) -> Iterator[Finding]:
     device = open_device(options.device)
     lengths = _INTERPRETED_LENGTHS if device.is_host and device.same_bits else _LENGTHS
-    with _opened(name, device, shallow=True) as checkpoint:
+    with subject.open(device, shallow=True) as checkpoint:
         yield from serving.Trial(checkpoint, options, lengths).findings()
 
 
@@ -107,10 +124,10 @@ def _serve_http(options: EngineOptions) -> Iterator[Finding]:
 
 
 def _time(
-    name: str, options: EngineOptions, workloads: Sequence[str] | None, runs: int
+    subject: _Subject, options: EngineOptions, workloads: Sequence[str] | None, runs: int
 ) -> Iterator[Finding]:
     device = open_device(options.device)
-    with _opened(name, device, shallow=False) as checkpoint:
+    with subject.open(device, shallow=False) as checkpoint:
         report = measure(checkpoint, options, workloads, runs, False, lambda line: None)
     name = checkpoint.name  # It says what was left out to make it fit.
     yield Finding(name, None, report.summary.rpartition(", ")[0], asdict(report.limits))
@@ -119,10 +136,8 @@ def _time(
         yield Finding(f"{name}, {label}", None, detail, asdict(each))
 
 
-def _opened(name: str, device: Device, *, shallow: bool) -> AbstractContextManager[Checkpoint]:
-    if name in models.MODELS:
-        return _random(name, device, shallow=shallow)
-    return nullcontext(Checkpoint.open(name))
+def _subjects(name: str | None) -> list[_Subject]:
+    return [_Subject(name, False)] if name else [_Subject(each, True) for each in models.MODELS]
 
 
 @contextmanager
