@@ -178,10 +178,9 @@ void quantize_panels(const std::string& isa, Format format, Bytes panels, int in
   require((uintptr_t(panels.data()) | uintptr_t(out.data())) % alignof(float) == 0,
           "the panels are misaligned");
   WithoutGil released;
-  std::vector<ScaledBlock<8>> blocks(padded(inputs) / kBlock);
   for (size_t p = 0; p < count; ++p) {
-    kernels.quantize_panel(format, panels.data() + p * from, padded(inputs), wanted, blocks.data());
-    narrow_panel(blocks.data(), padded(inputs), wanted, out.data() + p * to);
+    quantize_panel(kernels, format, panels.data() + p * from, padded(inputs), wanted,
+                   out.data() + p * to);
   }
 }
 

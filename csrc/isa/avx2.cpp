@@ -25,6 +25,8 @@ inline I32 add_pairs(I32 sum, I32 words, int16_t factor) {
   return {add_pairs(sum.low, words.low, factor), add_pairs(sum.high, words.high, factor)};
 }
 inline I32 pair_sums(I32 words) { return BOTH(_mm256_madd_epi16, words, _mm256_set1_epi16(1)); }
+inline I32 pair_sums(I32 words, I32 factors) { return PAIRS(_mm256_madd_epi16, words, factors); }
+inline I32 load_steps(const int8_t* p) { return look_up(p, load(kStepPlaces.lanes)); }
 inline I32 dot2(I32 sum, I32 pairs, I32 words) {
   // In a loop, GCC 12 copies the sum after every _mm256_add_epi32.
   asm("vpaddd %1, %0, %0" : "+x"(sum.low) : "x"(_mm256_madd_epi16(pairs.low, words.low)));

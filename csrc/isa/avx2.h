@@ -54,8 +54,7 @@ inline F32 fma(F32 a, F32 b, F32 c) {
   return {_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
 }
 inline F32 if_less(F32 a, F32 b, F32 yes, F32 no) {
-  return {_mm256_blendv_ps(no.low, yes.low, _mm256_cmp_ps(a.low, b.low, _CMP_LT_OQ)),
-          _mm256_blendv_ps(no.high, yes.high, _mm256_cmp_ps(a.high, b.high, _CMP_LT_OQ))};
+  return {a.low < b.low ? yes.low : no.low, a.high < b.high ? yes.high : no.high};
 }
 inline F32 max(F32 a, F32 b) { return PAIRS(_mm256_max_ps, a, b); }
 inline F32 min(F32 a, F32 b) { return PAIRS(_mm256_min_ps, a, b); }
@@ -137,9 +136,6 @@ inline I32 look_up(const int8_t* table, I32 bytes) {
   return {eight(0), eight(8)};
 }
 inline I32 load_pairs(const int16_t* p) { return load_quads(p); }
-inline I32 load_pairs(const int8_t* p) {
-  return {_mm256_cvtepi8_epi16(load_eight(p)), _mm256_cvtepi8_epi16(load_eight(p + 16))};
-}
 inline I32 dot_start(int32_t offset) { return splat(offset); }
 inline I32 uncentred_start(int32_t) { return splat(0); }
 inline I32 dot_weights(I32 bytes) { return bytes; }

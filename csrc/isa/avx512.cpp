@@ -21,6 +21,8 @@ inline I32 add_pairs(I32 sum, I32 words, int16_t factor) {
   return in_order(_mm512_add_epi32(sum.v, _mm512_madd_epi16(words.v, _mm512_set1_epi16(factor))));
 }
 inline I32 pair_sums(I32 words) { return {_mm512_madd_epi16(words.v, _mm512_set1_epi16(1))}; }
+inline I32 pair_sums(I32 words, I32 factors) { return {_mm512_madd_epi16(words.v, factors.v)}; }
+inline I32 load_steps(const int8_t* p) { return look_up(p, load(kStepPlaces.lanes)); }
 inline I32 dot2(I32 sum, I32 pairs, I32 words) {
   // In a loop, GCC 12 copies the sum after every _mm512_add_epi32.
   asm("vpaddd %1, %0, %0" : "+v"(sum.v) : "v"(_mm512_madd_epi16(pairs.v, words.v)));

@@ -104,7 +104,6 @@ inline I32 gather(const uint32_t* table, const auto* indices) {
   return {_mm512_i32gather_epi32(load(indices).v, table, sizeof *table)};
 }
 inline I32 load_pairs(const int16_t* p) { return load_quads(p); }
-inline I32 load_pairs(const int8_t* p) { return {_mm512_cvtepi8_epi16(load_words(p))}; }
 inline I32 dot_start(int32_t offset) { return splat(offset); }
 inline I32 uncentred_start(int32_t) { return splat(0); }
 inline I32 dot_weights(I32 bytes) { return bytes; }

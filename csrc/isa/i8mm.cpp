@@ -76,10 +76,11 @@ struct Paired {
 
 void multiply(const PanelProduct& p) {
   const auto as_neon = [&]<class = void>() { kNeon.multiply(p); };
-  if (p.count < kLeastRows || has_row_scales(p.format)) return as_neon();
+  if (p.count < kLeastRows) return as_neon();
   const auto integers = [&]<class Codec>() {
     using Blocks = Paired<Codec::kParts, Codec::kHasMin>;
     multiply_unpacked<Codec, Blocks, Blocks>(p);
+    scale_rows(p);
   };
   with_format(p.format, integers, as_neon, as_neon);
 }

@@ -152,10 +152,6 @@ inline I32 load_pairs(const int16_t* p) {
   const int16x8x2_t halves[] = {vld2q_s16(p), vld2q_s16(p + kLanes)};
   return EACH(I32, vreinterpretq_s32_s16(halves[i / 2].val[i % 2]));
 }
-inline I32 load_pairs(const int8_t* p) {
-  const int8x8x2_t halves[] = {vld2_s8(p), vld2_s8(p + kLanes)};
-  return EACH(I32, vreinterpretq_s32_s16(vmovl_s8(halves[i / 2].val[i % 2])));
-}
 inline I32 dot2(I32 sum, I32 pairs, I32 words) {
   const int16x8_t x = vreinterpretq_s16_s32(words.q[0]);
   const auto add = [&](int i) {

@@ -16,8 +16,8 @@ constexpr int kDotVectors = 2, kDotRows = 1, kMostDotRows = 1;
 constexpr int kFloatVectors = 2, kFloatRows = 1;
 constexpr int kRegisterBytes = 16;
 // Where a dot product takes two multiplications, the first one's 16-bit results can be added up
-// before the second, if the weights are short enough. Such an instruction set has four more
-// operations: `pair_products`, `add_pair_products`, `pair_sums` and `add_pairs`.
+// before the second, if the weights are short enough. Such an instruction set has five more
+// operations: `pair_products`, `add_pair_products`, `pair_sums`, `add_pairs` and `load_steps`.
 constexpr bool kSumsInWords = false;
 constexpr bool kCentresWeights = false;  // See `dot_weights`.
 
@@ -148,9 +148,6 @@ I32 dot4(I32 sum, I32 weights, I32 values) {
 
 // Two signed numbers for each lane, in whatever order `dot2` wants them.
 I32 load_pairs(const int16_t* p) { return load_quads(p); }
-I32 load_pairs(const int8_t* p) {
-  return EACH(I32, uint16_t(p[2 * i]) | uint32_t(p[2 * i + 1]) << 16);
-}
 // Adds their products with two words, which are the same in all lanes.
 I32 dot2(I32 sum, I32 pairs, I32 words) {
   const auto product = [&](int i, int shift) {

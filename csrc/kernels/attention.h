@@ -10,12 +10,8 @@ namespace {
 
 template <class F>
 void with_attention(HeadLayout head, F&& f) {
-  const int slabs = head.padded_dim / kBlock;
-  switch (head.format) {
-    case KvFormat::kF16: return f(FloatAttention{slabs});
-    case KvFormat::kK16V8: return f(IntegerAttention<int16_t>{slabs});
-    case KvFormat::kQ8: return f(IntegerAttention<int8_t>{slabs});
-  }
+  if (head.format == KvFormat::kF16) return f(FloatAttention{head.padded_dim / kBlock});
+  f(IntegerAttention{head});
 }
 
 void cache(HeadLayout head, void* page, int slot, const float* key, const float* value) {

@@ -111,9 +111,19 @@ struct Codec<ScaledBlock<kBits>> : View<ScaledBlock<kBits>, kBits> {
   F32 scale(int half, int) const { return this->shrunk(lanes(this->unit.scales, half)); }
 };
 
-template <>
-struct Codec<BoundedBlock> : Codec<ScaledBlock<8>> {
+// A view of a SteppedBlock.
+template <class Base>
+struct BoundedView : Base {
   static constexpr bool kBounded = true;
+
+  using Base::Base;
+  const int8_t* steps(int half) const { return this->unit.steps + half * kLanes; }
+  F32 scale(int half, int) const { return to_float(shift_left<8>(load(steps(half)))); }
+};
+
+template <>
+struct Codec<BoundedBlock> : BoundedView<View<BoundedBlock, 8>> {
+  static constexpr int kDirectRows = kAnyRows;
   // As with `Unpacked`, from another bounded format.
   struct Block : BoundedBlock {
     void fill(const auto& from) {
@@ -122,11 +132,11 @@ struct Codec<BoundedBlock> : Codec<ScaledBlock<8>> {
           store_quads(codes.vectors[half][kQuad], from.template bytes<kQuad, 0>(half));
         });
       }
-      __builtin_memcpy(scales, from.unit.scales, sizeof scales);
+      __builtin_memcpy(steps, from.unit.steps, sizeof steps);
     }
   };
 
-  using Codec<ScaledBlock<8>>::Codec;
+  using BoundedView::BoundedView;
 };
 
 template <int kBits>
@@ -143,11 +153,8 @@ struct Codec<TableBlock> : TableView<TableBlock, kLevels, 8> {
 };
 
 template <>
-struct Codec<BoundedTableBlock> : TableView<BoundedTableBlock, kBoundedLevels, 8> {
-  static constexpr bool kBounded = true;
-
-  using TableView::TableView;
-  F32 scale(int half, int) const { return lanes(unit.scales, half); }
+struct Codec<BoundedTableBlock> : BoundedView<TableView<BoundedTableBlock, kBoundedLevels, 8>> {
+  using BoundedView::BoundedView;
 };
 
 template <>
@@ -346,7 +353,8 @@ struct alignas(kLine) WideFp8 {
 };
 
 inline const float* row_scales(Format format, const void* panel, int inputs) {
-  const size_t block = format == Format::kNvfp4 ? sizeof(Nvfp4Block) : sizeof(Fp8Block);
+  size_t block = 0;
+  with_unit(format, [&]<class Unit>() { block = sizeof(Unit); });
   return static_cast<const float*>(panel) + inputs / kBlock * block / sizeof(float);
 }
 

@@ -48,11 +48,9 @@ struct HalfSlab {
   Half values[kBlock][kPanel];
 };
 
-// No scale spans tokens, so none changes as a page fills.
-template <class Number>
+// One byte of each key, plus 128. No scale spans tokens, so none changes as a page fills.
 struct KeySlab {
-  Number pairs[kBlock / 2][kPageTokens][2];
-  BFloat scales[kPageTokens];
+  uint8_t quads[kQuads][kPageTokens][4];
 };
 
 struct ValueSlab {
@@ -60,10 +58,13 @@ struct ValueSlab {
 };
 
 // One KV head of one layer in a page is its slabs of keys, then as many slabs of values. With
-// integers, a BFloat scale for each token's whole value lies between them.
+// integers, the keys follow a BFloat scale for each slab and token, and the values one for each
+// token. Keys of 16 bits have their low bytes, the *residuals*, in slabs of their own. Most scores
+// do without those, so they lie behind all of the layer's heads.
 struct HeadLayout {
   KvFormat format;
   int padded_dim;
+  size_t gap = 0;  // From the head's end to its residuals.
 };
 
 // kBlock channels of the index keys of kLanes entries, as E2M1 codes. A lane holds a quad of

@@ -20,7 +20,7 @@ struct PanelProduct {
 
 // Where a panel's sums go: base + scale * sums, as floats, as blocks or as both.
 struct Column {
-  const float* sums;  // [rows][kPanel]
+  float* sums;  // [rows][kPanel]. They may be overwritten.
   int rows;
   float scale;
   const float* base;  // These three may be null.
@@ -73,6 +73,7 @@ struct Span {
 // The keys of a span that one query sees: at least one.
 struct Sight {
   int begin, end;
+  bool is_distant;  // They hold none of its latest keys, which get most of its attention.
 };
 
 // The cached rows that one token attends to, in the forms of ops/rounding.h.
@@ -91,8 +92,9 @@ struct IndexQuery {
 struct Kernels {
   void (*multiply)(const PanelProduct& product);
   // From a float format to kQ8, kQ8Bounded, kQ6 or kQ4Bounded, whose codes still take a byte each.
-  void (*quantize_panel)(Format from, const void* panel, int inputs, Format to,
-                         ScaledBlock<8>* out);
+  // The bounded ones have steps for scales, and get a scale for each row.
+  void (*quantize_panel)(Format from, const void* panel, int inputs, Format to, ScaledBlock<8>* out,
+                         float* row_scales);
   // float[kBlock][kPanel] as kQ8, with no search for the best scales.
   void (*round_block)(const float* panel, ScaledBlock<8>* out);
   void (*read_output)(Format format, const void* panel, int inputs, int output, float scale,
@@ -118,7 +120,7 @@ struct Kernels {
   void (*rotate)(const float* x, const float* angles, int dim, float factor, float* out);
   void (*cache)(HeadLayout head, void* page, int slot, const float* key, const float* value);
   // For keys whose first `value_dim` channels are their values. A page holds only the keys, and
-  // `expand` writes it out as an ordinary head.
+  // `expand` writes it out as an ordinary head. Both that and `copy_slot` write without a gap.
   void (*cache_once)(HeadLayout head, void* page, int slot, const float* key);
   void (*expand)(HeadLayout head, const void* page, int value_dim, void* out);
   void (*copy_slot)(HeadLayout head, const void* page, int slot, void* out, int out_slot);

@@ -27,6 +27,12 @@ void scan(const void* data, size_t bytes, int streams, size_t ahead) {
   forget_memory(result);
 }
 
+template <class Vector>
+[[gnu::always_inline]] inline Vector quickest_dot(Vector sum, Vector weights, Vector values) {
+  if constexpr (kSumsInWords) return add_pair_products(sum, weights, values);
+  return dot4(sum, weights, values);
+}
+
 // These two are tiles as the kernels have them, with no scales, conversions or misses.
 int64_t spin_integers(int rounds) {
   constexpr int kWide = lesser(kHalves, kDotVectors / kDotRows);
@@ -36,7 +42,7 @@ int64_t spin_integers(int rounds) {
     forget_memory(values);
 #pragma GCC unroll 32
     for (int i = 0; i < kDotRows * kWide; ++i) {
-      sums[i] = dot4(sums[i], weights[i % kWide], values[i / kWide]);
+      sums[i] = quickest_dot(sums[i], weights[i % kWide], values[i / kWide]);
     }
   }
 #pragma GCC unroll 32

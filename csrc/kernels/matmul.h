@@ -117,5 +117,16 @@ void multiply_integers(const PanelProduct& p) {
   }
 }
 
+inline void scale_rows(const PanelProduct& p) {
+  for (int i = 0; i < p.panel_count && has_row_scales(p.format); ++i) {
+    const float* scales = row_scales(p.format, p.panels[i], p.inputs);
+    const F32 halves[] = {load(scales), load(scales + kLanes)};
+    for (float* sums = p.out[i]; sums < p.out[i] + p.count * kPanel; sums += kPanel) {
+      for (int h = 0; h < kHalves; ++h)
+        store(sums + h * kLanes, load(sums + h * kLanes) * halves[h]);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace rorqual

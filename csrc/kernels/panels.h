@@ -54,8 +54,17 @@ struct ScaledBlock : OneBlock {
   Half scales[kPanel];
 };
 
+// weight = the row's scale * kStepUnit * step * (code - 2^(kBits - 1)). Being whole numbers, steps
+// cost nothing where a multiplication widens the sums anyway.
+template <int kBits>
+struct SteppedBlock : OneBlock {
+  Codes<kBits> codes;
+  int8_t steps[kPanel];
+};
+constexpr float kStepUnit = 256;  // A step is the high byte of a word.
+
 // Each run of its signed codes has a norm within kWeightNorm.
-struct BoundedBlock : ScaledBlock<8> {};
+struct BoundedBlock : SteppedBlock<8> {};
 
 // weight = scale * code - min
 template <int kBits>
@@ -75,8 +84,8 @@ constexpr int8_t kBoundedLevels[16] = {-47, -38, -31, -24, -18, -13, -8, -4,
                                        0,   5,   9,   14,  20,  26,  33, 42};
 static_assert(4 * -kBoundedLevels[0] <= kWeightNorm);
 
-// weight = scale * kBoundedLevels[code]
-struct BoundedTableBlock : ScaledBlock<4> {};
+// Its codes stand for kBoundedLevels[code].
+struct BoundedTableBlock : SteppedBlock<4> {};
 
 // weight = scale * step * kLevels[code]
 struct TableGroup : WholeGroup {
@@ -291,9 +300,13 @@ void with_unit(Format format, F&& f) {
   }
 }
 
+static constexpr bool is_bounded(Format format) {
+  return format == Format::kQ8Bounded || format == Format::kQ4Bounded;
+}
+
 // Such a panel ends in a float for each output, by which all of its weights are multiplied.
 static constexpr bool has_row_scales(Format format) {
-  return format == Format::kFp8Rows || format == Format::kNvfp4;
+  return format == Format::kFp8Rows || format == Format::kNvfp4 || is_bounded(format);
 }
 
 }  // namespace rorqual

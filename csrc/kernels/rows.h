@@ -13,14 +13,23 @@ inline F32 sum_runs(F32 x) {
   return x + swap<1>(x);
 }
 
-[[gnu::always_inline]] inline void quantize_block(F32 low, F32 high, ActivationBlock& out) {
-  // See ActivationBlock: neighbours count together. Rounding adds at most 1 to their sum.
-  const auto reach = [](F32 v) { return max(abs(v), abs(v + swap<1>(v))); };
-  constexpr float kShare = 127 / (kActivationNorm - kRoundingNorm);
-  const F32 pairs = max(reach(low), reach(high));
+// What must become 127 for a block's magnitudes to fit bytes, and its runs to keep within `norm`.
+[[gnu::always_inline]] inline float bounded_peak(F32 low, F32 high, F32 magnitudes, float norm) {
+  const float share = 127 / (norm - kRoundingNorm);
   const F32 norms = sum_runs(fma(low, low, high * high));
-  const float peak =
-      __builtin_sqrtf(reduce_max(max(pairs * pairs, norms * splat(kShare * kShare))));
+  return __builtin_sqrtf(reduce_max(max(magnitudes * magnitudes, norms * splat(share * share))));
+}
+
+// See ActivationBlock: neighbours count together. Rounding adds at most 1 to their sum.
+[[gnu::always_inline]] inline float activation_peak(F32 low, F32 high,
+                                                    float norm = kActivationNorm) {
+  const auto reach = [](F32 v) { return max(abs(v), abs(v + swap<1>(v))); };
+  return bounded_peak(low, high, max(reach(low), reach(high)), norm);
+}
+
+// Returns what it multiplied them by.
+[[gnu::always_inline]] inline F32 round_activations(F32 low, F32 high, float peak,
+                                                    ActivationBlock& out) {
   const F32 inverse = splat(peak > 1e-18f ? 127.0f / peak : 0.0f);
   const I32 low_steps = round_to_int(low * inverse), high_steps = round_to_int(high * inverse);
   store(out.values, low_steps);
@@ -40,26 +49,34 @@ inline F32 sum_runs(F32 x) {
     out.run_offsets[run] = -128 * (low_sum + high_sum);
   }
   out.offset = out.part_offsets[0] + out.part_offsets[1];
+  return inverse;
+}
+
+// Two short loops, so that the reductions of several blocks overlap.
+void quantize_rows(const float* x, int count, ActivationBlock* out, size_t pitch) {
+  for (int b = 0; b < count; ++b)
+    out[b * pitch].scale = activation_peak(load(x + b * kBlock), load(x + b * kBlock + kLanes));
+  for (int b = 0; b < count; ++b, x += kBlock, out += pitch)
+    round_activations(load(x), load(x + kLanes), out->scale, *out);
 }
 
 void quantize(const float* x, int length, ActivationBlock* out) {
-  for (int i = 0; i < length; i += kBlock)
-    quantize_block(load(x + i), load(x + i + kLanes), *out++);
+  quantize_rows(x, length / kBlock, out, 1);
 }
 
-// One tight loop, so that the misses of many rows overlap.
+// Tight loops, so that the misses of many rows overlap.
 void write_column(const Column& given) {
   const Column c = given;
   for (int r = 0; r < c.rows; ++r) {
-    F32 x[kHalves];
-    for (int h = 0; h < kHalves; ++h) {
-      const size_t at = r * c.float_pitch + h * kLanes;
-      const F32 base = c.base ? load(c.base + at) : splat(0.0f);
-      x[h] = fma(load(c.sums + r * kPanel + h * kLanes), splat(c.scale), base);
-      if (c.floats) store(c.floats + at, x[h]);
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const size_t at = r * c.float_pitch + i;
+      float* sums = c.sums + r * kPanel + i;
+      const F32 x = fma(load(sums), splat(c.scale), c.base ? load(c.base + at) : splat(0.0f));
+      if (c.floats) store(c.floats + at, x);
+      if (c.blocks) store(sums, x);
     }
-    if (c.blocks) quantize_block(x[0], x[1], c.blocks[r * c.block_pitch]);
   }
+  if (c.blocks) quantize_rows(c.sums, c.rows, c.blocks, c.block_pitch);
 }
 
 // The compiler may vectorise this as it likes: no result depends on another.

@@ -34,10 +34,27 @@ inline float mask_scores(float* scores, Sight sight, PageRange pages) {
   return reduce_max(peaks);
 }
 
+// The highest of a span's numbers, none negative, that lie in sight.
+inline float peak_in_sight(const float* x, Sight sight) {
+  const F32 zero = splat(0.0f), begin = splat(float(sight.begin)), end = splat(float(sight.end));
+  F32 peaks = zero;
+  for (int i = sight.begin / kLanes * kLanes; i < sight.end; i += kLanes) {
+    F32 seen = load(x + i);
+    if (i < sight.begin || i + kLanes > sight.end) {
+      const F32 index = to_float(lane_indices() + splat(i));
+      seen = if_less(index, begin, zero, if_less(index, end, seen, zero));
+    }
+    peaks = max(seen, peaks);
+  }
+  return reduce_max(peaks);
+}
+
 void merge(float* total, const float* partial, int padded_dim) {
   const float old_peak = total[padded_dim], new_peak = partial[padded_dim];
-  const float peak = new_peak > old_peak ? new_peak : old_peak;
-  const F32 keep = two_to(splat(old_peak - peak)), take = two_to(splat(new_peak - peak));
+  const bool rises = new_peak > old_peak;
+  const float peak = rises ? new_peak : old_peak;
+  const F32 one = splat(1.0f), lower = two_to(splat((rises ? old_peak : new_peak) - peak));
+  const F32 keep = rises ? lower : one, take = rises ? one : lower;
   for (int i = 0; i < padded_dim; i += kLanes) {
     store(total + i, fma(load(total + i), keep, load(partial + i) * take));
   }

@@ -21,12 +21,7 @@ void multiply(const PanelProduct& p) {
   with_format(
       p.format, [&]<class Codec>() { multiply_integers<Codec>(p); },
       [&]<class Codec>() { multiply_panels<FloatBlocks<Codec>>(p); }, [&] { multiply_fp8(p); });
-  for (int i = 0; i < p.panel_count && has_row_scales(p.format); ++i) {
-    const float* scales = row_scales(p.format, p.panels[i], p.inputs);
-    for (int at = 0; at < p.count * kPanel; at += kLanes) {
-      store(p.out[i] + at, load(p.out[i] + at) * load(scales + at % kPanel));
-    }
-  }
+  scale_rows(p);
 }
 
 constexpr Kernels kTable = {

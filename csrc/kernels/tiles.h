@@ -67,10 +67,9 @@ constexpr bool kAddsRuns = kSumsInWords && requires { Codec::kBounded; };
 
 // The same for codes that fill their bytes, but whose runs are bounded.
 template <int kQuad, class Vector>
-[[gnu::always_inline]] inline void add_to_run(Vector& dot, Vector& words, Vector codes, Vector x,
-                                              const ActivationBlock& row) {
+[[gnu::always_inline]] inline void add_to_runs(Vector& words, Vector codes, Vector x,
+                                               const ActivationBlock& row) {
   words = add_pair_products(kQuad ? words : splat_quad(row.run_offsets), codes, x);
-  if (kQuad + 1 == kQuads) dot = pair_sums(words);
 }
 
 template <class Codec>
@@ -115,7 +114,7 @@ template <class Codec, int kRows, int kWide>
         const I32 values = splat_quad(rows[r][b].values + 4 * kQuad);
         for (int h = 0; h < kWide; ++h) {
           if constexpr (kAddsRuns<Codec>) {
-            add_to_run<kQuad>(dot[r][h], words[r][h], weights[h], values, rows[r][b]);
+            add_to_runs<kQuad>(words[r][h], weights[h], values, rows[r][b]);
           } else {
             if (kStep + 1 == lesser(1 << kRoom, kPartQuads)) {  // Not before it is needed.
               const int32_t offset = part_offset<Codec>(rows[r][b], kPart);
@@ -127,15 +126,24 @@ template <class Codec, int kRows, int kWide>
       }
     });
 
-    F32 scale[kWide], shift[kWide];
-    for (int h = 0; h < kWide; ++h) {
-      scale[h] = w.scale(half + h, kPart);
-      shift[h] = shift_of(w, half + h, kPart);
+    if constexpr (kAddsRuns<Codec>) {  // It rounds the same product as `add_part` does.
+      I32 steps[kWide];
+      for (int h = 0; h < kWide; ++h) steps[h] = load_steps(w.steps(half + h));
+      sums.each([&](int r, int h) __attribute__((always_inline)) {
+        const F32 product = to_float(pair_sums(words[r][h], steps[h]));
+        sums.at[r][h] = fma(product, splat(rows[r][b].scale), sums.at[r][h]);
+      });
+    } else {
+      F32 scale[kWide], shift[kWide];
+      for (int h = 0; h < kWide; ++h) {
+        scale[h] = w.scale(half + h, kPart);
+        shift[h] = shift_of(w, half + h, kPart);
+      }
+      sums.each([&](int r, int h) __attribute__((always_inline)) {
+        sums.at[r][h] =
+            add_part<Codec>(sums.at[r][h], dot[r][h], scale[h], shift[h], rows[r][b], kPart);
+      });
     }
-    sums.each([&](int r, int h) __attribute__((always_inline)) {
-      sums.at[r][h] =
-          add_part<Codec>(sums.at[r][h], dot[r][h], scale[h], shift[h], rows[r][b], kPart);
-    });
   });
 }
 

@@ -63,42 +63,64 @@ inline F32 room_in(const F32 (&w)[kBlock], F32 unit, float norm) {
   return load(room);
 }
 
-// Tries scales that put the largest weight near the lowest level, fits each to the levels that it
-// picks by least squares, and keeps the one that explains most.
-template <class Grid>
-F32 best_scales(const F32 (&w)[kBlock], Grid grid) {
-  constexpr int kCandidates = 12;
-  const F32 zero = splat(0.0f);
-  F32 peak = zero, squares = zero, best = zero, most = zero, x[kBlock], importance[kBlock];
-  for (const F32& value : w) peak = if_less(abs(peak), abs(value), value, peak);
-  const F32 unit = reciprocal_or_zero(peak);  // Relative to the peak, nothing overflows.
-  for (int k = 0; k < kBlock; ++k) {
-    x[k] = w[k] * unit;
-    squares = fma(x[k], x[k], squares);
-  }
-  for (int k = 0; k < kBlock; ++k) {
-    importance[k] = fma(x[k] * x[k], splat(Grid::kLeaning * kBlock), squares);
-  }
-  const F32 shrinking = min(room_in(w, unit, grid.norm) / splat(grid.first_try()), splat(1.0f));
-  for (int candidate = 0; candidate < kCandidates; ++candidate) {
-    const F32 inverse = splat(grid.spacing() * candidate - grid.first_try()) * shrinking;
-    F32 cross = zero, norm = zero;
-    for (int k = 0; k < kBlock; ++k) {
-      const F32 level = grid.nearest(x[k] * inverse), weighted = level * importance[k];
-      cross = fma(weighted, x[k], cross);
-      norm = fma(weighted, level, norm);
-    }
-    const F32 scale = cross * reciprocal_or_zero(norm), explained = scale * cross;
-    best = if_less(most, explained, scale, best);
-    most = max(explained, most);
-  }
-  return best * peak;
-}
+constexpr int kCandidates = 12;
 
+// A block's weights for kLanes outputs, and the search for their scales.
 template <class Grid>
-void write_codes(const F32 (&w)[kBlock], F32 scales, Grid grid, int half, ScaledBlock<8>& out) {
+struct ScaleSearch {
+  ScaleSearch(const auto& read, int half, Grid grid) : grid(grid) {
+    for (int k = 0; k < kBlock; ++k) {
+      w[k] = read(k, half * kLanes);
+      peak = if_less(abs(peak), abs(w[k]), w[k], peak);
+    }
+    unit = reciprocal_or_zero(peak);  // Relative to the peak, nothing overflows.
+    shrinking = min(room_in(w, unit, grid.norm) / splat(grid.first_try()), splat(1.0f));
+  }
+
+  // Candidates put the largest weight near the lowest level. They are relative to it, and grow.
+  F32 candidate(int i) const {
+    return splat(1.0f) / (splat(grid.spacing() * i - grid.first_try()) * shrinking);
+  }
+
+  // Fits each candidate to the levels that it picks by least squares, and keeps the one that
+  // explains most. snap(scale, lean) gives a scale that the format has, and with a lean of a half
+  // one that is no smaller.
+  F32 best(auto snap) const {
+    const F32 zero = splat(0.0f);
+    F32 squares = zero, best = zero, most = zero, x[kBlock], importance[kBlock];
+    for (int k = 0; k < kBlock; ++k) {
+      x[k] = w[k] * unit;
+      squares = fma(x[k], x[k], squares);
+    }
+    for (int k = 0; k < kBlock; ++k) {
+      importance[k] = fma(x[k] * x[k], splat(Grid::kLeaning * kBlock), squares);
+    }
+    for (int i = 0; i < kCandidates; ++i) {
+      const F32 inverse = reciprocal_or_zero(snap(candidate(i), 0.5f));
+      F32 cross = zero, norm = zero;
+      for (int k = 0; k < kBlock; ++k) {
+        const F32 level = grid.nearest(x[k] * inverse), weighted = level * importance[k];
+        cross = fma(weighted, x[k], cross);
+        norm = fma(weighted, level, norm);
+      }
+      const F32 scale = snap(cross * reciprocal_or_zero(norm), 0.0f);
+      const F32 explained = scale * (cross + cross - scale * norm);
+      best = if_less(most, explained, scale, best);
+      most = max(explained, most);
+    }
+    return best * peak;
+  }
+
+  Grid grid;
+  F32 w[kBlock], peak = splat(0.0f), unit, shrinking;
+};
+
+// Keeps the scales as halves, in these units.
+template <class Grid>
+void write_codes(const F32 (&w)[kBlock], F32 scales, F32 units, Grid grid, int half,
+                 ScaledBlock<8>& out) {
   store(out.scales + half * kLanes, saturate(scales));
-  F32 inverse = reciprocal_or_zero(load(out.scales + half * kLanes));
+  F32 inverse = reciprocal_or_zero(load(out.scales + half * kLanes) * units);
   // Fitting and rounding the scale may have made it a little too small.
   if (grid.norm < kInfinity) inverse = inverse * min(room_in(w, inverse, grid.norm), splat(1.0f));
   for (int quad = 0; quad < kQuads; ++quad) {
@@ -117,32 +139,61 @@ void round_block(const float* panel, ScaledBlock<8>* out) {
       w[k] = load(panel + k * kPanel + half * kLanes);
       peak = max(abs(w[k]), peak);
     }
-    write_codes(w, peak * splat(1.0f / 127), EvenGrid{128}, half, *out);
+    write_codes(w, peak * splat(1.0f / 127), splat(1.0f), EvenGrid{128}, half, *out);
   }
 }
 
-template <class Codec, class Grid>
-void quantize_blocks(const void* panel, int inputs, Grid grid, ScaledBlock<8>* out) {
-  for (int b = 0; b < inputs / kBlock; ++b) {
+template <class Codec>
+void quantize_scaled(const void* panel, int blocks, EvenGrid grid, ScaledBlock<8>* out) {
+  for (int b = 0; b < blocks; ++b) {
     for (int half = 0; half < kHalves; ++half) {
-      F32 w[kBlock];
-      for (int k = 0; k < kBlock; ++k) w[k] = Codec::at(panel, b)(k, half * kLanes);
-      write_codes(w, best_scales(w, grid), grid, half, out[b]);
+      const ScaleSearch search(Codec::at(panel, b), half, grid);
+      const F32 scales = search.best([](F32 scale, float) { return scale; });
+      write_codes(search.w, scales, splat(1.0f), grid, half, out[b]);
     }
   }
 }
 
-void quantize_panel(Format from, const void* panel, int inputs, Format to, ScaledBlock<8>* out) {
-  with_format(
-      from, []<class>() {},
-      [&]<class Codec>() {
-        if (to == Format::kQ4Bounded)
-          return quantize_blocks<Codec>(panel, inputs, TableGrid{}, out);
-        const float norm = to == Format::kQ8Bounded ? kWeightNorm - kRoundingNorm : kInfinity;
-        quantize_blocks<Codec>(panel, inputs, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f, norm},
-                               out);
-      },
-      [] {});
+// The scales that it writes are steps.
+template <class Codec, class Grid>
+void quantize_stepped(const void* panel, int blocks, Grid grid, ScaledBlock<8>* out,
+                      float* row_scales) {
+  const F32 most = splat(127.0f);
+  for (int half = 0; half < kHalves; ++half) {
+    F32 step = splat(0.0f);
+    for (int b = 0; b < blocks; ++b) {
+      const ScaleSearch search(Codec::at(panel, b), half, grid);
+      step = max(abs(search.candidate(kCandidates - 1) * search.peak) / most, step);
+    }
+    step = if_less(splat(1e-30f), step, step, splat(0.0f));
+    store(row_scales + half * kLanes, step * splat(1 / kStepUnit));
+    for (int b = 0; b < blocks; ++b) {
+      const ScaleSearch search(Codec::at(panel, b), half, grid);
+      const F32 grain = splat(0.0f) - abs(step * search.unit), steps = reciprocal_or_zero(grain);
+      const F32 scales = search.best([&](F32 scale, float lean) {
+        const F32 count = min(max(fma(scale, steps, splat(lean)), splat(1.0f)), most);
+        return to_float(round_to_int(count)) * grain;
+      });
+      const F32 count = to_float(round_to_int(clamp(scales * reciprocal_or_zero(step), 127)));
+      write_codes(search.w, count, step, grid, half, out[b]);
+    }
+  }
+}
+
+void quantize_panel(Format from, const void* panel, int inputs, Format to, ScaledBlock<8>* out,
+                    float* row_scales) {
+  const int blocks = inputs / kBlock;
+  const auto floats = [&]<class Codec>() {
+    if (to == Format::kQ4Bounded) {
+      quantize_stepped<Codec>(panel, blocks, TableGrid{}, out, row_scales);
+    } else if (to == Format::kQ8Bounded) {
+      const EvenGrid grid{128, kWeightNorm - kRoundingNorm};
+      quantize_stepped<Codec>(panel, blocks, grid, out, row_scales);
+    } else {
+      quantize_scaled<Codec>(panel, blocks, EvenGrid{to == Format::kQ6 ? 32.0f : 128.0f}, out);
+    }
+  };
+  with_format(from, []<class>() {}, floats, [] {});
 }
 
 void read_output(Format format, const void* panel, int inputs, int output, float scale,

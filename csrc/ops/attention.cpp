@@ -21,7 +21,7 @@ struct AttendHeads : Attend {
       kernels.rms_norm(value, value_norm->gain.data(), head.padded_dim, dim, value_norm->epsilon,
                        value);
     }
-    kernels.cache(head, page, slot, key, value);
+    kernels.cache(layout(kv_head), page, slot, key, value);
   }
 
   void copy(const float* x, float* out) const {
@@ -60,7 +60,7 @@ struct AttendSelected : AttendHeads {
   void attend_row(const Pass& pass, int row, int kv_head) const {
     const int seen = pass.step.positions[row] + 1, whole = seen / size;
     const int chosen = std::min(whole, selection->width), keys = chosen * size + seen % size;
-    const size_t span_floats = kSpanPages * head_pitch / sizeof(float);
+    const size_t pitch = head_bytes(head), span_floats = kSpanPages * pitch / sizeof(float);
     float* room = scratch(span_floats + size_t(group) * (2 * stride() + head.padded_dim));
     float *total = room + span_floats, *latest = total + group * stride();
     float* queries = latest + group * stride();
@@ -70,7 +70,7 @@ struct AttendSelected : AttendHeads {
     }
     std::byte* gathered = reinterpret_cast<std::byte*>(room);
     Span span{head, {}, {}};
-    for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = gathered + p * head_pitch;
+    for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = gathered + p * pitch;
 
     for (int first = 0; first < keys; first += kSpanTokens) {
       const int count = std::min(keys - first, kSpanTokens);
@@ -80,12 +80,12 @@ struct AttendSelected : AttendHeads {
         const int source = (0 <= block && block < whole ? int(block) : (seen - 1) / size) * size;
         const uint8_t* page = page_of(pass, slice, row, source) + kv_head * head_pitch;
         for (int i = 0; i < size; ++i) {
-          pass.kernels.copy_slot(head, page, source % kPageTokens + i,
-                                 gathered + at / kPageTokens * head_pitch, at % kPageTokens + i);
+          pass.kernels.copy_slot(layout(kv_head), page, source % kPageTokens + i,
+                                 gathered + at / kPageTokens * pitch, at % kPageTokens + i);
         }
       }
       Sight sights[kMaxGroup];
-      std::fill_n(sights, group, Sight{0, count});
+      std::fill_n(sights, group, Sight{0, count, false});
       pass.kernels.attend(span, queries, sights, group, first ? latest : total);
       for (int g = 0; first && g < group; ++g) {
         pass.kernels.merge(total + g * stride(), latest + g * stride(), head.padded_dim);
@@ -149,7 +149,7 @@ static void append_heads(std::shared_ptr<AttendHeads> op, Program& program, Rows
   op->group = heads / kv_heads;
   op->dim = head_dim;
   op->head = {format, padded(head_dim)};
-  op->head_pitch = head_bytes(op->head);
+  op->head_pitch = head_bytes(op->head) - residual_bytes(op->head);
   op->slice = slice;
   op->sinks.resize(sinks ? heads * op->stride() : 0);
   for (int h = 0; sinks && h < heads; ++h) {

@@ -10,6 +10,7 @@
 namespace rorqual::ops {
 
 constexpr int kMaxHeadDim = 1024, kMaxGroup = 256;
+constexpr int kLatestKeys = 32;  // A span with any of these is not distant.
 
 // The work over the cache. A kind of attention says how its queries and keys come about.
 struct Attend : Op {
@@ -26,6 +27,7 @@ struct Attend : Op {
     program.claim(op->slice, bytes);
     program.partial_floats =
         std::max(program.partial_floats, size_t(op->kv_heads) * op->group * op->stride());
+    program.kv_heads = std::min(program.kv_heads, op->kv_heads);
     program.append(op);
   }
 
@@ -33,9 +35,14 @@ struct Attend : Op {
     Step& step = pass.step;
     const Tiling& tiling = pass.tilings.at(slice.window);
     const int cached_heads = !caches ? 0 : head_pitch ? kv_heads : 1;
-    step.add(tiling.tiles.size() * cached_heads, [this, &pass, &tiling](int task) {
-      const int tiles = tiling.tiles.size();
-      cache_tile(pass, tiling, tiling.tiles[task % tiles], task / tiles);
+    const bool prepares = out && !tiling.split_tiles.empty();
+    const int heads = prepares ? kv_heads : cached_heads;
+    step.add(tiling.tiles.size() * heads, [=, this, &pass, &tiling](int task) {
+      const int tiles = tiling.tiles.size(), kv_head = task / tiles;
+      const Tile& tile = tiling.tiles[task % tiles];
+      if (kv_head < cached_heads) cache_tile(pass, tiling, tile, kv_head);
+      if (prepares && tile.is_split())
+        encode_queries(pass, tile, kv_head, shared_queries(tiling, tile, kv_head));
     });
     if (!out) return;
     step.add(tiling.pieces.size() * kv_heads,
@@ -55,6 +62,10 @@ struct Attend : Op {
   }
 
   bool heads_are_blocks() const { return dim % kBlock == 0; }
+  HeadLayout layout(int kv_head) const {
+    const size_t gap = (kv_heads - 1 - kv_head) * head_pitch + kv_head * residual_bytes(head);
+    return {head.format, head.padded_dim, head_pitch ? gap : 0};
+  }
   int stride() const { return head.padded_dim + kPartialTail; }
 
   std::byte* head_in(const Tiling& tiling, const Tile& tile, int page, int kv_head) const {
@@ -77,6 +88,20 @@ struct Attend : Op {
     return &tiling.partials[(first * kv_heads + size_t(kv_head) * tile.count) * group * stride()];
   }
 
+  // A split tile's queries are encoded once for all of its pieces.
+  float* shared_queries(const Tiling& tiling, const Tile& tile, int kv_head) const {
+    return partials(tiling, tile, tile.end_span(), kv_head);
+  }
+
+  void encode_queries(const Pass& pass, const Tile& tile, int kv_head, float* out) const {
+    for (int t = 0; t < tile.count; ++t) {
+      for (int g = 0; g < group; ++g, out += head.padded_dim) {
+        query(pass.kernels, tile.rows[t], kv_head * group + g, out);
+        pass.kernels.encode_query(head, out);
+      }
+    }
+  }
+
   void cache_tile(const Pass& pass, const Tiling& tiling, const Tile& tile, int kv_head) const {
     for (int t = 0; t < tile.count; ++t) {
       if (const int position = tile.start + t; position >= tile.kept) {
@@ -90,12 +115,12 @@ struct Attend : Op {
   static Sight sight(const Tile& tile, int token, int span) {
     const int origin = span * kSpanTokens;
     return {std::max(tile.begins[token] - origin, 0),
-            std::min(tile.ends[token] - origin, kSpanTokens)};
+            std::min(tile.ends[token] - origin, kSpanTokens),
+            tile.ends[token] - origin > kSpanTokens + kLatestKeys};
   }
 
   void attend(const Pass& pass, const Tiling& tiling, int task) const {
-    const int pieces = tiling.pieces.size(), kv_head = task / pieces;
-    const Piece& piece = tiling.pieces[task % pieces];
+    const auto [piece, kv_head] = tiling.task(task, kv_heads);
     const Tile& lead = *piece.tiles[0];
     const int most = Tile::kTokens * group;
     float* total = scratch(size_t(most) * (2 * stride() + head.padded_dim) + room_floats);
@@ -103,22 +128,23 @@ struct Attend : Op {
     float* queries = latest + most * stride();
     float* next_query = queries;
     for (const Tile* tile : piece.members()) {
-      for (int t = 0; t < tile->count; ++t) {
-        for (int g = 0; g < group; ++g, next_query += head.padded_dim) {
-          query(pass.kernels, tile->rows[t], kv_head * group + g, next_query);
-          pass.kernels.encode_query(head, next_query);
-        }
+      const int floats = tile->count * group * head.padded_dim;
+      if (tile->is_split()) {
+        std::copy_n(shared_queries(tiling, *tile, kv_head), floats, next_query);
+      } else {
+        encode_queries(pass, *tile, kv_head, next_query);
       }
+      next_query += floats;
     }
 
     for (int s = piece.first_span; s < piece.end_span; ++s) {
-      Span span{head, {}, {}};
+      Span span{layout(kv_head), {}, {}};
       locate(tiling, lead, s, kv_head, span.pages);
       if (s + 1 < piece.end_span) {
         locate(tiling, lead, s + 1, kv_head, span.next);
       } else {  // This thread's next task is most likely the following one.
-        const Piece& next = tiling.pieces[(task + 1) % pieces];
-        locate(tiling, *next.tiles[0], next.first_span, (task + 1) / pieces % kv_heads, span.next);
+        const auto [next, its_head] = tiling.task(task + 1, kv_heads);
+        locate(tiling, *next.tiles[0], next.first_span, its_head, span.next);
       }
       open(pass.kernels, span, queries + most * head.padded_dim);
       Sight sights[Tile::kTokens * kMaxGroup];
@@ -188,8 +214,8 @@ struct Attend : Op {
   bool caches = true;   // Otherwise it attends over what an earlier layer has cached.
   int kv_heads, group;  // A group of query heads shares each KV head.
   int dim;              // Of a head of `out`.
-  HeadLayout head;
-  size_t head_pitch;  // From one KV head to the next in a page. 0 if all read the same.
+  HeadLayout head;      // As it would lie alone.
+  size_t head_pitch;    // From one KV head to the next in a page. 0 if all read the same.
   size_t room_floats = 0;
   float scale;
   Slice slice;

@@ -87,11 +87,15 @@ class Matrix {
   std::vector<size_t> offsets_{0};
 };
 
+constexpr size_t residual_bytes(HeadLayout head) {
+  return head.format == KvFormat::kK16V8 ? kPageTokens * head.padded_dim : 0;
+}
+
+// These two include the residuals.
 constexpr size_t key_bytes(HeadLayout head) {
-  const size_t slab = head.format == KvFormat::kF16     ? sizeof(HalfSlab)
-                      : head.format == KvFormat::kK16V8 ? sizeof(KeySlab<int16_t>)
-                                                        : sizeof(KeySlab<int8_t>);
-  return head.padded_dim / kBlock * slab;
+  const size_t slab = head.format == KvFormat::kF16 ? sizeof(HalfSlab)
+                                                    : sizeof(KeySlab) + sizeof(BFloat[kPageTokens]);
+  return head.padded_dim / kBlock * slab + residual_bytes(head);
 }
 
 constexpr size_t head_bytes(HeadLayout head) {

@@ -384,11 +384,24 @@ constexpr BlockType kBlockTypes[] = {
     type<integers<8, 4, float>, kInt8By128, 128, 133>("INT8_128"),
 };
 
-template <int kBits>
-void narrow(const ScaledBlock<8>* blocks, int count, void* panel) {
-  auto* out = static_cast<ScaledBlock<kBits>*>(panel);
+// For a whole number that a byte holds.
+int8_t to_byte(Half x) {
+  const int exponent = x.bits >> 10 & 31,
+            size = exponent ? (x.bits % 1024 + 1024) >> (25 - exponent) : 0;
+  return x.bits >> 15 ? -size : size;
+}
+
+template <class Block>
+void narrow(const ScaledBlock<8>* blocks, int count, const float* row_scales, void* panel) {
+  auto* out = static_cast<Block*>(panel);
+  if (requires { out->steps; })
+    std::memcpy(static_cast<void*>(out + count), row_scales, sizeof(float[kPanel]));
   for (int b = 0; b < count; ++b) {
-    std::copy_n(blocks[b].scales, kPanel, out[b].scales);
+    if constexpr (requires { out->steps; }) {
+      std::ranges::transform(blocks[b].scales, out[b].steps, to_byte);
+    } else {
+      std::ranges::copy(blocks[b].scales, out[b].scales);
+    }
     for (int row = 0; row < kPanel; ++row) {
       const Source lane{&blocks[b].codes.vectors[row / kLanes][0][0]};
       put(out[b].codes, row, [&](int q) { return lane.word(q * kLanes + row % kLanes); });
@@ -419,10 +432,15 @@ const BlockType& block_type(std::string_view name) {
   return *found;
 }
 
-void narrow_panel(const ScaledBlock<8>* blocks, int inputs, Format to, void* panel) {
-  (to == kQ4Bounded ? narrow<4>
-   : to == kQ6      ? narrow<6>
-                    : narrow<8>)(blocks, inputs / kBlock, panel);
+void quantize_panel(const Kernels& kernels, Format from, const void* panel, int inputs, Format to,
+                    void* out) {
+  std::vector<ScaledBlock<8>> blocks(inputs / kBlock);
+  float row_scales[kPanel];
+  kernels.quantize_panel(from, panel, inputs, to, blocks.data(), row_scales);
+  (to == kQ4Bounded   ? narrow<BoundedTableBlock>
+   : to == kQ8Bounded ? narrow<BoundedBlock>
+   : to == kQ6        ? narrow<ScaledBlock<6>>
+                      : narrow<ScaledBlock<8>>)(blocks.data(), blocks.size(), row_scales, out);
 }
 
 void set_codebook(Format format, std::span<const uint8_t> numbers) {

@@ -1,10 +1,10 @@
-// Rearranges a checkpoint's quantised blocks as panels. No weight changes its value.
+// Lays quantised weights out as panels. A checkpoint's own blocks keep their values.
 #pragma once
 
 #include <span>
 #include <string_view>
 
-#include "kernels/panels.h"
+#include "kernels/kernels.h"
 
 namespace rorqual {
 
@@ -20,8 +20,9 @@ struct BlockType {
 std::span<const BlockType> block_types();
 const BlockType& block_type(std::string_view name);
 
-// Takes what `Kernels::quantize_panel` wrote to the format that it was asked for.
-void narrow_panel(const ScaledBlock<8>* blocks, int inputs, Format to, void* panel);
+// As `Kernels::quantize_panel`, but it writes the panel as the format has it.
+void quantize_panel(const Kernels& kernels, Format from, const void* panel, int inputs, Format to,
+                    void* out);
 
 // `numbers` has a row for each entry, which gives the number of each weight's magnitude.
 void set_codebook(Format format, std::span<const uint8_t> numbers);

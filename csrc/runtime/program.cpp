@@ -97,7 +97,7 @@ std::shared_ptr<Step> Runner::schedule(Order order) const {
     for (const int window : windows) {
       const Pages& pages = window ? *window_pages_ : *pages_;
       tilings.try_emplace(window, pages, step->tiles(window, pages, rows), threads,
-                          program_.partial_floats);
+                          program_.kv_heads, program_.partial_floats);
     }
   };
   tile(program_.windows, step->rows(), step->tilings);

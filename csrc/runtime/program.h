@@ -71,6 +71,7 @@ struct Program {
   std::set<int> windows, read_windows;  // Of attention for all rows, and for those that are read.
   size_t page_bytes = 0, window_page_bytes = 0, recurrent_bytes = 0;  // The least that will do.
   size_t partial_floats = 0;  // The most that any attention keeps for one token and span.
+  int kv_heads = kMaxWidth;   // The fewest that any has.
 };
 
 // Threads and their kernels. Runners that share them take turns, in the order of their launches.

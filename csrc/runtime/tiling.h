@@ -11,7 +11,7 @@ namespace rorqual {
 
 // Consecutive tokens of one sequence, which attend together.
 struct Tile {
-  static constexpr int kTokens = 16;
+  static constexpr int kTokens = 24;
   int start, count;
   int kept;  // Positions before this are cached already.
   const int* pages;
@@ -41,14 +41,20 @@ struct Piece {
 
 // It serves all the layers that have one size of window.
 struct Tiling {
-  // `partial_floats` is the most that a layer keeps for one token and span.
-  Tiling(const Pages& pages, std::vector<Tile> tiles, int threads, size_t partial_floats);
+  // `partial_floats` is the most that a layer keeps for one token and span, and `kv_heads` the
+  // fewest that one has.
+  Tiling(const Pages& pages, std::vector<Tile> tiles, int threads, int kv_heads,
+         size_t partial_floats);
+
+  // A task's piece and KV head. After the last comes the first again.
+  std::pair<const Piece&, int> task(int index, int kv_heads) const;
 
   const Pages& pages;
   std::vector<Tile> tiles;
   std::vector<Piece> pieces;
+  int whole_pieces;                      // So many of the first are tiles that are not split.
   std::vector<const Tile*> split_tiles;  // Those with several pieces.
-  std::unique_ptr<float[]> partials;     // For each token and span of those tiles.
+  std::unique_ptr<float[]> partials;     // For each token and span of those, and for its query.
 };
 
 }  // namespace rorqual

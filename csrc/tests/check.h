@@ -107,7 +107,8 @@ struct Cache {
 
   int stride() const { return head.padded_dim + kPartialTail; }
   // The results are decoded.
-  Floats attend(const Kernels& k, Floats queries, const std::vector<int>& visible) const;
+  Floats attend(const Kernels& k, Floats queries, const std::vector<int>& visible,
+                bool distant = false) const;
 
   HeadLayout head;
   Floats keys, values;  // [token][channel], before rounding.

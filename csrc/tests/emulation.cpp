@@ -26,7 +26,7 @@ void emulate(int, siginfo_t*, void* context) {
   // XSAVE's area has the registers' low halves, a bit for each of its parts that is not all zeros,
   // and their high halves.
   uint8_t* area = reinterpret_cast<uint8_t*>(machine.fpregs);
-  for (const auto [start, part] : {std::pair{160, 2}, {576, 4}}) {
+  for (const auto& [start, part] : {std::pair{160, 2}, {576, 4}}) {
     if (!(area[512] & part)) continue;
     const auto lane = [&](int reg, int i) { return area + start + 16 * reg + 4 * i; };
     for (int i = 0; i < 4; ++i) {

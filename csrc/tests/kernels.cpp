@@ -19,11 +19,8 @@ Bytes pack(Format format, const Floats& weights) {
   for (int i = 0; i < count && format == Format::kBF16; ++i) {
     static_cast<BFloat*>(out)[i].bits = std::bit_cast<uint32_t>(weights[i]) >> 16;
   }
-  if (is_integer(format)) {
-    std::vector<ScaledBlock<8>> blocks(count / kPanel / kBlock);
-    portable().quantize_panel(Format::kF32, weights.data(), count / kPanel, format, blocks.data());
-    narrow_panel(blocks.data(), count / kPanel, format, out);
-  }
+  if (is_integer(format))
+    quantize_panel(portable(), Format::kF32, weights.data(), count / kPanel, format, out);
   return panel;
 }
 
@@ -126,12 +123,13 @@ Cache::Cache(const Kernels& k, Random& random, HeadLayout head)
     : Cache{k, head, random.uniform(kSpanTokens * head.padded_dim),
             random.uniform(kSpanTokens * head.padded_dim)} {}
 
-Floats Cache::attend(const Kernels& k, Floats queries, const std::vector<int>& visible) const {
+Floats Cache::attend(const Kernels& k, Floats queries, const std::vector<int>& visible,
+                     bool distant) const {
   Span span{head, {}, {}};
   for (int p = 0; p < kSpanPages; ++p) span.pages[p] = span.next[p] = pages[p].data();
   Floats partials(visible.size() * stride(), kNan);
   std::vector<Sight> sights;
-  for (int end : visible) sights.push_back({0, end});
+  for (int end : visible) sights.push_back({0, end, distant});
   for (size_t q = 0; q < sights.size(); ++q) k.encode_query(head, &queries[q * head.padded_dim]);
   k.attend(span, queries.data(), sights.data(), sights.size(), partials.data());
   for (size_t q = 0; q < sights.size(); ++q) k.decode_values(head, &partials[q * stride()]);
@@ -237,9 +235,9 @@ void weights(const Kernels& k, Random& random, Trace& trace) {
                     reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
       trace.add(blocks);
       for (Format wanted : {Format::kQ8, Format::kQ8Bounded, Format::kQ6, Format::kQ4Bounded}) {
-        k.quantize_panel(format, panel.data(), kInputs, wanted,
-                         reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
-        trace.add(blocks);
+        Bytes quantised(Matrix::panel_bytes(wanted, kInputs));
+        quantize_panel(k, format, panel.data(), kInputs, wanted, quantised.data());
+        trace.add(quantised);
       }
     }
   }
@@ -270,7 +268,7 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
   for (int width = 1; width < 300; ++width) {
     const int length = padded(width);
     const Floats x = random.extreme(length), y = random.extreme(length);
-    Floats out(length);
+    Floats out(length), sums = x;
     trace.add(quantize(k, x));
     Floats poisoned = x;
     poisoned[width - 1] = width % 2 ? NAN : INFINITY;
@@ -287,15 +285,18 @@ void rows(const Kernels& k, Random& random, Trace& trace) {
       k.cache(head, page.data(), slot, x.data(), x.data());
       k.cache_once(head, once.data(), slot, x.data());
       k.expand(head, once.data(), length, expanded.data());
-      const size_t exact = format == KvFormat::kF16 ? page.size() : once.size();
-      expect(!std::memcmp(expanded.data(), page.data(), exact),
+      const size_t exact =
+          format == KvFormat::kF16 ? page.size() : once.size() - residual_bytes(head);
+      const int residuals = residual_bytes(head);
+      expect(!std::memcmp(expanded.data(), page.data(), exact) &&
+                 std::equal(page.end() - residuals, page.end(), expanded.end() - residuals),
              "a key that is cached once expands");
       if (width % 8 == 1) trace.add(expanded);
     }
     k.rotate(x.data(), y.data(), width / 2 * 2, 0.3f, out.data());
     trace.add(out);
     std::vector<ActivationBlock> blocks(length / kBlock);
-    k.write_column({x.data(), length / kPanel, 0.7f, width % 2 ? y.data() : nullptr, out.data(),
+    k.write_column({sums.data(), length / kPanel, 0.7f, width % 2 ? y.data() : nullptr, out.data(),
                     blocks.data(), kPanel, 1});
     trace.add(out);
     trace.add(blocks);
@@ -325,8 +326,16 @@ void attention(const Kernels& k, Random& random, Trace& trace) {
       for (int& keys : visible) keys = std::clamp(random.below(300) - 20, 1, kSpanTokens);
       std::sort(visible.begin(), visible.end());
       const float sharpness = count % 3 ? 1 : 40;  // So that some weights underflow.
-      Floats partials = cache.attend(k, random.uniform(count * dim, sharpness), visible);
+      Floats queries = random.uniform(count * dim, sharpness);
+      for (size_t i = 0; i < queries.size(); ++i) queries[i] *= i / dim % 4 ? 1 : 50;  // In words.
+      Floats partials = cache.attend(k, queries, visible, count % 5);
       trace.add(partials);
+      const int last = count - 1;
+      const Floats alone = cache.attend(k, {&queries[last * dim], &queries[last * dim] + dim},
+                                        {visible[last]}, count % 5);
+      expect(
+          !std::memcmp(alone.data(), &partials[last * cache.stride()], sizeof(float) * (dim + 2)),
+          "a query's result does not depend on the others");
       for (int q = 1; q < count; ++q) {
         k.merge(partials.data(), &partials[q * cache.stride()], cache.head.padded_dim);
       }

@@ -1,5 +1,6 @@
 // A small model through the whole runtime. No width is a multiple of a vector.
 #include <algorithm>
+#include <cstring>
 
 #include "ops/ops.h"
 #include "ops/sparse.h"
@@ -28,8 +29,9 @@ void spoil(Bytes& data, Format format, float value, Random& random) {
     if (format == Format::kF32) any(value) = value;
     if (format == Format::kF16) any(half) = half;
     if (format == Format::kBF16) any(BFloat{}).bits = bits >> 16;
-    if (is_integer(format)) any(ScaledBlock<8>{}).scales[i] = half;
+    if (format == Format::kQ8) any(ScaledBlock<8>{}).scales[i] = half;
   }
+  if (is_bounded(format)) std::memcpy(&data.end()[-4], &value, 4);  // The last row's scale.
 }
 
 // Every kind of attention and of routing, with weights in every format.
@@ -55,7 +57,11 @@ Program build(Damage damage = {}) {
       }
     }
     for (int i = 0; i < int(bias.size()); ++i) bias[i] *= !is_padding(i / kPanel, i % kPanel);
-    const auto data = std::make_shared<Bytes>(pack(format, weights));
+    const auto data = std::make_shared<Bytes>();
+    for (auto panel = weights.begin(); panel < weights.end(); panel += depth * kPanel) {
+      const Bytes packed = pack(format, {panel, panel + depth * kPanel});
+      data->insert(data->end(), packed.begin(), packed.end());
+    }
     if (matrices++ == damage.matrix) spoil(*data, format, damage.value, random);
     return std::make_shared<Matrix>(std::shared_ptr<const std::byte>(data, data->data()),
                                     data->size(), std::vector(panels, format), experts, outputs,
@@ -89,7 +95,7 @@ Program build(Damage damage = {}) {
   x = attend(x, kBF16, 4, 2, 10, KvFormat::kF16);
   x = linear(linear(norm(x), kF16, kHidden, nullptr, true), kQ8Bounded, kWidth, x);
   x = attend(x, kQ8, 1, 1, 34, KvFormat::kQ8);
-  x = attend(x, kQ8, 2, 1, 32, KvFormat::kK16V8, kWindow);
+  x = attend(x, kQ8, 2, 2, 32, KvFormat::kK16V8, kWindow);
 
   const RowsRef stacked = rows(2 * kBlock), angles = rows(6), mixed = rows(2 * kBlock);
   const RowsRef shares = linear(x, kQ8, 2 * kBlock), turning = linear(x, kF16, 2 * 6);

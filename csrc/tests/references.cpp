@@ -138,7 +138,20 @@ void check_products(const Kernels& k, Random& random) {
       }
     }
   }
-  for (Format format : kBoundedFormats) check_product(k, format, pack(format, w), kInputs, random);
+  for (Format format : kBoundedFormats) {
+    Floats uneven = w;  // One block of each row is much larger than the others.
+    for (int i = 0; i < kBlock * kPanel; ++i) uneven[i] *= 1 + i % kPanel;
+    const Bytes panel = pack(format, uneven);
+    check_product(k, format, panel, kInputs, random);
+    for (int output = 0; output < kPanel; ++output) {
+      Floats stored(kInputs);
+      k.read_output(format, panel.data(), kInputs, output, 1, stored.data());
+      for (int i = kBlock; i < kInputs; ++i) {
+        expect_near(stored[i], w[i * kPanel + output], format == Format::kQ8Bounded ? 0.012 : 0.25,
+                    "a weight beside much larger ones");
+      }
+    }
+  }
   for (float bound : {1e-7f, 1e-5f, 1.0f, 3e38f}) {  // Small scales are rounded coarsely.
     const Bytes panel = pack(Format::kQ8Bounded, random.uniform(kBlock * kPanel, bound));
     const auto& codes = reinterpret_cast<const BoundedBlock*>(panel.data())->codes.vectors;
@@ -192,9 +205,10 @@ void check_float_attention(const Kernels& k, Random& random) {
 }
 
 // How far a result lies from that of the keys and values before rounding, as a share of its length.
-double attention_error(const Kernels& k, const Cache& cache, const Floats& query, int value_dim) {
+double attention_error(const Kernels& k, const Cache& cache, const Floats& query, int value_dim,
+                       bool distant) {
   const int dim = query.size(), keys = cache.keys.size() / dim;
-  const Floats total = cache.attend(k, query, {keys});
+  const Floats total = cache.attend(k, query, {keys}, distant);
   std::vector<double> mixed(dim);
   double sum = 0, error = 0, length = 0;
   for (int t = 0; t < keys; ++t) {
@@ -216,22 +230,39 @@ void check_integer_attention(const Kernels& k, Random& random, HeadLayout head, 
   for (int count : {1, 17, 33, 255, 256}) {
     Floats keys = random.uniform(count * dim), values = random.uniform(count * dim);
     Floats query = random.uniform(dim, 40 / std::sqrt(dim) / 8);
-    const auto check = [&](const Cache& cache, int value_dim, const char* what) {
-      expect_near(attention_error(k, cache, query, value_dim), 0, tolerance, what);
+    // Bytes may move the scores of distant keys by a quarter of a power of two, but seldom do.
+    const auto check = [&](const Cache& cache, int value_dim, const char* what, double by = 0.02) {
+      expect_near(attention_error(k, cache, query, value_dim, false), 0, tolerance, what);
+      expect_near(attention_error(k, cache, query, value_dim, true), 0, tolerance + by, what);
+    };
+    const auto takes_bytes = [&] {
+      const Cache cache(k, head, keys, values);
+      return cache.attend(k, query, {count}, true)[dim] != cache.attend(k, query, {count})[dim];
     };
     check({k, head, keys, values}, dim, "integer attention");
+    expect(takes_bytes(), "distant keys are scored in bytes");
 
     if (Cache latent(k, head, keys, keys); dim > kBlock) {
-      for (Bytes& page : latent.pages)
-        k.expand(head, Bytes(page).data(), dim - kBlock, page.data());
+      for (int first = 0; first < count; first += kPageTokens) {
+        Bytes once(key_bytes(head));
+        for (int t = first; t < std::min(first + kPageTokens, count); ++t)
+          k.cache_once(head, once.data(), t - first, &keys[t * dim]);
+        k.expand(head, once.data(), dim - kBlock, latent.pages[first / kPageTokens].data());
+      }
       check(latent, dim - kBlock, "latent integer attention");
     }
     if (head.format != KvFormat::kK16V8) continue;
-    for (int channel : {3, 4, 30}) {
-      for (int t = 0; t < count; ++t) keys[t * dim + channel] *= 50;
-      query[channel] /= 50;
-    }
-    check({k, head, keys, values}, dim, "integer attention over keys with outliers");
+    const auto add_outliers = [&](float factor) {
+      for (int channel : {3, 4, 30}) {
+        for (int t = 0; t < count; ++t) keys[t * dim + channel] *= factor;
+        query[channel] /= factor;
+      }
+    };
+    add_outliers(50);
+    check({k, head, keys, values}, dim, "integer attention over keys with outliers",
+          0.25 * std::log(2));
+    add_outliers(10);
+    expect(!takes_bytes(), "keys with large outliers are scored in words");
 
     // Rotated, one channel fills a slab with the largest words.
     std::ranges::fill(keys, 0);

@@ -390,17 +390,17 @@ def test_weights_that_fit_neither_memory_nor_disk_are_refused(many_experts, cach
 # Machines share cached KV on the strength of the numerics id. Each row has a digest of the logits,
 # and the id. If a change moves either on purpose, raise KERNEL_VERSION and replace the table.
 PINNED = {
-    (4, SMOLLM2_135M, "q8"): ("27bfc77770821e62", "0217cbe02752875a74e52afe03cc7c51"),
-    (4, SMOLLM2_135M, "stored"): ("87795061782011cc", "995541d8c721b58038e77c40a89d54d3"),
-    (4, SMOLLM2_135M, "q4+q8"): ("60c57ed0338efb57", "c01397a39aedb6d3c04d7f110a100bc7"),
-    (4, GRANITE_MOE, "q8"): ("01034571af088e25", "a76e8650e0db33e05597d1e539f8bd63"),
+    (5, SMOLLM2_135M, "q8"): ("c7d559475f03b3a2", "f39c96dd518fdb90cc364e827caeb04a"),
+    (5, SMOLLM2_135M, "stored"): ("0ada05f35ff682f0", "35a9a0001a7bcba229c52c8b6eb9343e"),
+    (5, SMOLLM2_135M, "q4+q8"): ("e107acff7c1a3bbd", "fe4f65fe73a10c9ebca6e16cf0f4758c"),
+    (5, GRANITE_MOE, "q8"): ("4193e13b3afe3db7", "cf29d8a86395316e9b10d210833b155d"),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "weights"), [key[1:] for key in PINNED])
 def test_bits_are_those_pinned_for_the_kernel_version(model, weights):
-    request = request_for([i * i % 9973 for i in range(260)], 4, Sampling(seed=1, top_p=0.9))
+    request = request_for([i * i % 9973 for i in range(300)], 4, Sampling(seed=1, top_p=0.9))
     formats = dict(zip(("weights", "kv"), weights.split("+"), strict=False))
     with open_backend(model, **formats) as backend:
         digest = blake3()

@@ -48,7 +48,7 @@ from rorqual.util import host
 from rorqual.util.units import format_size
 
 # Raise it with any change to the bits of a logit, a KV page or a packed weight, or to a digest.
-KERNEL_VERSION = 4
+KERNEL_VERSION = 5
 
 STEP_TOKENS = 512
 STEP_READS = 128

@@ -50,7 +50,8 @@ def _recurrent_bytes(state: Recurrent) -> _native.RecurrentBytes:
 class Cache:
     def __init__(self, layout: Layout, counts: Mapping[Part, int]) -> None:
         pools = {
-            pool: _native.Pages(count, layout.block_bytes[pool]) for pool, count in counts.items()
+            pool: _native.Pages(count, _pitch(layout.block_bytes[pool]))
+            for pool, count in counts.items()
         }
         self.pages, self.recurrent = pools["kv"], pools.get("recurrent")
         self.window_pages = pools.get("window") or _native.Pages(1, 64)
@@ -90,6 +91,11 @@ class Cache:
             for cleared in np.flatnonzero(layer[:, :8].view(np.uint64)[pages, 0] == 0)[-1:]:
                 return (int(cleared) + 1) * PAGE_TOKENS
         return 0
+
+
+def _pitch(size: int) -> int:
+    """Space large pages so that neighbours, which are read side by side, share no cache set."""
+    return size + (576 - size) % 1024 if size >= 1 << 17 else size
 
 
 def _scatter(

@@ -145,12 +145,16 @@ class StepCost:
 
     def _attend(self, attention: Attention) -> None:
         keys = min(self.context, attention.window or self.context)
-        self.bytes += self.sequences * keys * slice_bytes(attention, self.kv) / PAGE_TOKENS
-        product = 2 * self.tokens * attention.heads * keys * attention.head_dim
-        if self.kv is _native.KvFormat.F16:
-            self.float32 += 2 * product
-        else:  # Scores are multiplied in 16 bits, which counts twice.
-            self.int8 += 3 * product
+        is_float = self.kv is _native.KvFormat.F16
+        read = (
+            self.kv if is_float else _native.KvFormat.Q8
+        )  # At best, all scores take bytes.
+        self.bytes += self.sequences * keys * slice_bytes(attention, read) / PAGE_TOKENS
+        operations = 4 * self.tokens * attention.heads * keys * attention.head_dim
+        if is_float:
+            self.float32 += operations
+        else:
+            self.int8 += operations
 
     def _multiply(self, w: Matrix, rows: int, share_read: float = 1) -> None:
         packing, operations = self.packings[w], 2 * rows * w.outputs * w.inputs
