@@ -1,6 +1,7 @@
 """llama.cpp, its fork and OpenVINO GenAI, measured by their own tools."""
 
 import hashlib
+import json
 import re
 import struct
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,17 @@ sys.path[:0] = [source, source + "/gguf-py"]
 {}
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+
+
+TURN = 512
+
+
+class Conversation(NamedTuple):
+    """Tokens a second: of a cold prompt, of a turn that follows it, and of a reply there."""
+
+    prefill: float
+    turn: float
+    decode: float
 
 
 class LlamaCpp:
@@ -119,6 +131,14 @@ class LlamaCpp:
         progress(f"{self.name} on {trial}: {speeds}")
         return max((speed, kv) for kv, speed in speeds.items())
 
+    def conversation(self, gguf: Path, context: int, generated: int, kv: str) -> Conversation:
+        options = ("-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *self.bench_options)
+        test = ("-ctk", kv, "-ctv", kv, "-d", context, "-p", TURN, "-n", generated)
+        turn, decode = (
+            each["avg_ts"] for each in json.loads(run(self._tool("bench"), *options, *test))
+        )
+        return Conversation(self.speed(gguf, Workload(context), kv), turn, decode)
+
     def embedding_speed(self, gguf: Path, flash: int, tokens: int, inputs: int) -> float:
         """Tokens a second, for so many inputs one after another."""
         options = ("-m", gguf, "-t", self.threads, "-fa", flash, "-embd", 1, "-o", "json")
@@ -178,6 +198,19 @@ class IkLlamaCpp(LlamaCpp):
     bench_options = ("-fa", "1", "-rtr", "1")
     common_options = ("-fa", "1", "-rtr")
     no_warm_up = ("-w", "0")
+
+    def conversation(self, gguf: Path, context: int, generated: int, kv: str) -> Conversation:
+        """Its sweep times each stretch of a prompt, and a reply before each."""
+        output = run_fully(
+            self._tool("sweep-bench"),
+            *("-m", gguf, "-t", self.threads, "-tb", self.threads, *self.common_options),
+            *("-ctk", kv, "-ctv", kv, "-c", context + TURN, "-ub", TURN, "-n", generated, "-wb"),
+            *("--output-format", "jsonl"),
+        )
+        found = re.findall(r'^\{"n_kv_max".*', output.stdout + output.stderr, re.MULTILINE)
+        rows = {row["n_kv"]: row for row in map(json.loads, found)}
+        seconds = sum(rows[start]["t_pp"] for start in range(0, context, TURN))
+        return Conversation(context / seconds, rows[context]["speed_pp"], rows[context]["speed_tg"])
 
     def _decode(self, workload: Workload) -> tuple[object, ...]:
         return ("-p", 0, "-n", 0, "-gp", f"{workload.prompt},{workload.generated}")

@@ -5,17 +5,19 @@ import random
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from functools import partial
+from contextlib import closing, suppress
+from functools import cache, partial
+from itertools import product
 from statistics import median
 
 import numpy as np
 
 from benchmarks.bench import WARM_UP, Bench, scratch_folder, temporary_cache
+from benchmarks.peers import TURN, Conversation, LlamaCpp
 from benchmarks.quality import WINDOW, Floats, kl, log_softmax, read_windows, with_outlying_keys
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import TOKEN_IDS, Server
-from benchmarks.tools import progress
+from benchmarks.tools import BenchmarkError, progress
 from rorqual.backends.cpu import CpuBackend
 from rorqual.backends.step import LogitsRequest, Step
 from rorqual.core.options import EngineOptions
@@ -26,7 +28,7 @@ from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.timing import in_chunks
 from rorqual.tools.bench.workloads import Workload, generation_speed
 
-CONTEXT, TURN, GENERATED = 16_384, 512, 64
+CONTEXT, TRIAL, GENERATED = 16_384, 2048, 32
 PREFILL, DECODE = Workload(CONTEXT), Workload(CONTEXT, GENERATED)
 
 
@@ -43,20 +45,30 @@ def context(bench: Bench, checkpoint: Checkpoint) -> Iterator[Row]:
     turn_limit = TURN / (
         (CONTEXT + TURN) / limit(Workload(CONTEXT + TURN)) - CONTEXT / limit(PREFILL)
     )
-    for name, speeds, most, workload in [
-        ("prefill-16k", [prefill], limit(PREFILL), PREFILL),
-        ("turn-16k", turns, turn_limit, None),  # The peers' tools do not all have it.
-        ("decode-16k", decodes, limit(DECODE), DECODE),
-    ]:
-        progress(f"{name}: {speeds}")
+    rows = [
+        ("prefill-16k", [prefill], limit(PREFILL)),
+        ("turn-16k", turns, turn_limit),
+        ("decode-16k", decodes, limit(DECODE)),
+    ]
+    progress(f"Rorqual: {rows}")
+
+    @cache
+    def theirs(peer: LlamaCpp, kv: str, context: int) -> Conversation:
+        speeds = peer.conversation(bench.gguf(checkpoint), context, GENERATED, kv)
+        progress(f"{peer.name} with {kv} at {context}: {speeds}")
+        return speeds
+
+    trials = {}
+    for setting in product(bench.peers, ("f16", "q8_0")):
+        with suppress(BenchmarkError):  # llama.cpp aborts with 8 bits on some models.
+            trials[setting] = theirs(*setting, TRIAL)
+    for index, (name, speeds, most) in enumerate(rows):
         row: Row = {"Workload": name, "Rorqual": Runs(speeds, ".1f"), "Peer": "-", "Ratio": "-"}
-        if workload and bench.peers:
-            gguf = bench.gguf(checkpoint)
-            trials = {peer: peer.try_caches(gguf, workload) for peer in bench.peers}
-            peer = max(trials, key=trials.__getitem__)
-            theirs = peer.speed(gguf, workload, cache := trials[peer][1])
-            row["Peer"] = f"{theirs:.1f} ({peer.name}, {cache})"
-            row["Ratio"] = Figure(median(speeds) / theirs, ".2f")
+        if trials:
+            peer, kv = max(trials, key=lambda setting: trials[setting][index])
+            speed = theirs(peer, kv, CONTEXT)[index]
+            row["Peer"] = f"{speed:.1f} ({peer.name}, {kv})"
+            row["Ratio"] = Figure(median(speeds) / speed, ".2f")
         yield row | {"Share of limit": Figure(median(speeds) / most, ".0%")}
 
 

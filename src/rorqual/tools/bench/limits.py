@@ -146,9 +146,7 @@ class StepCost:
     def _attend(self, attention: Attention) -> None:
         keys = min(self.context, attention.window or self.context)
         is_float = self.kv is _native.KvFormat.F16
-        read = (
-            self.kv if is_float else _native.KvFormat.Q8
-        )  # At best, all scores take bytes.
+        read = self.kv if is_float else _native.KvFormat.Q8  # At best, all scores take bytes.
         self.bytes += self.sequences * keys * slice_bytes(attention, read) / PAGE_TOKENS
         operations = 4 * self.tokens * attention.heads * keys * attention.head_dim
         if is_float:
