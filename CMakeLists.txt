@@ -15,7 +15,6 @@ add_library(core STATIC
   csrc/isa/portable.cpp
   csrc/ops/attention.cpp
   csrc/ops/block_index.cpp
-  csrc/ops/byte_attention.cpp
   csrc/ops/convolution.cpp
   csrc/ops/delay.cpp
   csrc/ops/draft.cpp

@@ -384,7 +384,6 @@ NB_MODULE(_native, m) {
       .def("attend_selected", ops::attend_selected, "out"_a, "queries"_a, "angles"_a.none(),
            "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "format"_a, "slice"_a,
            "query_norm"_a.none(), "selection"_a, "block_size"_a)
-      .def("attend_in_bytes", ops::attend_in_bytes)
       .def("attend_latent", ops::attend_latent, "out"_a.none(), "queries"_a.none(),
            "turning"_a.none(), "kv"_a, "angles"_a, "heads"_a, "scale"_a, "format"_a, "slice"_a,
            "norm"_a, "interleaved"_a)

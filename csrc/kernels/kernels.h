@@ -95,8 +95,6 @@ struct Kernels {
   // The bounded ones have steps for scales, and get a scale for each row.
   void (*quantize_panel)(Format from, const void* panel, int inputs, Format to, ScaledBlock<8>* out,
                          float* row_scales);
-  // float[kBlock][kPanel] as kQ8, with no search for the best scales.
-  void (*round_block)(const float* panel, ScaledBlock<8>* out);
   void (*read_output)(Format format, const void* panel, int inputs, int output, float scale,
                       float* out);
 
@@ -133,9 +131,6 @@ struct Kernels {
   void (*attend)(const Span& span, const float* queries, const Sight* sights, int count,
                  float* partials);
   void (*merge)(float* total, const float* partial, int padded_dim);
-  // Turns blocks of scores, `pitch` floats apart, into weights for kQ8, without `part_offsets`.
-  // Overwrites the scores, and returns the weights' sum as rounded.
-  float (*weigh)(float* scores, size_t pitch, int blocks, ActivationBlock* out);
   // Folds the rows into each head's partial result. `room` holds kLanes rows of dim + kLanes.
   void (*attend_sparse)(const Gathered& rows, const float* queries, int heads, float* partials,
                         float* room);

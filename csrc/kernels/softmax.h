@@ -74,34 +74,5 @@ inline F32 roughly_two_to(F32 x, float scale) {
   return if_less(splat(kRounder - 41), power, result, splat(0.0f));
 }
 
-// Each loop is short, so that the reductions of several blocks overlap.
-float weigh(float* scores, size_t pitch, int blocks, ActivationBlock* out) {
-  const auto at = [&](int b, int half) { return scores + b * pitch + half * kLanes; };
-  F32 peaks = splat(-kInfinity);
-  for (int b = 0; b < blocks; ++b) peaks = max(max(load(at(b, 0)), load(at(b, 1))), peaks);
-  const F32 peak = splat(reduce_max(peaks));
-  for (int b = 0; b < blocks; ++b) {
-    for (int h = 0; h < kHalves; ++h) {  // No block is all zeros, so each has a scale.
-      store(at(b, h), roughly_two_to(clamp(load(at(b, h)) - peak, 40), 1));
-    }
-  }
-  for (int b = 0; b < blocks; ++b) {
-    const F32 low = load(at(b, 0)), high = load(at(b, 1));  // See ActivationBlock for the pairs.
-    out[b].scale = reduce_max(max(low + swap<1>(low), high + swap<1>(high))) * (1.0f / 127);
-  }
-  float total = 0;
-  for (int b = 0; b < blocks; ++b) {
-    const F32 inverse = splat(1 / out[b].scale);
-    const I32 low = round_to_int(load(at(b, 0)) * inverse);
-    const I32 high = round_to_int(load(at(b, 1)) * inverse);
-    store(out[b].values, low);
-    store(out[b].values + kLanes, high);
-    const float steps = reduce_sum(to_float(low + high));
-    out[b].offset = -128 * int(steps);
-    total += steps * out[b].scale;
-  }
-  return total;
-}
-
 }  // namespace
 }  // namespace rorqual

@@ -27,7 +27,6 @@ void multiply(const PanelProduct& p) {
 constexpr Kernels kTable = {
     .multiply = multiply,
     .quantize_panel = quantize_panel,
-    .round_block = round_block,
     .read_output = read_output,
     .quantize = quantize,
     .write_column = write_column,
@@ -48,7 +47,6 @@ constexpr Kernels kTable = {
     .decode_values = decode_values,
     .attend = attend,
     .merge = merge,
-    .weigh = weigh,
     .attend_sparse = attend_sparse,
     .score_entries = score_entries,
     .argmax = argmax,

@@ -132,17 +132,6 @@ void write_codes(const F32 (&w)[kBlock], F32 scales, F32 units, Grid grid, int h
   }
 }
 
-void round_block(const float* panel, ScaledBlock<8>* out) {
-  for (int half = 0; half < kHalves; ++half) {
-    F32 w[kBlock], peak = splat(0.0f);
-    for (int k = 0; k < kBlock; ++k) {
-      w[k] = load(panel + k * kPanel + half * kLanes);
-      peak = max(abs(w[k]), peak);
-    }
-    write_codes(w, peak * splat(1.0f / 127), splat(1.0f), EvenGrid{128}, half, *out);
-  }
-}
-
 template <class Codec>
 void quantize_scaled(const void* panel, int blocks, EvenGrid grid, ScaledBlock<8>* out) {
   for (int b = 0; b < blocks; ++b) {

@@ -102,9 +102,6 @@ void attend_selected(Program& program, RowsRef out, RowsRef queries, RowsRef ang
                      int kv_heads, int head_dim, float scale, KvFormat format, Slice slice,
                      std::optional<RmsNorm> query_norm, RowsRef selection, int block_size);
 
-// Every row of the step sees every other, and all is rounded to 8 bits. It uses no pages.
-void attend_in_bytes(Program& program, RowsRef out, RowsRef qkv, int heads, float scale);
-
 // All heads read one cached row a token: that of `kv`, whose first channels are normalised and
 // serve as the value too, and whose last take RoPE. `queries` and `turning` hold each head's
 // channels for those two. It takes half the slice_bytes of one head as wide as `kv`. With no

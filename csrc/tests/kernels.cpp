@@ -230,10 +230,6 @@ void weights(const Kernels& k, Random& random, Trace& trace) {
         trace.add(row);
       }
       if (format == Format::kQ8) continue;
-      Bytes blocks(Matrix::panel_bytes(Format::kQ8, kInputs));
-      k.round_block(random.uniform(kBlock * kPanel, bound).data(),
-                    reinterpret_cast<ScaledBlock<8>*>(blocks.data()));
-      trace.add(blocks);
       for (Format wanted : {Format::kQ8, Format::kQ8Bounded, Format::kQ6, Format::kQ4Bounded}) {
         Bytes quantised(Matrix::panel_bytes(wanted, kInputs));
         quantize_panel(k, format, panel.data(), kInputs, wanted, quantised.data());
@@ -353,18 +349,6 @@ void attention(const Kernels& k, Random& random, Trace& trace) {
   }
 }
 
-void weighing(const Kernels& k, Random& random, Trace& trace) {
-  for (int blocks = 1; blocks < 40; ++blocks) {
-    for (float sharpness : {0.0f, 1.0f, 9.0f, 300.0f, 3e38f}) {
-      Floats scores = random.uniform(2 * blocks * kBlock, sharpness);
-      std::fill_n(scores.begin() + 1, blocks % kBlock, -kInfinity);
-      std::vector<ActivationBlock> weights(blocks);
-      trace.add(k.weigh(scores.data(), 2 * kBlock, blocks, weights.data()));
-      trace.add(weights);
-    }
-  }
-}
-
 void sparse(const Kernels& k, Random& random, Trace& trace) {
   for (const int dim : {32, 96}) {
     std::vector<std::vector<uint8_t>> rows(50, std::vector<uint8_t>(ops::window_row_bytes(dim)));
@@ -465,7 +449,7 @@ void compare(const std::string& name, void (*kernels)(const Kernels&, Random&, T
 
 void compare_kernels() {
   // All but `scan` and `spin`, which compute nothing, and `recur`, which recurrent.cpp compares.
-  static_assert(sizeof(Kernels) == 34 * sizeof(void*), "a new kernel needs a case here");
+  static_assert(sizeof(Kernels) == 32 * sizeof(void*), "a new kernel needs a case here");
   compare("products", products);
   compare("short products", short_products);
   compare("saturating products", saturating_products);
@@ -475,7 +459,6 @@ void compare_kernels() {
   compare("rows", rows);
   compare("functions", functions);
   compare("attention", attention);
-  compare("weighing", weighing);
   compare("sparse", sparse);
   compare("sampling", sampling);
 }

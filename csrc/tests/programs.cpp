@@ -223,19 +223,21 @@ Trace generate(const Program& program, const std::string& isa, Schedule schedule
   return trace;
 }
 
-Trace attend_in_bytes(const std::string& isa, int threads, int rows) {
-  constexpr int kHeads = 2, kDim = 96;
+Trace attend_both_ways(const std::string& isa, int threads, int rows) {
+  constexpr int kHeads = 2, kDim = 32;
   Program program({rows, 1, 1});
   const auto qkv = std::make_shared<Rows>(rows, 3 * kHeads * kDim, true, false);
   const auto out = std::make_shared<Rows>(rows, kHeads * kDim, true, true);
   ops::input_embeddings(program, qkv, nullptr);
-  ops::attend_in_bytes(program, out, qkv, kHeads, 0.3f);
+  ops::attend(program, out, qkv, nullptr, kHeads, kHeads, kDim, 0.1f, KvFormat::kK16V8, {}, {}, {},
+              {}, {}, nullptr);
   ops::emit(program, out);
 
   Random random;
   Chunk chunk{.tokens = std::vector<int>(rows), .start = 0, .pages = {}, .bidirectional = true};
   for (int row = 0; row < rows; ++row) chunk.embeddings[row] = random.uniform(qkv->width, 3);
-  const auto pages = std::make_shared<Pages>(1, 64);
+  for (int page = 0; page * kPageTokens < rows; ++page) chunk.pages.push_back(page);
+  const auto pages = std::make_shared<Pages>(chunk.pages.size(), program.page_bytes);
   Runner runner(program, std::make_shared<Machine>(isa, threads), pages, pages);
   const auto step = runner.launch({{chunk}, {}});
   step->wait();
@@ -248,11 +250,11 @@ Trace attend_in_bytes(const std::string& isa, int threads, int rows) {
 
 void compare_programs() {
   compare_recurrent();
-  for (int rows : {1, 33, 75}) {
-    const Trace expected = attend_in_bytes("portable", 1, rows);
+  for (int rows : {1, 33, kSpanTokens + 35}) {
+    const Trace expected = attend_both_ways("portable", 1, rows);
     publish(expected);
     for (const std::string& isa : available_isas()) {
-      expect_same(attend_in_bytes(isa, 3, rows), expected, "attention in bytes on " + isa);
+      expect_same(attend_both_ways(isa, 3, rows), expected, "bidirectional attention on " + isa);
     }
   }
   const Program program = build();

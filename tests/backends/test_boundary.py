@@ -128,7 +128,6 @@ def test_well_shaped_operations_are_accepted():
     mix(program)
     mix(program, routing=(Scores.SIGMOID, True, [0] * 4, 2, 1))
     latent(Program(8, 2, 32))
-    program.attend_in_bytes(rows(), rows(96), 1, 1)
     program.linear(rows(64), rows(64), matrix(experts=2), 1, None)
     program.attend(rows(), rows(96), rows(), 1, 1, 32, 1, KvFormat.F16, _native.Slice(0, 64))
     machine, enough = _native.Machine("portable", 1), _native.Pages(1, 4160)
@@ -150,10 +149,6 @@ def test_well_shaped_operations_are_accepted():
         lambda p: p.linear(rows(), rows(), matrix(), 1, rows(16)),
         lambda p: p.linear(rows(capacity=7), rows(), matrix(), 1, None),
         lambda p: p.rotary(rows(), [1] * 17, 1),
-        lambda p: p.attend_in_bytes(rows(), rows(64), 1, 1),
-        lambda p: p.attend_in_bytes(rows(), rows(96), 2, 1),
-        lambda p: p.attend_in_bytes(rows(), rows(96), 0, 1),
-        lambda p: p.attend_in_bytes(rows(), rows(96, capacity=7), 1, 1),
         lambda p: p.attend(rows(), rows(80), rows(), 1, 1, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(rows(), rows(), rows(), 1, 0, 32, 1, KvFormat.F16, FIRST),
         lambda p: p.attend(None, rows(96), None, 1, 1, 32, 1, KvFormat.F16, FIRST),

@@ -58,7 +58,8 @@ class CpuDevice:
     """The kernels' threads, and the weights that are loaded for them. Alone, it runs encoders."""
 
     step_tokens = 2 * STEP_TOKENS
-    _byte_attention = False  # It would double the error of a text's vector, to save 3% of the time.
+    # Integers would double the error of a text's vector, to save 3% of the time.
+    _encoder_kv = _native.KvFormat.F16
 
     def __init__(self, options: EngineOptions, shares_threads: bool = True) -> None:
         self._options = options
@@ -80,8 +81,8 @@ class CpuDevice:
         graph, outputs = trace(network.forward)
         graph = prune(graph, outputs)
         weights = startup.choose_weights(graph, weights or self._options.weights)
-        byte_attention = self._byte_attention and weights == "q8" and not causal
-        lowering = Lowering(weights, _native.KvFormat.F16, 0, byte_attention=byte_attention)
+        kv = self._encoder_kv if weights == "q8" and not causal else _native.KvFormat.F16
+        lowering = Lowering(weights, kv, 0)
         lowering.lower(graph)
         lowering.emit(outputs)
         packed = self._load(lowering.packings)
@@ -110,7 +111,7 @@ class CpuDevice:
 
 
 class CpuBackend(CpuDevice):
-    _byte_attention = True  # Its encoders are image towers, with thousands of rows.
+    _encoder_kv = _native.KvFormat.K16V8  # Its encoders are image towers, with thousands of rows.
 
     def __init__(
         self,

@@ -74,14 +74,10 @@ class Lowering:
         vocab_size: int,
         *,
         target: "Lowering | None" = None,
-        byte_attention: bool = False,
     ) -> None:
-        """A drafter's graph may read the values of its `target`, and shares its packed matrices.
-
-        With `byte_attention`, plain attention is bidirectional and runs as 8-bit products.
-        """
+        """A drafter's graph may read the values of its `target`, and shares its packed matrices."""
         self._targets, self.kv, self.vocab_size = _TARGETS[weights], kv, vocab_size
-        self.weights, self._byte_attention = weights, byte_attention
+        self.weights = weights
         self._angles: dict[tuple[Rope, int], Buffer] = {}
         self.buffers: dict[Value, Any] = dict(target.buffers) if target else {}
         self._shared: dict[Matrix, Packing] = {}
@@ -185,12 +181,9 @@ class Lowering:
         return self._product(x, self._packing(gate_up, gated=True), activation=activation)
 
     def attend(self, qkv: Buffer, attention: Attention) -> Buffer:
-        heads, dim, scale = attention.heads, attention.head_dim, attention.scale
+        heads, dim = attention.heads, attention.head_dim
         # Heads that are not whole blocks are gathered as floats before they are quantised.
         out = Buffer(heads * dim, floats=dim % BLOCK != 0)
-        plain = vars(attention) == vars(Attention(heads, heads, dim, scale, rope=None))
-        if self._byte_attention and plain and dim % BLOCK == 0:
-            return self._add("attend_in_bytes", out, qkv.as_floats(), heads, scale)
         return self._add("attend", out, *self._attend(qkv, attention, heads, attention.query_norm))
 
     def attend_cached(self, queries: Buffer, attention: Attention, norm: RmsNorm | None) -> Buffer:
