@@ -24,7 +24,7 @@ Product::Product(RowsRef out, RowsRef x, MatrixRef w, std::optional<Activation> 
 }
 
 Product::Cut Product::cut(int groups, int rows_per_group, const Pass& pass) const {
-  constexpr int kFewRows = 6;
+  constexpr int kFewRows = 4;  // One tile, on AVX2. More do better reading in order.
   const bool interleaved = pass.interleaves && rows_per_group <= kFewRows;
   const int most = interleaved ? PanelProduct::kMostPanels / panels_per_column() : 1;
   const int parts = std::min(divide_up(pass.threads, groups), columns());
