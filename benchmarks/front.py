@@ -167,7 +167,7 @@ def crowd() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--words", type=int, nargs="+", default=[1000, 40], help="per result (default: 1000 40)")
+    add("--words", type=int, nargs="+", default=[150, 40], help="in each result (default: 150 40)")
     add("--only", choices=["turns", "streams"], help="one of the two measurements")
     arguments = parser.parse_args()
     if arguments.only != "streams":
