@@ -6,6 +6,7 @@ can be matched, freed and reused at once. Only a sampled token's value has to wa
 """
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -91,7 +92,7 @@ class Scheduler(Generic[S]):
     def commit(self, plan: StepPlan[S], tokens: list[Token]) -> list[tuple[S, Message]]:
         """Give a step's results to its sequences, and return what their callers should hear."""
         events: list[tuple[S, Message]] = []
-        alive = [sequence for sequence in dict.fromkeys(plan.receivers) if not sequence.finished]
+        alive = {sequence: None for sequence in plan.receivers if not sequence.finished}
         requests = plan.step.logits_requests
         for sequence, request, token in zip(plan.receivers, requests, tokens, strict=True):
             if not sequence.finished:
@@ -220,7 +221,7 @@ class Scheduler(Generic[S]):
             spare = len(self.running)  # So that no draft causes a preemption.
             drafts = self._drafts.propose(streams, self.room_for_drafts, spare)
         for sequence in streams:
-            self._advance(sequence, 1, plan, drafts.get(sequence, []))
+            self._advance(sequence, 1, plan, drafts.get(sequence, ()))
         self._shares.planned(len(streams))
         if prompts and len(self.running) == 1 and not self.waiting:
             budget = self.lone_seconds
@@ -238,7 +239,7 @@ class Scheduler(Generic[S]):
             count = sequence.round_down(end - sequence.computed)
             cost = self._cost.chunk(count, sequence.computed, sequence.logits_in(count))
             self._shares.charge(sequence, cost)
-            self._advance(sequence, count, plan, [])
+            self._advance(sequence, count, plan, ())
             self._shares.planned(count)
             seconds -= cost
             if seconds <= 0 or not sequence.awaits_token:
@@ -255,7 +256,7 @@ class Scheduler(Generic[S]):
         most = min(sequence.remaining, self._limits.step_tokens - plan.rows)
         return sequence.round_down(bisect_right(range(1, most + 1), False, key=overflows))
 
-    def _advance(self, sequence: S, count: int, plan: StepPlan[S], drafts: list[int]) -> None:
+    def _advance(self, sequence: S, count: int, plan: StepPlan[S], drafts: Sequence[int]) -> None:
         self._cache.describe(sequence, sequence.advance(count, plan.step, plan.rows, drafts))
         plan.advanced.append(sequence)
         plan.receivers += [sequence] * (len(plan.step.logits_requests) - len(plan.receivers))

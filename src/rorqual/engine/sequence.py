@@ -250,9 +250,6 @@ class Sequence:
                 self.constraint.request_mask()
         return events
 
-    def _may_force(self, position: int) -> bool:
-        return self._reasoning is not None and self._reasoning.may_force(position - self._prompt)
-
     def _show_images(self, chunk: Chunk) -> None:
         start, end = chunk.start, chunk.start + len(chunk.tokens)
         tokens, rows = list(chunk.tokens), {}
@@ -311,7 +308,9 @@ class Sequence:
         self._drafts = [*drafts]
         if drafts and self.constraint:
             self.constraint.request_preview(drafts)
-        masked = self.constraint is not None or self._may_force(end + len(drafts))
+        masked = self.constraint is not None
+        if self._reasoning and not masked:
+            masked = self._reasoning.may_force(end + len(drafts) - self._prompt)
         for i in range(len(drafts) + 1):
             logits = LogitsRequest(row + i, request.sampling, None, self._history, i, self._prompt)
             logits.logprobs, logits.keep_logits = request.logprobs, request.keep_logits

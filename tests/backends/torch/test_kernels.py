@@ -99,7 +99,7 @@ def test_a_tile_that_changes_bits_only_with_quantised_kv_is_left_out(interpreter
     ("form", "dtype"),
     [(formats.WINDOW, ml_dtypes.float8_e4m3fn), (formats.INDEX, ml_dtypes.float4_e2m1fn)],
 )
-def test_the_reference_rounds_as_ml_dtypes_does(form, dtype):
+def test_the_reference_and_the_kernel_round_as_ml_dtypes_does(form, dtype, interpreter):
     """Every value of the type, every midpoint, and their neighbours."""
     values = np.unique(np.arange(2**form.bits, dtype=np.uint8).view(dtype).astype(np.float32))
     values = values[np.isfinite(values)]
@@ -109,3 +109,6 @@ def test_the_reference_rounds_as_ml_dtypes_does(form, dtype):
     rows[:, 1] = torch.from_numpy(x.astype(np.float32))
     rounded = formats.unpack(formats.pack(rows, form), form.block, form)
     assert rounded[:, 1].tolist() == rows[:, 1].numpy().astype(dtype).astype(np.float32).tolist()
+    unturned = torch.tensor([[1.0, 0.0]])
+    packed = interpreter.kernels.pack(rows[None], unturned, form)[0]
+    assert torch.equal(formats.unpack(packed, form.block, form), rounded)

@@ -15,6 +15,7 @@ from rorqual.backends.torch import planning
 from rorqual.backends.torch.batch import Batch
 from rorqual.backends.torch.device import Device, open_device
 from rorqual.backends.torch.graphs import shapes_for
+from rorqual.backends.torch.indexing import _Tables
 from rorqual.backends.torch.kernels.launching import Kernel
 from rorqual.backends.torch.operands import PlanLimits, WorkItem
 from rorqual.backends.torch.penalties import Penalties
@@ -112,6 +113,18 @@ def test_any_step_of_text_has_a_graph_with_less_than_a_tile_to_spare(tiny_dense)
         chunks = [Chunk([0], 9)] * streams + [Chunk([0] * (rows - streams), 0)]
         shape = next(s for s in shapes if s.holds(Batch(chunks, range(streams)).shape))
         assert rows <= shape.counts[-1] < rows + 128
+
+
+def test_block_tables_follow_lists_that_grow_change_move_and_leave():
+    draw, tables, lists = random.Random(0), _Tables(spare=-1), [(), (1,), (1, 2), [3]]
+    for _ in range(300):
+        at = draw.randrange(len(lists))
+        own, page = lists[at], draw.randrange(4)
+        lists[at] = draw.choice([(*own, page), (*own[:-2], page, *own[-1:]), [*own[:-1]], own])
+        present = lists if draw.random() < 0.7 else draw.sample(lists, draw.randrange(5))
+        width = 5 if draw.random() < 0.8 else 3
+        expected = [[*each, *[-1] * width][:width] for each in (*present, ())]
+        assert tables.of(present, width).tolist() == expected
 
 
 class Watched(History):

@@ -11,7 +11,7 @@ from blake3 import blake3
 from rorqual.backends.torch import backend
 
 # After a change that can move a bit, raise KERNEL_VERSION. After any, replace the digest.
-PINNED = (7, "6d0bff810ced2112")
+PINNED = (7, "4f3883173b37ebff")
 ARITHMETIC = (
     "kernels/*.py",
     "plain/*.py",

@@ -86,7 +86,8 @@ class Executor:
         self.carried = torch.zeros(reads, dtype=torch.int32, device=device.where)
 
     def resolved(self, tokens: Tensor) -> Tensor:
-        return torch.where(tokens < 0, self.carried[(~tokens).clamp(min=0)], tokens)
+        sampled = self.carried.index_select(0, tokens.bitwise_not().clamp_min_(0).view(-1))
+        return torch.where(tokens < 0, sampled.view_as(tokens), tokens)
 
     def run(
         self,

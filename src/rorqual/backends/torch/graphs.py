@@ -51,9 +51,15 @@ class Graphs:
         self._executor, self._shapes = executor, shapes
         self._graphs: dict[BatchShape, tuple[InputBuffer, Work]] = {}
         size = max((shape.chunks + 1) * shape.pages for shape in shapes)
+        whole = {
+            n: torch.zeros(size, dtype=torch.int32, device=device.where) for n in indexing.tables
+        }
         self._tables = {
-            name: torch.zeros(size, dtype=torch.int32, device=device.where)
-            for name in indexing.tables
+            shape: {
+                name: each[: (shape.chunks + 1) * shape.pages].view(-1, shape.pages)
+                for name, each in whole.items()
+            }
+            for shape in shapes
         }
         self._results: list[Tensor] = []
 
@@ -71,7 +77,7 @@ class Graphs:
     def rehearse(self, shape: BatchShape) -> tuple[InputBuffer, list[Tensor]]:
         """Run a pass of nothing but padding, which leaves no trace in the cache."""
         arrays = self._indexing.lay_out(NOTHING, shape)
-        others = {name: each for name, each in arrays.items() if name not in self._tables}
+        others = {name: each for name, each in arrays.items() if name not in self._tables[shape]}
         buffer = InputBuffer(self._device, others)
         self._send(arrays, shape, buffer)
         return buffer, self._run(shape, buffer)
@@ -91,14 +97,10 @@ class Graphs:
         return self._graphs[shape]
 
     def _run(self, shape: BatchShape, buffer: InputBuffer) -> list[Tensor]:
-        return self._executor.run(shape, buffer.tensors | self._tables_of(shape), {}, Progress())
+        return self._executor.run(shape, buffer.tensors | self._tables[shape], {}, Progress())
 
     def _send(self, arrays: Arrays, shape: BatchShape, buffer: InputBuffer) -> None:
-        for name, table in self._tables_of(shape).items():
+        for name, table in self._tables[shape].items():
             height, width = arrays[name].shape  # No kernel reads what lies beyond.
             upload_into(self._device, arrays.pop(name), table[:height, :width])
         buffer.fill(arrays)
-
-    def _tables_of(self, shape: BatchShape) -> dict[str, Tensor]:
-        size = (shape.chunks + 1) * shape.pages
-        return {name: each[:size].view(-1, shape.pages) for name, each in self._tables.items()}

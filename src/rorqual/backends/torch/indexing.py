@@ -198,7 +198,7 @@ def recurrent_spans(
 
 
 class _Tables:
-    """Makes block tables. It converts only the lists that have changed since the last step."""
+    """Makes block tables. It converts only the pages that are new since the last step."""
 
     def __init__(self, spare: int) -> None:
         self._spare = spare
@@ -207,26 +207,34 @@ class _Tables:
 
     def of(self, lists: list[Sequence[int]], width: int) -> NDArray[np.int32]:
         """Give a table that lasts until the next call."""
-        table, rows, known = self._table, self._rows, self._rows.copy()
-        if table.shape != (len(lists) + 1, width):
-            table = np.full((len(lists) + 1, width), self._spare, np.int32)
-            rows = [_NO_PAGES] * len(lists)
-        self._table, self._rows = table, rows
-        # The engine brings the same tuple until a sequence's pages change.
-        if changed := [at for at, pages in enumerate(lists) if pages is not rows[at].pages]:
-            by_last = {each.pages[-1:]: each for each in known}
-            for at in changed:
-                pages = tuple(lists[at])
-                row = by_last.get(pages[-1:], _NO_PAGES)
-                array = row.array if row.pages == pages else np.array(pages, np.int32)
-                table[at, : len(pages)], table[at, len(pages) :] = array[:width], self._spare
-                rows[at] = _Row(pages, array)
+        known = self._rows.copy()
+        if self._table.shape != (len(lists) + 1, width):
+            self._table = np.full((len(lists) + 1, width), self._spare, np.int32)
+            self._rows = [_NO_PAGES] * len(lists)
+        table, rows, by_last = self._table, self._rows, dict[tuple[int, ...], _Row]()
+        for at, given in enumerate(lists):
+            if given is rows[at].pages:  # The engine brings the same tuple until they change.
+                continue
+            pages, old = tuple(given), rows[at]
+            if not old.pages or not old.begins(pages):  # It may have been in another row.
+                by_last = by_last or {each.pages[-1:]: each for each in known}
+                old = by_last.get(pages[-1:]) or by_last.get(pages[-2:-1], _NO_PAGES)
+                old = old if old.begins(pages) else _NO_PAGES
+            rows[at] = row = old.grown_to(pages)
+            table[at, : len(pages)], table[at, len(pages) :] = row.array[:width], self._spare
         return table
 
 
 class _Row(NamedTuple):
     pages: tuple[int, ...]
     array: NDArray[np.int32]
+
+    def begins(self, pages: tuple[int, ...]) -> bool:
+        return pages is self.pages or pages[: len(self.pages)] == self.pages
+
+    def grown_to(self, pages: tuple[int, ...]) -> "_Row":
+        new = pages[len(self.pages) :]
+        return _Row(pages, np.concatenate([self.array, new], dtype=np.int32) if new else self.array)
 
 
 _NO_PAGES = _Row((), np.zeros(0, np.int32))

@@ -39,21 +39,31 @@ def plan(
     count = np.minimum(lengths[chunk] - index * limits.tokens, limits.tokens)
     place = count.cumsum() - count
     begin, end = begins[place], ends[place + count - 1]
-    spans = _STARTS.searchsorted(end) - _STARTS.searchsorted(begin, "right") + 1
+    first_span = _STARTS.searchsorted(begin, "right") - 1
+    spans = _STARTS.searchsorted(end) - first_span
     pieces = _pieces(end - begin, spans, count, limits)
     kept = np.where(pieces > 1, spans, 0)  # Partial results, for each of a tile's rows.
-
-    tile, piece = _expand(pieces)
-    cuts = begin[tile] + (end - begin)[tile] * np.array([piece, piece + 1]) // pieces[tile]
-    first, last = np.minimum(_STARTS[_STARTS.searchsorted(cuts)], end[tile])
-    first = np.where(piece > 0, first, begin[tile])
-    span, tile_span = _STARTS.searchsorted([first, begin[tile]], "right") - 1
-    slot = ((kept * count).cumsum() - kept * count)[tile] + span - tile_span
-    fields = (place[tile], count[tile], chunk[tile], first, last, _SIZES[span], slot, kept[tile])
-    work = np.array(WorkItem(*fields), np.int32).T
+    slot = (kept * count).cumsum() - kept * count
+    items = WorkItem(place, count, chunk, begin, end, _SIZES[first_span], slot, kept)
+    if kept.any():
+        items = _cut(items, pieces)
+    longest_first = (items.first_key - items.end_key).argsort(kind="stable")
     of_rows = kept.repeat(count)
     slots = np.array([of_rows.cumsum() - of_rows, of_rows], np.int32).T.copy()
-    return work.take((first - last).argsort(kind="stable"), 0), slots  # The longest start first.
+    return np.array(items, np.int32).T.take(longest_first, 0), slots
+
+
+def _cut(tiles: WorkItem, pieces: Integers) -> WorkItem:
+    """Cut each tile's keys into so many pieces, at the ends of spans."""
+    tile, piece = _expand(pieces)
+    whole = WorkItem(*np.array(tiles)[:, tile])
+    begin, end = whole.first_key, whole.end_key
+    cuts = begin + (end - begin) * np.array([piece, piece + 1]) // pieces[tile]
+    first, last = np.minimum(_STARTS[_STARTS.searchsorted(cuts)], end)
+    first = np.where(piece > 0, first, begin)
+    span, tile_span = _STARTS.searchsorted([first, begin], "right") - 1
+    slot = whole.slot + span - tile_span
+    return whole._replace(first_key=first, end_key=last, span_size=_SIZES[span], slot=slot)
 
 
 def _pieces(keys: Integers, spans: Integers, tokens: Integers, limits: PlanLimits) -> Integers:

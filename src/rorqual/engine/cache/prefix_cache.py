@@ -52,10 +52,11 @@ class PrefixCache(BlockPool):
         A full page that is already cached has the same bits, so it replaces its twin in `pages`.
         """
         size = self.page_tokens
-        for index in range(start // size, -(-end // size)):
-            after = (index + 1) * size
-            held = tuple(tokens[index * size : after if after < end else end])
+        index, first = start // size, start - start % size
+        while first < end:
+            held = tuple(tokens[first : first + size if first + size < end else end])
             pages[index] = self._link(pages[index - 1] if index else scope, pages[index], held)
+            index, first = index + 1, first + size
 
     def release(self, blocks: Iterable[int]) -> None:
         """Let go of a sequence's pages. The last goes first, so that eviction takes only leaves."""
