@@ -189,7 +189,7 @@ class Sequence:
         step.chunks.append(chunk)
         if self._next_score < self._prompt - 1:
             self._ask_for_scores(count, step, first_row)
-        if count == self.remaining:
+        if end == len(self.tokens):
             self._ask_for_samples(end, step, first_row + count - 1, drafts)
         self.computed = end
         return chunk

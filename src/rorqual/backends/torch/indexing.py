@@ -242,7 +242,7 @@ _NO_PAGES = _Row((), np.zeros(0, np.int32))
 
 def _padded(array: NDArray[Any], length: int, filler: int = 0) -> NDArray[np.int32]:
     if len(array) == length:
-        return array.astype(np.int32)
+        return array.astype(np.int32, copy=False)
     whole = np.empty((length, *array.shape[1:]), np.int32)
     whole[: len(array)], whole[len(array) :] = array, filler
     return whole

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +14,8 @@ from rorqual.backends.step import History, LogitsRequest
 from rorqual.backends.torch.buffers import upload, upload_ids
 from rorqual.backends.torch.device import Device
 from rorqual.backends.torch.operands import IN_PROMPT, Uses
+
+_rates = attrgetter("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 @dataclass(slots=True)
@@ -35,14 +38,16 @@ class Penalties:
 
     def count(self, requests: Sequence[LogitsRequest]) -> None:
         """Add the tokens that are new in the histories of a step's requests."""
-        wanted = {id(r.history): r for r in requests if r.history and r.sampling.penalises}
-        self._in_step = {
-            key: kept
-            for key, each in wanted.items()
-            if isinstance(each.history, History) and (kept := self._kept.get(each.history))
-        }
+        self._in_step, wanted, new = {}, {}, []
+        for request in requests:
+            if (history := request.history) and id(history) not in wanted:
+                wanted[id(history)] = request
+                if isinstance(history, History) and (kept := self._kept.get(history)):
+                    self._in_step[id(history)] = kept
+                else:
+                    new.append(history)
         try:
-            if new := [each.history for key, each in wanted.items() if key not in self._in_step]:
+            if new:
                 self._give_rows(new)
             self._add(wanted)
         except BaseException:
@@ -61,7 +66,6 @@ class Penalties:
         if not any(each.penalises for each in samplings):
             return logits
         counted = [self._in_step.get(id(request.history)) for request in requests]
-        rates = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
         # Of each row's own token and the drafts before it: the ids, and what they add to the uses.
         backs = range(1 + max([request.drafts for request in requests]))
         recent = [[tokens[request.row - back] for request in requests] for back in backs]
@@ -70,7 +74,7 @@ class Penalties:
             "rows": np.array([each.row if each else self._spare for each in counted], np.int32),
             "recent": np.array(recent, np.int32).T,
             "amounts": np.array(amounts, np.int32).T,
-            "rates": np.fromiter(chain(*rates), np.float32).reshape(-1, 3),
+            "rates": np.fromiter(chain(*map(_rates, samplings)), np.float32).reshape(-1, 3),
         }
         sent = upload(self._device, arrays)
         uses = Uses(self._uses, sent["rows"], resolve(sent["recent"]), sent["amounts"])

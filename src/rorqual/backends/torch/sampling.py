@@ -30,14 +30,17 @@ def choose(
     size, samplings = logits.shape[1], [request.sampling for request in requests]
     keys = _noise_keys(samplings, positions)
     arrays: dict[str, NDArray[Any]] = {
-        "temperatures": _floats([_temperature(request) for request in requests]),
+        "temperatures": _floats(
+            [s.temperature if s.temperature >= _COLDEST else 0 for s in samplings]
+        ),
         "top_k": _integers([each.top_k if each.top_k < size else 0 for each in samplings]),
         "top_p": _floats([each.top_p for each in samplings]),
         "min_p": _floats([each.min_p for each in samplings]),
         "keys": keys.view(np.int32).reshape(-1, 2),
     }
-    if any(request.token is not None for request in requests):
-        arrays["scored"] = _integers([-1 if r.token is None else r.token for r in requests])
+    if max(scored := [-1 if r.token is None else r.token for r in requests]) >= 0:
+        arrays["scored"] = _integers(scored)
+        arrays["temperatures"][arrays["scored"] >= 0] = 0
     if any(masks):
         everything = b"\xff" * -(-size // 8)
         arrays["masks"] = np.stack([np.frombuffer(m or everything, np.uint8) for m in masks])
@@ -62,17 +65,18 @@ class SampledTokens:
         self, device: Device, logits: Tensor, tokens: Tensor, requests: Sequence[LogitsRequest]
     ):
         found = {"tokens": tokens}
-        if any(request.logprobs is not None for request in requests):
+        self._asked = [(request.logprobs, request.keep_logits) for request in requests]
+        kinds = set(self._asked)
+        if any(count is not None for count, _ in kinds):
             logprobs = device.kernels.log_softmax(logits)
             found["logprobs"] = logprobs.gather(1, tokens[:, None].long())
-            if any(request.logprobs for request in requests):
+            if any(count for count, _ in kinds):
                 found["top"] = top = device.kernels.highest(logits, MAX_TOP_LOGPROBS)
                 places = top.clamp(min=0).long()
                 found["top logits"] = logits.gather(1, places)
                 found["top logprobs"] = logprobs.gather(1, places)
-        if any(request.keep_logits for request in requests):
+        if any(keeps_logits for _, keeps_logits in kinds):
             found["logits"] = logits
-        self._asked = [(request.logprobs, request.keep_logits) for request in requests]
         self._found = {name: download(device, each) for name, each in found.items()}
 
     def tokens(self) -> list[Token]:
@@ -95,11 +99,6 @@ class SampledTokens:
                 )
             )
         return tokens
-
-
-def _temperature(request: LogitsRequest) -> float:
-    temperature = request.sampling.temperature
-    return temperature if request.token is None and temperature >= _COLDEST else 0
 
 
 def _noise_keys(samplings: Sequence[Sampling], positions: Sequence[int]) -> NDArray[np.uint64]:

@@ -51,7 +51,11 @@ class FullContext(StateKind):
         self.tables[sequence] = BlockTable(prefix.shared + fresh, prefix.length)
 
     def reserve(self, sequence: Sequence, end: int, spare: int) -> int:
-        pages, size, length = self.tables[sequence].pages, self.pool.page_tokens, sequence.length
+        pages, size, length = (
+            self.tables[sequence].pages,
+            self.pool.page_tokens,
+            len(sequence.tokens),
+        )
         if end <= length <= len(pages) * size:
             return end
         while len(pages) * size < max(end, length) and self.pool.available() > spare:
