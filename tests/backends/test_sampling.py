@@ -132,15 +132,14 @@ def test_a_step_reads_only_what_is_new_in_a_history(backend):
 def test_nothing_is_kept_of_a_history_that_will_not_come_again(backend):
     sampling, counted = Sampling(temperature=0, frequency_penalty=1), backend._opened.tallies
     reply = alone(backend, request_for(PROMPT, 3, sampling))
-    key = id(reply.sequence._history)
-    assert key in counted._counted
+    assert reply.sequence._history in counted._counted
     del reply
     gc.collect()
-    assert key not in counted._counted
+    assert not counted._counted
 
-    copy = [4, 5]  # As a pipeline's stage gets with every step.
+    copy = [4, 5]
     backend.launch(Step([Chunk([8], 0, [0])], [LogitsRequest(0, sampling, history=copy)])).wait()
-    assert id(copy) not in counted._counted
+    assert not counted._counted
 
 
 def test_log_probabilities_are_the_raw_ones(backend):
