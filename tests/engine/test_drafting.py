@@ -49,6 +49,14 @@ def test_the_more_streams_the_fewer_drafts_down_to_none():
     assert counts == [3, 2, 1, 0]
 
 
+def test_a_pause_that_is_already_paid_for_deters_no_draft():
+    cost, streams = CostModel(1.0), [Stream(0, [0.25])]
+    cost.pause = 0.3
+    assert most_tokens_a_second(streams, cost, 9) == [0]
+    assert most_tokens_a_second(streams, cost.after_waiting(0.1), 9) == [1]
+    assert cost.pause == 0.3
+
+
 @pytest.mark.parametrize(
     "truth",
     [lambda rows: 1 + rows / 30, lambda rows: 4 - 3 * 0.75 ** (rows - 1) + rows / 30],

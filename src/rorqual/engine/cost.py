@@ -1,5 +1,6 @@
 """How long a step takes on this machine, learnt from the steps that it runs."""
 
+import copy
 import math
 from bisect import bisect
 from collections.abc import Iterable
@@ -47,6 +48,12 @@ class CostModel:
         model = cls(fixed)
         model._unpack([fixed, *(early_row if at < 8 else row for at in _STARTS), pair, key, read])
         return model
+
+    def after_waiting(self, seconds: float) -> "CostModel":
+        """Give the costs of a step that has had its pause already, and then waited so long."""
+        late = copy.copy(self)
+        late._at_starts, late.pause = [at + self.pause + seconds for at in self._at_starts], 0
+        return late
 
     def rows(self, count: int) -> float:
         """What a step of so many tokens takes, beside their attention and their logits."""

@@ -71,7 +71,7 @@ class Speculator:
         ):
             return True
         costs = DraftCosts.of([each.computed for each in streams], self._cost)
-        if self._drafter and self._drafter.choose(dict.fromkeys(streams, 0.0), costs):
+        if self._drafter and self._drafter.is_due(streams, costs):
             return True
         ahead = [self._look_up(each, costs).survivals[each.awaits_token :] for each in streams]
         asked = map(Stream, (each.computed for each in streams), ahead)
@@ -83,13 +83,16 @@ class Speculator:
             return {}
         costs = DraftCosts.of([each.computed for each in streams], self._cost)
         offers = {each: self._look_up(each, costs) for each in ready}
+        cost, before = self._cost, self.drafting_seconds
         if self._drafter and len(ready) == sum(each.most_drafts > 0 for each in streams):
             self._improve(offers, self._drafter, costs, spare)
+        if drafting := self.drafting_seconds - before:
+            cost = cost.after_waiting(drafting)
 
         survivals = {each: offers[each].survivals[: each.most_drafts] for each in ready}
         asked = [Stream(each.computed, survivals.get(each, ())) for each in streams]
         drafts = {}
-        for each, wanted in zip(streams, self._policy(asked, self._cost, room), strict=True):
+        for each, wanted in zip(streams, self._policy(asked, cost, room), strict=True):
             if offer := offers.get(each):
                 self._count("drafted", offer, len(offer.tokens))
             if offer and (count := wanted and self._reserve(each, wanted, spare)):

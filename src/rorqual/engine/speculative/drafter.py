@@ -12,9 +12,11 @@ from rorqual.engine.sequence import Sequence
 from rorqual.engine.speculative.guess import Guess
 from rorqual.engine.speculative.policy import DraftCosts
 
-_SAMPLE = 48  # Recent blocks, by which the next are judged.
+_FIRST = 12  # Blocks that are drafted before any is judged.
+_SAMPLE = 192  # Recent blocks, by which the next are judged. One hard reply must not fill it.
 _MARGIN = 1.1  # Gains are priced at the cheapest rows.
 _LEARN_EVERY = 8  # Runs, after the first. The next step waits while their cost is learnt.
+_REST = 8  # Steps for which a refusal stands. Deciding takes time from the kernels' threads.
 _TRIAL_SHARE = 0.0025  # Of the time, to notice when a drafter that does not pay begins to.
 
 
@@ -29,14 +31,25 @@ class DrafterRunner:
         self._noted = self._runs = 0
         self.spent = 0.0  # Seconds.
         self._savings = 0.0  # Seconds that trials may spend.
+        self._resting = 0, 0  # For how many streams it was not due, and for how many more steps.
 
     def step_took(self, seconds: float) -> None:
         self._savings += _TRIAL_SHARE * seconds
 
+    def is_due(self, streams: list[Sequence], costs: DraftCosts) -> bool:
+        """Say whether it would draft for streams that have no other drafts."""
+        count, steps = self._resting
+        if steps and count == len(streams):
+            self._resting = count, steps - 1
+            return False
+        due = bool(self.choose(dict.fromkeys(streams, 0.0), costs))
+        self._resting = len(streams), 0 if due else _REST
+        return due
+
     def choose(self, gains: dict[Sequence, float], costs: DraftCosts) -> list[Sequence]:
         """Whom to draft for, given what each gains from the drafts that it has already."""
-        if self._noted < _SAMPLE // 4:
-            return list(gains)[: _SAMPLE // 4]
+        if self._noted < _FIRST:
+            return list(gains)[:_FIRST]
         usual = float(np.maximum(self._recent - costs.draft, 0).sum()) / min(self._noted, _SAMPLE)
         needy = [sequence for sequence, gain in gains.items() if gain < usual]
         price = costs.second * self._seconds(needy) + costs.pause
@@ -50,7 +63,7 @@ class DrafterRunner:
         began = self._clock()
         blocks = self._backend.draft(anchors)
         seconds, self._runs = self._clock() - began, self._runs + 1
-        if self._runs < _SAMPLE or self._runs % _LEARN_EVERY == 0:
+        if self._runs < 4 * _FIRST or self._runs % _LEARN_EVERY == 0:
             chunks = [(self.block, anchor.position) for anchor in anchors]
             self._cost.observe(chunks, self.block * len(anchors), seconds)
         self.spent += seconds
