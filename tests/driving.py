@@ -112,6 +112,9 @@ class Flat:
 
     pause = 0.0
 
+    def after_waiting(self, seconds):
+        return self
+
     def rows(self, count):
         return 1.0
 
