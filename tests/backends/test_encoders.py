@@ -117,6 +117,6 @@ def test_with_8_bit_weights_attention_has_8_bits(backend, heads, dim, length, sh
     assert 1e-5 < error < 0.05
 
 
-def test_attention_that_is_not_plain_keeps_its_floats(backend):
+def test_heads_that_are_not_whole_blocks_keep_their_floats(backend):
     assert error_of(byte_encoder(backend, 2, 40), 70, 2, 40) < 1e-5
-    assert error_of(byte_encoder(backend, 2, 64, window=100), 70, 2, 64) < 1e-5
+    assert 1e-5 < error_of(byte_encoder(backend, 2, 64, window=100), 70, 2, 64) < 0.05

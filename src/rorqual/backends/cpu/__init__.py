@@ -22,7 +22,7 @@ from rorqual.backends.cpu.weights import Weights, load_weights
 from rorqual.backends.expert_parallel.member import Member
 from rorqual.backends.integrity import MappedFile, check_downloads
 from rorqual.backends.layout import Layout
-from rorqual.backends.ops import Drafter, Model, Network
+from rorqual.backends.ops import Attention, Drafter, Model, Network
 from rorqual.backends.pipeline.cuts import segments_of
 from rorqual.backends.pipeline.stage import Stage
 from rorqual.backends.step import (
@@ -81,7 +81,8 @@ class CpuDevice:
         graph, outputs = trace(network.forward)
         graph = prune(graph, outputs)
         weights = startup.choose_weights(graph, weights or self._options.weights)
-        kv = self._encoder_kv if weights == "q8" and not causal else _native.KvFormat.F16
+        whole = all(each.head_dim % _native.BLOCK == 0 for each in find(Attention, graph))
+        kv = self._encoder_kv if weights == "q8" and whole and not causal else _native.KvFormat.F16
         lowering = Lowering(weights, kv, 0)
         lowering.lower(graph)
         lowering.emit(outputs)
