@@ -38,16 +38,17 @@ def test_an_unknown_workload(capsys):
 def test_limits_count_what_a_step_must_do(tiny_dense):
     model, options = load_model(Checkpoint.open(str(tiny_dense))), EngineOptions(kv="f16")
     layers, head = 2 * 128 * (256 + 128 + 3 * 192), 128 * 320
-    read = (layers + head) * 34 / 32 + 2 * 100 * 2 * 64 * 2  # Layers, keys, K and V, channels, f16.
+    weights = layers * 33 / 32 + 2 * (256 + 128 + 2 * 192 + 128) * 4 + head * 34 / 32
+    read = weights + 2 * 100 * 2 * 64 * 2  # Layers, keys, K and V, channels, f16.
     assert Roofline(read, 1e30, 1e30).speed(model, options, Workload(99, 2)) == pytest.approx(1)
     seconds = 2 * (10 * layers + head) / 7 + 2 * 10 * 5 * 128 * 4 / 3
     assert Roofline(1e30, 3, 7).speed(model, options, Workload(10)) == pytest.approx(10 / seconds)
 
-    # By default a head has three bytes a channel and two scales, and its scores count twice.
+    # By default a step needs two bytes of each channel and two scales, and multiplies bytes.
     options = EngineOptions()
-    read = (layers + head) * 34 / 32 + 2 * 100 * 2 * (32 * 3 + 4)
+    read = weights + 2 * 100 * 2 * (32 * 2 + 4)
     assert Roofline(read, 1e30, 1e30).speed(model, options, Workload(99, 2)) == pytest.approx(1)
-    seconds = (2 * (10 * layers + head) + 2 * 10 * 5 * 128 * 6) / 7
+    seconds = (2 * (10 * layers + head) + 2 * 10 * 5 * 128 * 4) / 7
     assert Roofline(1e30, 3, 7).speed(model, options, Workload(10)) == pytest.approx(10 / seconds)
 
 

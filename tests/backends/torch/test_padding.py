@@ -85,5 +85,6 @@ def test_padding_takes_no_expert(small_gemma4, interpreter, monkeypatch):
     groups, grouping = [], interpreter.kernels.group
     monkeypatch.setattr(interpreter.kernels, "group", group)
     backend = on_torch(small_gemma4, Queued(interpreter))
-    backend._opened.runner._graphs.rehearse(BatchShape((1, 2, 2), 1, 2))
+    graphs = backend._opened.runner._graphs
+    graphs.rehearse(graphs._shapes[0])
     assert [each.loads.sum() for each in groups] == [0, 0]
