@@ -30,6 +30,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 TURN = 512
+TRIAL = 2048  # Tokens of context at which a peer's caches are compared.
 
 
 class Conversation(NamedTuple):
@@ -116,15 +117,13 @@ class LlamaCpp:
         if workload.streams > 1:
             return self._batched_speed(gguf, workload)
         test = self._decode(workload) if workload.generated else ("-p", workload.prompt, "-n", 0)
-        options = ("-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *self.bench_options)
         cold = self.no_warm_up if workload.prompt > WINDOW and not workload.generated else ()
-        output = run(self._tool("bench"), *options, *cold, "-ctk", kv, "-ctv", kv, *test)
-        (speed,) = re.findall(r'"avg_ts": *([^,\s]+)', output)
-        return float(speed)
+        (speed,) = self._bench(gguf, kv, *cold, *test)
+        return speed
 
     def try_caches(self, gguf: Path, workload: Workload) -> tuple[float, str]:
         """The faster of its 16- and 8-bit caches on a shorter context, with its speed there."""
-        trial = Workload(2048, min(workload.generated, 32))
+        trial = Workload(TRIAL, min(workload.generated, 32))
         speeds = {"f16": self.speed(gguf, trial)}
         with suppress(BenchmarkError):  # llama.cpp aborts with it on some models.
             speeds["q8_0"] = self.speed(gguf, trial, "q8_0")
@@ -132,11 +131,7 @@ class LlamaCpp:
         return max((speed, kv) for kv, speed in speeds.items())
 
     def conversation(self, gguf: Path, context: int, generated: int, kv: str) -> Conversation:
-        options = ("-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *self.bench_options)
-        test = ("-ctk", kv, "-ctv", kv, "-d", context, "-p", TURN, "-n", generated)
-        turn, decode = (
-            each["avg_ts"] for each in json.loads(run(self._tool("bench"), *options, *test))
-        )
+        turn, decode = self._bench(gguf, kv, "-d", context, "-p", TURN, "-n", generated)
         return Conversation(self.speed(gguf, Workload(context), kv), turn, decode)
 
     def embedding_speed(self, gguf: Path, flash: int, tokens: int, inputs: int) -> float:
@@ -175,6 +170,12 @@ class LlamaCpp:
 
     def _decode(self, workload: Workload) -> tuple[object, ...]:
         return ("-p", 0, "-d", workload.prompt, "-n", workload.generated)
+
+    def _bench(self, gguf: Path, kv: str, *tests: object) -> list[float]:
+        """The tokens a second of each of llama-bench's tests, in one run."""
+        options = ("-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *self.bench_options)
+        output = run(self._tool("bench"), *options, "-ctk", kv, "-ctv", kv, *tests)
+        return [float(speed) for speed in re.findall(r'"avg_ts": *([^,\s]+)', output)]
 
     def _batched_speed(self, gguf: Path, workload: Workload) -> float:
         # This tool warms up only prompts, so the batch runs twice and the faster run counts.

@@ -13,7 +13,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.bench import WARM_UP, Bench, scratch_folder, temporary_cache
-from benchmarks.peers import TURN, Conversation, LlamaCpp
+from benchmarks.peers import TRIAL, TURN, Conversation, LlamaCpp
 from benchmarks.quality import WINDOW, Floats, kl, log_softmax, read_windows, with_outlying_keys
 from benchmarks.report import Figure, Row, Runs
 from benchmarks.server import TOKEN_IDS, Server
@@ -28,7 +28,7 @@ from rorqual.tools.bench.limits import Roofline
 from rorqual.tools.bench.timing import in_chunks
 from rorqual.tools.bench.workloads import Workload, generation_speed
 
-CONTEXT, TRIAL, GENERATED = 16_384, 2048, 32
+CONTEXT, GENERATED = 16_384, 32
 PREFILL, DECODE = Workload(CONTEXT), Workload(CONTEXT, GENERATED)
 
 

@@ -50,7 +50,7 @@ inline BFloat as_bfloat(float x) { return {uint16_t(__builtin_bit_cast(uint32_t,
 
 // It takes the place of a slab of a query's floats.
 struct [[gnu::may_alias]] QuerySlab {
-  ActivationBlock bytes;  // Its scale is the same in all slabs.
+  ActivationBlock bytes;  // All slabs are rounded alike, and only the first's scale counts.
   int16_t words[kBlock];  // In the order of `KeyWords`.
   int32_t word_offset;    // Cancels the excess of the keys' words.
   int32_t unused[2];
