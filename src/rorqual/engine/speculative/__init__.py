@@ -15,6 +15,7 @@ from rorqual.engine.speculative.phrases import LONGEST_CONTEXT, PhraseTable
 from rorqual.engine.speculative.policy import DraftCosts, Policy, Stream, most_tokens_a_second
 
 _LULL = 16  # Tokens without a forced one, after which steps stop waiting for the grammar.
+_PRICED_EVERY = 8  # Tokens. Costs change slowly, and pricing takes time from the kernels' threads.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class Speculator:
         self._followers: dict[Sequence, _Follower] = {}
         self._calibrations = {source: Calibration() for source in ("lookup", "phrases", "drafter")}
         self._verifying: list[tuple[Sequence, int, _Offer, int]] = []
+        self._priced: tuple[tuple[int, int], DraftCosts] | None = None
         sources = ["lookup", "grammar", *["phrases"] * bool(phrases), *["drafter"] * bool(drafter)]
         self._counts: dict[str, Counter[str]] = {source: Counter() for source in sources}
 
@@ -70,7 +72,7 @@ class Speculator:
             each.constraint and each.known < self._follow(each).forces_until for each in streams
         ):
             return True
-        costs = DraftCosts.of([each.computed for each in streams], self._cost)
+        costs = self._costs(streams)
         if self._drafter and self._drafter.is_due(streams, costs):
             return True
         ahead = [self._look_up(each, costs).survivals[each.awaits_token :] for each in streams]
@@ -81,7 +83,7 @@ class Speculator:
         ready = [each for each in streams if not each.awaits_token and each.most_drafts]
         if not ready or not room:
             return {}
-        costs = DraftCosts.of([each.computed for each in streams], self._cost)
+        costs = self._costs(streams)
         offers = {each: self._look_up(each, costs) for each in ready}
         cost, before = self._cost, self.drafting_seconds
         if self._drafter and len(ready) == sum(each.most_drafts > 0 for each in streams):
@@ -116,6 +118,7 @@ class Speculator:
 
     def leaves(self, sequence: Sequence) -> None:
         self._followers.pop(sequence, None)
+        self._priced = None
         start = len(sequence.request.prompt)
         if sequence.finished and sequence.known > start + 2:
             self.replies.add(sequence.request.scope, sequence.tokens[start : sequence.known])
@@ -131,6 +134,12 @@ class Speculator:
 
     def stats(self) -> tuple[DraftStats, ...]:
         return tuple(DraftStats(source=name, **counts) for name, counts in self._counts.items())
+
+    def _costs(self, streams: list[Sequence]) -> DraftCosts:
+        batch = len(streams), streams[0].computed // _PRICED_EVERY
+        if not self._priced or self._priced[0] != batch:
+            self._priced = batch, DraftCosts.of([each.computed for each in streams], self._cost)
+        return self._priced[1]
 
     def _reserve(self, sequence: Sequence, drafts: int, spare: int) -> int:
         """Find pages for up to so many drafts, and return for how many."""
