@@ -37,7 +37,7 @@ define check-toolchain
 		"(on Debian: python3-dev and python3-venv)." >&2; exit 1; }
 endef
 
-.PHONY: serve check test lint bench install wheel pins
+.PHONY: serve check test test-gpu lint bench install wheel pins
 
 serve: $(VENV)/.base
 	@exec $(BIN)/rorqual serve "$(MODEL)" $(ARGS)
@@ -49,6 +49,10 @@ check: lint
 
 test: install $(SERVICES:%=$(VENV)/%) $(VENV)/clients
 	$(PYTEST) $(ARGS)
+
+# On an NVIDIA GPU. The other tests interpret Triton's kernels, which a process cannot undo.
+test-gpu: install
+	TRITON_INTERPRET=0 $(BIN)/python -m pytest -n auto --maxprocesses 12 tests/gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

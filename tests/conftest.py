@@ -12,7 +12,7 @@ from tests.pictures import write_tiny_vlm
 from tests.seaweedfs import environment, running_seaweedfs
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, whoever imports it first.
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, whoever imports it first.
 # Idle threads of torch and numpy would spin on the core that the other test process needs.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 # Many containers set this. Each of the hundreds of processes that tests start would compile anew.

@@ -14,7 +14,7 @@ from rorqual.models.dspark import load_drafter
 from tests.models.v41.comparing import errors, logits_of
 
 
-def _parts(folder, draft="off", **options):
+def parts_of(folder, draft="off", **options):
     model = load_model(Checkpoint.open(str(folder)))
     drafter = model.drafter if draft is None else load_drafter(str(draft))
     defaults = {"weights": "stored", "memory": 1 << 24, "threads": 1}
@@ -22,11 +22,11 @@ def _parts(folder, draft="off", **options):
 
 
 def on_torch(folder, device=None, **options):
-    return TorchBackend(*_parts(folder, backend="torch", device="cpu", **options), device=device)
+    return TorchBackend(*parts_of(folder, backend="torch", device="cpu", **options), device=device)
 
 
 def on_cpu(folder, **options):
-    return CpuBackend(*_parts(folder, **options))
+    return CpuBackend(*parts_of(folder, **options))
 
 
 class Unprobed:
