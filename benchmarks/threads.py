@@ -40,7 +40,10 @@ def main() -> None:
         for threads in arguments.threads or [cores >> i for i in range(cores.bit_length())]:
             options = EngineOptions(threads=threads, weights=arguments.weights, memory=2 << 30)
             report = measure(checkpoint, options, arguments.workloads, arguments.runs, False, str)
-            row: Row = {"Threads": str(threads), "GB/s": Figure(report.limits.bandwidth / 1e9, ".0f")}
+            row: Row = {
+                "Threads": str(threads),
+                "GB/s": Figure(report.limits.bandwidth / 1e9, ".0f"),
+            }
             for label, each in report.workloads.items():
                 row[f"`{label}`"] = f"{each.tokens_per_second:,.1f} ({each.share_of_limit:.0%})"
             rows.append(row)

@@ -37,7 +37,9 @@ def test_a_trained_drafter_is_often_right_and_changes_no_bit(tiny_dense, tmp_pat
 def test_v41_agrees_with_the_cpu_and_keeps_its_bits_under_its_drafter(v41):
     scoring = replace(REQUEST, max_tokens=0, score_prompt=True)
     with on_gpu(v41, draft=None, replay="off") as backend:
-        ours, theirs = (alone(each, scoring).scores for each in (backend, on_cpu(v41, replay="off")))
+        ours, theirs = (
+            alone(each, scoring).scores for each in (backend, on_cpu(v41, replay="off"))
+        )
         driver = Driver(backend, step_tokens=45, speculation=drafting(verify_up_to(4)))
         *_, reply = driver.run(request_for(random_tokens(70, 1), 40), REQUEST)
         assert reply.tokens == alone(backend, REQUEST).tokens
@@ -74,7 +76,9 @@ def test_a_restart_loads_the_same_bits_from_the_store(family, kv, tmp_path):
 
 def test_a_step_that_finds_no_memory_is_repeated_in_pieces(tmp_path, caplog):
     """A selecting model's large steps are in no graph, so they must allocate."""
-    folder = write_tiny(tmp_path, "qwen4_exp_text", intermediate_size=8192, moe_intermediate_size=8192)
+    folder = write_tiny(
+        tmp_path, "qwen4_exp_text", intermediate_size=8192, moe_intermediate_size=8192
+    )
     request = request_for(random_tokens(1000), 4)
     with on_gpu(folder, memory=1 << 26) as backend:
         expected = alone(backend, request)
