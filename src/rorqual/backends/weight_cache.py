@@ -10,13 +10,14 @@ import json
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import msgspec
 
@@ -116,6 +117,13 @@ def locked() -> Iterator[None]:
         os.close(descriptor)
 
 
+def create(path: Path, sources: Iterable[Path]) -> BinaryIO:
+    """Open a new file. Others may read it only if anyone may read all that it is made from."""
+    mode = 0o666 if all(map(_is_public, sources)) else 0o600
+    path.unlink(missing_ok=True)  # Or it would keep its mode.
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
+
 def make_room(size: int, sources: Sources) -> None:
     """Delete what is of no more use, and then the least recently used, until a new file fits."""
     for file in packed_files():
@@ -134,6 +142,11 @@ def make_room(size: int, sources: Sources) -> None:
             with suppress(OSError):
                 file.delete()
                 excess -= file.size
+
+
+def _is_public(path: Path) -> bool:
+    is_reached = all(each.stat().st_mode & stat.S_IXOTH for each in path.resolve().parents)
+    return is_reached and bool(path.stat().st_mode & stat.S_IROTH)
 
 
 def _note_of(path: Path) -> Path:

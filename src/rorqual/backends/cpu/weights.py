@@ -201,7 +201,7 @@ class _Job:
         return file if digest == memory[-_DIGEST:] else None
 
     def _write(self, path: Path) -> bytes:
-        with path.open("wb") as file:
+        with weight_cache.create(path, self._files) as file:
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_SH)  # It is in use, unlike one that a crash left.
             reserve(file.fileno(), self.size)
