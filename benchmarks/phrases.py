@@ -91,7 +91,7 @@ def rounds(arguments: argparse.Namespace, processor: TextProcessor, file: Path) 
         turns = [turn for each in conversations for turn in each]
         for name, row in ROW_COSTS.items():
             results[name].append([tokens_a_round(turns, each, row) for each in (None, table)])
-        chances, right = Replies.of(conversations).tried(table)
+        chances, right = Replies.of(enumerate(conversations)).tried(table)
         by_bin = np.bincount((chances * 9.999).astype(int), right - chances)
         errors.append(np.abs(by_bin).sum() / len(right))
     rows: list[Row] = []

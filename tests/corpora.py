@@ -26,6 +26,38 @@ def graded(number, turns=1):
     return {"messages": messages}
 
 
+# What clients send for the turn that follows some messages.
+CLIENTS = {
+    "plain": lambda system, said: [system, *said],
+    "clock": lambda system, said: [system | {"content": f"It is 10:0{len(said)}."}, *said],
+    "slow clock": lambda system, said: [system | {"content": f"It is {len(said) // 4}."}, *said],
+    "window": lambda system, said: [system, *said[-3:]],
+    "ragged window": lambda system, said: [system, *said[-2:]],
+    "window alone": lambda system, said: said[-2:],
+    "retrieval": lambda system, said: [
+        *(system, *said[:-1]),
+        said[-1] | {"content": f"Found a page. {said[-1]['content']}"},
+    ],
+}
+
+
+def code_of(number):
+    return random.Random(number).randbytes(8).hex()
+
+
+def log_of(client):
+    """Ten conversations of five turns, each with a code of its own, as a proxy logs them."""
+    log = []
+    for number in range(10):
+        said = []
+        for turn in range(5):
+            said.append({"role": "user", "content": f"Question {turn} of {number}."})
+            body = {"messages": CLIENTS[client]({"role": "system", "content": SYSTEM}, said)}
+            log.append({"body": body, "response": f"Your code is {code_of(number)}, {turn}."})
+            said.append({"role": "assistant", "content": log[-1]["response"]})
+    return random.Random(0).sample(log, len(log))
+
+
 def write_corpus(path, entries):
     path.write_text("".join(json.dumps(each) + "\n" for each in entries))
     return path

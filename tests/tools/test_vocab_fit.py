@@ -5,13 +5,17 @@ import io
 import itertools
 import json
 import math
+import shutil
+import tempfile
 from array import array
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 from rorqual import LLM
+from rorqual.backends import weight_cache
 from rorqual.cli import main
 from rorqual.core.errors import StartupError
 from rorqual.frontend.tokenizer import Tokenizer
@@ -111,6 +115,19 @@ def test_only_the_owner_can_read_it_and_no_work_is_left(fitted):
     assert len(modes) == 5
 
 
+def test_only_the_owner_can_read_its_packed_weights(fitted, monkeypatch):
+    with tempfile.TemporaryDirectory() as name:
+        (public := Path(name)).chmod(0o755)
+        copy = shutil.copytree(fitted[0], public / "model")
+        for index, (file, folder) in enumerate([(0o600, 0o755), (0o644, 0o700), (0o644, 0o755)]):
+            (copy / "model.safetensors").chmod(file)
+            copy.chmod(folder)
+            monkeypatch.setenv("RORQUAL_CACHE", str(public / str(index)))
+            LLM(copy, store="none", threads=1, memory="16M").close()
+            [packed] = weight_cache.packed_files()
+            assert bool(packed.path.stat().st_mode & 0o077) == (index == 2)
+
+
 def test_new_rows_start_from_their_pieces(model):
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     embedding, head = network.model.embed_tokens.weight.clone(), network.lm_head.weight.clone()
@@ -135,8 +152,9 @@ def test_a_tied_head_gets_rows_of_its_own_and_keeps_them_on_disk(tmp_path):
     assert torch.equal(read.lm_head.weight[-1], pieces[0])
 
 
-def test_a_log_of_several_tenants_is_refused_unless_they_are_named(model, tmp_path, capsys):
-    entries = [graded(number) | {"tenant": "ab"[number < 3]} for number in range(9)]
+@pytest.mark.parametrize("other", ["a", None])
+def test_a_log_of_several_tenants_is_refused_unless_they_are_named(model, tmp_path, capsys, other):
+    entries = [graded(number) | {"tenant": "b" if number < 3 else other} for number in range(9)]
     log = write_corpus(tmp_path / "log.jsonl", entries)
     for options, complaint in ((), "2 tenants' text"), (("--tenant", "b"), "it has 3 distinct"):
         with pytest.raises(SystemExit):
@@ -161,11 +179,16 @@ def test_a_resumed_run_writes_the_same_bytes(model, corpus, tmp_path, monkeypatc
         if (progress._what, progress._done) == point:
             raise KeyboardInterrupt
 
+    def measure(*_):
+        if point == "the last timing":
+            raise KeyboardInterrupt
+        return next(costs)
+
     costs = itertools.chain([Costs(8, 1, 0)], itertools.repeat(Costs(1, 8, 8)))
-    monkeypatch.setattr(Costs, "measure", lambda *_: next(costs))
+    monkeypatch.setattr(Costs, "measure", measure)
     monkeypatch.setattr(steps, "SAVE_SECONDS", 0)
     monkeypatch.setattr(Progress, "advance", interrupting)
-    for point in [("fitted", 2), ("baseline", 1)]:  # noqa: B007
+    for point in [("fitted", 2), ("baseline", 1), "the last timing"]:  # noqa: B007
         with pytest.raises(SystemExit, match="130"):
             fit(model, corpus, broken, "--epochs", 1)
     point = None
@@ -185,6 +208,7 @@ def test_a_resumed_run_writes_the_same_bytes(model, corpus, tmp_path, monkeypatc
         (("--max-tokens", 9, "--costs", "8,1,0"), "too few replies that end within 9 tokens"),
         (("--epochs", 0), "epochs must be between"),
         (("--baseline", "b", "--skip-baseline"), "baseline needs a folder of its own"),
+        (("--baseline", __file__), "cannot make the folder"),
         (("--lora", "a"), "takes no adapter"),
     ],
 )

@@ -21,13 +21,13 @@ from rorqual.store.store import Store
 from rorqual.tools.vocab.corpus import Corpus
 from rorqual.tools.vocab.phrases import Replies, mine_contexts, write_phrases
 from rorqual.tools.vocab.traffic import Turn, read_turns
-from tests.corpora import graded, write_bpe, write_corpus
+from tests.corpora import CLIENTS, code_of, graded, log_of, write_bpe, write_corpus
 from tests.driving import Driver, alone, drafting, open_backend, request_for, verify_up_to
 
 
 def table_of(replies, prompt=(1,), tenants=("acme",)):
     turns = ([Turn(array("I", prompt), array("I", reply))] for reply in replies)
-    return PhraseTable(mine_contexts(Replies.of(turns)), tenants)
+    return PhraseTable(mine_contexts(Replies.of(enumerate(turns))), tenants)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,8 @@ def test_lookup_is_outvoted_only_by_a_surer_phrase():
 def test_the_file_is_private_and_holds_only_the_named_tenants_text(model, tmp_path, capsys):
     secret = {"role": "assistant", "content": "quantum zebras juggle"}
     theirs = [{"tenant": "b", "messages": [*graded(n)["messages"][:2], secret]} for n in range(9)]
-    ours = [graded(n) | {"tenant": "a" if n % 2 else None} for n in range(20)]
+    theirs += [{"messages": each["messages"]} for each in theirs]  # These are `default`'s.
+    ours = [graded(n) | {"tenant": "a"} for n in range(20)]
     corpus, out = write_corpus(tmp_path / "log.jsonl", ours + theirs), tmp_path / "p.json"
     mine(model, corpus, out, "--tenant", "a", "--json")
     report = json.loads(capsys.readouterr().out)
@@ -86,7 +87,21 @@ def test_the_file_is_private_and_holds_only_the_named_tenants_text(model, tmp_pa
 
 def test_another_tenants_bad_request_is_passed_over(tmp_path):
     log = [*map(graded, range(5)), {"tenant": "b", "messages": 7}]
-    assert len(Corpus.open(write_corpus(tmp_path / "log.jsonl", log), ["a"])) == 5
+    path = write_corpus(tmp_path / "log.jsonl", log)
+    assert len(Corpus.open(path, ["default"])) == 5
+    with pytest.raises(StartupError, match="6 entries are of other tenants, such as 'b'"):
+        Corpus.open(path, ["mistyped"])
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_log_gives_away_nothing_that_only_one_conversation_has(model, tmp_path, client):
+    log = write_corpus(tmp_path / "log.jsonl", log_of(client))
+    mine(model, log, out := tmp_path / "p.json", "--tenant", "default")
+    tokenizer = open_processor(str(model)).tokenizer
+    table = PhraseTable.read(out, 512, tokenizer.pieces)
+    for number in range(10):
+        guess = table.guess(tokenizer.encode(f"Your code is {code_of(number)[:6]}"), 0, (), 0)
+        assert code_of(number)[6:] not in tokenizer.decode(guess.tokens if guess else [])
 
 
 def test_chances_are_corrected_on_held_out_conversations(model, tmp_path):
@@ -94,7 +109,7 @@ def test_chances_are_corrected_on_held_out_conversations(model, tmp_path):
     corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", map(graded, range(30))))
     write_phrases(corpus, processor, ["a"], out := tmp_path / "p.json")
     fresh = Corpus.open(write_corpus(tmp_path / "d.jsonl", map(graded, range(30, 90))))
-    chances, right = Replies.of(read_turns(fresh, processor, "")).tried(
+    chances, right = Replies.of(enumerate(read_turns(fresh, processor, ""))).tried(
         PhraseTable.read(out, 512, None)
     )
     assert chances.mean() == pytest.approx(right.mean(), abs=0.02)
@@ -151,12 +166,18 @@ def test_phrases_change_no_bit_and_serve_only_their_tenants_until_a_purge(tiny_d
 
 @pytest.mark.slow
 def test_the_draft_option_takes_the_file(tiny_dense, model, tmp_path):
-    corpus = write_corpus(tmp_path / "c.jsonl", map(graded, range(9)))
+    asked = [{"role": "user", "content": "Say it."}]
+    settings = {"temperature": 0, "max_tokens": 40, "structured_outputs": {"regex": "[a-z]{30}"}}
+    with LLM(tiny_dense, draft="off", store="none", threads=1) as llm:
+        reply = llm.chat(asked, **settings)
+    entries = [{"question": f"{number}. Say it.", "answer": reply.text} for number in range(9)]
+    corpus = write_corpus(tmp_path / "c.jsonl", entries)
     for source, name in (tiny_dense, "own.json"), (model, "other.json"):
         mine(source, corpus, tmp_path / name, "--tenant", "default")
     with LLM(tiny_dense, draft=tmp_path / "own.json", store="none", threads=1) as llm:
-        llm.generate("a", max_tokens=2)
-        assert "phrases" in [each.source for each in llm._pipeline.service.stats().drafts]
+        assert llm.chat(asked, **settings).token_ids == reply.token_ids
+        drafts = {each.source: each for each in llm._pipeline.service.stats().drafts}
+        assert drafts["phrases"].drafted > 0
     with pytest.raises(StartupError, match="another tokenizer"):
         LLM(tiny_dense, draft=tmp_path / "other.json", store="none")
 

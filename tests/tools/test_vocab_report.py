@@ -21,7 +21,7 @@ from rorqual.tools.vocab.design import processor_with
 from rorqual.tools.vocab.report import design_vocabulary
 from rorqual.tools.vocab.traffic import Traffic, Usage, read_turns
 from tests.checkpoints import SMOLLM2_135M
-from tests.corpora import CONTROLS, SYSTEM, UNUSED, graded, write_bpe, write_corpus
+from tests.corpora import CLIENTS, CONTROLS, SYSTEM, UNUSED, graded, log_of, write_bpe, write_corpus
 
 COSTS = Costs.parse("8,1,0.05")
 BUDGET = Budget(pieces=400, spans=60)
@@ -153,8 +153,8 @@ def test_the_vocabulary_never_grows(corpus, processor):
 def test_a_prefix_is_computed_once(corpus, processor):
     first, second = list(read_turns(corpus, processor, ""))[:2]
     traffic = Traffic(processor.tokenizer.added)
-    traffic.add(first)
-    traffic.add(second)
+    traffic.add(0, first)
+    traffic.add(1, second)
     system = len(processor.tokenizer.encode(f"<|im_start|>system\n{SYSTEM}<|im_end|>\n"))
     cached = system + sum(len(turns[0].prompt + turns[0].reply) for turns in (first, second))
     prompts, replies = (sum(map(len, each)) for each in zip(*first, *second, strict=True))
@@ -195,6 +195,32 @@ def test_a_log_counts_each_conversation_once(tmp_path, corpus, style, ends):
     log = [as_logged(style, graded(n, 2)["messages"][:end]) for end in ends for n in range(6)]
     logged = Corpus.open(write_corpus(tmp_path / "log.jsonl", log))
     assert replies_in(logged) == replies_in(corpus)[:6]
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_turns_are_one_conversation_though_the_client_rewrites_its_history(tmp_path, client):
+    corpus = Corpus.open(write_corpus(tmp_path / "log.jsonl", log := log_of(client)))
+    mined, held_out = ([t for texts in replies_in(part) for t in texts] for part in corpus.split())
+    assert (len(corpus), len(held_out)) == (10, 10)
+    assert sorted(mined + held_out) == sorted(each["response"] for each in log)
+    assert not {text[:-3] for text in mined} & {text[:-3] for text in held_out}
+
+
+@pytest.mark.parametrize("key", ["error", "output", "role", "choices", "body"])
+@pytest.mark.parametrize("value", ["none", ["a"]])
+def test_a_reply_in_json_is_not_taken_for_a_response(tmp_path, key, value):
+    texts = [json.dumps({key: value, "n": number}) for number in range(5)]
+    log = [{"messages": graded(0)["messages"][:2], "response": text} for text in texts]
+    error = {"error": {"message": "Overloaded."}}
+    log += [log[0] | {"response": each} for each in (None, error, json.dumps(error))]
+    assert replies_in(Corpus.open(write_corpus(tmp_path / "c.jsonl", log))) == [[t] for t in texts]
+
+
+@pytest.mark.parametrize(("asked", "answered"), [("question", "answer"), ("prompt", "response")])
+def test_an_answer_may_be_a_number(tmp_path, asked, answered):
+    pairs = [{asked: f"12 times {number}?", answered: 12 * number} for number in range(5)]
+    corpus = Corpus.open(write_corpus(tmp_path / "c.jsonl", pairs))
+    assert replies_in(corpus) == [["0"], ["12"], ["24"], ["36"], ["48"]]
 
 
 def test_a_reply_that_branches_share_counts_once_and_is_not_both_mined_and_held_out(tmp_path):
@@ -239,6 +265,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("7", "line 3: a request must be a JSON object"),
         ('{"text": "a"}', "line 3: .*messages"),
         (json.dumps({"messages": [{"role": "user", "content": [IMAGE]}]}), "line 3: .* not text"),
+        (json.dumps(graded(9) | {"response": 'data: {"choices": []}\n\n'}), "line 3: .* a stream"),
+        (json.dumps(graded(9) | {"response": {"choices": [7]}}), "line 3: .* has no reply"),
+        ('{"question": "a", "answer": [1]}', "line 3: answer must be text"),
         ("\udce9", "line 3 is not UTF-8"),
     ],
 )

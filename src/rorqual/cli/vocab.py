@@ -58,7 +58,7 @@ def report(
     options: ModelOptions = ModelOptions(),  # noqa: B008
     config: ConfigFile = None,
 ) -> None:
-    """Say what a vocabulary fitted to a corpus would save. It writes nothing.
+    """Say what a vocabulary fitted to a corpus would save. It changes no model.
 
     Parameters
     ----------

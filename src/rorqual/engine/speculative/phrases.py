@@ -90,7 +90,8 @@ class PhraseTable:
             raise StartupError(f"{path} was mined with another tokenizer than this model's")
         mined_at = file.mined_at
         table = cls(file.contexts, file.tenants, lambda tenant: purged_since(tenant, mined_at))
-        table._heed_purges()
+        if table._heed_purges():
+            log.info("the phrases of %s serve only these tenants: %r", path, file.tenants)
         return table
 
     def serves(self, tenant: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -56,7 +57,6 @@ class Destination(NamedTuple):
     def check(self) -> None:
         if self.baseline and (self.skip_baseline or self.baseline.resolve() == self.out.resolve()):
             raise StartupError("baseline needs a folder of its own, and no --skip-baseline")
-        refuse_to_overwrite(self.out)
         for folder, option in (self.out, "--out"), (self.baseline, "--baseline"):
             if folder and not self.claim_on(folder).exists():
                 refuse_to_overwrite(folder, option, files.NAMES)
@@ -130,7 +130,7 @@ def fit_vocabulary(
         write_whole(to.claim_on(out), b"")
         files.write_model(model.to(files.stored_type(checkpoint)), texts, out)
 
-    with locked(work.folder):
+    with locked(work.folder), locked(to.baseline) if to.baseline else nullcontext():
         parts = corpus.split()
         vocabulary, report = design_vocabulary(
             *parts, old, budget, lambda: _costs_once(name, pricing, work)
@@ -146,6 +146,8 @@ def fit_vocabulary(
             if to.baseline:
                 write(original, old, to.baseline)
         write(model, new, to.out)
+        # The original is timed again, since the machine's speed may have changed since the start.
+        theirs, ours = pricing.of(name), pricing.of(str(to.out))
         work.remove()
 
     after = Usage(
@@ -154,8 +156,6 @@ def fit_vocabulary(
     before = Usage(
         report.reply_tokens_before, report.computed_tokens_before, report.cached_tokens_before
     )
-    # The original is timed again, since the machine's speed may have changed since the start.
-    theirs, ours = pricing.of(name), pricing.of(str(to.out))
     return FitReport(
         model=name,
         out=str(to.out),

@@ -54,9 +54,10 @@ class Replies(NamedTuple):
     conversations: Ints  # The number of each one's.
 
     @classmethod
-    def of(cls, conversations: Iterable[Sequence[Turn]]) -> "Replies":
+    def of(cls, conversations: Iterable[tuple[int, Sequence[Turn]]]) -> "Replies":
+        """Take turns, each time with the number of their conversation."""
         tokens, places, numbers = array("q"), array("q"), array("q")
-        for number, turns in enumerate(conversations):
+        for number, turns in conversations:
             for prompt, reply in turns:
                 tokens.extend([_BEFORE] * (LONGEST_CONTEXT - len(prompt)))
                 tokens.extend(iter(prompt[-LONGEST_CONTEXT:]))
@@ -92,10 +93,12 @@ def write_phrases(
     corpus: Corpus, processor: TextProcessor, tenants: Sequence[str], out: Path
 ) -> PhraseReport:
     """Mine a whole corpus. The chances are corrected by how those of a part fare on the rest."""
-    began = time.time()
-    replies = Replies.of(read_turns(corpus, processor, "conversations"))
-    held_out = set(corpus.split()[1].entries)
-    is_held = np.array([entry in held_out for entry in corpus.entries])[replies.conversations]
+    began, numbers = time.time(), corpus.numbers()
+    replies = Replies.of(zip(numbers, read_turns(corpus, processor, "conversations"), strict=True))
+    number_of = dict(zip(corpus.entries, numbers, strict=True))
+    is_held = np.isin(
+        replies.conversations, [number_of[each] for each in corpus.split()[1].entries]
+    )
     trial = PhraseTable(mine_contexts(replies.among(~is_held)))
     chances, right = replies.among(is_held).tried(trial)
     if not (contexts := mine_contexts(replies)):

@@ -49,7 +49,7 @@ class Passage(Usage):
 
 
 def read_turns(corpus: Corpus, processor: TextProcessor, what: str | None) -> Iterator[list[Turn]]:
-    """Stream each conversation's turns, as the model's template and tokenizer spell them."""
+    """Stream each entry's turns, as the model's template and tokenizer spell them."""
     processor.require_chat()
     for entry, conversation in corpus.read(what):
         with blaming(corpus.path, entry.line):
@@ -93,8 +93,10 @@ class Traffic:
     @classmethod
     def of(cls, corpus: Corpus, processor: TextProcessor, what: str) -> "Traffic":
         traffic = cls(processor.tokenizer.added)
-        for turns in read_turns(corpus, processor, what):
-            traffic.add(turns)
+        for number, turns in zip(
+            corpus.numbers(), read_turns(corpus, processor, what), strict=True
+        ):
+            traffic.add(number, turns)
         return traffic
 
     @property
@@ -109,8 +111,8 @@ class Traffic:
             total.cached += each.cached * len(each.ids)
         return total
 
-    def add(self, turns: Iterable[Turn]) -> None:
-        """Serve one conversation."""
+    def add(self, conversation: int, turns: Iterable[Turn]) -> None:
+        """Serve consecutive turns of the conversation with this number."""
         history = array("I")
         held: list[tuple[Passage, int, bytes]] = []  # With its end, and a digest up to there.
         for prompt, reply in turns:
@@ -121,7 +123,7 @@ class Traffic:
                 passage.cached += 1
             _, end, prefix = held[-1] if held else (None, 0, b"")
             for ids in (*self._split(prompt[end:]), reply):
-                passage = self._passage(ids)
+                passage = self._passage(ids, conversation)
                 end, prefix = end + len(ids), blake3(prefix + ids.tobytes()).digest(16)
                 if ids is reply:
                     passage.generated += 1
@@ -133,16 +135,16 @@ class Traffic:
                 held.append((passage, end, prefix))
             history = prompt + reply
             self.requests += 1
-        self.conversations += 1
+        self.conversations = max(self.conversations, conversation + 1)
 
     def _split(self, ids: "array[int]") -> list["array[int]"]:
         cuts = {0, *np.flatnonzero(np.isin(ids, self._controls)).tolist(), len(ids)}
         return [ids[start:end] for start, end in pairwise(sorted(cuts))]
 
-    def _passage(self, ids: "array[int]") -> Passage:
+    def _passage(self, ids: "array[int]", conversation: int) -> Passage:
         key = ids.tobytes()
         passage = self._passages.setdefault(key, Passage(ids=memoryview(key).cast("I")))
         passage.written += 1
         if len(passage.conversations) < MOST_SUPPORT:
-            passage.conversations.add(self.conversations)
+            passage.conversations.add(conversation)
         return passage
