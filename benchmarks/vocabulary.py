@@ -10,8 +10,9 @@ import json
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from unittest.mock import patch
 
@@ -33,6 +34,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COSTS = "8,1,0.05"
 
 _UNSEEN = 10**9  # The number of the first ticket that is served.
+_ROUND = 10  # Requests, or else one for each stream.
 
 
 def split_by_task(fold: int = 0) -> tuple[Corpus, Corpus]:
@@ -66,20 +68,33 @@ def tokens(arguments: argparse.Namespace) -> None:
     print(markdown("Tokens", f"Shares of the original's, whose replies take {replies:,}.", rows))
 
 
-def serve(model: Path, draft: str, streams: int, count: int) -> tuple[float, float, float]:
-    """Give the requests a second, the share of right answers, and the tokens in a reply."""
+@dataclass
+class Served:
+    seconds: list[float] = field(default_factory=list)  # Of each round.
+    right: int = 0
+    tokens: int = 0
+
+
+def serve(models: list[Path], draft: str, streams: int, count: int) -> list[Served]:
+    """Have the models take turns at the same rounds of new tickets."""
     tickets = [ticket(_UNSEEN + number) for number in range(count + 1)]
-    settings, replies = {"temperature": 0, "max_tokens": 96}, []
-    with LLM(model, draft=draft, store="none", memory="1G") as llm:
-        llm.chat(tickets.pop()[:-1], **settings)
-        began = time.perf_counter()
-        for first in range(0, count, streams):
-            replies += llm.chat(
-                [each[:-1] for each in tickets[first : first + streams]], **settings
-            )
-        seconds = time.perf_counter() - began
-    right = sum(a.text == b[-1]["content"] for a, b in zip(replies, tickets, strict=True))
-    return count / seconds, right / count, sum(len(each.token_ids) for each in replies) / count
+    settings, size = {"temperature": 0, "max_tokens": 96}, max(streams, _ROUND)
+    with ExitStack() as stack:
+        opening = partial(LLM, draft=draft, store="none", memory="1G")
+        served = {stack.enter_context(opening(each)): Served() for each in models}
+        for llm in served:
+            llm.chat(tickets[count][:-1], **settings)
+        for turn, first in enumerate(range(0, count, size)):
+            asked = tickets[first : min(first + size, count)]
+            for llm in reversed(served) if turn % 2 else served:
+                began, replies = time.perf_counter(), []
+                for at in range(0, len(asked), streams):
+                    replies += llm.chat([t[:-1] for t in asked[at : at + streams]], **settings)
+                served[llm].seconds.append(time.perf_counter() - began)
+                for reply, messages in zip(replies, asked, strict=True):
+                    served[llm].right += reply.text == messages[-1]["content"]
+                    served[llm].tokens += len(reply.token_ids)
+    return [*served.values()]
 
 
 def fit(arguments: argparse.Namespace) -> None:
@@ -93,18 +108,23 @@ def fit(arguments: argparse.Namespace) -> None:
         choices = ["--epochs", arguments.epochs, "--batch-size", 4, "--costs", COSTS]
         threads = ["--threads", arguments.threads]
         rorqual(["vocab", "fit", *map(str, [arguments.model, *places, *choices, *threads])])
-    rows: list[Row] = []
+    rows, count = list[Row](), arguments.requests
     for streams in arguments.streams:
         for draft in ("off", "lookup"):
-            old, new = (
-                serve(each, draft, streams, arguments.requests) for each in (original, fitted)
+            old, new = serve([original, fitted], draft, streams, count)
+            rows.append(
+                {
+                    "Streams": str(streams),
+                    "`--draft`": draft,
+                    "Original": Figure(count / sum(old.seconds), ".2f"),
+                    "Fitted": Figure(count / sum(new.seconds), ".2f"),
+                    "Ratio": Runs([*map(truediv, old.seconds, new.seconds)], ".2f"),
+                }
             )
-            speeds = {"Original": old[0], "Fitted": new[0], "Ratio": new[0] / old[0]}
-            setting = {"Streams": str(streams), "`--draft`": draft}
-            rows.append(setting | {name: Figure(each, ".2f") for name, each in speeds.items()})
     caption = (
-        f"Requests a second. The original is right in {old[1]:.1%} with {old[2]:.1f} tokens a "
-        f"reply, and the fitted model in {new[1]:.1%} with {new[2]:.1f}."
+        f"Requests a second. The original is right in {old.right / count:.1%} with "
+        f"{old.tokens / count:.1f} tokens a reply, and the fitted model in "
+        f"{new.right / count:.1%} with {new.tokens / count:.1f}."
     )
     print(markdown("Fit", caption, rows))
 
