@@ -15,7 +15,7 @@ from rorqual.engine.speculative.phrases import LONGEST_CONTEXT, PhraseTable
 from rorqual.engine.speculative.policy import DraftCosts, Policy, Stream, most_tokens_a_second
 
 _LULL = 16  # Tokens without a forced one, after which steps stop waiting for the grammar.
-_PRICED_EVERY = 8  # Tokens. Costs change slowly, and pricing takes time from the kernels' threads.
+_PRICED_EVERY = 32  # Tokens. Costs change slowly, and pricing takes time from the kernels' threads.
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ _FIRST = 12  # Blocks that are drafted before any is judged.
 _SAMPLE = 192  # Recent blocks, by which the next are judged. One hard reply must not fill it.
 _MARGIN = 1.1  # Gains are priced at the cheapest rows.
 _LEARN_EVERY = 8  # Runs, after the first. The next step waits while their cost is learnt.
-_REST = 8  # Steps for which a refusal stands. Deciding takes time from the kernels' threads.
+_REST = 32  # Steps for which a refusal stands. Deciding takes time from the kernels' threads.
 _TRIAL_SHARE = 0.0025  # Of the time, to notice when a drafter that does not pay begins to.
 
 
